@@ -1,0 +1,1 @@
+"""Back ends, which turn a program into something that runs."""

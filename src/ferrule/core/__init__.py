@@ -1,0 +1,1 @@
+"""Types, programs, primitives, traces and arrays: what every other layer stands on."""

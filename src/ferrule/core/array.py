@@ -1,0 +1,258 @@
+"""`Array`, the immutable value that users hold, and its concrete form on the host."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import numpy as np
+
+from ferrule.core import hooks
+from ferrule.core.dims import Dim, Shape, Size
+from ferrule.core.source import located
+from ferrule.core.types import ShapedArray, as_dtype
+
+if TYPE_CHECKING:
+
+    def _binary(self: Array, other: Any, /) -> Any: ...
+
+
+class Array:
+    """An immutable n-dimensional array: concrete, or standing for one inside a transformation.
+
+    Make one with `ferrule.numpy.asarray`. A `weak` array stands for a Python scalar, and takes
+    the precision of whatever it is combined with.
+    """
+
+    __slots__ = ("__weakref__", "type", "weak")
+    __array_priority__ = 100
+    __hash__ = None  # type: ignore[assignment]
+
+    type: ShapedArray
+    weak: bool
+
+    def __init__(self) -> None:
+        raise TypeError(located("Array cannot be called. Make one with ferrule.numpy.asarray."))
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def size(self) -> Size:
+        return self.type.size
+
+    def _concrete(self, purpose: str) -> np.ndarray:
+        """The values, which Python needs for `purpose`; raises if they are not known yet."""
+        raise NotImplementedError
+
+    def _constant(self, purpose: str) -> np.ndarray:
+        """As `_concrete`, for a purpose that would silently lose a derivative."""
+        return self._concrete(purpose)
+
+    def _with_weak(self, weak: bool) -> Self:
+        if weak == self.weak:
+            return self
+        twin = object.__new__(type(self))
+        for cls in type(self).__mro__[:-1]:
+            for slot in cls.__dict__.get("__slots__", ()):
+                if slot != "__weakref__":
+                    setattr(twin, slot, getattr(self, slot))
+        twin.weak = weak
+        return twin
+
+    def block_until_ready(self) -> Self:
+        """Return the array. Work on the CPU has always finished when a call returns."""
+        return self
+
+    def item(self, *index: Any) -> Any:
+        return self._constant("item()").item(*index)
+
+    def tolist(self) -> Any:
+        return self._constant("tolist()").tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        values = self._constant("conversion to a NumPy array").view()
+        return np.array(values, dtype=dtype, copy=copy)
+
+    def __bool__(self) -> bool:
+        if isinstance(self.size, Dim) or self.size != 1:
+            raise ValueError(
+                located(
+                    f"an array of shape {self.shape} is neither true nor false. Use .any() or "
+                    ".all(), or choose element by element with where()."
+                )
+            )
+        return bool(self._concrete("`if`, `while`, `and`, `or` or `not`"))
+
+    def __int__(self) -> int:
+        return int(self._concrete("int()"))
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu" or self.shape:
+            raise TypeError(
+                located(
+                    f"an integer scalar is needed here, but this is {self.type}. "
+                    "Pick one element and convert it with .astype(int)."
+                )
+            )
+        return operator.index(self._concrete("a size, a range() or a list index")[()])
+
+    def __float__(self) -> float:
+        return float(self._constant("float() or the math module"))
+
+    def __complex__(self) -> complex:
+        return complex(self._constant("complex()"))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(located("a scalar has no length. Give it an axis with x[None]."))
+        return operator.index(self.shape[0])
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self[row] for row in range(len(self)))
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise TypeError(
+            located(
+                "arrays are immutable, so x[i] = y is not possible. "
+                "Write x = x.at[i].set(y), which is done in place under jit."
+            )
+        )
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    if TYPE_CHECKING:
+        # What `register_methods` adds: the rest of NumPy's methods, and these operators.
+        def __getattr__(self, name: str) -> Any: ...
+        def __getitem__(self, index: Any) -> Array: ...
+        def __neg__(self) -> Array: ...
+        def __pos__(self) -> Array: ...
+        def __abs__(self) -> Array: ...
+        def __invert__(self) -> Array: ...
+
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _binary
+        __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = _binary
+        __mod__ = __rmod__ = __pow__ = __rpow__ = __matmul__ = __rmatmul__ = _binary
+        __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _binary
+        __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _binary
+        __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _binary
+
+
+def register_methods(methods: dict[str, Any]) -> None:
+    """Give `Array` operators, methods and properties, which are written in a higher layer."""
+    for name, method in methods.items():
+        setattr(Array, name, method)
+
+
+class HostArray(Array):
+    """An array whose values are in this process's memory."""
+
+    __slots__ = ("values",)
+
+    def __init__(self, values: np.ndarray, type: ShapedArray | None = None) -> None:
+        """Takes `values` over: nobody else may be able to write to them."""
+        values.setflags(write=False)
+        self.values = values
+        self.type = type or ShapedArray(values.shape, values.dtype)
+        self.weak = False
+
+    def _concrete(self, purpose: str) -> np.ndarray:
+        return self.values
+
+    def __repr__(self) -> str:
+        text = np.array2string(self.values, separator=", ", prefix="Array(")
+        shape = f", shape={self.shape}" if self.values.size == 0 and self.ndim > 1 else ""
+        return f"Array({text}{shape}, dtype={self.dtype})"
+
+    def __str__(self) -> str:
+        return str(self.values)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.values, spec)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle_array, (_PICKLE_FORMAT, self.values)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        # Before DLPack 1.0 a buffer could not be marked read-only, so such a consumer gets a copy.
+        marks_read_only = (options.get("max_version") or (0, 0))[0] >= 1
+        shareable = marks_read_only and self.values.flags.c_contiguous
+        values = self.values if shareable or options.get("copy") is False else self.values.copy()
+        return values.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.values.__dlpack_device__()
+
+
+_PICKLE_FORMAT = 1
+
+
+def _unpickle_array(version: int, values: np.ndarray) -> Array:
+    if version != _PICKLE_FORMAT:
+        raise ValueError(f"this array was pickled in format {version}. Upgrade Ferrule to open it.")
+    return as_array(values)
+
+
+# Pickles name this function for good, so they name it where no reorganisation will move it.
+_unpickle_array.__module__ = "ferrule"
+
+
+def is_python_scalar(value: Any) -> bool:
+    # NumPy's float64 and complex128 subclass Python's, and are strong.
+    return isinstance(value, (int, float, complex)) and not isinstance(value, np.generic)
+
+
+def is_weak(value: Any) -> bool:
+    """Whether `value` takes its precision from what it is combined with."""
+    if isinstance(value, Array):
+        return value.weak
+    return isinstance(value, Dim) or (is_python_scalar(value) and not isinstance(value, bool))
+
+
+def with_weak(array: Array, weak: bool) -> Array:
+    """The same values, marked as weak or strong."""
+    return array._with_weak(weak)
+
+
+def concrete(array: Array, purpose: str) -> np.ndarray:
+    """The values of `array`; raises `ConcretizationError`, naming `purpose`, if it is traced."""
+    return array._concrete(purpose)
+
+
+def as_array(value: Any) -> Array:
+    """An `Array` of `value`, which is copied unless it is one. Python scalars become weak."""
+    if isinstance(value, Array):
+        return value
+    if isinstance(value, Dim):
+        return hooks.dimension_as_array(value)
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(
+            located("a masked array would lose its mask. Pass x.filled(...) and the mask apart.")
+        )
+    values = np.array(value, order="C")
+    if values.dtype.kind == "O" and isinstance(value, int):
+        raise OverflowError(located(f"{value} does not fit in 64 bits. Write it as a float."))
+    if values.dtype.kind in "OUS" and not isinstance(value, np.ndarray):
+        raise TypeError(
+            located(
+                f"{value!r:.60} (of type {type(value).__name__}) is not an array or a number. "
+                "If it is an option, close over it or name it in jit's static_argnums."
+            )
+        )
+    array = HostArray(values.astype(as_dtype(values.dtype), copy=False))
+    array.weak = is_weak(value)
+    return array

@@ -1,0 +1,297 @@
+"""Symbolic sizes: polynomials over named sizes, kept canonical so that `==` compares forms.
+
+Besides names, a polynomial has two kinds of factor: floor quotients, and `max(e, 0)`. Every
+minimum and maximum is written with the latter, so `min(n, 1) + max(n - 1, 0)` is plainly `n`.
+A named size may be any integer from 0 up.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NoReturn, TypeAlias
+
+import numpy as np
+
+from ferrule.core import hooks
+from ferrule.core.errors import UndecidedDimensionError
+from ferrule.core.source import located
+
+Size: TypeAlias = "int | Dim"
+Shape: TypeAlias = "tuple[Size, ...]"
+
+
+@dataclass(frozen=True, order=True)
+class Factor:
+    """A name, `operands[0] // operands[1]`, or `max(operands[0], 0)`; its text identifies it."""
+
+    text: str
+    kind: Literal["name", "quotient", "positive"] = field(compare=False)
+    operands: tuple[Size, ...] = field(compare=False, default=())
+
+
+Monomial: TypeAlias = tuple[Factor, ...]
+
+
+def _arithmetic(
+    name: str, on_sizes: Callable[[Size, Size], Any] | None = None, reflected: bool = False
+) -> Callable[[Dim, Any], Any]:
+    """An operator that stays symbolic with integers, and is an array operation otherwise."""
+
+    def method(self: Dim, other: Any) -> Any:
+        if on_sizes is not None and isinstance(other, (int, np.integer, Dim)):
+            size = other if isinstance(other, Dim) else int(other)
+            return on_sizes(size, self) if reflected else on_sizes(self, size)
+        value = hooks.dimension_as_array(self)
+        return getattr(operator, name)(*((other, value) if reflected else (value, other)))
+
+    return method
+
+
+def _terms(size: Size) -> Iterable[tuple[Monomial, int]]:
+    return size.terms if isinstance(size, Dim) else [((), size)]
+
+
+def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
+    totals: dict[Monomial, int] = {}
+    for monomial, coefficient in terms:
+        totals[monomial] = totals.get(monomial, 0) + coefficient
+    kept = sorted((term for term in totals.items() if term[1]), key=lambda t: (not t[0], t[0]))
+    if not kept or not kept[0][0]:
+        return totals.get((), 0)
+    return Dim(tuple(kept))
+
+
+def _add(a: Size, b: Size) -> Size:
+    return _collect([*_terms(a), *_terms(b)])
+
+
+def _subtract(a: Size, b: Size) -> Size:
+    return _add(a, -b)
+
+
+def _multiply(a: Size, b: Size) -> Size:
+    return _collect((tuple(sorted(m + n)), c * d) for m, c in _terms(a) for n, d in _terms(b))
+
+
+def _factor(factor: Factor) -> Dim:
+    return Dim((((factor,), 1),))
+
+
+def _exact_quotient(a: Size, b: Dim) -> Size | None:
+    """`a / b` by long division, where that leaves no remainder."""
+
+    def leading(size: Size) -> tuple[Monomial, int]:
+        return min(_terms(size), key=lambda term: (-len(term[0]), term[0]))
+
+    divisor, scale = leading(b)
+    quotient: Size = 0
+    while a != 0:
+        monomial, coefficient = leading(a)
+        left = list(monomial)
+        for factor in divisor:
+            if factor not in left:
+                return None
+            left.remove(factor)
+        if coefficient % scale:
+            return None
+        step = _collect([(tuple(left), coefficient // scale)])
+        quotient, a = quotient + step, a - step * b
+    return quotient
+
+
+def _floor_divide(a: Size, b: Size) -> Size:
+    whole: Size = 0
+    if isinstance(b, Dim):
+        if (exact := _exact_quotient(a, b)) is not None:
+            return exact
+    elif b < 0:
+        return (-a) // -b
+    else:
+        whole = _collect((m, c // b) for m, c in _terms(a))
+        a = a - whole * b
+        if not isinstance(a, Dim):
+            return whole
+    return whole + _factor(Factor(f"({_bracket(a)} // {_bracket(b)})", "quotient", (a, b)))
+
+
+def _remainder(a: Size, b: Size) -> Size:
+    return a - b * (a // b)
+
+
+def _bracket(size: Size) -> str:
+    return f"({size})" if " " in str(size) or "*" in str(size) else str(size)
+
+
+def _positive_part(size: Size) -> Size:
+    if lower_bound(size) >= 0:
+        return size
+    if upper_bound(size) <= 0:
+        return 0
+    assert isinstance(size, Dim)
+    (monomial, coefficient), *rest = size.terms
+    if coefficient < 0:
+        return size + _positive_part(-size)
+    if coefficient == 1 and len(monomial) == 1 and monomial[0].kind == "positive":
+        shift = _collect(rest)
+        if upper_bound(shift) <= 0:  # max(max(e, 0) - k, 0) is max(e - k, 0)
+            return _positive_part(monomial[0].operands[0] + shift)
+    return _factor(Factor(f"max({size}, 0)", "positive", (size,)))
+
+
+def _at_least(a: Size, b: Size) -> bool:
+    if lower_bound(a - b) >= 0:
+        return True
+    if upper_bound(a - b) < 0:
+        return False
+    raise UndecidedDimensionError(
+        located(
+            f"whether {a} >= {b} depends on the sizes that the function is called with. "
+            "Give that axis a fixed size in shapes=, or choose with where()."
+        )
+    )
+
+
+class Dim:
+    """A size that is not a plain integer. Arithmetic that cancels every name gives an `int`."""
+
+    __slots__ = ("_hash", "terms")
+    __array_ufunc__ = None  # NumPy then leaves `array * dim` to our reflected operators
+
+    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+        self.terms = terms
+        self._hash = hash(terms)
+
+    __add__ = _arithmetic("add", _add)
+    __radd__ = _arithmetic("add", _add, reflected=True)
+    __sub__ = _arithmetic("sub", _subtract)
+    __rsub__ = _arithmetic("sub", _subtract, reflected=True)
+    __mul__ = _arithmetic("mul", _multiply)
+    __rmul__ = _arithmetic("mul", _multiply, reflected=True)
+    __floordiv__ = _arithmetic("floordiv", _floor_divide)
+    __rfloordiv__ = _arithmetic("floordiv", _floor_divide, reflected=True)
+    __mod__ = _arithmetic("mod", _remainder)
+    __rmod__ = _arithmetic("mod", _remainder, reflected=True)
+    __truediv__ = _arithmetic("truediv")
+    __rtruediv__ = _arithmetic("truediv", reflected=True)
+    __rpow__ = _arithmetic("pow", reflected=True)
+    __ge__ = _arithmetic("ge", _at_least)
+    __le__ = _arithmetic("le", lambda a, b: _at_least(b, a))
+    __gt__ = _arithmetic("gt", lambda a, b: not _at_least(b, a))
+    __lt__ = _arithmetic("lt", lambda a, b: not _at_least(a, b))
+
+    def __pow__(self, exponent: Any) -> Any:
+        if isinstance(exponent, int) and exponent >= 0:
+            return product([self] * exponent)
+        return hooks.dimension_as_array(self) ** exponent
+
+    def __neg__(self) -> Dim:
+        return Dim(tuple((monomial, -coefficient) for monomial, coefficient in self.terms))
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Dim):
+            return self.terms == other.terms
+        return False if isinstance(other, (int, np.integer)) else NotImplemented
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __bool__(self) -> bool:
+        return bool(self > 0 or self < 0)
+
+    def __index__(self) -> NoReturn:
+        raise UndecidedDimensionError(
+            located(
+                f"Python needs an integer here, but the size {self} is symbolic. Use x.shape[0] "
+                "for len(x) and lax.scan for a loop, or give that axis a fixed size in shapes=."
+            )
+        )
+
+    def __repr__(self) -> str:
+        text = ""
+        for monomial, coefficient in self.terms:
+            scale = [] if monomial and abs(coefficient) == 1 else [str(abs(coefficient))]
+            text += " - " if coefficient < 0 else " + "
+            text += "*".join(scale + [factor.text for factor in monomial])
+        return text[3:] if text[1] == "+" else "-" + text[3:]
+
+
+def symbol(name: str) -> Dim:
+    """The size called `name`."""
+    return _factor(Factor(name, "name"))
+
+
+def as_size(value: Any) -> Size:
+    return value if isinstance(value, Dim) else operator.index(value)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    total: Size = 1
+    for size in sizes:
+        total = total * size
+    return total
+
+
+def maximum(a: Size, b: Size) -> Size:
+    return b + _positive_part(a - b)
+
+
+def minimum(a: Size, b: Size) -> Size:
+    return a - _positive_part(a - b)
+
+
+def lower_bound(size: Size) -> float:
+    """A number that `size` is never below; minus infinity if none is found."""
+    if not isinstance(size, Dim):
+        return size
+    termwise = sum(_term_lower_bound(*term) for term in size.terms)
+    # Opening a factor up lets it cancel against the other terms, as in n - n // 2.
+    for monomial, coefficient in sorted(size.terms, key=lambda term: term[1]):
+        if len(monomial) != 1:
+            continue
+        (factor,) = monomial
+        rest = size - coefficient * _factor(factor)
+        if factor.kind == "positive":
+            cases = lower_bound(rest), lower_bound(rest + coefficient * factor.operands[0])
+            return max(termwise, max(cases) if coefficient > 0 else min(cases))
+        if factor.kind == "quotient" and isinstance(divisor := factor.operands[1], int):
+            rounding = max(coefficient, 0) * (divisor - 1)
+            scaled = lower_bound(divisor * rest + coefficient * factor.operands[0]) - rounding
+            return max(termwise, -(-scaled // divisor)) if scaled > -math.inf else termwise
+    return termwise
+
+
+def upper_bound(size: Size) -> float:
+    return -lower_bound(-size)
+
+
+def _term_lower_bound(monomial: Monomial, coefficient: int) -> float:
+    if not monomial:
+        return coefficient
+    signed = any(f.kind == "quotient" and min(map(lower_bound, f.operands)) < 0 for f in monomial)
+    return -math.inf if signed or coefficient < 0 else 0
+
+
+def substitute(size: Size, values: Mapping[str, Size]) -> Size:
+    """`size` with names replaced by their `values`; other names stay."""
+
+    def factor_value(factor: Factor) -> Size:
+        if factor.kind == "name":
+            return values.get(factor.text, _factor(factor))
+        operands = [substitute(operand, values) for operand in factor.operands]
+        if factor.kind == "positive":
+            return _positive_part(operands[0])
+        return 0 if operands[1] == 0 else operands[0] // operands[1]
+
+    if not isinstance(size, Dim):
+        return size
+    return sum(coefficient * product(map(factor_value, m)) for m, coefficient in size.terms)
+
+
+def name_of(size: Size) -> str | None:
+    """The name of a size that is nothing but a name."""
+    if isinstance(size, Dim) and size == symbol(text := size.terms[0][0][0].text):
+        return text if size.terms[0][0][0].kind == "name" else None
+    return None

@@ -1,0 +1,16 @@
+"""What lower layers need from higher ones, filled in when `ferrule` is imported.
+
+The operators of `Array` come the same way, through `array.register_methods`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+# Makes a weak integer scalar of a symbolic size, so that `x / x.shape[0]` works.
+dimension_as_array: Callable[[Any], Any]
+
+# By back end, `run(program, numpy_operands) -> numpy_results`: it compiles and runs a loop or a
+# call that is met outside any trace.
+program_runners: dict[str, Callable[..., Any]] = {}

@@ -1,0 +1,116 @@
+"""`Program`: a typed list of equations in the order of execution, closed over nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from ferrule.core.array import HostArray
+from ferrule.core.primitive import Params, Primitive
+from ferrule.core.source import Source
+from ferrule.core.types import ShapedArray
+
+
+class Var:
+    """A value that is set once, as an input or by an equation."""
+
+    __slots__ = ("type",)
+
+    def __init__(self, type: ShapedArray) -> None:
+        self.type = type
+
+    def __repr__(self) -> str:
+        return f"Var({self.type})"
+
+
+class Constant:
+    """A value that was known when the program was traced."""
+
+    __slots__ = ("array", "type")
+
+    def __init__(self, array: HostArray) -> None:
+        self.array = array
+        self.type = array.type
+
+    def __repr__(self) -> str:
+        return f"constant({self.type})" if self.type.shape else str(self.array)
+
+
+Atom: TypeAlias = Var | Constant
+
+
+class Equation:
+    """`outputs = primitive(*inputs, **params)`, written by the user at `source`.
+
+    `effects` holds the effectful primitives that it runs, those in its inner programs included.
+    """
+
+    __slots__ = ("effects", "inputs", "outputs", "params", "primitive", "source")
+
+    def __init__(
+        self,
+        primitive: Primitive,
+        inputs: Sequence[Atom],
+        outputs: Sequence[Var],
+        params: Params,
+        source: Source,
+    ) -> None:
+        self.primitive = primitive
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(outputs)
+        self.params = params
+        self.source = source
+        self.effects = effects_of(primitive, params)
+
+    def __repr__(self) -> str:
+        return f"Equation({self.primitive.name} at {self.source})"
+
+
+class Program:
+    """A function of `inputs`. It is never changed once made, so `derived` caches what follows."""
+
+    def __init__(
+        self, inputs: Sequence[Var], equations: Sequence[Equation], outputs: Sequence[Atom]
+    ) -> None:
+        self.inputs = tuple(inputs)
+        self.equations = tuple(equations)
+        self.outputs = tuple(outputs)
+        self.derived: dict[Any, Any] = {}
+
+    @property
+    def input_types(self) -> list[ShapedArray]:
+        return [var.type for var in self.inputs]
+
+    @property
+    def output_types(self) -> list[ShapedArray]:
+        return [atom.type for atom in self.outputs]
+
+    @cached_property
+    def effects(self) -> frozenset[Primitive]:
+        return _NO_EFFECTS.union(*(equation.effects for equation in self.equations))
+
+    def __repr__(self) -> str:
+        from ferrule.core.printing import format_program
+
+        return format_program(self)
+
+
+_NO_EFFECTS: frozenset[Primitive] = frozenset()
+
+
+def inner_programs(params: Params) -> Iterator[Program]:
+    """The programs that an equation holds: parameters that are one, or a tuple of them."""
+    for value in params.values():
+        if isinstance(value, Program):
+            yield value
+        elif isinstance(value, tuple) and value and isinstance(value[0], Program):
+            yield from value
+
+
+def effects_of(primitive: Primitive, params: Params) -> frozenset[Primitive]:
+    effects = frozenset([primitive]) if primitive.effect else _NO_EFFECTS
+    if params:
+        for program in inner_programs(params):
+            effects |= program.effects
+    return effects

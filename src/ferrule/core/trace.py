@@ -1,0 +1,103 @@
+"""Traces: each transformation is an interpreter of primitives, stacked on a parent.
+
+There is one current trace. `bind` hands it every operation, traced operands or not, and its rule
+for the operation runs under its parent. At the bottom, the eager trace runs NumPy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, NoReturn, Self
+
+from ferrule.core.array import Array
+from ferrule.core.errors import EscapedTracerError
+from ferrule.core.source import Source, current_source, located
+
+if TYPE_CHECKING:
+    from ferrule.core.primitive import Params, Primitive
+
+
+class Trace:
+    """Says what each primitive does. As a context manager it is current, and then ended."""
+
+    def __init__(self, name: str) -> None:
+        """`name` is the transformation as the user knows it, such as "grad(loss)"."""
+        self.name = name
+        self.parent: Trace = active_trace.get()
+        self.source: Source = current_source()
+        self.ended = False
+
+    def process(
+        self, primitive: Primitive, operands: Sequence[Array], params: Params
+    ) -> list[Array]:
+        """Apply `primitive`. An operand that is not this trace's tracer is a constant to it."""
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        self._token = active_trace.set(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        active_trace.reset(self._token)
+        self.ended = True
+
+
+class Tracer(Array):
+    """Stands for an array inside one trace. Subclasses set `trace`, `type` and `weak`."""
+
+    __slots__ = ("trace",)
+
+    trace: Trace
+
+    def __repr__(self) -> str:
+        return f"Traced<{self.type} in {self.trace.name}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            located(f"{self!r} has no values to pickle. Return it, and pickle the result.")
+        )
+
+
+def escaped(tracer: Tracer) -> EscapedTracerError:
+    """The error for a tracer that is used where its trace cannot see it."""
+    state = "has ended" if tracer.trace.ended else "is not in force here"
+    return EscapedTracerError(
+        located(
+            f"a traced {tracer.type} has escaped from {tracer.trace.name} "
+            f"({tracer.trace.source}), which {state}. Return the value from the function "
+            "instead of keeping it in a global, a list or an attribute."
+        )
+    )
+
+
+class under:
+    """Make `trace` current for a while, without ending it afterwards."""
+
+    __slots__ = ("_token", "_trace")
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+
+    def __enter__(self) -> None:
+        self._token = active_trace.set(self._trace)
+
+    def __exit__(self, *exception: object) -> None:
+        active_trace.reset(self._token)
+
+
+class _EagerTrace(Trace):
+    def __init__(self) -> None:
+        self.name, self.parent, self.ended = "eager code", self, False
+
+    def process(
+        self, primitive: Primitive, operands: Sequence[Array], params: Params
+    ) -> list[Array]:
+        for operand in operands:
+            if isinstance(operand, Tracer):
+                raise escaped(operand)
+        return primitive._evaluate(operands, params)
+
+
+EAGER: Trace = _EagerTrace()
+active_trace: ContextVar[Trace] = ContextVar("active_trace", default=EAGER)

@@ -1,0 +1,130 @@
+"""Arithmetic and rounding. In a row, `t` is a tangent, `g` a cotangent and `z` the result."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core.array import Array
+from ferrule.core.types import real_dtype
+from ferrule.ops.elementwise import ANY, FLOAT, INEXACT, NUMBER, ORDERED, REAL, Elementwise
+
+
+def unchanged(t: Array, *others: Any) -> Array:
+    return t
+
+
+def _negated(t: Array, *others: Any) -> Array:
+    return neg(t)
+
+
+neg: Elementwise = Elementwise("neg", np.negative, NUMBER, _negated).linear(_negated)
+add = Elementwise("add", np.add, ANY, unchanged, unchanged).linear(unchanged, unchanged)
+sub = Elementwise("sub", np.subtract, NUMBER, unchanged, _negated).linear(unchanged, _negated)
+
+# The sum of two derivatives. The sign of a zero means nothing there, so a compiler may skip zeros.
+add_any = Elementwise("add_any", np.add, ANY, unchanged, unchanged).linear(unchanged, unchanged)
+
+mul: Elementwise = Elementwise(
+    "mul", np.multiply, ANY, lambda t, z, x, y: mul(t, y), lambda t, z, x, y: mul(x, t)
+).linear(lambda g, x, y: mul(g, y), lambda g, x, y: mul(x, g), jointly=False)
+
+div: Elementwise = Elementwise(
+    "div",
+    np.divide,
+    INEXACT,
+    lambda t, z, x, y: div(t, y),
+    lambda t, z, x, y: mul(t, neg(mul(z, div(1, y)))),
+).linear(lambda g, x, y: div(g, y), None)
+
+floor = Elementwise("floor", np.floor, FLOAT, None)
+ceil = Elementwise("ceil", np.ceil, FLOAT, None)
+trunc = Elementwise("trunc", np.trunc, FLOAT, None)
+rint = Elementwise("round", np.rint, FLOAT, None)
+floor_div = Elementwise("floor_div", np.floor_divide, REAL, None, None)
+nextafter = Elementwise("nextafter", np.nextafter, FLOAT, unchanged, None)
+
+
+def _remainder_slope(t: Array, z: Array, x: Array, y: Array) -> Array:
+    return mul(t, rint(div(sub(z, x), y)))
+
+
+mod = Elementwise("mod", np.remainder, REAL, unchanged, _remainder_slope)
+rem = Elementwise("rem", np.fmod, REAL, unchanged, _remainder_slope)
+
+
+def _sign_slope(t: Array, z: Array, x: Array) -> Array | None:
+    if x.dtype.kind != "c":
+        return None
+    turn = div(ops.imag(mul(t, ops.conj(z))), absolute(x))
+    return mul(ops.convert(turn, x.dtype), mul(z, 1j))
+
+
+def _abs_slope(t: Array, z: Array, x: Array) -> Array:
+    return ops.real(mul(t, ops.conj(sign(x)))) if x.dtype.kind == "c" else mul(t, sign(x))
+
+
+sign = Elementwise("sign", np.sign, NUMBER, _sign_slope)
+absolute = Elementwise("abs", np.abs, NUMBER, _abs_slope, result=real_dtype)
+copysign = Elementwise(
+    "copysign", np.copysign, FLOAT, lambda t, z, x, y: mul(t, mul(sign(x), sign(z))), None
+)
+
+
+def _unless_beaten(t: Array, beaten: Array, x: Array, y: Array) -> Array:
+    """A tie shares the slope equally. The loser is cut off by `select`, and so cannot poison."""
+    share = ops.select(ops.eq(x, y), ops.scalar(0.5, t.dtype), 1)
+    return ops.select(beaten, 0, mul(t, share))
+
+
+maximum = Elementwise(
+    "max",
+    np.maximum,
+    ORDERED,
+    lambda t, z, x, y: _unless_beaten(t, ops.lt(x, y), x, y),
+    lambda t, z, x, y: _unless_beaten(t, ops.lt(y, x), x, y),
+)
+minimum = Elementwise(
+    "min",
+    np.minimum,
+    ORDERED,
+    lambda t, z, x, y: _unless_beaten(t, ops.gt(x, y), x, y),
+    lambda t, z, x, y: _unless_beaten(t, ops.gt(y, x), x, y),
+)
+
+
+def _integer_pow(x: np.ndarray, *, y: int) -> np.ndarray:
+    if y < 0 and x.dtype.kind in "iu":
+        return _power(x, np.array(y))
+    return x**y
+
+
+def _integer_pow_slope(t: Array, z: Array, x: Array, *, y: int) -> Array | None:
+    if y == 0:
+        return None
+    return mul(t, mul(y, x if y == 2 else integer_pow(x, y=y - 1)))
+
+
+def _power(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    if x.dtype.kind != "i":
+        # A scalar exponent would take NumPy's shortcuts, which differ at -0 and -inf.
+        return np.power(x, np.array(np.broadcast_to(y, np.broadcast_shapes(x.shape, y.shape))))
+    # Compiled code cannot raise as NumPy does here, so a negative power is truncated.
+    whole = np.power(x, np.where(y < 0, y & 1, y).astype(x.dtype))
+    return np.where((y < 0) & (np.abs(x) != 1), 0, whole)
+
+
+def _pow_base_slope(t: Array, z: Array, x: Array, y: Array) -> Array:
+    # x**0 is flat at 0, where the plain formula gives 0 * inf.
+    flat = ops.bitwise_and(ops.eq(x, 0), ops.eq(y, 0))
+    return mul(t, mul(y, power(x, ops.select(flat, 0, sub(y, 1)))))
+
+
+def _pow_exponent_slope(t: Array, z: Array, x: Array, y: Array) -> Array:
+    return mul(t, mul(z, ops.log(ops.select(ops.eq(z, 0), 1, x))))
+
+
+integer_pow = Elementwise("integer_pow", _integer_pow, NUMBER, _integer_pow_slope)
+power = Elementwise("pow", _power, NUMBER, _pow_base_slope, _pow_exponent_slope)

@@ -1,0 +1,66 @@
+"""Arrays made from nothing: constants, counters and the value of a symbolic size."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core import hooks
+from ferrule.core.array import Array, HostArray, with_weak
+from ferrule.core.dims import Dim, Shape, Size
+from ferrule.core.primitive import Builtin
+from ferrule.core.types import INDEX, ShapedArray
+
+iota_p = Builtin("iota")
+dimension_p = Builtin("dimension")
+
+
+def scalar(value: Any, dtype: np.dtype[Any]) -> Array:
+    """A Python number or a symbolic size as a strong scalar."""
+    if isinstance(value, Dim):
+        return ops.convert(dimension_p.bind(size=value), dtype)
+    with np.errstate(over="ignore"):
+        return HostArray(np.array(value, dtype))
+
+
+def full(shape: Shape, value: Any, dtype: np.dtype[Any]) -> Array:
+    return ops.broadcast_to(scalar(value, dtype), shape)
+
+
+def zeros_like(like: Array | ShapedArray) -> Array:
+    return full(like.shape, 0, like.dtype)
+
+
+def instantiate(tangent: Array | None, like: Array | ShapedArray) -> Array:
+    """A tangent or cotangent as an array, None being zero."""
+    return zeros_like(like) if tangent is None else tangent
+
+
+def iota(shape: Shape, axis: int = 0) -> Array:
+    """Each element's own position along `axis`."""
+    return ops.broadcast_in_dim(iota_p.bind(size=shape[axis]), shape, (axis,))
+
+
+@iota_p.def_impl
+def _iota(*, size: int) -> np.ndarray:
+    return np.arange(size, dtype=INDEX)
+
+
+@iota_p.def_abstract_eval
+def _iota_type(*, size: Size) -> ShapedArray:
+    return ShapedArray((size,), INDEX)
+
+
+@dimension_p.def_impl
+def _dimension(*, size: int) -> np.ndarray:
+    return np.array(size, INDEX)
+
+
+@dimension_p.def_abstract_eval
+def _dimension_type(*, size: Size) -> ShapedArray:
+    return ShapedArray((), INDEX)
+
+
+hooks.dimension_as_array = lambda size: with_weak(dimension_p.bind(size=size), True)

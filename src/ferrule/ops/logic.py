@@ -1,0 +1,51 @@
+"""Comparisons, operations on bits, and choosing between values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core.array import Array
+from ferrule.core.primitive import Operands, Tangents
+from ferrule.core.types import BOOL
+from ferrule.ops.elementwise import ANY, BITS, FLOAT, INTEGER, ORDERED, Elementwise
+
+
+def _comparison(name: str, impl: Callable[..., Any], kinds: str) -> Elementwise:
+    return Elementwise(name, impl, kinds, None, None, result=lambda dtype: BOOL)
+
+
+eq = _comparison("eq", np.equal, ANY)
+ne = _comparison("ne", np.not_equal, ANY)
+lt = _comparison("lt", np.less, ORDERED)
+le = _comparison("le", np.less_equal, ORDERED)
+gt = _comparison("gt", np.greater, ORDERED)
+ge = _comparison("ge", np.greater_equal, ORDERED)
+is_finite = Elementwise("is_finite", np.isfinite, FLOAT, None, result=lambda dtype: BOOL)
+
+bitwise_not = Elementwise("not", np.invert, BITS, None)
+bitwise_and = Elementwise("and", np.bitwise_and, BITS, None, None)
+bitwise_or = Elementwise("or", np.bitwise_or, BITS, None, None)
+bitwise_xor = Elementwise("xor", np.bitwise_xor, BITS, None, None)
+shift_left = Elementwise("shift_left", np.left_shift, INTEGER, None, None)
+shift_right = Elementwise("shift_right", np.right_shift, INTEGER, None, None)
+
+select: Elementwise = Elementwise("select", np.where, ANY, None, None, None, predicates=1).linear(
+    None,
+    lambda g, chosen, x, y: select(chosen, g, 0),
+    lambda g, chosen, x, y: select(chosen, 0, g),
+)
+
+
+def _select_jvp(primals: Operands, tangents: Tangents) -> tuple[Array, Array]:
+    out = select(*primals)
+    on_true, on_false = (0 if t is None else ops.broadcast_to(t, out.shape) for t in tangents[1:])
+    return out, select(primals[0], on_true, on_false)
+
+
+select.def_jvp(_select_jvp, symbolic_zeros=True)
+
+stop_gradient = Elementwise("stop_gradient", lambda x: x, ANY, None)

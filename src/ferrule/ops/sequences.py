@@ -1,0 +1,95 @@
+"""Operations along one axis that keep the shape: running sums and products, and sorting."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core.array import Array
+from ferrule.core.dims import maximum
+from ferrule.core.primitive import Builtin, Operands
+from ferrule.core.types import INDEX, Linear, ShapedArray
+from ferrule.ops.checks import require_axes, require_kind
+from ferrule.ops.elementwise import ANY, NUMBER
+from ferrule.ops.shapes import def_linear_jvp
+
+
+def _along_axis(name: str, kinds: str, dtype: np.dtype[Any] | None = None) -> Builtin:
+    primitive = Builtin(name)
+
+    @primitive.def_abstract_eval
+    def result_type(x: ShapedArray, *, axis: int, **params: Any) -> ShapedArray:
+        require_kind(name, x, kinds)
+        require_axes(name, x, [axis])
+        return x if dtype is None else ShapedArray(x.shape, dtype)
+
+    @primitive.def_batching
+    def batch(
+        operands: Operands, axes: Sequence[int], *, axis: int, **params: Any
+    ) -> tuple[Array, int]:
+        return primitive(*operands, axis=axis + (axes[0] <= axis), **params), axes[0]
+
+    return primitive
+
+
+def _running(name: str, ufunc: np.ufunc) -> Builtin:
+    primitive = _along_axis(name, NUMBER)
+
+    @primitive.def_impl
+    def impl(x: np.ndarray, *, axis: int, reverse: bool) -> np.ndarray:
+        flipped = (axis,) if reverse else ()
+        return np.flip(ufunc.accumulate(np.flip(x, flipped), axis, x.dtype), flipped)
+
+    return primitive
+
+
+cumsum_p = _running("cumsum", np.add)
+cumprod_p = _running("cumprod", np.multiply)
+def_linear_jvp(cumsum_p)
+
+
+def cumsum(x: Array, axis: int, reverse: bool = False) -> Array:
+    return cumsum_p(x, axis=axis, reverse=reverse)
+
+
+def cumprod(x: Array, axis: int, reverse: bool = False) -> Array:
+    return cumprod_p(x, axis=axis, reverse=reverse)
+
+
+def shifted(x: Array, axis: int, distance: int, reverse: bool, fill: int) -> Array:
+    """`x` moved towards the end of `axis`, or its start if `reverse`, with `fill` moved in."""
+    length = x.shape[axis]
+    size = maximum(length - distance, 0)
+    source, target = (length - size, 0) if reverse else (0, length - size)
+    starts = [target if a == axis else 0 for a in range(x.ndim)]
+    kept = ops.slice_axis(x, axis, source, size)
+    return ops.update_slice(ops.full(x.shape, fill, x.dtype), kept, starts)
+
+
+@cumsum_p.def_transpose
+def _cumsum_transpose(cotangent: Array, x: Linear, *, axis: int, reverse: bool) -> tuple[Array]:
+    return (cumsum(cotangent, axis, not reverse),)
+
+
+@cumprod_p.def_jvp
+def _cumprod_jvp(
+    primals: Operands, tangents: Operands, *, axis: int, reverse: bool
+) -> tuple[Array, Array]:
+    # The product rule on spans that double in length: it never divides, so zeros are safe.
+    (span,), (tangent,) = primals, tangents
+    distance = 1
+    while distance < int(span.shape[axis]):
+        earlier = shifted(span, axis, distance, reverse, fill=1)
+        earlier_tangent = shifted(tangent, axis, distance, reverse, fill=0)
+        tangent = ops.add_any(ops.mul(tangent, earlier), ops.mul(earlier_tangent, span))
+        span, distance = ops.mul(span, earlier), 2 * distance
+    return cumprod(primals[0], axis, reverse), tangent
+
+
+# The order that sorts along `axis`: stable, with NaN last.
+argsort_p = _along_axis("argsort", ANY, INDEX)
+argsort_p.def_impl(lambda x, *, axis: np.argsort(x, axis, stable=True).astype(INDEX, copy=False))
+argsort_p.def_jvp(lambda x, t, *, axis: (argsort_p(*x, axis=axis), None), symbolic_zeros=True)

@@ -1,0 +1,1 @@
+"""Staging, derivatives, batching, custom derivatives and checkpointing."""

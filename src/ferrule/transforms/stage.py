@@ -1,0 +1,153 @@
+"""Staging: running a Python function on tracers to record it as a `Program`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule.core.array import Array, HostArray, as_array, concrete, with_weak
+from ferrule.core.dims import Dim
+from ferrule.core.errors import ConcretizationError
+from ferrule.core.evaluate import replay
+from ferrule.core.primitive import Params, Primitive, result_types
+from ferrule.core.program import Atom, Constant, Equation, Program, Var
+from ferrule.core.source import at_source, current_source, located
+from ferrule.core.trace import EAGER, Trace, Tracer, escaped, under
+from ferrule.core.types import ShapedArray
+from ferrule.ops.creation import dimension_p
+
+
+class StagedTracer(Tracer):
+    """A variable of the program being recorded."""
+
+    __slots__ = ("var",)
+
+    trace: StagingTrace
+
+    def __init__(self, trace: StagingTrace, var: Var, weak: bool = False) -> None:
+        self.trace, self.var, self.type, self.weak = trace, var, var.type, weak
+
+    def _concrete(self, purpose: str) -> np.ndarray:
+        return self.trace.evaluate(self, purpose, concrete)
+
+    def _constant(self, purpose: str) -> np.ndarray:
+        return self.trace.evaluate(self, purpose, lambda array, why: array._constant(why))
+
+
+class StagingTrace(Trace):
+    """Records every operation. Tracers of other traces that it meets become `captures`."""
+
+    def __init__(self, name: str, describe_input: Callable[[int], str] | None = None) -> None:
+        super().__init__(name)
+        self.inputs: list[Var] = []
+        self.equations: list[Equation] = []
+        self.captures: dict[Var, Tracer] = {}
+        self._describe_input = describe_input or (lambda number: f"an input of {name}")
+        self._atoms: dict[int, Atom] = {}  # by id; `captures` and constants keep the keys alive
+        self._position: dict[Var, int] = {}
+
+    def new_input(self, type: ShapedArray, weak: bool = False) -> StagedTracer:
+        self.inputs.append(Var(type))
+        return StagedTracer(self, self.inputs[-1], weak)
+
+    def atom(self, array: Array) -> Atom:
+        if isinstance(array, StagedTracer) and array.trace is self:
+            return array.var
+        atom = self._atoms.get(id(array))
+        if atom is None:
+            if isinstance(array, Tracer):
+                atom = Var(array.type)
+                self.captures[atom] = array
+            else:
+                assert isinstance(array, HostArray)
+                atom = Constant(with_weak(array, False))  # type: ignore[arg-type]
+                if array.weak:
+                    return atom
+            self._atoms[id(array)] = atom
+        return atom
+
+    def process(
+        self, primitive: Primitive, operands: Sequence[Array], params: Params
+    ) -> list[Array]:
+        types = result_types(primitive, [operand.type for operand in operands], params)
+        outputs = [Var(type) for type in types]
+        inputs = [self.atom(operand) for operand in operands]
+        for var in outputs:
+            self._position[var] = len(self.equations)
+        self.equations.append(Equation(primitive, inputs, outputs, params, current_source()))
+        return [StagedTracer(self, var) for var in outputs]
+
+    def finish(self, results: Sequence[Array]) -> tuple[Program, list[Array]]:
+        """The program, and the captured values that it takes before its own inputs."""
+        outputs = [self.atom(result) for result in results]
+        program = Program([*self.captures, *self.inputs], self.equations, outputs)
+        return program, list(self.captures.values())
+
+    def evaluate(
+        self, tracer: StagedTracer, purpose: str, read: Callable[[Array, str], np.ndarray]
+    ) -> np.ndarray:
+        """The value of `tracer`, if it depends on no input, effect or symbolic size."""
+        if self.ended:
+            raise escaped(tracer)
+        needed: dict[int, Equation] = {}
+        captured: dict[Var, Array] = {}
+        pending = [tracer.var]
+        while pending:
+            var = pending.pop()
+            if var in self.captures:
+                captured[var] = HostArray(read(self.captures[var], purpose))
+            elif var not in self._position:
+                raise _unknown(tracer, purpose, self._describe_input(self.inputs.index(var)))
+            elif self._position[var] not in needed:
+                equation = needed[self._position[var]] = self.equations[self._position[var]]
+                if equation.effects:
+                    raise _unknown(tracer, purpose, f"the effect at {equation.source}")
+                sizes = [size for output in equation.outputs for size in output.type.shape]
+                if equation.primitive is dimension_p or any(isinstance(s, Dim) for s in sizes):
+                    raise _unknown(tracer, purpose, "a size that shapes= leaves symbolic")
+                pending += [atom for atom in equation.inputs if isinstance(atom, Var)]
+        program = Program(list(captured), [needed[key] for key in sorted(needed)], [tracer.var])
+        with under(EAGER):
+            return concrete(replay(program, list(captured.values()))[0], purpose)
+
+
+def _unknown(tracer: Tracer, purpose: str, origin: str) -> ConcretizationError:
+    return ConcretizationError(
+        located(
+            f"{purpose} needs the value of a traced {tracer.type}, which is not known yet: it "
+            f"depends on {origin}. Branch with where() or lax.cond, loop with lax.while_loop, "
+            "use ferrule.numpy for NumPy, or make the argument static with jit's static_argnums."
+        )
+    )
+
+
+def stage(
+    function: Callable[..., Sequence[Any]],
+    types: Sequence[ShapedArray],
+    name: str,
+    weak: Sequence[bool] | None = None,
+    describe_input: Callable[[int], str] | None = None,
+) -> tuple[Program, list[Array]]:
+    """Record `function`, which maps arrays of `types` to a list of arrays.
+
+    Gives the program, and the traced values that `function` closed over, which are the program's
+    first inputs. Those are not checked here: one whose trace has ended fails when it is next used.
+    """
+    with StagingTrace(name, describe_input) as trace, at_source(None):
+        inputs = map(trace.new_input, types, weak or [False] * len(types))
+        return trace.finish([as_array(result) for result in function(*inputs)])
+
+
+def stage_closed(
+    function: Callable[..., Sequence[Any]], types: Sequence[ShapedArray], name: str
+) -> Program:
+    """Record one of Ferrule's own functions, which closes over no tracer and keeps the line."""
+    with StagingTrace(name) as trace:
+        results = function(*map(trace.new_input, types))
+        program, captures = trace.finish([as_array(result) for result in results])
+    for capture in captures:
+        assert isinstance(capture, Tracer)
+        raise escaped(capture)
+    return program
