@@ -1,0 +1,127 @@
+"""Turns LLVM IR into machine code for this processor, and loads that code into the process.
+
+The two steps are separate so that object code can be cached on disk. llvmlite is slow to import,
+so it is imported by the first call that needs it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+_lock = threading.RLock()
+_library_numbers = itertools.count()
+
+# A child must not inherit LLVM halfway through another thread's compilation.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+
+class Processor(NamedTuple):
+    """What code is compiled for, in LLVM's terms."""
+
+    triple: str
+    name: str
+    features: frozenset[str]
+
+    @property
+    def has_fma(self) -> bool:
+        """Whether a multiplication and an addition can share one rounding."""
+        return "fma" in self.features or self.triple.startswith(("aarch64", "arm64"))
+
+
+class Library:
+    """Loaded machine code. Its addresses are valid until this object is dropped."""
+
+    def __init__(self, tracker: Any) -> None:
+        self._tracker = tracker
+
+    def address(self, name: str) -> int:
+        return self._tracker[name]
+
+
+@cache
+def host() -> Processor:
+    llvm = _llvm()
+    features = frozenset(name for name, has in llvm.get_host_cpu_features().items() if has)
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def host_signature() -> str:
+    """Everything besides the IR that object code depends on, for the key of a cache."""
+    triple, name, features = host()
+    return " ".join([str(_llvm().llvm_version_info), triple, name, *sorted(features)])
+
+
+def vector_bytes() -> int:
+    """The size of the host's widest vector register."""
+    features = host().features
+    return 64 if "avx512f" in features else 32 if "avx" in features else 16
+
+
+def compile_object(text: str, optimize: bool = True) -> bytes:
+    """Compile a module for the host. Without `optimize`, slower code comes sooner."""
+    with _lock:
+        llvm, machine = _llvm(), _target_machine(host(), optimize)
+        # A context never frees its constants, so each module gets its own.
+        with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+            module.triple = machine.triple
+            module.data_layout = str(machine.target_data)
+            module.verify()
+            if optimize:
+                _run_passes(module, machine)
+            return machine.emit_object(module)
+
+
+def load(object_bytes: bytes, imports: Mapping[str, int], exports: Sequence[str]) -> Library:
+    """Link object code. A symbol comes from `imports` or else from the process, as libm's do."""
+    with _lock:
+        builder = _llvm().JITLibraryBuilder().add_object_img(object_bytes).add_current_process()
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        for name in exports:
+            builder.export_symbol(name)
+        return Library(builder.link(_linker(), f"ferrule{next(_library_numbers)}"))
+
+
+def _run_passes(module: Any, machine: Any) -> None:
+    """The IR arrives fused and vectorised, so little of LLVM's own pipeline would pay."""
+    llvm = _llvm()
+    with (
+        llvm.create_pipeline_tuning_options(speed_level=1) as options,
+        llvm.create_pass_builder(machine, options) as builder,
+        llvm.create_new_module_pass_manager() as passes,
+    ):
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, builder)
+
+
+@cache
+def _llvm() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding
+
+
+@cache
+def _target_machine(processor: Processor, optimize: bool) -> Any:
+    # A virtual machine may lack features that its processor's name implies.
+    known = processor.features.union(_llvm().get_host_cpu_features())
+    flags = ",".join(("+" if name in processor.features else "-") + name for name in sorted(known))
+    target = _llvm().Target.from_triple(processor.triple)
+    return target.create_target_machine(
+        processor.name, flags, opt=2 if optimize else 0, reloc="pic", codemodel="default"
+    )
+
+
+@cache
+def _linker() -> Any:
+    return _llvm().create_lljit_compiler()
