@@ -1,0 +1,104 @@
+"""Operations with JAX's signatures, which neither broadcast nor promote strong dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import optree
+
+from ferrule import ops
+from ferrule.core import dims
+from ferrule.core.array import Array, as_array, is_weak, with_weak
+from ferrule.core.dims import Shape, Size
+from ferrule.core.source import located
+from ferrule.core.types import as_dtype
+from ferrule.numpy.arguments import as_shape, as_tuple
+from ferrule.numpy.conversion import as_operand, cast, to_array
+from ferrule.numpy.positions import position_of
+from ferrule.numpy.promotion import common_dtype, promote
+from ferrule.ops.checks import require_same_dtype, shape_error
+
+
+def _of_one_dtype(name: str, *values: Any) -> list[Array]:
+    """`values` as arrays, of which only the weak may change their dtype."""
+    operands = list(map(as_operand, values))
+    strong = [to_array(x).type for x in operands if not is_weak(x)]
+    require_same_dtype(name, strong)
+    if strong and common_dtype(*operands) != strong[0].dtype:
+        require_same_dtype(name, [to_array(x).type for x in operands])
+    return [to_array(x) for x in promote(*operands)]
+
+
+def select(pred: Any, on_true: Any, on_false: Any) -> Array:
+    """`on_true` where `pred` holds and `on_false` elsewhere. Each is a scalar or of one shape."""
+    return ops.select(to_array(pred), *_of_one_dtype("select", on_true, on_false))
+
+
+def stop_gradient(x: Any) -> Any:
+    """The tree `x`, as a constant to every derivative."""
+
+    def stopped(leaf: Any) -> Array:
+        array = as_array(leaf)
+        return with_weak(ops.stop_gradient(array), array.weak)
+
+    return optree.tree_map(stopped, x)
+
+
+def _clamped_starts(name: str, starts: Any, sizes: Shape, shape: Shape) -> list[Size | Array]:
+    starts = as_tuple(starts)
+    fits = all(dims.upper_bound(n - size) >= 0 for n, size in zip(shape, sizes, strict=False))
+    if not fits or not len(starts) == len(sizes) == len(shape):
+        raise shape_error(
+            f"{name} was given {len(starts)} starts and a window of shape {sizes} for an array of "
+            f"shape {shape}. Give a start for each axis, and a window no larger than the array."
+        )
+    clamped: list[Size | Array] = []
+    for axis, (start, size, length) in enumerate(zip(starts, sizes, shape, strict=True)):
+        if not isinstance(start, (int, dims.Dim)):
+            start = to_array(start)
+            if start.shape or start.dtype.kind not in "iu":
+                raise TypeError(
+                    located(
+                        f"{name} needs integer scalars as starts, not {start.type}. Use astype()."
+                    )
+                )
+        if size == length:
+            clamped.append(0)
+            continue
+        # A negative start counts from the end. The operation itself clamps a traced one.
+        first = position_of(start, length, axis, "drop")
+        clamped.append(first if isinstance(first, Array) else dims.minimum(first, length - size))
+    return clamped
+
+
+def dynamic_slice(operand: Any, start_indices: Sequence[Any], slice_sizes: Sequence[Any]) -> Array:
+    """A window of fixed size whose starts may be traced. It is moved as needed to fit."""
+    x, sizes = to_array(operand), as_shape(slice_sizes)
+    return ops.slice(x, _clamped_starts("dynamic_slice", start_indices, sizes, x.shape), sizes)
+
+
+def dynamic_update_slice(operand: Any, update: Any, start_indices: Sequence[Any]) -> Array:
+    """`operand` with `update` written at starts that may be traced, moved as needed to fit."""
+    x, update = _of_one_dtype("dynamic_update_slice", operand, update)
+    starts = _clamped_starts("dynamic_update_slice", start_indices, update.shape, x.shape)
+    return ops.update_slice(x, update, starts)
+
+
+def dot_general(
+    lhs: Any,
+    rhs: Any,
+    dimension_numbers: Sequence[Sequence[Sequence[int]]],
+    precision: Any = None,
+    preferred_element_type: Any = None,
+) -> Array:
+    """A product over `((lhs_summed, rhs_summed), (lhs_batch, rhs_batch))`.
+
+    The result has the batch axes, then the free axes of `lhs`, then those of `rhs`. Products are
+    always computed in the full precision of their dtype, which meets any `precision` asked for.
+    """
+    if preferred_element_type is None:
+        left, right = _of_one_dtype("dot_general", lhs, rhs)
+        return ops.dot_general(left, right, *dimension_numbers)
+    dtype = as_dtype(preferred_element_type)
+    return ops.dot_general(cast(lhs, dtype), cast(rhs, dtype), *dimension_numbers)

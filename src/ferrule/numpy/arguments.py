@@ -1,0 +1,123 @@
+"""NumPy's conventions for arguments: axes, shapes, and the keywords that we must turn down."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numpy as np
+
+from ferrule.core.array import Array, with_weak
+from ferrule.core.dims import Dim, Shape, Size
+from ferrule.core.source import located
+from ferrule.ops.checks import shape_error
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Axis: TypeAlias = int | Sequence[int] | None
+
+# Values of unsupported keywords that ask for nothing but what happens anyway.
+_HARMLESS: dict[str, tuple[Any, ...]] = {
+    "out": (None,),
+    "where": (True,),
+    "order": (None, "C", "K"),
+    "casting": ("same_kind",),
+    "subok": (False,),
+    "device": (None, "cpu"),
+    "like": (None,),
+}
+_REMEDIES = {
+    "out": "Arrays are immutable: use the result, as in y = y + x for y += x.",
+    "where": "Choose afterwards, with where(condition, result, otherwise).",
+    "order": "Arrays have no memory order to choose: leave it out.",
+    "casting": "Convert the operands with astype() first.",
+}
+
+
+def numpy_function(function: Function) -> Function:
+    """Make `function` public: its result is strong, and keywords that it lacks are refused."""
+    parameters = list(inspect.signature(function).parameters)
+    supported = frozenset(parameters) - {"out"}
+    out_position = parameters.index("out") if "out" in parameters else None
+
+    @functools.wraps(function)
+    def checked(*args: Any, **keywords: Any) -> Any:
+        if keywords and not supported.issuperset(keywords):
+            for keyword in keywords.keys() - supported:
+                refuse(checked.__name__, keyword, keywords.pop(keyword))
+        if out_position is not None and len(args) > out_position:
+            refuse(checked.__name__, "out", args[out_position])
+        result = function(*args, **keywords)
+        return with_weak(result, False) if isinstance(result, Array) and result.weak else result
+
+    return cast(Function, checked)
+
+
+def refuse(name: str, keyword: str, value: Any) -> None:
+    """Raise, unless `value` is what the unsupported `keyword` means when it is left out."""
+    if isinstance(value, (str, bool, type(None))) and value in _HARMLESS.get(keyword, ()):
+        return
+    remedy = _REMEDIES.get(keyword, "Leave it out, or check its spelling.")
+    raise TypeError(located(f"{name} does not support this use of {keyword}=. {remedy}"))
+
+
+def require_choice(name: str, keyword: str, value: Any, choices: Sequence[Any]) -> None:
+    if not isinstance(value, (str, type(None))) or value not in choices:
+        raise ValueError(
+            located(
+                f"{name} does not support {keyword}={value!r:.40}. "
+                f"Use one of {', '.join(map(repr, choices))}."
+            )
+        )
+
+
+def as_integer(value: Any, what: str) -> int:
+    """`value` as a Python integer; `what` names it in the error."""
+    if not hasattr(value, "__index__") or (isinstance(value, np.ndarray) and value.ndim):
+        raise TypeError(
+            located(f"{what} must be an integer, not {value!r:.40}. Convert it with int().")
+        )
+    return operator.index(value)
+
+
+def as_length(value: Any, what: str = "a size") -> Size:
+    """As `as_integer`, letting symbolic sizes through."""
+    return value if isinstance(value, Dim) else as_integer(value, what)
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """The items of an argument that may be one thing or several."""
+    several = isinstance(value, (tuple, list, range)) or getattr(value, "ndim", 0) > 0
+    return tuple(value) if several else (value,)
+
+
+def as_shape(shape: Any) -> Shape:
+    return tuple(map(as_length, as_tuple(shape)))
+
+
+def as_axis(axis: Any, rank: int) -> int:
+    """`axis` counted from the first of `rank` axes."""
+    axis = as_integer(axis, "an axis")
+    if not -rank <= axis < rank:
+        remedy = f"Choose from {-rank} to {rank - 1}." if rank else "Give it one with x[None]."
+        raise np.exceptions.AxisError(
+            located(f"there is no axis {axis} in an array of {rank} dimensions. {remedy}")
+        )
+    return axis % rank
+
+
+def as_axes(axis: Any, rank: int) -> tuple[int, ...]:
+    """Distinct axes, in the order given; None is all of them."""
+    if axis is None:
+        return tuple(range(rank))
+    axes = tuple(as_axis(each, rank) for each in as_tuple(axis))
+    if len(set(axes)) < len(axes):
+        raise shape_error(f"the axes {axis} repeat one. Name each axis at most once.")
+    return axes
+
+
+def replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
+    """`shape` with `sizes` in place of the size of `axis`."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])

@@ -1,0 +1,204 @@
+"""Elementwise arithmetic, rounding and the parts of complex numbers."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core.array import Array, HostArray, is_python_scalar
+from ferrule.core.source import located
+from ferrule.core.types import real_dtype
+from ferrule.numpy.arguments import as_integer, numpy_function
+from ferrule.numpy.conversion import as_operand, cast, to_array
+from ferrule.numpy.promotion import FLOAT64, align, precision_of, promote, ufunc_dtypes
+from ferrule.numpy.ufuncs import binary, only_for, prepare, unary
+
+# Repeated multiplication loses a little accuracy with each step, so higher powers use pow.
+_LARGEST_MULTIPLIED_POWER = 64
+
+add = binary(np.add, ops.add)
+subtract = binary(np.subtract, ops.sub)
+multiply = binary(np.multiply, ops.mul)
+divide = binary(np.divide, ops.div)
+floor_divide = binary(np.floor_divide, ops.floor_div)
+remainder = binary(np.remainder, ops.mod)
+fmod = binary(np.fmod, ops.rem)
+negative = unary(np.negative, ops.neg)
+positive = unary(np.positive, lambda x: x)
+absolute = unary(np.absolute, only_for("ifc", ops.absolute))
+fabs = unary(np.fabs, ops.absolute)
+sign = unary(np.sign, ops.sign)
+copysign = binary(np.copysign, ops.copysign)
+nextafter = binary(np.nextafter, ops.nextafter)
+square = unary(np.square, lambda x: ops.integer_pow(x, y=2))
+float_power = binary(np.float_power, ops.power)
+maximum = binary(np.maximum, ops.maximum)
+minimum = binary(np.minimum, ops.minimum)
+floor = unary(np.floor, only_for("f", ops.floor))
+ceil = unary(np.ceil, only_for("f", ops.ceil))
+trunc = unary(np.trunc, only_for("f", ops.trunc))
+conjugate = unary(np.conjugate, only_for("c", ops.conj))
+
+
+def _rint(x: Array) -> Array:
+    if x.dtype.kind == "c":
+        return ops.make_complex(ops.rint(ops.real(x)), ops.rint(ops.imag(x)))
+    return ops.rint(x)
+
+
+def _reciprocal(x: Array) -> Array:
+    return ops.div(1, x) if x.dtype.kind in "fc" else ops.select(ops.eq(ops.absolute(x), 1), x, 0)
+
+
+def _heaviside(x: Array, at_zero: Array) -> Array:
+    return ops.select(ops.eq(x, 0), at_zero, ops.maximum(ops.sign(x), 0))
+
+
+def _unless_nan(x: Array, otherwise: Array) -> Array:
+    return ops.select(ops.ne(x, x), otherwise, x)
+
+
+rint = unary(np.rint, _rint)
+reciprocal = unary(np.reciprocal, _reciprocal)
+heaviside = binary(np.heaviside, _heaviside)
+fmax = binary(np.fmax, lambda x, y: ops.maximum(_unless_nan(x, y), _unless_nan(y, x)))
+fmin = binary(np.fmin, lambda x, y: ops.minimum(_unless_nan(x, y), _unless_nan(y, x)))
+
+
+@numpy_function
+def power(x1: Any, x2: Any, /) -> Array:
+    """`x1 ** x2`. A whole-number Python exponent multiplies, and 0.5 takes the square root."""
+    base, exponent = as_operand(x1), as_operand(x2)
+    if is_python_scalar(exponent) and not isinstance(exponent, complex):
+        dtype, _ = ufunc_dtypes(np.power, precision_of(base), precision_of(exponent))
+        if exponent == 0.5:
+            return ops.sqrt(cast(base, dtype))
+        allowed = exponent >= 0 or dtype.kind in "fc"
+        if allowed and abs(exponent) <= _LARGEST_MULTIPLIED_POWER and exponent == int(exponent):
+            return ops.integer_pow(cast(base, dtype), y=int(exponent))
+    known = exponent.values if isinstance(exponent, HostArray) else exponent
+    base, exponent = prepare(np.power, base, exponent)
+    if base.dtype.kind == "i" and isinstance(known, (int, np.ndarray)) and np.any(known < 0):
+        raise ValueError(
+            located("an integer to a negative power is not an integer. Make the base a float.")
+        )
+    return ops.power(*align([base, exponent]))
+
+
+@numpy_function
+def divmod(x1: Any, x2: Any, /) -> tuple[Array, Array]:
+    """`(x1 // x2, x1 % x2)`."""
+    return floor_divide(x1, x2), remainder(x1, x2)
+
+
+@numpy_function
+def modf(x: Any, /) -> tuple[Array, Array]:
+    """The fractional and whole parts, each with the sign of `x`."""
+    (x,) = prepare(np.modf, as_operand(x))
+    whole = ops.trunc(x)
+    fraction = ops.select(ops.eq(ops.absolute(x), math.inf), 0, ops.sub(x, whole))
+    return ops.select(ops.eq(fraction, 0), _signed_zero(fraction, x), fraction), whole
+
+
+def _signed_zero(zero: Array, like: Array) -> Array:
+    """`zero` with the sign of `like`, and with its own slope still."""
+    constant = ops.stop_gradient(zero)
+    return ops.sub(ops.copysign(constant, like), ops.sub(constant, zero))
+
+
+@numpy_function
+def round(a: Any, decimals: int = 0, out: None = None) -> Array:
+    """`a` rounded to `decimals` places; a half goes to the even neighbour."""
+    x, decimals = to_array(a), as_integer(decimals, "decimals")
+    if x.dtype.kind in "iu":
+        return x if decimals >= 0 else cast(round(cast(x, FLOAT64), decimals), x.dtype)
+    if decimals == 0:
+        return rint(x)
+    if x.dtype.kind == "c":
+        return ops.make_complex(round(ops.real(x), decimals), round(ops.imag(x), decimals))
+    scale = 10.0 ** builtins.min(abs(decimals), 308)
+    if decimals > 0:
+        return divide(rint(multiply(x, scale)), scale)
+    return multiply(rint(divide(x, scale)), scale)
+
+
+@numpy_function
+def fix(x: Any, out: None = None) -> Array:
+    """`x` rounded towards zero."""
+    return trunc(x)
+
+
+@numpy_function
+def clip(
+    a: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: None = None,
+    *,
+    min: Any = None,
+    max: Any = None,
+) -> Array:
+    """`a` held between two bounds, either of which may be None."""
+    if (a_min is not None and min is not None) or (a_max is not None and max is not None):
+        raise ValueError(
+            located("clip was given a bound twice. Use a_min and a_max, or min and max.")
+        )
+    x = to_array(a)
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    if x.dtype.kind in "iu":  # a Python bound beyond the dtype's range holds nothing back
+        limits = np.iinfo(x.dtype)
+        low = None if isinstance(low, int) and low <= limits.min else low
+        high = None if isinstance(high, int) and high >= limits.max else high
+    x, *bounds = promote(x, *(bound for bound in (low, high) if bound is not None))
+    if low is not None:
+        x = maximum(x, bounds[0])
+    return x if high is None else minimum(x, bounds[-1])
+
+
+@numpy_function
+def real(val: Any) -> Array:
+    """The real part."""
+    x = to_array(val)
+    return ops.real(x) if x.dtype.kind == "c" else x
+
+
+@numpy_function
+def imag(val: Any) -> Array:
+    """The imaginary part."""
+    x = to_array(val)
+    return ops.imag(x) if x.dtype.kind == "c" else ops.zeros_like(x)
+
+
+def squared_magnitude(x: Array) -> Array:
+    """`abs(x) ** 2`, smooth at zero."""
+    if x.dtype.kind == "c":
+        return ops.add(squared_magnitude(ops.real(x)), squared_magnitude(ops.imag(x)))
+    return ops.integer_pow(x, y=2)
+
+
+@numpy_function
+def nan_to_num(
+    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Array:
+    """`x` with NaN replaced, and infinities too: by default, by the largest finite values."""
+    if not copy:
+        raise ValueError(located("arrays are immutable. Drop copy=False and use the result."))
+    x = to_array(x)
+    if x.dtype.kind == "c":
+        parts = (nan_to_num(part, True, nan, posinf, neginf) for part in (real(x), imag(x)))
+        return ops.make_complex(*parts)
+    if x.dtype.kind != "f":
+        return x
+    largest = float(np.finfo(real_dtype(x.dtype)).max)
+    result = x
+    for found, replacement in (
+        (ops.ne(x, x), nan),
+        (ops.eq(x, math.inf), largest if posinf is None else posinf),
+        (ops.eq(x, -math.inf), -largest if neginf is None else neginf),
+    ):
+        result = ops.select(*align([found, cast(replacement, x.dtype), result]))
+    return result

@@ -1,0 +1,112 @@
+"""Turning what users pass (numbers, nested lists, NumPy arrays) into arrays of a chosen dtype."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core.array import Array, HostArray, as_array, is_python_scalar, with_weak
+from ferrule.core.dims import Dim
+from ferrule.core.source import located
+from ferrule.core.trace import Tracer
+from ferrule.core.types import as_dtype
+from ferrule.numpy.arguments import numpy_function
+from ferrule.ops.checks import shape_error
+
+# An array, or a Python number or symbolic size that has yet to be given a dtype.
+Operand: TypeAlias = Any
+
+
+def as_operand(value: Any) -> Operand:
+    if isinstance(value, (Array, Dim)) or is_python_scalar(value):
+        return value
+    return to_array(value)
+
+
+def to_array(value: Any) -> Array:
+    """A strong array of `value`, which may be nested lists that hold traced values."""
+    if isinstance(value, Array):
+        return with_weak(value, False) if value.weak else value
+    if isinstance(value, (list, tuple)):
+        return _from_list(value, None)
+    return with_weak(as_array(value), False)
+
+
+def cast(value: Any, dtype: np.dtype[Any]) -> Array:
+    """`value` in `dtype`. A Python number is converted directly, and must fit."""
+    if isinstance(value, Array):
+        return value if value.type.dtype == dtype else ops.convert(value, dtype)
+    if isinstance(value, (list, tuple)):
+        return _from_list(value, dtype)
+    if not is_python_scalar(value):
+        return ops.convert(to_array(value), dtype)
+    try:
+        return ops.scalar(value, dtype)
+    except (OverflowError, TypeError, ValueError) as error:
+        message = f"{value!r:.40} does not fit in {dtype}. Use a wider dtype, with astype()."
+        raise type(error)(located(message)) from None
+
+
+def _holds_unknowns(items: Any) -> bool:
+    kinds = set(map(type, items))
+    if any(issubclass(kind, (Tracer, Dim)) for kind in kinds):
+        return True
+    nested = any(issubclass(kind, (list, tuple)) for kind in kinds)
+    return nested and any(_holds_unknowns(x) for x in items if isinstance(x, (list, tuple)))
+
+
+def _from_list(items: Any, dtype: np.dtype[Any] | None) -> Array:
+    if not _holds_unknowns(items):
+        try:
+            with np.errstate(over="ignore"):
+                values = np.array(items, dtype, order="C")
+        except (OverflowError, TypeError, ValueError) as error:
+            message = f"this list is not an array ({error}). Give rows of one shape, of numbers."
+            raise type(error)(located(message)) from None
+        return HostArray(values.astype(as_dtype(values.dtype), copy=False))
+    rows = [to_array(item) if dtype is None else cast(item, dtype) for item in items]
+    if any(row.shape != rows[0].shape for row in rows):
+        raise shape_error(
+            f"a list of items of shapes {', '.join(str(row.shape) for row in rows)} is not an "
+            "array. Give rows of one shape, or join them with concatenate()."
+        )
+    common = as_dtype(np.result_type(*{row.dtype for row in rows}))
+    return ops.concatenate([ops.reshape(cast(row, common), (1, *row.shape)) for row in rows], 0)
+
+
+@numpy_function
+def asarray(a: Any, dtype: Any = None, *, copy: bool | None = None) -> Array:
+    """An array of `a`. Anything but an `Array` is copied, so later changes do not reach it."""
+    result = to_array(a) if dtype is None else cast(a, as_dtype(dtype))
+    if copy is False and not (isinstance(a, Array) and a.dtype == result.dtype):
+        raise ValueError(
+            located("this conversion needs a copy, since arrays are immutable. Drop copy=False.")
+        )
+    return result
+
+
+@numpy_function
+def array(object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0) -> Array:
+    """As `asarray`, with leading axes added until there are `ndmin`."""
+    result = asarray(object, dtype, copy=copy)
+    return ops.reshape(result, (1,) * (ndmin - result.ndim) + result.shape)
+
+
+@numpy_function
+def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Array:
+    """`x` converted to `dtype`. A real dtype keeps only the real part."""
+    return ops.convert(to_array(x), as_dtype(dtype))
+
+
+@numpy_function
+def copy(a: Any) -> Array:
+    """An array with the values of `a`. Arrays are immutable, so one serves as its own copy."""
+    return to_array(a)
+
+
+@numpy_function
+def from_dlpack(x: Any, /, *, copy: bool | None = None) -> Array:
+    """An array with the values of another library's array on the CPU."""
+    return asarray(x if isinstance(x, Array) else np.from_dlpack(x), copy=copy)

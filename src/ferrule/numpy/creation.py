@@ -1,0 +1,190 @@
+"""New arrays: constants, ranges and grids."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core import dims
+from ferrule.core.array import Array
+from ferrule.core.dims import Dim
+from ferrule.core.errors import ConcretizationError
+from ferrule.core.source import located
+from ferrule.core.types import INDEX, ShapedArray, as_dtype
+from ferrule.numpy.arguments import as_length, as_shape, numpy_function, require_choice
+from ferrule.numpy.arithmetic import add, divide, floor, multiply, power, subtract
+from ferrule.numpy.conversion import cast, to_array
+from ferrule.numpy.logic import equal, where
+from ferrule.numpy.promotion import FLOAT64, common_shape, promote_inexact, stretch
+from ferrule.numpy.shapes import moveaxis, ravel
+
+
+@numpy_function
+def full(shape: Any, fill_value: Any, dtype: Any = None) -> Array:
+    """An array of `fill_value`, which is broadcast if it is an array."""
+    value = to_array(fill_value) if dtype is None else cast(fill_value, as_dtype(dtype))
+    return stretch(value, as_shape(shape))
+
+
+@numpy_function
+def zeros(shape: Any, dtype: Any = None) -> Array:
+    """An array of zeros, float64 unless `dtype` is given."""
+    return ops.full(as_shape(shape), 0, as_dtype(dtype))
+
+
+@numpy_function
+def ones(shape: Any, dtype: Any = None) -> Array:
+    """An array of ones, float64 unless `dtype` is given."""
+    return ops.full(as_shape(shape), 1, as_dtype(dtype))
+
+
+@numpy_function
+def empty(shape: Any, dtype: Any = None) -> Array:
+    """Zeros: no array is ever left uninitialised."""
+    return zeros(shape, dtype)
+
+
+@numpy_function
+def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Array:
+    """`full`, with the shape and dtype of `a` unless others are given."""
+    like = a if isinstance(a, (np.ndarray, ShapedArray)) else to_array(a)
+    return full(
+        like.shape if shape is None else shape, fill_value, like.dtype if dtype is None else dtype
+    )
+
+
+@numpy_function
+def zeros_like(a: Any, dtype: Any = None, *, shape: Any = None) -> Array:
+    """Zeros, with the shape and dtype of `a` unless others are given."""
+    return full_like(a, 0, dtype, shape=shape)
+
+
+@numpy_function
+def ones_like(a: Any, dtype: Any = None, *, shape: Any = None) -> Array:
+    """Ones, with the shape and dtype of `a` unless others are given."""
+    return full_like(a, 1, dtype, shape=shape)
+
+
+@numpy_function
+def empty_like(prototype: Any, /, dtype: Any = None, *, shape: Any = None) -> Array:
+    """`zeros_like`: no array is ever left uninitialised."""
+    return full_like(prototype, 0, dtype, shape=shape)
+
+
+def _range_argument(value: Any) -> Any:
+    """An argument of `arange` as a Python number or a symbolic size."""
+    if isinstance(value, (int, Dim)):
+        return value
+    x = to_array(value)
+    if x.shape or x.dtype.kind == "c":
+        raise TypeError(located(f"arange takes real scalars, not {x.type}. Try linspace()."))
+    try:
+        return x._constant("the length of arange()").item()
+    except ConcretizationError as error:
+        raise ConcretizationError(
+            f"{error} For a fixed length and a traced start, write start + arange(length)."
+        ) from None
+
+
+@numpy_function
+def arange(start: Any = None, stop: Any = None, step: Any = None, dtype: Any = None) -> Array:
+    """`start`, `start + step` and so on, short of `stop`. One argument is the stop."""
+    if stop is None:
+        start, stop = None, start
+    given = (0 if start is None else start, stop, 1 if step is None else step)
+    start, stop, step = map(_range_argument, given)
+    if step == 0:
+        raise ZeroDivisionError(located("the step of arange is zero. Use 1 to count."))
+    if all(isinstance(value, (int, Dim)) for value in (start, stop, step)):
+        count = -((start - stop) // step)
+        wide = any(dims.lower_bound(value) >= 2**63 for value in (start, stop - 1))
+        natural = FLOAT64 if wide else INDEX
+    else:
+        steps = (float(stop) - float(start)) / float(step)
+        if not math.isfinite(steps):
+            raise ValueError(located(f"arange from {start} to {stop} has no end. Make it finite."))
+        count, natural = math.ceil(steps), FLOAT64
+        step = (start + step) - start  # the step that the first two values really take
+    dtype = natural if dtype is None else as_dtype(dtype)
+    if dtype.kind in "iu" and natural == FLOAT64:
+        start, step = int(start), int(start + step) - int(start)
+        natural = dtype if start >= 2**63 and step > 0 else INDEX
+    values = cast(ops.iota((dims.maximum(count, 0),)), natural)
+    values = values if step == 1 else multiply(values, step)
+    return cast(values if start == 0 else add(values, start), dtype)
+
+
+@numpy_function
+def linspace(
+    start: Any,
+    stop: Any,
+    num: Any = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Any:
+    """`num` evenly spaced values from `start` to `stop`; with `retstep`, the spacing too."""
+    num = as_length(num, "num")
+    if dims.upper_bound(num) < 0:
+        raise ValueError(located(f"linspace cannot give {num} values. Ask for 0 or more."))
+    start, stop = promote_inexact(start, stop)
+    shape = (num, *common_shape(start.shape, stop.shape))
+    intervals = num - 1 if endpoint else num
+    step = divide(subtract(stop, start), dims.maximum(intervals, 1))
+    position = ops.iota(shape)
+    values = add(multiply(cast(position, start.dtype), step), start)
+    if endpoint:  # rounding must not move the last value
+        values = where(equal(position, dims.maximum(intervals, 1)), stop, values)
+    values = moveaxis(values, 0, axis)
+    if dtype is not None:
+        dtype = as_dtype(dtype)
+        values = cast(floor(values) if dtype.kind in "iu" else values, dtype)
+    return (values, where(intervals > 0, step, math.nan)) if retstep else values
+
+
+@numpy_function
+def logspace(
+    start: Any,
+    stop: Any,
+    num: Any = 50,
+    endpoint: bool = True,
+    base: Any = 10.0,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Array:
+    """`base ** linspace(start, stop, num)`."""
+    start, stop, base = promote_inexact(start, stop, base)
+    start = stretch(start, common_shape(start.shape, base.shape))
+    values = moveaxis(power(base, linspace(start, stop, num, endpoint)), 0, axis)
+    return values if dtype is None else cast(values, as_dtype(dtype))
+
+
+@numpy_function
+def meshgrid(
+    *xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy"
+) -> tuple[Array, ...]:
+    """Each vector spread over the grid of them all; "xy" exchanges the first two axes."""
+    require_choice("meshgrid", "indexing", indexing, ("xy", "ij"))
+    vectors = list(map(ravel, xi))
+    axes = list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    shape = [vectors[axis].size for axis in axes]
+    return tuple(
+        ops.broadcast_in_dim(
+            vector, [1 if sparse and a != axis else n for a, n in enumerate(shape)], (axis,)
+        )
+        for vector, axis in zip(vectors, axes, strict=True)
+    )
+
+
+@numpy_function
+def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
+    """For each axis of a grid, every element's position along it."""
+    shape = as_shape(dimensions)
+    grids = meshgrid(*(arange(n, dtype=dtype) for n in shape), sparse=sparse, indexing="ij")
+    return grids if sparse else cast(grids, as_dtype(dtype))

@@ -1,0 +1,91 @@
+"""What NumPy's own functions do with an `Array`.
+
+Given a traced value, one that `ferrule.numpy` also has is traced. Otherwise NumPy is handed the
+values, and gives its usual result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ferrule import numpy as xp
+from ferrule.core.array import Array
+from ferrule.core.source import located
+from ferrule.core.trace import Tracer
+
+# NumPy calls these for `ndarray * x`, which should be an `Array` just as `x * ndarray` is.
+_OPERATORS = frozenset(
+    """
+    add subtract multiply divide floor_divide remainder divmod power matmul bitwise_and bitwise_or
+    bitwise_xor left_shift right_shift equal not_equal less less_equal greater greater_equal
+    """.split()  # noqa: SIM905
+)
+_REDUCTIONS = {
+    "add": "sum",
+    "multiply": "prod",
+    "maximum": "max",
+    "minimum": "min",
+    "logical_and": "all",
+    "logical_or": "any",
+}
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _any_traced(args: Any, keywords: dict[str, Any]) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in _leaves([args, list(keywords.values())]))
+
+
+def _counterpart(module: str | None, name: str) -> Callable[..., Any] | None:
+    namespace = {"numpy": xp, "numpy.linalg": xp.linalg}.get(module or "")
+    return getattr(namespace, name) if namespace and name in namespace.__all__ else None
+
+
+def _in_numpy(function: Callable[..., Any], name: str, args: Any, keywords: dict[str, Any]) -> Any:
+    def values(x: Any) -> Any:
+        if isinstance(x, Array):
+            return x._constant(f"{name}, which ferrule.numpy does not have,").view()
+        if isinstance(x, (list, tuple)) and any(isinstance(leaf, Array) for leaf in _leaves(x)):
+            return (list if isinstance(x, list) else tuple)(map(values, x))
+        return x
+
+    return function(*values(args), **{keyword: values(x) for keyword, x in keywords.items()})
+
+
+def array_ufunc(self: Array, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+    written = [*keywords.get("out", ()), *(inputs[:1] if method == "at" else ())]
+    if any(isinstance(x, Array) for x in written):
+        raise TypeError(
+            located("arrays are immutable, so NumPy cannot write to one. Use the result, or .at[].")
+        )
+    name = ufunc.__name__
+    is_numpys = getattr(np, name, None) is ufunc
+    if is_numpys and method == "__call__" and (function := _counterpart("numpy", name)):
+        first = inputs[0]
+        on_the_left = isinstance(first, (np.ndarray, np.generic)) and first.dtype.kind in "biufc"
+        if _any_traced(inputs, keywords) or (on_the_left and name in _OPERATORS and not keywords):
+            return function(*inputs, **keywords)
+    if is_numpys and method == "reduce" and name in _REDUCTIONS and _any_traced(inputs, keywords):
+        return getattr(xp, _REDUCTIONS[name])(*inputs, **{"axis": 0, **keywords})
+    called = name if method == "__call__" else f"{name}.{method}"
+    return _in_numpy(getattr(ufunc, method), called, inputs, keywords)
+
+
+def array_function(
+    self: Array, function: Callable[..., Any], types: Any, args: Any, keywords: dict[str, Any]
+) -> Any:
+    ours = _counterpart(function.__module__, function.__name__)
+    if ours is not None and _any_traced(args, keywords):
+        return ours(*args, **keywords)
+    # The undecorated function does not dispatch again on an Array that is held in some other way.
+    plain = getattr(function, "_implementation", function)
+    return _in_numpy(plain, f"{function.__module__}.{function.__name__}", args, keywords)

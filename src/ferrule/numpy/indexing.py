@@ -1,0 +1,233 @@
+"""Reading by index, `x[i]`, and updating by index, `x.at[i].set(y)`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core.array import Array
+from ferrule.core.dims import Shape
+from ferrule.core.source import located
+from ferrule.core.types import INDEX, is_inexact
+from ferrule.numpy.arguments import as_axis, numpy_function, refuse, replaced, require_choice
+from ferrule.numpy.arithmetic import negative
+from ferrule.numpy.conversion import as_operand, cast, to_array
+from ferrule.numpy.positions import position_of
+from ferrule.numpy.promotion import common_dtype, common_shape, stretch
+from ferrule.numpy.selections import COMBINERS, Points, Window
+from ferrule.numpy.subscripts import entries_of, is_mask, selection_of
+from ferrule.ops.checks import shape_error
+from ferrule.ops.indexing import Combine
+
+
+def _as_mode(mode: str | None) -> str | None:
+    """None where an index out of range raises. A promise that there is none is still checked."""
+    require_choice("indexing", "mode", mode, (None, "clip", "fill", "drop", "promise_in_bounds"))
+    return None if mode == "promise_in_bounds" else mode
+
+
+def _default_fill(dtype: np.dtype[Any]) -> Any:
+    """The value that is least likely to pass for data."""
+    if is_inexact(dtype):
+        return np.nan
+    return ops.identity("max" if dtype.kind == "i" else "min", dtype)
+
+
+def read(x: Array, index: Any, mode: str | None = None, fill_value: Any = None) -> Array:
+    selection = selection_of(entries_of(index, x.shape), x.shape, mode)
+    return _filled(selection.read(to_array(x)), selection, mode, fill_value)
+
+
+def _filled(result: Array, selection: Window | Points, mode: str | None, fill_value: Any) -> Array:
+    if mode not in ("fill", "drop"):
+        if fill_value is not None:
+            raise ValueError(located('fill_value is used only with mode="fill". Pass that too.'))
+        return result
+    if isinstance(selection, Window):
+        return result
+    fill = cast(_default_fill(result.dtype) if fill_value is None else fill_value, result.dtype)
+    return ops.select(selection.in_range(), result, stretch(fill, result.shape))
+
+
+def _fitted(values: Array, shape: Shape) -> Array:
+    """`values` broadcast to `shape`; as in NumPy, spare leading axes of size 1 are dropped."""
+    spare = max(values.ndim - len(shape), 0)
+    if all(size == 1 for size in values.shape[:spare]):
+        values = ops.reshape(values, values.shape[spare:])
+    return stretch(values, shape)
+
+
+def _result_axes(entries: Sequence[Any]) -> int:
+    return sum(entry is None or isinstance(entry, slice) for entry in entries)
+
+
+def _update(x: Array, index: Any, values: Array, combine: Combine, mode: str | None) -> Array:
+    entries = entries_of(index, x.shape)
+    arrays = [n for n, e in enumerate(entries) if isinstance(e, Array) and (e.shape or is_mask(e))]
+    if len(arrays) == 1 and is_mask(entries[place := arrays[0]]):
+        before, mask, after = entries[:place], entries[place], entries[place + 1 :]
+        if values.ndim <= _result_axes(after):
+            # The values do not vary along the mask, so its count is not needed, and may be traced.
+            whole = selection_of([*before, *[slice(None)] * mask.ndim, *after], x.shape, mode)
+            first = _result_axes(before)
+            chosen = ops.broadcast_in_dim(mask, whole.shape, range(first, first + mask.ndim))
+            old, new = whole.read(x), _fitted(values, whole.shape)
+            new = new if combine == "set" else COMBINERS[combine](old, new)
+            return whole.update(x, ops.select(chosen, new, old), "set")
+    selection = selection_of(entries, x.shape, mode)
+    return selection.update(x, _fitted(values, selection.shape), combine)
+
+
+class At:
+    """`x.at`: index it, and then say what to do there."""
+
+    __slots__ = ("_array",)
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __getitem__(self, index: Any) -> Place:
+        return Place(to_array(self._array), index)
+
+
+class Place:
+    """`x.at[index]`. An update gives a new array of the dtype of `x`, and leaves `x` as it is.
+
+    Repeated indices accumulate; under `set`, the last one stays. An index out of range raises
+    IndexError, unless `mode` is "clip" (use the nearest element), or "fill" or "drop" (a read
+    gives `fill_value` and a write is skipped). `unique_indices` and `indices_are_sorted` are
+    promises that never change a result.
+    """
+
+    __slots__ = ("_array", "_index")
+
+    def __init__(self, array: Array, index: Any) -> None:
+        self._array, self._index = array, index
+
+    def __repr__(self) -> str:
+        return f"<{self._array.type}.at[{self._index!r}]: call get(), set(), add() or the like>"
+
+    def get(self, *, mode: str | None = None, fill_value: Any = None, **promises: bool) -> Array:
+        """`x[index]`."""
+        _check_promises("get", promises)
+        return read(self._array, self._index, _as_mode(mode), fill_value)
+
+    def set(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
+        """`x[index] = values`."""
+        return self._update(self._values("set", values, promises), "set", mode)
+
+    def add(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
+        """`x[index] += values`."""
+        return self._update(self._values("add", values, promises), "add", mode)
+
+    def subtract(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
+        """`x[index] -= values`."""
+        return self._update(negative(self._values("subtract", values, promises)), "add", mode)
+
+    def multiply(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
+        """`x[index] *= values`."""
+        return self._update(self._values("multiply", values, promises), "mul", mode)
+
+    def divide(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
+        """`x[index] /= values`."""
+        x, divisors = self._array, self._values("divide", values, promises)
+        ones = ops.full(x.shape, 1, x.dtype)
+        return ops.div(x, _update(ones, self._index, divisors, "mul", _as_mode(mode)))
+
+    def min(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
+        """`x[index] = minimum(x[index], values)`."""
+        return self._update(self._values("min", values, promises), "min", mode)
+
+    def max(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
+        """`x[index] = maximum(x[index], values)`."""
+        return self._update(self._values("max", values, promises), "max", mode)
+
+    def _update(self, values: Array, combine: Combine, mode: str | None) -> Array:
+        return _update(self._array, self._index, values, combine, _as_mode(mode))
+
+    def _values(self, name: str, values: Any, promises: dict[str, bool]) -> Array:
+        """`values` in the array's dtype. Only `set` may drop fractions, as assignment does."""
+        _check_promises(name, promises)
+        dtype, values = self._array.dtype, as_operand(values)
+        needed = common_dtype(self._array, values)
+        drops_imaginary = needed.kind == "c" and dtype.kind != "c"
+        if drops_imaginary or (name != "set" and not np.can_cast(needed, dtype, "same_kind")):
+            raise TypeError(
+                located(
+                    f".at[].{name} would lose part of {needed} values in an array of {dtype}. "
+                    "Convert the array or the values with astype() first."
+                )
+            )
+        return to_array(cast(values, dtype))
+
+
+def _check_promises(name: str, promises: dict[str, bool]) -> None:
+    for keyword in promises.keys() - {"unique_indices", "indices_are_sorted"}:
+        refuse(f".at[].{name}", keyword, promises[keyword])
+
+
+def _as_indices(indices: Any) -> Any:
+    """An argument that lists positions, in which booleans are 0 and 1 and not a mask."""
+    if isinstance(indices, (list, tuple)) and not indices:
+        return to_array(np.zeros(0, INDEX))
+    indices = to_array(indices)
+    return cast(indices, INDEX) if is_mask(indices) else indices
+
+
+@numpy_function
+def take(
+    a: Any,
+    indices: Any,
+    axis: int | None = None,
+    out: None = None,
+    mode: str | None = "raise",
+    *,
+    fill_value: Any = None,
+) -> Array:
+    """The elements at `indices` along `axis`, or of the flattened array.
+
+    Out of range, `mode` may "raise", "wrap", "clip" (negative indices to 0) or "fill".
+    """
+    require_choice("take", "mode", mode, (None, "raise", "wrap", "clip", "fill"))
+    x, indices = to_array(a), _as_indices(indices)
+    if axis is None:
+        x, axis = ops.reshape(x, (x.size,)), 0
+    axis = as_axis(axis, x.ndim)
+    if mode == "wrap" and indices.dtype.kind in "iu":
+        indices = cast(indices, indices.dtype if indices.dtype == np.uint64 else INDEX)
+        indices = ops.mod(indices, x.shape[axis])
+    elif mode == "clip":
+        indices = ops.maximum(indices, 0)
+    index = (*[slice(None)] * axis, indices)
+    return read(x, index, mode if mode in ("clip", "fill") else None, fill_value)
+
+
+@numpy_function
+def take_along_axis(
+    arr: Any, indices: Any, axis: int | None = -1, mode: str | None = None, fill_value: Any = None
+) -> Array:
+    """For each line along `axis`, the elements at that line's own `indices`."""
+    x, indices = to_array(arr), to_array(indices)
+    if axis is None:
+        x, axis = ops.reshape(x, (x.size,)), 0
+    axis = as_axis(axis, x.ndim)
+    if indices.ndim != x.ndim:
+        raise shape_error(
+            f"take_along_axis needs indices with as many axes as the array, but has shapes "
+            f"{indices.shape} and {x.shape}. Use keepdims=True or add an axis with None."
+        )
+    if indices.dtype.kind not in "iu":
+        raise IndexError(located("take_along_axis needs integer indices. Use astype(int)."))
+    lines = common_shape(replaced(x.shape, axis, 1), replaced(indices.shape, axis, 1))
+    shape = replaced(lines, axis, indices.shape[axis])
+    positions = [
+        position_of(indices, size, axis, _as_mode(mode))
+        if other == axis
+        else ops.broadcast_in_dim(ops.iota((size,)), shape, (other,))
+        for other, size in enumerate(x.shape)
+    ]
+    points = Points(x.shape, [stretch(cast(p, INDEX), shape) for p in positions], shape)
+    return _filled(points.read(x), points, mode, fill_value)

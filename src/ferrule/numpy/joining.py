@@ -1,0 +1,223 @@
+"""Joining arrays, splitting them, and repeating them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core import dims
+from ferrule.core.array import Array, concrete
+from ferrule.core.dims import Dim, Size
+from ferrule.core.source import located
+from ferrule.core.types import as_dtype
+from ferrule.numpy.arguments import (
+    as_axis,
+    as_integer,
+    as_length,
+    as_shape,
+    numpy_function,
+    replaced,
+)
+from ferrule.numpy.conversion import cast, to_array
+from ferrule.numpy.indexing import read, take
+from ferrule.numpy.logic import not_equal
+from ferrule.numpy.promotion import common_dtype
+from ferrule.numpy.shapes import (
+    along,
+    atleast_1d,
+    atleast_2d,
+    atleast_3d,
+    expand_dims,
+    ravel,
+    with_rank,
+)
+from ferrule.ops.checks import shape_error
+
+
+def _pieces(name: str, arrays: Iterable[Any]) -> list[Array]:
+    pieces = list(map(to_array, arrays))
+    if not pieces:
+        raise ValueError(located(f"{name} was given no arrays. Give it at least one."))
+    return pieces
+
+
+@numpy_function
+def concatenate(
+    arrays: Any, /, axis: int | None = 0, out: None = None, *, dtype: Any = None
+) -> Array:
+    """The arrays end to end along an axis that they have, or flattened if `axis` is None."""
+    pieces = _pieces("concatenate", arrays)
+    if axis is None:
+        pieces, axis = list(map(ravel, pieces)), 0
+    common = common_dtype(*pieces)
+    if dtype is not None and not np.can_cast(common, dtype, "same_kind"):
+        raise TypeError(
+            located(f"joining {common} as {np.dtype(dtype)} loses part of it. Use astype().")
+        )
+    target = common if dtype is None else as_dtype(dtype)
+    return ops.concatenate([cast(x, target) for x in pieces], as_axis(axis, pieces[0].ndim))
+
+
+@numpy_function
+def stack(arrays: Any, axis: int = 0, out: None = None, *, dtype: Any = None) -> Array:
+    """Arrays of one shape, side by side along a new axis."""
+    pieces = _pieces("stack", arrays)
+    for piece in pieces:
+        if piece.shape != pieces[0].shape:
+            raise shape_error(
+                f"stack needs arrays of one shape, not {pieces[0].shape} and {piece.shape}. "
+                "Broadcast them first, or use concatenate()."
+            )
+    return concatenate([expand_dims(x, axis) for x in pieces], axis, dtype=dtype)
+
+
+@numpy_function
+def vstack(tup: Any, *, dtype: Any = None) -> Array:
+    """The arrays as rows, one below another."""
+    return concatenate(map(atleast_2d, tup), 0, dtype=dtype)
+
+
+@numpy_function
+def hstack(tup: Any, *, dtype: Any = None) -> Array:
+    """The arrays side by side: along the second axis, or the only one."""
+    pieces = _pieces("hstack", map(atleast_1d, tup))
+    return concatenate(pieces, int(pieces[0].ndim > 1), dtype=dtype)
+
+
+@numpy_function
+def dstack(tup: Any) -> Array:
+    """The arrays joined along the third axis."""
+    return concatenate(map(atleast_3d, tup), 2)
+
+
+@numpy_function
+def column_stack(tup: Any) -> Array:
+    """Vectors as columns, and matrices as they are, side by side."""
+    pieces = _pieces("column_stack", tup)
+    return concatenate([x if x.ndim > 1 else ops.reshape(x, (x.size, 1)) for x in pieces], 1)
+
+
+@numpy_function
+def append(arr: Any, values: Any, axis: int | None = None) -> Array:
+    """`arr` followed by `values`."""
+    return concatenate([arr, values], axis)
+
+
+def _between(x: Array, axis: int, start: Any, stop: Any) -> Array:
+    return read(x, (*[slice(None)] * axis, slice(start, stop)))
+
+
+def _is_count(value: Any) -> bool:
+    return not isinstance(value, (list, tuple, range)) and getattr(value, "ndim", 0) == 0
+
+
+@numpy_function
+def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+    """`ary` cut at these indices, or into this many parts, of which the first may be longer."""
+    x = to_array(ary)
+    axis = as_axis(axis, x.ndim)
+    if not _is_count(indices_or_sections):
+        cuts = [None, *indices_or_sections, None]
+        return [_between(x, axis, start, stop) for start, stop in itertools.pairwise(cuts)]
+    count = as_integer(indices_or_sections, "the number of parts")
+    if count < 1:
+        raise ValueError(located(f"an array cannot be cut into {count} parts. Ask for 1 or more."))
+    each, extra = x.shape[axis] // count, x.shape[axis] % count
+    ends = [part * each + dims.minimum(part, extra) for part in range(count)] + [x.shape[axis]]
+    return [ops.slice_axis(x, axis, a, b - a) for a, b in itertools.pairwise(ends)]
+
+
+@numpy_function
+def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+    """`ary` cut at these indices, or into this many equal parts."""
+    parts = array_split(ary, indices_or_sections, axis)
+    if _is_count(indices_or_sections) and any(part.shape != parts[0].shape for part in parts):
+        raise shape_error(
+            f"axis {axis} of an array of shape {to_array(ary).shape} does not divide into "
+            f"{len(parts)} equal parts. Use array_split() for unequal ones."
+        )
+    return parts
+
+
+@numpy_function
+def vsplit(ary: Any, indices_or_sections: Any) -> list[Array]:
+    """`split` between rows."""
+    x = to_array(ary)
+    as_axis(1, x.ndim)
+    return split(x, indices_or_sections, 0)
+
+
+@numpy_function
+def hsplit(ary: Any, indices_or_sections: Any) -> list[Array]:
+    """`split` between columns, or along the only axis."""
+    x = to_array(ary)
+    return split(x, indices_or_sections, int(x.ndim > 1))
+
+
+@numpy_function
+def dsplit(ary: Any, indices_or_sections: Any) -> list[Array]:
+    """`split` along the third axis."""
+    return split(ary, indices_or_sections, 2)
+
+
+@numpy_function
+def unstack(x: Any, /, *, axis: int = 0) -> tuple[Array, ...]:
+    """The arrays that `stack` would join along `axis` to make `x`."""
+    x = to_array(x)
+    axis = as_axis(axis, x.ndim)
+    return tuple(read(x, (*[slice(None)] * axis, n)) for n in range(x.shape[axis]))
+
+
+@numpy_function
+def tile(A: Any, reps: Any) -> Array:
+    """The whole of `A` repeated along each axis."""
+    counts = as_shape(reps)
+    x = with_rank(to_array(A), len(counts))
+    pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, x.shape, strict=True))
+    spread = ops.broadcast_in_dim(x, [n for pair in pairs for n in pair], range(1, 2 * x.ndim, 2))
+    return ops.reshape(spread, [count * size for count, size in pairs])
+
+
+@numpy_function
+def repeat(a: Any, repeats: Any, axis: int | None = None) -> Array:
+    """Each element repeated: all equally, or each by its own count, which must be concrete."""
+    x, axis = along(a, axis)
+    length = x.shape[axis]
+    count: Size
+    if isinstance(repeats, Dim) or _is_count(repeats):
+        count = as_length(repeats, "repeats")
+    else:
+        counts = concrete(to_array(repeats), "the length of repeat()")
+        if counts.shape not in ((1,), (length,)) or counts.dtype.kind in "fc" or np.any(counts < 0):
+            raise shape_error(
+                f"repeat was given counts of shape {counts.shape} for an axis of {length}. "
+                "Give one whole number from 0 up, or one for each element."
+            )
+        if counts.size != 1:
+            return take(x, np.repeat(np.arange(counts.size), counts.astype(np.int64)), axis)
+        count = int(counts[0])
+    kept = [each for each in range(x.ndim + 1) if each != axis + 1]
+    spread = ops.broadcast_in_dim(x, replaced(x.shape, axis, length, count), kept)
+    return ops.reshape(spread, replaced(x.shape, axis, length * count))
+
+
+@numpy_function
+def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Array:
+    """The differences between neighbours along `axis`, taken `n` times."""
+    x, n = to_array(a), as_integer(n, "n")
+    if n < 0:
+        raise ValueError(located(f"diff cannot be taken {n} times. Give n from 0 up."))
+    if n == 0:
+        return x
+    axis = as_axis(axis, x.ndim)
+    edge = replaced(x.shape, axis, 1)
+    pieces = [to_array(piece) for piece in (prepend, x, append) if piece is not None]
+    x = concatenate([p if p.shape else ops.broadcast_to(p, edge) for p in pieces], axis)
+    difference = not_equal if x.dtype.kind == "b" else ops.sub
+    for _ in range(n):
+        x = difference(_between(x, axis, 1, None), _between(x, axis, None, -1))
+    return x

@@ -1,0 +1,160 @@
+"""Elementwise comparisons, tests, operations on bits, and choosing between values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core.array import Array, concrete
+from ferrule.core.source import located
+from ferrule.core.types import BOOL, INDEX
+from ferrule.numpy.arguments import numpy_function
+from ferrule.numpy.arithmetic import absolute, add, multiply, subtract
+from ferrule.numpy.conversion import Operand, as_operand, cast, to_array
+from ferrule.numpy.promotion import align, common_dtype, promote, promote_inexact
+from ferrule.numpy.ufuncs import binary, named, unary
+
+_UINT64 = np.dtype(np.uint64)
+
+
+def _is_integer(x: Operand) -> bool:
+    return x.dtype.kind in "biu" if isinstance(x, Array) else not isinstance(x, (float, complex))
+
+
+def _compare_integers(compare: Callable[..., Array], x: Operand, y: Operand) -> Array:
+    """Exact, even where no dtype holds both operands."""
+    if isinstance(x, int) and isinstance(y, int):
+        return compare(ops.scalar((x > y) - (x < y), INDEX), 0)
+    if isinstance(x, int):
+        return _compare_integers(lambda a, b: compare(b, a), y, x)
+    x = to_array(x)
+    if isinstance(y, int):
+        limits = np.iinfo(INDEX if x.dtype == BOOL else x.dtype)
+        if limits.min <= y <= limits.max:
+            return compare(*promote(x, y))
+        return ops.broadcast_to(_compare_integers(compare, 0, y), x.shape)
+    x, y = align([x, to_array(y)])
+    if x.dtype == y.dtype:
+        return compare(x, y)
+    if common_dtype(x, y).kind != "f":
+        return compare(*promote(x, y))
+    # uint64 meets a signed dtype, whose negative values lie below all of the other's.
+    signed, if_negative = (x, (-1, 0)) if x.dtype.kind == "i" else (y, (0, -1))
+    as_unsigned = compare(cast(x, _UINT64), cast(y, _UINT64))
+    return ops.select(ops.lt(signed, 0), _compare_integers(compare, *if_negative), as_unsigned)
+
+
+def _comparison(name: str, compare: Callable[..., Array]) -> Callable[..., Array]:
+    def function(x1: Any, x2: Any, /) -> Array:
+        x, y = as_operand(x1), as_operand(x2)
+        if _is_integer(x) and _is_integer(y):
+            return _compare_integers(compare, x, y)
+        return compare(*align(promote(x, y)))
+
+    return named(function, name)
+
+
+equal = _comparison("equal", ops.eq)
+not_equal = _comparison("not_equal", ops.ne)
+less = _comparison("less", ops.lt)
+less_equal = _comparison("less_equal", ops.le)
+greater = _comparison("greater", ops.gt)
+greater_equal = _comparison("greater_equal", ops.ge)
+
+bitwise_and = binary(np.bitwise_and, ops.bitwise_and)
+bitwise_or = binary(np.bitwise_or, ops.bitwise_or)
+bitwise_xor = binary(np.bitwise_xor, ops.bitwise_xor)
+invert = unary(np.invert, ops.bitwise_not)
+left_shift = binary(np.left_shift, ops.shift_left)
+right_shift = binary(np.right_shift, ops.shift_right)
+
+
+def _logical(name: str, operation: Callable[..., Array]) -> Callable[..., Array]:
+    def function(x1: Any, x2: Any, /) -> Array:
+        return operation(*align([cast(x1, BOOL), cast(x2, BOOL)]))
+
+    return named(function, name)
+
+
+logical_and = _logical("logical_and", ops.bitwise_and)
+logical_or = _logical("logical_or", ops.bitwise_or)
+logical_xor = _logical("logical_xor", ops.bitwise_xor)
+logical_not = unary(np.logical_not, lambda x: ops.bitwise_not(cast(x, BOOL)))
+
+
+def _in_either_part(test: Callable[[Array], Array], x: Array) -> Array:
+    if x.dtype.kind == "c":
+        return ops.bitwise_or(test(ops.real(x)), test(ops.imag(x)))
+    return test(x) if x.dtype.kind == "f" else ops.full(x.shape, False, BOOL)
+
+
+def _isfinite(x: Array) -> Array:
+    if x.dtype.kind == "c":
+        return ops.bitwise_and(ops.is_finite(ops.real(x)), ops.is_finite(ops.imag(x)))
+    return ops.is_finite(x) if x.dtype.kind == "f" else ops.full(x.shape, True, BOOL)
+
+
+isfinite = unary(np.isfinite, _isfinite)
+isnan = unary(np.isnan, lambda x: _in_either_part(lambda p: ops.ne(p, p), x))
+isinf = unary(np.isinf, lambda x: _in_either_part(lambda p: ops.eq(ops.absolute(p), math.inf), x))
+signbit = unary(np.signbit, lambda x: ops.lt(ops.copysign(1, x), 0))
+
+
+@numpy_function
+def isposinf(x: Any, out: None = None) -> Array:
+    """Where a real `x` is plus infinity."""
+    return logical_and(isinf(x), greater(x, 0))
+
+
+@numpy_function
+def isneginf(x: Any, out: None = None) -> Array:
+    """Where a real `x` is minus infinity."""
+    return logical_and(isinf(x), less(x, 0))
+
+
+@numpy_function
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
+    """Where `abs(a - b) <= atol + rtol * abs(b)`, or the two are the same infinity."""
+    x, y = promote_inexact(a, b)
+    near = less_equal(absolute(subtract(x, y)), add(atol, multiply(rtol, absolute(y))))
+    close = logical_or(logical_and(near, isfinite(y)), equal(x, y))
+    return logical_or(close, logical_and(isnan(x), isnan(y))) if equal_nan else close
+
+
+@numpy_function
+def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
+    """`x` where `condition` holds and `y` elsewhere; the other side cannot poison a gradient.
+
+    With only a condition, which must then be concrete, it is `nonzero(condition)`.
+    """
+    if x is None and y is None:
+        return nonzero(condition)
+    if x is None or y is None:
+        raise ValueError(located("where was given only one of x and y. Give both, or neither."))
+    return ops.select(*align([cast(condition, BOOL), *promote(x, y)]))
+
+
+@numpy_function
+def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Array:
+    """The choice that goes with the first condition to hold, or else `default`."""
+    if len(condlist) != len(choicelist) or len(condlist) == 0:
+        raise ValueError(
+            located(
+                f"select was given {len(condlist)} conditions and {len(choicelist)} choices. "
+                "Give one choice for each condition, and at least one."
+            )
+        )
+    result, *choices = promote(default, *choicelist)
+    for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
+        result = where(condition, choice, result)
+    return result
+
+
+@numpy_function
+def nonzero(a: Any) -> tuple[Array, ...]:
+    """For each axis, the indices of the elements that are not zero. `a` must be concrete."""
+    return tuple(map(to_array, np.nonzero(concrete(to_array(a), "the length of nonzero()"))))

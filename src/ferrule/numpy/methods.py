@@ -1,0 +1,110 @@
+"""The operators, methods and properties of `Array`, which are the namespace's functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ferrule import numpy as xp
+from ferrule.core.array import Array, is_weak, register_methods, with_weak
+from ferrule.core.dims import Dim
+from ferrule.core.source import located
+from ferrule.numpy import dispatch
+from ferrule.numpy.indexing import At, read
+
+# Anything else is given the chance to handle the operator itself.
+_OPERAND_TYPES = (Array, float, int, np.ndarray, np.generic, complex, Dim, list, tuple)
+
+_UNARY = {"neg": xp.negative, "pos": xp.positive, "abs": xp.absolute, "invert": xp.invert}
+_COMPARISONS = {
+    "eq": xp.equal,
+    "ne": xp.not_equal,
+    "lt": xp.less,
+    "le": xp.less_equal,
+    "gt": xp.greater,
+    "ge": xp.greater_equal,
+}
+_BINARY: dict[str, Callable[..., Any]] = {
+    "add": xp.add,
+    "sub": xp.subtract,
+    "mul": xp.multiply,
+    "truediv": xp.divide,
+    "floordiv": xp.floor_divide,
+    "mod": xp.remainder,
+    "pow": xp.power,
+    "matmul": xp.matmul,
+    "and": xp.bitwise_and,
+    "or": xp.bitwise_or,
+    "xor": xp.bitwise_xor,
+    "lshift": xp.left_shift,
+    "rshift": xp.right_shift,
+}
+_METHODS = """
+    all any argmax argmin argsort astype clip conj conjugate copy cumprod cumsum diagonal dot max
+    mean min nonzero prod ravel repeat round squeeze std sum swapaxes take trace var
+""".split()  # noqa: SIM905
+
+
+def _unary(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    return lambda self: with_weak(function(self), self.weak)
+
+
+def _binary(function: Callable[..., Array], reflected: bool = False) -> Callable[..., Any]:
+    def operator(self: Array, other: Any) -> Any:
+        if not isinstance(other, _OPERAND_TYPES):
+            return NotImplemented
+        result = function(other, self) if reflected else function(self, other)
+        # Arithmetic on Python numbers gives a Python number, and so does that on their stand-ins.
+        if self.weak and (is_weak(other) or isinstance(other, bool)):
+            return with_weak(result, True)
+        return result
+
+    return operator
+
+
+def _reshape(self: Array, *shape: Any, **options: Any) -> Array:
+    """The same elements in another shape, given as a tuple or as separate sizes."""
+    return xp.reshape(self, shape[0] if len(shape) == 1 else shape, **options)
+
+
+def _transpose(self: Array, *axes: Any) -> Array:
+    """The axes reversed, or in an order given as a tuple or as separate numbers."""
+    return xp.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+
+def _sort(self: Array, *args: Any, **options: Any) -> Array:
+    raise TypeError(located("arrays are immutable, so x.sort() cannot work. Write x = sort(x)."))
+
+
+def _contains(self: Array, value: Any) -> bool:
+    return bool(xp.any(xp.equal(self, value)))
+
+
+register_methods(
+    {
+        **{f"__{name}__": _unary(function) for name, function in _UNARY.items()},
+        **{f"__{name}__": _binary(f) for name, f in (_BINARY | _COMPARISONS).items()},
+        **{f"__r{name}__": _binary(f, reflected=True) for name, f in _BINARY.items()},
+        **{name: getattr(xp, name) for name in _METHODS},
+        "__divmod__": lambda self, other: (self // other, self % other),
+        "__rdivmod__": lambda self, other: (other // self, other % self),
+        "__round__": lambda self, ndigits=0: xp.round(self, ndigits),
+        "__contains__": _contains,
+        "__getitem__": read,
+        "__array_ufunc__": dispatch.array_ufunc,
+        "__array_function__": dispatch.array_function,
+        "reshape": _reshape,
+        "transpose": _transpose,
+        "flatten": xp.ravel,
+        "sort": _sort,
+        "at": property(At, doc="Updates by index, as in `x.at[i].set(y)`."),
+        "T": property(xp.transpose),
+        "mT": property(xp.matrix_transpose),
+        "real": property(xp.real),
+        "imag": property(xp.imag),
+        "itemsize": property(lambda self: self.dtype.itemsize),
+        "nbytes": property(lambda self: self.size * self.dtype.itemsize),
+    }
+)

@@ -1,0 +1,105 @@
+"""What one entry of an index means along one axis: slices, negative indices and bounds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core import dims
+from ferrule.core.array import Array, HostArray, concrete
+from ferrule.core.dims import Dim, Size
+from ferrule.core.errors import ConcretizationError
+from ferrule.core.source import located
+from ferrule.core.trace import Tracer
+from ferrule.core.types import INDEX
+from ferrule.numpy.arguments import as_integer, as_length
+from ferrule.numpy.selections import Span
+from ferrule.ops.indexing import index_error
+
+_LARGEST_INDEX = 2**63 - 1
+
+
+def span_of(entry: slice, length: Size) -> Span:
+    """The positions that a slice takes from an axis of `length`."""
+    start, stop, step = (_slice_part(part) for part in (entry.start, entry.stop, entry.step))
+    step = 1 if step is None else as_integer(step, "the step of a slice")
+    if step == 0:
+        raise ValueError(located("the step of a slice is zero. Use 1 to take every element."))
+    # Each end is clamped on one side only, so that equal symbolic sizes come out in one form.
+    if step > 0:
+        first = 0 if start is None else dims.maximum(_from_start(start, length, step), 0)
+        end = length if stop is None else dims.minimum(_from_start(stop, length, step), length)
+        extent = end - first
+    else:
+        last = length - 1
+        first = last if start is None else dims.minimum(_from_start(start, length, step), last)
+        end = -1 if stop is None else dims.maximum(_from_start(stop, length, step), -1)
+        extent = first - end
+    size = (dims.maximum(extent, 0) + abs(step) - 1) // abs(step)
+    if size in (0, 1):
+        return Span(first if size else 0, size)
+    return Span(first if step > 0 else first + (size - 1) * step, size, step)
+
+
+def _slice_part(part: Any) -> Size | None:
+    if isinstance(part, Tracer):
+        try:
+            concrete(part, "a slice")
+        except ConcretizationError as error:
+            raise ConcretizationError(
+                f"{error} For a window of fixed size at a traced start, as in x[i:i + 3], "
+                "use lax.dynamic_slice or x[i + arange(3)]."
+            ) from None
+    return None if part is None else as_length(part, "each part of a slice")
+
+
+def _from_start(bound: Size, length: Size, step: int) -> Size:
+    """An end of a slice, with a negative one counted back from `length`."""
+    if dims.lower_bound(bound) >= 0:
+        return bound
+    if dims.upper_bound(bound) < 0:
+        return bound + length
+    if step > 0 and dims.lower_bound(bound + 2 - length) >= 0:
+        return bound  # as in x[:n - 1]: when negative, it is clamped to 0 whichever way it counts
+    return bound + length * dims.minimum(dims.maximum(-bound, 0), 1)
+
+
+def position_of(index: Size | Array, length: Size, axis: int, mode: str | None) -> Size | Array:
+    """`index` counted from the start of its axis, with `mode` applied to what is out of range.
+
+    Under "fill" and "drop" such an index stays out of range, and is always given as an array.
+    """
+    if isinstance(index, HostArray) and not index.shape:
+        index = int(index)
+    if not isinstance(index, Array):
+        if dims.lower_bound(index) >= 0 and dims.lower_bound(length - index) > 0:
+            return index
+        if dims.upper_bound(index) < 0 and dims.lower_bound(length + index) >= 0:
+            return length + index
+        if isinstance(index, int):
+            if mode is None and isinstance(length, int):
+                raise index_error(index, index, length, axis)
+            index = max(-_LARGEST_INDEX, min(index, _LARGEST_INDEX))
+        index = ops.scalar(index, INDEX)
+    if mode is None and isinstance(index, HostArray) and not isinstance(length, Dim):
+        return _checked_now(index, length, axis)
+    if index.dtype == np.uint64:  # converted as it is, a huge value would turn negative
+        index = ops.minimum(index, _LARGEST_INDEX)
+    index = ops.convert(index, INDEX)
+    if mode is None or (mode == "clip" and length == 0):
+        return ops.check_bounds(index, length, axis)
+    index = ops.select(ops.lt(index, 0), ops.add(index, length), index)
+    return ops.maximum(ops.minimum(index, length - 1), 0) if mode == "clip" else index
+
+
+def _checked_now(index: HostArray, length: int, axis: int) -> Array:
+    values = index.values
+    lowest, highest = (int(values.min()), int(values.max())) if values.size else (0, -1)
+    if lowest < -length or highest >= length:
+        raise index_error(lowest, highest, length, axis)
+    if lowest >= 0 and index.dtype == INDEX:
+        return index
+    values = values.astype(INDEX)
+    return HostArray(np.where(values < 0, values + length, values))

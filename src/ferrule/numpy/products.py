@@ -1,0 +1,133 @@
+"""Products of vectors, matrices and tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ferrule import ops
+from ferrule.core.array import Array
+from ferrule.numpy.arguments import as_axes, as_axis, as_integer, numpy_function
+from ferrule.numpy.arithmetic import multiply, subtract
+from ferrule.numpy.conversion import to_array
+from ferrule.numpy.indexing import read
+from ferrule.numpy.joining import stack
+from ferrule.numpy.promotion import common_shape, promote
+from ferrule.numpy.shapes import moveaxis, ravel, with_rank
+from ferrule.ops.checks import shape_error
+
+
+def _factors(a: Any, b: Any) -> list[Array]:
+    return promote(to_array(a), to_array(b))
+
+
+def _conjugated(x: Array) -> Array:
+    return ops.conj(x) if x.dtype.kind == "c" else x
+
+
+@numpy_function
+def matmul(x1: Any, x2: Any, /) -> Array:
+    """`x1 @ x2`: the matrix product over the last two axes, the others broadcasting."""
+    a, b = _factors(x1, x2)
+    if not a.shape or not b.shape:
+        raise shape_error(f"@ cannot multiply shapes {a.shape} and {b.shape}. Use * for a scalar.")
+    summed = [a.ndim - 1], [max(b.ndim - 2, 0)]
+    if a.shape[-1] != b.shape[summed[1][0]]:
+        raise shape_error(
+            f"@ cannot multiply shapes {a.shape} and {b.shape}: rows of {a.shape[-1]} meet "
+            f"columns of {b.shape[summed[1][0]]}. Transpose or reshape one of them."
+        )
+    if a.ndim == 1 or b.ndim <= 2:
+        return ops.dot_general(a, b, summed)
+    if a.ndim == 2:  # one large product, with no copies of `a`
+        return moveaxis(ops.dot_general(a, b, summed), 0, -2)
+    batch = common_shape(a.shape[:-2], b.shape[:-2])
+    a, b = (ops.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
+    leading = range(len(batch))
+    return ops.dot_general(a, b, ([len(batch) + 1], [len(batch)]), (leading, leading))
+
+
+@numpy_function
+def dot(a: Any, b: Any, out: None = None) -> Array:
+    """The sum over the last axis of `a` and the last but one (or the only one) of `b`."""
+    a, b = _factors(a, b)
+    if not a.shape or not b.shape:
+        return multiply(a, b)
+    return ops.dot_general(a, b, ([a.ndim - 1], [max(b.ndim - 2, 0)]))
+
+
+@numpy_function
+def inner(a: Any, b: Any, /) -> Array:
+    """The sum over the last axis of each."""
+    a, b = _factors(a, b)
+    if not a.shape or not b.shape:
+        return multiply(a, b)
+    return ops.dot_general(a, b, ([a.ndim - 1], [b.ndim - 1]))
+
+
+@numpy_function
+def vdot(a: Any, b: Any, /) -> Array:
+    """The inner product of the flattened arrays, the first one conjugated."""
+    return dot(_conjugated(ravel(a)), ravel(b))
+
+
+@numpy_function
+def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Array:
+    """Inner products along `axis`, the first operand conjugated; the other axes broadcast."""
+    a, b = (moveaxis(x, axis, -1) for x in _factors(x1, x2))
+    batch = common_shape(a.shape[:-1], b.shape[:-1])
+    a, b = (ops.broadcast_to(x, batch + x.shape[-1:]) for x in (_conjugated(a), b))
+    leading, last = range(len(batch)), [len(batch)]
+    return ops.dot_general(a, b, (last, last), (leading, leading))
+
+
+@numpy_function
+def outer(a: Any, b: Any, out: None = None) -> Array:
+    """Every element of `a` times every element of `b`, as a matrix."""
+    column = ravel(a)
+    return multiply(ops.reshape(column, (column.size, 1)), ravel(b))
+
+
+@numpy_function
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
+    """The sum over two lists of axes, or over the last `axes` of `a` and the first of `b`."""
+    a, b = _factors(a, b)
+    if not isinstance(axes, (tuple, list)):
+        count = as_integer(axes, "axes")
+        axes = range(-count, 0), range(count)
+    ours, theirs = axes
+    return ops.dot_general(a, b, (as_axes(ours, a.ndim), as_axes(theirs, b.ndim)))
+
+
+@numpy_function
+def kron(a: Any, b: Any) -> Array:
+    """The Kronecker product: a block for each element of `a`, holding that multiple of `b`."""
+    a, b = _factors(a, b)
+    a, b = with_rank(a, b.ndim), with_rank(b, a.ndim)
+    pairs = list(zip(a.shape, b.shape, strict=True))
+    blocks = [size for pair in pairs for size in pair]
+    a = ops.broadcast_in_dim(a, blocks, range(0, len(blocks), 2))
+    b = ops.broadcast_in_dim(b, blocks, range(1, len(blocks), 2))
+    return ops.reshape(ops.mul(a, b), [m * n for m, n in pairs])
+
+
+@numpy_function
+def cross(
+    a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Array:
+    """The cross product of vectors of three components; the other axes broadcast."""
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    a, b = _factors(a, b)
+    u, v = _components(a, axisa), _components(b, axisb)
+    pairs = (1, 2), (2, 0), (0, 1)
+    return stack([subtract(multiply(u[i], v[j]), multiply(u[j], v[i])) for i, j in pairs], axisc)
+
+
+def _components(x: Array, axis: int) -> list[Array]:
+    axis = as_axis(axis, x.ndim)
+    if x.shape[axis] != 3:
+        raise shape_error(
+            f"cross needs vectors of 3 components, but axis {axis} of shape {x.shape} has "
+            f"{x.shape[axis]}. In the plane, write a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]."
+        )
+    return [read(x, (*[slice(None)] * axis, n)) for n in range(3)]

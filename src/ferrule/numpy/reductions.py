@@ -1,0 +1,336 @@
+"""Sums, extremes and statistics over axes, and their running forms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core import dims
+from ferrule.core.array import Array
+from ferrule.core.source import located
+from ferrule.core.types import BOOL, INDEX, as_dtype, real_dtype
+from ferrule.numpy.arguments import Axis, as_axes, numpy_function, replaced
+from ferrule.numpy.arithmetic import divide, maximum, multiply, squared_magnitude, subtract
+from ferrule.numpy.conversion import cast, to_array
+from ferrule.numpy.logic import equal, isclose, isnan, logical_and, logical_or
+from ferrule.numpy.promotion import inexact_dtype, stretch
+from ferrule.numpy.shapes import along, with_rank
+from ferrule.numpy.transcendental import sqrt
+from ferrule.ops.checks import shape_error
+
+_REDUCERS = {
+    "add": (ops.reduce_sum, ops.add),
+    "mul": (ops.reduce_prod, ops.mul),
+    "max": (ops.reduce_max, ops.maximum),
+    "min": (ops.reduce_min, ops.minimum),
+}
+
+
+def _mask(where: Any, x: Array) -> Array | None:
+    if where is None or where is True:
+        return None
+    mask = to_array(where)
+    if mask.dtype != BOOL:
+        raise TypeError(located(f"where= takes booleans, not {mask.dtype}. Use astype(bool)."))
+    return stretch(mask, x.shape)
+
+
+def _keeping(result: Array, x: Array, axes: Sequence[int], keepdims: bool) -> Array:
+    if not keepdims:
+        return result
+    return ops.reshape(result, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
+
+
+def _reduce(
+    operation: str, x: Array, axis: Axis, keepdims: bool, initial: Any = None, where: Any = None
+) -> Array:
+    axes, dtype = as_axes(axis, x.ndim), x.dtype
+    if dtype == BOOL:
+        operation = {"add": "max", "mul": "min"}.get(operation, operation)
+    reduce, combine = _REDUCERS[operation]
+    if (mask := _mask(where, x)) is not None:
+        x = ops.select(mask, x, ops.identity(operation, dtype))
+    result = reduce(cast(x, _working_dtype(dtype)), axes)
+    if initial is not None:
+        result = combine(result, stretch(cast(initial, result.dtype), ()))
+    return _keeping(cast(result, dtype), x, axes, keepdims)
+
+
+def _working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Half precision would stop counting at 2048, so it is summed in single."""
+    return np.dtype(np.float32) if dtype == np.float16 else dtype
+
+
+def _accumulated(a: Any, dtype: Any) -> Array:
+    """`a` in the dtype of its sum: small integers widen to 64 bits."""
+    x = to_array(a)
+    if dtype is None:
+        dtype = {"b": INDEX, "i": INDEX, "u": np.uint64}.get(x.dtype.kind, x.dtype)
+    return cast(x, as_dtype(dtype))
+
+
+@numpy_function
+def sum(
+    a: Any,
+    axis: Axis = None,
+    dtype: Any = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = None,
+) -> Array:
+    """The sum over `axis`, or over all axes."""
+    return _reduce("add", _accumulated(a, dtype), axis, keepdims, initial, where)
+
+
+@numpy_function
+def prod(
+    a: Any,
+    axis: Axis = None,
+    dtype: Any = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = None,
+) -> Array:
+    """The product over `axis`, or over all axes."""
+    return _reduce("mul", _accumulated(a, dtype), axis, keepdims, initial, where)
+
+
+def _extreme(name: str, a: Any, axis: Axis, keepdims: bool, initial: Any, where: Any) -> Array:
+    x = to_array(a)
+    if initial is None:
+        if where is not None and where is not True:
+            raise ValueError(located(f"{name} with where= may have no elements. Pass initial=."))
+        if 0 in (x.shape[each] for each in as_axes(axis, x.ndim)):
+            raise shape_error(
+                f"{name} over an empty axis of shape {x.shape} has no answer. Pass initial=."
+            )
+    return _reduce(name, x, axis, keepdims, initial, where)
+
+
+@numpy_function
+def max(
+    a: Any,
+    axis: Axis = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = None,
+) -> Array:
+    """The largest element, or NaN if there is one. Ties share the slope equally."""
+    return _extreme("max", a, axis, keepdims, initial, where)
+
+
+@numpy_function
+def min(
+    a: Any,
+    axis: Axis = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = None,
+) -> Array:
+    """The smallest element, or NaN if there is one. Ties share the slope equally."""
+    return _extreme("min", a, axis, keepdims, initial, where)
+
+
+@numpy_function
+def ptp(a: Any, axis: Axis = None, out: None = None, keepdims: bool = False) -> Array:
+    """The largest element less the smallest."""
+    return subtract(max(a, axis, keepdims=keepdims), min(a, axis, keepdims=keepdims))
+
+
+@numpy_function
+def any(
+    a: Any, axis: Axis = None, out: None = None, keepdims: bool = False, *, where: Any = None
+) -> Array:
+    """Whether some element is true."""
+    return _reduce("max", cast(a, BOOL), axis, keepdims, where=where)
+
+
+@numpy_function
+def all(
+    a: Any, axis: Axis = None, out: None = None, keepdims: bool = False, *, where: Any = None
+) -> Array:
+    """Whether every element is true."""
+    return _reduce("min", cast(a, BOOL), axis, keepdims, where=where)
+
+
+@numpy_function
+def count_nonzero(a: Any, axis: Axis = None, *, keepdims: bool = False) -> Array:
+    """How many elements are not zero."""
+    return sum(cast(a, BOOL), axis, keepdims=keepdims)
+
+
+@numpy_function
+def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
+    """Whether `isclose` holds everywhere."""
+    return all(isclose(a, b, rtol, atol, equal_nan))
+
+
+@numpy_function
+def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Array:
+    """Whether two arrays have the same shape and elements."""
+    x, y = to_array(a1), to_array(a2)
+    if x.shape != y.shape:
+        return to_array(False)
+    same = equal(x, y)
+    return all(logical_or(same, logical_and(isnan(x), isnan(y))) if equal_nan else same)
+
+
+def _count(x: Array, axis: Axis, keepdims: bool, where: Any, dtype: np.dtype[Any]) -> Any:
+    """How many elements go into each result."""
+    if (mask := _mask(where, x)) is not None:
+        return cast(sum(mask, axis, keepdims=keepdims), real_dtype(dtype))
+    return dims.product(x.shape[each] for each in as_axes(axis, x.ndim))
+
+
+@numpy_function
+def mean(
+    a: Any,
+    axis: Axis = None,
+    dtype: Any = None,
+    out: None = None,
+    keepdims: bool = False,
+    *,
+    where: Any = None,
+) -> Array:
+    """The average; NaN over no elements."""
+    x = to_array(a)
+    dtype = inexact_dtype(x.dtype) if dtype is None else as_dtype(dtype)
+    total = sum(x, axis, _working_dtype(dtype), keepdims=keepdims, where=where)
+    return cast(divide(total, _count(x, axis, keepdims, where, total.dtype)), dtype)
+
+
+@numpy_function
+def average(
+    a: Any,
+    axis: Axis = None,
+    weights: Any = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Any:
+    """The weighted mean; with `returned`, the sum of the weights too."""
+    x = to_array(a)
+    if weights is None:
+        result = mean(x, axis, keepdims=keepdims)
+        total = cast(_count(x, axis, keepdims, None, result.dtype), result.dtype)
+    else:
+        w, axes = to_array(weights), as_axes(axis, x.ndim)
+        if w.shape != x.shape:
+            if w.shape != tuple(x.shape[each] for each in axes):
+                raise shape_error(
+                    f"weights of shape {w.shape} do not fit an array of shape {x.shape}. "
+                    "Give them its shape, or the shape of the axes named by axis=."
+                )
+            order = sorted(range(w.ndim), key=axes.__getitem__)
+            w = ops.broadcast_in_dim(ops.transpose(w, order), x.shape, sorted(axes))
+        dtype = np.result_type(inexact_dtype(x.dtype), w.dtype)
+        total = sum(w, axis, dtype, keepdims=keepdims)
+        result = divide(sum(multiply(cast(x, dtype), w), axis, keepdims=keepdims), total)
+    return (result, stretch(total, result.shape)) if returned else result
+
+
+@numpy_function
+def var(
+    a: Any,
+    axis: Axis = None,
+    dtype: Any = None,
+    out: None = None,
+    ddof: Any = 0,
+    keepdims: bool = False,
+    *,
+    where: Any = None,
+    correction: Any = None,
+) -> Array:
+    """The sum of squared distances from the mean, over their count less `ddof`."""
+    if correction is not None:
+        if ddof != 0:
+            raise ValueError(located("ddof and correction are the same thing. Pass only one."))
+        ddof = correction
+    x = to_array(a)
+    dtype = inexact_dtype(x.dtype) if dtype is None else as_dtype(dtype)
+    x = cast(x, np.result_type(inexact_dtype(x.dtype), _working_dtype(dtype)))
+    distances = subtract(x, mean(x, axis, keepdims=True, where=where))
+    total = sum(squared_magnitude(distances), axis, keepdims=keepdims, where=where)
+    count = cast(_count(x, axis, keepdims, where, x.dtype), total.dtype)
+    return cast(divide(total, maximum(subtract(count, ddof), 0)), real_dtype(dtype))
+
+
+@numpy_function
+def std(
+    a: Any,
+    axis: Axis = None,
+    dtype: Any = None,
+    out: None = None,
+    ddof: Any = 0,
+    keepdims: bool = False,
+    *,
+    where: Any = None,
+    correction: Any = None,
+) -> Array:
+    """The square root of `var`."""
+    return sqrt(var(a, axis, dtype, None, ddof, keepdims, where=where, correction=correction))
+
+
+def _position(primitive: Callable[..., Array], a: Any, axis: int | None, keepdims: bool) -> Array:
+    x = to_array(a)
+    line, line_axis = along(x, axis)
+    return _keeping(primitive(line, axis=line_axis), x, as_axes(axis, x.ndim), keepdims)
+
+
+@numpy_function
+def argmax(a: Any, axis: int | None = None, out: None = None, *, keepdims: bool = False) -> Array:
+    """The position of the first largest element, or of the first NaN."""
+    return _position(ops.argmax_p, a, axis, keepdims)
+
+
+@numpy_function
+def argmin(a: Any, axis: int | None = None, out: None = None, *, keepdims: bool = False) -> Array:
+    """The position of the first smallest element, or of the first NaN."""
+    return _position(ops.argmin_p, a, axis, keepdims)
+
+
+@numpy_function
+def cumsum(a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
+    """The running sum along `axis`, or of the flattened array."""
+    return ops.cumsum(*along(with_rank(_accumulated(a, dtype), 1), axis))
+
+
+@numpy_function
+def cumprod(a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
+    """The running product along `axis`, or of the flattened array."""
+    return ops.cumprod(*along(with_rank(_accumulated(a, dtype), 1), axis))
+
+
+def _cumulative(running: Array, x: Array, axis: int | None, first: int | None) -> Array:
+    if axis is None and x.ndim > 1:
+        raise shape_error(f"an array of shape {x.shape} has several axes. Choose one with axis=.")
+    if first is None:
+        return running
+    running, axis = along(running, axis)
+    start = ops.full(replaced(running.shape, axis, 1), first, running.dtype)
+    return ops.concatenate([start, running], axis)
+
+
+@numpy_function
+def cumulative_sum(
+    x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Array:
+    """The running sum, starting from 0 if `include_initial`."""
+    x = to_array(x)
+    return _cumulative(cumsum(x, axis, dtype), x, axis, 0 if include_initial else None)
+
+
+@numpy_function
+def cumulative_prod(
+    x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Array:
+    """The running product, starting from 1 if `include_initial`."""
+    x = to_array(x)
+    return _cumulative(cumprod(x, axis, dtype), x, axis, 1 if include_initial else None)

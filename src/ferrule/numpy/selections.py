@@ -1,0 +1,86 @@
+"""The two kinds of thing that an index selects, each of which can be read and updated.
+
+A `Window` is regular, and costs the compiler only index arithmetic. `Points` are listed one by
+one, and need a gather or a scatter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ferrule import ops
+from ferrule.core.array import Array
+from ferrule.core.dims import Shape, Size
+from ferrule.ops.indexing import Combine
+
+COMBINERS = {"add": ops.add, "mul": ops.mul, "min": ops.minimum, "max": ops.maximum}
+
+
+class Span(NamedTuple):
+    """`size` positions along an axis, from `lowest` up, read backwards if `step` is negative."""
+
+    lowest: Size | Array
+    size: Size
+    step: int = 1
+
+
+@dataclass(frozen=True)
+class Window:
+    """A span of each axis, reshaped to `shape`."""
+
+    spans: Sequence[Span]
+    shape: Shape
+
+    def read(self, x: Array) -> Array:
+        starts, sizes, strides, backwards = self._layout()
+        return ops.reshape(ops.rev(ops.slice(x, starts, sizes, strides), backwards), self.shape)
+
+    def update(self, x: Array, values: Array, combine: Combine) -> Array:
+        starts, sizes, strides, backwards = self._layout()
+        values = ops.rev(ops.reshape(values, sizes), backwards)
+        if sizes == x.shape:
+            return values if combine == "set" else COMBINERS[combine](x, values)
+        if combine == "set" or combine == "add":
+            return ops.update_slice(x, values, starts, strides, combine)
+        combined = COMBINERS[combine](ops.slice(x, starts, sizes, strides), values)
+        return ops.update_slice(x, combined, starts, strides)
+
+    def _layout(self) -> tuple[list[Size | Array], Shape, list[int], list[int]]:
+        return (
+            [span.lowest for span in self.spans],
+            tuple(span.size for span in self.spans),
+            [abs(span.step) for span in self.spans],
+            [axis for axis, span in enumerate(self.spans) if span.step < 0],
+        )
+
+
+@dataclass(frozen=True)
+class Points:
+    """An index array for each leading axis of `operand_shape`, the result reshaped to `shape`."""
+
+    operand_shape: Shape
+    indices: Sequence[Array]
+    shape: Shape
+
+    def read(self, x: Array) -> Array:
+        return ops.reshape(ops.gather(ops.reshape(x, self.operand_shape), self.indices), self.shape)
+
+    def update(self, x: Array, values: Array, combine: Combine) -> Array:
+        values = ops.reshape(values, self._gathered_shape())
+        updated = ops.scatter(ops.reshape(x, self.operand_shape), values, self.indices, combine)
+        return ops.reshape(updated, x.shape)
+
+    def in_range(self) -> Array:
+        """Which elements of the result come from inside the operand."""
+        inside = None
+        for index, size in zip(self.indices, self.operand_shape, strict=False):
+            fits = ops.bitwise_and(ops.ge(index, 0), ops.lt(index, size))
+            inside = fits if inside is None else ops.bitwise_and(inside, fits)
+        assert inside is not None
+        spread = ops.broadcast_in_dim(inside, self._gathered_shape(), range(inside.ndim))
+        return ops.reshape(spread, self.shape)
+
+    def _gathered_shape(self) -> Shape:
+        return self.indices[0].shape + self.operand_shape[len(self.indices) :]

@@ -1,0 +1,238 @@
+"""Changing the shape of one array, or the order of its axes and elements."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ferrule import ops
+from ferrule.core import dims
+from ferrule.core.array import Array
+from ferrule.core.dims import Shape, Size
+from ferrule.core.trace import Tracer
+from ferrule.core.types import INDEX
+from ferrule.numpy.arguments import (
+    Axis,
+    as_axes,
+    as_axis,
+    as_integer,
+    as_length,
+    as_shape,
+    as_tuple,
+    numpy_function,
+    require_choice,
+)
+from ferrule.numpy.conversion import to_array
+from ferrule.numpy.promotion import common_shape, stretch
+from ferrule.ops.checks import shape_error
+
+
+def shape(a: Any) -> Shape:
+    """The size of each axis."""
+    return to_array(a).shape
+
+
+def ndim(a: Any) -> int:
+    """The number of axes."""
+    return to_array(a).ndim
+
+
+def size(a: Any, axis: Axis = None) -> Size:
+    """The number of elements, in all or along `axis`."""
+    sizes = shape(a)
+    return dims.product(sizes[each] for each in as_axes(axis, len(sizes)))
+
+
+@numpy_function
+def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Array:
+    """The same elements in another shape, of which one size may be -1."""
+    require_choice("reshape", "order", order, ("C", "F"))
+    x, sizes = to_array(a), as_shape(shape)
+    if -1 in sizes:
+        known = dims.product(n for n in sizes if n != -1)
+        if sizes.count(-1) > 1 or known == 0 or x.size % known != 0:
+            raise shape_error(
+                f"an array of shape {x.shape} cannot be reshaped to {sizes}. "
+                f"Use -1 once, beside sizes whose product divides {x.size}."
+            )
+        sizes = tuple(x.size // known if n == -1 else n for n in sizes)
+    if order == "F":
+        return transpose(ops.reshape(transpose(x), sizes[::-1]))
+    return ops.reshape(x, sizes)
+
+
+@numpy_function
+def ravel(a: Any, order: str = "C") -> Array:
+    """The elements along one axis."""
+    x = to_array(a)
+    return reshape(x, (x.size,), order)
+
+
+def along(a: Any, axis: int | None) -> tuple[Array, int]:
+    """An array and an axis of it, for functions that flatten when `axis` is None."""
+    x = to_array(a)
+    return (ravel(x), 0) if axis is None else (x, as_axis(axis, x.ndim))
+
+
+@numpy_function
+def transpose(a: Any, axes: Axis = None) -> Array:
+    """The axes in the order given, or reversed."""
+    x = to_array(a)
+    return ops.transpose(x, range(x.ndim)[::-1] if axes is None else as_axes(axes, x.ndim))
+
+
+@numpy_function
+def swapaxes(a: Any, axis1: int, axis2: int) -> Array:
+    """Two axes exchanged."""
+    x = to_array(a)
+    order = list(range(x.ndim))
+    first, second = as_axis(axis1, x.ndim), as_axis(axis2, x.ndim)
+    order[first], order[second] = second, first
+    return ops.transpose(x, order)
+
+
+@numpy_function
+def matrix_transpose(x: Any, /) -> Array:
+    """The last two axes exchanged."""
+    return swapaxes(x, -2, -1)
+
+
+@numpy_function
+def moveaxis(a: Any, source: Axis, destination: Axis) -> Array:
+    """The `source` axes moved to `destination`, the others keeping their order."""
+    x = to_array(a)
+    sources, destinations = as_axes(source, x.ndim), as_axes(destination, x.ndim)
+    if len(sources) != len(destinations):
+        raise shape_error(f"moveaxis cannot move {source} to {destination}. Give as many of each.")
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for place, axis in sorted(zip(destinations, sources, strict=True)):
+        order.insert(place, axis)
+    return ops.transpose(x, order)
+
+
+@numpy_function
+def squeeze(a: Any, axis: Axis = None) -> Array:
+    """Axes of size 1 removed: those given, or all. A symbolic size never counts as 1."""
+    x = to_array(a)
+    removed = [each for each in as_axes(axis, x.ndim) if axis is not None or x.shape[each] == 1]
+    if any(x.shape[each] != 1 for each in removed):
+        raise shape_error(
+            f"axis {axis} of an array of shape {x.shape} cannot be squeezed. "
+            "Name only axes of size 1, or pick an element by indexing."
+        )
+    return ops.reshape(x, [n for each, n in enumerate(x.shape) if each not in removed])
+
+
+@numpy_function
+def expand_dims(a: Any, axis: Axis = 0) -> Array:
+    """New axes of size 1, at these places in the result."""
+    x, places = to_array(a), as_tuple(axis)
+    rank = x.ndim + len(places)
+    added, sizes = as_axes(places, rank), iter(x.shape)
+    return ops.reshape(x, [1 if each in added else next(sizes) for each in range(rank)])
+
+
+def _one_or_all(arrays: list[Array]) -> Any:
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+def with_rank(x: Array, rank: int) -> Array:
+    """`x` with leading axes of size 1 added until it has at least `rank`."""
+    return ops.reshape(x, (1,) * (rank - x.ndim) + x.shape)
+
+
+@numpy_function
+def atleast_1d(*arys: Any) -> Any:
+    """Each array with at least one axis."""
+    return _one_or_all([with_rank(to_array(a), 1) for a in arys])
+
+
+@numpy_function
+def atleast_2d(*arys: Any) -> Any:
+    """Each array with at least two axes; a vector becomes a row."""
+    return _one_or_all([with_rank(to_array(a), 2) for a in arys])
+
+
+@numpy_function
+def atleast_3d(*arys: Any) -> Any:
+    """Each array with at least three axes; a matrix gains a last one."""
+    return _one_or_all([x if x.ndim > 2 else expand_dims(x, 2) for x in map(atleast_2d, arys)])
+
+
+def broadcast_shapes(*args: Any) -> Shape:
+    """The shape to which all the shapes broadcast."""
+    return common_shape(*map(as_shape, args))
+
+
+@numpy_function
+def broadcast_to(array: Any, shape: Any) -> Array:
+    """`array` repeated along new leading axes and axes of size 1."""
+    return stretch(to_array(array), as_shape(shape))
+
+
+@numpy_function
+def broadcast_arrays(*args: Any) -> tuple[Array, ...]:
+    """The arrays, each broadcast to their common shape."""
+    arrays = list(map(to_array, args))
+    common = common_shape(*(x.shape for x in arrays))
+    return tuple(ops.broadcast_to(x, common) for x in arrays)
+
+
+@numpy_function
+def flip(m: Any, axis: Axis = None) -> Array:
+    """The elements in reverse order along `axis`, or along every axis."""
+    x = to_array(m)
+    return ops.rev(x, sorted(as_axes(axis, x.ndim)))
+
+
+@numpy_function
+def flipud(m: Any) -> Array:
+    """The rows in reverse order."""
+    return flip(m, 0)
+
+
+@numpy_function
+def fliplr(m: Any) -> Array:
+    """The columns in reverse order."""
+    return flip(m, 1)
+
+
+@numpy_function
+def rot90(m: Any, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Array:
+    """`m` turned `k` quarter turns, from the first of `axes` towards the second."""
+    x = to_array(m)
+    first, second = as_axes(axes, x.ndim)
+    for _ in range(as_integer(k, "k") % 4):
+        x = swapaxes(flip(x, second), first, second)
+    return x
+
+
+@numpy_function
+def roll(a: Any, shift: Any, axis: Axis = None) -> Array:
+    """The elements moved along `axis`, those that leave one end entering at the other."""
+    x = to_array(a)
+    if axis is None:
+        return ops.reshape(roll(ravel(x), shift, 0), x.shape)
+    shifts, axes = as_tuple(shift), as_tuple(axis)
+    (count,) = common_shape((len(shifts),), (len(axes),))
+    for n in range(count):
+        x = _roll_axis(x, shifts[n % len(shifts)], as_axis(axes[n % len(axes)], x.ndim))
+    return x
+
+
+def _roll_axis(x: Array, shift: Any, axis: int) -> Array:
+    length = x.shape[axis]
+    if length == 0:
+        return x
+    if isinstance(shift, Tracer) and shift.dtype.kind in "iu":
+        start = ops.sub(length, ops.mod(ops.convert(shift, INDEX), length))
+        return ops.slice_axis(ops.concatenate([x, x], axis), axis, start, length)
+    shift = as_length(shift, "a shift")
+    if isinstance(length, int) or shift not in (0, 1, -1):
+        moved = dims.minimum(shift % length, length)
+    else:  # a remainder by a symbolic size is opaque, and the usual shifts need none
+        moved = dims.maximum(length - 1, 0) if shift == -1 else dims.minimum(shift, length)
+    if moved == 0:
+        return x
+    kept = length - moved
+    pieces = ops.slice_axis(x, axis, kept, moved), ops.slice_axis(x, axis, 0, kept)
+    return ops.concatenate(pieces, axis)

@@ -1,0 +1,174 @@
+"""From what stands between the brackets of `x[...]` to the selection that it means."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core.array import Array, HostArray, concrete
+from ferrule.core.dims import Dim, Shape, Size
+from ferrule.core.errors import ConcretizationError, ShapeError
+from ferrule.core.source import located
+from ferrule.core.types import BOOL, INDEX
+from ferrule.numpy.conversion import to_array
+from ferrule.numpy.positions import position_of, span_of
+from ferrule.numpy.promotion import common_shape
+from ferrule.numpy.selections import Points, Span, Window
+
+
+def is_mask(entry: Any) -> bool:
+    return isinstance(entry, Array) and entry.dtype == BOOL
+
+
+def _is_positional(entry: Any) -> bool:
+    return not (entry is None or entry is Ellipsis or isinstance(entry, slice))
+
+
+def _axes_taken(entry: Any) -> int:
+    return entry.ndim if is_mask(entry) else int(entry is not None and entry is not Ellipsis)
+
+
+def _as_entry(entry: Any) -> Any:
+    if not _is_positional(entry) or type(entry) is int or isinstance(entry, Dim):
+        return entry
+    if isinstance(entry, (Array, np.ndarray, bool, np.bool_, list, tuple, range)):
+        array = to_array(entry)
+        if array.dtype.kind in "biu":
+            return array
+        if array.size == 0 and not isinstance(entry, (Array, np.ndarray)):
+            return HostArray(np.zeros(concrete(array, "an index").shape, INDEX))
+        found = f"an array of {array.dtype}"
+    elif hasattr(entry, "__index__"):
+        return operator.index(entry)
+    else:
+        found = f"{entry!r:.40}"
+    raise IndexError(
+        located(
+            f"{found} cannot be an index. Use integers, slices, None, ... or arrays of integers "
+            "or booleans; convert floats with astype(int)."
+        )
+    )
+
+
+def entries_of(index: Any, shape: Shape) -> list[Any]:
+    """The entries of `index`, with a slice for each axis that it leaves out.
+
+    An ellipsis stays, after its slices: even with none, it separates index arrays.
+    """
+    entries = list(map(_as_entry, index if isinstance(index, tuple) else (index,)))
+    ellipses = [place for place, entry in enumerate(entries) if entry is Ellipsis]
+    if len(ellipses) > 1:
+        raise IndexError(located("an index has two ellipses. Write all but one as slices."))
+    spare = len(shape) - sum(map(_axes_taken, entries))
+    if spare < 0:
+        raise IndexError(
+            located(
+                f"an array of shape {shape} was given {len(shape) - spare} indices. "
+                "Give at most one for each axis."
+            )
+        )
+    place = ellipses[0] if ellipses else len(entries)
+    entries[place:place] = [slice(None)] * spare
+    axis = 0
+    for entry in entries:
+        covered = shape[axis : axis + _axes_taken(entry)]
+        if is_mask(entry) and entry.shape != covered:
+            raise IndexError(
+                located(
+                    f"a mask of shape {entry.shape} indexes axes of shape {covered}. "
+                    "Give it one boolean for each element of those axes."
+                )
+            )
+        axis += len(covered)
+    return entries
+
+
+def _without_masks(entries: Sequence[Any], shape: Shape) -> tuple[list[Any], Shape]:
+    """Masks as index arrays. A lone boolean indexes a new axis, which joins the shape."""
+    plain: list[Any] = []
+    for entry in entries:
+        if not is_mask(entry):
+            plain.append(entry)
+            continue
+        try:
+            mask = concrete(entry, "the length of x[mask]")
+        except ConcretizationError as error:
+            raise ConcretizationError(
+                f"{error} To keep the shape, use where(mask, x, 0), sum(x, where=mask) or "
+                "x.at[mask].set(scalar)."
+            ) from None
+        if mask.ndim == 0:
+            axis = sum(map(_axes_taken, plain))
+            shape = (*shape[:axis], 1, *shape[axis:])
+        plain += [HostArray(index.astype(INDEX)) for index in np.nonzero(np.atleast_1d(mask))]
+    return plain, shape
+
+
+def selection_of(entries: Sequence[Any], shape: Shape, mode: str | None) -> Window | Points:
+    """What `entries`, from `entries_of`, select from an array of `shape`."""
+    entries, shape = _without_masks(entries, shape)
+    picks: list[Span | Size | Array] = []  # one for each axis
+    sliced: list[Size] = []  # the sizes that slices and Nones give the result
+    regular = True
+    for entry in entries:
+        axis = len(picks)
+        if entry is None:
+            sliced.append(1)
+        elif isinstance(entry, slice):
+            span = span_of(entry, shape[axis])
+            picks.append(span)
+            sliced.append(span.size)
+        elif entry is not Ellipsis:
+            position = position_of(entry, shape[axis], axis, mode)
+            picks.append(position)
+            if isinstance(position, Array):
+                regular &= not (position.shape or mode in ("fill", "drop") or shape[axis] == 0)
+    if regular:
+        return Window([p if isinstance(p, Span) else Span(p, 1) for p in picks], tuple(sliced))
+    return _points(entries, picks, sliced, shape)
+
+
+def _points(
+    entries: Sequence[Any], picks: Sequence[Any], sliced: Sequence[Size], shape: Shape
+) -> Points:
+    try:
+        block = common_shape(*(pick.shape for pick in picks if isinstance(pick, Array)))
+    except ShapeError as error:
+        raise IndexError(f"{error} These are the shapes of the index arrays.") from None
+    # The index arrays' axes take their place if they are adjacent, and go first otherwise.
+    places = [place for place, entry in enumerate(entries) if _is_positional(entry)]
+    adjacent = places[-1] - places[0] < len(places)
+    before = [entry for entry in entries[: places[0]] if adjacent and entry is not Ellipsis]
+    result_shape = (*sliced[: len(before)], *block, *sliced[len(before) :])
+
+    # Whole axes at the end need no index; the other slices count their own positions.
+    count = len(picks)
+    while isinstance(last := picks[count - 1], Span) and last == Span(0, shape[count - 1]):
+        count -= 1
+    sizes = [pick.size for pick in picks[:count] if isinstance(pick, Span)]
+    start = sum(entry is not None for entry in before)
+    end = start + len(block)
+    index_shape = (*sizes[:start], *block, *sizes[start:])
+    span_axes = iter([*range(start), *range(end, len(index_shape))])
+    indices = []
+    for pick in picks[:count]:
+        if isinstance(pick, Span):
+            index, axes = _positions_in(pick), [next(span_axes)]
+        else:
+            index = pick if isinstance(pick, Array) else ops.scalar(pick, INDEX)
+            axes = list(range(end - index.ndim, end))
+        indices.append(ops.broadcast_in_dim(index, index_shape, axes))
+    return Points(shape, indices, result_shape)
+
+
+def _positions_in(span: Span) -> Array:
+    positions = ops.iota((span.size,))
+    if span.step != 1:
+        positions = ops.mul(positions, abs(span.step))
+    if span.lowest != 0:
+        positions = ops.add(positions, span.lowest)
+    return ops.rev(positions, [0] if span.step < 0 else [])
