@@ -1,23 +1,55 @@
 """Ferrule: differentiable array programs in which your own kernels are first-class."""
 
-from ferrule import lax, nn, numpy, random, typing
+from ferrule import flatten_util, lax, nn, numpy, random, tree, tree_util, typing
 from ferrule.core.array import Array
 from ferrule.core.array import _unpickle_array as _unpickle_array
 from ferrule.core.evaluate import eval_program
 from ferrule.core.primitive import Primitive
 from ferrule.core.source import named_scope
 from ferrule.core.types import Linear, ShapedArray
+from ferrule.transforms.checkpoint import checkpoint
+from ferrule.transforms.custom import custom_jvp, custom_vjp
+from ferrule.transforms.derivatives import (
+    grad,
+    jvp,
+    linear_transpose,
+    linearize,
+    value_and_grad,
+    vjp,
+)
+from ferrule.transforms.inspection import ShapeDtypeStruct, eval_shape, make_program
+from ferrule.transforms.jacobians import hessian, jacfwd, jacrev
+from ferrule.transforms.vmap import vmap
 
 __all__ = [
     "Array",
     "Linear",
     "Primitive",
+    "ShapeDtypeStruct",
     "ShapedArray",
+    "checkpoint",
+    "custom_jvp",
+    "custom_vjp",
     "eval_program",
+    "eval_shape",
+    "flatten_util",
+    "grad",
+    "hessian",
+    "jacfwd",
+    "jacrev",
+    "jvp",
     "lax",
+    "linear_transpose",
+    "linearize",
+    "make_program",
     "named_scope",
     "nn",
     "numpy",
     "random",
+    "tree",
+    "tree_util",
     "typing",
+    "value_and_grad",
+    "vjp",
+    "vmap",
 ]

@@ -8,7 +8,7 @@ from typing import Any
 from ferrule.core import dims
 from ferrule.core.array import Array, as_array, with_weak
 from ferrule.core.dims import Dim, Size
-from ferrule.core.program import Atom, Constant, Equation, Program, Var
+from ferrule.core.program import Atom, Constant, DeferredProgram, Equation, Program, Var
 from ferrule.core.source import located, replayed_source
 from ferrule.core.trace import active_trace
 from ferrule.core.types import ShapedArray
@@ -69,6 +69,8 @@ def specialize(value: Any, sizes: Mapping[str, Size]) -> Any:
         return type(value)(specialize(item, sizes) for item in value)
     if type(value) is dict:
         return {name: specialize(item, sizes) for name, item in value.items()}
+    if isinstance(value, DeferredProgram):
+        return DeferredProgram(lambda: specialize(value.program, sizes))
     if not isinstance(value, Program):
         return value
     renamed: dict[Atom, Var] = {}

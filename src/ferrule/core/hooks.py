@@ -14,3 +14,7 @@ dimension_as_array: Callable[[Any], Any]
 # By back end, `run(program, numpy_operands) -> numpy_results`: it compiles and runs a loop or a
 # call that is met outside any trace.
 program_runners: dict[str, Callable[..., Any]] = {}
+
+# `map_lanes(primitive, operands, axes, params, lanes) -> (results, axes)` batches an operation by
+# running it in a loop, once for each lane that is on.
+map_lanes: Callable[..., Any]

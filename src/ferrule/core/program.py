@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -94,6 +94,20 @@ class Program:
         from ferrule.core.printing import format_program
 
         return format_program(self)
+
+
+class DeferredProgram:
+    """A derivative rule as a parameter: made on first use, and not run by its equation."""
+
+    def __init__(self, make: Callable[[], Program]) -> None:
+        self._make = make
+
+    @cached_property
+    def program(self) -> Program:
+        return self._make()
+
+    def __repr__(self) -> str:
+        return "<rule>"
 
 
 _NO_EFFECTS: frozenset[Primitive] = frozenset()

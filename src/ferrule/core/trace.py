@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NoReturn, Self
+from typing import TYPE_CHECKING, NoReturn, Protocol, Self
 
 from ferrule.core.array import Array
 from ferrule.core.errors import EscapedTracerError
@@ -16,6 +16,16 @@ from ferrule.core.source import Source, current_source, located
 
 if TYPE_CHECKING:
     from ferrule.core.primitive import Params, Primitive
+
+
+class PythonCall(Protocol):
+    """An operation that holds Python functions, as a custom derivative does, and not programs."""
+
+    def run(self, operands: Sequence[Array]) -> list[Array]:
+        """Compute the results outside any trace."""
+
+    def stage(self, operands: Sequence[Array]) -> list[Array]:
+        """Record the functions, and bind a primitive that holds them as programs."""
 
 
 class Trace:
@@ -33,6 +43,10 @@ class Trace:
     ) -> list[Array]:
         """Apply `primitive`. An operand that is not this trace's tracer is a constant to it."""
         raise NotImplementedError
+
+    def process_call(self, call: PythonCall, operands: Sequence[Array]) -> list[Array]:
+        """Apply `call`. Only a trace that lets its functions see values needs to override this."""
+        return call.stage(operands)
 
     def __enter__(self) -> Self:
         self._token = active_trace.set(self)
@@ -97,6 +111,9 @@ class _EagerTrace(Trace):
             if isinstance(operand, Tracer):
                 raise escaped(operand)
         return primitive._evaluate(operands, params)
+
+    def process_call(self, call: PythonCall, operands: Sequence[Array]) -> list[Array]:
+        return call.run(operands)
 
 
 EAGER: Trace = _EagerTrace()

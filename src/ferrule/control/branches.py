@@ -1,0 +1,164 @@
+"""`cond` and `switch`: running one of several functions, chosen by a value that may be traced."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.control.cond_rules import cond_p, followed_by
+from ferrule.control.eager import runs_as_python
+from ferrule.control.joining import share_captures
+from ferrule.core.array import Array, as_array
+from ferrule.core.errors import ConcretizationError
+from ferrule.core.program import Program
+from ferrule.core.source import located
+from ferrule.core.types import INDEX, ShapedArray
+from ferrule.transforms.arguments import (
+    FlatFunction,
+    as_arrays,
+    can_adopt,
+    describe_leaf,
+    flatten_arrays,
+    require_callable,
+    strong,
+)
+from ferrule.transforms.stage import stage
+from ferrule.tree_util import PyTreeDef, format_structure
+
+_NOT_GIVEN: Any = object()
+
+
+def cond(
+    pred: Any,
+    true_fun: Callable[..., Any],
+    false_fun: Callable[..., Any],
+    *operands: Any,
+    operand: Any = _NOT_GIVEN,
+) -> Any:
+    """`true_fun(*operands) if pred else false_fun(*operands)`, for a scalar that may be traced.
+
+    Both functions are traced, and must return the same structure, shapes and dtypes.
+    """
+    chosen = _scalar(pred, "the predicate of cond", "Choose element by element with where().")
+    chosen = chosen if chosen.dtype.kind == "b" else ops.ne(chosen, 0)
+    branches = {"false_fun": false_fun, "true_fun": true_fun}
+    return _branch("cond", ops.convert(chosen, INDEX), branches, _operands(operands, operand))
+
+
+def switch(
+    index: Any, branches: Sequence[Callable[..., Any]], *operands: Any, operand: Any = _NOT_GIVEN
+) -> Any:
+    """`branches[index](*operands)`, for an integer that may be traced and is clamped into range."""
+    number = _scalar(index, "the index of switch", "Map over an array of them with vmap.")
+    if number.dtype.kind not in "iu":
+        raise TypeError(
+            located(f"the index of switch must be an integer, not {number.dtype}. Use astype(int).")
+        )
+    named = {f"branch {position}": branch for position, branch in enumerate(branches)}
+    if not named:
+        raise ValueError(located("switch has no branch to run. Give it at least one."))
+    if number.dtype == np.uint64:  # the upper half would convert to negative numbers
+        number = ops.minimum(number, len(named))
+    return _branch("switch", ops.convert(number, INDEX), named, _operands(operands, operand))
+
+
+def _scalar(value: Any, what: str, fix: str) -> Array:
+    (array,) = as_arrays([value], lambda _: what, "Pass a scalar.")
+    if array.shape:
+        raise TypeError(located(f"{what} must be a scalar, but has shape {array.shape}. {fix}"))
+    return array
+
+
+def _operands(operands: tuple[Any, ...], operand: Any) -> tuple[Any, ...]:
+    if operand is _NOT_GIVEN:
+        return operands
+    if operands:
+        raise TypeError(located("operands were given both by position and as operand=. Use one."))
+    return (operand,)
+
+
+class _Branch(NamedTuple):
+    label: str
+    program: Program
+    captures: list[Array]
+    tree: PyTreeDef
+    weak: list[bool]
+
+
+def _branch(
+    construct: str, index: Array, functions: dict[str, Callable[..., Any]], args: tuple[Any, ...]
+) -> Any:
+    for function in functions.values():
+        require_callable(construct, function)
+    if runs_as_python():
+        position = None
+        with contextlib.suppress(ConcretizationError):  # as when vmap has batched the index
+            position = max(0, min(int(index), len(functions) - 1))
+        if position is not None:
+            out = list(functions.values())[position](*args)
+            results, tree = flatten_arrays(out, f"the result of {construct}")
+            return tree.unflatten(strong(results))
+
+    flats = {label: FlatFunction(function, args, {}) for label, function in functions.items()}
+    operands = next(iter(flats.values())).arrays("Close over it instead.")
+    branches = [_stage_branch(construct, label, flat, operands) for label, flat in flats.items()]
+    types = _common_types(construct, branches)
+
+    def converted(program: Program) -> Program:
+        if program.output_types == types:
+            return program
+        return followed_by(program, lambda xs: list(map(ops.convert, xs, (t.dtype for t in types))))
+
+    programs, captures = share_captures([(converted(b.program), b.captures) for b in branches])
+    results = cond_p.run(*strong([index]), [*captures, *strong(operands)], programs)
+    return branches[0].tree.unflatten(results)
+
+
+def _stage_branch(
+    construct: str, label: str, flat: FlatFunction, operands: Sequence[Array]
+) -> _Branch:
+    weak_results: list[bool] = []
+
+    def branch(*inputs: Array) -> list[Array]:
+        results = flat(*inputs)
+        weak_results[:] = [as_array(result).weak for result in results]
+        return results
+
+    types, weak = [x.type for x in operands], [x.weak for x in operands]
+    program, captures = stage(branch, types, f"{label} of {construct}", weak, flat.describe_input)
+    return _Branch(label, program, captures, flat.out_tree, weak_results)
+
+
+def _common_types(construct: str, branches: Sequence[_Branch]) -> list[ShapedArray]:
+    """The types that every branch returns, once a Python scalar has taken its partner's dtype."""
+    first = branches[0]
+    for branch in branches:
+        if branch.tree != first.tree:
+            raise TypeError(
+                located(
+                    f"the branches of {construct} must return the same structure, but "
+                    f"{first.label} gives {format_structure(first.tree)} and {branch.label} "
+                    f"gives {format_structure(branch.tree)}. Make them match."
+                )
+            )
+    types = []
+    for index in range(first.tree.num_leaves):
+        found = [(b.program.outputs[index].type, b.weak[index], b.label) for b in branches]
+        common, _, leader = max(found, key=lambda f: (not f[1], "biufc".index(f[0].dtype.kind)))
+        for type, weak, label in found:
+            adopts = weak and can_adopt(type.dtype, common.dtype)
+            if type.shape != common.shape or not (adopts or type.dtype == common.dtype):
+                fix = "astype()" if type.shape == common.shape else "broadcast_to() or reshape()"
+                raise TypeError(
+                    located(
+                        f"the branches of {construct} must return the same types, but "
+                        f"{describe_leaf('the result', first.tree, index)} is {common} from "
+                        f"{leader} and {type} from {label}. Make them match with {fix}."
+                    )
+                )
+        types.append(common)
+    return types

@@ -1,0 +1,57 @@
+"""`call`: a program that one back end compiles as a whole, which is what `jit` binds."""
+
+from __future__ import annotations
+
+from ferrule.control.eager import jit_disabled, run_compiled
+from ferrule.core import hooks
+from ferrule.core.array import Array
+from ferrule.core.evaluate import replay
+from ferrule.core.primitive import Operands, Params, Primitive
+from ferrule.core.program import Program
+from ferrule.transforms.arguments import strong
+from ferrule.transforms.calls import Call
+from ferrule.transforms.flags import Flags, marked, merge, unmarked
+from ferrule.transforms.higher_order import cached_on_program
+from ferrule.transforms.residuals import split_call
+from ferrule.transforms.split import SplitTrace
+from ferrule.transforms.stage import StagingTrace
+
+
+class _CompiledCall(Call):
+    """`call(*operands; program, name, backend)`."""
+
+    def _evaluate(self, operands: Operands, params: Params) -> list[Array]:
+        self.types([operand.type for operand in operands], params)
+        if jit_disabled.get() or not hooks.program_runners:
+            return replay(params["program"], strong(operands))
+        return run_compiled(params["program"], operands, params["backend"])
+
+    def split(
+        self, trace: SplitTrace, operands: Operands, unknown: Flags, params: Params
+    ) -> list[Array]:
+        halves = split_call(params["program"], unknown)
+        known = unmarked(operands, unknown)
+        results = self.run(halves.known, known, params)
+        at_hand = [*known, *results]
+        inputs = [*(at_hand[source] for source in halves.sources), *marked(operands, unknown)]
+        later = trace.record(self, inputs, params | {"program": halves.unknown})
+        return merge(halves.unknown_outputs, later, results)
+
+
+call_p = _CompiledCall("call")
+
+
+class _InliningTrace(StagingTrace):
+    def process(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
+        if primitive is call_p and params["backend"] == "cpu":
+            return replay(params["program"], operands)
+        return super().process(primitive, operands, params)
+
+
+@cached_on_program
+def inline_calls(program: Program) -> Program:
+    """`program` with its calls to the default back end replaced by their equations."""
+    if not any(equation.primitive is call_p for equation in program.equations):
+        return program
+    with _InliningTrace("a call") as trace:
+        return trace.finish(replay(program, list(map(trace.new_input, program.input_types))))[0]

@@ -1,0 +1,84 @@
+"""Staging the body of a loop, whose carry must keep its structure, shapes and dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ferrule import ops
+from ferrule.core.array import Array, with_weak
+from ferrule.core.program import Program
+from ferrule.core.source import located
+from ferrule.core.types import ShapedArray
+from ferrule.transforms.arguments import adopt, can_adopt, describe_leaf, flatten_arrays
+from ferrule.transforms.stage import stage
+from ferrule.tree_util import PyTreeDef, format_structure
+
+
+class Body(NamedTuple):
+    """`program` takes the captures, the carry and any extras; `carry` is where the loop starts."""
+
+    program: Program
+    captures: list[Array]
+    carry: list[Array]
+    tree: PyTreeDef
+
+
+def stage_body(
+    construct: str,
+    step: Callable[..., tuple[Any, Sequence[Array]]],
+    init: Any,
+    extra_types: Sequence[ShapedArray] = (),
+    extra_name: str = "",
+) -> Body:
+    """Stage `step(carry, *extras) -> (carry, other_outputs)`.
+
+    A Python scalar in `init` takes the dtype that the body gives it, and the body is staged again.
+    """
+    whole = f"the carry of {construct}"
+    carry, tree = flatten_arrays(init, whole)
+    returned: list[Array] = []
+
+    def body(*inputs: Array) -> list[Array]:
+        after, others = step(tree.unflatten(inputs[: len(carry)]), *inputs[len(carry) :])
+        returned[:], returned_tree = flatten_arrays(after, whole)
+        if returned_tree != tree:
+            raise TypeError(
+                located(
+                    f"{whole} starts with the structure {format_structure(tree)}, but the body "
+                    f"returns {format_structure(returned_tree)}. Return the same containers."
+                )
+            )
+        return [*(adopt(x, start.dtype) for x, start in zip(returned, carry, strict=True)), *others]
+
+    def describe(index: int) -> str:
+        return describe_leaf(whole, tree, index) if index < len(carry) else extra_name
+
+    while True:
+        types = [*(x.type for x in carry), *extra_types]
+        weak = [*(x.weak for x in carry), *[False] * len(extra_types)]
+        program, captures = stage(body, types, f"the body of {construct}", weak, describe)
+        settled = list(map(_settle, carry, returned))
+        if all(new is old for new, old in zip(settled, carry, strict=True)):
+            break
+        carry = settled
+
+    for index, (start, end) in enumerate(zip(carry, program.output_types, strict=False)):
+        if start.type != end:
+            fix = "convert with astype()" if start.shape == end.shape else "keep its shape"
+            raise TypeError(
+                located(
+                    f"{describe(index)} starts as {start.type}, but the body returns {end}. A "
+                    f"carry keeps its type: start it as {end}, or {fix} in the body."
+                )
+            )
+    return Body(program, captures, carry, tree)
+
+
+def _settle(start: Array, end: Array) -> Array:
+    """`start`, or if it is weak and the body makes it stronger or wider, what it becomes."""
+    if not start.weak or not can_adopt(start.dtype, end.dtype):
+        return start
+    if end.weak and can_adopt(end.dtype, start.dtype):
+        return start
+    return with_weak(ops.convert(start, end.dtype), end.weak)

@@ -1,0 +1,210 @@
+"""The primitive `cond(index, *operands; branches)`, which runs the branch at the clamped index."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from ferrule import ops
+from ferrule.core.array import Array
+from ferrule.core.evaluate import replay
+from ferrule.core.primitive import Axes, Operands, Params, Tangents
+from ferrule.core.program import Program, Var
+from ferrule.core.types import BOOL, INDEX, Linear, ShapedArray, is_inexact
+from ferrule.transforms.arguments import strong
+from ferrule.transforms.batch import Lanes, batch_program, replay_batched, select_lanes
+from ferrule.transforms.cotangents import Cotangent, Cotangents, Form, pack, unpack
+from ferrule.transforms.flags import (
+    Flags,
+    either,
+    marked,
+    merge,
+    present,
+    spread,
+    unmarked,
+    without_none,
+)
+from ferrule.transforms.higher_order import (
+    Batched,
+    HigherOrder,
+    LinearOperands,
+    Paired,
+    Pruned,
+    require_types,
+)
+from ferrule.transforms.jvp import JVPTrace, jvp_program
+from ferrule.transforms.prune import keep_inputs, prune
+from ferrule.transforms.residuals import SplitCall, split_call
+from ferrule.transforms.split import SplitTrace, split
+from ferrule.transforms.stage import stage_closed
+from ferrule.transforms.transpose import known_operands, linear_flags, transposed
+from ferrule.transforms.zeros import zero_outputs
+
+
+def followed_by(program: Program, finish: Callable[[list[Array]], Operands]) -> Program:
+    """`program` with `finish` applied to its outputs."""
+    return stage_closed(lambda *xs: finish(replay(program, xs)), program.input_types, "a branch")
+
+
+class _Cond(HigherOrder):
+    def run(self, index: Array, operands: Operands, branches: Sequence[Program]) -> list[Array]:
+        return self.bind(index, *operands, branches=tuple(branches))
+
+    def types(self, operands: Sequence[ShapedArray], params: Params) -> list[ShapedArray]:
+        results = params["branches"][0].output_types
+        for branch in params["branches"]:
+            expected = [ShapedArray((), INDEX), *branch.input_types]
+            require_types("the operands of this cond", operands, expected)
+            require_types("the results of every branch", branch.output_types, results)
+        return results
+
+    def _evaluate(self, operands: Operands, params: Params) -> list[Array]:
+        self.types([operand.type for operand in operands], params)
+        branches = params["branches"]
+        chosen = branches[max(0, min(int(operands[0]), len(branches) - 1))]
+        return replay(chosen, strong(operands[1:]))
+
+    def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
+        given, mode, branches = present(tangents[1:]), trace.reverse_mode, params["branches"]
+        nonzero = either(*(jvp_program(branch, given, mode)[1] for branch in branches))
+        derived = [jvp_program(branch, given, mode, nonzero)[0] for branch in branches]
+        results = self.run(primals[0], [*primals[1:], *without_none(tangents)], derived)
+        return results[: len(nonzero)], spread(results[len(nonzero) :], nonzero)
+
+    def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:
+        branches = params["branches"]
+        if axes[0] is not None:
+            return _run_every_branch(lanes, operands[0], operands[1:], axes[1:], branches)
+        batched = either(*(present(batch_program(b, axes[1:], lanes)[1]) for b in branches))
+        derived = [batch_program(branch, axes[1:], lanes, batched) for branch in branches]
+        inputs = [*lanes.operands, *operands[1:]]
+        return self.run(operands[0], inputs, [program for program, _ in derived]), derived[0][1]
+
+    def split(
+        self, trace: SplitTrace, operands: Operands, unknown: Flags, params: Params
+    ) -> list[Array]:
+        if unknown[0]:
+            return trace.record(self, operands, params)
+        (index, *operands), unknown, branches = operands, unknown[1:], params["branches"]
+        unknown_results = either(*(split(branch, unknown).unknown_outputs for branch in branches))
+        parts = [split_call(branch, unknown, unknown_results) for branch in branches]
+        count = unknown_results.count(False)
+        slot_types, slots = _share_slots([part.known.output_types[count:] for part in parts])
+
+        def fill_slots(part: SplitCall, own: Sequence[int]) -> Program:
+            def fill(results: list[Array]) -> list[Array]:
+                saved = dict(zip(own, results[count:], strict=True))
+                filled = [ops.instantiate(saved.get(i), t) for i, t in enumerate(slot_types)]
+                return [*results[:count], *filled]
+
+            return followed_by(part.known, fill)
+
+        known = unmarked(operands, unknown)
+        results = self.run(index, known, list(map(fill_slots, parts, slots)))
+        at_hand, first_slot = [*known, *results], len(known) + count
+        places = [
+            [s if s < first_slot else first_slot + own[s - first_slot] for s in part.sources]
+            for part, own in zip(parts, slots, strict=True)
+        ]
+        read = sorted({place for own in places for place in own})
+
+        def read_slots(part: SplitCall, own: Sequence[int]) -> Program:
+            later = part.unknown
+            residuals = dict(zip(own, later.inputs, strict=False))
+            inputs = [residuals.get(place) or Var(at_hand[place].type) for place in read]
+            return Program([*inputs, *later.inputs[len(own) :]], later.equations, later.outputs)
+
+        inputs = [index, *(at_hand[place] for place in read), *marked(operands, unknown)]
+        later = trace.record(self, inputs, {"branches": tuple(map(read_slots, parts, places))})
+        return merge(unknown_results, later, results)
+
+    def transpose(
+        self, cotangents: Cotangents, operands: LinearOperands, params: Params
+    ) -> Cotangents:
+        if isinstance(operands[0], Linear):
+            raise ops.not_linear("the predicate of cond")
+        linear = linear_flags(operands[1:])
+        types = [ShapedArray(x.shape, x.dtype) for x in marked(operands[1:], linear)]
+        arrays, forms = pack(cotangents)
+        parts = [transposed(branch, linear, forms) for branch in params["branches"]]
+        joint = [_joint_form(each) for each in zip(*(own for _, own in parts), strict=True)]
+
+        def in_joint_forms(program: Program, own: Sequence[Form | None]) -> Program:
+            def reform(results: list[Array]) -> list[Array]:
+                return [x for xs in map(_in_form, unpack(results, own), joint, types) for x in xs]
+
+            return followed_by(program, reform)
+
+        branches = [in_joint_forms(*part) for part in parts]
+        results = self.run(operands[0], [*known_operands(operands[1:]), *arrays], branches)
+        return [None, *spread(unpack(results, joint), linear)]
+
+    def prune(self, num_operands: int, used: Flags, params: Params) -> Pruned:
+        pruned = [prune(branch, used) for branch in params["branches"]]
+        needed = either(*(inputs for _, inputs in pruned))
+        branches = tuple(keep_inputs(branch, needed) for branch, _ in pruned)
+        return Pruned({"branches": branches}, [True, *needed], used)
+
+    def zero_results(self, zero: Flags, params: Params) -> Flags:
+        by_branch = (zero_outputs(branch, zero[1:]) for branch in params["branches"])
+        return [all(flags) for flags in zip(*by_branch, strict=True)]
+
+
+cond_p = _Cond("cond")
+
+
+def _run_every_branch(
+    lanes: Lanes, index: Array, operands: Operands, axes: Axes, branches: Sequence[Program]
+) -> Batched:
+    """Run each branch on the whole batch, with only the lanes that chose it on."""
+    index = ops.maximum(ops.minimum(index, len(branches) - 1), 0)
+    results: list[Array] = []
+    for number, branch in enumerate(branches):
+        chosen = ops.eq(index, number)
+        on = lanes._replace(mask=functools.reduce(ops.bitwise_and, lanes.operands, chosen))
+        inputs = [_guard_operand(on, x, axis) for x, axis in zip(operands, axes, strict=True)]
+        values, value_axes = replay_batched(branch, inputs, axes, on)
+        values = [ops.batch_at(x, a, lanes.size) for x, a in zip(values, value_axes, strict=True)]
+        results = select_lanes(chosen, values, results) if number else values
+    return results, [0] * len(results)
+
+
+def _guard_operand(on: Lanes, x: Array, axis: int | None) -> Array:
+    """Keeps a branch that no lane takes out of the gradient of an operand that all lanes share."""
+    return ops.select(on.any_on(), x, 0) if axis is None and is_inexact(x.dtype) else x
+
+
+def _share_slots(
+    residuals: Sequence[Sequence[ShapedArray]],
+) -> tuple[list[ShapedArray], list[list[int]]]:
+    """The types of results that can hold any branch's residuals, and where each branch's go."""
+    types: list[ShapedArray] = []
+    slots: list[list[int]] = []
+    for branch in residuals:
+        own: list[int] = []
+        for type in branch:
+            vacant = (i for i, other in enumerate(types) if other == type and i not in own)
+            own.append(next(vacant, len(types)))
+            if own[-1] == len(types):
+                types.append(type)
+        slots.append(own)
+    return types, slots
+
+
+def _joint_form(forms: Sequence[Form | None]) -> Form | None:
+    """A form for each branch's cotangent. One that ignores the operand masks all of it."""
+    if all(form == forms[0] for form in forms):
+        return forms[0]
+    masks = [form.mask for form in without_none(forms) if form.mask is not None]
+    return Form(max([ShapedArray((), BOOL), *masks], key=lambda mask: mask.ndim))
+
+
+def _in_form(cotangent: Cotangent | None, form: Form | None, type: ShapedArray) -> list[Array]:
+    if form is None:
+        return []
+    value = ops.zeros_like(type) if cotangent is None else cotangent.value
+    if form.mask is None:
+        return [value]
+    if cotangent is None or cotangent.mask is None:
+        return [value, ops.full(form.mask.shape, cotangent is not None, BOOL)]
+    return [value, ops.broadcast_to(cotangent.mask.array, form.mask.shape)]

@@ -1,0 +1,64 @@
+"""How a loop or a call runs outside any trace: replayed in Python if it is short, else compiled."""
+
+from __future__ import annotations
+
+import math
+from contextvars import ContextVar
+
+from ferrule.core import hooks
+from ferrule.core.array import Array, HostArray, concrete
+from ferrule.core.primitive import Operands, Params, Primitive, result_types
+from ferrule.core.program import Equation, Program, Var, inner_programs
+from ferrule.core.source import current_source
+from ferrule.core.trace import EAGER, active_trace
+from ferrule.transforms.higher_order import cached_on_program
+from ferrule.transforms.split import SplitTrace
+from ferrule.transforms.stage import StagingTrace
+
+# Replaying about this many equations takes as long as compiling a small loop.
+_PYTHON_BUDGET = 2000
+
+jit_disabled: ContextVar[bool] = ContextVar("jit_disabled", default=False)
+
+
+def runs_as_python() -> bool:
+    """Whether loops and branches should call the user's function step by step."""
+    if not jit_disabled.get():
+        return False
+    trace = active_trace.get()
+    while trace is not EAGER:
+        if isinstance(trace, StagingTrace) and not isinstance(trace, SplitTrace):
+            return False
+        trace = trace.parent
+    return True
+
+
+def python_budget() -> float:
+    """How many equations a loop may replay before it is better compiled."""
+    return math.inf if jit_disabled.get() or "cpu" not in hooks.program_runners else _PYTHON_BUDGET
+
+
+@cached_on_program
+def work(program: Program) -> float:
+    """The number of equations that one run of `program` executes, at most."""
+    total: float = 1
+    for equation in program.equations:
+        params = equation.params
+        inner = sum(map(work, inner_programs(params)))
+        repeats = math.inf if "cond" in params else params.get("length", 1)
+        total += 1 + (repeats * inner if inner and repeats else 0)
+    return total
+
+
+def run_compiled(program: Program, operands: Operands, backend: str) -> list[Array]:
+    values = [concrete(operand, "running compiled code") for operand in operands]
+    results = hooks.program_runners[backend](program, values)
+    return list(map(HostArray, results, program.output_types))
+
+
+def compile_and_run(primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
+    """Run one equation as a compiled program of its own."""
+    types = [operand.type for operand in operands]
+    inputs, outputs = list(map(Var, types)), list(map(Var, result_types(primitive, types, params)))
+    equation = Equation(primitive, inputs, outputs, params, current_source())
+    return run_compiled(Program(inputs, [equation], outputs), operands, "cpu")

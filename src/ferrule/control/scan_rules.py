@@ -1,0 +1,340 @@
+"""The primitive `scan(*consts, *carry, *xs; body, length, reverse, num_consts, num_carry)`.
+
+`body` maps the constants, the carry and one row of each of `xs` to the next carry and one row of
+each of `ys`. The results are the last carry and then `ys`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.control.call import inline_calls
+from ferrule.control.eager import compile_and_run, python_budget, work
+from ferrule.core.array import Array, HostArray, concrete
+from ferrule.core.dims import Size, lower_bound
+from ferrule.core.evaluate import replay
+from ferrule.core.primitive import Axes, Builtin, Operands, Params, Tangents, bind_all
+from ferrule.core.program import Atom, Constant, Equation, Program, Var
+from ferrule.core.types import ShapedArray
+from ferrule.transforms.arguments import strong
+from ferrule.transforms.batch import Lanes, batch_program, batched_type, leading_axes
+from ferrule.transforms.cotangents import Cotangents, Form, plain, unmasked, unpack
+from ferrule.transforms.flags import (
+    Flags,
+    fixpoint,
+    marked,
+    merge,
+    present,
+    spread,
+    unmarked,
+    without_none,
+)
+from ferrule.transforms.higher_order import (
+    Batched,
+    HigherOrder,
+    LinearOperands,
+    Paired,
+    Pruned,
+    require_types,
+)
+from ferrule.transforms.jvp import JVPTrace, jvp_program
+from ferrule.transforms.prune import keep_inputs, prune
+from ferrule.transforms.residuals import save_less
+from ferrule.transforms.split import Halves, SplitTrace, split
+from ferrule.transforms.stage import stage_closed
+from ferrule.transforms.transpose import known_operands, linear_flags, transposed
+from ferrule.transforms.zeros import zero_outputs
+
+T = TypeVar("T")
+
+
+class Loop(NamedTuple):
+    """The parameters of a scan."""
+
+    body: Program
+    length: Size
+    reverse: bool
+    num_consts: int
+    num_carry: int
+
+    def inputs(self, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+        """An item for each operand, as those of the constants, the carry and `xs`."""
+        start, stop = self.num_consts, self.num_consts + self.num_carry
+        return list(items[:start]), list(items[start:stop]), list(items[stop:])
+
+    def outputs(self, items: Sequence[T]) -> tuple[list[T], list[T]]:
+        """An item for each result, as those of the carry and `ys`."""
+        return list(items[: self.num_carry]), list(items[self.num_carry :])
+
+    def only_carry(self, flags: Flags) -> list[bool]:
+        """Flags for all the results, of which none of `ys` is marked."""
+        return [*flags, *[False] * (len(self.body.outputs) - self.num_carry)]
+
+    def params(self, body: Program, consts: Sequence[object], carry: Sequence[object]) -> Params:
+        return self._replace(body=body, num_consts=len(consts), num_carry=len(carry))._asdict()
+
+    def run(
+        self, body: Program, consts: Operands, carry: Operands, xs: Operands
+    ) -> tuple[list[Array], list[Array]]:
+        """Bind a scan of another body over the same steps; give its carry and `ys`."""
+        if not body.outputs and not body.effects:
+            return [], []
+        results = bind_all(scan_p, [*consts, *carry, *xs], self.params(body, consts, carry))
+        return results[: len(carry)], results[len(carry) :]
+
+
+class _Scan(HigherOrder):
+    def types(self, operands: Sequence[ShapedArray], params: Params) -> list[ShapedArray]:
+        loop = Loop(**params)
+        consts, carry, rows = loop.inputs(loop.body.input_types)
+        next_carry, ys = loop.outputs(loop.body.output_types)
+        xs = [batched_type(row, 0, loop.length) for row in rows]
+        require_types("the operands of this scan", operands, [*consts, *carry, *xs])
+        require_types("the carry that the body of this scan returns", next_carry, carry)
+        return [*carry, *(batched_type(row, 0, loop.length) for row in ys)]
+
+    def _evaluate(self, operands: Operands, params: Params) -> list[Array]:
+        loop = Loop(**params)
+        length = int(loop.length)
+        if length and length * work(loop.body) > python_budget():
+            return compile_and_run(self, operands, params)
+        _, stacked_types = loop.outputs(self.types([x.type for x in operands], params))
+        consts, carry, xs = loop.inputs(strong(operands))
+        ys = [np.empty(tuple(map(int, type.shape)), type.dtype) for type in stacked_types]
+        for step in reversed(range(length)) if loop.reverse else range(length):
+            rows = [HostArray(concrete(x, "scan")[step, ...]) for x in xs]
+            carry, rows_out = loop.outputs(replay(loop.body, [*consts, *carry, *rows]))
+            for y, row in zip(ys, rows_out, strict=True):
+                y[step] = concrete(row, "scan")
+        return [*carry, *map(HostArray, ys)]
+
+    def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
+        loop = Loop(**params)
+        consts, carry, xs = loop.inputs(primals)
+        d_consts, d_carry, d_xs = loop.inputs(tangents)
+
+        def derive(nonzero: Flags) -> tuple[Program, Flags]:
+            given = [*present(d_consts), *nonzero, *present(d_xs)]
+            return jvp_program(loop.body, given, trace.reverse_mode, loop.only_carry(nonzero))
+
+        nonzero = fixpoint(lambda flags: loop.outputs(derive(flags)[1])[0], present(d_carry))
+        body, nonzero_results = derive(nonzero)
+        given = [*present(d_consts), *nonzero, *present(d_xs)]
+        count = len(nonzero_results)
+        inputs = zip(
+            loop.inputs(body.inputs[: len(given)]),
+            loop.inputs(spread(body.inputs[len(given) :], given)),
+            strict=True,
+        )
+        outputs = zip(
+            loop.outputs(body.outputs[:count]),
+            loop.outputs(spread(body.outputs[count:], nonzero_results)),
+            strict=True,
+        )
+        # Each group of values is followed by its tangents.
+        grouped = Program(
+            without_none(var for group, d_group in inputs for var in (*group, *d_group)),
+            body.equations,
+            without_none(atom for group, d_group in outputs for atom in (*group, *d_group)),
+        )
+        pairs = marked(zip(d_carry, carry, strict=True), nonzero)
+        final, ys = loop.run(
+            grouped,
+            [*consts, *without_none(d_consts)],
+            [*carry, *(ops.instantiate(*pair) for pair in pairs)],
+            [*xs, *without_none(d_xs)],
+        )
+        num_ys = count - len(carry)
+        slopes = spread([*final[len(carry) :], *ys[num_ys:]], nonzero_results)
+        return [*final[: len(carry)], *ys[:num_ys]], slopes
+
+    def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:
+        loop = Loop(**params)
+        const_axes, carry_axes, x_axes = loop.inputs(axes)
+        consts, carry, xs = loop.inputs(list(map(lanes.guard, operands, axes)))
+        xs = [ops.moveaxis(x, 0, 1) if a == 0 else x for x, a in zip(xs, x_axes, strict=True)]
+        row_axes = [None if axis is None else max(axis - 1, 0) for axis in x_axes]
+
+        def derive(batched: Flags) -> tuple[Program, Axes]:
+            given = [*const_axes, *leading_axes(batched), *row_axes]
+            return batch_program(loop.body, given, lanes, loop.only_carry(batched))
+
+        batched = fixpoint(
+            lambda flags: present(loop.outputs(derive(flags)[1])[0]), present(carry_axes)
+        )
+        body, result_axes = derive(batched)
+        if lanes.mask is not None:
+            body = _guarding_outputs(body, result_axes, lanes)
+        carry = [
+            ops.batch_at(x, axis, lanes.size) if flag else x
+            for x, axis, flag in zip(carry, carry_axes, batched, strict=True)
+        ]
+        final, ys = loop.run(body, [*lanes.operands, *consts], carry, xs)
+        y_axes = [None if axis is None else axis + 1 for axis in loop.outputs(result_axes)[1]]
+        return [*final, *ys], [*leading_axes(batched), *y_axes]
+
+    def split(
+        self, trace: SplitTrace, operands: Operands, unknown: Flags, params: Params
+    ) -> list[Array]:
+        loop = Loop(**params)
+        const_flags, carry_flags, x_flags = loop.inputs(unknown)
+        body = inline_calls(loop.body)  # so that a jit inside hides no residual's origin
+
+        def derive(flags: Flags) -> Halves:
+            return split(body, [*const_flags, *flags, *x_flags], loop.only_carry(flags))
+
+        carry_flags = fixpoint(lambda f: loop.outputs(derive(f).unknown_outputs)[0], carry_flags)
+        groups = list(zip(loop.inputs(operands), (const_flags, carry_flags, x_flags), strict=True))
+        halves, results, fixed, stacked = _run_known_half(
+            loop, derive(carry_flags), *(unmarked(*group) for group in groups)
+        )
+        consts, carry, xs = (marked(*group) for group in groups)
+        inputs, first_row = halves.unknown_inputs, len(consts) + len(carry)
+        linear_body = Program(
+            [*fixed, *inputs[:first_row], *stacked, *inputs[first_row:]],
+            halves.unknown.equations,
+            halves.unknown.outputs,
+        )
+        consts = [*fixed.values(), *consts]
+        operands = [*consts, *carry, *stacked.values(), *xs]
+        later = trace.record(self, operands, loop.params(linear_body, consts, carry))
+        return merge(halves.unknown_outputs, later, results)
+
+    def transpose(
+        self, cotangents: Cotangents, operands: LinearOperands, params: Params
+    ) -> Cotangents:
+        loop = Loop(**params)
+        consts, carry, xs = loop.inputs(operands)
+        final_shares, y_shares = loop.outputs(list(map(plain, cotangents)))
+        # A carry that starts as a known zero is linear from the second step on.
+        linear = [*linear_flags(consts), *[True] * len(carry), *linear_flags(xs)]
+
+        def derive(nonzero: Flags) -> tuple[Program, Sequence[Form | None], Flags]:
+            forms = [Form() if flag else None for flag in (*nonzero, *present(y_shares))]
+            program, result_forms = transposed(loop.body, linear, forms)
+            return program, result_forms, present(spread(result_forms, linear))
+
+        nonzero = fixpoint(lambda flags: loop.inputs(derive(flags)[2])[1], present(final_shares))
+        backward, forms, reached = derive(nonzero)
+        summed, _, stacked = loop.inputs(reached)
+        known_consts, known_xs = known_operands(consts), known_operands(xs)
+        totals = [ops.zeros_like(const) for const in marked(consts, summed)]
+        shares = marked(map(ops.instantiate, final_shares, carry), nonzero)
+        rows = [*known_xs, *without_none(y_shares)]
+        reversed_loop = loop._replace(
+            reverse=not loop.reverse,
+            num_consts=len(known_consts),
+            num_carry=len(totals) + len(shares),
+        )
+
+        def step_back(*inputs: Array) -> list[Array]:
+            fixed, state, row = reversed_loop.inputs(inputs)
+            sums, received = state[: len(totals)], state[len(totals) :]
+            known_row, received_row = row[: len(known_xs)], row[len(known_xs) :]
+            results = replay(backward, [*fixed, *known_row, *received, *received_row])
+            to_consts, to_carry, to_row = loop.inputs(
+                spread(map(plain, unpack(results, forms)), linear)
+            )
+            pairs = marked(zip(to_carry, carry, strict=True), nonzero)
+            return [
+                *map(ops.add_any, sums, without_none(to_consts)),
+                *(ops.instantiate(*pair) for pair in pairs),
+                *without_none(to_row),
+            ]
+
+        types = [x.type for x in (*known_consts, *totals, *shares)]
+        types += [ShapedArray(x.shape[1:], x.dtype) for x in rows]
+        body, _ = prune(stage_closed(step_back, types, "a backward pass"))
+        state, to_xs = reversed_loop.run(body, known_consts, [*totals, *shares], rows)
+        return list(map(unmasked, spread([*state, *to_xs], [*summed, *nonzero, *stacked])))
+
+    def prune(self, num_operands: int, used: Flags, params: Params) -> Pruned:
+        loop = Loop(**params)
+        used_carry, used_ys = loop.outputs(used)
+        carry = fixpoint(
+            lambda flags: loop.inputs(prune(loop.body, [*flags, *used_ys])[1])[1], used_carry
+        )
+        body, needed = prune(loop.body, [*carry, *used_ys])
+        consts, _, xs = loop.inputs(needed)
+        needed = [*consts, *carry, *xs]
+        pruned = loop._replace(
+            body=keep_inputs(body, needed), num_consts=sum(consts), num_carry=sum(carry)
+        )
+        return Pruned(pruned._asdict(), needed, [*carry, *used_ys])
+
+    def zero_results(self, zero: Flags, params: Params) -> Flags:
+        loop = Loop(**params)
+        consts, carry, xs = loop.inputs(zero)
+
+        def nonzero_results(nonzero: Flags) -> list[bool]:
+            given = [*consts, *(not flag for flag in nonzero), *xs]
+            return [not flag for flag in zero_outputs(loop.body, given)]
+
+        start = [not flag for flag in carry]
+        nonzero = fixpoint(lambda flags: loop.outputs(nonzero_results(flags))[0], start)
+        return [not flag for flag in (*nonzero, *loop.outputs(nonzero_results(nonzero))[1])]
+
+
+scan_p = _Scan("scan")
+
+
+def _guarding_outputs(body: Program, axes: Axes, lanes: Lanes) -> Program:
+    """Masks do not survive from one step to the next, so each step's results renew them."""
+
+    def guarded(mask: Array, *inputs: Array) -> list[Array]:
+        return list(map(lanes._replace(mask=mask).guard, replay(body, [mask, *inputs]), axes))
+
+    return stage_closed(guarded, body.input_types, "vmap")
+
+
+def _run_known_half(
+    loop: Loop, halves: Halves, consts: Operands, carry: Operands, xs: Operands
+) -> tuple[Halves, list[Array], dict[Var, Array], dict[Var, Array]]:
+    """Run the known half of a scan, stacking as few residuals as will do.
+
+    Gives the halves for the residuals that it chose, the known results, the residuals that are
+    the same at every step, and those that have a row for each step.
+    """
+    known = halves.known
+    known_loop = Loop(**loop.params(known, consts, carry))
+    const_vars, carry_vars, x_vars = known_loop.inputs(known.inputs)
+    next_carry, y_atoms = known_loop.outputs(known.outputs)
+    unchanged = [before is after for before, after in zip(carry_vars, next_carry, strict=True)]
+    roots = [*const_vars, *marked(carry_vars, unchanged)]
+    invariant, equations = _invariants(known, roots, may_be_empty=lower_bound(loop.length) < 1)
+
+    free = {*invariant, *x_vars, *y_atoms}
+    halves = save_less(halves, free)
+    hoisted = [var for var in halves.residuals if var in invariant]
+    before_loop, _ = prune(Program(roots, equations, hoisted))
+    fixed = replay(before_loop, [*consts, *marked(carry, unchanged)])
+    extra = [var for var in halves.residuals if var not in free]
+    final, ys = loop.run(halves.saving(extra), consts, carry, xs)
+    rows = dict(zip([*y_atoms, *extra, *x_vars], [*ys, *xs], strict=True))
+    stacked = {var: rows[var] for var in halves.residuals if var not in invariant}
+    return halves, [*final, *ys[: len(y_atoms)]], dict(zip(hoisted, fixed, strict=True)), stacked
+
+
+def _invariants(
+    body: Program, roots: Sequence[Var], may_be_empty: bool
+) -> tuple[set[Atom], list[Equation]]:
+    """What can be computed from `roots` before the loop, and the equations that do so."""
+    invariant: set[Atom] = set(roots)
+    equations = []
+    for equation in body.equations:
+        primitive = equation.primitive
+        may_fail = (
+            primitive is ops.check_bounds_p
+            or isinstance(primitive, HigherOrder)
+            or not isinstance(primitive, Builtin)
+        )
+        if equation.effects or (may_be_empty and may_fail):
+            continue
+        if all(isinstance(atom, Constant) or atom in invariant for atom in equation.inputs):
+            invariant.update(equation.outputs)
+            equations.append(equation)
+    return invariant, equations

@@ -1,0 +1,209 @@
+"""The primitive `while(*consts, *carry; cond, body, num_consts)`.
+
+Both programs take the constants and the carry. `cond` gives a boolean, and `body` the next carry.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from ferrule import ops
+from ferrule.control.eager import compile_and_run, python_budget, work
+from ferrule.core.array import Array
+from ferrule.core.evaluate import replay
+from ferrule.core.primitive import Axes, Operands, Params, Tangents
+from ferrule.core.program import Program, Var
+from ferrule.core.source import located
+from ferrule.core.types import BOOL, ShapedArray
+from ferrule.transforms.arguments import strong
+from ferrule.transforms.batch import (
+    Lanes,
+    batch_program,
+    leading_axes,
+    replay_batched,
+    select_lanes,
+)
+from ferrule.transforms.cotangents import Cotangents
+from ferrule.transforms.flags import (
+    Flags,
+    either,
+    fixpoint,
+    marked,
+    merge,
+    present,
+    spread,
+    unmarked,
+    without_none,
+)
+from ferrule.transforms.higher_order import (
+    Batched,
+    HigherOrder,
+    LinearOperands,
+    Paired,
+    Pruned,
+    require_types,
+)
+from ferrule.transforms.jvp import JVPTrace, jvp_program
+from ferrule.transforms.prune import keep_inputs, prune
+from ferrule.transforms.split import SplitTrace, split
+from ferrule.transforms.stage import stage_closed
+
+
+class _While(HigherOrder):
+    def run(self, cond: Program, body: Program, consts: Operands, carry: Operands) -> list[Array]:
+        return self.bind(*consts, *carry, cond=cond, body=body, num_consts=len(consts))
+
+    def types(self, operands: Sequence[ShapedArray], params: Params) -> list[ShapedArray]:
+        cond, body, carry = params["cond"], params["body"], list(operands[params["num_consts"] :])
+        for program in (cond, body):
+            require_types("the operands of this while loop", operands, program.input_types)
+        require_types("the test of a while loop", cond.output_types, [ShapedArray((), BOOL)])
+        require_types("the carry that the body of this loop returns", body.output_types, carry)
+        return carry
+
+    def _evaluate(self, operands: Operands, params: Params) -> list[Array]:
+        self.types([operand.type for operand in operands], params)
+        cond, body, count = params["cond"], params["body"], params["num_consts"]
+        consts, carry = strong(operands[:count]), strong(operands[count:])
+        budget, spent = python_budget(), 0.0
+        while (spent := spent + work(cond) + work(body)) <= budget:
+            if not replay(cond, [*consts, *carry])[0]:
+                return carry
+            carry = replay(body, [*consts, *carry])
+        return compile_and_run(self, [*consts, *carry], params)
+
+    def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
+        cond, count = params["cond"], params["num_consts"]
+        d_consts = without_none(tangents[:count])
+
+        def derive(nonzero: Flags) -> tuple[Program, Flags]:
+            given = [*present(tangents[:count]), *nonzero]
+            return jvp_program(params["body"], given, trace.reverse_mode, nonzero)
+
+        nonzero = fixpoint(lambda flags: derive(flags)[1], present(tangents[count:]))
+        body, _ = derive(nonzero)
+        pairs = marked(zip(tangents[count:], primals[count:], strict=True), nonzero)
+        d_carry = [ops.instantiate(*pair) for pair in pairs]
+
+        def regrouped(program: Program, inputs: Sequence[Var]) -> Program:
+            """The tangents of the constants move to the front, to be constants themselves."""
+            start, stop = len(primals), len(primals) + len(d_consts)
+            order = [*inputs[start:stop], *inputs[:start], *inputs[stop:]]
+            return Program(order, program.equations, program.outputs)
+
+        unread = [Var(tangent.type) for tangent in (*d_consts, *d_carry)]
+        results = self.run(
+            regrouped(cond, [*cond.inputs, *unread]),
+            regrouped(body, body.inputs),
+            [*d_consts, *primals[:count]],
+            [*primals[count:], *d_carry],
+        )
+        return results[: len(nonzero)], spread(results[len(nonzero) :], nonzero)
+
+    def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:
+        cond, body, count = params["cond"], params["body"], params["num_consts"]
+
+        def derive(program: Program, batched: Flags, force: Flags = ()) -> tuple[Program, Axes]:
+            return batch_program(program, [*axes[:count], *leading_axes(batched)], lanes, force)
+
+        batched = fixpoint(lambda f: present(derive(body, f, f)[1]), present(axes[count:]))
+        test, (test_axis,) = derive(cond, batched)
+        if test_axis is not None:
+            batched = [True] * len(batched)
+        carry = [
+            ops.batch_at(x, axis, lanes.size) if flag else x
+            for x, axis, flag in zip(operands[count:], axes[count:], batched, strict=True)
+        ]
+        if test_axis is not None:
+            results = _run_until_all_stop(lanes, cond, body, operands[:count], axes[:count], carry)
+        else:
+            test = test if lanes.mask is None else _only_if_any_lane_is_on(test)
+            consts = [*lanes.operands, *operands[:count]]
+            results = self.run(test, derive(body, batched, batched)[0], consts, carry)
+        return results, leading_axes(batched)
+
+    def split(
+        self, trace: SplitTrace, operands: Operands, unknown: Flags, params: Params
+    ) -> list[Array]:
+        # With no bound on the steps there is nowhere to stack residuals, so the unknown half is
+        # the whole loop, which computes the known values again.
+        cond, body, count = params["cond"], params["body"], params["num_consts"]
+        consts = list(unknown[:count])
+        carry = fixpoint(lambda f: split(body, [*consts, *f], f).unknown_outputs, unknown[count:])
+        test = split(cond, [*consts, *carry])
+        if test.unknown_outputs[0] or all(carry):
+            return trace.record(self, operands, params)
+        step = split(body, [*consts, *carry], carry)
+        results = self.run(
+            test.saving(()),
+            step.saving(()),
+            unmarked(operands[:count], consts),
+            unmarked(operands[count:], carry),
+        )
+        if not any(carry) and not (test.unknown.effects or step.unknown.effects):
+            return results
+        if test.known.effects or step.known.effects:
+            raise _no_reverse_mode("reverse mode and linearize do not work through a while_loop")
+        return merge(carry, marked(trace.record(self, operands, params), carry), results)
+
+    def transpose(
+        self, cotangents: Cotangents, operands: LinearOperands, params: Params
+    ) -> Cotangents:
+        raise _no_reverse_mode("reverse mode (grad, vjp, jacrev) does not work through while_loop")
+
+    def prune(self, num_operands: int, used: Flags, params: Params) -> Pruned:
+        count = params["num_consts"]
+        cond, tested = prune(params["cond"])
+        carry = fixpoint(
+            lambda flags: prune(params["body"], flags)[1][count:], either(used, tested[count:])
+        )
+        body, read = prune(params["body"], carry)
+        consts = either(tested[:count], read[:count])
+        needed = [*consts, *carry]
+        programs = {"cond": keep_inputs(cond, needed), "body": keep_inputs(body, needed)}
+        return Pruned({**programs, "num_consts": sum(consts)}, needed, carry)
+
+
+while_p = _While("while")
+
+
+def _no_reverse_mode(problem: str) -> NotImplementedError:
+    return NotImplementedError(
+        located(
+            f"{problem}, or a fori_loop with traced bounds, since the number of steps is not known "
+            "in advance. Use scan or fixed bounds, forward mode (jvp, jacfwd), or custom_vjp."
+        )
+    )
+
+
+def _only_if_any_lane_is_on(test: Program) -> Program:
+    def guarded(mask: Array, *inputs: Array) -> list[Array]:
+        return [ops.bitwise_and(replay(test, [mask, *inputs])[0], ops.reduce_max(mask, [0]))]
+
+    return stage_closed(guarded, test.input_types, "vmap")
+
+
+def _run_until_all_stop(
+    lanes: Lanes, cond: Program, body: Program, consts: Operands, const_axes: Axes, carry: Operands
+) -> list[Array]:
+    """Loop while any lane runs. The carry gains the mask of those that do; the rest hold still."""
+    axes = [*const_axes, *[0] * len(carry)]
+
+    def in_lanes(program: Program, inputs: Operands, on: Lanes) -> list[Array]:
+        results, result_axes = replay_batched(program, inputs, axes, on)
+        return [ops.batch_at(x, a, lanes.size) for x, a in zip(results, result_axes, strict=True)]
+
+    def still_running(inputs: Operands, on: Lanes) -> Array:
+        return functools.reduce(ops.bitwise_and, on.operands, in_lanes(cond, inputs, on)[0])
+
+    def step(*state: Array) -> list[Array]:
+        *inputs, running = state
+        on = lanes._replace(mask=running)
+        advanced = select_lanes(running, in_lanes(body, inputs, on), inputs[len(consts) :])
+        return [*advanced, still_running([*inputs[: len(consts)], *advanced], on)]
+
+    state = [*carry, still_running([*consts, *carry], lanes)]
+    types = [x.type for x in (*consts, *state)]
+    test = stage_closed(lambda *inputs: [ops.reduce_max(inputs[-1], [0])], types, "vmap")
+    return while_p.run(test, stage_closed(step, types, "vmap"), consts, state)[:-1]

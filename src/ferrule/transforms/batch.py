@@ -1,0 +1,288 @@
+"""Batching: running a function written for one example on a batch of them, called lanes.
+
+Inside a `cond` or a `while_loop` whose predicate differs between lanes, every lane goes through
+the motions, and a mask says which are on. A lane that is off raises nothing, has no effect, and
+puts no NaN into the gradient of what the lanes share.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from ferrule import ops
+from ferrule.core import hooks
+from ferrule.core.array import Array, as_array
+from ferrule.core.dims import Size
+from ferrule.core.errors import ConcretizationError
+from ferrule.core.evaluate import replay
+from ferrule.core.primitive import (
+    Axes,
+    Builtin,
+    Operands,
+    Params,
+    Primitive,
+    as_list,
+    check_results,
+    result_types,
+    run_lowering,
+)
+from ferrule.core.program import Program, effects_of
+from ferrule.core.source import located
+from ferrule.core.trace import Trace, Tracer, active_trace, escaped, under
+from ferrule.core.types import BOOL, ShapedArray, is_inexact
+from ferrule.transforms.arguments import strong
+from ferrule.transforms.flags import Flags
+from ferrule.transforms.higher_order import Batched, HigherOrder, cached_on_program
+from ferrule.transforms.stage import stage_closed
+
+
+class Lanes(NamedTuple):
+    """A batch of `size` lanes, of which those in `mask` are on; with no mask, all are.
+
+    Lanes that are the `columns` of one Jacobian share a single run of each unbatched effect.
+    """
+
+    size: Size
+    mask: Array | None = None
+    columns: bool = False
+
+    @property
+    def operands(self) -> list[Array]:
+        """What a program batched for these lanes takes before its own inputs."""
+        return [] if self.mask is None else [self.mask]
+
+    def any_on(self) -> Array:
+        assert self.mask is not None
+        return ops.reduce_max(self.mask, [0])
+
+    def guard(self, x: Array, axis: int | None) -> Array:
+        """`x` with zeros in the lanes that are off, which also masks its cotangent."""
+        if self.mask is None or axis is None or not is_inexact(x.dtype):
+            return x
+        return ops.select(ops.broadcast_in_dim(self.mask, x.shape, (axis,)), x, 0)
+
+
+def lane_type(x: Array | ShapedArray, axis: int | None) -> ShapedArray:
+    return ShapedArray([n for a, n in enumerate(x.shape) if a != axis], x.dtype)
+
+
+def batched_type(type: ShapedArray, axis: int | None, size: Size) -> ShapedArray:
+    if axis is None:
+        return type
+    return ShapedArray((*type.shape[:axis], size, *type.shape[axis:]), type.dtype)
+
+
+def leading_axes(batched: Flags) -> list[int | None]:
+    return [0 if flag else None for flag in batched]
+
+
+def select_lanes(chosen: Array, on_true: Operands, on_false: Operands) -> list[Array]:
+    """Choose lane by lane between arrays that are batched along axis 0."""
+    return [
+        ops.select(ops.broadcast_in_dim(chosen, x.shape, (0,)), x, y)
+        for x, y in zip(on_true, on_false, strict=True)
+    ]
+
+
+class BatchTracer(Tracer):
+    """One lane of `value`, whose lanes lie along `axis`."""
+
+    __slots__ = ("axis", "value")
+
+    def __init__(self, trace: Trace, value: Array, axis: int) -> None:
+        self.trace, self.value, self.axis = trace, value, axis
+        self.type, self.weak = lane_type(value, axis), False
+
+    def _concrete(self, purpose: str) -> NoReturn:
+        if self.trace.ended:
+            raise escaped(self)
+        raise ConcretizationError(
+            located(
+                f"{purpose} needs one value, but this {self.type} has a value for each example "
+                f"in {self.trace.name}. Branch with where() or lax.cond, loop with "
+                "lax.while_loop, or give the argument the axis None in in_axes."
+            )
+        )
+
+
+class BatchTrace(Trace):
+    """Applies each operation to all the lanes at once."""
+
+    def __init__(self, name: str, lanes: Lanes) -> None:
+        super().__init__(name)
+        self.lanes = lanes
+
+    def pack(self, values: Operands, axes: Axes) -> list[Array]:
+        pairs = zip(values, axes, strict=True)
+        return [x if axis is None else BatchTracer(self, x, axis) for x, axis in pairs]
+
+    def unpack(self, arrays: Operands) -> tuple[list[Array], list[int | None]]:
+        values: list[Array] = []
+        axes: list[int | None] = []
+        for x in arrays:
+            if type(x) is BatchTracer and x.trace is self:
+                values.append(x.value)
+                axes.append(x.axis)
+            else:
+                values.append(x._with_weak(False) if x.weak else x)
+                axes.append(None)
+        return values, axes
+
+    def process(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
+        values, axes = self.unpack(operands)
+        token = active_trace.set(self.parent)
+        try:
+            if axes.count(None) == len(axes) and not self._sees_lanes(primitive, params):
+                return self.parent.process(primitive, values, params)
+            if isinstance(primitive, HigherOrder):
+                return self.pack(*primitive.batch(self.lanes, values, axes, params))
+            if not isinstance(primitive, Builtin):
+                return self.pack(*self._batch_users(primitive, values, axes, params))
+            # Checked here, a mistake is reported in the shapes that the user's function sees.
+            result_types(primitive, [operand.type for operand in operands], params)
+            return self.pack(*_batch_builtin(self.lanes, primitive, values, axes, params))
+        finally:
+            active_trace.reset(token)
+
+    def _sees_lanes(self, primitive: Primitive, params: Params) -> bool:
+        """Whether the lanes matter to an operation even if none of its operands is batched."""
+        if isinstance(primitive, Builtin) and not isinstance(primitive, HigherOrder):
+            return primitive is ops.check_bounds_p and self.lanes.mask is not None
+        if self.lanes.mask is not None:
+            return True
+        return not self.lanes.columns and bool(effects_of(primitive, params))
+
+    def _batch_users(
+        self, primitive: Primitive, operands: Operands, axes: Axes, params: Params
+    ) -> Batched:
+        lanes = self.lanes
+        if lanes.mask is None and any(axis is not None for axis in axes):
+            if "batching" in primitive.rules:
+                return _run_users_rule(lanes.size, primitive, operands, axes, params)
+            if None in primitive.lowerings and not primitive.effect:
+                lowering, tracers = primitive.lowerings[None], self.pack(operands, axes)
+                expected = _lane_results(primitive, operands, axes, params)
+                with under(self):
+                    return self.unpack(run_lowering(primitive, lowering, tracers, params, expected))
+        guarded = list(map(lanes.guard, operands, axes))
+        return hooks.map_lanes(primitive, guarded, axes, params, lanes)
+
+
+def _batch_builtin(
+    lanes: Lanes, primitive: Builtin, operands: Operands, axes: Axes, params: Params
+) -> Batched:
+    if lanes.mask is not None:
+        if primitive is ops.check_bounds_p:
+            return _check_lanes_that_are_on(lanes, operands, axes, params)
+        gathers = primitive is ops.slice_p and any(axis is not None for axis in axes[1:])
+        if gathers or (primitive.flow is None and primitive is not ops.broadcast_in_dim_p):
+            operands = list(map(lanes.guard, operands, axes))  # this transpose drops masks
+    results, result_axes = primitive.rules["batching"](operands, axes, **params)
+    return (results, result_axes) if primitive.multiple_results else ([results], [result_axes])
+
+
+def _check_lanes_that_are_on(
+    lanes: Lanes, operands: Operands, axes: Axes, params: Params
+) -> Batched:
+    assert lanes.mask is not None
+    if all(axis is None for axis in axes):
+        index, active = operands
+        return [ops.check_bounds_p(index, ops.bitwise_and(active, lanes.any_on()), **params)], [
+            None
+        ]
+
+    def check(index: Array, active: Array, on: Array) -> list[Array]:
+        return [ops.check_bounds_p(index, ops.bitwise_and(active, on), **params)]
+
+    return run_batched(check, [*operands, lanes.mask], [*axes, 0], Lanes(lanes.size))
+
+
+def _lane_results(
+    primitive: Primitive, operands: Operands, axes: Axes, params: Params
+) -> list[ShapedArray] | None:
+    if "abstract_eval" not in primitive.rules:
+        return None
+    return result_types(primitive, list(map(lane_type, operands, axes)), params)
+
+
+def _run_users_rule(
+    size: Size, primitive: Primitive, operands: Operands, axes: Axes, params: Params
+) -> Batched:
+    expected = _lane_results(primitive, operands, axes, params)
+    returned = primitive.rules["batching"](tuple(operands), tuple(axes), **params)
+
+    def mistake(what: str) -> TypeError:
+        return TypeError(
+            located(
+                f"the def_batching rule of {primitive.name} {what}. Return (out, out_axis), where "
+                f"out_axis is None or the axis of out that holds the batch of {size}."
+            )
+        )
+
+    if not isinstance(returned, (tuple, list)) or len(returned) != 2:
+        raise mistake("did not return a pair")
+    results = strong(map(as_array, as_list(primitive, returned[0])))
+    result_axes = as_list(primitive, returned[1])
+    if len(results) != len(result_axes):
+        raise mistake(f"gave {len(result_axes)} axes for {len(results)} results")
+    for position, (x, axis) in enumerate(zip(results, result_axes, strict=True)):
+        if axis is not None:
+            if not isinstance(axis, int) or not -x.ndim <= axis < x.ndim or x.shape[axis] != size:
+                raise mistake(f"gave the axis {axis!r} for a result of shape {x.shape}")
+            result_axes[position] = axis % x.ndim
+    if expected is not None:
+        check_results(primitive, "batching", list(map(lane_type, results, result_axes)), expected)
+    return results, result_axes
+
+
+def run_batched(
+    function: Callable[..., Sequence[Array]],
+    operands: Operands,
+    axes: Axes,
+    lanes: Lanes,
+    name: str = "vmap",
+) -> tuple[list[Array], list[int | None]]:
+    """The results of `function` in all the lanes, and their batch axes."""
+    with BatchTrace(name, lanes) as trace:
+        return trace.unpack(function(*trace.pack(operands, axes)))
+
+
+def replay_batched(
+    program: Program, operands: Operands, axes: Axes, lanes: Lanes
+) -> tuple[list[Array], list[int | None]]:
+    return run_batched(lambda *inputs: replay(program, inputs), operands, axes, lanes)
+
+
+def batch_program(
+    program: Program, axes: Axes, lanes: Lanes, force: Flags | None = None
+) -> tuple[Program, Axes]:
+    """`program` for `lanes.operands` and inputs batched along `axes`, and its outputs' axes.
+
+    The outputs marked in `force` are batched along axis 0.
+    """
+    forced = list(force or [False] * len(program.outputs))
+    masked = lanes.mask is not None
+    return _batch_program(program, list(axes), lanes._replace(mask=None), masked, forced)
+
+
+@cached_on_program
+def _batch_program(
+    program: Program, axes: Axes, lanes: Lanes, masked: bool, force: Flags
+) -> tuple[Program, Axes]:
+    result_axes: list[Any] = []
+
+    def batched(*inputs: Array) -> list[Array]:
+        inner = lanes._replace(mask=inputs[0]) if masked else lanes
+        results, result_axes[:] = replay_batched(program, inputs[masked:], axes, inner)
+        for position, forced in enumerate(force):
+            if forced:
+                results[position] = ops.batch_at(
+                    results[position], result_axes[position], lanes.size
+                )
+                result_axes[position] = 0
+        return results
+
+    types = [batched_type(t, a, lanes.size) for t, a in zip(program.input_types, axes, strict=True)]
+    mask_types = [ShapedArray((lanes.size,), BOOL)] * masked
+    return stage_closed(batched, [*mask_types, *types], "vmap"), result_axes

@@ -1,0 +1,106 @@
+"""`checkpoint`: saving a function's arguments for the backward pass, and recomputing the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ferrule.core.array import Array
+from ferrule.core.primitive import Operands, Params
+from ferrule.core.program import Program
+from ferrule.transforms.arguments import (
+    FlatFunction,
+    argument_positions,
+    require_callable,
+    strong,
+    unsupported,
+    wraps,
+)
+from ferrule.transforms.calls import Call, replay_program
+from ferrule.transforms.flags import Flags, marked, merge, unmarked
+from ferrule.transforms.higher_order import cached_on_program
+from ferrule.transforms.prune import keep_inputs, prune
+from ferrule.transforms.split import SplitTrace, split
+from ferrule.transforms.stage import stage
+
+
+def checkpoint(
+    fun: Callable[..., Any],
+    *,
+    prevent_cse: bool = True,
+    policy: None = None,
+    static_argnums: int | Sequence[int] = (),
+) -> Callable[..., Any]:
+    """`fun`, with its intermediate values recomputed in the backward pass instead of saved.
+
+    An effect in `fun` still runs once: its results are saved. The recomputation is never merged
+    with the forward pass, whatever `prevent_cse` says.
+    """
+    require_callable("checkpoint", fun)
+    if policy is not None:
+        raise unsupported("checkpoint", "policy", "Wrap only the parts that are to be recomputed.")
+
+    @wraps(fun)
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        static = argument_positions("static_argnums", static_argnums, len(args))
+        flat = FlatFunction(fun, args, kwargs, static)
+        arrays = flat.arrays()
+        types, weak = [x.type for x in arrays], [x.weak for x in arrays]
+        name = f"checkpoint({flat.name})"
+        program, captures = stage(flat, types, name, weak, flat.describe_input)
+        results = checkpoint_p.bind(
+            *strong([*captures, *arrays]), program=program, recomputed=False
+        )
+        return flat.out_tree.unflatten(results)
+
+    return checkpointed
+
+
+class _Passes(NamedTuple):
+    """`forward` gives the known outputs, then the results of its effects.
+
+    `backward` takes the `needed` ones of the known inputs, those results and the unknown inputs.
+    """
+
+    forward: Program
+    backward: Program
+    needed: Flags
+    unknown_outputs: Flags
+
+
+@cached_on_program
+def _passes(program: Program, unknown: Flags) -> _Passes:
+    halves = split(program, unknown)
+    pure = [equation for equation in halves.known.equations if not equation.effects]
+    saved = [var for e in halves.known.equations if e.effects for var in e.outputs]
+    backward, needed = prune(
+        Program(
+            [*halves.known.inputs, *saved, *halves.unknown_inputs],
+            [*pure, *halves.unknown.equations],
+            halves.unknown.outputs,
+        )
+    )
+    start = len(halves.known.inputs)
+    still_saved = marked(saved, needed[start : start + len(saved)])
+    others = needed[:start] + [True] * len(still_saved) + needed[start + len(saved) :]
+    backward = keep_inputs(backward, needed)
+    return _Passes(halves.saving(still_saved), backward, others, halves.unknown_outputs)
+
+
+class _Checkpoint(Call):
+    """`checkpoint(*operands; program, recomputed)`; `recomputed` marks the backward pass's copy."""
+
+    def split(
+        self, trace: SplitTrace, operands: Operands, unknown: Flags, params: Params
+    ) -> list[Array]:
+        forward, backward, needed, unknown_outputs = _passes(params["program"], unknown)
+        known = unmarked(operands, unknown)
+        results = self.run(forward, known, params)
+        saved = results[list(unknown_outputs).count(False) :]
+        inputs = marked([*known, *saved, *marked(operands, unknown)], needed)
+        later = trace.record(self, inputs, {"program": backward, "recomputed": True})
+        return merge(unknown_outputs, later, results)
+
+
+checkpoint_p = _Checkpoint("checkpoint")
+checkpoint_p.def_lowering(replay_program)

@@ -1,0 +1,327 @@
+"""A function with its own JVP rule, on flat arrays, under every trace.
+
+Body and rule may close over tracers. Eagerly the body just runs, and a JVP trace runs the rule.
+Any other trace stages both at once, while what they capture is alive, and makes that operands.
+
+A rule usually calls its own function, whose rule would be staged in turn, for ever. So a rule
+that is already being staged waits until a higher derivative needs it. By then the tracers that it
+captures are dead, so its equation carries them as operands too, and they are matched by identity.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ferrule.core.array import Array, HostArray, with_weak
+from ferrule.core.evaluate import replay
+from ferrule.core.primitive import Axes, Operands, Params, Primitive, Tangents, bind_all
+from ferrule.core.program import DeferredProgram, Program, Var
+from ferrule.core.source import located
+from ferrule.core.trace import PythonCall, Trace, Tracer, escaped, under
+from ferrule.core.types import ShapedArray, is_inexact
+from ferrule.transforms.arguments import strong
+from ferrule.transforms.batch import Lanes, batch_program
+from ferrule.transforms.calls import Call, replay_program
+from ferrule.transforms.cotangents import Cotangents
+from ferrule.transforms.derived_jvp import real_zeros
+from ferrule.transforms.flags import Flags, marked, merge, present, spread, unmarked, without_none
+from ferrule.transforms.higher_order import Batched, LinearOperands, Paired, Pruned
+from ferrule.transforms.jvp import JVPTrace, JVPTracer
+from ferrule.transforms.open_call import ArrayFunction, OpenCall
+from ferrule.transforms.prune import prune
+from ferrule.transforms.split import SplitTrace, split
+from ferrule.transforms.stage import stage, stage_closed
+from ferrule.transforms.transpose import split_and_transpose
+from ferrule.transforms.zeros import zero_outputs
+
+
+@dataclass(frozen=True)
+class CustomCall(OpenCall):
+    """`body(*primals)` gives results; `rule(*primals, *tangents)`, results and then tangents.
+
+    `origin` is the same for all calls whose rules come from one piece of source code.
+    """
+
+    body: ArrayFunction
+    rule: ArrayFunction
+    name: str
+    origin: Hashable
+
+    def wrapped(self, wrap: Callable[[ArrayFunction], ArrayFunction]) -> CustomCall:
+        return replace(self, body=wrap(self.body), rule=wrap(self.rule))
+
+    def run(self, operands: Operands) -> list[Array]:
+        return strong(self.body(*operands))
+
+    def jvp(self, trace: JVPTrace, operands: Operands) -> list[Array]:
+        primals, tangents = trace.unpack(operands)
+        primals = [with_weak(x, like.weak) for x, like in zip(primals, operands, strict=True)]
+        captures = _Captures(trace)
+        call = self.wrapped(captures.as_constants)
+        with under(trace.parent):
+            if any(present(tangents)):
+                returned = call.rule(*primals, *tangents)
+                results, tangents = _halve(returned)
+            else:
+                results = call.bind(primals)
+                tangents = [None] * len(results)
+            if captures.seen:
+                self._forbid_captured_variables(trace, primals)
+        if isinstance(trace.parent, SplitTrace):  # a tangent that is known there is zero
+            tangents = [t if trace.parent.is_unknown(t) else None for t in tangents]
+        return trace.pack(strong(results), tangents)
+
+    def _forbid_captured_variables(self, trace: JVPTrace, primals: Operands) -> None:
+        program, captures = stage(lambda: self.body(*primals), [], self.name)
+        if any(present(trace.unpack(marked(captures, prune(program)[1]))[1])):
+            raise _differentiated_capture(self.name)
+
+    def stage(self, operands: Operands) -> list[Array]:
+        traced = [not isinstance(operand, HostArray) for operand in operands]
+        call = self._given(traced, unmarked(operands, traced))
+        operands = marked(operands, traced)
+        types, weak = [x.type for x in operands], [x.weak for x in operands]
+        body, body_captures = stage(call.body, types, self.name, weak, call._describe_input)
+        stage_rule = functools.partial(call._stage_rule, types, weak, body.output_types)
+
+        enclosing = _rules_in_progress.get().get(self.origin)
+        if enclosing is not None:
+            enclosing.is_recursive = True
+            captures = _distinct([*body_captures, *enclosing.captures])
+            rule = DeferredProgram(lambda: _taking(captures, *stage_rule(captures)))
+        else:
+            captures, rule = _stage_rule_now(stage_rule, body_captures)
+        params = {
+            "program": _taking(captures, body, body_captures),
+            "rule": rule,
+            "num_captures": len(captures),
+            "name": self.name,
+        }
+        return bind_all(custom_jvp_p, strong([*captures, *operands]), params)
+
+    def _describe_input(self, index: int) -> str:
+        return f"an argument of {self.name}() that nondiff_argnums does not list"
+
+    def _given(self, traced: Flags, constants: Operands) -> CustomCall:
+        """The call on its `traced` operands alone, so that Python may still read the others."""
+
+        def rule(*inputs: Array) -> list[Any]:
+            primals, tangents = _halve(inputs)
+            return self.rule(*merge(traced, primals, constants), *spread(tangents, traced))
+
+        return replace(self, body=lambda *xs: self.body(*merge(traced, xs, constants)), rule=rule)
+
+    def _stage_rule(
+        self,
+        types: Sequence[ShapedArray],
+        weak: Flags,
+        result_types: Sequence[ShapedArray],
+        known_captures: Operands,
+    ) -> tuple[Program, list[Array]]:
+        """The rule, on primals and the tangents of the floating ones, and what it captures."""
+        floating = [is_inexact(type.dtype) for type in types]
+
+        def rule(*inputs: Array) -> list[Array]:
+            primals, tangents = inputs[: len(types)], spread(inputs[len(types) :], floating)
+            results, tangents = _halve(self.rule(*primals, *tangents))
+            if [result.type for result in results] != list(result_types):
+                raise TypeError(
+                    located(
+                        f"{self.name}() returns ({', '.join(map(str, result_types))}), but its "
+                        f"rule computes ({', '.join(str(x.type) for x in results)}) for the same "
+                        "arguments. Make the two agree."
+                    )
+                )
+            return [*results, *without_none(real_zeros(tangents, results))]
+
+        progress = _Progress(known_captures)
+        token = _rules_in_progress.set(_rules_in_progress.get() | {self.origin: progress})
+        try:
+            every_type = [*types, *marked(types, floating)]
+            every_weak = [*weak, *[False] * sum(floating)]
+            name = f"the derivative rule of {self.name}"
+            program, captures = stage(rule, every_type, name, every_weak, self._describe_input)
+            everything = _distinct([*known_captures, *captures])
+            if progress.is_recursive and len(everything) > len(progress.captures):
+                progress.captures = everything  # the waiting rules inside must carry them all
+                return stage(rule, every_type, name, every_weak, self._describe_input)
+            return program, captures
+        finally:
+            _rules_in_progress.reset(token)
+
+
+@dataclass
+class _Progress:
+    """A rule that is being staged: what it is known to capture, and whether it met itself."""
+
+    captures: Operands = field(default_factory=list)
+    is_recursive: bool = False
+
+
+_rules_in_progress: ContextVar[dict[Hashable, _Progress]] = ContextVar("rules", default={})  # noqa: B039
+
+
+def _stage_rule_now(
+    stage_rule: Callable[[Operands], tuple[Program, list[Array]]], body_captures: Operands
+) -> tuple[list[Array], DeferredProgram]:
+    """All the captures, and the rule. A faulty rule matters only if it is ever needed."""
+    captures = _distinct(body_captures)
+    try:
+        program, rule_captures = stage_rule(captures)
+        captures = _distinct([*captures, *rule_captures])
+    except Exception as error:
+        return captures, DeferredProgram(functools.partial(_raise, error))
+    rule = _taking(captures, program, rule_captures)
+    return captures, DeferredProgram(lambda: rule)
+
+
+def _raise(error: Exception) -> Program:
+    raise error
+
+
+def _halve(items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    return list(items[: len(items) // 2]), list(items[len(items) // 2 :])
+
+
+def _identity(tracer: Any) -> Hashable:
+    """Equal for a tracer and its weak or strong twin."""
+    return id(tracer.trace), *(id(getattr(tracer, slot)) for slot in type(tracer).__slots__)
+
+
+def _distinct(tracers: Operands) -> list[Array]:
+    return list({_identity(tracer): tracer for tracer in tracers}.values())
+
+
+def _taking(captures: Operands, program: Program, own_captures: Operands) -> Program:
+    """`program`, which starts with inputs for `own_captures`, starting with all `captures`."""
+    places = {_identity(tracer): place for place, tracer in enumerate(captures)}
+    for tracer in own_captures:
+        if _identity(tracer) not in places:
+            assert isinstance(tracer, Tracer)
+            raise escaped(tracer)
+    chosen = [places[_identity(tracer)] for tracer in own_captures]
+    types = [*(x.type for x in captures), *program.input_types[len(chosen) :]]
+    if len(set(chosen)) < len(chosen):
+        return stage_closed(
+            lambda *xs: replay(program, [*(xs[i] for i in chosen), *xs[len(captures) :]]),
+            types,
+            "a custom derivative",
+        )
+    own = dict(zip(chosen, program.inputs, strict=False))
+    inputs = [own.get(place) or Var(tracer.type) for place, tracer in enumerate(captures)]
+    return Program([*inputs, *program.inputs[len(chosen) :]], program.equations, program.outputs)
+
+
+def _differentiated_capture(name: str) -> TypeError:
+    return TypeError(
+        located(
+            f"{name}() has a custom derivative, but closes over a value that is being "
+            "differentiated, about which its rule says nothing. Pass that value as an argument, "
+            "or close over lax.stop_gradient of it."
+        )
+    )
+
+
+class _Captures:
+    """Lets functions that run below a JVP trace read its tracers, as the primals that they hold."""
+
+    def __init__(self, trace: JVPTrace) -> None:
+        self.trace = trace
+        self.seen = False
+
+    def primal(self, x: Any) -> Any:
+        if type(x) is not JVPTracer or x.trace is not self.trace:
+            return x
+        self.seen = True
+        return with_weak(x.primal, x.weak)
+
+    def as_constants(self, function: ArrayFunction) -> ArrayFunction:
+        def stripped(*inputs: Any) -> list[Any]:
+            with _StripTrace(self):
+                return list(map(self.primal, function(*inputs)))
+
+        return stripped
+
+
+class _StripTrace(Trace):
+    def __init__(self, captures: _Captures) -> None:
+        super().__init__("a custom derivative")
+        self._captures = captures
+
+    def process(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
+        with under(self.parent):
+            return bind_all(primitive, list(map(self._captures.primal, operands)), params)
+
+    def process_call(self, call: PythonCall, operands: Operands) -> list[Array]:
+        assert isinstance(call, OpenCall)
+        with under(self.parent):
+            primals = list(map(self._captures.primal, operands))
+            return call.wrapped(self._captures.as_constants).bind(primals)
+
+
+class _CustomJVP(Call):
+    """`custom_jvp(*captures, *arguments; program, rule, num_captures, name)`.
+
+    `rule` takes the operands and then the tangents of the floating arguments, and gives the
+    results and then the tangents of the floating ones.
+    """
+
+    def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
+        program, count = params["program"], params["num_captures"]
+        if any(marked(present(tangents[:count]), prune(program)[1][:count])):
+            raise _differentiated_capture(params["name"])
+        if not any(present(tangents[count:])):
+            return bind_all(self, primals, params), [None] * len(program.outputs)
+        given = marked(tangents[count:], _floating(program.input_types[count:]))
+        filled = without_none(real_zeros(tangents[count:], primals[count:]))
+        rule = params["rule"].program
+        returned = replay(rule, [*primals, *filled])
+        zero = zero_outputs(rule, [False] * len(primals) + [t is None for t in given])
+        split_at = len(program.outputs)
+        slopes = [None if z else t for t, z in zip(returned, zero, strict=True)][split_at:]
+        return returned[:split_at], spread(slopes, _floating(program.output_types))
+
+    def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:
+        program, count = params["program"], params["num_captures"]
+        rule_axes = [*axes, *marked(axes[count:], _floating(program.input_types[count:]))]
+
+        def fully_batched(program: Program, axes: Axes) -> Program:
+            # The body cannot tell which tangents its rule will batch, so everything is.
+            return batch_program(program, axes, lanes, [True] * len(program.outputs))[0]
+
+        changes = {
+            "program": fully_batched(program, axes),
+            "rule": DeferredProgram(lambda: fully_batched(params["rule"].program, rule_axes)),
+            "num_captures": len(lanes.operands) + count,
+        }
+        results = bind_all(self, [*lanes.operands, *operands], params | changes)
+        return results, [0] * len(results)
+
+    def split(
+        self, trace: SplitTrace, operands: Operands, unknown: Flags, params: Params
+    ) -> list[Array]:
+        # The call stays whole where it can, so that higher derivatives still find its rule.
+        if all(split(params["program"], unknown).unknown_outputs):
+            return trace.record(self, operands, params)
+        with under(trace):
+            return replay(params["program"], operands)
+
+    def transpose(
+        self, cotangents: Cotangents, operands: LinearOperands, params: Params
+    ) -> Cotangents:
+        return split_and_transpose(params["program"], operands, cotangents)
+
+    def prune(self, num_operands: int, used: Flags, params: Params) -> Pruned:
+        return Pruned(params, [True] * num_operands, [True] * len(used))
+
+
+def _floating(types: Sequence[ShapedArray]) -> list[bool]:
+    return [is_inexact(type.dtype) for type in types]
+
+
+custom_jvp_p = _CustomJVP("custom_jvp")
+custom_jvp_p.def_lowering(replay_program)

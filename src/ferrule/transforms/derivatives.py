@@ -1,0 +1,340 @@
+"""`jvp`, `linearize`, `vjp`, `grad` and `linear_transpose`, on trees of arrays.
+
+Reverse mode is three steps: a JVP, split so that the primal values are computed at once and the
+tangents' linear program is recorded, and then the transpose of that program. There is no dtype for
+the derivative of an integer, so where one is asked for it is an integer zero.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ferrule import ops
+from ferrule.core.array import Array, HostArray
+from ferrule.core.evaluate import replay
+from ferrule.core.primitive import Operands, Tangents
+from ferrule.core.program import Program
+from ferrule.core.source import located
+from ferrule.core.types import Linear, ShapedArray, is_inexact
+from ferrule.transforms.arguments import (
+    FlatFunction,
+    argument_positions,
+    conform,
+    describe_leaf,
+    flatten_arrays,
+    require_callable,
+    strong,
+    unsupported,
+    wraps,
+)
+from ferrule.transforms.cotangents import plain, unmasked
+from ferrule.transforms.flags import Flags, marked, present, spread, without_none
+from ferrule.transforms.inspection import abstract_inputs
+from ferrule.transforms.jvp import JVPTrace
+from ferrule.transforms.split import SplitTrace
+from ferrule.transforms.stage import stage
+from ferrule.transforms.transpose import split_and_transpose, transpose
+from ferrule.transforms.zeros import zero_outputs
+from ferrule.tree_util import Partial, PyTreeDef, format_structure, tree_flatten, tree_structure
+
+
+class Differentiated:
+    """One call of a user's function, as a flat function of the arguments that vary.
+
+    Running it sets `out_tree`, and `aux` if the function has that.
+    """
+
+    out_tree: PyTreeDef
+    aux: Any
+
+    def __init__(
+        self,
+        transformation: str,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        has_aux: bool,
+        kwargs: dict[str, Any] | None = None,
+        argnums: int | Sequence[int] | None = None,
+    ) -> None:
+        require_callable(transformation, function)
+        every = range(len(args))
+        self._single = argnums is not None and not isinstance(argnums, Sequence)
+        self._positions = argument_positions(
+            "argnums", every if argnums is None else argnums, len(args)
+        )
+        fixed = [position for position in every if position not in self._positions]
+        self.flat = FlatFunction(function, args, kwargs or {}, [*fixed, *(kwargs or {})])
+        self.primals = self.flat.arrays("Only arrays can be differentiated: close over the rest.")
+        self.name = f"{transformation}({self.flat.name})"
+        self.has_aux = has_aux
+
+    def by_argument(self, leaves: Sequence[Any]) -> Any:
+        """One value for each primal, in the structure that `argnums` asks for."""
+        args, _ = self.flat.in_tree.unflatten(leaves)
+        chosen = tuple(args[position] for position in self._positions)
+        return chosen[0] if self._single else chosen
+
+    def jvp(self, tangents: Tangents, reverse_mode: bool) -> tuple[list[Array], Tangents]:
+        with JVPTrace(self.name, reverse_mode) as trace:
+            out = self.flat.call(trace.pack(self.primals, tangents))
+            if self.has_aux:
+                if not isinstance(out, (tuple, list)) or len(out) != 2:
+                    raise TypeError(
+                        located(
+                            f"with has_aux=True, {self.flat.name}() must return a pair. "
+                            "Return (out, aux)."
+                        )
+                    )
+                out, aux = out
+                leaves, tree = tree_flatten(aux)
+                self.aux = tree.unflatten(
+                    trace.unpack([x])[0][0] if isinstance(x, Array) else x for x in leaves
+                )
+            results, self.out_tree = flatten_arrays(out, f"the result of {self.flat.name}()")
+            return trace.unpack(results)
+
+    def linearize(self, reverse_mode: bool) -> tuple[list[Array], LinearMap, list[Array]]:
+        """The results, the map from tangents to theirs, and its residuals."""
+        floating = [is_inexact(x.dtype) for x in self.primals]
+        with SplitTrace(self.name) as trace:
+            inputs = [trace.new_input(x.type) for x in marked(self.primals, floating)]
+            results, tangents = self.jvp(spread(inputs, floating), reverse_mode)
+        if any(map(trace.is_unknown, results)):
+            raise TypeError(
+                located(
+                    f"in {self.name}, a JVP rule computes its primal result from the tangents. "
+                    "Compute it from the primals alone."
+                )
+            )
+        program, residuals = trace.finish(without_none(tangents))
+        types = [x.type for x in self.primals], [x.type for x in results]
+        return results, LinearMap(program, *types, floating, present(tangents)), residuals
+
+    def with_aux(self, *results: Any) -> tuple[Any, ...]:
+        return (*results, self.aux) if self.has_aux else results
+
+    def require_inputs(self, kinds: str, fix: str) -> None:
+        for index, x in enumerate(self.primals):
+            if x.dtype.kind not in kinds:
+                argument = self.flat.describe_input(index)
+                raise TypeError(
+                    located(f"{self.name} cannot differentiate by {argument}, of {x.dtype}. {fix}")
+                )
+
+    def require_results(self, results: Operands, kinds: str, fix: str) -> None:
+        for index, x in enumerate(results):
+            if x.dtype.kind not in kinds:
+                result = describe_leaf("the result", self.out_tree, index)
+                raise TypeError(
+                    located(f"{self.name} cannot differentiate {result}, of {x.dtype}. {fix}")
+                )
+
+    def require_reverse_inputs(self, holomorphic: bool, allow_int: bool) -> None:
+        if holomorphic:
+            self.require_inputs("c", "With holomorphic=True, pass complex values.")
+        elif not allow_int:
+            self.require_inputs("fc", "Pass floats (2.0, not 2), or set allow_int=True.")
+
+    def require_reverse_results(self, results: Operands, holomorphic: bool) -> None:
+        if holomorphic:
+            self.require_results(results, "c", "With holomorphic=True, return complex values.")
+        else:
+            self.require_results(results, "fc", "Return real floating-point values.")
+            self.require_results(
+                results, "f", "Return real values, set holomorphic=True or use vjp."
+            )
+
+
+class LinearMap(NamedTuple):
+    """`program` takes residuals and the tangents of the marked inputs to the marked outputs'."""
+
+    program: Program
+    input_types: Sequence[ShapedArray]
+    output_types: Sequence[ShapedArray]
+    inputs: Flags
+    outputs: Flags
+
+    def push(self, residuals: Operands, tangents: Tangents) -> list[Array]:
+        given = marked(map(ops.instantiate, tangents, self.input_types), self.inputs)
+        results = spread(replay(self.program, [*residuals, *given]), self.outputs)
+        return strong(map(ops.instantiate, results, self.output_types))
+
+    def pull(self, residuals: Operands, cotangents: Tangents) -> list[Array]:
+        given = list(map(unmasked, marked(cotangents, self.outputs)))
+        shares = spread(map(plain, transpose(self.program, residuals, given)), self.inputs)
+        return strong(map(ops.instantiate, shares, self.input_types))
+
+
+def _given_derivatives(
+    given: Any, tree: PyTreeDef, types: Sequence[ShapedArray], what: str
+) -> list[Array | None]:
+    """The tangents or cotangents that the user passed for values of this structure and `types`."""
+    try:
+        leaves = tree.flatten_up_to(given)
+    except ValueError:
+        raise TypeError(
+            located(
+                f"{what} must have the structure {format_structure(tree)}, not "
+                f"{format_structure(tree_structure(given))}. Give an array for each leaf."
+            )
+        ) from None
+
+    def checked(index: int) -> Array | None:
+        leaf, type = leaves[index], types[index]
+        describe = functools.partial(describe_leaf, what, tree, index)
+        if is_inexact(type.dtype):
+            return conform(leaf, type, describe)
+        arrays, _ = flatten_arrays(leaf, what)
+        if any(isinstance(x, HostArray) and x.values.any() for x in arrays):
+            raise TypeError(
+                located(
+                    f"{describe()} is not zero, but belongs to a value of {type.dtype}, which has "
+                    "no derivative. Make that value a float, or pass zero or None."
+                )
+            )
+        return None
+
+    return list(map(checked, range(len(leaves))))
+
+
+def jvp(
+    fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> tuple[Any, ...]:
+    """`fun(*primals)` and its derivative along `tangents`; with `has_aux`, then the aux."""
+    if not isinstance(primals, (tuple, list)) or not isinstance(tangents, (tuple, list)):
+        raise TypeError(
+            located("jvp takes its primals and tangents in tuples. Write jvp(f, (x,), (t,)).")
+        )
+    call = Differentiated("jvp", fun, primals, has_aux)
+    types = [x.type for x in call.primals]
+    given = _given_derivatives(tuple(tangents), call.flat.in_tree.child(0), types, "the tangents")
+    results, slopes = call.jvp(given, reverse_mode=False)
+    unflatten = call.out_tree.unflatten
+    return call.with_aux(
+        unflatten(results), unflatten(strong(map(ops.instantiate, slopes, results)))
+    )
+
+
+def linearize(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`fun(*primals)`, and its JVP there as a function of tangents, which does not rerun `fun`."""
+    call = Differentiated("linearize", fun, primals, has_aux)
+    results, linear, residuals = call.linearize(reverse_mode=False)
+    in_tree, out_tree = call.flat.in_tree.child(0), call.out_tree
+
+    def push_forward(residuals: Operands, *tangents: Any) -> Any:
+        given = _given_derivatives(tangents, in_tree, linear.input_types, "the tangents")
+        return out_tree.unflatten(linear.push(residuals, given))
+
+    return call.with_aux(out_tree.unflatten(results), Partial(push_forward, residuals))
+
+
+def vjp(
+    fun: Callable[..., Any], *primals: Any, has_aux: bool = False, reduce_axes: Sequence[Any] = ()
+) -> tuple[Any, ...]:
+    """`fun(*primals)`, and the function from its cotangent to a tuple of the primals'."""
+    if reduce_axes:
+        raise unsupported("vjp", "reduce_axes")
+    call = Differentiated("vjp", fun, primals, has_aux)
+    results, linear, residuals = call.linearize(reverse_mode=True)
+    in_tree, out_tree = call.flat.in_tree.child(0), call.out_tree
+
+    def pull_back(residuals: Operands, cotangent: Any) -> Any:
+        given = _given_derivatives(cotangent, out_tree, linear.output_types, "the cotangent")
+        return in_tree.unflatten(linear.pull(residuals, given))
+
+    return call.with_aux(out_tree.unflatten(results), Partial(pull_back, residuals))
+
+
+def value_and_grad(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    reduce_axes: Sequence[Any] = (),
+) -> Callable[..., Any]:
+    """As `grad`, giving `(value, gradient)`; with `has_aux`, `((value, aux), gradient)`."""
+    require_callable("grad", fun)
+    if reduce_axes:
+        raise unsupported("grad", "reduce_axes")
+
+    @wraps(fun)
+    def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        call = Differentiated("grad", fun, args, has_aux, kwargs, argnums)
+        call.require_reverse_inputs(holomorphic, allow_int)
+        results, linear, residuals = call.linearize(reverse_mode=True)
+        if not call.out_tree.is_leaf() or results[0].shape:
+            found = results[0].type if call.out_tree.is_leaf() else format_structure(call.out_tree)
+            raise TypeError(
+                located(
+                    f"grad needs a function that returns a scalar, but {call.flat.name}() returned "
+                    f"{found}. Sum the result, use jacrev, or pass has_aux=True for extra results."
+                )
+            )
+        call.require_reverse_results(results, holomorphic)
+        gradient = call.by_argument(linear.pull(residuals, [ops.scalar(1, results[0].dtype)]))
+        return (results[0], call.aux) if has_aux else results[0], gradient
+
+    return value_and_gradient
+
+
+def grad(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    reduce_axes: Sequence[Any] = (),
+) -> Callable[..., Any]:
+    """The gradient of `fun`, which returns a real scalar, by the arguments at `argnums`.
+
+    With `has_aux`, `fun` returns `(scalar, aux)` and the result is `(gradient, aux)`. With
+    `holomorphic`, it is the complex derivative of a complex function.
+    """
+    both = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int, reduce_axes)
+
+    @wraps(fun)
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, result = both(*args, **kwargs)
+        return (result, value[1]) if has_aux else result
+
+    return gradient
+
+
+def linear_transpose(
+    fun: Callable[..., Any], *primals: Any, reduce_axes: Sequence[Any] = ()
+) -> Callable[..., Any]:
+    """The transpose of the linear function `fun`; of `primals`, only shapes and dtypes are read."""
+    require_callable("linear_transpose", fun)
+    if reduce_axes:
+        raise unsupported("linear_transpose", "reduce_axes")
+    flat = FlatFunction(fun, primals, {})
+    types, weak = abstract_inputs(flat)
+    for index, type in enumerate(types):
+        if not is_inexact(type.dtype):
+            raise TypeError(
+                located(
+                    f"linear_transpose needs floating-point arguments, but "
+                    f"{flat.describe_input(index)} is {type}. Convert it, or close over it."
+                )
+            )
+    name = f"linear_transpose({flat.name})"
+    program, captures = stage(flat, types, name, weak, flat.describe_input)
+    if not all(zero_outputs(program, [False] * len(captures) + [True] * len(types))):
+        raise TypeError(
+            located(
+                f"linear_transpose needs a linear function, but {flat.name}() adds a constant or "
+                "applies an operation that is not linear. Use vjp to transpose its derivative."
+            )
+        )
+    in_tree, out_tree = flat.in_tree.child(0), flat.out_tree
+
+    def transposed(captures: Operands, cotangent: Any) -> Any:
+        given = _given_derivatives(cotangent, out_tree, program.output_types, "the cotangent")
+        operands = [*captures, *(Linear(type.shape, type.dtype) for type in types)]
+        shares = split_and_transpose(program, operands, list(map(unmasked, given)))
+        return in_tree.unflatten(map(ops.instantiate, map(plain, shares[len(captures) :]), types))
+
+    return Partial(transposed, strong(captures))

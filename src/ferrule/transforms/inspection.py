@@ -1,0 +1,77 @@
+"""Looking at a function without running it: the shapes that it returns, or its whole program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule.core.array import Array
+from ferrule.core.program import Program
+from ferrule.core.trace import Tracer, escaped
+from ferrule.core.types import ShapedArray
+from ferrule.transforms.arguments import (
+    FlatFunction,
+    argument_positions,
+    as_arrays,
+    require_callable,
+    wraps,
+)
+from ferrule.transforms.stage import stage
+
+
+class ShapeDtypeStruct(ShapedArray):
+    """Stands for an array where only its shape and dtype matter."""
+
+    __slots__ = ()
+
+
+def abstract_inputs(flat: FlatFunction) -> tuple[list[ShapedArray], list[bool]]:
+    """The type of each leaf of a call, which may be anything with a shape and a dtype; if weak."""
+
+    def stand_in(index: int, leaf: Any) -> tuple[ShapedArray, bool]:
+        described = hasattr(leaf, "shape") and isinstance(getattr(leaf, "dtype", None), np.dtype)
+        if described and not isinstance(leaf, Array):
+            return ShapedArray(leaf.shape, leaf.dtype), False
+        (array,) = as_arrays([leaf], lambda _: flat.describe_input(index), "Close over it.")
+        return array.type, array.weak
+
+    pairs = [stand_in(index, leaf) for index, leaf in enumerate(flat.leaves)]
+    return [type for type, _ in pairs], [weak for _, weak in pairs]
+
+
+def _program_and_shapes(flat: FlatFunction, transformation: str) -> tuple[Program, Any]:
+    types, weak = abstract_inputs(flat)
+    program, captures = stage(
+        flat, types, f"{transformation}({flat.name})", weak, flat.describe_input
+    )
+    for capture in captures:
+        if isinstance(capture, Tracer) and capture.trace.ended:
+            raise escaped(capture)
+    shapes = (ShapeDtypeStruct(type.shape, type.dtype) for type in program.output_types)
+    return program, flat.out_tree.unflatten(shapes)
+
+
+def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """What `fun` would return, with a `ShapeDtypeStruct` for each array. Nothing is computed."""
+    require_callable("eval_shape", fun)
+    return _program_and_shapes(FlatFunction(fun, args, kwargs), "eval_shape")[1]
+
+
+def make_program(
+    fun: Callable[..., Any], static_argnums: int | Sequence[int] = (), return_shape: bool = False
+) -> Callable[..., Any]:
+    """A function that gives the `Program` of `fun`; with `return_shape`, `eval_shape` as well.
+
+    The program takes the leaves of the arguments, after any traced values that `fun` closes over.
+    """
+    require_callable("make_program", fun)
+
+    @wraps(fun)
+    def record(*args: Any, **kwargs: Any) -> Any:
+        static = argument_positions("static_argnums", static_argnums, len(args))
+        both = _program_and_shapes(FlatFunction(fun, args, kwargs, static), "make_program")
+        return both if return_shape else both[0]
+
+    return record

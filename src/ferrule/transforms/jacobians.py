@@ -1,0 +1,115 @@
+"""Whole Jacobians and Hessians: a JVP or a pullback, batched over a basis."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ferrule import ops
+from ferrule.core.array import Array
+from ferrule.core.dims import Size
+from ferrule.core.primitive import Operands
+from ferrule.transforms.arguments import require_callable, wraps
+from ferrule.transforms.batch import Lanes, run_batched
+from ferrule.transforms.derivatives import Differentiated
+
+
+def jacfwd(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+) -> Callable[..., Any]:
+    """The Jacobian of `fun`, a column at a time, which suits few inputs and many outputs.
+
+    Each leaf of the result becomes a tree like the arguments, of shapes `out.shape + arg.shape`.
+    """
+    require_callable("jacfwd", fun)
+
+    @wraps(fun)
+    def jacobian(*args: Any, **kwargs: Any) -> Any:
+        call = Differentiated("jacfwd", fun, args, has_aux, kwargs, argnums)
+        if holomorphic:
+            call.require_inputs("c", "With holomorphic=True, pass complex values.")
+        else:
+            call.require_inputs("fc", "Pass floats (2.0, not 2).")
+            call.require_inputs("f", "Pass real values, set holomorphic=True or use jvp.")
+
+        def column(*tangents: Array) -> list[Array]:
+            results, slopes = call.jvp(tangents, reverse_mode=False)
+            if holomorphic:
+                call.require_results(results, "c", "With holomorphic=True, return complex values.")
+            return list(map(ops.instantiate, slopes, results))
+
+        rows = []
+        for columns in _over_basis(column, call.primals, call.name):
+            last = ops.moveaxis(columns, 0, columns.ndim - 1)
+            rows.append(call.by_argument(_blocks(last, last.ndim - 1, call.primals)))
+        result = call.out_tree.unflatten(rows)
+        return (result, call.aux) if has_aux else result
+
+    return jacobian
+
+
+def jacrev(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+) -> Callable[..., Any]:
+    """As `jacfwd`, a row at a time, which suits many inputs and few outputs."""
+    require_callable("jacrev", fun)
+
+    @wraps(fun)
+    def jacobian(*args: Any, **kwargs: Any) -> Any:
+        call = Differentiated("jacrev", fun, args, has_aux, kwargs, argnums)
+        call.require_reverse_inputs(holomorphic, allow_int)
+        results, linear, residuals = call.linearize(reverse_mode=True)
+        call.require_reverse_results(results, holomorphic)
+        stacked = _over_basis(lambda *row: linear.pull(residuals, row), results, call.name)
+        blocks = [_blocks(rows, 0, results) for rows in stacked]
+        result = call.out_tree.unflatten(
+            call.by_argument([by_result[index] for by_result in blocks])
+            for index in range(len(results))
+        )
+        return (result, call.aux) if has_aux else result
+
+    return jacobian
+
+
+def hessian(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+) -> Callable[..., Any]:
+    """The second derivatives of `fun`, by forward mode over reverse mode."""
+    return jacfwd(jacrev(fun, argnums, has_aux, holomorphic), argnums, has_aux, holomorphic)
+
+
+def _offsets(leaves: Operands) -> list[Size]:
+    return list(itertools.accumulate((leaf.size for leaf in leaves), initial=0))
+
+
+def _over_basis(function: Callable[..., Operands], leaves: Operands, name: str) -> list[Array]:
+    """`function` of each unit vector of the space of `leaves`, stacked along axis 0."""
+    *starts, total = _offsets(leaves)
+    basis = []
+    for leaf, start in zip(leaves, starts, strict=True):
+        shape = (total, leaf.size)
+        ones = ops.eq(ops.iota(shape, 0), ops.add(ops.iota(shape, 1), start))
+        basis.append(ops.reshape(ops.convert(ones, leaf.dtype), (total, *leaf.shape)))
+    lanes = Lanes(total, columns=True)
+    results, axes = run_batched(function, basis, [0] * len(basis), lanes, name)
+    return [ops.batch_at(x, axis, total) for x, axis in zip(results, axes, strict=True)]
+
+
+def _blocks(x: Array, axis: int, leaves: Operands) -> list[Array]:
+    """`x` cut along `axis` into a block for each leaf, in which that axis has the leaf's shape."""
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    return [
+        ops.reshape(ops.slice_axis(x, axis, start, leaf.size), (*before, *leaf.shape, *after))
+        for leaf, start in zip(leaves, _offsets(leaves), strict=False)
+    ]

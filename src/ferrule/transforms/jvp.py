@@ -1,0 +1,130 @@
+"""Forward mode: carrying a tangent beside each value. A tangent of None is zero."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core.array import Array, with_weak
+from ferrule.core.errors import ConcretizationError
+from ferrule.core.evaluate import replay
+from ferrule.core.primitive import Builtin, Operands, Params, Primitive, Tangents
+from ferrule.core.program import Program
+from ferrule.core.source import located
+from ferrule.core.trace import PythonCall, Trace, Tracer, active_trace, escaped, under
+from ferrule.transforms.derived_jvp import real_zeros, users_jvp
+from ferrule.transforms.flags import Flags, marked, present, spread, without_none
+from ferrule.transforms.higher_order import HigherOrder, cached_on_program
+from ferrule.transforms.open_call import OpenCall
+from ferrule.transforms.stage import stage_closed
+
+
+class JVPTracer(Tracer):
+    """A value with a tangent that is not known to be zero."""
+
+    __slots__ = ("primal", "tangent")
+
+    def __init__(self, trace: Trace, primal: Array, tangent: Array) -> None:
+        self.trace, self.tangent, self.type, self.weak = trace, tangent, primal.type, primal.weak
+        self.primal = with_weak(primal, False) if primal.weak else primal
+
+    def _concrete(self, purpose: str) -> np.ndarray:
+        if self.trace.ended:
+            raise escaped(self)
+        return self.primal._concrete(purpose)
+
+    def _constant(self, purpose: str) -> np.ndarray:
+        if self.trace.ended:
+            raise escaped(self)
+        raise ConcretizationError(
+            located(
+                f"{purpose} would lose the derivative of a {self.type} that {self.trace.name} is "
+                "differentiating. Use ferrule.numpy instead, or lax.stop_gradient if the value is "
+                "meant as a constant."
+            )
+        )
+
+    def __repr__(self) -> str:
+        return f"Traced<{self.primal!r} in {self.trace.name}>"
+
+
+class JVPTrace(Trace):
+    """Applies JVP rules. With `reverse_mode`, the tangents' computation will be transposed."""
+
+    def __init__(self, name: str, reverse_mode: bool) -> None:
+        super().__init__(name)
+        self.reverse_mode = reverse_mode
+
+    def pack(self, primals: Operands, tangents: Tangents) -> list[Array]:
+        pairs = zip(primals, tangents, strict=True)
+        return [x if tangent is None else JVPTracer(self, x, tangent) for x, tangent in pairs]
+
+    def unpack(self, arrays: Operands) -> tuple[list[Array], list[Array | None]]:
+        """Strong primals, and tangents."""
+        primals: list[Array] = []
+        tangents: list[Array | None] = []
+        for x in arrays:
+            if type(x) is JVPTracer and x.trace is self:
+                primals.append(x.primal)
+                tangents.append(x.tangent)
+            else:
+                primals.append(with_weak(x, False) if x.weak else x)
+                tangents.append(None)
+        return primals, tangents
+
+    def differentiate(
+        self, function: Callable[..., Sequence[Array]], primals: Operands, tangents: Tangents
+    ) -> tuple[list[Array], list[Array | None]]:
+        """The results of `function`, and their tangents."""
+        with under(self):
+            return self.unpack(function(*self.pack(primals, tangents)))
+
+    def process(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
+        primals, tangents = self.unpack(operands)
+        token = active_trace.set(self.parent)
+        try:
+            if not any(present(tangents)):
+                return self.parent.process(primitive, primals, params)
+            if isinstance(primitive, HigherOrder):
+                return self.pack(*primitive.jvp(self, primals, tangents, params))
+            if not isinstance(primitive, Builtin):
+                return self.pack(*users_jvp(self, primitive, primals, tangents, params))
+            if not primitive.symbolic_zeros:
+                tangents = real_zeros(tangents, primals)
+            out, tangent = primitive.rules["jvp"](primals, tangents, **params)
+            if primitive.multiple_results:
+                return self.pack(out, tangent)
+            return [out if tangent is None else JVPTracer(self, out, tangent)]
+        finally:
+            active_trace.reset(token)
+
+    def process_call(self, call: PythonCall, operands: Operands) -> list[Array]:
+        assert isinstance(call, OpenCall)
+        return call.jvp(self, operands)
+
+
+@cached_on_program
+def jvp_program(
+    program: Program, nonzero: Flags, reverse_mode: bool, force: Flags | None = None
+) -> tuple[Program, Flags]:
+    """The JVP of `program`, and which of its outputs have a tangent: at least those in `force`.
+
+    It takes the inputs and then their `nonzero` tangents, and gives its outputs likewise.
+    """
+    count = len(program.inputs)
+    nonzero_outputs: list[bool] = []
+
+    def both(*inputs: Array) -> list[Array]:
+        with JVPTrace("jvp", reverse_mode) as trace:
+            tracers = trace.pack(inputs[:count], spread(inputs[count:], nonzero))
+            outputs, tangents = trace.unpack(replay(program, tracers))
+        for position, forced in enumerate(force or ()):
+            if forced:
+                tangents[position] = ops.instantiate(tangents[position], outputs[position])
+        nonzero_outputs[:] = present(tangents)
+        return [*outputs, *without_none(tangents)]
+
+    types = [*program.input_types, *marked(program.input_types, nonzero)]
+    return stage_closed(both, types, "jvp"), nonzero_outputs

@@ -1,0 +1,153 @@
+"""`vmap`: the batch trace on trees of arrays, with the axes that the user chose."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core.array import Array
+from ferrule.core.dims import Size, as_size, upper_bound
+from ferrule.core.errors import ShapeError
+from ferrule.core.source import located
+from ferrule.transforms.arguments import (
+    FlatFunction,
+    as_arrays,
+    broadcast_prefix,
+    describe_leaf,
+    require_callable,
+    unsupported,
+    wraps,
+)
+from ferrule.transforms.batch import Lanes, run_batched
+from ferrule.transforms.flags import marked, merge, present, unmarked
+from ferrule.tree_util import PyTreeDef, format_structure, tree_leaves
+
+
+def vmap(
+    fun: Callable[..., Any],
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    axis_name: None = None,
+    axis_size: Size | None = None,
+    spmd_axis_name: None = None,
+) -> Callable[..., Any]:
+    """`fun` mapped over an axis of its arguments, with each operation applied to the whole batch.
+
+    `in_axes` gives the axis of each positional argument, or None for one that all examples share;
+    one entry stands for the whole tree below it. Keyword arguments are mapped over axis 0.
+    `out_axes` says likewise where the batch goes in the result.
+    """
+    require_callable("vmap", fun)
+    if axis_name is not None or spmd_axis_name is not None:
+        raise unsupported("vmap", "named axes", "Reduce over the axis outside the mapped function.")
+    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    for option, axes in (("in_axes", in_axes), ("out_axes", out_axes)):
+        if not all(type(a) is int or isinstance(a, np.integer) for a in tree_leaves(axes)):
+            raise TypeError(located(f"{option} must hold only integers and None, not {axes!r}."))
+
+    @wraps(fun)
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        flat = FlatFunction(fun, args, kwargs)
+        requested = _axis_of_each_leaf("in_axes", in_axes, flat.in_tree.child(0), "the arguments")
+        requested += [0] * (len(flat.leaves) - len(requested))
+        is_mapped = present(requested)
+        names = [_later(flat.describe_input, index) for index in range(len(requested))]
+        names = marked(names, is_mapped)
+        leaves, shared = marked(flat.leaves, is_mapped), unmarked(flat.leaves, is_mapped)
+        arrays = as_arrays(leaves, lambda i: names[i](), "Give it the axis None in in_axes.")
+        axes = list(map(_mapped_axis, arrays, marked(requested, is_mapped), names))
+        size = _batch_size(arrays, axes, axis_size, names)
+
+        results, found = run_batched(
+            lambda *tracers: flat(*merge(is_mapped, tracers, shared)),
+            arrays,
+            axes,
+            Lanes(size),
+            f"vmap({flat.name})",
+        )
+        wanted = _axis_of_each_leaf("out_axes", out_axes, flat.out_tree, "the result")
+        return flat.out_tree.unflatten(
+            _placed(results[index], found[index], axis, size, flat.out_tree, index)
+            for index, axis in enumerate(wanted)
+        )
+
+    return mapped
+
+
+def _later(describe: Callable[[int], str], index: int) -> Callable[[], str]:
+    return lambda: describe(index)
+
+
+def _axis_of_each_leaf(option: str, axes: Any, tree: PyTreeDef, whole: str) -> list[Any]:
+    if axes is None or isinstance(axes, int):
+        return [axes] * tree.num_leaves
+    try:
+        return broadcast_prefix(axes, tree.unflatten(range(tree.num_leaves)))
+    except ValueError:
+        raise ValueError(
+            located(
+                f"{option}={axes!r} does not match {whole}, of structure {format_structure(tree)}. "
+                "Give one axis for all, or the same containers with an entry for each part."
+            )
+        ) from None
+
+
+def _mapped_axis(x: Array, axis: int, name: Callable[[], str]) -> int:
+    if not -x.ndim <= axis < x.ndim:
+        raise ShapeError(
+            located(
+                f"vmap cannot map over axis {axis} of {name()}, which has shape {x.shape}. "
+                "If all examples share it, give it the axis None in in_axes."
+            )
+        )
+    return int(axis) % x.ndim
+
+
+def _batch_size(
+    arrays: Sequence[Array],
+    axes: Sequence[int],
+    axis_size: Size | None,
+    names: Sequence[Callable[[], str]],
+) -> Size:
+    sizes = [(x.shape[axis], name) for x, axis, name in zip(arrays, axes, names, strict=True)]
+    if axis_size is not None:
+        if upper_bound(as_size(axis_size)) < 0:
+            raise ValueError(located(f"axis_size must not be negative, but is {axis_size}."))
+        sizes.insert(0, (as_size(axis_size), lambda: "axis_size"))
+    if not sizes:
+        raise ValueError(
+            located(
+                "vmap has no array to map over. Give one an axis in in_axes, or pass axis_size."
+            )
+        )
+    size, first = sizes[0]
+    for other, name in sizes:
+        if other != size:
+            raise ShapeError(
+                located(
+                    f"vmap needs one batch size, but {first()} has {size} and {name()} has "
+                    f"{other}. Check in_axes, where None marks what all examples share."
+                )
+            )
+    return size
+
+
+def _placed(
+    x: Array, found: int | None, wanted: int | None, size: Size, tree: PyTreeDef, index: int
+) -> Array:
+    """Leaf `index` of the result, with its batch axis moved from `found` to `wanted`."""
+    if wanted is None and found is None:
+        return x
+    rank = x.ndim + (found is None)
+    if wanted is not None and -rank <= wanted < rank:
+        return ops.batch_at(x, found, size, int(wanted) % rank)
+    problem = "differs between examples" if wanted is None else f"has {rank} axes with the batch"
+    raise ValueError(
+        located(
+            f"out_axes is {wanted} for {describe_leaf('the result', tree, index)}, which "
+            f"{problem}. Give it an axis from 0 to {rank - 1}."
+        )
+    )

@@ -1,0 +1,45 @@
+"""Proving that a program's outputs are zero, which tells a linear function from an affine one."""
+
+from __future__ import annotations
+
+from ferrule import ops
+from ferrule.core.primitive import Builtin
+from ferrule.core.program import Atom, Constant, Equation, Program
+from ferrule.core.types import is_inexact
+from ferrule.transforms.flags import Flags, marked
+from ferrule.transforms.higher_order import HigherOrder, cached_on_program
+
+
+@cached_on_program
+def zero_outputs(program: Program, zero_inputs: Flags) -> Flags:
+    """Which outputs are zero whenever the marked inputs are."""
+    zeros: set[Atom] = set(marked(program.inputs, zero_inputs))
+
+    def is_zero(atom: Atom) -> bool:
+        return not atom.array.values.any() if isinstance(atom, Constant) else atom in zeros
+
+    for equation in program.equations:
+        zero = list(map(is_zero, equation.inputs))
+        if isinstance(equation.primitive, HigherOrder):
+            results = equation.primitive.zero_results(zero, equation.params)
+            zeros.update(marked(equation.outputs, results) if results else ())
+        elif any(zero) and _gives_zero(equation, zero):
+            zeros.update(equation.outputs)
+    return list(map(is_zero, program.outputs))
+
+
+def _gives_zero(equation: Equation, zero: Flags) -> bool:
+    primitive = equation.primitive
+    if primitive in (ops.mul, ops.dot_general_p):
+        return True
+    if primitive is ops.div or (primitive is ops.scatter_p and equation.params["combine"] == "mul"):
+        return zero[0]
+    if primitive is ops.select:
+        return zero[1] and zero[2]
+    if primitive.linear_operands is not None:
+        return all(zero[position] for position in primitive.linear_operands)
+    floating = marked(zero, [is_inexact(atom.type.dtype) for atom in equation.inputs])
+    if isinstance(primitive, Builtin):
+        return "transpose" in primitive.rules and all(floating or zero)
+    # A user's transpose rule is taken at its word, whichever operand it is linear in.
+    return "transpose" in primitive.rules and any(floating)
