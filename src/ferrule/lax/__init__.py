@@ -1,6 +1,7 @@
 """Strict, low-level operations under JAX's names: control flow, windows and the primitives."""
 
 from ferrule import ops
+from ferrule.control import cond, cond_p, fori_loop, map, scan, scan_p, switch, while_loop, while_p
 from ferrule.lax.operations import (
     dot_general,
     dynamic_slice,
@@ -105,6 +106,8 @@ __all__ = [
     "ceil_p",
     "complex_p",
     "concatenate_p",
+    "cond",
+    "cond_p",
     "conj_p",
     "convert_element_type_p",
     "cos_p",
@@ -121,6 +124,7 @@ __all__ = [
     "exp_p",
     "expm1_p",
     "floor_p",
+    "fori_loop",
     "gather_p",
     "ge_p",
     "gt_p",
@@ -134,6 +138,7 @@ __all__ = [
     "log_p",
     "logistic_p",
     "lt_p",
+    "map",
     "max_p",
     "min_p",
     "mul_p",
@@ -152,6 +157,8 @@ __all__ = [
     "reshape_p",
     "rev_p",
     "round_p",
+    "scan",
+    "scan_p",
     "scatter_p",
     "select",
     "shift_left_p",
@@ -163,8 +170,11 @@ __all__ = [
     "stop_gradient",
     "stop_gradient_p",
     "sub_p",
+    "switch",
     "tan_p",
     "tanh_p",
     "transpose_p",
+    "while_loop",
+    "while_p",
     "xor_p",
 ]

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import optree
-
 from ferrule import ops
 from ferrule.core import dims
 from ferrule.core.array import Array, as_array, is_weak, with_weak
@@ -18,6 +16,7 @@ from ferrule.numpy.conversion import as_operand, cast, to_array
 from ferrule.numpy.positions import position_of
 from ferrule.numpy.promotion import common_dtype, promote
 from ferrule.ops.checks import require_same_dtype, shape_error
+from ferrule.tree_util import tree_map
 
 
 def _of_one_dtype(name: str, *values: Any) -> list[Array]:
@@ -42,7 +41,7 @@ def stop_gradient(x: Any) -> Any:
         array = as_array(leaf)
         return with_weak(ops.stop_gradient(array), array.weak)
 
-    return optree.tree_map(stopped, x)
+    return tree_map(stopped, x)
 
 
 def _clamped_starts(name: str, starts: Any, sizes: Shape, shape: Shape) -> list[Size | Array]:

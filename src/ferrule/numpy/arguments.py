@@ -23,7 +23,6 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     "out": (None,),
     "where": (True,),
     "order": (None, "C", "K"),
-    "casting": ("same_kind",),
     "subok": (False,),
     "device": (None, "cpu"),
     "like": (None,),

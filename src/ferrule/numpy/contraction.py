@@ -64,7 +64,9 @@ def _separate(operands: Sequence[Any]) -> tuple[str, Sequence[Any]]:
         return operands[0], operands[1:]
 
     def spelled(labels: Sequence[Any]) -> str:
-        return "".join("..." if n is ... else _LETTERS[as_integer(n, "a label")] for n in labels)
+        if not all(n is ... or 0 <= as_integer(n, "a label") < len(_LETTERS) for n in labels):
+            raise ValueError(located(f"einsum cannot use {labels}. Label axes from 0 to 51."))
+        return "".join("..." if n is ... else _LETTERS[n] for n in labels)
 
     subscripts = ",".join(map(spelled, operands[1::2]))
     if len(operands) % 2:

@@ -18,6 +18,9 @@ from ferrule.ops.checks import shape_error
 # An array, or a Python number or symbolic size that has yet to be given a dtype.
 Operand: TypeAlias = Any
 
+# What NumPy cannot read from a list, or would read wrongly and in silence.
+_CONVERTED_ONE_BY_ONE = (Tracer, Dim, type(None), str, bytes, np.ma.MaskedArray)
+
 
 def as_operand(value: Any) -> Operand:
     if isinstance(value, (Array, Dim)) or is_python_scalar(value):
@@ -49,16 +52,15 @@ def cast(value: Any, dtype: np.dtype[Any]) -> Array:
         raise type(error)(located(message)) from None
 
 
-def _holds_unknowns(items: Any) -> bool:
-    kinds = set(map(type, items))
-    if any(issubclass(kind, (Tracer, Dim)) for kind in kinds):
-        return True
-    nested = any(issubclass(kind, (list, tuple)) for kind in kinds)
-    return nested and any(_holds_unknowns(x) for x in items if isinstance(x, (list, tuple)))
+def _leaf_types(items: Any) -> set[type]:
+    types = set(map(type, items))
+    if nested := {each for each in types if issubclass(each, (list, tuple))}:
+        return (types - nested).union(*(_leaf_types(x) for x in items if type(x) in nested))
+    return types
 
 
 def _from_list(items: Any, dtype: np.dtype[Any] | None) -> Array:
-    if not _holds_unknowns(items):
+    if not any(issubclass(each, _CONVERTED_ONE_BY_ONE) for each in _leaf_types(items)):
         try:
             with np.errstate(over="ignore"):
                 values = np.array(items, dtype, order="C")

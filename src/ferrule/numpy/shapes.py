@@ -228,7 +228,7 @@ def _roll_axis(x: Array, shift: Any, axis: int) -> Array:
         return ops.slice_axis(ops.concatenate([x, x], axis), axis, start, length)
     shift = as_length(shift, "a shift")
     if isinstance(length, int) or shift not in (0, 1, -1):
-        moved = dims.minimum(shift % length, length)
+        moved = dims.minimum(dims.maximum(shift % length, 0), length)  # 0 if the axis is empty
     else:  # a remainder by a symbolic size is opaque, and the usual shifts need none
         moved = dims.maximum(length - 1, 0) if shift == -1 else dims.minimum(shift, length)
     if moved == 0:

@@ -35,21 +35,26 @@ def _axes_taken(entry: Any) -> int:
 def _as_entry(entry: Any) -> Any:
     if not _is_positional(entry) or type(entry) is int or isinstance(entry, Dim):
         return entry
-    if isinstance(entry, (Array, np.ndarray, bool, np.bool_, list, tuple, range)):
-        array = to_array(entry)
-        if array.dtype.kind in "biu":
-            return array
-        if array.size == 0 and not isinstance(entry, (Array, np.ndarray)):
-            return HostArray(np.zeros(concrete(array, "an index").shape, INDEX))
-        found = f"an array of {array.dtype}"
-    elif hasattr(entry, "__index__"):
+    if not isinstance(entry, (Array, np.ndarray, bool, np.bool_, list, tuple, range)):
+        if not hasattr(entry, "__index__"):
+            raise _not_an_index(entry)
         return operator.index(entry)
-    else:
-        found = f"{entry!r:.40}"
-    raise IndexError(
+    try:
+        array = to_array(entry)
+    except TypeError:
+        raise _not_an_index(entry) from None
+    if array.dtype.kind in "biu":
+        return array
+    if array.size == 0 and not isinstance(entry, (Array, np.ndarray)):
+        return ops.convert(array, INDEX)  # an empty list has no dtype of its own
+    raise _not_an_index(array.type)
+
+
+def _not_an_index(entry: Any) -> IndexError:
+    return IndexError(
         located(
-            f"{found} cannot be an index. Use integers, slices, None, ... or arrays of integers "
-            "or booleans; convert floats with astype(int)."
+            f"{entry!s:.40} cannot be an index. Use integers, slices, None, ... or arrays of "
+            "integers or booleans; convert floats with astype(int)."
         )
     )
 
@@ -126,7 +131,10 @@ def selection_of(entries: Sequence[Any], shape: Shape, mode: str | None) -> Wind
             position = position_of(entry, shape[axis], axis, mode)
             picks.append(position)
             if isinstance(position, Array):
-                regular &= not (position.shape or mode in ("fill", "drop") or shape[axis] == 0)
+                # An empty axis has no window, and the only window of an axis of one element would
+                # leave the index unused, and so unchecked.
+                movable = shape[axis] not in (0, 1) and mode not in ("fill", "drop")
+                regular &= movable and not position.shape
     if regular:
         return Window([p if isinstance(p, Span) else Span(p, 1) for p in picks], tuple(sliced))
     return _points(entries, picks, sliced, shape)
