@@ -92,6 +92,12 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if several else (value,)
 
 
+def as_pair(value: Any, what: str) -> tuple[Any, ...]:
+    if len(items := as_tuple(value)) != 2:
+        raise ValueError(located(f"{what} is {value!r:.40}, which is not a pair. Give two items."))
+    return items
+
+
 def as_shape(shape: Any) -> Shape:
     return tuple(map(as_length, as_tuple(shape)))
 

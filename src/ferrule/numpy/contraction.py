@@ -52,6 +52,8 @@ def einsum(*operands: Any, optimize: Any = "auto", dtype: Any = None) -> Array:
             needed = output + "".join(term.letters for term in terms + chosen[2:])
             chosen[:2] = [_contract(chosen[0], chosen[1], needed)]
         terms += chosen
+    if len(terms) > 1:
+        raise ValueError(located(f"the path {optimize} leaves out an operand. Add a step for it."))
     result = _summed(terms[0], output)
     return ops.transpose(result.array, [result.letters.index(letter) for letter in output])
 

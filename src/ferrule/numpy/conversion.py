@@ -43,6 +43,8 @@ def cast(value: Any, dtype: np.dtype[Any]) -> Array:
         return value if value.type.dtype == dtype else ops.convert(value, dtype)
     if isinstance(value, (list, tuple)):
         return _from_list(value, dtype)
+    if type(value) is np.ndarray and value.dtype.kind == "O":  # as tables of mixed columns give
+        return cast(value.tolist(), dtype)
     if not is_python_scalar(value):
         return ops.convert(to_array(value), dtype)
     try:

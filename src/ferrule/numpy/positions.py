@@ -23,6 +23,8 @@ _LARGEST_INDEX = 2**63 - 1
 
 def span_of(entry: slice, length: Size) -> Span:
     """The positions that a slice takes from an axis of `length`."""
+    if entry.start is entry.stop is entry.step is None:
+        return Span(0, length)
     start, stop, step = (_slice_part(part) for part in (entry.start, entry.stop, entry.step))
     step = 1 if step is None else as_integer(step, "the step of a slice")
     if step == 0:

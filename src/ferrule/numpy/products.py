@@ -6,7 +6,7 @@ from typing import Any
 
 from ferrule import ops
 from ferrule.core.array import Array
-from ferrule.numpy.arguments import as_axes, as_axis, as_integer, numpy_function
+from ferrule.numpy.arguments import as_axes, as_axis, as_integer, as_pair, numpy_function
 from ferrule.numpy.arithmetic import multiply, subtract
 from ferrule.numpy.conversion import to_array
 from ferrule.numpy.indexing import read
@@ -91,10 +91,10 @@ def outer(a: Any, b: Any, out: None = None) -> Array:
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
     """The sum over two lists of axes, or over the last `axes` of `a` and the first of `b`."""
     a, b = _factors(a, b)
-    if not isinstance(axes, (tuple, list)):
+    if not isinstance(axes, (tuple, list)) and getattr(axes, "ndim", 0) == 0:
         count = as_integer(axes, "axes")
         axes = range(-count, 0), range(count)
-    ours, theirs = axes
+    ours, theirs = as_pair(axes, "axes")
     return ops.dot_general(a, b, (as_axes(ours, a.ndim), as_axes(theirs, b.ndim)))
 
 

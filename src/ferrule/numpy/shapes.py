@@ -16,6 +16,7 @@ from ferrule.numpy.arguments import (
     as_axis,
     as_integer,
     as_length,
+    as_pair,
     as_shape,
     as_tuple,
     numpy_function,
@@ -200,7 +201,7 @@ def fliplr(m: Any) -> Array:
 def rot90(m: Any, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Array:
     """`m` turned `k` quarter turns, from the first of `axes` towards the second."""
     x = to_array(m)
-    first, second = as_axes(axes, x.ndim)
+    first, second = as_axes(as_pair(axes, "axes"), x.ndim)
     for _ in range(as_integer(k, "k") % 4):
         x = swapaxes(flip(x, second), first, second)
     return x
