@@ -7,6 +7,8 @@ from ferrule.core.evaluate import eval_program
 from ferrule.core.primitive import Primitive
 from ferrule.core.source import named_scope
 from ferrule.core.types import Linear, ShapedArray
+from ferrule.jitting.function import disable_jit, jit
+from ferrule.jitting.transfer import block_until_ready, device_get, device_put
 from ferrule.transforms.checkpoint import checkpoint
 from ferrule.transforms.custom import custom_jvp, custom_vjp
 from ferrule.transforms.derivatives import (
@@ -27,9 +29,13 @@ __all__ = [
     "Primitive",
     "ShapeDtypeStruct",
     "ShapedArray",
+    "block_until_ready",
     "checkpoint",
     "custom_jvp",
     "custom_vjp",
+    "device_get",
+    "device_put",
+    "disable_jit",
     "eval_program",
     "eval_shape",
     "flatten_util",
@@ -37,6 +43,7 @@ __all__ = [
     "hessian",
     "jacfwd",
     "jacrev",
+    "jit",
     "jvp",
     "lax",
     "linear_transpose",

@@ -58,14 +58,14 @@ class Trace:
 
 
 class Tracer(Array):
-    """Stands for an array inside one trace. Subclasses set `trace`, `type` and `weak`."""
+    """Stands for an array inside one trace. Subclasses set `owner`, `type` and `weak`."""
 
-    __slots__ = ("trace",)
+    __slots__ = ("owner",)
 
-    trace: Trace
+    owner: Trace
 
     def __repr__(self) -> str:
-        return f"Traced<{self.type} in {self.trace.name}>"
+        return f"Traced<{self.type} in {self.owner.name}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -75,11 +75,11 @@ class Tracer(Array):
 
 def escaped(tracer: Tracer) -> EscapedTracerError:
     """The error for a tracer that is used where its trace cannot see it."""
-    state = "has ended" if tracer.trace.ended else "is not in force here"
+    state = "has ended" if tracer.owner.ended else "is not in force here"
     return EscapedTracerError(
         located(
-            f"a traced {tracer.type} has escaped from {tracer.trace.name} "
-            f"({tracer.trace.source}), which {state}. Return the value from the function "
+            f"a traced {tracer.type} has escaped from {tracer.owner.name} "
+            f"({tracer.owner.source}), which {state}. Return the value from the function "
             "instead of keeping it in a global, a list or an attribute."
         )
     )

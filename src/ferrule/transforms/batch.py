@@ -91,16 +91,16 @@ class BatchTracer(Tracer):
     __slots__ = ("axis", "value")
 
     def __init__(self, trace: Trace, value: Array, axis: int) -> None:
-        self.trace, self.value, self.axis = trace, value, axis
+        self.owner, self.value, self.axis = trace, value, axis
         self.type, self.weak = lane_type(value, axis), False
 
     def _concrete(self, purpose: str) -> NoReturn:
-        if self.trace.ended:
+        if self.owner.ended:
             raise escaped(self)
         raise ConcretizationError(
             located(
                 f"{purpose} needs one value, but this {self.type} has a value for each example "
-                f"in {self.trace.name}. Branch with where() or lax.cond, loop with "
+                f"in {self.owner.name}. Branch with where() or lax.cond, loop with "
                 "lax.while_loop, or give the argument the axis None in in_axes."
             )
         )
@@ -121,7 +121,7 @@ class BatchTrace(Trace):
         values: list[Array] = []
         axes: list[int | None] = []
         for x in arrays:
-            if type(x) is BatchTracer and x.trace is self:
+            if type(x) is BatchTracer and x.owner is self:
                 values.append(x.value)
                 axes.append(x.axis)
             else:

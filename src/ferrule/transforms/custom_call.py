@@ -13,7 +13,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ferrule.core.array import Array, HostArray, with_weak
@@ -49,7 +49,7 @@ class CustomCall(OpenCall):
     body: ArrayFunction
     rule: ArrayFunction
     name: str
-    origin: Hashable
+    origin: object
 
     def wrapped(self, wrap: Callable[[ArrayFunction], ArrayFunction]) -> CustomCall:
         return replace(self, body=wrap(self.body), rule=wrap(self.rule))
@@ -88,7 +88,7 @@ class CustomCall(OpenCall):
         body, body_captures = stage(call.body, types, self.name, weak, call._describe_input)
         stage_rule = functools.partial(call._stage_rule, types, weak, body.output_types)
 
-        enclosing = _rules_in_progress.get().get(self.origin)
+        enclosing = _rules_in_progress.get({}).get(self.origin)
         if enclosing is not None:
             enclosing.is_recursive = True
             captures = _distinct([*body_captures, *enclosing.captures])
@@ -139,7 +139,7 @@ class CustomCall(OpenCall):
             return [*results, *without_none(real_zeros(tangents, results))]
 
         progress = _Progress(known_captures)
-        token = _rules_in_progress.set(_rules_in_progress.get() | {self.origin: progress})
+        token = _rules_in_progress.set(_rules_in_progress.get({}) | {self.origin: progress})
         try:
             every_type = [*types, *marked(types, floating)]
             every_weak = [*weak, *[False] * sum(floating)]
@@ -158,11 +158,11 @@ class CustomCall(OpenCall):
 class _Progress:
     """A rule that is being staged: what it is known to capture, and whether it met itself."""
 
-    captures: Operands = field(default_factory=list)
+    captures: Operands
     is_recursive: bool = False
 
 
-_rules_in_progress: ContextVar[dict[Hashable, _Progress]] = ContextVar("rules", default={})  # noqa: B039
+_rules_in_progress: ContextVar[dict[object, _Progress]] = ContextVar("rules_in_progress")
 
 
 def _stage_rule_now(
@@ -189,7 +189,7 @@ def _halve(items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 
 def _identity(tracer: Any) -> Hashable:
     """Equal for a tracer and its weak or strong twin."""
-    return id(tracer.trace), *(id(getattr(tracer, slot)) for slot in type(tracer).__slots__)
+    return id(tracer.owner), *(id(getattr(tracer, slot)) for slot in type(tracer).__slots__)
 
 
 def _distinct(tracers: Operands) -> list[Array]:
@@ -234,7 +234,7 @@ class _Captures:
         self.seen = False
 
     def primal(self, x: Any) -> Any:
-        if type(x) is not JVPTracer or x.trace is not self.trace:
+        if type(x) is not JVPTracer or x.owner is not self.trace:
             return x
         self.seen = True
         return with_weak(x.primal, x.weak)

@@ -47,7 +47,7 @@ def _program_and_shapes(flat: FlatFunction, transformation: str) -> tuple[Progra
         flat, types, f"{transformation}({flat.name})", weak, flat.describe_input
     )
     for capture in captures:
-        if isinstance(capture, Tracer) and capture.trace.ended:
+        if isinstance(capture, Tracer) and capture.owner.ended:
             raise escaped(capture)
     shapes = (ShapeDtypeStruct(type.shape, type.dtype) for type in program.output_types)
     return program, flat.out_tree.unflatten(shapes)

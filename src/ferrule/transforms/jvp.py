@@ -27,27 +27,27 @@ class JVPTracer(Tracer):
     __slots__ = ("primal", "tangent")
 
     def __init__(self, trace: Trace, primal: Array, tangent: Array) -> None:
-        self.trace, self.tangent, self.type, self.weak = trace, tangent, primal.type, primal.weak
+        self.owner, self.tangent, self.type, self.weak = trace, tangent, primal.type, primal.weak
         self.primal = with_weak(primal, False) if primal.weak else primal
 
     def _concrete(self, purpose: str) -> np.ndarray:
-        if self.trace.ended:
+        if self.owner.ended:
             raise escaped(self)
         return self.primal._concrete(purpose)
 
     def _constant(self, purpose: str) -> np.ndarray:
-        if self.trace.ended:
+        if self.owner.ended:
             raise escaped(self)
         raise ConcretizationError(
             located(
-                f"{purpose} would lose the derivative of a {self.type} that {self.trace.name} is "
+                f"{purpose} would lose the derivative of a {self.type} that {self.owner.name} is "
                 "differentiating. Use ferrule.numpy instead, or lax.stop_gradient if the value is "
                 "meant as a constant."
             )
         )
 
     def __repr__(self) -> str:
-        return f"Traced<{self.primal!r} in {self.trace.name}>"
+        return f"Traced<{self.primal!r} in {self.owner.name}>"
 
 
 class JVPTrace(Trace):
@@ -66,7 +66,7 @@ class JVPTrace(Trace):
         primals: list[Array] = []
         tangents: list[Array | None] = []
         for x in arrays:
-            if type(x) is JVPTracer and x.trace is self:
+            if type(x) is JVPTracer and x.owner is self:
                 primals.append(x.primal)
                 tangents.append(x.tangent)
             else:

@@ -28,7 +28,7 @@ class SplitTrace(StagingTrace):
         super().__init__(name, lambda _: "a tangent, in which a derivative rule must be linear")
 
     def is_unknown(self, array: Array | None) -> bool:
-        return type(array) is StagedTracer and array.trace is self
+        return type(array) is StagedTracer and array.owner is self
 
     def record(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
         return super().process(primitive, operands, params)
@@ -91,7 +91,7 @@ def split(program: Program, unknown: Flags, force: Flags | None = None) -> Halve
     for (var, tracer), is_used in zip(later.captures.items(), used, strict=False):
         assert isinstance(tracer, StagedTracer)
         if is_used:
-            names[var] = tracer.var
+            names[var] = tracer.variable
 
     def renamed(atoms: Sequence[Atom]) -> list[Atom]:
         return [names.get(atom, atom) for atom in atoms]

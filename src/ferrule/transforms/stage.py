@@ -22,18 +22,18 @@ from ferrule.ops.creation import dimension_p
 class StagedTracer(Tracer):
     """A variable of the program being recorded."""
 
-    __slots__ = ("var",)
+    __slots__ = ("variable",)
 
-    trace: StagingTrace
+    owner: StagingTrace
 
     def __init__(self, trace: StagingTrace, var: Var, weak: bool = False) -> None:
-        self.trace, self.var, self.type, self.weak = trace, var, var.type, weak
+        self.owner, self.variable, self.type, self.weak = trace, var, var.type, weak
 
     def _concrete(self, purpose: str) -> np.ndarray:
-        return self.trace.evaluate(self, purpose, concrete)
+        return self.owner.evaluate(self, purpose, concrete)
 
     def _constant(self, purpose: str) -> np.ndarray:
-        return self.trace.evaluate(self, purpose, lambda array, why: array._constant(why))
+        return self.owner.evaluate(self, purpose, lambda array, why: array._constant(why))
 
 
 class StagingTrace(Trace):
@@ -53,8 +53,8 @@ class StagingTrace(Trace):
         return StagedTracer(self, self.inputs[-1], weak)
 
     def atom(self, array: Array) -> Atom:
-        if isinstance(array, StagedTracer) and array.trace is self:
-            return array.var
+        if isinstance(array, StagedTracer) and array.owner is self:
+            return array.variable
         atom = self._atoms.get(id(array))
         if atom is None:
             if isinstance(array, Tracer):
@@ -93,7 +93,7 @@ class StagingTrace(Trace):
             raise escaped(tracer)
         needed: dict[int, Equation] = {}
         captured: dict[Var, Array] = {}
-        pending = [tracer.var]
+        pending = [tracer.variable]
         while pending:
             var = pending.pop()
             if var in self.captures:
@@ -108,7 +108,7 @@ class StagingTrace(Trace):
                 if equation.primitive is dimension_p or any(isinstance(s, Dim) for s in sizes):
                     raise _unknown(tracer, purpose, "a size that shapes= leaves symbolic")
                 pending += [atom for atom in equation.inputs if isinstance(atom, Var)]
-        program = Program(list(captured), [needed[key] for key in sorted(needed)], [tracer.var])
+        program = Program(list(captured), [needed[key] for key in sorted(needed)], [tracer.variable])
         with under(EAGER):
             return concrete(replay(program, list(captured.values()))[0], purpose)
 

@@ -1,0 +1,62 @@
+"""The stages of the CPU compiler, in order. Each gives a result that can be printed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ferrule.backends.cpu.complex_parts import split_complex
+from ferrule.backends.cpu.emit.routine import Emitted, emit_routine
+from ferrule.backends.cpu.ir.expressions import expression_pool
+from ferrule.backends.cpu.ir.printing import format_routine
+from ferrule.backends.cpu.ir.statements import Routine
+from ferrule.backends.cpu.lowering.lower import lower
+from ferrule.backends.cpu.passes.coalesce import coalesce
+from ferrule.backends.cpu.passes.memory import MemoryPlan, plan_memory, swap_copies
+from ferrule.backends.cpu.passes.merge import merge
+from ferrule.backends.cpu.passes.tile import tile
+from ferrule.backends.cpu.passes.vectorize import choose_layouts, vectorize
+from ferrule.backends.cpu.simplify import simplify
+from ferrule.core.program import Program
+from ferrule.core.trace import EAGER, under
+
+PROGRAM_PASSES: tuple[Callable[[Program], Program], ...] = (simplify, split_complex)
+LOOP_PASSES: tuple[Callable[[Routine], Routine], ...] = (
+    merge,
+    coalesce,
+    choose_layouts,
+    tile,
+    swap_copies,
+    vectorize,
+)
+
+
+class Compilation(NamedTuple):
+    emitted: Emitted
+    plan: MemoryPlan
+
+
+def loop_ir(program: Program) -> Routine:
+    """The scheduled loop IR. It can be used only within the current `expression_pool`."""
+    with under(EAGER):
+        for program_pass in PROGRAM_PASSES:
+            program = program_pass(program)
+    routine = lower(program)
+    for loop_pass in LOOP_PASSES:
+        routine = loop_pass(routine)
+    return routine
+
+
+def loop_ir_text(program: Program) -> str:
+    with expression_pool():
+        routine = loop_ir(program)
+        plan = plan_memory(routine)
+        scratch = f"# scratch: {plan.shared_bytes} bytes, and {plan.thread_bytes} for each thread"
+        return f"{format_routine(routine)}\n{scratch}"
+
+
+def compile_to_llvm(program: Program) -> Compilation:
+    with expression_pool():
+        routine = loop_ir(program)
+        plan = plan_memory(routine)
+        return Compilation(emit_routine(routine, plan), plan)

@@ -1,0 +1,207 @@
+"""Rewriting complex arithmetic as real arithmetic, so that no later stage knows of it.
+
+Inside a program a complex value is a pair of real arrays, which vectorise like any others. At its
+edges the value is packed as one real array with a last axis of 2, which is how NumPy stores it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.backends.cpu.simplify import simplify
+from ferrule.core.array import Array, HostArray
+from ferrule.core.primitive import Params, Primitive, bind_all, result_types, run_impl
+from ferrule.core.program import Atom, Constant, Equation, Program, inner_programs
+from ferrule.core.source import at_source
+from ferrule.core.types import ShapedArray, real_dtype
+from ferrule.ops.native import native_call_p, native_effect_p
+from ferrule.transforms.stage import stage_closed
+
+
+class Parts(NamedTuple):
+    re: Array
+    im: Array
+
+
+def split_complex(program: Program) -> Program:
+    return simplify(_on_packed(program)) if _has_complex(program) else program
+
+
+def _is_complex(atoms: Sequence[Atom]) -> bool:
+    return any(atom.type.dtype.kind == "c" for atom in atoms)
+
+
+def _involves_complex(equation: Equation) -> bool:
+    direct = _is_complex(equation.inputs + equation.outputs)
+    return direct or any(map(_has_complex, inner_programs(equation.params)))
+
+
+def _has_complex(program: Program) -> bool:
+    edges = _is_complex(program.inputs + program.outputs)
+    return edges or any(map(_involves_complex, program.equations))
+
+
+def _packed_type(type: ShapedArray) -> ShapedArray:
+    return ShapedArray((*type.shape, 2), real_dtype(type.dtype)) if type.dtype.kind == "c" else type
+
+
+def _pack(value: Array | Parts) -> Array:
+    if not isinstance(value, Parts):
+        return value
+    return ops.concatenate([ops.reshape(part, (*part.shape, 1)) for part in value], value.re.ndim)
+
+
+def _unpack(packed: Array, type: ShapedArray) -> Array | Parts:
+    if type.dtype.kind != "c":
+        return packed
+    return Parts(
+        *(ops.reshape(ops.slice_axis(packed, type.ndim, n, 1), type.shape) for n in (0, 1))
+    )
+
+
+def _on_packed(program: Program) -> Program:
+    def run(*operands: Array) -> list[Array]:
+        values: dict[Atom, Array | Parts] = {
+            var: _unpack(x, var.type) for var, x in zip(program.inputs, operands, strict=True)
+        }
+
+        def read(atom: Atom) -> Array | Parts:
+            if not isinstance(atom, Constant):
+                return values[atom]
+            if atom.type.dtype.kind != "c":
+                return atom.array
+            return Parts(*(HostArray(np.array(f(atom.array.values))) for f in (np.real, np.imag)))
+
+        for equation in program.equations:
+            with at_source(equation.source):
+                results = _apply(equation, list(map(read, equation.inputs)))
+            values.update(zip(equation.outputs, results, strict=True))
+        return [_pack(read(atom)) for atom in program.outputs]
+
+    return stage_closed(run, list(map(_packed_type, program.input_types)), "the compiler")
+
+
+def _apply(equation: Equation, operands: list[Any]) -> Sequence[Array | Parts]:
+    primitive, params = equation.primitive, equation.params
+    if not _involves_complex(equation):
+        return bind_all(primitive, operands, params)
+    if primitive in _PART_BY_PART and params.get("combine") != "mul":
+        each = ([x[n] if isinstance(x, Parts) else x for x in operands] for n in (0, 1))
+        return [Parts(*(bind_all(primitive, inputs, params)[0] for inputs in each))]
+    if primitive in _FORMULAS:
+        return [_FORMULAS[primitive](*operands, **params)]
+    if any(inner_programs(params)):
+        params = {name: _packed_param(value) for name, value in params.items()}
+    elif primitive in (native_call_p, native_effect_p):
+        params = params | {k: tuple(map(_packed_type, params[k])) for k in ("results", "scratch")}
+    else:
+        primitive = _viewing(equation)
+    results = bind_all(primitive, list(map(_pack, operands)), params)
+    return [_unpack(x, var.type) for x, var in zip(results, equation.outputs, strict=True)]
+
+
+def _packed_param(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_packed_param, value))
+    return _on_packed(value) if isinstance(value, Program) else value
+
+
+def _viewing(equation: Equation) -> Primitive:
+    """The equation's primitive on packed arrays: its impl sees them as complex again."""
+    primitive, dtypes = equation.primitive, [atom.type.dtype for atom in equation.inputs]
+    wrapper = Primitive(primitive.name, multiple_results=True, effect=primitive.effect)
+    wrapper.def_abstract_eval(lambda *x, **params: [_packed_type(v.type) for v in equation.outputs])
+
+    def impl(*packed: np.ndarray, **params: Params) -> list[np.ndarray]:
+        operands = [
+            x.view(dtype)[..., 0] if dtype.kind == "c" else x
+            for x, dtype in zip(packed, dtypes, strict=True)
+        ]
+        types = result_types(primitive, [ShapedArray(x.shape, x.dtype) for x in operands], params)
+        results = run_impl(primitive, operands, params, types)
+        return [np.stack([x.real, x.imag], -1) if x.dtype.kind == "c" else x for x in results]
+
+    if "impl" in primitive.rules:
+        wrapper.def_impl(impl)
+    return wrapper
+
+
+# --- The formulas. Functions whose branch cuts need care are left to NumPy.
+
+
+def _product(times: Callable[..., Array], a: Parts, b: Parts, **params: Any) -> Parts:
+    times = functools.partial(times, **params)
+    return Parts(
+        ops.sub(times(a.re, b.re), times(a.im, b.im)), ops.add(times(a.re, b.im), times(a.im, b.re))
+    )
+
+
+def _quotient(a: Parts, b: Parts) -> Parts:
+    """Smith's method, which scales by the larger part of `b` so as not to overflow."""
+    upright = ops.ge(ops.absolute(b.re), ops.absolute(b.im))
+    large, small = ops.select(upright, b.re, b.im), ops.select(upright, b.im, b.re)
+    first, second = ops.select(upright, a.re, a.im), ops.select(upright, a.im, a.re)
+    by_zero = ops.bitwise_and(upright, ops.eq(large, 0))
+    ratio = ops.div(small, large)
+    scale = ops.div(1, ops.add(large, ops.mul(small, ratio)))
+    re = ops.mul(ops.add(first, ops.mul(second, ratio)), scale)
+    turned = ops.mul(first, ratio)
+    im = ops.mul(ops.select(upright, ops.sub(second, turned), ops.sub(turned, second)), scale)
+    return Parts(
+        *(ops.select(by_zero, ops.div(x, 0), part) for x, part in zip(a, (re, im), strict=True))
+    )
+
+
+def _integer_pow(x: Parts, *, y: int) -> Parts:
+    one = Parts(*(ops.full(x.re.shape, part, x.re.dtype) for part in (1, 0)))
+    if y <= 0:
+        return _quotient(one, _integer_pow(x, y=-y)) if y else one
+    if y == 1:
+        return x
+    even = _integer_pow(_product(ops.mul, x, x), y=y // 2)
+    return _product(ops.mul, even, x) if y % 2 else even
+
+
+def _exp(x: Parts) -> Parts:
+    # In two factors, so that a result in range does not overflow on the way.
+    half = ops.exp(ops.mul(x.re, 0.5))
+    re, im = (ops.mul(ops.mul(half, turn(x.im)), half) for turn in (ops.cos, ops.sin))
+    on_axis = ops.eq(x.im, 0)
+    return Parts(ops.select(on_axis, ops.exp(x.re), re), ops.select(on_axis, x.im, im))
+
+
+def _convert(x: Array | Parts, *, new_dtype: np.dtype[Any]) -> Parts:
+    parts = x if isinstance(x, Parts) else (x, ops.zeros_like(x))
+    return Parts(*(ops.convert(part, real_dtype(new_dtype)) for part in parts))
+
+
+def _complex(re: Array, im: Array) -> Parts:
+    dtype, shape = np.promote_types(re.dtype, np.float32), re.shape or im.shape
+    return Parts(*(ops.broadcast_to(ops.convert(part, dtype), shape) for part in (re, im)))
+
+
+_PART_BY_PART = {
+    *(ops.add, ops.add_any, ops.sub, ops.neg, ops.select, ops.reduce_sum_p),
+    *(ops.broadcast_in_dim_p, ops.reshape_p, ops.transpose_p, ops.rev_p, ops.concatenate_p),
+    *(ops.slice_p, ops.update_slice_p, ops.gather_p, ops.scatter_p),
+}
+_FORMULAS: dict[Primitive, Callable[..., Array | Parts]] = {
+    ops.real: lambda x: x.re,
+    ops.imag: lambda x: x.im,
+    ops.conj: lambda x: Parts(x.re, ops.neg(x.im)),
+    ops.make_complex: _complex,
+    ops.convert_element_type_p: _convert,
+    ops.absolute: lambda x: ops.hypot(*x),
+    ops.eq: lambda a, b: ops.bitwise_and(*map(ops.eq, a, b)),
+    ops.ne: lambda a, b: ops.bitwise_or(*map(ops.ne, a, b)),
+    ops.mul: functools.partial(_product, ops.mul),
+    ops.dot_general_p: functools.partial(_product, ops.dot_general_p),
+    ops.div: _quotient,
+    ops.integer_pow: _integer_pow,
+    ops.exp: _exp,
+}

@@ -1,0 +1,1 @@
+"""From scheduled loop IR to LLVM IR."""

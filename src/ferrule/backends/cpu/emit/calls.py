@@ -1,0 +1,90 @@
+"""Emitting calls out of compiled code: to BLAS, to other machine code, and back to Python."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule.backends.cpu.emit.frame import Frame, stored_type
+from ferrule.backends.cpu.ir.statements import HostCall, Matrix, NativeCall, Place, Product
+from ferrule.backends.cpu.native.builder import I8, I32, I64, Function, Type, Value, constant
+from ferrule.core.dims import Dim, Size, maximum
+from ferrule.ops.native import Pointer
+
+
+def record(f: Function, words: Sequence[Value]) -> Value:
+    """A pointer to `words`, laid out eight bytes apart."""
+    start = f.alloca(I64, max(1, len(words)))
+    for number, word in enumerate(words):
+        f.store(word, f.offset(start, "i64", number))
+    return start
+
+
+def _start_of(frame: Frame, place: Place | Matrix) -> Value:
+    base, scalar = frame.pointer(place.buffer), stored_type(place.buffer.dtype)
+    return frame.function.offset(base, scalar, frame.index(place.offset))
+
+
+def emit_host_call(frame: Frame, call: HostCall, number: int) -> Value:
+    """Gives whether it failed."""
+    f = frame.function
+    pointers = record(f, list(map(frame.pointer, call.operands + call.results)))
+    # The callback clears this, so that dying before it could say so counts as failing.
+    failed = record(f, [constant(1, I64)])
+    f.call("ferrule_host_call", None, constant(number, I64), pointers, failed)
+    return f.compare("icmp ne", f.load(failed, I64), constant(0, I64))
+
+
+def emit_native_call(frame: Frame, call: NativeCall) -> None:
+    """An item that fails leaves its status in the header, and ends this thread's batch."""
+    f = frame.function
+    target = f.cast("inttoptr", frame.from_table(call.function.address), "ptr")
+    values = [_by_value(frame, value) for value in call.values]
+    done = f.new_label()
+    with contextlib.ExitStack() as loops:
+        for counter in call.counters:
+            whole = 0, frame.size(counter.extent)
+            span = frame.tile if frame.tile and counter is call.tiled else whole
+            frame.counters[counter] = loops.enter_context(f.count(*span))
+        pointers = [_start_of(frame, p) for p in call.operands + call.results + call.scratch]
+        status = f.call(target, I32, *pointers, *values)
+        with f.when(f.compare("icmp ne", status, constant(0, I32)), rare=True):
+            f.store(f.cast("sext", status, "i64"), frame.header)
+            f.jump(done)
+    f.start(done)
+    for counter in call.counters:
+        del frame.counters[counter]
+
+
+def _by_value(frame: Frame, value: Any) -> Value:
+    f = frame.function
+    if isinstance(value, Pointer):
+        return f.cast("inttoptr", frame.from_table(value.address), "ptr")
+    dtype, number = np.dtype(value[0]), value[1]
+    # C passes anything narrower than an int as an int.
+    scalar = "i32" if dtype.kind != "f" and dtype.itemsize < 4 else stored_type(dtype)
+    if isinstance(number, Dim):
+        return f.cast("trunc", frame.size(number), scalar)
+    return constant(number, Type(scalar))
+
+
+def emit_product(frame: Frame, product: Product) -> None:
+    f, dtype = frame.function, product.result.buffer.dtype
+    one, zero = (record(f, [constant(number, Type(stored_type(dtype)))]) for number in (1, 0))
+
+    def integer(size: Size) -> Value:
+        return record(f, [f.cast("trunc", frame.size(size), "i32")])
+
+    def matrix(m: Matrix) -> list[Value]:
+        return [_start_of(frame, m), integer(maximum(m.leading, 1))]
+
+    # BLAS is column-major, so it is asked for the transpose: right.T @ left.T.
+    rows, summed, columns = product.sizes
+    factors = product.right, product.left
+    arguments = [record(f, [constant(ord("T" if m.transposed else "N"), I8)]) for m in factors]
+    arguments += [*map(integer, (columns, rows, summed)), one]
+    arguments += [*matrix(factors[0]), *matrix(factors[1]), zero, *matrix(product.result)]
+    f.call(f"ferrule_gemm_{dtype.name}", None, *arguments)

@@ -1,0 +1,71 @@
+"""One LLVM function under construction: where its buffers are, and its counters' values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ferrule.backends.cpu.ir import expressions as ex
+from ferrule.backends.cpu.ir.buffers import Buffer
+from ferrule.backends.cpu.ir.expressions import Expr
+from ferrule.backends.cpu.native.builder import I64, PTR, Function, Value, constant, scalar_type
+from ferrule.core.dims import Dim, Size
+
+
+def stored_type(dtype: np.dtype[Any]) -> str:
+    return "i8" if dtype.kind == "b" else scalar_type(dtype)
+
+
+class Frame:
+    """`words` numbers the symbolic sizes and the addresses that Python is to put in `table`.
+
+    `header` is the start of the arena, where a statement that fails leaves its details.
+    """
+
+    def __init__(
+        self, function: Function, table: Value, header: Value, words: dict[Size, int]
+    ) -> None:
+        self.function, self.table, self.header, self.words = function, table, header, words
+        self.counters: dict[Expr, Value] = {}
+        self.tile: tuple[Value, Value] | None = None
+        self._pointers: dict[Buffer, Value] = {}
+        self._cells: dict[Buffer, Value] = {}
+
+    def bind(self, buffer: Buffer, pointer: Value, movable: bool = False) -> None:
+        """Say where `buffer` is. One that is `movable` may be bound again as the code runs."""
+        if movable and buffer not in self._cells:
+            self._cells[buffer] = self.function.alloca(PTR)
+        if buffer in self._cells:
+            self.function.store(pointer, self._cells[buffer])
+        else:
+            self._pointers[buffer] = pointer
+
+    def pointer(self, buffer: Buffer) -> Value:
+        if buffer in self._cells:
+            return self.function.load(self._cells[buffer], PTR)
+        return self._pointers[buffer]
+
+    def size(self, size: Size) -> Value:
+        return self.from_table(size) if isinstance(size, Dim) else constant(size, I64)
+
+    def from_table(self, word: Size) -> Value:
+        """A number that is kept out of the code, which can then be reused with another."""
+        slot = self.words.setdefault(word, len(self.words))
+        return self.function.load(self.function.offset(self.table, "i64", slot), I64)
+
+    def linear(self, terms: list[tuple[Value, Size]], offset: Size) -> Value:
+        """`sum(value * coefficient) + offset`, for scalar values."""
+        f = self.function
+        total = None
+        for value, coefficient in terms:
+            term = value if coefficient == 1 else f.binary("mul", value, self.size(coefficient))
+            total = term if total is None else f.binary("add", total, term)
+        if total is None:
+            return self.size(offset)
+        return total if offset == 0 else f.binary("add", total, self.size(offset))
+
+    def index(self, expr: Expr) -> Value:
+        """An expression that is linear in the counters of enclosing loops."""
+        parts, offset = ex.linear_parts(expr)
+        return self.linear([(self.counters[c], scale) for c, scale in parts.items()], offset)

@@ -1,0 +1,103 @@
+"""Vector loads and stores, in the cheapest form that the distance between lanes allows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ferrule.backends.cpu.native.builder import I32, Function, Type, Value, constant
+from ferrule.backends.cpu.passes.vectorize import LARGEST_SHUFFLED_STRIDE
+
+# Where a scalar access that is out of range goes instead, which saves a branch.
+_NOWHERE_TO_READ = "@zero = internal constant i64 0"
+
+
+def _everywhere(lanes: int) -> Value:
+    return constant(True, Type("i1", lanes))
+
+
+def _alignment(type: Type) -> Value:
+    return constant(type.bits // 8, I32)
+
+
+def _reversed(f: Function, vector: Value) -> Value:
+    return f.shuffle(vector, None, reversed(range(vector.type.lanes)))
+
+
+def load_scalar(f: Function, pointer: Value, scalar: str, guard: Value | None) -> Value:
+    if guard is not None:
+        f.module.declare(_NOWHERE_TO_READ)
+        pointer = f.select(guard, pointer, Value("@zero", pointer.type))
+    return f.load(pointer, Type(scalar))
+
+
+def load_run(f: Function, pointer: Value, type: Type, step: int, mask: Value | None) -> Value:
+    """Lanes that are `step` elements apart, the first at `pointer`. Masked-off lanes are zero."""
+    if step == -1:
+        last = f.offset(pointer, type.scalar, 1 - type.lanes)
+        return _reversed(f, load_run(f, last, type, 1, mask and _reversed(f, mask)))
+    if step == 1:
+        if mask is None:
+            return f.load(pointer, type)
+        name = f"llvm.masked.load.{type.suffix}.p0"
+        return f.call(name, type, pointer, _alignment(type), mask, constant(0, type))
+    if mask is None and 0 < step <= LARGEST_SHUFFLED_STRIDE:
+        # Pieces are loaded whole, the last one ending at the last lane so as not to overrun.
+        span = step * (type.lanes - 1) + 1
+        result, taken = f.load(pointer, type), [step * lane for lane in range(type.lanes)]
+        for start in range(type.lanes, span, type.lanes):
+            first = min(start, span - type.lanes)
+            piece = f.load(f.offset(pointer, type.scalar, first), type)
+            wanted = [step * lane for lane in range(type.lanes)]
+            picks = [
+                t if w < start else type.lanes + min(w - first, type.lanes - 1)
+                for t, w in zip(taken, wanted, strict=True)
+            ]
+            result, taken = f.shuffle(result, piece, picks), list(range(type.lanes))
+        return result
+    return gather(f, _spaced(f, pointer, type, step), type, mask)
+
+
+def gather(f: Function, pointers: Value, type: Type, mask: Value | None) -> Value:
+    name = f"llvm.masked.gather.{type.suffix}.{pointers.type.suffix}"
+    mask = mask or _everywhere(type.lanes)
+    return f.call(name, type, pointers, _alignment(type), mask, constant(0, type))
+
+
+def store_run(f: Function, value: Value, pointer: Value, step: int, mask: Value | None) -> None:
+    type = value.type
+    if step == -1:
+        last = f.offset(pointer, type.scalar, 1 - type.lanes)
+        store_run(f, _reversed(f, value), last, 1, mask and _reversed(f, mask))
+    elif step != 1:
+        scatter(f, value, _spaced(f, pointer, type, step), mask)
+    elif mask is None:
+        f.store(value, pointer)
+    else:
+        f.call(f"llvm.masked.store.{type.suffix}.p0", None, value, pointer, _alignment(type), mask)
+
+
+def scatter(f: Function, value: Value, pointers: Value, mask: Value | None) -> None:
+    name = f"llvm.masked.scatter.{value.type.suffix}.{pointers.type.suffix}"
+    f.call(
+        name, None, value, pointers, _alignment(value.type), mask or _everywhere(value.type.lanes)
+    )
+
+
+def store_interleaved(f: Function, parts: Sequence[Value], pointer: Value) -> None:
+    """Store the first lane of every part, then the second of each, and so on."""
+    lanes, scalar = parts[0].type.lanes, parts[0].type.scalar
+    for start in range(0, lanes * len(parts), lanes):
+        origins = [divmod(position, len(parts)) for position in range(start, start + lanes)]
+        piece, taken = parts[0], [lane for lane, _ in origins]
+        for number in range(1, len(parts)):
+            picks = [
+                lanes + lane if part == number else t
+                for t, (lane, part) in zip(taken, origins, strict=True)
+            ]
+            piece, taken = f.shuffle(piece, parts[number], picks), list(range(lanes))
+        f.store(piece, f.offset(pointer, scalar, start))
+
+
+def _spaced(f: Function, pointer: Value, type: Type, step: int) -> Value:
+    distances = constant([step * lane for lane in range(type.lanes)], Type("i64", type.lanes))
+    return f.offset(pointer, type.scalar, distances)

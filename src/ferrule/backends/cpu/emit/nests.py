@@ -1,0 +1,181 @@
+"""Emitting a nest: its loops, with each value computed in the outermost one that it can be."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ferrule import ops
+from ferrule.backends.cpu.emit import bodies
+from ferrule.backends.cpu.emit.bodies import Body, Region
+from ferrule.backends.cpu.emit.frame import Frame
+from ferrule.backends.cpu.emit.values import Values
+from ferrule.backends.cpu.ir import expressions as ex
+from ferrule.backends.cpu.ir.expressions import Expr
+from ferrule.backends.cpu.ir.statements import Nest
+from ferrule.backends.cpu.native.builder import I64, Type, Value, constant, scalar_type
+from ferrule.core.dims import Size
+
+_ZERO = constant(0, I64)
+
+
+def emit_nest(frame: Frame, nest: Nest) -> None:
+    _NestEmitter(frame, nest).emit()
+
+
+class _NestEmitter:
+    def __init__(self, frame: Frame, nest: Nest) -> None:
+        self.frame, self.f, self.nest = frame, frame.function, nest
+        self.counters, self.vector, self.lanes = list(nest.counters), nest.vector, nest.lanes
+        self.ranges = {
+            c: frame.tile if frame.tile and c is nest.tiled else (_ZERO, frame.size(c.extent))
+            for c in nest.counters
+        }
+        # The vector loop's trip count, where that is known now.
+        self.trips: Size | None = None
+        self.lane: Expr | None = None
+        self.region = Region([], {})
+        self.general = self.interior = bodies.flattened(nest)
+        if self.vector is not None:
+            self._prepare_vector_loop(self.vector)
+        self._depths = {counter: n + 1 for n, counter in enumerate(self.counters)}
+        if self.lane and self.vector:
+            self._depths[self.lane] = self._depths[self.vector]
+        self._accumulators: dict[int, Value] = {}
+
+    def _prepare_vector_loop(self, vector: Expr) -> None:
+        self.trips = None if vector is self.nest.tiled else vector.extent
+        span = vector.extent
+        while len(self.counters) > 1 and self.counters[-1] is vector is not self.nest.tiled:
+            outer = self.counters[-2]
+            if self.trips is None or not bodies.runs_on(self.general, outer, vector, span):
+                break
+            self.general = bodies.substituted(self.general, {outer: ex.size(0)})
+            start, stop = (self.frame.linear([(end, span)], 0) for end in self.ranges[outer])
+            self.ranges[vector] = start, stop
+            self.counters.remove(outer)
+            span = span * outer.extent
+            self.trips = None if outer is self.nest.tiled else span
+        # The lanes have no bounds of their own: past the end of the loop, they are masked off.
+        self.lane = ex.counter(2**62)
+        spread = {vector: ex.affine([(vector, 1), (self.lane, 1)])}
+        self.region = bodies.largest_region(self.general, self.counters, vector)
+        settled = self.region.settled
+        interior = bodies.substituted(self.general, settled) if settled else None
+        self.general = bodies.substituted(self.general, spread)
+        self.interior = bodies.substituted(interior, spread) if interior else self.general
+
+    def _depth(self, expr: Expr) -> int:
+        """How many of the nest's loops must be around `expr`."""
+        return max([self._depths.get(counter, 0) for counter in expr.counters], default=0)
+
+    def emit(self) -> None:
+        versions = (
+            [self.general] if self.interior is self.general else [self.general, self.interior]
+        )
+        self._level(0, Values(self.frame, self.lane, self.lanes), versions)
+
+    def _level(self, depth: int, values: Values, versions: Sequence[Body]) -> None:
+        """Emit what lies inside `depth` loops. Outside the vector loop, that serves both bodies."""
+        for body in versions:
+            values.compute(expr for expr in body.nodes if self._depth(expr) == depth)
+        body = versions[0]
+        if depth == len(self.counters):
+            self._innermost(values, body)
+            return
+        starting = [
+            number
+            for number, store in enumerate(self.nest.stores)
+            if store.combine and self._accumulator_depth(number) == depth
+        ]
+        for number in starting:
+            store = self.nest.stores[number]
+            type = Type(scalar_type(store.buffer.dtype), self.lanes)
+            self._accumulators[number] = self.f.alloca(type)
+            identity = ops.identity(store.combine or "", store.buffer.dtype)
+            self.f.store(constant(identity, type), self._accumulators[number])
+        counter = self.counters[depth]
+        if counter is self.vector:
+            self._vector_loop(depth, values)
+        else:
+            with self.f.count(*self.ranges[counter]) as index:
+                self._level(depth + 1, values.nested(counter, index), versions)
+        for number in starting:
+            self._finish(number, values, body)
+
+    def _accumulator_depth(self, number: int) -> int:
+        write = self.general.writes[number]
+        return max(self._depth(write.address), self._depth(write.guard))
+
+    def _innermost(self, values: Values, body: Body) -> None:
+        plain = []
+        for number, (store, write) in enumerate(zip(self.nest.stores, body.writes, strict=True)):
+            if number in self._accumulators:
+                cell, term = self._accumulators[number], values.vector(write.value)
+                old = self.f.load(cell, term.type)
+                new = values.combined(store.combine or "", old, term, write.buffer.dtype)
+                self.f.store(self.f.select(values.mask, new, old) if values.mask else new, cell)
+            elif self.nest.scatters or (store.combine and not store.fresh):
+                values.write(write, values[write.value], store.combine)
+            else:
+                plain.append((write, values[write.value]))
+        values.write_all(plain)
+
+    def _finish(self, number: int, values: Values, body: Body) -> None:
+        store, write = self.nest.stores[number], body.writes[number]
+        assert store.combine is not None
+        dtype = store.buffer.dtype
+        total = self.f.load(self._accumulators.pop(number), Type(scalar_type(dtype), self.lanes))
+        if self.lane not in write.address.counters:
+            total = values.across_lanes(store.combine, total, dtype)
+        values.write(write, total, None if store.fresh else store.combine)
+
+    def _vector_loop(self, depth: int, values: Values) -> None:
+        """Whole vectors in the largest region take the plain body; all others the masked one."""
+        f, vector, lanes = self.f, self.counters[depth], self.lanes
+        start, stop = self.ranges[vector]
+
+        def run(body: Body, index: Value, mask: Value | None) -> None:
+            inner = values.nested(vector, index)
+            inner.mask = mask
+            self._level(depth + 1, inner, [body])
+
+        if isinstance(self.trips, int) and self.trips <= lanes:
+            used = [lane < self.trips for lane in range(lanes)]
+            run(self.general, _ZERO, None if all(used) else constant(used, Type("i1", lanes)))
+            return
+        if isinstance(self.trips, int) and self.trips % lanes == 0 and not self.region.limits:
+            with f.count(start, stop, lanes) as index:
+                run(self.general, index, None)
+            return
+        first, last = self._region_range(values, start, stop)
+        last_whole = f.binary("sub", last, constant(lanes - 1, I64))
+        position = f.alloca(I64)
+
+        def advance(index: Value) -> None:
+            f.store(f.binary("add", index, constant(lanes, I64)), position)
+
+        f.store(start, position)
+        with f.loop() as done:
+            here = f.load(position, I64)
+            end = f.select(f.compare("icmp sge", here, first), last_whole, here)
+            with f.count(here, end, lanes) as index:
+                run(self.interior, index, None)
+                advance(index)
+            here = f.load(position, I64)
+            f.leave_if(f.compare("icmp sge", here, stop), done)
+            remaining = f.splat(f.binary("sub", stop, here), lanes)
+            run(self.general, here, f.compare("icmp slt", values.lane_numbers(), remaining))
+            advance(here)
+            if not self.region.limits:
+                f.jump(done)
+
+    def _region_range(self, values: Values, first: Value, last: Value) -> tuple[Value, Value]:
+        f = self.f
+        for step, rest in self.region.limits:
+            if step == 1:
+                first = f.intrinsic("smax", first, values[ex.scaled(rest, -1)])
+            elif step == -1:
+                last = f.intrinsic("smin", last, values[ex.scaled(rest, 1, 1)])
+            else:
+                last = f.select(f.compare("icmp sge", values[rest], _ZERO), last, _ZERO)
+        return first, f.intrinsic("smax", last, _ZERO)

@@ -1,0 +1,270 @@
+"""Emitting a whole routine as one native function, and a task function for each set of tiles.
+
+The entry point is called with the interpreter's lock held, on a tuple of NumPy arrays: the inputs,
+the outputs, the constants, the table of sizes and addresses, and the arena. It returns a status.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+
+from ferrule.backends.cpu.emit import calls
+from ferrule.backends.cpu.emit.frame import Frame, stored_type
+from ferrule.backends.cpu.emit.nests import emit_nest
+from ferrule.backends.cpu.ir import statements as st
+from ferrule.backends.cpu.ir.buffers import Buffer, Role
+from ferrule.backends.cpu.native.builder import (
+    I8,
+    I32,
+    I64,
+    PTR,
+    Module,
+    Type,
+    Value,
+    constant,
+)
+from ferrule.backends.cpu.passes.memory import ALIGNMENT, MemoryPlan
+from ferrule.backends.cpu.passes.tile import work
+from ferrule.core.dims import Size
+
+ENTRY = "entry"
+# Where a tuple's items start in its object, and where a NumPy array keeps its data pointer.
+_TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
+_WORK_BETWEEN_POLLS = 100_000_000
+_WORK_WORTH_UNLOCKING = 5_000
+
+
+class Status(enum.IntEnum):
+    """Any larger status is `FIRST_FALLIBLE` plus the number of the statement that failed."""
+
+    DONE = 0
+    CALLBACK_FAILED = 1
+    INTERRUPTED = 2
+    FIRST_FALLIBLE = 3
+
+
+@dataclass
+class Emitted:
+    """LLVM IR, and what its caller has to provide or look up.
+
+    The arena starts with a header, for a failed check's extreme indices or a call's status.
+    """
+
+    text: str = ""
+    constants: list[Buffer] = field(default_factory=list)
+    table: dict[Size, int] = field(default_factory=dict)
+    fallible: list[st.Check | st.NativeCall] = field(default_factory=list)
+    calls: list[st.HostCall] = field(default_factory=list)
+    products: set[str] = field(default_factory=set)
+    threaded: bool = False
+
+
+def emit_routine(routine: st.Routine, plan: MemoryPlan) -> Emitted:
+    return _RoutineEmitter(routine, plan).emitted
+
+
+def _buffers_in(block: st.Block) -> list[Buffer]:
+    statements = st.statements_in(block)
+    return list(dict.fromkeys(b for s in statements for b in (*s.own_reads, *s.own_writes)))
+
+
+class _RoutineEmitter:
+    def __init__(self, routine: st.Routine, plan: MemoryPlan) -> None:
+        self.plan, self.module, self.emitted = plan, Module(), Emitted()
+        statements = list(st.statements_in(routine.body))
+        self._swapped = {b for s in statements if isinstance(s, st.Swap) for b in s.buffers}
+        private = {b for s in statements if isinstance(s, st.Tiles) for b in s.private}
+        buffers = [b for b in _buffers_in(routine.body) if b not in private]
+        self.emitted.constants = [b for b in buffers if b.role is Role.CONSTANT]
+        given = [*routine.inputs, *routine.outputs, *self.emitted.constants]
+
+        f = self.module.function(ENTRY, "i32", [PTR], internal=False)
+
+        def data(number: int) -> Value:
+            array = f.load(f.offset(f.parameters[0], "i8", _TUPLE_ITEMS + 8 * number), PTR)
+            return f.load(f.offset(array, "i8", _ARRAY_DATA), PTR)
+
+        frame = Frame(f, data(len(given)), data(len(given) + 1), self.emitted.table)
+        for number, buffer in enumerate(given):
+            frame.bind(buffer, data(number))
+        self._arena = f.offset(frame.header, "i8", ALIGNMENT)
+        self._place(frame, [b for b in buffers if b.role is Role.SCRATCH], self._arena)
+        self._status, self._budget, self._exit = f.alloca(I32), f.alloca(I64), f.new_label()
+        f.store(constant(Status.DONE, I32), self._status)
+        f.store(constant(_WORK_BETWEEN_POLLS, I64), self._budget)
+        unlocks = any(not isinstance(s, st.Nest) for s in statements) or (
+            sum(map(work, routine.body)) > _WORK_WORTH_UNLOCKING
+        )
+        self._thread_state = f.call("PyEval_SaveThread", PTR) if unlocks else None
+        self._block(frame, routine.body)
+        f.start(self._exit)
+        if self._thread_state is not None:
+            f.call("PyEval_RestoreThread", None, self._thread_state)
+        f.ret(f.load(self._status, I32))
+        self.emitted.text = self.module.text()
+
+    def _place(self, frame: Frame, buffers: list[Buffer], base: Value) -> None:
+        f = frame.function
+        for buffer in buffers:
+            if buffer.on_stack:
+                count = int(buffer.bytes) // buffer.dtype.itemsize
+                pointer = f.alloca(Type(stored_type(buffer.dtype)), max(1, count))
+            else:
+                pointer = f.offset(base, "i8", frame.size(self.plan.offsets[buffer]))
+            frame.bind(buffer, pointer, buffer in self._swapped or buffer.window is not None)
+
+    def _block(self, frame: Frame, block: st.Block) -> None:
+        for statement in block:
+            self._statement(frame, statement)
+
+    def _statement(self, frame: Frame, statement: st.Statement) -> None:
+        f = frame.function
+        match statement:
+            case st.Nest():
+                emit_nest(frame, statement)
+            case st.Loop(counter, body):
+                with f.count(0, frame.size(counter.extent)) as index:
+                    frame.counters[counter] = index
+                    self._block(frame, body)
+                    self._poll(frame, body)
+                del frame.counters[counter]
+            case st.While(test, flag, body):
+                with f.loop() as done:
+                    self._block(frame, test)
+                    stop = f.compare("icmp eq", f.load(frame.pointer(flag), I8), constant(0, I8))
+                    f.leave_if(stop, done)
+                    self._block(frame, body)
+                    self._poll(frame, test + body)
+            case st.Branch(selector, cases):
+                labels, after = [f.new_label() for _ in cases], f.new_label()
+                table = " ".join(f"i64 {n}, label %{label}" for n, label in enumerate(labels[:-1]))
+                f.do(
+                    f"switch {f.load(frame.pointer(selector), I64)}, label %{labels[-1]} [{table}]"
+                )
+                for label, case in zip(labels, cases, strict=True):
+                    f.start(label)
+                    self._block(frame, case)
+                    f.jump(after)
+                f.start(after)
+            case st.Swap((a, b)):
+                first, second = frame.pointer(a), frame.pointer(b)
+                frame.bind(a, second)
+                frame.bind(b, first)
+            case st.Check():
+                self._check(frame, statement)
+            case st.HostCall():
+                with f.when(
+                    calls.emit_host_call(frame, statement, len(self.emitted.calls)), rare=True
+                ):
+                    self._fail(frame, Status.CALLBACK_FAILED)
+                self.emitted.calls.append(statement)
+            case st.Product():
+                self.emitted.products.add(statement.result.buffer.dtype.name)
+                calls.emit_product(frame, statement)
+            case st.NativeCall() if statement.tiled is not None:
+                calls.emit_native_call(frame, statement)
+            case (st.NativeCall() as call) | st.Tiles(body=(st.NativeCall() as call,)):
+                self._native_calls(frame, call, statement)
+            case st.Tiles():
+                self._tiles(frame, statement)
+
+    def _fail(self, frame: Frame, status: int) -> None:
+        frame.function.store(constant(status, I32), self._status)
+        frame.function.jump(self._exit)
+
+    def _blame(self, frame: Frame, statement: st.Check | st.NativeCall) -> None:
+        self._fail(frame, Status.FIRST_FALLIBLE + len(self.emitted.fallible))
+        self.emitted.fallible.append(statement)
+
+    def _poll(self, frame: Frame, body: st.Block) -> None:
+        """Every so often, a long loop lets Python see Ctrl-C."""
+        if frame.tile is not None:
+            return
+        f = frame.function
+        cost = 10 + sum(work(s) for s in body if not isinstance(s, (st.Loop, st.While)))
+        left = f.binary("sub", f.load(self._budget, I64), constant(min(cost, 2**40), I64))
+        f.store(left, self._budget)
+        with f.when(f.compare("icmp slt", left, constant(0, I64)), rare=True):
+            assert self._thread_state is not None
+            f.store(constant(_WORK_BETWEEN_POLLS, I64), self._budget)
+            f.call("PyEval_RestoreThread", None, self._thread_state)
+            raised = f.call("PyErr_CheckSignals", I32)
+            f.call("PyEval_SaveThread", PTR)
+            with f.when(f.compare("icmp ne", raised, constant(0, I32)), rare=True):
+                self._fail(frame, Status.INTERRUPTED)
+
+    def _check(self, frame: Frame, check: st.Check) -> None:
+        f = frame.function
+        low, high = (f.load(frame.pointer(buffer), I64) for buffer in check.extremes)
+        below = f.compare("icmp slt", low, frame.size(-check.size))
+        above = f.compare("icmp sge", high, frame.size(check.size))
+        with f.when(f.binary("or", below, above), rare=True):
+            f.store(low, frame.header)
+            f.store(high, f.offset(frame.header, "i64", 1))
+            self._blame(frame, check)
+
+    def _native_calls(self, frame: Frame, call: st.NativeCall, statement: st.Statement) -> None:
+        """`statement` is the call itself, or the tiles that share out its batch."""
+        f = frame.function
+        f.store(constant(0, I64), frame.header)
+        if isinstance(statement, st.Tiles):
+            self._tiles(frame, statement)
+        else:
+            calls.emit_native_call(frame, call)
+        with f.when(f.compare("icmp ne", f.load(frame.header, I64), constant(0, I64)), rare=True):
+            self._blame(frame, call)
+
+    def _tiles(self, frame: Frame, tiles: st.Tiles) -> None:
+        f = frame.function
+        shared = [buffer for buffer in _buffers_in((tiles,)) if buffer not in tiles.private]
+        threads = f.offset(self._arena, "i8", frame.size(self.plan.shared_bytes))
+        words = [frame.table, frame.header, threads, *map(frame.pointer, shared)]
+        words += frame.counters.values()
+
+        task = self.module.function(f"task{len(self.module.functions)}", "void", [PTR, I64, I64])
+        record, chunk, thread = task.parameters
+        table, header, base, *rest = (
+            task.load(task.offset(record, "i64", n), word.type) for n, word in enumerate(words)
+        )
+        inner = Frame(task, table, header, frame.words)
+        for buffer, pointer in zip(shared, rest, strict=False):
+            inner.bind(buffer, pointer)
+        inner.counters = dict(zip(frame.counters, rest[len(shared) :], strict=True))
+        inner.counters[tiles.chunk] = chunk
+        own = task.offset(base, "i8", inner.linear([(thread, self.plan.thread_bytes)], 0))
+        private = [buffer for buffer in _buffers_in((tiles,)) if buffer in tiles.private]
+        self._place(inner, private, own)
+        self._task_body(inner, tiles, chunk, private)
+
+        self.emitted.threaded = True
+        arguments = Value(f"@{task.name}", PTR), calls.record(f, words)
+        f.call("ferrule_parallel", None, *arguments, frame.size(tiles.chunk.extent))
+
+    def _task_body(
+        self, frame: Frame, tiles: st.Tiles, chunk: Value, private: list[Buffer]
+    ) -> None:
+        f = frame.function
+        homes = {buffer: frame.pointer(buffer) for buffer in private if buffer.window}
+        self._block(frame, tiles.before)
+        count, chunks = (
+            (tiles.extent + tiles.size - 1) // tiles.size,
+            frame.size(tiles.chunk.extent),
+        )
+        first, last = (
+            f.binary("udiv", frame.linear([(chunk, count)], offset), chunks)
+            for offset in (0, count)
+        )
+        with f.count(first, last) as number:
+            start = frame.linear([(number, tiles.size)], 0)
+            stop = f.intrinsic(
+                "smin", frame.linear([(start, 1)], tiles.size), frame.size(tiles.extent)
+            )
+            frame.tile = start, stop
+            # Moving a window's pointer back lets it be indexed as if the whole array were there.
+            for buffer, home in homes.items():
+                assert buffer.window is not None
+                shift = frame.linear([(start, -buffer.strides[buffer.window[0]])], 0)
+                frame.bind(buffer, f.offset(home, stored_type(buffer.dtype), shift))
+            self._block(frame, tiles.body)
+        self._block(frame, tiles.after)

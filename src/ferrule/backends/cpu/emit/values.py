@@ -1,0 +1,170 @@
+"""Emitting expressions and stores, as scalars or as vectors of a fixed number of lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule.backends.cpu.emit import memory_access as memory
+from ferrule.backends.cpu.emit.bodies import Write
+from ferrule.backends.cpu.emit.frame import Frame, stored_type
+from ferrule.backends.cpu.ir import expressions as ex
+from ferrule.backends.cpu.ir.buffers import Buffer
+from ferrule.backends.cpu.ir.expressions import Expr
+from ferrule.backends.cpu.native.builder import I64, Type, Value, constant, scalar_type
+from ferrule.backends.cpu.native.operations import emit_operation
+from ferrule.backends.cpu.passes.vectorize import LARGEST_SHUFFLED_STRIDE
+
+
+class Values:
+    """What has been computed so far, in code that is sure to have run.
+
+    `mask` marks the lanes in use, in the last, partial vector of a loop.
+    """
+
+    def __init__(self, frame: Frame, lane: Expr | None, lanes: int) -> None:
+        self.frame, self.f, self.lane, self.lanes = frame, frame.function, lane, lanes
+        self.known: dict[Expr, Value] = dict(frame.counters)
+        self.mask: Value | None = None
+
+    def nested(self, counter: Expr, value: Value) -> Values:
+        """The scope of a loop's body."""
+        inner = Values(self.frame, self.lane, self.lanes)
+        inner.known, inner.mask = {**self.known, counter: value}, self.mask
+        return inner
+
+    def compute(self, nodes: Iterable[Expr]) -> None:
+        """Emit `nodes`, given in order, here. Index arithmetic waits until it is needed."""
+        for expr in nodes:
+            if expr not in self.known and expr.op not in ("affine", "counter"):
+                self.known[expr] = self._emit(expr)
+
+    def __getitem__(self, expr: Expr) -> Value:
+        if expr not in self.known:
+            self.known[expr] = self._emit(expr)
+        return self.known[expr]
+
+    def vector(self, expr: Expr) -> Value:
+        return self.f.splat(self[expr], self.lanes)
+
+    def lane_numbers(self, step: int = 1) -> Value:
+        return constant([step * lane for lane in range(self.lanes)], Type("i64", self.lanes))
+
+    def _emit(self, expr: Expr) -> Value:
+        f = self.f
+        if expr.is_constant:
+            return constant(expr.payload, Type(scalar_type(expr.dtype)))
+        if expr is self.lane:
+            return self.lane_numbers()
+        if expr.op == "affine":
+            return self._affine(expr)
+        if expr.op == "read":
+            return self.read(expr.payload, expr.args[1], expr.args[0])
+        args = [self.vector(a) if self.lane in expr.counters else self[a] for a in expr.args]
+        if expr.op == "nonnegative":
+            return f.compare("icmp sge", args[0], constant(0, args[0].type))
+        if expr.op == "clamp":
+            return f.intrinsic("smax", f.intrinsic("smin", *args), constant(0, args[0].type))
+        return emit_operation(f, expr.op, args, expr.args[-1].dtype, expr.dtype)
+
+    def _affine(self, expr: Expr) -> Value:
+        f, frame = self.f, self.frame
+        parts, offset = ex.linear_parts(expr)
+        uniform = [(self[atom], c) for atom, c in parts.items() if self.lane not in atom.counters]
+        total = frame.linear(uniform, offset)
+        for atom, scale in parts.items():
+            if atom is self.lane and isinstance(scale, int):
+                term = self.lane_numbers(scale)
+            elif self.lane in atom.counters:
+                term = self[atom]
+                if scale != 1:
+                    term = f.binary("mul", term, f.splat(frame.size(scale), self.lanes))
+            else:
+                continue
+            total = f.binary("add", f.splat(total, self.lanes), term)
+        return total
+
+    def _locate(self, buffer: Buffer, address: Expr, guard: Expr) -> tuple[Value, int | None]:
+        """The first lane's pointer and the step to the next; or else a pointer for each lane."""
+        step = 0 if self.lane is None else ex.step_along(address, self.lane)
+        base, scalar = self.frame.pointer(buffer), stored_type(buffer.dtype)
+        if not isinstance(step, int) or (step == 0 and self.lane in guard.counters):
+            return self.f.offset(base, scalar, self.vector(address)), None
+        parts, offset = ex.linear_parts(address)
+        start = ex.affine(term for term in parts.items() if term[0] is not self.lane)
+        # With the constant added last, neighbours in a stencil share one pointer.
+        pointer = base if start is ex.size(0) else self.f.offset(base, scalar, self[start])
+        return self.f.offset(
+            pointer, scalar, self.frame.size(offset)
+        ) if offset != 0 else pointer, step
+
+    def _mask(self, guard: Expr) -> Value | None:
+        if guard is ex.true():
+            return self.mask
+        mask = self.vector(guard)
+        return mask if self.mask is None else self.f.binary("and", mask, self.mask)
+
+    def read(self, buffer: Buffer, address: Expr, guard: Expr) -> Value:
+        f, scalar = self.f, stored_type(buffer.dtype)
+        pointer, step = self._locate(buffer, address, guard)
+        if step == 0:
+            value = memory.load_scalar(
+                f, pointer, scalar, None if guard is ex.true() else self[guard]
+            )
+        elif step is None:
+            value = memory.gather(f, pointer, Type(scalar, self.lanes), self._mask(guard))
+        else:
+            value = memory.load_run(f, pointer, Type(scalar, self.lanes), step, self._mask(guard))
+        return (
+            f.compare("icmp ne", value, constant(0, value.type))
+            if buffer.dtype.kind == "b"
+            else value
+        )
+
+    def _as_stored(self, value: Value) -> Value:
+        return self.f.cast("zext", value, "i8") if value.type.scalar == "i1" else value
+
+    def write(self, write: Write, value: Value, combine: str | None = None) -> None:
+        f, buffer = self.f, write.buffer
+        if self.lane in write.address.counters:
+            value = f.splat(value, self.lanes)
+        if combine is not None:
+            old = self.read(buffer, write.address, write.guard)
+            value = self.combined(combine, old, value, buffer.dtype)
+        value = self._as_stored(value)
+        pointer, step = self._locate(buffer, write.address, write.guard)
+        if step == 0:
+            if write.guard is not ex.true():
+                pointer = f.select(self[write.guard], pointer, f.alloca(I64))
+            f.store(value, pointer)
+        elif step is None:
+            memory.scatter(f, value, pointer, self._mask(write.guard))
+        else:
+            memory.store_run(f, value, pointer, step, self._mask(write.guard))
+
+    def write_all(self, writes: Sequence[tuple[Write, Value]]) -> None:
+        """Plain stores. Those to the parts of short rows are shuffled into whole vectors."""
+        remaining = {(write.buffer, write.address): (write, value) for write, value in writes}
+        for (buffer, address), (write, _) in list(remaining.items()):
+            if (buffer, address) not in remaining:
+                continue
+            step = self.lane and self.mask is None and ex.step_along(address, self.lane)
+            if isinstance(step, int) and 1 < step <= LARGEST_SHUFFLED_STRIDE:
+                row = [(buffer, ex.scaled(address, 1, part)) for part in range(step)]
+                if all(key in remaining and remaining[key][0].guard is ex.true() for key in row):
+                    parts = [self.f.splat(remaining.pop(key)[1], self.lanes) for key in row]
+                    pointer, _ = self._locate(buffer, address, write.guard)
+                    memory.store_interleaved(self.f, list(map(self._as_stored, parts)), pointer)
+                    continue
+            self.write(write, remaining.pop((buffer, address))[1])
+
+    def combined(self, combine: str, a: Value, b: Value, dtype: np.dtype[Any]) -> Value:
+        return emit_operation(self.f, combine, [a, b], dtype, dtype)
+
+    def across_lanes(self, combine: str, value: Value, dtype: np.dtype[Any]) -> Value:
+        while (half := value.type.lanes // 2) > 0:
+            low, high = (self.f.shuffle(value, None, range(s, s + half)) for s in (0, half))
+            value = self.combined(combine, low, high, dtype)
+        return value

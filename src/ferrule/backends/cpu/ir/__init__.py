@@ -1,0 +1,1 @@
+"""The loop IR: buffers, expressions of loop counters, and statements."""

@@ -1,0 +1,422 @@
+"""Expressions: the value of one element, as a function of loop counters.
+
+Equal expressions are one object, so sharing is found by construction and `is` compares them.
+Every expression is total. A load outside its buffer gives zero, because it carries a guard
+unless its indices are proved to be in range. So an expression may be moved, or computed in
+vector lanes that nobody reads, and no index can touch memory that it should not.
+
+Besides the elementwise primitives, an `op` is one of
+
+    constant      `payload` is its value
+    counter       runs over range(extent)
+    affine        sum(coefficient * arg) + offset, in int64; `payload` is (coefficients, offset)
+    nonnegative   whether its int64 argument is at least 0
+    load          args are (guard, *indices), and `payload` is the buffer
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from operator import attrgetter
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.backends.cpu.ir.buffers import Buffer
+from ferrule.core import dims
+from ferrule.core.dims import Size
+from ferrule.core.types import BOOL, INDEX
+
+Bounds: TypeAlias = "tuple[Size, Size] | None"
+Indices: TypeAlias = "tuple[Expr, ...]"
+
+_IMPLS = {p.name: p.rules["impl"] for p in vars(ops).values() if isinstance(p, ops.Elementwise)}
+_by_age = attrgetter("serial")
+_pool: ContextVar[dict[Any, Expr]] = ContextVar("expression_pool")
+
+
+class Expr:
+    """Made only by the functions below. An expression is younger than its arguments."""
+
+    __slots__ = ("args", "bounds", "counters", "dtype", "op", "payload", "serial")
+
+    op: str
+    args: tuple[Expr, ...]
+    dtype: np.dtype[Any]
+    payload: Any
+    serial: int
+    counters: frozenset[Expr]
+    bounds: Bounds  # the least and greatest value of an int64, if known
+
+    @property
+    def extent(self) -> Size:
+        """Of a counter."""
+        return self.payload[1]
+
+    @property
+    def is_constant(self) -> bool:
+        return self.op == "constant"
+
+
+@contextlib.contextmanager
+def expression_pool() -> Iterator[None]:
+    """The scope of one compilation, within which equal expressions are shared."""
+    token = _pool.set({})
+    try:
+        yield
+    finally:
+        _pool.reset(token)
+
+
+def node(op: str, args: Indices, dtype: np.dtype[Any], payload: Any = None) -> Expr:
+    """The expression exactly as given, with nothing simplified."""
+    pool = _pool.get()
+    key = (op, args, dtype, repr(payload) if op == "constant" else payload)
+    expr = pool.get(key)
+    if expr is None:
+        expr = pool[key] = Expr()
+        expr.op, expr.args, expr.dtype, expr.payload = op, args, dtype, payload
+        expr.serial = len(pool)
+        counters = frozenset([expr]) if op == "counter" else frozenset()
+        for arg in args:
+            if not arg.counters <= counters:
+                counters = counters | arg.counters if counters else arg.counters
+        expr.counters = counters
+        expr.bounds = _bounds(expr) if dtype == INDEX else None
+    return expr
+
+
+def constant(value: Any, dtype: np.dtype[Any]) -> Expr:
+    kind = dtype.kind
+    number = float(value) if kind == "f" else bool(value) if kind == "b" else int(value)
+    return node("constant", (), dtype, number)
+
+
+def counter(extent: Size, position: int | None = None) -> Expr:
+    """A new counter; or the one that every nest shares for this `position` and extent."""
+    return node(
+        "counter", (), INDEX, (-len(_pool.get()) - 1 if position is None else position, extent)
+    )
+
+
+# --- Index arithmetic
+
+
+def affine(terms: Iterable[tuple[Expr, Size]], offset: Size = 0) -> Expr:
+    """`sum(coefficient * expr) + offset`, flattened and with like terms collected."""
+    totals: dict[Expr, Size] = {}
+    for expr, scale in terms:
+        parts, shift = linear_parts(expr)
+        offset += scale * shift
+        for atom, coefficient in parts.items():
+            totals[atom] = totals.get(atom, 0) + scale * coefficient
+    atoms = sorted((atom for atom in totals if _wrapped(totals[atom]) != 0), key=_by_age)
+    offset = _wrapped(offset)
+    if not atoms and isinstance(offset, int):
+        return constant(offset, INDEX)
+    if len(atoms) == 1 and offset == 0 and totals[atoms[0]] == 1:
+        return atoms[0]
+    return node("affine", tuple(atoms), INDEX, (tuple(_wrapped(totals[a]) for a in atoms), offset))
+
+
+def _wrapped(size: Size) -> Size:
+    return (size + 2**63) % 2**64 - 2**63 if isinstance(size, int) else size
+
+
+def linear_parts(expr: Expr) -> tuple[dict[Expr, Size], Size]:
+    """The coefficient of each atom in `expr`, and its offset."""
+    if expr.op == "affine":
+        return dict(zip(expr.args, expr.payload[0], strict=True)), expr.payload[1]
+    return ({}, expr.payload) if expr.is_constant else ({expr: 1}, 0)
+
+
+def size(value: Size) -> Expr:
+    return affine((), value)
+
+
+def scaled(expr: Expr, scale: Size = 1, offset: Size = 0) -> Expr:
+    return expr if scale == 1 and offset == 0 else affine([(expr, scale)], offset)
+
+
+def step_along(expr: Expr, along: Expr) -> Size | None:
+    """How much `expr` grows when the counter `along` does by one; None if that varies."""
+    if along not in expr.counters:
+        return 0
+    parts, _ = linear_parts(expr)
+    if any(atom is not along and along in atom.counters for atom in parts):
+        return None
+    return parts[along]
+
+
+def divide(expr: Expr, divisor: Size) -> tuple[Expr, Expr]:
+    """The floor quotient and remainder by a size, with whatever divides evenly taken out."""
+    if divisor == 0:
+        return size(0), size(0)
+    parts, offset = linear_parts(expr)
+    whole = {atom: c // divisor for atom, c in parts.items() if c % divisor == 0}
+    shift = offset // divisor if isinstance(divisor, int) else 0
+    rest = affine([(a, c) for a, c in parts.items() if a not in whole], offset - shift * divisor)
+    if within(rest, divisor) is true():
+        return affine(whole.items(), shift), rest
+    quotient = node("floor_div", (rest, size(divisor)), INDEX)
+    return affine([*whole.items(), (quotient, 1)], shift), node("mod", (rest, size(divisor)), INDEX)
+
+
+def _bounds(expr: Expr) -> Bounds:
+    op, args = expr.op, expr.args
+    if op == "constant":
+        return (expr.payload, expr.payload) if abs(expr.payload) < 2**61 else None
+    if op == "counter":
+        return 0, expr.extent - 1
+    if op == "load":
+        known = expr.payload.bounds
+        return known and (known if args[0].is_constant else (min(known[0], 0), max(known[1], 0)))
+    if op == "affine":
+        return _affine_bounds(expr)
+    if op == "clamp" or (op == "mod" and args[1].bounds and _at_least(args[1].bounds[0], 0)):
+        limit = args[1].bounds[1] - (op == "mod")  # type: ignore[index]
+        return 0, dims.maximum(limit, 0)
+    if op == "floor_div" and args[0].bounds and not args[1].args and args[1].bounds:
+        divisor = args[1].bounds[0]
+        if isinstance(divisor, int) and divisor > 0:
+            return args[0].bounds[0] // divisor, args[0].bounds[1] // divisor
+    if op in ("select", "min", "max") and (a := args[-2].bounds) and (b := args[-1].bounds):
+        low = dims.maximum if op == "max" else dims.minimum
+        high = dims.minimum if op == "min" else dims.maximum
+        return low(a[0], b[0]), high(a[1], b[1])
+    return None
+
+
+def _affine_bounds(expr: Expr) -> Bounds:
+    coefficients, low = expr.payload
+    high = low
+    for atom, coefficient in zip(expr.args, coefficients, strict=True):
+        rising = _at_least(coefficient, 0)
+        if atom.bounds is None or not (rising or _at_least(0, coefficient)):
+            return None
+        low += coefficient * atom.bounds[not rising]
+        high += coefficient * atom.bounds[rising]
+    # Where int64 could wrap around, nothing is known.
+    return None if any(isinstance(b, int) and abs(b) >= 2**61 for b in (low, high)) else (low, high)
+
+
+def _at_least(a: Size, b: Size) -> bool:
+    return dims.lower_bound(a - b) >= 0
+
+
+# --- Conditions
+
+
+def true() -> Expr:
+    return constant(True, BOOL)
+
+
+def nonnegative(expr: Expr) -> Expr:
+    if expr.is_constant:
+        return constant(expr.payload >= 0, BOOL)
+    if expr.bounds is not None:
+        if _at_least(expr.bounds[0], 0):
+            return true()
+        if _at_least(-1, expr.bounds[1]):
+            return constant(False, BOOL)
+    return node("nonnegative", (expr,), BOOL)
+
+
+def within(index: Expr, length: Size) -> Expr:
+    """Whether `0 <= index < length`."""
+    if index.op == "counter" and index.extent == length:
+        return true()
+    return all_of([nonnegative(index), nonnegative(scaled(index, -1, length - 1))])
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    result = true()
+    for condition in conditions:
+        result = apply("and", (result, condition), BOOL)
+    return result
+
+
+def clamp(index: Expr, limit: Size) -> Expr:
+    """`index` moved into 0..limit; 0 if that range is empty."""
+    return apply("clamp", (index, size(limit)), INDEX)
+
+
+# --- Values
+
+
+def load(buffer: Buffer, indices: Indices) -> Expr:
+    return guarded_load(buffer, in_range(buffer, indices), indices)
+
+
+def in_range(buffer: Buffer, indices: Indices) -> Expr:
+    return all_of(map(within, indices, buffer.shape))
+
+
+def guarded_load(buffer: Buffer, guard: Expr, indices: Indices) -> Expr:
+    if guard.is_constant:
+        if not guard.payload:
+            return constant(0, buffer.dtype)
+        if buffer.values is not None and all(index.is_constant for index in indices):
+            return constant(buffer.values[tuple(i.payload for i in indices)], buffer.dtype)
+    return node("load", (guard, *indices), buffer.dtype, buffer)
+
+
+def select(condition: Expr, on_true: Expr, on_false: Expr) -> Expr:
+    return apply("select", (condition, on_true, on_false), on_true.dtype)
+
+
+def apply(op: str, args: Indices, dtype: np.dtype[Any]) -> Expr:
+    """An elementwise operation, simplified only in ways that change no bit of the result."""
+    simpler = _SIMPLIFIERS[op](*args) if op in _SIMPLIFIERS else None
+    if simpler is not None:
+        return simpler
+    if op in _IMPLS and all(arg.is_constant for arg in args):
+        params = {"new_dtype": dtype} if op in ("convert", "bitcast") else {}
+        with np.errstate(all="ignore"):
+            value = _IMPLS[op](*(np.array(arg.payload, arg.dtype) for arg in args), **params)
+        return constant(value, dtype)
+    return node(op, args, dtype)
+
+
+def _is(expr: Expr, number: float) -> bool:
+    return expr.is_constant and expr.payload == number
+
+
+def _sum(a: Expr, b: Expr, sign: int = 1) -> Expr | None:
+    return affine([(a, 1), (b, sign)]) if a.dtype == INDEX and a.bounds and b.bounds else None
+
+
+def _add_any(a: Expr, b: Expr) -> Expr:
+    return b if _is(a, 0) else a if _is(b, 0) else apply("add", (a, b), a.dtype)
+
+
+def _mul(a: Expr, b: Expr) -> Expr | None:
+    for factor, other in ((a, b), (b, a)):
+        if _is(factor, 1):
+            return other
+        if other.bounds and factor.bounds and not factor.args and factor.op != "counter":
+            return scaled(other, factor.bounds[0])
+    return None
+
+
+def _div(a: Expr, b: Expr) -> Expr | None:
+    has_exact_inverse = b.is_constant and math.frexp(b.payload)[0] in (0.5, -0.5)
+    if has_exact_inverse and 2**-14 <= abs(b.payload) <= 2**14:
+        return apply("mul", (a, constant(1 / b.payload, b.dtype)), a.dtype)
+    return None
+
+
+def _select(condition: Expr, a: Expr, b: Expr) -> Expr | None:
+    if condition.is_constant or a is b:
+        return a if a is b or condition.payload else b
+    if a.op == "load" and a.args[0] is condition and b is constant(0, b.dtype):
+        return a
+    return None
+
+
+def _and(a: Expr, b: Expr) -> Expr | None:
+    if a.dtype != BOOL:
+        return None
+    for known, other in ((a, b), (b, a)):
+        if known.is_constant:
+            return other if known.payload else known
+    return a if a is b else None
+
+
+def _ordered(low: Expr, high: Expr, gap: int) -> Expr | None:
+    if low.bounds and high.bounds:
+        return nonnegative(affine([(high, 1), (low, -1)], -gap))
+    return None
+
+
+def _clamp(index: Expr, limit: Expr) -> Expr | None:
+    if index.is_constant and limit.is_constant:
+        return size(max(0, min(index.payload, limit.payload)))
+    return index if nonnegative(index) is true() and _ordered(index, limit, 0) is true() else None
+
+
+_SIMPLIFIERS: dict[str, Callable[..., Expr | None]] = {
+    "add": _sum,
+    "sub": lambda a, b: _sum(a, b, -1),
+    "neg": lambda a: a.args[0] if a.op == "neg" else a.bounds and scaled(a, -1),
+    "add_any": _add_any,
+    "mul": _mul,
+    "div": _div,
+    "pow": lambda a, b: apply("mul", (a, a), a.dtype) if _is(b, 2) else a if _is(b, 1) else None,
+    "select": _select,
+    "and": _and,
+    "lt": lambda a, b: _ordered(a, b, 1),
+    "le": lambda a, b: _ordered(a, b, 0),
+    "gt": lambda a, b: _ordered(b, a, 1),
+    "ge": lambda a, b: _ordered(b, a, 0),
+    "clamp": _clamp,
+    "nonnegative": nonnegative,
+}
+
+
+# --- Traversal. Nothing here recurses, since a formula may be thousands of operations deep.
+
+
+def walk(roots: Iterable[Expr]) -> list[Expr]:
+    """Every expression under `roots`, each after its arguments and close to its first use."""
+    seen: dict[Expr, None] = {}
+    pending = list(roots)[::-1]
+    while pending:
+        expr = pending[-1]
+        waiting = [arg for arg in expr.args if arg not in seen]
+        if waiting:
+            pending += waiting[::-1]
+        else:
+            seen[pending.pop()] = None
+    return list(seen)
+
+
+def rebuild(expr: Expr, args: Indices) -> Expr:
+    """`expr` on other arguments."""
+    if args == expr.args:
+        return expr
+    if expr.op == "affine":
+        return affine(zip(args, expr.payload[0], strict=True), expr.payload[1])
+    if expr.op == "load":
+        return guarded_load(expr.payload, args[0], args[1:])
+    if expr.payload is not None:
+        return node(expr.op, args, expr.dtype, expr.payload)
+    return apply(expr.op, args, expr.dtype)
+
+
+def rewrite(
+    nodes: Sequence[Expr],
+    replacements: Mapping[Expr, Expr],
+    visit: Callable[[Expr], Expr] | None = None,
+) -> dict[Expr, Expr]:
+    """What each of `nodes`, in `walk`'s order, becomes. `visit` sees each one rebuilt."""
+    results = dict(replacements)
+    for expr in nodes:
+        if expr not in results:
+            rebuilt = rebuild(expr, tuple([results[arg] for arg in expr.args]))
+            results[expr] = visit(rebuilt) if visit else rebuilt
+    return results
+
+
+def address(buffer: Buffer, indices: Indices) -> Expr:
+    """The position of an element, in a buffer whose layout is settled."""
+    parts, offset = linear_parts(affine(zip(indices, buffer.strides, strict=True)))
+    terms: list[tuple[Expr, Size]] = []
+    for atom, coefficient in parts.items():
+        terms += _without_remainders(atom, coefficient)
+    return affine(terms, offset)
+
+
+def _without_remainders(atom: Expr, scale: Size) -> list[tuple[Expr, Size]]:
+    """Written as `e - d * (e // d)`, the remainders of a flattened index cancel its quotients."""
+    if atom.op != "mod" or atom.args[1].args or atom.args[1].op == "counter" or not atom.bounds:
+        return [(atom, scale)]
+    dividend, divisor = atom.args
+    parts, offset = linear_parts(dividend)
+    terms = [term for a, c in parts.items() for term in _without_remainders(a, c * scale)]
+    quotient = node("floor_div", atom.args, INDEX)
+    return [*terms, (size(offset), scale), (quotient, -scale * linear_parts(divisor)[1])]

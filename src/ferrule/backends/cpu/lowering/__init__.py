@@ -1,0 +1,1 @@
+"""From a simplified program to loop IR, fusing as it goes."""

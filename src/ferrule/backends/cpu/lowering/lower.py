@@ -1,0 +1,280 @@
+"""Lowering a program, equation by equation, with its loops and branches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from ferrule import control, ops
+from ferrule.backends.cpu.ir import building
+from ferrule.backends.cpu.ir import expressions as ex
+from ferrule.backends.cpu.ir.buffers import Buffer, Role
+from ferrule.backends.cpu.ir.expressions import Expr
+from ferrule.backends.cpu.ir.statements import Branch, HostCall, Loop, Nest, Routine, While
+from ferrule.backends.cpu.lowering import products, reductions, updates, views
+from ferrule.backends.cpu.lowering.native_calls import native_call
+from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory, of_constant, of_scalar
+from ferrule.backends.cpu.lowering.uses import Uses
+from ferrule.backends.cpu.native.operations import supports
+from ferrule.core.dims import Size
+from ferrule.core.primitive import Primitive, missing_rule
+from ferrule.core.program import Atom, Constant, Equation, Program, Var
+from ferrule.core.source import at_source
+from ferrule.core.types import INDEX, ShapedArray
+from ferrule.ops.native import native_call_p, native_effect_p
+
+# Evaluating a tensor recurses into its operands, so long chains are cut. Merging rejoins them.
+_MOST_DEPTH = 40
+
+
+def _reduction(
+    combine: str, out: Writer, result: ShapedArray, x: Tensor, *, axes: Sequence[int]
+) -> Tensor:
+    return reductions.reduce(out, combine, x, axes)
+
+
+# Each is `rule(writer, result_type, *operands, **params) -> tensor`.
+_MOVING: dict[Primitive, Callable[..., Tensor]] = {
+    ops.iota_p: views.iota,
+    ops.dimension_p: views.dimension,
+    ops.broadcast_in_dim_p: views.broadcast,
+    ops.reshape_p: views.reshape,
+    ops.transpose_p: views.transpose,
+    ops.rev_p: views.rev,
+    ops.concatenate_p: views.concatenate,
+    ops.slice_p: views.slice,
+    ops.gather_p: views.gather,
+    ops.check_bounds_p: reductions.check_bounds,
+}
+_COMPUTING: dict[Primitive, Callable[..., Tensor]] = {
+    ops.integer_pow: views.integer_pow,
+    ops.update_slice_p: updates.update_slice,
+    ops.scatter_p: updates.scatter,
+    ops.dot_general_p: products.dot_general,
+    ops.reduce_sum_p: partial(_reduction, "add"),
+    ops.reduce_prod_p: partial(_reduction, "mul"),
+    ops.reduce_max_p: partial(_reduction, "max"),
+    ops.reduce_min_p: partial(_reduction, "min"),
+}
+
+
+def lower(program: Program) -> Routine:
+    """The loop IR of a simplified program that has no complex values."""
+    inputs = tuple(Buffer(t.shape, t.dtype, Role.INPUT) for t in program.input_types)
+    outputs = tuple(Buffer(t.shape, t.dtype, Role.OUTPUT) for t in program.output_types)
+    block = _Block({})
+    for target, result in zip(outputs, block.run(program, map(in_memory, inputs)), strict=True):
+        block.assign(target, result)
+    return Routine(inputs, outputs, tuple(block.statements))
+
+
+def _can_compute(atom: Atom) -> bool:
+    return supports("add", atom.type.dtype)
+
+
+class _Block(Writer):
+    def __init__(self, constants: dict[Constant, Tensor]) -> None:
+        super().__init__()
+        self._constants = constants
+
+    def run(
+        self, program: Program, inputs: Any, totals: Mapping[Equation, Var] | None = None
+    ) -> list[Tensor]:
+        """Lower `program`. An equation in `totals` adds in place to that input, a loop's carry."""
+        uses = Uses(program)
+        totals = totals or {}
+        values: dict[Atom, Tensor] = {}
+        unsummed: dict[Atom, Sequence[int]] = {}
+
+        def define(var: Var, tensor: Tensor) -> None:
+            if tensor.depth > _MOST_DEPTH:
+                tensor = self.stored(tensor)
+            values[var] = self.reusable(tensor) if uses.is_shared(var) else tensor
+
+        def read(atom: Atom) -> Tensor:
+            return self._constant(atom) if isinstance(atom, Constant) else values[atom]
+
+        for var, tensor in zip(program.inputs, inputs, strict=True):
+            define(var, tensor)
+        for equation in program.equations:
+            operands = list(map(read, equation.inputs))
+            with at_source(equation.source):
+                if equation in totals:
+                    term = equation.inputs[equation.inputs[0] is totals[equation]]
+                    results = [values[totals[equation]]]
+                    total, axes = self.buffer_of(results[0]), unsummed.get(term, ())
+                    reductions.accumulate(self, total, "add", read(term), axes, fresh=False)
+                elif equation.primitive is ops.reduce_sum_p and _only_feeds(equation, uses, totals):
+                    unsummed[equation.outputs[0]], results = equation.params["axes"], operands
+                else:
+                    results = self._equation(equation, operands)
+            for var, tensor in zip(equation.outputs, results, strict=True):
+                if tensor.buffer is None:
+                    tensor.made_at(equation.source)
+                define(var, self.stored(tensor) if uses.must_read_now(equation) else tensor)
+        return list(map(read, program.outputs))
+
+    def _constant(self, atom: Constant) -> Tensor:
+        if atom not in self._constants:
+            self._constants[atom] = of_constant(atom.array.values)
+        return self._constants[atom]
+
+    def _equation(self, equation: Equation, operands: list[Tensor]) -> list[Tensor]:
+        primitive, params = equation.primitive, equation.params
+        types = [var.type for var in equation.outputs]
+        if primitive is control.scan_p:
+            return self._scan(operands, **params)
+        if primitive is control.while_p:
+            return self._while(operands, **params)
+        if primitive is control.cond_p:
+            return self._cond(types, *operands, **params)
+        if primitive in (native_call_p, native_effect_p):
+            return native_call(self, types, *operands, **params)
+        if primitive in _MOVING:
+            return [_MOVING[primitive](self, types[0], *operands, **params)]
+        if primitive in _COMPUTING:
+            if params.get("combine") == "set" or _can_compute(equation.outputs[0]):
+                return [_COMPUTING[primitive](self, types[0], *operands, **params)]
+        elif isinstance(primitive, ops.Elementwise):
+            name = "add" if primitive is ops.add_any else primitive.name
+            if supports(name, operands[-1].dtype) and (
+                name != "convert" or supports(name, types[0].dtype)
+            ):
+                return [views.elementwise(primitive.name, types[0], *operands)]
+        if "impl" not in primitive.rules:
+            raise missing_rule(primitive, "impl or def_lowering", "jit")
+        inputs = tuple(map(self.buffer_of, operands))
+        outputs = tuple(Buffer(type.shape, type.dtype) for type in types)
+        for buffer in inputs + outputs:
+            buffer.keep_row_major()
+        self.add(HostCall(primitive, params, inputs, outputs, equation.source))
+        return list(map(in_memory, outputs))
+
+    def _invariants(self, consts: Sequence[Tensor]) -> list[Tensor]:
+        """A loop reads these at every step, so only views and broadcasts stay unstored."""
+        return [self.reusable(x, limit=1) for x in consts]
+
+    def _carry_over(self, carries: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        """All carries change at once, so each result is complete before any is overwritten."""
+        changed = [
+            (c, r) for c, r in zip(carries, results, strict=True) if r.buffer is not c.buffer
+        ]
+        # Plain copies come last: by then their sources are free to be swapped away.
+        changed.sort(key=lambda pair: pair[1].buffer is not None)
+        fresh = [self.copy_of(result) for _, result in changed]
+        for (carry, _), buffer in zip(changed, fresh, strict=True):
+            self.add(building.copy(self.buffer_of(carry), buffer))
+
+    def _scan(
+        self,
+        operands: list[Tensor],
+        *,
+        body: Program,
+        length: Size,
+        reverse: bool,
+        num_consts: int,
+        num_carry: int,
+    ) -> list[Tensor]:
+        consts = self._invariants(operands[:num_consts])
+        starts = operands[num_consts : num_consts + num_carry]
+        xs = list(map(self.reusable, operands[num_consts + num_carry :]))
+        step = ex.counter(length)
+        row = ex.scaled(step, -1, length - 1) if reverse else step
+        increments, totals = _simple_carries(body, body.inputs[num_consts:][:num_carry])
+
+        # A carry that counts is a function of the step, whose range can prove indices valid.
+        def count(position: int, steps: Expr) -> Tensor:
+            terms = [(starts[position].at(()), 1), (steps, increments[position])]
+            return Tensor((), INDEX, lambda at: ex.affine(terms), [starts[position]])
+
+        carries = [
+            count(i, step) if i in increments else in_memory(self.copy_of(start))
+            for i, start in enumerate(starts)
+        ]
+        inner = _Block(self._constants)
+        results = inner.run(body, [*consts, *carries, *(_row(x, row) for x in xs)], totals)
+        ys = []
+        for y in results[num_carry:]:
+            ys.append(Buffer((length, *y.shape), y.dtype))
+            counters, points = building.space_of(y.shape)
+            stores = tuple(building.store(ys[-1], (row, *at), y.at(at)) for at in points)
+            inner.add(Nest(counters, stores, y.sources))
+        stored = [i for i in range(num_carry) if i not in increments]
+        inner._carry_over([carries[i] for i in stored], [results[i] for i in stored])
+        if length != 0:
+            self.add(Loop(step, tuple(inner.statements)))
+        finals = [
+            count(i, ex.size(length)) if i in increments else c for i, c in enumerate(carries)
+        ]
+        return [*finals, *map(in_memory, ys)]
+
+    def _while(
+        self, operands: list[Tensor], *, cond: Program, body: Program, num_consts: int
+    ) -> list[Tensor]:
+        consts = self._invariants(operands[:num_consts])
+        carries = [in_memory(self.copy_of(start)) for start in operands[num_consts:]]
+        test, step = _Block(self._constants), _Block(self._constants)
+        flag = test.copy_of(test.run(cond, consts + carries)[0])
+        step._carry_over(carries, step.run(body, consts + carries))
+        self.add(While(tuple(test.statements), flag, tuple(step.statements)))
+        return carries
+
+    def _cond(
+        self,
+        types: list[ShapedArray],
+        index: Tensor,
+        *operands: Tensor,
+        branches: Sequence[Program],
+    ) -> list[Tensor]:
+        selector = self.copy_of(of_scalar(ex.clamp(index.at(()), len(branches) - 1)))
+        targets = [Buffer(type.shape, type.dtype) for type in types]
+        cases = []
+        for branch in branches:
+            case = _Block(self._constants)
+            for target, result in zip(targets, case.run(branch, operands), strict=True):
+                case.add(building.copy(target, case.buffer_of(result)))
+            cases.append(tuple(case.statements))
+        self.add(Branch(selector, tuple(cases)))
+        return list(map(in_memory, targets))
+
+
+def _row(x: Tensor, row: Expr) -> Tensor:
+    return Tensor(x.shape[1:], x.dtype, lambda at: x.at((row, *at)), [x])
+
+
+def _only_feeds(equation: Equation, uses: Uses, totals: Mapping[Equation, Var]) -> bool:
+    consumers = uses.consumers[equation.outputs[0]]
+    return len(consumers) == 1 and consumers[0] in totals
+
+
+def _simple_carries(
+    body: Program, carries: Sequence[Var]
+) -> tuple[dict[int, int], dict[Equation, Var]]:
+    """The increments of carries that count, by position; and the additions to running totals.
+
+    A total is a sum of derivatives that the loop does not otherwise look at. It is a reduction,
+    so its terms may be added in place, and by several threads.
+    """
+    uses = Uses(body)
+    producers = {var: equation for equation in body.equations for var in equation.outputs}
+    increments, totals = {}, {}
+    for position, carry in enumerate(carries):
+        result = body.outputs[position]
+        equation = producers.get(result) if isinstance(result, Var) else None
+        if equation is None or equation.primitive not in (ops.add, ops.add_any):
+            continue
+        if equation.inputs.count(carry) != 1:
+            continue
+        other = equation.inputs[equation.inputs[0] is carry]
+        if isinstance(other, Constant) and carry.type == other.type == ShapedArray((), INDEX):
+            increments[position] = int(other.array)
+        elif (
+            equation.primitive is ops.add_any
+            and uses.consumers[carry] == [equation]
+            and uses.consumers[result] == [None]
+            and other.type == carry.type
+            and _can_compute(carry)
+        ):
+            totals[equation] = carry
+    return increments, totals

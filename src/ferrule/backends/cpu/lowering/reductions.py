@@ -1,0 +1,87 @@
+"""Reductions, fused with whatever produces their terms, and the bounds checks built on them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+from ferrule import ops
+from ferrule.backends.cpu.ir import building
+from ferrule.backends.cpu.ir import expressions as ex
+from ferrule.backends.cpu.ir.buffers import Buffer
+from ferrule.backends.cpu.ir.expressions import Expr, Indices
+from ferrule.backends.cpu.ir.statements import Check, Nest
+from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory
+from ferrule.core.dims import Size
+from ferrule.core.source import current_source
+from ferrule.core.types import BOOL, INDEX, ShapedArray
+
+
+def reduce(
+    out: Writer, combine: str, x: Tensor, axes: Sequence[int], short: bool = False
+) -> Tensor:
+    """`x` combined over `axes`. Over short axes alone, that is only a longer expression."""
+    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+    shape = tuple(x.shape[axis] for axis in kept)
+    if not short and not building.unrolled_axes(x.shape).issuperset(axes):
+        buffer = Buffer(shape, x.dtype)
+        if any(x.shape[axis] == 0 for axis in axes):
+            nothing = ex.constant(ops.identity(combine, x.dtype), x.dtype)
+            return Tensor(shape, x.dtype, lambda at: nothing)
+        accumulate(out, buffer, combine, x, axes, fresh=True)
+        return in_memory(buffer)
+    positions = list(itertools.product(*(range(int(x.shape[axis])) for axis in axes)))
+
+    def element(at: Indices) -> Expr:
+        indices = dict(zip(kept, at, strict=True))
+        terms = []
+        for position in positions:
+            indices.update(zip(axes, map(ex.size, position), strict=True))
+            terms.append(x.at(tuple(indices[axis] for axis in range(len(x.shape)))))
+        return _fold(combine, terms)
+
+    return Tensor(shape, x.dtype, element, [x], (len(positions) - 1) * (x.cost + 1))
+
+
+def accumulate(
+    out: Writer, target: Buffer, combine: str, x: Tensor, axes: Sequence[int], fresh: bool
+) -> None:
+    counters, points = building.space_of(x.shape)
+    terms: dict[Indices, list[Expr]] = {}
+    for at in points:
+        kept = tuple(index for axis, index in enumerate(at) if axis not in axes)
+        terms.setdefault(kept, []).append(x.at(at))
+    stores = (building.store(target, at, _fold(combine, terms[at]), combine, fresh) for at in terms)
+    out.add(Nest(counters, tuple(stores), (*x.sources, current_source())))
+
+
+def _fold(combine: str, terms: Sequence[Expr]) -> Expr:
+    return functools.reduce(lambda a, b: ex.apply(combine, (a, b), a.dtype), terms)
+
+
+def check_bounds(
+    out: Writer, result: ShapedArray, index: Tensor, active: Tensor, *, size: Size, axis: int
+) -> Tensor:
+    def proved(at: Indices) -> bool:
+        value = index.at(at)
+        return bool(value.bounds) and ex.within(ex.scaled(value, 1, size), 2 * size) is ex.true()
+
+    def extreme(combine: str) -> Buffer:
+        ignored = ex.constant(ops.identity(combine, INDEX), INDEX)
+
+        def element(at: Indices) -> Expr:
+            return ex.select(active.at(at), index.at(at), ignored)
+
+        checked = Tensor(result.shape, INDEX, element, [index, active])
+        return out.buffer_of(reduce(out, combine, checked, range(result.ndim)))
+
+    if not all(map(proved, building.space_of(result.shape).points)):
+        index = out.reusable(index)
+        out.add(Check((extreme("min"), extreme("max")), size, axis, current_source()))
+
+    def from_start(at: Indices) -> Expr:
+        value = index.at(at)
+        return ex.select(ex.apply("nonnegative", (value,), BOOL), value, ex.scaled(value, 1, size))
+
+    return Tensor(result.shape, INDEX, from_start, [index], cost=1)

@@ -1,0 +1,119 @@
+"""While a program is lowered, each array is either a buffer or a function of its indices.
+
+That is all there is to fusion at this stage: a consumer asks its operand for one element, and
+gets an expression. What remains is to decide which arrays to store.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule.backends.cpu.ir import building
+from ferrule.backends.cpu.ir import expressions as ex
+from ferrule.backends.cpu.ir.buffers import Buffer, Role
+from ferrule.backends.cpu.ir.expressions import Expr, Indices
+from ferrule.backends.cpu.ir.statements import Nest, Statement
+from ferrule.core.dims import Shape
+from ferrule.core.source import Source
+from ferrule.core.types import INDEX
+
+# Costs are per element, with a load or an addition as 1. Up to this one, computing a value again
+# is no dearer than storing it and reading it back.
+CHEAP = 4
+_MOST_SOURCES = 4
+
+
+class Tensor:
+    """`at(indices)` is an element. `buffer` is set if the array is exactly that buffer."""
+
+    __slots__ = ("_element", "_known", "buffer", "cost", "depth", "dtype", "shape", "sources")
+
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        element: Callable[[Indices], Expr],
+        operands: Sequence[Tensor] = (),
+        cost: int = 0,
+    ) -> None:
+        self.shape, self.dtype, self._element = shape, dtype, element
+        self._known: dict[Indices, Expr] = {}
+        self.buffer: Buffer | None = None
+        self.cost: int = cost + sum(x.cost for x in dict.fromkeys(operands) if x.shape or not shape)
+        self.depth: int = 1 + max((x.depth for x in operands), default=0)
+        self.sources: tuple[Source, ...] = ()
+        for operand in operands:
+            self.made_at(*operand.sources)
+
+    def made_at(self, *sources: Source) -> None:
+        if any(source not in self.sources for source in sources):
+            self.sources = tuple(dict.fromkeys(self.sources + sources))[-_MOST_SOURCES:]
+
+    def at(self, indices: Indices) -> Expr:
+        """A scalar ignores the indices, and so stands for an array of any shape."""
+        if not self.shape:
+            indices = ()
+        element = self._known.get(indices)
+        if element is None:
+            element = self._known[indices] = self._element(indices)
+        return element
+
+
+def in_memory(buffer: Buffer) -> Tensor:
+    tensor = Tensor(buffer.shape, buffer.dtype, lambda at: ex.load(buffer, at), cost=1)
+    tensor.buffer = buffer
+    return tensor
+
+
+def of_scalar(value: Expr) -> Tensor:
+    return Tensor((), value.dtype, lambda at: value)
+
+
+def of_constant(values: np.ndarray) -> Tensor:
+    if values.size and not any(values.strides):
+        value = ex.constant(values.flat[0], values.dtype)
+        return Tensor(values.shape, values.dtype, lambda at: value)
+    buffer = Buffer(values.shape, values.dtype, Role.CONSTANT, values=np.ascontiguousarray(values))
+    if values.dtype == INDEX and values.size:
+        low, high = int(values.min()), int(values.max())
+        buffer.bounds = (low, high) if max(-low, high) < 2**61 else None
+    return in_memory(buffer)
+
+
+class Writer:
+    """Collects the statements of one block.
+
+    A finished buffer is never written again, loop carries aside, so a tensor that reads one may
+    be evaluated at any later point. Working in place is left to a later pass.
+    """
+
+    def __init__(self) -> None:
+        self.statements: list[Statement] = []
+
+    def add(self, statement: Statement) -> None:
+        if not (isinstance(statement, Nest) and any(c.extent == 0 for c in statement.counters)):
+            self.statements.append(statement)
+
+    def assign(self, target: Buffer, tensor: Tensor) -> None:
+        if tensor.buffer is not None:
+            self.add(building.copy(target, tensor.buffer))
+        else:
+            self.add(building.fill(target, tensor.at, *tensor.sources))
+
+    def copy_of(self, tensor: Tensor) -> Buffer:
+        buffer = Buffer(tensor.shape, tensor.dtype)
+        self.assign(buffer, tensor)
+        return buffer
+
+    def buffer_of(self, tensor: Tensor) -> Buffer:
+        return tensor.buffer or self.copy_of(tensor)
+
+    def stored(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.buffer else in_memory(self.copy_of(tensor))
+
+    def reusable(self, tensor: Tensor, limit: int = CHEAP) -> Tensor:
+        """`tensor` in a form whose elements may each be read many times."""
+        return self.stored(tensor) if tensor.cost > limit else tensor

@@ -1,0 +1,99 @@
+"""Updates of part of an array: a copy and then a loop over that part.
+
+The copy is removed later, wherever the old value turns out not to be needed again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ferrule.backends.cpu.ir import building
+from ferrule.backends.cpu.ir import expressions as ex
+from ferrule.backends.cpu.ir.buffers import nominal
+from ferrule.backends.cpu.ir.expressions import Expr, Indices
+from ferrule.backends.cpu.ir.statements import Nest
+from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory
+from ferrule.backends.cpu.lowering.views import in_window, window_origin
+from ferrule.core.dims import Shape, product
+from ferrule.core.types import ShapedArray
+from ferrule.ops.windows import Starts, Strides
+
+
+def covers_most(shape: Shape, window: Shape, strides: Strides) -> bool:
+    """Whether an update is better fused into one pass over the whole array than done in place."""
+    unrolled = building.unrolled_axes(shape)
+    looped = [axis for axis in range(len(shape)) if axis not in unrolled]
+    if any(stride != 1 and size != 1 for stride, size in zip(strides, window, strict=True)):
+        return False
+    whole, part = (nominal(product(sizes[a] for a in looped)) for sizes in (shape, window))
+    return 2 * part > whole
+
+
+def update_slice(
+    out: Writer,
+    result: ShapedArray,
+    x: Tensor,
+    update: Tensor,
+    *traced: Tensor,
+    starts: Starts,
+    strides: Strides,
+    combine: str,
+) -> Tensor:
+    if 0 in update.shape:
+        return x
+    origin = window_origin(x.shape, traced, starts, update.shape, strides)
+    if covers_most(x.shape, update.shape, strides):
+        return _chosen_by_position(x, update, origin, combine)
+    buffer = out.copy_of(x)
+    counters, points = building.space_of(update.shape)
+    how = None if combine == "set" else combine
+    stores = (
+        building.store(buffer, in_window(at, origin, strides), update.at(at), how) for at in points
+    )
+    out.add(Nest(counters, tuple(stores), update.sources))
+    return in_memory(buffer)
+
+
+def _chosen_by_position(x: Tensor, update: Tensor, origin: Sequence[Expr], combine: str) -> Tensor:
+    def element(at: Indices) -> Expr:
+        relative = tuple(
+            ex.affine([(i, 1), (start, -1)]) for i, start in zip(at, origin, strict=True)
+        )
+        inside = ex.all_of(map(ex.within, relative, update.shape))
+        if inside.is_constant and not inside.payload:
+            return x.at(at)
+        new = update.at(relative)
+        if combine == "add":
+            new = ex.apply("add", (x.at(at), new), x.dtype)
+        return new if inside.is_constant else ex.select(inside, new, x.at(at))
+
+    return Tensor(x.shape, x.dtype, element, [x, update], cost=1)
+
+
+def scatter(
+    out: Writer,
+    result: ShapedArray,
+    x: Tensor,
+    update: Tensor,
+    *indices: Tensor,
+    combine: str,
+    unique: bool,
+) -> Tensor:
+    # The loop below cannot be vectorised, so real work is done before it.
+    update, indices = out.reusable(update), tuple(map(out.reusable, indices))
+    buffer = out.copy_of(x)
+    buffer.keep_row_major()
+    # Only trailing axes are unrolled, which keeps the updates in row-major order.
+    short, trailing = building.unrolled_axes(update.shape), len(update.shape)
+    while trailing - 1 in short:
+        trailing -= 1
+    counters, points = building.space_of(update.shape, range(trailing, len(update.shape)))
+    rank, how = len(indices[0].shape), None if combine == "set" else combine
+    stores = (
+        building.store(
+            buffer, (*(i.at(at[:rank]) for i in indices), *at[rank:]), update.at(at), how
+        )
+        for at in points
+    )
+    out.add(Nest(counters, tuple(stores), update.sources, scatters=True))
+    return in_memory(buffer)

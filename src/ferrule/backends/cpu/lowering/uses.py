@@ -1,0 +1,70 @@
+"""How a program's values are used, which decides where fusion stops."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from ferrule import ops
+from ferrule.backends.cpu.ir.buffers import nominal
+from ferrule.backends.cpu.lowering.updates import covers_most
+from ferrule.core.program import Atom, Equation, Program, Var
+
+
+class Uses:
+    def __init__(self, program: Program) -> None:
+        # None stands for the program's outputs.
+        self.consumers: dict[Atom, list[Equation | None]] = defaultdict(list)
+        self._overwritten: set[Atom] = set()
+        for equation in program.equations:
+            for atom in dict.fromkeys(equation.inputs):
+                self.consumers[atom].append(equation)
+            if _works_in_place(equation):
+                self._overwritten.add(equation.inputs[0])
+        for atom in program.outputs:
+            self.consumers[atom].append(None)
+        self._shared: set[Var] = set()
+        self._root: dict[Var, Var] = {}
+        for equation in reversed(program.equations):
+            for var in equation.outputs:
+                self._find_root(var)
+        for var in program.inputs:
+            self._find_root(var)
+
+    def _find_root(self, var: Var) -> None:
+        """Uses that meet again in one elementwise formula read the same element, only once."""
+        roots = {
+            self._root[use.outputs[0]]
+            if use and isinstance(use.primitive, ops.Elementwise) and _same_shape(use, var)
+            else None
+            for use in self.consumers[var]
+        }
+        root = roots.pop() if len(roots) == 1 else None
+        self._root[var] = root or var
+        if root is None and len(self.consumers[var]) > 1:
+            self._shared.add(var)
+
+    def is_shared(self, var: Var) -> bool:
+        """Whether its elements would be computed more than once, were it not stored."""
+        return var in self._shared
+
+    def must_read_now(self, equation: Equation) -> bool:
+        """Whether it reads a little of an array that is to be updated in place.
+
+        Reading later would keep the old array alive, and force a copy of all of it.
+        """
+        return (
+            equation.primitive in (ops.slice_p, ops.gather_p)
+            and equation.inputs[0] in self._overwritten
+            and 2 * nominal(equation.outputs[0].type.size) <= nominal(equation.inputs[0].type.size)
+        )
+
+
+def _same_shape(use: Equation, var: Var) -> bool:
+    return use.outputs[0].type.shape == var.type.shape
+
+
+def _works_in_place(equation: Equation) -> bool:
+    if equation.primitive is ops.update_slice_p:
+        whole, window = (atom.type.shape for atom in equation.inputs[:2])
+        return not covers_most(whole, window, equation.params["strides"])
+    return equation.primitive is ops.scatter_p

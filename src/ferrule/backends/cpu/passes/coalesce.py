@@ -1,0 +1,105 @@
+"""Removing copies by giving source and target the same memory.
+
+This is how updates and loop carries come to be in place, and results to be computed where they are
+returned. As in a register allocator, two buffers may be one unless either is written while the
+other is still needed.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ferrule.backends.cpu.ir import expressions as ex
+from ferrule.backends.cpu.ir.buffers import Buffer, Role
+from ferrule.backends.cpu.ir.statements import (
+    Block,
+    Branch,
+    Nest,
+    Routine,
+    Statement,
+    map_nests,
+    renamed,
+    statements_in,
+)
+from ferrule.backends.cpu.passes.liveness import live_after
+
+
+def coalesce(routine: Routine) -> Routine:
+    copies = [
+        copy
+        for copy in sorted(_copies(routine.body, 0), key=lambda copy: -copy[0])
+        if copy[2].role in (Role.SCRATCH, Role.OUTPUT)
+    ]
+    clashes = _clashes(routine, frozenset(buffer for _, *pair in copies for buffer in pair))
+    leaders: dict[Buffer, Buffer] = {}
+    rotating: set[Buffer] = set()
+
+    def leader(buffer: Buffer) -> Buffer:
+        while buffer in leaders:
+            buffer = leaders[buffer]
+        return buffer
+
+    for depth, *pair in copies:
+        kept, dropped = sorted(map(leader, pair), key=lambda buffer: buffer.role is Role.SCRATCH)
+        if kept is dropped or dropped.role is not Role.SCRATCH:
+            continue
+        if any(leader(other) is kept for other in clashes[dropped]):
+            rotating.update([kept, dropped] if depth else [])
+        # A copy left in a loop can become a swap, but a result's memory cannot be swapped away.
+        elif kept.role is Role.SCRATCH or dropped not in rotating:
+            leaders[dropped] = kept
+            clashes[kept] |= clashes[dropped]
+            kept.order = kept.order or dropped.order
+            rotating.update([kept] if dropped in rotating else [])
+    body = renamed(routine.body, {buffer: leader(buffer) for buffer in leaders})
+    return replace(routine, body=map_nests(body, _without_idle_stores))
+
+
+def _copies(block: Block, depth: int) -> Iterator[tuple[int, Buffer, Buffer]]:
+    """Each copy, with the number of loops around it."""
+    for statement in block:
+        if isinstance(statement, Nest) and statement.copies:
+            yield depth, *statement.copies
+        for inner in statement.blocks:
+            yield from _copies(inner, depth + (not isinstance(statement, Branch)))
+
+
+def _clashes(routine: Routine, buffers: frozenset[Buffer]) -> dict[Buffer, set[Buffer]]:
+    clashes: dict[Buffer, set[Buffer]] = defaultdict(set)
+    live = live_after(routine, buffers)
+    for statement in statements_in(routine.body):
+        for target in buffers.intersection(statement.own_writes):
+            others = set(live[statement] | statement.writes)
+            others.update(b for b in statement.reads if not _may_overwrite(statement, target, b))
+            if isinstance(statement, Nest) and statement.copies:
+                others.discard(statement.copies[1])
+            for other in others:
+                if other is not target and other.shape == target.shape:
+                    clashes[target].add(other)
+                    clashes[other].add(target)
+    return clashes
+
+
+def _may_overwrite(statement: Statement, target: Buffer, source: Buffer) -> bool:
+    """Whether each element of `source` is read only by the iteration that writes it in `target`."""
+    if not isinstance(statement, Nest) or statement.scatters:
+        return False
+    stores = [store for store in statement.stores if store.buffer is target]
+    if any(store.fresh or not store.counters.issuperset(statement.counters) for store in stores):
+        return False
+    written = {store.indices for store in stores}
+    return all(load.args[1:] in written for load in statement.loads if load.payload is source)
+
+
+def _without_idle_stores(nest: Nest) -> list[Nest]:
+    """Drop stores of an element to where it already is."""
+    stores = tuple(
+        store
+        for store in nest.stores
+        if store.combine or store.value is not ex.load(store.buffer, store.indices)
+    )
+    if len(stores) == len(nest.stores):
+        return [nest]
+    return [replace(nest, stores=stores)] if stores else []

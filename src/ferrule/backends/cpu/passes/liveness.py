@@ -1,0 +1,70 @@
+"""When each buffer's contents matter.
+
+A buffer belongs to the innermost block that holds all its uses. It is born at the first statement
+there that touches it, so it never carries anything from one run of that block to the next.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Set
+
+from ferrule.backends.cpu.ir.buffers import Buffer
+from ferrule.backends.cpu.ir.statements import Block, Loop, Nest, Routine, Statement, Tiles, While
+
+
+def lifetimes(block: Block, buffers: Set[Buffer]) -> Iterator[tuple[Buffer, Statement, Statement]]:
+    """The first and last statement, in its own block, for each of `buffers`."""
+    first: dict[Buffer, Statement] = {}
+    last: dict[Buffer, Statement] = {}
+    for statement in block:
+        for buffer in statement.touches & buffers:
+            first.setdefault(buffer, statement)
+            last[buffer] = statement
+    for statement in block:
+        born = {b for b in statement.touches if first.get(b) is statement}
+        if statement.blocks:
+            inner = [frozenset().union(*(s.touches for s in b)) for b in statement.blocks]
+            places = Counter(b for touched in (*inner, statement.own_reads) for b in touched)
+            for child, touched in zip(statement.blocks, inner, strict=True):
+                local = {b for b in born & touched if last[b] is statement and places[b] == 1}
+                if isinstance(statement, Tiles):
+                    local &= statement.private  # other tiles use a shared buffer meanwhile
+                born -= local
+                yield from lifetimes(child, local)
+        yield from ((buffer, statement, last[buffer]) for buffer in born)
+
+
+def live_after(routine: Routine, buffers: Set[Buffer]) -> dict[Statement, frozenset[Buffer]]:
+    """For each statement, those of `buffers` whose contents may be needed after it."""
+    born: dict[Statement, set[Buffer]] = defaultdict(set)
+    for buffer, first, _ in lifetimes(routine.body, buffers):
+        born[first].add(buffer)
+    after: dict[Statement, frozenset[Buffer]] = {}
+    exposed: dict[Statement, frozenset[Buffer]] = {}
+
+    def through(block: Block, live: frozenset[Buffer]) -> frozenset[Buffer]:
+        for statement in reversed(block):
+            after[statement] = live
+            live = before(statement, live) - born[statement]
+        return live
+
+    def before(statement: Statement, live: frozenset[Buffer]) -> frozenset[Buffer]:
+        own = frozenset(statement.own_reads) & buffers
+        if isinstance(statement, (Loop, While)):
+            # Whatever one step reads before it writes, the step before must leave.
+            if statement not in exposed:
+                steps = tuple(s for block in statement.blocks for s in block)
+                exposed[statement] = through(steps, frozenset())
+            again = live | own | exposed[statement]
+            if isinstance(statement, Loop):
+                return live | through(statement.body, again)
+            return through(statement.test, again | through(statement.body, again))
+        if statement.blocks:
+            return own.union(*(through(block, live) for block in statement.blocks))
+        if isinstance(statement, Nest) and statement.copies:
+            return (live - statement.writes) | own
+        return live | (statement.touches & buffers)
+
+    through(routine.body, frozenset(routine.outputs) & buffers)
+    return after

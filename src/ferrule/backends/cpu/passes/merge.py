@@ -1,0 +1,170 @@
+"""Merging nests that run over the same elements, so that values pass between them in registers.
+
+Lowering stores whatever is dear and used twice. This pass takes most of those stores away again,
+and makes one sweep of sibling loops and sibling reductions that read the same data.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ferrule.backends.cpu.ir import expressions as ex
+from ferrule.backends.cpu.ir.buffers import Buffer, Role
+from ferrule.backends.cpu.ir.expressions import Expr, Indices
+from ferrule.backends.cpu.ir.statements import (
+    Block,
+    Nest,
+    Routine,
+    Statement,
+    Store,
+    map_blocks,
+    map_nests,
+)
+
+# Both keep compile time in proportion to the program. Larger bodies would only spill registers.
+_LOOK_BACK = 48
+_MOST_NODES = 600
+
+
+def merge(routine: Routine) -> Routine:
+    return without_dead_stores(replace(routine, body=_merge_block(routine.body)))
+
+
+def _merge_block(block: Block) -> Block:
+    done: list[Statement] = []
+    for statement in block:
+        if not (_mergeable(statement) and _merge_into_earlier(done, statement)):
+            done.append(map_blocks(statement, _merge_block))
+    return tuple(done)
+
+
+def _mergeable(statement: Statement) -> bool:
+    # Copies wait for the pass that removes them. LLVM joins scalar code by itself.
+    return (
+        isinstance(statement, Nest)
+        and bool(statement.counters)
+        and not (statement.scatters or statement.copies)
+    )
+
+
+def _must_follow(later: Statement, earlier: Statement) -> bool:
+    """A copy stays after the readers of its source, so that it can become an update in place."""
+    for one, other in ((later, earlier), (earlier, later)):
+        if isinstance(one, Nest) and one.copies and one.copies[1] in other.reads:
+            return True
+    return later.conflicts(earlier)
+
+
+def _merge_into_earlier(done: list[Statement], nest: Statement) -> bool:
+    assert isinstance(nest, Nest)
+    for position in range(len(done) - 1, max(len(done) - _LOOK_BACK, 0) - 1, -1):
+        earlier = done[position]
+        if not _mergeable(earlier) or earlier.touches.isdisjoint(nest.touches):
+            continue
+        assert isinstance(earlier, Nest)
+        if len(earlier.nodes) + len(nest.nodes) > _MOST_NODES:
+            continue
+        counters = _matching_counters(earlier, nest)
+        if counters is None:
+            continue
+        before, after = _around(earlier, done[position + 1 :], nest)
+        if any(_must_follow(nest, statement) for statement in after):
+            continue
+        if (merged := _merged(earlier, nest, counters)) is not None:
+            done[position:] = [*before, merged, *after]
+            return True
+    return False
+
+
+def _around(
+    earlier: Nest, between: Sequence[Statement], later: Nest
+) -> tuple[list[Statement], list[Statement]]:
+    """The statements between two nests, split into those to go before the two and after."""
+    if not any(_must_follow(later, statement) for statement in between):
+        return [], list(between)
+    before: list[Statement] = []
+    after: list[Statement] = []
+    for statement in between:
+        held_back = any(_must_follow(statement, other) for other in (earlier, *after))
+        (after if held_back else before).append(statement)
+    return before, after
+
+
+def _matching_counters(earlier: Nest, later: Nest) -> dict[Expr, Expr] | None:
+    """The counter of `earlier` for each of `later`'s, such that they walk shared data together."""
+    if len(earlier.counters) != len(later.counters):
+        return None
+    matches: dict[Expr, Expr] = {}
+    known = dict(earlier.accesses)
+    shared = [access for access in later.accesses if access[0] in known]
+    for buffer, indices in sorted(shared, key=lambda access: access[0] not in earlier.writes):
+        for ours, theirs in zip(indices, known[buffer], strict=True):
+            a, b = _sole_counter(ours, later), _sole_counter(theirs, earlier)
+            if a and b and a.extent == b.extent and a not in matches and b not in matches.values():
+                matches[a] = b
+    if not matches:
+        return None
+    for a in later.counters:
+        free = (b for b in earlier.counters if b not in matches.values() and b.extent == a.extent)
+        if (b := matches.get(a) or next(free, None)) is None:
+            return None
+        matches[a] = b
+    return matches
+
+
+def _sole_counter(index: Expr, nest: Nest) -> Expr | None:
+    counters = index.counters.intersection(nest.counters)
+    return next(iter(counters)) if len(counters) == 1 else None
+
+
+def _disjoint(a: Indices, b: Indices) -> bool:
+    return any(i.is_constant and j.is_constant and i is not j for i, j in zip(a, b, strict=True))
+
+
+def _merged(earlier: Nest, later: Nest, counters: dict[Expr, Expr]) -> Nest | None:
+    if not later.writes.isdisjoint(earlier.reads):
+        return None
+    written: dict[Buffer, list[Store]] = {}
+    for store in earlier.stores:
+        written.setdefault(store.buffer, []).append(store)
+    legal = True
+
+    def overlapping(buffer: Buffer, indices: Indices) -> list[Store]:
+        return [s for s in written.get(buffer, ()) if not _disjoint(s.indices, indices)]
+
+    def forwarded(expr: Expr) -> Expr:
+        nonlocal legal
+        if expr.op == "load" and (stores := overlapping(expr.payload, expr.args[1:])):
+            store = stores[-1]
+            same_element = store.indices == expr.args[1:] and store.guard is ex.true()
+            if len(stores) == 1 and same_element and store.combine is None:
+                return store.value
+            legal = False
+        return expr
+
+    results = ex.rewrite(later.nodes, counters, forwarded)
+    stores = tuple(store.mapped(results) for store in later.stores)
+    if not legal or any(overlapping(store.buffer, store.indices) for store in stores):
+        return None
+    sources = tuple(dict.fromkeys(earlier.sources + later.sources))
+    return Nest(earlier.counters, earlier.stores + stores, sources)
+
+
+def without_dead_stores(routine: Routine) -> Routine:
+    """Drop what is stored and never read, which may leave further stores unread."""
+    while True:
+        read = frozenset().union(*(statement.reads for statement in routine.body))
+        dropped = False
+
+        def keep_live(nest: Nest, read: frozenset[Buffer] = read) -> list[Nest]:
+            nonlocal dropped
+            live = [s for s in nest.stores if s.buffer in read or s.buffer.role is Role.OUTPUT]
+            if len(live) == len(nest.stores):
+                return [nest]
+            dropped = True
+            return [replace(nest, stores=tuple(live))] if live else []
+
+        routine = replace(routine, body=map_nests(routine.body, keep_live))
+        if not dropped:
+            return routine

@@ -1,0 +1,353 @@
+"""Tiling: running statements that treat an axis independently on one piece of it at a time.
+
+One mechanism gives three things. Tiles run on different threads. A temporary shrinks to one tile,
+and stays in cache, so that a row's reductions run with the row's consumers. And a loop over time
+whose body treats a batch independently moves inside the loop over tiles.
+
+Statements can share tiles if each buffer that they write is either always indexed by the tile's
+counter along one axis, or only ever accumulated into. For the latter each chunk keeps a partial
+result. Chunks depend on sizes alone, so the number of threads never changes a result.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from ferrule import ops
+from ferrule.backends.cpu.ir import building
+from ferrule.backends.cpu.ir import expressions as ex
+from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
+from ferrule.backends.cpu.ir.expressions import Expr, Indices
+from ferrule.backends.cpu.ir.statements import (
+    Block,
+    Loop,
+    NativeCall,
+    Nest,
+    Product,
+    Routine,
+    Statement,
+    Tiles,
+    map_blocks,
+    map_nests,
+    nests_in,
+    renamed,
+    statements_in,
+)
+from ferrule.backends.cpu.passes.liveness import live_after
+from ferrule.backends.cpu.passes.vectorize import arithmetic_cost
+from ferrule.core import dims
+from ferrule.core.dims import Size, product
+
+# Work is counted in vector instructions, of which a core does one or two in a cycle.
+_LEAST_WORK = 16_000
+_LEAST_WORK_IF_ASLEEP = 100_000  # outside a loop, threads have to be woken first
+_WORK_PER_CHUNK = 50_000
+_MOST_CHUNKS = 256
+_TILE_BYTES = 128 * 1024
+_SHORTEST_RUN_BYTES = 1024  # shorter runs of a large array waste the prefetcher
+_VECTOR_GRANULE = 32
+_MOST_SKIPPED = 16
+_UNKNOWN_WORK = 10_000
+
+
+def tile(routine: Routine) -> Routine:
+    return replace(routine, body=_Tiler(routine).block(routine.body, _LEAST_WORK_IF_ASLEEP))
+
+
+def work(statement: Statement) -> int:
+    if isinstance(statement, Nest):
+        elements = nominal(product(counter.extent for counter in statement.counters))
+        return (
+            elements * (arithmetic_cost(statement) + 2 * len(statement.accesses)) // statement.lanes
+        )
+    if isinstance(statement, Product):
+        return nominal(product(statement.sizes)) // 8
+    if isinstance(statement, NativeCall):
+        return _UNKNOWN_WORK * nominal(product(c.extent for c in statement.counters))
+    steps = nominal(statement.counter.extent) if isinstance(statement, Loop) else 1
+    return steps * sum(work(inner) for block in statement.blocks for inner in block)
+
+
+class _Use(NamedTuple):
+    """What all of a group's accesses to one buffer have in common."""
+
+    axes: frozenset[tuple[int, Size]]  # (axis, offset), where the index is the counter plus offset
+    combine: str | None  # set if every access accumulates in this way
+    written_per_tile: bool
+    written_whole: bool  # by a nest that has no tile counter, and that every tile repeats
+
+    def joined(self, other: _Use) -> _Use:
+        return _Use(
+            self.axes & other.axes,
+            self.combine if self.combine == other.combine else None,
+            self.written_per_tile or other.written_per_tile,
+            self.written_whole or other.written_whole,
+        )
+
+    @property
+    def is_safe(self) -> bool:
+        return not self.written_per_tile or (
+            not self.written_whole and bool(self.axes or self.combine)
+        )
+
+    @property
+    def is_reduced(self) -> bool:
+        return self.written_per_tile and not self.axes
+
+
+def _uses(nest: Nest, counter: Expr | None) -> Iterator[tuple[Buffer, _Use]]:
+    def axes(indices: Indices) -> frozenset[tuple[int, Size]]:
+        parts = map(ex.linear_parts, indices)
+        return frozenset(
+            (a, shift) for a, (terms, shift) in enumerate(parts) if terms == {counter: 1}
+        )
+
+    for load in nest.loads:
+        yield load.payload, _Use(axes(load.args[1:]), None, False, False)
+    for s in nest.stores:
+        yield s.buffer, _Use(axes(s.indices), s.combine, counter is not None, counter is None)
+
+
+@dataclass
+class _Group:
+    extent: Size
+    # Which of several counters of that extent to take, where nothing else decides.
+    preference: int
+    members: list[Statement] = field(default_factory=list)
+    counters: dict[Nest, Expr | None] = field(default_factory=dict)
+    uses: dict[Buffer, _Use] = field(default_factory=dict)
+    work: int = 0
+    # Statements among the members that must go before them, and how many were looked at in all.
+    hoisted: list[Statement] = field(default_factory=list)
+    deferred: list[Statement] = field(default_factory=list)
+    consumed: int = 0
+
+    def add(self, statement: Statement, live: frozenset[Buffer]) -> bool:
+        if not all(isinstance(inner, (Nest, Loop)) for inner in statements_in([statement])):
+            return False
+        changed: dict[Buffer, _Use] = {}
+        counters = {}
+        for nest in nests_in([statement]):
+            options: list[Expr | None] = [c for c in nest.counters if c.extent == self.extent]
+            options = options[self.preference :] + options[: self.preference]
+            if nest is not statement and all(b.on_stack and b not in live for b in nest.writes):
+                options.append(None)
+            for counter in options:
+                if (uses := self._with(nest, counter, changed)) is not None:
+                    changed.update(uses)
+                    counters[nest] = counter
+                    break
+            else:
+                return False
+        total = self.work + work(statement)
+        partials = sum(
+            _elements(b) for b, use in {**self.uses, **changed}.items() if use.is_reduced
+        )
+        if not any(counters.values()) or 4 * partials > total:
+            return False
+        self.members.append(statement)
+        self.counters.update(counters)
+        self.uses.update(changed)
+        self.work = total
+        return True
+
+    def _with(
+        self, nest: Nest, counter: Expr | None, changed: dict[Buffer, _Use]
+    ) -> dict[Buffer, _Use] | None:
+        uses: dict[Buffer, _Use] = {}
+        for buffer, use in _uses(nest, counter):
+            known = uses.get(buffer) or changed.get(buffer) or self.uses.get(buffer)
+            uses[buffer] = known.joined(use) if known else use
+        return uses if all(use.is_safe for use in uses.values()) else None
+
+
+def _elements(buffer: Buffer) -> int:
+    return nominal(product(buffer.shape))
+
+
+class _Plan(NamedTuple):
+    group: _Group
+    size: int
+    chunks: Size
+    shrunk: dict[Buffer, int]  # the buffers of which only a tile is held, with the axis
+    benefit: float
+
+
+class _Tiler:
+    def __init__(self, routine: Routine) -> None:
+        self._touches = _count_touches(routine.body)
+        self._live = live_after(routine, frozenset(self._touches))
+
+    def block(self, block: Sequence[Statement], least_work: int) -> Block:
+        done: list[Statement] = []
+        waiting = list(block)
+        small: set[Statement] = set()
+        while waiting:
+            if isinstance(call := waiting[0], NativeCall) and call.parallel and call.counters:
+                done.append(_shared_out(call))
+                del waiting[0]
+                continue
+            groups = [] if waiting[0] in small else list(self._groups(waiting))
+            plans = [plan for group in groups if (plan := self._plan(group, least_work))]
+            if not plans:
+                small.update(m for g in groups if g.work < least_work for m in g.members[1:])
+                done.append(map_blocks(waiting.pop(0), lambda b: self.block(b, _LEAST_WORK)))
+                continue
+            plan = max(plans, key=lambda plan: plan.benefit)
+            done += self.block(plan.group.hoisted, least_work)
+            done += _tiled(plan)
+            waiting[: plan.group.consumed] = plan.group.deferred
+        return tuple(done)
+
+    def _groups(self, statements: Sequence[Statement]) -> Iterator[_Group]:
+        """The largest group that starts with the first statement, for each of its axes."""
+        first = statements[0]
+        heaviest = max(nests_in([first]), key=work, default=None)
+        if heaviest is None or self._is_swap(first):
+            return
+        extents = [counter.extent for counter in heaviest.counters]
+        for position, extent in enumerate(extents):
+            group = _Group(extent, extents[:position].count(extent))
+            if group.add(first, self._live[first]):
+                self._grow(group, statements)
+                yield group
+
+    def _grow(self, group: _Group, statements: Sequence[Statement]) -> None:
+        hoisted: list[Statement] = []
+        deferred: list[Statement] = []
+        group.consumed = 1
+        for position in range(1, len(statements)):
+            statement = statements[position]
+            blocked = any(map(statement.conflicts, deferred))
+            if (
+                not blocked
+                and not self._is_swap(statement)
+                and group.add(statement, self._live[statement])
+            ):
+                group.hoisted, group.deferred = hoisted[:], deferred[:]
+                group.consumed = position + 1
+            elif position - group.consumed >= _MOST_SKIPPED or len(deferred) >= _MOST_SKIPPED:
+                return
+            elif blocked or any(map(statement.conflicts, group.members)):
+                deferred.append(statement)
+            else:
+                hoisted.append(statement)
+
+    def _is_swap(self, statement: Statement) -> bool:
+        return can_swap(statement, self._live[statement])
+
+    def _plan(self, group: _Group, least_work: int) -> _Plan | None:
+        extent = nominal(group.extent)
+        if extent < 2 or (group.work < least_work and isinstance(group.extent, int)):
+            return None
+        inside = _count_touches(group.members)
+        shrunk, row_bytes, least = {}, 1, 1
+        for buffer, use in group.uses.items():
+            if not use.axes:
+                continue
+            axis, offset = min(use.axes, key=lambda pair: pair[0])
+            row_bytes += nominal(buffer.bytes) // max(1, nominal(buffer.shape[axis]))
+            is_internal = buffer.role is Role.SCRATCH and inside[buffer] == self._touches[buffer]
+            if is_internal and offset == 0 and use.written_per_tile:
+                shrunk[buffer] = axis
+            elif _elements(buffer) > _VECTOR_GRANULE * extent:
+                run = nominal(buffer.strides[axis]) * buffer.dtype.itemsize
+                least = max(least, _SHORTEST_RUN_BYTES // max(1, run))
+        along_vectors = any(c and c is nest.vector for nest, c in group.counters.items())
+        granule = _VECTOR_GRANULE if along_vectors else 1
+        least = max(least, granule)
+        if extent < 2 * least:
+            return None
+        partials = sum(_elements(b) for b, use in group.uses.items() if use.is_reduced)
+        most = min(_MOST_CHUNKS, extent // least, group.work // max(1, 8 * partials))
+        chunks: Size = 1 << max(1, min(most, group.work // _WORK_PER_CHUNK)).bit_length() - 1
+        size = max(_TILE_BYTES // row_bytes, 2 * least if along_vectors else least)
+        if isinstance(group.extent, int):
+            chunks = max(chunks, 2)
+            tiles = chunks * -(-extent // (size * chunks))
+            size = -(-extent // (tiles * granule)) * granule
+            chunks = min(chunks, -(-extent // size))
+        else:
+            size = -(-size // granule) * granule
+            rows = max(size, least_work * extent // max(1, group.work))
+            limit = max(2, most) if partials > _LEAST_WORK else _MOST_CHUNKS // 4
+            chunks = dims.minimum((group.extent + rows - 1) // rows, limit)
+        saved = sum(_elements(buffer) for buffer in shrunk)
+        # Few tiles share out badly, and large ones fall out of cache.
+        fit = min(1, extent / size / 8) ** 0.1 * min(1, 8 * _TILE_BYTES / (size * row_bytes)) ** 0.1
+        return _Plan(group, size, chunks, shrunk, (group.work + saved) * fit)
+
+
+def _shared_out(call: NativeCall) -> Tiles:
+    """The items of a batch are independent, and nothing is known of what one costs."""
+    longest = max(call.counters, key=lambda counter: nominal(counter.extent))
+    chunk = ex.counter(dims.minimum(longest.extent, _MOST_CHUNKS // 4))
+    private = frozenset(place.buffer for place in call.scratch)
+    size = max(1, nominal(longest.extent) // 1024) if isinstance(longest.extent, int) else 1
+    return Tiles(longest.extent, size, chunk, (), (replace(call, tiled=longest),), (), private)
+
+
+def can_swap(nest: Statement, live: frozenset[Buffer]) -> bool:
+    """Whether `nest` is a copy that could exchange its buffers' memory instead."""
+    if not isinstance(nest, Nest) or nest.copies is None:
+        return False
+    target, source = nest.copies
+    return (
+        source not in live
+        and (target.order, target.window) == (source.order, source.window)
+        and all(buffer.role is Role.SCRATCH and not buffer.on_stack for buffer in nest.copies)
+    )
+
+
+def _count_touches(block: Sequence[Statement]) -> Counter[Buffer]:
+    return Counter(b for s in statements_in(block) for b in {*s.own_reads, *s.own_writes})
+
+
+def _like(buffer: Buffer) -> Buffer:
+    return Buffer(buffer.shape, buffer.dtype, order=buffer.order)
+
+
+def _tiled(plan: _Plan) -> list[Statement]:
+    group = plan.group
+    for buffer, axis in plan.shrunk.items():
+        buffer.window = axis, plan.size
+    reduced = {buffer: _like(buffer) for buffer, use in group.uses.items() if use.is_reduced}
+    fresh = {s.buffer for nest in group.counters for s in nest.stores if s.fresh}
+
+    def in_tile(nest: Nest) -> list[Nest]:
+        stores = tuple(s._replace(fresh=False) if s.buffer in reduced else s for s in nest.stores)
+        return [replace(nest, stores=stores, tiled=group.counters[nest])]
+
+    body: list[Statement] = []
+    private = {*plan.shrunk, *reduced.values()}
+    for member in group.members:
+        # A loop's small state, such as the time, is worked out anew in every tile.
+        repeated = {
+            b: _like(b) for b, use in group.uses.items() if use.written_whole and b in member.writes
+        }
+        body += [building.copy(own, shared) for shared, own in repeated.items()]
+        body += renamed(map_nests((member,), in_tile), reduced | repeated)
+        private.update(repeated.values())
+
+    chunk = ex.counter(plan.chunks)
+    before, after, combined = [], [], []
+    for total, own in reduced.items():
+        combine = group.uses[total].combine
+        assert combine is not None and total.order is not None
+        order = (0, *(axis + 1 for axis in total.order))
+        partials = Buffer((plan.chunks, *total.shape), total.dtype, order=order)
+        identity = ex.constant(ops.identity(combine, total.dtype), total.dtype)
+        before.append(building.fill(own, lambda at, identity=identity: identity))  # type: ignore[misc]
+        counters, points = building.space_of(total.shape)
+        saves = (building.store(partials, (chunk, *at), ex.load(own, at)) for at in points)
+        after.append(Nest(counters, tuple(saves)))
+        sums = (
+            building.store(total, at, ex.load(partials, (chunk, *at)), combine, total in fresh)
+            for at in points
+        )
+        combined.append(Nest((chunk, *counters), tuple(sums)))
+    blocks = tuple(before), tuple(body), tuple(after)
+    return [Tiles(group.extent, plan.size, chunk, *blocks, frozenset(private)), *combined]

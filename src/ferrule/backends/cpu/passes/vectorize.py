@@ -1,0 +1,213 @@
+"""Choosing each nest's loop order and vector axis, and the layouts of buffers to suit them.
+
+The vector axis need not be the last: it is whichever a rough count of instructions favours. A
+scratch buffer then takes its layout from the first nest that works on it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ferrule import ops
+from ferrule.backends.cpu.ir import expressions as ex
+from ferrule.backends.cpu.ir.buffers import Buffer, nominal
+from ferrule.backends.cpu.ir.expressions import Expr, Indices
+from ferrule.backends.cpu.ir.statements import (
+    Block,
+    Nest,
+    Routine,
+    Statement,
+    Store,
+    Tiles,
+    map_blocks,
+    map_nests,
+)
+from ferrule.backends.cpu.native.link import vector_bytes
+from ferrule.backends.cpu.native.operations import COST
+from ferrule.core.dims import product
+
+_FREE = frozenset(["constant", "counter", "affine", "load", "nonnegative"])
+# Up to this stride, whole vectors are loaded and shuffled; past it, lanes are gathered.
+LARGEST_SHUFFLED_STRIDE = 4
+_ACROSS_LANES_COST = 10
+_FEW_STREAMS = 16
+_CACHED_ELEMENTS = 16384
+
+
+def arithmetic_cost(nest: Nest) -> int:
+    return sum(COST.get(expr.op, 1) for expr in nest.nodes if expr.op not in _FREE)
+
+
+def choose_layouts(routine: Routine) -> Routine:
+    """Settle every layout, and give nests the first plan that the tiling pass goes by."""
+
+    def plan(nest: Nest) -> list[Nest]:
+        nest = _planned(nest, None)
+        if nest.loads:  # filling with a constant suits any layout
+            for buffer, indices in nest.accesses:
+                if buffer.order is None and not _is_edge(buffer, indices):
+                    buffer.order = _order_for(nest, indices)
+        return [nest]
+
+    body = map_nests(routine.body, plan)
+    for statement in body:
+        for buffer in statement.touches:
+            buffer.order = buffer.order or tuple(range(len(buffer.shape)))
+    return replace(routine, body=body)
+
+
+def _is_edge(buffer: Buffer, indices: Indices) -> bool:
+    pairs = zip(indices, buffer.shape, strict=True)
+    return any(index.is_constant and nominal(size) > _FEW_STREAMS for index, size in pairs)
+
+
+def _order_for(nest: Nest, indices: Indices) -> tuple[int, ...]:
+    loops = sorted(nest.counters, key=lambda counter: counter is nest.vector)
+
+    def depth(axis: int) -> int:
+        return max((n for n, c in enumerate(loops) if c in indices[axis].counters), default=-1)
+
+    return tuple(sorted(range(len(indices)), key=depth))
+
+
+def vectorize(routine: Routine) -> Routine:
+    """The final plan for each nest, with reductions' results first set to their identity."""
+
+    def visit(block: Block, tile: int | None) -> Block:
+        result: list[Statement] = []
+        for statement in block:
+            if isinstance(statement, Nest):
+                result += _with_start(_widened(_planned(statement, tile), tile), tile)
+            else:
+                size = statement.size if isinstance(statement, Tiles) else tile
+                result.append(map_blocks(statement, lambda inner, size=size: visit(inner, size)))  # type: ignore[misc]
+        return tuple(result)
+
+    return replace(routine, body=visit(routine.body, None))
+
+
+def _trips(nest: Nest, counter: Expr, tile: int | None) -> int:
+    return max(1, tile if tile and counter is nest.tiled else nominal(counter.extent))
+
+
+def _planned(nest: Nest, tile: int | None) -> Nest:
+    if not nest.counters:
+        return nest
+    widest = max(buffer.dtype.itemsize for buffer, _ in nest.accesses)
+    lanes = vector_bytes() // max(widest, 4)
+    addresses = [ex.address(b, at) if b.order is not None else None for b, at in nest.accesses]
+    loops = list(nest.counters) if nest.scatters else _memory_order(nest, addresses)
+    arithmetic = arithmetic_cost(nest)
+    costs: dict[Expr | None, float] = {None: arithmetic + len(addresses) + 1}
+    for counter in loops[::-1]:
+        if _may_vectorize(nest, counter):
+            trips = _trips(nest, counter, tile)
+            cost = arithmetic + _memory_cost(nest, addresses, counter, lanes)
+            across = [s for s in nest.stores if s.combine and counter not in s.counters]
+            kept = frozenset().union(*(store.counters for store in across))
+            inside = product(_trips(nest, c, tile) for c in loops if c not in kept)
+            per_element = cost * -(-trips // lanes) / trips
+            per_element += len(across) * _ACROSS_LANES_COST / nominal(inside)
+            costs[counter] = per_element * (1 if counter is loops[-1] else 1.25)
+    vector = min(costs, key=costs.__getitem__)
+    if vector is None:
+        return replace(nest, counters=tuple(loops), vector=None, lanes=1)
+    order = loops if nest.scatters else _loop_order(nest, loops, vector, lanes, tile)
+    return replace(nest, counters=tuple(order), vector=vector, lanes=lanes)
+
+
+def _memory_order(nest: Nest, addresses: Sequence[Expr | None]) -> list[Expr]:
+    """The counters from the longest stride to the shortest, in an access that uses them all."""
+    for address in addresses[::-1]:
+        if address is not None and address.counters.issuperset(nest.counters):
+            steps = {counter: ex.step_along(address, counter) for counter in nest.counters}
+            if None not in steps.values():
+                return sorted(steps, key=lambda counter: -abs(nominal(steps[counter] or 0)))
+    return list(nest.counters)
+
+
+def _may_vectorize(nest: Nest, counter: Expr) -> bool:
+    """The lanes of a scatter must be sure to land on different elements."""
+    if not nest.scatters:
+        return True
+    return counter is nest.counters[-1] and all(
+        [index for index in store.indices if counter in index.counters] == [counter]
+        for store in nest.stores
+    )
+
+
+def _memory_cost(nest: Nest, addresses: Sequence[Expr | None], counter: Expr, lanes: int) -> float:
+    total = 0.0
+    for (_, indices), address in zip(nest.accesses, addresses, strict=True):
+        if address is None:
+            steps = [ex.step_along(index, counter) for index in indices]
+            step = None if None in steps else int(any(step != 0 for step in steps))
+        else:
+            step = ex.step_along(address, counter)  # type: ignore[assignment]
+        if step in (0, 1, -1):
+            total += 1 if step else 0.5
+        elif isinstance(step, int) and 0 < step <= LARGEST_SHUFFLED_STRIDE:
+            total += 1.5 * step
+        else:
+            total += 1.2 * lanes + 2
+    return total
+
+
+def _loop_order(
+    nest: Nest, loops: Sequence[Expr], vector: Expr, lanes: int, tile: int | None
+) -> list[Expr]:
+    """Loops that every reduction sums over go innermost, where the sums stay in registers."""
+    totals = [store for store in nest.stores if store.combine]
+    summed = [c for c in loops if totals and not any(c in store.counters for store in totals)]
+    outer = [c for c in loops if c is not vector and c not in summed]
+    summed = [c for c in summed if c is not vector]
+    if all(vector in store.counters for store in totals):
+        # Inside the vector loop they walk down columns, which suits only a few or cached rows.
+        rows = nominal(product(_trips(nest, c, tile) for c in summed))
+        width = _trips(nest, vector, tile)
+        if rows <= _FEW_STREAMS or width <= 4 * lanes or rows * width <= _CACHED_ELEMENTS:
+            return [*outer, vector, *summed]
+    return [*outer, *summed, vector]
+
+
+def _widened(nest: Nest, tile: int | None) -> Nest:
+    """Several registers at a time hide the latency of a running sum, in a short body."""
+    if nest.vector is None:
+        return nest
+    totals = any(s.combine and nest.counters[-1] not in s.counters for s in nest.stores)
+    size = arithmetic_cost(nest) + len(nest.accesses)
+    factor = 1 if not totals else 4 if size <= 8 else 2 if size <= 20 else 1
+    lanes, trips = nest.lanes * factor, _trips(nest, nest.vector, tile)
+    while lanes > 2 and lanes >= 2 * trips:
+        lanes //= 2
+    return replace(nest, lanes=lanes)
+
+
+def register_depth(nest: Nest, counters: frozenset[Expr]) -> int:
+    """How many loops enclose the accumulator of a store whose element `counters` choose."""
+    return max((n + 1 for n, c in enumerate(nest.counters) if c in counters), default=0)
+
+
+def _with_start(nest: Nest, tile: int | None) -> list[Nest]:
+    """A result that is combined into more than once must first be set to the identity."""
+    starts: dict[frozenset[Expr], list[Store]] = {}
+    stores = []
+    for store in nest.stores:
+        chosen_by = store.counters.intersection(nest.counters)
+        if store.fresh and register_depth(nest, chosen_by) > len(chosen_by):
+            assert store.combine is not None
+            dtype = store.buffer.dtype
+            identity = ex.constant(ops.identity(store.combine, dtype), dtype)
+            start = store._replace(value=identity, combine=None, fresh=False)
+            starts.setdefault(chosen_by, []).append(start)
+            store = store._replace(fresh=False)
+        stores.append(store)
+    if not starts:
+        return [nest]
+    nests = [
+        Nest(tuple(c for c in nest.counters if c in chosen_by), tuple(fills), tiled=nest.tiled)
+        for chosen_by, fills in starts.items()
+    ]
+    fills = [_widened(_planned(fill, tile), tile) for fill in nests]
+    return [*fills, replace(nest, stores=tuple(stores))]

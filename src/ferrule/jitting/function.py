@@ -1,0 +1,274 @@
+"""A compiled function, with its cache of traced programs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ferrule.control import call_p, jit_disabled
+from ferrule.core.array import Array, HostArray, is_weak
+from ferrule.core.primitive import bind_all
+from ferrule.core.program import Program
+from ferrule.core.source import located
+from ferrule.core.trace import EAGER, active_trace
+from ferrule.core.types import ShapedArray
+from ferrule.jitting.runner import contiguous, executable_of
+from ferrule.jitting.shapes import Sizes, match_shapes, parse_shapes
+from ferrule.transforms.arguments import (
+    FlatFunction,
+    describe_argument,
+    function_name,
+    require_callable,
+    strong,
+)
+from ferrule.transforms.inspection import abstract_inputs
+from ferrule.transforms.stage import stage
+from ferrule.tree_util import PyTreeDef, tree_flatten
+
+
+class _Traced(NamedTuple):
+    program: Program
+    captures: list[Array]
+    out_tree: PyTreeDef
+
+
+class Lowered:
+    """A function traced for particular arguments, on its way to machine code."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def as_text(self) -> str:
+        """The loop IR, after fusion, tiling and vectorisation."""
+        from ferrule.backends.cpu.compiler import loop_ir_text
+
+        return loop_ir_text(self._program)
+
+
+class Jitted:
+    """What `jit` returns."""
+
+    def __init__(
+        self, function: Callable[..., Any], static: frozenset[int | str], shapes: Any
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._static, self._shapes = function, static, shapes
+        self._patterns = None if shapes is None else parse_shapes(shapes)
+        self._traced: dict[Hashable, _Traced] = {}
+        # For calls outside any trace, by exact shapes: what to run, with no further look-up.
+        self._ready: dict[Hashable, tuple[Any, Sizes, PyTreeDef]] = {}
+
+    def __repr__(self) -> str:
+        return f"jit({function_name(self._function)})"
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name where it has replaced the function, as a decorator does; else by its parts."""
+        name = getattr(self, "__qualname__", "")
+        module = inspect.getmodule(self._function)
+        found = functools.reduce(
+            lambda scope, part: getattr(scope, part, None), name.split("."), module
+        )
+        return name if found is self else (Jitted, (self._function, self._static, self._shapes))
+
+    def lower(self, *args: Any, **kwargs: Any) -> Lowered:
+        """Trace for these arguments, which may be `ShapeDtypeStruct`s, without running."""
+        flat, static = self._flatten(args, kwargs)
+        return Lowered(self._trace(flat, static, *abstract_inputs(flat), symbolic=True)[0].program)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if jit_disabled.get():
+            return self._function(*args, **kwargs)
+        key = None
+        if active_trace.get() is EAGER:
+            if self._static:
+                flat, static = self._flatten(args, kwargs)
+                leaves, tree = flat.leaves, flat.in_tree
+            else:
+                (leaves, tree), static = tree_flatten((args, kwargs)), ()
+            operands, signature = _host_operands(leaves)
+            if operands is not None:
+                key = (tree, static, *signature)
+                if (ready := self._ready.get(key)) is not None:
+                    executable, sizes, out_tree = ready
+                    return out_tree.unflatten(map(HostArray, *executable(operands, sizes)))
+
+        flat, static = self._flatten(args, kwargs)
+        arrays = flat.arrays()
+        concrete = active_trace.get() is EAGER and all(type(x) is HostArray for x in arrays)
+        weak = [x.weak for x in arrays]
+        traced, sizes = self._trace(flat, static, [x.type for x in arrays], weak, concrete)
+        if concrete and not traced.captures:
+            executable = executable_of(traced.program)
+            if key is not None:
+                self._ready[key] = executable, sizes, traced.out_tree
+            results = executable([contiguous(np.asarray(x)) for x in arrays], sizes)
+            return traced.out_tree.unflatten(map(HostArray, *results))
+        params = {"program": traced.program, "name": flat.name, "backend": "cpu"}
+        return traced.out_tree.unflatten(bind_all(call_p, strong(traced.captures + arrays), params))
+
+    def _flatten(
+        self, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[FlatFunction, Hashable]:
+        """The call, and what identifies its static arguments."""
+        static: dict[int | str, Any] = {
+            n: x for n, x in enumerate(args) if n in self._static or n - len(args) in self._static
+        }
+        static.update((name, kwargs[name]) for name in sorted(kwargs) if name in self._static)
+        for position, value in static.items():
+            try:
+                hash(value)
+            except TypeError:
+                raise TypeError(
+                    located(
+                        f"{describe_argument(self._function, position)} is static, so it must be "
+                        f"hashable, but its type is {type(value).__name__}. Pass a tuple or a "
+                        "frozen dataclass instead; or, if it holds arrays, do not make it static."
+                    )
+                ) from None
+        identity = tuple((position, _exactly(value)) for position, value in static.items())
+        return FlatFunction(self._function, args, kwargs, static), identity
+
+    def _trace(
+        self,
+        flat: FlatFunction,
+        static: Hashable,
+        inputs: list[ShapedArray],
+        weak: list[bool],
+        symbolic: bool,
+    ) -> tuple[_Traced, Sizes]:
+        """Inside another transformation, `shapes=` is only checked: the outermost jit decides."""
+        sizes: Sizes = ()
+        if self._patterns is not None:
+            shapes, sizes = match_shapes(self._patterns, flat, [x.shape for x in inputs])
+            if symbolic:
+                inputs = [ShapedArray(s, x.dtype) for s, x in zip(shapes, inputs, strict=True)]
+        key = (flat.in_tree, static, *inputs, *weak)
+        traced = self._traced.get(key)
+        if traced is None:
+            program, captures = stage(flat, inputs, f"jit({flat.name})", weak, flat.describe_input)
+            traced = _Traced(program, captures, flat.out_tree)
+            # Tracers that the function closed over will be others by the next call.
+            if not captures:
+                self._traced[key] = traced
+        return traced, sizes
+
+
+def _exactly(value: Hashable) -> Hashable:
+    """Tells apart values that are equal but trace differently, such as 1, 1.0 and True."""
+    if isinstance(value, tuple):
+        return type(value), *map(_exactly, value)
+    return type(value), repr(value) if isinstance(value, (float, complex, np.inexact)) else value
+
+
+def _host_operands(leaves: Iterable[Any]) -> tuple[list[np.ndarray] | None, list[Hashable]]:
+    """The values and types of the usual kinds of leaf; no values if any is of another kind."""
+    operands: list[np.ndarray] = []
+    signature: list[Hashable] = []
+    for leaf in leaves:
+        if type(leaf) is HostArray:
+            values, weak = leaf.values, leaf.weak
+            if not values.flags.c_contiguous:  # a view or a broadcast: lay it out once and for all
+                values = leaf.values = HostArray(contiguous(values), leaf.type).values
+        elif type(leaf) is np.ndarray and leaf.dtype.isnative:
+            values, weak = contiguous(leaf), False
+        elif isinstance(leaf, (int, float, complex, np.number, np.bool_)):
+            values, weak = np.asarray(leaf), is_weak(leaf)
+        else:
+            return None, []
+        operands.append(values)
+        signature += values.shape, values.dtype, weak
+    return operands, signature
+
+
+def jit(
+    fun: Callable[..., Any] | None = None,
+    /,
+    *,
+    static_argnums: int | Sequence[int] | None = None,
+    static_argnames: str | Iterable[str] | None = None,
+    donate_argnums: int | Sequence[int] | None = None,
+    shapes: Any = None,
+    backend: str | None = "cpu",
+) -> Any:
+    """Compile `fun` to machine code, once for each set of shapes, dtypes and static arguments.
+
+    Static arguments stay Python values, and must be hashable. `shapes` has an entry for each
+    positional argument, such as `("n, 3", None)`: one compilation then serves every `n`.
+    `donate_argnums` is a permission that is never used: arguments stay valid.
+    """
+    if fun is None:
+        return functools.partial(
+            jit,
+            static_argnums=static_argnums,
+            static_argnames=static_argnames,
+            donate_argnums=donate_argnums,
+            shapes=shapes,
+            backend=backend,
+        )
+    require_callable("jit", fun)
+    if backend not in ("cpu", None):
+        raise ValueError(located(f'there is no back end called {backend!r}. Use backend="cpu".'))
+    _listed("donate_argnums", donate_argnums, int)
+    numbers = _listed("static_argnums", static_argnums, int)
+    names = _listed("static_argnames", static_argnames, str)
+    return Jitted(fun, _by_position_and_name(fun, numbers, names), shapes)
+
+
+def _listed(option: str, value: Any, kind: type) -> list[Any]:
+    several = isinstance(value, Iterable) and not isinstance(value, str)
+    items = [] if value is None else list(value) if several else [value]
+    items = [item.item() if isinstance(item, np.generic) else item for item in items]
+    if not all(isinstance(item, kind) for item in items):
+        raise TypeError(located(f"{option} must be one {kind.__name__} or several, not {value!r}."))
+    return items
+
+
+def _by_position_and_name(
+    function: Callable[..., Any], numbers: list[int], names: list[str]
+) -> frozenset[int | str]:
+    """A static argument is static however it is passed."""
+    static: set[int | str] = {*numbers, *names}
+    if not static:
+        return frozenset()
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return frozenset(static)
+    kinds = {parameter.kind for parameter in parameters}
+    positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    unknown: list[int | str] = []
+    if inspect.Parameter.VAR_POSITIONAL not in kinds:
+        unknown += [n for n in numbers if not -len(positional) <= n < len(positional)]
+        static = {n % len(positional) if n in numbers and positional else n for n in static}
+    if inspect.Parameter.VAR_KEYWORD not in kinds:
+        unknown += [name for name in names if all(p.name != name for p in parameters)]
+    if unknown:
+        raise ValueError(
+            located(
+                f"{function_name(function)}() has no argument {unknown[0]!r} to make static. "
+                f"Choose among ({', '.join(p.name for p in parameters)}), counting from 0."
+            )
+        )
+    for pair in enumerate(positional):
+        if not static.isdisjoint(pair):
+            static.update(pair)
+    return frozenset(static)
+
+
+@contextlib.contextmanager
+def disable_jit(disable: bool = True) -> Iterator[None]:
+    """Run compiled functions, loops and branches as plain Python, to debug them."""
+    token = jit_disabled.set(disable)
+    try:
+        yield
+    finally:
+        jit_disabled.reset(token)

@@ -1,0 +1,36 @@
+"""The executable of a program, made on first use and dropped with the program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ferrule.core import hooks
+from ferrule.core.program import Program
+
+if TYPE_CHECKING:
+    from ferrule.backends.cpu.executable import Executable
+
+
+def executable_of(program: Program) -> Executable:
+    if "cpu executable" not in program.derived:
+        # Importing the compiler takes a while, and eager programs never need it.
+        from ferrule.backends.cpu.executable import Executable
+
+        program.derived["cpu executable"] = Executable(program)
+    return program.derived["cpu executable"]
+
+
+def contiguous(values: np.ndarray) -> np.ndarray:
+    """`values` as compiled code reads them, which is a copy only if it has to be."""
+    flags = values.flags
+    return values if flags.c_contiguous and flags.aligned else np.array(values, order="C")
+
+
+def _run_on_cpu(program: Program, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+    return executable_of(program)(list(map(contiguous, operands)))[0]
+
+
+hooks.program_runners["cpu"] = _run_on_cpu

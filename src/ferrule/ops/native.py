@@ -1,0 +1,110 @@
+"""Calling a machine-code function by its address, once for each item of a batch.
+
+This is what a lowering binds to have compiled code call C, Fortran or LAPACK with no Python in
+between. The function takes a pointer for each operand, result and scratch array, each one
+contiguous block, and then the `values`. It returns an `int`, and any other than 0 is an error.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ferrule.core.dims import Shape
+from ferrule.core.primitive import Builtin
+from ferrule.core.types import ShapedArray
+from ferrule.ops.checks import shape_error
+
+
+@dataclass(frozen=True, eq=False)
+class NativeFunction:
+    """`error(status)` gives the exception to raise. `owner` keeps the code at `address` loaded."""
+
+    name: str
+    address: int
+    error: Callable[[int], BaseException]
+    owner: object = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Pointer(NamedTuple):
+    """An address to pass by value. `owner` keeps it valid for as long as a program holds this."""
+
+    address: int
+    owner: object = None
+
+
+def _native_primitive(name: str, effect: bool) -> Builtin:
+    """`primitive(*operands; function, batch, results, scratch, values, aliases, parallel)`.
+
+    Every operand starts with the axes `batch`, and so will every result; `results` and `scratch`
+    are the types of one item. Each of `values` is a `Pointer`, or `(dtype, number or size)`. For
+    each `(result, operand)` in `aliases`, both pointers are to one copy of the operand. With
+    `parallel`, items may run on several threads.
+    """
+    primitive = Builtin(name, multiple_results=True)
+    primitive.effect = effect
+    primitive.def_impl(_call)
+    primitive.def_abstract_eval(_call_types)
+    return primitive
+
+
+def _call_types(
+    *operands: ShapedArray,
+    function: NativeFunction,
+    batch: Shape,
+    results: tuple[ShapedArray, ...],
+    aliases: tuple[tuple[int, int], ...],
+    **others: Any,
+) -> list[ShapedArray]:
+    types = [ShapedArray((*batch, *item.shape), item.dtype) for item in results]
+    batched = all(x.shape[: len(batch)] == batch for x in operands)
+    if not batched or any(types[result] != operands[operand] for result, operand in aliases):
+        raise shape_error(
+            f"{function.name} was given {', '.join(map(str, operands))} for a batch of {batch}. "
+            "Each operand must start with those axes, and an aliased result must have its type."
+        )
+    return types
+
+
+def _call(
+    *operands: np.ndarray,
+    function: NativeFunction,
+    batch: tuple[int, ...],
+    results: tuple[Any, ...],
+    scratch: tuple[Any, ...],
+    values: tuple[Any, ...],
+    aliases: tuple[tuple[int, int], ...],
+    parallel: bool,
+) -> list[np.ndarray]:
+    arrays = list(operands)
+    outputs = [np.empty(batch + item.shape, item.dtype) for item in results]
+    for result, operand in aliases:
+        outputs[result][...] = operands[operand]
+        arrays[operand] = outputs[result]
+    work = [np.empty(item.shape, item.dtype) for item in scratch]
+    by_value = [
+        ctypes.c_void_p(value.address)
+        if isinstance(value, Pointer)
+        else np.ctypeslib.as_ctypes_type(value[0])(value[1])
+        for value in values
+    ]
+    pointers = [ctypes.c_void_p] * (len(arrays) + len(outputs) + len(work))
+    call = ctypes.CFUNCTYPE(ctypes.c_int, *pointers, *map(type, by_value))(function.address)
+    for item in np.ndindex(batch):
+        blocks = [
+            np.require(x[(*item, ...)], requirements=["C", "A"]) for x in arrays + outputs
+        ] + work
+        if status := call(*(block.ctypes.data for block in blocks), *by_value):
+            raise function.error(status)
+    return outputs
+
+
+native_call_p = _native_primitive("native_call", effect=False)
+native_effect_p = _native_primitive("native_effect", effect=True)

@@ -1,0 +1,57 @@
+"""Compiled random programs, and their gradients, against NumPy run one operation at a time.
+
+FERRULE_TEST_SEEDS=START:STOP runs other seeds.
+"""
+
+import os
+
+import numpy as np
+import pytest
+from compiler.random_programs import random_case
+
+import ferrule
+import ferrule.numpy as xp
+from ferrule.backends.cpu import compiler
+from ferrule.backends.cpu.passes import tile
+from ferrule.core.verify import verify
+
+SEEDS = range(*map(int, os.environ.get("FERRULE_TEST_SEEDS", "0:120").split(":")))
+
+
+def assert_compiles_faithfully(function, arguments):
+    with ferrule.disable_jit():
+        expected = function(*map(xp.asarray, arguments))
+    program = ferrule.make_program(function)(*arguments)
+    for program_pass in compiler.PROGRAM_PASSES:
+        program = program_pass(program)
+        verify(program)
+    compiled = ferrule.jit(function)
+    for _ in range(2):  # the second call finds the first one's leftovers in the arena
+        for found, wanted in zip(compiled(*arguments), expected, strict=True):
+            scale = np.abs(np.asarray(wanted)).max(initial=1)
+            np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-9 * scale, strict=True)
+
+
+@pytest.fixture(autouse=True)
+def tile_small_programs(monkeypatch, seed):
+    """Most random programs are too small to be tiled unless the thresholds are lowered."""
+    if seed % 2:
+        for name in ("_LEAST_WORK", "_LEAST_WORK_IF_ASLEEP", "_WORK_PER_CHUNK", "_TILE_BYTES"):
+            monkeypatch.setattr(tile, name, 64)
+        monkeypatch.setattr(tile, "_SHORTEST_RUN_BYTES", 1)
+        monkeypatch.setattr(tile, "_VECTOR_GRANULE", 2)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_values(seed):
+    assert_compiles_faithfully(*random_case(seed))
+
+
+@pytest.mark.parametrize("seed", SEEDS[::3])
+def test_gradients(seed):
+    function, arguments = random_case(seed)
+
+    def loss(*arrays):
+        return sum(xp.sum(xp.sin(result)) for result in function(*arrays))
+
+    assert_compiles_faithfully(ferrule.grad(loss, argnums=(0, 1, 2)), arguments)
