@@ -2,7 +2,7 @@
 
     python benchmarks/compare.py [--rounds N] [--systems jax ferrule] [--json FILE] [WORKLOAD ...]
 
-Prints the steady run time, the first call (tracing and compiling)
+Prints the steady run time, the first call (tracing and compiling, with no disk cache)
 and peak memory. A ratio above 1 means that Ferrule is ahead. Exits 1 where results differ.
 """
 
@@ -60,7 +60,7 @@ def measure(system, build):
 def measure_apart(system, name, source):
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "out")
-        env = {**os.environ, "JAX_ENABLE_X64": "1"}
+        env = {**os.environ, "JAX_ENABLE_X64": "1", "FERRULE_CACHE_DIR": folder}
         command = [
             sys.executable,
             __file__,

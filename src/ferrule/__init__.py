@@ -1,5 +1,7 @@
 """Ferrule: differentiable array programs in which your own kernels are first-class."""
 
+import importlib as _importlib
+
 from ferrule import flatten_util, lax, nn, numpy, random, tree, tree_util, typing
 from ferrule.core.array import Array
 from ferrule.core.array import _unpickle_array as _unpickle_array
@@ -7,6 +9,7 @@ from ferrule.core.evaluate import eval_program
 from ferrule.core.primitive import Primitive
 from ferrule.core.source import named_scope
 from ferrule.core.types import Linear, ShapedArray
+from ferrule.core.version import VERSION as __version__  # noqa: F401
 from ferrule.jitting.function import disable_jit, jit
 from ferrule.jitting.transfer import block_until_ready, device_get, device_put
 from ferrule.transforms.checkpoint import checkpoint
@@ -60,3 +63,23 @@ __all__ = [
     "vjp",
     "vmap",
 ]
+
+# What most programs never use is imported when it is first asked for.
+_LAZY_MODULES = ("config", "foreign", "scipy", "testing")
+_LAZY_NAMES = {
+    "KernelError": "foreign",
+    "primitive": "foreign",
+    "pure_callback": "foreign",
+    "lenient_indexing": "numpy.lenient",
+    "custom_gradient": "conveniences",
+    "named_call": "conveniences",
+    "devices": "conveniences",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name in _LAZY_MODULES:
+        return _importlib.import_module(f"ferrule.{name}")
+    if name in _LAZY_NAMES:
+        return getattr(_importlib.import_module(f"ferrule.{_LAZY_NAMES[name]}"), name)
+    raise AttributeError(f"module 'ferrule' has no attribute {name!r}")

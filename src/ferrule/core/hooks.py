@@ -6,6 +6,7 @@ The operators of `Array` come the same way, through `array.register_methods`.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 # Makes a weak integer scalar of a symbolic size, so that `x / x.shape[0]` works.
@@ -18,3 +19,6 @@ program_runners: dict[str, Callable[..., Any]] = {}
 # `map_lanes(primitive, operands, axes, params, lanes) -> (results, axes)` batches an operation by
 # running it in a loop, once for each lane that is on.
 map_lanes: Callable[..., Any]
+
+# Settings that change what a function traces to. `jit` keeps a program for each of their values.
+trace_settings: list[ContextVar[Any]] = []

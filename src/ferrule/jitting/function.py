@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ferrule.control import call_p, jit_disabled
+from ferrule.core import hooks
 from ferrule.core.array import Array, HostArray, is_weak
 from ferrule.core.primitive import bind_all
 from ferrule.core.program import Program
@@ -96,7 +97,7 @@ class Jitted:
                 (leaves, tree), static = tree_flatten((args, kwargs)), ()
             operands, signature = _host_operands(leaves)
             if operands is not None:
-                key = (tree, static, *signature)
+                key = (tree, static, _settings(), *signature)
                 if (ready := self._ready.get(key)) is not None:
                     executable, sizes, out_tree = ready
                     return out_tree.unflatten(map(HostArray, *executable(operands, sizes)))
@@ -151,7 +152,7 @@ class Jitted:
             shapes, sizes = match_shapes(self._patterns, flat, [x.shape for x in inputs])
             if symbolic:
                 inputs = [ShapedArray(s, x.dtype) for s, x in zip(shapes, inputs, strict=True)]
-        key = (flat.in_tree, static, *inputs, *weak)
+        key = (flat.in_tree, static, _settings(), *inputs, *weak)
         traced = self._traced.get(key)
         if traced is None:
             program, captures = stage(flat, inputs, f"jit({flat.name})", weak, flat.describe_input)
@@ -160,6 +161,11 @@ class Jitted:
             if not captures:
                 self._traced[key] = traced
         return traced, sizes
+
+
+def _settings() -> Hashable:
+    """Those that are switched on, so that registering another setting changes no key."""
+    return tuple([(s, s.get()) for s in hooks.trace_settings if s.get()])
 
 
 def _exactly(value: Hashable) -> Hashable:

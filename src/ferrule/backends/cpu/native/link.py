@@ -13,6 +13,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+from ferrule.backends.cpu import disk_cache
+
 _lock = threading.RLock()
 _library_numbers = itertools.count()
 
@@ -66,6 +68,11 @@ def vector_bytes() -> int:
 
 def compile_object(text: str, optimize: bool = True) -> bytes:
     """Compile a module for the host. Without `optimize`, slower code comes sooner."""
+    description = f"{host_signature()} {optimize}\n{text}"
+    return disk_cache.cached(description, lambda: _compile(text, optimize))
+
+
+def _compile(text: str, optimize: bool) -> bytes:
     with _lock:
         llvm, machine = _llvm(), _target_machine(host(), optimize)
         # A context never frees its constants, so each module gets its own.
