@@ -12,7 +12,7 @@ from ferrule import ops
 from ferrule.control.cond_rules import cond_p, followed_by
 from ferrule.control.eager import runs_as_python
 from ferrule.control.joining import share_captures
-from ferrule.core.array import Array, as_array
+from ferrule.core.array import Array, with_weak
 from ferrule.core.errors import ConcretizationError
 from ferrule.core.program import Program
 from ferrule.core.source import located
@@ -114,7 +114,7 @@ def _branch(
         return followed_by(program, lambda xs: list(map(ops.convert, xs, (t.dtype for t in types))))
 
     programs, captures = share_captures([(converted(b.program), b.captures) for b in branches])
-    results = cond_p.run(*strong([index]), [*captures, *strong(operands)], programs)
+    results = cond_p.run(with_weak(index, False), [*captures, *strong(operands)], programs)
     return branches[0].tree.unflatten(results)
 
 
@@ -125,7 +125,7 @@ def _stage_branch(
 
     def branch(*inputs: Array) -> list[Array]:
         results = flat(*inputs)
-        weak_results[:] = [as_array(result).weak for result in results]
+        weak_results[:] = [result.weak for result in results]
         return results
 
     types, weak = [x.type for x in operands], [x.weak for x in operands]

@@ -11,7 +11,6 @@ from ferrule.core.program import Program
 from ferrule.transforms.arguments import strong
 from ferrule.transforms.calls import Call
 from ferrule.transforms.flags import Flags, marked, merge, unmarked
-from ferrule.transforms.higher_order import cached_on_program
 from ferrule.transforms.residuals import split_call
 from ferrule.transforms.split import SplitTrace
 from ferrule.transforms.stage import StagingTrace
@@ -48,7 +47,6 @@ class _InliningTrace(StagingTrace):
         return super().process(primitive, operands, params)
 
 
-@cached_on_program
 def inline_calls(program: Program) -> Program:
     """`program` with its calls to the default back end replaced by their equations."""
     if not any(equation.primitive is call_p for equation in program.equations):

@@ -19,10 +19,21 @@ from ferrule.core.dims import Size, lower_bound
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Axes, Builtin, Operands, Params, Tangents, bind_all
 from ferrule.core.program import Atom, Constant, Equation, Program, Var
-from ferrule.core.types import ShapedArray
+from ferrule.core.types import BOOL, ShapedArray
 from ferrule.transforms.arguments import strong
-from ferrule.transforms.batch import Lanes, batch_program, batched_type, leading_axes
-from ferrule.transforms.cotangents import Cotangents, Form, plain, unmasked, unpack
+from ferrule.transforms.batch import Lanes, batch_program, batched_type, lane_type, leading_axes
+from ferrule.transforms.cotangents import (
+    Cotangent,
+    Cotangents,
+    Form,
+    Forms,
+    Mask,
+    pack,
+    packed_types,
+    plain,
+    unmasked,
+    unpack,
+)
 from ferrule.transforms.flags import (
     Flags,
     fixpoint,
@@ -207,50 +218,7 @@ class _Scan(HigherOrder):
     def transpose(
         self, cotangents: Cotangents, operands: LinearOperands, params: Params
     ) -> Cotangents:
-        loop = Loop(**params)
-        consts, carry, xs = loop.inputs(operands)
-        final_shares, y_shares = loop.outputs(list(map(plain, cotangents)))
-        # A carry that starts as a known zero is linear from the second step on.
-        linear = [*linear_flags(consts), *[True] * len(carry), *linear_flags(xs)]
-
-        def derive(nonzero: Flags) -> tuple[Program, Sequence[Form | None], Flags]:
-            forms = [Form() if flag else None for flag in (*nonzero, *present(y_shares))]
-            program, result_forms = transposed(loop.body, linear, forms)
-            return program, result_forms, present(spread(result_forms, linear))
-
-        nonzero = fixpoint(lambda flags: loop.inputs(derive(flags)[2])[1], present(final_shares))
-        backward, forms, reached = derive(nonzero)
-        summed, _, stacked = loop.inputs(reached)
-        known_consts, known_xs = known_operands(consts), known_operands(xs)
-        totals = [ops.zeros_like(const) for const in marked(consts, summed)]
-        shares = marked(map(ops.instantiate, final_shares, carry), nonzero)
-        rows = [*known_xs, *without_none(y_shares)]
-        reversed_loop = loop._replace(
-            reverse=not loop.reverse,
-            num_consts=len(known_consts),
-            num_carry=len(totals) + len(shares),
-        )
-
-        def step_back(*inputs: Array) -> list[Array]:
-            fixed, state, row = reversed_loop.inputs(inputs)
-            sums, received = state[: len(totals)], state[len(totals) :]
-            known_row, received_row = row[: len(known_xs)], row[len(known_xs) :]
-            results = replay(backward, [*fixed, *known_row, *received, *received_row])
-            to_consts, to_carry, to_row = loop.inputs(
-                spread(map(plain, unpack(results, forms)), linear)
-            )
-            pairs = marked(zip(to_carry, carry, strict=True), nonzero)
-            return [
-                *map(ops.add_any, sums, without_none(to_consts)),
-                *(ops.instantiate(*pair) for pair in pairs),
-                *without_none(to_row),
-            ]
-
-        types = [x.type for x in (*known_consts, *totals, *shares)]
-        types += [ShapedArray(x.shape[1:], x.dtype) for x in rows]
-        body, _ = prune(stage_closed(step_back, types, "a backward pass"))
-        state, to_xs = reversed_loop.run(body, known_consts, [*totals, *shares], rows)
-        return list(map(unmasked, spread([*state, *to_xs], [*summed, *nonzero, *stacked])))
+        return _transpose(Loop(**params), cotangents, operands)
 
     def prune(self, num_operands: int, used: Flags, params: Params) -> Pruned:
         loop = Loop(**params)
@@ -283,7 +251,7 @@ scan_p = _Scan("scan")
 
 
 def _guarding_outputs(body: Program, axes: Axes, lanes: Lanes) -> Program:
-    """Masks do not survive from one step to the next, so each step's results renew them."""
+    """A mask on the carry does not survive a step, so each step's results renew it."""
 
     def guarded(mask: Array, *inputs: Array) -> list[Array]:
         return list(map(lanes._replace(mask=mask).guard, replay(body, [mask, *inputs]), axes))
@@ -338,3 +306,79 @@ def _invariants(
             invariant.update(equation.outputs)
             equations.append(equation)
     return invariant, equations
+
+
+def _transpose(loop: Loop, cotangents: Cotangents, operands: LinearOperands) -> Cotangents:
+    """A scan the other way, which also sums the cotangents of the constants in its carry.
+
+    Masks pass through `ys`, `xs` and the constants, as second derivatives need: that is where the
+    residuals of a `where` travel. On the carry they are applied.
+    """
+    consts, carry, xs = loop.inputs(operands)
+    to_final, to_ys = loop.outputs(cotangents)
+    y_rows, y_forms = _as_rows(to_ys, loop.length)
+    # A carry that starts as a known zero is linear from the second step on.
+    linear = [*linear_flags(consts), *[True] * len(carry), *linear_flags(xs)]
+
+    def derive(nonzero: Flags) -> tuple[Program, Forms]:
+        forms = [*(Form() if flag else None for flag in nonzero), *y_forms]
+        program, result_forms = transposed(loop.body, linear, forms)
+        return program, spread(result_forms, linear)
+
+    nonzero = fixpoint(lambda flags: present(loop.inputs(derive(flags)[1])[1]), present(to_final))
+    backward, forms = derive(nonzero)
+    const_forms, _, x_forms = loop.inputs(forms)
+    const_types = loop.inputs(loop.body.input_types)[0]
+    totals = list(map(ops.zeros_like, packed_types(const_types, const_forms)))
+    known_consts, known_xs = known_operands(consts), known_operands(xs)
+
+    def carried(shares: Cotangents) -> list[Array]:
+        pairs = marked(zip(shares, carry, strict=True), nonzero)
+        return [ops.instantiate(plain(share), like) for share, like in pairs]
+
+    state, rows = [*totals, *carried(to_final)], [*known_xs, *y_rows]
+    back = loop._replace(
+        reverse=not loop.reverse, num_consts=len(known_consts), num_carry=len(state)
+    )
+
+    def step_back(*inputs: Array) -> list[Array]:
+        fixed, current, row = back.inputs(inputs)
+        received = [*current[len(totals) :], *row[len(known_xs) :]]
+        results = replay(backward, [*fixed, *row[: len(known_xs)], *received])
+        to_consts, to_carry, to_row = loop.inputs(unpack(results, forms))
+        sums = [
+            (ops.bitwise_or if total.dtype == BOOL else ops.add_any)(total, share)
+            for total, share in zip(current, pack(to_consts)[0], strict=False)
+        ]
+        return [*sums, *carried(to_carry), *pack(to_row)[0]]
+
+    types = [*(x.type for x in (*known_consts, *state)), *(lane_type(x, 0) for x in rows)]
+    body, _ = prune(stage_closed(step_back, types, "a backward pass"))
+    state, stacked = back.run(body, known_consts, state, rows)
+    to_carry = spread(map(unmasked, state[len(totals) :]), nonzero)
+    return [*unpack(state, const_forms), *to_carry, *_from_rows(stacked, x_forms)]
+
+
+def _as_rows(cotangents: Cotangents, length: Size) -> tuple[list[Array], Forms]:
+    """Packed arrays with a row for each step, and the forms of those rows."""
+    arrays, forms = pack(cotangents)
+    rows = [x if x.shape else ops.broadcast_to(x, (length,)) for x in arrays]
+    return rows, [
+        form._replace(mask=lane_type(form.mask, 0)) if form and form.mask else form
+        for form in forms
+    ]
+
+
+def _from_rows(stacked: Operands, forms: Forms) -> Cotangents:
+    """The inverse of `_as_rows`; a mask with one boolean a step is widened to its rows."""
+
+    def widened(cotangent: Cotangent) -> Cotangent:
+        value, mask, _ = cotangent
+        if mask is None:
+            return cotangent
+        wide = Mask(
+            lambda m: ops.broadcast_in_dim(m, value.shape, range(m.ndim)), mask, scalar=False
+        )
+        return Cotangent(value, wide)
+
+    return [cotangent and widened(cotangent) for cotangent in unpack(stacked, forms)]

@@ -161,7 +161,8 @@ class FlatFunction:
 
     def call(self, leaves: Iterable[Any]) -> Any:
         """What the function returns for arguments with these leaves."""
-        args, kwargs = _replaced(*self.in_tree.unflatten(leaves), self._static)
+        dynamic: Any = self.in_tree.unflatten(leaves)
+        args, kwargs = _replaced(dynamic[0], dynamic[1], self._static)
         return self.function(*args, **kwargs)
 
     def __call__(self, *leaves: Any) -> list[Array]:

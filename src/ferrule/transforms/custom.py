@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ferrule import ops
@@ -104,7 +104,7 @@ def _constant(leaf: Any) -> Any:
     return with_weak(ops.stop_gradient(leaf), leaf.weak) if isinstance(leaf, Tracer) else leaf
 
 
-def _code(function: Any) -> Hashable:
+def _code(function: Any) -> object:
     """The source code behind a callable, which every closure made from it shares."""
     while isinstance(function, functools.partial):
         function = function.func
@@ -124,7 +124,7 @@ class _CustomDerivative:
         functools.update_wrapper(self, fun, updated=())
         self.fun = fun
         self.nondiff_argnums = tuple(nondiff_argnums)
-        self._origin: Hashable = None
+        self._origin: object = None
         for name in nondiff_argnames:
             parameters = list(inspect.signature(fun).parameters)
             if name not in parameters:

@@ -4,17 +4,19 @@ Body and rule may close over tracers. Eagerly the body just runs, and a JVP trac
 Any other trace stages both at once, while what they capture is alive, and makes that operands.
 
 A rule usually calls its own function, whose rule would be staged in turn, for ever. So a rule
-that is already being staged waits until a higher derivative needs it. By then the tracers that it
-captures are dead, so its equation carries them as operands too, and they are matched by identity.
+whose code is already being staged waits until a higher derivative needs it. By then the tracers
+that it captures are dead. A probe finds them now, its equation carries them as operands, and when
+it is staged at last they are matched to those operands by identity.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ferrule.core.array import Array, HostArray, with_weak
 from ferrule.core.evaluate import replay
@@ -37,6 +39,16 @@ from ferrule.transforms.split import SplitTrace, split
 from ferrule.transforms.stage import stage, stage_closed
 from ferrule.transforms.transpose import split_and_transpose
 from ferrule.transforms.zeros import zero_outputs
+
+
+class _Nesting(NamedTuple):
+    """The origins of the rules that are being staged, and whether only to find their captures."""
+
+    origins: frozenset[object] = frozenset()
+    probing: bool = False
+
+
+_nesting: ContextVar[_Nesting] = ContextVar("nesting")
 
 
 @dataclass(frozen=True)
@@ -88,13 +100,7 @@ class CustomCall(OpenCall):
         body, body_captures = stage(call.body, types, self.name, weak, call._describe_input)
         stage_rule = functools.partial(call._stage_rule, types, weak, body.output_types)
 
-        enclosing = _rules_in_progress.get({}).get(self.origin)
-        if enclosing is not None:
-            enclosing.is_recursive = True
-            captures = _distinct([*body_captures, *enclosing.captures])
-            rule = DeferredProgram(lambda: _taking(captures, *stage_rule(captures)))
-        else:
-            captures, rule = _stage_rule_now(stage_rule, body_captures)
+        captures, rule = _close_rule(stage_rule, self.origin, _distinct(body_captures))
         params = {
             "program": _taking(captures, body, body_captures),
             "rule": rule,
@@ -120,7 +126,7 @@ class CustomCall(OpenCall):
         types: Sequence[ShapedArray],
         weak: Flags,
         result_types: Sequence[ShapedArray],
-        known_captures: Operands,
+        nesting: _Nesting,
     ) -> tuple[Program, list[Array]]:
         """The rule, on primals and the tangents of the floating ones, and what it captures."""
         floating = [is_inexact(type.dtype) for type in types]
@@ -138,45 +144,36 @@ class CustomCall(OpenCall):
                 )
             return [*results, *without_none(real_zeros(tangents, results))]
 
-        progress = _Progress(known_captures)
-        token = _rules_in_progress.set(_rules_in_progress.get({}) | {self.origin: progress})
+        every_type = [*types, *marked(types, floating)]
+        every_weak = [*weak, *[False] * sum(floating)]
+        name = f"the derivative rule of {self.name}"
+        token = _nesting.set(nesting)
         try:
-            every_type = [*types, *marked(types, floating)]
-            every_weak = [*weak, *[False] * sum(floating)]
-            name = f"the derivative rule of {self.name}"
-            program, captures = stage(rule, every_type, name, every_weak, self._describe_input)
-            everything = _distinct([*known_captures, *captures])
-            if progress.is_recursive and len(everything) > len(progress.captures):
-                progress.captures = everything  # the waiting rules inside must carry them all
-                return stage(rule, every_type, name, every_weak, self._describe_input)
-            return program, captures
+            return stage(rule, every_type, name, every_weak, self._describe_input)
         finally:
-            _rules_in_progress.reset(token)
+            _nesting.reset(token)
 
 
-@dataclass
-class _Progress:
-    """A rule that is being staged: what it is known to capture, and whether it met itself."""
-
-    captures: Operands
-    is_recursive: bool = False
-
-
-_rules_in_progress: ContextVar[dict[object, _Progress]] = ContextVar("rules_in_progress")
-
-
-def _stage_rule_now(
-    stage_rule: Callable[[Operands], tuple[Program, list[Array]]], body_captures: Operands
-) -> tuple[list[Array], DeferredProgram]:
-    """All the captures, and the rule. A faulty rule matters only if it is ever needed."""
-    captures = _distinct(body_captures)
-    try:
-        program, rule_captures = stage_rule(captures)
-        captures = _distinct([*captures, *rule_captures])
-    except Exception as error:
-        return captures, DeferredProgram(functools.partial(_raise, error))
-    rule = _taking(captures, program, rule_captures)
-    return captures, DeferredProgram(lambda: rule)
+def _close_rule(
+    stage_rule: Callable[[_Nesting], tuple[Program, list[Array]]],
+    origin: object,
+    captures: Operands,
+) -> tuple[Operands, DeferredProgram]:
+    """The body's `captures` with the rule's added, and the rule as a program that takes them."""
+    nesting = _nesting.get(_Nesting())
+    alone = frozenset([origin])
+    if origin not in nesting.origins:
+        try:
+            program, own = stage_rule(nesting._replace(origins=nesting.origins | alone))
+        except Exception as error:  # a faulty rule matters only if it is ever needed
+            return captures, DeferredProgram(functools.partial(_raise, error))
+        captures = _distinct([*captures, *own])
+        rule = _taking(captures, program, own)
+        return captures, DeferredProgram(lambda: rule)
+    if not nesting.probing:
+        with contextlib.suppress(Exception):  # it fails again if it is needed
+            captures = _distinct([*captures, *stage_rule(_Nesting(alone, probing=True))[1]])
+    return captures, DeferredProgram(lambda: _taking(captures, *stage_rule(_Nesting(alone))))
 
 
 def _raise(error: Exception) -> Program:

@@ -31,6 +31,7 @@ from ferrule.transforms.arguments import (
 )
 from ferrule.transforms.cotangents import plain, unmasked
 from ferrule.transforms.flags import Flags, marked, present, spread, without_none
+from ferrule.transforms.higher_order import LinearOperands
 from ferrule.transforms.inspection import abstract_inputs
 from ferrule.transforms.jvp import JVPTrace
 from ferrule.transforms.split import SplitTrace
@@ -333,7 +334,7 @@ def linear_transpose(
 
     def transposed(captures: Operands, cotangent: Any) -> Any:
         given = _given_derivatives(cotangent, out_tree, program.output_types, "the cotangent")
-        operands = [*captures, *(Linear(type.shape, type.dtype) for type in types)]
+        operands: LinearOperands = [*captures, *(Linear(type.shape, type.dtype) for type in types)]
         shares = split_and_transpose(program, operands, list(map(unmasked, given)))
         return in_tree.unflatten(map(ops.instantiate, map(plain, shares[len(captures) :]), types))
 

@@ -20,7 +20,7 @@ from ferrule.core.primitive import (
 )
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray, is_inexact
-from ferrule.transforms.arguments import adopt, conform
+from ferrule.transforms.arguments import adopt, conform, strong
 from ferrule.transforms.flags import marked, present
 from ferrule.transforms.higher_order import Paired
 from ferrule.transforms.pullback import pull_back_later
@@ -91,11 +91,11 @@ def _results_and_rest(
             )
         )
     results = list(map(as_array, as_list(primitive, returned[0])))
-    likes = types if types is not None and len(types) == len(results) else results
-    results = [adopt(result, like.dtype) for result, like in zip(results, likes, strict=True)]
     if types is not None:
+        if len(types) == len(results):
+            results = [adopt(x, type.dtype) for x, type in zip(results, types, strict=True)]
         check_results(primitive, kind, [result.type for result in results], types)
-    return results, returned[1]
+    return strong(results), returned[1]
 
 
 def _by_rule(

@@ -14,11 +14,12 @@ def prune(program: Program, used_outputs: Flags | None = None) -> tuple[Program,
     """
     used = [True] * len(program.outputs) if used_outputs is None else list(used_outputs)
     pruned, used_inputs = _prune(program, used)
-    return pruned, list(used_inputs)
+    return pruned or program, list(used_inputs)
 
 
 @cached_on_program
-def _prune(program: Program, used_outputs: Flags) -> tuple[Program, Flags]:
+def _prune(program: Program, used_outputs: Flags) -> tuple[Program | None, Flags]:
+    """None stands for `program`, which would outlive its last use if its cache held it."""
     outputs = marked(program.outputs, used_outputs)
     needed: set[Atom] = set(outputs)
     equations = []
@@ -28,9 +29,9 @@ def _prune(program: Program, used_outputs: Flags) -> tuple[Program, Flags]:
             equations.append(_prune_inside(equation, used))
             needed.update(equations[-1].inputs)
     equations.reverse()
-    if not all(used_outputs) or tuple(equations) != program.equations:
-        program = Program(program.inputs, equations, outputs)
-    return program, [var in needed for var in program.inputs]
+    unchanged = all(used_outputs) and tuple(equations) == program.equations
+    pruned = None if unchanged else Program(program.inputs, equations, outputs)
+    return pruned, [var in needed for var in program.inputs]
 
 
 def _prune_inside(equation: Equation, used: Flags) -> Equation:
@@ -44,9 +45,11 @@ def _prune_inside(equation: Equation, used: Flags) -> Equation:
     return Equation(primitive, inputs, outputs, params, equation.source)
 
 
-@cached_on_program
 def keep_inputs(program: Program, kept: Flags) -> Program:
     """`program` with only the marked inputs; it must not read the others."""
-    if all(kept):
-        return program
+    return program if all(kept) else _keep_inputs(program, kept)
+
+
+@cached_on_program
+def _keep_inputs(program: Program, kept: Flags) -> Program:
     return Program(marked(program.inputs, kept), program.equations, program.outputs)

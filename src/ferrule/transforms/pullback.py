@@ -165,7 +165,10 @@ def _push_forward(*operands: Array, **params: Any) -> list[Array]:
     )
     if not all(zero_outputs(program, [False] * count + [True] * len(types))):
         raise not_linear
-    inputs = [*operands[:count], *(Linear(type.shape, type.dtype) for type in types)]
+    inputs: LinearOperands = [
+        *operands[:count],
+        *(Linear(type.shape, type.dtype) for type in types),
+    ]
     try:
         results = split_and_transpose(program, inputs, list(map(unmasked, operands[count:])))
     except (TypeError, NotImplementedError) as error:

@@ -108,7 +108,9 @@ class StagingTrace(Trace):
                 if equation.primitive is dimension_p or any(isinstance(s, Dim) for s in sizes):
                     raise _unknown(tracer, purpose, "a size that shapes= leaves symbolic")
                 pending += [atom for atom in equation.inputs if isinstance(atom, Var)]
-        program = Program(list(captured), [needed[key] for key in sorted(needed)], [tracer.variable])
+        program = Program(
+            list(captured), [needed[key] for key in sorted(needed)], [tracer.variable]
+        )
         with under(EAGER):
             return concrete(replay(program, list(captured.values()))[0], purpose)
 
