@@ -54,6 +54,8 @@ CASES = [
     (lambda: cond(True, fnp.sum, abs, X), TypeError, r"\[3\] from false_fun and .*\[\] from true"),
     (lambda: cond(True, lambda: 0.5, lambda: np.int32(1)), TypeError, "int32.*float64.*astype"),
     (lambda: switch(0.0, [abs], X), TypeError, "must be an integer"),
+    (lambda: scan(keep, 0, length=2.5), TypeError, "length must be an integer"),
+    (lambda: switch(0, abs, X), TypeError, "in a list"),
     (lambda: switch(0, [], X), ValueError, "at least one"),
 ]
 # fmt: on

@@ -117,6 +117,14 @@ def test_a_scan_of_symbolic_length_under_grad_and_vmap(length):
     assert_close(got, f(0.5, batch))
 
 
+def test_one_compilation_of_a_scan_serves_every_length():
+    each = vmap(grad(decay, (0, 1)), (None, 0))
+    compiled = ferrule.jit(each, shapes=(None, "b, n"))
+    for length in (5, 0, 2):
+        batch = np.stack([X, -X])[:, :length]
+        assert_close(compiled(0.5, batch), each(0.5, batch))
+
+
 def test_a_custom_rule_of_symbolic_size_survives_specializing():
     f = ferrule.custom_vjp(lambda x: x.sum())
     f.defvjp(lambda x: (x.sum(), x), lambda x, g: (g * fnp.arange(x.shape[0]),))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,6 +58,8 @@ def switch(
         raise TypeError(
             located(f"the index of switch must be an integer, not {number.dtype}. Use astype(int).")
         )
+    if not isinstance(branches, Iterable):
+        raise TypeError(located("switch takes its branches in a list. Write switch(i, [f, g], x)."))
     named = {f"branch {position}": branch for position, branch in enumerate(branches)}
     if not named:
         raise ValueError(located("switch has no branch to run. Give it at least one."))

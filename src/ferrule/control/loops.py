@@ -23,6 +23,7 @@ from ferrule.core.types import BOOL, INDEX, ShapedArray
 from ferrule.transforms.arguments import (
     adopt,
     as_arrays,
+    as_count,
     describe_leaf,
     flatten_arrays,
     require_callable,
@@ -86,11 +87,7 @@ def _check_unroll(unroll: Any) -> None:
 def _common_length(
     construct: str, xs: Sequence[Array], tree: PyTreeDef, length: Size | None
 ) -> Size:
-    steps = None if length is None else dims.as_size(length)
-    if steps is not None and dims.upper_bound(steps) < 0:
-        raise ValueError(
-            located(f"the length of {construct} must not be negative, but is {steps}.")
-        )
+    steps = None if length is None else as_count("length", length)
     for index, x in enumerate(xs):
         if not x.shape:
             raise ShapeError(
@@ -248,15 +245,13 @@ def map(f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None) -> A
     length = _common_length("map", arrays, tree, None)
     if batch_size is None:
         return scan(lambda _, x: (None, f(x)), None, tree.unflatten(arrays))[1]
-    if operator.index(batch_size) < 0:
-        raise ValueError(located(f"batch_size must not be negative, but is {batch_size}."))
-    if batch_size == 0 or length // batch_size == 0:
+    size = as_count("batch_size", batch_size)
+    if size == 0 or length // size == 0:
         return vmap(f)(xs)
-    count, left = length // batch_size, length % batch_size
-    covered = count * batch_size
+    count, left = length // size, length % size
+    covered = count * size
     batches = [
-        ops.reshape(ops.slice_axis(x, 0, 0, covered), (count, batch_size, *x.shape[1:]))
-        for x in arrays
+        ops.reshape(ops.slice_axis(x, 0, 0, covered), (count, size, *x.shape[1:])) for x in arrays
     ]
     stacked = map(vmap(f), tree.unflatten(batches))
     ys = tree_map(lambda y: ops.reshape(y, (covered, *y.shape[2:])), stacked)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.core.array import Array, as_array, with_weak
-from ferrule.core.dims import Dim
+from ferrule.core.dims import Dim, Size, as_size, upper_bound
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray
 from ferrule.tree_util import PyTreeDef, keystr, leaf_paths, tree_flatten, tree_leaves
@@ -127,6 +127,16 @@ def argument_positions(option: str, numbers: int | Iterable[int], count: int) ->
     if len(set(positions)) != len(positions):
         raise ValueError(located(f"{option}={numbers!r} repeats an argument. Name each once."))
     return positions
+
+
+def as_count(option: str, value: Any) -> Size:
+    """The value of an option such as `length`: an integer from 0 up, or a symbolic size."""
+    if not isinstance(value, (int, np.integer, Array, np.ndarray, Dim)):
+        raise TypeError(located(f"{option} must be an integer, not {value!r:.60}. Use int()."))
+    count = as_size(value)
+    if upper_bound(count) < 0:
+        raise ValueError(located(f"{option} must not be negative, but is {count}."))
+    return count
 
 
 class FlatFunction:

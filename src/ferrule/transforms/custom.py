@@ -117,12 +117,14 @@ class _CustomDerivative:
     def __init__(
         self,
         fun: Callable[..., Any],
-        nondiff_argnums: Sequence[int] = (),
+        nondiff_argnums: int | Sequence[int] = (),
         nondiff_argnames: Sequence[str] = (),
     ) -> None:
         require_callable(type(self).__name__, fun)
         functools.update_wrapper(self, fun, updated=())
         self.fun = fun
+        if isinstance(nondiff_argnums, int):
+            nondiff_argnums = (nondiff_argnums,)
         self.nondiff_argnums = tuple(nondiff_argnums)
         self._origin: object = None
         for name in nondiff_argnames:

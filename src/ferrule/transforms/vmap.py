@@ -9,12 +9,13 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.core.array import Array
-from ferrule.core.dims import Size, as_size, upper_bound
+from ferrule.core.dims import Size
 from ferrule.core.errors import ShapeError
 from ferrule.core.source import located
 from ferrule.transforms.arguments import (
     FlatFunction,
     as_arrays,
+    as_count,
     broadcast_prefix,
     describe_leaf,
     require_callable,
@@ -114,9 +115,7 @@ def _batch_size(
 ) -> Size:
     sizes = [(x.shape[axis], name) for x, axis, name in zip(arrays, axes, names, strict=True)]
     if axis_size is not None:
-        if upper_bound(as_size(axis_size)) < 0:
-            raise ValueError(located(f"axis_size must not be negative, but is {axis_size}."))
-        sizes.insert(0, (as_size(axis_size), lambda: "axis_size"))
+        sizes.insert(0, (as_count("axis_size", axis_size), lambda: "axis_size"))
     if not sizes:
         raise ValueError(
             located(
