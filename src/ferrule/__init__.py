@@ -65,8 +65,10 @@ __all__ = [
 ]
 
 # What most programs never use is imported when it is first asked for.
-_LAZY_MODULES = ("config", "foreign", "scipy", "testing")
+_LAZY_MODULES = ("config", "debug", "foreign", "interpreters", "mpi", "scipy", "testing")
 _LAZY_NAMES = {
+    "io_callback": "effects",
+    "explain": "jitting.explanation",
     "KernelError": "foreign",
     "primitive": "foreign",
     "pure_callback": "foreign",

@@ -11,7 +11,8 @@ from compiler.random_programs import random_case
 
 import ferrule
 import ferrule.numpy as xp
-from ferrule.backends.cpu import compiler
+from ferrule.backends.cpu import compiler, product_kinds
+from ferrule.backends.cpu.emit import nests, routine
 from ferrule.backends.cpu.passes import tile
 from ferrule.core.verify import verify
 
@@ -33,8 +34,13 @@ def assert_compiles_faithfully(function, arguments):
 
 
 @pytest.fixture(autouse=True)
-def tile_small_programs(monkeypatch, seed):
-    """Most random programs are too small to be tiled unless the thresholds are lowered."""
+def treat_small_programs_as_large(monkeypatch, seed):
+    """Most random programs are too small for the fast paths unless the thresholds are lowered."""
+    if seed % 4:
+        monkeypatch.setattr(nests, "_LEAST_HOT_WORK", 0)
+    if seed % 5 == 0:
+        monkeypatch.setattr(routine, "_LARGEST_FUNCTION", 30)
+        monkeypatch.setattr(product_kinds, "_MOST_BLOCKED_BYTES", 1000)
     if seed % 2:
         for name in ("_LEAST_WORK", "_LEAST_WORK_IF_ASLEEP", "_WORK_PER_CHUNK", "_TILE_BYTES"):
             monkeypatch.setattr(tile, name, 64)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,13 +63,13 @@ class Jitted:
         self._patterns = None if shapes is None else parse_shapes(shapes)
         self._traced: dict[Hashable, _Traced] = {}
         # For calls outside any trace, by exact shapes: what to run, with no further look-up.
-        self._ready: dict[Hashable, tuple[Any, Sizes, PyTreeDef]] = {}
+        self._ready: dict[Hashable, tuple[Any, Sizes, Any]] = {}
 
     def __repr__(self) -> str:
         return f"jit({function_name(self._function)})"
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """By name where it has replaced the function, as a decorator does; else by its parts."""
@@ -90,17 +90,22 @@ class Jitted:
             return self._function(*args, **kwargs)
         key = None
         if active_trace.get() is EAGER:
-            if self._static:
-                flat, static = self._flatten(args, kwargs)
-                leaves, tree = flat.leaves, flat.in_tree
-            else:
-                (leaves, tree), static = tree_flatten((args, kwargs)), ()
-            operands, signature = _host_operands(leaves)
+            # This runs on every call, so it does as little as it can; flat arguments do least.
+            tree: Hashable = None
+            operands, signature = (None, []) if kwargs or self._static else _host_operands(args)
+            if operands is None:
+                call, static = self._flatten(args, kwargs) if self._static else (None, ())
+                leaves, tree = (call.leaves, call.in_tree) if call else tree_flatten((args, kwargs))
+                operands, signature = _host_operands(leaves)
+                signature.append(static)
             if operands is not None:
-                key = (tree, static, _settings(), *signature)
+                key = (tree, _settings(), *signature)
                 if (ready := self._ready.get(key)) is not None:
                     executable, sizes, out_tree = ready
-                    return out_tree.unflatten(map(HostArray, *executable(operands, sizes)))
+                    results, types = executable(operands, sizes)
+                    if out_tree is None:
+                        return HostArray(results[0], types[0])
+                    return out_tree.unflatten(map(HostArray, results, types))
 
         flat, static = self._flatten(args, kwargs)
         arrays = flat.arrays()
@@ -110,9 +115,10 @@ class Jitted:
         if concrete and not traced.captures:
             executable = executable_of(traced.program)
             if key is not None:
-                self._ready[key] = executable, sizes, traced.out_tree
-            results = executable([contiguous(np.asarray(x)) for x in arrays], sizes)
-            return traced.out_tree.unflatten(map(HostArray, *results))
+                out_tree = None if traced.out_tree.is_leaf() else traced.out_tree
+                self._ready[key] = executable, sizes, out_tree
+            results, types = executable([contiguous(np.asarray(x)) for x in arrays], sizes)
+            return traced.out_tree.unflatten(map(HostArray, results, types))
         params = {"program": traced.program, "name": flat.name, "backend": "cpu"}
         return traced.out_tree.unflatten(bind_all(call_p, strong(traced.captures + arrays), params))
 
@@ -165,7 +171,11 @@ class Jitted:
 
 def _settings() -> Hashable:
     """Those that are switched on, so that registering another setting changes no key."""
-    return tuple([(s, s.get()) for s in hooks.trace_settings if s.get()])
+    settings: tuple[Any, ...] = ()
+    for setting in hooks.trace_settings:
+        if value := setting.get():
+            settings += (setting, value)
+    return settings
 
 
 def _exactly(value: Hashable) -> Hashable:

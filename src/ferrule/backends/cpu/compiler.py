@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ferrule.backends.cpu import lapack  # noqa: F401  (it attaches a lowering)
 from ferrule.backends.cpu.complex_parts import split_complex
 from ferrule.backends.cpu.emit.routine import Emitted, emit_routine
 from ferrule.backends.cpu.ir.expressions import expression_pool

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ferrule.backends.cpu.compiler import compile_to_llvm
+from ferrule.backends.cpu.compiler import Compilation, compile_to_llvm
 from ferrule.backends.cpu.emit.routine import ENTRY, Status
 from ferrule.backends.cpu.host_calls import HOST_CALL_ADDRESS, with_host_calls
 from ferrule.backends.cpu.ir.statements import Check
@@ -23,6 +23,8 @@ from ferrule.core.types import ShapedArray
 from ferrule.ops.indexing import index_error
 
 _Entry = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.py_object)
+# From this size, results start on a cache line, so that no vector straddles two.
+_LEAST_ALIGNED_BYTES = 32 * 1024
 _MOST_REMEMBERED_SIZES = 256
 
 
@@ -30,7 +32,8 @@ class _Instance(NamedTuple):
     """What follows from one choice of the symbolic sizes."""
 
     sizes: Mapping[str, int]
-    outputs: list[Any]
+    outputs: list[ShapedArray]
+    allocators: list[Callable[[], np.ndarray]]
     table: np.ndarray
     arena_bytes: int
 
@@ -38,9 +41,9 @@ class _Instance(NamedTuple):
 class Executable:
     """May be called from several threads at once: each call gets an arena of its own."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, compilation: Compilation | None = None) -> None:
         self._output_types = program.output_types
-        emitted, plan = compile_to_llvm(program)
+        emitted, plan = compilation or compile_to_llvm(program)
         self._constants = [buffer.values for buffer in emitted.constants]
         self._table, self._fallible, self._calls = emitted.table, emitted.fallible, emitted.calls
         self._arena_bytes = ALIGNMENT + plan.shared_bytes
@@ -56,7 +59,7 @@ class Executable:
     ) -> tuple[list[np.ndarray], list[ShapedArray]]:
         """The results and their types, for contiguous, aligned operands of the right types."""
         instance = self._instances.get(sizes) or self._instantiate(sizes)
-        results = [np.empty(type.shape, type.dtype) for type in instance.outputs]
+        results = [allocate() for allocate in instance.allocators]
         try:
             arena = self._arenas.pop()
         except IndexError:
@@ -81,7 +84,8 @@ class Executable:
         outputs = specialize(self._output_types, sizes)
         if len(self._instances) >= _MOST_REMEMBERED_SIZES:
             self._instances.clear()
-        instance = _Instance(sizes, outputs, table, int(substitute(self._arena_bytes, sizes)))
+        arena_bytes = int(substitute(self._arena_bytes, sizes))
+        instance = _Instance(sizes, outputs, list(map(_allocator, outputs)), table, arena_bytes)
         self._instances[key] = instance
         return instance
 
@@ -103,6 +107,19 @@ def _machine_code(text: str, threaded: bool, products: frozenset[str]) -> link.L
     imports = {f"ferrule_gemm_{dtype}": blas.gemm_address(dtype) for dtype in products}
     imports |= {"ferrule_host_call": HOST_CALL_ADDRESS} | (pool.imports() if threaded else {})
     return link.load(link.compile_object(text), imports, [ENTRY])
+
+
+def _allocator(type: Any) -> Callable[[], np.ndarray]:
+    size = type.size * type.dtype.itemsize
+    if size < _LEAST_ALIGNED_BYTES:
+        return functools.partial(np.empty, type.shape, type.dtype)
+
+    def aligned() -> np.ndarray:
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+        memory.setflags(write=False)  # to Python only, so that no view can be made writable
+        return np.ndarray(type.shape, type.dtype, memory, -memory.ctypes.data % ALIGNMENT)
+
+    return aligned
 
 
 def _new_arena(size: int) -> np.ndarray:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ferrule import control, ops
+from ferrule.backends.cpu.product_kinds import Kind, kind_of, packed_p, with_packed_columns
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Dim, Size
 from ferrule.core.evaluate import replay
@@ -103,7 +104,9 @@ class _Simplifier(StagingTrace):
 def _folded(primitive: Primitive, operands: Operands, params: Params) -> list[Array] | None:
     if not all(isinstance(x, HostArray) for x in operands) or any(inner_programs(params)):
         return None
-    if primitive is ops.broadcast_in_dim_p or any(isinstance(v, Dim) for v in params.values()):
+    if primitive in (ops.broadcast_in_dim_p, packed_p) or any(
+        isinstance(v, Dim) for v in params.values()
+    ):
         return None
     (result,) = result_types(primitive, [x.type for x in operands], params)
     if isinstance(result.size, Dim) or result.size > _LARGEST_FOLDED:
@@ -189,6 +192,16 @@ def _one_reshape(x: Array, *, shape: Any) -> Array | None:
     return None
 
 
+def _packed_product(left: Array, right: Array, *, dimension_numbers: Any) -> Array | None:
+    if kind_of(left, right, dimension_numbers) is not Kind.BLOCKED:
+        return None
+    summed, batch = dimension_numbers
+    in_order = batch[1] + summed[1] == tuple(range(len(batch[1] + summed[1])))
+    if in_order and _origin(right, packed_p):
+        return None
+    return with_packed_columns(left, right, dimension_numbers)
+
+
 def _as_scan(operation: ops.Elementwise, start: float) -> Callable[..., Array]:
     def rewrite(x: Array, *, axis: int, reverse: bool) -> Array:
         rows = ops.moveaxis(x, axis, 0)
@@ -207,6 +220,7 @@ _REWRITES: dict[Primitive, Callable[..., Array | None]] = {
     ops.stop_gradient: lambda x: x,
     ops.add_any: _add_in_place,
     ops.reshape_p: _one_reshape,
+    ops.dot_general_p: _packed_product,
     ops.cumsum_p: _as_scan(ops.add, -0.0),
     ops.cumprod_p: _as_scan(ops.mul, 1),
 }

@@ -3,24 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ferrule.backends.cpu.emit.frame import Frame, stored_type
+from ferrule.backends.cpu.emit.frame import Frame, record, stored_type
 from ferrule.backends.cpu.ir.statements import HostCall, Matrix, NativeCall, Place, Product
-from ferrule.backends.cpu.native.builder import I8, I32, I64, Function, Type, Value, constant
+from ferrule.backends.cpu.native.builder import I8, I32, I64, Type, Value, constant
 from ferrule.core.dims import Dim, Size, maximum
 from ferrule.ops.native import Pointer
-
-
-def record(f: Function, words: Sequence[Value]) -> Value:
-    """A pointer to `words`, laid out eight bytes apart."""
-    start = f.alloca(I64, max(1, len(words)))
-    for number, word in enumerate(words):
-        f.store(word, f.offset(start, "i64", number))
-    return start
 
 
 def _start_of(frame: Frame, place: Place | Matrix) -> Value:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,14 @@ def stored_type(dtype: np.dtype[Any]) -> str:
     return "i8" if dtype.kind == "b" else scalar_type(dtype)
 
 
+def record(f: Function, words: Sequence[Value]) -> Value:
+    """A pointer to `words`, laid out eight bytes apart."""
+    start = f.alloca(I64, max(1, len(words)))
+    for number, word in enumerate(words):
+        f.store(word, f.offset(start, "i64", number))
+    return start
+
+
 class Frame:
     """`words` numbers the symbolic sizes and the addresses that Python is to put in `table`.
 
@@ -29,8 +39,32 @@ class Frame:
         self.function, self.table, self.header, self.words = function, table, header, words
         self.counters: dict[Expr, Value] = {}
         self.tile: tuple[Value, Value] | None = None
+        # About how often the code being emitted runs in one call, which says if speed matters.
+        self.repeats = 1
         self._pointers: dict[Buffer, Value] = {}
         self._cells: dict[Buffer, Value] = {}
+
+    @contextlib.contextmanager
+    def repeated(self, times: int) -> Iterator[None]:
+        outside, self.repeats = self.repeats, self.repeats * times
+        yield
+        self.repeats = outside
+
+    def passed_to(self, callee: Function, buffers: Sequence[Buffer]) -> tuple[Frame, Value]:
+        """A frame for `callee` that sees `buffers` and all else here, and its first argument."""
+        sent = [self.table, self.header, *map(self.pointer, buffers), *self.counters.values()]
+        sent += self.tile or ()
+        received = (
+            callee.load(callee.offset(callee.parameters[0], "i64", number), word.type)
+            for number, word in enumerate(sent)
+        )
+        inner = Frame(callee, next(received), next(received), self.words)
+        for buffer in buffers:
+            inner.bind(buffer, next(received))
+        inner.counters = {counter: next(received) for counter in self.counters}
+        inner.tile = self.tile and (next(received), next(received))
+        inner.repeats = self.repeats
+        return inner, record(self.function, sent)
 
     def bind(self, buffer: Buffer, pointer: Value, movable: bool = False) -> None:
         """Say where `buffer` is. One that is `movable` may be bound again as the code runs."""

@@ -6,16 +6,24 @@ from collections.abc import Sequence
 
 from ferrule import ops
 from ferrule.backends.cpu.emit import bodies
-from ferrule.backends.cpu.emit.bodies import Body, Region
+from ferrule.backends.cpu.emit.bodies import Body, Region, Write
 from ferrule.backends.cpu.emit.frame import Frame
 from ferrule.backends.cpu.emit.values import Values
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.statements import Nest
 from ferrule.backends.cpu.native.builder import I64, Type, Value, constant, scalar_type
+from ferrule.backends.cpu.native.operations import COST, LONG_FORMULA
+from ferrule.backends.cpu.passes.tile import work
 from ferrule.core.dims import Size
 
 _ZERO = constant(0, I64)
+
+
+# Code that does less work than this in a call is made short rather than fast.
+_LEAST_HOT_WORK = 5_000
+_LARGEST_DOUBLED_BODY = 200
+_MOST_INLINE_FORMULAS = 32
 
 
 def emit_nest(frame: Frame, nest: Nest) -> None:
@@ -33,6 +41,7 @@ class _NestEmitter:
         # The vector loop's trip count, where that is known now.
         self.trips: Size | None = None
         self.lane: Expr | None = None
+        self.hot = frame.repeats * work(nest) >= _LEAST_HOT_WORK
         self.region = Region([], {})
         self.general = self.interior = bodies.flattened(nest)
         if self.vector is not None:
@@ -58,7 +67,8 @@ class _NestEmitter:
         # The lanes have no bounds of their own: past the end of the loop, they are masked off.
         self.lane = ex.counter(2**62)
         spread = {vector: ex.affine([(vector, 1), (self.lane, 1)])}
-        self.region = bodies.largest_region(self.general, self.counters, vector)
+        if self.hot:
+            self.region = bodies.largest_region(self.general, self.counters, vector)
         settled = self.region.settled
         interior = bodies.substituted(self.general, settled) if settled else None
         self.general = bodies.substituted(self.general, spread)
@@ -72,7 +82,10 @@ class _NestEmitter:
         versions = (
             [self.general] if self.interior is self.general else [self.general, self.interior]
         )
-        self._level(0, Values(self.frame, self.lane, self.lanes), versions)
+        values = Values(self.frame, self.lane, self.lanes)
+        formulas = sum(COST.get(expr.op, 1) >= LONG_FORMULA for expr in self.nest.nodes)
+        values.compact = not self.hot or formulas > _MOST_INLINE_FORMULAS
+        self._level(0, values, versions)
 
     def _level(self, depth: int, values: Values, versions: Sequence[Body]) -> None:
         """Emit what lies inside `depth` loops. Outside the vector loop, that serves both bodies."""
@@ -97,7 +110,8 @@ class _NestEmitter:
         if counter is self.vector:
             self._vector_loop(depth, values)
         else:
-            with self.f.count(*self.ranges[counter]) as index:
+            step = self.nest.row_step if counter is self.nest.rows else 1
+            with self.f.count(*self.ranges[counter], step) as index:
                 self._level(depth + 1, values.nested(counter, index), versions)
         for number in starting:
             self._finish(number, values, body)
@@ -110,15 +124,23 @@ class _NestEmitter:
         plain = []
         for number, (store, write) in enumerate(zip(self.nest.stores, body.writes, strict=True)):
             if number in self._accumulators:
-                cell, term = self._accumulators[number], values.vector(write.value)
-                old = self.f.load(cell, term.type)
-                new = values.combined(store.combine or "", old, term, write.buffer.dtype)
-                self.f.store(self.f.select(values.mask, new, old) if values.mask else new, cell)
+                self._accumulate(values, self._accumulators[number], write, store.combine or "")
             elif self.nest.scatters or (store.combine and not store.fresh):
                 values.write(write, values[write.value], store.combine)
             else:
                 plain.append((write, values[write.value]))
         values.write_all(plain)
+
+    def _accumulate(self, values: Values, cell: Value, write: Write, combine: str) -> None:
+        f, dtype = self.f, write.buffer.dtype
+        old = f.load(cell, Type(scalar_type(dtype), self.lanes))
+        if write.value.op == "term" and combine == "add" and dtype.kind == "f":
+            new = f.intrinsic("fmuladd", *map(values.vector, write.value.args), old)
+        else:
+            new = values.combined(combine, old, values.vector(write.value), dtype)
+        if values.mask is not None and self.lane not in write.address.counters:
+            new = f.select(values.mask, new, old)
+        f.store(new, cell)
 
     def _finish(self, number: int, values: Values, body: Body) -> None:
         store, write = self.nest.stores[number], body.writes[number]
@@ -134,18 +156,25 @@ class _NestEmitter:
         f, vector, lanes = self.f, self.counters[depth], self.lanes
         start, stop = self.ranges[vector]
 
-        def run(body: Body, index: Value, mask: Value | None) -> None:
+        def run(body: Body, index: Value, mask: Value | None, rare: bool = False) -> None:
             inner = values.nested(vector, index)
-            inner.mask = mask
+            inner.mask, inner.compact = mask, values.compact or rare
             self._level(depth + 1, inner, [body])
 
-        if isinstance(self.trips, int) and self.trips <= lanes:
-            used = [lane < self.trips for lane in range(lanes)]
+        def lanes_before_stop(index: Value) -> Value:
+            remaining = f.splat(f.binary("sub", stop, index), lanes)
+            return f.compare("icmp slt", values.lane_numbers(), remaining)
+
+        trips = self.trips if isinstance(self.trips, int) else None
+        if trips is not None and trips <= lanes:
+            used = [lane < trips for lane in range(lanes)]
             run(self.general, _ZERO, None if all(used) else constant(used, Type("i1", lanes)))
             return
-        if isinstance(self.trips, int) and self.trips % lanes == 0 and not self.region.limits:
+        whole = trips is not None and trips % lanes == 0
+        one_body = whole or not self.hot or len(self.general.nodes) > _LARGEST_DOUBLED_BODY
+        if one_body and not self.region.limits:
             with f.count(start, stop, lanes) as index:
-                run(self.general, index, None)
+                run(self.general, index, None if whole else lanes_before_stop(index))
             return
         first, last = self._region_range(values, start, stop)
         last_whole = f.binary("sub", last, constant(lanes - 1, I64))
@@ -163,8 +192,8 @@ class _NestEmitter:
                 advance(index)
             here = f.load(position, I64)
             f.leave_if(f.compare("icmp sge", here, stop), done)
-            remaining = f.splat(f.binary("sub", stop, here), lanes)
-            run(self.general, here, f.compare("icmp slt", values.lane_numbers(), remaining))
+            rare = not self.region.limits and (trips is None or trips > 4 * lanes)
+            run(self.general, here, lanes_before_stop(here), rare)
             advance(here)
             if not self.region.limits:
                 f.jump(done)

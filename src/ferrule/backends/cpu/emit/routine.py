@@ -7,31 +7,38 @@ the outputs, the constants, the table of sizes and addresses, and the arena. It 
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ferrule.backends.cpu.emit import calls
 from ferrule.backends.cpu.emit.frame import Frame, stored_type
 from ferrule.backends.cpu.emit.nests import emit_nest
 from ferrule.backends.cpu.ir import statements as st
-from ferrule.backends.cpu.ir.buffers import Buffer, Role
+from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
+from ferrule.backends.cpu.native import pool
 from ferrule.backends.cpu.native.builder import (
     I8,
     I32,
     I64,
     PTR,
+    Function,
     Module,
     Type,
     Value,
     constant,
 )
 from ferrule.backends.cpu.passes.memory import ALIGNMENT, MemoryPlan
-from ferrule.backends.cpu.passes.tile import work
+from ferrule.backends.cpu.passes.tile import count_touches, work
+from ferrule.backends.cpu.passes.vectorize import arithmetic_cost
 from ferrule.core.dims import Size
 
 ENTRY = "entry"
 # Where a tuple's items start in its object, and where a NumPy array keeps its data pointer.
 _TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
 _WORK_BETWEEN_POLLS = 100_000_000
+_USUAL_STEPS = 1000
+# LLVM's time grows faster than a function's length, so long runs of nests get their own functions.
+_LARGEST_FUNCTION = 1500
 _WORK_WORTH_UNLOCKING = 5_000
 
 
@@ -60,8 +67,11 @@ class Emitted:
     threaded: bool = False
 
 
-def emit_routine(routine: st.Routine, plan: MemoryPlan) -> Emitted:
-    return _RoutineEmitter(routine, plan).emitted
+def emit_routine(
+    routine: st.Routine, plan: MemoryPlan, clocks: Mapping[st.Statement, int] | None = None
+) -> Emitted:
+    """A statement in `clocks` adds the time that it takes to the int64 at that address."""
+    return _RoutineEmitter(routine, plan, clocks or {}).emitted
 
 
 def _buffers_in(block: st.Block) -> list[Buffer]:
@@ -69,10 +79,33 @@ def _buffers_in(block: st.Block) -> list[Buffer]:
     return list(dict.fromkeys(b for s in statements for b in (*s.own_reads, *s.own_writes)))
 
 
+def _code_size(statement: st.Statement) -> int:
+    if not isinstance(statement, st.Nest):
+        return 0
+    return len(statement.nodes) + 40 * len(statement.counters) + arithmetic_cost(statement) // 4
+
+
+def _short_runs(block: st.Block) -> Iterator[st.Block]:
+    """The block in pieces: runs of nests that fit one function, and other statements alone."""
+    run: list[st.Statement] = []
+    size = 0
+    for statement in block:
+        if run and (size > _LARGEST_FUNCTION or not _code_size(statement) or not size):
+            yield tuple(run)
+            run, size = [], 0
+        run.append(statement)
+        size += _code_size(statement)
+    yield tuple(run)
+
+
 class _RoutineEmitter:
-    def __init__(self, routine: st.Routine, plan: MemoryPlan) -> None:
+    def __init__(
+        self, routine: st.Routine, plan: MemoryPlan, clocks: Mapping[st.Statement, int]
+    ) -> None:
+        self._clocks = clocks
         self.plan, self.module, self.emitted = plan, Module(), Emitted()
         statements = list(st.statements_in(routine.body))
+        self._touches = count_touches(routine.body)
         self._swapped = {b for s in statements if isinstance(s, st.Swap) for b in s.buffers}
         private = {b for s in statements if isinstance(s, st.Tiles) for b in s.private}
         buffers = [b for b in _buffers_in(routine.body) if b not in private]
@@ -88,8 +121,8 @@ class _RoutineEmitter:
         frame = Frame(f, data(len(given)), data(len(given) + 1), self.emitted.table)
         for number, buffer in enumerate(given):
             frame.bind(buffer, data(number))
-        self._arena = f.offset(frame.header, "i8", ALIGNMENT)
-        self._place(frame, [b for b in buffers if b.role is Role.SCRATCH], self._arena)
+        arena = f.offset(frame.header, "i8", ALIGNMENT)
+        self._place(frame, [b for b in buffers if b.role is Role.SCRATCH], arena)
         self._status, self._budget, self._exit = f.alloca(I32), f.alloca(I64), f.new_label()
         f.store(constant(Status.DONE, I32), self._status)
         f.store(constant(_WORK_BETWEEN_POLLS, I64), self._budget)
@@ -115,22 +148,56 @@ class _RoutineEmitter:
             frame.bind(buffer, pointer, buffer in self._swapped or buffer.window is not None)
 
     def _block(self, frame: Frame, block: st.Block) -> None:
-        for statement in block:
-            self._statement(frame, statement)
+        if sum(map(_code_size, block)) <= 2 * _LARGEST_FUNCTION:
+            for statement in block:
+                self._statement(frame, statement)
+            return
+        for run in _short_runs(block):
+            if sum(map(_code_size, run)) > _LARGEST_FUNCTION // 10:
+                self._outlined(frame, run)
+            else:
+                self._block(frame, run)
+
+    def _outlined(self, frame: Frame, nests: st.Block) -> None:
+        inside = count_touches(nests)
+        unseen = [b for b in _buffers_in(nests) if inside[b] == self._touches[b]]
+        local = [buffer for buffer in unseen if buffer.on_stack and buffer.window is None]
+        shared = [buffer for buffer in _buffers_in(nests) if buffer not in local]
+        inner, record = frame.passed_to(self._new_function([PTR]), shared)
+        self._place(inner, local, inner.header)
+        for nest in nests:
+            self._statement(inner, nest)
+        frame.function.call(Value(f"@{inner.function.name}", PTR), None, record)
+
+    def _new_function(self, parameters: list[Type]) -> Function:
+        return self.module.function(f"part{len(self.module.functions)}", "void", parameters)
 
     def _statement(self, frame: Frame, statement: st.Statement) -> None:
+        if statement not in self._clocks:
+            self._untimed(frame, statement)
+            return
+        f, start = frame.function, pool.ticks(frame.function)
+        self._untimed(frame, statement)
+        spent = f.binary("sub", pool.ticks(f), start)
+        clock = f.cast("inttoptr", frame.from_table(self._clocks[statement]), "ptr")
+        f.emit(f"atomicrmw add {clock}, {spent} monotonic", I64)
+
+    def _untimed(self, frame: Frame, statement: st.Statement) -> None:
         f = frame.function
         match statement:
             case st.Nest():
                 emit_nest(frame, statement)
             case st.Loop(counter, body):
-                with f.count(0, frame.size(counter.extent)) as index:
+                with (
+                    f.count(0, frame.size(counter.extent)) as index,
+                    frame.repeated(nominal(counter.extent)),
+                ):
                     frame.counters[counter] = index
                     self._block(frame, body)
                     self._poll(frame, body)
                 del frame.counters[counter]
             case st.While(test, flag, body):
-                with f.loop() as done:
+                with f.loop() as done, frame.repeated(_USUAL_STEPS):
                     self._block(frame, test)
                     stop = f.compare("icmp eq", f.load(frame.pointer(flag), I8), constant(0, I8))
                     f.leave_if(stop, done)
@@ -218,28 +285,17 @@ class _RoutineEmitter:
     def _tiles(self, frame: Frame, tiles: st.Tiles) -> None:
         f = frame.function
         shared = [buffer for buffer in _buffers_in((tiles,)) if buffer not in tiles.private]
-        threads = f.offset(self._arena, "i8", frame.size(self.plan.shared_bytes))
-        words = [frame.table, frame.header, threads, *map(frame.pointer, shared)]
-        words += frame.counters.values()
-
-        task = self.module.function(f"task{len(self.module.functions)}", "void", [PTR, I64, I64])
-        record, chunk, thread = task.parameters
-        table, header, base, *rest = (
-            task.load(task.offset(record, "i64", n), word.type) for n, word in enumerate(words)
-        )
-        inner = Frame(task, table, header, frame.words)
-        for buffer, pointer in zip(shared, rest, strict=False):
-            inner.bind(buffer, pointer)
-        inner.counters = dict(zip(frame.counters, rest[len(shared) :], strict=True))
+        task = self._new_function([PTR, I64, I64])
+        _, chunk, thread = task.parameters
+        inner, record = frame.passed_to(task, shared)
         inner.counters[tiles.chunk] = chunk
-        own = task.offset(base, "i8", inner.linear([(thread, self.plan.thread_bytes)], 0))
+        start = inner.linear([(thread, self.plan.thread_bytes)], ALIGNMENT + self.plan.shared_bytes)
         private = [buffer for buffer in _buffers_in((tiles,)) if buffer in tiles.private]
-        self._place(inner, private, own)
+        self._place(inner, private, task.offset(inner.header, "i8", start))
         self._task_body(inner, tiles, chunk, private)
-
         self.emitted.threaded = True
-        arguments = Value(f"@{task.name}", PTR), calls.record(f, words)
-        f.call("ferrule_parallel", None, *arguments, frame.size(tiles.chunk.extent))
+        chunks = frame.size(tiles.chunk.extent)
+        f.call("ferrule_parallel", None, Value(f"@{task.name}", PTR), record, chunks)
 
     def _task_body(
         self, frame: Frame, tiles: st.Tiles, chunk: Value, private: list[Buffer]
@@ -267,4 +323,5 @@ class _RoutineEmitter:
                 shift = frame.linear([(start, -buffer.strides[buffer.window[0]])], 0)
                 frame.bind(buffer, f.offset(home, stored_type(buffer.dtype), shift))
             self._block(frame, tiles.body)
+        frame.tile = None
         self._block(frame, tiles.after)

@@ -14,25 +14,28 @@ from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.native.builder import I64, Type, Value, constant, scalar_type
-from ferrule.backends.cpu.native.operations import emit_operation
+from ferrule.backends.cpu.native.operations import COST, LONG_FORMULA, emit_operation, emit_shared
 from ferrule.backends.cpu.passes.vectorize import LARGEST_SHUFFLED_STRIDE
 
 
 class Values:
     """What has been computed so far, in code that is sure to have run.
 
-    `mask` marks the lanes in use, in the last, partial vector of a loop.
+    `mask` marks the lanes in use, in the last, partial vector of a loop. In `compact` code, long
+    formulas are called instead of being written out.
     """
 
     def __init__(self, frame: Frame, lane: Expr | None, lanes: int) -> None:
         self.frame, self.f, self.lane, self.lanes = frame, frame.function, lane, lanes
         self.known: dict[Expr, Value] = dict(frame.counters)
         self.mask: Value | None = None
+        self.compact = False
 
     def nested(self, counter: Expr, value: Value) -> Values:
         """The scope of a loop's body."""
         inner = Values(self.frame, self.lane, self.lanes)
         inner.known, inner.mask = {**self.known, counter: value}, self.mask
+        inner.compact = self.compact
         return inner
 
     def compute(self, nodes: Iterable[Expr]) -> None:
@@ -67,7 +70,9 @@ class Values:
             return f.compare("icmp sge", args[0], constant(0, args[0].type))
         if expr.op == "clamp":
             return f.intrinsic("smax", f.intrinsic("smin", *args), constant(0, args[0].type))
-        return emit_operation(f, expr.op, args, expr.args[-1].dtype, expr.dtype)
+        name = "mul" if expr.op == "term" else expr.op
+        emit = emit_shared if self.compact and COST.get(name, 1) >= LONG_FORMULA else emit_operation
+        return emit(f, name, args, expr.args[-1].dtype, expr.dtype)
 
     def _affine(self, expr: Expr) -> Value:
         f, frame = self.f, self.frame

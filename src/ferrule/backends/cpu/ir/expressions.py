@@ -11,6 +11,8 @@ Besides the elementwise primitives, an `op` is one of
     counter       runs over range(extent)
     affine        sum(coefficient * arg) + offset, in int64; `payload` is (coefficients, offset)
     nonnegative   whether its int64 argument is at least 0
+    clamp         its first argument, moved into the range from 0 to its second
+    term          a product that is about to be summed, and may share that sum's rounding
     load          args are (guard, *indices), and `payload` is the buffer
 """
 
@@ -345,6 +347,7 @@ _SIMPLIFIERS: dict[str, Callable[..., Expr | None]] = {
     "neg": lambda a: a.args[0] if a.op == "neg" else a.bounds and scaled(a, -1),
     "add_any": _add_any,
     "mul": _mul,
+    "term": _mul,
     "div": _div,
     "pow": lambda a, b: apply("mul", (a, a), a.dtype) if _is(b, 2) else a if _is(b, 1) else None,
     "select": _select,

@@ -10,7 +10,15 @@ from ferrule.backends.cpu.ir.buffers import Buffer, Role
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.core.types import ShapedArray
 
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floor_div": "//", "mod": "%"}
+_INFIX = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "term": "*",
+    "div": "/",
+    "floor_div": "//",
+    "mod": "%",
+}
 _INFIX |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _INFIX |= {"and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>"}
 _LONGEST_TERM = 48
@@ -121,6 +129,7 @@ class _Printer:
         for counter in reversed(nest.counters):
             span = "tile" if counter is nest.tiled else f"range({counter.extent})"
             lanes = f", {nest.lanes} lanes" if counter is nest.vector else ""
+            lanes += f", {nest.row_step} at a time" if counter is nest.rows else ""
             lines = [f"for {self._texts[counter]} in {span}{lanes}:", *_indent(lines)]
         if nest.counters and nest.sources:
             lines[0] += "  # " + " ".join(dict.fromkeys(map(str, nest.sources)))

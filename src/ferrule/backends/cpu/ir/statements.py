@@ -104,6 +104,10 @@ class Nest(Statement):
     scatters: bool = False
     # (target, source), if it does nothing but copy one whole buffer to another.
     copies: tuple[Buffer, Buffer] | None = None
+    # In a matrix product, whose loops are already in order, the counter of the result's rows.
+    # It advances `row_step` at a time, once the body has been repeated for that many.
+    rows: Expr | None = None
+    row_step: int = 1
     # The counter that runs over the current tile only.
     tiled: Expr | None = None
     # The counter that advances `lanes` at a time.
@@ -306,6 +310,7 @@ class Product(Statement):
     left: Matrix
     right: Matrix
     sizes: tuple[Size, Size, Size]
+    source: Source
 
     @property
     def own_reads(self) -> Sequence[Buffer]:

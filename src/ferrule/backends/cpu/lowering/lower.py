@@ -17,6 +17,7 @@ from ferrule.backends.cpu.lowering.native_calls import native_call
 from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory, of_constant, of_scalar
 from ferrule.backends.cpu.lowering.uses import Uses
 from ferrule.backends.cpu.native.operations import supports
+from ferrule.backends.cpu.product_kinds import packed_p
 from ferrule.core.dims import Size
 from ferrule.core.primitive import Primitive, missing_rule
 from ferrule.core.program import Atom, Constant, Equation, Program, Var
@@ -45,9 +46,10 @@ _MOVING: dict[Primitive, Callable[..., Tensor]] = {
     ops.concatenate_p: views.concatenate,
     ops.slice_p: views.slice,
     ops.gather_p: views.gather,
+    packed_p: products.packed,
     ops.check_bounds_p: reductions.check_bounds,
 }
-_COMPUTING: dict[Primitive, Callable[..., Tensor]] = {
+_COMPUTING: dict[Primitive, Callable[..., Any]] = {
     ops.integer_pow: views.integer_pow,
     ops.update_slice_p: updates.update_slice,
     ops.scatter_p: updates.scatter,
@@ -85,7 +87,8 @@ class _Block(Writer):
         uses = Uses(program)
         totals = totals or {}
         values: dict[Atom, Tensor] = {}
-        unsummed: dict[Atom, Sequence[int]] = {}
+
+        added: set[Atom] = set()  # terms that went straight into their totals
 
         def define(var: Var, tensor: Tensor) -> None:
             if tensor.depth > _MOST_DEPTH:
@@ -101,12 +104,15 @@ class _Block(Writer):
             operands = list(map(read, equation.inputs))
             with at_source(equation.source):
                 if equation in totals:
-                    term = equation.inputs[equation.inputs[0] is totals[equation]]
                     results = [values[totals[equation]]]
-                    total, axes = self.buffer_of(results[0]), unsummed.get(term, ())
-                    reductions.accumulate(self, total, "add", read(term), axes, fresh=False)
-                elif equation.primitive is ops.reduce_sum_p and _only_feeds(equation, uses, totals):
-                    unsummed[equation.outputs[0]], results = equation.params["axes"], operands
+                    term = equation.inputs[equation.inputs[0] is totals[equation]]
+                    if term not in added:
+                        total = self.buffer_of(results[0])
+                        reductions.accumulate(self, total, "add", read(term), (), fresh=False)
+                elif (carry := _total_fed_by(equation, uses, totals)) is not None:
+                    rest = self._into_total(equation, operands, self.buffer_of(values[carry]))
+                    results = [rest or values[carry]]
+                    added.update(() if rest else equation.outputs)
                 else:
                     results = self._equation(equation, operands)
             for var, tensor in zip(equation.outputs, results, strict=True):
@@ -114,6 +120,16 @@ class _Block(Writer):
                     tensor.made_at(equation.source)
                 define(var, self.stored(tensor) if uses.must_read_now(equation) else tensor)
         return list(map(read, program.outputs))
+
+    def _into_total(
+        self, equation: Equation, operands: list[Tensor], total: Buffer
+    ) -> Tensor | None:
+        """Add a sum or a product to `total` term by term; or, failing that, give its value."""
+        if equation.primitive is ops.dot_general_p:
+            result = equation.outputs[0].type
+            return products.dot_general(self, result, *operands, **equation.params, total=total)
+        reductions.accumulate(self, total, "add", operands[0], equation.params["axes"], fresh=False)
+        return None
 
     def _constant(self, atom: Constant) -> Tensor:
         if atom not in self._constants:
@@ -243,9 +259,11 @@ def _row(x: Tensor, row: Expr) -> Tensor:
     return Tensor(x.shape[1:], x.dtype, lambda at: x.at((row, *at)), [x])
 
 
-def _only_feeds(equation: Equation, uses: Uses, totals: Mapping[Equation, Var]) -> bool:
-    consumers = uses.consumers[equation.outputs[0]]
-    return len(consumers) == 1 and consumers[0] in totals
+def _total_fed_by(equation: Equation, uses: Uses, totals: Mapping[Equation, Var]) -> Var | None:
+    if not totals or equation.primitive not in (ops.reduce_sum_p, ops.dot_general_p):
+        return None
+    first, *others = uses.consumers[equation.outputs[0]]
+    return None if first is None or others else totals.get(first)
 
 
 def _simple_carries(

@@ -1,4 +1,4 @@
-"""Products: large ones by BLAS, and the rest as reductions, which fuse with their neighbours."""
+"""Products: as reductions, as blocked nests, or by BLAS, according to their size."""
 
 from __future__ import annotations
 
@@ -8,20 +8,30 @@ from ferrule.backends.cpu.ir import building
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer, nominal
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
-from ferrule.backends.cpu.ir.statements import Loop, Matrix, Product, Statement
+from ferrule.backends.cpu.ir.statements import Loop, Matrix, Nest, Product, Statement
 from ferrule.backends.cpu.lowering import views
-from ferrule.backends.cpu.lowering.reductions import reduce
+from ferrule.backends.cpu.lowering.reductions import accumulate, reduce
 from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory
+from ferrule.backends.cpu.product_kinds import BLAS_INDEX_LIMIT, Kind, kind_of, sides
 from ferrule.core import dims
 from ferrule.core.dims import Size, product
+from ferrule.core.source import current_source
 from ferrule.core.types import ShapedArray
 from ferrule.ops.products import DimensionNumbers, free_axes
 
-# BLAS wins once there is enough reuse for its packing and its call to pay.
-_LEAST_BLAS_SIDE = 5
-_LEAST_BLAS_WORK = 8192
-_BLAS_INDEX_LIMIT = 2**31
 _SHORT_SUM = 4
+
+
+def packed(out: Writer, result: ShapedArray, x: Tensor) -> Tensor:
+    probes = tuple(map(ex.counter, x.shape))
+    element = x.at(probes)
+    if element.op == "load" and element.args[0] is ex.true():
+        element.payload.keep_row_major()
+        if ex.step_along(ex.address(element.payload, element.args[1:]), probes[-1]) == 1:
+            return x
+    buffer = out.copy_of(x)
+    buffer.keep_row_major()
+    return in_memory(buffer)
 
 
 def dot_general(
@@ -31,30 +41,23 @@ def dot_general(
     right: Tensor,
     *,
     dimension_numbers: DimensionNumbers,
-) -> Tensor:
+    total: Buffer | None = None,
+) -> Tensor | None:
+    """Gives nothing if it has added the product to `total` instead."""
+    kind = kind_of(left, right, dimension_numbers)
+    if kind is Kind.BLAS:
+        return _by_blas(out, result, left, right, dimension_numbers)
+    m, k, n = sides(left, right, dimension_numbers)
+    if kind is Kind.BLOCKED:
+        left, right = out.reusable(left, limit=1), out.reusable(right, limit=1)
+    else:
+        left, right = (
+            left if n == 1 else out.reusable(left),
+            right if m == 1 else out.reusable(right),
+        )
     summed, batch = dimension_numbers
     rows = free_axes(len(left.shape), 0, dimension_numbers)
     columns = free_axes(len(right.shape), 1, dimension_numbers)
-    m, k, n = (
-        product(x.shape[axis] for axis in axes)
-        for x, axes in ((left, rows), (left, summed[0]), (right, columns))
-    )
-    sides = [nominal(side) for side in (m, k, n)]
-    large = min(sides) >= _LEAST_BLAS_SIDE and product(sides) >= _LEAST_BLAS_WORK
-    if large and max(sides) < _BLAS_INDEX_LIMIT and result.dtype.char in "fd":
-        counters = tuple(map(ex.counter, result.shape[: len(batch[0])]))
-        a = _as_matrix(out, left, counters, batch[0], rows, summed[0])
-        b = _as_matrix(out, right, counters, batch[1], summed[1], columns)
-        buffer = Buffer(result.shape, result.dtype)
-        buffer.keep_row_major()
-        offset = ex.affine(zip(counters, buffer.strides, strict=False))
-        statement: Statement = Product(Matrix(buffer, offset, n), a, b, (m, k, n))
-        for counter in reversed(counters):
-            statement = Loop(counter, (statement,))
-        out.add(statement)
-        return in_memory(buffer)
-
-    left, right = left if n == 1 else out.reusable(left), right if m == 1 else out.reusable(right)
     first_row, rank = len(batch[0]), result.ndim
     first_column = first_row + len(rows)
 
@@ -62,12 +65,48 @@ def dot_general(
         shared, inner = at[:first_row], at[rank:]
         a = _element(left, (*batch[0], *rows, *summed[0]), at[:first_column] + inner)
         b = _element(right, (*batch[1], *columns, *summed[1]), shared + at[first_column:])
-        return ex.apply("mul", (a, b), result.dtype)
+        return ex.apply("term", (a, b), result.dtype)
 
     shape = (*result.shape, *(left.shape[axis] for axis in summed[0]))
     terms = Tensor(shape, result.dtype, term, [left, right], cost=1)
+    axes = range(rank, len(shape))
     short = isinstance(k, int) and 0 < k <= _SHORT_SUM
-    return reduce(out, "add", terms, range(rank, len(shape)), short)
+    if kind is Kind.REDUCTION and (short or total is None):
+        return reduce(out, "add", terms, axes, short)
+    target = total or Buffer(result.shape, result.dtype)
+    if kind is Kind.REDUCTION:
+        accumulate(out, target, "add", terms, axes, fresh=False)
+        return None
+    # The loop over vectors of columns goes outside the rows, which then share its part of `right`.
+    target.keep_row_major()
+    counters, (at,) = building.space_of(shape, unrolled=())
+    row, column = (
+        counters[max(range(first_row, first_column), key=lambda a: nominal(shape[a]))],
+        counters[rank - 1],
+    )
+    order = (*(c for c in counters[:rank] if c not in (row, column)), column, row, *counters[rank:])
+    store = building.store(target, at[:rank], terms.at(at), "add", fresh=total is None)
+    out.add(Nest(order, (store,), (current_source(),), rows=row))
+    return None if total else in_memory(target)
+
+
+def _by_blas(
+    out: Writer, result: ShapedArray, left: Tensor, right: Tensor, numbers: DimensionNumbers
+) -> Tensor:
+    summed, batch = numbers
+    counters = tuple(map(ex.counter, result.shape[: len(batch[0])]))
+    a = _as_matrix(out, left, counters, batch[0], free_axes(len(left.shape), 0, numbers), summed[0])
+    b = _as_matrix(
+        out, right, counters, batch[1], summed[1], free_axes(len(right.shape), 1, numbers)
+    )
+    buffer, sizes = Buffer(result.shape, result.dtype), sides(left, right, numbers)
+    buffer.keep_row_major()
+    offset = ex.affine(zip(counters, buffer.strides, strict=False))
+    statement: Statement = Product(Matrix(buffer, offset, sizes[2]), a, b, sizes, current_source())
+    for counter in reversed(counters):
+        statement = Loop(counter, (statement,))
+    out.add(statement)
+    return in_memory(buffer)
 
 
 def _element(x: Tensor, axes: Sequence[int], indices: Indices) -> Expr:
@@ -122,7 +161,7 @@ def _strided(
         (down, across, columns, False),
         (across, down, rows, True),
     ):
-        if leading is None or unit != 1 or nominal(leading) >= _BLAS_INDEX_LIMIT:
+        if leading is None or unit != 1 or nominal(leading) >= BLAS_INDEX_LIMIT:
             continue
         if dims.lower_bound(leading - product(x.shape[axis] for axis in line)) >= 0:
             return Matrix(element.payload, ex.affine(parts.items(), offset), leading, transposed)

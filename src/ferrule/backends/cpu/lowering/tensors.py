@@ -92,6 +92,7 @@ class Writer:
 
     def __init__(self) -> None:
         self.statements: list[Statement] = []
+        self._stored: dict[Tensor, Tensor] = {}
 
     def add(self, statement: Statement) -> None:
         if not (isinstance(statement, Nest) and any(c.extent == 0 for c in statement.counters)):
@@ -109,10 +110,14 @@ class Writer:
         return buffer
 
     def buffer_of(self, tensor: Tensor) -> Buffer:
-        return tensor.buffer or self.copy_of(tensor)
+        buffer = self.stored(tensor).buffer
+        assert buffer is not None
+        return buffer
 
     def stored(self, tensor: Tensor) -> Tensor:
-        return tensor if tensor.buffer else in_memory(self.copy_of(tensor))
+        if tensor.buffer is None and tensor not in self._stored:
+            self._stored[tensor] = in_memory(self.copy_of(tensor))
+        return self._stored.get(tensor, tensor)
 
     def reusable(self, tensor: Tensor, limit: int = CHEAP) -> Tensor:
         """`tensor` in a form whose elements may each be read many times."""

@@ -156,6 +156,8 @@ _NAMES_BY_COST = {
     80: "pow",
 }
 
+LONG_FORMULA = 20
+
 # The rough cost of each operation, where an addition costs 1.
 COST: dict[str, int] = {
     **{name: 1 for table in (*_FORMULAS.values(), _FOR_EVERY_DTYPE) for name in table},
@@ -192,6 +194,22 @@ def emit_operation(
     if name == "bitcast":
         return _bitcast(arguments[0], result_dtype).value
     return _FORMULAS[dtype.kind, dtype.itemsize][name](*arguments).value
+
+
+def emit_shared(
+    function: Function,
+    name: str,
+    operands: Sequence[Value],
+    dtype: DTypeLike,
+    result_dtype: DTypeLike,
+) -> Value:
+    """As `emit_operation`, for a result of the same dtype, by a call to code written once."""
+    dtype = np.dtype(dtype)
+    arguments = [Lanes(function, operand, signed=dtype.kind in "if") for operand in operands]
+    formula = _FORMULAS[dtype.kind, dtype.itemsize][name]
+    if isinstance(formula, partial):  # it is shared already
+        return formula(*arguments).value
+    return out_of_line(f"{name}.{dtype.kind}", formula, *arguments).value
 
 
 def _select(condition: Lanes, on_true: Lanes, on_false: Lanes) -> Lanes:

@@ -253,6 +253,13 @@ def _sleep(f: Function, seen: Value) -> None:
     f.call("pthread_mutex_unlock", I32, _field(_MUTEX))
 
 
+def ticks(f: Function) -> Value:
+    """The cheapest clock there is, in a unit of its own."""
+    if link.host().triple.startswith("x86_64"):
+        return f.call("llvm.readcyclecounter", I64)
+    return _nanoseconds(f)
+
+
 def _nanoseconds(f: Function) -> Value:
     timespec = f.alloca(I64, 2)
     f.call("clock_gettime", I32, constant(time.CLOCK_MONOTONIC, I32), timespec)

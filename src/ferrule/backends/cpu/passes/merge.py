@@ -22,8 +22,9 @@ from ferrule.backends.cpu.ir.statements import (
     map_nests,
 )
 
-# Both keep compile time in proportion to the program. Larger bodies would only spill registers.
+# These keep compile time in proportion to the program. Larger bodies would only spill registers.
 _LOOK_BACK = 48
+_MOST_ATTEMPTS = 3
 _MOST_NODES = 600
 
 
@@ -44,51 +45,76 @@ def _mergeable(statement: Statement) -> bool:
     return (
         isinstance(statement, Nest)
         and bool(statement.counters)
-        and not (statement.scatters or statement.copies)
+        and not (statement.scatters or statement.copies or statement.rows)
     )
 
 
-def _must_follow(later: Statement, earlier: Statement) -> bool:
-    """A copy stays after the readers of its source, so that it can become an update in place."""
-    for one, other in ((later, earlier), (earlier, later)):
-        if isinstance(one, Nest) and one.copies and one.copies[1] in other.reads:
-            return True
-    return later.conflicts(earlier)
+class _Footprint:
+    """What a set of statements reads and writes, to tell which others must stay after them."""
+
+    def __init__(self, *statements: Statement) -> None:
+        self.reads: set[Buffer] = set()
+        self.writes: set[Buffer] = set()
+        self.observable = False
+        for statement in statements:
+            self.add(statement)
+
+    def add(self, statement: Statement) -> None:
+        self.reads |= statement.reads
+        self.writes |= _claimed(statement)
+        self.observable |= statement.observable
+
+    def holds_back(self, statement: Statement) -> bool:
+        return (
+            not self.writes.isdisjoint(statement.touches)
+            or not self.reads.isdisjoint(_claimed(statement))
+            or (self.observable and statement.observable)
+        )
+
+
+def _claimed(statement: Statement) -> frozenset[Buffer]:
+    """A copy may become an update in place, so its source's readers are not moved past it."""
+    return (
+        statement.touches if isinstance(statement, Nest) and statement.copies else statement.writes
+    )
 
 
 def _merge_into_earlier(done: list[Statement], nest: Statement) -> bool:
     assert isinstance(nest, Nest)
+    attempts = 0
     for position in range(len(done) - 1, max(len(done) - _LOOK_BACK, 0) - 1, -1):
         earlier = done[position]
         if not _mergeable(earlier) or earlier.touches.isdisjoint(nest.touches):
             continue
         assert isinstance(earlier, Nest)
-        if len(earlier.nodes) + len(nest.nodes) > _MOST_NODES:
-            continue
         counters = _matching_counters(earlier, nest)
-        if counters is None:
+        if counters is None or len(earlier.nodes) + len(nest.nodes) > _MOST_NODES:
             continue
-        before, after = _around(earlier, done[position + 1 :], nest)
-        if any(_must_follow(nest, statement) for statement in after):
-            continue
-        if (merged := _merged(earlier, nest, counters)) is not None:
-            done[position:] = [*before, merged, *after]
+        around = _around(earlier, done[position + 1 :], nest)
+        if around and (merged := _merged(earlier, nest, counters)) is not None:
+            done[position:] = [*around[0], merged, *around[1]]
             return True
+        if (attempts := attempts + 1) == _MOST_ATTEMPTS:
+            break
     return False
 
 
 def _around(
     earlier: Nest, between: Sequence[Statement], later: Nest
-) -> tuple[list[Statement], list[Statement]]:
-    """The statements between two nests, split into those to go before the two and after."""
-    if not any(_must_follow(later, statement) for statement in between):
+) -> tuple[list[Statement], list[Statement]] | None:
+    """The statements between two nests, as those to go before the two and after, if any can."""
+    if not _Footprint(*between).holds_back(later):
         return [], list(between)
     before: list[Statement] = []
     after: list[Statement] = []
+    staying = _Footprint(earlier)
     for statement in between:
-        held_back = any(_must_follow(statement, other) for other in (earlier, *after))
-        (after if held_back else before).append(statement)
-    return before, after
+        if staying.holds_back(statement):
+            staying.add(statement)
+            after.append(statement)
+        else:
+            before.append(statement)
+    return None if _Footprint(*after).holds_back(later) else (before, after)
 
 
 def _matching_counters(earlier: Nest, later: Nest) -> dict[Expr, Expr] | None:

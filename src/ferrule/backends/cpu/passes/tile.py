@@ -37,7 +37,7 @@ from ferrule.backends.cpu.ir.statements import (
     statements_in,
 )
 from ferrule.backends.cpu.passes.liveness import live_after
-from ferrule.backends.cpu.passes.vectorize import arithmetic_cost
+from ferrule.backends.cpu.passes.vectorize import MOST_BLOCKED_ROWS, arithmetic_cost
 from ferrule.core import dims
 from ferrule.core.dims import Size, product
 
@@ -60,9 +60,8 @@ def tile(routine: Routine) -> Routine:
 def work(statement: Statement) -> int:
     if isinstance(statement, Nest):
         elements = nominal(product(counter.extent for counter in statement.counters))
-        return (
-            elements * (arithmetic_cost(statement) + 2 * len(statement.accesses)) // statement.lanes
-        )
+        cost = 1 if statement.rows else arithmetic_cost(statement) + 2 * len(statement.accesses)
+        return elements * cost // statement.lanes
     if isinstance(statement, Product):
         return nominal(product(statement.sizes)) // 8
     if isinstance(statement, NativeCall):
@@ -178,7 +177,7 @@ class _Plan(NamedTuple):
 
 class _Tiler:
     def __init__(self, routine: Routine) -> None:
-        self._touches = _count_touches(routine.body)
+        self._touches = count_touches(routine.body)
         self._live = live_after(routine, frozenset(self._touches))
 
     def block(self, block: Sequence[Statement], least_work: int) -> Block:
@@ -243,7 +242,7 @@ class _Tiler:
         extent = nominal(group.extent)
         if extent < 2 or (group.work < least_work and isinstance(group.extent, int)):
             return None
-        inside = _count_touches(group.members)
+        inside = count_touches(group.members)
         shrunk, row_bytes, least = {}, 1, 1
         for buffer, use in group.uses.items():
             if not use.axes:
@@ -257,7 +256,8 @@ class _Tiler:
                 run = nominal(buffer.strides[axis]) * buffer.dtype.itemsize
                 least = max(least, _SHORTEST_RUN_BYTES // max(1, run))
         along_vectors = any(c and c is nest.vector for nest, c in group.counters.items())
-        granule = _VECTOR_GRANULE if along_vectors else 1
+        along_rows = any(c and c is nest.rows for nest, c in group.counters.items())
+        granule = max(_VECTOR_GRANULE * along_vectors, MOST_BLOCKED_ROWS * along_rows, 1)
         least = max(least, granule)
         if extent < 2 * least:
             return None
@@ -302,7 +302,7 @@ def can_swap(nest: Statement, live: frozenset[Buffer]) -> bool:
     )
 
 
-def _count_touches(block: Sequence[Statement]) -> Counter[Buffer]:
+def count_touches(block: Sequence[Statement]) -> Counter[Buffer]:
     return Counter(b for s in statements_in(block) for b in {*s.own_reads, *s.own_writes})
 
 

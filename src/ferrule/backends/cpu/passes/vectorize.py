@@ -31,6 +31,7 @@ _FREE = frozenset(["constant", "counter", "affine", "load", "nonnegative"])
 # Up to this stride, whole vectors are loaded and shuffled; past it, lanes are gathered.
 LARGEST_SHUFFLED_STRIDE = 4
 _ACROSS_LANES_COST = 10
+MOST_BLOCKED_ROWS = 8
 _FEW_STREAMS = 16
 _CACHED_ELEMENTS = 16384
 
@@ -78,7 +79,8 @@ def vectorize(routine: Routine) -> Routine:
         result: list[Statement] = []
         for statement in block:
             if isinstance(statement, Nest):
-                result += _with_start(_widened(_planned(statement, tile), tile), tile)
+                widen = _blocked if statement.rows else _widened
+                result += _with_start(widen(_planned(statement, tile), tile), tile)
             else:
                 size = statement.size if isinstance(statement, Tiles) else tile
                 result.append(map_blocks(statement, lambda inner, size=size: visit(inner, size)))  # type: ignore[misc]
@@ -96,6 +98,8 @@ def _planned(nest: Nest, tile: int | None) -> Nest:
         return nest
     widest = max(buffer.dtype.itemsize for buffer, _ in nest.accesses)
     lanes = vector_bytes() // max(widest, 4)
+    if nest.rows is not None:
+        return replace(nest, vector=nest.counters[nest.counters.index(nest.rows) - 1], lanes=lanes)
     addresses = [ex.address(b, at) if b.order is not None else None for b, at in nest.accesses]
     loops = list(nest.counters) if nest.scatters else _memory_order(nest, addresses)
     arithmetic = arithmetic_cost(nest)
@@ -121,9 +125,10 @@ def _memory_order(nest: Nest, addresses: Sequence[Expr | None]) -> list[Expr]:
     """The counters from the longest stride to the shortest, in an access that uses them all."""
     for address in addresses[::-1]:
         if address is not None and address.counters.issuperset(nest.counters):
-            steps = {counter: ex.step_along(address, counter) for counter in nest.counters}
-            if None not in steps.values():
-                return sorted(steps, key=lambda counter: -abs(nominal(steps[counter] or 0)))
+            found = ((counter, ex.step_along(address, counter)) for counter in nest.counters)
+            steps = {counter: abs(nominal(step)) for counter, step in found if step is not None}
+            if len(steps) == len(nest.counters):
+                return sorted(steps, key=lambda counter: -steps[counter])
     return list(nest.counters)
 
 
@@ -184,7 +189,26 @@ def _widened(nest: Nest, tile: int | None) -> Nest:
     return replace(nest, lanes=lanes)
 
 
-def register_depth(nest: Nest, counters: frozenset[Expr]) -> int:
+def _blocked(nest: Nest, tile: int | None) -> Nest:
+    """A product keeps several rows of several vectors in registers, to reuse what it loads."""
+    rows, columns, (store,) = nest.rows, nest.vector, nest.stores
+    assert rows is not None and columns is not None
+    registers = 16 if vector_bytes() == 64 else 8
+    needed = -(-_trips(nest, columns, tile) // nest.lanes)
+    widths = [w for w in (4, 2, 1) if 4 * w <= registers]
+    # A wider block loads less, but computes more lanes past the end of a row.
+    width = min(widths, key=lambda w: -(-needed // w) * (w + 0.4))
+    height = min(MOST_BLOCKED_ROWS, registers // width)
+    stores = []
+    for offset in range(height):
+        row = ex.scaled(rows, 1, offset)
+        exists = ex.true() if rows.extent % height == 0 else ex.within(row, rows.extent)
+        moved = {rows: row if exists is ex.true() else ex.clamp(row, rows.extent - 1)}
+        stores.append(store.mapped(ex.rewrite(nest.nodes, moved))._replace(guard=exists))
+    return replace(nest, stores=tuple(stores), lanes=nest.lanes * width, row_step=height)
+
+
+def _register_depth(nest: Nest, counters: frozenset[Expr]) -> int:
     """How many loops enclose the accumulator of a store whose element `counters` choose."""
     return max((n + 1 for n, c in enumerate(nest.counters) if c in counters), default=0)
 
@@ -195,7 +219,7 @@ def _with_start(nest: Nest, tile: int | None) -> list[Nest]:
     stores = []
     for store in nest.stores:
         chosen_by = store.counters.intersection(nest.counters)
-        if store.fresh and register_depth(nest, chosen_by) > len(chosen_by):
+        if store.fresh and _register_depth(nest, chosen_by) > len(chosen_by):
             assert store.combine is not None
             dtype = store.buffer.dtype
             identity = ex.constant(ops.identity(store.combine, dtype), dtype)
