@@ -12,9 +12,14 @@ from ferrule.numpy import reductions
 from ferrule.numpy.arguments import Axis, as_axes, numpy_function
 from ferrule.numpy.arithmetic import absolute, power, squared_magnitude
 from ferrule.numpy.conversion import cast, to_array
+from ferrule.numpy.linalg.decompositions import svdvals
+from ferrule.numpy.linalg.operands import as_matrices
+from ferrule.numpy.linalg.solving import inv
+from ferrule.numpy.logic import isnan, where
 from ferrule.numpy.promotion import promote_inexact
-from ferrule.numpy.shapes import squeeze
+from ferrule.numpy.shapes import expand_dims, moveaxis, squeeze
 from ferrule.ops.checks import shape_error
+from ferrule.ops.linalg.stacks import require_matrices
 
 
 def _root(total: Array, order: float) -> Array:
@@ -48,7 +53,8 @@ def vector_norm(x: Any, /, *, axis: Axis = None, keepdims: bool = False, ord: An
 def norm(x: Any, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Array:
     """A norm of the vectors along one axis, or of the matrices along two.
 
-    With no `ord` it is the root of the sum of squares. Matrices also take "fro", 1, -1 and ±inf.
+    With no `ord` it is the root of the sum of squares. For the others see `vector_norm` and
+    `matrix_norm`.
     """
     (x,) = promote_inexact(to_array(x))
     axes = as_axes(axis, x.ndim)
@@ -57,15 +63,46 @@ def norm(x: Any, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> 
             f"norm cannot take {len(axes)} axes of an array of shape {x.shape}. "
             "Name one or two with axis=, or use vector_norm()."
         )
-    if ord is None or (len(axes) == 2 and ord == "fro"):
+    if ord is None or (len(axes) == 2 and ord in ("fro", "f")):
         return vector_norm(x, axis=axes, keepdims=keepdims)
     if len(axes) == 1:
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
+    if ord in ("nuc", 2, -2):
+        values = svdvals(moveaxis(x, axes, (-2, -1)))
+        result = vector_norm(values, axis=-1, ord=1 if ord == "nuc" else ord * math.inf)
+        return expand_dims(result, axes) if keepdims else result
     if ord not in (1, -1, math.inf, -math.inf):
         raise ValueError(
-            located(f'norm does not support ord={ord!r} for matrices. Use "fro", 1, -1 or ±inf.')
+            located(f'ord={ord!r} is not a norm of matrices. Use "fro", "nuc", ±1, ±2 or ±inf.')
         )
     summed, compared = axes if abs(ord) == 1 else axes[::-1]
     sums = vector_norm(x, axis=summed, keepdims=True, ord=1)
     result = vector_norm(sums, axis=compared, keepdims=True, ord=math.copysign(math.inf, ord))
     return result if keepdims else squeeze(result, axes)
+
+
+@numpy_function
+def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Array:
+    """A norm of each matrix of a stack.
+
+    "fro" is the root of the sum of squares, and "nuc" the sum of the singular values. 1, 2 and inf
+    take the largest column sum, singular value and row sum; their negatives take the smallest.
+    """
+    x = to_array(x)
+    require_matrices("matrix_norm", x)
+    return norm(x, ord, (-2, -1), keepdims)
+
+
+@numpy_function
+def cond(x: Any, p: Any = None) -> Array:
+    """The condition number in the norm `p`, by default 2. That of a singular matrix is infinite."""
+    by_svd = p in (None, 2, -2)
+    x = as_matrices("cond", x, square=not by_svd)
+    if 0 in x.shape[-2:]:
+        raise shape_error(f"cond is not defined for shape {x.shape}. Give it rows and columns.")
+    if by_svd:
+        values = svdvals(x)
+        ratio = values[..., -1] / values[..., 0] if p == -2 else values[..., 0] / values[..., -1]
+    else:
+        ratio = matrix_norm(x, ord=p) * matrix_norm(inv(x), ord=p)
+    return where(isnan(ratio) & ~reductions.any(isnan(x), (-2, -1)), math.inf, ratio)

@@ -1,0 +1,123 @@
+"""Factorisations. One that fails, or is given a matrix that is not finite, gives NaN."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ferrule import ops
+from ferrule.core.array import Array
+from ferrule.numpy.arguments import numpy_function, require_choice
+from ferrule.numpy.indexing import take_along_axis
+from ferrule.numpy.linalg.operands import as_hermitian, as_matrices
+from ferrule.numpy.sorting import argsort
+from ferrule.ops import linalg
+from ferrule.ops.linalg import stacks
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class EighResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class QRResult(NamedTuple):
+    Q: Array
+    R: Array
+
+
+class SVDResult(NamedTuple):
+    U: Array
+    S: Array
+    Vh: Array
+
+
+@numpy_function
+def cholesky(a: Any, /, *, upper: bool = False, symmetrize_input: bool = True) -> Array:
+    """The lower triangular `l` for which `l @ l.conj().T = a`, or with `upper`, its adjoint.
+
+    Without `symmetrize_input`, only that same triangle of `a` is read.
+    """
+    factor = linalg.cholesky_p(as_hermitian("cholesky", a, not upper, symmetrize_input))
+    return stacks.adjoint(factor) if upper else factor
+
+
+@numpy_function
+def qr(a: Any, mode: str = "reduced") -> Any:
+    """Orthonormal columns `Q` and an upper triangular `R` whose product is `a`.
+
+    `Q` is square in the mode "complete", and is left out in the mode "r".
+    """
+    require_choice("qr", "mode", mode, ["reduced", "complete", "r"])
+    result = QRResult(*linalg.qr(as_matrices("qr", a), complete=mode == "complete"))
+    return result.R if mode == "r" else result
+
+
+def _hermitian(name: str, a: Any, triangle: str | None, symmetrize: bool | None) -> Array:
+    triangle = triangle.upper() if isinstance(triangle, str) else triangle
+    require_choice(name, "UPLO", triangle, [None, "L", "U"])
+    symmetrize = triangle is None if symmetrize is None else symmetrize
+    return as_hermitian(name, a, triangle != "U", symmetrize)
+
+
+@numpy_function
+def eigh(a: Any, UPLO: str | None = None, symmetrize_input: bool | None = None) -> EighResult:
+    """The rising eigenvalues of a Hermitian matrix, and its eigenvectors as columns.
+
+    It takes the Hermitian part of `a`, unless `UPLO` names one triangle to read: "L" or "U".
+    """
+    return EighResult(*linalg.eigh(_hermitian("eigh", a, UPLO, symmetrize_input)))
+
+
+@numpy_function
+def eigvalsh(a: Any, UPLO: str | None = None, *, symmetrize_input: bool | None = None) -> Array:
+    """The eigenvalues alone of `eigh`."""
+    return linalg.eigh(_hermitian("eigvalsh", a, UPLO, symmetrize_input), vectors=False)[0]
+
+
+@numpy_function
+def eig(a: Any) -> EigResult:
+    """The eigenvalues of a square matrix, and its unit right eigenvectors; always complex."""
+    return EigResult(*linalg.eig(as_matrices("eig", a, square=True)))
+
+
+@numpy_function
+def eigvals(a: Any) -> Array:
+    """The eigenvalues alone of `eig`."""
+    return linalg.eig(as_matrices("eigvals", a, square=True), right=False)[0]
+
+
+@numpy_function
+def svd(
+    a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+) -> Any:
+    """`U`, `S` and `Vh` for which `(U * S) @ Vh = a`, with `S` falling; or `S` alone.
+
+    With `full_matrices`, `U` and `Vh` are completed to square ones.
+    """
+    if hermitian:
+        return _hermitian_svd(as_hermitian("svd", a, lower=True, symmetrize=True), compute_uv)
+    x = as_matrices("svd", a)
+    return (
+        SVDResult(*linalg.svd(x, bool(full_matrices))) if compute_uv else linalg.singular_values(x)
+    )
+
+
+def _hermitian_svd(x: Array, compute_uv: bool) -> Any:
+    values, *vectors = linalg.eigh(x, bool(compute_uv))
+    order = argsort(-abs(values), axis=-1)
+    values = take_along_axis(values, order, -1)
+    if not compute_uv:
+        return abs(values)
+    u = take_along_axis(vectors[0], stacks.as_row(order), -1)
+    signs = ops.select(values < 0, ops.scalar(-1, values.dtype), 1)
+    return SVDResult(u, values * signs, stacks.adjoint(u * stacks.as_row(signs)))
+
+
+@numpy_function
+def svdvals(x: Any, /) -> Array:
+    """The singular values, falling."""
+    return linalg.singular_values(as_matrices("svdvals", x))

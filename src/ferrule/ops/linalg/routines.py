@@ -1,0 +1,177 @@
+"""Calling a routine of LAPACK or BLAS once for each matrix of a stack.
+
+A call is written as Fortran's own argument list. Eager code follows that list with ctypes, and
+the CPU back end follows it with machine code, so both run the same routine in the same way.
+Fortran's matrices are column-major: it sees the transpose of each matrix that it is given.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from ferrule.core import dims
+from ferrule.core.array import Array
+from ferrule.core.dims import Shape, Size
+from ferrule.core.primitive import Builtin
+from ferrule.core.types import ShapedArray
+from ferrule.ops.linalg.stacks import INT32
+
+_PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
+
+# Prototypes of our own: those of `ctypes.pythonapi` are shared with every other library.
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Argument(NamedTuple):
+    """What to pass, and its `detail`.
+
+    | `role` | `detail` | The routine gets |
+    |---|---|---|
+    | letter, integer | the value | an option, a size |
+    | one | a dtype | the number 1 |
+    | read | | the next operand |
+    | updated | | a copy of the next operand, which becomes a result |
+    | result, scratch | a `ShapedArray` | uninitialised memory |
+    | workspace | a dtype | two arguments: as much memory as it asks for, and that length |
+    """
+
+    role: Literal["letter", "integer", "one", "read", "updated", "result", "scratch", "workspace"]
+    detail: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class Updated:
+    array: Array
+
+
+def result(dtype: np.dtype[Any], *shape: Size) -> Argument:
+    return Argument("result", ShapedArray(shape, dtype))
+
+
+def scratch(dtype: np.dtype[Any], *shape: Size) -> Argument:
+    return Argument("scratch", ShapedArray(shape, dtype))
+
+
+def workspace(dtype: np.dtype[Any]) -> Argument:
+    return Argument("workspace", dtype)
+
+
+def stride(size: Size) -> Size:
+    """A leading dimension, which must be positive even for an empty matrix."""
+    return dims.maximum(size, 1)
+
+
+STATUS = result(INT32)
+
+lapack_p = Builtin("lapack", multiple_results=True)
+
+
+def call(name: str, like: Array, *given: str | Size | Array | Updated | Argument) -> list[Array]:
+    """The results, in order, of the routine for the dtype and the stack of matrices `like`."""
+    operands, arguments = [], []
+    for x in given:
+        if isinstance(x, (Array, Updated)):
+            operands.append(x if isinstance(x, Array) else x.array)
+            arguments.append(Argument("read" if isinstance(x, Array) else "updated"))
+        elif isinstance(x, Argument):
+            arguments.append(x)
+        else:
+            arguments.append(Argument("letter" if isinstance(x, str) else "integer", x))
+    routine = _PREFIXES[like.dtype.char] + name
+    return lapack_p(*operands, routine=routine, batch=like.shape[:-2], arguments=tuple(arguments))
+
+
+@functools.cache
+def routine_address(routine: str) -> int:
+    """SciPy publishes these for Cython's use."""
+    from scipy.linalg import cython_blas, cython_lapack
+
+    capsule = cython_lapack.__pyx_capi__.get(routine) or cython_blas.__pyx_capi__[routine]
+    return _capsule_pointer(capsule, _capsule_name(capsule))
+
+
+@lapack_p.def_abstract_eval
+def _lapack_types(
+    *operands: ShapedArray, routine: str, batch: Shape, arguments: tuple[Argument, ...]
+) -> list[ShapedArray]:
+    remaining, types = iter(operands), []
+    for role, detail in arguments:
+        if role == "read":
+            next(remaining)
+        elif role == "updated":
+            types.append(next(remaining))
+        elif role == "result":
+            types.append(ShapedArray((*batch, *detail.shape), detail.dtype))
+    return types
+
+
+@functools.cache
+def _function(routine: str, count: int) -> Any:
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * count)(routine_address(routine))
+
+
+@lapack_p.def_impl
+def _lapack(
+    *operands: np.ndarray, routine: str, batch: tuple[int, ...], arguments: tuple[Argument, ...]
+) -> list[np.ndarray]:
+    remaining, count = iter(operands), math.prod(batch)
+    blocks: list[np.ndarray] = []
+    results, stacked, workspaces = [], [], []
+    for role, detail in arguments:
+        if role == "letter":
+            blocks.append(np.array(ord(detail), np.uint8))
+        elif role == "integer":
+            blocks.append(np.array(detail, INT32))
+        elif role == "one":
+            blocks.append(np.ones((), detail))
+        elif role == "scratch":
+            blocks.append(np.empty(detail.shape, detail.dtype))
+        elif role == "workspace":
+            workspaces.append(len(blocks))
+            blocks += [np.zeros(1, detail), np.array(-1, INT32)]
+        else:
+            stacked.append(len(blocks))
+            if role == "read":
+                blocks.append(np.require(next(remaining), requirements="CA"))
+                continue
+            if role == "updated":
+                results.append(np.array(next(remaining), order="C"))
+            else:
+                results.append(np.empty(batch + detail.shape, detail.dtype))
+            blocks.append(results[-1])
+    if count == 0:
+        return results
+    function = _function(routine, len(blocks))
+    pointers = [block.ctypes.data for block in blocks]
+    if workspaces:
+        function(*pointers)  # With lengths of -1, it only says how much it wants.
+        for n in workspaces:
+            length = int(blocks[n][0].real)
+            length += workspace_margin(length)
+            blocks[n], blocks[n + 1][...] = np.empty(length, blocks[n].dtype), length
+            pointers[n] = blocks[n].ctypes.data
+    steps = [(n, blocks[n].nbytes // count) for n in stacked]
+    for _ in range(count):
+        function(*pointers)
+        for n, step in steps:
+            pointers[n] += step
+    return results
+
+
+# A length comes back as a float, which single precision may have rounded down.
+MARGIN_SHIFT = 20
+
+
+def workspace_margin(length: int) -> int:
+    return (length >> MARGIN_SHIFT) + 1

@@ -1,0 +1,217 @@
+"""What the primitives over stacks of matrices share. The last two axes are always the matrix."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core.array import Array
+from ferrule.core.dims import Shape, Size
+from ferrule.core.primitive import Axes, Builtin, Operands
+from ferrule.core.types import ShapedArray
+from ferrule.ops.checks import shape_error
+from ferrule.ops.elementwise import INEXACT, Elementwise
+
+INT32 = np.dtype(np.int32)
+
+
+def stack_primitive(
+    name: str, types: Callable[..., Any], multiple_results: bool = False
+) -> Builtin:
+    """A primitive whose operands and results all start with the same axes, any number of them."""
+    primitive = Builtin(name, multiple_results)
+    primitive.def_abstract_eval(types)
+
+    def batch(operands: Operands, axes: Axes, **params: Any) -> tuple[Any, Any]:
+        size = ops.batch_size(operands, axes)
+        stacks = [ops.batch_at(x, axis, size) for x, axis in zip(operands, axes, strict=True)]
+        results = primitive(*stacks, **params)
+        return results, [0] * len(results) if multiple_results else 0
+
+    primitive.def_batching(batch)
+    return primitive
+
+
+def symbolic_jvp(primitive: Builtin) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A decorator for a JVP rule that takes None for a zero tangent."""
+    return lambda rule: primitive.def_jvp(rule, symbolic_zeros=True)
+
+
+def type_of_last(*operands: ShapedArray, **params: Any) -> ShapedArray:
+    return operands[-1]
+
+
+def require_matrices(name: str, x: Array, square: bool = False) -> None:
+    if x.ndim < 2:
+        raise shape_error(
+            f"{name} needs a matrix or a stack of them, not an array of shape {x.shape}. "
+            "Give it two axes, with reshape() or x[:, None]."
+        )
+    if square and x.shape[-1] != x.shape[-2]:
+        raise shape_error(
+            f"{name} needs square matrices, not an array of shape {x.shape}. Make the last two "
+            "axes equal; lstsq(), pinv(), qr() and svd() take other shapes."
+        )
+
+
+# --- Rearranging
+
+
+def transposed(x: Array) -> Array:
+    return ops.moveaxis(x, x.ndim - 1, x.ndim - 2)
+
+
+def conjugated(x: Array) -> Array:
+    return ops.conj(x) if x.dtype.kind == "c" else x
+
+
+def real_part(x: Array) -> Array:
+    return ops.real(x) if x.dtype.kind == "c" else x
+
+
+def adjoint(x: Array) -> Array:
+    return conjugated(transposed(x))
+
+
+def as_row(vectors: Array) -> Array:
+    """As a factor, it scales the columns of a matrix."""
+    return ops.reshape(vectors, (*vectors.shape[:-1], 1, vectors.shape[-1]))
+
+
+def as_column(vectors: Array) -> Array:
+    return ops.reshape(vectors, (*vectors.shape, 1))
+
+
+def rows(x: Array, start: Size, count: Size) -> Array:
+    return ops.slice_axis(x, x.ndim - 2, start, count)
+
+
+def columns(x: Array, start: Size, count: Size) -> Array:
+    return ops.slice_axis(x, x.ndim - 1, start, count)
+
+
+def beside(*blocks: Array) -> Array:
+    return ops.concatenate(blocks, blocks[0].ndim - 1)
+
+
+def above(*blocks: Array) -> Array:
+    return ops.concatenate(blocks, blocks[0].ndim - 2)
+
+
+def resized(x: Array, height: Size, width: Size) -> Array:
+    """`x` at the top left of a matrix of zeros that is no smaller."""
+    shape = (*x.shape[:-2], height, width)
+    if shape == x.shape:
+        return x
+    return ops.update_slice(ops.full(shape, 0, x.dtype), x, [0] * x.ndim)
+
+
+# --- Triangles and diagonals
+
+
+def _where(compare: Elementwise, shape: Shape) -> Array:
+    """Whether `compare(row, column)` holds at each entry."""
+    matrix = shape[-2:]
+    return ops.broadcast_to(compare(ops.iota(matrix, 0), ops.iota(matrix, 1)), shape)
+
+
+def on_diagonal(shape: Shape) -> Array:
+    return _where(ops.eq, shape)
+
+
+def identity(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    return ops.convert(on_diagonal(shape), dtype)
+
+
+def lower_part(x: Array, strict: bool = False) -> Array:
+    return ops.select(_where(ops.gt if strict else ops.ge, x.shape), x, 0)
+
+
+def upper_part(x: Array, strict: bool = False) -> Array:
+    return ops.select(_where(ops.lt if strict else ops.le, x.shape), x, 0)
+
+
+def diagonal_part(x: Array) -> Array:
+    return ops.select(on_diagonal(x.shape), x, 0)
+
+
+def diagonal_of(square: Array) -> Array:
+    return ops.reduce_sum(diagonal_part(square), [square.ndim - 1])
+
+
+def hermitian_from_lower(x: Array) -> Array:
+    """The matrix that a routine sees when it reads only the lower triangle."""
+    below = lower_part(x, strict=True)
+    return below + adjoint(below) + diagonal_part(real_part(x))
+
+
+def hermitian_part(x: Array) -> Array:
+    return x * 0.5 + adjoint(x) * 0.5
+
+
+# --- Failure
+
+
+def not_a_number(dtype: np.dtype[Any]) -> Array:
+    return ops.scalar(complex(math.nan, math.nan) if dtype.kind == "c" else math.nan, dtype)
+
+
+def is_finite(x: Array) -> Array:
+    if x.dtype.kind != "c":
+        return ops.is_finite(x)
+    return ops.bitwise_and(ops.is_finite(ops.real(x)), ops.is_finite(ops.imag(x)))
+
+
+def per_matrix(values: Array, shape: Shape) -> Array:
+    """One value for each matrix, repeated over its entries."""
+    return ops.broadcast_in_dim(values, shape, range(values.ndim))
+
+
+def sanitized(x: Array) -> tuple[Array, Array]:
+    """Which matrices are finite, and `x` with zeros for the rest, on which LAPACK may hang."""
+    finite = ops.reduce_min(is_finite(x), [x.ndim - 2, x.ndim - 1])
+    return finite, ops.select(per_matrix(finite, x.shape), x, 0)
+
+
+def nan_unless(valid: Array, x: Array) -> Array:
+    return ops.select(per_matrix(valid, x.shape), x, not_a_number(x.dtype))
+
+
+def nan_on_failure(finite: Array, status: Array, results: Sequence[Array]) -> list[Array]:
+    valid = ops.bitwise_and(finite, ops.eq(status, 0))
+    return [nan_unless(valid, x) for x in results]
+
+
+# --- Derivatives of eigenvectors and singular vectors, which divide by gaps between values
+
+# Values closer than this many roundings of the largest have a gap that is only noise.
+_ROUNDINGS = 16
+
+# `unreliable(mask, t)` turns the entries of a tangent or cotangent under `mask` into NaN, except
+# for zeros: a vector that nothing uses does not spoil the derivatives of the others.
+unreliable: Elementwise = Elementwise(
+    "unreliable",
+    lambda mask, t: np.where(mask & (t != 0), t * np.nan, t),
+    INEXACT,
+    None,
+    lambda slope, z, mask, t: unreliable(mask, slope),
+    predicates=1,
+).linear(None, lambda g, mask, t: unreliable(mask, g))
+unreliable.def_lowering(
+    lambda mask, t: ops.select(ops.bitwise_and(mask, ops.ne(t, 0)), ops.mul(t, math.nan), t)
+)
+
+
+def over_gaps(t: Array, values: Array) -> Array:
+    """`t[i, j] / (values[j] - values[i])`, with zeros on the diagonal."""
+    diagonal = on_diagonal(t.shape)
+    gaps = as_row(values) - as_column(values)
+    largest = ops.reduce_max(ops.absolute(ops.stop_gradient(values)), [values.ndim - 1])
+    noise = per_matrix(largest * (_ROUNDINGS * float(np.finfo(values.dtype).eps)), t.shape)
+    blurred = ops.bitwise_and(ops.le(ops.absolute(gaps), noise), ops.bitwise_not(diagonal))
+    reciprocals = ops.select(diagonal, 0, 1 / ops.select(diagonal, 1, gaps))
+    return unreliable(blurred, t) * reciprocals

@@ -1,0 +1,72 @@
+"""Matrices that are built from blocks, or from a column and a row."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ferrule import ops
+from ferrule.core.array import Array
+from ferrule.core.dims import Size
+from ferrule.numpy.arguments import as_length, numpy_function
+from ferrule.numpy.conversion import to_array
+from ferrule.numpy.creation import zeros_like
+from ferrule.numpy.joining import concatenate
+from ferrule.numpy.promotion import common_shape, promote
+from ferrule.numpy.shapes import flip, moveaxis, with_rank
+from ferrule.ops.linalg import stacks
+
+
+@numpy_function
+def block_diag(*arrs: Any) -> Array:
+    """A matrix with these blocks along its diagonal. A vector counts as a row."""
+    blocks = [with_rank(x, 2) for x in promote(*map(to_array, arrs or [[]]))]
+    batch = common_shape(*(x.shape[:-2] for x in blocks))
+    height, width = (sum(x.shape[axis] for x in blocks) for axis in (-2, -1))
+    result = ops.full((*batch, height, width), 0, blocks[0].dtype)
+    row: Size = 0
+    column: Size = 0
+    for block in blocks:
+        stack = ops.broadcast_to(block, batch + block.shape[-2:])
+        result = ops.update_slice(result, stack, [*(0 for _ in batch), row, column])
+        row, column = row + block.shape[-2], column + block.shape[-1]
+    return result
+
+
+def _vectors(*values: Any) -> list[Array]:
+    arrays = [with_rank(x, 1) for x in promote(*map(to_array, values))]
+    batch = common_shape(*(x.shape[:-1] for x in arrays))
+    return [ops.broadcast_to(x, batch + x.shape[-1:]) for x in arrays]
+
+
+def _by_antidiagonals(values: Array, shape: tuple[Size, Size]) -> Array:
+    """The matrices whose entry `[i, j]` is `values[..., i + j]`."""
+    positions = ops.add(ops.iota(shape, 0), ops.iota(shape, 1))
+    return moveaxis(ops.gather(moveaxis(values, -1, 0), [positions]), (0, 1), (-2, -1))
+
+
+@numpy_function
+def hankel(c: Any, r: Any = None) -> Array:
+    """Constant antidiagonals, with the first column `c` and the last row `r` (by default zeros)."""
+    c, r = _vectors(c, zeros_like(c) if r is None else r)
+    return _by_antidiagonals(concatenate([c, r[..., 1:]], -1), (c.shape[-1], r.shape[-1]))
+
+
+@numpy_function
+def toeplitz(c: Any, r: Any = None) -> Array:
+    """Constant diagonals, with the first column `c` and the first row `r` (its conjugate)."""
+    c, r = _vectors(c, stacks.conjugated(to_array(c)) if r is None else r)
+    return flip(hankel(flip(c, -1), r), -2)
+
+
+@numpy_function
+def circulant(c: Any) -> Array:
+    """Each column is the one before, rolled down by one; the first is `c`."""
+    (c,) = _vectors(c)
+    return toeplitz(c, concatenate([c[..., :1], c[..., :0:-1]], -1))
+
+
+@numpy_function
+def hilbert(n: Any) -> Array:
+    """The matrix of `1 / (i + j + 1)`."""
+    shape = (as_length(n, "n"),) * 2
+    return 1 / (ops.iota(shape, 0) + ops.iota(shape, 1) + 1)
