@@ -71,10 +71,21 @@ def test_equal_sizes_have_one_form(left, right):
 def test_orderings_that_always_hold_are_decided():
     assert N >= 0 and N + 1 > N and N // 2 <= N and N % 3 < 3 and dims.minimum(N, M) <= M
     assert not N < 0
+    assert N + 1 != 0 and N != N - 1 and 2 * N != 3 and N != 0.5
 
 
 @pytest.mark.parametrize(
-    "question", [lambda: N > 0, lambda: N <= M, lambda: bool(N), lambda: int(N), lambda: range(N)]
+    "question",
+    [
+        lambda: N > 0,
+        lambda: N <= M,
+        lambda: bool(N),
+        lambda: N == 1,
+        lambda: N != M,
+        lambda: 0 in (N, 3),
+        lambda: int(N),
+        lambda: range(N),
+    ],
 )
 def test_nothing_is_guessed(question):
     with pytest.raises(UndecidedDimensionError, match=r"test_dims.py:\d+: .*shapes="):

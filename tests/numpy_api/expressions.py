@@ -19,6 +19,9 @@ ARRAYS = {
     "u": np.array([200, 1, 0, 7, 255], np.uint8),
     "b": np.array([True, False, True, True, False]),
     "odd": np.array([np.nan, np.inf, -np.inf, -0.0, 2.5]),
+    "holes": np.array([[1, np.nan, 3, -2], [np.nan, 5, 0.5, 4], [np.nan] * 4]),
+    "long": np.sort(_rng.normal(size=37)),
+    "ties": np.array([1 + 2j, 1 - 1j, 3j, 1 + 2j, -1 + 5j]),
     "nothing": np.zeros((0, 3)),
 }
 
@@ -27,7 +30,7 @@ UNARY = """
     atan atanh cbrt ceil conj conjugate copy cos cosh deg2rad degrees exp exp2 expm1 fabs fix floor
     imag isfinite isinf isnan isneginf isposinf log log10 log1p log2 logical_not modf nan_to_num
     negative positive rad2deg radians real reciprocal rint round sign signbit sin sinc sinh sqrt
-    square tan tanh trunc
+    square tan tanh trunc frexp spacing iscomplex isreal
 """.split()  # noqa: SIM905
 BINARY = """
     add arctan2 atan2 copysign divide divmod equal float_power floor_divide fmax fmin fmod greater
@@ -37,6 +40,7 @@ BINARY = """
 """.split()  # noqa: SIM905
 BITWISE = """
     bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor left_shift right_shift
+    gcd lcm
 """.split()  # noqa: SIM905
 
 _WRITTEN = {
@@ -178,7 +182,134 @@ _WRITTEN = {
         xp.sort(odd); xp.sort(z); xp.argsort(i, stable=True); xp.argsort(m, None)
         xp.nonzero(xp.eye(3)); xp.where(np.array([0, 2, 1]))
     """,
+    "keywords and methods of ufuncs": """
+        xp.add(f, 1, dtype="f8"); xp.sqrt(n * n, dtype="f4"); xp.multiply(i, u, dtype="i8")
+        xp.less(n, 2, dtype=bool); xp.power(f, 2, dtype=complex); xp.divmod(n, 2, dtype=float)
+        xp.add.reduce(m); xp.multiply.reduce(i, 1); xp.maximum.reduce(t, (0, 2), keepdims=True)
+        xp.logaddexp.reduce(m, 1); xp.subtract.reduce(v, initial=3); xp.bitwise_or.reduce(u)
+        xp.logaddexp.reduce(nothing); xp.logical_and.reduce(i); xp.gcd.reduce(i, None)
+        xp.add.accumulate(m, 1); xp.maximum.accumulate(m); xp.logical_or.accumulate(i, 1)
+        xp.minimum.accumulate(nothing); xp.subtract.outer(v, i)
+        xp.float32(v); xp.int8(n); xp.bool(n); xp.complex64([s, 1])
+    """,
+    "complex order": """
+        ties < z; ties[:, None] <= ties; ties[:, None] > ties; ties >= 1; xp.maximum(ties, 1)
+        xp.minimum(z, ties); xp.fmax(z / n, z); ties.max(); xp.min(xp.stack([z, ties]), 0)
+        ties.argmax(); ties.argmin(); xp.max(ties, initial=4, where=b); xp.clip(ties, 0, 1)
+        xp.searchsorted(xp.sort(ties), z); xp.unique(xp.array([1j, 2, 1j])); xp.sort_complex(i)
+    """,
+    "bits": """
+        xp.bitwise_count(i); xp.bitwise_count(n * 2**55 - 1); xp.ldexp(v, n); xp.ldexp(f, 3)
+        xp.ldexp(odd, 5000); xp.ldexp(w, -1074) * 1e300 * 1e20; xp.frexp(w * 1e-200 * 1e300)
+        xp.ldexp(w * 1e300, -2000) * 1e300; xp.packbits(m > 0); xp.packbits(i, 1, "little")
+        xp.unpackbits(u); xp.unpackbits(u[:, None], 1, 11, "little"); xp.unpackbits(u, count=-3)
+        v.view("i8"); n.view("u2"); u[:4].view("i2"); z.view("f8"); m[:, :4].view(complex)
+        b.view("i1"); xp.frombuffer(b"abcd", "u2"); xp.fromiter(iter(v), "f4", 3)
+        xp.ascontiguousarray(s); xp.asanyarray(v)
+    """,
+    "searching": """
+        xp.searchsorted(long, m); xp.searchsorted(long, long[::3], "right"); long.searchsorted(odd)
+        xp.searchsorted(xp.sort(odd), odd, "right"); xp.searchsorted(v, 0, sorter=v.argsort())
+        xp.searchsorted(long[:0], v); xp.digitize(m, long); xp.digitize(n, [3, 0, -1], True)
+        xp.isin(i, n); xp.isin(odd, odd, invert=True); xp.isin(n, n.astype("u8")); xp.isin(v, [])
+        xp.choose(n % 3, [v, w, 1]); xp.choose(n, [m, 2], mode="clip"); xp.lexsort([v, b])
+        xp.choose(n, [v, w], mode="wrap"); xp.lexsort(t > 0, 0); xp.partition(v, 2)[2]
+        xp.argpartition(m, (1, -1), 0)[1]; xp.compress([0, 1, 1], m, 1); xp.extract(xp.eye(4), sq)
+        xp.argwhere(xp.eye(2, 3)); xp.flatnonzero([0, 2, 1]); xp.argwhere(3)
+    """,
+    "sets": """
+        xp.unique([[3, 1], [1, 2]], True, True, True); xp.unique([1, np.nan, np.nan]); xp.unique([])
+        xp.unique([[1, 0, 1], [2, 2, 2]], True, True, True, 1); xp.sort(xp.unique_values([2, 1, 2]))
+        xp.unique_all([1, 2, 2]); xp.unique_counts([np.nan] * 2); xp.unique_inverse([[1], [2]])
+        xp.union1d([3, 1], [[1.5]]); xp.intersect1d([3, 1, 1, 5], [1, 9, 3], return_indices=True)
+        xp.setdiff1d([3, 1, 1, 5], [5]); xp.setxor1d([3, 1, 1], [3, 4]); xp.intersect1d([1], [])
+    """,
+    "quantiles": """
+        xp.median(m); xp.median(f, 0); xp.median(t, (0, 2), keepdims=True); xp.median(i, 1)
+        xp.median(odd[1:]); xp.median(holes, 1); xp.quantile(t, w, 1); xp.quantile(f, 0.3)
+        xp.percentile(m, [[0, 100]], 0, keepdims=True); xp.nanmedian(holes, 1); xp.quantile(s, 1.0)
+        xp.nanquantile(holes, [0.2, 1], 0); xp.nanpercentile(holes, 40); xp.median(nothing, 0)
+        xp.quantile(m, w, 1, method="inverted_cdf", weights=w)
+    """,
+    "ignoring NaN": """
+        xp.nansum(holes, 1); xp.nanprod(holes); xp.nancumsum(holes, 0); xp.nancumprod(holes)
+        xp.nanmax(holes, 1); xp.nanmin(holes, 0, keepdims=True); xp.nanmax(holes, 1, initial=2)
+        xp.nanargmax(holes); xp.nanargmin(holes, 0); xp.nanmax(i)
+        xp.nanmean(holes, 1); xp.nanvar(holes, 0, ddof=1); xp.nanstd(holes); xp.nanmean(i)
+        xp.nanmean(holes, 0, where=b[:4]); xp.var(v, mean=xp.ones(1))
+    """,
+    "histograms": """
+        xp.bincount([0, 3, 3]); xp.bincount([0, 3, 3, 1, 0], v, 6); xp.histogram(m)
+        xp.histogram(f, 3, density=True); xp.histogram(n, [-2, 0, 3], weights=w)
+        xp.histogram(odd, 4, (-3, 3)); xp.histogram(s); xp.histogram(nothing, 2)
+        xp.histogram_bin_edges([1, 2, 4], "sturges"); xp.histogram2d(v, w, (2, 3), density=True)
+        xp.histogramdd(m.T, 2, weights=w); xp.histogram2d(v, w, [-1.0, 0, 1])
+        xp.cov(m); xp.cov(v); xp.cov(m.T, w, False, True); xp.cov(z, v); xp.corrcoef(m)
+        xp.cov(f, fweights=[1, 2, 0, 1, 3], aweights=w); xp.corrcoef(z, ties); xp.corrcoef(v)
+    """,
+    "calculus": """
+        xp.gradient(m); xp.gradient(f, 0.5, axis=1, edge_order=2); xp.gradient(n)
+        xp.gradient(m, 2, w.cumsum()); xp.gradient(t, w.cumsum(), axis=2, edge_order=2)
+        xp.trapezoid(v); xp.trapezoid(t, sq[0], axis=1); xp.trapezoid(m, f); xp.trapezoid(f, dx=2)
+        xp.ediff1d(i, 1 * i[0], i[1, 0]); xp.unwrap(10 * m, axis=0); xp.unwrap(n * 3, period=4)
+        xp.unwrap(5 * v, 4); xp.interp(m, long, long**2); xp.interp(odd, [0, 1], [1j, 2], -1, 7)
+        xp.interp(long, long, -long); xp.interp(v * 9, w, n, period=2); xp.interp(n, [0], [5])
+        xp.interp(n, [-1, 0, 0, 3], [0, 1, 2, 3]); xp.interp(n, [-1, 0, 4], [0, np.inf, 1])
+    """,
+    "polynomials": """
+        xp.polyval(v, m); xp.polyval(n, 2); xp.polyval(long, w); xp.polyval([], v); xp.polyadd(v, 1)
+        xp.polysub(n[:2], v); xp.polymul(v, n); xp.polydiv(v, w[:3]); xp.polyder(n, 2)
+        xp.polyint(v, 2, [1, 2]); xp.polyint(n); xp.vander(n); xp.vander(v, 3, True); xp.poly(n)
+        xp.poly(sq); xp.sort(abs(xp.roots([0, 1, -3, 2]))); xp.polyfit(long, long**3, 2)
+        xp.polyfit(w, m.T, 1, w=w, cov=True); xp.polyfit(w, v, 1, cov="unscaled"); xp.i0(10 * v)
+        xp.bartlett(6); xp.hanning(1); xp.hanning(5); xp.hamming(4); xp.blackman(7); xp.hamming(0)
+        xp.kaiser(6, 5); xp.geomspace(1, w, 4); xp.geomspace(-1, -8, 3, False); xp.geomspace(1j, 2)
+    """,
+    "index arrays": """
+        xp.mgrid[:3]; xp.mgrid[0:2, -1:1:3j]; xp.ogrid[:2, 1:4]; xp.r_[v, 0, 1:3, 0:1:3j]
+        xp.r_[f[0], 1.5]; xp.c_[v, w]; xp.c_[m.T, n]; xp.r_["0,2", v, w]; xp.r_["1,2,0", v, w]
+        xp.ix_(n, [True, False, True]); xp.fromfunction(lambda a, b: a - b * s, (2, 3))
+        xp.diag_indices(2, 3); xp.diag_indices_from(sq); xp.tril_indices(3, 1, 4)
+        xp.triu_indices(3)
+        xp.tril_indices_from(m, -1); xp.triu_indices_from(m, 2); xp.mask_indices(3, xp.triu, 1)
+        xp.unravel_index(u, (4, 8, 8)); xp.unravel_index(u[3], (3, 4), "F")
+        xp.ravel_multi_index((u, n), (256, 3), ("raise", "wrap"))
+        xp.ravel_multi_index(i, (3, 4), "clip", "F")
+    """,
+    "editing": """
+        xp.delete(m, n[1], 1); xp.delete(m, [0, 7, 7]); xp.delete(v, np.s_[::2]); xp.delete(v, [])
+        xp.insert(v, n[0], 9); xp.insert(m, 1, sq[0], 1); xp.insert(v, n, w); xp.insert(v, 5, w)
+        xp.insert(m, [1], v, 0); xp.insert(n, np.s_[::2], 0.5); xp.resize(v, (2, 6))
+        xp.resize(nothing, 2); xp.trim_zeros(xp.eye(5)[1]); xp.trim_zeros(xp.zeros(2), "f")
+        xp.block([[m, sq], [v, xp.ones(4)]]); xp.block([s, v]); xp.rollaxis(t, 2)
+        xp.rollaxis(t, 0, 3)
+        xp.matvec(t, z); xp.vecmat(z, m.T); xp.array_equiv(v, v[None]); xp.array_equiv(v, sq)
+    """,
+    "mapping": """
+        xp.vectorize(lambda a, b: a * b + 1)(m[:, :1], v); xp.vectorize(xp.divmod)(n, 2)
+        xp.vectorize(xp.dot, signature="(m,n),(n)->(m)")(t, m[:2, None])
+        xp.vectorize(lambda a, k: a * len(k), excluded=[1], otypes=["f4"])(v, "abc")
+        xp.apply_along_axis(lambda x, k: xp.outer(x, x[:k]), 1, t, 2)
+        xp.apply_along_axis(sum, 0, m)
+        xp.apply_over_axes(xp.sum, t, [0, 2]); xp.piecewise(v, [v < 0, v > 0.5], [xp.cos, 2, abs])
+        xp.piecewise(v, v > 0, [xp.sqrt])
+    """,
 }
+
+QUANTILE_METHODS = """
+    linear lower higher nearest midpoint inverted_cdf averaged_inverted_cdf closest_observation
+    interpolated_inverted_cdf hazen weibull median_unbiased normal_unbiased
+""".split()  # noqa: SIM905
+PAD_OPTIONS = [
+    "'mean'",
+    "'median', stat_length=2",
+    "'maximum', stat_length=(1, 9)",
+    "'minimum'",
+    "'linear_ramp'",
+    "'linear_ramp', end_values=(7, -3)",
+    "'reflect', reflect_type='odd'",
+    "'symmetric', reflect_type='odd'",
+]
 
 
 def _calls(names, *arguments):
@@ -190,6 +321,21 @@ GROUPS = {
     "unary on integers": _calls(UNARY, "n[:2]"),
     "binary on floats": _calls(BINARY, "f, w", "odd, 2"),
     "binary on integers": _calls(BINARY + BITWISE, "i, u"),
+    "quantile methods": [
+        f"xp.quantile(m, [0, 0.125, 0.25, 0.375, 0.5, 0.7, 1], 0, method={method!r})"
+        for method in QUANTILE_METHODS
+    ],
+    "padding modes": [
+        f"xp.pad({padded}, {options})"
+        for options in PAD_OPTIONS
+        for padded in ("m, ((2, 1), (0, 3))", "n[:3], (7, 9)")
+    ],
+    "convolution": [
+        f"xp.{name}({pair}, {mode!r})"
+        for name in ("convolve", "correlate")
+        for pair in ("v, n[:2]", "z[:2], ties", "long, long[:20]", "s[None], v", "b, b[:3]")
+        for mode in ("full", "same", "valid")
+    ],
 } | {
     name: [item.strip() for line in text.strip().splitlines() for item in line.split(";")]
     for name, text in _WRITTEN.items()

@@ -92,6 +92,13 @@ def test_eager(seed):
         assert_same(in_ferrule(*case), in_numpy(*case), f"{case[0].shape} {case[1]} {case[3]}")
 
 
+def test_staged_reads():
+    """Eager reads are mostly NumPy's own, so the general way is tried on as many cases."""
+    for x, index, _, _ in random_cases(5, 1500):
+        program = ferrule.make_program(lambda x, index=index: x[index])(x)
+        assert_same(ferrule.eval_program(program, x)[0], x[index], f"{x.shape} {index}")
+
+
 @pytest.mark.parametrize("seed", range(10, 22))
 def test_compiled_with_traced_indices(seed):
     cases = random_cases(seed, 12)

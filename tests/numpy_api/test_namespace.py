@@ -1,5 +1,6 @@
 """Every expression of the table gives NumPy's values and dtypes, eager and compiled."""
 
+import inspect
 import itertools
 import operator
 import re
@@ -47,13 +48,15 @@ def test_compiled(group):
 def test_every_function_is_in_the_table():
     used = set(re.findall(r"\.(\w+)\(", " ".join(itertools.chain(*GROUPS.values()))))
     questions = {"broadcast_shapes", "can_cast", "finfo", "iinfo", "iscomplexobj", "isrealobj"}
-    questions |= {"ndim", "result_type", "shape", "size"}
+    questions |= {"ndim", "result_type", "shape", "size", "isdtype", "isscalar", "iterable"}
+    unlike_numpy = {"fill_diagonal", "from_dlpack", "load", "place", "put", "put_along_axis"}
     ours = {
         name
         for name in xp.__all__
         if getattr(getattr(xp, name), "__module__", "").startswith("ferrule.numpy")
+        and inspect.isfunction(getattr(xp, name))
     }
-    assert ours - used == questions | {"from_dlpack"}
+    assert ours - used == questions | unlike_numpy
 
 
 @pytest.mark.parametrize("name", ["sum", "var", "std", "trace", "diagonal", "argsort", "copy"])
@@ -84,6 +87,8 @@ def test_questions_about_traced_values():
             namespace.iinfo("int8").max,
             namespace.iscomplexobj(x),
             namespace.isrealobj(x),
+            namespace.isdtype(x.dtype, ("bool", namespace.float32)),
+            (namespace.isscalar(x), namespace.isscalar(2), namespace.iterable(x)),
             (x.itemsize, x.nbytes),
         ]
 
@@ -122,9 +127,7 @@ def test_unary_functions_on_every_dtype(name):
 
 @pytest.mark.parametrize("name", BINARY + BITWISE)
 def test_binary_functions_on_mixed_dtypes(name):
-    ordering = re.match("less|greater|f?max|f?min", name)
     operands = [np.array([1, 2], code) for code in "?blBLefF"] + [True, 3, 0.5, 2j]
-    operands = [x for x in operands if not (ordering and np.iscomplexobj(x))]
     for pair in itertools.product(operands, repeat=2):
         check_dtypes(name, pair)
 

@@ -29,14 +29,28 @@ AT_ANY_SIZE = """
     xp.outer(x, x); xp.cumsum(x, 0); xp.sort(x, 0); xp.linalg.norm(x); xp.where(x > 0, x, n)
     xp.meshgrid(x[:, 0], x[1:, 1]); xp.max(x, 0, initial=0); xp.arange(n) < n // 2
     xp.take_along_axis(x, xp.argsort(x), 1); xp.asarray([n, 2 * n]); xp.full(2, n)
+    xp.searchsorted(xp.sort(x.ravel()), x[::-1] / 2); xp.isin(x, x[1:]); xp.nansum(x, 0)
+    xp.hanning(n); xp.polyval(x[:, 0], 0.5); xp.vander(x[:, 0]); xp.trapezoid(x, x[:, 0], axis=0)
+    xp.maximum.accumulate(x); xp.unwrap(5 * x, axis=0); xp.histogram(x, 3, (-1, 1)); xp.lexsort(x.T)
+    xp.apply_along_axis(xp.cumsum, 0, x); xp.resize(x, 4); xp.insert(x, 0, 1, 0)
 """
 WHEN_NOT_EMPTY = """
     x.mean(0); xp.var(x); x.max(0); x.argmin(0); x[0]; x[-1]; x[n - 1]; x[n // 2]; x[[0, -1]]
     [xp.pad(x, 2, mode) for mode in ("edge", "wrap", "reflect", "symmetric")]; x.reshape(n, -1, 1)
+    xp.diff(x, axis=0) + xp.ones((n - 1, 1)); xp.concatenate([xp.zeros((1, 3)), x[1:]]) + x
+    x[1:].reshape(n - 1, 3, 1); xp.ones(n - 1) @ x[1:]; xp.stack([x[1:, 0], xp.ones(n - 1)])
+    xp.median(x, 0); xp.quantile(x, [0.1, 1.0]); xp.interp(x, xp.sort(x[:, 0]), x[:, 1])
+    [xp.convolve(x[:, 0], [1, 2, 3], mode) for mode in ("full", "same", "valid")]; xp.nanmax(x, 0)
+    xp.correlate(x[:, 0], x[:, 1], "same"); xp.pad(x, 1, "mean"); xp.delete(x, 0, 0)
+    xp.linspace(0, 1, n + 1, retstep=True); xp.fromfunction(xp.subtract, x.shape)
+"""
+FROM_TWO_ROWS = """
+    xp.gradient(x); xp.pad(x[1:-1], ((1, 1), (0, 0))) + x; xp.cov(x.T); xp.squeeze(x[:, :1])
+    xp.zeros((n - 2, 3)) + x[2:]; xp.diag(x[:, 0]) + xp.diag(x[1:, 1], 1)
 """
 CASES = [
     (item.strip(), smallest)
-    for smallest, text in enumerate([AT_ANY_SIZE, WHEN_NOT_EMPTY])
+    for smallest, text in enumerate([AT_ANY_SIZE, WHEN_NOT_EMPTY, FROM_TWO_ROWS])
     for line in text.strip().splitlines()
     for item in line.split(";")
 ]
@@ -98,3 +112,75 @@ def test_an_index_is_checked_once_the_size_is_known():
     run = traced_once(lambda x: [x[2]])
     with pytest.raises(IndexError, match="index 2 is out of range for axis 0, which has size 2"):
         run(sample(2))
+
+
+def test_compiled_expressions():
+    def evaluate(namespace, x):
+        names = {"xp": namespace, "x": x, "n": x.shape[0]}
+        return [eval(text, names) for text, smallest in CASES if smallest]
+
+    compiled = ferrule.jit(lambda x: evaluate(xp, x), shapes=("n, 3",))
+    for rows in (2, 3, 21):
+        assert_same(compiled(sample(rows)), evaluate(np, sample(rows)))
+
+
+def test_one_trace_serves_every_size_of_a_gradient():
+    traces = []
+
+    def loss(x):
+        traces.append(x.shape)
+        steps = xp.concatenate([xp.zeros((1, 3)), x[1:] - x[:-1]]) + x
+        _, path = ferrule.lax.scan(lambda c, row: (xp.tanh(c + row),) * 2, xp.zeros(3), x)
+        lengths = ferrule.vmap(lambda row: row @ row)(steps)
+        return xp.mean(path.reshape(-1)) + lengths.max() + xp.cumprod(x, 0).sum() + x.prod()
+
+    def slopes(x):
+        return ferrule.jvp(ferrule.grad(loss), (x,), (xp.cos(x),))
+
+    compiled = ferrule.jit(slopes, shapes=("n, 3",))
+    found = [compiled(sample(rows)) for rows in (1, 2, 17)]
+    assert len(traces) == 1
+    assert_same(found, [slopes(xp.asarray(sample(rows))) for rows in (1, 2, 17)])
+
+
+def test_running_products_have_exact_second_derivatives_at_zeros():
+    x, expected = np.array([2.0, 0, 3, 0]), np.zeros((4, 4))
+    expected[0, 1], expected[1, 2], expected[1, 3] = 4, 2, 6
+    second = ferrule.jacrev(ferrule.grad(lambda x: xp.cumprod(x).sum()))
+    for run in (second, ferrule.jit(second)):
+        assert_same(run(x), expected + expected.T)
+
+
+# An expression, sizes at which it works and at which it must raise, and the error's words.
+CONDITIONS = [
+    ("x.max(0)", 1, 0, "empty axis.*initial=.*n = 0"),
+    ("(x > 0).min()", 1, 0, "empty axis"),
+    ("x.argmax(0)", 1, 0, "empty axis"),
+    ("xp.ones(n - 3).sum()", 3, 2, "n - 3 is negative"),
+    ("xp.zeros(n - 3, bool).any()", 3, 2, "negative"),
+    ("xp.eye(n - 1).sum()", 1, 0, "negative"),
+    ("xp.linspace(0, 1, n - 1).sum()", 1, 0, "negative"),
+    ("xp.pad(x, (n - 2, 0)).sum()", 2, 1, "negative"),
+    ("x.squeeze()", 2, 1, "squeeze"),
+    ("x.reshape(-1, 2)", 4, 3, "must be equal"),
+    ("xp.split(x, 2)", 4, 3, "must be equal"),
+    ("xp.pad(x[1:-1, 0], 1) * x[:, 0]", 2, 0, "must be equal"),
+    ("xp.array_equal(x, xp.ones((2, 3)))", 3, 2, "different shapes"),
+]
+
+
+@pytest.mark.parametrize(("text", "good", "bad", "words"), CONDITIONS)
+def test_a_size_that_does_not_suit_raises(text, good, bad, words):
+    def evaluate(x, namespace=xp):
+        result = eval(text, {"xp": namespace, "x": x, "n": x.shape[0]})
+        return np.bool_(result) if type(result) is bool else result
+
+    compiled = ferrule.jit(evaluate, shapes=("n, 3",))
+    assert_same(compiled(sample(good)), evaluate(sample(good), np))
+    with pytest.raises(ValueError, match=words):
+        compiled(sample(bad))
+
+
+def test_a_condition_outlives_the_value_in_a_gradient():
+    with pytest.raises(ValueError, match="empty axis"):
+        ferrule.jit(ferrule.grad(xp.max), shapes=("n",))(np.zeros(0))

@@ -74,6 +74,13 @@ class Array:
         """Return the array. Work on the CPU has always finished when a call returns."""
         return self
 
+    @property
+    def device(self) -> str:
+        return "cpu"
+
+    def tobytes(self, order: Any = "C") -> bytes:
+        return self._constant("tobytes()").tobytes(order)
+
     def item(self, *index: Any) -> Any:
         return self._constant("item()").item(*index)
 

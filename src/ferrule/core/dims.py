@@ -2,13 +2,16 @@
 
 Besides names, a polynomial has two kinds of factor: floor quotients, and `max(e, 0)`. Every
 minimum and maximum is written with the latter, so `min(n, 1) + max(n - 1, 0)` is plainly `n`.
-A named size may be any integer from 0 up.
+A named size may be any integer from 0 up. A third kind of factor is a condition: it is 0, but
+raises when it is given sizes that do not meet it.
 """
 
 from __future__ import annotations
 
 import math
 import operator
+import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn, TypeAlias
@@ -16,20 +19,26 @@ from typing import Any, Literal, NoReturn, TypeAlias
 import numpy as np
 
 from ferrule.core import hooks
-from ferrule.core.errors import UndecidedDimensionError
+from ferrule.core.errors import ShapeError, UndecidedDimensionError
 from ferrule.core.source import located
 
 Size: TypeAlias = "int | Dim"
 Shape: TypeAlias = "tuple[Size, ...]"
 
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
 
 @dataclass(frozen=True, order=True)
 class Factor:
-    """A name, `operands[0] // operands[1]`, or `max(operands[0], 0)`; its text identifies it."""
+    """A name, `operands[0] // operands[1]`, `max(operands[0], 0)` or a `condition`.
+
+    Its text identifies it.
+    """
 
     text: str
-    kind: Literal["name", "quotient", "positive"] = field(compare=False)
+    kind: Literal["name", "quotient", "positive", "condition"] = field(compare=False)
     operands: tuple[Size, ...] = field(compare=False, default=())
+    complaint: str = field(compare=False, default="")
 
 
 Monomial: TypeAlias = tuple[Factor, ...]
@@ -146,12 +155,24 @@ def _at_least(a: Size, b: Size) -> bool:
         return True
     if upper_bound(a - b) < 0:
         return False
-    raise UndecidedDimensionError(
+    raise _undecided(f"{a} >= {b}")
+
+
+def _undecided(question: str) -> UndecidedDimensionError:
+    return UndecidedDimensionError(
         located(
-            f"whether {a} >= {b} depends on the sizes that the function is called with. "
+            f"whether {question} depends on the sizes that the function is called with. "
             "Give that axis a fixed size in shapes=, or choose with where()."
         )
     )
+
+
+def never_equal(a: Size, b: Size) -> bool:
+    difference = a - b
+    if lower_bound(difference) > 0 or upper_bound(difference) < 0:
+        return True
+    common = math.gcd(*(c for monomial, c in _terms(difference) if monomial))
+    return common > 1 and dict(_terms(difference)).get((), 0) % common != 0
 
 
 class Dim:
@@ -190,10 +211,31 @@ class Dim:
     def __neg__(self) -> Dim:
         return Dim(tuple((monomial, -coefficient) for monomial, coefficient in self.terms))
 
+    def __pos__(self) -> Dim:
+        return self
+
+    def __abs__(self) -> Size:
+        return maximum(self, -self)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
     def __eq__(self, other: object) -> bool:
+        """Ferrule asks whether two forms are the same, and a user whether two values are."""
         if isinstance(other, Dim):
-            return self.terms == other.terms
-        return False if isinstance(other, (int, np.integer)) else NotImplemented
+            if self.terms == other.terms:
+                return True
+        elif not isinstance(other, (int, float, np.integer)):
+            return NotImplemented
+        asker = sys._getframe(1).f_code
+        # A dataclass's own `__eq__` is generated, and so belongs to no file.
+        if asker.co_filename.startswith(_PACKAGE) or asker.co_name == "__eq__":
+            return False
+        if not isinstance(other, Dim) and other % 1 != 0:
+            return False
+        if never_equal(self, other if isinstance(other, Dim) else int(other)):
+            return False
+        raise _undecided(f"{self} == {other}")
 
     def __hash__(self) -> int:
         return self._hash
@@ -242,6 +284,32 @@ def minimum(a: Size, b: Size) -> Size:
     return a - _positive_part(a - b)
 
 
+def condition(slack: Size, complaint: str) -> Size:
+    """Zero; but substituting sizes that make `slack` negative raises the `complaint`."""
+    if lower_bound(slack) >= 0:
+        return 0
+    return _factor(Factor(f"unless({slack} < 0)", "condition", (slack,), complaint))
+
+
+def when_large(size: Size) -> Size:
+    """`size` without the maxima and minima that only matter while the named sizes are small."""
+
+    def factor_value(factor: Factor) -> Size:
+        operands = list(map(when_large, factor.operands))
+        if factor.kind == "quotient" and operands[1] != 0:
+            return operands[0] // operands[1]
+        if factor.kind != "positive":
+            return _factor(factor)
+        signs = {coefficient > 0 for monomial, coefficient in _terms(operands[0]) if monomial}
+        if len(signs) != 1:
+            return _positive_part(operands[0])
+        return operands[0] if signs.pop() else 0
+
+    if not isinstance(size, Dim):
+        return size
+    return sum(coefficient * product(map(factor_value, m)) for m, coefficient in size.terms)
+
+
 def lower_bound(size: Size) -> float:
     """A number that `size` is never below; minus infinity if none is found."""
     if not isinstance(size, Dim):
@@ -283,6 +351,11 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
         operands = [substitute(operand, values) for operand in factor.operands]
         if factor.kind == "positive":
             return _positive_part(operands[0])
+        if factor.kind == "condition":
+            given = ", ".join(f"{name} = {value}" for name, value in values.items())
+            if upper_bound(operands[0]) < 0:
+                raise ShapeError(f"{factor.complaint} This call has {given}.")
+            return condition(operands[0], factor.complaint)
         return 0 if operands[1] == 0 else operands[0] // operands[1]
 
     if not isinstance(size, Dim):

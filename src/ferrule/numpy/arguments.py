@@ -26,18 +26,23 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     "subok": (False,),
     "device": (None, "cpu"),
     "like": (None,),
+    "overwrite_input": (False, True),  # a permission, which we never use
 }
 _REMEDIES = {
     "out": "Arrays are immutable: use the result, as in y = y + x for y += x.",
     "where": "Choose afterwards, with where(condition, result, otherwise).",
     "order": "Arrays have no memory order to choose: leave it out.",
+    "device": 'Arrays are made on the "cpu": leave it out.',
     "casting": "Convert the operands with astype() first.",
 }
 
 
-def numpy_function(function: Function) -> Function:
-    """Make `function` public: its result is strong, and keywords that it lacks are refused."""
-    parameters = list(inspect.signature(function).parameters)
+def numpy_function(function: Function, with_keywords: Callable[..., Any] | None = None) -> Function:
+    """Make `function` public: its result is strong, and keywords that it lacks are refused.
+
+    If there is a function `with_keywords`, a call that has any goes there instead.
+    """
+    parameters = list(inspect.signature(with_keywords or function).parameters)
     supported = frozenset(parameters) - {"out"}
     out_position = parameters.index("out") if "out" in parameters else None
 
@@ -48,7 +53,7 @@ def numpy_function(function: Function) -> Function:
                 refuse(checked.__name__, keyword, keywords.pop(keyword))
         if out_position is not None and len(args) > out_position:
             refuse(checked.__name__, "out", args[out_position])
-        result = function(*args, **keywords)
+        result = (with_keywords or function)(*args, **keywords) if keywords else function(*args)
         return with_weak(result, False) if isinstance(result, Array) and result.weak else result
 
     return cast(Function, checked)
@@ -56,6 +61,8 @@ def numpy_function(function: Function) -> Function:
 
 def refuse(name: str, keyword: str, value: Any) -> None:
     """Raise, unless `value` is what the unsupported `keyword` means when it is left out."""
+    if keyword == "device":
+        value = getattr(value, "platform", value)
     if isinstance(value, (str, bool, type(None))) and value in _HARMLESS.get(keyword, ()):
         return
     remedy = _REMEDIES.get(keyword, "Leave it out, or check its spelling.")
@@ -69,6 +76,16 @@ def require_choice(name: str, keyword: str, value: Any, choices: Sequence[Any]) 
                 f"{name} does not support {keyword}={value!r:.40}. "
                 f"Use one of {', '.join(map(repr, choices))}."
             )
+        )
+
+
+def check_precision(name: str, precision: Any) -> None:
+    """JAX's `precision=` sets a floor, which products in the operands' own dtype always meet."""
+    floors = (None, "default", "high", "highest", "fastest", "bfloat16", "tensorfloat32", "float32")
+    for each in as_tuple(precision):
+        floor = getattr(each, "name", each)
+        require_choice(
+            name, "precision", floor.lower() if isinstance(floor, str) else floor, floors
         )
 
 
@@ -86,10 +103,13 @@ def as_length(value: Any, what: str = "a size") -> Size:
     return value if isinstance(value, Dim) else as_integer(value, what)
 
 
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, (tuple, list, range)) or getattr(value, "ndim", 0) > 0
+
+
 def as_tuple(value: Any) -> tuple[Any, ...]:
     """The items of an argument that may be one thing or several."""
-    several = isinstance(value, (tuple, list, range)) or getattr(value, "ndim", 0) > 0
-    return tuple(value) if several else (value,)
+    return tuple(value) if is_sequence(value) else (value,)
 
 
 def as_pair(value: Any, what: str) -> tuple[Any, ...]:

@@ -12,10 +12,11 @@ from ferrule import ops
 from ferrule.core.array import Array, HostArray, is_python_scalar
 from ferrule.core.source import located
 from ferrule.core.types import real_dtype
+from ferrule.numpy import complex_order
 from ferrule.numpy.arguments import as_integer, numpy_function
 from ferrule.numpy.conversion import as_operand, cast, to_array
 from ferrule.numpy.promotion import FLOAT64, align, precision_of, promote, ufunc_dtypes
-from ferrule.numpy.ufuncs import binary, only_for, prepare, unary
+from ferrule.numpy.ufuncs import binary, elementwise, only_for, prepare, unary
 
 # Repeated multiplication loses a little accuracy with each step, so higher powers use pow.
 _LARGEST_MULTIPLIED_POWER = 64
@@ -36,8 +37,8 @@ copysign = binary(np.copysign, ops.copysign)
 nextafter = binary(np.nextafter, ops.nextafter)
 square = unary(np.square, lambda x: ops.integer_pow(x, y=2))
 float_power = binary(np.float_power, ops.power)
-maximum = binary(np.maximum, ops.maximum)
-minimum = binary(np.minimum, ops.minimum)
+maximum = binary(np.maximum, complex_order.maximum)
+minimum = binary(np.minimum, complex_order.minimum)
 floor = unary(np.floor, only_for("f", ops.floor))
 ceil = unary(np.ceil, only_for("f", ops.ceil))
 trunc = unary(np.trunc, only_for("f", ops.trunc))
@@ -65,11 +66,11 @@ def _unless_nan(x: Array, otherwise: Array) -> Array:
 rint = unary(np.rint, _rint)
 reciprocal = unary(np.reciprocal, _reciprocal)
 heaviside = binary(np.heaviside, _heaviside)
-fmax = binary(np.fmax, lambda x, y: ops.maximum(_unless_nan(x, y), _unless_nan(y, x)))
-fmin = binary(np.fmin, lambda x, y: ops.minimum(_unless_nan(x, y), _unless_nan(y, x)))
+fmax = binary(np.fmax, lambda x, y: complex_order.maximum(_unless_nan(x, y), _unless_nan(y, x)))
+fmin = binary(np.fmin, lambda x, y: complex_order.minimum(_unless_nan(x, y), _unless_nan(y, x)))
 
 
-@numpy_function
+@elementwise
 def power(x1: Any, x2: Any, /) -> Array:
     """`x1 ** x2`. A whole-number Python exponent multiplies, and 0.5 takes the square root."""
     base, exponent = as_operand(x1), as_operand(x2)
@@ -89,13 +90,13 @@ def power(x1: Any, x2: Any, /) -> Array:
     return ops.power(*align([base, exponent]))
 
 
-@numpy_function
+@elementwise
 def divmod(x1: Any, x2: Any, /) -> tuple[Array, Array]:
     """`(x1 // x2, x1 % x2)`."""
     return floor_divide(x1, x2), remainder(x1, x2)
 
 
-@numpy_function
+@elementwise
 def modf(x: Any, /) -> tuple[Array, Array]:
     """The fractional and whole parts, each with the sign of `x`."""
     (x,) = prepare(np.modf, as_operand(x))

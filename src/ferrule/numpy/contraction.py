@@ -12,7 +12,7 @@ from ferrule.core.array import Array
 from ferrule.core.dims import Dim, Size
 from ferrule.core.source import located
 from ferrule.core.types import as_dtype
-from ferrule.numpy.arguments import as_integer, numpy_function
+from ferrule.numpy.arguments import as_integer, check_precision, numpy_function
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.matrices import diagonal
 from ferrule.numpy.promotion import promote
@@ -32,12 +32,20 @@ class _Term(NamedTuple):
 
 
 @numpy_function
-def einsum(*operands: Any, optimize: Any = "auto", dtype: Any = None) -> Array:
+def einsum(
+    *operands: Any,
+    optimize: Any = "auto",
+    dtype: Any = None,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+) -> Array:
     """A product in index notation, such as `einsum("ij,jk->ik", a, b)`.
 
     `optimize` chooses the order of the products: a strategy or a path of opt_einsum's, or False
     for left to right.
     """
+    check_precision("einsum", precision)
+    dtype = preferred_element_type if dtype is None else dtype
     subscripts, values = _separate(operands)
     arrays = promote(*map(to_array, values))
     if dtype is not None:

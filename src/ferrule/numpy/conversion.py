@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,8 +11,8 @@ from ferrule import ops
 from ferrule.core.array import Array, HostArray, as_array, is_python_scalar, with_weak
 from ferrule.core.dims import Dim
 from ferrule.core.source import located
-from ferrule.core.trace import Tracer
-from ferrule.core.types import as_dtype
+from ferrule.core.trace import EAGER, Tracer, active_trace
+from ferrule.core.types import as_dtype, real_dtype
 from ferrule.numpy.arguments import numpy_function
 from ferrule.ops.checks import shape_error
 
@@ -35,6 +36,11 @@ def to_array(value: Any) -> Array:
     if isinstance(value, (list, tuple)):
         return _from_list(value, None)
     return with_weak(as_array(value), False)
+
+
+def are_eager(*arrays: Array) -> bool:
+    """Whether nothing is being traced, so that the values of `arrays` can be looked at."""
+    return active_trace.get() is EAGER and all(type(x) is HostArray for x in arrays)
 
 
 def cast(value: Any, dtype: np.dtype[Any]) -> Array:
@@ -114,3 +120,73 @@ def copy(a: Any) -> Array:
 def from_dlpack(x: Any, /, *, copy: bool | None = None) -> Array:
     """An array with the values of another library's array on the CPU."""
     return asarray(x if isinstance(x, Array) else np.from_dlpack(x), copy=copy)
+
+
+@numpy_function
+def ascontiguousarray(a: Any, dtype: Any = None) -> Array:
+    """`asarray`, with at least one axis. Memory order is the compiler's concern."""
+    return array(a, dtype, ndmin=1)
+
+
+@numpy_function
+def frombuffer(buffer: Any, dtype: Any = float, count: int = -1, offset: int = 0) -> Array:
+    """A vector of the values that these bytes encode."""
+    return to_array(np.frombuffer(buffer, dtype, count, offset))
+
+
+@numpy_function
+def fromiter(iter: Any, dtype: Any, count: int = -1) -> Array:
+    """A vector of the items of an iterable: the first `count`, or all."""
+    items = list(iter if count < 0 else itertools.islice(iter, count))
+    if len(items) < count:
+        raise ValueError(located(f"fromiter found {len(items)} items, not {count}. Lower count."))
+    return asarray(items, dtype)
+
+
+@numpy_function
+def load(file: Any) -> Any:
+    """The array in a .npy file, or a dictionary of those in a .npz file."""
+    found = np.load(file, allow_pickle=False)
+    if isinstance(found, np.ndarray):
+        return to_array(found)
+    with found:
+        return {name: to_array(values) for name, values in found.items()}
+
+
+@numpy_function
+def view(x: Any, dtype: Any = None) -> Array:
+    """The bytes of `x` read as `dtype`; the last axis changes length if their widths differ."""
+    x = to_array(x)
+    if (dtype := x.dtype if dtype is None else as_dtype(dtype)) == x.dtype:
+        return x
+    if dtype.itemsize == x.dtype.itemsize and {dtype.kind, x.dtype.kind} <= set("iuf"):
+        return ops.bitcast(x, dtype)
+    if not x.shape or (x.shape[-1] * x.dtype.itemsize) % dtype.itemsize != 0:
+        raise shape_error(f"{x.type} cannot be read as {dtype}. Give it a last axis that divides.")
+    shape = (*x.shape[:-1], x.shape[-1] * x.dtype.itemsize // dtype.itemsize)
+    if x.dtype.kind == "c":
+        parts = ops.concatenate(
+            [ops.reshape(p(x), (*x.shape, 1)) for p in (ops.real, ops.imag)], x.ndim
+        )
+        return view(ops.reshape(parts, (*x.shape[:-1], 2 * x.shape[-1])), dtype)
+    if dtype.kind == "c":
+        pairs = view(x, real_dtype(dtype))
+        return ops.make_complex(pairs[..., ::2], pairs[..., 1::2])
+    if x.dtype.kind == "b" or dtype.kind == "b":
+        return cast(
+            view(
+                cast(x, np.dtype("u1")) if x.dtype.kind == "b" else x,
+                "u1" if dtype.kind == "b" else dtype,
+            ),
+            dtype,
+        )
+    # Little-endian: the first of the narrow items is the lowest part of the wide one.
+    source, target = np.dtype(f"u{x.dtype.itemsize}"), np.dtype(f"u{dtype.itemsize}")
+    wide, narrow = sorted((source, target), key=lambda each: -each.itemsize)
+    shifts = np.arange(0, 8 * wide.itemsize, 8 * narrow.itemsize, dtype=wide)
+    bits = ops.bitcast(x, source)
+    if source == wide:
+        bits = ops.reshape(cast(bits[..., None] >> shifts, target), shape)
+    else:
+        bits = (ops.reshape(bits, (*shape, len(shifts))) << shifts).sum(-1, target)
+    return ops.bitcast(bits, dtype)

@@ -9,36 +9,38 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.core import dims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Dim
 from ferrule.core.errors import ConcretizationError
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, ShapedArray, as_dtype
 from ferrule.numpy.arguments import as_length, as_shape, numpy_function, require_choice
-from ferrule.numpy.arithmetic import add, divide, floor, multiply, power, subtract
+from ferrule.numpy.arithmetic import add, divide, floor, multiply, power, sign, subtract
 from ferrule.numpy.conversion import cast, to_array
-from ferrule.numpy.logic import equal, where
+from ferrule.numpy.logic import equal, greater, where
 from ferrule.numpy.promotion import FLOAT64, common_shape, promote_inexact, stretch
 from ferrule.numpy.shapes import moveaxis, ravel
+from ferrule.numpy.size_checks import with_valid_shape
+from ferrule.numpy.transcendental import log10
 
 
 @numpy_function
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Array:
     """An array of `fill_value`, which is broadcast if it is an array."""
     value = to_array(fill_value) if dtype is None else cast(fill_value, as_dtype(dtype))
-    return stretch(value, as_shape(shape))
+    return with_valid_shape(stretch(value, as_shape(shape)))
 
 
 @numpy_function
 def zeros(shape: Any, dtype: Any = None) -> Array:
     """An array of zeros, float64 unless `dtype` is given."""
-    return ops.full(as_shape(shape), 0, as_dtype(dtype))
+    return with_valid_shape(ops.full(as_shape(shape), 0, as_dtype(dtype)))
 
 
 @numpy_function
 def ones(shape: Any, dtype: Any = None) -> Array:
     """An array of ones, float64 unless `dtype` is given."""
-    return ops.full(as_shape(shape), 1, as_dtype(dtype))
+    return with_valid_shape(ops.full(as_shape(shape), 1, as_dtype(dtype)))
 
 
 @numpy_function
@@ -139,11 +141,11 @@ def linspace(
     values = add(multiply(cast(position, start.dtype), step), start)
     if endpoint:  # rounding must not move the last value
         values = where(equal(position, dims.maximum(intervals, 1)), stop, values)
-    values = moveaxis(values, 0, axis)
+    values = moveaxis(with_valid_shape(values), 0, axis)
     if dtype is not None:
         dtype = as_dtype(dtype)
         values = cast(floor(values) if dtype.kind in "iu" else values, dtype)
-    return (values, where(intervals > 0, step, math.nan)) if retstep else values
+    return (values, where(greater(intervals, 0), step, math.nan)) if retstep else values
 
 
 @numpy_function
@@ -160,6 +162,25 @@ def logspace(
     start, stop, base = promote_inexact(start, stop, base)
     start = stretch(start, common_shape(start.shape, base.shape))
     values = moveaxis(power(base, linspace(start, stop, num, endpoint)), 0, axis)
+    return values if dtype is None else cast(values, as_dtype(dtype))
+
+
+@numpy_function
+def geomspace(
+    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0
+) -> Array:
+    """`num` values from `start` to `stop`, each a constant multiple of the one before."""
+    start, stop, _ = promote_inexact(start, stop, ops.scalar(0, FLOAT64))
+    if any(isinstance(end, HostArray) and not end.values.all() for end in (start, stop)):
+        raise ValueError(located("a geometric sequence cannot include 0. Use linspace()."))
+    turn = sign(start)
+    values = multiply(
+        turn, logspace(*(log10(divide(x, turn)) for x in (start, stop)), num, endpoint)
+    )
+    position = ops.iota(values.shape)
+    if endpoint:  # rounding must not move either end
+        values = where(equal(position, values.shape[0] - 1), stop, values)
+    values = moveaxis(where(equal(position, 0), start, values), 0, axis)
     return values if dtype is None else cast(values, as_dtype(dtype))
 
 

@@ -23,14 +23,6 @@ _OPERATORS = frozenset(
     bitwise_xor left_shift right_shift equal not_equal less less_equal greater greater_equal
     """.split()  # noqa: SIM905
 )
-_REDUCTIONS = {
-    "add": "sum",
-    "multiply": "prod",
-    "maximum": "max",
-    "minimum": "min",
-    "logical_and": "all",
-    "logical_or": "any",
-}
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -46,7 +38,7 @@ def _any_traced(args: Any, keywords: dict[str, Any]) -> bool:
 
 
 def _counterpart(module: str | None, name: str) -> Callable[..., Any] | None:
-    namespace = {"numpy": xp, "numpy.linalg": xp.linalg}.get(module or "")
+    namespace = {"numpy": xp, "numpy.linalg": xp.linalg, "numpy.fft": xp.fft}.get(module or "")
     return getattr(namespace, name) if namespace and name in namespace.__all__ else None
 
 
@@ -74,8 +66,9 @@ def array_ufunc(self: Array, ufunc: np.ufunc, method: str, *inputs: Any, **keywo
         on_the_left = isinstance(first, (np.ndarray, np.generic)) and first.dtype.kind in "biufc"
         if _any_traced(inputs, keywords) or (on_the_left and name in _OPERATORS and not keywords):
             return function(*inputs, **keywords)
-    if is_numpys and method == "reduce" and name in _REDUCTIONS and _any_traced(inputs, keywords):
-        return getattr(xp, _REDUCTIONS[name])(*inputs, **{"axis": 0, **keywords})
+    ours = getattr(_counterpart("numpy", name), method, None) if is_numpys else None
+    if ours is not None and _any_traced(inputs, keywords):
+        return ours(*inputs, **keywords)
     called = name if method == "__call__" else f"{name}.{method}"
     return _in_numpy(getattr(ufunc, method), called, inputs, keywords)
 

@@ -8,25 +8,30 @@ from typing import Any
 import numpy as np
 
 from ferrule import ops
-from ferrule.core.array import Array
+from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Shape
 from ferrule.core.source import located
+from ferrule.core.trace import EAGER, active_trace
 from ferrule.core.types import INDEX, is_inexact
 from ferrule.numpy.arguments import as_axis, numpy_function, refuse, replaced, require_choice
 from ferrule.numpy.arithmetic import negative
 from ferrule.numpy.conversion import as_operand, cast, to_array
+from ferrule.numpy.lenient import is_lenient
 from ferrule.numpy.positions import position_of
-from ferrule.numpy.promotion import common_dtype, common_shape, stretch
+from ferrule.numpy.promotion import adopt, common_dtype, common_shape, stretch
 from ferrule.numpy.selections import COMBINERS, Points, Window
 from ferrule.numpy.subscripts import entries_of, is_mask, selection_of
 from ferrule.ops.checks import shape_error
 from ferrule.ops.indexing import Combine
 
 
-def _as_mode(mode: str | None) -> str | None:
+def _as_mode(mode: str | None, if_lenient: str) -> str | None:
     """None where an index out of range raises. A promise that there is none is still checked."""
-    require_choice("indexing", "mode", mode, (None, "clip", "fill", "drop", "promise_in_bounds"))
-    return None if mode == "promise_in_bounds" else mode
+    choices = (None, "raise", "clip", "fill", "drop", "promise_in_bounds")
+    require_choice("indexing", "mode", mode, choices)
+    if mode in (None, "promise_in_bounds"):
+        return if_lenient if is_lenient.get() else None
+    return None if mode == "raise" else mode
 
 
 def _default_fill(dtype: np.dtype[Any]) -> Any:
@@ -34,6 +39,28 @@ def _default_fill(dtype: np.dtype[Any]) -> Any:
     if is_inexact(dtype):
         return np.nan
     return ops.identity("max" if dtype.kind == "i" else "min", dtype)
+
+
+def get_item(x: Array, index: Any) -> Array:
+    """`x[index]`. Outside any trace NumPy does it directly, and we only explain its refusals."""
+    if type(x) is HostArray and active_trace.get() is EAGER:
+        try:
+            plain = tuple(map(_plain, index)) if type(index) is tuple else _plain(index)
+            return HostArray(np.asarray(x.values[plain]))
+        except (IndexError, OverflowError, TypeError, ValueError):
+            pass
+    return read(x, index, "clip" if is_lenient.get() else None)
+
+
+def _plain(entry: Any) -> Any:
+    """An entry of an index that NumPy reads just as we do."""
+    kind = type(entry)
+    if kind is int or kind is slice or entry is None or entry is Ellipsis or kind is np.int64:
+        return entry
+    values = entry.values if kind is HostArray else entry
+    if type(values) is np.ndarray and values.dtype.kind in "bi" and values.size:
+        return values
+    raise TypeError
 
 
 def read(x: Array, index: Any, mode: str | None = None, fill_value: Any = None) -> Array:
@@ -113,7 +140,8 @@ class Place:
     def get(self, *, mode: str | None = None, fill_value: Any = None, **promises: bool) -> Array:
         """`x[index]`."""
         _check_promises("get", promises)
-        return read(self._array, self._index, _as_mode(mode), fill_value)
+        mode = _as_mode(mode, "clip" if fill_value is None else "fill")
+        return read(self._array, self._index, mode, fill_value)
 
     def set(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
         """`x[index] = values`."""
@@ -135,7 +163,13 @@ class Place:
         """`x[index] /= values`."""
         x, divisors = self._array, self._values("divide", values, promises)
         ones = ops.full(x.shape, 1, x.dtype)
-        return ops.div(x, _update(ones, self._index, divisors, "mul", _as_mode(mode)))
+        return ops.div(x, _update(ones, self._index, divisors, "mul", _as_mode(mode, "drop")))
+
+    def power(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
+        """`x[index] **= values`."""
+        x, exponents = self._array, self._values("power", values, promises)
+        ones = ops.full(x.shape, 1, x.dtype)
+        return ops.power(x, _update(ones, self._index, exponents, "mul", _as_mode(mode, "drop")))
 
     def min(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
         """`x[index] = minimum(x[index], values)`."""
@@ -146,7 +180,7 @@ class Place:
         return self._update(self._values("max", values, promises), "max", mode)
 
     def _update(self, values: Array, combine: Combine, mode: str | None) -> Array:
-        return _update(self._array, self._index, values, combine, _as_mode(mode))
+        return _update(self._array, self._index, values, combine, _as_mode(mode, "drop"))
 
     def _values(self, name: str, values: Any, promises: dict[str, bool]) -> Array:
         """`values` in the array's dtype. Only `set` may drop fractions, as assignment does."""
@@ -161,7 +195,7 @@ class Place:
                     "Convert the array or the values with astype() first."
                 )
             )
-        return to_array(cast(values, dtype))
+        return to_array(adopt(values, dtype))
 
 
 def _check_promises(name: str, promises: dict[str, bool]) -> None:
@@ -183,13 +217,15 @@ def take(
     indices: Any,
     axis: int | None = None,
     out: None = None,
-    mode: str | None = "raise",
-    *,
+    mode: str | None = None,
+    unique_indices: bool = False,
+    indices_are_sorted: bool = False,
     fill_value: Any = None,
 ) -> Array:
     """The elements at `indices` along `axis`, or of the flattened array.
 
-    Out of range, `mode` may "raise", "wrap", "clip" (negative indices to 0) or "fill".
+    Out of range, `mode` may "raise" (the default), "wrap", "clip" (negative indices to 0) or
+    "fill".
     """
     require_choice("take", "mode", mode, (None, "raise", "wrap", "clip", "fill"))
     x, indices = to_array(a), _as_indices(indices)
@@ -202,7 +238,7 @@ def take(
     elif mode == "clip":
         indices = ops.maximum(indices, 0)
     index = (*[slice(None)] * axis, indices)
-    return read(x, index, mode if mode in ("clip", "fill") else None, fill_value)
+    return read(x, index, None if mode == "wrap" else _as_mode(mode, "fill"), fill_value)
 
 
 @numpy_function
@@ -221,10 +257,11 @@ def take_along_axis(
         )
     if indices.dtype.kind not in "iu":
         raise IndexError(located("take_along_axis needs integer indices. Use astype(int)."))
+    mode = _as_mode(mode, "fill")
     lines = common_shape(replaced(x.shape, axis, 1), replaced(indices.shape, axis, 1))
     shape = replaced(lines, axis, indices.shape[axis])
     positions = [
-        position_of(indices, size, axis, _as_mode(mode))
+        position_of(indices, size, axis, mode)
         if other == axis
         else ops.broadcast_in_dim(ops.iota((size,)), shape, (other,))
         for other, size in enumerate(x.shape)

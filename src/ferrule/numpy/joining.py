@@ -10,10 +10,10 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.core import dims
-from ferrule.core.array import Array, concrete
+from ferrule.core.array import Array
 from ferrule.core.dims import Dim, Size
 from ferrule.core.source import located
-from ferrule.core.types import as_dtype
+from ferrule.core.types import INDEX, as_dtype
 from ferrule.numpy.arguments import (
     as_axis,
     as_integer,
@@ -25,7 +25,8 @@ from ferrule.numpy.arguments import (
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.indexing import read, take
 from ferrule.numpy.logic import not_equal
-from ferrule.numpy.promotion import common_dtype
+from ferrule.numpy.occurrences import known
+from ferrule.numpy.promotion import common_dtype, stretch
 from ferrule.numpy.shapes import (
     along,
     atleast_1d,
@@ -35,6 +36,7 @@ from ferrule.numpy.shapes import (
     ravel,
     with_rank,
 )
+from ferrule.numpy.size_checks import is_symbolic, reconciled, with_size, with_valid_shape
 from ferrule.ops.checks import shape_error
 
 
@@ -59,13 +61,18 @@ def concatenate(
             located(f"joining {common} as {np.dtype(dtype)} loses part of it. Use astype().")
         )
     target = common if dtype is None else as_dtype(dtype)
-    return ops.concatenate([cast(x, target) for x in pieces], as_axis(axis, pieces[0].ndim))
+    axis = as_axis(axis, pieces[0].ndim)
+    if is_symbolic(*(x.shape for x in pieces)):
+        pieces = reconciled(pieces, axis)
+    return ops.concatenate([cast(x, target) for x in pieces], axis)
 
 
 @numpy_function
 def stack(arrays: Any, axis: int = 0, out: None = None, *, dtype: Any = None) -> Array:
     """Arrays of one shape, side by side along a new axis."""
     pieces = _pieces("stack", arrays)
+    if is_symbolic(*(x.shape for x in pieces)):
+        pieces = reconciled(pieces)
     for piece in pieces:
         if piece.shape != pieces[0].shape:
             raise shape_error(
@@ -134,7 +141,12 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array
 @numpy_function
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     """`ary` cut at these indices, or into this many equal parts."""
-    parts = array_split(ary, indices_or_sections, axis)
+    x = to_array(ary)
+    axis = as_axis(axis, x.ndim)
+    if _is_count(indices_or_sections) and isinstance(length := x.shape[axis], Dim):
+        count = max(as_integer(indices_or_sections, "the number of parts"), 1)
+        x = with_size(x, axis, length // count * count)
+    parts = array_split(x, indices_or_sections, axis)
     if _is_count(indices_or_sections) and any(part.shape != parts[0].shape for part in parts):
         raise shape_error(
             f"axis {axis} of an array of shape {to_array(ary).shape} does not divide into "
@@ -179,19 +191,34 @@ def tile(A: Any, reps: Any) -> Array:
     x = with_rank(to_array(A), len(counts))
     pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, x.shape, strict=True))
     spread = ops.broadcast_in_dim(x, [n for pair in pairs for n in pair], range(1, 2 * x.ndim, 2))
-    return ops.reshape(spread, [count * size for count, size in pairs])
+    return with_valid_shape(ops.reshape(spread, [count * size for count, size in pairs]), counts)
 
 
 @numpy_function
-def repeat(a: Any, repeats: Any, axis: int | None = None) -> Array:
-    """Each element repeated: all equally, or each by its own count, which must be concrete."""
+def repeat(
+    a: Any, repeats: Any, axis: int | None = None, *, total_repeat_length: Any = None
+) -> Array:
+    """Each element repeated: all equally, or each by its own count.
+
+    Counts may be traced if the result is cut, or filled with the last element, to a
+    `total_repeat_length`.
+    """
     x, axis = along(a, axis)
     length = x.shape[axis]
+    if total_repeat_length is not None:
+        each = ops.maximum(stretch(to_array(repeats), (length,)), 0)
+        if each.dtype.kind not in "iu":
+            raise TypeError(located("repeat needs whole numbers as counts. Use astype(int)."))
+        each = cast(each, INDEX)
+        starts = ops.sub(ops.cumsum(each, 0), each)
+        blank = ops.full(as_shape(total_repeat_length), 0, INDEX)
+        begun = ops.scatter(blank, ops.full((length,), 1, INDEX), [starts], "add")
+        return take(x, ops.sub(ops.cumsum(begun, 0), 1), axis, mode="raise")
     count: Size
     if isinstance(repeats, Dim) or _is_count(repeats):
         count = as_length(repeats, "repeats")
     else:
-        counts = concrete(to_array(repeats), "the length of repeat()")
+        counts = known(to_array(repeats), "repeat", "Or pass total_repeat_length=.")
         if counts.shape not in ((1,), (length,)) or counts.dtype.kind in "fc" or np.any(counts < 0):
             raise shape_error(
                 f"repeat was given counts of shape {counts.shape} for an axis of {length}. "
@@ -202,7 +229,7 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Array:
         count = int(counts[0])
     kept = [each for each in range(x.ndim + 1) if each != axis + 1]
     spread = ops.broadcast_in_dim(x, replaced(x.shape, axis, length, count), kept)
-    return ops.reshape(spread, replaced(x.shape, axis, length * count))
+    return with_valid_shape(ops.reshape(spread, replaced(x.shape, axis, length * count)), [count])
 
 
 @numpy_function

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from ferrule import ops
-from ferrule.core.array import Array, concrete
+from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX
+from ferrule.numpy import complex_order
 from ferrule.numpy.arguments import numpy_function
-from ferrule.numpy.arithmetic import absolute, add, multiply, subtract
+from ferrule.numpy.arithmetic import absolute, add, imag, multiply, subtract
 from ferrule.numpy.conversion import Operand, as_operand, cast, to_array
+from ferrule.numpy.occurrences import nonzero
 from ferrule.numpy.promotion import align, common_dtype, promote, promote_inexact
 from ferrule.numpy.ufuncs import binary, named, unary
 
@@ -48,22 +50,24 @@ def _compare_integers(compare: Callable[..., Array], x: Operand, y: Operand) -> 
     return ops.select(ops.lt(signed, 0), _compare_integers(compare, *if_negative), as_unsigned)
 
 
-def _comparison(name: str, compare: Callable[..., Array]) -> Callable[..., Array]:
+def _comparison(
+    name: str, compare: Callable[..., Array], of_complex: Callable[..., Array] | None = None
+) -> Callable[..., Array]:
     def function(x1: Any, x2: Any, /) -> Array:
         x, y = as_operand(x1), as_operand(x2)
         if _is_integer(x) and _is_integer(y):
             return _compare_integers(compare, x, y)
-        return compare(*align(promote(x, y)))
+        return (of_complex or compare)(*align(promote(x, y)))
 
     return named(function, name)
 
 
 equal = _comparison("equal", ops.eq)
 not_equal = _comparison("not_equal", ops.ne)
-less = _comparison("less", ops.lt)
-less_equal = _comparison("less_equal", ops.le)
-greater = _comparison("greater", ops.gt)
-greater_equal = _comparison("greater_equal", ops.ge)
+less = _comparison("less", ops.lt, complex_order.lt)
+less_equal = _comparison("less_equal", ops.le, complex_order.le)
+greater = _comparison("greater", ops.gt, complex_order.gt)
+greater_equal = _comparison("greater_equal", ops.ge, complex_order.ge)
 
 bitwise_and = binary(np.bitwise_and, ops.bitwise_and)
 bitwise_or = binary(np.bitwise_or, ops.bitwise_or)
@@ -126,13 +130,17 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
 
 
 @numpy_function
-def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
+def where(
+    condition: Any, x: Any = None, y: Any = None, /, *, size: Any = None, fill_value: Any = None
+) -> Any:
     """`x` where `condition` holds and `y` elsewhere; the other side cannot poison a gradient.
 
-    With only a condition, which must then be concrete, it is `nonzero(condition)`.
+    With only a condition, it is `nonzero(condition, size=size, fill_value=fill_value)`.
     """
     if x is None and y is None:
-        return nonzero(condition)
+        return nonzero(condition, size=size, fill_value=fill_value)
+    if size is not None or fill_value is not None:
+        raise ValueError(located("where with x and y keeps their shape. Drop size and fill_value."))
     if x is None or y is None:
         raise ValueError(located("where was given only one of x and y. Give both, or neither."))
     return ops.select(*align([cast(condition, BOOL), *promote(x, y)]))
@@ -155,6 +163,12 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
 
 
 @numpy_function
-def nonzero(a: Any) -> tuple[Array, ...]:
-    """For each axis, the indices of the elements that are not zero. `a` must be concrete."""
-    return tuple(map(to_array, np.nonzero(concrete(to_array(a), "the length of nonzero()"))))
+def iscomplex(x: Any) -> Array:
+    """Where the imaginary part is not zero."""
+    return not_equal(imag(x), 0)
+
+
+@numpy_function
+def isreal(x: Any) -> Array:
+    """Where the imaginary part is zero."""
+    return equal(imag(x), 0)

@@ -14,13 +14,14 @@ from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.logic import equal, less_equal, where
 from ferrule.numpy.reductions import sum
 from ferrule.numpy.shapes import moveaxis, ravel
+from ferrule.numpy.size_checks import with_valid_shape
 from ferrule.ops.checks import shape_error
 
 
 def _diagonal_numbers(rows: Size, columns: Size | None) -> Array:
     """For each entry of a matrix, how far above the main diagonal it lies."""
     shape = as_shape((rows, rows if columns is None else columns))
-    return ops.sub(ops.iota(shape, 1), ops.iota(shape, 0))
+    return with_valid_shape(ops.sub(ops.iota(shape, 1), ops.iota(shape, 0)))
 
 
 @numpy_function

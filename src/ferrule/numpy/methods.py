@@ -11,8 +11,10 @@ from ferrule import numpy as xp
 from ferrule.core.array import Array, is_weak, register_methods, with_weak
 from ferrule.core.dims import Dim
 from ferrule.core.source import located
-from ferrule.numpy import dispatch
-from ferrule.numpy.indexing import At, read
+from ferrule.numpy import dispatch, standard
+from ferrule.numpy.conversion import view
+from ferrule.numpy.indexing import At, get_item
+from ferrule.numpy.ufunc_methods import give_methods
 
 # Anything else is given the chance to handle the operator itself.
 _OPERAND_TYPES = (Array, float, int, np.ndarray, np.generic, complex, Dim, list, tuple)
@@ -42,8 +44,9 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "rshift": xp.right_shift,
 }
 _METHODS = """
-    all any argmax argmin argsort astype clip conj conjugate copy cumprod cumsum diagonal dot max
-    mean min nonzero prod ravel repeat round squeeze std sum swapaxes take trace var
+    all any argmax argmin argpartition argsort astype choose clip conj conjugate copy cumprod cumsum
+    diagonal dot max mean min nonzero prod ptp ravel repeat round searchsorted squeeze std sum
+    swapaxes take trace var
 """.split()  # noqa: SIM905
 
 
@@ -78,6 +81,11 @@ def _sort(self: Array, *args: Any, **options: Any) -> Array:
     raise TypeError(located("arrays are immutable, so x.sort() cannot work. Write x = sort(x)."))
 
 
+def _compress(self: Array, condition: Any, *args: Any, **options: Any) -> Array:
+    """The slices along an axis at which `condition` holds."""
+    return xp.compress(condition, self, *args, **options)
+
+
 def _contains(self: Array, value: Any) -> bool:
     return bool(xp.any(xp.equal(self, value)))
 
@@ -92,9 +100,13 @@ register_methods(
         "__rdivmod__": lambda self, other: (other // self, other % self),
         "__round__": lambda self, ndigits=0: xp.round(self, ndigits),
         "__contains__": _contains,
-        "__getitem__": read,
+        "__getitem__": get_item,
         "__array_ufunc__": dispatch.array_ufunc,
         "__array_function__": dispatch.array_function,
+        "__array_namespace__": standard.array_namespace,
+        "to_device": standard.to_device,
+        "view": view,
+        "compress": _compress,
         "reshape": _reshape,
         "transpose": _transpose,
         "flatten": xp.ravel,
@@ -108,3 +120,8 @@ register_methods(
         "nbytes": property(lambda self: self.size * self.dtype.itemsize),
     }
 )
+
+for _name in xp.__all__:
+    _ufunc = getattr(np, _name, None)
+    if isinstance(_ufunc, np.ufunc) and (_ufunc.nin, _ufunc.nout, _ufunc.signature) == (2, 1, None):
+        give_methods(getattr(xp, _name))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from ferrule import ops
@@ -9,37 +10,107 @@ from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
 from ferrule.core.source import located
-from ferrule.numpy.arguments import as_length, as_tuple, numpy_function, replaced, require_choice
+from ferrule.core.types import is_inexact
+from ferrule.numpy import reductions
+from ferrule.numpy.arguments import (
+    as_axis,
+    as_length,
+    as_tuple,
+    numpy_function,
+    replaced,
+    require_choice,
+)
+from ferrule.numpy.arithmetic import rint
 from ferrule.numpy.conversion import cast, to_array
+from ferrule.numpy.creation import linspace
 from ferrule.numpy.indexing import take
+from ferrule.numpy.logic import where
+from ferrule.numpy.quantiles import median
+from ferrule.numpy.size_checks import with_valid_shape
 from ferrule.ops.checks import shape_error
+from ferrule.ops.creation import requiring
+
+_STATISTICS: dict[str, Callable[..., Array]] = {
+    "maximum": reductions.max,
+    "minimum": reductions.min,
+    "mean": reductions.mean,
+    "median": median,
+}
+# Each mode, and the one keyword that it takes.
+_OPTIONS = {
+    "constant": "constant_values",
+    "empty": None,
+    "edge": None,
+    "wrap": None,
+    "reflect": "reflect_type",
+    "symmetric": "reflect_type",
+    "linear_ramp": "end_values",
+} | dict.fromkeys(_STATISTICS, "stat_length")
 
 
 @numpy_function
 def pad(
-    array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = None
+    array: Any,
+    pad_width: Any,
+    mode: str = "constant",
+    *,
+    constant_values: Any = None,
+    end_values: Any = None,
+    stat_length: Any = None,
+    reflect_type: str | None = None,
 ) -> Array:
     """`array` with `pad_width` more elements before and after it, along each axis.
 
     `mode` fills them with a "constant" (0 unless given), the nearest "edge", the far end ("wrap"),
-    or a mirror image that leaves the edge out ("reflect") or repeats it ("symmetric").
+    a mirror image that leaves the edge out ("reflect") or repeats it ("symmetric"), a
+    "linear_ramp" to `end_values`, or the "maximum", "minimum", "mean" or "median" of the nearest
+    `stat_length` elements. With `reflect_type="odd"`, a mirror image is also turned upside down.
     """
-    require_choice("pad", "mode", mode, ("constant", "edge", "wrap", "reflect", "symmetric"))
+    require_choice("pad", "mode", mode, list(_OPTIONS))
+    require_choice("pad", "reflect_type", reflect_type, (None, "even", "odd"))
+    options = {
+        "constant_values": constant_values,
+        "end_values": end_values,
+        "stat_length": stat_length,
+        "reflect_type": reflect_type,
+    }
+    for keyword, value in options.items():
+        if value is not None and keyword != _OPTIONS[mode]:
+            raise ValueError(located(f'mode="{mode}" has no use for {keyword}. Leave it out.'))
     x = to_array(array)
+    widths = _widths(pad_width, x.ndim)
+    x = with_valid_shape(x, [width for pair in widths for width in pair])
+    if mode in ("constant", "empty"):
+        return _pad_constant(x, widths, 0 if constant_values is None else constant_values)
+    ends = _pair_per_axis("end_values", 0 if end_values is None else end_values, x.ndim)
+    lengths = _pair_per_axis("stat_length", stat_length, x.ndim)
+    for axis, (before, after) in enumerate(widths):
+        if (before, after) == (0, 0):
+            continue
+        complaint = f'axis {axis} is empty, so it has nothing to pad with. Use "constant".'
+        x = requiring(x, x.shape[axis] - 1, complaint)
+        if mode == "linear_ramp":
+            x = _pad_with_ramps(x, axis, (before, after), ends[axis])
+        elif mode in _STATISTICS:
+            x = _pad_with_statistic(x, axis, (before, after), lengths[axis], _STATISTICS[mode])
+        elif reflect_type == "odd":
+            x = _pad_odd(x, axis, before, after, mode)
+        else:
+            x = _pad_from_itself(x, axis, before, after, mode)
+    return x
+
+
+def _widths(pad_width: Any, rank: int) -> list[tuple[Size, Size]]:
+    if isinstance(pad_width, dict):
+        by_axis = {as_axis(axis, rank): as_tuple(each) for axis, each in pad_width.items()}
+        pad_width = [by_axis.get(axis, (0,)) for axis in range(rank)]
     widths = [
         (as_length(before, "pad_width"), as_length(after, "pad_width"))
-        for before, after in _pair_per_axis("pad_width", pad_width, x.ndim)
+        for before, after in _pair_per_axis("pad_width", pad_width, rank)
     ]
     if any(dims.upper_bound(width) < 0 for pair in widths for width in pair):
         raise ValueError(located(f"pad_width {pad_width} is negative. Slice to remove elements."))
-    if mode == "constant":
-        return _pad_constant(x, widths, 0 if constant_values is None else constant_values)
-    if constant_values is not None:
-        raise ValueError(located(f'mode="{mode}" has no use for constant_values. Leave them out.'))
-    for axis, (before, after) in enumerate(widths):
-        if (before, after) != (0, 0):
-            x = _pad_from_itself(x, axis, before, after, mode)
-    return x
+    return widths
 
 
 def _pair_per_axis(name: str, given: Any, rank: int) -> list[tuple[Any, ...]]:
@@ -69,15 +140,50 @@ def _pad_constant(x: Array, widths: list[tuple[Size, Size]], constants: Any) -> 
     return x
 
 
+def _pad_with_ramps(x: Array, axis: int, widths: tuple[Size, Size], ends: tuple[Any, ...]) -> Array:
+    before, after = (
+        linspace(end, take(x, edge, axis), width, endpoint=False, dtype=x.dtype, axis=axis)
+        for end, edge, width in zip(ends, (0, -1), widths, strict=True)
+    )
+    return ops.concatenate([before, x, ops.rev(after, [axis])], axis)
+
+
+def _pad_with_statistic(
+    x: Array,
+    axis: int,
+    widths: tuple[Size, Size],
+    lengths: tuple[Any, ...],
+    statistic: Callable[..., Array],
+) -> Array:
+    borders, whole = [], x.shape[axis]
+    for at_start, width, length in zip((True, False), widths, lengths, strict=True):
+        count = whole if length is None else dims.minimum(as_length(length, "stat_length"), whole)
+        value = statistic(
+            ops.slice_axis(x, axis, 0 if at_start else whole - count, count), axis, keepdims=True
+        )
+        value = rint(value) if is_inexact(value.dtype) and not is_inexact(x.dtype) else value
+        borders.append(ops.broadcast_to(cast(value, x.dtype), replaced(x.shape, axis, width)))
+    return ops.concatenate([borders[0], x, borders[1]], axis)
+
+
+def _pad_odd(x: Array, axis: int, before: Size, after: Size, mode: str) -> Array:
+    """Two reflections, through the two ends, move the array along and raise it by a step."""
+    length, even = x.shape[axis], _pad_from_itself(x, axis, before, after, mode)
+    first, last = (take(x, [edge], axis) for edge in (0, -1))
+    positions = ops.iota(even.shape, axis) - before
+    turns = positions // (length if mode == "symmetric" else dims.maximum(length - 1, 1))
+    rise = cast((turns + 1) // 2, x.dtype) * 2 * (last - first)
+    border = where(turns % 2 == 0, even, 2 * first - even) + rise
+    return where((positions >= 0) & (positions < length), even, border)
+
+
 def _pad_from_itself(x: Array, axis: int, before: Size, after: Size, mode: str) -> Array:
     length = x.shape[axis]
-    if length == 0:
-        raise shape_error(f'axis {axis} is empty, so it has nothing to pad with. Use "constant".')
     skipped = int(mode == "reflect")
     needed = 1 if mode == "edge" else dims.maximum(before, after) + skipped
     if dims.lower_bound(length - needed) < 0:
         positions = ops.sub(ops.iota((before + length + after,)), before)
-        return take(x, _folded(positions, length, mode), axis)
+        return take(x, _folded(positions, length, mode), axis, mode="raise")
 
     def border(width: Size, at_start: bool) -> Array:
         if mode == "edge":

@@ -15,20 +15,29 @@ from ferrule.core.source import located
 from ferrule.core.trace import Tracer
 from ferrule.core.types import INDEX
 from ferrule.numpy.arguments import as_integer, as_length
+from ferrule.numpy.moving_windows import moving_span
 from ferrule.numpy.selections import Span
 from ferrule.ops.indexing import index_error
 
 _LARGEST_INDEX = 2**63 - 1
 
 
-def span_of(entry: slice, length: Size) -> Span:
+def span_of(entry: slice, length: Size, axis: int, mode: str | None) -> Span:
     """The positions that a slice takes from an axis of `length`."""
     if entry.start is entry.stop is entry.step is None:
         return Span(0, length)
-    start, stop, step = (_slice_part(part) for part in (entry.start, entry.stop, entry.step))
-    step = 1 if step is None else as_integer(step, "the step of a slice")
+    step = 1 if entry.step is None else as_integer(entry.step, "the step of a slice")
     if step == 0:
         raise ValueError(located("the step of a slice is zero. Use 1 to take every element."))
+    try:
+        start, stop = _slice_part(entry.start), _slice_part(entry.stop)
+    except ConcretizationError as error:
+        if (span := moving_span(entry.start, entry.stop, step, length, axis, mode)) is None:
+            raise ConcretizationError(
+                f"{error} Or keep the length fixed: mask with where(arange(n) < k, x, 0), or "
+                "write the stop as the start plus a constant, as in x[i:i + 3]."
+            ) from None
+        return span
     # Each end is clamped on one side only, so that equal symbolic sizes come out in one form.
     if step > 0:
         first = 0 if start is None else dims.maximum(_from_start(start, length, step), 0)
@@ -47,13 +56,7 @@ def span_of(entry: slice, length: Size) -> Span:
 
 def _slice_part(part: Any) -> Size | None:
     if isinstance(part, Tracer):
-        try:
-            concrete(part, "a slice")
-        except ConcretizationError as error:
-            raise ConcretizationError(
-                f"{error} For a window of fixed size at a traced start, as in x[i:i + 3], "
-                "use lax.dynamic_slice or x[i + arange(3)]."
-            ) from None
+        concrete(part, "the length of a slice")
     return None if part is None else as_length(part, "each part of a slice")
 
 

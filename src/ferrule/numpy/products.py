@@ -6,18 +6,36 @@ from typing import Any
 
 from ferrule import ops
 from ferrule.core.array import Array
-from ferrule.numpy.arguments import as_axes, as_axis, as_integer, as_pair, numpy_function
+from ferrule.core.types import as_dtype
+from ferrule.numpy.arguments import (
+    as_axes,
+    as_axis,
+    as_integer,
+    as_pair,
+    check_precision,
+    numpy_function,
+)
 from ferrule.numpy.arithmetic import multiply, subtract
-from ferrule.numpy.conversion import to_array
+from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.indexing import read
 from ferrule.numpy.joining import stack
 from ferrule.numpy.promotion import common_shape, promote
-from ferrule.numpy.shapes import moveaxis, ravel, with_rank
+from ferrule.numpy.shapes import expand_dims, moveaxis, ravel, squeeze, with_rank
+from ferrule.numpy.size_checks import conformed, is_symbolic
 from ferrule.ops.checks import shape_error
 
 
-def _factors(a: Any, b: Any) -> list[Array]:
-    return promote(to_array(a), to_array(b))
+def _factors(a: Any, b: Any, precision: Any = None, dtype: Any = None) -> list[Array]:
+    """The operands in the dtype of their product; JAX calls that `preferred_element_type`."""
+    if precision is not None:
+        check_precision("a product", precision)
+    factors = promote(to_array(a), to_array(b))
+    return factors if dtype is None else [cast(x, as_dtype(dtype)) for x in factors]
+
+
+def _lined_up(a: Array, b: Array, axis: int) -> Array:
+    """`a` with its last size in the form that `axis` of `b` has."""
+    return conformed(a, [b.shape[axis]]) if is_symbolic(a.shape, b.shape) else a
 
 
 def _conjugated(x: Array) -> Array:
@@ -25,12 +43,15 @@ def _conjugated(x: Array) -> Array:
 
 
 @numpy_function
-def matmul(x1: Any, x2: Any, /) -> Array:
+def matmul(
+    x1: Any, x2: Any, /, *, precision: Any = None, preferred_element_type: Any = None
+) -> Array:
     """`x1 @ x2`: the matrix product over the last two axes, the others broadcasting."""
-    a, b = _factors(x1, x2)
+    a, b = _factors(x1, x2, precision, preferred_element_type)
     if not a.shape or not b.shape:
         raise shape_error(f"@ cannot multiply shapes {a.shape} and {b.shape}. Use * for a scalar.")
     summed = [a.ndim - 1], [max(b.ndim - 2, 0)]
+    a = _lined_up(a, b, summed[1][0])
     if a.shape[-1] != b.shape[summed[1][0]]:
         raise shape_error(
             f"@ cannot multiply shapes {a.shape} and {b.shape}: rows of {a.shape[-1]} meet "
@@ -47,37 +68,63 @@ def matmul(x1: Any, x2: Any, /) -> Array:
 
 
 @numpy_function
-def dot(a: Any, b: Any, out: None = None) -> Array:
+def dot(
+    a: Any, b: Any, out: None = None, *, precision: Any = None, preferred_element_type: Any = None
+) -> Array:
     """The sum over the last axis of `a` and the last but one (or the only one) of `b`."""
-    a, b = _factors(a, b)
+    a, b = _factors(a, b, precision, preferred_element_type)
     if not a.shape or not b.shape:
         return multiply(a, b)
-    return ops.dot_general(a, b, ([a.ndim - 1], [max(b.ndim - 2, 0)]))
+    axis = max(b.ndim - 2, 0)
+    return ops.dot_general(_lined_up(a, b, axis), b, ([a.ndim - 1], [axis]))
 
 
 @numpy_function
-def inner(a: Any, b: Any, /) -> Array:
+def inner(a: Any, b: Any, /, *, precision: Any = None, preferred_element_type: Any = None) -> Array:
     """The sum over the last axis of each."""
-    a, b = _factors(a, b)
+    a, b = _factors(a, b, precision, preferred_element_type)
     if not a.shape or not b.shape:
         return multiply(a, b)
-    return ops.dot_general(a, b, ([a.ndim - 1], [b.ndim - 1]))
+    return ops.dot_general(_lined_up(a, b, -1), b, ([a.ndim - 1], [b.ndim - 1]))
 
 
 @numpy_function
-def vdot(a: Any, b: Any, /) -> Array:
+def vdot(a: Any, b: Any, /, *, precision: Any = None, preferred_element_type: Any = None) -> Array:
     """The inner product of the flattened arrays, the first one conjugated."""
+    a, b = _factors(a, b, precision, preferred_element_type)
     return dot(_conjugated(ravel(a)), ravel(b))
 
 
 @numpy_function
-def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Array:
+def vecdot(
+    x1: Any,
+    x2: Any,
+    /,
+    *,
+    axis: int = -1,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+) -> Array:
     """Inner products along `axis`, the first operand conjugated; the other axes broadcast."""
-    a, b = (moveaxis(x, axis, -1) for x in _factors(x1, x2))
+    a, b = (moveaxis(x, axis, -1) for x in _factors(x1, x2, precision, preferred_element_type))
     batch = common_shape(a.shape[:-1], b.shape[:-1])
     a, b = (ops.broadcast_to(x, batch + x.shape[-1:]) for x in (_conjugated(a), b))
     leading, last = range(len(batch)), [len(batch)]
     return ops.dot_general(a, b, (last, last), (leading, leading))
+
+
+@numpy_function
+def matvec(x1: Any, x2: Any, /) -> Array:
+    """Each matrix times its vector; the other axes broadcast."""
+    as_axis(-2, to_array(x1).ndim)
+    return squeeze(matmul(x1, expand_dims(x2, -1)), -1)
+
+
+@numpy_function
+def vecmat(x1: Any, x2: Any, /) -> Array:
+    """Each vector, conjugated, times its matrix; the other axes broadcast."""
+    as_axis(-2, to_array(x2).ndim)
+    return squeeze(matmul(expand_dims(_conjugated(to_array(x1)), -2), x2), -2)
 
 
 @numpy_function
@@ -88,9 +135,11 @@ def outer(a: Any, b: Any, out: None = None) -> Array:
 
 
 @numpy_function
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
+def tensordot(
+    a: Any, b: Any, axes: Any = 2, *, precision: Any = None, preferred_element_type: Any = None
+) -> Array:
     """The sum over two lists of axes, or over the last `axes` of `a` and the first of `b`."""
-    a, b = _factors(a, b)
+    a, b = _factors(a, b, precision, preferred_element_type)
     if not isinstance(axes, (tuple, list)) and getattr(axes, "ndim", 0) == 0:
         count = as_integer(axes, "axes")
         axes = range(-count, 0), range(count)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ferrule import ops
-from ferrule.core.array import Array
+from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Dim, Shape, Size
 from ferrule.core.source import located
-from ferrule.core.types import BOOL, as_dtype, is_inexact
+from ferrule.core.types import BOOL, INDEX, as_dtype, is_inexact
 from ferrule.numpy.conversion import Operand, as_operand, cast
+from ferrule.numpy.size_checks import conformed, is_symbolic, reconciled
 from ferrule.ops.checks import shape_error
 
 # What promotion sees of an operand: its dtype or, if it is weak, `int`, `float` or `complex`.
@@ -37,11 +38,42 @@ def common_dtype(*operands: Operand) -> np.dtype[Any]:
     return as_dtype(np.result_type(*precisions))
 
 
+class _Overflow(NamedTuple):
+    dtype: np.dtype[Any]
+    shift: int
+
+    def __call__(self, shifted: int) -> Exception:
+        value = (shifted + self.shift + 2**63) % 2**64 - 2**63
+        return OverflowError(
+            located(f"{value} does not fit in {self.dtype}. Use a wider dtype, with astype().")
+        )
+
+
+def adopt(x: Operand, dtype: np.dtype[Any]) -> Array:
+    """`x` in its partner's `dtype`. What stands for a Python integer must fit, as one must."""
+    if dtype.kind not in "iu" or dtype == INDEX:
+        return cast(x, dtype)
+    if isinstance(x, Dim):
+        x = ops.scalar(x, INDEX)
+    elif not (isinstance(x, Array) and x.weak and x.dtype == INDEX):
+        return cast(x, dtype)
+    if isinstance(x, HostArray):
+        return cast(int(x), dtype)
+    if dtype == np.uint64:
+        zero = ops.check_bounds(ops.sub(ops.minimum(x, 0), 1), 1, _Overflow(dtype, 1))
+        return cast(ops.add(x, zero), dtype)
+    # A bounds check accepts a range that is centred on 0, and wraps its negative half around.
+    half = 2 ** (8 * dtype.itemsize - 1)
+    shift = half if dtype.kind == "u" else 0
+    wrapped = ops.check_bounds(ops.sub(x, shift), half, _Overflow(dtype, shift))
+    return cast(ops.add(wrapped, ops.select(ops.lt(x, shift), shift - half, shift)), dtype)
+
+
 def promote(*values: Any) -> list[Array]:
     """`values` as arrays of their common dtype."""
     operands = list(map(as_operand, values))
     dtype = common_dtype(*operands)
-    return [cast(x, dtype) for x in operands]
+    return [adopt(x, dtype) for x in operands]
 
 
 def inexact_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -93,7 +125,9 @@ def align(arrays: Sequence[Array]) -> Sequence[Array]:
     shapes = [x.type.shape for x in arrays if x.type.shape]
     if len(shapes) < 2 or shapes.count(shapes[0]) == len(shapes):
         return arrays
-    shape = common_shape(*shapes)
+    if is_symbolic(*shapes):
+        arrays = reconciled(arrays)
+    shape = common_shape(*(x.shape for x in arrays))
     return [ops.broadcast_to(x, shape) if x.shape else x for x in arrays]
 
 
@@ -104,4 +138,4 @@ def stretch(x: Array, shape: Shape) -> Array:
             f"an array of shape {x.shape} cannot be broadcast to {shape}, which has fewer axes. "
             "Index or reshape it first."
         )
-    return ops.broadcast_to(x, shape)
+    return ops.broadcast_to(conformed(x, shape) if is_symbolic(x.shape, shape) else x, shape)

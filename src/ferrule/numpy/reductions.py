@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import builtins
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,22 @@ import numpy as np
 from ferrule import ops
 from ferrule.core import dims
 from ferrule.core.array import Array
+from ferrule.core.primitive import Primitive
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX, as_dtype, real_dtype
+from ferrule.numpy import complex_order
 from ferrule.numpy.arguments import Axis, as_axes, numpy_function, replaced
 from ferrule.numpy.arithmetic import divide, maximum, multiply, squared_magnitude, subtract
 from ferrule.numpy.conversion import cast, to_array
+from ferrule.numpy.indexing import take_along_axis
 from ferrule.numpy.logic import equal, isclose, isnan, logical_and, logical_or
 from ferrule.numpy.promotion import inexact_dtype, stretch
-from ferrule.numpy.shapes import along, with_rank
+from ferrule.numpy.shapes import along, merged_last, with_rank
+from ferrule.numpy.size_checks import is_symbolic, reconciled
 from ferrule.numpy.transcendental import sqrt
+from ferrule.numpy.ufuncs import as_mask
 from ferrule.ops.checks import shape_error
+from ferrule.ops.creation import requiring
 
 _REDUCERS = {
     "add": (ops.reduce_sum, ops.add),
@@ -30,15 +37,11 @@ _REDUCERS = {
 
 
 def _mask(where: Any, x: Array) -> Array | None:
-    if where is None or where is True:
-        return None
-    mask = to_array(where)
-    if mask.dtype != BOOL:
-        raise TypeError(located(f"where= takes booleans, not {mask.dtype}. Use astype(bool)."))
-    return stretch(mask, x.shape)
+    mask = as_mask(where)
+    return None if mask is None else stretch(mask, x.shape)
 
 
-def _keeping(result: Array, x: Array, axes: Sequence[int], keepdims: bool) -> Array:
+def keeping(result: Array, x: Array, axes: Sequence[int], keepdims: bool) -> Array:
     if not keepdims:
         return result
     return ops.reshape(result, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
@@ -56,7 +59,7 @@ def _reduce(
     result = reduce(cast(x, _working_dtype(dtype)), axes)
     if initial is not None:
         result = combine(result, stretch(cast(initial, result.dtype), ()))
-    return _keeping(cast(result, dtype), x, axes, keepdims)
+    return keeping(cast(result, dtype), x, axes, keepdims)
 
 
 def _working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -102,14 +105,34 @@ def prod(
 
 def _extreme(name: str, a: Any, axis: Axis, keepdims: bool, initial: Any, where: Any) -> Array:
     x = to_array(a)
+    if initial is None and as_mask(where) is not None:
+        raise ValueError(located(f"{name} with where= may have no elements. Pass initial=."))
+    axes = as_axes(axis, x.ndim)
+    if x.dtype.kind == "c":
+        result = _complex_extreme(name, x, axes, initial, where)
+    else:
+        result = _reduce(name, x, axes, False, initial, where)
     if initial is None:
-        if where is not None and where is not True:
-            raise ValueError(located(f"{name} with where= may have no elements. Pass initial=."))
-        if 0 in (x.shape[each] for each in as_axes(axis, x.ndim)):
-            raise shape_error(
-                f"{name} over an empty axis of shape {x.shape} has no answer. Pass initial=."
-            )
-    return _reduce(name, x, axis, keepdims, initial, where)
+        result = _unless_empty(result, name, x, axes, "Pass initial=.")
+    return keeping(result, x, axes, keepdims)
+
+
+def _unless_empty(result: Array, name: str, x: Array, axes: Sequence[int], remedy: str) -> Array:
+    for axis in axes:
+        complaint = f"{name} over an empty axis of shape {x.shape} has no answer. {remedy}"
+        result = requiring(result, x.shape[axis] - 1, complaint)
+    return result
+
+
+def _complex_extreme(name: str, x: Array, axes: Sequence[int], initial: Any, where: Any) -> Array:
+    if initial is None:
+        lines = merged_last(_unless_empty(x, name, x, axes, "Pass initial=."), axes)
+    else:
+        first, mask = cast(initial, x.dtype), _mask(where, x)
+        lines = merged_last(x if mask is None else ops.select(mask, x, first), axes)
+        lines = ops.concatenate([stretch(first, (*lines.shape[:-1], 1)), lines], lines.ndim - 1)
+    best = (argmax if name == "max" else argmin)(lines, -1, keepdims=True)
+    return ops.reshape(take_along_axis(lines, best), lines.shape[:-1])
 
 
 @numpy_function
@@ -176,10 +199,29 @@ def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Array:
     """Whether two arrays have the same shape and elements."""
     x, y = to_array(a1), to_array(a2)
+    if x.ndim == y.ndim and is_symbolic(x.shape, y.shape):
+        x, y = reconciled([x, y])
     if x.shape != y.shape:
-        return to_array(False)
+        if x.ndim != y.ndim:
+            return to_array(False)
+        apart = builtins.sum(abs(m - n) for m, n in zip(x.shape, y.shape, strict=True))
+        complaint = (
+            f"array_equal was traced for different shapes, {x.shape} and {y.shape}. "
+            "Give sizes that may be equal one name in shapes=."
+        )
+        return requiring(to_array(False), apart - 1, complaint)
     same = equal(x, y)
     return all(logical_or(same, logical_and(isnan(x), isnan(y))) if equal_nan else same)
+
+
+@numpy_function
+def array_equiv(a1: Any, a2: Any) -> Array:
+    """Whether two arrays broadcast together, and are then equal."""
+    x, y = to_array(a1), to_array(a2)
+    pairs = zip(x.shape[::-1], y.shape[::-1], strict=False)
+    if builtins.any(dims.never_equal(m, n) and 1 not in (m, n) for m, n in pairs):
+        return to_array(False)
+    return all(equal(x, y))
 
 
 def _count(x: Array, axis: Axis, keepdims: bool, where: Any, dtype: np.dtype[Any]) -> Any:
@@ -204,6 +246,9 @@ def mean(
     dtype = inexact_dtype(x.dtype) if dtype is None else as_dtype(dtype)
     total = sum(x, axis, _working_dtype(dtype), keepdims=keepdims, where=where)
     return cast(divide(total, _count(x, axis, keepdims, where, total.dtype)), dtype)
+
+
+_mean = mean  # for the functions that have an argument of that name
 
 
 @numpy_function
@@ -246,6 +291,7 @@ def var(
     keepdims: bool = False,
     *,
     where: Any = None,
+    mean: Any = None,
     correction: Any = None,
 ) -> Array:
     """The sum of squared distances from the mean, over their count less `ddof`."""
@@ -256,7 +302,7 @@ def var(
     x = to_array(a)
     dtype = inexact_dtype(x.dtype) if dtype is None else as_dtype(dtype)
     x = cast(x, np.result_type(inexact_dtype(x.dtype), _working_dtype(dtype)))
-    distances = subtract(x, mean(x, axis, keepdims=True, where=where))
+    distances = subtract(x, _mean(x, axis, keepdims=True, where=where) if mean is None else mean)
     total = sum(squared_magnitude(distances), axis, keepdims=keepdims, where=where)
     count = cast(_count(x, axis, keepdims, where, x.dtype), total.dtype)
     return cast(divide(total, maximum(subtract(count, ddof), 0)), real_dtype(dtype))
@@ -272,16 +318,23 @@ def std(
     keepdims: bool = False,
     *,
     where: Any = None,
+    mean: Any = None,
     correction: Any = None,
 ) -> Array:
     """The square root of `var`."""
-    return sqrt(var(a, axis, dtype, None, ddof, keepdims, where=where, correction=correction))
+    return sqrt(
+        var(a, axis, dtype, None, ddof, keepdims, where=where, mean=mean, correction=correction)
+    )
 
 
-def _position(primitive: Callable[..., Array], a: Any, axis: int | None, keepdims: bool) -> Array:
+def _position(primitive: Primitive, a: Any, axis: int | None, keepdims: bool) -> Array:
     x = to_array(a)
     line, line_axis = along(x, axis)
-    return _keeping(primitive(line, axis=line_axis), x, as_axes(axis, x.ndim), keepdims)
+    if x.dtype.kind == "c":
+        line = complex_order.ranking(line, [line_axis], primitive is ops.argmax_p)
+    found = primitive(line, axis=line_axis)
+    found = _unless_empty(found, primitive.name, line, [line_axis], "Check the size first.")
+    return keeping(found, x, as_axes(axis, x.ndim), keepdims)
 
 
 @numpy_function

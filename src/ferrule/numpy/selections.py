@@ -19,11 +19,15 @@ COMBINERS = {"add": ops.add, "mul": ops.mul, "min": ops.minimum, "max": ops.maxi
 
 
 class Span(NamedTuple):
-    """`size` positions along an axis, from `lowest` up, read backwards if `step` is negative."""
+    """`size` positions along an axis, from `lowest` up, read backwards if `step` is negative.
+
+    A span that may leave the axis has its `positions` listed instead.
+    """
 
     lowest: Size | Array
     size: Size
     step: int = 1
+    positions: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -35,17 +39,25 @@ class Window:
 
     def read(self, x: Array) -> Array:
         starts, sizes, strides, backwards = self._layout()
-        return ops.reshape(ops.rev(ops.slice(x, starts, sizes, strides), backwards), self.shape)
+        window = self._checked(x) if sizes == x.shape else ops.slice(x, starts, sizes, strides)
+        return ops.reshape(ops.rev(window, backwards), self.shape)
 
     def update(self, x: Array, values: Array, combine: Combine) -> Array:
         starts, sizes, strides, backwards = self._layout()
         values = ops.rev(ops.reshape(values, sizes), backwards)
         if sizes == x.shape:
-            return values if combine == "set" else COMBINERS[combine](x, values)
+            return self._checked(values if combine == "set" else COMBINERS[combine](x, values))
         if combine == "set" or combine == "add":
             return ops.update_slice(x, values, starts, strides, combine)
         combined = COMBINERS[combine](ops.slice(x, starts, sizes, strides), values)
         return ops.update_slice(x, combined, starts, strides)
+
+    def _checked(self, whole: Array) -> Array:
+        """A window of everything has no use for a traced start, whose check would be dropped."""
+        for span in self.spans:
+            if isinstance(span.lowest, Array):
+                whole = ops.select(ops.eq(span.lowest, 0), whole, 0)
+        return whole
 
     def _layout(self) -> tuple[list[Size | Array], Shape, list[int], list[int]]:
         return (

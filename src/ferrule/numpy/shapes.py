@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from ferrule import ops
@@ -23,8 +24,10 @@ from ferrule.numpy.arguments import (
     require_choice,
 )
 from ferrule.numpy.conversion import to_array
-from ferrule.numpy.promotion import common_shape, stretch
+from ferrule.numpy.promotion import align, common_shape, stretch
+from ferrule.numpy.size_checks import with_size, with_valid_shape
 from ferrule.ops.checks import shape_error
+from ferrule.ops.creation import requiring
 
 
 def shape(a: Any) -> Shape:
@@ -50,15 +53,18 @@ def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None
     x, sizes = to_array(a), as_shape(shape)
     if -1 in sizes:
         known = dims.product(n for n in sizes if n != -1)
-        if sizes.count(-1) > 1 or known == 0 or x.size % known != 0:
+        if sizes.count(-1) > 1 or known == 0 or dims.never_equal(x.size % known, 0):
             raise shape_error(
                 f"an array of shape {x.shape} cannot be reshaped to {sizes}. "
                 f"Use -1 once, beside sizes whose product divides {x.size}."
             )
         sizes = tuple(x.size // known if n == -1 else n for n in sizes)
     if order == "F":
-        return transpose(ops.reshape(transpose(x), sizes[::-1]))
-    return ops.reshape(x, sizes)
+        return transpose(reshape(transpose(x), sizes[::-1]))
+    count = dims.product(sizes)
+    if count != x.size and not dims.never_equal(count, x.size):  # as in x.reshape(-1, 2)
+        x = with_size(ops.reshape(x, (x.size,)), 0, count)
+    return with_valid_shape(ops.reshape(x, sizes))
 
 
 @numpy_function
@@ -72,6 +78,13 @@ def along(a: Any, axis: int | None) -> tuple[Array, int]:
     """An array and an axis of it, for functions that flatten when `axis` is None."""
     x = to_array(a)
     return (ravel(x), 0) if axis is None else (x, as_axis(axis, x.ndim))
+
+
+def merged_last(x: Array, axes: Sequence[int]) -> Array:
+    """`x` with these axes joined into one, after the others."""
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    sizes = [*(x.shape[axis] for axis in kept), dims.product(x.shape[axis] for axis in axes)]
+    return ops.reshape(ops.transpose(x, [*kept, *sorted(axes)]), sizes)
 
 
 @numpy_function
@@ -111,8 +124,17 @@ def moveaxis(a: Any, source: Axis, destination: Axis) -> Array:
 
 
 @numpy_function
+def rollaxis(a: Any, axis: int, start: int = 0) -> Array:
+    """`axis` moved to just before the axis `start`."""
+    x, start = to_array(a), as_integer(start, "start")
+    axis = as_axis(axis, x.ndim)
+    start = start if start == x.ndim else as_axis(start, x.ndim)
+    return ops.moveaxis(x, axis, start - (axis < start))
+
+
+@numpy_function
 def squeeze(a: Any, axis: Axis = None) -> Array:
-    """Axes of size 1 removed: those given, or all. A symbolic size never counts as 1."""
+    """Axes of size 1 removed: those given, or all."""
     x = to_array(a)
     removed = [each for each in as_axes(axis, x.ndim) if axis is not None or x.shape[each] == 1]
     if any(x.shape[each] != 1 for each in removed):
@@ -120,7 +142,11 @@ def squeeze(a: Any, axis: Axis = None) -> Array:
             f"axis {axis} of an array of shape {x.shape} cannot be squeezed. "
             "Name only axes of size 1, or pick an element by indexing."
         )
-    return ops.reshape(x, [n for each, n in enumerate(x.shape) if each not in removed])
+    result = ops.reshape(x, [n for each, n in enumerate(x.shape) if each not in removed])
+    for kept in result.shape if axis is None else ():
+        complaint = f"squeeze was traced to keep the axis of size {kept}. Name those to remove."
+        result = requiring(result, abs(kept - 1) - 1, complaint)
+    return result
 
 
 @numpy_function
@@ -167,13 +193,13 @@ def broadcast_shapes(*args: Any) -> Shape:
 @numpy_function
 def broadcast_to(array: Any, shape: Any) -> Array:
     """`array` repeated along new leading axes and axes of size 1."""
-    return stretch(to_array(array), as_shape(shape))
+    return with_valid_shape(stretch(to_array(array), as_shape(shape)))
 
 
 @numpy_function
 def broadcast_arrays(*args: Any) -> tuple[Array, ...]:
     """The arrays, each broadcast to their common shape."""
-    arrays = list(map(to_array, args))
+    arrays = align(list(map(to_array, args)))
     common = common_shape(*(x.shape for x in arrays))
     return tuple(ops.broadcast_to(x, common) for x in arrays)
 

@@ -124,7 +124,8 @@ def selection_of(entries: Sequence[Any], shape: Shape, mode: str | None) -> Wind
         if entry is None:
             sliced.append(1)
         elif isinstance(entry, slice):
-            span = span_of(entry, shape[axis])
+            span = span_of(entry, shape[axis], axis, mode)
+            regular &= span.positions is None
             picks.append(span)
             sliced.append(span.size)
         elif entry is not Ellipsis:
@@ -149,13 +150,13 @@ def _points(
         raise IndexError(f"{error} These are the shapes of the index arrays.") from None
     # The index arrays' axes take their place if they are adjacent, and go first otherwise.
     places = [place for place, entry in enumerate(entries) if _is_positional(entry)]
-    adjacent = places[-1] - places[0] < len(places)
-    before = [entry for entry in entries[: places[0]] if adjacent and entry is not Ellipsis]
+    adjacent = places and places[-1] - places[0] < len(places)
+    before = [entry for entry in entries[: places[0]] if entry is not Ellipsis] if adjacent else []
     result_shape = (*sliced[: len(before)], *block, *sliced[len(before) :])
 
     # Whole axes at the end need no index; the other slices count their own positions.
     count = len(picks)
-    while isinstance(last := picks[count - 1], Span) and last == Span(0, shape[count - 1]):
+    while _is_whole(picks[count - 1], shape[count - 1]):
         count -= 1
     sizes = [pick.size for pick in picks[:count] if isinstance(pick, Span)]
     start = sum(entry is not None for entry in before)
@@ -173,10 +174,18 @@ def _points(
     return Points(shape, indices, result_shape)
 
 
+def _is_whole(pick: Any, length: Size) -> bool:
+    if not isinstance(pick, Span) or pick.positions is not None or isinstance(pick.lowest, Array):
+        return False
+    return pick == Span(0, length)
+
+
 def _positions_in(span: Span) -> Array:
+    if span.positions is not None:
+        return span.positions
     positions = ops.iota((span.size,))
     if span.step != 1:
         positions = ops.mul(positions, abs(span.step))
-    if span.lowest != 0:
+    if isinstance(span.lowest, Array) or span.lowest != 0:
         positions = ops.add(positions, span.lowest)
     return ops.rev(positions, [0] if span.step < 0 else [])

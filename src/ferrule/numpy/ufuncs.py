@@ -10,15 +10,64 @@ from typing import Any
 
 import numpy as np
 
+from ferrule import ops
 from ferrule.core.array import Array
+from ferrule.core.source import located
+from ferrule.core.types import BOOL, as_dtype
 from ferrule.numpy.arguments import numpy_function
-from ferrule.numpy.conversion import Operand, as_operand, cast
-from ferrule.numpy.promotion import align, precision_of, ufunc_dtypes
+from ferrule.numpy.conversion import Operand, as_operand, to_array
+from ferrule.numpy.promotion import adopt, align, precision_of, ufunc_dtypes
 
 
 def prepare(ufunc: np.ufunc, *operands: Operand) -> list[Array]:
     """`operands` in the dtypes that `ufunc` computes in."""
-    return list(map(cast, operands, ufunc_dtypes(ufunc, *map(precision_of, operands))))
+    return list(map(adopt, operands, ufunc_dtypes(ufunc, *map(precision_of, operands))))
+
+
+def as_mask(where: Any) -> Array | None:
+    """The argument `where=`; None if it leaves nothing out."""
+    if where is None or where is True:
+        return None
+    mask = to_array(where)
+    if mask.dtype != BOOL:
+        raise TypeError(located(f"where= takes booleans, not {mask.dtype}. Use astype(bool)."))
+    return mask
+
+
+def _for_result(ufunc: np.ufunc, operands: list[Operand], dtype: np.dtype[Any]) -> list[Operand]:
+    """`operands` converted so that `ufunc` gives `dtype`."""
+    given = (*map(precision_of, operands), *[None] * ufunc.nout)
+    signature = (*[None] * ufunc.nin, *[dtype] * ufunc.nout)
+    try:
+        dtypes = ufunc.resolve_dtypes(given, signature=signature)
+    except TypeError:
+        raise TypeError(
+            located(
+                f"{ufunc.__name__} cannot give dtype={dtype} for these operands. "
+                "Convert the operands or the result with astype()."
+            )
+        ) from None
+    if dtype == BOOL:  # comparisons are exact, whatever the dtypes
+        return operands
+    return [to_array(adopt(x, as_dtype(each))) for x, each in zip(operands, dtypes, strict=False)]
+
+
+def elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `numpy_function`, with the `dtype=` and `where=` of NumPy's ufunc of the same name."""
+    ufunc = getattr(np, function.__name__)
+
+    def with_keywords(*values: Any, dtype: Any = None, where: Any = True) -> Any:
+        operands = list(map(as_operand, values))
+        if dtype is not None and len(operands) == ufunc.nin:
+            operands = _for_result(ufunc, operands, as_dtype(dtype))
+        result = function(*operands)
+        if (mask := as_mask(where)) is None:
+            return result
+        results = result if ufunc.nout > 1 else [result]
+        kept = tuple(ops.select(*align([mask, x]), 0) for x in results)
+        return kept if ufunc.nout > 1 else kept[0]
+
+    return numpy_function(function, with_keywords)
 
 
 def named(function: Callable[..., Array], name: str) -> Callable[..., Array]:
@@ -26,7 +75,7 @@ def named(function: Callable[..., Array], name: str) -> Callable[..., Array]:
     function.__name__ = function.__qualname__ = name
     function.__module__ = "ferrule.numpy"
     function.__doc__ = f"Element by element, what `numpy.{name}` gives."
-    return numpy_function(function)
+    return elementwise(function)
 
 
 def unary(ufunc: np.ufunc, operation: Callable[[Array], Array]) -> Callable[..., Array]:

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from ferrule import ops
-from ferrule.core import hooks
+from ferrule.core import dims, hooks
 from ferrule.core.array import Array, HostArray, with_weak
 from ferrule.core.dims import Dim, Shape, Size
+from ferrule.core.errors import ShapeError
 from ferrule.core.primitive import Builtin
-from ferrule.core.types import INDEX, ShapedArray
+from ferrule.core.source import located
+from ferrule.core.types import INDEX, ShapedArray, is_inexact
 
 iota_p = Builtin("iota")
 dimension_p = Builtin("dimension")
@@ -41,6 +43,21 @@ def instantiate(tangent: Array | None, like: Array | ShapedArray) -> Array:
 def iota(shape: Shape, axis: int = 0) -> Array:
     """Each element's own position along `axis`."""
     return ops.broadcast_in_dim(iota_p.bind(size=shape[axis]), shape, (axis,))
+
+
+def requiring(x: Array, slack: Size, complaint: str) -> Array:
+    """`x`, provided that `slack` is not negative; otherwise the `complaint` is raised.
+
+    A symbolic `slack` is checked before a compiled function starts, if it makes any use of `x`.
+    """
+    if dims.lower_bound(slack) >= 0:
+        return x
+    if dims.upper_bound(slack) < 0:
+        raise ShapeError(located(complaint))
+    zero = dimension_p.bind(size=dims.condition(slack, located(complaint)))
+    if is_inexact(x.dtype):
+        return ops.select(ops.eq(zero, 0), x, np.nan)
+    return ops.bitwise_xor(x, ops.convert(zero, x.dtype))
 
 
 @iota_p.def_impl

@@ -7,7 +7,7 @@ of `check_bounds`, an equation of its own.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -30,23 +30,31 @@ check_bounds_p = Builtin("check_bounds")
 def_elementwise_batching(check_bounds_p)
 
 
-def check_bounds(index: Array, size: Size, axis: int) -> Array:
+# The number of the axis that is indexed; or, for a check of something other than an index, a
+# hashable function that makes the error from the offending value.
+Subject: TypeAlias = int | Callable[[int], Exception]
+
+
+def check_bounds(index: Array, size: Size, axis: Subject) -> Array:
     """`index` counted from the start of an axis of `size`; raises IndexError if it is outside."""
     return check_bounds_p(index, ops.scalar(True, BOOL), size=size, axis=axis)
 
 
-def index_error(lowest: int, highest: int, size: int, axis: int) -> IndexError:
+def index_error(lowest: int, highest: int, size: int, axis: Subject) -> Exception:
     """The error for indices from `lowest` to `highest`, not all of which are in range."""
+    offender = highest if highest >= size else lowest
+    if callable(axis):
+        return axis(offender)
     return IndexError(
         located(
-            f"index {highest if highest >= size else lowest} is out of range for axis {axis}, "
-            f'which has size {size}. To allow it, use .at[] with mode="clip", "fill" or "drop".'
+            f"index {offender} is out of range for axis {axis}, which has size {size}. To allow "
+            'it, use .at[] with mode="clip", "fill" or "drop", or ferrule.lenient_indexing(f).'
         )
     )
 
 
 @check_bounds_p.def_impl
-def _check_bounds(index: np.ndarray, active: np.ndarray, *, size: int, axis: int) -> np.ndarray:
+def _check_bounds(index: np.ndarray, active: np.ndarray, *, size: int, axis: Subject) -> np.ndarray:
     index, active = np.broadcast_arrays(index, active)
     checked = index[active]
     if checked.size and (checked.min() < -size or checked.max() >= size):
@@ -56,7 +64,7 @@ def _check_bounds(index: np.ndarray, active: np.ndarray, *, size: int, axis: int
 
 @check_bounds_p.def_abstract_eval
 def _check_bounds_type(
-    index: ShapedArray, active: ShapedArray, *, size: Size, axis: int
+    index: ShapedArray, active: ShapedArray, *, size: Size, axis: Subject
 ) -> ShapedArray:
     require_indices("check_bounds", [index])
     return ShapedArray(common_shape("check_bounds", (index, active)), INDEX)

@@ -10,11 +10,11 @@ import numpy as np
 from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.dims import maximum
-from ferrule.core.primitive import Builtin, Operands
+from ferrule.core.primitive import Axes, Builtin, Operands, Tangents
 from ferrule.core.types import INDEX, Linear, ShapedArray
 from ferrule.ops.checks import require_axes, require_kind
 from ferrule.ops.elementwise import ANY, NUMBER
-from ferrule.ops.shapes import def_linear_jvp
+from ferrule.ops.shapes import batch_at, batch_size, def_linear_jvp
 
 
 def _along_axis(name: str, kinds: str, dtype: np.dtype[Any] | None = None) -> Builtin:
@@ -78,15 +78,62 @@ def _cumsum_transpose(cotangent: Array, x: Linear, *, axis: int, reverse: bool) 
 def _cumprod_jvp(
     primals: Operands, tangents: Operands, *, axis: int, reverse: bool
 ) -> tuple[Array, Array]:
-    # The product rule on spans that double in length: it never divides, so zeros are safe.
-    (span,), (tangent,) = primals, tangents
+    # The product rule, step by step: it never divides, so zeros are safe.
+    (x,), (tangent,) = primals, tangents
+    out = cumprod(x, axis, reverse)
+    terms = ops.mul(tangent, shifted(out, axis, 1, reverse, fill=1))
+    return out, recurrence_p(x, terms, axis=axis, reverse=reverse)
+
+
+# --- recurrence(a, b): y[0] = b[0], and y[k] = a[k] * y[k - 1] + b[k]. Its lowering is a loop, so
+# it is given in a higher layer.
+
+recurrence_p = Builtin("recurrence")
+recurrence_p.def_abstract_eval(lambda a, b, **params: b)
+
+
+@recurrence_p.def_impl
+def _recurrence(a: np.ndarray, b: np.ndarray, *, axis: int, reverse: bool) -> np.ndarray:
+    flipped = (axis,) if reverse else ()
+    span, y = (np.moveaxis(np.flip(x, flipped), axis, 0).copy() for x in (a, b))
     distance = 1
-    while distance < int(span.shape[axis]):
-        earlier = shifted(span, axis, distance, reverse, fill=1)
-        earlier_tangent = shifted(tangent, axis, distance, reverse, fill=0)
-        tangent = ops.add_any(ops.mul(tangent, earlier), ops.mul(earlier_tangent, span))
-        span, distance = ops.mul(span, earlier), 2 * distance
-    return cumprod(primals[0], axis, reverse), tangent
+    while distance < len(y):  # spans that double in length take few passes
+        y[distance:] += span[distance:] * y[:-distance]
+        span[distance:] *= span[:-distance]
+        distance *= 2
+    return np.flip(np.moveaxis(y, 0, axis), flipped)
+
+
+def _recurrence_jvp(
+    primals: Operands, tangents: Tangents, *, axis: int, reverse: bool
+) -> tuple[Array, Array]:
+    out = recurrence_p(*primals, axis=axis, reverse=reverse)
+    terms = ops.instantiate(tangents[1], out)
+    if tangents[0] is not None:
+        terms = ops.add_any(terms, ops.mul(tangents[0], shifted(out, axis, 1, reverse, fill=0)))
+    return out, recurrence_p(primals[0], terms, axis=axis, reverse=reverse)
+
+
+recurrence_p.def_jvp(_recurrence_jvp, symbolic_zeros=True)
+
+
+@recurrence_p.def_transpose
+def _recurrence_transpose(
+    cotangent: Array, a: Array | Linear, b: Linear, *, axis: int, reverse: bool
+) -> tuple[None, Array]:
+    if isinstance(a, Linear):
+        raise ops.not_linear("cumprod")
+    following = shifted(a, axis, 1, not reverse, fill=0)
+    return None, recurrence_p(following, cotangent, axis=axis, reverse=not reverse)
+
+
+@recurrence_p.def_batching
+def _recurrence_batch(
+    operands: Operands, axes: Axes, *, axis: int, reverse: bool
+) -> tuple[Array, int]:
+    size = batch_size(operands, axes)
+    a, b = (batch_at(x, each, size) for x, each in zip(operands, axes, strict=True))
+    return recurrence_p(a, b, axis=axis + 1, reverse=reverse), 0
 
 
 # The order that sorts along `axis`: stable, with NaN last.

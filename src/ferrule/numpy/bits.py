@@ -1,0 +1,132 @@
+"""Elementwise functions that look at how numbers are stored: divisors, bits and exponents."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core.array import Array
+from ferrule.core.source import located
+from ferrule.core.types import BOOL, INDEX, is_inexact
+from ferrule.numpy.arguments import (
+    numpy_function,
+    require_choice,
+)
+from ferrule.numpy.conversion import as_operand, cast
+from ferrule.numpy.promotion import (
+    FLOAT64,
+)
+from ferrule.numpy.reductions import sum
+from ferrule.numpy.shapes import along, moveaxis
+from ferrule.numpy.ufuncs import binary, elementwise, prepare, unary
+
+_UINT8, _UINT64, _INT32 = np.dtype(np.uint8), np.dtype(np.uint64), np.dtype(np.int32)
+_MANTISSA_BITS, _EXPONENT_BIAS = 52, 1023
+
+_gcd = ops.Elementwise("gcd", np.gcd, "iu", None, None)
+
+
+def _lcm(x: Array, y: Array) -> Array:
+    return ops.mul(ops.floor_div(ops.absolute(x), _gcd(x, y)), ops.absolute(y))
+
+
+def _bitwise_count(x: Array) -> Array:
+    # Neighbouring counts are added in fields of 2, 4 and 8 bits; a product then sums the bytes.
+    wide = cast(x, _UINT64)
+    counts = ops.select(ops.lt(x, 0), ops.neg(wide), wide) if x.dtype.kind == "i" else wide
+    for width in (1, 2, 4):
+        fields = (2**64 - 1) // (2**width + 1)
+        upper = ops.bitwise_and(ops.shift_right(counts, width), fields)
+        counts = ops.add(ops.bitwise_and(counts, fields), upper)
+    return cast(ops.shift_right(ops.mul(counts, (2**64 - 1) // 255), 56), _UINT8)
+
+
+def _spacing(x: Array) -> Array:
+    x = ops.stop_gradient(x)
+    away = ops.select(ops.lt(x, 0), ops.scalar(-math.inf, x.dtype), math.inf)
+    return ops.sub(ops.nextafter(x, away), x)
+
+
+gcd = binary(np.gcd, _gcd)
+lcm = binary(np.lcm, _lcm)
+bitwise_count = unary(np.bitwise_count, _bitwise_count)
+spacing = unary(np.spacing, _spacing)
+
+
+def _scaled(x: Array, exponent: Array) -> Array:
+    """`x * 2**exponent` in float64, in two steps, since the power itself may be out of range."""
+    half = ops.shift_right(exponent, 1)
+    for part in (half, ops.sub(exponent, half)):
+        bits = ops.shift_left(ops.add(part, _EXPONENT_BIAS), _MANTISSA_BITS)
+        x = ops.mul(x, ops.bitcast(bits, FLOAT64))
+    return x
+
+
+def _exponent(x: Array) -> Array:
+    """The power of two that brings a float64 into [0.5, 1); 0 where there is none."""
+    size = ops.absolute(ops.stop_gradient(x))
+    small = ops.lt(size, 1)  # scaled up first, so that no subnormal is left
+    bits = ops.bitcast(ops.select(small, ops.mul(size, 2.0**64), size), INDEX)
+    bias = ops.select(small, _EXPONENT_BIAS + 63, _EXPONENT_BIAS - 1)
+    exponent = ops.sub(ops.shift_right(bits, _MANTISSA_BITS), bias)
+    return ops.select(ops.bitwise_and(ops.is_finite(size), ops.gt(size, 0)), exponent, 0)
+
+
+@elementwise
+def frexp(x: Any, /) -> tuple[Array, Array]:
+    """The mantissa, of magnitude in [0.5, 1), and the exponent: `x = mantissa * 2**exponent`."""
+    (x,) = prepare(np.frexp, as_operand(x))
+    wide = cast(x, FLOAT64)
+    exponent = _exponent(wide)
+    return cast(_scaled(wide, ops.neg(exponent)), x.dtype), cast(exponent, _INT32)
+
+
+def _ldexp(x: Array, power: Array) -> Array:
+    # Starting from the mantissa, only the last multiplication rounds.
+    wide, limit = cast(x, FLOAT64), 2 * (_EXPONENT_BIAS - 1)
+    exponent = _exponent(wide)
+    power = ops.maximum(ops.minimum(cast(power, INDEX), 2 * limit), -2 * limit)
+    total = ops.maximum(ops.minimum(ops.add(exponent, power), limit), -limit)
+    return cast(_scaled(_scaled(wide, ops.neg(exponent)), total), x.dtype)
+
+
+ldexp = binary(np.ldexp, _ldexp)
+
+
+def _bit_places(name: str, bitorder: str) -> np.ndarray:
+    require_choice(name, "bitorder", bitorder, ("big", "little"))
+    return np.arange(8, dtype=_UINT8)[:: -1 if bitorder == "big" else 1]
+
+
+@numpy_function
+def packbits(a: Any, /, axis: int | None = None, bitorder: str = "big") -> Array:
+    """Each eight truth values along `axis` as one byte, the last one filled with zeros."""
+    x, axis = along(a, axis)
+    if is_inexact(x.dtype):
+        raise TypeError(
+            located(f"packbits takes booleans or integers, not {x.dtype}. Compare first.")
+        )
+    bits = cast(cast(moveaxis(x, axis, -1), BOOL), _UINT8)
+    lines, count = bits.shape[:-1], (bits.shape[-1] + 7) // 8
+    bits = ops.update_slice(ops.full((*lines, 8 * count), 0, _UINT8), bits, [0] * x.ndim)
+    placed = ops.reshape(bits, (*lines, count, 8)) << _bit_places("packbits", bitorder)
+    return moveaxis(sum(placed, -1, _UINT8), -1, axis)
+
+
+@numpy_function
+def unpackbits(
+    a: Any, /, axis: int | None = None, count: int | None = None, bitorder: str = "big"
+) -> Array:
+    """Each byte along `axis` as eight zeros and ones, cut or filled to `count`."""
+    x, axis = along(a, axis)
+    if x.dtype != _UINT8:
+        raise TypeError(located(f"unpackbits takes uint8, not {x.dtype}. Use astype()."))
+    bits = (moveaxis(x, axis, -1)[..., None] >> _bit_places("unpackbits", bitorder)) & 1
+    lines = bits.shape[:-2]
+    bits = ops.reshape(bits, (*lines, 8 * x.shape[axis]))[..., :count]
+    if count is not None and count > 0:
+        bits = ops.update_slice(ops.full((*lines, count), 0, _UINT8), bits, [0] * x.ndim)
+    return moveaxis(bits, -1, axis)

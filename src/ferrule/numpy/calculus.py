@@ -1,0 +1,180 @@
+"""Derivatives, integrals and interpolation of sampled functions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ferrule import ops
+from ferrule.core import dims
+from ferrule.core.array import Array
+from ferrule.core.source import located
+from ferrule.core.types import is_inexact
+from ferrule.numpy.arguments import (
+    Axis,
+    as_axes,
+    as_axis,
+    numpy_function,
+    require_choice,
+)
+from ferrule.numpy.arithmetic import absolute, clip
+from ferrule.numpy.conversion import as_operand, cast, to_array
+from ferrule.numpy.joining import concatenate, diff
+from ferrule.numpy.logic import isfinite, isnan, where
+from ferrule.numpy.promotion import (
+    FLOAT64,
+    promote,
+    promote_inexact,
+)
+from ferrule.numpy.reductions import cumsum, sum
+from ferrule.numpy.searching import searchsorted
+from ferrule.numpy.shapes import moveaxis, ravel
+from ferrule.numpy.size_checks import with_size
+from ferrule.numpy.sorting import argsort
+from ferrule.ops.checks import shape_error
+from ferrule.ops.creation import requiring
+
+
+def _even_slopes(f: Array, h: Any, order: int) -> list[Array]:
+    inside = (f[2:] - f[:-2]) / (2 * h)
+    if order == 1:
+        return [(f[1] - f[0]) / h, inside, (f[-1] - f[-2]) / h]
+    first, last = -1.5 * f[0] + 2 * f[1] - 0.5 * f[2], 0.5 * f[-3] - 2 * f[-2] + 1.5 * f[-1]
+    return [first / h, inside, last / h]
+
+
+def _uneven_slopes(f: Array, x: Array, order: int) -> list[Array]:
+    """The slopes of the parabola through each three points, from divided differences."""
+    h = diff(x)[(..., *[None] * (f.ndim - 1))]
+    chord = (f[1:] - f[:-1]) / h
+    bend = (chord[1:] - chord[:-1]) / (h[1:] + h[:-1])
+    inside = chord[:-1] + bend * h[:-1]
+    if order == 1:
+        return [chord[0], inside, chord[-1]]
+    return [chord[0] - bend[0] * h[0], inside, chord[-1] + bend[-1] * h[-1]]
+
+
+def _gradient_along(f: Array, axis: int, spacing: Any, order: int) -> Array:
+    lines, length = moveaxis(f, axis, 0), f.shape[axis]
+    complaint = f"gradient needs {order + 1} points along axis {axis} of {f.shape}. Give it more."
+    lines = requiring(lines, length - order - 1, complaint)
+    if not getattr(spacing, "shape", ()):
+        first, inside, last = _even_slopes(lines, spacing, order)
+    elif spacing.shape == (length,):
+        first, inside, last = _uneven_slopes(lines, promote_inexact(spacing)[0], order)
+    else:
+        raise shape_error(
+            f"gradient has coordinates of shape {spacing.shape} for an axis of {length}. "
+            "Give one spacing, or one coordinate for each point."
+        )
+    slopes = with_size(concatenate([first[None], inside, last[None]]), 0, length)
+    return moveaxis(cast(slopes, f.dtype), 0, axis)
+
+
+@numpy_function
+def gradient(f: Any, *varargs: Any, axis: Axis = None, edge_order: int = 1) -> Any:
+    """The slope along each axis, by central differences; `varargs` are spacings or coordinates."""
+    (values,) = promote_inexact(to_array(f))
+    axes, spacings = as_axes(axis, values.ndim), list(map(as_operand, varargs or [1.0]))
+    if len(spacings) == 1 and not getattr(spacings[0], "shape", ()):
+        spacings *= len(axes)
+    if len(spacings) != len(axes):
+        raise TypeError(
+            located(
+                f"gradient has {len(spacings)} spacings for {len(axes)} axes. Give one for each."
+            )
+        )
+    if edge_order not in (1, 2):
+        raise ValueError(located(f"gradient does not support edge_order={edge_order}. Use 1 or 2."))
+    slopes = tuple(
+        _gradient_along(values, a, h, edge_order) for a, h in zip(axes, spacings, strict=True)
+    )
+    return slopes[0] if len(slopes) == 1 else slopes
+
+
+@numpy_function
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Array:
+    """The integral along `axis` of straight lines between the points."""
+    values = to_array(y)
+    axis = as_axis(axis, values.ndim)
+    if x is not None:
+        x = to_array(x)
+        dx = diff(x)[(..., *[None] * (values.ndim - axis - 1))] if x.ndim == 1 else diff(x, 1, axis)
+    before = (slice(None),) * axis
+    return sum(
+        (values[(*before, slice(1, None))] + values[(*before, slice(-1))]) * as_operand(dx) / 2.0,
+        axis,
+    )
+
+
+@numpy_function
+def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Array:
+    """The differences between neighbours in the flattened array, with values before and after."""
+    x = ravel(ary)
+    pieces = (to_begin, x[1:] - x[:-1], to_end)
+    return concatenate([each for each in pieces if each is not None], None, dtype=x.dtype)
+
+
+@numpy_function
+def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * math.pi) -> Array:
+    """`p` with whole periods added, so that no step along `axis` exceeds half of one."""
+    x = moveaxis(promote(to_array(p), period)[0], axis, -1)
+    whole = not is_inexact(x.dtype)
+    half = period // 2 if whole else period / 2
+    steps = diff(x)
+    wrapped = (steps + half) % period - half
+    ambiguous = (wrapped == -half) & (steps > 0) & (period % 2 == 0 if whole else True)
+    correction = where(ambiguous, half, wrapped) - steps
+    correction = where(
+        absolute(steps) < (period / 2 if discont is None else discont), 0, correction
+    )
+    result = concatenate([x[..., :1], x[..., 1:] + cumsum(correction, -1, x.dtype)], -1)
+    return moveaxis(result, -1, axis)
+
+
+@numpy_function
+def interp(
+    x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
+) -> Array:
+    """Straight lines through the points `(xp, fp)`, at `x`; `xp` must rise.
+
+    Outside, the result is `left` or `right`: by default the nearest value, or "extrapolate".
+    """
+    x, knots, values = (promote(to_array(each), ops.scalar(0, FLOAT64))[0] for each in (x, xp, fp))
+    if knots.ndim != 1 or knots.shape != values.shape or "c" in (x.dtype.kind, knots.dtype.kind):
+        raise shape_error(
+            f"interp has knots of {knots.type} and values of {values.type}. "
+            "Give two vectors of one length, and real positions."
+        )
+    values = requiring(values, values.shape[0] - 1, "interp has no points. Give it one or more.")
+    if period is not None:
+        if isinstance(period, (int, float)) and period == 0:
+            raise ValueError(located("the period of interp is zero. Leave it out."))
+        period, left, right = absolute(period), None, None
+        x, knots = x % period, knots % period
+        order = argsort(knots)
+        knots, values = knots[order], values[order]
+        knots = concatenate([knots[-1:] - period, knots, knots[:1] + period])
+        values = concatenate([values[-1:], values, values[:1]])
+    last = knots.shape[0] - 1
+    lower = clip(searchsorted(knots, x, "right") - 1, 0, dims.maximum(last - 1, 0))
+    x0, x1, f0, f1 = (
+        ops.gather(each, [i])
+        for each in (knots, values)
+        for i in (lower, clip(lower + 1, None, last))
+    )
+    slope = (f1 - f0) / where(x1 == x0, 1, x1 - x0)
+    result = f0 + slope * (x - x0)
+    # Beside an infinite value the line is lost, but the knots and a level stretch are not.
+    result = where(
+        isfinite(slope),
+        result,
+        where((x == x0) | (f0 == f1), f0, where(isnan(result), f1 + slope * (x - x1), result)),
+    )
+    result = where((x == x1) & ((x1 == x0) | ~isfinite(slope)), f1, result)
+    for outside, given, nearest in ((x < knots[0], left, 0), (x > knots[-1], right, -1)):
+        if isinstance(given, str):
+            require_choice("interp", "left or right", given, ("extrapolate",))
+        else:
+            result = where(outside, values[nearest] if given is None else given, result)
+    return result

@@ -1,0 +1,82 @@
+"""Covariance and correlation matrices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core.array import Array
+from ferrule.core.types import as_dtype, real_dtype
+from ferrule.numpy.arguments import (
+    numpy_function,
+)
+from ferrule.numpy.arithmetic import clip, maximum
+from ferrule.numpy.conversion import are_eager, cast, to_array
+from ferrule.numpy.joining import concatenate
+from ferrule.numpy.matrices import diagonal
+from ferrule.numpy.promotion import (
+    FLOAT64,
+    stretch,
+)
+from ferrule.numpy.reductions import any, sum
+from ferrule.numpy.shapes import with_rank
+from ferrule.numpy.transcendental import sqrt
+from ferrule.ops.checks import shape_error
+
+
+def _variables(a: Any, rowvar: bool) -> Array:
+    """A row for each variable."""
+    x = to_array(a)
+    if x.ndim > 2:
+        raise shape_error(f"cov takes a vector or a matrix, not shape {x.shape}. Use vmap.")
+    return with_rank(x if rowvar else x.T, 2)
+
+
+def _weights(given: Any, x: Array) -> Array:
+    w = cast(given, real_dtype(x.dtype))
+    if w.shape != x.shape[1:] or (are_eager(w) and any(w < 0)):
+        raise shape_error(f"cov has {x.shape[1]} observations. Give each one weight, from 0 up.")
+    return w
+
+
+@numpy_function
+def cov(
+    m: Any,
+    y: Any = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: Any = None,
+    fweights: Any = None,
+    aweights: Any = None,
+    *,
+    dtype: Any = None,
+) -> Array:
+    """The covariance of each pair of variables, which are rows unless `rowvar` is false."""
+    x = concatenate([_variables(each, rowvar) for each in (m, y) if each is not None])
+    x = cast(x, np.result_type(x.dtype, FLOAT64) if dtype is None else as_dtype(dtype))
+    ddof = int(not bias) if ddof is None else ddof
+    frequency, reliability = (
+        _weights(stretch(to_array(1), x.shape[1:]) if w is None else w, x)
+        for w in (fweights, aweights)
+    )
+    w = frequency * reliability
+    total = sum(w)
+    centred = x - (x @ w / total)[:, None]
+    freedom = total - ddof * (1 if aweights is None else sum(w * reliability) / total)
+    result = centred @ (centred * w).conj().T / maximum(freedom, 0)
+    return result[0, 0] if result.shape == (1, 1) else result
+
+
+@numpy_function
+def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Array:
+    """Pearson's correlation of each pair of variables."""
+    covariance = cov(x, y, rowvar, dtype=dtype)
+    if not covariance.shape:
+        return covariance / covariance
+    spread = sqrt(diagonal(covariance).real)
+    result = covariance / spread[:, None] / spread
+    if result.dtype.kind == "c":
+        return ops.make_complex(clip(result.real, -1, 1), clip(result.imag, -1, 1))
+    return clip(result, -1, 1)

@@ -1,0 +1,132 @@
+"""How far apart two traced integers are, where that does not depend on their values.
+
+This gives `x[i * 3:(i + 1) * 3]` its length. The operations that made the two ends are read back
+as a polynomial, in which anything but a sum or a product is an unknown.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core import dims
+from ferrule.core.array import Array, HostArray
+from ferrule.core.dims import Dim, Size
+from ferrule.core.primitive import Builtin
+from ferrule.core.program import Constant, Equation
+from ferrule.core.types import INDEX
+from ferrule.transforms.batch import BatchTracer
+from ferrule.transforms.stage import StagedTracer
+
+# Looking further back than this, or at larger products, would only slow tracing down.
+_MOST_DEPTH = 32
+_MOST_FACTORS = 12
+_UNKNOWN = "?"  # no name in shapes= can have it
+
+# For each axis of a value, the `vmap` whose lanes lie along it.
+Lanes = tuple[Hashable, ...]
+
+
+def distance(start: Array, stop: Array) -> Size | None:
+    """`stop - start`, for two integer scalars; None if it depends on traced values."""
+    difference = ops.sub(ops.convert(stop, INDEX), ops.convert(start, INDEX))
+    form = _Reader().polynomial(difference, (), _MOST_DEPTH)
+    return None if _UNKNOWN in str(form) else form
+
+
+def _origin(x: Array) -> tuple[Array, Equation | None]:
+    """`x` as the trace that made it knows it, and the equation that it came from."""
+    while isinstance(x, StagedTracer) and x.variable in x.owner.captures:
+        x = x.owner.captures[x.variable]
+    if isinstance(x, StagedTracer) and (position := x.owner._position.get(x.variable)) is not None:
+        return x, x.owner.equations[position]
+    return x, None
+
+
+def _operands(x: Array, equation: Equation) -> list[Array]:
+    assert isinstance(x, StagedTracer)
+    return [
+        atom.array if isinstance(atom, Constant) else StagedTracer(x.owner, atom)
+        for atom in equation.inputs
+    ]
+
+
+def _factor_count(size: Size) -> int:
+    return sum(len(monomial) for monomial, _ in size.terms) if isinstance(size, Dim) else 0
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._polynomials: dict[Hashable, Size] = {}
+        self._variables: dict[Hashable, int] = {}
+        self._numbers: dict[Hashable, int] = {}
+
+    def polynomial(self, x: Array, lanes: Lanes, depth: int) -> Size:
+        x, equation = _origin(x)
+        if isinstance(x, BatchTracer):
+            return self.polynomial(x.value, (*lanes[: x.axis], x.owner, *lanes[x.axis :]), depth)
+        if isinstance(x, HostArray) and x.size and np.all(x.values == x.values.flat[0]):
+            return int(x.values.flat[0])
+        key = (self._number(x, depth), lanes)
+        if key not in self._polynomials:
+            form = self._expanded(x, equation, lanes, depth - 1) if equation and depth else None
+            unknown = dims.symbol(f"{_UNKNOWN}{len(self._polynomials)}")
+            self._polynomials[key] = unknown if form is None else form
+        return self._polynomials[key]
+
+    def _expanded(self, x: Array, equation: Equation, lanes: Lanes, depth: int) -> Size | None:
+        primitive, params, operands = equation.primitive, equation.params, _operands(x, equation)
+        if primitive is ops.dimension_p:
+            return params["size"]
+        if primitive is ops.broadcast_in_dim_p:
+            kept = tuple(lanes[axis] for axis in params["broadcast_dimensions"])
+            return self.polynomial(operands[0], kept, depth)
+        if primitive is ops.transpose_p:
+            order = params["permutation"]
+            moved = tuple(lanes[order.index(axis)] for axis in range(x.ndim))
+            return self.polynomial(operands[0], moved, depth)
+        if primitive is ops.convert_element_type_p:
+            source = operands[0].dtype
+            widens = source.kind in "iu" and source.itemsize <= x.dtype.itemsize
+            return self.polynomial(operands[0], lanes, depth) if widens else None
+        if primitive not in (ops.add, ops.sub, ops.mul, ops.neg):
+            return None
+        a, *rest = (self.polynomial(y, lanes if y.shape else (), depth) for y in operands)
+        if primitive is ops.neg:
+            return -a
+        (b,) = rest
+        if primitive is ops.mul:
+            return a * b if min(_factor_count(a), _factor_count(b)) == 0 or _small(a, b) else None
+        return a + b if primitive is ops.add else a - b
+
+    def _number(self, x: Array, depth: int) -> int:
+        """The same for values that are computed in the same way, as in `x[s[0]:s[0] + 3]`."""
+        x, equation = _origin(x)
+        if isinstance(x, HostArray):
+            return self._numbered((x.type, x.values.tobytes() if x.values.size < 64 else id(x)))
+        if isinstance(x, BatchTracer):
+            return self._numbered((x.owner, x.axis, self._number(x.value, depth)))
+        if not isinstance(x, StagedTracer):
+            return self._numbered(id(x))
+        if x.variable not in self._variables:
+            recipe: Hashable = x.variable
+            if (
+                equation
+                and depth
+                and isinstance(equation.primitive, Builtin)
+                and not equation.effects
+            ):
+                inputs = [self._number(y, depth - 1) for y in _operands(x, equation)]
+                result = equation.outputs.index(x.variable)
+                recipe = (equation.primitive, result, *inputs, *equation.params.items())
+            self._variables[x.variable] = self._numbered(recipe)
+        return self._variables[x.variable]
+
+    def _numbered(self, recipe: Hashable) -> int:
+        return self._numbers.setdefault(recipe, len(self._numbers))
+
+
+def _small(a: Size, b: Size) -> bool:
+    return _factor_count(a) + _factor_count(b) <= _MOST_FACTORS

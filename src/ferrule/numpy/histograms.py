@@ -1,0 +1,161 @@
+"""Counting values into bins."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core import dims
+from ferrule.core.array import Array
+from ferrule.core.dims import Shape
+from ferrule.core.source import located
+from ferrule.core.types import BOOL, INDEX
+from ferrule.numpy.arguments import (
+    as_integer,
+    as_length,
+    as_pair,
+    as_tuple,
+    is_sequence,
+    numpy_function,
+)
+from ferrule.numpy.conversion import are_eager, cast, to_array
+from ferrule.numpy.creation import linspace
+from ferrule.numpy.joining import diff, stack
+from ferrule.numpy.occurrences import known
+from ferrule.numpy.promotion import (
+    FLOAT64,
+    promote,
+    promote_inexact,
+)
+from ferrule.numpy.reductions import any, max, min, sum
+from ferrule.numpy.searching import searchsorted
+from ferrule.numpy.shapes import ravel
+from ferrule.numpy.size_checks import with_valid_shape
+from ferrule.ops.checks import shape_error
+
+
+def _tally(name: str, shape: Shape, places: Sequence[Array], weights: Any) -> Array:
+    """The count or total weight at each place; those outside `shape` are left out."""
+    amounts = ops.full(places[0].shape, 1, INDEX) if weights is None else to_array(weights)
+    if amounts.shape != places[0].shape:
+        raise shape_error(
+            f"{name} has weights of shape {amounts.shape} for values of shape {places[0].shape}. "
+            "Give one weight for each value."
+        )
+    amounts = cast(amounts, INDEX) if amounts.dtype == BOOL else amounts
+    return ops.scatter(with_valid_shape(ops.full(shape, 0, amounts.dtype)), amounts, places, "add")
+
+
+def _negative_value(value: int) -> Exception:
+    return ValueError(located(f"bincount cannot count {value + 1}. Give integers from 0 up."))
+
+
+@numpy_function
+def bincount(x: Any, /, weights: Any = None, minlength: int = 0, *, length: Any = None) -> Array:
+    """How often each integer from 0 up occurs. With `length`, larger ones are left out."""
+    values = to_array(x)
+    if values.ndim != 1 or (values.dtype.kind not in "biu" and values.size != 0):
+        raise TypeError(
+            located(f"bincount takes a vector of integers, not {values.type}. Use histogram().")
+        )
+    if (minlength := as_integer(minlength, "minlength")) < 0:
+        raise ValueError(located(f"minlength is {minlength}. Give 0 or more."))
+    if length is None:
+        seen = known(values, "bincount", "Or pass length= for a fixed one.")
+        length = builtins.max(int(seen.max()) + 1 if seen.size else 0, minlength)
+    values = cast(values, INDEX)
+    zero = ops.check_bounds(min(values, initial=0) - 1, 1, _negative_value)
+    if weights is not None:
+        weights = promote(to_array(weights), ops.scalar(0, FLOAT64))[0]
+    return _tally("bincount", (as_length(length, "length"),), [values + zero], weights)
+
+
+@numpy_function
+def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> Array:
+    """The edges of `bins` equal bins over `range`, or over the data; or the edges given."""
+    x = ravel(a)
+    if x.dtype.kind == "c":
+        raise TypeError(located("complex numbers cannot be binned. Use histogram2d on the parts."))
+    if isinstance(bins, str):  # a rule for the number of bins
+        values = known(x, "histogram", "Or give the number of bins.")
+        rule: Any = bins
+        return to_array(np.histogram_bin_edges(values, rule, range, weights))
+    if is_sequence(bins):
+        edges = to_array(bins)
+        if edges.ndim != 1 or (are_eager(edges) and any(edges[1:] < edges[:-1])):
+            raise ValueError(located("the edges of the bins must be one rising vector. Sort them."))
+        return edges
+    if dims.upper_bound(count := as_length(bins, "bins")) < 1:
+        raise ValueError(located(f"a histogram cannot have {count} bins. Ask for 1 or more."))
+    if range is None:
+        range = (0, 1) if x.size == 0 else (min(x), max(x))
+    low, high, _ = promote_inexact(*as_pair(range, "range"), ops.scalar(0, x.dtype))
+    if are_eager(low, high) and not -math.inf < low <= high < math.inf:
+        raise ValueError(
+            located(f"bins cannot run from {low} to {high}. Give a finite, rising range=.")
+        )
+    margin = cast(low == high, low.dtype) / 2
+    return linspace(low - margin, high + margin, count + 1)
+
+
+def _histogram(
+    name: str, columns: Sequence[Array], edges: Sequence[Array], weights: Any, density: bool
+) -> Array:
+    # The last bin includes its upper edge.
+    places = [
+        searchsorted(each, x, "right") - 1 - cast(x == each[-1], INDEX)
+        for x, each in zip(columns, edges, strict=True)
+    ]
+    counts = _tally(name, tuple(each.shape[0] - 1 for each in edges), places, weights)
+    if not density:
+        return counts
+    result = counts / sum(counts)
+    for axis, each in enumerate(edges):
+        result = result / ops.broadcast_in_dim(diff(each), counts.shape, (axis,))
+    return result
+
+
+@numpy_function
+def histogram(
+    a: Any, bins: Any = 10, range: Any = None, density: bool = False, weights: Any = None
+) -> tuple[Array, Array]:
+    """How many values, or how much weight, each bin holds; and the edges of the bins."""
+    x, edges = to_array(a), histogram_bin_edges(a, bins, range, weights)
+    return _histogram("histogram", [x], [edges], weights, density), edges
+
+
+@numpy_function
+def histogramdd(
+    sample: Any, bins: Any = 10, range: Any = None, density: bool = False, weights: Any = None
+) -> tuple[Array, list[Array]]:
+    """`histogram` of points: the rows of an array, or a sequence of coordinates."""
+    points = to_array(sample)
+    if points.ndim not in (1, 2):
+        raise shape_error(
+            f"histogramdd cannot bin shape {points.shape}. Give a row for each point."
+        )
+    by_axis = points if isinstance(sample, (list, tuple)) else points.T
+    columns = [points] if points.ndim == 1 else list(by_axis)
+    several = is_sequence(bins)
+    every_bins = list(bins) if several else [bins] * len(columns)
+    ranges = [None] * len(columns) if range is None else list(range)
+    if not len(every_bins) == len(ranges) == len(columns):
+        raise shape_error(f"the points have {len(columns)} axes. Give bins and a range for each.")
+    edges = list(map(histogram_bin_edges, columns, every_bins, ranges))
+    return cast(_histogram("histogramdd", columns, edges, weights, density), FLOAT64), edges
+
+
+@numpy_function
+def histogram2d(
+    x: Any, y: Any, bins: Any = 10, range: Any = None, density: bool = False, weights: Any = None
+) -> tuple[Array, Array, Array]:
+    """`histogram` of points in the plane, with the edges along each axis."""
+    if len(as_tuple(bins)) > 2:
+        bins = [bins, bins]
+    counts, (x_edges, y_edges) = histogramdd(stack([x, y], 1), bins, range, density, weights)
+    return counts, x_edges, y_edges

@@ -1,0 +1,210 @@
+"""Making arrays of indices, and the bracket shorthands `mgrid`, `ogrid`, `r_` and `c_`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core import dims
+from ferrule.core.array import Array
+from ferrule.core.dims import Size
+from ferrule.core.source import located
+from ferrule.core.types import BOOL, INDEX
+from ferrule.numpy.arguments import (
+    as_integer,
+    as_length,
+    as_pair,
+    as_shape,
+    numpy_function,
+    require_choice,
+)
+from ferrule.numpy.conversion import cast, to_array
+from ferrule.numpy.creation import arange, indices, linspace, meshgrid
+from ferrule.numpy.joining import concatenate, stack
+from ferrule.numpy.logic import where
+from ferrule.numpy.occurrences import flatnonzero, nonzero
+from ferrule.numpy.promotion import (
+    promote,
+)
+from ferrule.ops.checks import shape_error
+
+
+def _range_of(entry: Any) -> Array:
+    """A slice as values. An imaginary step is a number of points, the stop included."""
+    if not isinstance(entry, slice):
+        raise TypeError(located(f"a grid cannot use {entry!r:.40}. Write start:stop:step."))
+    start = 0 if entry.start is None else entry.start
+    if isinstance(entry.step, (complex, np.complexfloating)):
+        return linspace(start, entry.stop, int(abs(entry.step)))
+    return arange(start, entry.stop, entry.step)
+
+
+class _Grid:
+    """`mgrid[0:2, 0:1:5j]` stacks each range spread over the grid; `ogrid` leaves them sparse."""
+
+    def __init__(self, sparse: bool) -> None:
+        self._sparse = sparse
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, tuple):
+            return _range_of(index)
+        grids = meshgrid(*promote(*map(_range_of, index)), sparse=self._sparse, indexing="ij")
+        return grids if self._sparse else stack(grids)
+
+
+class _Joiner:
+    """`r_[0:3, x, 1]` joins ranges, arrays and numbers end to end; `c_` joins them as columns.
+
+    A first item "axis,rank,place" names the axis to join along, the least number of axes, and
+    where among them those of a smaller item go.
+    """
+
+    def __init__(self, *layout: int) -> None:
+        self._layout = layout
+
+    def __getitem__(self, index: Any) -> Array:
+        items, layout = list(index) if isinstance(index, tuple) else [index], self._layout
+        if items and isinstance(items[0], str):
+            if not re.fullmatch(r" *-?\d+( *, *-?\d+){0,2} *", directive := items.pop(0)):
+                raise ValueError(
+                    located(f'{directive!r} is not supported. Write "axis,rank,place".')
+                )
+            given = tuple(map(int, directive.split(",")))
+            layout = given + layout[len(given) :]
+        axis, rank, place = layout
+        pieces = []
+        for x in promote(*(_range_of(item) if isinstance(item, slice) else item for item in items)):
+            spare = max(rank - x.ndim, 0)
+            before = place if place >= 0 else place + spare + 1
+            pieces.append(
+                ops.reshape(x, (*[1] * min(before, spare), *x.shape, *[1] * (spare - before)))
+            )
+        return concatenate(pieces, axis)
+
+
+mgrid, ogrid = _Grid(sparse=False), _Grid(sparse=True)
+r_, c_ = _Joiner(0, 1, -1), _Joiner(-1, 2, 0)
+
+
+@numpy_function
+def ix_(*args: Any) -> tuple[Array, ...]:
+    """Vectors of indices, shaped so that together they index every combination."""
+    vectors = list(map(to_array, args))
+    if any(x.ndim != 1 for x in vectors):
+        raise shape_error("ix_ takes one vector for each axis. Use ravel() first.")
+    vectors = [flatnonzero(x) if x.dtype == BOOL or x.size == 0 else x for x in vectors]
+    return meshgrid(*vectors, sparse=True, indexing="ij")
+
+
+@numpy_function
+def fromfunction(function: Callable[..., Any], shape: Any, *, dtype: Any = float) -> Any:
+    """`function` of the arrays of each element's position along each axis."""
+    return function(*indices(shape, dtype))
+
+
+@numpy_function
+def diag_indices(n: Any, ndim: int = 2) -> tuple[Array, ...]:
+    """The indices of the main diagonal of an array of `ndim` axes of size `n`."""
+    return (arange(as_length(n, "n")),) * as_integer(ndim, "ndim")
+
+
+@numpy_function
+def diag_indices_from(arr: Any) -> tuple[Array, ...]:
+    """The indices of the main diagonal of `arr`."""
+    shape = to_array(arr).shape
+    if len(shape) < 2 or len(set(shape)) > 1:
+        raise shape_error(f"shape {shape} has no main diagonal. Give two equal axes or more.")
+    return diag_indices(shape[0], len(shape))
+
+
+def _matrix_sizes(n: Any, m: Any) -> tuple[int, int]:
+    return as_integer(n, "n"), as_integer(n if m is None else m, "m")
+
+
+@numpy_function
+def tril_indices(n: Any, k: int = 0, m: Any = None) -> tuple[Array, ...]:
+    """The indices on and below the diagonal `k` of an n by m matrix."""
+    rows, columns = _matrix_sizes(n, m)
+    return tuple(map(to_array, np.tril_indices(rows, as_integer(k, "k"), columns)))
+
+
+@numpy_function
+def triu_indices(n: Any, k: int = 0, m: Any = None) -> tuple[Array, ...]:
+    """The indices on and above the diagonal `k` of an n by m matrix."""
+    rows, columns = _matrix_sizes(n, m)
+    return tuple(map(to_array, np.triu_indices(rows, as_integer(k, "k"), columns)))
+
+
+@numpy_function
+def tril_indices_from(arr: Any, k: int = 0) -> tuple[Array, ...]:
+    """`tril_indices` for the shape of the matrix `arr`."""
+    rows, columns = as_pair(to_array(arr).shape, "the shape of the matrix")
+    return tril_indices(rows, k, columns)
+
+
+@numpy_function
+def triu_indices_from(arr: Any, k: int = 0) -> tuple[Array, ...]:
+    """`triu_indices` for the shape of the matrix `arr`."""
+    rows, columns = as_pair(to_array(arr).shape, "the shape of the matrix")
+    return triu_indices(rows, k, columns)
+
+
+@numpy_function
+def mask_indices(n: Any, mask_func: Callable[..., Any], k: int = 0) -> tuple[Array, ...]:
+    """The indices of an n by n matrix that `mask_func(matrix, k)` keeps."""
+    return nonzero(mask_func(ops.full(as_shape((n, n)), 1, INDEX), k))
+
+
+class _Outside(NamedTuple):
+    size: Size
+
+    def __call__(self, _: int) -> Exception:
+        return ValueError(
+            located(f"an index is outside a size of {self.size}. Keep it from 0 to below that.")
+        )
+
+
+def _integers(name: str, value: Any) -> Array:
+    x = to_array(value)
+    if x.dtype.kind not in "biu":
+        raise TypeError(located(f"{name} takes integers, not {x.dtype}. Use astype(int)."))
+    return cast(x, INDEX)
+
+
+def _inside(index: Array, size: Size) -> Array:
+    return ops.check_bounds(where(index < 0, size, index), size, _Outside(size))
+
+
+@numpy_function
+def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Array, ...]:
+    """For positions in a flattened array of `shape`, the index along each axis."""
+    require_choice("unravel_index", "order", order, ("C", "F"))
+    direction, sizes = -1 if order == "C" else 1, as_shape(shape)
+    rest, found = _inside(_integers("unravel_index", indices), dims.product(sizes)), []
+    for size in sizes[::direction]:
+        rest, index = divmod(rest, size)
+        found.append(index)
+    return tuple(found[::direction])
+
+
+@numpy_function
+def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: str = "C") -> Array:
+    """For an index along each axis of the shape `dims`, the position in the flattened array."""
+    require_choice("ravel_multi_index", "order", order, ("C", "F"))
+    sizes, given = as_shape(dims), [_integers("ravel_multi_index", x) for x in multi_index]
+    modes = [mode] * len(sizes) if isinstance(mode, str) else list(mode)
+    if not len(given) == len(modes) == len(sizes):
+        raise shape_error(f"the shape {sizes} has {len(sizes)} axes. Give an index for each.")
+    position = to_array(0)
+    for index, size, rule in list(zip(given, sizes, modes, strict=True))[
+        :: 1 if order == "C" else -1
+    ]:
+        require_choice("ravel_multi_index", "mode", rule, ("raise", "wrap", "clip"))
+        if rule != "raise":
+            index = index % size if rule == "wrap" else index.clip(0, size - 1)
+        position = position * size + _inside(index, size)
+    return position

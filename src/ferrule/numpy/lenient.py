@@ -1,0 +1,33 @@
+"""`lenient_indexing`: JAX's treatment of an index out of range, for programs that rely on it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from ferrule.core import hooks
+from ferrule.transforms.arguments import require_callable
+
+is_lenient: ContextVar[bool] = ContextVar("lenient_indexing", default=False)
+hooks.trace_settings.append(is_lenient)
+
+
+def lenient_indexing(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """`fun`, in which an index out of range raises nothing, unless its `mode` asks for that.
+
+    `x[i]` reads the nearest element, `take` and `take_along_axis` fill, and a write is dropped.
+    This holds in every function that `fun` calls, compiled ones included.
+    """
+    require_callable("lenient_indexing", fun)
+
+    @functools.wraps(fun, updated=())
+    def lenient(*args: Any, **kwargs: Any) -> Any:
+        token = is_lenient.set(True)
+        try:
+            return fun(*args, **kwargs)
+        finally:
+            is_lenient.reset(token)
+
+    return lenient

@@ -1,0 +1,203 @@
+"""Reductions that leave NaN out. An element that is left out has a slope of 0."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ferrule import ops
+from ferrule.core.array import Array
+from ferrule.core.source import located
+from ferrule.core.types import INDEX, is_inexact
+from ferrule.numpy import reductions
+from ferrule.numpy.arguments import (
+    Axis,
+    numpy_function,
+)
+from ferrule.numpy.conversion import cast, to_array
+from ferrule.numpy.logic import isnan
+from ferrule.numpy.promotion import (
+    stretch,
+)
+from ferrule.numpy.transcendental import sqrt
+from ferrule.numpy.ufuncs import as_mask
+
+
+def _replaced(a: Any, neutral: Any) -> Array:
+    x = to_array(a)
+    return ops.select(isnan(x), neutral, x) if is_inexact(x.dtype) else x
+
+
+def _counted(x: Array, where: Any) -> Array:
+    mask = as_mask(where)
+    return ~isnan(x) if mask is None else ~isnan(x) & stretch(mask, x.shape)
+
+
+@numpy_function
+def nansum(
+    a: Any,
+    axis: Axis = None,
+    dtype: Any = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = None,
+) -> Array:
+    """`sum`, taking NaN as 0."""
+    return reductions.sum(_replaced(a, 0), axis, dtype, None, keepdims, initial, where)
+
+
+@numpy_function
+def nancumsum(a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
+    """`cumsum`, taking NaN as 0."""
+    return reductions.cumsum(_replaced(a, 0), axis, dtype)
+
+
+@numpy_function
+def nanprod(
+    a: Any,
+    axis: Axis = None,
+    dtype: Any = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = None,
+) -> Array:
+    """`prod`, taking NaN as 1."""
+    return reductions.prod(_replaced(a, 1), axis, dtype, None, keepdims, initial, where)
+
+
+@numpy_function
+def nancumprod(a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
+    """`cumprod`, taking NaN as 1."""
+    return reductions.cumprod(_replaced(a, 1), axis, dtype)
+
+
+def _extreme(
+    reduce: Callable[..., Array],
+    worst: float,
+    a: Any,
+    axis: Axis,
+    keepdims: bool,
+    initial: Any,
+    where: Any,
+) -> Array:
+    x = to_array(a)
+    result = reduce(_replaced(x, worst), axis, None, keepdims, initial, where)
+    if initial is not None or not is_inexact(x.dtype):
+        return result
+    return ops.select(reductions.all(isnan(x), axis, keepdims=keepdims), math.nan, result)
+
+
+def _position(extreme: Callable[..., Array], a: Any, axis: int | None, keepdims: bool) -> Array:
+    x = to_array(a)
+    wins = x == extreme(x, axis, keepdims=True)
+    found = reductions.any(wins, axis, keepdims=keepdims)
+    return ops.add(
+        reductions.argmax(wins, axis, keepdims=keepdims),
+        ops.check_bounds(cast(~found, INDEX), 1, _only_nan),
+    )
+
+
+def _only_nan(_: int) -> Exception:
+    return ValueError(located("every element is NaN, so none is the extreme. Fill them first."))
+
+
+@numpy_function
+def nanmax(
+    a: Any,
+    axis: Axis = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = None,
+) -> Array:
+    """`max`, ignoring NaN unless there is nothing else."""
+    return _extreme(reductions.max, -math.inf, a, axis, keepdims, initial, where)
+
+
+@numpy_function
+def nanargmax(
+    a: Any, axis: int | None = None, out: None = None, *, keepdims: bool = False
+) -> Array:
+    """`argmax`, ignoring NaN; raises ValueError if there is nothing else."""
+    return _position(nanmax, a, axis, keepdims)
+
+
+@numpy_function
+def nanmin(
+    a: Any,
+    axis: Axis = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = None,
+) -> Array:
+    """`min`, ignoring NaN unless there is nothing else."""
+    return _extreme(reductions.min, math.inf, a, axis, keepdims, initial, where)
+
+
+@numpy_function
+def nanargmin(
+    a: Any, axis: int | None = None, out: None = None, *, keepdims: bool = False
+) -> Array:
+    """`argmin`, ignoring NaN; raises ValueError if there is nothing else."""
+    return _position(nanmin, a, axis, keepdims)
+
+
+@numpy_function
+def nanmean(
+    a: Any,
+    axis: Axis = None,
+    dtype: Any = None,
+    out: None = None,
+    keepdims: bool = False,
+    *,
+    where: Any = None,
+) -> Array:
+    """`mean`, ignoring NaN."""
+    x = to_array(a)
+    return reductions.mean(x, axis, dtype, None, keepdims, where=_counted(x, where))
+
+
+@numpy_function
+def nanvar(
+    a: Any,
+    axis: Axis = None,
+    dtype: Any = None,
+    out: None = None,
+    ddof: Any = 0,
+    keepdims: bool = False,
+    *,
+    where: Any = None,
+    mean: Any = None,
+    correction: Any = None,
+) -> Array:
+    """`var`, ignoring NaN."""
+    x = to_array(a)
+    counted = _counted(x, where)
+    options = {"where": counted, "mean": mean, "correction": correction}
+    result = reductions.var(_replaced(x, 0), axis, dtype, None, ddof, keepdims, **options)
+    enough = reductions.sum(counted, axis, keepdims=keepdims) > (
+        ddof if correction is None else correction
+    )
+    return ops.select(enough, result, math.nan) if is_inexact(x.dtype) else result
+
+
+@numpy_function
+def nanstd(
+    a: Any,
+    axis: Axis = None,
+    dtype: Any = None,
+    out: None = None,
+    ddof: Any = 0,
+    keepdims: bool = False,
+    *,
+    where: Any = None,
+    mean: Any = None,
+    correction: Any = None,
+) -> Array:
+    """`std`, ignoring NaN."""
+    options = {"where": where, "mean": mean, "correction": correction}
+    return sqrt(nanvar(a, axis, dtype, None, ddof, keepdims, **options))

@@ -1,0 +1,84 @@
+"""Where the elements that are not zero lie.
+
+How many there are depends on values, so under `jit` or `vmap` the caller gives a `size`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core.array import Array, concrete
+from ferrule.core.errors import ConcretizationError
+from ferrule.core.source import located
+from ferrule.core.types import BOOL, INDEX
+from ferrule.numpy.arguments import as_length, as_tuple, numpy_function
+from ferrule.numpy.conversion import cast, to_array
+from ferrule.numpy.size_checks import with_valid_shape
+from ferrule.ops.checks import shape_error
+
+
+def known(x: Array, name: str, remedy: str = "Or pass size= for a fixed length.") -> np.ndarray:
+    """The values of `x`, on which the length of the result of the function `name` depends."""
+    try:
+        return concrete(x, f"the length of {name}()")
+    except ConcretizationError as error:
+        raise ConcretizationError(f"{error} {remedy}") from None
+
+
+def true_positions(mask: Array, size: Any, name: str) -> tuple[Array, Array | None]:
+    """The first `size` flat positions at which `mask` holds, then zeros; and which were found."""
+    mask = ops.reshape(cast(mask, BOOL), (mask.size,))
+    if size is None:
+        return to_array(np.flatnonzero(known(mask, name))), None
+    size, ones = as_length(size, "size"), cast(mask, INDEX)
+    slots = ops.select(mask, ops.sub(ops.cumsum(ones, 0), 1), -1)  # a scatter drops the -1s
+    empty = with_valid_shape(ops.full((size,), 0, INDEX))
+    positions = ops.scatter(empty, ops.iota(mask.shape), [slots], "set")
+    return positions, ops.lt(ops.iota((size,)), ops.reduce_sum(ones, [0]))
+
+
+def _coordinates(name: str, x: Array, size: Any, fill_value: Any) -> list[Array]:
+    if size is None and fill_value is not None:
+        raise ValueError(located(f"{name} uses fill_value only with size=. Pass that too."))
+    fills = as_tuple(0 if fill_value is None else fill_value)
+    if len(fills) not in (1, x.ndim):
+        raise shape_error(f"{name} has {len(fills)} fill values. Give one, or one for each axis.")
+    rest, found = true_positions(x, size, name)
+    coordinates = []
+    for axis in reversed(range(x.ndim)):
+        index, rest = (
+            (ops.mod(rest, x.shape[axis]), ops.floor_div(rest, x.shape[axis]))
+            if axis
+            else (rest, rest)
+        )
+        fill = cast(fills[axis % len(fills)], INDEX)
+        coordinates.append(index if found is None else ops.select(found, index, fill))
+    return coordinates[::-1]
+
+
+@numpy_function
+def nonzero(a: Any, *, size: Any = None, fill_value: Any = None) -> tuple[Array, ...]:
+    """For each axis, the indices of the elements that are not zero, cut or filled to `size`."""
+    x = to_array(a)
+    if not x.shape:
+        raise shape_error("a scalar has no indices for nonzero to give. Use atleast_1d() first.")
+    return tuple(_coordinates("nonzero", x, size, fill_value))
+
+
+@numpy_function
+def flatnonzero(a: Any, *, size: Any = None, fill_value: Any = None) -> Array:
+    """`nonzero` of the flattened array."""
+    x = to_array(a)
+    return _coordinates("flatnonzero", ops.reshape(x, (x.size,)), size, fill_value)[0]
+
+
+@numpy_function
+def argwhere(a: Any, *, size: Any = None, fill_value: Any = None) -> Array:
+    """A row of indices for each element that is not zero."""
+    x = to_array(a)
+    columns = _coordinates("argwhere", ops.reshape(x, x.shape or (1,)), size, fill_value)
+    table = ops.concatenate([ops.reshape(c, (c.size, 1)) for c in columns], 1)
+    return ops.slice_axis(table, 1, 0, x.ndim)

@@ -1,0 +1,207 @@
+"""Medians and quantiles: statistics that are read off the sorted elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core.array import Array, HostArray
+from ferrule.core.dims import Dim
+from ferrule.core.source import located
+from ferrule.core.types import INDEX, is_inexact
+from ferrule.numpy.arguments import (
+    Axis,
+    as_axes,
+    numpy_function,
+    require_choice,
+)
+from ferrule.numpy.arithmetic import ceil, clip, floor, rint
+from ferrule.numpy.conversion import are_eager, as_operand, cast, to_array
+from ferrule.numpy.logic import isnan, where
+from ferrule.numpy.promotion import (
+    FLOAT64,
+    common_dtype,
+    inexact_dtype,
+)
+from ferrule.numpy.reductions import any, cumsum, sum
+from ferrule.numpy.shapes import merged_last
+from ferrule.numpy.sorting import argsort
+from ferrule.ops.checks import shape_error
+from ferrule.ops.creation import requiring
+
+# Hyndman and Fan's continuous estimates: the k-th of n stands for (k - a) / (n + 1 - a - b).
+_PLOTTING_POSITIONS = {
+    "interpolated_inverted_cdf": (0, 1),
+    "hazen": (1 / 2, 1 / 2),
+    "weibull": (0, 0),
+    "median_unbiased": (1 / 3, 1 / 3),
+    "normal_unbiased": (3 / 8, 3 / 8),
+}
+
+
+def _halfway(low: Array, high: Array) -> Array:
+    return (low + high) / 2
+
+
+def _closest_observation(n: Any, q: Array) -> Array:
+    return rint(n * q) - 1
+
+
+# For each method, the place among `n` sorted elements at which the quantile `q` lies.
+_BETWEEN: dict[str, Callable[[Any, Array], Array]] = {
+    "linear": lambda n, q: (n - 1) * q,
+    "midpoint": lambda n, q: _halfway(floor((n - 1) * q), ceil((n - 1) * q)),
+    "averaged_inverted_cdf": lambda n, q: _halfway(ceil(n * q) - 1, floor(n * q)),
+}
+_AT_AN_ELEMENT: dict[str, Callable[[Any, Array], Array]] = {
+    "lower": lambda n, q: floor((n - 1) * q),
+    "higher": lambda n, q: ceil((n - 1) * q),
+    "nearest": lambda n, q: rint((n - 1) * q),
+    "inverted_cdf": lambda n, q: ceil(n * q) - 1,
+    "closest_observation": _closest_observation,
+}
+
+
+def _place(method: str, n: Any, q: Array) -> Array:
+    if method in _PLOTTING_POSITIONS:
+        a, b = _PLOTTING_POSITIONS[method]
+        return n * q + (a + q * (1 - a - b)) - 1
+    return (_BETWEEN | _AT_AN_ELEMENT)[method](n, q)
+
+
+def _along_lines(lines: Array, places: Array) -> Array:
+    """From each line along the last axis, the element at its own place; zero if there is none."""
+    first = places.ndim - (lines.ndim - 1)
+    return ops.gather(
+        lines, [*(ops.iota(places.shape, a) for a in range(first, places.ndim)), places]
+    )
+
+
+def _weighted_place(weights: Any, x: Array, axes: Sequence[int], order: Array, q: Array) -> Array:
+    w = cast(weights, FLOAT64)
+    if w.shape != x.shape:
+        if w.shape != tuple(x.shape[axis] for axis in axes):
+            raise shape_error(
+                f"weights of shape {w.shape} do not fit an array of shape {x.shape}. "
+                "Give them its shape, or the shape of the axes named by axis=."
+            )
+        w = ops.transpose(w, sorted(range(w.ndim), key=axes.__getitem__))
+        w = ops.broadcast_in_dim(w, x.shape, sorted(axes))
+    if are_eager(w) and any(w < 0):
+        raise ValueError(located("a weight is negative. Give weights from 0 up."))
+    w = merged_last(where(isnan(x), 0, w), axes)
+    running = cumsum(ops.gather(w, [*(ops.iota(w.shape, a) for a in range(w.ndim - 1)), order]), -1)
+    share = running / running[..., -1:]
+    return cast(sum((share < q[..., None]) | (share == 0), -1), FLOAT64)
+
+
+def _quantile(
+    a: Any, q: Any, whole: int, axis: Axis, method: str, keepdims: bool, weights: Any, skip: bool
+) -> Array:
+    """`q` is a share of `whole`. NaN is left out if `skip`, and otherwise spoils its line."""
+    require_choice("quantile", "method", method, [*_BETWEEN, *_AT_AN_ELEMENT, *_PLOTTING_POSITIONS])
+    if weights is not None and method != "inverted_cdf":
+        raise ValueError(located(f'"{method}" takes no weights. Use method="inverted_cdf".'))
+    x, q = to_array(a), as_operand(q)
+    if common_dtype(x, q).kind == "c":
+        raise TypeError(located("complex numbers have no quantiles. Use real() or abs() first."))
+    dtype = x.dtype if method in _AT_AN_ELEMENT else inexact_dtype(common_dtype(x, q))
+    if not isinstance(q, Array) or isinstance(q, HostArray):
+        given = np.asarray(to_array(q)) if not isinstance(q, Dim) else 0
+        if not np.all((given >= 0) & (given <= whole)):
+            raise ValueError(located(f"q is outside the distribution. Keep it in [0, {whole}]."))
+    axes = as_axes(axis, x.ndim)
+    lines = merged_last(x, axes)
+    order = argsort(lines)
+    q = cast(q, FLOAT64) / whole
+    shape = (*q.shape, *lines.shape[:-1])
+    q = ops.broadcast_in_dim(q, shape, range(q.ndim))
+    count = sum(~isnan(lines), -1) if skip else ops.scalar(lines.shape[-1], INDEX)
+    if weights is None:
+        place = _place(method, count, q)
+    else:
+        place = _weighted_place(weights, x, axes, order, q)
+    place = clip(place, 0, count - 1) if method != "linear" else place
+
+    def element(rank: Array) -> Array:
+        return cast(_along_lines(lines, _along_lines(order, cast(rank, INDEX))), dtype)
+
+    if method in _AT_AN_ELEMENT:
+        result = element(place)
+    else:
+        # The last element is reached from below, so that the slope by `q` holds there too.
+        below = clip(floor(place), 0, (count - 2).clip(0))
+        low, high = element(below), element(clip(below + 1, 0, count - 1))
+        result = _between(low, high, cast(place - below, dtype))
+    if not is_inexact(dtype):
+        complaint = "an empty axis of integers has no quantile. Check the size first."
+        result = requiring(result, lines.shape[-1] - 1, complaint)
+    else:
+        valid = (count > 0) & (q >= 0) & (q <= 1)
+        result = where(valid if skip else valid & ~any(isnan(lines), -1), result, math.nan)
+    kept = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
+    return ops.reshape(result, (*shape[: q.ndim - lines.ndim + 1], *kept)) if keepdims else result
+
+
+def _between(low: Array, high: Array, share: Array) -> Array:
+    """Exact at both ends, and monotonic; beside an infinity, the limit."""
+    gap = high - low
+    mixed = where(share < 0.5, low + gap * share, high - gap * (1 - share))
+    return where(
+        ops.is_finite(gap),
+        mixed,
+        where(share < 1, low, 0) * (1 - share) + where(share > 0, high, 0) * share,
+    )
+
+
+def _of_shares(name: str, whole: int, skip: bool) -> Callable[..., Array]:
+    def function(
+        a: Any,
+        q: Any,
+        axis: Axis = None,
+        out: None = None,
+        overwrite_input: bool = False,
+        method: str = "linear",
+        keepdims: bool = False,
+        *,
+        weights: Any = None,
+    ) -> Array:
+        return _quantile(a, q, whole, axis, method, keepdims, weights, skip)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"The values below which `q` parts in {whole} lie{', ignoring NaN' * skip}."
+    return numpy_function(function)
+
+
+quantile = _of_shares("quantile", 1, skip=False)
+percentile = _of_shares("percentile", 100, skip=False)
+nanquantile = _of_shares("nanquantile", 1, skip=True)
+nanpercentile = _of_shares("nanpercentile", 100, skip=True)
+
+
+@numpy_function
+def median(
+    a: Any,
+    axis: Axis = None,
+    out: None = None,
+    overwrite_input: bool = False,
+    keepdims: bool = False,
+) -> Array:
+    """The middle element, or the mean of the middle two."""
+    return quantile(a, 0.5, axis, keepdims=keepdims)
+
+
+@numpy_function
+def nanmedian(
+    a: Any,
+    axis: Axis = None,
+    out: None = None,
+    overwrite_input: bool = False,
+    keepdims: bool = False,
+) -> Array:
+    """`median`, ignoring NaN."""
+    return nanquantile(a, 0.5, axis, keepdims=keepdims)

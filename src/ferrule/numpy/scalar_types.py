@@ -1,0 +1,43 @@
+"""`float32` and its kin: NumPy's scalar types, except that calling one converts any array."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ferrule.core.array import Array
+from ferrule.numpy.conversion import asarray
+
+
+class _ScalarType(type):
+    """Each instance extends one of NumPy's types, so NumPy takes it for a dtype, and equals it."""
+
+    dtype: np.dtype[Any]
+
+    def __call__(cls, value: Any = 0, /) -> Array:
+        return asarray(cls.dtype.type(value) if isinstance(value, str) else value, cls.dtype)
+
+    def __eq__(cls, other: object) -> bool:
+        return cls is other or cls.dtype.type == other
+
+    def __hash__(cls) -> int:
+        return hash(cls.dtype.type)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, cls.dtype.type)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return issubclass(subclass, cls.dtype.type)
+
+
+def _scalar_type(name: str) -> Any:
+    dtype = np.dtype(name)
+    return _ScalarType(name, (dtype.type,), {"dtype": dtype, "__module__": "ferrule.numpy"})
+
+
+bool = _scalar_type("bool")
+int8, int16, int32, int64 = (_scalar_type(f"int{bits}") for bits in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (_scalar_type(f"uint{bits}") for bits in (8, 16, 32, 64))
+float16, float32, float64 = (_scalar_type(f"float{bits}") for bits in (16, 32, 64))
+complex64, complex128 = (_scalar_type(f"complex{bits}") for bits in (64, 128))

@@ -1,0 +1,121 @@
+"""`add.outer`, `maximum.accumulate` and their kin: the methods of functions of two arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule import control, ops
+from ferrule.core.array import Array
+from ferrule.core.source import located
+from ferrule.numpy import nan_reductions, reductions
+from ferrule.numpy.arguments import (
+    Axis,
+    as_axes,
+    numpy_function,
+    refuse,
+)
+from ferrule.numpy.conversion import asarray, cast, to_array
+from ferrule.numpy.joining import concatenate
+from ferrule.numpy.promotion import (
+    stretch,
+)
+from ferrule.numpy.shapes import merged_last, moveaxis
+from ferrule.ops.creation import requiring
+from ferrule.ops.sequences import recurrence_p
+
+_REDUCTIONS: dict[str, Callable[..., Array]] = {
+    "add": reductions.sum,
+    "multiply": reductions.prod,
+    "maximum": reductions.max,
+    "minimum": reductions.min,
+    "fmax": nan_reductions.nanmax,
+    "fmin": nan_reductions.nanmin,
+    "logical_and": reductions.all,
+    "logical_or": reductions.any,
+}
+_RUNNING: dict[str, Callable[..., Array]] = {
+    "add": reductions.cumsum,
+    "multiply": reductions.cumprod,
+}
+_UPDATES = {"maximum": "max", "minimum": "min"} | {
+    name: name for name in ("add", "subtract", "multiply", "divide")
+}
+
+
+def _running(function: Callable[..., Array], rows: Array) -> Array:
+    """`function` of each row and the result so far."""
+    rows = cast(rows, function(rows[:0], rows[:0]).dtype)
+    if rows.shape[0] == 0:
+        return rows
+    first = rows.at[0].get(mode="fill")
+    _, rest = control.scan(lambda total, row: (function(total, row),) * 2, first, rows[1:])
+    return concatenate([rows[:1], rest])
+
+
+def give_methods(function: Any) -> None:
+    """Give `function` the methods of NumPy's ufunc of the same name."""
+    name = function.__name__
+    identity = getattr(np, name).identity
+
+    def outer(A: Any, B: Any, /, *, dtype: Any = None) -> Array:
+        """The function of every element of `A` with every element of `B`."""
+        a, b = to_array(A), to_array(B)
+        return function(ops.reshape(a, a.shape + (1,) * b.ndim), b, dtype=dtype)
+
+    def accumulate(array: Any, axis: int = 0, dtype: Any = None, out: None = None) -> Array:
+        """The running result along `axis`."""
+        if name in _RUNNING:
+            return _RUNNING[name](array, axis, dtype)
+        return moveaxis(_running(function, moveaxis(asarray(array, dtype), axis, 0)), 0, axis)
+
+    def reduce(
+        array: Any,
+        axis: Axis = 0,
+        dtype: Any = None,
+        out: None = None,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Array:
+        """The function applied along `axis`, from the first element to the last."""
+        x = asarray(array, dtype)
+        if name in _REDUCTIONS:
+            options = {} if initial is None else {"initial": initial}
+            result = _REDUCTIONS[name](x, axis, keepdims=keepdims, where=where, **options)
+            return asarray(result, dtype)
+        refuse(f"{name}.reduce", "where", where)
+        axes = as_axes(axis, x.ndim)
+        rows = moveaxis(merged_last(x, axes), -1, 0)
+        if (start := identity if initial is None and rows.shape[0] == 0 else initial) is not None:
+            rows = concatenate(
+                [stretch(to_array(start).astype(rows.dtype), (1, *rows.shape[1:])), rows]
+            )
+        rows = requiring(rows, rows.shape[0] - 1, f"{name}.reduce has no elements. Pass initial=.")
+        return reductions.keeping(_running(function, rows)[-1], x, axes, keepdims)
+
+    def at(a: Any, indices: Any, b: Any, /, *, inplace: bool = True) -> Array:
+        """`a` with `b` combined into it at `indices`; this needs `inplace=False`."""
+        if inplace:
+            raise TypeError(
+                located(f"arrays are immutable. Write x = x.at[i].{_UPDATES[name]}(y).")
+            )
+        return getattr(to_array(a).at[indices], _UPDATES[name])(b)
+
+    for method in (outer, accumulate, reduce, *[at] * (name in _UPDATES)):
+        setattr(function, method.__name__, numpy_function(method))
+
+
+@recurrence_p.def_lowering
+def _recurrence_as_a_loop(a: Array, b: Array, *, axis: int, reverse: bool) -> Array:
+    def step(previous: Array, row: Sequence[Array]) -> tuple[Array, Array]:
+        return (row[0] * previous + row[1],) * 2
+
+    # The first factor has nothing to multiply, and so must not make NaN of an infinity.
+    first = a.shape[axis] - 1 if reverse else 0
+    a = ops.select(ops.eq(ops.iota(a.shape, axis), first), 0, a)
+    rows = [ops.moveaxis(x, axis, 0) for x in (a, b)]
+    start = ops.full(rows[0].shape[1:], 0, a.dtype)
+    return ops.moveaxis(control.scan(step, start, rows, reverse=reverse)[1], 0, axis)
