@@ -5,7 +5,7 @@ The seeds are fixed, so a statistical test that passes once always does.
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import ferrule
 from ferrule import random
@@ -104,6 +104,163 @@ def test_every_permutation_is_equally_likely():
     assert len(np.unique(random.permutation(KEY, rows, 1), axis=0)) == 1
 
 
+CONTINUOUS = [
+    ("exponential", [], stats.expon()),
+    ("gumbel", [], stats.gumbel_r()),
+    ("laplace", [], stats.laplace()),
+    ("logistic", [], stats.logistic()),
+    ("cauchy", [], stats.cauchy()),
+    ("maxwell", [], stats.maxwell()),
+    ("lognormal", [0.7], stats.lognorm(0.7)),
+    ("pareto", [2.5], stats.pareto(2.5)),
+    ("rayleigh", [2.0], stats.rayleigh(scale=2)),
+    ("weibull_min", [2.0, 1.5], stats.weibull_min(1.5, scale=2)),
+    ("triangular", [1.0, 2.0, 5.0], stats.triang(0.25, 1, 4)),
+    ("truncated_normal", [-1.0, 2.0], stats.truncnorm(-1, 2)),
+    ("truncated_normal", [50.0, np.inf], stats.truncnorm(50, np.inf)),
+    ("truncated_normal", [-9.0, -8.9], stats.truncnorm(-9, -8.9)),
+    *(("gamma", [a], stats.gamma(a)) for a in (0.05, 1.0, 3.7, 1e6)),
+    ("loggamma", [1e-3], stats.loggamma(1e-3)),
+    ("beta", [0.3, 2.0], stats.beta(0.3, 2)),
+    ("chisquare", [3.0], stats.chi2(3)),
+    ("t", [2.5], stats.t(2.5)),
+    ("f", [3.0, 7.0], stats.f(3, 7)),
+    ("generalized_normal", [1.5], stats.gennorm(1.5)),
+]
+DISCRETE = [
+    *(("poisson", [mean], stats.poisson(mean)) for mean in (0.3, 9.9, 10, 300, 1e5, 1e15)),
+    *(
+        ("binomial", [n, p], stats.binom(n, p))
+        for n, p in [(5, 0.3), (20, 0.5), (100, 0.95), (1000, 0.6), (10**9, 1e-9), (10**12, 0.3)]
+    ),
+    ("geometric", [0.2], stats.geom(0.2)),
+    ("rademacher", [], stats.rv_discrete(values=([-1, 1], [0.5, 0.5]))),
+]
+
+
+@pytest.mark.parametrize(("name", "parameters", "distribution"), CONTINUOUS)
+def test_continuous_distributions(name, parameters, distribution):
+    sampler = getattr(random, name)
+    assert_follows(sampler(KEY, *parameters, (COUNT,)), distribution)
+    assert sampler(KEY, *parameters, dtype="float32").dtype == "float32"
+
+
+def assert_counts(counts, chances):
+    assert stats.chisquare(counts, np.sum(counts) * np.asarray(chances)).pvalue > UNLIKELY
+
+
+@pytest.mark.parametrize(("name", "parameters", "distribution"), DISCRETE)
+def test_discrete_distributions(name, parameters, distribution):
+    sample = np.asarray(getattr(random, name)(KEY, *parameters, (COUNT,)))
+    edges = np.round(distribution.mean() + distribution.std() * np.linspace(-3, 3, 25))
+    edges = np.unique(edges[edges < sample.max()].clip(sample.min()))
+    counts = np.bincount(np.searchsorted(edges, sample))
+    chances = np.diff([0, *distribution.cdf(edges), 1])
+    assert not counts[chances == 0].any()
+    assert_counts(counts[chances > 0], chances[chances > 0])
+
+
+def test_choosing():
+    p = np.array([0.1, 0.6, 0, 0.3])
+    with np.errstate(divide="ignore"):
+        logits = np.log(p)
+    for counts in (
+        np.bincount(random.categorical(KEY, logits, shape=(COUNT,))),
+        np.bincount(random.categorical(KEY, np.tile(logits, (COUNT, 1)).T, axis=0)),
+        np.bincount(random.choice(KEY, 4, (COUNT,), p=5 * p)),
+        np.asarray(random.multinomial(KEY, 5, p, shape=(1000, 4)).sum(0)),
+    ):
+        assert counts[2] == 0
+        assert_counts(counts[p > 0], p[p > 0])
+    keys = random.split(KEY, 6000)
+    pairs = ferrule.vmap(lambda key: random.choice(key, 4, (2,), False, p))(keys)
+    chances = [p[i] * p[j] / (1 - p[i]) for i in (0, 1, 3) for j in (0, 1, 3) if i != j]
+    assert_counts(np.unique(np.asarray(pairs), axis=0, return_counts=True)[1], chances)
+    assert_equally_likely(ferrule.vmap(lambda key: random.choice(key, 3, (2,), False))(keys), 6)
+    assert_equally_likely(random.choice(KEY, np.eye(3), (6000,), axis=1).T, 3)
+
+
+@pytest.mark.parametrize("method", ["cholesky", "eigh"])
+def test_multivariate_normal(method):
+    mean, cov = np.array([1.0, -2.0]), np.array([[2.0, -0.8], [-0.8, 1.0]])
+    sample = random.multivariate_normal(KEY, mean, cov, (COUNT,), method=method)
+    for v in np.array([[1, 0], [0, 1], [1, 2]]):
+        assert_follows(sample @ v, stats.norm(mean @ v, np.sqrt(v @ cov @ v)))
+
+
+def test_vectors_and_matrices():
+    shares = random.dirichlet(KEY, [0.5, 2.0, 1.5], (COUNT,))
+    assert_follows(shares[:, 1], stats.beta(2, 2))
+    points = random.ball(KEY, 3, shape=(COUNT,))
+    assert_follows((points**2).sum(1) ** 1.5, stats.uniform())
+    q = random.orthogonal(KEY, 2, (3000,), m=3)
+    np.testing.assert_allclose(q @ q.mT, np.broadcast_to(np.eye(2), (3000, 2, 2)), atol=1e-14)
+    assert_follows(q[:, 0, 0], stats.uniform(-1, 2))
+
+
+def test_a_gamma_draw_moves_with_its_quantile():
+    a = np.repeat([0.05, 0.3, 2.5, 40, 3000], 20)
+    quantile = special.gammainc(a, random.gamma(KEY, a))
+    below, at, above = (special.gammaincinv(a * (1 + h), quantile) for h in (-1e-5, 0, 1e-5))
+    slope = ferrule.grad(lambda a: random.gamma(KEY, a).sum())
+    for run in (slope, ferrule.jit(slope)):
+        np.testing.assert_allclose(run(a), (above - below) / (2e-5 * a), 1e-5)
+    curvature = ferrule.jvp(slope, (a,), (np.ones_like(a),))[1]
+    np.testing.assert_allclose(curvature, (above - 2 * at + below) / (1e-5 * a) ** 2, 1e-3, 1e-3)
+
+
+# A draw as a function of one parameter, and the slope of its mean where that parameter is 1.5.
+MEAN_SLOPES = [
+    (lambda a: random.beta(KEY, a, 2.0, (COUNT,)), 2 / 3.5**2),
+    (lambda a: random.dirichlet(KEY, [1.0, a, 1.0], (COUNT,))[:, 0], -1 / 3.5**2),
+    (lambda a: random.loggamma(KEY, a, (COUNT,)), special.polygamma(1, 1.5)),
+    (lambda a: random.chisquare(KEY, a, (COUNT,)), 1),
+    (lambda a: random.t(KEY, a + 8.5, (COUNT,)) ** 2, -2 / 8**2),
+    (lambda a: random.truncated_normal(KEY, a - 1.5, np.inf, (COUNT,)), 2 / np.pi),
+]
+
+
+@pytest.mark.parametrize(("draw", "expected"), MEAN_SLOPES)
+def test_slopes_are_unbiased(draw, expected):
+    slopes = np.asarray(ferrule.jvp(draw, (1.5,), (1.0,))[1])
+    assert stats.ttest_1samp(slopes, expected).pvalue > UNLIKELY
+
+
+@pytest.mark.parametrize(
+    "tiny", [1e-4, 1e-100, 1e-200, 1e-307, np.float32(1e-4), np.float32(1e-37)]
+)
+def test_tiny_concentrations_give_finite_draws_and_slopes(tiny):
+    """Shares add up to 1, so the slope of their sum is 0."""
+
+    def totals(alpha):
+        shares = [random.dirichlet(KEY, each, (50,)) for each in (alpha, alpha[1] * np.ones(3))]
+        return ferrule.numpy.stack([each.sum() / 50 for each in shares])
+
+    def kin(a):
+        return random.gamma(KEY, a) + random.beta(KEY, a, a) + random.chisquare(KEY, a)
+
+    alpha = np.array([1.5, tiny, 3.0], type(tiny))
+    np.testing.assert_allclose(totals(alpha), 1)
+    for differentiate in (ferrule.jacrev, ferrule.jacfwd):
+        np.testing.assert_allclose(differentiate(totals)(alpha), 0, atol=1e-10)
+    assert np.isfinite(ferrule.value_and_grad(kin)(tiny)).all()
+
+
+def test_tiny_concentrations_keep_their_odds():
+    assert_counts(np.asarray(random.dirichlet(KEY, [1e-308, 3e-308], (4000,)).sum(0)), [0.25, 0.75])
+
+
+def test_invalid_arrays_of_parameters_are_marked_and_never_hang():
+    def draws(x):
+        return random.gamma(KEY, x), random.poisson(KEY, x), random.binomial(KEY, x, 1.0)
+
+    for run in (draws, ferrule.jit(draws)):
+        gamma, poisson, binomial = run(np.array([np.nan, -1, 0, np.inf, 1e300]))
+        np.testing.assert_allclose(gamma, [np.nan, np.nan, np.nan, np.inf, 1e300], 1e-12)
+        assert poisson.tolist() == [-1, -1, 0, -1, 2**63 - 1]
+        np.testing.assert_array_equal(binomial, [np.nan, np.nan, 0, np.nan, 1e300])
+
+
 def test_new_keys_are_distinct_and_independent():
     split = random.split(KEY, 5000)
     folded = ferrule.vmap(random.fold_in, (None, 0))(KEY, np.arange(5000))
@@ -125,8 +282,13 @@ def every_sampler(seed):
         random.bernoulli(key, 0.3, (9,)),
         random.randint(key, (9,), -5, seed + 100),
         random.permutation(key, 9),
+        random.poisson(key, np.linspace(0, 40, 9)),
+        random.binomial(key, np.arange(0, 90, 10), 0.6),
+        random.categorical(key, np.arange(3.0), shape=(9,)),
+        random.choice(key, 3, (9,), p=[0.2, 0.5, 0.3]),
     ]
     rounded = [random.normal(key, (9,)), random.uniform(key, (9,), minval=-1, maxval=3)]
+    rounded += [random.beta(key, 0.5, 2, (9,)), random.truncated_normal(key, -1, 2, (9,))]
     return exact, rounded
 
 
@@ -165,6 +327,15 @@ BAD_INPUTS = {
     r"nothing to draw from \[3, 3\)": lambda: random.randint(KEY, (), 3, 3),
     r"nothing to draw from \[2, 1": lambda: random.uniform(KEY, minval=2),
     "integer bounds": lambda: random.randint(KEY, (), 0, 2.5),
+    "positive parameters": lambda: random.gamma(KEY, -1.0),
+    "0 <= p <= 1": lambda: random.binomial(KEY, 3, 1.5),
+    "lower < upper": lambda: random.truncated_normal(KEY, 2, 1),
+    "cannot draw 4 from 3": lambda: random.choice(KEY, 3, (4,), replace=False),
+    "cannot draw 1 from 0": lambda: random.choice(KEY, 0),
+    "at least 2 of them": lambda: random.choice(KEY, 3, (2,), False, [1, 0, 0]),
+    "one weight each": lambda: random.choice(KEY, 3, p=[0.5, 0.5]),
+    "scalar alpha": lambda: random.dirichlet(KEY, 1.0),
+    "does not fit a covariance": lambda: random.multivariate_normal(KEY, [0, 0], np.eye(3)),
     "must be an integer": lambda: random.normal(KEY, (2.5,)),
 }
 

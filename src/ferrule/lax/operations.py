@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from ferrule.ops.checks import require_same_dtype, shape_error
 from ferrule.tree_util import tree_map
 
 
-def _of_one_dtype(name: str, *values: Any) -> list[Array]:
+def of_one_dtype(name: str, *values: Any) -> list[Array]:
     """`values` as arrays, of which only the weak may change their dtype."""
     operands = list(map(as_operand, values))
     strong = [to_array(x).type for x in operands if not is_weak(x)]
@@ -31,7 +32,7 @@ def _of_one_dtype(name: str, *values: Any) -> list[Array]:
 
 def select(pred: Any, on_true: Any, on_false: Any) -> Array:
     """`on_true` where `pred` holds and `on_false` elsewhere. Each is a scalar or of one shape."""
-    return ops.select(to_array(pred), *_of_one_dtype("select", on_true, on_false))
+    return ops.select(to_array(pred), *of_one_dtype("select", on_true, on_false))
 
 
 def stop_gradient(x: Any) -> Any:
@@ -79,9 +80,17 @@ def dynamic_slice(operand: Any, start_indices: Sequence[Any], slice_sizes: Seque
 
 def dynamic_update_slice(operand: Any, update: Any, start_indices: Sequence[Any]) -> Array:
     """`operand` with `update` written at starts that may be traced, moved as needed to fit."""
-    x, update = _of_one_dtype("dynamic_update_slice", operand, update)
+    x, update = of_one_dtype("dynamic_update_slice", operand, update)
     starts = _clamped_starts("dynamic_update_slice", start_indices, update.shape, x.shape)
     return ops.update_slice(x, update, starts)
+
+
+class Precision(enum.Enum):
+    """How precise a product must be. Each is met, since products use their dtype in full."""
+
+    DEFAULT = "default"
+    HIGH = "high"
+    HIGHEST = "highest"
 
 
 def dot_general(
@@ -97,7 +106,31 @@ def dot_general(
     always computed in the full precision of their dtype, which meets any `precision` asked for.
     """
     if preferred_element_type is None:
-        left, right = _of_one_dtype("dot_general", lhs, rhs)
+        left, right = of_one_dtype("dot_general", lhs, rhs)
         return ops.dot_general(left, right, *dimension_numbers)
     dtype = as_dtype(preferred_element_type)
     return ops.dot_general(cast(lhs, dtype), cast(rhs, dtype), *dimension_numbers)
+
+
+def dot(
+    lhs: Any,
+    rhs: Any,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+    *,
+    dimension_numbers: Sequence[Sequence[Sequence[int]]] | None = None,
+) -> Array:
+    """A product of vectors or matrices; with `dimension_numbers`, any `dot_general`."""
+    if dimension_numbers is None:
+        ranks = to_array(lhs).ndim, to_array(rhs).ndim
+        if not set(ranks) <= {1, 2}:
+            raise shape_error(f"dot takes vectors and matrices, not ranks {ranks}. Use matmul.")
+        dimension_numbers = ((ranks[0] - 1,), (0,)), ((), ())
+    return dot_general(lhs, rhs, dimension_numbers, precision, preferred_element_type)
+
+
+def batch_matmul(lhs: Any, rhs: Any, precision: Any = None) -> Array:
+    """The products of two stacks of matrices."""
+    rank = to_array(lhs).ndim
+    batch = range(rank - 2)
+    return dot_general(lhs, rhs, (((rank - 1,), (rank - 2,)), (batch, batch)), precision)

@@ -1,23 +1,26 @@
-"""Activations and their kin, written so that large inputs neither overflow nor give NaN slopes."""
+"""Activations, written so that large inputs neither overflow nor give NaN slopes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+import math
+from typing import TYPE_CHECKING
 
 from ferrule import lax
 from ferrule import numpy as xp
-from ferrule.typing import ArrayLike, DTypeLike
+from ferrule.typing import ArrayLike
 
 if TYPE_CHECKING:
     from ferrule import Array
 
-Axis: TypeAlias = int | Sequence[int] | None
 
-
-def _floating(x: ArrayLike) -> Array:
+def floating(x: ArrayLike) -> Array:
     array = xp.asarray(x)
     return array.astype(xp.result_type(array, 1.0))
+
+
+def identity(x: ArrayLike) -> Array:
+    """`x`, as an array."""
+    return xp.asarray(x)
 
 
 def relu(x: ArrayLike) -> Array:
@@ -25,67 +28,121 @@ def relu(x: ArrayLike) -> Array:
     return xp.where(xp.less_equal(x, 0), 0, x)
 
 
+def relu6(x: ArrayLike) -> Array:
+    """`clip(x, 0, 6)`, with slope 0 at both corners."""
+    return xp.where(xp.greater_equal(x, 6), 6, relu(x))
+
+
+def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Array:
+    """`x` from 0 up, and `negative_slope * x` below."""
+    x = floating(x)
+    return xp.where(x >= 0, x, x * negative_slope)
+
+
+def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
+    """`x` above 0, and `alpha * (exp(x) - 1)` elsewhere."""
+    x = floating(x)
+    return xp.where(x > 0, x, xp.expm1(x) * alpha)
+
+
+def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
+    """`x` above 0, and `alpha * (exp(x / alpha) - 1)` elsewhere, whose slopes meet."""
+    x = floating(x)
+    return xp.where(x > 0, x, xp.expm1(x / alpha) * alpha)
+
+
+def selu(x: ArrayLike) -> Array:
+    """`elu`, scaled to keep a mean of 0 and a variance of 1 (Klambauer et al., 2017)."""
+    return 1.0507009873554805 * elu(x, 1.6732632423543772)
+
+
 def sigmoid(x: ArrayLike) -> Array:
     """`1 / (1 + exp(-x))`."""
-    return lax.logistic_p.bind(_floating(x))
+    return lax.logistic_p.bind(floating(x))
+
+
+def tanh(x: ArrayLike) -> Array:
+    """The hyperbolic tangent."""
+    return xp.tanh(floating(x))
 
 
 def softplus(x: ArrayLike) -> Array:
     """`log(1 + exp(x))`."""
-    return xp.logaddexp(_floating(x), 0)
+    return xp.logaddexp(floating(x), 0)
 
 
-def _masked(x: ArrayLike, where: ArrayLike | None) -> Array:
-    return _floating(x) if where is None else xp.where(where, _floating(x), -xp.inf)
+def log_sigmoid(x: ArrayLike) -> Array:
+    """`log(sigmoid(x))`."""
+    return -softplus(-floating(x))
 
 
-def _shift(x: Array, axis: Axis) -> Array:
-    """What to subtract so that `exp` cannot overflow. It cancels, so it needs no slope."""
-    top = xp.max(lax.stop_gradient(xp.real(x)), axis, keepdims=True, initial=-xp.inf)
-    return xp.where(xp.isfinite(top), top, 0)
+def log1mexp(x: ArrayLike) -> Array:
+    """`log(1 - exp(-x))`, for `x >= 0`."""
+    x = floating(x)
+    return xp.where(x < math.log(2), xp.log(-xp.expm1(-x)), xp.log1p(-xp.exp(-x)))
 
 
-def logsumexp(
-    a: ArrayLike,
-    axis: Axis = None,
-    b: ArrayLike | None = None,
-    keepdims: bool = False,
-    return_sign: bool = False,
-    where: ArrayLike | None = None,
-) -> Any:
-    """`log(sum(b * exp(a)))`. With `return_sign`, the log of the sum's size, and its sign."""
-    x = _masked(a, where)
-    if b is None:
-        shift = _shift(x, axis)
-        terms = xp.exp(x - shift)
-    else:  # a term of weight 0 must not set the scale, or overflow
-        weightless = xp.equal(b, 0)
-        shift = _shift(xp.where(weightless, -xp.inf, x), axis)
-        overflows = weightless & ~xp.isfinite(xp.exp(lax.stop_gradient(x) - shift))
-        terms = xp.exp(xp.where(overflows, -xp.inf, x - shift)) * b
-    total = xp.sum(terms, axis, keepdims=keepdims)
-    shift = shift.reshape(total.shape)
-    return (xp.log(abs(total)) + shift, xp.sign(total)) if return_sign else xp.log(total) + shift
+def soft_sign(x: ArrayLike) -> Array:
+    """`x / (1 + abs(x))`."""
+    x = floating(x)
+    return x / (1 + abs(x))
 
 
-def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
-    """The log of `softmax`; minus infinity outside `where`."""
-    scores = _masked(x, where)
-    shifted = scores - _shift(scores, axis)
-    return _masked(shifted - xp.log(xp.sum(xp.exp(shifted), axis, keepdims=True)), where)
+def silu(x: ArrayLike) -> Array:
+    """`x * sigmoid(x)`, also called `swish`."""
+    return floating(x) * sigmoid(x)
 
 
-def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
-    """`exp(x)` scaled to sum to 1 along `axis`; 0 outside `where`."""
-    scores = _masked(x, where)
-    weights = xp.exp(scores - _shift(scores, axis))
-    shares = weights / xp.sum(weights, axis, keepdims=True)
-    return shares if where is None else xp.where(where, shares, 0)
+def mish(x: ArrayLike) -> Array:
+    """`x * tanh(softplus(x))`."""
+    return floating(x) * xp.tanh(softplus(x))
 
 
-def one_hot(
-    x: ArrayLike, num_classes: int, *, dtype: DTypeLike | None = None, axis: int = -1
-) -> Array:
-    """A new axis of `num_classes` that is 1 at each label; all 0 for a label out of range."""
-    matches = xp.expand_dims(x, -1) == xp.arange(num_classes)
-    return xp.moveaxis(matches, -1, axis).astype(dtype)
+def gelu(x: ArrayLike, approximate: bool = True) -> Array:
+    """`x` times the normal distribution function, or by default that function's fit by `tanh`."""
+    x = floating(x)
+    if approximate:  # (1 + tanh(y)) / 2 is sigmoid(2 * y), which keeps its digits below 0
+        return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+    return 0.5 * x * lax.erfc(-math.sqrt(0.5) * x)
+
+
+def glu(x: ArrayLike, axis: int = -1) -> Array:
+    """The first half of `x` along `axis`, times the sigmoid of the second."""
+    values, gates = xp.split(floating(x), 2, axis)
+    return values * sigmoid(gates)
+
+
+def hard_tanh(x: ArrayLike) -> Array:
+    """`clip(x, -1, 1)`, with slope 1 at both corners."""
+    return xp.where(xp.greater(x, 1), 1, xp.where(xp.less(x, -1), -1, x))
+
+
+def hard_sigmoid(x: ArrayLike) -> Array:
+    """`relu6(x + 3) / 6`."""
+    return relu6(floating(x) + 3) / 6
+
+
+def hard_silu(x: ArrayLike) -> Array:
+    """`x * hard_sigmoid(x)`, also called `hard_swish`."""
+    return floating(x) * hard_sigmoid(x)
+
+
+def squareplus(x: ArrayLike, b: ArrayLike = 4) -> Array:
+    """`(x + sqrt(x**2 + b)) / 2`."""
+    x = floating(x)
+    root = xp.sqrt(x * x + b)
+    return xp.where(x < 0, b / (root - x), x + root) / 2  # the sum cancels below 0
+
+
+def sparse_plus(x: ArrayLike) -> Array:
+    """0 up to -1, `x` from 1 on, and a parabola between."""
+    x = floating(x)
+    return xp.where(x <= -1, 0, xp.where(x >= 1, x, (x + 1) ** 2 / 4))
+
+
+def sparse_sigmoid(x: ArrayLike) -> Array:
+    """The slope of `sparse_plus`."""
+    return xp.clip(floating(x) + 1, 0, 2) / 2
+
+
+swish, hard_swish = silu, hard_silu

@@ -75,6 +75,7 @@ from ferrule.ops.reductions import (
     reduce_sum,
     reduce_sum_p,
 )
+from ferrule.ops.segments import segment_max, segment_min, segment_prod, segment_sum
 from ferrule.ops.sequences import argsort_p, cumprod, cumprod_p, cumsum, cumsum_p, shifted
 from ferrule.ops.shapes import (
     batch_at,
@@ -120,3 +121,6 @@ from ferrule.ops.transcendental import (
     tanh,
 )
 from ferrule.ops.windows import slice, slice_axis, slice_p, update_slice, update_slice_p
+
+# Only these are public. The rest serves Ferrule's own layers, and may change.
+__all__ = ["segment_max", "segment_min", "segment_prod", "segment_sum"]

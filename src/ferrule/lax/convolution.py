@@ -1,0 +1,286 @@
+"""Convolutions and pooling: sliding windows, made of slices.
+
+A convolution lays each window out as a row and takes one matrix product, which reaches BLAS and
+needs no rules of its own. The rows take the memory of the input times the size of the window.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ferrule import numpy as xp
+from ferrule import ops
+from ferrule.core import dims
+from ferrule.core.array import Array
+from ferrule.core.dims import Dim, Shape, Size
+from ferrule.core.source import located
+from ferrule.core.types import as_dtype
+from ferrule.lax.arranging import pad
+from ferrule.lax.operations import of_one_dtype
+from ferrule.numpy.arguments import as_integer, as_shape, as_tuple, replaced, require_choice
+from ferrule.numpy.conversion import cast, to_array
+from ferrule.ops.checks import shape_error
+
+# A longer window is read by a gather, which keeps the program short.
+_MOST_SLICES = 16
+
+
+class ConvDimensionNumbers(NamedTuple):
+    """The positions of each array's axes, with the spatial ones last.
+
+    The first two are (batch, feature) for the input and the result, and (out, in) for the kernel.
+    """
+
+    lhs_spec: tuple[int, ...]
+    rhs_spec: tuple[int, ...]
+    out_spec: tuple[int, ...]
+
+
+def conv_dimension_numbers(
+    lhs_shape: Shape, rhs_shape: Shape, dimension_numbers: Any
+) -> ConvDimensionNumbers:
+    """The axes named by layouts like `("NHWC", "HWIO", "NHWC")`; None is `"NCHW", "OIHW"`."""
+    axes = list(range(len(lhs_shape)))
+    specs = [axes] * 3 if dimension_numbers is None else list(dimension_numbers)
+    if len(specs) == 3 and all(isinstance(layout, str) for layout in dimension_numbers or [0]):
+        lhs, rhs, out = dimension_numbers
+        spatial = "".join(letter for letter in rhs if letter not in "OI")
+        specs = [
+            [layout.find(letter) for letter in first + spatial] if len(layout) == len(axes) else []
+            for layout, first in ((lhs, "NC"), (rhs, "OI"), (out, "NC"))
+        ]
+    if not 2 <= len(axes) == len(rhs_shape) or [sorted(spec) for spec in specs] != [axes] * 3:
+        raise shape_error(
+            f"the layouts {dimension_numbers} do not fit an input of shape {lhs_shape} and a "
+            f'kernel of shape {rhs_shape}. Name each axis once, as in ("NHWC", "HWIO", "NHWC").'
+        )
+    return ConvDimensionNumbers(*map(tuple, specs))
+
+
+def _steps(what: str, given: Any, rank: int) -> tuple[int, ...]:
+    steps = (1,) * rank if given is None else tuple(as_integer(n, what) for n in as_tuple(given))
+    if len(steps) != rank or any(step < 1 for step in steps):
+        raise shape_error(f"{what} is {steps}. Give {rank} positive integers, one for each axis.")
+    return steps
+
+
+def _spread(shape: Shape, dilations: Sequence[int]) -> Shape:
+    return tuple(dims.maximum((n - 1) * d + 1, 0) for n, d in zip(shape, dilations, strict=True))
+
+
+def padtype_to_pads(
+    in_shape: Shape, window_shape: Shape, window_strides: Sequence[int], padding: str
+) -> list[tuple[Size, Size]]:
+    """The `(before, after)` on each axis that "VALID", "SAME" or "SAME_LOWER" stands for."""
+    require_choice("a window", "padding", padding.upper(), ("VALID", "SAME", "SAME_LOWER"))
+    pads = []
+    for length, window, stride in zip(in_shape, window_shape, window_strides, strict=True):
+        total = dims.maximum((length - 1) // stride * stride + window - length, 0)
+        pads.append((total // 2, total - total // 2))
+    if padding.upper() == "VALID":
+        return [(0, 0)] * len(pads)
+    return pads if padding.upper() == "SAME" else [(after, before) for before, after in pads]
+
+
+def _padding(
+    padding: Any, shape: Shape, spans: Shape, strides: Sequence[int], dilations: Sequence[int]
+) -> list[Any]:
+    """What `pad` needs for each axis, to dilate an array of `shape` and pad it."""
+    if isinstance(padding, str):
+        padding = padtype_to_pads(_spread(shape, dilations), spans, strides, padding)
+    pairs = list(map(as_shape, as_tuple(padding)))
+    if [len(pair) for pair in pairs] != [2] * len(shape):
+        raise shape_error(f'the padding is {padding}. Give "SAME", "VALID" or {len(shape)} pairs.')
+    return [(*pair, dilation - 1) for pair, dilation in zip(pairs, dilations, strict=True)]
+
+
+def _count(length: Size, size: Size, stride: int, dilation: int) -> Size:
+    """How many windows fit an axis."""
+    return dims.maximum((length - (size - 1) * dilation - 1) // stride + 1, 0)
+
+
+def _offsets(x: Array, axis: int, size: int, stride: int, dilation: int) -> list[Array]:
+    """For each place in a window along `axis`, the elements there in all the windows."""
+    shape = replaced(x.shape, axis, _count(x.shape[axis], size, stride, dilation))
+    strides = [stride if each == axis else 1 for each in range(x.ndim)]
+    starts = (replaced((0,) * x.ndim, axis, place * dilation) for place in range(size))
+    return [ops.slice(x, start, shape, strides) for start in starts]
+
+
+def _windows(x: Array, axis: int, size: Size, stride: int, dilation: int, position: int) -> Array:
+    """`x` with `axis` counting windows, and a new axis at `position` for the places in each."""
+    if not isinstance(size, Dim) and 0 < size <= _MOST_SLICES:
+        return xp.stack(_offsets(x, axis, size, stride, dilation), position)
+    shape = _count(x.shape[axis], size, stride, dilation), size
+    indices = ops.iota(shape, 0) * stride + ops.iota(shape, 1) * dilation
+    return xp.moveaxis(ops.gather(ops.moveaxis(x, axis, 0), [indices]), (0, 1), (axis, position))
+
+
+def conv_general_dilated(
+    lhs: Any,
+    rhs: Any,
+    window_strides: Sequence[int],
+    padding: Any,
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: Any = None,
+    feature_group_count: int = 1,
+    batch_group_count: int = 1,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+) -> Array:
+    """The correlation of `lhs` with the kernel `rhs`, which is not flipped, in any dimension.
+
+    The features, or else the batch, may be cut into groups, each with its share of the kernels.
+    """
+    if preferred_element_type is not None:
+        lhs, rhs = (cast(each, as_dtype(preferred_element_type)) for each in (lhs, rhs))
+    x, kernel = of_one_dtype("a convolution", lhs, rhs)
+    numbers = conv_dimension_numbers(x.shape, kernel.shape, dimension_numbers)
+    rank = x.ndim - 2
+    strides = _steps("window_strides", window_strides, rank)
+    x_dilation = _steps("lhs_dilation", lhs_dilation, rank)
+    kernel_dilation = _steps("rhs_dilation", rhs_dilation, rank)
+    if isinstance(padding, str) and set(x_dilation) - {1}:
+        raise ValueError(
+            located(
+                f"{padding!r} is ambiguous with lhs_dilation. Give pairs, or use conv_transpose."
+            )
+        )
+    x, kernel = _in_groups(x, kernel, numbers, feature_group_count, batch_group_count)
+    window = kernel.shape[1:-2]
+    pads = _padding(padding, x.shape[2:-1], _spread(window, kernel_dilation), strides, x_dilation)
+    x = pad(x, ops.scalar(0, x.dtype), [(0, 0, 0), (0, 0, 0), *pads, (0, 0, 0)])
+    for axis in reversed(range(rank)):
+        x = _windows(x, axis + 2, window[axis], strides[axis], kernel_dilation[axis], rank + 2)
+
+    groups, places, depth = x.shape[0], x.shape[1 : rank + 2], dims.product(kernel.shape[1:-1])
+    rows = ops.reshape(x, (groups, dims.product(places), depth))
+    columns = ops.reshape(kernel, (groups, depth, kernel.shape[-1]))
+    products = xp.moveaxis(ops.dot_general(rows, columns, ([2], [1]), ([0], [0])), 0, 1)
+    result = ops.reshape(products, (*places, groups * kernel.shape[-1]))
+    batch, feature, *spatial = numbers.out_spec
+    return xp.moveaxis(result, range(rank + 2), (batch, *spatial, feature))
+
+
+def _in_groups(
+    x: Array, kernel: Array, numbers: ConvDimensionNumbers, of_features: int, of_batch: int
+) -> tuple[Array, Array]:
+    """`x` as (group, batch, *space, feature), and the kernel as (group, *window, in, out)."""
+    x, kernel = ops.transpose(x, numbers.lhs_spec), ops.transpose(kernel, numbers.rhs_spec)
+    (batch, features, *space), (outputs, inputs, *window) = x.shape, kernel.shape
+    groups = of_features * of_batch
+    if (
+        min(of_features, of_batch) != 1
+        or features != inputs * of_features
+        or (outputs % groups, batch % of_batch) != (0, 0)
+    ):
+        raise shape_error(
+            f"a batch of {batch} with {features} features does not fit a kernel of {inputs} inputs "
+            f"and {outputs} outputs, in {of_features} feature groups and {of_batch} batch groups. "
+            "Check dimension_numbers; at most one count may exceed 1, and it must divide its axes."
+        )
+    x = xp.moveaxis(
+        ops.reshape(x, (of_batch, batch // of_batch, of_features, inputs, *space)), 2, 0
+    )
+    x = xp.moveaxis(ops.reshape(x, (groups, batch // of_batch, inputs, *space)), 2, -1)
+    kernel = ops.reshape(kernel, (groups, outputs // groups, inputs, *window))
+    return x, xp.moveaxis(kernel, (1, 2), (-1, -2))
+
+
+def conv(
+    lhs: Any,
+    rhs: Any,
+    window_strides: Sequence[int],
+    padding: Any,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+) -> Array:
+    """`conv_general_dilated` in the layouts "NCHW" and "OIHW", without dilation."""
+    return conv_with_general_padding(
+        lhs, rhs, window_strides, padding, None, None, precision, preferred_element_type
+    )
+
+
+def conv_with_general_padding(
+    lhs: Any,
+    rhs: Any,
+    window_strides: Sequence[int],
+    padding: Any,
+    lhs_dilation: Sequence[int] | None,
+    rhs_dilation: Sequence[int] | None,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+) -> Array:
+    """`conv_general_dilated` in the layouts "NCHW" and "OIHW"."""
+    geometry = window_strides, padding, lhs_dilation, rhs_dilation
+    return conv_general_dilated(lhs, rhs, *geometry, preferred_element_type=preferred_element_type)
+
+
+def _transposed_padding(span: Size, stride: int, padding: str) -> tuple[Size, Size]:
+    """The padding that makes a result `stride` times as long, or for "VALID", the full length."""
+    if padding == "VALID":
+        return span - 1, max(span, stride) - 1
+    total = span + stride - 2
+    before = min(span - 1, (total + 1) // 2)
+    return before, total - before
+
+
+def conv_transpose(
+    lhs: Any,
+    rhs: Any,
+    strides: Sequence[int],
+    padding: Any,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: Any = None,
+    transpose_kernel: bool = False,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+) -> Array:
+    """A convolution of `lhs` spread out by `strides`; the layouts default to "NHWC" and "HWIO".
+
+    With `transpose_kernel`, it is the transpose of the strided convolution by the same kernel.
+    """
+    shapes = to_array(lhs).shape, to_array(rhs).shape
+    rank = len(shapes[0]) - 2
+    if dimension_numbers is None:
+        features_last = (0, rank + 1, *range(1, rank + 1))
+        dimension_numbers = features_last, (rank + 1, rank, *range(rank)), features_last
+    numbers = conv_dimension_numbers(*shapes, dimension_numbers)
+    outputs, inputs, *spatial = numbers.rhs_spec
+    strides, dilation = _steps("strides", strides, rank), _steps("rhs_dilation", rhs_dilation, rank)
+    if isinstance(padding, str):
+        require_choice("conv_transpose", "padding", padding, ("SAME", "VALID"))
+        spans = _spread(tuple(shapes[1][axis] for axis in spatial), dilation)
+        padding = [_transposed_padding(*pair, padding) for pair in zip(spans, strides, strict=True)]
+    if transpose_kernel:
+        rhs = xp.swapaxes(xp.flip(rhs, spatial), outputs, inputs)
+    geometry = (1,) * rank, padding, strides, dilation, numbers
+    return conv_general_dilated(lhs, rhs, *geometry, preferred_element_type=preferred_element_type)
+
+
+def reduce_window(
+    operand: Any,
+    init_value: Any,
+    computation: Callable[[Array, Array], Array],
+    window_dimensions: Sequence[int],
+    window_strides: Sequence[int] | None = None,
+    padding: Any = "VALID",
+    base_dilation: Sequence[int] | None = None,
+    window_dilation: Sequence[int] | None = None,
+) -> Array:
+    """Each window of an array, reduced: max pooling, for example, with `-inf` and `lax.max`.
+
+    `computation` is elementwise, associative and commutative; `init_value` is its identity.
+    """
+    x, start = of_one_dtype("reduce_window", operand, init_value)
+    window = _steps("window_dimensions", window_dimensions, x.ndim)
+    strides = _steps("window_strides", window_strides, x.ndim)
+    dilation = _steps("window_dilation", window_dilation, x.ndim)
+    base = _steps("base_dilation", base_dilation, x.ndim)
+    x = pad(x, start, _padding(padding, x.shape, _spread(window, dilation), strides, base))
+    for axis, geometry in enumerate(zip(window, strides, dilation, strict=True)):
+        x = functools.reduce(computation, _offsets(x, axis, *geometry))
+    return computation(ops.broadcast_to(start, x.shape), x)

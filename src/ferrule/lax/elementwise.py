@@ -1,0 +1,173 @@
+"""Elementwise operations under JAX's names. Shapes broadcast; strong dtypes must match."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ferrule import numpy as xp
+from ferrule import ops
+from ferrule.core.array import Array
+from ferrule.core.source import located
+from ferrule.core.types import as_dtype
+from ferrule.lax.operations import of_one_dtype
+from ferrule.numpy.arguments import as_integer
+from ferrule.numpy.conversion import cast, to_array
+from ferrule.numpy.promotion import align, promote
+from ferrule.ops.checks import require_kind, shape_error
+from ferrule.ops.special import bessel, error_function, gamma_function, incomplete
+
+
+def _strict(name: str, operation: Callable[..., Array], arity: int = 1) -> Callable[..., Array]:
+    def function(*operands: Any) -> Array:
+        if len(operands) != arity:
+            raise TypeError(located(f"lax.{name} takes {arity} operands, not {len(operands)}."))
+        return operation(*align(of_one_dtype(name, *operands)))
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"Element by element, what `jax.lax.{name}` gives."
+    return function
+
+
+def _divide(x: Array, y: Array) -> Array:
+    """Integers are divided towards zero, as in C."""
+    return ops.floor_div(x - ops.rem(x, y), y) if x.dtype.kind in "iu" else ops.div(x, y)
+
+
+def _shift_right_as(kind: str) -> Callable[[Array, Array], Array]:
+    def shift(x: Array, distance: Array) -> Array:
+        require_kind("a shift", x.type, "iu")
+        dtype = np.dtype(f"{kind}{x.dtype.itemsize}")
+        shifted = ops.shift_right(ops.convert(x, dtype), ops.convert(distance, dtype))
+        return ops.convert(shifted, x.dtype)
+
+    return shift
+
+
+abs = _strict("abs", ops.absolute)
+acos = _strict("acos", ops.acos)
+acosh = _strict("acosh", ops.acosh)
+asin = _strict("asin", ops.asin)
+asinh = _strict("asinh", ops.asinh)
+atan = _strict("atan", ops.atan)
+atanh = _strict("atanh", ops.atanh)
+bitwise_not = _strict("bitwise_not", ops.bitwise_not)
+cbrt = _strict("cbrt", ops.cbrt)
+ceil = _strict("ceil", ops.ceil)
+conj = _strict("conj", xp.conj)
+cos = _strict("cos", ops.cos)
+cosh = _strict("cosh", ops.cosh)
+exp = _strict("exp", ops.exp)
+exp2 = _strict("exp2", ops.exp2)
+expm1 = _strict("expm1", ops.expm1)
+floor = _strict("floor", ops.floor)
+imag = _strict("imag", xp.imag)
+is_finite = _strict("is_finite", ops.is_finite)
+log = _strict("log", ops.log)
+log1p = _strict("log1p", ops.log1p)
+log2 = _strict("log2", ops.log2)
+logistic = _strict("logistic", ops.logistic)
+neg = _strict("neg", ops.neg)
+real = _strict("real", xp.real)
+reciprocal = _strict("reciprocal", lambda x: ops.div(1, x))
+rsqrt = _strict("rsqrt", lambda x: ops.div(1, ops.sqrt(x)))
+sign = _strict("sign", ops.sign)
+sin = _strict("sin", ops.sin)
+sinh = _strict("sinh", ops.sinh)
+sqrt = _strict("sqrt", ops.sqrt)
+square = _strict("square", lambda x: ops.mul(x, x))
+tan = _strict("tan", ops.tan)
+tanh = _strict("tanh", ops.tanh)
+
+add = _strict("add", ops.add, 2)
+atan2 = _strict("atan2", ops.atan2, 2)
+bitwise_and = _strict("bitwise_and", ops.bitwise_and, 2)
+bitwise_or = _strict("bitwise_or", ops.bitwise_or, 2)
+bitwise_xor = _strict("bitwise_xor", ops.bitwise_xor, 2)
+complex = _strict("complex", ops.make_complex, 2)
+div = _strict("div", _divide, 2)
+eq = _strict("eq", ops.eq, 2)
+ge = _strict("ge", ops.ge, 2)
+gt = _strict("gt", ops.gt, 2)
+le = _strict("le", ops.le, 2)
+lt = _strict("lt", ops.lt, 2)
+max = _strict("max", ops.maximum, 2)
+min = _strict("min", ops.minimum, 2)
+mul = _strict("mul", ops.mul, 2)
+ne = _strict("ne", ops.ne, 2)
+nextafter = _strict("nextafter", ops.nextafter, 2)
+rem = _strict("rem", ops.rem, 2)
+shift_left = _strict("shift_left", ops.shift_left, 2)
+shift_right_arithmetic = _strict("shift_right_arithmetic", _shift_right_as("i"), 2)
+shift_right_logical = _strict("shift_right_logical", _shift_right_as("u"), 2)
+sub = _strict("sub", ops.sub, 2)
+
+bessel_i0e = _strict("bessel_i0e", bessel.i0e)
+bessel_i1e = _strict("bessel_i1e", bessel.i1e)
+betainc = _strict("betainc", incomplete.betainc, 3)
+digamma = _strict("digamma", gamma_function.digamma)
+erf = _strict("erf", error_function.erf)
+erf_inv = _strict("erf_inv", error_function.erfinv)
+erfc = _strict("erfc", error_function.erfc)
+igamma = _strict("igamma", incomplete.gammainc, 2)
+igammac = _strict("igammac", incomplete.gammaincc, 2)
+lgamma = _strict("lgamma", gamma_function.gammaln)
+polygamma = _strict("polygamma", gamma_function.polygamma, 2)
+zeta = _strict("zeta", gamma_function.zeta, 2)
+
+
+def pow(x: Any, y: Any) -> Array:
+    """`x ** y`. The exponent of a float may be an integer."""
+    return ops.power(*align([to_array(each) for each in promote(x, y)]))
+
+
+def integer_pow(x: Any, y: int) -> Array:
+    """`x ** y` for a fixed integer `y`."""
+    return ops.integer_pow(to_array(x), y=as_integer(y, "the exponent of integer_pow"))
+
+
+class RoundingMethod(enum.IntEnum):
+    """Where `round` sends a value that lies half way."""
+
+    AWAY_FROM_ZERO = 0
+    TO_NEAREST_EVEN = 1
+
+
+def round(x: Any, rounding_method: RoundingMethod = RoundingMethod.AWAY_FROM_ZERO) -> Array:
+    """The nearest whole number. Unlike NumPy's, it rounds halves away from zero by default."""
+    x = to_array(x)
+    if RoundingMethod(rounding_method) is RoundingMethod.TO_NEAREST_EVEN:
+        return ops.rint(x)
+    whole = ops.trunc(x)
+    return ops.select(ops.absolute(x - whole) >= 0.5, whole + ops.copysign(1, x), whole)
+
+
+def clamp(min: Any, x: Any, max: Any) -> Array:
+    """`x`, limited to lie from `min` to `max`."""
+    low, x, high = of_one_dtype("clamp", min, x, max)
+    return xp.minimum(xp.maximum(x, low), high)
+
+
+def select_n(which: Any, *cases: Any) -> Array:
+    """At each element, the case that `which` numbers; false is 0. It is clamped to the cases."""
+    which = to_array(which)
+    require_kind("select_n, as its choice,", which.type, "biu")
+    if not cases:
+        raise shape_error("select_n has nothing to choose from. Give at least one case.")
+    result, *others = of_one_dtype("select_n", *cases)
+    for number, case in enumerate(others, 1):
+        result = ops.select(which >= number, case, result)
+    return result
+
+
+def convert_element_type(operand: Any, new_dtype: Any) -> Array:
+    """`operand` converted to `new_dtype`."""
+    return to_array(cast(operand, as_dtype(new_dtype)))
+
+
+def bitcast_convert_type(operand: Any, new_dtype: Any) -> Array:
+    """The bits of `operand`, read as another real dtype of the same width."""
+    return ops.bitcast(to_array(operand), as_dtype(new_dtype))

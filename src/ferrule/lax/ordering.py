@@ -1,0 +1,66 @@
+"""Sorting by keys, and finding the largest elements."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ferrule import numpy as xp
+from ferrule import ops
+from ferrule.core import dims
+from ferrule.core.array import Array
+from ferrule.numpy.arguments import as_axis, as_length
+from ferrule.numpy.conversion import to_array
+from ferrule.ops.checks import shape_error
+
+
+def sort(operand: Any, dimension: int = -1, is_stable: bool = True, num_keys: int = 1) -> Any:
+    """An array sorted; or a sequence of them, in the order that sorts the first `num_keys`.
+
+    The sort is always stable, and NaN goes last.
+    """
+    several = isinstance(operand, (tuple, list))
+    arrays = [to_array(x) for x in (operand if several else [operand])]
+    if not 1 <= num_keys <= len(arrays) or any(x.shape != arrays[0].shape for x in arrays):
+        raise shape_error(
+            f"sort was given arrays of shapes {[x.shape for x in arrays]} and num_keys={num_keys}. "
+            "Give arrays of one shape, and from one to all of them as keys."
+        )
+    order = xp.argsort(arrays[num_keys - 1], dimension)
+    for key in reversed(arrays[: num_keys - 1]):
+        within = xp.argsort(xp.take_along_axis(key, order, dimension), dimension)
+        order = xp.take_along_axis(order, within, dimension)
+    results = tuple(xp.take_along_axis(x, order, dimension) for x in arrays)
+    return results if several else results[0]
+
+
+def sort_key_val(
+    keys: Any, values: Any, dimension: int = -1, is_stable: bool = True
+) -> tuple[Array, Array]:
+    """`keys` sorted, and `values` in the same order."""
+    return sort((keys, values), dimension, is_stable)
+
+
+def top_k(operand: Any, k: Any, *, axis: int = -1) -> tuple[Array, Array]:
+    """The `k` largest elements, largest first, and their indices. NaN is the largest.
+
+    Of equal elements, the earlier comes first.
+    """
+    x, k = to_array(operand), as_length(k, "k")
+    axis = as_axis(axis, x.ndim)
+    length = x.shape[axis]
+    if dims.upper_bound(k) < 0 or dims.upper_bound(length - k) < 0:
+        raise shape_error(f"top_k cannot take {k} of {length} elements. Give k from 0 to {length}.")
+    # A stable sort of the reversed elements, read from its end, puts earlier equals first.
+    last = ops.slice_axis(xp.argsort(xp.flip(x, axis), axis), axis, length - k, k)
+    indices = length - 1 - xp.flip(last, axis)
+    return xp.take_along_axis(x, indices, axis), indices
+
+
+def argmax(operand: Any, axis: int, index_dtype: Any) -> Array:
+    """The index of the first largest element along `axis`."""
+    return xp.argmax(operand, axis).astype(index_dtype)
+
+
+def argmin(operand: Any, axis: int, index_dtype: Any) -> Array:
+    """The index of the first smallest element along `axis`."""
+    return xp.argmin(operand, axis).astype(index_dtype)

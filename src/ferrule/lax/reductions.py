@@ -1,0 +1,80 @@
+"""Reductions that keep the dtype: the built-in ones, and that of any associative function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ferrule import control, ops
+from ferrule import numpy as xp
+from ferrule.core import dims
+from ferrule.core.array import Array
+from ferrule.lax import elementwise
+from ferrule.lax.operations import of_one_dtype
+from ferrule.numpy.arguments import as_axes
+from ferrule.numpy.conversion import to_array
+from ferrule.transforms.vmap import vmap
+from ferrule.tree_util import tree_map
+
+
+def reduce_sum(operand: Any, axes: Sequence[int]) -> Array:
+    """The sum over `axes`."""
+    x = to_array(operand)
+    return ops.reduce_sum(x, sorted(as_axes(axes, x.ndim)))
+
+
+def reduce_prod(operand: Any, axes: Sequence[int]) -> Array:
+    """The product over `axes`."""
+    x = to_array(operand)
+    return ops.reduce_prod(x, sorted(as_axes(axes, x.ndim)))
+
+
+def reduce_max(operand: Any, axes: Sequence[int]) -> Array:
+    """The maximum over `axes`."""
+    x = to_array(operand)
+    return ops.reduce_max(x, sorted(as_axes(axes, x.ndim)))
+
+
+def reduce_min(operand: Any, axes: Sequence[int]) -> Array:
+    """The minimum over `axes`."""
+    x = to_array(operand)
+    return ops.reduce_min(x, sorted(as_axes(axes, x.ndim)))
+
+
+def reduce_and(operand: Any, axes: Sequence[int]) -> Array:
+    """The bitwise "and" over `axes`."""
+    return ~reduce_or(~to_array(operand), axes)
+
+
+def reduce_or(operand: Any, axes: Sequence[int]) -> Array:
+    """The bitwise "or" over `axes`."""
+    x = to_array(operand)
+    if x.dtype.kind == "b":
+        return xp.any(x, tuple(axes))
+    return reduce(x, 0, elementwise.bitwise_or, axes)
+
+
+def reduce(
+    operands: Any,
+    init_values: Any,
+    computation: Callable[[Any, Any], Any],
+    dimensions: Sequence[int],
+) -> Any:
+    """A tree of arrays of one shape, folded over `dimensions` by a function of scalars."""
+    starts = tree_map(lambda x, start: of_one_dtype("reduce", x, start)[1], operands, init_values)
+
+    kept: dims.Shape = ()
+
+    def as_rows(operand: Any) -> Array:
+        nonlocal kept
+        x = to_array(operand)
+        axes = as_axes(dimensions, x.ndim)
+        x = xp.moveaxis(x, axes, range(len(axes)))
+        kept = x.shape[len(axes) :]
+        return ops.reshape(x, (dims.product(x.shape[: len(axes)]), dims.product(kept)))
+
+    def fold(row: Any) -> Any:
+        return control.scan(lambda total, x: (computation(total, x), None), starts, row)[0]
+
+    totals = vmap(fold, 1)(tree_map(as_rows, operands))
+    return tree_map(lambda total: ops.reshape(total, kept), totals)

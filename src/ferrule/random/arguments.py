@@ -1,0 +1,61 @@
+"""Checks of what samplers are given: dtypes, shapes and parameters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ferrule import numpy as xp
+from ferrule.core.array import Array
+from ferrule.core.source import located
+from ferrule.core.types import as_dtype
+from ferrule.numpy.arguments import as_shape
+from ferrule.numpy.conversion import cast, to_array
+from ferrule.numpy.promotion import FLOAT64, common_shape, stretch
+from ferrule.ops.checks import require_kind
+
+
+def dtype_of_kind(name: str, dtype: Any, default: Any, kinds: str) -> np.dtype[Any]:
+    dtype = as_dtype(default if dtype is None else dtype)
+    if dtype.kind not in kinds:
+        raise TypeError(
+            located(f"{name} cannot draw {dtype}. Ask for a dtype like {np.dtype(default)}.")
+        )
+    return dtype
+
+
+def require_ordered(name: str, ordered: bool, minval: Any, maxval: Any) -> None:
+    if not ordered:
+        raise ValueError(
+            located(f"{name} has nothing to draw from [{minval}, {maxval}). Raise maxval.")
+        )
+
+
+def float_dtype(name: str, dtype: Any) -> np.dtype[Any]:
+    return dtype_of_kind(name, dtype, FLOAT64, "f")
+
+
+def parameters(name: str, shape: Any, *values: Any) -> list[Array]:
+    """`values` as float64s of `shape`, or if that is None, of the shape that they share."""
+    arrays = list(map(to_array, values))
+    for x in arrays:
+        require_kind(name, x.type, "biuf")
+    shape = common_shape(*(x.shape for x in arrays)) if shape is None else as_shape(shape)
+    return [stretch(cast(x, FLOAT64), shape) for x in arrays]
+
+
+def require(name: str, wanted: str, holds: Callable[..., Any], *values: Any) -> None:
+    """Raise for Python numbers that are invalid. An array may be traced, so it cannot raise."""
+    if all(isinstance(value, (int, float)) for value in values) and not holds(*values):
+        found = " and ".join(map(str, values))
+        raise ValueError(located(f"{name} needs {wanted}, but was given {found}."))
+
+
+def positive(name: str, shape: Any, *values: Any) -> list[Array]:
+    """As `parameters`, with NaN in place of each element that is not positive."""
+    for value in values:
+        require(name, "positive parameters", lambda number: number > 0, value)
+    return [xp.where(x > 0, x, math.nan) for x in parameters(name, shape, *values)]

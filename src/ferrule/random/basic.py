@@ -1,0 +1,106 @@
+"""Uniform floats and integers, normal values and coin flips, straight from random bits."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ferrule import numpy as xp
+from ferrule import ops
+from ferrule.core.array import Array, is_python_scalar
+from ferrule.core.source import located
+from ferrule.core.types import real_dtype
+from ferrule.numpy.arguments import as_shape
+from ferrule.numpy.conversion import cast, to_array
+from ferrule.numpy.promotion import FLOAT64, stretch
+from ferrule.random.arguments import dtype_of_kind, require_ordered
+from ferrule.random.keys import SECOND_DRAW, UINT32, UINT64, draw, to_unit
+
+_FLOAT32 = np.dtype(np.float32)
+_LOW_WORD = 2**32 - 1
+
+
+def uniform(
+    key: Any, shape: Any = (), dtype: Any = None, minval: Any = 0.0, maxval: Any = 1.0
+) -> Array:
+    """Floats from `minval` up to but never reaching `maxval`; float64 by default."""
+    dtype, shape = dtype_of_kind("uniform", dtype, FLOAT64, "f"), as_shape(shape)
+    unit = to_unit(draw(key, shape), dtype)
+    if is_python_scalar(minval) and is_python_scalar(maxval):
+        require_ordered("uniform", not maxval < minval, minval, maxval)
+        if (minval, maxval) == (0, 1):
+            return unit
+    low, high = cast(minval, dtype), cast(maxval, dtype)
+    # Weighing the bounds cannot overflow as their difference can, but may round onto either.
+    values = stretch(low, shape) * (1 - unit) + stretch(high, shape) * unit
+    values = xp.where(values >= high, xp.nextafter(high, -math.inf), values)
+    return xp.where(values < low, low, values)
+
+
+def normal(key: Any, shape: Any = (), dtype: Any = None) -> Array:
+    """Normal values of mean 0 and variance 1, real or complex; float64 by default."""
+    dtype, shape = dtype_of_kind("normal", dtype, FLOAT64, "fc"), as_shape(shape)
+    # Box and Muller's transform. In single precision, one draw has bits enough for both numbers.
+    words = draw(key, shape)
+    if real_dtype(dtype) == FLOAT64:
+        tail = 1 - to_unit(words, FLOAT64)
+        turn = to_unit(draw(key, shape, SECOND_DRAW), FLOAT64)
+    else:
+        tail = (ops.convert(ops.convert(words, UINT32), _FLOAT32) + 0.5) * 2.0**-32
+        turn = to_unit(words, _FLOAT32)
+    angle = 2 * math.pi * turn
+    if dtype.kind == "c":
+        radius = ops.sqrt(-ops.log(tail))
+        return ops.make_complex(radius * ops.cos(angle), radius * ops.sin(angle))
+    return ops.convert(ops.sqrt(-2 * ops.log(tail)) * ops.cos(angle), dtype)
+
+
+def bernoulli(key: Any, p: Any = 0.5, shape: Any = None) -> Array:
+    """Booleans, each true with probability `p`; of the shape of `p` by default."""
+    p = cast(p, FLOAT64)
+    shape = p.shape if shape is None else as_shape(shape)
+    return uniform(key, shape) < stretch(p, shape)
+
+
+def _high_product(a: Array, b: Array) -> Array:
+    """The top half of the 128-bit product of two uint64s."""
+    a_high, a_low, b_high, b_low = a >> 32, a & _LOW_WORD, b >> 32, b & _LOW_WORD
+    first = a_high * b_low + ((a_low * b_low) >> 32)
+    second = a_low * b_high + (first & _LOW_WORD)
+    return a_high * b_high + (first >> 32) + (second >> 32)
+
+
+def _integer_bound(bound: Any, less: int, dtype: np.dtype[Any]) -> Array:
+    """`bound - less` in `dtype`. A Python integer must fit; an array is clipped to fit."""
+    if isinstance(bound, int):
+        return cast(bound - less, dtype)
+    x = to_array(bound)
+    if x.dtype.kind not in "iu":
+        raise TypeError(located(f"randint takes integer bounds, not {x.dtype}. Use astype(int)."))
+    limits = np.iinfo(dtype)
+    lowered = xp.maximum(x, int(np.iinfo(x.dtype).min) + less) - less
+    return cast(xp.clip(lowered, int(limits.min), int(limits.max)), dtype)
+
+
+def randint(key: Any, shape: Any, minval: Any, maxval: Any, dtype: Any = None) -> Array:
+    """Integers from `minval` up to but not including `maxval`; int64 by default."""
+    dtype, shape = dtype_of_kind("randint", dtype, np.int64, "iu"), as_shape(shape)
+    if isinstance(minval, int) and isinstance(maxval, int):
+        require_ordered("randint", minval < maxval, minval, maxval)
+    first = _integer_bound(minval, 0, dtype)
+    last = xp.maximum(_integer_bound(maxval, 1, dtype), first)
+    count = cast(last, UINT64) - cast(first, UINT64) + 1  # 0 stands for 2**64
+    # `count` times a fraction of 128 bits, rounded down: no value is measurably favoured.
+    high, low = draw(key, shape), draw(key, shape, SECOND_DRAW)
+    partial = high * stretch(count, shape)
+    carry = partial + _high_product(low, count) < partial
+    offset = xp.where(count == 0, high, _high_product(high, count) + carry)
+    return first + cast(offset, dtype)
+
+
+def rademacher(key: Any, shape: Any = (), dtype: Any = None) -> Array:
+    """1 or -1, with equal chances; int64 by default."""
+    dtype = dtype_of_kind("rademacher", dtype, np.int64, "if")
+    return cast(xp.where(bernoulli(key, 0.5, shape), 1, -1), dtype)

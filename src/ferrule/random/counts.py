@@ -1,0 +1,158 @@
+"""Distributions of counts. Small means are drawn by inversion, and large ones by rejection.
+
+The rejection methods and their constants are Hörmann's transformed rejection (1993).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ferrule import lax
+from ferrule import numpy as xp
+from ferrule.core.array import Array
+from ferrule.numpy.arguments import as_shape
+from ferrule.numpy.conversion import cast, to_array
+from ferrule.numpy.promotion import FLOAT64, common_shape
+from ferrule.ops.checks import shape_error
+from ferrule.ops.special.gamma_function import gammaln
+from ferrule.random.arguments import dtype_of_kind, parameters, require
+from ferrule.random.continuous import exponential
+from ferrule.random.keys import SECOND_DRAW, open_unit, split
+from ferrule.random.rejection import repeat_while, until_accepted
+
+_LARGE_MEAN = 10.0
+
+
+def _as_counts(name: str, counts: Array, valid: Array, dtype: Any, default: Any) -> Array:
+    """Invalid parameters give NaN, or -1 in integers. A count too large for its dtype saturates."""
+    dtype = dtype_of_kind(name, dtype, default, "if")
+    if dtype.kind == "f":
+        return cast(xp.where(valid, counts, math.nan), dtype)
+    largest = int(np.iinfo(dtype).max)
+    return xp.where(valid, xp.where(counts >= float(largest), largest, cast(counts, dtype)), -1)
+
+
+def _by_inversion(key: Any, chance_of_none: Array, ratio: Callable[[Array], Array]) -> Array:
+    """Walk up the distribution function; `ratio(k)` is the chance of `k` over that of `k - 1`."""
+
+    def going(state: tuple[Array, ...]) -> Array:
+        _, _, chance, left = state
+        return (left > 0) & (chance > 1e-18)  # rounding may leave a little that is never used up
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        k, counts, chance, left = state
+        moving, chance = going(state), chance * ratio(k)
+        return k + 1, xp.where(moving, k, counts), xp.where(moving, chance, 0), left - chance
+
+    left = open_unit(key, chance_of_none.shape) - chance_of_none
+    start = xp.asarray(1.0), xp.zeros_like(left), chance_of_none, left
+    return repeat_while(lambda state: xp.any(going(state)), step, start)[1]
+
+
+def _log_factorial_ratio(k: Array, m: Array) -> Array:
+    """`log(k! / m!) - (k - m) * log(m + 1)`, whose terms would cancel for a large `m`."""
+    gap = k - m
+    stirling = (k + 0.5) * xp.log1p(gap / (m + 1)) - gap - gap / (12 * (k + 1) * (m + 1))
+    return xp.where(m > 1e4, stirling, gammaln(k + 1) - gammaln(m + 1) - gap * xp.log(m + 1))
+
+
+def _by_rejection(
+    key: Any,
+    hat: tuple[Array, Array, Array, Array],
+    highest: Any,
+    log_chance: Callable[[Array], Array],
+) -> Array:
+    """`hat` shapes a curve that lies above `exp(log_chance(k))`."""
+    a, b, centre, height = hat
+
+    def propose(key: Array) -> tuple[Array, Array]:
+        u, v = open_unit(key, a.shape) - 0.5, open_unit(key, a.shape, SECOND_DRAW)
+        margin = 0.5 - abs(u)
+        k = xp.floor((2 * a / margin + b) * u + centre)
+        above = xp.log(v * height / (a / margin**2 + b)) > log_chance(k)
+        return k, (k < 0) | (k > highest) | above
+
+    return until_accepted(key, propose, a)
+
+
+def poisson(key: Any, lam: Any, shape: Any = None, dtype: Any = None) -> Array:
+    """Poisson counts of mean `lam`; int64 by default."""
+    require("poisson", "a finite lam >= 0", lambda mean: 0 <= mean < math.inf, lam)
+    (lam,) = lax.stop_gradient(parameters("poisson", shape, lam))
+    valid, (first, second) = (lam >= 0) & (lam < math.inf), split(key)
+    is_large = valid & (lam >= _LARGE_MEAN)
+    small, large = xp.where(valid & ~is_large, lam, 0), xp.where(is_large, lam, math.nan)
+    b = 0.931 + 2.53 * xp.sqrt(large)
+    hat = -0.059 + 0.02483 * b, b, large + 0.43, 1.1239 + 1.1328 / (b - 3.4)
+    mode = xp.floor(large)
+    at_mode = xp.where(
+        mode > 1e4,
+        mode * xp.log1p((large - mode) / mode)
+        - (large - mode)
+        - (0.5 * xp.log(2 * math.pi * mode) + 1 / (12 * mode)),
+        mode * xp.log(large) - large - gammaln(mode + 1),
+    )
+
+    def log_chance(k: Array) -> Array:
+        return at_mode + (k - mode) * xp.log(large / (mode + 1)) - _log_factorial_ratio(k, mode)
+
+    many = _by_rejection(first, hat, math.inf, log_chance)
+    few = _by_inversion(second, xp.exp(-small), lambda k: small / k)
+    return _as_counts("poisson", xp.where(is_large, many, few), valid, dtype, np.int64)
+
+
+def binomial(key: Any, n: Any, p: Any, shape: Any = None, dtype: Any = None) -> Array:
+    """The successes in `n` trials of chance `p`; float64 by default, as in JAX."""
+    require("binomial", "a finite n >= 0", lambda trials: 0 <= trials < math.inf, n)
+    require("binomial", "0 <= p <= 1", lambda chance: 0 <= chance <= 1, p)
+    n, p = lax.stop_gradient(parameters("binomial", shape, n, p))
+    valid, (first, second) = (n >= 0) & (n < math.inf) & (p >= 0) & (p <= 1), split(key)
+    n, rarer = xp.floor(n), xp.minimum(p, 1 - p)
+    odds, is_large = rarer / (1 - rarer), valid & (n * rarer >= _LARGE_MEAN)
+    small, large = xp.where(valid & ~is_large, n, 0), xp.where(is_large, n, math.nan)
+    spread = xp.sqrt(large * rarer * (1 - rarer))
+    b = 1.15 + 2.53 * spread
+    hat = -0.0873 + 0.0248 * b + 0.01 * rarer, b, large * rarer + 0.5, (2.83 + 5.1 / b) * spread
+    mode = xp.floor((large + 1) * rarer)
+
+    def log_chance(k: Array) -> Array:  # relative to that of the mode
+        rest = _log_factorial_ratio(k, mode) + _log_factorial_ratio(n - k, n - mode)
+        return (k - mode) * xp.log(odds * (n - mode + 1) / (mode + 1)) - rest
+
+    many = _by_rejection(first, hat, n, log_chance)
+    none = xp.exp(small * xp.log1p(-rarer))
+    few = xp.minimum(_by_inversion(second, none, lambda k: odds * (small - k + 1) / k), n)
+    counts = xp.where(is_large, many, few)
+    return _as_counts("binomial", xp.where(p > 0.5, n - counts, counts), valid, dtype, FLOAT64)
+
+
+def geometric(key: Any, p: Any, shape: Any = None, dtype: Any = None) -> Array:
+    """The number of trials of chance `p` up to and including the first success."""
+    require("geometric", "0 < p <= 1", lambda chance: 0 < chance <= 1, p)
+    (p,) = parameters("geometric", shape, p)
+    trials = xp.floor(-exponential(key, p.shape) / xp.log1p(-p)) + 1
+    return _as_counts("geometric", trials, (p > 0) & (p <= 1), dtype, np.int64)
+
+
+def multinomial(key: Any, n: Any, p: Any, *, shape: Any = None, dtype: Any = None) -> Array:
+    """How `n` trials fall into the classes along the last axis of `p`; `shape` includes that."""
+    n, p = to_array(n), to_array(p)
+    if not p.shape:
+        raise shape_error("multinomial was given a scalar p. Give a chance for each class.")
+    shape = common_shape((*n.shape, 1), p.shape) if shape is None else as_shape(shape)
+    (p,), (n,) = parameters("multinomial", shape, p), parameters("multinomial", shape[:-1], n)
+    chances = xp.moveaxis(p, -1, 0)
+    remaining = lax.cumsum(chances, reverse=True)
+
+    def step(left: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        count = binomial(row[0], left, row[1])
+        return left - count, count
+
+    shares = xp.where(remaining == 0, 0, chances / remaining)
+    left, counts = lax.scan(step, xp.floor(n), (split(key, shape[-1]), shares))
+    valid = (left == 0)[..., None]
+    return _as_counts("multinomial", xp.moveaxis(counts, 0, -1), valid, dtype, FLOAT64)

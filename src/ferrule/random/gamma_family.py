@@ -1,0 +1,139 @@
+"""The gamma distribution, and those made of it, with derivatives by their shape parameters.
+
+A draw is kept as its logarithm, since for a small shape the draw itself underflows. Its derivative
+is that of the quantile at which it lies (Figurnov, Mohamed and Mnih, 2018).
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ferrule import lax, nn
+from ferrule import numpy as xp
+from ferrule.core.array import Array
+from ferrule.numpy.arguments import as_length, as_shape
+from ferrule.numpy.conversion import cast, to_array
+from ferrule.ops.checks import shape_error
+from ferrule.ops.special.incomplete import log_quantile_slope
+from ferrule.random.arguments import float_dtype, positive
+from ferrule.random.basic import normal, rademacher
+from ferrule.random.continuous import exponential
+from ferrule.random.keys import split
+from ferrule.random.rejection import until_accepted
+from ferrule.transforms.custom import custom_jvp
+
+# Below this shape a draw is 0 and has slope 0, while the slope of its logarithm may overflow.
+_TINY = 1e-140
+
+
+@custom_jvp
+def _at_fixed_quantile(a: Array, log_x: Array) -> Array:
+    return log_x
+
+
+@_at_fixed_quantile.defjvp
+def _move_with_shape(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    log_x = _at_fixed_quantile(*primals)
+    return log_x, tangents[0] * log_quantile_slope(primals[0], log_x)
+
+
+def _log_draw(key: Any, a: Array) -> Array:
+    """Marsaglia and Tsang's method (2000). A shape below 1 is raised by 1, then scaled back."""
+    fixed = lax.stop_gradient(a)
+    d = xp.where(fixed < 1, fixed + 1, fixed) - 1 / 3
+
+    def propose(key: Array) -> tuple[Array, Array]:
+        first, second = split(key)
+        x = normal(first, a.shape)
+        y = x / (3 * xp.sqrt(d))
+        log_cube = 3 * xp.log1p(y)
+        # For a large shape, the terms of the log of the odds cancel down to this series.
+        series = d * y**4 * (-3 / 4 + y * (3 / 5 - y / 2))
+        odds = xp.where(abs(y) < 1e-3, series, x * x / 2 + d * (log_cube - y * (3 + y * (3 + y))))
+        return log_cube, (y <= -1) | (-exponential(second, a.shape) > odds)
+
+    first, second = split(key)
+    log_x = xp.log(d) + until_accepted(first, propose, d)
+    log_x = log_x - xp.where(fixed < 1, exponential(second, a.shape) / fixed, 0)
+    return _at_fixed_quantile(a, log_x)
+
+
+def _log_draw_for_exp(key: Any, a: Array) -> Array:
+    """A draw that will be exponentiated. Where it is then surely 0, it has no slope."""
+    log_x = _log_draw(key, a)
+    return xp.where(a < _TINY, lax.stop_gradient(log_x), log_x)
+
+
+def _draw(key: Any, a: Array) -> Array:
+    return xp.exp(_log_draw_for_exp(key, a))
+
+
+def loggamma(key: Any, a: Any, shape: Any = None, dtype: Any = None) -> Array:
+    """The logarithm of what `gamma` draws, which does not underflow for small `a`."""
+    return cast(_log_draw(key, *positive("loggamma", shape, a)), float_dtype("loggamma", dtype))
+
+
+def gamma(key: Any, a: Any, shape: Any = None, dtype: Any = None) -> Array:
+    """Values with a density in proportion to `x**(a - 1) * exp(-x)`."""
+    return cast(_draw(key, *positive("gamma", shape, a)), float_dtype("gamma", dtype))
+
+
+def _shares(key: Any, alpha: Array) -> Array:
+    # If all are tiny, one share takes all, with odds that only their ratios decide.
+    all_tiny = xp.max(alpha, -1, keepdims=True, initial=0) < _TINY**2
+    return nn.softmax(_log_draw_for_exp(key, xp.where(all_tiny, alpha / _TINY, alpha)))
+
+
+def dirichlet(key: Any, alpha: Any, shape: Any = None, dtype: Any = None) -> Array:
+    """Shares that add up to 1, along a last axis after `shape`, with the concentrations `alpha`."""
+    alpha = to_array(alpha)
+    if not alpha.shape:
+        raise shape_error("dirichlet was given a scalar alpha. Give one for each share.")
+    shape = None if shape is None else (*as_shape(shape), alpha.shape[-1])
+    return cast(_shares(key, *positive("dirichlet", shape, alpha)), float_dtype("dirichlet", dtype))
+
+
+def beta(key: Any, a: Any, b: Any, shape: Any = None, dtype: Any = None) -> Array:
+    """Values in [0, 1] with a density in proportion to `x**(a - 1) * (1 - x)**(b - 1)`."""
+    alpha = xp.stack(positive("beta", shape, a, b), -1)
+    return cast(_shares(key, alpha)[..., 0], float_dtype("beta", dtype))
+
+
+def chisquare(key: Any, df: Any, shape: Any = None, dtype: Any = None) -> Array:
+    """Chi-squared values with `df` degrees of freedom."""
+    (df,) = positive("chisquare", shape, df)
+    return cast(2 * _draw(key, df / 2), float_dtype("chisquare", dtype))
+
+
+def _log_mean_square(key: Any, df: Array) -> Array:
+    """The logarithm of a chi-squared value over its degrees of freedom."""
+    return xp.where(df == math.inf, 0, _log_draw(key, df / 2) - xp.log(df / 2))
+
+
+def t(key: Any, df: Any, shape: Any = None, dtype: Any = None) -> Array:
+    """Student's t with `df` degrees of freedom."""
+    (df,), (first, second) = positive("t", shape, df), split(key)
+    values = normal(first, df.shape) * xp.exp(-0.5 * _log_mean_square(second, df))
+    return cast(values, float_dtype("t", dtype))
+
+
+def f(key: Any, dfnum: Any, dfden: Any, shape: Any = None, dtype: Any = None) -> Array:
+    """Fisher's F: the ratio of two mean squares with these degrees of freedom."""
+    above, below = map(_log_mean_square, split(key), positive("f", shape, dfnum, dfden))
+    return cast(xp.exp(above - below), float_dtype("f", dtype))
+
+
+def generalized_normal(key: Any, p: Any, shape: Any = None, dtype: Any = None) -> Array:
+    """Values with a density in proportion to `exp(-abs(x)**p)`."""
+    (p,), (first, second) = positive("generalized_normal", shape, p), split(key)
+    values = rademacher(first, p.shape) * xp.exp(_log_draw(second, 1 / p) / p)
+    return cast(values, float_dtype("generalized_normal", dtype))
+
+
+def ball(key: Any, d: Any, p: Any = 2, shape: Any = (), dtype: Any = None) -> Array:
+    """Points spread evenly in the unit ball of the `p`-norm in `d` dimensions (Barthe et al.)."""
+    first, second = split(key)
+    x = generalized_normal(first, p, (*as_shape(shape), as_length(d)))
+    radius = (xp.sum(abs(x) ** p, -1) + exponential(second, shape)) ** (1 / p)
+    return cast(x / radius[..., None], float_dtype("ball", dtype))

@@ -1,0 +1,81 @@
+"""Reading an array between its grid points."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+from ferrule import numpy as xp
+from ferrule.core.array import Array
+from ferrule.core.dims import Size
+from ferrule.core.source import located
+from ferrule.numpy.arguments import require_choice
+from ferrule.numpy.conversion import cast
+from ferrule.numpy.promotion import FLOAT64, promote_inexact
+from ferrule.ops.checks import shape_error
+
+__all__ = ["map_coordinates"]
+
+_MODES = ("constant", "nearest", "wrap", "mirror", "reflect", "grid-constant", "grid-wrap")
+
+
+def _folded(index: Array, size: Size, mode: str) -> Array:
+    """The grid point that stands in for `index`, which may lie beyond either end."""
+    if mode.endswith("wrap"):
+        return index % size
+    if mode == "reflect":
+        index = index % (2 * size)
+        return xp.minimum(index, 2 * size - 1 - index)
+    if mode == "mirror":
+        index = index % xp.maximum(2 * size - 2, 1)
+        return xp.minimum(index, 2 * size - 2 - index)
+    return xp.clip(index, 0, size - 1)
+
+
+def _neighbours(position: Array, order: int) -> list[tuple[Array, Array]]:
+    """The grid points that contribute along one axis, each with its weight."""
+    below = xp.floor(position + 0.5 if order == 0 else position)
+    index = xp.clip(xp.where(xp.isnan(below), 0, below).astype(FLOAT64), -(2.0**62), 2.0**62)
+    index = index.astype(int)
+    if order == 0:
+        return [(index, xp.where(xp.isnan(position), position, 1))]
+    return [(index, 1 - (position - below)), (index + 1, position - below)]
+
+
+def map_coordinates(
+    input: Any, coordinates: Any, order: int, mode: str = "constant", cval: Any = 0.0
+) -> Array:
+    """`input` at fractional indices, one array of them an axis: nearest (order 0) or linear (1).
+
+    As in JAX, "constant" and "wrap" interpolate across the edge, like SciPy's "grid-" modes.
+    """
+    require_choice("map_coordinates", "mode", mode, _MODES)
+    if order not in (0, 1):
+        raise NotImplementedError(
+            located(f"map_coordinates has no splines of order {order}. Use order 0 or 1.")
+        )
+    grid = xp.asarray(input)
+    if len(coordinates) != grid.ndim or grid.ndim == 0 or grid.size == 0:
+        raise shape_error(
+            f"map_coordinates was given {len(coordinates)} coordinates for an array of shape "
+            f"{grid.shape}. Give one for each axis of an array that is not empty."
+        )
+    positions = xp.broadcast_arrays(*promote_inexact(*coordinates))
+    (values,) = promote_inexact(grid)
+    total: Any = 0
+    for corner in itertools.product(*(_neighbours(position, order) for position in positions)):
+        indices, weights = zip(*corner, strict=True)
+        folded = tuple(_folded(i, size, mode) for i, size in zip(indices, grid.shape, strict=True))
+        value = (values if order else grid).at[folded].get(mode="clip")
+        weight: Any = math.prod(weights)
+        if mode.endswith("constant"):
+            for index, inside in zip(indices, folded, strict=True):
+                value = xp.where(index == inside, value, cast(cval, value.dtype))
+        if order == 0:
+            return value * weight.astype(grid.dtype) if grid.dtype.kind in "fc" else value
+        # A NaN or an infinity of no weight, such as a NaN `cval` at the very edge, takes no part.
+        total = total + xp.where((weight == 0) & ~xp.isfinite(value), 0, value) * weight
+    if grid.dtype.kind in "biu":
+        total = xp.trunc(total + xp.copysign(0.5, total))
+    return total.astype(grid.dtype)

@@ -1,0 +1,76 @@
+"""What programs written for JAX import from the top level, and the manual's pages for them."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ferrule
+from ferrule import config
+from ferrule import numpy as xp
+
+
+def test_config_accepts_what_is_so_and_explains_the_rest():
+    config.update("jax_enable_x64", True)
+    ferrule.config.update("jax_platform_name", "cpu")
+    assert config.jax_enable_x64 is config.read("jax_enable_x64") is True
+    assert not hasattr(config, "jax_missing")
+    with pytest.raises(ValueError, match=r"test_conveniences.py.*dtype=float32"):
+        config.update("jax_enable_x64", False)
+    with pytest.raises(ValueError, match="no setting 'jax_missing'"):
+        config.update("jax_missing", True)
+
+
+@ferrule.custom_gradient
+def product(x, y):
+    scaled = 10 * y
+    return x * y, lambda g: (g * scaled, g * x)
+
+
+def test_custom_gradient_under_every_transformation():
+    def looped(x, y):
+        return ferrule.lax.scan(lambda c, _: (product(c, y), None), x, length=1)[0]
+
+    assert product(2.0, 3.0) == 6
+    for f in (product, ferrule.jit(product), looped, ferrule.checkpoint(product)):
+        slopes = ferrule.grad(f, (0, 1))
+        assert slopes(2.0, 3.0) == ferrule.jit(slopes)(2.0, 3.0) == (30, 2)
+    batched = ferrule.grad(lambda x: ferrule.vmap(product)(x, x).sum())
+    assert batched(np.array([1.0, 2.0])).tolist() == [11, 22]
+    assert ferrule.grad(ferrule.grad(product), 1)(2.0, 3.0) == 10
+
+
+@pytest.mark.parametrize(
+    "pullback",
+    [lambda g: g[0] + 5 * g[1], lambda g: (g[0] + 5 * g[1],), lambda g, h: g + 5 * h],
+)
+def test_custom_gradient_with_one_argument_and_two_results(pullback):
+    twice = ferrule.custom_gradient(lambda x: ((x, x), pullback))
+    assert ferrule.grad(lambda x: twice(x)[0] + 2 * twice(x)[1])(1.0) == 11
+
+
+def test_custom_gradient_needs_a_pullback():
+    with pytest.raises(TypeError, match=r"must return \(value, pullback\)"):
+        ferrule.custom_gradient(xp.sin)(1.0)
+
+
+def test_named_call_labels_operations():
+    wave = ferrule.named_call(xp.sin, name="wave")
+    assert wave(0.0) == 0
+    assert "wave" in str(ferrule.make_program(wave)(1.0))
+
+
+def test_devices():
+    assert [device.platform for device in ferrule.devices()] == ["cpu"]
+    with pytest.raises(RuntimeError, match="no 'gpu' device"):
+        ferrule.devices("gpu")
+
+
+@pytest.mark.parametrize("name", ["scipy", "random", "coming-from-jax"])
+def test_examples_in_the_manual_run(name):
+    page, namespace = Path(__file__).parents[2] / "docs" / f"{name}.md", {}
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    assert blocks
+    for block in blocks:
+        exec(compile(block, str(page), "exec"), namespace)
