@@ -13,7 +13,7 @@ import ferrule
 import ferrule.numpy as xp
 from ferrule.backends.cpu import compiler, product_kinds
 from ferrule.backends.cpu.emit import nests, routine
-from ferrule.backends.cpu.passes import tile
+from ferrule.backends.cpu.passes import repack, tile
 from ferrule.core.verify import verify
 
 SEEDS = range(*map(int, os.environ.get("FERRULE_TEST_SEEDS", "0:120").split(":")))
@@ -38,6 +38,7 @@ def treat_small_programs_as_large(monkeypatch, seed):
     """Most random programs are too small for the fast paths unless the thresholds are lowered."""
     if seed % 4:
         monkeypatch.setattr(nests, "_LEAST_HOT_WORK", 0)
+        monkeypatch.setattr(repack, "_LEAST_ELEMENTS", 0)
     if seed % 5 == 0:
         monkeypatch.setattr(routine, "_LARGEST_FUNCTION", 30)
         monkeypatch.setattr(product_kinds, "_MOST_BLOCKED_BYTES", 1000)

@@ -15,6 +15,7 @@ from ferrule.backends.cpu.lowering.lower import lower
 from ferrule.backends.cpu.passes.coalesce import coalesce
 from ferrule.backends.cpu.passes.memory import MemoryPlan, plan_memory, swap_copies
 from ferrule.backends.cpu.passes.merge import merge
+from ferrule.backends.cpu.passes.repack import repack
 from ferrule.backends.cpu.passes.tile import tile
 from ferrule.backends.cpu.passes.vectorize import choose_layouts, vectorize
 from ferrule.backends.cpu.simplify import simplify
@@ -26,6 +27,7 @@ LOOP_PASSES: tuple[Callable[[Routine], Routine], ...] = (
     merge,
     coalesce,
     choose_layouts,
+    repack,
     tile,
     swap_copies,
     vectorize,

@@ -19,6 +19,7 @@ _LEAST_WORK = 2048
 # Past these, the operands leave the cache, and the packing that BLAS does pays for itself.
 _MOST_BLOCKED_BYTES = 192 * 1024
 _MOST_BLOCKED_SUM = 1024
+_MOST_SMALL_SIDE = 32
 BLAS_INDEX_LIMIT = 2**31
 
 
@@ -50,7 +51,8 @@ def kind_of(left: Shaped, right: Shaped, numbers: DimensionNumbers) -> Kind:
         return Kind.REDUCTION
     last_column = right.shape[free_axes(len(right.shape), 1, numbers)[-1]]
     cached = k * n * left.dtype.itemsize <= _MOST_BLOCKED_BYTES and k <= _MOST_BLOCKED_SUM
-    if cached and nominal(last_column) >= _LEAST_SIDE:
+    # A small result of a long sum is tiled along the sum instead.
+    if (cached or max(m, n) <= _MOST_SMALL_SIDE) and nominal(last_column) >= _LEAST_SIDE:
         return Kind.BLOCKED
     return Kind.BLAS if max(m, k, n) < BLAS_INDEX_LIMIT else Kind.REDUCTION
 

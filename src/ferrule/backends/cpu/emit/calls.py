@@ -37,8 +37,7 @@ def emit_native_call(frame: Frame, call: NativeCall) -> None:
     done = f.new_label()
     with contextlib.ExitStack() as loops:
         for counter in call.counters:
-            whole = 0, frame.size(counter.extent)
-            span = frame.tile if frame.tile and counter is call.tiled else whole
+            span = frame.range_of(counter, call.tiled)
             frame.counters[counter] = loops.enter_context(f.count(*span))
         pointers = [_start_of(frame, p) for p in call.operands + call.results + call.scratch]
         status = f.call(target, I32, *pointers, *values)

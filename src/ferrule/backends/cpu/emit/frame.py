@@ -80,6 +80,10 @@ class Frame:
             return self.function.load(self._cells[buffer], PTR)
         return self._pointers[buffer]
 
+    def range_of(self, counter: Expr, tiled: Expr | None) -> tuple[Value, Value]:
+        whole = constant(0, I64), self.size(counter.extent)
+        return self.tile if self.tile and counter is tiled else whole
+
     def size(self, size: Size) -> Value:
         return self.from_table(size) if isinstance(size, Dim) else constant(size, I64)
 

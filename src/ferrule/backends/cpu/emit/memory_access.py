@@ -68,6 +68,12 @@ def store_run(f: Function, value: Value, pointer: Value, step: int, mask: Value 
     if step == -1:
         last = f.offset(pointer, type.scalar, 1 - type.lanes)
         store_run(f, _reversed(f, value), last, 1, mask and _reversed(f, mask))
+    elif mask is None and 1 < step <= LARGEST_SHUFFLED_STRIDE:
+        for start in range(0, step * type.lanes, type.lanes):
+            places = range(start, start + type.lanes)
+            used = constant([place % step == 0 for place in places], Type("i1", type.lanes))
+            piece = f.shuffle(value, None, [place // step for place in places])
+            store_run(f, piece, f.offset(pointer, type.scalar, start), 1, used)
     elif step != 1:
         scatter(f, value, _spaced(f, pointer, type, step), mask)
     elif mask is None:

@@ -8,6 +8,7 @@ from ferrule import ops
 from ferrule.backends.cpu.emit import bodies
 from ferrule.backends.cpu.emit.bodies import Body, Region, Write
 from ferrule.backends.cpu.emit.frame import Frame
+from ferrule.backends.cpu.emit.transposes import emit_transpose
 from ferrule.backends.cpu.emit.values import Values
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.expressions import Expr
@@ -15,6 +16,7 @@ from ferrule.backends.cpu.ir.statements import Nest
 from ferrule.backends.cpu.native.builder import I64, Type, Value, constant, scalar_type
 from ferrule.backends.cpu.native.operations import COST, LONG_FORMULA
 from ferrule.backends.cpu.passes.tile import work
+from ferrule.backends.cpu.passes.vectorize import transposed_counter
 from ferrule.core.dims import Size
 
 _ZERO = constant(0, I64)
@@ -27,17 +29,17 @@ _MOST_INLINE_FORMULAS = 32
 
 
 def emit_nest(frame: Frame, nest: Nest) -> None:
-    _NestEmitter(frame, nest).emit()
+    if (across := transposed_counter(nest)) is not None:
+        emit_transpose(frame, nest, across)
+    else:
+        _NestEmitter(frame, nest).emit()
 
 
 class _NestEmitter:
     def __init__(self, frame: Frame, nest: Nest) -> None:
         self.frame, self.f, self.nest = frame, frame.function, nest
         self.counters, self.vector, self.lanes = list(nest.counters), nest.vector, nest.lanes
-        self.ranges = {
-            c: frame.tile if frame.tile and c is nest.tiled else (_ZERO, frame.size(c.extent))
-            for c in nest.counters
-        }
+        self.ranges = {counter: frame.range_of(counter, nest.tiled) for counter in nest.counters}
         # The vector loop's trip count, where that is known now.
         self.trips: Size | None = None
         self.lane: Expr | None = None

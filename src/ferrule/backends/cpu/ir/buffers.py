@@ -11,6 +11,7 @@ import numpy as np
 
 from ferrule.core import dims
 from ferrule.core.dims import Shape, Size
+from ferrule.core.errors import ShapeError
 
 # A buffer this small lives on the stack, where LLVM keeps it in registers if it can.
 _STACK_BYTES = 512
@@ -81,4 +82,7 @@ _ALL_NOMINAL: Mapping[str, Size] = _AllNominal()
 
 def nominal(size: Size) -> int:
     """A size to base a cost on. A guess about speed is harmless; nothing else may rely on it."""
-    return size if isinstance(size, int) else int(dims.substitute(size, _ALL_NOMINAL))
+    try:
+        return size if isinstance(size, int) else int(dims.substitute(size, _ALL_NOMINAL))
+    except ShapeError:  # the guess fails a condition that the real sizes must meet
+        return _NOMINAL_SIZE

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from ferrule import control, ops
 from ferrule.backends.cpu.ir import building
 from ferrule.backends.cpu.ir import expressions as ex
-from ferrule.backends.cpu.ir.buffers import Buffer, Role
+from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.statements import Branch, HostCall, Loop, Nest, Routine, While
+from ferrule.backends.cpu.lowering import carries as carry_kinds
 from ferrule.backends.cpu.lowering import products, reductions, updates, views
+from ferrule.backends.cpu.lowering.carries import Destination, Totals
 from ferrule.backends.cpu.lowering.native_calls import native_call
 from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory, of_constant, of_scalar
 from ferrule.backends.cpu.lowering.uses import Uses
 from ferrule.backends.cpu.native.operations import supports
 from ferrule.backends.cpu.product_kinds import packed_p
-from ferrule.core.dims import Size
+from ferrule.core.dims import Size, product
 from ferrule.core.primitive import Primitive, missing_rule
 from ferrule.core.program import Atom, Constant, Equation, Program, Var
 from ferrule.core.source import at_source
@@ -27,6 +29,7 @@ from ferrule.ops.native import native_call_p, native_effect_p
 
 # Evaluating a tensor recurses into its operands, so long chains are cut. Merging rejoins them.
 _MOST_DEPTH = 40
+_LARGE_ARRAY = 4096
 
 
 def _reduction(
@@ -71,24 +74,17 @@ def lower(program: Program) -> Routine:
     return Routine(inputs, outputs, tuple(block.statements))
 
 
-def _can_compute(atom: Atom) -> bool:
-    return supports("add", atom.type.dtype)
-
-
 class _Block(Writer):
     def __init__(self, constants: dict[Constant, Tensor]) -> None:
         super().__init__()
         self._constants = constants
 
     def run(
-        self, program: Program, inputs: Any, totals: Mapping[Equation, Var] | None = None
+        self, program: Program, inputs: Iterable[Tensor], totals: Totals | None = None
     ) -> list[Tensor]:
-        """Lower `program`. An equation in `totals` adds in place to that input, a loop's carry."""
-        uses = Uses(program)
-        totals = totals or {}
+        """The results of `program`, which may be a loop's body that has `totals`."""
+        uses, totals = Uses(program), totals or Totals()
         values: dict[Atom, Tensor] = {}
-
-        added: set[Atom] = set()  # terms that went straight into their totals
 
         def define(var: Var, tensor: Tensor) -> None:
             if tensor.depth > _MOST_DEPTH:
@@ -98,38 +94,36 @@ class _Block(Writer):
         def read(atom: Atom) -> Tensor:
             return self._constant(atom) if isinstance(atom, Constant) else values[atom]
 
+        def add_to_total(term: Tensor, to: Destination, axes: Sequence[int] = ()) -> None:
+            total = self.buffer_of(values[to.carry])
+            reductions.accumulate(self, total, "add", term, axes, fresh=False, place=to.place)
+
+        def add_directly(equation: Equation, to: Destination) -> None:
+            operands, params = list(map(read, equation.inputs)), equation.params
+            if equation.primitive is ops.reduce_sum_p:
+                add_to_total(operands[0], to, params["axes"])
+                return
+            total = None if to.place else self.buffer_of(values[to.carry])
+            result = equation.outputs[0].type
+            if rest := products.dot_general(self, result, *operands, **params, total=total):
+                add_to_total(rest, to)
+
         for var, tensor in zip(program.inputs, inputs, strict=True):
             define(var, tensor)
         for equation in program.equations:
-            operands = list(map(read, equation.inputs))
             with at_source(equation.source):
-                if equation in totals:
-                    results = [values[totals[equation]]]
-                    term = equation.inputs[equation.inputs[0] is totals[equation]]
-                    if term not in added:
-                        total = self.buffer_of(results[0])
-                        reductions.accumulate(self, total, "add", read(term), (), fresh=False)
-                elif (carry := _total_fed_by(equation, uses, totals)) is not None:
-                    rest = self._into_total(equation, operands, self.buffer_of(values[carry]))
-                    results = [rest or values[carry]]
-                    added.update(() if rest else equation.outputs)
+                if equation in totals.terms:
+                    for term, destination in totals.terms[equation]:
+                        add_to_total(read(term), destination)
+                elif equation in totals.direct:
+                    add_directly(equation, totals.direct[equation])
                 else:
-                    results = self._equation(equation, operands)
-            for var, tensor in zip(equation.outputs, results, strict=True):
-                if tensor.buffer is None:
-                    tensor.made_at(equation.source)
-                define(var, self.stored(tensor) if uses.must_read_now(equation) else tensor)
-        return list(map(read, program.outputs))
-
-    def _into_total(
-        self, equation: Equation, operands: list[Tensor], total: Buffer
-    ) -> Tensor | None:
-        """Add a sum or a product to `total` term by term; or, failing that, give its value."""
-        if equation.primitive is ops.dot_general_p:
-            result = equation.outputs[0].type
-            return products.dot_general(self, result, *operands, **equation.params, total=total)
-        reductions.accumulate(self, total, "add", operands[0], equation.params["axes"], fresh=False)
-        return None
+                    results = self._equation(equation, list(map(read, equation.inputs)))
+                    for var, tensor in zip(equation.outputs, results, strict=True):
+                        if tensor.buffer is None:
+                            tensor.made_at(equation.source)
+                        define(var, self.stored(tensor) if uses.must_read_now(equation) else tensor)
+        return [read(totals.results.get(atom, atom)) for atom in program.outputs]
 
     def _constant(self, atom: Constant) -> Tensor:
         if atom not in self._constants:
@@ -150,7 +144,7 @@ class _Block(Writer):
         if primitive in _MOVING:
             return [_MOVING[primitive](self, types[0], *operands, **params)]
         if primitive in _COMPUTING:
-            if params.get("combine") == "set" or _can_compute(equation.outputs[0]):
+            if params.get("combine") == "set" or supports("add", types[0].dtype):
                 return [_COMPUTING[primitive](self, types[0], *operands, **params)]
         elif isinstance(primitive, ops.Elementwise):
             name = "add" if primitive is ops.add_any else primitive.name
@@ -168,8 +162,14 @@ class _Block(Writer):
         return list(map(in_memory, outputs))
 
     def _invariants(self, consts: Sequence[Tensor]) -> list[Tensor]:
-        """A loop reads these at every step, so only views and broadcasts stay unstored."""
-        return [self.reusable(x, limit=1) for x in consts]
+        """A loop reads these at every step, so little more than views stays unstored.
+
+        One operation on a large array is cheaper to repeat than a second large array is to read.
+        """
+        large = [nominal(product(x.shape)) >= _LARGE_ARRAY for x in consts]
+        return [
+            self.reusable(x, limit=1 + is_large) for x, is_large in zip(consts, large, strict=True)
+        ]
 
     def _carry_over(self, carries: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         """All carries change at once, so each result is complete before any is overwritten."""
@@ -197,9 +197,9 @@ class _Block(Writer):
         xs = list(map(self.reusable, operands[num_consts + num_carry :]))
         step = ex.counter(length)
         row = ex.scaled(step, -1, length - 1) if reverse else step
-        increments, totals = _simple_carries(body, body.inputs[num_consts:][:num_carry])
+        carried = body.inputs[num_consts:][:num_carry]
+        increments, totals = carry_kinds.increments(body, carried), Totals(body, carried)
 
-        # A carry that counts is a function of the step, whose range can prove indices valid.
         def count(position: int, steps: Expr) -> Tensor:
             terms = [(starts[position].at(()), 1), (steps, increments[position])]
             return Tensor((), INDEX, lambda at: ex.affine(terms), [starts[position]])
@@ -257,42 +257,3 @@ class _Block(Writer):
 
 def _row(x: Tensor, row: Expr) -> Tensor:
     return Tensor(x.shape[1:], x.dtype, lambda at: x.at((row, *at)), [x])
-
-
-def _total_fed_by(equation: Equation, uses: Uses, totals: Mapping[Equation, Var]) -> Var | None:
-    if not totals or equation.primitive not in (ops.reduce_sum_p, ops.dot_general_p):
-        return None
-    first, *others = uses.consumers[equation.outputs[0]]
-    return None if first is None or others else totals.get(first)
-
-
-def _simple_carries(
-    body: Program, carries: Sequence[Var]
-) -> tuple[dict[int, int], dict[Equation, Var]]:
-    """The increments of carries that count, by position; and the additions to running totals.
-
-    A total is a sum of derivatives that the loop does not otherwise look at. It is a reduction,
-    so its terms may be added in place, and by several threads.
-    """
-    uses = Uses(body)
-    producers = {var: equation for equation in body.equations for var in equation.outputs}
-    increments, totals = {}, {}
-    for position, carry in enumerate(carries):
-        result = body.outputs[position]
-        equation = producers.get(result) if isinstance(result, Var) else None
-        if equation is None or equation.primitive not in (ops.add, ops.add_any):
-            continue
-        if equation.inputs.count(carry) != 1:
-            continue
-        other = equation.inputs[equation.inputs[0] is carry]
-        if isinstance(other, Constant) and carry.type == other.type == ShapedArray((), INDEX):
-            increments[position] = int(other.array)
-        elif (
-            equation.primitive is ops.add_any
-            and uses.consumers[carry] == [equation]
-            and uses.consumers[result] == [None]
-            and other.type == carry.type
-            and _can_compute(carry)
-        ):
-            totals[equation] = carry
-    return increments, totals

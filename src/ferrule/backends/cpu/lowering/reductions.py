@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ferrule import ops
 from ferrule.backends.cpu.ir import building
@@ -45,13 +45,20 @@ def reduce(
 
 
 def accumulate(
-    out: Writer, target: Buffer, combine: str, x: Tensor, axes: Sequence[int], fresh: bool
+    out: Writer,
+    target: Buffer,
+    combine: str,
+    x: Tensor,
+    axes: Sequence[int],
+    fresh: bool,
+    place: Callable[[Indices], Indices] | None = None,
 ) -> None:
+    """Combine `x` over `axes` into `target`, or into the part of it that `place` maps to."""
     counters, points = building.space_of(x.shape)
     terms: dict[Indices, list[Expr]] = {}
     for at in points:
         kept = tuple(index for axis, index in enumerate(at) if axis not in axes)
-        terms.setdefault(kept, []).append(x.at(at))
+        terms.setdefault(place(kept) if place else kept, []).append(x.at(at))
     stores = (building.store(target, at, _fold(combine, terms[at]), combine, fresh) for at in terms)
     out.add(Nest(counters, tuple(stores), (*x.sources, current_source())))
 

@@ -37,17 +37,19 @@ from ferrule.backends.cpu.ir.statements import (
     statements_in,
 )
 from ferrule.backends.cpu.passes.liveness import live_after
-from ferrule.backends.cpu.passes.vectorize import MOST_BLOCKED_ROWS, arithmetic_cost
+from ferrule.backends.cpu.passes.vectorize import BLOCK_SIDE, arithmetic_cost, transposed_counter
 from ferrule.core import dims
 from ferrule.core.dims import Size, product
 
 # Work is counted in vector instructions, of which a core does one or two in a cycle.
 _LEAST_WORK = 16_000
 _LEAST_WORK_IF_ASLEEP = 100_000  # outside a loop, threads have to be woken first
+_LEAST_WORK_BESIDE_BLAS = 2_000_000  # whose threads hold the cores for a while after each call
 _WORK_PER_CHUNK = 50_000
 _MOST_CHUNKS = 256
+_MOST_PARTIAL_ELEMENTS = 2**18
 _TILE_BYTES = 128 * 1024
-_SHORTEST_RUN_BYTES = 1024  # shorter runs of a large array waste the prefetcher
+_SHORTEST_RUN_BYTES = 512  # shorter runs of a large array waste the prefetcher
 _VECTOR_GRANULE = 32
 _MOST_SKIPPED = 16
 _UNKNOWN_WORK = 10_000
@@ -73,7 +75,7 @@ def work(statement: Statement) -> int:
 class _Use(NamedTuple):
     """What all of a group's accesses to one buffer have in common."""
 
-    axes: frozenset[tuple[int, Size]]  # (axis, offset), where the index is the counter plus offset
+    axes: frozenset[tuple[int, Size, Size]]  # (axis, step, offset) of indices linear in the counter
     combine: str | None  # set if every access accumulates in this way
     written_per_tile: bool
     written_whole: bool  # by a nest that has no tile counter, and that every tile repeats
@@ -98,10 +100,11 @@ class _Use(NamedTuple):
 
 
 def _uses(nest: Nest, counter: Expr | None) -> Iterator[tuple[Buffer, _Use]]:
-    def axes(indices: Indices) -> frozenset[tuple[int, Size]]:
-        parts = map(ex.linear_parts, indices)
+    def axes(indices: Indices) -> frozenset[tuple[int, Size, Size]]:
         return frozenset(
-            (a, shift) for a, (terms, shift) in enumerate(parts) if terms == {counter: 1}
+            (axis, terms[counter], offset)
+            for axis, (terms, offset) in enumerate(map(ex.linear_parts, indices))
+            if counter and list(terms) == [counter] and isinstance(terms[counter], int)
         )
 
     for load in nest.loads:
@@ -115,6 +118,7 @@ class _Group:
     extent: Size
     # Which of several counters of that extent to take, where nothing else decides.
     preference: int
+    had_choice: bool = False
     members: list[Statement] = field(default_factory=list)
     counters: dict[Nest, Expr | None] = field(default_factory=dict)
     uses: dict[Buffer, _Use] = field(default_factory=dict)
@@ -122,7 +126,7 @@ class _Group:
     # Statements among the members that must go before them, and how many were looked at in all.
     hoisted: list[Statement] = field(default_factory=list)
     deferred: list[Statement] = field(default_factory=list)
-    consumed: int = 0
+    consumed: int = 1
 
     def add(self, statement: Statement, live: frozenset[Buffer]) -> bool:
         if not all(isinstance(inner, (Nest, Loop)) for inner in statements_in([statement])):
@@ -131,6 +135,7 @@ class _Group:
         counters = {}
         for nest in nests_in([statement]):
             options: list[Expr | None] = [c for c in nest.counters if c.extent == self.extent]
+            self.had_choice |= len(options) > 1
             options = options[self.preference :] + options[: self.preference]
             if nest is not statement and all(b.on_stack and b not in live for b in nest.writes):
                 options.append(None)
@@ -146,6 +151,10 @@ class _Group:
             _elements(b) for b, use in {**self.uses, **changed}.items() if use.is_reduced
         )
         if not any(counters.values()) or 4 * partials > total:
+            return False
+        # Small statements do not get to make a large nest share out its sums.
+        outweighs = self.members and isinstance(statement, Nest) and total > 8 * self.work
+        if outweighs and any(u.is_reduced and not b.on_stack for b, u in changed.items()):
             return False
         self.members.append(statement)
         self.counters.update(counters)
@@ -183,6 +192,8 @@ class _Tiler:
     def block(self, block: Sequence[Statement], least_work: int) -> Block:
         done: list[Statement] = []
         waiting = list(block)
+        if any(isinstance(statement, Product) for statement in block):
+            least_work = _LEAST_WORK_BESIDE_BLAS
         small: set[Statement] = set()
         while waiting:
             if isinstance(call := waiting[0], NativeCall) and call.parallel and call.counters:
@@ -202,22 +213,30 @@ class _Tiler:
         return tuple(done)
 
     def _groups(self, statements: Sequence[Statement]) -> Iterator[_Group]:
-        """The largest group that starts with the first statement, for each of its axes."""
+        """For each axis of the first statement: that statement alone, and the largest group."""
         first = statements[0]
         heaviest = max(nests_in([first]), key=work, default=None)
         if heaviest is None or self._is_swap(first):
             return
         extents = [counter.extent for counter in heaviest.counters]
-        for position, extent in enumerate(extents):
-            group = _Group(extent, extents[:position].count(extent))
-            if group.add(first, self._live[first]):
+        for extent in dict.fromkeys(extents):
+            for preference in range(max(2, extents.count(extent))):
+                group = _Group(extent, preference)
+                if not group.add(first, self._live[first]):
+                    continue
+                # A later member may spoil a tiling that suits the first.
+                yield replace(
+                    group, members=[first], counters={**group.counters}, uses={**group.uses}
+                )
                 self._grow(group, statements)
-                yield group
+                if len(group.members) > 1:
+                    yield group
+                if not group.had_choice:
+                    break
 
     def _grow(self, group: _Group, statements: Sequence[Statement]) -> None:
         hoisted: list[Statement] = []
         deferred: list[Statement] = []
-        group.consumed = 1
         for position in range(1, len(statements)):
             statement = statements[position]
             blocked = any(map(statement.conflicts, deferred))
@@ -247,22 +266,26 @@ class _Tiler:
         for buffer, use in group.uses.items():
             if not use.axes:
                 continue
-            axis, offset = min(use.axes, key=lambda pair: pair[0])
+            axis, step, offset = min(use.axes, key=lambda entry: entry[0])
             row_bytes += nominal(buffer.bytes) // max(1, nominal(buffer.shape[axis]))
             is_internal = buffer.role is Role.SCRATCH and inside[buffer] == self._touches[buffer]
-            if is_internal and offset == 0 and use.written_per_tile:
+            if is_internal and (step, offset) == (1, 0) and use.written_per_tile:
                 shrunk[buffer] = axis
             elif _elements(buffer) > _VECTOR_GRANULE * extent:
                 run = nominal(buffer.strides[axis]) * buffer.dtype.itemsize
                 least = max(least, _SHORTEST_RUN_BYTES // max(1, run))
+        broken_runs = least > 1
         along_vectors = any(c and c is nest.vector for nest, c in group.counters.items())
-        along_rows = any(c and c is nest.rows for nest, c in group.counters.items())
-        granule = max(_VECTOR_GRANULE * along_vectors, MOST_BLOCKED_ROWS * along_rows, 1)
+        along_rows = any(
+            c and c in (n.rows, transposed_counter(n)) for n, c in group.counters.items()
+        )
+        granule = max(_VECTOR_GRANULE * along_vectors, BLOCK_SIDE * along_rows, 1)
         least = max(least, granule)
         if extent < 2 * least:
             return None
         partials = sum(_elements(b) for b, use in group.uses.items() if use.is_reduced)
         most = min(_MOST_CHUNKS, extent // least, group.work // max(1, 8 * partials))
+        most = min(most, max(_MOST_CHUNKS // 16, _MOST_PARTIAL_ELEMENTS // max(1, partials)))
         chunks: Size = 1 << max(1, min(most, group.work // _WORK_PER_CHUNK)).bit_length() - 1
         size = max(_TILE_BYTES // row_bytes, 2 * least if along_vectors else least)
         if isinstance(group.extent, int):
@@ -278,7 +301,9 @@ class _Tiler:
         saved = sum(_elements(buffer) for buffer in shrunk)
         # Few tiles share out badly, and large ones fall out of cache.
         fit = min(1, extent / size / 8) ** 0.1 * min(1, 8 * _TILE_BYTES / (size * row_bytes)) ** 0.1
-        return _Plan(group, size, chunks, shrunk, (group.work + saved) * fit)
+        return _Plan(
+            group, size, chunks, shrunk, (group.work + saved) * fit * (0.7 if broken_runs else 1)
+        )
 
 
 def _shared_out(call: NativeCall) -> Tiles:

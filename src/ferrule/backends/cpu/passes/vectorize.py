@@ -31,7 +31,8 @@ _FREE = frozenset(["constant", "counter", "affine", "load", "nonnegative"])
 # Up to this stride, whole vectors are loaded and shuffled; past it, lanes are gathered.
 LARGEST_SHUFFLED_STRIDE = 4
 _ACROSS_LANES_COST = 10
-MOST_BLOCKED_ROWS = 8
+# The side of a block that is transposed, and the most rows of a product's block.
+BLOCK_SIDE = 8
 _FEW_STREAMS = 16
 _CACHED_ELEMENTS = 16384
 
@@ -40,11 +41,40 @@ def arithmetic_cost(nest: Nest) -> int:
     return sum(COST.get(expr.op, 1) for expr in nest.nodes if expr.op not in _FREE)
 
 
+def transposed_counter(nest: Nest) -> Expr | None:
+    """If `nest` only transposes, the counter along which its source is contiguous."""
+    store, *others = nest.stores
+    load = store.value
+    if (
+        others
+        or nest.vector is None
+        or load.op != "load"
+        or store.combine
+        or load.dtype.itemsize < 4
+    ):
+        return None
+    if (
+        load.args[0] is not ex.true()
+        or store.guard is not ex.true()
+        or load.payload is store.buffer
+    ):
+        return None
+    source, target = (ex.linear_parts(ex.address(*access))[0] for access in nest.accesses[-2:])
+    if any(atom.op != "counter" for atom in (*source, *target)) or target.get(nest.vector) != 1:
+        return None
+    across = next((counter for counter in nest.counters if source.get(counter) == 1), nest.vector)
+    if across is nest.vector or nest.vector not in source:
+        return None
+    return (
+        across if min(nominal(across.extent), nominal(nest.vector.extent)) >= BLOCK_SIDE else None
+    )
+
+
 def choose_layouts(routine: Routine) -> Routine:
     """Settle every layout, and give nests the first plan that the tiling pass goes by."""
 
     def plan(nest: Nest) -> list[Nest]:
-        nest = _planned(nest, None)
+        nest = planned(nest, None)
         if nest.loads:  # filling with a constant suits any layout
             for buffer, indices in nest.accesses:
                 if buffer.order is None and not _is_edge(buffer, indices):
@@ -80,7 +110,7 @@ def vectorize(routine: Routine) -> Routine:
         for statement in block:
             if isinstance(statement, Nest):
                 widen = _blocked if statement.rows else _widened
-                result += _with_start(widen(_planned(statement, tile), tile), tile)
+                result += _with_start(widen(planned(statement, tile), tile), tile)
             else:
                 size = statement.size if isinstance(statement, Tiles) else tile
                 result.append(map_blocks(statement, lambda inner, size=size: visit(inner, size)))  # type: ignore[misc]
@@ -93,7 +123,7 @@ def _trips(nest: Nest, counter: Expr, tile: int | None) -> int:
     return max(1, tile if tile and counter is nest.tiled else nominal(counter.extent))
 
 
-def _planned(nest: Nest, tile: int | None) -> Nest:
+def planned(nest: Nest, tile: int | None) -> Nest:
     if not nest.counters:
         return nest
     widest = max(buffer.dtype.itemsize for buffer, _ in nest.accesses)
@@ -115,6 +145,10 @@ def _planned(nest: Nest, tile: int | None) -> Nest:
             per_element += len(across) * _ACROSS_LANES_COST / nominal(inside)
             costs[counter] = per_element * (1 if counter is loops[-1] else 1.25)
     vector = min(costs, key=costs.__getitem__)
+    if None not in addresses and not nest.scatters:
+        as_blocks = replace(nest, counters=tuple(loops), vector=loops[-1], lanes=lanes)
+        if transposed_counter(as_blocks):
+            return as_blocks
     if vector is None:
         return replace(nest, counters=tuple(loops), vector=None, lanes=1)
     order = loops if nest.scatters else _loop_order(nest, loops, vector, lanes, tile)
@@ -198,7 +232,7 @@ def _blocked(nest: Nest, tile: int | None) -> Nest:
     widths = [w for w in (4, 2, 1) if 4 * w <= registers]
     # A wider block loads less, but computes more lanes past the end of a row.
     width = min(widths, key=lambda w: -(-needed // w) * (w + 0.4))
-    height = min(MOST_BLOCKED_ROWS, registers // width)
+    height = min(BLOCK_SIDE, registers // width)
     stores = []
     for offset in range(height):
         row = ex.scaled(rows, 1, offset)
@@ -233,5 +267,5 @@ def _with_start(nest: Nest, tile: int | None) -> list[Nest]:
         Nest(tuple(c for c in nest.counters if c in chosen_by), tuple(fills), tiled=nest.tiled)
         for chosen_by, fills in starts.items()
     ]
-    fills = [_widened(_planned(fill, tile), tile) for fill in nests]
+    fills = [_widened(planned(fill, tile), tile) for fill in nests]
     return [*fills, replace(nest, stores=tuple(stores))]

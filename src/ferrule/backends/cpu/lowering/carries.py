@@ -1,0 +1,121 @@
+"""Two kinds of loop carry that need not be passed from step to step as they are written.
+
+A carry that counts is a function of the step, whose range can prove indices valid. A total is a
+sum of derivatives that the loop does not otherwise look at. It is a reduction over the steps, so
+its terms may be added straight into it, and by several threads.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ferrule import ops
+from ferrule.backends.cpu.ir import expressions as ex
+from ferrule.backends.cpu.ir.expressions import Indices
+from ferrule.backends.cpu.lowering.uses import Uses
+from ferrule.backends.cpu.lowering.views import in_window
+from ferrule.backends.cpu.native.operations import supports
+from ferrule.core.dims import Shape
+from ferrule.core.program import Atom, Constant, Equation, Program, Var
+from ferrule.core.types import INDEX, ShapedArray
+
+
+def increments(body: Program, carries: Sequence[Var]) -> dict[int, int]:
+    """What each step adds to the carries that count, by their position."""
+    producers = _producers(body)
+    found = {}
+    for position, carry in enumerate(carries):
+        equation = producers.get(body.outputs[position])
+        if equation and equation.primitive is ops.add and carry in equation.inputs:
+            other = equation.inputs[equation.inputs[0] is carry]
+            if isinstance(other, Constant) and carry.type == other.type == ShapedArray((), INDEX):
+                found[position] = int(other.array)
+    return found
+
+
+def _producers(body: Program) -> dict[Atom, Equation]:
+    return {var: equation for equation in body.equations for var in equation.outputs}
+
+
+class Destination(NamedTuple):
+    """The total that a term ends up in; `place` maps the term's indices to the total's."""
+
+    carry: Var
+    place: Callable[[Indices], Indices] | None = None
+
+    def indices(self, at: Indices) -> Indices:
+        return self.place(at) if self.place else at
+
+
+class Totals:
+    """The equations of a body that only carry terms towards a total.
+
+    Each has an entry in `terms`, with those of its operands that are added where it stands. A sum
+    or product in `direct` adds its own terms, one by one.
+    """
+
+    def __init__(self, body: Program | None = None, carries: Sequence[Var] = ()) -> None:
+        self.terms: dict[Equation, list[tuple[Atom, Destination]]] = {}
+        self.direct: dict[Equation, Destination] = {}
+        self.results: dict[Atom, Var] = {}
+        if body is not None:
+            self._uses, self._producers = Uses(body), _producers(body)
+            for carry, result in zip(carries, body.outputs, strict=False):
+                if supports("add", carry.type.dtype) and len(self._uses.consumers[carry]) == 1:
+                    self._find(carry, result)
+
+    def _find(self, carry: Var, result: Atom) -> None:
+        terms: dict[Equation, list[tuple[Atom, Destination]]] = defaultdict(list)
+        direct, reached = {}, 0
+        pending: list[tuple[Atom, Destination, Equation | None]] = [
+            (result, Destination(carry), None)
+        ]
+        while pending:
+            atom, destination, consumer = pending.pop()
+            if atom is carry:
+                reached += 1 if destination.place is None and consumer else 2
+                continue
+            once = self._uses.consumers[atom] == [consumer]
+            once &= consumer is None or consumer.inputs.count(atom) == 1
+            equation = self._producers.get(atom) if once else None
+            if equation and (parts := _summands(equation, destination)):
+                terms[equation] = []
+                pending += [(operand, place, equation) for operand, place in parts]
+            elif consumer is None:
+                return
+            elif equation and equation.primitive in (ops.reduce_sum_p, ops.dot_general_p):
+                direct[equation] = destination
+            else:
+                terms[consumer].append((atom, destination))
+        if reached == 1:
+            self.terms.update(terms)
+            self.direct.update(direct)
+            self.results[result] = carry
+
+
+def _summands(equation: Equation, whole: Destination) -> list[tuple[Atom, Destination]]:
+    """The operands that add up to the equation's result, if that is all it does."""
+    primitive, inputs, params = equation.primitive, equation.inputs, equation.params
+    shape = equation.outputs[0].type.shape if equation.outputs else ()
+    if primitive is ops.add_any and inputs[0].type == inputs[1].type:
+        return [(operand, whole) for operand in inputs]
+    if primitive is ops.update_slice_p and params["combine"] == "add" and len(inputs) == 2:
+        origin = list(map(ex.size, params["starts"]))
+        window = whole._replace(
+            place=lambda at: whole.indices(in_window(at, origin, params["strides"]))
+        )
+        return [(inputs[0], whole), (inputs[1], window)]
+    if primitive is ops.reshape_p and _long_axes(old := inputs[0].type.shape) == _long_axes(shape):
+
+        def place(at: Indices) -> Indices:
+            long = (index for index, size in zip(at, old, strict=True) if size != 1)
+            return whole.indices(tuple(ex.size(0) if size == 1 else next(long) for size in shape))
+
+        return [(inputs[0], whole._replace(place=place))]
+    return []
+
+
+def _long_axes(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)

@@ -1,0 +1,39 @@
+"""What the compiler made of a function, in numbers that tests can assert."""
+
+import ferrule
+from ferrule.backends.cpu.compiler import loop_ir
+from ferrule.backends.cpu.ir import statements as st
+from ferrule.backends.cpu.ir.expressions import expression_pool
+from ferrule.backends.cpu.passes.memory import plan_memory
+
+
+class Structure:
+    def __init__(self, function, *arguments):
+        with expression_pool():
+            self.routine = loop_ir(ferrule.make_program(function)(*arguments))
+            plan = plan_memory(self.routine)
+        self.shared_bytes, self.thread_bytes = plan.shared_bytes, plan.thread_bytes
+        self.scratch_bytes = self.shared_bytes + self.thread_bytes
+        self.loops = loops_in(self.routine.body)
+
+    def all(self, kind):
+        return [s for s in st.statements_in(self.routine.body) if isinstance(s, kind)]
+
+    def inside(self, kind):
+        """The nests with loops that stand inside statements of this kind."""
+        return loops_in(self.all(kind))
+
+    def count(self, op):
+        return sum(expr.op == op for nest in self.all(st.Nest) for expr in nest.nodes)
+
+
+def loops_in(block):
+    return [nest for nest in st.nests_in(block) if nest.counters]
+
+
+def extents(nest):
+    return [counter.extent for counter in nest.counters]
+
+
+def array(*shape, dtype=float):
+    return ferrule.ShapeDtypeStruct(shape, dtype)

@@ -1,0 +1,120 @@
+"""Compiled results at sizes that take the fast paths, and at their edges."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ferrule
+import ferrule.numpy as xp
+from ferrule import lax
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+WORKLOADS = {
+    name: build
+    for file in ("workloads.py", "more_workloads.py")
+    for name, build in runpy.run_path(str(BENCHMARKS / file))["WORKLOADS"].items()
+}
+# Stepping through the others in NumPy takes too long; `make bench` compares all with JAX.
+QUICK_IN_NUMPY = """spiking_gradient tridiagonal superbee_advection wave_gradient conjugate_gradient
+    pair_forces element_gradient mixture_gradient network_gradient ocean_mixing reaction_diffusion
+    recurrent_gradient option_greeks arm_jacobians small_factorisations attention_gradient
+    lattice_boltzmann"""
+
+
+def normal(*shape, dtype=float):
+    return np.random.default_rng(sum(shape)).normal(size=shape).astype(dtype)
+
+
+@pytest.mark.parametrize("name", QUICK_IN_NUMPY.split())
+def test_workloads_agree_with_numpy(name):
+    function, arguments = WORKLOADS[name](ferrule, xp, lax)
+    arguments = ferrule.device_put(arguments)
+    with ferrule.disable_jit():
+        expected = ferrule.tree.leaves(function(*arguments))
+    found = ferrule.tree.leaves(ferrule.jit(function)(*arguments))
+    for ours, theirs in zip(map(np.asarray, found), map(np.asarray, expected), strict=True):
+        tolerance = 1e-3 if theirs.dtype == np.float32 else 1e-8
+        assert np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs)
+
+
+PRODUCTS = [
+    ("ij,jk", (37, 21), (21, 45)),
+    ("ij,kj", (130, 64), (67, 64)),
+    ("ji,jk", (3001, 9), (3001, 7)),
+    ("bij,bkj->bik", (23, 19, 33), (23, 70, 33)),
+    ("aij,jbc->aibc", (3, 11, 40), (40, 6, 13)),
+    ("ijk,jkl", (17, 5, 6), (5, 6, 29)),
+    ("ij,jk", (70, 1100), (1100, 90)),
+    ("ji,kj", (1100, 70), (90, 1100)),
+    ("bji,bjk->bik", (2, 1100, 40), (2, 1100, 50)),
+    ("jai,jk->aik", (1100, 5, 9), (1100, 50)),
+    ("ij,j", (501, 333), (333,)),
+    ("ij,jk", (700, 300), (300, 3)),
+]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("spec", "left", "right"), PRODUCTS)
+def test_products(spec, left, right, dtype):
+    a, b = normal(*left, dtype=dtype), normal(*right, dtype=dtype)
+    found = ferrule.jit(lambda a, b: xp.einsum(spec, a, b))(a, b)
+    expected = np.einsum(spec, a.astype(float), b)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=2000 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int16, bool])
+@pytest.mark.parametrize("shape", [(8, 8), (9, 23), (301, 517), (5, 31, 18)])
+def test_transposes(shape, dtype):
+    x = (normal(*shape) * 3).astype(int).astype(dtype)
+    moved, mixed = ferrule.jit(lambda x: (x.T, x.T[::-1] == x.T))(x)
+    np.testing.assert_array_equal(moved, x.T, strict=True)
+    np.testing.assert_array_equal(mixed, x.T[::-1] == x.T)
+
+
+SYMBOLIC = [
+    lambda m, x: m.exp(x - x.sum(0)) * x.shape[0],
+    lambda m, x: x[1:] - x[:-1],
+    lambda m, x: m.concatenate([x[::2], x[::-1] * 2]),
+    lambda m, x: x.reshape(-1) * m.arange(x.size),
+    lambda m, x: m.cumsum(x.T, 1),
+    lambda m, x: x.T @ x,
+    lambda m, x: m.pad(x, 2).sum(1),
+    lambda m, x: m.sort(x, 0),
+]
+
+
+@pytest.mark.parametrize("pattern", ["n, m", "n, 7"])
+@pytest.mark.parametrize("formula", SYMBOLIC)
+def test_one_compilation_serves_every_size(formula, pattern):
+    traces = []
+    function = ferrule.jit(lambda x: traces.append(1) or formula(xp, x), shapes=(pattern,))
+    for rows, columns in [(5, 3), (0, 4), (1, 1), (17, 8), (4001, 33), (2, 900)]:
+        x = normal(rows, columns if "m" in pattern else 7) / 50
+        np.testing.assert_allclose(function(x), formula(np, x), atol=1e-9, strict=True)
+    assert len(traces) == 1
+
+
+def test_long_float32_sums_stay_accurate():
+    tenth = np.float32(0.1)
+    total, rows = ferrule.jit(lambda x: (x.sum(), x.reshape(2, -1).sum(1)))(np.full(2**24, tenth))
+    np.testing.assert_allclose([total, *(2 * rows)], 2**24 * float(tenth), rtol=2e-5)
+
+
+def test_a_recomputed_value_meets_its_own_maximum():
+    gap = ferrule.jit(lambda x, y: (lambda z: z - z.max(1, keepdims=True))(x * y + 0.1))
+    np.testing.assert_array_equal(np.max(gap(normal(900, 37), normal(37)), axis=1), 0)
+
+
+def test_an_update_in_place_does_not_read_what_it_wrote():
+    def shuffle(g):
+        g = 2 * g
+        g = g.at[1].set(xp.roll(g[1], 7))
+        return g.at[:, 1:].set(g[:, :-1])
+
+    for rows in (3, 40):
+        expected = 2 * normal(rows, 64)
+        expected[1] = np.roll(expected[1], 7)
+        expected[:, 1:] = expected[:, :-1].copy()
+        np.testing.assert_array_equal(ferrule.jit(shuffle)(normal(rows, 64)), expected)

@@ -1,0 +1,214 @@
+"""Each optimisation, held in place by what it leaves in the loop IR."""
+
+import math
+
+import numpy as np
+import pytest
+from compiler.structure import Structure, array, extents
+
+import ferrule
+import ferrule.numpy as xp
+from ferrule import lax
+from ferrule.backends.cpu.ir import statements as st
+from ferrule.backends.cpu.native.link import vector_bytes
+
+
+def test_a_formula_is_one_vector_loop_with_no_scratch():
+    def formula(x, y):
+        shared = xp.exp(x[::-1].T * y)
+        return xp.sin(shared) / (1 + shared), shared * 2
+
+    made = Structure(formula, array(40, 1), array(40, 40))
+    (loop,) = made.loops
+    assert (loop.lanes, made.scratch_bytes, made.count("exp")) == (vector_bytes() // 8, 0, 1)
+
+
+def test_sibling_reductions_share_a_sweep_with_their_producer():
+    made = Structure(lambda x: (xp.tanh(x).sum(), (x * x).sum(), x.max()), array(1000))
+    assert (len(made.loops), made.scratch_bytes) == (1, 0)
+
+
+def test_equal_operations_are_shared_and_dead_ones_dropped():
+    made = Structure(lambda x: (xp.cos(x), xp.log(x) + xp.log(x))[1], array(100))
+    assert (made.count("log"), made.count("cos")) == (1, 0)
+
+
+def test_invariants_leave_the_loop():
+    def run(x, rate):
+        return lax.fori_loop(0, 50, lambda _, x: x * xp.exp(rate), x)
+
+    made = Structure(run, array(100), array(100))
+    assert made.count("exp") == 1
+    assert all(expr.op != "exp" for nest in made.inside(st.Loop) for expr in nest.nodes)
+
+
+def test_rows_stay_with_their_reductions():
+    def entropy(x):
+        weights = ferrule.nn.softmax(x, axis=1)
+        return -(weights * xp.log(weights)).sum(axis=1)
+
+    made = Structure(entropy, array(20_000, 500))
+    assert len(made.all(st.Tiles)) == 1
+    assert made.scratch_bytes < 500_000
+
+
+def test_pair_forces_need_no_square_temporary():
+    def energy(x):
+        gap = x[:, None] - x
+        return xp.sum(1 / xp.sqrt(xp.sum(gap * gap, axis=-1) + 0.01))
+
+    made = Structure(ferrule.grad(energy), array(2000, 3))
+    assert made.scratch_bytes < 2000 * 2000 * 8 / 4
+    assert made.count("sqrt") == 1
+    assert all(3 not in extents(loop) for loop in made.loops)
+
+
+def test_chained_stencils_do_not_explode():
+    def smooth(x):
+        for _ in range(12):
+            x = xp.tanh(x[2:] + x[1:-1] + x[:-2])
+        return x
+
+    made = Structure(smooth, array(1000))
+    assert made.count("tanh") == 12
+    assert made.scratch_bytes < 3 * 8000, "the stages take turns in two slots"
+
+
+def test_padding_needs_no_buffer():
+    def laplacian(u):
+        padded = xp.pad(u, 1)
+        return padded[2:, 1:-1] + padded[:-2, 1:-1] + xp.roll(u, 1, 1) - 3 * u
+
+    made = Structure(laplacian, array(50, 50))
+    assert (len(made.loops), made.scratch_bytes) == (1, 0)
+
+
+def fill_rows(x):
+    def step(i, rows):
+        return rows.at[i].set(xp.tanh(rows[i - 1]) + x[i])
+
+    return lax.fori_loop(1, x.shape[0], step, xp.zeros_like(x)).sum()
+
+
+@pytest.mark.parametrize("function", [fill_rows, ferrule.grad(fill_rows)])
+def test_filling_a_buffer_takes_one_row_of_work_a_step(function):
+    made = Structure(function, array(300, 40))
+    assert max(math.prod(extents(loop)) for loop in made.inside(st.Loop)) == 40
+
+
+def test_a_counter_proves_its_indices():
+    assert not Structure(fill_rows, array(300, 40)).all(st.Check)
+    assert Structure(lambda x, i: x[i], array(300), array(dtype=int)).all(st.Check)
+
+
+def test_slice_cotangents_are_added_in_place():
+    made = Structure(ferrule.grad(lambda x: (x[3] * x[7] * x[11]).sum()), array(100, 50))
+    assert sum(extents(loop) == [100, 50] for loop in made.loops) == 1
+    assert made.scratch_bytes == 0
+
+
+def test_small_state_is_scalar_code():
+    def orbit(y):
+        def step(y, _):
+            return y + 0.1 * xp.stack([y[1], -xp.sin(y[0]), y[2] * y[0]]), None
+
+        return lax.scan(step, y, length=1000)[0]
+
+    made = Structure(orbit, array(3))
+    assert (made.loops, made.scratch_bytes) == ([], 0)
+
+
+def test_carries_rotate_without_copies():
+    def wave(old, new):
+        def step(_, state):
+            old, new = state
+            return new, xp.roll(new, 1) + xp.roll(new, -1) - old
+
+        return lax.fori_loop(0, 100, step, (old, new))
+
+    made = Structure(wave, array(500), array(500))
+    assert made.all(st.Swap)
+    assert len(made.inside(st.Loop)) == 1
+
+
+def simulate(p, noise):
+    def step(x, kick):
+        return x + p[0] * xp.sin(x) + p[1] * kick * p[0], x
+
+    return ferrule.vmap(lambda kicks: lax.scan(step, 1.0, kicks)[1].mean())(noise).sum()
+
+
+@pytest.mark.parametrize("function", [simulate, ferrule.grad(simulate)])
+def test_a_batch_is_tiled_outside_the_time_loop(function):
+    made = Structure(function, array(2), array(20_000, 200))
+    (tiles,) = made.all(st.Tiles)
+    assert set(made.all(st.Loop)) <= set(tiles.body)
+    assert made.scratch_bytes < 20_000 * 200 * 8 / 20
+
+
+@pytest.mark.parametrize(("side", "calls"), [(3, 0), (64, 0), (600, 1)])
+def test_only_large_products_call_blas_and_transposes_are_free(side, calls):
+    made = Structure(lambda a, b: a.T @ b, array(side, side), array(side, side))
+    assert (len(made.all(st.Product)), made.scratch_bytes) == (calls, 0)
+    assert any(loop.rows for loop in made.loops) == (side == 64)
+
+
+def test_invariant_weights_are_packed_once():
+    def run(w, h):
+        return lax.fori_loop(0, 20, lambda _, h: xp.tanh(h @ w.T), h)
+
+    made = Structure(run, array(32, 32), array(9, 32))
+    assert all(9 in extents(loop) for loop in made.inside(st.Loop))
+
+
+def test_complex_arithmetic_is_native():
+    made = Structure(lambda z: abs(xp.exp(z * z) / z).sum(), array(100, dtype=complex))
+    assert not made.all(st.HostCall)
+    assert all(loop.lanes > 1 for loop in made.loops)
+
+
+def test_checkpoint_saves_scratch():
+    def layer(x):
+        for _ in range(6):
+            x = xp.sin(xp.roll(x, 1) * x)
+        return x
+
+    def scratch(step):
+        def loss(x):
+            return lax.scan(lambda x, _: (step(x), None), x, length=100)[0].sum()
+
+        return Structure(ferrule.grad(loss), array(1000)).scratch_bytes
+
+    assert scratch(ferrule.checkpoint(layer)) < scratch(layer) / 4
+
+
+def test_code_grows_in_proportion_to_the_program():
+    def nodes(steps):
+        def chain(x):
+            for _ in range(steps):
+                x = xp.sin(x) * x - x.mean()
+            return x
+
+        return sum(len(nest.nodes) for nest in Structure(chain, array(100)).all(st.Nest))
+
+    assert nodes(300) < 11 * nodes(30)
+
+
+def test_the_text_shows_loops_lanes_and_lines():
+    text = ferrule.jit(lambda x: xp.exp(x).sum()).lower(np.ones(100)).as_text()
+    assert "for i in range(100), " in text
+    assert "lanes" in text
+    assert "exp(in0[i])" in text
+    assert "test_structure.py:" in text
+
+
+def test_explain_accounts_for_the_time():
+    def function(a, x):
+        return xp.sin(a @ x).sum(), xp.cumsum(x)
+
+    report = ferrule.explain(function, np.ones((900, 700)), np.ones(700))
+    assert sum(loop.share for loop in report.loops) == pytest.approx(1)
+    (product,) = (loop for loop in report.loops if loop.description == "loop 900 x 700")
+    assert product.vector_width > 1
+    assert product.sources[0].startswith("test_structure.py:")
+    assert "scalar code in 700 steps" in str(report)
