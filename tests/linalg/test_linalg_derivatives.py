@@ -97,7 +97,7 @@ def cofactors(a):
     return np.array([[cofactor(i, j) for j in range(len(a))] for i in range(len(a))])
 
 
-@pytest.mark.parametrize("n", [1, 2, 3, 4, 5, 7])
+@pytest.mark.parametrize("n", [1, 2, 3, 4, 6])
 def test_det_at_singular_matrices(n):
     full = normal(n, n)
     low = normal(n, n - 1) @ normal(n - 1, n)

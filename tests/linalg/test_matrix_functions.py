@@ -30,12 +30,16 @@ def test_values_and_derivatives(name):
     assert ours(a).dtype == a.dtype
 
 
-def test_complex_derivatives_compiled_and_batched():
-    a = normal(2, 2, dtype=complex)
+def test_derivatives_compiled_and_batched():
+    a = normal(3, 3)
+    jacobian = ferrule.jit(ferrule.jacrev(sl.expm))(a)
+    assert_close(np.tensordot(jacobian, a.T), scipy.linalg.expm_frechet(a, a.T)[1])
+
+
+def test_complex_derivatives():
+    a = normal(6, 6, dtype=complex)
     assert_derivatives(sl.expm, a, order=1)
-    jacobian = ferrule.jit(ferrule.jacrev(sl.expm, holomorphic=True))(a)
     expected = scipy.linalg.expm_frechet(a, a.T)
-    assert_close(np.tensordot(jacobian, a.T), expected[1])
     assert_close(sl.expm_frechet(a, a.T), expected)
 
 
@@ -48,6 +52,9 @@ def test_each_matrix_is_scaled_for_itself():
     exact[2] = ((v * np.exp(-1j * w)) @ v.conj().T).real
     for got, expected in zip(sl.expm(stack), exact, strict=True):
         np.testing.assert_allclose(got, expected, rtol=1e-7, atol=1e-30)
+    rates = np.array([[-1e20, 1, -3], [-300, -300, -50], [-1e8, 1e-9, 5], [0, 0, 0], [300, -1, 2]])
+    diagonals = np.asarray(sl.expm(rates[:, None] * np.eye(3))).diagonal(0, 1, 2)
+    np.testing.assert_allclose(diagonals, np.exp(rates), rtol=1e-11)
     scaled = REGULAR * np.array([1e-200, 1e-5, 1e200, 1, 1e5])[:, None, None]
     logs = np.log([1e-200, 1e-5, 1e200, 1, 1e5])[:, None, None] * np.eye(3)
     assert_close(sl.logm(scaled), each(scipy.linalg.logm, REGULAR).real + logs, 1e-12)

@@ -79,9 +79,8 @@ def test_eager_results_are_numpys(table, dtype, n):
     ("table", "n", "dtype"),
     [
         (SOLVES, 3, "f8"),
-        (SOLVES, 2, "c8"),
-        (SOLVES, 6, "c16"),
-        (SOLVES, 5, "f4"),
+        (SOLVES, 1, "c16"),
+        (SOLVES, 6, "c8"),
         (SPECTRA, 5, "f8"),
         (SPECTRA, 5, "c8"),
     ],

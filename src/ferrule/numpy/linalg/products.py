@@ -46,7 +46,7 @@ def outer(x1: Any, x2: Any, /) -> Array:
 
 
 @numpy_function
-def multi_dot(arrays: Sequence[Any], *, out: None = None) -> Array:
+def multi_dot(arrays: Sequence[Any], *, out: None = None, precision: Any = None) -> Array:
     """The product of a chain of matrices, in the cheapest order. Each end may be a vector."""
     chain = list(map(to_array, arrays))
     ranks = [x.ndim for x in chain]
@@ -77,6 +77,8 @@ def multi_dot(arrays: Sequence[Any], *, out: None = None) -> Array:
         if stop == start + 1:
             return chain[start]
         split = cheapest(start, stop)[1]
-        return products.matmul(multiplied(start, split), multiplied(split, stop))
+        return products.matmul(
+            multiplied(start, split), multiplied(split, stop), precision=precision
+        )
 
     return multiplied(0, len(chain))

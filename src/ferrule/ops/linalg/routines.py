@@ -143,7 +143,7 @@ def _lapack(
         else:
             stacked.append(len(blocks))
             if role == "read":
-                blocks.append(np.require(next(remaining), requirements="CA"))
+                blocks.append(np.require(next(remaining), requirements=["C", "A"]))
                 continue
             if role == "updated":
                 results.append(np.array(next(remaining), order="C"))

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from ferrule import ops
-from ferrule.core.array import Array
+from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Shape, Size
 from ferrule.core.primitive import Axes, Builtin, Operands
+from ferrule.core.trace import EAGER, active_trace
 from ferrule.core.types import ShapedArray
 from ferrule.ops.checks import shape_error
 from ferrule.ops.elementwise import INEXACT, Elementwise
@@ -115,7 +116,10 @@ def resized(x: Array, height: Size, width: Size) -> Array:
 
 def _where(compare: Elementwise, shape: Shape) -> Array:
     """Whether `compare(row, column)` holds at each entry."""
-    matrix = shape[-2:]
+    matrix = height, width = shape[-2:]
+    if active_trace.get() is EAGER:  # Making the mask would take longer than the factorisation.
+        mask = compare.rules["impl"](np.arange(int(height))[:, None], np.arange(int(width)))
+        return ops.broadcast_to(HostArray(mask), shape)
     return ops.broadcast_to(compare(ops.iota(matrix, 0), ops.iota(matrix, 1)), shape)
 
 
@@ -173,11 +177,15 @@ def per_matrix(values: Array, shape: Shape) -> Array:
 
 def sanitized(x: Array) -> tuple[Array, Array]:
     """Which matrices are finite, and `x` with zeros for the rest, on which LAPACK may hang."""
+    if isinstance(x, HostArray) and np.isfinite(x.values).all():
+        return HostArray(np.ones(x.values.shape[:-2], bool)), x
     finite = ops.reduce_min(is_finite(x), [x.ndim - 2, x.ndim - 1])
     return finite, ops.select(per_matrix(finite, x.shape), x, 0)
 
 
 def nan_unless(valid: Array, x: Array) -> Array:
+    if isinstance(valid, HostArray) and valid.values.all():
+        return x
     return ops.select(per_matrix(valid, x.shape), x, not_a_number(x.dtype))
 
 

@@ -82,9 +82,28 @@ def _expm(a: Array) -> Array:
         return low + powers[3] @ sum(high[1:], high[0]) if high else low
 
     even, odd = in_square(c[::2]), a @ in_square(c[1::2])
-    root = linalg.solve(linalg.factor(even - odd), even + odd)
-    most = xp.max(squarings, initial=0).astype(int)
-    return fori_loop(0, most, lambda done, x: _where(done < squarings, x @ x, x), root)
+    return _squared(linalg.solve(linalg.factor(even - odd), 2 * odd), squarings)
+
+
+def _squared(excess: Array, times: Array) -> Array:
+    """`identity + excess`, squared so many `times`.
+
+    A diagonal entry is kept apart from its 1 until it has moved away from it. Otherwise the slow
+    modes of a stiff matrix, which scaling has made tiny, would be rounded away.
+    """
+
+    def with_ones(x: Array, ones: Array) -> Array:
+        return x + _identity(x) * as_row(ones)
+
+    def square(done: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        x, ones = state
+        merged = xp.where(abs(xp.linalg.diagonal(x)) > 0.5, ones, 0)
+        x, ones = with_ones(x, merged), ones - merged
+        following = x @ x + x * (as_row(ones) + stacks.as_column(ones))
+        return _where(done < times, following, x), ones
+
+    start = excess, xp.ones(excess.shape[:-1], times.dtype)
+    return with_ones(*fori_loop(0, xp.max(times, initial=0).astype(int), square, start))
 
 
 @numpy_function
