@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
-from ferrule.core.array import Array, HostArray, as_array, with_weak
+from ferrule.core.array import Array, HostArray, as_array, is_python_scalar, with_weak
 from ferrule.core.source import located
 from ferrule.core.trace import active_trace
 from ferrule.core.types import ShapedArray
@@ -18,15 +20,27 @@ Operands: TypeAlias = Sequence[Array]
 Tangents: TypeAlias = Sequence[Array | None]
 Axes: TypeAlias = Sequence[int | None]
 
+# Set while the lowering of an effect runs, so that the native calls it makes are effects too.
+lowering_an_effect: ContextVar[bool] = ContextVar("lowering_an_effect", default=False)
+
 
 class Primitive:
     """An operation with its own rules. Each `def_*` returns its rule, to serve as a decorator.
 
     With `multiple_results`, `bind` and the rules give lists where they would give one value.
     With `effect`, every call runs, once and in program order, even if its result is unused.
+    `effect="linear"` declares a message to or from another process: it is differentiated and
+    batched even where its operands are constants, and transposed even if its result is unused.
     """
 
-    def __init__(self, name: str, multiple_results: bool = False, effect: bool = False) -> None:
+    linear_effects_exist = False
+
+    def __init__(
+        self, name: str, multiple_results: bool = False, effect: bool | Literal["linear"] = False
+    ) -> None:
+        if effect not in (False, True, "linear"):
+            raise ValueError(located(f'effect must be False, True or "linear", not {effect!r}.'))
+        Primitive.linear_effects_exist |= effect == "linear"
         self.name = name
         self.multiple_results = multiple_results
         self.effect = effect
@@ -83,19 +97,42 @@ class Primitive:
         return self._define("batching", rule)
 
     def def_lowering(self, rule: Rule, platform: str | None = None) -> Rule:
-        """`rule(*operands, **params)`, written in other operations, for compiled code to use."""
+        """`rule(*operands, **params)`, written in other operations, or a foreign kernel.
+
+        Compiled code uses the one for its platform, and otherwise the one for None.
+        """
+        self._require_function("lowering", rule)
         if platform not in (None, "cpu", "cuda", "tpu"):
             raise ValueError(
                 located(f'{platform!r} is not a platform. Use "cpu", "cuda", "tpu" or None.')
             )
+        if rule is self:
+            raise ValueError(
+                located(f"{self.name} cannot be its own lowering. Give it one with def_impl.")
+            )
         self.lowerings[platform] = rule
         return rule
 
-    def _define(self, kind: str, rule: Rule) -> Rule:
+    def _require_function(self, kind: str, rule: Any) -> None:
         if not callable(rule):
             raise TypeError(located(f"def_{kind} of {self.name} needs a function, not {rule!r}."))
+
+    def _define(self, kind: str, rule: Rule) -> Rule:
+        self._require_function(kind, rule)
         self.rules[kind] = rule
         return rule
+
+    def _prepare(self, operands: Sequence[Any], params: Params) -> list[Array]:
+        """The arguments of a call, as the rules will see them."""
+        return [with_weak(as_array(x), False) for x in operands]
+
+    def _describe(self, kind: str) -> str:
+        """The rule of this `kind`, as the user knows it."""
+        return f"the def_{kind} rule of {self.name}"
+
+    def _promise(self) -> str:
+        """Where the user declared the types of the results."""
+        return "its def_abstract_eval rule"
 
     def _evaluate(self, operands: Operands, params: Params) -> list[Array]:
         types = None
@@ -133,14 +170,15 @@ def bind_all(primitive: Primitive, operands: Operands, params: Params) -> list[A
     return active_trace.get().process(primitive, operands, params)
 
 
-def as_list(primitive: Primitive, results: Any) -> list[Any]:
+def as_list(primitive: Primitive, results: Any, kind: str | None = None) -> list[Any]:
     """What a rule of `primitive` returned, as a list with an entry for each result."""
     if not primitive.multiple_results:
         return [results]
     if not isinstance(results, (list, tuple)):
+        rule = primitive._describe(kind) if kind else f"a rule of {primitive.name}"
         raise TypeError(
             located(
-                f"{primitive.name} has multiple_results=True, but one of its rules returned a "
+                f"{primitive.name} has multiple results, but {rule} returned one "
                 f"{type(results).__name__}. Return a list with an entry for each result."
             )
         )
@@ -167,7 +205,7 @@ def result_types(
     rule = primitive.rules.get("abstract_eval")
     if rule is None:
         raise missing_rule(primitive, "abstract_eval", "tracing (jit, grad or a loop)")
-    types = as_list(primitive, rule(*operands, **params))
+    types = as_list(primitive, rule(*operands, **params), "abstract_eval")
     for result in types:
         if not isinstance(result, ShapedArray):
             raise TypeError(
@@ -193,12 +231,18 @@ def run_impl(
         return (
             list(map(np.asarray, results)) if primitive.multiple_results else [np.asarray(results)]
         )
-    results = primitive.rules["impl"](*(x.view() for x in operands), **params)
-    if results is None and primitive.multiple_results:
-        results = []
-    arrays = [as_array(result) for result in as_list(primitive, results)]
-    if expected is not None:
-        check_results(primitive, "impl", [array.type for array in arrays], expected)
+    # Copies, since a read-only flag does not stop C or Fortran code from writing.
+    results = primitive.rules["impl"](*(x.copy() for x in operands), **params)
+    return impl_results(primitive, results, expected)
+
+
+def impl_results(
+    primitive: Primitive, returned: Any, expected: Sequence[ShapedArray] | None
+) -> list[np.ndarray]:
+    """Checked copies of what a user's `impl` returned."""
+    if returned is None and primitive.multiple_results:
+        returned = []
+    arrays = checked_arrays(primitive, "impl", as_list(primitive, returned, "impl"), expected)
     return [np.asarray(array) for array in arrays]
 
 
@@ -209,10 +253,39 @@ def run_lowering(
     params: Params,
     expected: Sequence[ShapedArray] | None,
 ) -> list[Array]:
-    results = as_list(primitive, lowering(*(with_weak(x, False) for x in operands), **params))
-    arrays = [with_weak(as_array(result), False) for result in results]
+    if primitive.effect and isinstance(lowering, Primitive):
+        lowering = copy.copy(lowering)
+        lowering.effect = True
+    token = lowering_an_effect.set(bool(primitive.effect) or lowering_an_effect.get())
+    try:
+        returned = lowering(*(with_weak(x, False) for x in operands), **params)
+    finally:
+        lowering_an_effect.reset(token)
+    source = lowering if isinstance(lowering, Primitive) else primitive
+    return checked_arrays(primitive, "lowering", as_list(source, returned, "lowering"), expected)
+
+
+def checked_arrays(
+    primitive: Primitive, kind: str, results: Sequence[Any], expected: Sequence[ShapedArray] | None
+) -> list[Array]:
+    """The results of a rule as strong arrays. A Python number takes the expected precision."""
+    arrays = []
+    for position, result in enumerate(results):
+        if expected is not None and position < len(expected) and is_python_scalar(result):
+            dtype = expected[position].dtype
+            if np.result_type(dtype, result) == dtype:
+                result = np.array(result, dtype)
+        try:
+            arrays.append(with_weak(as_array(result), False))
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                located(
+                    f"{primitive._describe(kind)} returned {result!r:.60} where one array was "
+                    "expected. Return an array or a number for each result."
+                )
+            ) from error
     if expected is not None:
-        check_results(primitive, "lowering", [array.type for array in arrays], expected)
+        check_results(primitive, kind, [array.type for array in arrays], expected)
     return arrays
 
 
@@ -223,8 +296,8 @@ def check_results(
     if list(found) != list(expected):
         raise TypeError(
             located(
-                f"the def_{kind} rule of {primitive.name} returned ({', '.join(map(str, found))}) "
-                f"where its def_abstract_eval rule says ({', '.join(map(str, expected))}). "
+                f"{primitive._describe(kind)} returned ({', '.join(map(str, found))}) "
+                f"where {primitive._promise()} says ({', '.join(map(str, expected))}). "
                 "Make the two agree."
             )
         )

@@ -8,6 +8,7 @@ contiguous block, and then the `values`. It returns an `int`, and any other than
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -97,13 +98,28 @@ def _call(
     ]
     pointers = [ctypes.c_void_p] * (len(arrays) + len(outputs) + len(work))
     call = ctypes.CFUNCTYPE(ctypes.c_int, *pointers, *map(type, by_value))(function.address)
-    for item in np.ndindex(batch):
-        blocks = [
-            np.require(x[(*item, ...)], requirements=["C", "A"]) for x in arrays + outputs
-        ] + work
-        if status := call(*(block.ctypes.data for block in blocks), *by_value):
+    arrays = [_with_contiguous_items(x, len(batch)) for x in arrays] + outputs
+    fixed = [*(block.ctypes.data for block in work), *by_value]
+    addresses = [_item_addresses(x, batch) for x in arrays]
+    for item in range(math.prod(batch)):
+        if status := call(*[column[item] for column in addresses], *fixed):
             raise function.error(status)
     return outputs
+
+
+def _with_contiguous_items(x: np.ndarray, batch_rank: int) -> np.ndarray:
+    """`x` or a copy. An operand that is broadcast over the batch stays so."""
+    first: Any = (*[0] * batch_rank, ...)
+    if x.size == 0 or (x.flags.aligned and x[first].flags.c_contiguous):
+        return x
+    return np.array(x, order="C")
+
+
+def _item_addresses(x: np.ndarray, batch: tuple[int, ...]) -> list[int]:
+    addresses = [x.ctypes.data]
+    for size, stride in zip(batch, x.strides, strict=False):
+        addresses = [start + stride * index for start in addresses for index in range(size)]
+    return addresses
 
 
 native_call_p = _native_primitive("native_call", effect=False)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ferrule import ops
-from ferrule.core.array import Array, as_array
+from ferrule.core.array import Array
 from ferrule.core.primitive import (
     Operands,
     Params,
@@ -13,21 +14,23 @@ from ferrule.core.primitive import (
     Tangents,
     as_list,
     bind_all,
-    check_results,
     missing_rule,
     result_types,
     run_lowering,
 )
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray, is_inexact
-from ferrule.transforms.arguments import adopt, conform, strong
+from ferrule.transforms.arguments import conform
 from ferrule.transforms.flags import marked, present
 from ferrule.transforms.higher_order import Paired
 from ferrule.transforms.pullback import pull_back_later
-from ferrule.transforms.transpose import checked_cotangents
+from ferrule.transforms.users_vjp import forward_pass, results_and_rest
 
 if TYPE_CHECKING:
     from ferrule.transforms.jvp import JVPTrace
+
+_FORWARD_MODE = "forward mode (jvp, jacfwd or linearize)"
+_REVERSE_MODE = "reverse mode (grad, vjp or jacrev)"
 
 
 def real_zeros(tangents: Tangents, primals: Operands) -> list[Array | None]:
@@ -55,20 +58,31 @@ def users_jvp(
         results = bind_all(primitive, primals, params)
         slopes = bind_all(primitive, operands, params)
         return results, [t if is_inexact(t.dtype) else None for t in slopes]
-    if None in primitive.lowerings:
-        lowering = primitive.lowerings[None]
+    if (lowering := _differentiable_lowering(primitive)) is not None:
         return trace.differentiate(
             lambda *xs: run_lowering(primitive, lowering, xs, params, types), primals, tangents
         )
     if types is not None and not any(is_inexact(type.dtype) for type in types):
         return bind_all(primitive, primals, params), [None] * len(types)
+    # A loop or a call is differentiated once, by a trace that does not know the user's name for it.
+    needed_by = trace.name
+    if needed_by == "jvp":
+        needed_by = _REVERSE_MODE if trace.reverse_mode else _FORWARD_MODE
     if "transpose" in rules:
         raise missing_rule(
             primitive,
             "jvp, or list the operands in which it is jointly linear with def_transpose(linear=)",
-            f"differentiating by operand {min(set(perturbed) - set(linear))} in {trace.name}",
+            f"differentiating by operand {min(set(perturbed) - set(linear))} in {needed_by}",
         )
-    raise missing_rule(primitive, "jvp or def_vjp", trace.name)
+    raise missing_rule(primitive, "jvp or def_vjp", needed_by)
+
+
+def _differentiable_lowering(primitive: Primitive) -> Callable[..., Any] | None:
+    """The general lowering, unless it is a kernel that has no derivative either."""
+    lowering = primitive.lowerings.get(None)
+    if isinstance(lowering, Primitive) and not lowering.rules.keys() & {"jvp", "vjp", "transpose"}:
+        return _differentiable_lowering(lowering) and lowering
+    return lowering
 
 
 def _linear_operands(primitive: Primitive, operands: Operands) -> list[int]:
@@ -80,24 +94,6 @@ def _linear_operands(primitive: Primitive, operands: Operands) -> list[int]:
     return floating if len(floating) == 1 else []
 
 
-def _results_and_rest(
-    primitive: Primitive, kind: str, returned: Any, rest: str, types: list[ShapedArray] | None
-) -> tuple[list[Array], Any]:
-    if not isinstance(returned, (tuple, list)) or len(returned) != 2:
-        raise TypeError(
-            located(
-                f"the def_{kind} rule of {primitive.name} did not return a pair. "
-                f"Return (out, {rest})."
-            )
-        )
-    results = list(map(as_array, as_list(primitive, returned[0])))
-    if types is not None:
-        if len(types) == len(results):
-            results = [adopt(x, type.dtype) for x, type in zip(results, types, strict=True)]
-        check_results(primitive, kind, [result.type for result in results], types)
-    return strong(results), returned[1]
-
-
 def _by_rule(
     primitive: Primitive,
     primals: Operands,
@@ -107,7 +103,7 @@ def _by_rule(
 ) -> Paired:
     given = tangents if primitive.symbolic_zeros else real_zeros(tangents, primals)
     returned = primitive.rules["jvp"](tuple(primals), tuple(given), **params)
-    results, slopes = _results_and_rest(primitive, "jvp", returned, "tangent_out", types)
+    results, slopes = results_and_rest(primitive, "jvp", returned, "tangent_out", types)
     slopes = as_list(primitive, slopes)
     rule = f"the def_jvp rule of {primitive.name}"
     if len(slopes) != len(results):
@@ -132,16 +128,8 @@ def _by_pullback(
     params: Params,
     types: list[ShapedArray] | None,
 ) -> Paired:
-    returned = primitive.rules["vjp"](*primals, **params)
-    results, pullback = _results_and_rest(primitive, "vjp", returned, "pullback", types)
-    rule = f"the pullback from the def_vjp rule of {primitive.name}"
-    if not callable(pullback):
-        raise TypeError(located(f"{rule} is not a function. Return (out, pullback)."))
-    operand_types, wanted = [x.type for x in primals], present(tangents)
-
-    def backward(residuals: Operands, cotangents: Tangents) -> Tangents:
-        shares = pullback(cotangents if primitive.multiple_results else cotangents[0])
-        return checked_cotangents(rule, shares, operand_types, wanted)
-
+    results, residuals, backward = forward_pass(
+        primitive, primals, present(tangents), params, types
+    )
     remedy = "give it a rule with def_jvp"
-    return results, pull_back_later(backward, [], tangents, results, primitive.name, remedy)
+    return results, pull_back_later(backward, residuals, tangents, results, primitive.name, remedy)

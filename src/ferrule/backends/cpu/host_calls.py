@@ -1,22 +1,25 @@
-"""Calls from compiled code back to a primitive's `impl`. They come on the calling thread."""
+"""Calls from compiled code back to a primitive's `impl`. They come on the calling thread.
+
+A call in a loop comes many times with the same buffers, so all that can be is worked out at the
+first: what is left is to copy the operands, call, compare types and copy the results.
+"""
 
 from __future__ import annotations
 
 import ctypes
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 
-from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.statements import HostCall
-from ferrule.core.dims import substitute
 from ferrule.core.evaluate import specialize
-from ferrule.core.primitive import run_impl
+from ferrule.core.primitive import Builtin, impl_results, run_impl
 from ferrule.core.source import at_source
-from ferrule.core.trace import EAGER, under
+from ferrule.core.trace import EAGER, active_trace
 from ferrule.core.types import ShapedArray
+from ferrule.transforms.kept_objects import Keeper, current_keeper
 
 
 def with_host_calls(
@@ -26,53 +29,122 @@ def with_host_calls(
     sizes: Mapping[str, int],
 ) -> int:
     """Run compiled code that may make `calls`, and raise what one of them raised."""
-    outer, run = getattr(_thread, "run", None), _Run(calls, sizes, [])
-    _thread.run = run
+    run, keeper = _Run(calls, sizes), Keeper()
+    tokens = _current_run.set(run), active_trace.set(EAGER), current_keeper.set(keeper)
     try:
         status = entry(arrays)
+        if run.errors:
+            raise run.errors.pop()
+        if not status:
+            keeper.hand_over(arrays)
+        return status
     finally:
-        _thread.run = outer
-    if run.errors:
-        raise run.errors.pop()
-    return status
+        keeper.held.clear()
+        _current_run.reset(tokens[0])
+        active_trace.reset(tokens[1])
+        current_keeper.reset(tokens[2])
 
 
-class _Run(NamedTuple):
-    calls: Sequence[HostCall]
-    sizes: Mapping[str, int]
-    errors: list[BaseException]
+class _Run(dict[int, "_Site"]):
+    """The sites that one run of compiled code has reached, by number."""
+
+    def __init__(self, calls: Sequence[HostCall], sizes: Mapping[str, int]) -> None:
+        self.calls, self.sizes = calls, sizes
+        self.errors: list[BaseException] = []
+
+    def __missing__(self, number: int) -> _Site:
+        site = self[number] = _Site(self.calls[number], self.sizes)
+        return site
 
 
-_thread = threading.local()
+class _Site:
+    """One call statement, with NumPy views of the buffers that it was last given."""
+
+    def __init__(self, call: HostCall, sizes: Mapping[str, int]) -> None:
+        self.primitive, self.source = call.primitive, call.source
+        self.params = specialize(call.params, sizes) if sizes else call.params
+        self.types = [
+            ShapedArray(specialize(buffer.shape, sizes) if sizes else buffer.shape, buffer.dtype)
+            for buffer in call.operands + call.results
+        ]
+        self.num_operands = len(call.operands)
+        self.trusted = isinstance(call.primitive, Builtin)
+        self.addresses: list[int] | None = None
+        self.views: dict[tuple[int, int], np.ndarray] = {}
+
+    def point_at(self, addresses: list[int]) -> None:
+        if len(self.views) > _MOST_VIEWS:
+            self.views.clear()
+        views = [self._view(*place) for place in enumerate(addresses)]
+        self.operands, self.targets = views[: self.num_operands], views[self.num_operands :]
+        self.addresses = addresses
+
+    def _view(self, position: int, address: int) -> np.ndarray:
+        view = self.views.get((position, address))
+        if view is None:
+            type: Any = self.types[position]
+            view = np.ndarray(type.shape, type.dtype, _AnyMemory.from_address(address))
+            self.views[position, address] = view
+        return view
+
+    def run(self, pointers: Any) -> None:
+        if (addresses := pointers[: len(self.types)]) != self.addresses:
+            self.point_at(addresses)
+        primitive, targets = self.primitive, self.targets
+        if self.trusted:
+            with at_source(self.source):
+                results = run_impl(primitive, list(map(_copy, self.operands)), self.params, None)
+        else:
+            # The impl gets copies, since it may write to them, or keep them after this call.
+            returned = primitive.rules["impl"](*map(_copy, self.operands), **self.params)
+            if not primitive.multiple_results and type(returned) is np.ndarray:
+                target = targets[0]  # the commonest case, with no loop
+                if returned.shape == target.shape and returned.dtype is target.dtype:
+                    target[...] = returned
+                    return
+            results = returned if primitive.multiple_results else [returned]
+            if not _plainly_fit(results, targets):
+                with at_source(self.source):
+                    results = impl_results(primitive, returned, self.types[self.num_operands :])
+        for position, target in enumerate(targets):
+            target[...] = results[position]
+
+
+# A loop's carry alternates between two buffers, so a few views for each operand are plenty.
+_MOST_VIEWS = 256
+# NumPy reads only as much of this as the shape says.
+_AnyMemory: Any = ctypes.c_char * 2**48
+_copy = np.ndarray.copy
+
+
+def _plainly_fit(results: Any, targets: Sequence[np.ndarray]) -> bool:
+    """A quick test that passes the usual results; whatever fails it gets the full check."""
+    if type(results) not in (list, tuple) or len(results) != len(targets):
+        return False
+    for position, target in enumerate(targets):
+        result = results[position]
+        if type(result) is np.ndarray:
+            if result.shape != target.shape or result.dtype != target.dtype:
+                return False
+        elif target.ndim or not (
+            type(result) is target.dtype.type or (type(result) is float and target.dtype == float)
+        ):
+            return False
+    return True
+
+
+_current_run: ContextVar[_Run] = ContextVar("current_run")
 _Words = ctypes.POINTER(ctypes.c_int64)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int64, _Words, _Words)
 def _host_call(number: int, pointers: Any, failed: Any) -> None:
-    run: _Run = _thread.run
+    run = _current_run.get()
     try:
-        _call_impl(run.calls[number], pointers, run.sizes)
+        run[number].run(pointers)
         failed[0] = 0
     except BaseException as error:
         run.errors.append(error)
 
 
 HOST_CALL_ADDRESS = ctypes.cast(_host_call, ctypes.c_void_p).value or 0
-
-
-def _call_impl(call: HostCall, pointers: Any, sizes: Mapping[str, int]) -> None:
-    def view(buffer: Buffer, address: int) -> np.ndarray:
-        memory = (ctypes.c_char * int(substitute(buffer.bytes, sizes))).from_address(address)
-        return np.ndarray(specialize(buffer.shape, sizes), buffer.dtype, memoryview(memory))
-
-    views = [view(buffer, pointers[n]) for n, buffer in enumerate(call.operands + call.results)]
-    # The impl gets copies, since it may keep them after this memory has been reused.
-    operands, targets = [x.copy() for x in views[: len(call.operands)]], views[len(call.operands) :]
-    for operand in operands:
-        operand.setflags(write=False)
-    params = specialize(call.params, sizes) if sizes else call.params
-    expected = [ShapedArray(target.shape, target.dtype) for target in targets]
-    with under(EAGER), at_source(call.source):
-        results = run_impl(call.primitive, operands, params, expected)
-    for target, result in zip(targets, results, strict=True):
-        target[...] = result

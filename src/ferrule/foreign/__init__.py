@@ -1,0 +1,8 @@
+"""Primitives made in one step from code that you already have: Python, Numba, C, C++, Fortran."""
+
+from ferrule.foreign.callbacks import pure_callback
+from ferrule.foreign.machine_code import KernelError, c, cpp, library
+from ferrule.foreign.parameters import Handle
+from ferrule.foreign.python_kernels import primitive
+
+__all__ = ["Handle", "KernelError", "c", "cpp", "library", "primitive", "pure_callback"]

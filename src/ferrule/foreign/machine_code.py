@@ -1,0 +1,289 @@
+"""Kernels in C, C++ or any built library, which compiled programs call directly.
+
+The function takes a pointer for each operand, result and scratch array, then each named size as
+an `int64_t`, then the parameters by value. It returns an `int`, and any but 0 is an error.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ferrule.core.array import Array
+from ferrule.core.primitive import Params, Primitive
+from ferrule.core.source import located
+from ferrule.core.types import INDEX, ShapedArray, is_inexact
+from ferrule.foreign.building import CPP, C, build
+from ferrule.foreign.kernel import Kernel, cast_safely
+from ferrule.foreign.parameters import by_value, parse_parameters
+from ferrule.foreign.signatures import Dtypes, Signature, parse_dtypes, sized
+from ferrule.numpy.conversion import Operand
+from ferrule.ops.native import NativeFunction, Pointer
+
+Source: TypeAlias = str | os.PathLike[str]
+Symbols: TypeAlias = str | Mapping[Any, str]
+
+# The status that stands for a C++ exception.
+_THREW = -(2**31)
+
+
+class KernelError(RuntimeError):
+    """A foreign kernel returned a `status` other than 0."""
+
+    __module__ = "ferrule"
+    status: int
+
+
+def c(
+    source: Source, symbol: Symbols, signature: str, *, flags: Sequence[str] = (), **options: Any
+) -> Primitive:
+    """A primitive that calls the function `symbol` in C `source`, which is text or a `Path`.
+
+    The compiler is `CC`, run with `flags`. The other options are those of `library`.
+    """
+    kernel = _MachineKernel(symbol, signature, **options)
+    kernel.link(build(C, source, flags), "the C source", "It must not be static.")
+    return kernel
+
+
+def cpp(
+    source: Source, symbol: Symbols, signature: str, *, flags: Sequence[str] = (), **options: Any
+) -> Primitive:
+    """As `c`, for an `extern "C"` function built with `CXX`. An exception raises `KernelError`."""
+    kernel = _MachineKernel(symbol, signature, **options)
+    kernel.link(build(CPP, source, flags), "the C++ source", 'Declare it extern "C".')
+    kernel.catch_exceptions()
+    return kernel
+
+
+def library(path: Source, symbol: Symbols, signature: str, **options: Any) -> Primitive:
+    """A primitive that calls the function `symbol` in the shared library at `path`.
+
+    `symbol` may map each dtype to its own function. The options are:
+
+    - `dtype`: of all operands and results, or of each, as in "int32,float64->float64".
+    - `params`: the dtype of each static keyword of the call, or "pointer" for a `Handle`.
+    - `scratch`: the shapes of work arrays, as in "(n),(2*n)".
+    - `aliases`: `{result: operand}`, for a result that starts as a copy of an operand.
+    - `parallel`: whether the items of a batch may run on several threads.
+    - `effect`: whether every call must run, in order, even if its results are unused.
+    """
+    if (platform := options.pop("platform", "cpu")) not in ("cpu", None):
+        raise NotImplementedError(
+            located(f'a library cannot be called on platform={platform!r}. Use "cpu".')
+        )
+    kernel = _MachineKernel(symbol, signature, **options)
+    # The loader looks for a bare name only among the system's libraries.
+    name = os.path.abspath(path) if os.path.isfile(path) else os.fspath(path)
+    try:
+        loaded = ctypes.CDLL(name)
+    except OSError as error:
+        kind = OSError if os.path.isfile(path) else FileNotFoundError
+        raise kind(
+            located(
+                f"the library {name} cannot be loaded: {str(error).removeprefix(name + ': ')}. "
+                "Give the path of a shared library built for this machine."
+            )
+        ) from None
+    hint = 'Export it under that name: bind(c) in Fortran, extern "C" in C++, no_mangle in Rust.'
+    kernel.link(loaded, f"the library {name}", hint)
+    return kernel
+
+
+class _MachineKernel(Kernel):
+    """`library` is the loaded code, for functions that go with the kernel, such as a planner."""
+
+    signature: Signature
+    library: ctypes.CDLL
+
+    def __init__(
+        self,
+        symbol: Symbols,
+        signature: str,
+        *,
+        dtype: Any = None,
+        params: Mapping[str, Any] | None = None,
+        scratch: str = "",
+        aliases: Mapping[int, int] | None = None,
+        parallel: bool = False,
+        effect: bool = False,
+        **unknown: Any,
+    ) -> None:
+        if unknown:
+            raise TypeError(
+                located(
+                    f"{next(iter(unknown))} is not an option of this kernel. Choose among dtype, "
+                    "params, scratch, aliases, parallel, effect and, for source code, flags."
+                )
+            )
+        parsed = Signature(signature, scratch or "")
+        self._symbols = _by_dtypes(symbol, dtype, parsed)
+        super().__init__("/".join(self._symbols.values()), parsed, effect)
+        self._params = parse_parameters(params)
+        if repeated := set(self._params) & set(parsed.names):
+            raise ValueError(
+                located(
+                    f"{min(repeated)} is both a size in {signature} and a parameter. "
+                    "Leave it out of params: every size is passed already."
+                )
+            )
+        self._aliases = _checked_aliases(aliases or {}, parsed, list(self._symbols))
+        self._parallel = bool(parallel) and not effect
+        self._addresses: dict[Dtypes, int] = {}
+        self._guard: int | None = None
+        self.def_abstract_eval(self._types)
+        self.def_lowering(self._lower, platform="cpu")
+
+    def link(self, loaded: ctypes.CDLL, where: str, hint: str) -> None:
+        self.library = loaded
+        for dtypes, symbol in self._symbols.items():
+            try:
+                self._addresses[dtypes] = _address(loaded, symbol)
+            except AttributeError:
+                raise LookupError(located(f"{where} has no symbol {symbol!r}. {hint}")) from None
+
+    def catch_exceptions(self) -> None:
+        """Call through C++ that catches: an exception cannot unwind through compiled code."""
+        signature = self.signature
+        types = ["void*"] * len(signature.operands + signature.results + signature.scratch)
+        types += ["int64_t"] * len(signature.names) + list(map(_c_type, self._params.values()))
+        declared = "".join(f"{type} a{n}, " for n, type in enumerate(types))
+        passed = ", ".join(f"a{n}" for n in range(len(types)))
+        source = (
+            f'#include <stdint.h>\nextern "C" int guard({declared}int (*f)({", ".join(types)})) '
+            f"{{ try {{ return f({passed}); }} catch (...) {{ return {_THREW}; }} }}"
+        )
+        self._guard = _address(build(CPP, source, ()), "guard")
+
+    def _cast(self, operands: Sequence[Operand]) -> list[Array]:
+        return cast_safely(self.name, operands, list(self._symbols))
+
+    def _runs_natively(self) -> bool:
+        return "impl" not in self.rules
+
+    def _dtypes(self, operands: Sequence[Array | ShapedArray]) -> Dtypes:
+        found = tuple(x.dtype for x in operands)
+        for dtypes in self._symbols:
+            if dtypes.operands == found:
+                return dtypes
+        raise TypeError(located(f"{self.name} has no function for ({', '.join(map(str, found))})."))
+
+    def _values(self, params: Params) -> list[Any]:
+        expected = [*self.signature.keywords, *self._params]
+        if set(params) != set(expected):
+            raise TypeError(
+                located(
+                    f"{self.name} takes the keywords ({', '.join(expected)}), but was given "
+                    f"({', '.join(params)}). Pass each one that params= declares, and no other."
+                )
+            )
+        return [
+            by_value(self.name, name, dtype, params[name]) for name, dtype in self._params.items()
+        ]
+
+    def _types(self, /, *operands: ShapedArray, **params: Any) -> Any:
+        batch, sizes = self.signature.match(self.name, [x.shape for x in operands], params)
+        self._values(params)
+        pairs = zip(self.signature.results, self._dtypes(operands).results, strict=True)
+        types = [ShapedArray((*batch, *sized(core, sizes)), dtype) for core, dtype in pairs]
+        return types if self.multiple_results else types[0]
+
+    def _lower(self, /, *operands: Array, **params: Any) -> Any:
+        signature, dtypes = self.signature, self._dtypes(operands)
+        batch, sizes = signature.match(self.name, [x.shape for x in operands], params)
+        values = [*((INDEX, sizes[name]) for name in signature.names), *self._values(params)]
+        symbol, address = self._symbols[dtypes], self._addresses[dtypes]
+        if self._guard is not None:
+            address, values = self._guard, [*values, Pointer(address)]
+        error = functools.partial(_failure, symbol, self._guard is not None)
+        results = zip(signature.results, dtypes.results, strict=True)
+        return self._call_natively(
+            operands,
+            function=NativeFunction(symbol, address, error, self.library),
+            batch=batch,
+            results=tuple(ShapedArray(sized(core, sizes), dtype) for core, dtype in results),
+            scratch=tuple(
+                ShapedArray(sized(core, sizes), _widest(dtypes)) for core in signature.scratch
+            ),
+            values=tuple(values),
+            aliases=self._aliases,
+            parallel=self._parallel,
+        )
+
+
+def _by_dtypes(symbol: Symbols, dtype: Any, signature: Signature) -> dict[Dtypes, str]:
+    if isinstance(symbol, str):
+        return {parse_dtypes("float64" if dtype is None else dtype, signature): symbol}
+    if not (symbol and isinstance(symbol, Mapping)) or not all(
+        isinstance(name, str) for name in symbol.values()
+    ):
+        raise TypeError(
+            located(
+                f"{symbol!r:.60} is not a symbol. Give the function's name, or one for each "
+                'dtype, as in {"float32": "f32", "float64": "f64"}.'
+            )
+        )
+    if dtype is not None:
+        raise TypeError(
+            located(
+                "the keys of a dict of symbols are the dtypes, so dtype= has no meaning with one. "
+                'Leave it out; a key may be as full as "int32,float32->float32".'
+            )
+        )
+    return {parse_dtypes(key, signature): name for key, name in symbol.items()}
+
+
+def _checked_aliases(
+    aliases: Mapping[int, int], signature: Signature, choices: Sequence[Dtypes]
+) -> tuple[tuple[int, int], ...]:
+    def fits(result: int, operand: int) -> bool:
+        return (
+            result in range(len(signature.results))
+            and operand in range(len(signature.operands))
+            and signature.results[result] == signature.operands[operand]
+            and all(dtypes.results[result] == dtypes.operands[operand] for dtypes in choices)
+        )
+
+    if (
+        not isinstance(aliases, Mapping)
+        or not all(fits(*pair) for pair in aliases.items())
+        or len(set(aliases.values())) != len(aliases)
+    ):
+        raise ValueError(
+            located(
+                f"aliases={aliases!r} does not fit {signature.text}. Map the number of a result to "
+                "that of an operand with the same core shape and dtype, and use each operand once."
+            )
+        )
+    return tuple(aliases.items())
+
+
+def _widest(dtypes: Dtypes) -> np.dtype[Any]:
+    """The dtype of scratch arrays, in which a value of any of the kernel's own types has room."""
+    every = (*dtypes.results, *dtypes.operands, *[INDEX] * (not any(dtypes)))
+    return max(every, key=lambda dtype: (dtype.itemsize, is_inexact(dtype)))
+
+
+def _c_type(dtype: np.dtype[Any] | None) -> str:
+    if dtype is None:
+        return "void*"
+    return {"bool": "bool", "float32": "float", "float64": "double"}.get(dtype.name, f"{dtype}_t")
+
+
+def _address(loaded: ctypes.CDLL, symbol: str) -> int:
+    return ctypes.cast(loaded[symbol], ctypes.c_void_p).value or 0
+
+
+def _failure(symbol: str, guarded: bool, status: int) -> KernelError:
+    if guarded and status == _THREW:
+        what = "threw a C++ exception. Catch it there, and return a status that tells you why"
+    else:
+        what = f"returned the status {status}. A kernel returns 0 when it succeeds"
+    error = KernelError(located(f"the kernel {symbol} {what}."))
+    error.status = status
+    return error

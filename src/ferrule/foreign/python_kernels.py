@@ -1,0 +1,236 @@
+"""`primitive`: any Python function of NumPy arrays as one operation."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule.core.array import Array, is_weak
+from ferrule.core.dims import Dim, Shape
+from ferrule.core.primitive import Params, Primitive, impl_results
+from ferrule.core.source import located
+from ferrule.core.types import ShapedArray
+from ferrule.foreign.kernel import Kernel, cast_one, cast_safely
+from ferrule.foreign.signatures import (
+    Signature,
+    names_each_dtype,
+    parse_dtype,
+    parse_dtypes,
+    sized,
+)
+from ferrule.numpy.conversion import Operand
+from ferrule.numpy.promotion import common_dtype
+from ferrule.transforms.arguments import function_name, require_callable
+
+
+def primitive(
+    signature: str | None = None,
+    *,
+    out: Callable[..., Any] | None = None,
+    dtype: Any = None,
+    vectorized: bool = False,
+    effect: bool = False,
+) -> Callable[[Callable[..., Any]], Primitive]:
+    """A decorator that makes a `Primitive` of a function of NumPy arrays, or a Numba one.
+
+    Give a gufunc `signature`, or the shape rule `out(*operands, **params)`. `dtype` is that of the
+    results, if not the operands' common one; as "int32,float64->float64" it also casts operands.
+    A `vectorized` function takes leading axes itself, and is called once for a whole batch.
+    """
+    if callable(signature) or (signature is None) == (out is None):
+        raise TypeError(
+            located(
+                "primitive needs either a signature or a shape rule. Write "
+                '@ferrule.primitive("(n),(n)->()") or @ferrule.primitive(out=shape_rule).'
+            )
+        )
+    if out is not None:
+        require_callable("out=", out)
+    parsed = None if signature is None else Signature(signature)
+
+    def decorate(function: Callable[..., Any]) -> Primitive:
+        require_callable("primitive", function)
+        return _PythonKernel(function, parsed, out, dtype, vectorized, effect)
+
+    return decorate
+
+
+class _PythonKernel(Kernel):
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        signature: Signature | None,
+        out: Callable[..., Any] | None,
+        dtype: Any,
+        vectorized: bool,
+        effect: bool,
+    ) -> None:
+        super().__init__(function_name(function), signature, effect)
+        self.__name__, self.__doc__, self.__wrapped__ = self.name, function.__doc__, function
+        self._out: Any = out
+        self._each = parse_dtypes(dtype, signature) if names_each_dtype(dtype) else None
+        self._dtype = None if dtype is None or self._each else parse_dtype(dtype)
+        # The number of axes that the first operand has in a call for one item; None if any will do.
+        by_items = signature is not None and signature.operands and not vectorized
+        self._item_rank = len(signature.operands[0]) if signature and by_items else None
+        has_scalars = signature is None or () in signature.operands
+        self._call = functools.partial(_with_scalars, function) if has_scalars else function
+        if self._dtype is not None:
+            self._call = functools.partial(_widening, self._call, self._dtype)
+        self.def_impl(self._run)
+        self.def_abstract_eval(self._abstract_eval)
+        if vectorized:
+            self.def_batching(self._batch_leading)
+        # Whoever made a Numba function has imported Numba.
+        numba = sys.modules.get("numba.core.registry")
+        self._adapters = None
+        if numba is not None and isinstance(function, numba.CPUDispatcher):
+            from ferrule.foreign.numba_calls import Adapters
+
+            self._adapters = Adapters(function, self.name, self._one_item)
+            self.def_lowering(self._lower, platform="cpu")
+
+    def _describe(self, kind: str) -> str:
+        own = kind == "impl" and self.rules["impl"] == self._run
+        return f"the kernel {self.name}" if own else super()._describe(kind)
+
+    def _promise(self) -> str:
+        if self.signature is None:
+            return "its shape rule (out=)"
+        given = self._each is not None or self._dtype is not None
+        dtype = "the dtype= given" if given else "the operands' dtype unless dtype= is given"
+        return f"its signature {self.signature.text}, in {dtype},"
+
+    def _runs_natively(self) -> bool:
+        return self._adapters is not None and self._item_rank is not None
+
+    def _cast(self, operands: Sequence[Operand]) -> list[Array]:
+        if self._each is not None:
+            return cast_safely(self.name, operands, [self._each])
+        # Only a Python number is converted, and only if it would otherwise widen the result.
+        common = common_dtype(False, *operands)
+        return [
+            cast_one(x, common if is_weak(x) and np.result_type(own, common) != common else own)
+            for x, own in zip(operands, map(common_dtype, operands), strict=True)
+        ]
+
+    def _prepare(self, operands: Sequence[Any], params: Params) -> list[Array]:
+        arrays = super()._prepare(operands, params)
+        if self.signature is None:  # only the shape rule can tell whether there are several results
+            self._types([x.type for x in arrays], params)
+        return arrays
+
+    def _abstract_eval(self, /, *operands: ShapedArray, **params: Any) -> Any:
+        types = self._types(operands, params)
+        return types if self.multiple_results else types[0]
+
+    def _types(self, operands: Sequence[ShapedArray], params: Params) -> list[ShapedArray]:
+        if self.signature is None:
+            returned = self._out(*operands, **params)
+            self.multiple_results = isinstance(returned, (list, tuple)) and not _is_shape(returned)
+            results = list(returned) if self.multiple_results else [returned]
+        else:
+            batch, sizes = self.signature.match(self.name, [x.shape for x in operands], params)
+            results = [(*batch, *sized(core, sizes)) for core in self.signature.results]
+        given = self._each.results if self._each else [self._dtype] * len(results)
+        if len(given) != len(results):
+            raise TypeError(
+                located(
+                    f"the shape rule of {self.name} gives {len(results)} results, but dtype= names "
+                    f"{len(given)}. Make the two agree."
+                )
+            )
+        return [self._type(*pair, operands) for pair in zip(results, given, strict=True)]
+
+    def _type(
+        self, result: Any, dtype: np.dtype[Any] | None, operands: Sequence[ShapedArray]
+    ) -> ShapedArray:
+        if isinstance(result, ShapedArray):
+            return ShapedArray(result.shape, result.dtype if dtype is None else dtype)
+        if not _is_shape(result):
+            raise TypeError(
+                located(
+                    f"the shape rule of {self.name} returned {result!r:.60}. "
+                    "Return a ferrule.ShapedArray(shape, dtype), or a list of them."
+                )
+            )
+        if dtype is None:
+            dtype = np.result_type(*(x.dtype for x in operands)) if operands else np.dtype(float)
+        return ShapedArray(result, dtype)
+
+    def _batch(self, operands: Sequence[Any]) -> Shape:
+        """The axes over which the function is called item by item."""
+        if self._item_rank is None:
+            return ()
+        return operands[0].shape[: operands[0].ndim - self._item_rank]
+
+    def _run(self, /, *operands: np.ndarray, **params: Any) -> Any:
+        if self._item_rank is None or operands[0].ndim == self._item_rank:
+            return self._call(*operands, **params)
+        batch: Any = self._batch(operands)
+        types: Any = self._types([ShapedArray(x.shape, x.dtype) for x in operands], params)
+        items = [ShapedArray(type.shape[len(batch) :], type.dtype) for type in types]
+        outputs = [np.empty(type.shape, type.dtype) for type in types]
+        for index in itertools.product(*map(range, batch)):
+            results = self._one_item([x[index] for x in operands], params, items)
+            for output, result in zip(outputs, results, strict=True):
+                output[index] = result
+        return outputs if self.multiple_results else outputs[0]
+
+    def _one_item(
+        self, operands: Sequence[Any], params: Params, types: Sequence[ShapedArray]
+    ) -> Sequence[Any]:
+        returned = self._call(*operands, **params)
+        if not self.multiple_results and type(returned) in (np.ndarray, types[0].dtype.type):
+            fits = returned.shape == types[0].shape and returned.dtype == types[0].dtype
+            if fits:
+                return [returned]
+        return impl_results(self, returned, types)
+
+    def _lower(self, /, *operands: Array, **params: Any) -> Any:
+        assert self._adapters is not None
+        batch, types = self._batch(operands), [x.type for x in operands]
+        given, results = (
+            tuple(ShapedArray(x.shape[len(batch) :], x.dtype) for x in side)
+            for side in (types, self._types(types, params))
+        )
+        function, values = self._adapters.find(given, results, self.multiple_results, params)
+        return self._call_natively(
+            operands,
+            function=function,
+            batch=batch,
+            results=results,
+            scratch=(),
+            values=values,
+            aliases=(),
+            parallel=False,
+        )
+
+
+def _with_scalars(function: Callable[..., Any], /, *operands: np.ndarray, **params: Any) -> Any:
+    return function(*[x if x.ndim else x[()] for x in operands], **params)
+
+
+def _widening(
+    function: Callable[..., Any], dtype: np.dtype[Any], /, *operands: np.ndarray, **params: Any
+) -> Any:
+    """Narrow operands give narrow results through no fault of the function's, so those are cast."""
+
+    def widened(result: Any) -> Any:
+        if isinstance(result, (np.ndarray, np.generic)) and result.dtype != dtype and operands:
+            common = np.result_type(*(x.dtype for x in operands))
+            if result.dtype == common and np.can_cast(common, dtype):
+                return result.astype(dtype)
+        return result
+
+    returned = function(*operands, **params)
+    return tuple(map(widened, returned)) if isinstance(returned, tuple) else widened(returned)
+
+
+def _is_shape(value: Any) -> bool:
+    return isinstance(value, tuple) and all(isinstance(n, (int, np.integer, Dim)) for n in value)
