@@ -212,3 +212,15 @@ def test_explain_accounts_for_the_time():
     assert product.vector_width > 1
     assert product.sources[0].startswith("test_structure.py:")
     assert "scalar code in 700 steps" in str(report)
+
+
+def test_cheap_residuals_are_recomputed():
+    def loss(x):
+        def step(x, _):
+            return xp.maximum(x, 0.1) * xp.sqrt(1 + x * x) / (2 + x), None
+
+        return lax.scan(step, x, length=50)[0].sum()
+
+    made = Structure(ferrule.grad(loss), array(100))
+    stacks = {b for nest in made.all(st.Nest) for b in nest.writes if b.shape == (50, 100)}
+    assert len(stacks) <= 2

@@ -13,8 +13,9 @@ import numpy as np
 
 from ferrule import control, ops
 from ferrule.backends.cpu.product_kinds import Kind, kind_of, packed_p, with_packed_columns
+from ferrule.backends.cpu.recompute import with_fewer_stacks
 from ferrule.core.array import Array, HostArray
-from ferrule.core.dims import Dim, Size
+from ferrule.core.dims import Dim
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import (
     Builtin,
@@ -39,6 +40,8 @@ _LARGEST_FOLDED = 64
 
 
 def simplify(program: Program) -> Program:
+    # What is never used must not be what others are recomputed from.
+    program, _ = prune(program)
     with _Simplifier() as trace:
         simpler, _ = trace.finish(replay(program, list(map(trace.new_input, program.input_types))))
     return prune(simpler)[0]
@@ -249,11 +252,18 @@ def _inner(
 
 
 def _scan(
-    trace: _Simplifier, operands: Operands, *, body: Program, num_consts: int, **params: Size
+    trace: _Simplifier, operands: Operands, *, body: Program, num_consts: int, **params: Any
 ) -> list[Array]:
     (body,), consts = _inner([body], operands[:num_consts], repeats=True)
-    updated = {"body": body, "num_consts": len(consts), **params}
-    return trace.record(control.scan_p, [*consts, *operands[num_consts:]], updated)
+    operands = [*consts, *operands[num_consts:]]
+
+    def scan(body: Program) -> list[Array]:
+        updated = {"body": body, "num_consts": len(consts), **params}
+        return trace.record(control.scan_p, operands, updated)
+
+    return with_fewer_stacks(
+        body, operands, len(consts), params["num_carry"], params["length"], scan
+    )
 
 
 def _while(

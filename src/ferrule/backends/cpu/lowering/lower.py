@@ -20,6 +20,7 @@ from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory, of_
 from ferrule.backends.cpu.lowering.uses import Uses
 from ferrule.backends.cpu.native.operations import supports
 from ferrule.backends.cpu.product_kinds import packed_p
+from ferrule.backends.cpu.recompute import LEAST_VECTOR_ROW
 from ferrule.core.dims import Size, product
 from ferrule.core.primitive import Primitive, missing_rule
 from ferrule.core.program import Atom, Constant, Equation, Program, Var
@@ -194,7 +195,11 @@ class _Block(Writer):
     ) -> list[Tensor]:
         consts = self._invariants(operands[:num_consts])
         starts = operands[num_consts : num_consts + num_carry]
-        xs = list(map(self.reusable, operands[num_consts + num_carry :]))
+        # Short rows would be computed by scalar code in the loop, and by vector code before it.
+        xs = [
+            x if nominal(product(x.shape[1:])) >= LEAST_VECTOR_ROW else self.reusable(x)
+            for x in operands[num_consts + num_carry :]
+        ]
         step = ex.counter(length)
         row = ex.scaled(step, -1, length - 1) if reverse else step
         carried = body.inputs[num_consts:][:num_carry]

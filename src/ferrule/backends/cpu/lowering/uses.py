@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ferrule import ops
+from ferrule import control, ops
 from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.cpu.lowering.updates import covers_most
+from ferrule.backends.cpu.recompute import LEAST_VECTOR_ROW
+from ferrule.core.dims import product
 from ferrule.core.program import Atom, Equation, Program, Var
 
 
@@ -23,7 +25,7 @@ class Uses:
         for atom in program.outputs:
             self.consumers[atom].append(None)
         self._shared: set[Var] = set()
-        self._root: dict[Var, Var] = {}
+        self._root: dict[Var, Var | Equation] = {}
         for equation in reversed(program.equations):
             for var in equation.outputs:
                 self._find_root(var)
@@ -32,16 +34,26 @@ class Uses:
 
     def _find_root(self, var: Var) -> None:
         """Uses that meet again in one elementwise formula read the same element, only once."""
-        roots = {
-            self._root[use.outputs[0]]
-            if use and isinstance(use.primitive, ops.Elementwise) and _same_shape(use, var)
-            else None
-            for use in self.consumers[var]
-        }
+        roots = {self._formula(use, var) if use else None for use in self.consumers[var]}
         root = roots.pop() if len(roots) == 1 else None
         self._root[var] = root or var
         if root is None and len(self.consumers[var]) > 1:
             self._shared.add(var)
+
+    def _formula(self, use: Equation, var: Var) -> Var | Equation | None:
+        """What reads each element of `var` once through `use`: a formula, or a scan's steps."""
+        if (
+            isinstance(use.primitive, ops.Elementwise)
+            and use.outputs[0].type.shape == var.type.shape
+        ):
+            return self._root[use.outputs[0]]
+        if (
+            use.primitive is control.scan_p
+            and nominal(product(var.type.shape[1:])) >= LEAST_VECTOR_ROW
+        ):
+            fixed = use.params["num_consts"] + use.params["num_carry"]
+            return None if var in use.inputs[:fixed] else use
+        return None
 
     def is_shared(self, var: Var) -> bool:
         """Whether its elements would be computed more than once, were it not stored."""
@@ -57,10 +69,6 @@ class Uses:
             and equation.inputs[0] in self._overwritten
             and 2 * nominal(equation.outputs[0].type.size) <= nominal(equation.inputs[0].type.size)
         )
-
-
-def _same_shape(use: Equation, var: Var) -> bool:
-    return use.outputs[0].type.shape == var.type.shape
 
 
 def _works_in_place(equation: Equation) -> bool:
