@@ -224,3 +224,12 @@ def test_cheap_residuals_are_recomputed():
     made = Structure(ferrule.grad(loss), array(100))
     stacks = {b for nest in made.all(st.Nest) for b in nest.writes if b.shape == (50, 100)}
     assert len(stacks) <= 2
+
+
+def test_a_fixed_matrix_is_factorised_once():
+    def run(a, x):
+        return lax.fori_loop(0, 9, lambda _, x: xp.linalg.solve(a, x), x) * xp.linalg.det(a)
+
+    made = Structure(run, array(30, 30), array(30))
+    (factorisation,) = (call for call in made.all(st.NativeCall) if "getrf" in call.function.name)
+    assert factorisation in made.routine.body

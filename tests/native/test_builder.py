@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from ferrule.backends.cpu.native import blas, link
+from ferrule.backends.cpu.native import link
 from ferrule.backends.cpu.native.builder import (
     I64,
     PTR,
@@ -97,16 +97,6 @@ def test_threads_may_compile_at_once():
 
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(through_native_code, range(20))) == list(range(20))
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_gemm(dtype):
-    a = np.arange(9, dtype=dtype).reshape(3, 3)
-    b, c = a + 1, np.zeros_like(a)
-    plain, n, one = np.array([b"N"]), np.array([3], "i4"), np.ones(1, dtype)
-    gemm = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 13)(blas.gemm_address(dtype))
-    gemm(*[x.ctypes.data for x in (plain, plain, n, n, n, one, b, n, a, n, one, c, n)])
-    np.testing.assert_array_equal(c, a @ b)
 
 
 def test_importing_loads_neither_llvm_nor_scipy():

@@ -13,7 +13,7 @@ from ferrule.backends.cpu.compiler import Compilation, compile_to_llvm
 from ferrule.backends.cpu.emit.routine import ENTRY, Status
 from ferrule.backends.cpu.host_calls import HOST_CALL_ADDRESS, with_host_calls
 from ferrule.backends.cpu.ir.statements import Check
-from ferrule.backends.cpu.native import blas, link, pool
+from ferrule.backends.cpu.native import link, pool
 from ferrule.backends.cpu.passes.memory import ALIGNMENT
 from ferrule.core.dims import substitute
 from ferrule.core.evaluate import specialize
@@ -21,6 +21,7 @@ from ferrule.core.program import Program
 from ferrule.core.source import at_source
 from ferrule.core.types import ShapedArray
 from ferrule.ops.indexing import index_error
+from ferrule.ops.linalg.routines import routine_address
 
 _Entry = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.py_object)
 # From this size, results start on a cache line, so that no vector straddles two.
@@ -104,7 +105,7 @@ class Executable:
 @functools.lru_cache(maxsize=64)
 def _machine_code(text: str, threaded: bool, products: frozenset[str]) -> link.Library:
     """Arrays are not part of the text, so a loop traced anew over new data finds its code here."""
-    imports = {f"ferrule_gemm_{dtype}": blas.gemm_address(dtype) for dtype in products}
+    imports = {f"ferrule_{routine}": routine_address(routine) for routine in products}
     imports |= {"ferrule_host_call": HOST_CALL_ADDRESS} | (pool.imports() if threaded else {})
     return link.load(link.compile_object(text), imports, [ENTRY])
 

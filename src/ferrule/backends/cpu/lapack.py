@@ -81,7 +81,7 @@ def _adapter(routine: str, arguments: tuple[Argument, ...]) -> NativeFunction:
         message = f"there is no memory for the workspace of {routine}. Use smaller matrices."
         return MemoryError(located(message))
 
-    return NativeFunction(routine, library.address("adapter"), error, library)
+    return NativeFunction(routine, library.address("adapter"), error, library, harmless=True)
 
 
 def _write_adapter(module: Module, arguments: Sequence[Argument]) -> None:

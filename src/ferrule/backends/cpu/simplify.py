@@ -78,7 +78,8 @@ class _Simplifier(StagingTrace):
         return self.record(primitive, operands, params)
 
     def record(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
-        foreign = not isinstance(primitive, Builtin) or primitive is native_call_p
+        is_kernel = primitive is native_call_p and not params["function"].harmless
+        foreign = is_kernel or not isinstance(primitive, Builtin)
         if foreign or effects_of(primitive, params):
             return super().process(primitive, operands, params)
         if (folded := _folded(primitive, operands, params)) is not None:
@@ -105,7 +106,7 @@ class _Simplifier(StagingTrace):
 
 
 def _folded(primitive: Primitive, operands: Operands, params: Params) -> list[Array] | None:
-    if not all(isinstance(x, HostArray) for x in operands) or any(inner_programs(params)):
+    if not all(isinstance(x, HostArray) for x in operands) or primitive.multiple_results:
         return None
     if primitive in (ops.broadcast_in_dim_p, packed_p) or any(
         isinstance(v, Dim) for v in params.values()

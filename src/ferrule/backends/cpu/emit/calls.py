@@ -61,7 +61,8 @@ def _by_value(frame: Frame, value: Any) -> Value:
     return constant(number, Type(scalar))
 
 
-def emit_product(frame: Frame, product: Product) -> None:
+def emit_product(frame: Frame, product: Product) -> str:
+    """Gives the name of the BLAS routine, which takes every argument by pointer."""
     f, dtype = frame.function, product.result.buffer.dtype
     one, zero = (record(f, [constant(number, Type(stored_type(dtype)))]) for number in (1, 0))
 
@@ -77,4 +78,6 @@ def emit_product(frame: Frame, product: Product) -> None:
     arguments = [record(f, [constant(ord("T" if m.transposed else "N"), I8)]) for m in factors]
     arguments += [*map(integer, (columns, rows, summed)), one]
     arguments += [*matrix(factors[0]), *matrix(factors[1]), zero, *matrix(product.result)]
-    f.call(f"ferrule_gemm_{dtype.name}", None, *arguments)
+    routine = "sgemm" if dtype == np.float32 else "dgemm"
+    f.call(f"ferrule_{routine}", None, *arguments)
+    return routine

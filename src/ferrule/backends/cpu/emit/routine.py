@@ -227,8 +227,7 @@ class _RoutineEmitter:
                     self._fail(frame, Status.CALLBACK_FAILED)
                 self.emitted.calls.append(statement)
             case st.Product():
-                self.emitted.products.add(statement.result.buffer.dtype.name)
-                calls.emit_product(frame, statement)
+                self.emitted.products.add(calls.emit_product(frame, statement))
             case st.NativeCall() if statement.tiled is not None:
                 calls.emit_native_call(frame, statement)
             case (st.NativeCall() as call) | st.Tiles(body=(st.NativeCall() as call,)):
