@@ -14,6 +14,7 @@ from ferrule.core.trace import EAGER, active_trace
 from ferrule.transforms.higher_order import cached_on_program
 from ferrule.transforms.split import SplitTrace
 from ferrule.transforms.stage import StagingTrace
+from ferrule.transforms.users_vjp import HostPass
 
 # Replaying about this many equations takes as long as compiling a small loop.
 _PYTHON_BUDGET = 2000
@@ -43,6 +44,8 @@ def work(program: Program) -> float:
     """The number of equations that one run of `program` executes, at most."""
     total: float = 1
     for equation in program.equations:
+        if isinstance(equation.primitive, HostPass):
+            return math.inf  # only compiled code keeps a pullback's objects from step to step
         params = equation.params
         inner = sum(map(work, inner_programs(params)))
         repeats = math.inf if "cond" in params else params.get("length", 1)
