@@ -250,6 +250,18 @@ def test_tiny_concentrations_keep_their_odds():
     assert_counts(np.asarray(random.dirichlet(KEY, [1e-308, 3e-308], (4000,)).sum(0)), [0.25, 0.75])
 
 
+def test_counts_of_any_size():
+    for size in (1e17, 1e24):
+        poisson = random.poisson(KEY, size, (5000,), float)
+        assert_follows((poisson - size) / size**0.5, stats.norm())
+        binomial = random.binomial(KEY, 2 * size, 0.5, (5000,))
+        assert_follows((binomial - size) / (size / 2) ** 0.5, stats.norm())
+    sizes = 10.0 ** np.arange(14, 309)
+    np.testing.assert_allclose(random.poisson(KEY, sizes, dtype=float), sizes, 1e-6)
+    np.testing.assert_allclose(random.binomial(KEY, sizes, 0.3), 0.3 * sizes, 1e-6)
+    np.testing.assert_allclose(random.binomial(KEY, sizes, 1e13 / sizes), 1e13, 1e-5)
+
+
 def test_invalid_arrays_of_parameters_are_marked_and_never_hang():
     def draws(x):
         return random.gamma(KEY, x), random.poisson(KEY, x), random.binomial(KEY, x, 1.0)

@@ -171,6 +171,7 @@ def test_derivatives(f):
 def test_nan_is_the_largest():
     x = np.array([1, np.nan, 3])
     assert lax.top_k(x, 2)[1].tolist() == [1, 2]
+    assert ferrule.grad(lambda x: lax.cummax(x).sum())(x).tolist() == [1, 2, 0]
     for run in (lax.cummax, ferrule.jit(lax.cummax)):
         np.testing.assert_array_equal(run(x), [1, np.nan, np.nan])
 

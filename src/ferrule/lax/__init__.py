@@ -116,6 +116,7 @@ from ferrule.lax.elementwise import (
     tanh,
     zeta,
 )
+from ferrule.lax.implicit import custom_linear_solve, custom_root
 from ferrule.lax.operations import (
     Precision,
     batch_matmul,
@@ -297,6 +298,8 @@ __all__ = [
     "cumprod_p",
     "cumsum",
     "cumsum_p",
+    "custom_linear_solve",
+    "custom_root",
     "digamma",
     "div",
     "div_p",

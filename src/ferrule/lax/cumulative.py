@@ -39,7 +39,9 @@ def _running_extreme(operation: ops.Elementwise, ufunc: np.ufunc) -> Builtin:
     def jvp(primals: Operands, tangents: Operands, *, axis: int) -> tuple[Array, Array]:
         # Each result takes the tangent of the latest element that equals it.
         (x,), best = primals, primitive(*primals, axis=axis)
-        latest = _cummax_p(ops.select(x == best, ops.iota(x.shape, axis), 0), axis=axis)
+        latest = _cummax_p(
+            ops.select((x == best) | (x != x), ops.iota(x.shape, axis), 0), axis=axis
+        )
         return best, xp.take_along_axis(tangents[0], latest, axis)
 
     return primitive

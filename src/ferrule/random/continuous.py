@@ -120,6 +120,7 @@ def truncated_normal(
     log_low = xp.where(low == -math.inf, -math.inf, log_ndtr(low))
     log_high = xp.where(high == math.inf, 0, log_ndtr(high))
     x = _normal_quantile(log_high + xp.log(u + (1 - u) * xp.exp(log_low - log_high)))
+    x = xp.where(high < -1e100, high, x)  # the density there is below what a logarithm can hold
     x = cast(xp.where(lower < upper, xp.where(mirrored, -x, x), math.nan), dtype)
     first = xp.nextafter(cast(lower, dtype), math.inf)
     last = xp.nextafter(cast(upper, dtype), -math.inf)

@@ -20,11 +20,14 @@ from ferrule.numpy.promotion import FLOAT64, common_shape
 from ferrule.ops.checks import shape_error
 from ferrule.ops.special.gamma_function import gammaln
 from ferrule.random.arguments import dtype_of_kind, parameters, require
+from ferrule.random.basic import normal
 from ferrule.random.continuous import exponential
 from ferrule.random.keys import SECOND_DRAW, open_unit, split
 from ferrule.random.rejection import repeat_while, until_accepted
 
 _LARGE_MEAN = 10.0
+# From this variance on, rounding would spoil rejection, and the skew is too small to measure.
+_HUGE_VARIANCE = 2.0**53
 
 
 def _as_counts(name: str, counts: Array, valid: Array, dtype: Any, default: Any) -> Array:
@@ -53,9 +56,9 @@ def _by_inversion(key: Any, chance_of_none: Array, ratio: Callable[[Array], Arra
     return repeat_while(lambda state: xp.any(going(state)), step, start)[1]
 
 
-def _log_factorial_ratio(k: Array, m: Array) -> Array:
-    """`log(k! / m!) - (k - m) * log(m + 1)`, whose terms would cancel for a large `m`."""
-    gap = k - m
+def _log_factorial_ratio(m: Array, gap: Array) -> Array:
+    """`log((m + gap)! / m!) - gap * log(m + 1)`, whose terms would cancel for a large `m`."""
+    k = m + gap
     stirling = (k + 0.5) * xp.log1p(gap / (m + 1)) - gap - gap / (12 * (k + 1) * (m + 1))
     return xp.where(m > 1e4, stirling, gammaln(k + 1) - gammaln(m + 1) - gap * xp.log(m + 1))
 
@@ -63,20 +66,23 @@ def _log_factorial_ratio(k: Array, m: Array) -> Array:
 def _by_rejection(
     key: Any,
     hat: tuple[Array, Array, Array, Array],
+    variance: Array,
     highest: Any,
     log_chance: Callable[[Array], Array],
 ) -> Array:
     """`hat` shapes a curve that lies above `exp(log_chance(k))`."""
     a, b, centre, height = hat
+    huge = variance > _HUGE_VARIANCE
 
     def propose(key: Array) -> tuple[Array, Array]:
         u, v = open_unit(key, a.shape) - 0.5, open_unit(key, a.shape, SECOND_DRAW)
         margin = 0.5 - abs(u)
         k = xp.floor((2 * a / margin + b) * u + centre)
         above = xp.log(v * height / (a / margin**2 + b)) > log_chance(k)
-        return k, (k < 0) | (k > highest) | above
+        return k, ((k < 0) | (k > highest) | above) & ~huge
 
-    return until_accepted(key, propose, a)
+    limit = xp.floor(centre + xp.sqrt(variance) * normal(key, a.shape))
+    return xp.where(huge, limit, until_accepted(key, propose, a))
 
 
 def poisson(key: Any, lam: Any, shape: Any = None, dtype: Any = None) -> Array:
@@ -98,9 +104,11 @@ def poisson(key: Any, lam: Any, shape: Any = None, dtype: Any = None) -> Array:
     )
 
     def log_chance(k: Array) -> Array:
-        return at_mode + (k - mode) * xp.log(large / (mode + 1)) - _log_factorial_ratio(k, mode)
+        return (
+            at_mode + (k - mode) * xp.log(large / (mode + 1)) - _log_factorial_ratio(mode, k - mode)
+        )
 
-    many = _by_rejection(first, hat, math.inf, log_chance)
+    many = _by_rejection(first, hat, large, math.inf, log_chance)
     few = _by_inversion(second, xp.exp(-small), lambda k: small / k)
     return _as_counts("poisson", xp.where(is_large, many, few), valid, dtype, np.int64)
 
@@ -120,10 +128,10 @@ def binomial(key: Any, n: Any, p: Any, shape: Any = None, dtype: Any = None) -> 
     mode = xp.floor((large + 1) * rarer)
 
     def log_chance(k: Array) -> Array:  # relative to that of the mode
-        rest = _log_factorial_ratio(k, mode) + _log_factorial_ratio(n - k, n - mode)
+        rest = _log_factorial_ratio(mode, k - mode) + _log_factorial_ratio(n - mode, mode - k)
         return (k - mode) * xp.log(odds * (n - mode + 1) / (mode + 1)) - rest
 
-    many = _by_rejection(first, hat, n, log_chance)
+    many = _by_rejection(first, hat, spread**2, n, log_chance)
     none = xp.exp(small * xp.log1p(-rarer))
     few = xp.minimum(_by_inversion(second, none, lambda k: odds * (small - k + 1) / k), n)
     counts = xp.where(is_large, many, few)

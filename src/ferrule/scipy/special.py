@@ -182,7 +182,8 @@ def beta(a: Any, b: Any) -> Array:
     """`gamma(a) * gamma(b) / gamma(a + b)`."""
     a, b = _real("beta", a, b)
     size = xp.exp(betaln(a, b))
-    return xp.where(size == 0, 0, size * gammasgn(a) * gammasgn(b) * gammasgn(a + b))
+    sign = gammasgn(a) * gammasgn(b) * gammasgn(a + b)
+    return xp.where(xp.isnan(sign), size, size * sign)  # at a pole, the size is 0 or infinity
 
 
 def multigammaln(a: Any, d: int) -> Array:

@@ -1,0 +1,54 @@
+"""Adam, on any tree of parameters, as pure functions that can run inside a compiled loop."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ferrule import Array, tree_util
+from ferrule import numpy as xp
+from ferrule.core.source import located
+
+
+@dataclass(frozen=True)
+class Adam:
+    """Gradient descent, scaled by running means of the gradient and of its square.
+
+    The state is nested dicts, so `save_parameters` can store it too.
+    """
+
+    learning_rate: Any = 1e-3
+    b1: float = 0.9
+    b2: float = 0.999
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.b1 < 1 and 0 <= self.b2 < 1):
+            raise ValueError(
+                located(f"Adam's b1 and b2 are {self.b1} and {self.b2}. Keep them in [0, 1).")
+            )
+
+    def init(self, parameters: Any) -> dict[str, Any]:
+        """The state before the first step."""
+        return {
+            "steps": xp.zeros((), int),
+            "mean": tree_util.tree_map(xp.zeros_like, parameters),
+            "square": tree_util.tree_map(lambda x: xp.zeros_like(xp.real(x)), parameters),
+        }
+
+    def step(self, parameters: Any, gradients: Any, state: dict[str, Any]) -> tuple[Any, Any]:
+        """The next parameters, and the next state."""
+        b1, b2, steps = self.b1, self.b2, state["steps"] + 1
+        mean = tree_util.tree_map(lambda m, g: b1 * m + (1 - b1) * g, state["mean"], gradients)
+        square = tree_util.tree_map(
+            lambda v, g: b2 * v + (1 - b2) * xp.abs(g) ** 2, state["square"], gradients
+        )
+        # Both means start at zero, and these factors undo that bias.
+        rate, scale = self.learning_rate / (1 - b1**steps), 1 / (1 - b2**steps)
+
+        def moved(x: Array, m: Array, v: Array) -> Array:
+            size = xp.sqrt(v * scale.astype(v.dtype)) + self.eps
+            return x - rate.astype(v.dtype) * xp.conj(m) / size
+
+        after = tree_util.tree_map(moved, parameters, mean, square)
+        return after, {"steps": steps, "mean": mean, "square": square}

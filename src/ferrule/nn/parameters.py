@@ -1,0 +1,231 @@
+"""`parametrized`: functions that ask for their parameters and random keys where they use them.
+
+Every request is a marker, and so is the start and end of each call. An interpreter answers them,
+which is why they work at any depth of `jit`, loops and branches.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ferrule import Array, Primitive, eval_shape, random, tree_util
+from ferrule import numpy as xp
+from ferrule.core.source import located
+from ferrule.interpreters import Interpreter, Marker
+
+Path: TypeAlias = tuple[str, ...]
+Initializer: TypeAlias = Callable[[Array, tuple[int, ...]], Any]
+
+_call_p = Marker("parametrized")
+_parameter_p = Marker("parameter")
+_random_key_p = Marker("random_key", per_example=True)
+
+
+class parametrized:
+    """Decorates a function that calls `parameter`, `random_key` or other such functions.
+
+    Its parameters are filed under `name`, by default the function's own, in those of its first
+    caller. However often it is called, it has one set of them.
+    """
+
+    def __init__(self, fun: Callable[..., Any], name: str | None = None) -> None:
+        if not callable(fun):
+            raise TypeError(located(f"parametrized takes a function, not {fun!r:.60}."))
+        functools.update_wrapper(self, fun, updated=())
+        self._function = fun
+        own = getattr(fun, "__name__", type(fun).__name__).strip("<>")
+        self.name = own if name is None else _checked_name(name)
+
+    def __repr__(self) -> str:
+        return f"parametrized({self.name})"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        _require_listener(_call_p, f"{self.name}()")
+        _call_p.mark(owner=self)
+        try:
+            return self._function(*args, **kwargs)
+        finally:
+            _call_p.mark(owner=None)
+
+    def init_parameters(self, /, *args: Any, key: Any, **kwargs: Any) -> dict[str, Any]:
+        """New parameters for arguments of these shapes, as nested dicts. Nothing else is run."""
+        finder = _Finder(self, random.key(0))
+        eval_shape(lambda: finder.call(args, kwargs) is None)
+        parameters: dict[str, Any] = {}
+        for path, request in finder.requests.items():
+            # A key from the path keeps each parameter's draw when others are added.
+            digest = hashlib.blake2b("/".join(path).encode(), digest_size=8).digest()
+            value = request.init(random.fold_in(key, int.from_bytes(digest)), request.shape)
+            folder = functools.reduce(lambda d, name: d.setdefault(name, {}), path[:-1], parameters)
+            folder[path[-1]] = xp.asarray(value, request.dtype)
+        return parameters
+
+    def apply(self, parameters: Any, /, *args: Any, key: Any = None, **kwargs: Any) -> Any:
+        """Call the function with these `parameters`. It needs a `key` if it calls `random_key`."""
+        if not isinstance(parameters, Mapping):
+            raise TypeError(
+                located(
+                    f"{self.name}.apply takes the parameters first, not {parameters!r:.60}. "
+                    "Make them with init_parameters."
+                )
+            )
+        return _Supplier(self, key, parameters).call(args, kwargs)
+
+
+def parameter(name: str, shape: int | Sequence[int], init: Initializer) -> Array:
+    """The parameter `name` of the enclosing function, which starts as `init(key, shape)`."""
+    _require_listener(_parameter_p, f"parameter({name!r})")
+    sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+    if not callable(init):
+        raise TypeError(
+            located(f"the parameter {name!r} needs a function init(key, shape), not {init!r:.60}.")
+        )
+    made = eval_shape(lambda: xp.asarray(init(random.key(0), sizes)))
+    if made.shape != sizes:
+        raise ValueError(
+            located(
+                f"the parameter {name!r} has shape {sizes}, but its init gives {made.shape}. "
+                "Return an array of the shape that init is given."
+            )
+        )
+    return _parameter_p.mark(xp.zeros(sizes, made.dtype), name=_checked_name(name), init=init)[0]
+
+
+def random_key() -> Array:
+    """A key that differs from every other: in each call, loop step and example of a `vmap`."""
+    _require_listener(_random_key_p, "random_key()")
+    return _random_key_p.mark(xp.zeros(2, np.uint32))[0]
+
+
+def _require_listener(marker: Marker, what: str) -> None:
+    if not marker.heard:
+        raise RuntimeError(
+            located(
+                f"{what} was called with no parameters or key to draw on. Call the outermost "
+                "parametrized function f as f.apply(parameters, *args, key=key)."
+            )
+        )
+
+
+def _checked_name(name: Any) -> str:
+    if not isinstance(name, str) or not name or "/" in name:
+        raise ValueError(located(f'{name!r:.60} cannot name parameters. Use a string with no "/".'))
+    return name
+
+
+class _Request(NamedTuple):
+    shape: tuple[Any, ...]
+    dtype: np.dtype[Any]
+    init: Initializer
+
+
+class _Finder(Interpreter):
+    """Serves one call: names each parameter that is asked for, and deals out keys."""
+
+    name = "parametrized"
+    check_types = False
+    markers = (_call_p, _parameter_p, _random_key_p)
+
+    def __init__(self, root: parametrized, key: Any) -> None:
+        self.root, self.key = root, key
+        self.callers = [root]
+        self.folders: dict[parametrized, Path] = {root: ()}
+        self.requests: dict[Path, _Request] = {}
+
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        # Python numbers stay as they are, since they are often sizes and options.
+        def converted(leaf: Any) -> Any:
+            return xp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+        args, kwargs = tree_util.tree_map(converted, (args, kwargs))
+        return self.run(functools.partial(self.root._function, *args, **kwargs)).result
+
+    def apply(self, primitive: Primitive, operands: list[Array], params: dict[str, Any]) -> Any:
+        if primitive is _call_p:
+            owner = params["owner"]
+            self.callers = self.callers[:-1] if owner is None else [*self.callers, owner]
+            return []
+        if primitive is _parameter_p:
+            path, like = (*self._folder(), params["name"]), operands[0]
+            self._record(path, _Request(like.shape, like.dtype, params["init"]))
+            return [self.value(path, like)]
+        if primitive is _random_key_p:
+            return [self._keys(operands[0].shape[:-1])]
+        return super().apply(primitive, operands, params)
+
+    def value(self, path: Path, like: Array) -> Array:
+        return like
+
+    def _folder(self) -> Path:
+        """Where the running function keeps its parameters. One that has none is given no name."""
+        path: Path = ()
+        for owner in self.callers:
+            if owner not in self.folders:
+                name, number = owner.name, 0
+                while (*path, name) in {*self.folders.values(), *self.requests}:
+                    number += 1
+                    name = f"{owner.name}_{number}"
+                self.folders[owner] = (*path, name)
+            path = self.folders[owner]
+        return path
+
+    def _record(self, path: Path, request: _Request) -> None:
+        first, name = self.requests.setdefault(path, request), "/".join(path)
+        if path in self.folders.values():
+            raise ValueError(located(f"{name!r} names a parameter and a function. Rename one."))
+        if (first.shape, first.dtype) != (request.shape, request.dtype):
+            raise ValueError(
+                located(
+                    f"the parameter {name!r} is asked for with shape {first.shape} "
+                    f"({first.dtype}) and then {request.shape} ({request.dtype}). A function "
+                    "shares its parameters between calls: make a second one for a second set."
+                )
+            )
+
+    def _keys(self, batch: tuple[Any, ...]) -> Array:
+        if self.key is None:
+            raise ValueError(
+                located(
+                    f"random_key() is called, but {self.root.name}.apply was given no key. "
+                    "Pass key=ferrule.random.key(seed)."
+                )
+            )
+        drawn = self.state.get("keys drawn", 0)
+        self.state["keys drawn"] = drawn + 1
+        key = random.fold_in(self.key, drawn)
+        return random.split(key, batch) if batch else key
+
+
+class _Supplier(_Finder):
+    def __init__(self, root: parametrized, key: Any, parameters: Mapping[str, Any]) -> None:
+        super().__init__(root, key)
+        self.parameters = parameters
+
+    def value(self, path: Path, like: Array) -> Array:
+        found: Any = self.parameters
+        name, fix = "/".join(path), "Make them with init_parameters, for arguments of these shapes."
+        for step in path:
+            found = found.get(step) if isinstance(found, Mapping) else None
+        if found is None or isinstance(found, Mapping):
+            raise MissingParameterError(located(f"the parameters have no {name!r}. {fix}"))
+        array = xp.asarray(found)
+        if array.shape != like.shape or not np.can_cast(array.dtype, like.dtype, "same_kind"):
+            raise ValueError(
+                located(
+                    f"the parameter {name!r} must have shape {like.shape} and dtype {like.dtype}, "
+                    f"but has {array.shape} and {array.dtype}. {fix}"
+                )
+            )
+        return array.astype(like.dtype)
+
+
+class MissingParameterError(KeyError, ValueError):
+    """A function asked for a parameter that it was not given."""
+
+    __str__ = ValueError.__str__

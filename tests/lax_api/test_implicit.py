@@ -1,0 +1,97 @@
+"""Implicit derivatives, against closed forms and against those of a dense solve."""
+
+import numpy as np
+import pytest
+
+import ferrule
+from ferrule import lax
+from ferrule import numpy as xp
+from ferrule.scipy.sparse.linalg import bicgstab, cg
+
+RNG = np.random.default_rng(0)
+GENERAL, B = RNG.normal(size=(4, 4)) + 4 * np.eye(4), RNG.normal(size=4)
+COMPLEX = GENERAL + 1j * RNG.normal(size=(4, 4))
+
+
+def cube_root(y, power=3):
+    def bisect(f, guess):
+        def halve(_, ends):
+            middle = sum(ends) / 2
+            return lax.cond(f(middle) > 0, lambda: (ends[0], middle), lambda: (middle, ends[1]))
+
+        return lax.fori_loop(0, 60, halve, (guess, y + 1))[0], {"steps": 60}
+
+    return lax.custom_root(lambda x: x**power - y, 0.0, bisect, lambda g, v: v / g(1.0), True)[0]
+
+
+def test_a_root_has_derivatives_that_its_search_lacks():
+    def all_of(y):
+        slope = ferrule.grad(cube_root)
+        return cube_root(y), slope(y), ferrule.jacfwd(slope)(y)
+
+    y = np.array([8.0, 2.0])
+    found = ferrule.jit(ferrule.vmap(all_of))(y)
+    np.testing.assert_allclose(found, [y ** (1 / 3), y ** (-2 / 3) / 3, -2 / 9 * y ** (-5 / 3)])
+    np.testing.assert_allclose(ferrule.grad(cube_root)(8.0), 1 / 12)
+    np.testing.assert_allclose(ferrule.grad(ferrule.jit(cube_root))(8.0, 3), 1 / 12)
+
+
+def opaque(a, b):
+    def solver(matrix):
+        return lambda _, b: (xp.linalg.solve(lax.stop_gradient(matrix), b), 7)
+
+    return lax.custom_linear_solve(lambda x: a @ x, b, solver(a), solver(a.T), has_aux=True)[0]
+
+
+SOLVERS = {
+    "custom": (GENERAL, False, opaque),
+    "cg": (GENERAL, True, lambda a, b: cg(a, b, B, tol=1e-13, M=lambda x: x / xp.diag(a))[0]),
+    "cg, complex": (COMPLEX, True, lambda a, b: cg(a, b + 0j, tol=1e-13)[0]),
+    "bicgstab": (
+        GENERAL,
+        False,
+        lambda a, b: bicgstab(lambda x: {"u": a @ x["u"]}, {"u": b}, tol=1e-13)[0]["u"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SOLVERS)
+def test_linear_solves(name):
+    matrix, definite, solver = SOLVERS[name]
+
+    def results(solve):
+        def loss(t, b):
+            a = matrix + t * matrix**2
+            return xp.sin(solve(a @ a.conj().T if definite else a, b)).real.sum()
+
+        return [
+            *ferrule.vmap(ferrule.value_and_grad(loss), (0, None))(np.array([0.0, 0.1]), B),
+            ferrule.jacfwd(loss, 1)(0.1, B),
+            ferrule.grad(ferrule.grad(loss))(0.1, B),
+        ]
+
+    for found, expected in zip(
+        ferrule.jit(lambda: results(solver))(), results(xp.linalg.solve), strict=True
+    ):
+        np.testing.assert_allclose(found, expected, 1e-8)
+
+
+@pytest.mark.parametrize("solver", [cg, bicgstab])
+def test_trivial_and_broken_systems(solver):
+    np.testing.assert_allclose(solver(np.eye(4), B)[0], B)
+    assert not solver(np.eye(4), np.zeros(4, int), B)[0].any()
+    assert np.isnan(solver(np.full((4, 4), np.nan), B)[0]).all()
+
+
+def test_one_compilation_serves_every_size():
+    slope = ferrule.grad(lambda d: cg(lambda x: d * x, xp.ones_like(d), tol=1e-13)[0].sum())
+    compiled = ferrule.jit(slope, shapes=("n",))
+    for d in (np.arange(1.0, 4), np.arange(1.0, 9)):
+        np.testing.assert_allclose(compiled(d), -1 / d**2)
+
+
+def test_bad_input():
+    with pytest.raises(TypeError, match="transpose_solve or symmetric"):
+        ferrule.grad(lambda b: lax.custom_linear_solve(lambda x: x, b, lambda _, b: b))(1.0)
+    with pytest.raises(TypeError, match=r"test_implicit.py.*matvec took .* Make them the same"):
+        cg(lambda x: x[1:], B)
