@@ -16,14 +16,8 @@ from ferrule.transforms.split import SplitTrace
 from ferrule.transforms.stage import StagingTrace
 
 
-class _CompiledCall(Call):
-    """`call(*operands; program, name, backend)`."""
-
-    def _evaluate(self, operands: Operands, params: Params) -> list[Array]:
-        self.types([operand.type for operand in operands], params)
-        if jit_disabled.get() or not hooks.program_runners:
-            return replay(params["program"], strong(operands))
-        return run_compiled(params["program"], operands, params["backend"])
+class SavingCall(Call):
+    """A call that splits into two of its kind, the first saving residuals for the second."""
 
     def split(
         self, trace: SplitTrace, operands: Operands, unknown: Flags, params: Params
@@ -35,6 +29,16 @@ class _CompiledCall(Call):
         inputs = [*(at_hand[source] for source in halves.sources), *marked(operands, unknown)]
         later = trace.record(self, inputs, params | {"program": halves.unknown})
         return merge(halves.unknown_outputs, later, results)
+
+
+class _CompiledCall(SavingCall):
+    """`call(*operands; program, name, backend)`."""
+
+    def _evaluate(self, operands: Operands, params: Params) -> list[Array]:
+        self.types([operand.type for operand in operands], params)
+        if jit_disabled.get() or not hooks.program_runners:
+            return replay(params["program"], strong(operands))
+        return run_compiled(params["program"], operands, params["backend"])
 
 
 call_p = _CompiledCall("call")

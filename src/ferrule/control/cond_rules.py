@@ -66,9 +66,10 @@ class _Cond(HigherOrder):
 
     def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
         given, mode, branches = present(tangents[1:]), trace.reverse_mode, params["branches"]
-        nonzero = either(*(jvp_program(branch, given, mode)[1] for branch in branches))
-        derived = [jvp_program(branch, given, mode, nonzero)[0] for branch in branches]
-        results = self.run(primals[0], [*primals[1:], *without_none(tangents)], derived)
+        anchors = trace.anchors(*branches)
+        nonzero = either(*(jvp_program(b, given, mode, None, bool(anchors))[1] for b in branches))
+        derived = [jvp_program(b, given, mode, nonzero, bool(anchors))[0] for b in branches]
+        results = self.run(primals[0], [*anchors, *primals[1:], *without_none(tangents)], derived)
         return results[: len(nonzero)], spread(results[len(nonzero) :], nonzero)
 
     def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:

@@ -1,51 +1,104 @@
 """Batching by a loop over the lanes, for operations that cannot take a whole batch.
 
 That is an effect, a primitive with no batching rule, or any user's primitive while some lanes are
-off. A scan of conds skips those lanes, and still does when it has been transposed.
+off. A scan of conds skips those lanes, and still does when it has been transposed. A message
+is the exception: its peer expects one for the whole batch, so that is sent if any lane is on.
 """
 
 from __future__ import annotations
 
 from ferrule import ops
+from ferrule.control.call import SavingCall
 from ferrule.control.cond_rules import cond_p
 from ferrule.control.scan_rules import Loop
 from ferrule.core import hooks
 from ferrule.core.array import Array
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Axes, Operands, Params, Primitive, bind_all
+from ferrule.core.program import Program
 from ferrule.core.types import BOOL, INDEX, ShapedArray
-from ferrule.transforms.batch import Lanes, lane_type
+from ferrule.transforms.batch import Lanes, batch_program, lane_type, takes_batches
+from ferrule.transforms.calls import replay_program
 from ferrule.transforms.flags import marked, merge, present, unmarked
 from ferrule.transforms.higher_order import Batched
+from ferrule.transforms.messages import communicates
 from ferrule.transforms.stage import stage_closed
+
+
+class _LaneLoop(SavingCall):
+    """`lane_loop(*operands; program)` holds a loop that runs an effect for each lane.
+
+    An outer batch repeats it whole. Batching the scan inside would put the inner lane first.
+    """
+
+    def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:
+        if lanes.columns or not params["program"].effects:
+            return super().batch(lanes, operands, axes, params)
+        return _map_lanes(self, list(map(lanes.guard, operands, axes)), axes, params, lanes)
+
+
+lane_loop_p = _LaneLoop("lane_loop")
+lane_loop_p.def_lowering(replay_program)
 
 
 def _map_lanes(
     primitive: Primitive, operands: Operands, axes: Axes, params: Params, lanes: Lanes
 ) -> Batched:
+    if primitive.effect == "linear" and takes_batches(primitive):
+        return _one_message(primitive, operands, axes, params, lanes)
     types, batched = list(map(lane_type, operands, axes)), present(axes)
     once = stage_closed(lambda *xs: bind_all(primitive, xs, params), types, "vmap")
-
-    def if_on(on: Array, inputs: Operands) -> list[Array]:
-        skip = stage_closed(lambda *xs: list(map(ops.zeros_like, once.output_types)), types, "vmap")
-        return cond_p.run(ops.convert(on, INDEX), inputs, (skip, once))
-
-    if not any(batched) and (lanes.columns or not primitive.effect):
-        return if_on(lanes.any_on(), operands), [None] * len(once.outputs)
+    shared = lanes.shares_messages if communicates(once.effects) else lanes.columns
+    if not any(batched) and (shared or not once.effects):
+        return _run_if(lanes.any_on(), once, operands), [None] * len(once.outputs)
 
     consts = unmarked(operands, batched)
     xs = [ops.moveaxis(x, a, 0) for x, a in zip(operands, axes, strict=True) if a is not None]
 
     def lane(*inputs: Array) -> list[Array]:
         own = merge(batched, inputs[len(consts) :], inputs)
-        return replay(once, own) if lanes.mask is None else if_on(inputs[-1], own)
+        return replay(once, own) if lanes.mask is None else _run_if(inputs[-1], once, own)
 
     mask_types = [ShapedArray((), BOOL)] * len(lanes.operands)
     lane_types = [*unmarked(types, batched), *marked(types, batched), *mask_types]
     body = stage_closed(lane, lane_types, "vmap")
     loop = Loop(body, lanes.size, reverse=False, num_consts=len(consts), num_carry=0)
-    _, results = loop.run(body, consts, [], [*xs, *lanes.operands])
+
+    def every_lane(*inputs: Array) -> list[Array]:
+        return loop.run(body, inputs[: len(consts)], [], inputs[len(consts) :])[1]
+
+    inputs = [*consts, *xs, *lanes.operands]
+    if once.effects:
+        program = stage_closed(every_lane, [x.type for x in inputs], "vmap")
+        results = lane_loop_p.run(program, inputs, {})
+    else:
+        results = every_lane(*inputs)
     return results, [0] * len(results)
+
+
+def _run_if(on: Array, program: Program, inputs: Operands) -> list[Array]:
+    zeros = stage_closed(
+        lambda *xs: list(map(ops.zeros_like, program.output_types)), program.input_types, "vmap"
+    )
+    return cond_p.run(ops.convert(on, INDEX), inputs, (zeros, program))
+
+
+def _one_message(
+    primitive: Primitive, operands: Operands, axes: Axes, params: Params, lanes: Lanes
+) -> Batched:
+    """The whole batch in one message, with zeros in the lanes that are off; none if all are."""
+    assert lanes.mask is not None
+    types = list(map(lane_type, operands, axes))
+    once = stage_closed(lambda *xs: bind_all(primitive, xs, params), types, "vmap")
+    program, result_axes = batch_program(once, axes, lanes._replace(mask=None))
+
+    def cleared(x: Array, axis: int | None) -> Array:
+        if axis is None:
+            return x
+        on = ops.broadcast_in_dim(lanes.operands[0], x.shape, (axis,))
+        return ops.select(on, x, ops.scalar(0, x.dtype))
+
+    return _run_if(lanes.any_on(), program, list(map(cleared, operands, axes))), result_axes
 
 
 hooks.map_lanes = _map_lanes

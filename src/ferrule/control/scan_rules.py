@@ -127,18 +127,21 @@ class _Scan(HigherOrder):
         loop = Loop(**params)
         consts, carry, xs = loop.inputs(primals)
         d_consts, d_carry, d_xs = loop.inputs(tangents)
+        anchors = trace.anchors(loop.body)
 
         def derive(nonzero: Flags) -> tuple[Program, Flags]:
             given = [*present(d_consts), *nonzero, *present(d_xs)]
-            return jvp_program(loop.body, given, trace.reverse_mode, loop.only_carry(nonzero))
+            force = loop.only_carry(nonzero)
+            return jvp_program(loop.body, given, trace.reverse_mode, force, bool(anchors))
 
         nonzero = fixpoint(lambda flags: loop.outputs(derive(flags)[1])[0], present(d_carry))
         body, nonzero_results = derive(nonzero)
         given = [*present(d_consts), *nonzero, *present(d_xs)]
         count = len(nonzero_results)
+        anchor_vars, variables = list(body.inputs[: len(anchors)]), body.inputs[len(anchors) :]
         inputs = zip(
-            loop.inputs(body.inputs[: len(given)]),
-            loop.inputs(spread(body.inputs[len(given) :], given)),
+            loop.inputs(variables[: len(given)]),
+            loop.inputs(spread(variables[len(given) :], given)),
             strict=True,
         )
         outputs = zip(
@@ -148,14 +151,15 @@ class _Scan(HigherOrder):
         )
         # Each group of values is followed by its tangents.
         grouped = Program(
-            without_none(var for group, d_group in inputs for var in (*group, *d_group)),
+            anchor_vars
+            + without_none(var for group, d_group in inputs for var in (*group, *d_group)),
             body.equations,
             without_none(atom for group, d_group in outputs for atom in (*group, *d_group)),
         )
         pairs = marked(zip(d_carry, carry, strict=True), nonzero)
         final, ys = loop.run(
             grouped,
-            [*consts, *without_none(d_consts)],
+            [*anchors, *consts, *without_none(d_consts)],
             [*carry, *(ops.instantiate(*pair) for pair in pairs)],
             [*xs, *without_none(d_xs)],
         )

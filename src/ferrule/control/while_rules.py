@@ -15,6 +15,7 @@ from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Axes, Operands, Params, Tangents
 from ferrule.core.program import Program, Var
 from ferrule.core.source import located
+from ferrule.core.trace import under
 from ferrule.core.types import BOOL, ShapedArray
 from ferrule.transforms.arguments import strong
 from ferrule.transforms.batch import (
@@ -45,7 +46,9 @@ from ferrule.transforms.higher_order import (
     require_types,
 )
 from ferrule.transforms.jvp import JVPTrace, jvp_program
+from ferrule.transforms.messages import communicates
 from ferrule.transforms.prune import keep_inputs, prune
+from ferrule.transforms.refusal import refused
 from ferrule.transforms.split import SplitTrace, split
 from ferrule.transforms.stage import stage_closed
 
@@ -75,28 +78,33 @@ class _While(HigherOrder):
 
     def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
         cond, count = params["cond"], params["num_consts"]
-        d_consts = without_none(tangents[:count])
+        d_consts, anchors = without_none(tangents[:count]), trace.anchors(cond, params["body"])
 
-        def derive(nonzero: Flags) -> tuple[Program, Flags]:
+        def derive(program: Program, nonzero: Flags, force: Flags = ()) -> tuple[Program, Flags]:
             given = [*present(tangents[:count]), *nonzero]
-            return jvp_program(params["body"], given, trace.reverse_mode, nonzero)
+            return jvp_program(program, given, trace.reverse_mode, force, bool(anchors))
 
-        nonzero = fixpoint(lambda flags: derive(flags)[1], present(tangents[count:]))
-        body, _ = derive(nonzero)
+        nonzero = fixpoint(lambda f: derive(params["body"], f, f)[1], present(tangents[count:]))
+        body, _ = derive(params["body"], nonzero, nonzero)
         pairs = marked(zip(tangents[count:], primals[count:], strict=True), nonzero)
         d_carry = [ops.instantiate(*pair) for pair in pairs]
 
-        def regrouped(program: Program, inputs: Sequence[Var]) -> Program:
+        def regrouped(program: Program) -> Program:
             """The tangents of the constants move to the front, to be constants themselves."""
-            start, stop = len(primals), len(primals) + len(d_consts)
+            inputs, start = program.inputs, len(anchors) + len(primals)
+            stop = start + len(d_consts)
             order = [*inputs[start:stop], *inputs[:start], *inputs[stop:]]
             return Program(order, program.equations, program.outputs)
 
-        unread = [Var(tangent.type) for tangent in (*d_consts, *d_carry)]
+        if communicates(cond.effects):  # no tangent leaves the test, but a peer may expect one
+            test, _ = derive(cond, nonzero)
+        else:
+            before, after = ([Var(x.type) for x in xs] for xs in (anchors, d_consts + d_carry))
+            test = Program([*before, *cond.inputs, *after], cond.equations, cond.outputs)
         results = self.run(
-            regrouped(cond, [*cond.inputs, *unread]),
-            regrouped(body, body.inputs),
-            [*d_consts, *primals[:count]],
+            regrouped(test),
+            regrouped(body),
+            [*d_consts, *anchors, *primals[:count]],
             [*primals[count:], *d_carry],
         )
         return results[: len(nonzero)], spread(results[len(nonzero) :], nonzero)
@@ -143,9 +151,16 @@ class _While(HigherOrder):
         )
         if not any(carry) and not (test.unknown.effects or step.unknown.effects):
             return results
-        if test.known.effects or step.known.effects:
-            raise _no_reverse_mode("reverse mode and linearize do not work through a while_loop")
-        return merge(carry, marked(trace.record(self, operands, params), carry), results)
+        if not (test.known.effects or step.known.effects):
+            return merge(carry, marked(trace.record(self, operands, params), carry), results)
+        # Computing the known values again would repeat their effects.
+        problem = "reverse mode and linearize do not work through a while_loop with effects"
+        if test.unknown.effects or step.unknown.effects:
+            raise _no_reverse_mode(problem)
+        types = marked(body.output_types, carry)
+        with under(trace):
+            later = refused(marked(operands, unknown), types, lambda: _no_reverse_mode(problem))
+        return merge(carry, later, results)
 
     def transpose(
         self, cotangents: Cotangents, operands: LinearOperands, params: Params

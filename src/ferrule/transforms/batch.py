@@ -34,18 +34,22 @@ from ferrule.core.types import BOOL, ShapedArray, is_inexact
 from ferrule.transforms.arguments import strong
 from ferrule.transforms.flags import Flags
 from ferrule.transforms.higher_order import Batched, HigherOrder, cached_on_program
+from ferrule.transforms.messages import communicates
 from ferrule.transforms.stage import stage_closed
 
 
 class Lanes(NamedTuple):
     """A batch of `size` lanes, of which those in `mask` are on; with no mask, all are.
 
-    Lanes that are the `columns` of one Jacobian share a single run of each unbatched effect.
+    Lanes that are the `columns` of one Jacobian share a single run of each unbatched effect. A
+    message is batched whatever its operands are, since its peer's may be, unless the lanes
+    `shares_messages`: in `jacfwd` the primal ones are batched on no process, and tangents on all.
     """
 
     size: Size
     mask: Array | None = None
     columns: bool = False
+    shares_messages: bool = False
 
     @property
     def operands(self) -> list[Array]:
@@ -135,6 +139,8 @@ class BatchTrace(Trace):
         try:
             if axes.count(None) == len(axes) and not self._sees_lanes(primitive, params):
                 return self.parent.process(primitive, values, params)
+            if primitive.effect == "linear":
+                return self.pack(*_batch_message(self.lanes, primitive, values, axes, params))
             if isinstance(primitive, HigherOrder):
                 return self.pack(*primitive.batch(self.lanes, values, axes, params))
             if not isinstance(primitive, Builtin):
@@ -151,7 +157,10 @@ class BatchTrace(Trace):
             return primitive is ops.check_bounds_p and self.lanes.mask is not None
         if self.lanes.mask is not None:
             return True
-        return not self.lanes.columns and bool(effects_of(primitive, params))
+        effects = effects_of(primitive, params)
+        if communicates(effects) and not self.lanes.shares_messages:
+            return True
+        return not self.lanes.columns and bool(effects)
 
     def _batch_users(
         self, primitive: Primitive, operands: Operands, axes: Axes, params: Params
@@ -167,6 +176,22 @@ class BatchTrace(Trace):
                     return self.unpack(run_lowering(primitive, lowering, tracers, params, expected))
         guarded = list(map(lanes.guard, operands, axes))
         return hooks.map_lanes(primitive, guarded, axes, params, lanes)
+
+
+def _batch_message(
+    lanes: Lanes, primitive: Primitive, operands: Operands, axes: Axes, params: Params
+) -> Batched:
+    """One message for all the lanes, if the primitive can take a batch."""
+    if lanes.mask is None and isinstance(primitive, HigherOrder):
+        return primitive.batch(lanes, operands, axes, params)
+    if lanes.mask is not None or not takes_batches(primitive):
+        return hooks.map_lanes(primitive, operands, axes, params, lanes)
+    whole = [ops.batch_at(x, axis, lanes.size) for x, axis in zip(operands, axes, strict=True)]
+    return _run_users_rule(lanes.size, primitive, whole, [0] * len(whole), params)
+
+
+def takes_batches(primitive: Primitive) -> bool:
+    return isinstance(primitive, HigherOrder) or "batching" in primitive.rules
 
 
 def _batch_builtin(

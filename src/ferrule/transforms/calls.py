@@ -45,8 +45,11 @@ class Call(HigherOrder):
         return params["program"].output_types
 
     def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
-        program, nonzero = jvp_program(params["program"], present(tangents), trace.reverse_mode)
-        results = self.run(program, [*primals, *without_none(tangents)], params)
+        anchors = trace.anchors(params["program"])
+        program, nonzero = jvp_program(
+            params["program"], present(tangents), trace.reverse_mode, None, bool(anchors)
+        )
+        results = self.run(program, [*anchors, *primals, *without_none(tangents)], params)
         return results[: len(nonzero)], spread(results[len(nonzero) :], nonzero)
 
     def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:

@@ -18,10 +18,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from ferrule import ops
 from ferrule.core.array import Array, HostArray, with_weak
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Axes, Operands, Params, Primitive, Tangents, bind_all
-from ferrule.core.program import DeferredProgram, Program, Var
+from ferrule.core.program import DeferredProgram, Program, Var, effects_of
 from ferrule.core.source import located
 from ferrule.core.trace import PythonCall, Trace, Tracer, escaped, under
 from ferrule.core.types import ShapedArray, is_inexact
@@ -30,13 +31,23 @@ from ferrule.transforms.batch import Lanes, batch_program
 from ferrule.transforms.calls import Call, replay_program
 from ferrule.transforms.cotangents import Cotangents
 from ferrule.transforms.derived_jvp import real_zeros
-from ferrule.transforms.flags import Flags, marked, merge, present, spread, unmarked, without_none
+from ferrule.transforms.flags import (
+    Flags,
+    either,
+    marked,
+    merge,
+    present,
+    spread,
+    unmarked,
+    without_none,
+)
 from ferrule.transforms.higher_order import Batched, LinearOperands, Paired, Pruned
 from ferrule.transforms.jvp import JVPTrace, JVPTracer
+from ferrule.transforms.messages import communicates
 from ferrule.transforms.open_call import ArrayFunction, OpenCall
 from ferrule.transforms.prune import prune
 from ferrule.transforms.split import SplitTrace, split
-from ferrule.transforms.stage import stage, stage_closed
+from ferrule.transforms.stage import StagingTrace, stage, stage_closed
 from ferrule.transforms.transpose import split_and_transpose
 from ferrule.transforms.zeros import zero_outputs
 
@@ -75,9 +86,13 @@ class CustomCall(OpenCall):
         captures = _Captures(trace)
         call = self.wrapped(captures.as_constants)
         with under(trace.parent):
+            if self._communicates_on_constants(primals, present(tangents)):
+                tangents = trace.anchored(primals, tangents)
             if any(present(tangents)):
                 returned = call.rule(*primals, *tangents)
                 results, tangents = _halve(returned)
+                if captures.communicated:
+                    trace.keep(tangents)
             else:
                 results = call.bind(primals)
                 tangents = [None] * len(results)
@@ -87,6 +102,15 @@ class CustomCall(OpenCall):
             tangents = [t if trace.parent.is_unknown(t) else None for t in tangents]
         return trace.pack(strong(results), tangents)
 
+    def _communicates_on_constants(self, primals: Operands, varying: Flags) -> bool:
+        """Whether the body holds a message, and some floating operand is not `varying`."""
+        floating = _floating([x.type for x in primals])
+        if not Primitive.linear_effects_exist or all(marked(varying, floating)):
+            return False
+        with StagingTrace(self.name) as probe, contextlib.suppress(Exception):  # it may need values
+            self.body(*(probe.new_input(x.type, x.weak) for x in primals))
+        return any(communicates(equation.effects) for equation in probe.equations)
+
     def _forbid_captured_variables(self, trace: JVPTrace, primals: Operands) -> None:
         program, captures = stage(lambda: self.body(*primals), [], self.name)
         if any(present(trace.unpack(marked(captures, prune(program)[1]))[1])):
@@ -94,6 +118,8 @@ class CustomCall(OpenCall):
 
     def stage(self, operands: Operands) -> list[Array]:
         traced = [not isinstance(operand, HostArray) for operand in operands]
+        if self._communicates_on_constants(operands, traced):  # they will need tangents
+            traced = either(traced, _floating([x.type for x in operands]))
         call = self._given(traced, unmarked(operands, traced))
         operands = marked(operands, traced)
         types, weak = [x.type for x in operands], [x.weak for x in operands]
@@ -229,6 +255,7 @@ class _Captures:
     def __init__(self, trace: JVPTrace) -> None:
         self.trace = trace
         self.seen = False
+        self.communicated = False
 
     def primal(self, x: Any) -> Any:
         if type(x) is not JVPTracer or x.owner is not self.trace:
@@ -250,6 +277,7 @@ class _StripTrace(Trace):
         self._captures = captures
 
     def process(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
+        self._captures.communicated |= communicates(effects_of(primitive, params))
         with under(self.parent):
             return bind_all(primitive, list(map(self._captures.primal, operands)), params)
 
@@ -271,6 +299,8 @@ class _CustomJVP(Call):
         program, count = params["program"], params["num_captures"]
         if any(marked(present(tangents[:count]), prune(program)[1][:count])):
             raise _differentiated_capture(params["name"])
+        if communicates(program.effects):
+            tangents = [*tangents[:count], *trace.anchored(primals[count:], tangents[count:])]
         if not any(present(tangents[count:])):
             return bind_all(self, primals, params), [None] * len(program.outputs)
         given = marked(tangents[count:], _floating(program.input_types[count:]))
@@ -279,11 +309,19 @@ class _CustomJVP(Call):
         returned = replay(rule, [*primals, *filled])
         zero = zero_outputs(rule, [False] * len(primals) + [t is None for t in given])
         split_at = len(program.outputs)
+        if communicates(rule.effects):
+            zero = [False] * len(zero)
+            trace.keep(returned[split_at:])
         slopes = [None if z else t for t, z in zip(returned, zero, strict=True)][split_at:]
         return returned[:split_at], spread(slopes, _floating(program.output_types))
 
     def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:
         program, count = params["program"], params["num_captures"]
+        if communicates(program.effects) and not lanes.shares_messages:
+            # The messages of a backward rule are out of sight, and must be batched all the same.
+            pairs = zip(operands[count:], axes[count:], strict=True)
+            operands = [*operands[:count], *(ops.batch_at(x, a, lanes.size) for x, a in pairs)]
+            axes = [*axes[:count], *[0] * (len(axes) - count)]
         rule_axes = [*axes, *marked(axes[count:], _floating(program.input_types[count:]))]
 
         def fully_batched(program: Program, axes: Axes) -> Program:

@@ -34,6 +34,7 @@ from ferrule.transforms.flags import Flags, marked, present, spread, without_non
 from ferrule.transforms.higher_order import LinearOperands
 from ferrule.transforms.inspection import abstract_inputs
 from ferrule.transforms.jvp import JVPTrace
+from ferrule.transforms.messages import ANCHOR, communicates, tied_zeros
 from ferrule.transforms.split import SplitTrace
 from ferrule.transforms.stage import stage
 from ferrule.transforms.transpose import split_and_transpose, transpose
@@ -77,8 +78,11 @@ class Differentiated:
         chosen = tuple(args[position] for position in self._positions)
         return chosen[0] if self._single else chosen
 
-    def jvp(self, tangents: Tangents, reverse_mode: bool) -> tuple[list[Array], Tangents]:
-        with JVPTrace(self.name, reverse_mode) as trace:
+    def jvp(
+        self, tangents: Tangents, reverse_mode: bool, make_anchor: Callable[[], Array] | None = None
+    ) -> tuple[list[Array], Tangents]:
+        make_anchor = make_anchor or (lambda: tied_zeros(ANCHOR, without_none(tangents)))
+        with JVPTrace(self.name, reverse_mode, make_anchor) as trace:
             out = self.flat.call(trace.pack(self.primals, tangents))
             if self.has_aux:
                 if not isinstance(out, (tuple, list)) or len(out) != 2:
@@ -101,7 +105,9 @@ class Differentiated:
         floating = [is_inexact(x.dtype) for x in self.primals]
         with SplitTrace(self.name) as trace:
             inputs = [trace.new_input(x.type) for x in marked(self.primals, floating)]
-            results, tangents = self.jvp(spread(inputs, floating), reverse_mode)
+            results, tangents = self.jvp(
+                spread(inputs, floating), reverse_mode, lambda: trace.new_input(ANCHOR)
+            )
         if any(map(trace.is_unknown, results)):
             raise TypeError(
                 located(
@@ -149,7 +155,10 @@ class Differentiated:
 
 
 class LinearMap(NamedTuple):
-    """`program` takes residuals and the tangents of the marked inputs to the marked outputs'."""
+    """`program` takes residuals and the tangents of the marked inputs to the marked outputs'.
+
+    If it holds messages, their anchor is one more input.
+    """
 
     program: Program
     input_types: Sequence[ShapedArray]
@@ -159,7 +168,8 @@ class LinearMap(NamedTuple):
 
     def push(self, residuals: Operands, tangents: Tangents) -> list[Array]:
         given = marked(map(ops.instantiate, tangents, self.input_types), self.inputs)
-        results = spread(replay(self.program, [*residuals, *given]), self.outputs)
+        anchors = map(ops.zeros_like, self.program.input_types[len(residuals) + len(given) :])
+        results = spread(replay(self.program, [*residuals, *given, *anchors]), self.outputs)
         return strong(map(ops.instantiate, results, self.output_types))
 
     def pull(self, residuals: Operands, cotangents: Tangents) -> list[Array]:
@@ -334,6 +344,12 @@ def linear_transpose(
 
     def transposed(captures: Operands, cotangent: Any) -> Any:
         given = _given_derivatives(cotangent, out_tree, program.output_types, "the cotangent")
+        if communicates(program.effects):
+            # Only a forward pass can tell which messages match, and what constants they bring.
+            zeros = list(map(ops.zeros_like, types))
+            call = Differentiated(name, lambda *xs: replay(program, [*captures, *xs]), zeros, False)
+            _, linear, residuals = call.linearize(reverse_mode=True)
+            return in_tree.unflatten(linear.pull(residuals, given))
         operands: LinearOperands = [*captures, *(Linear(type.shape, type.dtype) for type in types)]
         shares = split_and_transpose(program, operands, list(map(unmasked, given)))
         return in_tree.unflatten(map(ops.instantiate, map(plain, shares[len(captures) :]), types))

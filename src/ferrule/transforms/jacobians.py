@@ -43,7 +43,7 @@ def jacfwd(
             return list(map(ops.instantiate, slopes, results))
 
         rows = []
-        for columns in _over_basis(column, call.primals, call.name):
+        for columns in _over_basis(column, call.primals, call.name, forward=True):
             last = ops.moveaxis(columns, 0, columns.ndim - 1)
             rows.append(call.by_argument(_blocks(last, last.ndim - 1, call.primals)))
         result = call.out_tree.unflatten(rows)
@@ -93,7 +93,9 @@ def _offsets(leaves: Operands) -> list[Size]:
     return list(itertools.accumulate((leaf.size for leaf in leaves), initial=0))
 
 
-def _over_basis(function: Callable[..., Operands], leaves: Operands, name: str) -> list[Array]:
+def _over_basis(
+    function: Callable[..., Operands], leaves: Operands, name: str, forward: bool = False
+) -> list[Array]:
     """`function` of each unit vector of the space of `leaves`, stacked along axis 0."""
     *starts, total = _offsets(leaves)
     basis = []
@@ -101,7 +103,7 @@ def _over_basis(function: Callable[..., Operands], leaves: Operands, name: str) 
         shape = (total, leaf.size)
         ones = ops.eq(ops.iota(shape, 0), ops.add(ops.iota(shape, 1), start))
         basis.append(ops.reshape(ops.convert(ones, leaf.dtype), (total, *leaf.shape)))
-    lanes = Lanes(total, columns=True)
+    lanes = Lanes(total, columns=True, shares_messages=forward)
     results, axes = run_batched(function, basis, [0] * len(basis), lanes, name)
     return [ops.batch_at(x, axis, total) for x, axis in zip(results, axes, strict=True)]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -11,12 +12,14 @@ from ferrule.core.array import Array, with_weak
 from ferrule.core.errors import ConcretizationError
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Builtin, Operands, Params, Primitive, Tangents
-from ferrule.core.program import Program
+from ferrule.core.program import Program, effects_of
 from ferrule.core.source import located
 from ferrule.core.trace import PythonCall, Trace, Tracer, active_trace, escaped, under
+from ferrule.core.types import is_inexact
 from ferrule.transforms.derived_jvp import real_zeros, users_jvp
 from ferrule.transforms.flags import Flags, marked, present, spread, without_none
 from ferrule.transforms.higher_order import HigherOrder, cached_on_program
+from ferrule.transforms.messages import ANCHOR, communicates, keep_p, tie_p
 from ferrule.transforms.open_call import OpenCall
 from ferrule.transforms.stage import stage_closed
 
@@ -51,11 +54,36 @@ class JVPTracer(Tracer):
 
 
 class JVPTrace(Trace):
-    """Applies JVP rules. With `reverse_mode`, the tangents' computation will be transposed."""
+    """Applies JVP rules. With `reverse_mode`, the tangents' computation will be transposed.
 
-    def __init__(self, name: str, reverse_mode: bool) -> None:
+    `make_anchor` is called if there is a message to differentiate; `messages` says why.
+    """
+
+    def __init__(
+        self, name: str, reverse_mode: bool, make_anchor: Callable[[], Array] | None = None
+    ) -> None:
         super().__init__(name)
         self.reverse_mode = reverse_mode
+        self._make_anchor = make_anchor or (lambda: ops.zeros_like(ANCHOR))
+
+    @cached_property
+    def _anchor(self) -> Array:
+        with under(self.parent):
+            return self._make_anchor()
+
+    def anchors(self, *programs: Program) -> list[Array]:
+        """What the JVPs of an equation's programs take before their own inputs."""
+        return [self._anchor] if any(communicates(p.effects) for p in programs) else []
+
+    def anchored(self, primals: Operands, tangents: Tangents) -> list[Array | None]:
+        """A tangent for each floating operand of a message, none of them a constant."""
+        filled = real_zeros(tangents, primals)
+        return [None if t is None else tie_p.bind(t, self._anchor) for t in filled]
+
+    def keep(self, tangents: Tangents) -> None:
+        """Have the backward pass reach whatever made these tangents, even if nothing uses them."""
+        for tangent in without_none(tangents) if self.reverse_mode else ():
+            keep_p.bind(tangent)
 
     def pack(self, primals: Operands, tangents: Tangents) -> list[Array]:
         pairs = zip(primals, tangents, strict=True)
@@ -85,7 +113,9 @@ class JVPTrace(Trace):
         primals, tangents = self.unpack(operands)
         token = active_trace.set(self.parent)
         try:
-            if not any(present(tangents)):
+            if primitive.effect == "linear":
+                return self._message(primitive, primals, tangents, params)
+            if not any(present(tangents)) and not communicates(effects_of(primitive, params)):
                 return self.parent.process(primitive, primals, params)
             if isinstance(primitive, HigherOrder):
                 return self.pack(*primitive.jvp(self, primals, tangents, params))
@@ -100,6 +130,27 @@ class JVPTrace(Trace):
         finally:
             active_trace.reset(token)
 
+    def _message(
+        self, primitive: Primitive, primals: Operands, tangents: Tangents, params: Params
+    ) -> list[Array]:
+        tangents = self.anchored(primals, tangents)
+        if not any(present(tangents)):
+            results = self.parent.process(primitive, primals, params)
+            if any(is_inexact(result.dtype) for result in results):
+                raise TypeError(
+                    located(
+                        f"{primitive.name} is a linear effect with a floating result, so it needs "
+                        "a floating operand to carry its derivative. Pass an array like the result."
+                    )
+                )
+            return results
+        if isinstance(primitive, HigherOrder):
+            return self.pack(*primitive.jvp(self, primals, tangents, params))
+        outputs, tangents = users_jvp(self, primitive, primals, tangents, params)
+        if "vjp" in primitive.rules:
+            self.keep(tangents)
+        return self.pack(outputs, tangents)
+
     def process_call(self, call: PythonCall, operands: Operands) -> list[Array]:
         assert isinstance(call, OpenCall)
         return call.jvp(self, operands)
@@ -107,17 +158,23 @@ class JVPTrace(Trace):
 
 @cached_on_program
 def jvp_program(
-    program: Program, nonzero: Flags, reverse_mode: bool, force: Flags | None = None
+    program: Program,
+    nonzero: Flags,
+    reverse_mode: bool,
+    force: Flags | None = None,
+    anchored: bool = False,
 ) -> tuple[Program, Flags]:
     """The JVP of `program`, and which of its outputs have a tangent: at least those in `force`.
 
-    It takes the inputs and then their `nonzero` tangents, and gives its outputs likewise.
+    It takes the inputs and then their `nonzero` tangents, and gives its outputs likewise. If
+    `anchored`, it takes the anchor of its messages before all those.
     """
     count = len(program.inputs)
     nonzero_outputs: list[bool] = []
 
-    def both(*inputs: Array) -> list[Array]:
-        with JVPTrace("jvp", reverse_mode) as trace:
+    def both(*operands: Array) -> list[Array]:
+        inputs = operands[anchored:]
+        with JVPTrace("jvp", reverse_mode, (lambda: operands[0]) if anchored else None) as trace:
             tracers = trace.pack(inputs[:count], spread(inputs[count:], nonzero))
             outputs, tangents = trace.unpack(replay(program, tracers))
         for position, forced in enumerate(force or ()):
@@ -127,4 +184,4 @@ def jvp_program(
         return [*outputs, *without_none(tangents)]
 
     types = [*program.input_types, *marked(program.input_types, nonzero)]
-    return stage_closed(both, types, "jvp"), nonzero_outputs
+    return stage_closed(both, [ANCHOR] * anchored + types, "jvp"), nonzero_outputs

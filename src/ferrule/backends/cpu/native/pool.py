@@ -14,8 +14,10 @@ that arrives late either finds nothing, or helps with whichever call is then und
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
+import re
 import threading
 import time
 from functools import cache
@@ -47,6 +49,14 @@ _MUTEX = 4 * _LINE
 _CONDITION = 5 * _LINE
 _SHARES = 6 * _LINE  # one line for each thread
 
+_LOCAL_RANK_COUNTS = (
+    "MPI_LOCALNRANKS",  # MPICH and Intel MPI
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MV2_COMM_WORLD_LOCAL_SIZE",
+    "PALS_LOCAL_SIZE",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
+
 _NULL = constant(0, PTR)
 _lock = threading.Lock()
 
@@ -56,15 +66,33 @@ def thread_count() -> int:
     """How many threads share a parallel loop, the caller included. Fixed at the first call."""
     setting = os.environ.get("FERRULE_NUM_THREADS")
     if setting is None:
-        if hasattr(os, "sched_getaffinity"):
-            return len(os.sched_getaffinity(0))
-        return os.cpu_count() or 1
+        own, ranks = _cores_of(0), ranks_on_this_machine()
+        if ranks == 1:
+            return len(own)
+        # A launcher may have bound this rank to its share already, so the launcher's are divided.
+        return max(1, min(len(own), len(own | _cores_of(os.getppid())) // ranks))
     if not setting.strip().isdecimal() or int(setting) < 1:
         raise ValueError(
             f"FERRULE_NUM_THREADS must be a positive integer, but it is {setting!r}. "
             "Unset it to use every core."
         )
     return int(setting)
+
+
+def ranks_on_this_machine() -> int:
+    """How many processes of an MPI job share these cores, as its launcher tells them."""
+    for name in _LOCAL_RANK_COUNTS:
+        # Slurm lists every machine, as in "4(x2),3", and the fullest is taken.
+        if counts := re.findall(r"(?:^|,)(\d+)", os.environ.get(name, "")):
+            return max(1, *map(int, counts))
+    return 1
+
+
+def _cores_of(process: int) -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        with contextlib.suppress(OSError):
+            return set(os.sched_getaffinity(process))
+    return set(range(os.cpu_count() or 1))
 
 
 def imports() -> dict[str, int]:

@@ -1,0 +1,144 @@
+"""The primitives in which every rank takes part. They come in pairs, each the other's transpose.
+
+Each is `primitive(x; comm, op, root)`. An array either is one rank's part, or has a row for each
+rank. Away from the root, a rooted operation reads nothing from its operand or gives zeros.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core.array import Array
+from ferrule.core.primitive import Axes, Operands, Primitive
+from ferrule.core.types import ShapedArray
+from ferrule.mpi.exchange import exchange
+from ferrule.mpi.library import DATATYPES, MPI, private_tag
+from ferrule.mpi.native import call_adapter, int32, int64, pointer_to
+from ferrule.transforms.derivatives import jvp
+
+Rows = Literal["nowhere", "root", "everywhere"]
+
+
+def _has_rows(where: Rows, comm: MPI.Comm, root: int) -> bool:
+    return where == "everywhere" or (where == "root" and comm.rank == root)
+
+
+def _collective(name: str, rows_in: Rows = "nowhere", rows_out: Rows = "nowhere") -> Primitive:
+    """The primitive that calls `MPI_<name>`, with every rule but its transpose."""
+    primitive = Primitive(f"mpi_{name.lower()}", effect="linear")
+
+    def part_of(x: Array | ShapedArray, comm: MPI.Comm, root: int) -> ShapedArray:
+        return ShapedArray(x.shape[_has_rows(rows_in, comm, root) :], x.dtype)
+
+    @primitive.def_abstract_eval
+    def result_type(x: ShapedArray, *, comm: MPI.Comm, op: MPI.Op, root: int) -> ShapedArray:
+        rows = (comm.size,) * _has_rows(rows_out, comm, root)
+        return ShapedArray((*rows, *part_of(x, comm, root).shape), x.dtype)
+
+    @primitive.def_batching
+    def batch(operands: Operands, axes: Axes, **params: Any) -> tuple[Array, int]:
+        comm, root, axis = params["comm"], params["root"], axes[0]
+        assert axis is not None
+        x = ops.moveaxis(operands[0], axis, int(_has_rows(rows_in, comm, root)))
+        return primitive(x, **params), int(_has_rows(rows_out, comm, root))
+
+    @primitive.def_lowering
+    def lower(x: Array, *, comm: MPI.Comm, op: MPI.Op, root: int) -> Array:
+        handles = map(pointer_to, (comm, DATATYPES[x.dtype], op))
+        values = [*handles, int64(part_of(x, comm, root).size), int32(root)]
+        type = result_type(x.type, comm=comm, op=op, root=root)
+        (result,) = call_adapter(name, [x], [type], values, ((0, 0),) * (name == "Bcast"))
+        unwritten = name in ("Reduce", "Gather") and comm.rank != root
+        return ops.zeros_like(type) if unwritten else result
+
+    return primitive
+
+
+allreduce_p = _collective("Allreduce")
+reduce_p = _collective("Reduce")
+scan_p = _collective("Scan")
+bcast_p = _collective("Bcast")
+gather_p = _collective("Gather", rows_out="root")
+scatter_p = _collective("Scatter", rows_in="root")
+allgather_p = _collective("Allgather", rows_out="everywhere")
+reduce_scatter_p = _collective("Reduce_scatter_block", rows_in="everywhere")
+alltoall_p = _collective("Alltoall", "everywhere", "everywhere")
+
+
+def _def_transposes(first: Primitive, second: Primitive) -> None:
+    for primitive, other in ((first, second), (second, first)):
+        primitive.def_transpose(functools.partial(_transpose, other))
+
+
+def _transpose(other: Primitive, cotangent: Array, x: Any, **params: Any) -> tuple[Array]:
+    return (other(cotangent, **params),)
+
+
+_def_transposes(allreduce_p, allreduce_p)
+_def_transposes(reduce_p, bcast_p)
+_def_transposes(gather_p, scatter_p)
+_def_transposes(allgather_p, reduce_scatter_p)
+_def_transposes(alltoall_p, alltoall_p)
+
+
+@scan_p.def_transpose
+def _scan_transpose(cotangent: Array, x: Any, **params: Any) -> tuple[Array]:
+    """A scan from the last rank down. Subtracting a prefix from the total would lose digits."""
+    comm = params["comm"]
+    opposite = comm.size - 1 - comm.rank
+    route = (opposite, private_tag(), opposite, private_tag())
+
+    def mirrored(y: Array) -> Array:
+        return exchange(y, y, route, comm, derivative=True)[0]
+
+    return (mirrored(scan_p(mirrored(cotangent), **params)),)
+
+
+# --- Reductions that are not sums
+
+
+def _reduction_jvp(
+    primitive: Primitive, primals: Operands, tangents: Operands, **params: Any
+) -> tuple[Array, Array | None]:
+    (x,), (tangent,), op, comm = primals, tangents, params["op"], params["comm"]
+    out = primitive(x, **params)
+    if op == MPI.SUM:
+        return out, primitive(tangent, **params)
+    if op not in (MPI.PROD, MPI.MAX, MPI.MIN):
+        return out, None  # the user's own operator, whose operand is constant or has raised
+    summing = params | {"op": MPI.SUM}
+    if op != MPI.PROD and primitive is not scan_p:
+        extreme = out if primitive is allreduce_p else bcast_p(out, **summing)
+        wins = _winners(x, extreme)
+        ties = ops.convert(allreduce_p(ops.convert(wins, np.dtype(np.int32)), **summing), x.dtype)
+        return out, primitive(ops.div(ops.select(wins, tangent, 0), ties), **summing)
+
+    # Each rank differentiates the reduction of everyone's rows, which holds at zeros and ties too.
+    count = comm.rank + 1 if primitive is scan_p else comm.size
+    rows, slopes = (ops.slice_axis(allgather_p(y, **summing), 0, 0, count) for y in (x, tangent))
+    local: Callable[..., Array] = ops.reduce_prod
+    if op != MPI.PROD:
+        local = ops.reduce_max if op == MPI.MAX else ops.reduce_min
+    return out, jvp(lambda rows: local(rows, [0]), (rows,), (slopes,))[1]
+
+
+def _winners(x: Array, extreme: Array) -> Array:
+    """Where this rank supplied the result, as it did if both are NaN."""
+    return ops.bitwise_or(
+        ops.eq(x, extreme), ops.bitwise_and(ops.ne(x, x), ops.ne(extreme, extreme))
+    )
+
+
+for _reduction in (allreduce_p, reduce_p, scan_p):
+    _reduction.def_jvp(functools.partial(_reduction_jvp, _reduction))
+
+
+barrier_p = Primitive("mpi_barrier", multiple_results=True, effect="linear")
+barrier_p.def_abstract_eval(lambda *, comm: [])
+barrier_p.def_lowering(lambda *, comm: call_adapter("Barrier", [], [], [pointer_to(comm)]))
+barrier_p.def_batching(lambda operands, axes, *, comm: (barrier_p(comm=comm), []))

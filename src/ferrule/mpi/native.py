@@ -1,0 +1,93 @@
+"""Binding an adapter as an ordered native call, and turning what it returns into an exception."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from ferrule.core.array import Array
+from ferrule.core.dims import Size
+from ferrule.core.errors import ShapeError
+from ferrule.core.primitive import Operands
+from ferrule.core.source import located
+from ferrule.core.types import ShapedArray
+from ferrule.mpi import adapters
+from ferrule.mpi.adapters import Failure
+from ferrule.mpi.library import MPI
+from ferrule.ops.native import NativeFunction, Pointer, native_effect_p
+
+
+def call_adapter(
+    name: str,
+    operands: Operands,
+    results: Sequence[ShapedArray],
+    values: Sequence[Any],
+    aliases: tuple[tuple[int, int], ...] = (),
+) -> list[Array]:
+    return native_effect_p.bind(
+        *operands,
+        function=_function(name),
+        batch=(),
+        results=tuple(results),
+        scratch=(),
+        values=tuple(values),
+        aliases=aliases,
+        parallel=False,
+    )
+
+
+def pointer_to(holder: Any) -> Pointer:
+    """To the handle or status inside an object of mpi4py's; null for None."""
+    return Pointer(0 if holder is None else MPI._addressof(holder), holder)
+
+
+def int32(number: int) -> tuple[np.dtype[Any], int]:
+    return np.dtype(np.int32), int(number)
+
+
+def int64(size: Size) -> tuple[np.dtype[Any], Size]:
+    return np.dtype(np.int64), size
+
+
+@cache
+def _function(name: str) -> NativeFunction:
+    return NativeFunction(f"MPI_{name}", adapters.address(name), partial(_error, name))
+
+
+class _LocatedError(MPI.Exception):
+    """mpi4py's exception, whose text starts with the user's line."""
+
+    text = ""
+
+    def __str__(self) -> str:
+        return self.text or super().__str__()
+
+
+_SAME_SHAPES = "Give both ends the same shape and dtype, under the same transformations."
+
+
+def _error(name: str, code: int) -> BaseException:
+    what = "send, recv or sendrecv" if name == "Exchange" else name.lower()
+    if code == Failure.TOO_LARGE:
+        problem = f"{what} cannot move 2**31 elements or more at once. Send the array in parts."
+        return ValueError(located(problem))
+    if code == Failure.UNMATCHED:
+        return ValueError(
+            located(
+                "a derivative rule receives with a wildcard, so its transpose has nowhere to send. "
+                "Name the source and the tag in the rule."
+            )
+        )
+    if code == Failure.SIZES_DIFFER:
+        return ShapeError(located(f"the size of {what} differs between ranks. {_SAME_SHAPES}"))
+    if code == Failure.TOO_SHORT or MPI.Get_error_class(code) == MPI.ERR_TRUNCATE:
+        size = "smaller" if code == Failure.TOO_SHORT else "larger"
+        return ShapeError(
+            located(f"a message arrived whose size is {size} than the array for it. {_SAME_SHAPES}")
+        )
+    error = _LocatedError(code)
+    error.text = located(f"MPI failed in {what}: {MPI.Get_error_string(code)}")
+    return error

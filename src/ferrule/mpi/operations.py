@@ -1,0 +1,140 @@
+"""The twelve operations as users call them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ferrule.core.array import Array
+from ferrule.core.primitive import Primitive
+from ferrule.mpi import checks, collectives
+from ferrule.mpi.exchange import exchange
+from ferrule.mpi.library import MPI
+from ferrule.transforms.messages import tied_zeros
+
+Comm = MPI.Comm | None
+
+
+def allreduce(x: Any, op: MPI.Op, *, comm: Comm = None) -> Array:
+    """Every rank's `x` combined by `op`, element by element, on every rank."""
+    comm = checks.communicator("allreduce", comm)
+    return _run(collectives.allreduce_p, checks.reducible("allreduce", x, op), comm, op=op)
+
+
+def reduce(x: Any, op: MPI.Op, root: int, *, comm: Comm = None) -> Array:
+    """On `root`, every rank's `x` combined by `op`. The other ranks get their own `x` back."""
+    comm = checks.communicator("reduce", comm)
+    root, x = checks.rank("reduce", "root", root, comm), checks.reducible("reduce", x, op)
+    combined = _run(collectives.reduce_p, x, comm, root, op)
+    return combined if comm.rank == root else x
+
+
+def scan(x: Any, op: MPI.Op, *, comm: Comm = None) -> Array:
+    """The `x` of the ranks from 0 up to and including this one, combined by `op`."""
+    comm = checks.communicator("scan", comm)
+    return _run(collectives.scan_p, checks.reducible("scan", x, op), comm, op=op)
+
+
+def bcast(x: Any, root: int, *, comm: Comm = None) -> Array:
+    """The `x` of `root`, on every rank. Elsewhere `x` gives only the shape and dtype."""
+    comm = checks.communicator("bcast", comm)
+    root = checks.rank("bcast", "root", root, comm)
+    x = checks.payload("bcast", x) if comm.rank == root else _unread("bcast", x)
+    return _run(collectives.bcast_p, x, comm, root)
+
+
+def gather(x: Any, root: int, *, comm: Comm = None) -> Array:
+    """On `root`, every rank's `x` along a new leading axis. The others get their own `x` back."""
+    comm = checks.communicator("gather", comm)
+    root, x = checks.rank("gather", "root", root, comm), checks.payload("gather", x)
+    rows = _run(collectives.gather_p, x, comm, root)
+    return rows if comm.rank == root else x
+
+
+def scatter(x: Any, root: int, *, comm: Comm = None) -> Array:
+    """This rank's row of the `x` of `root`. Elsewhere `x` gives only a row's shape and dtype."""
+    comm = checks.communicator("scatter", comm)
+    root = checks.rank("scatter", "root", root, comm)
+    if comm.rank == root:
+        x = checks.payload("scatter", x)
+        checks.require_rows("scatter", x, comm)
+    else:
+        x = _unread("scatter", x)
+    return _run(collectives.scatter_p, x, comm, root)
+
+
+def allgather(x: Any, *, comm: Comm = None) -> Array:
+    """Every rank's `x` along a new leading axis, on every rank."""
+    comm = checks.communicator("allgather", comm)
+    return _run(collectives.allgather_p, checks.payload("allgather", x), comm)
+
+
+def alltoall(x: Any, *, comm: Comm = None) -> Array:
+    """Row `i` of `x` goes to rank `i`, and row `i` of the result comes from it."""
+    comm, x = checks.communicator("alltoall", comm), checks.payload("alltoall", x)
+    checks.require_rows("alltoall", x, comm)
+    return _run(collectives.alltoall_p, x, comm)
+
+
+def barrier(*, comm: Comm = None) -> None:
+    """Wait until every rank has come this far."""
+    collectives.barrier_p(comm=checks.communicator("barrier", comm, collective=False))
+
+
+def send(x: Any, dest: int, *, tag: int = 0, comm: Comm = None) -> None:
+    """Send `x` to the rank `dest`, which may not return until that rank receives it."""
+    comm = checks.communicator("send", comm, collective=False)
+    dest = checks.rank("send", "dest", dest, comm, "PROC_NULL")
+    route = (dest, checks.tag("send", "tag", tag, receiving=False), MPI.PROC_NULL, 0)
+    exchange(checks.payload("send", x), None, route, comm)
+
+
+def recv(
+    x: Any,
+    source: int = MPI.ANY_SOURCE,
+    *,
+    tag: int = MPI.ANY_TAG,
+    comm: Comm = None,
+    status: MPI.Status | None = None,
+) -> Array:
+    """An array from the rank `source`, with the shape and dtype of `x`; zeros from `PROC_NULL`.
+
+    `status` is filled in each time that the message arrives, in compiled code too.
+    """
+    comm = checks.communicator("recv", comm, collective=False)
+    source = checks.rank("recv", "source", source, comm, "PROC_NULL", "ANY_SOURCE")
+    route = (MPI.PROC_NULL, 0, source, checks.tag("recv", "tag", tag, receiving=True))
+    return exchange(None, checks.template("recv", x), route, comm, checks.status("recv", status))[0]
+
+
+def sendrecv(
+    sendbuf: Any,
+    recvbuf: Any,
+    source: int,
+    dest: int,
+    *,
+    sendtag: int = 0,
+    recvtag: int = MPI.ANY_TAG,
+    comm: Comm = None,
+    status: MPI.Status | None = None,
+) -> Array:
+    """`send(sendbuf, dest)` and `recv(recvbuf, source)` at once, so that a ring cannot deadlock."""
+    comm = checks.communicator("sendrecv", comm, collective=False)
+    route = (
+        checks.rank("sendrecv", "dest", dest, comm, "PROC_NULL"),
+        checks.tag("sendrecv", "sendtag", sendtag, receiving=False),
+        checks.rank("sendrecv", "source", source, comm, "PROC_NULL", "ANY_SOURCE"),
+        checks.tag("sendrecv", "recvtag", recvtag, receiving=True),
+    )
+    x, like = checks.payload("sendrecv", sendbuf), checks.template("sendrecv", recvbuf)
+    return exchange(x, like, route, comm, checks.status("sendrecv", status))[0]
+
+
+def _run(
+    primitive: Primitive, x: Array, comm: MPI.Comm, root: int = 0, op: MPI.Op = MPI.SUM
+) -> Array:
+    return primitive(x, comm=comm, op=op, root=root)
+
+
+def _unread(name: str, like: Any) -> Array:
+    like = checks.template(name, like)
+    return tied_zeros(like, [like])

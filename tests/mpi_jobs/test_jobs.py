@@ -1,0 +1,83 @@
+"""Launching real MPI jobs, each with a time limit. The checks are in `on_every_rank.py`."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ferrule.backends.cpu.native import pool
+
+SCRIPT = Path(__file__).with_name("on_every_rank.py")
+CHECK_COUNT = SCRIPT.read_text().count("\n@check\n")
+
+
+def launch(ranks, *arguments, seconds=120):
+    """Run Python on `ranks` processes; with None, without a launcher."""
+    command = [sys.executable, *map(str, arguments)]
+    if ranks is not None:
+        folders = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        command = [shutil.which("mpiexec", path=folders), "-n", str(ranks), *command]
+    environment = {key: value for key, value in os.environ.items() if "THREADS" not in key}
+    environment |= {
+        "MPIEXEC_TIMEOUT": str(seconds),  # the launcher ends its own ranks
+        # There may be more ranks than cores: MPICH must sleep as it waits, and Open MPI allow it.
+        "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    }
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=seconds + 10
+    )
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_every_check_passes(ranks):
+    job = launch(ranks, SCRIPT, seconds=600)
+    assert job.returncode == 0, job.stdout + job.stderr
+    assert job.stdout.count("passed") == CHECK_COUNT
+
+
+def test_without_a_launcher_the_world_has_one_rank():
+    job = launch(None, "-c", "import ferrule; print(ferrule.mpi.allgather(2.0))")
+    assert job.stdout == "[2.]\n", job.stderr
+
+
+def test_an_exception_on_one_rank_ends_the_job():
+    program = (
+        "from mpi4py import MPI\n"
+        "from ferrule import jit, mpi\n"
+        "if MPI.COMM_WORLD.rank == 1:\n"
+        "    raise KeyError('only here')\n"
+        "jit(lambda x: mpi.recv(x, 1))(0.0)\n"
+    )
+    job = launch(2, "-c", program)
+    assert job.returncode != 0
+    assert "Traceback" in job.stderr and "KeyError: 'only here'" in job.stderr
+    assert "timed out" not in (job.stdout + job.stderr).lower()
+
+
+def test_a_missing_extra_names_the_install_command():
+    job = launch(None, "-c", "import sys; sys.modules['mpi4py'] = None; import ferrule.mpi")
+    assert 'pip install "ferrule[mpi]"' in job.stderr
+
+
+@pytest.mark.parametrize(
+    ("setting", "own", "threads"),
+    [
+        ({}, 16, 16),
+        ({"MPI_LOCALNRANKS": "4"}, 16, 4),
+        ({"MPI_LOCALNRANKS": "4"}, 4, 4),  # the launcher has bound the rank already
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 1, 1),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "40"}, 16, 1),
+        ({"SLURM_STEP_TASKS_PER_NODE": "2(x30),8"}, 16, 2),
+        ({"MPI_LOCALNRANKS": "4", "FERRULE_NUM_THREADS": "7"}, 16, 7),
+    ],
+)
+def test_ranks_divide_sixteen_cores(setting, own, threads, monkeypatch):
+    monkeypatch.setattr(os, "environ", setting)
+    monkeypatch.setattr(
+        os, "sched_getaffinity", lambda process: set(range(16 if process else own)), raising=False
+    )
+    assert pool.thread_count.__wrapped__() == threads
