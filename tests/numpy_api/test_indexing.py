@@ -92,11 +92,11 @@ def test_eager(seed):
         assert_same(in_ferrule(*case), in_numpy(*case), f"{case[0].shape} {case[1]} {case[3]}")
 
 
-def test_staged_reads():
-    """Eager reads are mostly NumPy's own, so the general way is tried on as many cases."""
-    for x, index, _, _ in random_cases(5, 1500):
-        program = ferrule.make_program(lambda x, index=index: x[index])(x)
-        assert_same(ferrule.eval_program(program, x)[0], x[index], f"{x.shape} {index}")
+def test_staged():
+    """Eager reads and writes are mostly NumPy's own, so the general way is tried on as many."""
+    for x, *rest in random_cases(5, 1000):
+        program = ferrule.make_program(lambda x, rest=rest: in_ferrule(x, *rest))(x)
+        assert_same(ferrule.eval_program(program, x), in_numpy(x, *rest), f"{x.shape} {rest[0]}")
 
 
 @pytest.mark.parametrize("seed", range(10, 22))

@@ -33,6 +33,10 @@ AT_ANY_SIZE = """
     xp.hanning(n); xp.polyval(x[:, 0], 0.5); xp.vander(x[:, 0]); xp.trapezoid(x, x[:, 0], axis=0)
     xp.maximum.accumulate(x); xp.unwrap(5 * x, axis=0); xp.histogram(x, 3, (-1, 1)); xp.lexsort(x.T)
     xp.apply_along_axis(xp.cumsum, 0, x); xp.resize(x, 4); xp.insert(x, 0, 1, 0)
+    xp.ones(xp.prod(xp.array(x.shape))); xp.zeros(xp.array(x.shape)[::-1] // 2 + 1); x * np.sqrt(n)
+    xp.arange(xp.maximum(n, 2) ** 2); x[:xp.minimum(n, 2)]; xp.ones(np.int64(2) * np.minimum(n, 3))
+    x.reshape(np.prod(x.shape)); xp.asarray(np.arange(3) * n)
+    xp.ones(xp.cumsum(xp.array(x.shape))[1]); x[:1] * xp.ones((1, 3))
 """
 WHEN_NOT_EMPTY = """
     x.mean(0); xp.var(x); x.max(0); x.argmin(0); x[0]; x[-1]; x[n - 1]; x[n // 2]; x[[0, -1]]
@@ -43,9 +47,11 @@ WHEN_NOT_EMPTY = """
     [xp.convolve(x[:, 0], [1, 2, 3], mode) for mode in ("full", "same", "valid")]; xp.nanmax(x, 0)
     xp.correlate(x[:, 0], x[:, 1], "same"); xp.pad(x, 1, "mean"); xp.delete(x, 0, 0)
     xp.linspace(0, 1, n + 1, retstep=True); xp.fromfunction(xp.subtract, x.shape)
+    xp.einsum("ij,i", x[1:], xp.ones(n - 1)); x - x[:1]; x[-1:] * xp.ones((4, 1))
 """
 FROM_TWO_ROWS = """
     xp.gradient(x); xp.pad(x[1:-1], ((1, 1), (0, 0))) + x; xp.cov(x.T); xp.squeeze(x[:, :1])
+    x[:1].squeeze(0); xp.cross(x.ravel()[:3], x)
     xp.zeros((n - 2, 3)) + x[2:]; xp.diag(x[:, 0]) + xp.diag(x[1:, 1], 1)
 """
 CASES = [
@@ -69,7 +75,7 @@ def sample(rows):
 @pytest.mark.parametrize(("text", "smallest"), CASES, ids=[text for text, _ in CASES])
 def test_expression(text, smallest):
     def evaluate(namespace, x):
-        result = eval(text, {"xp": namespace, "x": x, "n": x.shape[0]})
+        result = eval(text, {"xp": namespace, "np": np, "x": x, "n": x.shape[0]})
         return result if isinstance(result, (list, tuple)) else [result]
 
     run = traced_once(lambda x: evaluate(xp, x))
@@ -116,7 +122,7 @@ def test_an_index_is_checked_once_the_size_is_known():
 
 def test_compiled_expressions():
     def evaluate(namespace, x):
-        names = {"xp": namespace, "x": x, "n": x.shape[0]}
+        names = {"xp": namespace, "np": np, "x": x, "n": x.shape[0]}
         return [eval(text, names) for text, smallest in CASES if smallest]
 
     compiled = ferrule.jit(lambda x: evaluate(xp, x), shapes=("n, 3",))
@@ -161,6 +167,8 @@ CONDITIONS = [
     ("xp.eye(n - 1).sum()", 1, 0, "negative"),
     ("xp.linspace(0, 1, n - 1).sum()", 1, 0, "negative"),
     ("xp.pad(x, (n - 2, 0)).sum()", 2, 1, "negative"),
+    ("x[::2] + x[1::2]", 4, 5, "must be equal"),
+    ("xp.take(x, 4, 0, mode='clip')", 1, 0, "no nearest element"),
     ("x.squeeze()", 2, 1, "squeeze"),
     ("x.reshape(-1, 2)", 4, 3, "must be equal"),
     ("xp.split(x, 2)", 4, 3, "must be equal"),
@@ -172,7 +180,7 @@ CONDITIONS = [
 @pytest.mark.parametrize(("text", "good", "bad", "words"), CONDITIONS)
 def test_a_size_that_does_not_suit_raises(text, good, bad, words):
     def evaluate(x, namespace=xp):
-        result = eval(text, {"xp": namespace, "x": x, "n": x.shape[0]})
+        result = eval(text, {"xp": namespace, "np": np, "x": x, "n": x.shape[0]})
         return np.bool_(result) if type(result) is bool else result
 
     compiled = ferrule.jit(evaluate, shapes=("n, 3",))
@@ -184,3 +192,52 @@ def test_a_size_that_does_not_suit_raises(text, good, bad, words):
 def test_a_condition_outlives_the_value_in_a_gradient():
     with pytest.raises(ValueError, match="empty axis"):
         ferrule.jit(ferrule.grad(xp.max), shapes=("n",))(np.zeros(0))
+
+
+def test_patterns_with_arithmetic_and_other_axes():
+    def total(edges, cells):
+        return (xp.diff(edges) * cells).sum(-1)
+
+    compiled = ferrule.jit(total, shapes=("n + 1", "..., n"))
+    for n, batch in [(0, ()), (4, ()), (4, (2, 3))]:
+        edges, cells = np.arange(n + 1.0) ** 2, np.ones((*batch, n))
+        assert_same(compiled(edges, cells), np.full(batch, float(n * n)))
+    nested = ferrule.jit(compiled, shapes=("m + 1", "n, m"))
+    assert_same(nested(np.arange(3.0), np.ones((5, 2))), np.full(5, 2.0))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "error", "words"),
+    [
+        (("n", "n"), ValueError, r"y.*has shape \(4,\), but shapes= says \(n\), n = 3"),
+        (("n + 2", "n"), ValueError, r"says \(n \+ 2\), n = 4"),
+        (("n + 1", "n, 3"), ValueError, r"says \(n, 3\)"),
+        (("", None), ValueError, r"has shape \(3,\)"),
+        (("2 * k", None), ValueError, "nothing in shapes= gives k"),
+        (("n",), TypeError, "1 entries"),
+        (("n / 2", None), ValueError, "is not a shape"),
+        (("n,,", None), ValueError, "is not a shape"),
+        (("..., ...", None), ValueError, "is not a shape"),
+        ((3, None), ValueError, "is not a shape"),
+    ],
+)
+def test_arguments_that_do_not_fit(shapes, error, words):
+    with pytest.raises(error, match=words):
+        ferrule.jit(lambda x, y: x, shapes=shapes)(np.ones(3), np.ones(4))
+
+
+def test_a_comparison_of_sizes_is_not_guessed():
+    with pytest.raises(TypeError, match=r"test_symbolic_sizes.py:\d+: whether n == 1 depends"):
+        ferrule.jit(lambda x: x if x.shape == (1,) else -x, shapes="n")(np.ones(1))
+
+
+def test_a_dynamic_window_must_fit_a_symbolic_axis():
+    def read(x, i):
+        return ferrule.lax.dynamic_slice(x, (i,), (3,))
+
+    def write(x, i):
+        return ferrule.lax.dynamic_update_slice(x, xp.ones(3), (i,))
+
+    for function in (read, write):
+        with pytest.raises(ValueError, match="n = 2"):
+            ferrule.jit(function, shapes=("n", None))(np.ones(2), 0)

@@ -194,12 +194,21 @@ class HostArray(Array):
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle_array, (_PICKLE_FORMAT, self.values)
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
         # Before DLPack 1.0 a buffer could not be marked read-only, so such a consumer gets a copy.
-        marks_read_only = (options.get("max_version") or (0, 0))[0] >= 1
+        marks_read_only = (max_version or (0, 0))[0] >= 1
         shareable = marks_read_only and self.values.flags.c_contiguous
-        values = self.values if shareable or options.get("copy") is False else self.values.copy()
-        return values.__dlpack__(**options)
+        values = self.values if shareable or copy is False else self.values.copy()
+        return values.__dlpack__(
+            stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+        )
 
     def __dlpack_device__(self) -> Any:
         return self.values.__dlpack_device__()

@@ -179,7 +179,6 @@ class Dim:
     """A size that is not a plain integer. Arithmetic that cancels every name gives an `int`."""
 
     __slots__ = ("_hash", "terms")
-    __array_ufunc__ = None  # NumPy then leaves `array * dim` to our reflected operators
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms
@@ -202,6 +201,15 @@ class Dim:
     __le__ = _arithmetic("le", lambda a, b: _at_least(b, a))
     __gt__ = _arithmetic("gt", lambda a, b: not _at_least(b, a))
     __lt__ = _arithmetic("lt", lambda a, b: not _at_least(a, b))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        """`np.int64(2) * n` and `np.minimum(n, 5)` are sizes; `np.sqrt(n)` is a traced value."""
+        of_sizes = _UFUNCS.get(ufunc) if method == "__call__" and not keywords else None
+        values = [x[()] if isinstance(x, np.ndarray) and not x.shape else x for x in inputs]
+        if of_sizes and all(isinstance(x, (int, np.integer, Dim)) for x in values):
+            return of_sizes(*map(as_size, values))
+        arrays = (hooks.dimension_as_array(x) if isinstance(x, Dim) else x for x in inputs)
+        return getattr(ufunc, method)(*arrays, **keywords)
 
     def __pow__(self, exponent: Any) -> Any:
         if isinstance(exponent, int) and exponent >= 0:
@@ -282,6 +290,21 @@ def maximum(a: Size, b: Size) -> Size:
 
 def minimum(a: Size, b: Size) -> Size:
     return a - _positive_part(a - b)
+
+
+_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod,
+    np.maximum: maximum,
+    np.minimum: minimum,
+    np.less: operator.lt,
+    np.less_equal: operator.le,
+    np.greater: operator.gt,
+    np.greater_equal: operator.ge,
+}
 
 
 def condition(slack: Size, complaint: str) -> Size:

@@ -2,34 +2,81 @@
 
 from __future__ import annotations
 
+import ast
+import operator
+import re
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from ferrule.core.dims import Shape, Size, symbol
+from ferrule.core.dims import Shape, Size, name_of, substitute, symbol
 from ferrule.core.errors import ShapeError
 from ferrule.core.source import located
 from ferrule.transforms.arguments import FlatFunction, broadcast_prefix
 from ferrule.tree_util import tree_map
 
 Sizes: TypeAlias = tuple[tuple[str, int], ...]
-_AS_GIVEN = "_"
+_AS_GIVEN, _ANY_AXES = "_", "..."
+_OPERATORS = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+}
+
+
+def _size(node: ast.expr) -> Size:
+    if isinstance(node, ast.Constant) and type(node.value) is int:
+        return node.value
+    if isinstance(node, ast.Name) and node.id != _AS_GIVEN:
+        return symbol(node.id)
+    if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
+        return _OPERATORS[type(node.op)](_size(node.left), _size(node.right))
+    raise SyntaxError
+
+
+def _axis(text: str) -> Size | str:
+    if text in (_AS_GIVEN, _ANY_AXES):
+        return text
+    if not text.isascii():
+        raise SyntaxError
+    # A name may be one of Python's keywords, such as `in`.
+    return symbol(text) if text.isidentifier() else _size(ast.parse(text, mode="eval").body)
 
 
 class Pattern:
-    """The axes of one array: each a name, a number, or `_` for a size that is compiled in."""
+    """The axes of one array: each a name, a number, or arithmetic on those.
+
+    `_` stands for one axis whose size is compiled in, and `...` for any number of them.
+    """
 
     def __init__(self, text: Any) -> None:
-        entries = text.split(",") if isinstance(text, str) else [None]
-        self.text, self.axes = text, [entry and entry.strip() for entry in entries]
-        if self.axes[-1] == "":
-            self.axes.pop()
-        if not all(a and a.isascii() and (a.isidentifier() or a.isdigit()) for a in self.axes):
+        self.text = text
+        try:
+            if not isinstance(text, str) or text.count(_ANY_AXES) > 1:
+                raise SyntaxError
+            entries = re.sub(r",\s*$", "", text).split(",") if text.strip() else []
+            self._axes = [_axis(entry.strip()) for entry in entries]
+        except (SyntaxError, ValueError, ZeroDivisionError):
             raise ValueError(
                 located(
                     f"{text!r} in shapes= is not a shape. Write a name, a number or _ for each "
                     'axis, such as "n, 3", or None for an argument whose shape is fixed.'
                 )
-            )
+            ) from None
+
+    def sizes_by_axis(self, rank: int) -> dict[int, Size] | None:
+        """What the pattern says of an array of `rank` axes; None if it has another number."""
+        axes = list(self._axes)
+        if _ANY_AXES in axes:
+            place = axes.index(_ANY_AXES)
+            axes[place : place + 1] = [_AS_GIVEN] * (rank - len(axes) + 1)
+        if len(axes) != rank:
+            return None
+        return {axis: size for axis, size in enumerate(axes) if not isinstance(size, str)}
+
+    @property
+    def names(self) -> set[str]:
+        return set(re.findall(r"\b[A-Za-z_]\w*", self.text)) - {_AS_GIVEN}
 
 
 def parse_shapes(shapes: Any) -> tuple[Any, ...]:
@@ -52,27 +99,36 @@ def match_shapes(
                 f"arguments of {flat.name}(). Give one for each: None, a shape, or a tree of them."
             )
         ) from None
+    described = {number: pattern for number, pattern in enumerate(by_leaf) if pattern is not None}
     sizes: dict[str, Size] = {}
-    symbolic = list(shapes)
-    for number, (pattern, shape) in enumerate(zip(by_leaf, shapes, strict=False)):
-        if pattern is None:
-            continue
-        pairs = list(zip(pattern.axes, shape, strict=False))
-        wanted = tuple(
-            size
-            if axis == _AS_GIVEN
-            else int(axis)
-            if axis.isdigit()
-            else sizes.setdefault(axis, size)
-            for axis, size in pairs
+    wanted: dict[int, dict[int, Size]] = {}
+
+    def misfit(number: int) -> ShapeError:
+        known = "".join(f", {name} = {size}" for name, size in sizes.items())
+        return ShapeError(
+            located(
+                f"{flat.describe_input(number)} has shape {shapes[number]}, but shapes= says "
+                f"({described[number].text}){known}. Pass an array that fits, or change shapes=."
+            )
         )
-        if len(pattern.axes) != len(shape) or wanted != shape:
-            known = "".join(f", {name} = {size}" for name, size in sizes.items())
-            raise ShapeError(
+
+    for number, pattern in described.items():
+        if (by_axis := pattern.sizes_by_axis(len(shapes[number]))) is None:
+            raise misfit(number)
+        wanted[number] = by_axis
+        for axis, size in by_axis.items():
+            if name := name_of(size):
+                sizes.setdefault(name, shapes[number][axis])
+    symbolic = list(shapes)
+    for number, by_axis in wanted.items():
+        if unknown := described[number].names - sizes.keys():
+            raise ValueError(
                 located(
-                    f"{flat.describe_input(number)} has shape {shape}, but shapes= says "
-                    f"({pattern.text}){known}. Pass an array that fits, or change shapes=."
+                    f"nothing in shapes= gives {min(unknown)}, which {described[number].text!r} "
+                    "uses. Make each name the whole size of some axis."
                 )
             )
-        symbolic[number] = tuple(symbol(axis) if axis in sizes else size for axis, size in pairs)
+        if any(substitute(size, sizes) != shapes[number][axis] for axis, size in by_axis.items()):
+            raise misfit(number)
+        symbolic[number] = tuple(by_axis.get(axis, n) for axis, n in enumerate(shapes[number]))
     return symbolic, tuple(sizes.items())  # type: ignore[arg-type]

@@ -12,7 +12,9 @@ import numpy as np
 
 from ferrule.core.array import Array, with_weak
 from ferrule.core.dims import Dim, Shape, Size
+from ferrule.core.errors import ConcretizationError
 from ferrule.core.source import located
+from ferrule.numpy.computed_sizes import computed_size
 from ferrule.ops.checks import shape_error
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -43,7 +45,7 @@ def numpy_function(function: Function, with_keywords: Callable[..., Any] | None 
     If there is a function `with_keywords`, a call that has any goes there instead.
     """
     parameters = list(inspect.signature(with_keywords or function).parameters)
-    supported = frozenset(parameters) - {"out"}
+    supported = frozenset(parameters) - {"out", "device"}
     out_position = parameters.index("out") if "out" in parameters else None
 
     @functools.wraps(function)
@@ -100,7 +102,12 @@ def as_integer(value: Any, what: str) -> int:
 
 def as_length(value: Any, what: str = "a size") -> Size:
     """As `as_integer`, letting symbolic sizes through."""
-    return value if isinstance(value, Dim) else as_integer(value, what)
+    try:
+        return value if isinstance(value, Dim) else as_integer(value, what)
+    except ConcretizationError:
+        if not isinstance(value, Array) or (size := computed_size(value)) is None:
+            raise
+        return size
 
 
 def is_sequence(value: Any) -> bool:

@@ -136,12 +136,12 @@ def fix(x: Any, out: None = None) -> Array:
 @numpy_function
 def clip(
     a: Any,
-    a_min: Any = None,
-    a_max: Any = None,
-    out: None = None,
-    *,
     min: Any = None,
     max: Any = None,
+    out: None = None,
+    *,
+    a_min: Any = None,
+    a_max: Any = None,
 ) -> Array:
     """`a` held between two bounds, either of which may be None."""
     if (a_min is not None and min is not None) or (a_max is not None and max is not None):

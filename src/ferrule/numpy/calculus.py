@@ -29,10 +29,10 @@ from ferrule.numpy.promotion import (
 from ferrule.numpy.reductions import cumsum, sum
 from ferrule.numpy.searching import searchsorted
 from ferrule.numpy.shapes import moveaxis, ravel
-from ferrule.numpy.size_checks import with_size
 from ferrule.numpy.sorting import argsort
 from ferrule.ops.checks import shape_error
 from ferrule.ops.creation import requiring
+from ferrule.ops.size_checks import with_size
 
 
 def _even_slopes(f: Array, h: Any, order: int) -> list[Array]:

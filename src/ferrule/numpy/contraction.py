@@ -18,6 +18,7 @@ from ferrule.numpy.matrices import diagonal
 from ferrule.numpy.promotion import promote
 from ferrule.numpy.reductions import sum
 from ferrule.ops.checks import shape_error
+from ferrule.ops.size_checks import conformed, is_symbolic
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 _FIRST_SPARE_LETTER = 0x4E00  # the axes under an ellipsis get letters that no user can write
@@ -51,6 +52,10 @@ def einsum(
     if dtype is not None:
         arrays = [cast(x, as_dtype(dtype)) for x in arrays]
     inputs, output = _parse(subscripts, [x.ndim for x in arrays])
+    if is_symbolic(*(x.shape for x in arrays)):
+        pairs = list(zip(arrays, inputs, strict=True))
+        forms = {c: n for x, text in pairs for c, n in zip(text, x.shape, strict=True) if n != 1}
+        arrays = [conformed(x, [forms.get(c, 1) for c in text]) for x, text in pairs]
     sizes = _sizes(list(map(_Term, arrays, inputs)))
     terms = [_simplified(term, sizes) for term in map(_Term, arrays, inputs)]
     for step in _order([term.letters for term in terms], output, sizes, optimize):

@@ -87,7 +87,7 @@ def _from_list(items: Any, dtype: np.dtype[Any] | None) -> Array:
 
 
 @numpy_function
-def asarray(a: Any, dtype: Any = None, *, copy: bool | None = None) -> Array:
+def asarray(a: Any, dtype: Any = None, *, copy: bool | None = None, device: Any = None) -> Array:
     """An array of `a`. Anything but an `Array` is copied, so later changes do not reach it."""
     result = to_array(a) if dtype is None else cast(a, as_dtype(dtype))
     if copy is False and not (isinstance(a, Array) and a.dtype == result.dtype):
@@ -98,14 +98,16 @@ def asarray(a: Any, dtype: Any = None, *, copy: bool | None = None) -> Array:
 
 
 @numpy_function
-def array(object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0) -> Array:
+def array(
+    object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0, device: Any = None
+) -> Array:
     """As `asarray`, with leading axes added until there are `ndmin`."""
     result = asarray(object, dtype, copy=copy)
     return ops.reshape(result, (1,) * (ndmin - result.ndim) + result.shape)
 
 
 @numpy_function
-def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Array:
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:
     """`x` converted to `dtype`. A real dtype keeps only the real part."""
     return ops.convert(to_array(x), as_dtype(dtype))
 
@@ -117,7 +119,7 @@ def copy(a: Any) -> Array:
 
 
 @numpy_function
-def from_dlpack(x: Any, /, *, copy: bool | None = None) -> Array:
+def from_dlpack(x: Any, /, *, copy: bool | None = None, device: Any = None) -> Array:
     """An array with the values of another library's array on the CPU."""
     return asarray(x if isinstance(x, Array) else np.from_dlpack(x), copy=copy)
 

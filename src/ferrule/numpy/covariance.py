@@ -66,7 +66,7 @@ def cov(
     centred = x - (x @ w / total)[:, None]
     freedom = total - ddof * (1 if aweights is None else sum(w * reliability) / total)
     result = centred @ (centred * w).conj().T / maximum(freedom, 0)
-    return result[0, 0] if result.shape == (1, 1) else result
+    return result.squeeze()
 
 
 @numpy_function

@@ -16,41 +16,44 @@ from ferrule.core.source import located
 from ferrule.core.types import INDEX, ShapedArray, as_dtype
 from ferrule.numpy.arguments import as_length, as_shape, numpy_function, require_choice
 from ferrule.numpy.arithmetic import add, divide, floor, multiply, power, sign, subtract
+from ferrule.numpy.computed_sizes import computed_size
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.logic import equal, greater, where
 from ferrule.numpy.promotion import FLOAT64, common_shape, promote_inexact, stretch
 from ferrule.numpy.shapes import moveaxis, ravel
-from ferrule.numpy.size_checks import with_valid_shape
 from ferrule.numpy.transcendental import log10
+from ferrule.ops.size_checks import with_valid_shape
 
 
 @numpy_function
-def full(shape: Any, fill_value: Any, dtype: Any = None) -> Array:
+def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Array:
     """An array of `fill_value`, which is broadcast if it is an array."""
     value = to_array(fill_value) if dtype is None else cast(fill_value, as_dtype(dtype))
     return with_valid_shape(stretch(value, as_shape(shape)))
 
 
 @numpy_function
-def zeros(shape: Any, dtype: Any = None) -> Array:
+def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
     """An array of zeros, float64 unless `dtype` is given."""
     return with_valid_shape(ops.full(as_shape(shape), 0, as_dtype(dtype)))
 
 
 @numpy_function
-def ones(shape: Any, dtype: Any = None) -> Array:
+def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
     """An array of ones, float64 unless `dtype` is given."""
     return with_valid_shape(ops.full(as_shape(shape), 1, as_dtype(dtype)))
 
 
 @numpy_function
-def empty(shape: Any, dtype: Any = None) -> Array:
+def empty(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
     """Zeros: no array is ever left uninitialised."""
     return zeros(shape, dtype)
 
 
 @numpy_function
-def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Array:
+def full_like(
+    a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None, device: Any = None
+) -> Array:
     """`full`, with the shape and dtype of `a` unless others are given."""
     like = a if isinstance(a, (np.ndarray, ShapedArray)) else to_array(a)
     return full(
@@ -59,19 +62,21 @@ def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) 
 
 
 @numpy_function
-def zeros_like(a: Any, dtype: Any = None, *, shape: Any = None) -> Array:
+def zeros_like(a: Any, dtype: Any = None, *, shape: Any = None, device: Any = None) -> Array:
     """Zeros, with the shape and dtype of `a` unless others are given."""
     return full_like(a, 0, dtype, shape=shape)
 
 
 @numpy_function
-def ones_like(a: Any, dtype: Any = None, *, shape: Any = None) -> Array:
+def ones_like(a: Any, dtype: Any = None, *, shape: Any = None, device: Any = None) -> Array:
     """Ones, with the shape and dtype of `a` unless others are given."""
     return full_like(a, 1, dtype, shape=shape)
 
 
 @numpy_function
-def empty_like(prototype: Any, /, dtype: Any = None, *, shape: Any = None) -> Array:
+def empty_like(
+    prototype: Any, /, dtype: Any = None, *, shape: Any = None, device: Any = None
+) -> Array:
     """`zeros_like`: no array is ever left uninitialised."""
     return full_like(prototype, 0, dtype, shape=shape)
 
@@ -86,13 +91,17 @@ def _range_argument(value: Any) -> Any:
     try:
         return x._constant("the length of arange()").item()
     except ConcretizationError as error:
+        if (size := computed_size(x)) is not None:
+            return size
         raise ConcretizationError(
             f"{error} For a fixed length and a traced start, write start + arange(length)."
         ) from None
 
 
 @numpy_function
-def arange(start: Any = None, stop: Any = None, step: Any = None, dtype: Any = None) -> Array:
+def arange(
+    start: Any = None, stop: Any = None, step: Any = None, dtype: Any = None, *, device: Any = None
+) -> Array:
     """`start`, `start + step` and so on, short of `stop`. One argument is the stop."""
     if stop is None:
         start, stop = None, start
@@ -128,6 +137,8 @@ def linspace(
     retstep: bool = False,
     dtype: Any = None,
     axis: int = 0,
+    *,
+    device: Any = None,
 ) -> Any:
     """`num` evenly spaced values from `start` to `stop`; with `retstep`, the spacing too."""
     num = as_length(num, "num")
@@ -174,9 +185,8 @@ def geomspace(
     if any(isinstance(end, HostArray) and not end.values.all() for end in (start, stop)):
         raise ValueError(located("a geometric sequence cannot include 0. Use linspace()."))
     turn = sign(start)
-    values = multiply(
-        turn, logspace(*(log10(divide(x, turn)) for x in (start, stop)), num, endpoint)
-    )
+    first, last = (log10(divide(end, turn)) for end in (start, stop))
+    values = multiply(turn, logspace(first, last, num, endpoint))
     position = ops.iota(values.shape)
     if endpoint:  # rounding must not move either end
         values = where(equal(position, values.shape[0] - 1), stop, values)

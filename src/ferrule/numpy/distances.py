@@ -36,7 +36,7 @@ def distance(start: Array, stop: Array) -> Size | None:
     return None if _UNKNOWN in str(form) else form
 
 
-def _origin(x: Array) -> tuple[Array, Equation | None]:
+def origin_of(x: Array) -> tuple[Array, Equation | None]:
     """`x` as the trace that made it knows it, and the equation that it came from."""
     while isinstance(x, StagedTracer) and x.variable in x.owner.captures:
         x = x.owner.captures[x.variable]
@@ -45,7 +45,7 @@ def _origin(x: Array) -> tuple[Array, Equation | None]:
     return x, None
 
 
-def _operands(x: Array, equation: Equation) -> list[Array]:
+def operands_of(x: Array, equation: Equation) -> list[Array]:
     assert isinstance(x, StagedTracer)
     return [
         atom.array if isinstance(atom, Constant) else StagedTracer(x.owner, atom)
@@ -64,7 +64,7 @@ class _Reader:
         self._numbers: dict[Hashable, int] = {}
 
     def polynomial(self, x: Array, lanes: Lanes, depth: int) -> Size:
-        x, equation = _origin(x)
+        x, equation = origin_of(x)
         if isinstance(x, BatchTracer):
             return self.polynomial(x.value, (*lanes[: x.axis], x.owner, *lanes[x.axis :]), depth)
         if isinstance(x, HostArray) and x.size and np.all(x.values == x.values.flat[0]):
@@ -77,7 +77,7 @@ class _Reader:
         return self._polynomials[key]
 
     def _expanded(self, x: Array, equation: Equation, lanes: Lanes, depth: int) -> Size | None:
-        primitive, params, operands = equation.primitive, equation.params, _operands(x, equation)
+        primitive, params, operands = equation.primitive, equation.params, operands_of(x, equation)
         if primitive is ops.dimension_p:
             return params["size"]
         if primitive is ops.broadcast_in_dim_p:
@@ -103,7 +103,7 @@ class _Reader:
 
     def _number(self, x: Array, depth: int) -> int:
         """The same for values that are computed in the same way, as in `x[s[0]:s[0] + 3]`."""
-        x, equation = _origin(x)
+        x, equation = origin_of(x)
         if isinstance(x, HostArray):
             return self._numbered((x.type, x.values.tobytes() if x.values.size < 64 else id(x)))
         if isinstance(x, BatchTracer):
@@ -118,7 +118,7 @@ class _Reader:
                 and isinstance(equation.primitive, Builtin)
                 and not equation.effects
             ):
-                inputs = [self._number(y, depth - 1) for y in _operands(x, equation)]
+                inputs = [self._number(y, depth - 1) for y in operands_of(x, equation)]
                 result = equation.outputs.index(x.variable)
                 recipe = (equation.primitive, result, *inputs, *equation.params.items())
             self._variables[x.variable] = self._numbered(recipe)

@@ -35,8 +35,8 @@ from ferrule.numpy.promotion import (
 from ferrule.numpy.reductions import any, max, min, sum
 from ferrule.numpy.searching import searchsorted
 from ferrule.numpy.shapes import ravel
-from ferrule.numpy.size_checks import with_valid_shape
 from ferrule.ops.checks import shape_error
+from ferrule.ops.size_checks import with_valid_shape
 
 
 def _tally(name: str, shape: Shape, places: Sequence[Array], weights: Any) -> Array:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -39,7 +40,7 @@ def _range_of(entry: Any) -> Array:
         raise TypeError(located(f"a grid cannot use {entry!r:.40}. Write start:stop:step."))
     start = 0 if entry.start is None else entry.start
     if isinstance(entry.step, (complex, np.complexfloating)):
-        return linspace(start, entry.stop, int(abs(entry.step)))
+        return linspace(start, entry.stop, int(abs(complex(entry.step))))
     return arange(start, entry.stop, entry.step)
 
 
@@ -159,7 +160,8 @@ def mask_indices(n: Any, mask_func: Callable[..., Any], k: int = 0) -> tuple[Arr
     return nonzero(mask_func(ops.full(as_shape((n, n)), 1, INDEX), k))
 
 
-class _Outside(NamedTuple):
+@dataclass(frozen=True)
+class _Outside:
     size: Size
 
     def __call__(self, _: int) -> Exception:
@@ -186,7 +188,7 @@ def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Array, ..
     direction, sizes = -1 if order == "C" else 1, as_shape(shape)
     rest, found = _inside(_integers("unravel_index", indices), dims.product(sizes)), []
     for size in sizes[::direction]:
-        rest, index = divmod(rest, size)
+        rest, index = rest // size, rest % size
         found.append(index)
     return tuple(found[::direction])
 

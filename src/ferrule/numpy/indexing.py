@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from ferrule.core.trace import EAGER, active_trace
 from ferrule.core.types import INDEX, is_inexact
 from ferrule.numpy.arguments import as_axis, numpy_function, refuse, replaced, require_choice
 from ferrule.numpy.arithmetic import negative
-from ferrule.numpy.conversion import as_operand, cast, to_array
+from ferrule.numpy.conversion import are_eager, as_operand, cast, to_array
 from ferrule.numpy.lenient import is_lenient
 from ferrule.numpy.positions import position_of
 from ferrule.numpy.promotion import adopt, common_dtype, common_shape, stretch
@@ -23,6 +24,8 @@ from ferrule.numpy.selections import COMBINERS, Points, Window
 from ferrule.numpy.subscripts import entries_of, is_mask, selection_of
 from ferrule.ops.checks import shape_error
 from ferrule.ops.indexing import Combine
+
+_REFUSALS = (IndexError, OverflowError, TypeError, ValueError)
 
 
 def _as_mode(mode: str | None, if_lenient: str) -> str | None:
@@ -45,15 +48,18 @@ def get_item(x: Array, index: Any) -> Array:
     """`x[index]`. Outside any trace NumPy does it directly, and we only explain its refusals."""
     if type(x) is HostArray and active_trace.get() is EAGER:
         try:
-            plain = tuple(map(_plain, index)) if type(index) is tuple else _plain(index)
-            return HostArray(np.asarray(x.values[plain]))
-        except (IndexError, OverflowError, TypeError, ValueError):
+            return HostArray(np.asarray(x.values[_plain(index)]))
+        except _REFUSALS:
             pass
     return read(x, index, "clip" if is_lenient.get() else None)
 
 
-def _plain(entry: Any) -> Any:
-    """An entry of an index that NumPy reads just as we do."""
+def _plain(index: Any) -> Any:
+    """An index that NumPy reads just as we do; raises TypeError for any other."""
+    return tuple(map(_plain_entry, index)) if type(index) is tuple else _plain_entry(index)
+
+
+def _plain_entry(entry: Any) -> Any:
     kind = type(entry)
     if kind is int or kind is slice or entry is None or entry is Ellipsis or kind is np.int64:
         return entry
@@ -92,6 +98,11 @@ def _result_axes(entries: Sequence[Any]) -> int:
 
 
 def _update(x: Array, index: Any, values: Array, combine: Combine, mode: str | None) -> Array:
+    if combine == "set" and are_eager(x, values):
+        with contextlib.suppress(*_REFUSALS):
+            plain, result = _plain(index), np.array(x)
+            result[plain] = np.asarray(values)
+            return HostArray(result)
     entries = entries_of(index, x.shape)
     arrays = [n for n, e in enumerate(entries) if isinstance(e, Array) and (e.shape or is_mask(e))]
     if len(arrays) == 1 and is_mask(entries[place := arrays[0]]):

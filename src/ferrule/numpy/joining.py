@@ -19,6 +19,7 @@ from ferrule.numpy.arguments import (
     as_integer,
     as_length,
     as_shape,
+    is_sequence,
     numpy_function,
     replaced,
 )
@@ -36,8 +37,8 @@ from ferrule.numpy.shapes import (
     ravel,
     with_rank,
 )
-from ferrule.numpy.size_checks import is_symbolic, reconciled, with_size, with_valid_shape
 from ferrule.ops.checks import shape_error
+from ferrule.ops.size_checks import is_symbolic, reconciled, with_size, with_valid_shape
 
 
 def _pieces(name: str, arrays: Iterable[Any]) -> list[Array]:
@@ -118,16 +119,12 @@ def _between(x: Array, axis: int, start: Any, stop: Any) -> Array:
     return read(x, (*[slice(None)] * axis, slice(start, stop)))
 
 
-def _is_count(value: Any) -> bool:
-    return not isinstance(value, (list, tuple, range)) and getattr(value, "ndim", 0) == 0
-
-
 @numpy_function
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     """`ary` cut at these indices, or into this many parts, of which the first may be longer."""
     x = to_array(ary)
     axis = as_axis(axis, x.ndim)
-    if not _is_count(indices_or_sections):
+    if is_sequence(indices_or_sections):
         cuts = [None, *indices_or_sections, None]
         return [_between(x, axis, start, stop) for start, stop in itertools.pairwise(cuts)]
     count = as_integer(indices_or_sections, "the number of parts")
@@ -143,11 +140,11 @@ def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     """`ary` cut at these indices, or into this many equal parts."""
     x = to_array(ary)
     axis = as_axis(axis, x.ndim)
-    if _is_count(indices_or_sections) and isinstance(length := x.shape[axis], Dim):
+    if not is_sequence(indices_or_sections) and isinstance(length := x.shape[axis], Dim):
         count = max(as_integer(indices_or_sections, "the number of parts"), 1)
         x = with_size(x, axis, length // count * count)
     parts = array_split(x, indices_or_sections, axis)
-    if _is_count(indices_or_sections) and any(part.shape != parts[0].shape for part in parts):
+    if not is_sequence(indices_or_sections) and any(part.shape != parts[0].shape for part in parts):
         raise shape_error(
             f"axis {axis} of an array of shape {to_array(ary).shape} does not divide into "
             f"{len(parts)} equal parts. Use array_split() for unequal ones."
@@ -215,7 +212,7 @@ def repeat(
         begun = ops.scatter(blank, ops.full((length,), 1, INDEX), [starts], "add")
         return take(x, ops.sub(ops.cumsum(begun, 0), 1), axis, mode="raise")
     count: Size
-    if isinstance(repeats, Dim) or _is_count(repeats):
+    if isinstance(repeats, Dim) or not is_sequence(repeats):
         count = as_length(repeats, "repeats")
     else:
         counts = known(to_array(repeats), "repeat", "Or pass total_repeat_length=.")

@@ -111,13 +111,13 @@ signbit = unary(np.signbit, lambda x: ops.lt(ops.copysign(1, x), 0))
 @numpy_function
 def isposinf(x: Any, out: None = None) -> Array:
     """Where a real `x` is plus infinity."""
-    return logical_and(isinf(x), greater(x, 0))
+    return logical_and(isinf(x), logical_not(signbit(x)))
 
 
 @numpy_function
 def isneginf(x: Any, out: None = None) -> Array:
     """Where a real `x` is minus infinity."""
-    return logical_and(isinf(x), less(x, 0))
+    return logical_and(isinf(x), signbit(x))
 
 
 @numpy_function

@@ -75,7 +75,7 @@ def vectorize(
 
     @functools.wraps(pyfunc, updated=())
     def vectorized(*args: Any, **kwargs: Any) -> Any:
-        given = {**dict(enumerate(args)), **kwargs}
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         mapped = {
             key: to_array(x) for key, x in given.items() if key not in fixed and x is not None
         }

@@ -14,8 +14,8 @@ from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.logic import equal, less_equal, where
 from ferrule.numpy.reductions import sum
 from ferrule.numpy.shapes import moveaxis, ravel
-from ferrule.numpy.size_checks import with_valid_shape
 from ferrule.ops.checks import shape_error
+from ferrule.ops.size_checks import with_valid_shape
 
 
 def _diagonal_numbers(rows: Size, columns: Size | None) -> Array:
@@ -25,7 +25,7 @@ def _diagonal_numbers(rows: Size, columns: Size | None) -> Array:
 
 
 @numpy_function
-def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Array:
+def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = None, *, device: Any = None) -> Array:
     """An N by M matrix with ones on the diagonal `k` above the main one."""
     return cast(equal(_diagonal_numbers(N, M), k), as_dtype(dtype))
 

@@ -121,7 +121,7 @@ register_methods(
     }
 )
 
-for _name in xp.__all__:
+for _name in dir(xp):
     _ufunc = getattr(np, _name, None)
     if isinstance(_ufunc, np.ufunc) and (_ufunc.nin, _ufunc.nout, _ufunc.signature) == (2, 1, None):
         give_methods(getattr(xp, _name))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from ferrule import ops
 from ferrule.core import dims
@@ -51,7 +52,8 @@ def moving_span(
     return Span(ops.check_bounds(place, room, _WindowComplaint(axis, length, extent)), size, step)
 
 
-class _WindowComplaint(NamedTuple):
+@dataclass(frozen=True)
+class _WindowComplaint:
     axis: int
     length: Size
     extent: Size

@@ -16,8 +16,8 @@ from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX
 from ferrule.numpy.arguments import as_length, as_tuple, numpy_function
 from ferrule.numpy.conversion import cast, to_array
-from ferrule.numpy.size_checks import with_valid_shape
 from ferrule.ops.checks import shape_error
+from ferrule.ops.size_checks import with_valid_shape
 
 
 def known(x: Array, name: str, remedy: str = "Or pass size= for a fixed length.") -> np.ndarray:

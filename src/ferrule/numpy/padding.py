@@ -26,9 +26,9 @@ from ferrule.numpy.creation import linspace
 from ferrule.numpy.indexing import take
 from ferrule.numpy.logic import where
 from ferrule.numpy.quantiles import median
-from ferrule.numpy.size_checks import with_valid_shape
 from ferrule.ops.checks import shape_error
 from ferrule.ops.creation import requiring
+from ferrule.ops.size_checks import with_valid_shape
 
 _STATISTICS: dict[str, Callable[..., Array]] = {
     "maximum": reductions.max,

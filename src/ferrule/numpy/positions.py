@@ -15,8 +15,10 @@ from ferrule.core.source import located
 from ferrule.core.trace import Tracer
 from ferrule.core.types import INDEX
 from ferrule.numpy.arguments import as_integer, as_length
+from ferrule.numpy.computed_sizes import computed_size
 from ferrule.numpy.moving_windows import moving_span
 from ferrule.numpy.selections import Span
+from ferrule.ops.creation import requiring
 from ferrule.ops.indexing import index_error
 
 _LARGEST_INDEX = 2**63 - 1
@@ -56,6 +58,8 @@ def span_of(entry: slice, length: Size, axis: int, mode: str | None) -> Span:
 
 def _slice_part(part: Any) -> Size | None:
     if isinstance(part, Tracer):
+        if (size := computed_size(part)) is not None:
+            return size
         concrete(part, "the length of a slice")
     return None if part is None else as_length(part, "each part of a slice")
 
@@ -96,7 +100,11 @@ def position_of(index: Size | Array, length: Size, axis: int, mode: str | None) 
     if mode is None or (mode == "clip" and length == 0):
         return ops.check_bounds(index, length, axis)
     index = ops.select(ops.lt(index, 0), ops.add(index, length), index)
-    return ops.maximum(ops.minimum(index, length - 1), 0) if mode == "clip" else index
+    if mode != "clip":
+        return index
+    complaint = f'axis {axis} is empty, so it has no nearest element. Use mode="fill" or "drop".'
+    index = requiring(index, length - dims.minimum(index.size, 1), complaint)
+    return ops.maximum(ops.minimum(index, length - 1), 0)
 
 
 def _checked_now(index: HostArray, length: int, axis: int) -> Array:

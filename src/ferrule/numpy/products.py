@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ferrule import ops
+from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.types import as_dtype
 from ferrule.numpy.arguments import (
@@ -21,8 +22,8 @@ from ferrule.numpy.indexing import read
 from ferrule.numpy.joining import stack
 from ferrule.numpy.promotion import common_shape, promote
 from ferrule.numpy.shapes import expand_dims, moveaxis, ravel, squeeze, with_rank
-from ferrule.numpy.size_checks import conformed, is_symbolic
 from ferrule.ops.checks import shape_error
+from ferrule.ops.size_checks import conformed, is_symbolic, with_size
 
 
 def _factors(a: Any, b: Any, precision: Any = None, dtype: Any = None) -> list[Array]:
@@ -174,9 +175,10 @@ def cross(
 
 def _components(x: Array, axis: int) -> list[Array]:
     axis = as_axis(axis, x.ndim)
-    if x.shape[axis] != 3:
+    if dims.when_large(x.shape[axis]) != 3:
         raise shape_error(
             f"cross needs vectors of 3 components, but axis {axis} of shape {x.shape} has "
             f"{x.shape[axis]}. In the plane, write a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]."
         )
+    x = with_size(x, axis, 3)
     return [read(x, (*[slice(None)] * axis, n)) for n in range(3)]

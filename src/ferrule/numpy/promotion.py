@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,8 +15,8 @@ from ferrule.core.dims import Dim, Shape, Size
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX, as_dtype, is_inexact
 from ferrule.numpy.conversion import Operand, as_operand, cast
-from ferrule.numpy.size_checks import conformed, is_symbolic, reconciled
 from ferrule.ops.checks import shape_error
+from ferrule.ops.size_checks import conformed, is_symbolic, reconciled
 
 # What promotion sees of an operand: its dtype or, if it is weak, `int`, `float` or `complex`.
 Precision: TypeAlias = Any
@@ -38,7 +39,8 @@ def common_dtype(*operands: Operand) -> np.dtype[Any]:
     return as_dtype(np.result_type(*precisions))
 
 
-class _Overflow(NamedTuple):
+@dataclass(frozen=True)
+class _Overflow:
     dtype: np.dtype[Any]
     shift: int
 
@@ -126,7 +128,7 @@ def align(arrays: Sequence[Array]) -> Sequence[Array]:
     if len(shapes) < 2 or shapes.count(shapes[0]) == len(shapes):
         return arrays
     if is_symbolic(*shapes):
-        arrays = reconciled(arrays)
+        arrays = reconciled(arrays, broadcasting=True)
     shape = common_shape(*(x.shape for x in arrays))
     return [ops.broadcast_to(x, shape) if x.shape else x for x in arrays]
 
@@ -138,4 +140,6 @@ def stretch(x: Array, shape: Shape) -> Array:
             f"an array of shape {x.shape} cannot be broadcast to {shape}, which has fewer axes. "
             "Index or reshape it first."
         )
-    return ops.broadcast_to(conformed(x, shape) if is_symbolic(x.shape, shape) else x, shape)
+    if is_symbolic(x.shape, shape):
+        x = conformed(x, shape, broadcasting=True)
+    return ops.broadcast_to(x, shape)

@@ -22,11 +22,11 @@ from ferrule.numpy.indexing import take_along_axis
 from ferrule.numpy.logic import equal, isclose, isnan, logical_and, logical_or
 from ferrule.numpy.promotion import inexact_dtype, stretch
 from ferrule.numpy.shapes import along, merged_last, with_rank
-from ferrule.numpy.size_checks import is_symbolic, reconciled
 from ferrule.numpy.transcendental import sqrt
 from ferrule.numpy.ufuncs import as_mask
 from ferrule.ops.checks import shape_error
 from ferrule.ops.creation import requiring
+from ferrule.ops.size_checks import is_symbolic, reconciled
 
 _REDUCERS = {
     "add": (ops.reduce_sum, ops.add),

@@ -25,9 +25,9 @@ from ferrule.numpy.arguments import (
 )
 from ferrule.numpy.conversion import to_array
 from ferrule.numpy.promotion import align, common_shape, stretch
-from ferrule.numpy.size_checks import with_size, with_valid_shape
 from ferrule.ops.checks import shape_error
 from ferrule.ops.creation import requiring
+from ferrule.ops.size_checks import with_size, with_valid_shape
 
 
 def shape(a: Any) -> Shape:
@@ -136,6 +136,9 @@ def rollaxis(a: Any, axis: int, start: int = 0) -> Array:
 def squeeze(a: Any, axis: Axis = None) -> Array:
     """Axes of size 1 removed: those given, or all."""
     x = to_array(a)
+    for each in as_axes(axis, x.ndim):
+        if dims.when_large(x.shape[each]) == 1:  # as in x[:1]
+            x = with_size(x, each, 1)
     removed = [each for each in as_axes(axis, x.ndim) if axis is not None or x.shape[each] == 1]
     if any(x.shape[each] != 1 for each in removed):
         raise shape_error(

@@ -18,6 +18,7 @@ from ferrule.numpy.conversion import to_array
 from ferrule.numpy.positions import position_of, span_of
 from ferrule.numpy.promotion import common_shape
 from ferrule.numpy.selections import Points, Span, Window
+from ferrule.ops.size_checks import conformed
 
 
 def is_mask(entry: Any) -> bool:
@@ -79,8 +80,10 @@ def entries_of(index: Any, shape: Shape) -> list[Any]:
     place = ellipses[0] if ellipses else len(entries)
     entries[place:place] = [slice(None)] * spare
     axis = 0
-    for entry in entries:
+    for place, entry in enumerate(entries):
         covered = shape[axis : axis + _axes_taken(entry)]
+        if is_mask(entry):
+            entry = entries[place] = conformed(entry, covered)
         if is_mask(entry) and entry.shape != covered:
             raise IndexError(
                 located(

@@ -104,7 +104,8 @@ def give_methods(function: Any) -> None:
             )
         return getattr(to_array(a).at[indices], _UPDATES[name])(b)
 
-    for method in (outer, accumulate, reduce, *[at] * (name in _UPDATES)):
+    methods: list[Callable[..., Array]] = [outer, accumulate, reduce]
+    for method in [*methods, at] if name in _UPDATES else methods:
         setattr(function, method.__name__, numpy_function(method))
 
 
