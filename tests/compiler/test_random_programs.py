@@ -42,6 +42,7 @@ def treat_small_programs_as_large(monkeypatch, seed):
     if seed % 5 == 0:
         monkeypatch.setattr(routine, "_LARGEST_FUNCTION", 30)
         monkeypatch.setattr(product_kinds, "_MOST_BLOCKED_BYTES", 1000)
+        monkeypatch.setattr(product_kinds, "PANEL_ROW_BYTES", 128)
     if seed % 2:
         for name in ("_LEAST_WORK", "_LEAST_WORK_IF_ASLEEP", "_WORK_PER_CHUNK", "_TILE_BYTES"):
             monkeypatch.setattr(tile, name, 64)

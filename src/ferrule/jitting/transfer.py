@@ -11,9 +11,9 @@ from ferrule.core.source import located
 from ferrule.tree_util import tree_map
 
 
-def device_put(x: Any, device: None = None) -> Any:
+def device_put(x: Any, device: Any = None) -> Any:
     """`x` with each leaf as an `Array`."""
-    if device is not None:
+    if device is not None and getattr(device, "platform", device) != "cpu":
         raise ValueError(located(f"there is no device {device!r}. Leave it out to use the CPU."))
     return tree_map(lambda leaf: with_weak(as_array(leaf), False), x)
 

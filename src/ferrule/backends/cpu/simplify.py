@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ferrule import control, ops
-from ferrule.backends.cpu.product_kinds import Kind, kind_of, packed_p, with_packed_columns
+from ferrule.backends.cpu.product_kinds import packed_p, with_packed_operand
 from ferrule.backends.cpu.recompute import with_fewer_stacks
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Dim
@@ -197,13 +197,8 @@ def _one_reshape(x: Array, *, shape: Any) -> Array | None:
 
 
 def _packed_product(left: Array, right: Array, *, dimension_numbers: Any) -> Array | None:
-    if kind_of(left, right, dimension_numbers) is not Kind.BLOCKED:
-        return None
-    summed, batch = dimension_numbers
-    in_order = batch[1] + summed[1] == tuple(range(len(batch[1] + summed[1])))
-    if in_order and _origin(right, packed_p):
-        return None
-    return with_packed_columns(left, right, dimension_numbers)
+    is_packed = [_origin(x, packed_p) is not None for x in (left, right)]
+    return with_packed_operand(left, right, dimension_numbers, is_packed)
 
 
 def _as_scan(operation: ops.Elementwise, start: float) -> Callable[..., Array]:

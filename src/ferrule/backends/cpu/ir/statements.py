@@ -108,6 +108,8 @@ class Nest(Statement):
     # It advances `row_step` at a time, once the body has been repeated for that many.
     rows: Expr | None = None
     row_step: int = 1
+    # In a product by panels, and the copy that starts it, the only counter to tile along.
+    panel: Expr | None = None
     # The counter that runs over the current tile only.
     tiled: Expr | None = None
     # The counter that advances `lanes` at a time.

@@ -48,7 +48,10 @@ def dot_general(
     if kind is Kind.BLAS:
         return _by_blas(out, result, left, right, dimension_numbers)
     m, k, n = sides(left, right, dimension_numbers)
-    if kind is Kind.BLOCKED:
+    if kind is Kind.PANELS:
+        left = out.reusable(left, limit=1)
+        right = _in_panels(out, right, columns_first=dimension_numbers[0][1] == (1,))
+    elif kind is Kind.BLOCKED:
         left, right = out.reusable(left, limit=1), out.reusable(right, limit=1)
     else:
         left, right = (
@@ -86,8 +89,19 @@ def dot_general(
     )
     order = (*(c for c in counters[:rank] if c not in (row, column)), column, row, *counters[rank:])
     store = building.store(target, at[:rank], terms.at(at), "add", fresh=total is None)
-    out.add(Nest(order, (store,), (current_source(),), rows=row))
+    panel = column if kind is Kind.PANELS else None
+    out.add(Nest(order, (store,), (current_source(),), rows=row, panel=panel))
     return None if total else in_memory(target)
+
+
+def _in_panels(out: Writer, x: Tensor, columns_first: bool) -> Tensor:
+    """A copy of a matrix with its columns side by side, which tiling shrinks to a panel."""
+    x = out.reusable(x, limit=1)
+    buffer = Buffer(x.shape, x.dtype, order=(1, 0) if columns_first else (0, 1))
+    counters, (at,) = building.space_of(x.shape, unrolled=())
+    store = building.store(buffer, at, x.at(at))
+    out.add(Nest(counters, (store,), (current_source(),), panel=counters[not columns_first]))
+    return in_memory(buffer)
 
 
 def _by_blas(

@@ -46,7 +46,7 @@ def _reading_copies(
             statement,
             lambda body: tuple(_reading_copies(s, inside, changing, copies) for s in body),
         )
-    if not isinstance(statement, Nest) or statement.vector is None:
+    if not isinstance(statement, Nest) or statement.vector is None or statement.panel:
         return statement
     nest = statement
     if not loops and transposed_counter(nest):

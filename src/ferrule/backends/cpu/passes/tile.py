@@ -38,6 +38,7 @@ from ferrule.backends.cpu.ir.statements import (
 )
 from ferrule.backends.cpu.passes.liveness import live_after
 from ferrule.backends.cpu.passes.vectorize import BLOCK_SIDE, arithmetic_cost, transposed_counter
+from ferrule.backends.cpu.product_kinds import PANEL_ROW_BYTES
 from ferrule.core import dims
 from ferrule.core.dims import Size, product
 
@@ -135,6 +136,8 @@ class _Group:
         counters = {}
         for nest in nests_in([statement]):
             options: list[Expr | None] = [c for c in nest.counters if c.extent == self.extent]
+            if nest.panel:
+                options = [nest.panel] if nest.panel in options and nest is statement else []
             self.had_choice |= len(options) > 1
             options = options[self.preference :] + options[: self.preference]
             if nest is not statement and all(b.on_stack and b not in live for b in nest.writes):
@@ -239,6 +242,8 @@ class _Tiler:
         deferred: list[Statement] = []
         for position in range(1, len(statements)):
             statement = statements[position]
+            if isinstance(statement, Nest) and statement.panel and not statement.rows:
+                return  # a panel's copy starts a group, so that its product is sure to join
             blocked = any(map(statement.conflicts, deferred))
             if (
                 not blocked
@@ -281,6 +286,9 @@ class _Tiler:
         )
         granule = max(_VECTOR_GRANULE * along_vectors, BLOCK_SIDE * along_rows, 1)
         least = max(least, granule)
+        panels = [nest.stores[0].buffer for nest in group.counters if nest.panel]
+        if panels:
+            least = granule = max(PANEL_ROW_BYTES // panels[0].dtype.itemsize, granule)
         if extent < 2 * least:
             return None
         partials = sum(_elements(b) for b, use in group.uses.items() if use.is_reduced)
@@ -288,6 +296,7 @@ class _Tiler:
         most = min(most, max(_MOST_CHUNKS // 16, _MOST_PARTIAL_ELEMENTS // max(1, partials)))
         chunks: Size = 1 << max(1, min(most, group.work // _WORK_PER_CHUNK)).bit_length() - 1
         size = max(_TILE_BYTES // row_bytes, 2 * least if along_vectors else least)
+        size = least if panels else size
         if isinstance(group.extent, int):
             chunks = max(chunks, 2)
             tiles = chunks * -(-extent // (size * chunks))
