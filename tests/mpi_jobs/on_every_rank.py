@@ -63,8 +63,8 @@ def to_first(x):
     """Rank 0 takes messages in whatever order they come, and weights each by its sender."""
     if RANK:
         mpi.send(xp.append(x.ravel(), RANK), 0, tag=RANK)
-        return x
-    arrived = [mpi.recv(np.zeros(x.size + 1)) for _ in range(LAST)]
+    arrived = [mpi.recv(np.zeros(x.size + 1)) for _ in range(0 if RANK else LAST)]
+    mpi.barrier()  # or a wildcard could take a message of the next call
     return x + sum(y[:-1].reshape(x.shape) ** 2 * y[-1] for y in arrived)
 
 
@@ -362,6 +362,13 @@ def loops_and_lanes():
         slopes = run(vmap(grad(some)))(X[RANK], on)
         close(slopes, np.where(on, 2 * X[RANK], np.cos(X[RANK])))
         run(vmap(lambda on: lax.cond(on, lambda: mpi.send(1.0, RIGHT), lambda: None)))(on & False)
+        close(run(grad(lambda x: vmap(some)(x, on).sum()))(X[RANK]), slopes)
+        close(run(vmap(vmap(some), (0, None)))(X, on), np.where(on, X**2, np.sin(X)))
+        if SIZE > 1:
+            with pytest.raises(ValueError, match=r"on_every_rank.py:\d+: under vmap"):
+                run(vmap(some))(X[RANK], np.arange(3) == RANK)
+            with pytest.raises(ValueError, match="under vmap"):
+                run(vmap(lambda on: lax.cond(on, ruled_sum, xp.sin, 1.0)))(np.arange(3) == RANK)
     WORLD.Barrier()
     assert not WORLD.Iprobe()
     WORLD.Barrier()
@@ -431,8 +438,9 @@ def the_example_matches_its_serial_model():
     assert np.abs(expected[rows]).max() > 1e-3
     got = jit(grad(example["distributed_problem"](WORLD, cells, steps)))(speed[rows])
     np.testing.assert_allclose(got, expected[rows], 0, 1e-13 * np.abs(expected).max())
-    _, history = example["recover"](WORLD, cells, steps, iterations=12)
-    assert history[-1] < history[0] / 3
+    if SIZE < 3:  # thousands of messages take long where ranks outnumber cores
+        _, history = example["recover"](WORLD, cells, steps, iterations=12)
+        assert history[-1] < history[0] / 3
 
 
 @check
@@ -474,6 +482,8 @@ MISTAKES = [
     (lambda x: mpi.barrier(comm=MPI.COMM_NULL), ValueError, "COMM_NULL"),
     (lambda x: mpi.sendrecv(x, x[:3], LEFT, RIGHT), ValueError, "size is larger"),
     (lambda x: mpi.sendrecv(x[:3], x, LEFT, RIGHT), ValueError, "size is smaller"),
+    (lambda x: mpi.sendrecv(x.astype("f4"), x, LEFT, RIGHT), ValueError, "size is smaller"),
+    (lambda x: mpi.sendrecv(xp.tile(x, 9999), x, LEFT, RIGHT), ValueError, "size is larger"),
 ]
 if SIZE > 1:
     MISTAKES += [

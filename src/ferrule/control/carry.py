@@ -10,6 +10,7 @@ from ferrule.core.array import Array, with_weak
 from ferrule.core.program import Program
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray
+from ferrule.ops.size_checks import conformed
 from ferrule.transforms.arguments import adopt, can_adopt, describe_leaf, flatten_arrays
 from ferrule.transforms.stage import stage
 from ferrule.tree_util import PyTreeDef, format_structure
@@ -49,7 +50,8 @@ def stage_body(
                     f"returns {format_structure(returned_tree)}. Return the same containers."
                 )
             )
-        return [*(adopt(x, start.dtype) for x, start in zip(returned, carry, strict=True)), *others]
+        pairs = zip(returned, carry, strict=True)
+        return [*(conformed(adopt(x, start.dtype), start.shape) for x, start in pairs), *others]
 
     def describe(index: int) -> str:
         return describe_leaf(whole, tree, index) if index < len(carry) else extra_name

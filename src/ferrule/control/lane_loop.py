@@ -17,7 +17,7 @@ from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Axes, Operands, Params, Primitive, bind_all
 from ferrule.core.program import Program
 from ferrule.core.types import BOOL, INDEX, ShapedArray
-from ferrule.transforms.batch import Lanes, batch_program, lane_type, takes_batches
+from ferrule.transforms.batch import Lanes, lane_type, run_batched, takes_batches
 from ferrule.transforms.calls import replay_program
 from ferrule.transforms.flags import marked, merge, present, unmarked
 from ferrule.transforms.higher_order import Batched
@@ -77,28 +77,55 @@ def _map_lanes(
 
 
 def _run_if(on: Array, program: Program, inputs: Operands) -> list[Array]:
-    zeros = stage_closed(
+    return cond_p.run(ops.convert(on, INDEX), inputs, (_skipping(program), program))
+
+
+def _skipping(program: Program) -> Program:
+    """A program of the same types that does nothing, and gives zeros."""
+    return stage_closed(
         lambda *xs: list(map(ops.zeros_like, program.output_types)), program.input_types, "vmap"
     )
-    return cond_p.run(ops.convert(on, INDEX), inputs, (zeros, program))
 
 
 def _one_message(
     primitive: Primitive, operands: Operands, axes: Axes, params: Params, lanes: Lanes
 ) -> Batched:
-    """The whole batch in one message, with zeros in the lanes that are off; none if all are."""
+    """The whole batch in one message, with zeros in the lanes that are off; none if all are.
+
+    If only some are on, a rule `agree_on_lanes(mask, operands, axes, **params)` may first compare
+    masks with the peer, and gives the operands and axes to send. If all are on, the message is an
+    ordinary one, which a peer can match from outside any branch.
+    """
+    result_axes: list[int | None] = []
+
+    def send(inputs: Operands, axes: Axes) -> list[Array]:
+        results, result_axes[:] = run_batched(
+            lambda *xs: bind_all(primitive, xs, params), inputs, axes, lanes._replace(mask=None)
+        )
+        return results
+
+    def send_some(mask: Array, *inputs: Array) -> list[Array]:
+        cleared = [_zero_where_off(mask, x, axis) for x, axis in zip(inputs, axes, strict=True)]
+        if "agree_on_lanes" not in primitive.rules:
+            return send(cleared, axes)
+        return send(*primitive.rules["agree_on_lanes"](mask, cleared, axes, **params))
+
     assert lanes.mask is not None
-    types = list(map(lane_type, operands, axes))
-    once = stage_closed(lambda *xs: bind_all(primitive, xs, params), types, "vmap")
-    program, result_axes = batch_program(once, axes, lanes._replace(mask=None))
+    inputs = [lanes.mask, *operands]
+    types = [x.type for x in inputs]
+    some = stage_closed(send_some, types, "vmap")
+    every = stage_closed(lambda mask, *xs: send(xs, axes), types, "vmap")
+    any_on, all_on = (
+        ops.convert(x, INDEX) for x in (lanes.any_on(), ops.reduce_min(lanes.mask, [0]))
+    )
+    results = cond_p.run(ops.add(any_on, all_on), inputs, (_skipping(some), some, every))
+    return results, result_axes
 
-    def cleared(x: Array, axis: int | None) -> Array:
-        if axis is None:
-            return x
-        on = ops.broadcast_in_dim(lanes.operands[0], x.shape, (axis,))
-        return ops.select(on, x, ops.scalar(0, x.dtype))
 
-    return _run_if(lanes.any_on(), program, list(map(cleared, operands, axes))), result_axes
+def _zero_where_off(mask: Array, x: Array, axis: int | None) -> Array:
+    if axis is None:
+        return x
+    return ops.select(ops.broadcast_in_dim(mask, x.shape, (axis,)), x, ops.scalar(0, x.dtype))
 
 
 hooks.map_lanes = _map_lanes

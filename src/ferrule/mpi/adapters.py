@@ -16,7 +16,6 @@ import numpy as np
 
 from ferrule.backends.cpu.native import link
 from ferrule.backends.cpu.native.builder import (
-    I8,
     I32,
     I64,
     PTR,
@@ -32,10 +31,11 @@ from ferrule.mpi.library import MPI, derivative_tags
 class Failure(IntEnum):
     """What an adapter returns for a problem of its own. MPI's error codes are positive."""
 
-    TOO_LARGE = -1
+    TOO_MANY = -1
     TOO_SHORT = -2
     SIZES_DIFFER = -3
     UNMATCHED = -4
+    TOO_LONG = -5
 
 
 # The arguments of each collective, in MPI's order.
@@ -60,7 +60,8 @@ _OTHERS = (
     "Get_count",
     "Status_set_elements",
 )
-_HANDLES = {"ferrule_int64": MPI.INT64_T, "ferrule_max": MPI.MAX}
+_HANDLES = {"ferrule_int64": MPI.INT64_T, "ferrule_max": MPI.MAX, "ferrule_byte": MPI.BYTE}
+_HANDLE = Type(f"i{8 * MPI._sizeof(MPI.Comm)}")  # an int in MPICH, and a pointer in Open MPI
 _LARGEST_COUNT = 2**31 - 1
 
 
@@ -85,7 +86,8 @@ def _library() -> link.Library:
     for name, holder in _HANDLES.items():
         module.declare(f"@{name} = external global i8")
         imports[name] = MPI._addressof(holder)
-    return link.load(link.compile_object(module.text()), imports, list(module.functions))
+    exports = [f"ferrule_{name}" for name in (*_COLLECTIVES, "Barrier", "Exchange")]
+    return link.load(link.compile_object(module.text()), imports, exports)
 
 
 def _int(number: int) -> Value:
@@ -93,12 +95,15 @@ def _int(number: int) -> Value:
 
 
 def _handle(f: Function, holder: Value) -> Value:
-    """An `int` in MPICH, and a pointer in Open MPI."""
-    return f.load(holder, Type(f"i{8 * MPI._sizeof(MPI.Comm)}"))
+    return f.load(holder, _HANDLE)
 
 
 def _is(f: Function, value: Value, number: int) -> Value:
     return f.compare("icmp eq", value, constant(number, value.type))
+
+
+def _is_not(f: Function, value: Value, number: int) -> Value:
+    return f.compare("icmp ne", value, constant(number, value.type))
 
 
 def _fail_if(f: Function, condition: Value, code: Value) -> None:
@@ -109,12 +114,12 @@ def _fail_if(f: Function, condition: Value, code: Value) -> None:
 def _call(f: Function, name: str, *arguments: Value) -> None:
     """Call MPI, and return its error code if it gives one."""
     code = f.call(f"MPI_{name}", I32, *arguments)
-    _fail_if(f, f.compare("icmp ne", code, _int(0)), code)
+    _fail_if(f, _is_not(f, code, 0), code)
 
 
 def _count(f: Function, count: Value) -> Value:
     too_large = f.compare("icmp sgt", count, constant(_LARGEST_COUNT, I64))
-    _fail_if(f, too_large, _int(Failure.TOO_LARGE))
+    _fail_if(f, too_large, _int(Failure.TOO_MANY))
     return f.cast("trunc", count, "i32")
 
 
@@ -140,10 +145,10 @@ def _require_equal_counts(f: Function, count: Value, comm: Value) -> None:
     own, largest = f.alloca(I64, 2), f.alloca(I64, 2)
     f.store(count, own)
     f.store(f.binary("sub", constant(0, I64), count), f.offset(own, "i64", 1))
-    type, op = (_handle(f, Value(f"@{name}", PTR)) for name in _HANDLES)
+    type, op = (_handle(f, Value(name, PTR)) for name in ("@ferrule_int64", "@ferrule_max"))
     _call(f, "Allreduce", own, largest, _int(2), type, op, comm)
     spread = f.binary("add", f.load(largest, I64), f.load(f.offset(largest, "i64", 1), I64))
-    _fail_if(f, f.compare("icmp ne", spread, constant(0, I64)), _int(Failure.SIZES_DIFFER))
+    _fail_if(f, _is_not(f, spread, 0), _int(Failure.SIZES_DIFFER))
 
 
 def _status_field(f: Function, status: Value, name: str) -> Value:
@@ -175,58 +180,92 @@ def _write_exchange(module: Module) -> None:
     unmatched = f.binary("or", _is(f, dest, MPI.ANY_SOURCE), _is(f, sendtag, MPI.ANY_TAG))
     _fail_if(f, unmatched, _int(Failure.UNMATCHED))
 
-    request, found = f.alloca(I64), f.alloca(I32)
+    request = f.alloca(I64)
     status, send_status = (f.alloca(I64, MPI._sizeof(MPI.Status) // 8 + 1) for _ in range(2))
-    sendtag = f.binary("add", sendtag, shift)
-    _call(f, "Isend", outgoing, send_count, send_type, dest, sendtag, comm, request)
-    source = _sender(
-        f, source, f.binary("and", _is(f, tag, MPI.ANY_TAG), _is(f, shift, 0)), peers, comm, status
+    _call(
+        f,
+        "Isend",
+        outgoing,
+        send_count,
+        send_type,
+        dest,
+        f.binary("add", sendtag, shift),
+        comm,
+        request,
     )
-    tag = f.select(_is(f, tag, MPI.ANY_TAG), tag, f.binary("add", tag, shift))
-    code = f.call("MPI_Recv", I32, incoming, count, type, source, tag, comm, status)
+    code = f.call(
+        _write_receive(module),
+        I32,
+        incoming,
+        incoming_bytes,
+        count,
+        type,
+        source,
+        tag,
+        shift,
+        peers,
+        comm,
+        status,
+    )
     _call(f, "Wait", request, send_status)  # even after an error: MPI may still read `outgoing`
-    _fail_if(f, f.compare("icmp ne", code, _int(0)), code)
+    _fail_if(f, _is_not(f, code, 0), code)
 
-    with f.when(_is(f, source, MPI.PROC_NULL)):
-        f.call("memset", PTR, incoming, _int(0), incoming_bytes)
-    with f.when(f.compare("icmp ne", source, _int(MPI.PROC_NULL))):
-        _call(f, "Get_count", status, type, found)
-        _fail_if(f, f.compare("icmp ne", f.load(found, I32), count), _int(Failure.TOO_SHORT))
+    with f.when(_is_not(f, source, MPI.PROC_NULL)):
         f.store(_status_field(f, status, "source"), f.offset(matched, "i32", 2))
         users_tag = f.binary("sub", _status_field(f, status, "tag"), shift)
         f.store(users_tag, f.offset(matched, "i32", 3))
         with f.when(f.compare("icmp ne", shown_count, count)):
             _call(f, "Status_set_elements", status, type, shown_count)
-    with f.when(f.compare("icmp ne", users_status, constant(0, PTR))):
+    with f.when(_is_not(f, users_status, 0)):
         _copy(f, users_status, status, MPI._sizeof(MPI.Status))
     f.ret(_int(0))
 
 
 def _copy(f: Function, target: Value, source: Value, size: int) -> None:
-    f.store(f.load(source, Type(I8.scalar, size)), target)
+    f.store(f.load(source, Type("i8", size)), target)
 
 
-def _sender(
-    f: Function, source: Value, any_tag: Value, peers: Value, comm: Value, status: Value
-) -> Value:
-    """`source`; or if anyone and any tag will do, a rank whose next message is no derivative."""
-    chosen, flag = f.alloca(I32), f.alloca(I32)
-    f.store(source, chosen)
+def _write_receive(module: Module) -> str:
+    """The size is checked first, since MPICH aborts on a message that ends within an element."""
+    f = module.function("receive", "i32", [PTR, I64, I32, _HANDLE, *[I32] * 4, _HANDLE, PTR])
+    target, target_bytes, count, type, source, tag, shift, peers, comm, status = f.parameters
+    any_tag, found = _is(f, tag, MPI.ANY_TAG), f.alloca(I32)
+    _call(f, "Probe", source, f.select(any_tag, tag, f.binary("add", tag, shift)), comm, status)
+    with f.when(_is(f, source, MPI.PROC_NULL)):
+        f.call("memset", PTR, target, _int(0), target_bytes)
+        f.ret(_int(0))
+    from_anyone = f.binary("and", _is(f, source, MPI.ANY_SOURCE), any_tag)
+    with f.when(f.binary("and", from_anyone, _is(f, shift, 0))):
+        _pass_over_derivatives(f, peers, comm, status)
+
+    source, tag = (_status_field(f, status, name) for name in ("source", "tag"))
+    _call(f, "Get_count", status, type, found)
+    with f.when(f.compare("icmp ne", f.load(found, I32), count), rare=True):
+        # The message is taken all the same, so that its sender can go on.
+        byte = _handle(f, Value("@ferrule_byte", PTR))
+        _call(f, "Get_count", status, byte, found)
+        size = f.cast("sext", f.load(found, I32), "i64")
+        spare = f.call("malloc", PTR, f.binary("add", size, constant(1, I64)))
+        f.call("MPI_Recv", I32, spare, f.load(found, I32), byte, source, tag, comm, status)
+        f.call("free", None, spare)
+        shorter = f.compare("icmp ult", size, target_bytes)
+        f.ret(f.select(shorter, _int(Failure.TOO_SHORT), _int(Failure.TOO_LONG)))
+    f.ret(f.call("MPI_Recv", I32, target, count, type, source, tag, comm, status))
+    return f.name
+
+
+def _pass_over_derivatives(f: Function, peers: Value, comm: Value, status: Value) -> None:
+    """Leave in `status` a waiting message that is no derivative, given one that may be."""
+    flag, any_tag = f.alloca(I32), _int(MPI.ANY_TAG)
 
     def is_users() -> Value:
         return f.compare("icmp slt", _status_field(f, status, "tag"), _int(derivative_tags()))
 
-    with f.when(f.binary("and", _is(f, source, MPI.ANY_SOURCE), any_tag)):
-        _call(f, "Probe", source, _int(MPI.ANY_TAG), comm, status)
-        with f.loop() as done:
-            f.leave_if(is_users(), done)
-            # A derivative stays at the head of the queue, so each rank is asked in turn.
-            with f.count(0, f.cast("sext", peers, "i64")) as rank:
-                _call(
-                    f, "Iprobe", f.cast("trunc", rank, "i32"), _int(MPI.ANY_TAG), comm, flag, status
-                )
-                with f.when(f.compare("icmp ne", f.load(flag, I32), _int(0))):
-                    f.leave_if(is_users(), done)
-            _call(f, "Probe", source, _int(MPI.ANY_TAG), comm, status)
-        f.store(_status_field(f, status, "source"), chosen)
-    return f.load(chosen, I32)
+    with f.loop() as done:
+        f.leave_if(is_users(), done)
+        # A derivative stays at the head of the queue, so each rank is asked in turn.
+        with f.count(0, f.cast("sext", peers, "i64")) as rank:
+            _call(f, "Iprobe", f.cast("trunc", rank, "i32"), any_tag, comm, flag, status)
+            with f.when(_is_not(f, f.load(flag, I32), 0)):
+                f.leave_if(is_users(), done)
+        _call(f, "Probe", _int(MPI.ANY_SOURCE), any_tag, comm, status)

@@ -17,6 +17,7 @@ from ferrule.core.array import Array
 from ferrule.core.primitive import Axes, Operands, Primitive
 from ferrule.core.types import ShapedArray
 from ferrule.mpi.exchange import exchange
+from ferrule.mpi.lanes import raise_if_lanes_differ
 from ferrule.mpi.library import DATATYPES, MPI, private_tag
 from ferrule.mpi.native import call_adapter, int32, int64, pointer_to
 from ferrule.transforms.derivatives import jvp
@@ -28,9 +29,19 @@ def _has_rows(where: Rows, comm: MPI.Comm, root: int) -> bool:
     return where == "everywhere" or (where == "root" and comm.rank == root)
 
 
+def _agree_on_lanes(
+    mask: Array, operands: Operands, axes: Axes, *, comm: MPI.Comm, **others: Any
+) -> tuple[Operands, Axes]:
+    on_and_off = ops.reshape(ops.concatenate([mask, ops.bitwise_not(mask)], 0), (2, mask.size))
+    somewhere = allreduce_p(on_and_off, comm=comm, op=MPI.LOR, root=0)
+    raise_if_lanes_differ(ops.reduce_max(ops.reduce_min(somewhere, [0]), [0]))
+    return operands, axes
+
+
 def _collective(name: str, rows_in: Rows = "nowhere", rows_out: Rows = "nowhere") -> Primitive:
     """The primitive that calls `MPI_<name>`, with every rule but its transpose."""
     primitive = Primitive(f"mpi_{name.lower()}", effect="linear")
+    primitive.rules["agree_on_lanes"] = _agree_on_lanes
 
     def part_of(x: Array | ShapedArray, comm: MPI.Comm, root: int) -> ShapedArray:
         return ShapedArray(x.shape[_has_rows(rows_in, comm, root) :], x.dtype)

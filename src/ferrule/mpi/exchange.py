@@ -21,6 +21,7 @@ from ferrule import ops
 from ferrule.core.array import Array, HostArray
 from ferrule.core.primitive import Axes, Operands, Params, Tangents, bind_all
 from ferrule.core.types import Linear, ShapedArray, is_inexact
+from ferrule.mpi.lanes import raise_if_lanes_differ
 from ferrule.mpi.library import DATATYPES, MPI, derivative_tags, peer_count
 from ferrule.mpi.native import call_adapter, int32, int64, pointer_to
 from ferrule.transforms.batch import Lanes
@@ -121,8 +122,21 @@ def _common_route(routes: Array, axis: int) -> Array:
     return ops.select(ops.gt(highest, 0), highest, lowest)
 
 
+def _agree_on_lanes(mask: Array, operands: Operands, axes: Axes, **params: Any) -> Batched:
+    """The mask goes ahead, and the message follows on the route that it matched."""
+    route = operands[0] if axes[0] is None else _common_route(operands[0], axes[0])
+    sent, likes = ([mask] if direction else [] for direction in _directions(operands, params))
+    route, *arrived = _bind(route, sent, likes, params | {"status": None})
+    if arrived:
+        has_peer = ops.ne(ops.reshape(ops.slice_axis(route, 0, 2, 1), ()), MPI.PROC_NULL)
+        differ = ops.reduce_max(ops.ne(arrived[0], mask), [0])
+        raise_if_lanes_differ(ops.bitwise_and(has_peer, differ))
+    return [route, *operands[1:]], [None, *axes[1:]]
+
+
 exchange_p = _Exchange("mpi_exchange")
 exchange_p.effect = "linear"
+exchange_p.rules["agree_on_lanes"] = _agree_on_lanes
 
 
 @exchange_p.def_lowering

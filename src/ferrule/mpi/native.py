@@ -71,7 +71,7 @@ _SAME_SHAPES = "Give both ends the same shape and dtype, under the same transfor
 
 def _error(name: str, code: int) -> BaseException:
     what = "send, recv or sendrecv" if name == "Exchange" else name.lower()
-    if code == Failure.TOO_LARGE:
+    if code == Failure.TOO_MANY:
         problem = f"{what} cannot move 2**31 elements or more at once. Send the array in parts."
         return ValueError(located(problem))
     if code == Failure.UNMATCHED:
@@ -83,7 +83,10 @@ def _error(name: str, code: int) -> BaseException:
         )
     if code == Failure.SIZES_DIFFER:
         return ShapeError(located(f"the size of {what} differs between ranks. {_SAME_SHAPES}"))
-    if code == Failure.TOO_SHORT or MPI.Get_error_class(code) == MPI.ERR_TRUNCATE:
+    if (
+        code in (Failure.TOO_SHORT, Failure.TOO_LONG)
+        or MPI.Get_error_class(code) == MPI.ERR_TRUNCATE
+    ):
         size = "smaller" if code == Failure.TOO_SHORT else "larger"
         return ShapeError(
             located(f"a message arrived whose size is {size} than the array for it. {_SAME_SHAPES}")
