@@ -1,0 +1,1 @@
+"""Functions as LaTeX: `equations` builds terms, `indices` writes them, `notation` has the marks."""

@@ -1,0 +1,276 @@
+"""`tex_var` and `to_latex`: an interpreter whose note for each array is the term that gives it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule import Array, Primitive, ShapedArray, eval_program, eval_shape, lax, tree_util
+from ferrule import numpy as xp
+from ferrule.core.source import located
+from ferrule.interpreters.arguments import leaf_names
+from ferrule.interpreters.interpreter import Interpreter
+from ferrule.interpreters.latex.indices import Index, Line, Symbol, Term, Writer, has_form
+from ferrule.interpreters.latex.notation import escape, name_of
+from ferrule.interpreters.markers import Marker
+from ferrule.interpreters.notes import Noted
+
+# A term with more parts than this gets a line of its own, so that sharing cannot blow lines up.
+_LARGEST_TERM = 40
+# So does a choice with more than these, since cases inside other formulas are hard to read.
+_LARGEST_INNER_CHOICE = 8
+_UNWRITTEN = ("convert", "stop_gradient", "check_bounds")
+
+
+def _derivative(params: dict[str, Any], backward: bool) -> dict[str, Any]:
+    if backward:
+        return params | {"name": r"\delta " + params["name"], "is_alias": False}
+    return params | {"name": "d" + params["name"]}
+
+
+_tex_var_p = Marker("tex_var", derivative=_derivative)
+
+
+def tex_var(x: Any, name: str, is_alias: bool = False, depends_on: Any = ()) -> Any:
+    """`x`, which `to_latex` calls by the LaTeX `name` and gives a line, unless it `is_alias`.
+
+    The arrays in `depends_on` are shown as its arguments, as in `h(x, t)`.
+    """
+    if not isinstance(name, str) or not name.strip():
+        raise TypeError(located(f'tex_var needs LaTeX for a name, such as "h", not {name!r:.60}.'))
+    if not _tex_var_p.heard:
+        return x
+    arrays = x if isinstance(x, (int, float, complex, Array)) else xp.asarray(x)
+    others = tree_util.tree_leaves(depends_on)
+    return _tex_var_p.mark(arrays, *others, name=name, is_alias=bool(is_alias))[0]
+
+
+class Latex(str):
+    """An `aligned` environment, which a notebook renders."""
+
+    def _repr_latex_(self) -> str:
+        return f"$$\n{self}\n$$"
+
+
+def _term(symbol: Symbol, shape: Any, steps: Sequence[str] = ()) -> Term:
+    return Term("symbol", tuple(shape), (), {"symbol": symbol, "steps": tuple(steps)})
+
+
+class _Equations(Interpreter):
+    """Serves one call of `to_latex`."""
+
+    name = "to_latex"
+    check_types = False
+    markers = (_tex_var_p,)
+
+    def __init__(self, arguments: Sequence[str]) -> None:
+        self.arguments = arguments
+        self.lines: list[Line] = []
+        self.wanted: list[Term] = []
+        self.steps: tuple[str, ...] = ()  # the letter of each loop that is being written
+        self._names: dict[tuple[Term, tuple[str, ...]], Term] = {}
+        self._constants: dict[int, tuple[Array, Term]] = {}
+
+    def note(self, array: Array) -> Term:
+        try:
+            values = np.unique(np.asarray(array))
+        except TypeError:  # a value traced further out
+            values = np.empty(0)
+        if len(values) == 1:
+            return Term("number", array.shape, (), {"value": values[0]})
+        unnamed = _term(Symbol(stem="C"), array.shape)
+        return self._constants.setdefault(id(array), (array, unnamed))[1]
+
+    def define(self, left: Term, right: Term) -> Term:
+        self.lines.append(Line(left, right))
+        next(left.symbols()).lines.append(self.lines[-1])
+        return left
+
+    def _named(self, term: Term) -> Term:
+        if term.kind in ("symbol", "number") and not (term.kind == "number" and term.shape):
+            return term
+        if (term, self.steps) not in self._names:
+            left = _term(Symbol(stem="u"), term.shape, self.steps)
+            self._names[term, self.steps] = self.define(left, term)
+        return self._names[term, self.steps]
+
+    def _without_large_choice(self, term: Term) -> Term:
+        if term.kind not in ("select", "switch") or term.size <= _LARGEST_INNER_CHOICE:
+            return term
+        if 1 not in term.shape:
+            return self._named(term)
+        squeezed = Term("reshape", tuple(n for n in term.shape if n != 1), [term])
+        return Term("reshape", term.shape, [self._named(squeezed)])
+
+    def enters(self, primitive: Primitive) -> bool:
+        return primitive not in (lax.cond_p, lax.scan_p, lax.while_p)
+
+    def apply(self, primitive: Primitive, operands: list[Noted], params: dict[str, Any]) -> Any:
+        results = super().apply(primitive, operands, params)
+        terms = [x.note for x in operands]
+        if primitive is _tex_var_p:
+            made = [self._variable(terms[0], terms[1:-1], params), *terms[1:-1]]
+        elif primitive is lax.cond_p:
+            branches = [self._inside(branch, terms[1:]) for branch in params["branches"]]
+            choices = zip(*branches, strict=True)
+            made = [Term("switch", values[0].shape, [terms[0], *values]) for values in choices]
+        elif primitive is lax.scan_p or primitive is lax.while_p:
+            made = self._loop(terms, params, results)
+        elif primitive is lax.convert_element_type_p and operands[0].array.dtype == bool:
+            made = [Term("indicator", terms[0].shape, terms)]
+        else:
+            made = self._operation(primitive, terms, params, results)
+        made = [self._named(term) if term.size > _LARGEST_TERM else term for term in made]
+        return list(map(Noted, results, made))
+
+    def _variable(self, value: Term, others: list[Term], params: dict[str, Any]) -> Term:
+        symbol = Symbol(params["name"], arguments=list(map(self._named, others)))
+        term = _term(symbol, value.shape, self.steps)
+        if not params["is_alias"]:
+            self.wanted.append(self.define(term, value))
+        return term
+
+    def _operation(
+        self, primitive: Primitive, terms: list[Term], params: dict[str, Any], results: list[Array]
+    ) -> list[Term]:
+        # Only built-in primitives say how their elements flow; a user's may reuse a name.
+        name, built_in = primitive.name, hasattr(primitive, "flow")
+        if built_in and len(results) == 1:
+            if name == "convert" and results[0].dtype.kind not in "fc":
+                return [self._function(primitive, terms, params, results[0].shape)]
+            if name in _UNWRITTEN:
+                return terms[:1]
+            terms = list(map(self._without_large_choice, terms))
+            if has_form(name, terms, results[0].shape, params):
+                return [Term(name, results[0].shape, terms, params)]
+        if getattr(primitive, "flow", None) != "elementwise":
+            terms = [self._named(term) if term.shape else term for term in terms]
+        suffixes = [f"_{{{n}}}" if len(results) > 1 else "" for n in range(len(results))]
+        return [
+            self._function(primitive, terms, params, result.shape, suffix)
+            for result, suffix in zip(results, suffixes, strict=True)
+        ]
+
+    def _function(
+        self, primitive: Primitive, terms: list[Term], params: Any, shape: Any, suffix: str = ""
+    ) -> Term:
+        shown = (int, float, str, tuple, np.dtype)
+        options = [f"{key}={x}" for key, x in params.items() if isinstance(x, shown)]
+        details = {
+            "name": rf"\operatorname{{{escape(primitive.name)}}}{suffix}",
+            "options": [rf"\mathrm{{{escape(text)}}}" for text in options if len(text) < 40],
+            "elementwise": getattr(primitive, "flow", None) == "elementwise",
+        }
+        return Term("function", shape, terms, details)
+
+    def _inside(self, program: Any, terms: Sequence[Term]) -> list[Term]:
+        """The terms of an inner program's outputs, given those of its inputs."""
+        arrays = [xp.zeros(var.type.shape, var.type.dtype) for var in program.inputs]
+        run = self.run(functools.partial(eval_program, program), *map(Noted, arrays, terms))
+        return [x.note for x in run.result]
+
+    def _loop(self, terms: list[Term], params: dict[str, Any], results: list[Array]) -> list[Term]:
+        """A recurrence: lines for the first carry, for the next one, and for each stacked row."""
+        start, outer = params["num_consts"], self.steps
+        count = params.get("num_carry", len(terms) - start)
+        consts, first, xs = terms[:start], terms[start:][:count], terms[start + count :]
+        primes = "'" * (len(outer) + any(name in ("t", "T") for name in self.arguments))
+        step = "t" + primes
+        symbols, steps_taken = [Symbol(stem="c") for _ in first], Symbol("T" + primes)
+        last = escape(str(params["length"])) if "length" in params else steps_taken.text
+        times = ["0", step, step + "+1", last]
+        begin, before, after, end = (
+            [_term(c, x.shape, (*outer, time)) for c, x in zip(symbols, first, strict=True)]
+            for time in (times[::-1] if params.get("reverse") else times)
+        )
+
+        def row(term: Term) -> Term:
+            return Term("row", term.shape[1:], [term], {"step": Index(step)})
+
+        for left, right in zip(begin, first, strict=True):
+            self.define(left, right)
+        self.steps = (*outer, step)
+        made = self._inside(params["body"], [*consts, *before, *map(row, xs)])
+        ys = [_term(Symbol(stem="y"), result.shape, outer) for result in results[count:]]
+        for left, right in zip([*after, *map(row, ys)], made, strict=True):
+            self.define(left, right)
+        if "cond" in params:
+            test = self._inside(params["cond"], [*consts, *before])
+            self.define(_term(steps_taken, (), outer), Term("first step", (), test, {"step": step}))
+            for symbol in symbols:
+                symbol.lines += steps_taken.lines
+        self.steps = outer
+        return end + ys
+
+    def written(self) -> list[str]:
+        """The lines of the wanted terms and of all that they use, in the order of computation."""
+        used: dict[Symbol, None] = {}
+        pending = [symbol for term in self.wanted for symbol in term.symbols()]
+        while pending:
+            if (symbol := pending.pop()) not in used:
+                used[symbol] = None
+                for term in (*symbol.arguments, *itertools.chain(*symbol.lines)):
+                    pending += term.symbols()
+        lines = [line for line in self.lines if next(line.left.symbols()) in used]
+        in_order = dict.fromkeys(s for line in lines for term in line for s in term.symbols())
+        _name_our_symbols([*in_order, *(symbol for symbol in used if symbol not in in_order)])
+        return list(map(Writer(frozenset(symbol.text for symbol in used), {}).line, lines))
+
+
+def _name_our_symbols(symbols: Sequence[Symbol]) -> None:
+    """Give each a letter, with a number if that alone would be ambiguous."""
+    taken = {symbol.text for symbol in symbols}
+    for stem in {symbol.stem for symbol in symbols} - {""}:
+        family = [symbol for symbol in symbols if symbol.stem == stem]
+        numbered = (name_of(f"{stem}{n + 1}") for n in range(len(family) + len(taken)))
+        free = (text for text in numbered if text not in taken)
+        for symbol in family:
+            symbol.text = stem if len(family) == 1 and stem not in taken else next(free)
+
+
+def _result_name(f: Callable[..., Any]) -> str:
+    # grad(loss) has the name of loss, which its result is not.
+    if inspect.isfunction(f) and hasattr(f, "__wrapped__"):
+        return "out"
+    if hasattr(f, "__wrapped__"):
+        return _result_name(f.__wrapped__)
+    name = getattr(f, "__name__", "f")
+    return "f" if re.search("[<>]", name) else name
+
+
+def to_latex(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Latex:
+    """What `f` computes from arguments like these, as equations in index notation.
+
+    There is a line for each `tex_var` and each result. An argument may be a `ShapeDtypeStruct`.
+    """
+    if not callable(f):
+        raise TypeError(located(f"to_latex takes a function, not {f!r:.60}. Do not call it."))
+    names = leaf_names(f, args, kwargs)
+    equations = _Equations(names)
+    leaves, tree = tree_util.tree_flatten((args, kwargs))
+    numeric = (np.ndarray, np.generic, Array, int, float, complex)
+    abstract = {n: x for n, x in enumerate(leaves) if isinstance(x, ShapedArray)}
+    known = {n: x for n, x in enumerate(leaves) if isinstance(x, numeric) and type(x) is not bool}
+
+    def write(stand_ins: dict[int, Array]) -> None:
+        arrays = known | stand_ins
+        noted = {
+            n: Noted(x, _term(Symbol(name_of(names[n])), np.shape(x))) for n, x in arrays.items()
+        }
+        given: Any = tree.unflatten([noted.get(n, leaf) for n, leaf in enumerate(leaves)])
+        result = equations.run(f, *given[0], **given[1]).result
+        found = tree_util.tree_leaves_with_path(result, is_leaf=lambda x: isinstance(x, Noted))
+        for path, x in found:
+            if isinstance(x, Noted) and x.note not in equations.wanted:
+                parts = [_result_name(f), *(tree_util.keystr((k,), simple=True) for k in path)]
+                left = _term(Symbol(name_of(".".join(parts))), x.array.shape)
+                equations.wanted.append(equations.define(left, x.note))
+
+    eval_shape(write, abstract)
+    return Latex("\\begin{aligned}\n" + " \\\\\n".join(equations.written()) + "\n\\end{aligned}")

@@ -1,0 +1,175 @@
+"""The trace that hands each operation to an `Interpreter`, and checks what comes back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ferrule.core.array import Array, with_weak
+from ferrule.core.dims import Size
+from ferrule.core.primitive import Operands, Params, Primitive, result_types
+from ferrule.core.source import Source, at_source, current_source, located
+from ferrule.core.trace import EAGER, PythonCall, Trace, Tracer, escaped, under
+from ferrule.core.types import ShapedArray
+from ferrule.interpreters.markers import Marker, listened, listening_for
+from ferrule.interpreters.notes import Noted, Value, note_arrays, plain
+from ferrule.transforms.arguments import adopt, as_arrays
+from ferrule.transforms.custom_call import custom_jvp_p
+
+if TYPE_CHECKING:
+    from ferrule.interpreters.interpreter import Interpreter
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A loop that is being entered. A `while_loop` has neither a `length` nor a `step`."""
+
+    length: Size | None
+    step: Array | None = field(default=None, compare=False)
+
+
+@dataclass
+class Scope:
+    """What one run of an interpreter has done so far, along one path through the program."""
+
+    interpreter: Interpreter
+    name: str
+    outer_markers: frozenset[Marker] = field(default_factory=listened.get)
+    state: dict[Hashable, Any] = field(default_factory=dict)
+    collected: list[tuple[Hashable, Any]] = field(default_factory=list)
+    loops: tuple[Loop, ...] = ()
+
+    @property
+    def markers(self) -> frozenset[Marker]:
+        return self.outer_markers.union(self.interpreter.markers)
+
+    def fork(self) -> Scope:
+        return replace(self, state=dict(self.state), collected=list(self.collected))
+
+    def interpret(self, function: Callable[..., Sequence[Array]], values: Any) -> list[Value]:
+        """Run a flat `function` in this scope."""
+        with InterpreterTrace(self) as trace, listening_for(self.markers):
+            results = function(*map(trace.pack, values))
+        return list(map(trace.unpack, results))
+
+
+# The scope and the user's line of the operation that `apply` is working on.
+applying: ContextVar[tuple[Scope, Source]] = ContextVar("applying")
+
+
+class NotedTracer(Tracer):
+    """An array with a note.
+
+    With no notes only concrete arrays are wrapped, or `np.sin(x)` would go straight to NumPy.
+    """
+
+    __slots__ = ("noted",)
+
+    def __init__(self, trace: Trace, noted: Noted, weak: bool = False) -> None:
+        self.owner, self.noted, self.type, self.weak = trace, noted, noted.array.type, weak
+
+    def _concrete(self, purpose: str) -> np.ndarray:
+        if self.owner.ended:
+            raise escaped(self)
+        return self.noted.array._concrete(purpose)
+
+    def _constant(self, purpose: str) -> np.ndarray:
+        if self.owner.ended:
+            raise escaped(self)
+        return self.noted.array._constant(purpose)
+
+
+class InterpreterTrace(Trace):
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(scope.name)
+        self.scope = scope
+
+    def pack(self, value: Value) -> Array:
+        if isinstance(value, Tracer):
+            return value
+        if not isinstance(value, Noted):
+            value = (
+                Noted(value, None) if self.scope.interpreter.note is None else self.unpack(value)
+            )
+        assert isinstance(value, Noted)
+        for array in note_arrays(value):
+            if array.shape != value.array.shape:
+                raise TypeError(
+                    located(
+                        f"in {self.name}, the note of a {value.array.type} holds an array of shape "
+                        f"{array.shape}. Broadcast it to {value.array.shape}, or use a number."
+                    )
+                )
+        return NotedTracer(self, Noted(with_weak(value.array, False), value.note), value.array.weak)
+
+    def unpack(self, array: Array) -> Value:
+        """The strong array, with its note if the interpreter keeps them."""
+        make_note = self.scope.interpreter.note
+        if type(array) is NotedTracer and array.owner is self:
+            return array.noted.array if make_note is None else array.noted
+        array = with_weak(array, False)
+        return array if make_note is None else Noted(array, make_note(array))
+
+    def process(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
+        from ferrule.interpreters.entering import enter  # which runs bodies under this class
+
+        scope, source = self.scope, current_source()
+        with under(self.parent), at_source(source), listening_for(scope.outer_markers):
+            values = list(map(self.unpack, operands))
+            results = enter(scope, primitive, values, params)
+            if results is None:
+                token = applying.set((scope, source))
+                try:
+                    returned = scope.interpreter.apply(primitive, values, dict(params))
+                finally:
+                    applying.reset(token)
+                results = self._checked(returned, primitive, operands, params)
+            return list(map(self.pack, results))
+
+    def process_call(self, call: PythonCall, operands: Operands) -> list[Array]:
+        # With nothing further out to differentiate it, a function may stay Python and see values.
+        outer = self.parent
+        while isinstance(outer, InterpreterTrace):
+            outer = outer.parent
+        if outer is EAGER and self.scope.interpreter.enters(custom_jvp_p):
+            return call.run(operands)
+        return call.stage(operands)
+
+    def _checked(
+        self, returned: Any, primitive: Primitive, operands: Operands, params: Params
+    ) -> list[Value]:
+        if not isinstance(returned, (list, tuple)):
+            raise TypeError(
+                located(
+                    f"{self.name} gave a {type(returned).__name__} for {primitive.name}. "
+                    "Return a list with an entry for each result."
+                )
+            )
+        what = f"what {self.name} gave for {primitive.name}"
+        arrays = as_arrays(list(map(plain, returned)), lambda _: what, "Return the result.")
+        if self.scope.interpreter.check_types and "abstract_eval" in primitive.rules:
+            types = result_types(primitive, [x.type for x in operands], params)
+            arrays = _of_types(arrays, types, what)
+        return [
+            Noted(with_weak(array, False), x.note)
+            if isinstance(x, Noted)
+            else with_weak(array, False)
+            for array, x in zip(arrays, returned, strict=True)
+        ]
+
+
+def _of_types(arrays: list[Array], types: Sequence[ShapedArray], what: str) -> list[Array]:
+    if len(arrays) == len(types):
+        arrays = [adopt(x, type.dtype) for x, type in zip(arrays, types, strict=True)]
+    if [x.type for x in arrays] != list(types):
+        raise TypeError(
+            located(
+                f"{what} is ({', '.join(str(x.type) for x in arrays)}), but the operation's type "
+                f"is ({', '.join(map(str, types))}). Keep each result's shape and dtype."
+            )
+        )
+    return arrays
