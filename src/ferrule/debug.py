@@ -36,7 +36,7 @@ def callback(
         return _callback
     require_callable("debug.callback", callback)
     assert callback is not None
-    call, operands = PendingCall.of(callback, args, kwargs)
+    call, operands = PendingCall.of(callback, (args, kwargs))
     debug_callback_p(*operands, call=call)
     return None
 
@@ -72,7 +72,9 @@ def print(
         # One write, so that the lines of several processes do not mix.
         builtins.print(fmt.format(*values, **named) + "\n", end="", flush=True)
 
-    return callback(show, *args, **kwargs)
+    call, operands = PendingCall.of(show, (args, kwargs), keep_numbers=True)
+    debug_callback_p(*operands, call=call)
+    return None
 
 
 class _FormatCheck(string.Formatter):

@@ -39,12 +39,13 @@ class PendingCall:
 
     @classmethod
     def of(
-        cls, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+        cls, function: Callable[..., Any], arguments: Any, keep_numbers: bool = False
     ) -> tuple[PendingCall, list[Array]]:
-        """The call and its arrays. Text, Python numbers and other objects pass as they are."""
-        leaves, tree = tree_flatten((args, kwargs))
+        """The call on `(args, kwargs)`, and its arrays. Text and other objects pass as they are."""
+        leaves, tree = tree_flatten(arguments)
+        numbers = () if keep_numbers else (int, float, complex, np.number, np.bool_)
         is_array = [
-            isinstance(leaf, (Array, Dim))
+            isinstance(leaf, (Array, Dim, *numbers))
             or (type(leaf) is np.ndarray and leaf.dtype.kind in "biufc")
             for leaf in leaves
         ]
@@ -84,7 +85,7 @@ def io_callback(
                 "a ferrule.ShapeDtypeStruct(shape, dtype) or an array for each, or None for none."
             )
         )
-    call, operands = PendingCall.of(callback, args, kwargs)
+    call, operands = PendingCall.of(callback, (args, kwargs))
     types = tuple(ShapedArray(like.shape, like.dtype) for like in likes)
     return out_tree.unflatten(io_callback_p(*operands, call=call, types=types, tree=out_tree))
 

@@ -19,6 +19,7 @@ import ferrule
 import ferrule.numpy as xp
 from ferrule import grad, jit, jvp, lax, mpi, vjp, vmap
 from ferrule.backends.cpu.native.pool import thread_count
+from ferrule.core.verify import verify
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -301,6 +302,26 @@ def pipeline():
     # The receiving rank need have no parameters at all.
     close(vjp(lambda: stage(x))[1](1.0) if RANK else grad(stage)(x), () if RANK else 18 * x)
     close(jvp(uneven_swap, (x,), (x,))[1], x if RANK else 2 * x**2)
+
+
+@check
+def wildcards_in_a_compiled_loop():
+    """Rank 0 folds in messages as they come, so each cotangent must find its own way back."""
+
+    def f(x):
+        if RANK:
+            lax.fori_loop(0, 2, lambda i, _: mpi.send(x * (i + 1), 0, tag=RANK), None)
+            return 0.0
+        return lax.fori_loop(0, 2 * LAST, lambda _, total: total + mpi.recv(0.0) ** 3, 0.0)
+
+    x = 1.0 + RANK
+    for derivative, expected in [(grad(f), 27 * x**2), (grad(grad(f)), 54 * x)]:
+        verify(ferrule.make_program(derivative)(x))
+        close(jit(derivative)(x), expected * (RANK > 0))
+        WORLD.Barrier()
+        with ferrule.disable_jit():
+            close(derivative(x), expected * (RANK > 0))
+        WORLD.Barrier()
 
 
 @check

@@ -139,17 +139,29 @@ def while_loop(
     """Run `val = body_fun(val)` while `cond_fun(val)`, and give the last `val`."""
     require_callable("while_loop", cond_fun)
     require_callable("while_loop", body_fun)
-    if runs_as_python():
-        while True:
-            init_val = _as_carry(init_val)
-            running = _test(cond_fun, init_val)
-            try:
-                if not running:
-                    return _as_carry(init_val, weak=False)
-            except ConcretizationError:  # vmap has batched the test, so the rest is staged
-                break
-            init_val = body_fun(init_val)
+    if not runs_as_python():
+        return _staged_while(cond_fun, body_fun, init_val)
+    while True:
+        init_val = _as_carry(init_val)
+        running = _test(cond_fun, init_val)
+        try:
+            if not running:
+                return _as_carry(init_val, weak=False)
+        except ConcretizationError:
+            break
+        init_val = body_fun(init_val)
 
+    # vmap has batched the test, so the rest is staged, starting from the answer that it gave.
+    def step(state: Any) -> Any:
+        value = body_fun(state[1])
+        return _test(cond_fun, value), value
+
+    return _staged_while(lambda state: state[0], step, (running, init_val))[1]
+
+
+def _staged_while(
+    cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any
+) -> Any:
     body = stage_body("while_loop", lambda carry: (body_fun(carry), ()), init_val)
     test = stage(
         lambda *carry: [_test(cond_fun, body.tree.unflatten(carry))],

@@ -55,7 +55,8 @@ def _tie_batch(operands: Operands, axes: Axes) -> tuple[Array, int]:
 
 # `keep(tangent)` does nothing, and gives a zero cotangent. It makes an opaque backward rule run,
 # with its messages, on a process that ignores the result.
-keep_p = Primitive("keep", multiple_results=True, effect="linear")
+keep_p = Primitive("keep", multiple_results=True)
+keep_p.effect = "linear"  # set apart, since it alone is no reason to look for messages
 keep_p.def_abstract_eval(lambda tangent: [])
 keep_p.def_lowering(lambda tangent: [])
 keep_p.def_transpose(lambda cotangents, tangent: (ops.zeros_like(tangent),))
