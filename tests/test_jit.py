@@ -158,8 +158,8 @@ def test_branching_on_a_traced_value_names_the_argument():
 
 def test_an_escaped_tracer_is_refused():
     kept = []
-    jit(lambda x: kept.append(x) or x)(1.0)
-    for use in (xp.sin, halve, float, jit(lambda y: y + kept[0])):
+    jit(lambda x: kept.append(x) or x)(np.ones(1))
+    for use in (xp.sin, halve, float, ferrule.vmap(lambda y: y), jit(lambda y: y + kept[0])):
         with pytest.raises(RuntimeError, match=r"test_jit.py:\d+: .*escaped from jit.*Return"):
             use(kept[0])
 
@@ -196,3 +196,15 @@ def test_trees_move_to_and_from_numpy():
     moved = ferrule.block_until_ready(ferrule.device_put({"a": np.ones(2), "b": [1.5]}))
     assert isinstance(moved["b"][0], ferrule.Array)
     assert type(ferrule.device_get(moved)["a"]) is np.ndarray
+
+
+def test_disable_jit_repeats_no_effect_of_a_batched_loop():
+    seen = []
+
+    def test(count):
+        ferrule.debug.callback(lambda value: seen.append(float(value)), count)
+        return count < 2
+
+    with ferrule.disable_jit():
+        ferrule.vmap(lambda start: lax.while_loop(test, lambda c: c + 1, start))(np.arange(2.0))
+    assert seen == [0, 1, 1, 2, 2]

@@ -189,10 +189,11 @@ def scanned(b, x):
     def step(carry, row):
         inner = b.inner(seed, [*carry, row])
         new = next_carry(inner, carry)
-        return [xp.tanh(new[0]), carry[0], xp.sin(new[2])], inner.shaped(row.shape)
+        latest = inner.choose.choice([xp.sin(new[2]), xp.sum(xp.sin(row)), xp.max(carry[0])])
+        return [xp.tanh(new[0]), carry[0], latest], inner.shaped(row.shape)
 
     final, rows = lax.scan(step, start, x, reverse=b.choose.random() < 0.3)
-    b.values += b.choose.sample(final, 2)
+    b.values += b.choose.sample(final, 3)
     return rows
 
 

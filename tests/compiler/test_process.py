@@ -48,8 +48,19 @@ def test_threads_may_compile_and_call_at_once():
             np.testing.assert_allclose(found, np.roll(np.exp(x), 1) / np.exp(x).sum())
 
 
-def test_ctrl_c_stops_an_endless_loop():
-    count_to = ferrule.jit(lambda n: lax.while_loop(lambda i: i != n, lambda i: i + 1, 0.0))
+ENDLESS = [
+    lambda n: lax.while_loop(lambda i: i != n, lambda i: i + 1, 0.0),
+    lambda n: lax.cond(
+        n % 1 == 0,
+        lambda: n,
+        lambda: lax.fori_loop(0, 10**12, lambda _, x: xp.sin(x) + n, xp.ones(4096)).sum(),
+    ),
+]
+
+
+@pytest.mark.parametrize("function", ENDLESS, ids=["scalar", "tiled"])
+def test_ctrl_c_stops_an_endless_loop(function):
+    count_to = ferrule.jit(function)
     count_to(1.0)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

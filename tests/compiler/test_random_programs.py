@@ -7,6 +7,7 @@ import os
 
 import numpy as np
 import pytest
+from compiler import bounds
 from compiler.random_programs import random_case
 
 import ferrule
@@ -31,11 +32,15 @@ def assert_compiles_faithfully(function, arguments):
         for found, wanted in zip(compiled(*arguments), expected, strict=True):
             scale = np.abs(np.asarray(wanted)).max(initial=1)
             np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-9 * scale, strict=True)
+    assert not bounds.STRAYS[0], "an access left its buffer"
 
 
 @pytest.fixture(autouse=True)
 def treat_small_programs_as_large(monkeypatch, seed):
     """Most random programs are too small for the fast paths unless the thresholds are lowered."""
+    bounds.STRAYS[0] = 0
+    if seed % 7 < 4:
+        bounds.watch_accesses(monkeypatch)
     if seed % 4:
         monkeypatch.setattr(nests, "_LEAST_HOT_WORK", 0)
         monkeypatch.setattr(repack, "_LEAST_ELEMENTS", 0)
@@ -53,6 +58,22 @@ def treat_small_programs_as_large(monkeypatch, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_values(seed):
     assert_compiles_faithfully(*random_case(seed))
+
+
+@pytest.mark.parametrize("seed", SEEDS[::5])
+def test_batches_of_symbolic_size(seed):
+    function, arguments = random_case(seed)
+    batched = ferrule.jit(ferrule.vmap(function), shapes=("n, ...",) * 3)
+    for size in (3, 0, 1):
+        stacks = [np.multiply.outer(np.arange(1, size + 1) / 2, x) for x in arguments]
+        results = batched(*stacks)
+        assert [len(result) for result in results] == [size] * 3
+        if size:
+            with ferrule.disable_jit():
+                expected = function(*(xp.asarray(stack[-1]) for stack in stacks))
+            for found, wanted in zip(results, expected, strict=True):
+                np.testing.assert_allclose(found[-1], wanted, rtol=1e-8, atol=1e-8)
+    assert not bounds.STRAYS[0], "an access left its buffer"
 
 
 @pytest.mark.parametrize("seed", SEEDS[::3])

@@ -121,3 +121,41 @@ def test_an_update_in_place_does_not_read_what_it_wrote():
         expected[1] = np.roll(expected[1], 7)
         expected[:, 1:] = expected[:, :-1].copy()
         np.testing.assert_array_equal(ferrule.jit(shuffle)(normal(rows, 64)), expected)
+
+
+@pytest.mark.parametrize("reduce", [np.sum, np.max])
+@pytest.mark.parametrize("shapes", [None, ("n",)])
+def test_a_carry_keeps_only_the_last_steps_reduction(reduce, shapes):
+    def run(x):
+        return lax.fori_loop(0, 20, lambda _, state: (state[0] * 0.9, reduce(state[0])), (x, 0.0))
+
+    x = np.abs(normal(50_000))
+    np.testing.assert_allclose(ferrule.jit(run, shapes=shapes)(x)[1], reduce(x * 0.9**19))
+
+
+def test_a_broadcast_join_reads_only_its_pieces():
+    a, b, row = np.zeros(2_000_000), np.ones(2_000_001), np.arange(9.0)
+    found = ferrule.jit(lambda a, b: (xp.concatenate([a, b])[:, None] * row).sum(0))(a, b)
+    np.testing.assert_array_equal(found, len(b) * row)
+
+
+def test_a_remainder_by_zero_is_a_safe_index():
+    x = np.arange(1.0, 6.0)
+    assert ferrule.jit(lambda x, i: x[i % 0])(x, 10**12) == x[0]
+    write = ferrule.jit(lambda x, y, i: x.at[i % y.shape[0]].set(9), shapes=(None, "n", None))
+    assert write(x, np.ones(0), 10**12).tolist() == [9, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("shapes", [None, ("n",)])
+def test_index_arithmetic_wraps_around_as_numpys_does(shapes):
+    def signs(m, x):
+        return m.arange(x.shape[0]) * 1442695040888963407 >= 0
+
+    found = ferrule.jit(lambda x: signs(xp, x), shapes=shapes)(np.ones(10))
+    np.testing.assert_array_equal(found, signs(np, np.ones(10)))
+
+
+@pytest.mark.parametrize("size", [3, 40])
+def test_a_sum_of_negative_zeros_has_numpys_sign(size):
+    zeros = -np.zeros(size)
+    assert np.signbit(float(ferrule.jit(xp.sum)(zeros))) == np.signbit(np.sum(zeros))

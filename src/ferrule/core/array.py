@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -255,7 +256,8 @@ def as_array(value: Any) -> Array:
         return value
     if isinstance(value, Dim):
         return hooks.dimension_as_array(value)
-    if isinstance(value, np.ma.MaskedArray):
+    # NumPy loads `ma` on demand, and slowly; without it there are no masked arrays.
+    if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
         raise TypeError(
             located("a masked array would lose its mask. Pass x.filled(...) and the mask apart.")
         )

@@ -134,10 +134,11 @@ class Jitted:
             try:
                 hash(value)
             except TypeError:
+                kind = "Array" if isinstance(value, Array) else type(value).__name__
                 raise TypeError(
                     located(
                         f"{describe_argument(self._function, position)} is static, so it must be "
-                        f"hashable, but its type is {type(value).__name__}. Pass a tuple or a "
+                        f"hashable, but its type is {kind}. Pass a tuple or a "
                         "frozen dataclass instead; or, if it holds arrays, do not make it static."
                     )
                 ) from None

@@ -12,11 +12,12 @@ from ferrule.core.array import Array, as_array, is_weak, with_weak
 from ferrule.core.dims import Shape, Size
 from ferrule.core.source import located
 from ferrule.core.types import as_dtype
-from ferrule.numpy.arguments import as_shape, as_tuple
+from ferrule.numpy.arguments import as_shape, as_tuple, check_precision
 from ferrule.numpy.conversion import as_operand, cast, to_array
 from ferrule.numpy.positions import position_of
 from ferrule.numpy.promotion import common_dtype, promote
 from ferrule.ops.checks import require_same_dtype, shape_error
+from ferrule.ops.creation import requiring
 from ferrule.tree_util import tree_map
 
 
@@ -75,14 +76,23 @@ def _clamped_starts(name: str, starts: Any, sizes: Shape, shape: Shape) -> list[
 def dynamic_slice(operand: Any, start_indices: Sequence[Any], slice_sizes: Sequence[Any]) -> Array:
     """A window of fixed size whose starts may be traced. It is moved as needed to fit."""
     x, sizes = to_array(operand), as_shape(slice_sizes)
-    return ops.slice(x, _clamped_starts("dynamic_slice", start_indices, sizes, x.shape), sizes)
+    starts = _clamped_starts("dynamic_slice", start_indices, sizes, x.shape)
+    return _if_it_fits(ops.slice(x, starts, sizes), sizes, x.shape)
 
 
 def dynamic_update_slice(operand: Any, update: Any, start_indices: Sequence[Any]) -> Array:
     """`operand` with `update` written at starts that may be traced, moved as needed to fit."""
     x, update = of_one_dtype("dynamic_update_slice", operand, update)
     starts = _clamped_starts("dynamic_update_slice", start_indices, update.shape, x.shape)
-    return ops.update_slice(x, update, starts)
+    return ops.update_slice(x, _if_it_fits(update, update.shape, x.shape), starts)
+
+
+def _if_it_fits(window: Array, sizes: Sequence[Any], shape: Sequence[Any]) -> Array:
+    """`window`, on a condition that is checked once symbolic sizes are known."""
+    for size, length in zip(sizes, shape, strict=True):
+        complaint = f"a window of {size} does not fit an axis of {length}. Pass a longer array."
+        window = requiring(window, length - size, complaint)
+    return window
 
 
 class Precision(enum.Enum):
@@ -91,6 +101,15 @@ class Precision(enum.Enum):
     DEFAULT = "default"
     HIGH = "high"
     HIGHEST = "highest"
+
+
+def factors(name: str, lhs: Any, rhs: Any, precision: Any, result_dtype: Any) -> list[Array]:
+    """The operands of a product, widened to a `result_dtype` but never narrowed to one."""
+    check_precision(name, precision)
+    if result_dtype is None:
+        return of_one_dtype(name, lhs, rhs)
+    dtype = common_dtype(as_operand(lhs), as_operand(rhs), ops.scalar(0, as_dtype(result_dtype)))
+    return [cast(lhs, dtype), cast(rhs, dtype)]
 
 
 def dot_general(
@@ -105,11 +124,9 @@ def dot_general(
     The result has the batch axes, then the free axes of `lhs`, then those of `rhs`. Products are
     always computed in the full precision of their dtype, which meets any `precision` asked for.
     """
-    if preferred_element_type is None:
-        left, right = of_one_dtype("dot_general", lhs, rhs)
-        return ops.dot_general(left, right, *dimension_numbers)
-    dtype = as_dtype(preferred_element_type)
-    return ops.dot_general(cast(lhs, dtype), cast(rhs, dtype), *dimension_numbers)
+    left, right = factors("dot_general", lhs, rhs, precision, preferred_element_type)
+    product = ops.dot_general(left, right, *dimension_numbers)
+    return product if preferred_element_type is None else product.astype(preferred_element_type)
 
 
 def dot(

@@ -6,6 +6,9 @@ Results, dtypes and signatures are those of NumPy 2.
 # With a line for each name, this file would be a thousand lines long.
 # isort: skip_file
 # fmt: off
+import importlib as _importlib
+import typing as _typing
+
 from numpy import (
     complexfloating, dtype, e, errstate, euler_gamma, floating, generic, get_printoptions,
     index_exp, inexact, inf, integer, issubdtype, nan, ndindex, newaxis, number, pi, printoptions,
@@ -13,7 +16,7 @@ from numpy import (
 )
 
 from ferrule.core.array import Array
-from ferrule.numpy import fft, linalg, standard as _standard
+from ferrule.numpy import standard as _standard
 from ferrule.numpy.arithmetic import (
     absolute, add, ceil, clip, conjugate, copysign, divide, divmod, fabs, fix, float_power, floor,
     floor_divide, fmax, fmin, fmod, heaviside, imag, maximum, minimum, modf, multiply, nan_to_num,
@@ -196,6 +199,17 @@ __all__ = [
     "unwrap", "vander", "var", "vdot", "vecdot", "vecmat", "vectorize", "vsplit", "vstack", "where",
     "zeros", "zeros_like",
 ]  # fmt: skip
+
+if _typing.TYPE_CHECKING:
+    from ferrule.numpy import fft, linalg
+else:
+
+    def __getattr__(name: str) -> object:
+        """These two are loaded when they are first asked for."""
+        if name not in ("fft", "linalg"):
+            raise AttributeError(f"module 'ferrule.numpy' has no attribute {name!r}")
+        return _importlib.import_module(f"ferrule.numpy.{name}")
+
 
 # Array's operators and methods are the functions above, so they are installed last.
 from ferrule.numpy import methods  # noqa: E402, F401

@@ -20,7 +20,7 @@ from ferrule.ops.checks import shape_error
 Operand: TypeAlias = Any
 
 # What NumPy cannot read from a list, or would read wrongly and in silence.
-_CONVERTED_ONE_BY_ONE = (Tracer, Dim, type(None), str, bytes, np.ma.MaskedArray)
+_CONVERTED_ONE_BY_ONE = (Tracer, Dim, type(None), str, bytes)
 
 
 def as_operand(value: Any) -> Operand:
@@ -68,7 +68,9 @@ def _leaf_types(items: Any) -> set[type]:
 
 
 def _from_list(items: Any, dtype: np.dtype[Any] | None) -> Array:
-    if not any(issubclass(each, _CONVERTED_ONE_BY_ONE) for each in _leaf_types(items)):
+    # Subclasses of NumPy's array are looked at too, since NumPy would drop a mask.
+    kinds = _leaf_types(items) - {np.ndarray}
+    if not any(issubclass(each, (*_CONVERTED_ONE_BY_ONE, np.ndarray)) for each in kinds):
         try:
             with np.errstate(over="ignore"):
                 values = np.array(items, dtype, order="C")

@@ -6,12 +6,12 @@ values, and gives its usual result.
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from ferrule import numpy as xp
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.core.trace import Tracer
@@ -38,8 +38,10 @@ def _any_traced(args: Any, keywords: dict[str, Any]) -> bool:
 
 
 def _counterpart(module: str | None, name: str) -> Callable[..., Any] | None:
-    namespace = {"numpy": xp, "numpy.linalg": xp.linalg, "numpy.fft": xp.fft}.get(module or "")
-    return getattr(namespace, name) if namespace and name in namespace.__all__ else None
+    if module not in ("numpy", "numpy.linalg", "numpy.fft"):
+        return None
+    namespace = importlib.import_module(f"ferrule.{module}")
+    return getattr(namespace, name) if name in namespace.__all__ else None
 
 
 def _in_numpy(function: Callable[..., Any], name: str, args: Any, keywords: dict[str, Any]) -> Any:

@@ -17,7 +17,6 @@ from ferrule.core.dims import Dim, Size
 from ferrule.core.primitive import Builtin
 from ferrule.core.program import Constant, Equation
 from ferrule.core.types import INDEX
-from ferrule.transforms.batch import BatchTracer
 from ferrule.transforms.stage import StagedTracer
 
 # Looking further back than this, or at larger products, would only slow tracing down.
@@ -59,13 +58,17 @@ def _factor_count(size: Size) -> int:
 
 class _Reader:
     def __init__(self) -> None:
+        # Loading `vmap`'s machinery would take a third of the time of importing Ferrule.
+        from ferrule.transforms.batch import BatchTracer
+
+        self._batched = BatchTracer
         self._polynomials: dict[Hashable, Size] = {}
         self._variables: dict[Hashable, int] = {}
         self._numbers: dict[Hashable, int] = {}
 
     def polynomial(self, x: Array, lanes: Lanes, depth: int) -> Size:
         x, equation = origin_of(x)
-        if isinstance(x, BatchTracer):
+        if isinstance(x, self._batched):
             return self.polynomial(x.value, (*lanes[: x.axis], x.owner, *lanes[x.axis :]), depth)
         if isinstance(x, HostArray) and x.size and np.all(x.values == x.values.flat[0]):
             return int(x.values.flat[0])
@@ -106,7 +109,7 @@ class _Reader:
         x, equation = origin_of(x)
         if isinstance(x, HostArray):
             return self._numbered((x.type, x.values.tobytes() if x.values.size < 64 else id(x)))
-        if isinstance(x, BatchTracer):
+        if isinstance(x, self._batched):
             return self._numbered((x.owner, x.axis, self._number(x.value, depth)))
         if not isinstance(x, StagedTracer):
             return self._numbered(id(x))

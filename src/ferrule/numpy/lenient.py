@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from typing import Any
 
 from ferrule.core import hooks
-from ferrule.transforms.arguments import require_callable
 
 is_lenient: ContextVar[bool] = ContextVar("lenient_indexing", default=False)
 hooks.trace_settings.append(is_lenient)
@@ -20,6 +19,8 @@ def lenient_indexing(fun: Callable[..., Any]) -> Callable[..., Any]:
     `x[i]` reads the nearest element, `take` and `take_along_axis` fill, and a write is dropped.
     This holds in every function that `fun` calls, compiled ones included.
     """
+    from ferrule.transforms.arguments import require_callable  # too slow to load with arrays
+
     require_callable("lenient_indexing", fun)
 
     @functools.wraps(fun, updated=())

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import ferrule
 from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size
@@ -26,7 +27,6 @@ from ferrule.numpy.promotion import (
 )
 from ferrule.numpy.shapes import expand_dims, moveaxis
 from ferrule.ops.checks import shape_error
-from ferrule.transforms.vmap import vmap
 
 _CORE = r"\((?:\w+(?:,\w+)*)?\)"
 _SIGNATURE = re.compile(rf"{_CORE}(?:,{_CORE})*->{_CORE}(?:,{_CORE})*")
@@ -111,7 +111,9 @@ def _over_leading_axes(
     shape = common_shape(*leading)
     leading = [(1,) * (len(shape) - len(own)) + own for own in leading]
     for axis in reversed(range(len(shape))):
-        function = vmap(function, tuple(0 if own[axis] == shape[axis] else None for own in leading))
+        function = ferrule.vmap(
+            function, tuple(0 if own[axis] == shape[axis] else None for own in leading)
+        )
     kept = ([n for n, full in zip(own, shape, strict=True) if n == full] for own in leading)
     return function(
         *(ops.reshape(x, (*own, *end)) for x, own, end in zip(arrays, kept, ends, strict=True))

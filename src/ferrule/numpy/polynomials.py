@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import control, ops
+import ferrule
+from ferrule import ops
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim
 from ferrule.core.source import located
 from ferrule.core.types import INDEX
-from ferrule.numpy import linalg
 from ferrule.numpy.arguments import (
     as_axis,
     as_integer,
@@ -62,7 +62,7 @@ def polyval(p: Any, x: Any) -> Array:
     count = coefficients.shape[as_axis(0, coefficients.ndim)]
     total = ops.full(common_shape(x.shape, coefficients.shape[1:]), 0, x.dtype)
     if isinstance(count, Dim) or count > _LONGEST_UNROLLED:
-        return control.scan(lambda total, c: (total * x + c, None), total, coefficients)[0]
+        return ferrule.lax.scan(lambda total, c: (total * x + c, None), total, coefficients)[0]
     return functools.reduce(lambda total, c: total * x + c, coefficients, total)
 
 
@@ -139,7 +139,7 @@ def poly(seq_of_zeros: Any) -> Array:
     Complex roots give complex coefficients, even if they come in conjugate pairs.
     """
     (given,) = promote_inexact(with_rank(to_array(seq_of_zeros), 1))
-    found = linalg.eigvals(given) if given.ndim == 2 else _coefficients("poly", given)
+    found = ferrule.numpy.linalg.eigvals(given) if given.ndim == 2 else _coefficients("poly", given)
     result = ops.full((1,), 1, found.dtype)
     for root in found:
         zero = zeros(1, found.dtype)
@@ -154,7 +154,7 @@ def roots(p: Any, *, strip_zeros: bool = True) -> Array:
     x = trim_zeros(x, "f") if strip_zeros else x
     if (degree := len(x) - 1) < 1:
         return zeros(0, np.result_type(x.dtype, np.complex64))
-    return linalg.eigvals(eye(degree, k=-1, dtype=x.dtype).at[0].set(-x[1:] / x[0]))
+    return ferrule.numpy.linalg.eigvals(eye(degree, k=-1, dtype=x.dtype).at[0].set(-x[1:] / x[0]))
 
 
 @numpy_function
@@ -173,16 +173,18 @@ def polyfit(
     if w is not None:
         w = stretch(to_array(w), x.shape)
         design, y = design * w[:, None], y * w[per_row]
-    scale = linalg.norm(design, axis=0)  # columns of one length are better conditioned
+    scale = ferrule.numpy.linalg.norm(
+        design, axis=0
+    )  # columns of one length are better conditioned
     design = design / scale
     rcond = x.size * float(np.finfo(x.dtype).eps) if rcond is None else rcond
-    solution, residuals, rank, singular = linalg.lstsq(design, y, rcond)
+    solution, residuals, rank, singular = ferrule.numpy.linalg.lstsq(design, y, rcond)
     coefficients = solution / scale[per_row]
     if full:
         return coefficients, residuals, rank, singular, rcond
     if not cov:
         return coefficients
-    covariance = (linalg.inv(design.T @ design) / (scale[:, None] * scale))[per_row]
+    covariance = (ferrule.numpy.linalg.inv(design.T @ design) / (scale[:, None] * scale))[per_row]
     if cov == "unscaled":
         return coefficients, covariance
     misfit = sum(abs(design @ solution - y) ** 2, 0)

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import control, ops
+import ferrule
+from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, is_inexact
@@ -74,7 +75,7 @@ def searchsorted(
         while length:
             low, length = probe(low, (length + 1) // 2), length // 2
         return low
-    return control.while_loop(
+    return ferrule.lax.while_loop(
         lambda state: state[1] > 0,
         lambda state: (probe(state[0], (state[1] + 1) // 2), state[1] // 2),
         (low, ops.scalar(length, INDEX)),

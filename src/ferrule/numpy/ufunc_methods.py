@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import control, ops
+import ferrule
+from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.numpy import nan_reductions, reductions
@@ -51,7 +52,7 @@ def _running(function: Callable[..., Array], rows: Array) -> Array:
     if rows.shape[0] == 0:
         return rows
     first = rows.at[0].get(mode="fill")
-    _, rest = control.scan(lambda total, row: (function(total, row),) * 2, first, rows[1:])
+    _, rest = ferrule.lax.scan(lambda total, row: (function(total, row),) * 2, first, rows[1:])
     return concatenate([rows[:1], rest])
 
 
@@ -119,4 +120,4 @@ def _recurrence_as_a_loop(a: Array, b: Array, *, axis: int, reverse: bool) -> Ar
     a = ops.select(ops.eq(ops.iota(a.shape, axis), first), 0, a)
     rows = [ops.moveaxis(x, axis, 0) for x in (a, b)]
     start = ops.full(rows[0].shape[1:], 0, a.dtype)
-    return ops.moveaxis(control.scan(step, start, rows, reverse=reverse)[1], 0, axis)
+    return ops.moveaxis(ferrule.lax.scan(step, start, rows, reverse=reverse)[1], 0, axis)

@@ -12,6 +12,7 @@ from ferrule.core.array import Array
 from ferrule.core.dims import Size
 from ferrule.core.errors import ShapeError
 from ferrule.core.source import located
+from ferrule.core.trace import EAGER, Tracer, active_trace, escaped
 from ferrule.transforms.arguments import (
     FlatFunction,
     as_arrays,
@@ -59,6 +60,9 @@ def vmap(
         names = marked(names, is_mapped)
         leaves, shared = marked(flat.leaves, is_mapped), unmarked(flat.leaves, is_mapped)
         arrays = as_arrays(leaves, lambda i: names[i](), "Give it the axis None in in_axes.")
+        for x in arrays:
+            if isinstance(x, Tracer) and x.owner.ended and active_trace.get() is EAGER:
+                raise escaped(x)
         axes = list(map(_mapped_axis, arrays, marked(requested, is_mapped), names))
         size = _batch_size(arrays, axes, axis_size, names)
 

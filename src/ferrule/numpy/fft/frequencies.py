@@ -27,7 +27,7 @@ def _in_cycles(steps: Array, n: Size, d: Any, dtype: Any) -> Array:
 
 
 @numpy_function
-def fftfreq(n: Any, d: Any = 1.0, *, dtype: Any = None) -> Array:
+def fftfreq(n: Any, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Array:
     """The frequencies of `fft`, in cycles per unit, for `n` samples that lie `d` apart."""
     n = _count(n)
     steps = ops.iota((n,))
@@ -37,7 +37,7 @@ def fftfreq(n: Any, d: Any = 1.0, *, dtype: Any = None) -> Array:
 
 
 @numpy_function
-def rfftfreq(n: Any, d: Any = 1.0, *, dtype: Any = None) -> Array:
+def rfftfreq(n: Any, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Array:
     """The frequencies of `rfft`, in cycles per unit, for `n` samples that lie `d` apart."""
     n = _count(n)
     return _in_cycles(ops.iota((n // 2 + 1,)), n, d, dtype)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from ferrule import ops
 from ferrule.backends.cpu.emit import bodies
 from ferrule.backends.cpu.emit.bodies import Body, Region, Write
@@ -81,19 +79,14 @@ class _NestEmitter:
         return max([self._depths.get(counter, 0) for counter in expr.counters], default=0)
 
     def emit(self) -> None:
-        versions = (
-            [self.general] if self.interior is self.general else [self.general, self.interior]
-        )
         values = Values(self.frame, self.lane, self.lanes)
         formulas = sum(COST.get(expr.op, 1) >= LONG_FORMULA for expr in self.nest.nodes)
         values.compact = not self.hot or formulas > _MOST_INLINE_FORMULAS
-        self._level(0, values, versions)
+        self._level(0, values, self.general)
 
-    def _level(self, depth: int, values: Values, versions: Sequence[Body]) -> None:
-        """Emit what lies inside `depth` loops. Outside the vector loop, that serves both bodies."""
-        for body in versions:
-            values.compute(expr for expr in body.nodes if self._depth(expr) == depth)
-        body = versions[0]
+    def _level(self, depth: int, values: Values, body: Body) -> None:
+        """Emit what lies inside `depth` loops."""
+        values.compute(expr for expr in body.nodes if self._depth(expr) == depth)
         if depth == len(self.counters):
             self._innermost(values, body)
             return
@@ -114,7 +107,7 @@ class _NestEmitter:
         else:
             step = self.nest.row_step if counter is self.nest.rows else 1
             with self.f.count(*self.ranges[counter], step) as index:
-                self._level(depth + 1, values.nested(counter, index), versions)
+                self._level(depth + 1, values.nested(counter, index), body)
         for number in starting:
             self._finish(number, values, body)
 
@@ -158,10 +151,12 @@ class _NestEmitter:
         f, vector, lanes = self.f, self.counters[depth], self.lanes
         start, stop = self.ranges[vector]
 
-        def run(body: Body, index: Value, mask: Value | None, rare: bool = False) -> None:
-            inner = values.nested(vector, index)
+        def run(
+            body: Body, index: Value, mask: Value | None, rare: bool = False, scope: Values = values
+        ) -> None:
+            inner = scope.nested(vector, index)
             inner.mask, inner.compact = mask, values.compact or rare
-            self._level(depth + 1, inner, [body])
+            self._level(depth + 1, inner, body)
 
         def lanes_before_stop(index: Value) -> Value:
             remaining = f.splat(f.binary("sub", stop, index), lanes)
@@ -189,9 +184,13 @@ class _NestEmitter:
         with f.loop() as done:
             here = f.load(position, I64)
             end = f.select(f.compare("icmp sge", here, first), last_whole, here)
-            with f.count(here, end, lanes) as index:
-                run(self.interior, index, None)
-                advance(index)
+            with f.when(f.compare("icmp slt", here, end)):
+                # The plain body has no guards, so none of it may run outside the region.
+                region = values.nested(vector, here)
+                region.compute(e for e in self.interior.nodes if self._depth(e) <= depth)
+                with f.count(here, end, lanes) as index:
+                    run(self.interior, index, None, scope=region)
+                    advance(index)
             here = f.load(position, I64)
             f.leave_if(f.compare("icmp sge", here, stop), done)
             rare = not self.region.limits and (trips is None or trips > 4 * lanes)

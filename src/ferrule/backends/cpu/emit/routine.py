@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ferrule.backends.cpu.emit import calls
 from ferrule.backends.cpu.emit.frame import Frame, stored_type
@@ -35,6 +36,9 @@ from ferrule.core.dims import Size
 ENTRY = "entry"
 # Where a tuple's items start in its object, and where a NumPy array keeps its data pointer.
 _TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
+# Words of the arena's header, after the two that a failure fills.
+_THREAD_STATE, _INTERRUPTED = 2, 3
+_ZERO = constant(0, I64)
 _WORK_BETWEEN_POLLS = 100_000_000
 _USUAL_STEPS = 1000
 # LLVM's time grows faster than a function's length, so long runs of nests get their own functions.
@@ -72,6 +76,15 @@ def emit_routine(
 ) -> Emitted:
     """A statement in `clocks` adds the time that it takes to the int64 at that address."""
     return _RoutineEmitter(routine, plan, clocks or {}).emitted
+
+
+class _Polls(NamedTuple):
+    budget: Value  # points to the work left before the next poll
+    thread: Value | None
+
+
+def _word(frame: Frame, number: int) -> Value:
+    return frame.function.offset(frame.header, "i64", number)
 
 
 def _buffers_in(block: st.Block) -> list[Buffer]:
@@ -123,17 +136,19 @@ class _RoutineEmitter:
             frame.bind(buffer, data(number))
         arena = f.offset(frame.header, "i8", ALIGNMENT)
         self._place(frame, [b for b in buffers if b.role is Role.SCRATCH], arena)
-        self._status, self._budget, self._exit = f.alloca(I32), f.alloca(I64), f.new_label()
+        self._status, self._exit = f.alloca(I32), f.new_label()
         f.store(constant(Status.DONE, I32), self._status)
-        f.store(constant(_WORK_BETWEEN_POLLS, I64), self._budget)
+        f.store(_ZERO, _word(frame, _INTERRUPTED))
+        self._start_polling(frame)
         unlocks = any(not isinstance(s, st.Nest) for s in statements) or (
             sum(map(work, routine.body)) > _WORK_WORTH_UNLOCKING
         )
-        self._thread_state = f.call("PyEval_SaveThread", PTR) if unlocks else None
+        if unlocks:
+            f.store(f.call("PyEval_SaveThread", PTR), _word(frame, _THREAD_STATE))
         self._block(frame, routine.body)
         f.start(self._exit)
-        if self._thread_state is not None:
-            f.call("PyEval_RestoreThread", None, self._thread_state)
+        if unlocks:
+            f.call("PyEval_RestoreThread", None, f.load(_word(frame, _THREAD_STATE), PTR))
         f.ret(f.load(self._status, I32))
         self.emitted.text = self.module.text()
 
@@ -243,22 +258,35 @@ class _RoutineEmitter:
         self._fail(frame, Status.FIRST_FALLIBLE + len(self.emitted.fallible))
         self.emitted.fallible.append(statement)
 
+    def _start_polling(self, frame: Frame, thread: Value | None = None) -> None:
+        """Give the function of `frame`, which is the entry unless it has a `thread`, its budget."""
+        self._polls = _Polls(frame.function.alloca(I64), thread)
+        frame.function.store(constant(_WORK_BETWEEN_POLLS, I64), self._polls.budget)
+
     def _poll(self, frame: Frame, body: st.Block) -> None:
-        """Every so often, a long loop lets Python see Ctrl-C."""
-        if frame.tile is not None:
-            return
+        """Every so often, a long loop has the calling thread let Python see Ctrl-C."""
+        f, (budget, thread) = frame.function, self._polls
+        # In a tile this counts the work of all tiles, so that a short chunk still gets to poll.
+        cost = sum(work(s) for s in body if not isinstance(s, (st.Loop, st.While)))
+        left = f.binary("sub", f.load(budget, I64), constant(min(cost + 10, 2**40), I64))
+        f.store(left, budget)
+        with f.when(f.compare("icmp slt", left, _ZERO), rare=True):
+            f.store(constant(_WORK_BETWEEN_POLLS, I64), budget)
+            with f.when(f.compare("icmp eq", thread or _ZERO, _ZERO)):
+                f.call("PyEval_RestoreThread", None, f.load(_word(frame, _THREAD_STATE), PTR))
+                raised = f.cast("sext", f.call("PyErr_CheckSignals", I32), "i64")
+                f.call("PyEval_SaveThread", PTR)
+                f.do(f"store atomic {raised}, {_word(frame, _INTERRUPTED)} monotonic, align 8")
+            self._leave_if_interrupted(frame)
+
+    def _leave_if_interrupted(self, frame: Frame) -> None:
         f = frame.function
-        cost = 10 + sum(work(s) for s in body if not isinstance(s, (st.Loop, st.While)))
-        left = f.binary("sub", f.load(self._budget, I64), constant(min(cost, 2**40), I64))
-        f.store(left, self._budget)
-        with f.when(f.compare("icmp slt", left, constant(0, I64)), rare=True):
-            assert self._thread_state is not None
-            f.store(constant(_WORK_BETWEEN_POLLS, I64), self._budget)
-            f.call("PyEval_RestoreThread", None, self._thread_state)
-            raised = f.call("PyErr_CheckSignals", I32)
-            f.call("PyEval_SaveThread", PTR)
-            with f.when(f.compare("icmp ne", raised, constant(0, I32)), rare=True):
+        flag = f.emit(f"load atomic i64, {_word(frame, _INTERRUPTED)} monotonic, align 8", I64)
+        with f.when(f.compare("icmp ne", flag, _ZERO), rare=True):
+            if self._polls.thread is None:
                 self._fail(frame, Status.INTERRUPTED)
+            else:
+                f.ret()
 
     def _check(self, frame: Frame, check: st.Check) -> None:
         f = frame.function
@@ -291,10 +319,17 @@ class _RoutineEmitter:
         start = inner.linear([(thread, self.plan.thread_bytes)], ALIGNMENT + self.plan.shared_bytes)
         private = [buffer for buffer in _buffers_in((tiles,)) if buffer in tiles.private]
         self._place(inner, private, task.offset(inner.header, "i8", start))
+        polls, loops = self._polls, any(isinstance(s, st.Loop) for s in tiles.body)
+        self._start_polling(inner, thread)
+        if loops:
+            self._leave_if_interrupted(inner)
         self._task_body(inner, tiles, chunk, private)
+        self._polls = polls
         self.emitted.threaded = True
         chunks = frame.size(tiles.chunk.extent)
         f.call("ferrule_parallel", None, Value(f"@{task.name}", PTR), record, chunks)
+        if loops:
+            self._leave_if_interrupted(frame)
 
     def _task_body(
         self, frame: Frame, tiles: st.Tiles, chunk: Value, private: list[Buffer]

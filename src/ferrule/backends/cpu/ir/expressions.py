@@ -37,6 +37,8 @@ Bounds: TypeAlias = "tuple[Size, Size] | None"
 Indices: TypeAlias = "tuple[Expr, ...]"
 
 _IMPLS = {p.name: p.rules["impl"] for p in vars(ops).values() if isinstance(p, ops.Elementwise)}
+# Marks a remainder by the length of an axis. Were that 0, the guard of any access would fail.
+_OF_AN_INDEX = "of an index"
 _by_age = attrgetter("serial")
 _pool: ContextVar[dict[Any, Expr]] = ContextVar("expression_pool")
 
@@ -165,7 +167,9 @@ def divide(expr: Expr, divisor: Size) -> tuple[Expr, Expr]:
     if within(rest, divisor) is true():
         return affine(whole.items(), shift), rest
     quotient = node("floor_div", (rest, size(divisor)), INDEX)
-    return affine([*whole.items(), (quotient, 1)], shift), node("mod", (rest, size(divisor)), INDEX)
+    return affine([*whole.items(), (quotient, 1)], shift), node(
+        "mod", (rest, size(divisor)), INDEX, _OF_AN_INDEX
+    )
 
 
 def _bounds(expr: Expr) -> Bounds:
@@ -202,8 +206,16 @@ def _affine_bounds(expr: Expr) -> Bounds:
             return None
         low += coefficient * atom.bounds[not rising]
         high += coefficient * atom.bounds[rising]
-    # Where int64 could wrap around, nothing is known.
-    return None if any(isinstance(b, int) and abs(b) >= 2**61 for b in (low, high)) else (low, high)
+    return None if _may_wrap(low) or _may_wrap(high) else (low, high)
+
+
+def _may_wrap(bound: Size) -> bool:
+    """Whether int64 might not hold it. No size, or product of two, is taken to pass 2**45."""
+    if isinstance(bound, int):
+        return abs(bound) >= 2**61
+    if any(len(monomial) > 2 for monomial, _ in bound.terms):
+        return True
+    return sum(abs(c) << 45 * bool(monomial) for monomial, c in bound.terms) >= 2**61
 
 
 def _at_least(a: Size, b: Size) -> bool:
@@ -416,7 +428,7 @@ def address(buffer: Buffer, indices: Indices) -> Expr:
 
 def _without_remainders(atom: Expr, scale: Size) -> list[tuple[Expr, Size]]:
     """Written as `e - d * (e // d)`, the remainders of a flattened index cancel its quotients."""
-    if atom.op != "mod" or atom.args[1].args or atom.args[1].op == "counter" or not atom.bounds:
+    if atom.payload is not _OF_AN_INDEX:
         return [(atom, scale)]
     dividend, divisor = atom.args
     parts, offset = linear_parts(dividend)

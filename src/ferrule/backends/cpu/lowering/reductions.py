@@ -39,6 +39,8 @@ def reduce(
         for position in positions:
             indices.update(zip(axes, map(ex.size, position), strict=True))
             terms.append(x.at(tuple(indices[axis] for axis in range(len(x.shape)))))
+        if combine == "add" and x.dtype.kind == "f":
+            terms.insert(0, ex.constant(0, x.dtype))  # as NumPy starts, which makes -0 into 0
         return _fold(combine, terms)
 
     return Tensor(shape, x.dtype, element, [x], (len(positions) - 1) * (x.cost + 1))

@@ -12,7 +12,7 @@ result. Chunks depend on sizes alone, so the number of threads never changes a r
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -100,7 +100,11 @@ class _Use(NamedTuple):
         return self.written_per_tile and not self.axes
 
 
-def _uses(nest: Nest, counter: Expr | None) -> Iterator[tuple[Buffer, _Use]]:
+def _uses(
+    nest: Nest, counter: Expr | None, may_start: Callable[[Buffer], bool]
+) -> Iterator[tuple[Buffer, _Use]]:
+    """A fresh store counts as accumulating only if it `may_start` the buffer's one sum."""
+
     def axes(indices: Indices) -> frozenset[tuple[int, Size, Size]]:
         return frozenset(
             (axis, terms[counter], offset)
@@ -111,7 +115,8 @@ def _uses(nest: Nest, counter: Expr | None) -> Iterator[tuple[Buffer, _Use]]:
     for load in nest.loads:
         yield load.payload, _Use(axes(load.args[1:]), None, False, False)
     for s in nest.stores:
-        yield s.buffer, _Use(axes(s.indices), s.combine, counter is not None, counter is None)
+        combine = s.combine if not s.fresh or may_start(s.buffer) else None
+        yield s.buffer, _Use(axes(s.indices), combine, counter is not None, counter is None)
 
 
 @dataclass
@@ -143,7 +148,7 @@ class _Group:
             if nest is not statement and all(b.on_stack and b not in live for b in nest.writes):
                 options.append(None)
             for counter in options:
-                if (uses := self._with(nest, counter, changed)) is not None:
+                if (uses := self._with(nest, counter, changed, nest is statement)) is not None:
                     changed.update(uses)
                     counters[nest] = counter
                     break
@@ -166,10 +171,10 @@ class _Group:
         return True
 
     def _with(
-        self, nest: Nest, counter: Expr | None, changed: dict[Buffer, _Use]
+        self, nest: Nest, counter: Expr | None, changed: dict[Buffer, _Use], runs_once: bool
     ) -> dict[Buffer, _Use] | None:
         uses: dict[Buffer, _Use] = {}
-        for buffer, use in _uses(nest, counter):
+        for buffer, use in _uses(nest, counter, lambda b: runs_once and b not in self.uses):
             known = uses.get(buffer) or changed.get(buffer) or self.uses.get(buffer)
             uses[buffer] = known.joined(use) if known else use
         return uses if all(use.is_safe for use in uses.values()) else None
