@@ -277,7 +277,7 @@ MISTAKES = [
     (lambda: with_count()(X), TypeError, r"takes the keywords \(k\)"),
     (lambda: with_count()(X, k=1.5), TypeError, "k of root is int8"),
     (lambda: with_count()(X, k=300), OverflowError, "300 does not fit"),
-    (lambda: jit(lambda k: with_count()(X, k=k))(1), TypeError, "Parameters are static"),
+    (lambda: jit(lambda k: with_count()(X, k=k))(1), TypeError, "keywords are static"),
     (lambda: kernel("root", params={"p": "pointer"})(X, p=5), TypeError, "Handle"),
     (lambda: foreign.Handle("address"), TypeError, "not an address"),
     (lambda: grad(lambda x: kernel("root")(x)[0])(abs(X[0])), NotImplementedError, "root.*def_vjp"),

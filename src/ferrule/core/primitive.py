@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 import numpy as np
 
 from ferrule.core.array import Array, HostArray, as_array, is_python_scalar, with_weak
-from ferrule.core.source import located
-from ferrule.core.trace import active_trace
+from ferrule.core.errors import ConcretizationError
+from ferrule.core.source import at_source, current_source, located, named_scope, replayed_source
+from ferrule.core.trace import Tracer, active_trace
 from ferrule.core.types import ShapedArray
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -22,6 +25,8 @@ Axes: TypeAlias = Sequence[int | None]
 
 # Set while the lowering of an effect runs, so that the native calls it makes are effects too.
 lowering_an_effect: ContextVar[bool] = ContextVar("lowering_an_effect", default=False)
+# Starts the name of the scope of operations that a JVP rule made.
+_JVP_RULE_OF = "jvp rule of "
 
 
 class Primitive:
@@ -41,7 +46,7 @@ class Primitive:
         if effect not in (False, True, "linear"):
             raise ValueError(located(f'effect must be False, True or "linear", not {effect!r}.'))
         Primitive.linear_effects_exist |= effect == "linear"
-        self.name = name
+        self.name = self.__name__ = name
         self.multiple_results = multiple_results
         self.effect = effect
         self.rules: dict[str, Callable[..., Any]] = {}
@@ -52,9 +57,11 @@ class Primitive:
     def __repr__(self) -> str:
         return self.name
 
-    def bind(self, *operands: Any, **params: Any) -> Any:
+    def bind(self, /, *operands: Any, **params: Any) -> Any:
         """Apply the operation to arrays, under whatever transformations are in force."""
         arrays = [x if isinstance(x, Array) else as_array(x) for x in operands]
+        if params and not isinstance(self, Builtin):
+            params = self._static(params)
         results = active_trace.get().process(self, arrays, params)
         return results if self.multiple_results else results[0]
 
@@ -68,11 +75,17 @@ class Primitive:
         """`rule(*operands, **params)`, with `ShapedArray`s in and out."""
         return self._define("abstract_eval", rule)
 
-    def def_jvp(self, rule: Rule, symbolic_zeros: bool = False) -> Rule:
+    @overload
+    def def_jvp(self, rule: Rule, symbolic_zeros: bool = False) -> Rule: ...
+    @overload
+    def def_jvp(self, *, symbolic_zeros: bool) -> Callable[[Rule], Rule]: ...
+    def def_jvp(self, rule: Any = ..., symbolic_zeros: bool = False) -> Any:
         """`rule(primals, tangents, **params) -> (out, tangent_out)`.
 
         An integer operand's tangent is None; with `symbolic_zeros`, so is every zero tangent.
         """
+        if rule is ...:
+            return functools.partial(self.def_jvp, symbolic_zeros=symbolic_zeros)
         self.symbolic_zeros = symbolic_zeros
         return self._define("jvp", rule)
 
@@ -83,12 +96,27 @@ class Primitive:
         """
         return self._define("vjp", rule)
 
-    def def_transpose(self, rule: Rule, linear: Sequence[int] | None = None) -> Rule:
+    @overload
+    def def_transpose(self, rule: Rule, linear: Sequence[int] | None = None) -> Rule: ...
+    @overload
+    def def_transpose(self, *, linear: Sequence[int] | None) -> Callable[[Rule], Rule]: ...
+    def def_transpose(self, rule: Any = ..., linear: Sequence[int] | None = None) -> Any:
         """`rule(cotangent, *operands, **params)` gives an array or None for each operand.
 
         A linear operand arrives as a `Linear`. `linear` lists the operands in which the operation
         is jointly linear, which lets a JVP be derived.
         """
+        if rule is ...:
+            return functools.partial(self.def_transpose, linear=linear)
+        if linear is not None and not (
+            np.iterable(linear) and all(isinstance(n, (int, np.integer)) and n >= 0 for n in linear)
+        ):
+            raise TypeError(
+                located(
+                    f"linear={linear!r:.60} does not name operands of {self.name}. "
+                    "List their positions, counting from 0, as in linear=(1,)."
+                )
+            )
         self.linear_operands = None if linear is None else tuple(linear)
         return self._define("transpose", rule)
 
@@ -96,11 +124,17 @@ class Primitive:
         """`rule(operands, axes, **params) -> (out, out_axis)`; an unbatched axis is None."""
         return self._define("batching", rule)
 
-    def def_lowering(self, rule: Rule, platform: str | None = None) -> Rule:
+    @overload
+    def def_lowering(self, rule: Rule, platform: str | None = None) -> Rule: ...
+    @overload
+    def def_lowering(self, *, platform: str | None) -> Callable[[Rule], Rule]: ...
+    def def_lowering(self, rule: Any = ..., platform: str | None = None) -> Any:
         """`rule(*operands, **params)`, written in other operations, or a foreign kernel.
 
         Compiled code uses the one for its platform, and otherwise the one for None.
         """
+        if rule is ...:
+            return functools.partial(self.def_lowering, platform=platform)
         self._require_function("lowering", rule)
         if platform not in (None, "cpu", "cuda", "tpu"):
             raise ValueError(
@@ -121,6 +155,21 @@ class Primitive:
         self._require_function(kind, rule)
         self.rules[kind] = rule
         return rule
+
+    def _static(self, params: Params) -> Params:
+        """`params`, with a value in place of each tracer, which would outlive its trace."""
+        for name, value in params.items():
+            if isinstance(value, Tracer):
+                try:
+                    params = params | {name: HostArray(np.asarray(value))}
+                except ConcretizationError as error:
+                    raise TypeError(
+                        located(
+                            f"the keyword {name} of {self.name} is traced, but keywords are "
+                            "static. Pass it by position, as an operand."
+                        )
+                    ) from error
+        return params
 
     def _prepare(self, operands: Sequence[Any], params: Params) -> list[Array]:
         """The arguments of a call, as the rules will see them."""
@@ -186,12 +235,38 @@ def as_list(primitive: Primitive, results: Any, kind: str | None = None) -> list
 
 
 def missing_rule(primitive: Primitive, kind: str, needed_by: str) -> NotImplementedError:
+    if kind == "transpose":
+        obstacle = f"{primitive.name}, which has no def_transpose rule"
+        if error := untransposable_rule(obstacle):
+            return error
     return NotImplementedError(
         located(
             f"{needed_by} needs a rule that the primitive {primitive.name} does not have. "
             f"Give it one with def_{kind}."
         )
     )
+
+
+def in_jvp_rule(primitive: Primitive) -> AbstractContextManager[None]:
+    """Marks the operations inside, so that one that has no transpose can be traced to its rule."""
+    scope, source = _JVP_RULE_OF + primitive.name, replayed_source.get()
+    if source is None:
+        return named_scope(scope)
+    return at_source(source._replace(scopes=(*source.scopes, scope)))
+
+
+def untransposable_rule(obstacle: str) -> NotImplementedError | None:
+    """The error for the operation being transposed, if a user's JVP rule made it."""
+    for scope in reversed(current_source().scopes):
+        if scope.startswith(_JVP_RULE_OF):
+            name = scope.removeprefix(_JVP_RULE_OF)
+            return NotImplementedError(
+                located(
+                    f"reverse mode (grad, vjp or jacrev) transposes the def_jvp rule of {name}, "
+                    f"but that passes tangents through {obstacle}. Give {name} a rule with def_vjp."
+                )
+            )
+    return None
 
 
 def cpu_lowering(primitive: Primitive) -> Callable[..., Any] | None:

@@ -77,6 +77,22 @@ def build(language: Language, source: str | os.PathLike[str], flags: Sequence[st
         description += json.dumps(now)
 
 
+@functools.cache
+def system_library() -> ctypes.CDLL:
+    """C's mathematical library, and through it the rest of C's."""
+    return ctypes.CDLL("libm.so.6" if platform.libc_ver()[0] == "glibc" else None)
+
+
+def open_library(path: str) -> ctypes.CDLL:
+    """Load it, but undo what -ffast-math does on loading: flush all of our subnormals to zero."""
+    environment = ctypes.create_string_buffer(256)  # room for any platform's fenv_t
+    system_library().fegetenv(environment)
+    try:
+        return ctypes.CDLL(path)
+    finally:
+        system_library().fesetenv(environment)
+
+
 def _read(language: Language, source: str | os.PathLike[str]) -> tuple[bytes, Path | None]:
     if isinstance(source, os.PathLike):
         try:
@@ -161,7 +177,7 @@ def _load_from(parent: Path | None, code: bytes) -> ctypes.CDLL:
         path = Path(folder, "kernel.so")
         path.write_bytes(code)
         try:
-            return ctypes.CDLL(str(path))
+            return open_library(str(path))
         except OSError as error:
             reason = str(error).removeprefix(f"{path}: ")
             raise OSError(

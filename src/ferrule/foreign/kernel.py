@@ -37,6 +37,7 @@ class Kernel(Primitive):
             self.def_batching(self._batch_leading)
 
     def bind(self, /, *operands: Any, **params: Any) -> Any:
+        params = self._static(params)
         results = bind_all(self, self._prepare(operands, params), params)
         return results if self.multiple_results else results[0]
 

@@ -18,9 +18,9 @@ from ferrule.core.array import Array
 from ferrule.core.primitive import Params, Primitive
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, ShapedArray, is_inexact
-from ferrule.foreign.building import CPP, C, build
+from ferrule.foreign.building import CPP, C, build, open_library, system_library
 from ferrule.foreign.kernel import Kernel, cast_safely
-from ferrule.foreign.parameters import by_value, parse_parameters
+from ferrule.foreign.parameters import by_value, parse_parameters, provided_it_fits
 from ferrule.foreign.signatures import Dtypes, Signature, parse_dtypes, sized
 from ferrule.numpy.conversion import Operand
 from ferrule.ops.native import NativeFunction, Pointer
@@ -81,7 +81,7 @@ def library(path: Source, symbol: Symbols, signature: str, **options: Any) -> Pr
     # The loader looks for a bare name only among the system's libraries.
     name = os.path.abspath(path) if os.path.isfile(path) else os.fspath(path)
     try:
-        loaded = ctypes.CDLL(name)
+        loaded = open_library(name)
     except OSError as error:
         kind = OSError if os.path.isfile(path) else FileNotFoundError
         raise kind(
@@ -141,11 +141,12 @@ class _MachineKernel(Kernel):
 
     def link(self, loaded: ctypes.CDLL, where: str, hint: str) -> None:
         self.library = loaded
+        is_system = os.path.basename(loaded._name).startswith(("libc.", "libm."))
         for dtypes, symbol in self._symbols.items():
-            try:
-                self._addresses[dtypes] = _address(loaded, symbol)
-            except AttributeError:
-                raise LookupError(located(f"{where} has no symbol {symbol!r}. {hint}")) from None
+            address = self._addresses[dtypes] = _address(loaded, symbol)
+            # The loader also looks in what a library links to, where `gamma` or `index` may be.
+            if not address or (address == _address(system_library(), symbol) and not is_system):
+                raise LookupError(located(f"{where} has no symbol {symbol!r}. {hint}"))
 
     def catch_exceptions(self) -> None:
         """Call through C++ that catches: an exception cannot unwind through compiled code."""
@@ -162,6 +163,13 @@ class _MachineKernel(Kernel):
 
     def _cast(self, operands: Sequence[Operand]) -> list[Array]:
         return cast_safely(self.name, operands, list(self._symbols))
+
+    def _prepare(self, operands: Sequence[Any], params: Params) -> list[Array]:
+        arrays = super()._prepare(operands, params)
+        self._values(params)
+        for name, dtype in self._params.items() if arrays else ():
+            arrays[0] = provided_it_fits(arrays[0], self.name, name, dtype, params[name])
+        return arrays
 
     def _runs_natively(self) -> bool:
         return "impl" not in self.rules
@@ -276,7 +284,11 @@ def _c_type(dtype: np.dtype[Any] | None) -> str:
 
 
 def _address(loaded: ctypes.CDLL, symbol: str) -> int:
-    return ctypes.cast(loaded[symbol], ctypes.c_void_p).value or 0
+    """0 if there is no such symbol."""
+    try:
+        return ctypes.cast(loaded[symbol], ctypes.c_void_p).value or 0
+    except AttributeError:
+        return 0
 
 
 def _failure(symbol: str, guarded: bool, status: int) -> KernelError:

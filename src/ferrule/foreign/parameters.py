@@ -12,7 +12,9 @@ import numpy as np
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Dim
 from ferrule.core.source import located
+from ferrule.core.types import INDEX
 from ferrule.foreign.signatures import parse_dtype
+from ferrule.ops.creation import requiring
 from ferrule.ops.native import Pointer
 
 
@@ -87,6 +89,16 @@ def parse_parameters(params: Mapping[str, Any] | None) -> dict[str, np.dtype[Any
     return parsed
 
 
+def provided_it_fits(x: Array, kernel: str, name: str, dtype: Any, value: Any) -> Array:
+    """`x`, on the condition that a parameter which is a symbolic size turns out to fit."""
+    if not isinstance(value, Dim) or dtype == INDEX:
+        return x
+    limits = np.iinfo(dtype)
+    complaint = f"the parameter {name} of {kernel} is {dtype}, in which {value} does not fit."
+    x = requiring(x, value - int(limits.min), complaint)
+    return requiring(x, min(int(limits.max), np.iinfo(INDEX).max) - value, complaint)
+
+
 def by_value(kernel: str, name: str, dtype: np.dtype[Any] | None, value: Any) -> Any:
     """A parameter as a native call takes it; raises unless it converts without changing kind."""
     if dtype is None:
@@ -113,8 +125,8 @@ def by_value(kernel: str, name: str, dtype: np.dtype[Any] | None, value: Any) ->
             located(f"the parameter {name} of {kernel} is {dtype}, in which {value} does not fit.")
         )
     fix = (
-        "Parameters are static: make a value that is traced an operand, with the core shape ()."
-        if isinstance(value, Array)
+        'A size that shapes= leaves open is an integer: declare the parameter "int64".'
+        if isinstance(value, Dim)
         else "Pass a Python number of that kind."
     )
     raise TypeError(

@@ -71,7 +71,7 @@ class _PythonKernel(Kernel):
         effect: bool,
     ) -> None:
         super().__init__(function_name(function), signature, effect)
-        self.__name__, self.__doc__, self.__wrapped__ = self.name, function.__doc__, function
+        self.__doc__, self.__wrapped__ = function.__doc__, function
         self._out: Any = out
         self._each = parse_dtypes(dtype, signature) if names_each_dtype(dtype) else None
         self._dtype = None if dtype is None or self._each else parse_dtype(dtype)
@@ -81,7 +81,7 @@ class _PythonKernel(Kernel):
         has_scalars = signature is None or () in signature.operands
         self._call = functools.partial(_with_scalars, function) if has_scalars else function
         if self._dtype is not None:
-            self._call = functools.partial(_widening, self._call, self._dtype)
+            self._call = functools.partial(self._widening, self._call, self._dtype)
         self.def_impl(self._run)
         self.def_abstract_eval(self._abstract_eval)
         if vectorized:
@@ -163,6 +163,22 @@ class _PythonKernel(Kernel):
             dtype = np.result_type(*(x.dtype for x in operands)) if operands else np.dtype(float)
         return ShapedArray(result, dtype)
 
+    def _widening(
+        self, function: Callable[..., Any], dtype: np.dtype[Any], /, *operands: Any, **params: Any
+    ) -> Any:
+        """Narrow operands give narrow results through no fault of the function's, so cast those."""
+
+        def widened(result: Any) -> Any:
+            if isinstance(result, (np.ndarray, np.generic)) and result.dtype != dtype and operands:
+                common = np.result_type(*(x.dtype for x in operands))
+                if result.dtype == common and np.can_cast(common, dtype):
+                    return result.astype(dtype)
+            return result
+
+        returned = function(*operands, **params)
+        several = self.multiple_results and isinstance(returned, (list, tuple))
+        return list(map(widened, returned)) if several else widened(returned)
+
     def _batch(self, operands: Sequence[Any]) -> Shape:
         """The axes over which the function is called item by item."""
         if self._item_rank is None:
@@ -214,22 +230,6 @@ class _PythonKernel(Kernel):
 
 def _with_scalars(function: Callable[..., Any], /, *operands: np.ndarray, **params: Any) -> Any:
     return function(*[x if x.ndim else x[()] for x in operands], **params)
-
-
-def _widening(
-    function: Callable[..., Any], dtype: np.dtype[Any], /, *operands: np.ndarray, **params: Any
-) -> Any:
-    """Narrow operands give narrow results through no fault of the function's, so those are cast."""
-
-    def widened(result: Any) -> Any:
-        if isinstance(result, (np.ndarray, np.generic)) and result.dtype != dtype and operands:
-            common = np.result_type(*(x.dtype for x in operands))
-            if result.dtype == common and np.can_cast(common, dtype):
-                return result.astype(dtype)
-        return result
-
-    returned = function(*operands, **params)
-    return tuple(map(widened, returned)) if isinstance(returned, tuple) else widened(returned)
 
 
 def _is_shape(value: Any) -> bool:

@@ -7,6 +7,7 @@ VJP and batching, in an order that blames the rule at fault and not one that rel
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -150,20 +151,34 @@ class _Checker:
             return
         rule, declared = "the def_transpose rule", self.primitive.linear_operands
         if declared is not None or len(self.floating) == 1:
-            linear = [n for n in self.floating if declared is None or n in declared]
+            linear: Sequence[int] = [n for n in self.floating if declared is None or n in declared]
             with self.blaming(rule):
                 if fault := self._nonlinearity(linear):
                     raise self.wrong(rule, f"the impl is not linear in {_named(linear)}:\n{fault}")
                 self._check_adjoint(rule, linear, self._transposed(linear))
             return
         # Nothing says which operands the rule expects to be linear, so try all that are.
-        for linear in self.groups(self.floating):
+        faults, checked = [], False
+        for linear in filter(self._is_linear, _subsets(self.floating)):
             try:
-                answer = None if self._nonlinearity(linear) else self._transposed(linear)
-            except Exception:
+                answer = self._transposed(linear)
+            except Exception as error:
+                faults.append(f"for {_named(linear)}, it raised {type(error).__name__}: {error}")
                 continue
-            if answer is not None and all(answer[1][n] is not None for n in linear):
+            if any(answer[1][n] is None for n in linear):
+                faults.append(f"for {_named(linear)}, it gave None")
+            else:
                 self._check_adjoint(rule, linear, answer)
+                checked = True
+        if self.floating and not checked:
+            reasons = "".join(f"\n  {fault}" for fault in faults) or " there are none."
+            raise self.wrong(rule, f"it serves no operands in which the impl is linear:{reasons}")
+
+    def _is_linear(self, linear: Sequence[int]) -> bool:
+        try:
+            return self._nonlinearity(linear) is None
+        except Exception:  # a linear map takes any values
+            return False
 
     def _applied(self, linear: Sequence[int], tangents: Arrays) -> list[np.ndarray]:
         return self.run(*self.with_values(linear, [tangents[n] for n in linear]))
@@ -289,6 +304,11 @@ class _Checker:
             found = vmap(self.bind, tuple(axes))(*self.with_values(batched, stacks))
         expected = list(map(np.stack, zip(*rows, strict=True)))
         self.compare(rule, f"with the axes {tuple(axes)} it", found, expected, "a loop")
+
+
+def _subsets(positions: Sequence[int]) -> Iterator[Sequence[int]]:
+    for count in range(1, len(positions) + 1):
+        yield from itertools.combinations(positions, count)
 
 
 def _named(positions: Sequence[int]) -> str:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ferrule import ops
-from ferrule.core.array import Array
+from ferrule.core.array import Array, HostArray
 from ferrule.core.primitive import (
     Operands,
     Params,
@@ -14,6 +16,7 @@ from ferrule.core.primitive import (
     Tangents,
     as_list,
     bind_all,
+    in_jvp_rule,
     missing_rule,
     result_types,
     run_lowering,
@@ -21,10 +24,10 @@ from ferrule.core.primitive import (
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray, is_inexact
 from ferrule.transforms.arguments import conform
-from ferrule.transforms.flags import marked, present
+from ferrule.transforms.flags import marked, present, spread, without_none
 from ferrule.transforms.higher_order import Paired
 from ferrule.transforms.pullback import pull_back_later
-from ferrule.transforms.users_vjp import forward_pass, results_and_rest
+from ferrule.transforms.users_vjp import HostPass, forward_pass, needs_values, results_and_rest
 
 if TYPE_CHECKING:
     from ferrule.transforms.jvp import JVPTrace
@@ -49,7 +52,14 @@ def users_jvp(
     if "vjp" in rules and (trace.reverse_mode or "jvp" not in rules):
         return _by_pullback(primitive, primals, tangents, params, types)
     if "jvp" in rules:
-        return _by_rule(primitive, primals, tangents, params, types)
+        with in_jvp_rule(primitive) if trace.reverse_mode else contextlib.nullcontext():
+            try:
+                return _by_rule(primitive, primals, tangents, params, types)
+            except Exception as error:
+                # An effect would happen once in the attempt, and again on the host.
+                if types is None or primitive.effect or not needs_values(error):
+                    raise
+                return _by_rule_on_host(primitive, primals, tangents, params, types, error)
     linear = _linear_operands(primitive, primals)
     perturbed = marked(range(len(primals)), present(tangents))
     if set(perturbed) <= set(linear):
@@ -59,9 +69,12 @@ def users_jvp(
         slopes = bind_all(primitive, operands, params)
         return results, [t if is_inexact(t.dtype) else None for t in slopes]
     if (lowering := _differentiable_lowering(primitive)) is not None:
-        return trace.differentiate(
+        results, derived = trace.differentiate(
             lambda *xs: run_lowering(primitive, lowering, xs, params, types), primals, tangents
         )
+        if len(primitive.lowerings) > 1 and not primitive.effect:
+            results = bind_all(primitive, primals, params)  # a platform's own lowering comes first
+        return results, derived
     if types is not None and not any(is_inexact(type.dtype) for type in types):
         return bind_all(primitive, primals, params), [None] * len(types)
     # A loop or a call is differentiated once, by a trace that does not know the user's name for it.
@@ -90,6 +103,13 @@ def _linear_operands(primitive: Primitive, operands: Operands) -> list[int]:
         return []
     floating = [i for i, operand in enumerate(operands) if is_inexact(operand.dtype)]
     if primitive.linear_operands is not None:
+        if max(primitive.linear_operands, default=-1) >= len(operands):
+            raise ValueError(
+                located(
+                    f"def_transpose of {primitive.name} says linear={primitive.linear_operands}, "
+                    f"but it has {len(operands)} operands. Count them from 0."
+                )
+            )
         return [i for i in floating if i in primitive.linear_operands]
     return floating if len(floating) == 1 else []
 
@@ -104,7 +124,7 @@ def _by_rule(
     given = tangents if primitive.symbolic_zeros else real_zeros(tangents, primals)
     returned = primitive.rules["jvp"](tuple(primals), tuple(given), **params)
     results, slopes = results_and_rest(primitive, "jvp", returned, "tangent_out", types)
-    slopes = as_list(primitive, slopes)
+    slopes = as_list(primitive, slopes, "jvp")
     rule = f"the def_jvp rule of {primitive.name}"
     if len(slopes) != len(results):
         raise TypeError(
@@ -119,6 +139,38 @@ def _by_rule(
         else None
         for slope, result in zip(slopes, results, strict=True)
     ]
+
+
+def _by_rule_on_host(
+    primitive: Primitive,
+    primals: Operands,
+    tangents: Tangents,
+    params: Params,
+    types: list[ShapedArray],
+    cause: Exception,
+) -> Paired:
+    """For a rule that needs values, as SciPy does. The program calls it when it has them."""
+    count, given = len(primals), present(tangents)
+    floating = [is_inexact(type.dtype) for type in types]
+
+    def push(*values: Any, types: list[ShapedArray], params: Params) -> list[Array]:
+        arrays = list(map(HostArray, values))
+        _, slopes = _by_rule(primitive, arrays[:count], spread(arrays[count:], given), params, None)
+        return list(map(ops.instantiate, marked(slopes, floating), types))
+
+    call = HostPass(primitive, "jvp", push, cause)
+    call.def_transpose(functools.partial(_refuse_transpose, primitive.name, str(cause)))
+    slopes = call(*primals, *without_none(tangents), types=marked(types, floating), params=params)
+    return bind_all(primitive, primals, params), spread(slopes, floating)
+
+
+def _refuse_transpose(name: str, cause: str, /, *arguments: Any, **params: Any) -> NoReturn:
+    raise NotImplementedError(
+        located(
+            f"{_REVERSE_MODE} transposes the def_jvp rule of {name}, but that cannot be traced. "
+            f"Write it with ferrule.numpy, or give {name} a rule with def_vjp. The cause: {cause}"
+        )
+    )
 
 
 def _by_pullback(

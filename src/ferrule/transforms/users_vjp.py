@@ -15,15 +15,22 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from ferrule.core.array import Array, HostArray, as_array
+from ferrule.core.array import Array, HostArray
 from ferrule.core.errors import ConcretizationError
 from ferrule.core.evaluate import replay
-from ferrule.core.primitive import Operands, Params, Primitive, Tangents, as_list, check_results
+from ferrule.core.primitive import (
+    Operands,
+    Params,
+    Primitive,
+    Tangents,
+    as_list,
+    check_results,
+)
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, Tracer, active_trace
 from ferrule.core.types import INDEX, ShapedArray, is_inexact
 from ferrule.transforms import kept_objects
-from ferrule.transforms.arguments import adopt, strong
+from ferrule.transforms.arguments import adopt, as_arrays, strong
 from ferrule.transforms.flags import Flags, marked, present, spread, without_none
 from ferrule.transforms.split import SplitTrace
 from ferrule.transforms.stage import StagingTrace, stage
@@ -51,7 +58,8 @@ def results_and_rest(
                 f"Return (out, {rest})."
             )
         )
-    results = list(map(as_array, as_list(primitive, returned[0], kind)))
+    what = f"a result of the def_{kind} rule of {primitive.name}"
+    results = as_arrays(as_list(primitive, returned[0], kind), lambda _: what, "Return an array.")
     if types is not None:
         if len(types) == len(results):
             results = [adopt(x, type.dtype) for x, type in zip(results, types, strict=True)]
@@ -74,7 +82,7 @@ def forward_pass(
             with contextlib.suppress(NotImplementedError):
                 return _staged(rule, primals, params, types)
         except Exception as error:
-            if not _needs_values(error):
+            if not needs_values(error):
                 raise
             return _on_host(rule, primals, params, types, error)
     return _directly(rule, primals, params, types)
@@ -112,7 +120,7 @@ def _is_staging() -> bool:
     return False
 
 
-def _needs_values(error: BaseException | None) -> bool:
+def needs_values(error: BaseException | None) -> bool:
     """Libraries wrap our error in their own, and Numba refuses a tracer before it asks anything."""
     while error is not None:
         if isinstance(error, ConcretizationError) or type(error).__name__ == "TypingError":
@@ -135,7 +143,7 @@ def _directly(
         try:
             return pullback(cotangents)
         except Exception as error:
-            if not _needs_values(error) or not any(isinstance(g, Tracer) for g in cotangents):
+            if not needs_values(error) or not any(isinstance(g, Tracer) for g in cotangents):
                 raise
 
             def apply(*given: np.ndarray, types: Sequence[ShapedArray]) -> list[Any]:
@@ -223,7 +231,7 @@ def _apply(
 
 
 class HostPass(Primitive):
-    """Half of a rule that could not be traced, for the reason `cause`; it has these `types`."""
+    """Part of a rule that could not be traced, for the reason `cause`; it has these `types`."""
 
     def __init__(
         self, primitive: Primitive, half: str, impl: Callable[..., Any], cause: Exception
@@ -239,7 +247,7 @@ def _refuse(name: str, cause: str, /, *arguments: Any, **params: Any) -> NoRetur
     raise NotImplementedError(
         located(
             f"a second derivative (hessian, or grad or jvp of grad) needs a rule that the "
-            f"primitive {name} does not have: its def_vjp rule is not made of differentiable "
+            f"primitive {name} does not have: its derivative rule is not made of differentiable "
             f"operations. Write it with ferrule.numpy, or with primitives that have def_jvp or "
             f"def_vjp. It could not be traced because of {cause}"
         )
