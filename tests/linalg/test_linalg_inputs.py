@@ -148,3 +148,27 @@ def test_the_manuals_examples_run():
     page, namespace = Path(__file__).parents[2] / "docs" / "linear-algebra.md", {}
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(compile(block, str(page), "exec"), namespace)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64", "float64", "complex128"])
+def test_eig_of_huge_and_tiny_matrices(dtype):
+    info, a = np.finfo(dtype), np.array([[1, 2], [3, 4]], dtype)
+    scales = np.ldexp(info.dtype.type(1), np.arange(info.minexp + 2, info.maxexp - 4, 3))
+    for eig in (la.eig, ferrule.jit(la.eig)):
+        values, vectors = map(np.asarray, eig(a * scales[:, None, None]))
+        values = values / scales[:, None]
+        np.testing.assert_allclose(a @ vectors, vectors * values[:, None], atol=100 * info.eps)
+
+
+def test_a_jordan_block_gives_nan_and_spares_the_other_eigenvalues():
+    a = np.array([[1.0, 1, 0], [0, 1, 0], [0, 0, 3]])
+    for jacobian in (ferrule.jacfwd, ferrule.jacrev):
+        slopes = ferrule.jit(jacobian(lambda a: la.eigvals(a).real))(a)
+        assert np.isnan(slopes[:2, 1, 0]).all()
+        assert_close(slopes[2], np.diag([0.0, 0, 1]))
+
+
+@pytest.mark.parametrize(("transform", "size"), [(fft.fft, 0), (fft.irfft, 1)])
+def test_a_symbolic_length_of_zero_is_refused(transform, size):
+    with pytest.raises(ValueError, match=r"test_linalg_inputs.py.*needs at least 1"):
+        ferrule.jit(lambda x: transform(x), shapes=("n",))(np.ones(size))

@@ -26,6 +26,7 @@ from ferrule.numpy.arguments import (
 )
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import inexact_dtype
+from ferrule.ops.creation import requiring
 from ferrule.ops.fourier import fft_p
 from ferrule.ops.linalg.stacks import conjugated
 
@@ -95,6 +96,7 @@ def _transform(
     def over(x: Array, pairs: list[tuple[int, Size]], real: bool) -> Array:
         last, real_length = pairs[-1]
         for axis, length in pairs:
+            x = requiring(x, length - 1, f"{name} has {length} points, and needs at least 1.")
             halved = real and inverse and axis == last
             x = _with_length(x, axis, length // 2 + 1 if halved else length)
         return fft_p(

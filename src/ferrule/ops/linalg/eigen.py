@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -81,6 +83,8 @@ def eig(a: Array, left: bool = False, right: bool = True) -> list[Array]:
 def _eig(a: Array, *, left: bool, right: bool) -> list[Array]:
     n, dtype, is_complex = a.shape[-1], a.dtype, a.dtype.kind == "c"
     finite, a = stacks.sanitized(a)
+    scale = _moderating_scale(a)
+    a = a * stacks.per_matrix(scale, a.shape)
     problem = *("V" if side else "N" for side in (left, right)), n, Updated(transposed(a))
     outputs: list[Any] = [result(dtype, n)] * (1 if is_complex else 2)
     for side in (left, right):
@@ -90,7 +94,23 @@ def _eig(a: Array, *, left: bool, right: bool) -> list[Array]:
     if not is_complex:
         imaginary, *sides = sides
         w, sides = ops.make_complex(w, imaginary), [_paired(v, imaginary) for v in sides]
+    w = w * stacks.per_matrix(1 / scale, w.shape)
     return stacks.nan_on_failure(finite, status, [w, *map(transposed, sides)])
+
+
+def _moderating_scale(a: Array) -> Array:
+    """A power of 2 for each matrix, which brings it within the range that `geev` leaves alone.
+
+    Some builds of that routine scale a huge or tiny matrix, and never scale its eigenvalues back.
+    """
+    info = np.finfo(a.dtype)
+    reach = -info.minexp // 2 - info.nmant - 2
+    parts = [ops.real(a), ops.imag(a)] if a.dtype.kind == "c" else [a]
+    sizes = functools.reduce(ops.maximum, map(ops.absolute, parts))
+    largest = ops.reduce_max(sizes, [a.ndim - 2, a.ndim - 1])
+    exponent = ops.floor(ops.log(largest) / math.log(2))
+    exponent = ops.minimum(ops.maximum(exponent, info.minexp + 1), -info.minexp - 1)
+    return ops.select(ops.absolute(exponent) < reach, 1, ops.exp2(-exponent))
 
 
 def _paired(packed: Array, imaginary: Array) -> Array:
@@ -121,7 +141,14 @@ def _eig_jvp(
         projected = solve(factor(sides[-1]), da @ sides[-1])
         dw = stacks.diagonal_of(projected)
         slopes += [_vector_tangents(sides[-1], w, projected)] if right else []
-    return [w, *sides[: left + right]], [dw, *slopes]
+    return [w, *sides[: left + right]], [stacks.unreliable(_defective(w, sides[-1]), dw), *slopes]
+
+
+def _defective(w: Array, v: Array) -> Array:
+    """Which eigenvalues repeat with one vector between them, and so move as a root does."""
+    w, v = ops.stop_gradient(w), ops.stop_gradient(v)
+    parallel = ops.absolute(adjoint(v) @ v) > 1 - stacks.noise_level(w.dtype)
+    return ops.reduce_max(parallel & stacks.repeats(w), [v.ndim - 1])
 
 
 def _vector_tangents(v: Array, w: Array, projected: Array) -> Array:

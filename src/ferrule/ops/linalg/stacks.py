@@ -214,12 +214,22 @@ unreliable.def_lowering(
 )
 
 
+def noise_level(dtype: np.dtype[Any]) -> float:
+    return _ROUNDINGS * float(np.finfo(dtype).eps)
+
+
+def repeats(values: Array) -> Array:
+    """Whether `values[i]` and another, `values[j]`, differ by no more than noise."""
+    values = ops.stop_gradient(values)
+    gaps = ops.absolute(as_row(values) - as_column(values))
+    largest = ops.reduce_max(ops.absolute(values), [values.ndim - 1])
+    noise = per_matrix(largest * noise_level(values.dtype), gaps.shape)
+    return ops.bitwise_and(ops.le(gaps, noise), ops.bitwise_not(on_diagonal(gaps.shape)))
+
+
 def over_gaps(t: Array, values: Array) -> Array:
     """`t[i, j] / (values[j] - values[i])`, with zeros on the diagonal."""
     diagonal = on_diagonal(t.shape)
     gaps = as_row(values) - as_column(values)
-    largest = ops.reduce_max(ops.absolute(ops.stop_gradient(values)), [values.ndim - 1])
-    noise = per_matrix(largest * (_ROUNDINGS * float(np.finfo(values.dtype).eps)), t.shape)
-    blurred = ops.bitwise_and(ops.le(ops.absolute(gaps), noise), ops.bitwise_not(diagonal))
     reciprocals = ops.select(diagonal, 0, 1 / ops.select(diagonal, 1, gaps))
-    return unreliable(blurred, t) * reciprocals
+    return unreliable(repeats(values), t) * reciprocals
