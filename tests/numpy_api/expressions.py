@@ -167,7 +167,9 @@ _WRITTEN = {
         xp.pad(v, 0)
         [xp.pad(m, ((2, 3), (0, 4)), mode) for mode in ("edge", "wrap", "reflect", "symmetric")]
         [xp.pad(v[:3], (8, 11), mode) for mode in ("edge", "wrap", "reflect", "symmetric")]
-        xp.pad(v[:1], 2, "reflect")
+        xp.pad(v[:1], 2, "reflect"); xp.pad(b[1:], 1, "mean", stat_length=2)
+        xp.pad(xp.append(odd[:1], v), 2, "reflect", reflect_type="odd")
+        xp.pad(xp.append(v, odd[1]), (3, 0), "symmetric", reflect_type="odd")
     """,
     "matrices": """
         xp.tril(m); xp.triu(t, 1); xp.tril(b, -1); xp.diag(v); xp.diag(b, 2); xp.diag(n, -1)
@@ -334,6 +336,11 @@ GROUPS = {
         f"xp.{name}({pair}, {mode!r})"
         for name in ("convolve", "correlate")
         for pair in ("v, n[:2]", "z[:2], ties", "long, long[:20]", "s[None], v", "b, b[:3]")
+        for mode in ("full", "same", "valid")
+    ],
+    "convolution with NaN": [
+        f"xp.convolve({pair}, {mode!r})"
+        for pair in ("n, odd[::-2]", "odd[1::3], n", "xp.ones(40), xp.append(xp.ones(20), odd[0])")
         for mode in ("full", "same", "valid")
     ],
 } | {

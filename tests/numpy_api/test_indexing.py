@@ -230,6 +230,62 @@ def test_writes_under_a_traced_mask():
     assert_same(ferrule.jit(write)(M), expected)
 
 
+@pytest.mark.parametrize(
+    ("text", "shape"),
+    [
+        ("mask", (1, 3, 3)),
+        (":, mask", (3, 1, 3)),
+        (":, :, mask", (3, 1)),
+        ("0, :, mask", (3,)),
+        (":, mask, None, 0", (1, 3, 1)),
+        ("None, 0, mask, ::-1", (1, 3)),
+        (":, mask[:, None] & mask", (3, 1)),
+        (":, mask[0]", (3, 1, 1, 3)),
+    ],
+)
+def test_values_may_vary_along_all_but_a_traced_mask(text, shape):
+    rng = np.random.default_rng(0)
+    x, values, mask = rng.normal(size=(3, 3, 3)), rng.normal(size=shape), np.arange(3) != 1
+
+    def index(mask):
+        return eval(f"np.s_[{text}]", {"np": np, "mask": mask})
+
+    def write(x, mask):
+        place = x.at[index(mask)]
+        return place.set(values), place.divide(values)
+
+    assert_same(ferrule.jit(write)(x, mask), in_numpy(x, index(mask), values, "divide")[1:])
+
+
+def test_an_update_leaves_other_elements_alone():
+    x = np.array([np.inf, 4, 9], complex)
+    for index in (1, [1], x == 4):
+        for run in eager_and_compiled(lambda x, i=index: (x.at[i].divide(2), x.at[i].power(0.5))):
+            assert_same(run(x), [np.array([np.inf, 2, 9], complex)] * 2)
+
+
+def test_a_wide_bound_does_not_wrap_around():
+    def bounded(x, wide):
+        return x.at[:].min(wide), x.at[[0, 1]].max(-wide)
+
+    x = np.array([5, -5], np.int8)
+    for run in eager_and_compiled(bounded):
+        assert_same(run(x, np.array([256, 2**40])), (x, x))
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda i: V[i], r"argument 0 \(i\).*asarray\(table\)\[i\]"),
+        (lambda i: xp.asarray(V)[i / 2 : i / 2 + 2], r"astype\(int\)"),
+        (lambda i: xp.arange(3).at[i].divide(2), r"divide would lose part of float64"),
+    ],
+)
+def test_a_mistaken_index_or_update_names_its_fix(function, words):
+    with pytest.raises(TypeError, match=words):
+        ferrule.jit(function)(1)
+
+
 def test_an_update_keeps_the_dtype_of_the_array():
     assert_same(xp.zeros(2, "float32").at[0].add(np.float64(1)), np.array([1, 0], np.float32))
     assert_same(xp.zeros(2, int).at[0].set(2.7), np.array([2, 0]))

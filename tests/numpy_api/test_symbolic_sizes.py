@@ -37,6 +37,9 @@ AT_ANY_SIZE = """
     xp.arange(xp.maximum(n, 2) ** 2); x[:xp.minimum(n, 2)]; xp.ones(np.int64(2) * np.minimum(n, 3))
     x.reshape(np.prod(x.shape)); xp.asarray(np.arange(3) * n)
     xp.ones(xp.cumsum(xp.array(x.shape))[1]); x[:1] * xp.ones((1, 3))
+    x[:n >> 1]; xp.ones(n << 1); x * (n & 1) + (1 << n); x * 2**-n; x * (n + 1)**-1; x * 2**n
+    xp.arange(0.5, n); xp.arange(n, -1.0, -0.75); xp.triu_indices(n, 1); xp.tril_indices(n, -2, 2)
+    xp.tril_indices_from(x, 1); xp.triu_indices_from(x.T, -1)
 """
 WHEN_NOT_EMPTY = """
     x.mean(0); xp.var(x); x.max(0); x.argmin(0); x[0]; x[-1]; x[n - 1]; x[n // 2]; x[[0, -1]]
@@ -48,11 +51,13 @@ WHEN_NOT_EMPTY = """
     xp.correlate(x[:, 0], x[:, 1], "same"); xp.pad(x, 1, "mean"); xp.delete(x, 0, 0)
     xp.linspace(0, 1, n + 1, retstep=True); xp.fromfunction(xp.subtract, x.shape)
     xp.einsum("ij,i", x[1:], xp.ones(n - 1)); x - x[:1]; x[-1:] * xp.ones((4, 1))
+    xp.histogram(x[1:, 0], [0, 1], weights=xp.ones(n - 1)); xp.arange(3) * (-1)**(n - 1)
 """
 FROM_TWO_ROWS = """
     xp.gradient(x); xp.pad(x[1:-1], ((1, 1), (0, 0))) + x; xp.cov(x.T); xp.squeeze(x[:, :1])
     x[:1].squeeze(0); xp.cross(x.ravel()[:3], x)
     xp.zeros((n - 2, 3)) + x[2:]; xp.diag(x[:, 0]) + xp.diag(x[1:, 1], 1)
+    xp.average(x[1:], 0, xp.arange(1, n)); xp.interp(x, xp.linspace(0, 1, n - 1), x[1:, 0])
 """
 CASES = [
     (item.strip(), smallest)
@@ -174,6 +179,7 @@ CONDITIONS = [
     ("xp.split(x, 2)", 4, 3, "must be equal"),
     ("xp.pad(x[1:-1, 0], 1) * x[:, 0]", 2, 0, "must be equal"),
     ("xp.array_equal(x, xp.ones((2, 3)))", 3, 2, "different shapes"),
+    ("x * 2 ** (n - 3)", 3, 2, "exponent n - 3 is negative"),
 ]
 
 
@@ -192,6 +198,24 @@ def test_a_size_that_does_not_suit_raises(text, good, bad, words):
 def test_a_condition_outlives_the_value_in_a_gradient():
     with pytest.raises(ValueError, match="empty axis"):
         ferrule.jit(ferrule.grad(xp.max), shapes=("n",))(np.zeros(0))
+
+
+def test_a_slice_by_another_name_meets_that_size():
+    def function(x, y):
+        m = y.shape[0]
+        return x[:m] + y, x.at[:m].set(y), y @ x[x.shape[0] - m :]
+
+    compiled = ferrule.jit(function, shapes=("(n,)", "m"))
+    for n, m in [(0, 0), (1, 1), (5, 2)]:
+        x, y = xp.arange(n, dtype=float), xp.ones(m)
+        assert_same(compiled(x, y), function(x, y))
+    with pytest.raises(ValueError, match=r"must be equal.*n = 1, m = 2"):
+        compiled(np.ones(1), np.ones(2))
+
+
+def test_a_range_whose_length_depends_on_rounding_is_refused():
+    with pytest.raises(TypeError, match="depends on rounding"):
+        ferrule.jit(lambda x: xp.arange(0, x.shape[0], 0.1), shapes="n")(np.ones(1))
 
 
 def test_patterns_with_arithmetic_and_other_axes():

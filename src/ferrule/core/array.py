@@ -11,6 +11,7 @@ import numpy as np
 
 from ferrule.core import hooks
 from ferrule.core.dims import Dim, Shape, Size
+from ferrule.core.errors import ConcretizationError
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray, as_dtype
 
@@ -89,7 +90,14 @@ class Array:
         return self._constant("tolist()").tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        values = self._constant("conversion to a NumPy array").view()
+        try:
+            values = self._constant("conversion to a NumPy array").view()
+        except ConcretizationError as error:
+            if self.dtype.kind not in "iu":
+                raise
+            raise ConcretizationError(
+                f"{error} To index a NumPy array with it, write ferrule.numpy.asarray(table)[i]."
+            ) from None
         return np.array(values, dtype=dtype, copy=copy)
 
     def __bool__(self) -> bool:

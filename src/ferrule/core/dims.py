@@ -12,7 +12,7 @@ import math
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn, TypeAlias
 
@@ -196,7 +196,13 @@ class Dim:
     __rmod__ = _arithmetic("mod", _remainder, reflected=True)
     __truediv__ = _arithmetic("truediv")
     __rtruediv__ = _arithmetic("truediv", reflected=True)
-    __rpow__ = _arithmetic("pow", reflected=True)
+    __lshift__ = _arithmetic("lshift", lambda a, b: a * operator.lshift(1, b))
+    __rlshift__ = _arithmetic("lshift", reflected=True)
+    __rshift__ = _arithmetic("rshift", lambda a, b: a // operator.lshift(1, b))
+    __rrshift__ = _arithmetic("rshift", reflected=True)
+    __and__ = __rand__ = _arithmetic("and_")
+    __or__ = __ror__ = _arithmetic("or_")
+    __xor__ = __rxor__ = _arithmetic("xor")
     __ge__ = _arithmetic("ge", _at_least)
     __le__ = _arithmetic("le", lambda a, b: _at_least(b, a))
     __gt__ = _arithmetic("gt", lambda a, b: not _at_least(b, a))
@@ -212,9 +218,24 @@ class Dim:
         return getattr(ufunc, method)(*arrays, **keywords)
 
     def __pow__(self, exponent: Any) -> Any:
-        if isinstance(exponent, int) and exponent >= 0:
-            return product([self] * exponent)
+        if isinstance(exponent, (int, np.integer)):
+            if exponent >= 0:
+                return product([self] * exponent)
+            exponent = float(exponent)
+        if isinstance(exponent, Dim):
+            return exponent.__rpow__(self)
         return hooks.dimension_as_array(self) ** exponent
+
+    def __rpow__(self, base: Any) -> Any:
+        """In Python, the sign of the exponent decides whether a power of an integer is one."""
+        exponent: Any = self
+        if isinstance(base, (int, Dim)) and lower_bound(self) < 0:
+            if upper_bound(self) < math.inf:
+                base = base * 1.0
+            else:
+                complaint = f"the exponent {self} is negative. Make the base a float."
+                exponent += condition(self, located(complaint))
+        return base ** hooks.dimension_as_array(exponent)
 
     def __neg__(self) -> Dim:
         return Dim(tuple((monomial, -coefficient) for monomial, coefficient in self.terms))
@@ -331,6 +352,18 @@ def when_large(size: Size) -> Size:
     if not isinstance(size, Dim):
         return size
     return sum(coefficient * product(map(factor_value, m)) for m, coefficient in size.terms)
+
+
+def forms_by_case(size: Size) -> Iterator[Size]:
+    """What `size` comes to as each maximum or minimum in its terms goes one way or the other."""
+    open_cases = [f for monomial, _ in _terms(size) for f in monomial if f.kind == "positive"]
+    if not open_cases:
+        yield size
+        return
+    for value in (0, *open_cases[0].operands):
+        chosen = {open_cases[0]: value}
+        terms = (c * product(chosen.get(f, _factor(f)) for f in m) for m, c in _terms(size))
+        yield from forms_by_case(sum(terms))
 
 
 def lower_bound(size: Size) -> float:

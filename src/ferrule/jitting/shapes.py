@@ -54,7 +54,8 @@ class Pattern:
         try:
             if not isinstance(text, str) or text.count(_ANY_AXES) > 1:
                 raise SyntaxError
-            entries = re.sub(r",\s*$", "", text).split(",") if text.strip() else []
+            listed = re.sub(r"^\(([^()]*)\)$", r"\1", text.strip()).strip()
+            entries = listed.removesuffix(",").split(",") if listed else []
             self._axes = [_axis(entry.strip()) for entry in entries]
         except (SyntaxError, ValueError, ZeroDivisionError):
             raise ValueError(

@@ -32,7 +32,7 @@ from ferrule.numpy.shapes import moveaxis, ravel
 from ferrule.numpy.sorting import argsort
 from ferrule.ops.checks import shape_error
 from ferrule.ops.creation import requiring
-from ferrule.ops.size_checks import with_size
+from ferrule.ops.size_checks import conformed, with_size
 
 
 def _even_slopes(f: Array, h: Any, order: int) -> list[Array]:
@@ -60,7 +60,7 @@ def _gradient_along(f: Array, axis: int, spacing: Any, order: int) -> Array:
     lines = requiring(lines, length - order - 1, complaint)
     if not getattr(spacing, "shape", ()):
         first, inside, last = _even_slopes(lines, spacing, order)
-    elif spacing.shape == (length,):
+    elif (spacing := conformed(spacing, (length,))).shape == (length,):
         first, inside, last = _uneven_slopes(lines, promote_inexact(spacing)[0], order)
     else:
         raise shape_error(
@@ -141,6 +141,7 @@ def interp(
     Outside, the result is `left` or `right`: by default the nearest value, or "extrapolate".
     """
     x, knots, values = (promote(to_array(each), ops.scalar(0, FLOAT64))[0] for each in (x, xp, fp))
+    values = conformed(values, knots.shape)
     if knots.ndim != 1 or knots.shape != values.shape or "c" in (x.dtype.kind, knots.dtype.kind):
         raise shape_error(
             f"interp has knots of {knots.type} and values of {values.type}. "

@@ -9,10 +9,10 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.core import dims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Dim, Size
 from ferrule.core.primitive import Operands, Primitive, Tangents
-from ferrule.core.types import Linear, ShapedArray, as_dtype
+from ferrule.core.types import Linear, ShapedArray, as_dtype, is_inexact
 from ferrule.numpy.arguments import (
     check_precision,
     numpy_function,
@@ -29,55 +29,86 @@ from ferrule.ops.creation import requiring
 # Up to this length, a kernel is a sum of shifted copies, which fuses with its neighbours.
 _LONGEST_UNROLLED = 16
 
-# `sliding_dot(x, k)[i] = sum(x[i + j] * k[j])`, for the windows that fit. It is a
-# primitive so that eager code and its derivatives need no matrix of windows.
-_sliding_dot = Primitive("sliding_dot")
+# `convolution(x, k, start=, size=)` is that part of the full convolution, which must take in every
+# place where one vector covers the other. It is a primitive so that eager code and its derivatives
+# need no matrix of windows.
+_convolution = Primitive("convolution")
 
 
-@_sliding_dot.def_impl
-def _slide(x: np.ndarray, k: np.ndarray) -> np.ndarray:
-    return np.convolve(x, k[::-1], "valid")
+@_convolution.def_impl
+def _convolution_values(x: np.ndarray, k: np.ndarray, *, start: int, size: int) -> np.ndarray:
+    if np.isfinite(k).all():
+        padded = np.zeros(size + len(k) - 1, x.dtype)
+        padded[len(k) - 1 - start :][: len(x)] = x
+        return np.convolve(padded, k, "valid")
+
+    # Such a kernel would turn zeros beyond the ends of `x` into NaN, so the ends are summed apart.
+    def overlap(place: int) -> Any:
+        reach = np.arange(max(place - len(k) + 1, 0), min(place + 1, len(x)))
+        return x[reach] @ k[place - reach]
+
+    short, long = sorted((len(x), len(k)))
+    head, tail = (
+        list(map(overlap, range(*ends))) for ends in ((start, short - 1), (long, start + size))
+    )
+    return np.concatenate([head, np.convolve(x, k, "valid"), tail]).astype(x.dtype)
 
 
-@_sliding_dot.def_abstract_eval
-def _slide_type(x: ShapedArray, k: ShapedArray) -> ShapedArray:
-    return ShapedArray((x.shape[0] - k.shape[0] + 1,), x.dtype)
+@_convolution.def_abstract_eval
+def _convolution_type(x: ShapedArray, k: ShapedArray, *, start: Size, size: Size) -> ShapedArray:
+    return ShapedArray((size,), x.dtype)
 
 
-@_sliding_dot.def_lowering
-def _slide_lowering(x: Array, k: Array) -> Array:
-    (size,), (width,) = _slide_type(x.type, k.type).shape, k.shape
+@_convolution.def_lowering
+def _convolution_lowering(x: Array, k: Array, *, start: Size, size: Size) -> Array:
+    (length,), (width,) = x.shape, k.shape
+    margin = width - 1 - start
+    padded = ops.update_slice(ops.full((size + width - 1,), 0, x.dtype), x, [margin])
+    taps = ops.rev(k, [0])
+
+    def sums(first: Size, count: Size, guarded: bool) -> Array:
+        places = ops.iota((count, width), 0) + ops.iota((count, width), 1) + first
+        terms = ops.gather(padded, [places]) * taps
+        if guarded:
+            terms = ops.select((places >= margin) & (places < margin + length), terms, 0)
+        return terms.sum(1, x.dtype)
+
+    # Zeros of padding must not meet an infinity or a NaN in the kernel.
+    safe = not is_inexact(x.dtype) or (isinstance(k, HostArray) and np.isfinite(k.values).all())
     if isinstance(width, int) and width <= _LONGEST_UNROLLED:
-        return functools.reduce(
-            ops.add, (ops.slice_axis(x, 0, j, size) * k[j] for j in range(width))
-        )
-    windows = ops.gather(x, [ops.add(ops.iota((size, width), 0), ops.iota((size, width), 1))])
-    return (windows * k).sum(1, x.dtype)
+        shifted = (ops.slice_axis(padded, 0, j, size) * taps[j] for j in range(width))
+        result = functools.reduce(ops.add, shifted)
+    elif safe or dims.lower_bound(size - 4 * width) >= 0:
+        result = sums(0, size, guarded=False)
+    else:
+        return sums(0, size, guarded=True)
+    for first, count in ((0, margin), (length - start, start + size - length)):
+        if count != 0 and not safe:
+            result = ops.update_slice(result, sums(first, count, guarded=True), [first])
+    return result
 
 
-def _slide_jvp(primals: Operands, tangents: Tangents) -> tuple[Array, Array]:
+def _convolution_jvp(primals: Operands, tangents: Tangents, **part: Size) -> tuple[Array, Array]:
     (x, k), (dx, dk) = primals, tangents
-    shares = [_sliding_dot(a, b) for a, b in ((dx, k), (x, dk)) if a is not None and b is not None]
-    return _sliding_dot(x, k), functools.reduce(ops.add_any, shares)
+    pairs = [(a, b) for a, b in ((dx, k), (x, dk)) if a is not None and b is not None]
+    shares = [_convolution(a, b, **part) for a, b in pairs]
+    return _convolution(x, k, **part), functools.reduce(ops.add_any, shares)
 
 
-_sliding_dot.def_jvp(_slide_jvp, symbolic_zeros=True)
+_convolution.def_jvp(_convolution_jvp, symbolic_zeros=True)
 
 
-@_sliding_dot.def_transpose
-def _slide_transpose(cotangent: Array, x: Any, k: Any) -> tuple[Array | None, Array | None]:
+@_convolution.def_transpose
+def _convolution_transpose(
+    cotangent: Array, x: Any, k: Any, *, start: Size, size: Size
+) -> tuple[Array | None, Array | None]:
     if isinstance(x, Linear) and isinstance(k, Linear):
         raise ops.not_linear("convolve")
     if isinstance(k, Linear):
-        return None, _sliding_dot(x, cotangent)
-    return _part_of_convolution(cotangent, k, 0, x.shape[0]), None
-
-
-def _part_of_convolution(x: Array, k: Array, start: Size, size: Size) -> Array:
-    """`size` elements of the full convolution, from `start`."""
-    width = k.shape[0]
-    padded = ops.update_slice(ops.full((size + width - 1,), 0, x.dtype), x, [width - 1 - start])
-    return _sliding_dot(padded, ops.rev(k, [0]))
+        part = {"start": x.shape[0] - 1 - start, "size": k.shape[0]}
+        return None, _convolution(ops.rev(x, [0]), cotangent, **part)
+    part = {"start": k.shape[0] - 1 - start, "size": x.shape[0]}
+    return _convolution(cotangent, ops.rev(k, [0]), **part), None
 
 
 def _vectors(name: str, a: Any, v: Any, precision: Any, dtype: Any) -> list[Array]:
@@ -102,7 +133,7 @@ def _convolve(name: str, x: Array, k: Array, mode: str, late: Size = 0) -> Array
     }[mode]
     if isinstance(n, int) and (isinstance(m, Dim) or n < m):
         x, k = k, x
-    return _part_of_convolution(x, k, start, size)
+    return _convolution(x, k, start=start, size=size)
 
 
 @numpy_function

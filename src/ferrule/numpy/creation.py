@@ -10,8 +10,8 @@ import numpy as np
 from ferrule import ops
 from ferrule.core import dims
 from ferrule.core.array import Array, HostArray
-from ferrule.core.dims import Dim
-from ferrule.core.errors import ConcretizationError
+from ferrule.core.dims import Dim, Size
+from ferrule.core.errors import ConcretizationError, UndecidedDimensionError
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, ShapedArray, as_dtype
 from ferrule.numpy.arguments import as_length, as_shape, numpy_function, require_choice
@@ -23,6 +23,9 @@ from ferrule.numpy.promotion import FLOAT64, common_shape, promote_inexact, stre
 from ferrule.numpy.shapes import moveaxis, ravel
 from ferrule.numpy.transcendental import log10
 from ferrule.ops.size_checks import with_valid_shape
+
+# Arithmetic on sizes and multiples of one part in this many is exact in floating point.
+_FINEST_FRACTION = 2**10
 
 
 @numpy_function
@@ -98,6 +101,21 @@ def _range_argument(value: Any) -> Any:
         ) from None
 
 
+def _symbolic_count(start: Any, stop: Any, step: Any) -> Size:
+    """The length of a range of sizes and floats, which are scaled until all are whole."""
+    given = (start, stop, step)
+    ratios = [value.as_integer_ratio() if type(value) is float else (value, 1) for value in given]
+    if (scale := max(below for _, below in ratios)) > _FINEST_FRACTION:
+        raise UndecidedDimensionError(
+            located(
+                f"the length of arange{given} depends on rounding. "
+                "Write start + step * arange(length), or use linspace()."
+            )
+        )
+    start, stop, step = (above * (scale // below) for above, below in ratios)
+    return -((start - stop) // step)
+
+
 @numpy_function
 def arange(
     start: Any = None, stop: Any = None, step: Any = None, dtype: Any = None, *, device: Any = None
@@ -113,6 +131,8 @@ def arange(
         count = -((start - stop) // step)
         wide = any(dims.lower_bound(value) >= 2**63 for value in (start, stop - 1))
         natural = FLOAT64 if wide else INDEX
+    elif any(isinstance(value, Dim) for value in (start, stop, step)):
+        count, natural = _symbolic_count(start, stop, step), FLOAT64
     else:
         steps = (float(stop) - float(start)) / float(step)
         if not math.isfinite(steps):

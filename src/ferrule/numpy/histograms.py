@@ -36,13 +36,13 @@ from ferrule.numpy.reductions import any, max, min, sum
 from ferrule.numpy.searching import searchsorted
 from ferrule.numpy.shapes import ravel
 from ferrule.ops.checks import shape_error
-from ferrule.ops.size_checks import with_valid_shape
+from ferrule.ops.size_checks import conformed, with_valid_shape
 
 
 def _tally(name: str, shape: Shape, places: Sequence[Array], weights: Any) -> Array:
     """The count or total weight at each place; those outside `shape` are left out."""
     amounts = ops.full(places[0].shape, 1, INDEX) if weights is None else to_array(weights)
-    if amounts.shape != places[0].shape:
+    if (amounts := conformed(amounts, places[0].shape)).shape != places[0].shape:
         raise shape_error(
             f"{name} has weights of shape {amounts.shape} for values of shape {places[0].shape}. "
             "Give one weight for each value."
@@ -87,7 +87,7 @@ def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any 
         return to_array(np.histogram_bin_edges(values, rule, range, weights))
     if is_sequence(bins):
         edges = to_array(bins)
-        if edges.ndim != 1 or (are_eager(edges) and any(edges[1:] < edges[:-1])):
+        if edges.ndim != 1 or edges.size == 0 or (are_eager(edges) and any(edges[1:] < edges[:-1])):
             raise ValueError(located("the edges of the bins must be one rising vector. Sort them."))
         return edges
     if dims.upper_bound(count := as_length(bins, "bins")) < 1:

@@ -32,6 +32,7 @@ from ferrule.numpy.promotion import (
     promote,
 )
 from ferrule.ops.checks import shape_error
+from ferrule.ops.size_checks import is_symbolic
 
 
 def _range_of(entry: Any) -> Array:
@@ -122,22 +123,35 @@ def diag_indices_from(arr: Any) -> tuple[Array, ...]:
     return diag_indices(shape[0], len(shape))
 
 
-def _matrix_sizes(n: Any, m: Any) -> tuple[int, int]:
-    return as_integer(n, "n"), as_integer(n if m is None else m, "m")
+def _triangle_indices(n: Any, k: Any, m: Any, lower: bool) -> tuple[Array, ...]:
+    rows, columns = as_length(n, "n"), as_length(n if m is None else m, "m")
+    k = as_length(k, "k")
+    if not is_symbolic((rows, columns, k)):
+        in_numpy: Any = np.tril_indices if lower else np.triu_indices
+        return tuple(map(to_array, in_numpy(rows, k, columns)))
+
+    def sum_up_to(last: Size) -> Size:
+        last = dims.maximum(last, 0)
+        return last * (last + 1) // 2
+
+    # Row i has i + k + 1 elements up to diagonal k, but never under 0 nor over `columns`.
+    k = k if lower else k - 1
+    count = sum_up_to(rows + k) - sum_up_to(k)
+    count -= sum_up_to(rows + k - columns) - sum_up_to(k - columns)
+    below = ops.iota((rows, columns), 1) <= ops.iota((rows, columns), 0) + k
+    return nonzero(below, size=count) if lower else nonzero(~below, size=rows * columns - count)
 
 
 @numpy_function
 def tril_indices(n: Any, k: int = 0, m: Any = None) -> tuple[Array, ...]:
     """The indices on and below the diagonal `k` of an n by m matrix."""
-    rows, columns = _matrix_sizes(n, m)
-    return tuple(map(to_array, np.tril_indices(rows, as_integer(k, "k"), columns)))
+    return _triangle_indices(n, k, m, lower=True)
 
 
 @numpy_function
 def triu_indices(n: Any, k: int = 0, m: Any = None) -> tuple[Array, ...]:
     """The indices on and above the diagonal `k` of an n by m matrix."""
-    rows, columns = _matrix_sizes(n, m)
-    return tuple(map(to_array, np.triu_indices(rows, as_integer(k, "k"), columns)))
+    return _triangle_indices(n, k, m, lower=False)
 
 
 @numpy_function

@@ -11,17 +11,18 @@ import numpy as np
 from ferrule import ops
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Shape
+from ferrule.core.primitive import Primitive
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, active_trace
-from ferrule.core.types import INDEX, is_inexact
+from ferrule.core.types import BOOL, INDEX, is_inexact
 from ferrule.numpy.arguments import as_axis, numpy_function, refuse, replaced, require_choice
 from ferrule.numpy.arithmetic import negative
 from ferrule.numpy.conversion import are_eager, as_operand, cast, to_array
 from ferrule.numpy.lenient import is_lenient
 from ferrule.numpy.positions import position_of
-from ferrule.numpy.promotion import adopt, common_dtype, common_shape, stretch
+from ferrule.numpy.promotion import adopt, common_dtype, common_shape, inexact_dtype, stretch
 from ferrule.numpy.selections import COMBINERS, Points, Window
-from ferrule.numpy.subscripts import entries_of, is_mask, selection_of
+from ferrule.numpy.subscripts import are_adjacent, entries_of, is_mask, selection_of
 from ferrule.ops.checks import shape_error
 from ferrule.ops.indexing import Combine
 
@@ -97,6 +98,11 @@ def _result_axes(entries: Sequence[Any]) -> int:
     return sum(entry is None or isinstance(entry, slice) for entry in entries)
 
 
+def _is_array(entry: Any) -> bool:
+    """Whether `entry` is a mask, or lists any number of positions."""
+    return isinstance(entry, Array) and (entry.ndim > 0 or is_mask(entry))
+
+
 def _update(x: Array, index: Any, values: Array, combine: Combine, mode: str | None) -> Array:
     if combine == "set" and are_eager(x, values):
         with contextlib.suppress(*_REFUSALS):
@@ -104,15 +110,22 @@ def _update(x: Array, index: Any, values: Array, combine: Combine, mode: str | N
             result[plain] = np.asarray(values)
             return HostArray(result)
     entries = entries_of(index, x.shape)
-    arrays = [n for n, e in enumerate(entries) if isinstance(e, Array) and (e.shape or is_mask(e))]
+    arrays = [place for place, entry in enumerate(entries) if _is_array(entry)]
     if len(arrays) == 1 and is_mask(entries[place := arrays[0]]):
         before, mask, after = entries[:place], entries[place], entries[place + 1 :]
-        if values.ndim <= _result_axes(after):
+        first, last = _result_axes(before), _result_axes(after)
+        # In `x[index]` the mask has one axis, which goes first unless any integers are beside it.
+        later = last if are_adjacent(entries) else first + last
+        if values.ndim <= later or values.shape[-later - 1] == 1:
             # The values do not vary along the mask, so its count is not needed, and may be traced.
             whole = selection_of([*before, *[slice(None)] * mask.ndim, *after], x.shape, mode)
-            first = _result_axes(before)
+            others = (*whole.shape[:first], *whole.shape[first + mask.ndim :])
+            place = len(others) - later
+            values = _fitted(values, (*others[:place], 1, *others[place:]))
+            other_axes = [*range(first), *range(first + mask.ndim, len(whole.shape))]
+            new = ops.broadcast_in_dim(ops.reshape(values, others), whole.shape, other_axes)
             chosen = ops.broadcast_in_dim(mask, whole.shape, range(first, first + mask.ndim))
-            old, new = whole.read(x), _fitted(values, whole.shape)
+            old = whole.read(x)
             new = new if combine == "set" else COMBINERS[combine](old, new)
             return whole.update(x, ops.select(chosen, new, old), "set")
     selection = selection_of(entries, x.shape, mode)
@@ -170,17 +183,15 @@ class Place:
         """`x[index] *= values`."""
         return self._update(self._values("multiply", values, promises), "mul", mode)
 
+    mul = multiply
+
     def divide(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
         """`x[index] /= values`."""
-        x, divisors = self._array, self._values("divide", values, promises)
-        ones = ops.full(x.shape, 1, x.dtype)
-        return ops.div(x, _update(ones, self._index, divisors, "mul", _as_mode(mode, "drop")))
+        return self._compounded(ops.div, self._values("divide", values, promises), mode)
 
     def power(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
         """`x[index] **= values`."""
-        x, exponents = self._array, self._values("power", values, promises)
-        ones = ops.full(x.shape, 1, x.dtype)
-        return ops.power(x, _update(ones, self._index, exponents, "mul", _as_mode(mode, "drop")))
+        return self._compounded(ops.power, self._values("power", values, promises), mode)
 
     def min(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
         """`x[index] = minimum(x[index], values)`."""
@@ -193,11 +204,25 @@ class Place:
     def _update(self, values: Array, combine: Combine, mode: str | None) -> Array:
         return _update(self._array, self._index, values, combine, _as_mode(mode, "drop"))
 
+    def _compounded(self, operation: Primitive, values: Array, mode: str | None) -> Array:
+        """An operation whose repeats come to one, with the product of their `values`."""
+        x, mode = self._array, _as_mode(mode, "drop")
+        entries = entries_of(self._index, x.shape)
+        if not any(map(_is_array, entries)):
+            window = selection_of(entries, x.shape, mode)
+            if isinstance(window, Window):  # which has no repeats, and is updated in place
+                new = operation(window.read(x), _fitted(values, window.shape))
+                return window.update(x, new, "set")
+        totals = _update(ops.full(x.shape, 1, x.dtype), self._index, values, "mul", mode)
+        touched = _update(ops.full(x.shape, False, BOOL), self._index, to_array(True), "set", mode)
+        return ops.select(touched, operation(x, totals), x)
+
     def _values(self, name: str, values: Any, promises: dict[str, bool]) -> Array:
         """`values` in the array's dtype. Only `set` may drop fractions, as assignment does."""
         _check_promises(name, promises)
         dtype, values = self._array.dtype, as_operand(values)
         needed = common_dtype(self._array, values)
+        needed = inexact_dtype(needed) if name == "divide" else needed
         drops_imaginary = needed.kind == "c" and dtype.kind != "c"
         if drops_imaginary or (name != "set" and not np.can_cast(needed, dtype, "same_kind")):
             raise TypeError(
@@ -206,6 +231,9 @@ class Place:
                     "Convert the array or the values with astype() first."
                 )
             )
+        if name in ("min", "max") and needed != dtype and dtype.kind in "iu":
+            # A value that cannot win must not wrap around to one that does.
+            values = COMBINERS[name](cast(values, needed), ops.identity(name, dtype))
         return to_array(adopt(values, dtype))
 
 

@@ -161,7 +161,7 @@ def _pad_with_statistic(
         value = statistic(
             ops.slice_axis(x, axis, 0 if at_start else whole - count, count), axis, keepdims=True
         )
-        value = rint(value) if is_inexact(value.dtype) and not is_inexact(x.dtype) else value
+        value = rint(value) if is_inexact(value.dtype) and x.dtype.kind in "iu" else value
         borders.append(ops.broadcast_to(cast(value, x.dtype), replaced(x.shape, axis, width)))
     return ops.concatenate([borders[0], x, borders[1]], axis)
 
@@ -172,8 +172,12 @@ def _pad_odd(x: Array, axis: int, before: Size, after: Size, mode: str) -> Array
     first, last = (take(x, [edge], axis) for edge in (0, -1))
     positions = ops.iota(even.shape, axis) - before
     turns = positions // (length if mode == "symmetric" else dims.maximum(length - 1, 1))
-    rise = cast((turns + 1) // 2, x.dtype) * 2 * (last - first)
-    border = where(turns % 2 == 0, even, 2 * first - even) + rise
+    # Each end is left out of the places that it does not reach, since it may be infinite or NaN.
+    lifts = (
+        where(count == 0, 0, cast(2 * count, x.dtype) * end)
+        for count, end in ((-(turns // 2), first), ((turns + 1) // 2, last))
+    )
+    border = sum(lifts, where(turns % 2 == 0, even, -even))
     return where((positions >= 0) & (positions < length), even, border)
 
 

@@ -57,7 +57,7 @@ def span_of(entry: slice, length: Size, axis: int, mode: str | None) -> Span:
 
 
 def _slice_part(part: Any) -> Size | None:
-    if isinstance(part, Tracer):
+    if isinstance(part, Tracer) and part.dtype.kind in "iu" and not part.shape:
         if (size := computed_size(part)) is not None:
             return size
         concrete(part, "the length of a slice")

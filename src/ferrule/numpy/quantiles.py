@@ -27,10 +27,9 @@ from ferrule.numpy.promotion import (
     common_dtype,
     inexact_dtype,
 )
-from ferrule.numpy.reductions import any, cumsum, sum
+from ferrule.numpy.reductions import any, cumsum, spread_weights, sum
 from ferrule.numpy.shapes import merged_last
 from ferrule.numpy.sorting import argsort
-from ferrule.ops.checks import shape_error
 from ferrule.ops.creation import requiring
 
 # Hyndman and Fan's continuous estimates: the k-th of n stands for (k - a) / (n + 1 - a - b).
@@ -82,15 +81,7 @@ def _along_lines(lines: Array, places: Array) -> Array:
 
 
 def _weighted_place(weights: Any, x: Array, axes: Sequence[int], order: Array, q: Array) -> Array:
-    w = cast(weights, FLOAT64)
-    if w.shape != x.shape:
-        if w.shape != tuple(x.shape[axis] for axis in axes):
-            raise shape_error(
-                f"weights of shape {w.shape} do not fit an array of shape {x.shape}. "
-                "Give them its shape, or the shape of the axes named by axis=."
-            )
-        w = ops.transpose(w, sorted(range(w.ndim), key=axes.__getitem__))
-        w = ops.broadcast_in_dim(w, x.shape, sorted(axes))
+    w = spread_weights(cast(weights, FLOAT64), x, axes)
     if are_eager(w) and any(w < 0):
         raise ValueError(located("a weight is negative. Give weights from 0 up."))
     w = merged_last(where(isnan(x), 0, w), axes)

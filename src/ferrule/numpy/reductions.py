@@ -26,7 +26,7 @@ from ferrule.numpy.transcendental import sqrt
 from ferrule.numpy.ufuncs import as_mask
 from ferrule.ops.checks import shape_error
 from ferrule.ops.creation import requiring
-from ferrule.ops.size_checks import is_symbolic, reconciled
+from ferrule.ops.size_checks import conformed, is_symbolic, reconciled
 
 _REDUCERS = {
     "add": (ops.reduce_sum, ops.add),
@@ -251,6 +251,20 @@ def mean(
 _mean = mean  # for the functions that have an argument of that name
 
 
+def spread_weights(w: Array, x: Array, axes: Sequence[int]) -> Array:
+    """A weight for each element of `x`, from those or from one for each place along `axes`."""
+    if w.ndim == x.ndim and (whole := conformed(w, x.shape)).shape == x.shape:
+        return whole
+    along_axes = tuple(x.shape[axis] for axis in axes)
+    if (w := conformed(w, along_axes)).shape != along_axes:
+        raise shape_error(
+            f"weights of shape {w.shape} do not fit an array of shape {x.shape}. "
+            "Give them its shape, or the shape of the axes named by axis=."
+        )
+    order = sorted(range(w.ndim), key=axes.__getitem__)
+    return ops.broadcast_in_dim(ops.transpose(w, order), x.shape, sorted(axes))
+
+
 @numpy_function
 def average(
     a: Any,
@@ -266,15 +280,7 @@ def average(
         result = mean(x, axis, keepdims=keepdims)
         total = cast(_count(x, axis, keepdims, None, result.dtype), result.dtype)
     else:
-        w, axes = to_array(weights), as_axes(axis, x.ndim)
-        if w.shape != x.shape:
-            if w.shape != tuple(x.shape[each] for each in axes):
-                raise shape_error(
-                    f"weights of shape {w.shape} do not fit an array of shape {x.shape}. "
-                    "Give them its shape, or the shape of the axes named by axis=."
-                )
-            order = sorted(range(w.ndim), key=axes.__getitem__)
-            w = ops.broadcast_in_dim(ops.transpose(w, order), x.shape, sorted(axes))
+        w = spread_weights(to_array(weights), x, as_axes(axis, x.ndim))
         dtype = np.result_type(inexact_dtype(x.dtype), w.dtype)
         total = sum(w, axis, dtype, keepdims=keepdims)
         result = divide(sum(multiply(cast(x, dtype), w), axis, keepdims=keepdims), total)

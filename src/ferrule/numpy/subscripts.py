@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -27,6 +28,11 @@ def is_mask(entry: Any) -> bool:
 
 def _is_positional(entry: Any) -> bool:
     return not (entry is None or entry is Ellipsis or isinstance(entry, slice))
+
+
+def are_adjacent(entries: Sequence[Any]) -> bool:
+    """Whether no slice, None or ellipsis stands between two of the other entries."""
+    return sum(key for key, _ in itertools.groupby(entries, _is_positional)) == 1
 
 
 def _axes_taken(entry: Any) -> int:
@@ -152,9 +158,8 @@ def _points(
     except ShapeError as error:
         raise IndexError(f"{error} These are the shapes of the index arrays.") from None
     # The index arrays' axes take their place if they are adjacent, and go first otherwise.
-    places = [place for place, entry in enumerate(entries) if _is_positional(entry)]
-    adjacent = places and places[-1] - places[0] < len(places)
-    before = [entry for entry in entries[: places[0]] if entry is not Ellipsis] if adjacent else []
+    leading = itertools.takewhile(lambda entry: not _is_positional(entry), entries)
+    before = [entry for entry in leading if entry is not Ellipsis] if are_adjacent(entries) else []
     result_shape = (*sliced[: len(before)], *block, *sliced[len(before) :])
 
     # Whole axes at the end need no index; the other slices count their own positions.

@@ -68,9 +68,14 @@ def _like(x: Array, axis: int, candidates: Sequence[Size], broadcasting: bool) -
 
 
 def _may_be_meant_alike(a: Size, b: Size) -> bool:
-    """Whether two sizes are equal once large, but for rounding, as in `x[::2]` and `x[1::2]`."""
-    gap = dims.when_large(a) - dims.when_large(b)
-    return -math.inf < dims.lower_bound(gap) <= 0 <= dims.upper_bound(gap) < math.inf
+    """Whether two sizes are equal once large, but for rounding, as in `x[::2]` and `x[1::2]`.
+
+    It is enough that they are when the right name is the larger, as in `x[:m]` and `zeros(m)`.
+    """
+    return any(
+        -math.inf < dims.lower_bound(gap) <= 0 <= dims.upper_bound(gap) < math.inf
+        for gap in dims.forms_by_case(dims.when_large(a) - dims.when_large(b))
+    )
 
 
 def is_symbolic(*shapes: Sequence[Size]) -> bool:
