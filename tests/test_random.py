@@ -344,7 +344,7 @@ BAD_INPUTS = {
     "lower < upper": lambda: random.truncated_normal(KEY, 2, 1),
     "cannot draw 4 from 3": lambda: random.choice(KEY, 3, (4,), replace=False),
     "cannot draw 1 from 0": lambda: random.choice(KEY, 0),
-    "at least 2 of them": lambda: random.choice(KEY, 3, (2,), False, [1, 0, 0]),
+    "one for each draw": lambda: random.choice(KEY, 3, (2,), False, [1, 0, 0]),
     "one weight each": lambda: random.choice(KEY, 3, p=[0.5, 0.5]),
     "scalar alpha": lambda: random.dirichlet(KEY, 1.0),
     "does not fit a covariance": lambda: random.multivariate_normal(KEY, [0, 0], np.eye(3)),
@@ -356,3 +356,32 @@ BAD_INPUTS = {
 def test_bad_input(words):
     with pytest.raises((TypeError, ValueError, OverflowError), match=rf"test_random.py.*{words}"):
         BAD_INPUTS[words]()
+
+
+def test_invalid_chances_and_bounds_never_pass_as_draws():
+    def draws():
+        logits = np.array([[0, np.nan], [-np.inf, -np.inf], [-np.inf, 0]])
+        return (
+            random.categorical(KEY, logits),
+            random.categorical(KEY, logits, shape=(2, 3), replace=False),
+            random.uniform(KEY, (2,), minval=np.array([2, -np.inf])),
+            random.lognormal(KEY, np.array([-1.0])),
+            random.multinomial(KEY, 5, np.array([-0.5, -0.5])),
+        )
+
+    for one, two, *floats in (draws(), ferrule.jit(draws)()):
+        assert one.tolist() == [-1, -1, 1]
+        assert two.tolist() == [[-1, -1, 1], [-1, -1, -1]]
+        assert np.isnan(np.concatenate(floats)).all()
+    choose = ferrule.jit(lambda p: random.choice(KEY, 3, (2,), False, p))
+    for p in ([1.0, 0, 0], [1, np.nan, 1], [1.0, -1, 1]):
+        with pytest.raises(ValueError, match="finite weights"):
+            choose(np.array(p))
+    with pytest.raises(ValueError, match="0 <= p <= 1"):
+        random.bernoulli(KEY, 1.5)
+
+
+def test_extreme_parameters():
+    assert_equally_likely(random.categorical(KEY, np.full(3, -1e30), shape=(COUNT,)), 3)
+    assert_equally_likely(random.choice(KEY, 3, (COUNT,), p=np.full(3, 1e308)), 3)
+    assert_follows(random.ball(KEY, 2, np.inf, (COUNT,))[:, 0], stats.uniform(-1, 2))

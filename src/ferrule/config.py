@@ -27,8 +27,8 @@ _SETTINGS = {
     "jax_platform_name": _PLATFORM,
     "jax_platforms": _PLATFORM,
     "jax_disable_jit": _Setting((False,), "Use `with ferrule.disable_jit():` instead."),
-    "jax_debug_nans": _Setting((False,), "Check results with isnan() instead."),
-    "jax_debug_infs": _Setting((False,), "Check results with isinf() instead."),
+    "jax_debug_nans": _Setting((False,), "Use interpreters.find_by_value(f, [nan]) instead."),
+    "jax_debug_infs": _Setting((False,), "Use interpreters.find_by_value(f, [inf, -inf]) instead."),
     "jax_default_matmul_precision": _Setting(
         ("highest", "float32", "high", "tensorfloat32", "default", "bfloat16", None),
         "Products always use the full precision of their dtype.",
@@ -63,4 +63,4 @@ def read(name: str) -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    return _setting(name, AttributeError).accepted[0]
+    return _setting("jax_enable_x64" if name == "x64_enabled" else name, AttributeError).accepted[0]

@@ -9,13 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 from ferrule.core.array import Array, as_array
-from ferrule.core.evaluate import replay
-from ferrule.core.program import Program
 from ferrule.core.source import located, named_scope
 from ferrule.transforms.arguments import flatten_arrays, function_name, require_callable
+from ferrule.transforms.closures import as_closure
 from ferrule.transforms.custom import custom_vjp
 from ferrule.transforms.stage import stage
-from ferrule.tree_util import Partial, PyTreeDef, tree_flatten, tree_leaves, tree_structure
+from ferrule.tree_util import tree_flatten, tree_structure
 
 
 def custom_gradient(fun: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:
@@ -56,7 +55,7 @@ def custom_gradient(fun: Callable[..., tuple[Any, Callable[..., Any]]]) -> Calla
 
         types = [as_array(leaf).type for leaf in leaves]
         program, captures = stage(pull_back, types, f"the pullback of {name}()")
-        return value, Partial(functools.partial(_replayed, program, trees[0]), captures)
+        return value, as_closure(program, captures, trees[0])
 
     function = custom_vjp(functools.wraps(fun)(lambda *args: evaluate(*args)[0]))
     function.defvjp(forward, lambda pullback, cotangent: pullback(cotangent))
@@ -75,10 +74,6 @@ def _wraps_one(results: Any, argument: Any) -> bool:
     """Whether the cotangent of a lone argument came in a tuple of one, rather than bare."""
     is_single = isinstance(results, (tuple, list)) and len(results) == 1
     return is_single and tree_structure(results) != tree_structure(argument)
-
-
-def _replayed(program: Program, tree: PyTreeDef, captures: list[Array], cotangent: Any) -> Any:
-    return tree.unflatten(replay(program, [*captures, *tree_leaves(cotangent)]))
 
 
 def named_call(fun: Callable[..., Any], *, name: str | None = None) -> Callable[..., Any]:

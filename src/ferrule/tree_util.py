@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -217,13 +218,21 @@ def register_pytree_node(
 
     `flatten_func(node)` gives `(children, static)`, and `unflatten_func(static, children)` a node.
     """
-    optree.register_pytree_node(
-        nodetype,
-        flatten_func,
-        unflatten_func,
-        path_entry_type=optree.FlattenedEntry,
-        namespace=_NAMESPACE,
-    )
+    with warnings.catch_warnings():
+        # optree warns that a named tuple was a container already, but replacing that is the aim.
+        warnings.filterwarnings("ignore", "PyTree type .* already registered", UserWarning)
+        try:
+            optree.register_pytree_node(
+                nodetype,
+                flatten_func,
+                unflatten_func,
+                path_entry_type=optree.FlattenedEntry,
+                namespace=_NAMESPACE,
+            )
+        except ValueError:
+            raise ValueError(
+                located(f"{nodetype.__name__} is a container already. Register a class only once.")
+            ) from None
 
 
 def register_pytree_with_keys(
@@ -281,7 +290,7 @@ def register_dataclass(
     data, meta = tuple(data_fields), tuple(meta_fields)
     if dataclasses.is_dataclass(nodetype):
         declared = {field.name for field in dataclasses.fields(nodetype) if field.init}
-        if unmatched := (declared - set(drop_fields)) ^ {*data, *meta}:
+        if unmatched := ((declared - set(drop_fields)) ^ {*data, *meta}) | ({*data} & {*meta}):
             raise ValueError(
                 located(
                     f"data_fields and meta_fields disagree with {nodetype.__name__} about "

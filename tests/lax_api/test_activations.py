@@ -50,3 +50,19 @@ def test_slopes(name):
     above, below = ((FORMULAS[name](X + h * np.cos(X)) ** 3).sum() for h in (1e-6, -1e-6))
     np.testing.assert_allclose(slope(X) @ np.cos(X), (above - below) / 2e-6, 1e-6, 1e-6)
     assert np.isfinite(slope(np.array([-1e4, 0, 0, 1e4]))).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_limits(dtype):
+    huge = np.finfo(dtype).max
+    x = np.array([-np.inf, -huge, huge, np.inf], dtype)
+    ramps = [nn.silu, nn.mish, nn.gelu, lambda x: nn.gelu(x, False), nn.hard_silu, nn.squareplus]
+
+    def results(x):
+        return [ferrule.vmap(ferrule.value_and_grad(f))(x) for f in ramps], nn.soft_sign(x)
+
+    for pairs, signs in (results(x), ferrule.jit(results)(x)):
+        np.testing.assert_array_equal(signs, np.sign(x))
+        for values, slopes in pairs:
+            np.testing.assert_allclose(values, np.maximum(x, 0), atol=1e-30)
+            np.testing.assert_allclose(slopes, x > 0, atol=1e-30)

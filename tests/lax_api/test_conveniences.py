@@ -1,5 +1,7 @@
 """What programs written for JAX import from the top level, and the manual's pages for them."""
 
+import collections
+import dataclasses
 import re
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from ferrule import numpy as xp
 
 def test_config_accepts_what_is_so_and_explains_the_rest():
     config.update("jax_enable_x64", True)
+    assert ferrule.config.x64_enabled
     ferrule.config.update("jax_platform_name", "cpu")
     assert config.jax_enable_x64 is config.read("jax_enable_x64") is True
     assert not hasattr(config, "jax_missing")
@@ -74,3 +77,18 @@ def test_examples_in_the_manual_run(name):
     assert blocks
     for block in blocks:
         exec(compile(block, str(page), "exec"), namespace)
+
+
+@pytest.mark.filterwarnings("error")
+def test_registering_a_named_tuple_warns_of_nothing():
+    pair = collections.namedtuple("pair", "value label")
+    rules = lambda p: ((p.value,), p.label), lambda label, children: pair(*children, label)
+    ferrule.tree_util.register_pytree_node(pair, *rules)
+    assert ferrule.tree.leaves(pair(1.0, "one")) == [1.0]
+    with pytest.raises(ValueError, match=r"test_conveniences.py.*only once"):
+        ferrule.tree_util.register_pytree_node(pair, *rules)
+
+
+def test_a_field_is_data_or_static_but_not_both():
+    with pytest.raises(ValueError, match="one of the two"):
+        ferrule.tree_util.register_dataclass(dataclasses.make_dataclass("A", "a"), ["a"], ["a"])

@@ -7,6 +7,7 @@ from scipy import signal
 
 import ferrule
 from ferrule import lax
+from ferrule.testing import check_grads
 
 RNG = np.random.default_rng(0)
 
@@ -131,3 +132,41 @@ BAD_INPUTS = {
 def test_bad_input(words):
     with pytest.raises((TypeError, ValueError), match=rf"test_convolution.py.*{words}"):
         BAD_INPUTS[words]()
+
+
+@pytest.mark.parametrize("layouts", [("NHWC", "HWIO", "NHWC"), ("CWNH", "OHWI", "HNCW")])
+def test_depthwise(layouts):
+    x, kernel = RNG.normal(size=(2, 3, 7, 6)), RNG.normal(size=(3, 1, 3, 2))
+    geometry = (2, 1), [(1, 2), (0, 1)], (1, 2), (2, 1)
+    expected = reference(x, kernel, *geometry, 3)
+
+    def convolve(x, kernel):
+        x, kernel = np.einsum(f"NCHW->{layouts[0]}", x), np.einsum(f"OIHW->{layouts[1]}", kernel)
+        result = lax.conv_general_dilated(x, kernel, *geometry, layouts, 3)
+        return np.einsum(f"{layouts[2]}->NCHW", result)
+
+    assert "dot_general" not in str(ferrule.make_program(convolve)(x, kernel))
+    for f in (convolve, ferrule.jit(convolve, shapes=("b, 3, 7, 6", None))):
+        np.testing.assert_allclose(f(x, kernel), expected, atol=1e-12)
+    check_grads(ferrule.jit(convolve), (x, kernel), order=1)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lax.dot,
+        lambda x, y, **options: lax.conv(x[None, None], y[None, None], (1,), "VALID", **options),
+        lambda x, y, **options: lax.conv_transpose(
+            x[:, None, None].T, y[None, :, None], (1,), "VALID", **options
+        ),
+    ],
+)
+def test_options_of_products(product):
+    x, ones = np.array([1e8 + 1, -1e8]), np.ones(2)
+    narrow = product(x, ones, preferred_element_type="float32", precision=lax.Precision.HIGH)
+    assert narrow.dtype == np.float32
+    assert narrow.item() == 1
+    bytes_ = np.array([100, 100], "int8")
+    assert product(bytes_, bytes_, preferred_element_type="int32").item() == 20_000
+    with pytest.raises(ValueError, match="precision='exact'"):
+        product(x, ones, precision="exact")

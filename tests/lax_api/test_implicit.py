@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 import ferrule
 from ferrule import lax
@@ -83,6 +84,58 @@ def test_trivial_and_broken_systems(solver):
     assert np.isnan(solver(np.full((4, 4), np.nan), B)[0]).all()
 
 
+@pytest.mark.parametrize("solver", [cg, bicgstab])
+def test_a_failure_raises_also_in_a_derivative(solver):
+    def solve(a, b, maxiter):
+        return solver(a, b, maxiter=maxiter)[0]
+
+    compiled, diagonal = ferrule.jit(solve), np.diag([1.0, 2, 3, 4])
+    turn = np.linalg.qr(GENERAL)[0]
+    for a, maxiter in [(diagonal, 1), (turn @ (diagonal - np.eye(4)) @ turn.T, 400), (0 * turn, 9)]:
+        with pytest.raises(RuntimeError, match=r"test_implicit.py.*did not converge"):
+            compiled(a, B, maxiter)
+    # An eigenvector takes one step, but its cotangent takes more.
+    np.testing.assert_allclose(compiled(diagonal, np.eye(4)[0], 1), np.eye(4)[0])
+    with pytest.raises(RuntimeError, match="in 1 steps"):
+        ferrule.grad(lambda b: solve(diagonal, b, 1).sum())(np.eye(4)[0])
+
+
+def test_a_truncated_solve_and_a_lane_that_is_off_do_not_raise():
+    np.testing.assert_allclose(cg(np.diag([1.0, 2, 3]), np.ones(3), tol=0, maxiter=1)[0], 0.5)
+
+    def guarded(d):
+        return lax.cond(d.min() > 0, lambda: cg(lambda x: d * x, B)[0].sum(), lambda: 0.0)
+
+    slopes = ferrule.jit(ferrule.vmap(ferrule.grad(guarded)))(np.array([[2.0] * 4, [0.0] * 4]))
+    np.testing.assert_allclose(slopes, [-B / 4, 0 * B])
+
+
+@pytest.mark.parametrize("solver", [cg, bicgstab])
+def test_sides_of_any_size_and_dtype(solver):
+    a = GENERAL @ GENERAL.T
+    exact, compiled = np.linalg.solve(a, B), ferrule.jit(lambda b: solver(a, b, tol=1e-12)[0])
+    for size in (1e-200, 1e200):
+        np.testing.assert_allclose(compiled(size * B), size * exact)
+    np.testing.assert_allclose(solver(a + 0j, list(B.astype("float32")))[0], exact, 1e-3)
+    slope = ferrule.grad(lambda b: 1e-9 * B @ solver(a, b, atol=1e-4)[0])(B)
+    np.testing.assert_allclose(slope, 1e-9 * exact, 1e-3)
+
+
+def test_bicgstab_on_systems_that_break_its_plain_form():
+    inverse = ferrule.jit(ferrule.vmap(lambda a, b: bicgstab(a, b, tol=1e-10)[0], (None, 0), 1))
+    upwind, rotation = np.eye(4) - 0.5 * np.eye(4, k=-1), GENERAL - GENERAL.T
+    for a in (upwind, rotation):
+        np.testing.assert_allclose(inverse(a, np.eye(4)), np.linalg.inv(a), atol=1e-7)
+
+
+def test_a_python_number_takes_the_dtype_of_the_problem():
+    def root(y, guess):
+        return lax.custom_root(lambda x: x * x - y, guess, lambda f, x: x + 1, lambda g, v: v)
+
+    assert root(np.float32(4), 1.0).dtype == np.float32
+    assert root(4.0, 1).dtype == np.float64
+
+
 def test_one_compilation_serves_every_size():
     slope = ferrule.grad(lambda d: cg(lambda x: d * x, xp.ones_like(d), tol=1e-13)[0].sum())
     compiled = ferrule.jit(slope, shapes=("n",))
@@ -95,3 +148,11 @@ def test_bad_input():
         ferrule.grad(lambda b: lax.custom_linear_solve(lambda x: x, b, lambda _, b: b))(1.0)
     with pytest.raises(TypeError, match=r"test_implicit.py.*matvec took .* Make them the same"):
         cg(lambda x: x[1:], B)
+    for words, keywords in {
+        "x0 has shape": {"x0": np.ones((4, 1))},
+        "tol cannot be": {"tol": -1.0},
+        "maxiter takes integer": {"maxiter": np.inf},
+        "cannot be a sparse matrix": {"M": sparse.eye(4)},
+    }.items():
+        with pytest.raises((TypeError, ValueError), match=words):
+            cg(np.eye(4), B, **keywords)

@@ -195,3 +195,21 @@ BAD_INPUTS = {
 def test_bad_input(words):
     with pytest.raises((TypeError, IndexError), match=rf"test_lax.py.*{words}"):
         BAD_INPUTS[words]()
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: lax.top_k(x, 3)[0],
+        lambda x: lax.slice_in_dim(x, 1, 4),
+        lambda x: lax.slice_in_dim(x, -3, None),
+        lambda x: lax.split(x, (3, x.shape[0] - 3))[0],
+        lambda x: ferrule.random.choice(ferrule.random.key(0), x, (3,), replace=False),
+        lambda x: ferrule.random.choice(ferrule.random.key(0), x[2:].size, (3,)),
+    ],
+)
+def test_a_symbolic_size_that_turns_out_too_small(f):
+    compiled, x = ferrule.jit(f, shapes=("n",)), np.arange(5.0)
+    np.testing.assert_array_equal(compiled(x), f(x))
+    with pytest.raises(ValueError, match="n = 2"):
+        compiled(x[:2])

@@ -45,3 +45,9 @@ def test_bad_input():
         map_coordinates(GRID, POINTS[:1], 1)
     with pytest.raises(ValueError, match="mode='edge'"):
         map_coordinates(GRID, POINTS, 1, "edge")
+
+
+def test_infinite_coordinates_read_beyond_the_edge():
+    grid, ends = np.arange(1.0, 4), [np.array([-np.inf, np.inf])]
+    assert map_coordinates(grid, ends, 1, "nearest").tolist() == [1, 3]
+    assert map_coordinates(grid, ends, 1, cval=7).tolist() == [7, 7]

@@ -199,3 +199,11 @@ def test_bad_input(words):
 def test_scipy_itself_is_loaded_only_when_called():
     script = "import sys, ferrule.scipy.stats; sys.exit('scipy' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("name", ["rel_entr", "kl_div"])
+def test_divergences_at_infinity(name):
+    p, q = np.array([[np.inf, -np.inf, 1.0, np.nan], [-np.inf, 1.0, -np.inf, -1.0]])
+    np.testing.assert_array_equal(
+        getattr(ferrule.scipy.special, name)(p, q), [np.inf] * 3 + [np.nan]
+    )

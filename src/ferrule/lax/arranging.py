@@ -16,6 +16,8 @@ from ferrule.lax.operations import dynamic_slice, dynamic_update_slice, of_one_d
 from ferrule.numpy.arguments import as_axes, as_axis, as_integer, as_length, as_shape, replaced
 from ferrule.numpy.conversion import to_array
 from ferrule.ops.checks import shape_error
+from ferrule.ops.creation import requiring
+from ferrule.ops.size_checks import with_valid_shape
 
 # --- Making
 
@@ -103,7 +105,7 @@ def split(operand: Any, sizes: Sequence[Any], axis: int = 0) -> list[Array]:
     axis = as_axis(axis, x.ndim)
     if sum(lengths) != x.shape[axis]:
         raise shape_error(f"split needs sizes that add up to {x.shape[axis]}, not {lengths}.")
-    starts = itertools.accumulate(lengths, initial=0)
+    starts, x = itertools.accumulate(lengths, initial=0), with_valid_shape(x, lengths)
     return [ops.slice_axis(x, axis, start, n) for start, n in zip(starts, lengths, strict=False)]
 
 
@@ -139,14 +141,19 @@ def slice(
     x, starts, limits = to_array(operand), as_shape(start_indices), as_shape(limit_indices)
     steps = [1] * x.ndim if strides is None else [as_integer(s, "a stride") for s in strides]
     rows = list(zip(starts, limits, steps, x.shape, strict=False))
-    if not len(starts) == len(limits) == len(steps) == x.ndim or any(
-        min(map(dims.upper_bound, (start, limit - start, length - limit, step - 1))) < 0
+    slacks = [
+        n
         for start, limit, step, length in rows
-    ):
-        raise shape_error(
-            f"a slice from {starts} to {limits} in steps of {tuple(steps)} does not fit an array "
-            f"of shape {x.shape}. Each axis needs 0 <= start <= limit <= size, and a step above 0."
-        )
+        for n in (start, limit - start, length - limit, step - 1)
+    ]
+    complaint = (
+        f"a slice from {starts} to {limits} in steps of {tuple(steps)} does not fit an array "
+        f"of shape {x.shape}. Each axis needs 0 <= start <= limit <= size, and a step above 0."
+    )
+    if not len(starts) == len(limits) == len(steps) == x.ndim:
+        raise shape_error(complaint)
+    for slack in slacks:
+        x = requiring(x, slack, complaint)
     sizes = [(limit - start + step - 1) // step for start, limit, step, _ in rows]
     return ops.slice(x, starts, sizes, steps)
 

@@ -2,6 +2,8 @@
 
 A convolution lays each window out as a row and takes one matrix product, which reaches BLAS and
 needs no rules of its own. The rows take the memory of the input times the size of the window.
+Where features do not mix, the product would be one column wide, and a sum of shifted copies, which
+fuses into one loop, takes its place.
 """
 
 from __future__ import annotations
@@ -16,15 +18,24 @@ from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim, Shape, Size
 from ferrule.core.source import located
-from ferrule.core.types import as_dtype
 from ferrule.lax.arranging import pad
-from ferrule.lax.operations import of_one_dtype
+from ferrule.lax.operations import factors, of_one_dtype
 from ferrule.numpy.arguments import as_integer, as_shape, as_tuple, replaced, require_choice
-from ferrule.numpy.conversion import cast, to_array
+from ferrule.numpy.conversion import to_array
 from ferrule.ops.checks import shape_error
 
 # A longer window is read by a gather, which keeps the program short.
 _MOST_SLICES = 16
+_MOST_TERMS = 49  # of a stencil, which likewise keeps the program short
+
+
+class _Geometry(NamedTuple):
+    """How windows slide, with an entry for each spatial axis."""
+
+    window: Sequence[Any]
+    strides: Sequence[int]
+    dilations: Sequence[int]
+    pads: Sequence[Any]
 
 
 class ConvDimensionNumbers(NamedTuple):
@@ -135,9 +146,7 @@ def conv_general_dilated(
 
     The features, or else the batch, may be cut into groups, each with its share of the kernels.
     """
-    if preferred_element_type is not None:
-        lhs, rhs = (cast(each, as_dtype(preferred_element_type)) for each in (lhs, rhs))
-    x, kernel = of_one_dtype("a convolution", lhs, rhs)
+    x, kernel = factors("a convolution", lhs, rhs, precision, preferred_element_type)
     numbers = conv_dimension_numbers(x.shape, kernel.shape, dimension_numbers)
     rank = x.ndim - 2
     strides = _steps("window_strides", window_strides, rank)
@@ -149,20 +158,77 @@ def conv_general_dilated(
                 f"{padding!r} is ambiguous with lhs_dilation. Give pairs, or use conv_transpose."
             )
         )
-    x, kernel = _in_groups(x, kernel, numbers, feature_group_count, batch_group_count)
-    window = kernel.shape[1:-2]
-    pads = _padding(padding, x.shape[2:-1], _spread(window, kernel_dilation), strides, x_dilation)
+    _check_groups(x, kernel, numbers, feature_group_count, batch_group_count)
+    (_, _, *space), (outputs, inputs, *window) = (
+        [array.shape[axis] for axis in spec]
+        for array, spec in zip((x, kernel), numbers[:2], strict=True)
+    )
+    spans = _spread(tuple(window), kernel_dilation)
+    pads = _padding(padding, tuple(space), spans, strides, x_dilation)
+    geometry = _Geometry(window, strides, kernel_dilation, pads)
+    places = dims.product(window)
+    is_depthwise = inputs == batch_group_count == 1 and outputs == feature_group_count
+    # A product would keep a narrow dtype's sum in a wider one.
+    if (
+        is_depthwise
+        and x.dtype.itemsize >= 4
+        and isinstance(places, int)
+        and 0 < places <= _MOST_TERMS
+    ):
+        result = _as_stencil(x, kernel, numbers, geometry)
+    else:
+        x, kernel = _in_groups(x, kernel, numbers, feature_group_count, batch_group_count)
+        result = _as_product(x, kernel, geometry)
+    result = xp.moveaxis(result, range(rank + 2), numbers.out_spec)
+    return result if preferred_element_type is None else result.astype(preferred_element_type)
+
+
+def _as_stencil(
+    x: Array, kernel: Array, numbers: ConvDimensionNumbers, geometry: _Geometry
+) -> Array:
+    """Each feature by its own kernel, as (batch, feature, *space), worked in the layout of `x`."""
+    _, feature, *space = numbers.lhs_spec
+    pads = dict(zip(space, geometry.pads, strict=True))
+    shifted = [
+        pad(x, ops.scalar(0, x.dtype), [pads.get(axis, (0, 0, 0)) for axis in range(x.ndim)])
+    ]
+    for axis, *along in zip(space, *geometry[:3], strict=True):
+        shifted = [part for whole in shifted for part in _offsets(whole, axis, *along)]
+    shape = len(shifted), *replaced((1,) * x.ndim, feature, x.shape[feature])
+    weights = ops.reshape(xp.moveaxis(ops.transpose(kernel, numbers.rhs_spec), 0, -1), shape)
+    total = functools.reduce(ops.add, map(xp.multiply, shifted, weights))
+    return ops.transpose(total, numbers.lhs_spec)
+
+
+def _as_product(x: Array, kernel: Array, geometry: _Geometry) -> Array:
+    """From the layouts of `_in_groups`, the result as (batch, feature, *space)."""
+    window, strides, dilations, pads = geometry
+    rank = len(window)
     x = pad(x, ops.scalar(0, x.dtype), [(0, 0, 0), (0, 0, 0), *pads, (0, 0, 0)])
     for axis in reversed(range(rank)):
-        x = _windows(x, axis + 2, window[axis], strides[axis], kernel_dilation[axis], rank + 2)
-
+        x = _windows(x, axis + 2, window[axis], strides[axis], dilations[axis], rank + 2)
     groups, places, depth = x.shape[0], x.shape[1 : rank + 2], dims.product(kernel.shape[1:-1])
     rows = ops.reshape(x, (groups, dims.product(places), depth))
     columns = ops.reshape(kernel, (groups, depth, kernel.shape[-1]))
     products = xp.moveaxis(ops.dot_general(rows, columns, ([2], [1]), ([0], [0])), 0, 1)
-    result = ops.reshape(products, (*places, groups * kernel.shape[-1]))
-    batch, feature, *spatial = numbers.out_spec
-    return xp.moveaxis(result, range(rank + 2), (batch, *spatial, feature))
+    return xp.moveaxis(ops.reshape(products, (*places, groups * kernel.shape[-1])), -1, 1)
+
+
+def _check_groups(
+    x: Array, kernel: Array, numbers: ConvDimensionNumbers, of_features: int, of_batch: int
+) -> None:
+    batch, features = (x.shape[axis] for axis in numbers.lhs_spec[:2])
+    outputs, inputs = (kernel.shape[axis] for axis in numbers.rhs_spec[:2])
+    if (
+        min(of_features, of_batch) != 1
+        or features != inputs * of_features
+        or (outputs % (of_features * of_batch), batch % of_batch) != (0, 0)
+    ):
+        raise shape_error(
+            f"a batch of {batch} with {features} features does not fit a kernel of {inputs} inputs "
+            f"and {outputs} outputs, in {of_features} feature groups and {of_batch} batch groups. "
+            "Check dimension_numbers; at most one count may exceed 1, and it must divide its axes."
+        )
 
 
 def _in_groups(
@@ -170,18 +236,8 @@ def _in_groups(
 ) -> tuple[Array, Array]:
     """`x` as (group, batch, *space, feature), and the kernel as (group, *window, in, out)."""
     x, kernel = ops.transpose(x, numbers.lhs_spec), ops.transpose(kernel, numbers.rhs_spec)
-    (batch, features, *space), (outputs, inputs, *window) = x.shape, kernel.shape
+    (batch, _, *space), (outputs, inputs, *window) = x.shape, kernel.shape
     groups = of_features * of_batch
-    if (
-        min(of_features, of_batch) != 1
-        or features != inputs * of_features
-        or (outputs % groups, batch % of_batch) != (0, 0)
-    ):
-        raise shape_error(
-            f"a batch of {batch} with {features} features does not fit a kernel of {inputs} inputs "
-            f"and {outputs} outputs, in {of_features} feature groups and {of_batch} batch groups. "
-            "Check dimension_numbers; at most one count may exceed 1, and it must divide its axes."
-        )
     x = xp.moveaxis(
         ops.reshape(x, (of_batch, batch // of_batch, of_features, inputs, *space)), 2, 0
     )
@@ -216,7 +272,7 @@ def conv_with_general_padding(
 ) -> Array:
     """`conv_general_dilated` in the layouts "NCHW" and "OIHW"."""
     geometry = window_strides, padding, lhs_dilation, rhs_dilation
-    return conv_general_dilated(lhs, rhs, *geometry, preferred_element_type=preferred_element_type)
+    return conv_general_dilated(lhs, rhs, *geometry, None, 1, 1, precision, preferred_element_type)
 
 
 def _transposed_padding(span: Size, stride: int, padding: str) -> tuple[Size, Size]:
@@ -258,7 +314,7 @@ def conv_transpose(
     if transpose_kernel:
         rhs = xp.swapaxes(xp.flip(rhs, spatial), outputs, inputs)
     geometry = (1,) * rank, padding, strides, dilation, numbers
-    return conv_general_dilated(lhs, rhs, *geometry, preferred_element_type=preferred_element_type)
+    return conv_general_dilated(lhs, rhs, *geometry, 1, 1, precision, preferred_element_type)
 
 
 def reduce_window(

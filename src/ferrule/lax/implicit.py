@@ -6,24 +6,41 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ferrule import ops
 from ferrule.control.joining import share_captures
-from ferrule.core.array import Array
+from ferrule.core.array import Array, with_weak
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Axes, Operands, Primitive, Tangents
 from ferrule.core.program import Program
 from ferrule.core.source import located
 from ferrule.core.types import Linear, is_inexact
-from ferrule.transforms.arguments import flatten_arrays, require_callable, strong
+from ferrule.transforms.arguments import can_adopt, flatten_arrays, require_callable, strong
+from ferrule.transforms.closures import as_closure
 from ferrule.transforms.custom import custom_jvp
 from ferrule.transforms.derivatives import jvp, linear_transpose, linearize
+from ferrule.transforms.inspection import eval_shape
 from ferrule.transforms.stage import stage, stage_closed
 from ferrule.transforms.vmap import vmap
 from ferrule.tree_util import Partial, PyTreeDef, format_structure, tree_leaves, tree_map
 
 
-def _strong_tree(tree: Any, what: str) -> Any:
+def promoted_by(function: Callable[[Any], Any], tree: Any, what: str, weak_only: bool) -> Any:
+    """`tree` as strong floats, of the dtypes that `function` makes of it where they may change.
+
+    Python numbers and integers always may. Any misfit that remains is for `_record` to report.
+    """
     leaves, structure = flatten_arrays(tree, what)
+    loose = [x.weak or not is_inexact(x.dtype) or not weak_only for x in leaves]
+    leaves = [x if is_inexact(x.dtype) else with_weak(x.astype(float), True) for x in leaves]
+    if any(loose):
+        results = tree_leaves(eval_shape(function, structure.unflatten(leaves)))
+        for i, (x, result) in enumerate(zip(leaves, results, strict=False)):
+            if loose[i] and can_adopt(x.dtype, result.dtype):
+                leaves[i] = x.astype(
+                    result.dtype if x.weak else np.result_type(x.dtype, result.dtype)
+                )
     return structure.unflatten(strong(leaves))
 
 
@@ -56,14 +73,9 @@ def _record(
 # --- Roots
 
 
-def _replayed(program: Program, tree: PyTreeDef, captures: Operands, *args: Any) -> Any:
-    return tree.unflatten(replay(program, [*captures, *tree_leaves(args)]))
-
-
 def _closed(name: str, function: Callable[..., Any], *args: Any, has_aux: bool = False) -> Partial:
     """`function` as a tree, whose leaves are the traced values that it closes over."""
-    program, captures, tree = _record(name, function, args, has_aux)
-    return Partial(functools.partial(_replayed, program, tree), captures)
+    return as_closure(*_record(name, function, args, has_aux))
 
 
 def custom_root(
@@ -75,11 +87,12 @@ def custom_root(
 ) -> Any:
     """`solve(f, initial_guess)`, a root of `f`, with derivatives by whatever `f` closes over.
 
-    `tangent_solve(g, y)` gives the `x` at which the linear function `g` is `y`.
+    `tangent_solve(g, y)` gives the `x` at which the linear function `g` is `y`. The root is not
+    checked: `solve` should give NaN where it fails, or say so in its aux.
     """
     for function in (f, solve, tangent_solve):
         require_callable("custom_root", function)
-    guess = _strong_tree(initial_guess, "initial_guess")
+    guess = promoted_by(f, initial_guess, "initial_guess", weak_only=True)
     residual = _closed("the function of custom_root", f, guess)
     search = _closed("solve", lambda x: solve(f, x), guess, has_aux=has_aux)
     invert = _closed(
@@ -196,9 +209,7 @@ def custom_linear_solve(
     """
     for function in (matvec, solve, transpose_solve or solve):
         require_callable("custom_linear_solve", function)
-    b = _strong_tree(b, "b")
-    if not all(is_inexact(x.dtype) for x in tree_leaves(b)):
-        raise TypeError(located("custom_linear_solve needs floats in b. Convert with astype()."))
+    b = promoted_by(matvec, b, "b", weak_only=True)
 
     def vecmat(y: Any) -> Any:
         return matvec(y) if symmetric else linear_transpose(matvec, y)(y)[0]

@@ -6,11 +6,11 @@ from typing import Any
 
 from ferrule import numpy as xp
 from ferrule import ops
-from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.numpy.arguments import as_axis, as_length
 from ferrule.numpy.conversion import to_array
 from ferrule.ops.checks import shape_error
+from ferrule.ops.creation import requiring
 
 
 def sort(operand: Any, dimension: int = -1, is_stable: bool = True, num_keys: int = 1) -> Any:
@@ -48,10 +48,11 @@ def top_k(operand: Any, k: Any, *, axis: int = -1) -> tuple[Array, Array]:
     x, k = to_array(operand), as_length(k, "k")
     axis = as_axis(axis, x.ndim)
     length = x.shape[axis]
-    if dims.upper_bound(k) < 0 or dims.upper_bound(length - k) < 0:
-        raise shape_error(f"top_k cannot take {k} of {length} elements. Give k from 0 to {length}.")
+    complaint = f"top_k cannot take {k} of {length} elements. Give k from 0 to {length}."
     # A stable sort of the reversed elements, read from its end, puts earlier equals first.
-    last = ops.slice_axis(xp.argsort(xp.flip(x, axis), axis), axis, length - k, k)
+    order = xp.argsort(xp.flip(x, axis), axis)
+    order = requiring(requiring(order, k, complaint), length - k, complaint)
+    last = ops.slice_axis(order, axis, length - k, k)
     indices = length - 1 - xp.flip(last, axis)
     return xp.take_along_axis(x, indices, axis), indices
 

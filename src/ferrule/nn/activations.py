@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ferrule import lax
@@ -11,6 +12,8 @@ from ferrule.typing import ArrayLike
 
 if TYPE_CHECKING:
     from ferrule import Array
+
+_EXP_UNDERFLOWS = 750
 
 
 def floating(x: ArrayLike) -> Array:
@@ -85,25 +88,34 @@ def log1mexp(x: ArrayLike) -> Array:
 def soft_sign(x: ArrayLike) -> Array:
     """`x / (1 + abs(x))`."""
     x = floating(x)
-    return x / (1 + abs(x))
+    return xp.where(xp.isinf(x), xp.sign(x), x / (1 + abs(x)))
+
+
+def _gated(x: ArrayLike, gate: Callable[[Array], Array], reach: float) -> Array:
+    """`x * gate(x)`. Beyond `reach` the gate is 0 or 1, and its formula is not trusted."""
+    x = floating(x)
+    return xp.where(x < -reach, 0, xp.where(x > reach, x, x * gate(x)))
 
 
 def silu(x: ArrayLike) -> Array:
     """`x * sigmoid(x)`, also called `swish`."""
-    return floating(x) * sigmoid(x)
+    return _gated(x, sigmoid, _EXP_UNDERFLOWS)
 
 
 def mish(x: ArrayLike) -> Array:
     """`x * tanh(softplus(x))`."""
-    return floating(x) * xp.tanh(softplus(x))
+    return _gated(x, lambda x: xp.tanh(softplus(x)), _EXP_UNDERFLOWS)
 
 
 def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     """`x` times the normal distribution function, or by default that function's fit by `tanh`."""
-    x = floating(x)
-    if approximate:  # (1 + tanh(y)) / 2 is sigmoid(2 * y), which keeps its digits below 0
-        return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
-    return 0.5 * x * lax.erfc(-math.sqrt(0.5) * x)
+
+    def gate(x: Array) -> Array:
+        if approximate:  # (1 + tanh(y)) / 2 is sigmoid(2 * y), which keeps its digits below 0
+            return sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+        return 0.5 * lax.erfc(-math.sqrt(0.5) * x)
+
+    return _gated(x, gate, math.sqrt(2 * _EXP_UNDERFLOWS))
 
 
 def glu(x: ArrayLike, axis: int = -1) -> Array:
@@ -124,14 +136,14 @@ def hard_sigmoid(x: ArrayLike) -> Array:
 
 def hard_silu(x: ArrayLike) -> Array:
     """`x * hard_sigmoid(x)`, also called `hard_swish`."""
-    return floating(x) * hard_sigmoid(x)
+    return _gated(x, hard_sigmoid, 3)
 
 
 def squareplus(x: ArrayLike, b: ArrayLike = 4) -> Array:
     """`(x + sqrt(x**2 + b)) / 2`."""
     x = floating(x)
-    root = xp.sqrt(x * x + b)
-    return xp.where(x < 0, b / (root - x), x + root) / 2  # the sum cancels below 0
+    root = xp.where(xp.isinf(x * x), abs(x), xp.sqrt(x * x + b))
+    return xp.where(x < 0, b / (root - x) / 2, x / 2 + root / 2)  # the sum cancels below 0
 
 
 def sparse_plus(x: ArrayLike) -> Array:

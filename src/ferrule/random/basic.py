@@ -15,7 +15,7 @@ from ferrule.core.types import real_dtype
 from ferrule.numpy.arguments import as_shape
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import FLOAT64, stretch
-from ferrule.random.arguments import dtype_of_kind, require_ordered
+from ferrule.random.arguments import dtype_of_kind, require, require_ordered
 from ferrule.random.keys import SECOND_DRAW, UINT32, UINT64, draw, to_unit
 
 _FLOAT32 = np.dtype(np.float32)
@@ -30,13 +30,17 @@ def uniform(
     unit = to_unit(draw(key, shape), dtype)
     if is_python_scalar(minval) and is_python_scalar(maxval):
         require_ordered("uniform", not maxval < minval, minval, maxval)
+        require(
+            "uniform", "finite bounds", lambda *ends: all(map(math.isfinite, ends)), minval, maxval
+        )
         if (minval, maxval) == (0, 1):
             return unit
     low, high = cast(minval, dtype), cast(maxval, dtype)
     # Weighing the bounds cannot overflow as their difference can, but may round onto either.
     values = stretch(low, shape) * (1 - unit) + stretch(high, shape) * unit
     values = xp.where(values >= high, xp.nextafter(high, -math.inf), values)
-    return xp.where(values < low, low, values)
+    valid = xp.isfinite(low) & xp.isfinite(high) & (low <= high)
+    return xp.where(valid, xp.where(values < low, low, values), math.nan)
 
 
 def normal(key: Any, shape: Any = (), dtype: Any = None) -> Array:
@@ -59,6 +63,7 @@ def normal(key: Any, shape: Any = (), dtype: Any = None) -> Array:
 
 def bernoulli(key: Any, p: Any = 0.5, shape: Any = None) -> Array:
     """Booleans, each true with probability `p`; of the shape of `p` by default."""
+    require("bernoulli", "0 <= p <= 1", lambda chance: 0 <= chance <= 1, p)
     p = cast(p, FLOAT64)
     shape = p.shape if shape is None else as_shape(shape)
     return uniform(key, shape) < stretch(p, shape)

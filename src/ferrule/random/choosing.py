@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
-
-import numpy as np
 
 from ferrule import numpy as xp
 from ferrule import ops
 from ferrule.core import dims
-from ferrule.core.array import Array, HostArray
+from ferrule.core.array import Array
 from ferrule.core.dims import Dim
 from ferrule.core.source import located
+from ferrule.core.types import INDEX
 from ferrule.lax import top_k
 from ferrule.numpy.arguments import as_axis, as_length, as_shape
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import FLOAT64, stretch
 from ferrule.ops.checks import shape_error
+from ferrule.ops.creation import requiring
+from ferrule.ops.size_checks import with_size
 from ferrule.random.basic import randint
 from ferrule.random.continuous import gumbel
-from ferrule.random.keys import draw, open_unit
+from ferrule.random.keys import draw, key_data, open_unit
 
 
 def permutation(key: Any, x: Any, axis: int = 0, independent: bool = False) -> Array:
@@ -36,14 +38,14 @@ def permutation(key: Any, x: Any, axis: int = 0, independent: bool = False) -> A
     return xp.take(x, permutation(key, x.shape[axis]), axis)
 
 
-def _require_enough(name: str, count: Any, available: Any, replace: bool) -> None:
-    if dims.lower_bound(count) > 0 and dims.upper_bound(available - (1 if replace else count)) < 0:
-        raise ValueError(
-            located(
-                f"{name} cannot draw {count} from {available} things. Give it more to choose from"
-                f"{'' if replace else ', or pass replace=True'}."
-            )
-        )
+def _if_enough(name: str, key: Any, count: Any, available: Any, replace: bool) -> Array:
+    """`key`, provided that `count` things can be drawn from so many."""
+    complaint = (
+        f"{name} cannot draw {count} from {available} things. Give it more to choose from"
+        f"{'' if replace else ', or pass replace=True'}."
+    )
+    needed = dims.minimum(count, 1) if replace else count
+    return requiring(key_data(key), available - needed, complaint)
 
 
 def categorical(
@@ -52,19 +54,22 @@ def categorical(
     """Indices along `axis`, with the probabilities `softmax(logits, axis)`.
 
     `shape` ends with the other axes of `logits`. Without `replace`, the draws along its leading
-    axes all differ.
+    axes all differ. A draw is -1 if a logit is NaN, or no class with any chance is left.
     """
     logits = xp.moveaxis(cast(logits, FLOAT64), axis, -1)
     batch, classes = logits.shape[:-1], logits.shape[-1]
     shape = batch if shape is None else as_shape(shape)
-    scores = stretch(logits, (*shape, classes))
+    top = xp.max(logits, -1, keepdims=True, initial=-math.inf)
+    logits = logits - xp.where(xp.isfinite(top), top, 0)  # or huge logits would swallow the noise
+    scores, valid = stretch(logits, (*shape, classes)), top > -math.inf
     leading = len(shape) - len(batch)
     count = dims.product(shape[:leading])
-    _require_enough("categorical", count, classes, replace)
+    key = _if_enough("categorical", key, count, classes, replace)
     # The largest of logits with Gumbel noise is a draw, and those after it are the next draws.
     if replace:
-        return xp.argmax(scores + gumbel(key, scores.shape), -1)
-    _, chosen = top_k(logits + gumbel(key, (*shape[leading:], classes)), count)
+        return xp.where(valid[..., 0], xp.argmax(scores + gumbel(key, scores.shape), -1), -1)
+    best, chosen = top_k(logits + gumbel(key, (*shape[leading:], classes)), count)
+    chosen = xp.where(valid & (best > -math.inf), chosen, -1)
     return ops.reshape(xp.moveaxis(chosen, -1, 0), shape)
 
 
@@ -80,31 +85,31 @@ def choice(
 def _positions(key: Any, length: Any, shape: Any, replace: bool, p: Any) -> Array:
     shape = as_shape(shape)
     count = dims.product(shape)
-    _require_enough("choice", count, length, replace)
+    key = _if_enough("choice", key, count, length, replace)
     if count == 0:
         return xp.zeros(shape, int)
     if p is None:
         if replace:
             return randint(key, shape, 0, length)
-        return ops.reshape(permutation(key, length)[:count], shape)
+        return ops.reshape(with_size(permutation(key, length)[:count], 0, count), shape)
     weights = cast(p, FLOAT64)
     if weights.shape != (length,):
         raise shape_error(
             f"choice has {length} things, but p has shape {weights.shape}. Give one weight each."
         )
-    _check_weights(weights, 1 if replace else count)
+    usable = xp.all((weights >= 0) & (weights < math.inf))
+    usable &= xp.count_nonzero(weights) >= (1 if replace else count)
+    zero = ops.check_bounds(cast(~usable, INDEX), 1, _unusable_weights)
     if not replace:
-        return categorical(key, xp.log(weights), shape=shape, replace=False)
-    totals = xp.cumsum(weights)
-    return xp.searchsorted(totals, totals[-1] * open_unit(key, shape))
+        return zero + categorical(key, xp.log(weights), shape=shape, replace=False)
+    totals = xp.cumsum(weights / xp.max(weights))
+    return zero + xp.searchsorted(totals, totals[-1] * open_unit(key, shape))
 
 
-def _check_weights(weights: Array, needed: Any) -> None:
-    """Raise if the weights are known, and cannot give so many different things."""
-    if not isinstance(weights, HostArray) or isinstance(needed, Dim):
-        return
-    values = np.asarray(weights)
-    if not np.all((values >= 0) & (values < np.inf)) or np.count_nonzero(values) < needed:
-        raise ValueError(
-            located(f"choice needs finite weights p >= 0, at least {needed} of them above 0.")
+def _unusable_weights(_: int) -> Exception:
+    return ValueError(
+        located(
+            "choice needs finite weights p >= 0, with at least one above 0; without replace, one "
+            "for each draw."
         )
+    )

@@ -58,7 +58,9 @@ def maxwell(key: Any, shape: Any = (), dtype: Any = None) -> Array:
 
 def lognormal(key: Any, sigma: Any = 1.0, shape: Any = None, dtype: Any = None) -> Array:
     """Values whose logarithm is normal, with mean 0 and standard deviation `sigma`."""
+    require("lognormal", "sigma >= 0", lambda spread: spread >= 0, sigma)
     (sigma,) = parameters("lognormal", shape, sigma)
+    sigma = xp.where(sigma >= 0, sigma, math.nan)
     return _result("lognormal", xp.exp(sigma * normal(key, sigma.shape)), dtype)
 
 

@@ -162,5 +162,5 @@ def multinomial(key: Any, n: Any, p: Any, *, shape: Any = None, dtype: Any = Non
 
     shares = xp.where(remaining == 0, 0, chances / remaining)
     left, counts = lax.scan(step, xp.floor(n), (split(key, shape[-1]), shares))
-    valid = (left == 0)[..., None]
+    valid = ((left == 0) & xp.all(p >= 0, -1))[..., None]
     return _as_counts("multinomial", xp.moveaxis(counts, 0, -1), valid, dtype, FLOAT64)

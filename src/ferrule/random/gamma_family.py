@@ -17,7 +17,7 @@ from ferrule.numpy.conversion import cast, to_array
 from ferrule.ops.checks import shape_error
 from ferrule.ops.special.incomplete import log_quantile_slope
 from ferrule.random.arguments import float_dtype, positive
-from ferrule.random.basic import normal, rademacher
+from ferrule.random.basic import normal, uniform
 from ferrule.random.continuous import exponential
 from ferrule.random.keys import split
 from ferrule.random.rejection import until_accepted
@@ -127,7 +127,7 @@ def f(key: Any, dfnum: Any, dfden: Any, shape: Any = None, dtype: Any = None) ->
 def generalized_normal(key: Any, p: Any, shape: Any = None, dtype: Any = None) -> Array:
     """Values with a density in proportion to `exp(-abs(x)**p)`."""
     (p,), (first, second) = positive("generalized_normal", shape, p), split(key)
-    values = rademacher(first, p.shape) * xp.exp(_log_draw(second, 1 / p) / p)
+    values = uniform(first, p.shape, None, -1, 1) * xp.exp(_log_draw(second, 1 + 1 / p) / p)
     return cast(values, float_dtype("generalized_normal", dtype))
 
 

@@ -56,12 +56,17 @@ def map_coordinates(
             located(f"map_coordinates has no splines of order {order}. Use order 0 or 1.")
         )
     grid = xp.asarray(input)
+    if not isinstance(coordinates, (tuple, list)):
+        coordinates = xp.atleast_1d(coordinates)
     if len(coordinates) != grid.ndim or grid.ndim == 0 or grid.size == 0:
         raise shape_error(
             f"map_coordinates was given {len(coordinates)} coordinates for an array of shape "
             f"{grid.shape}. Give one for each axis of an array that is not empty."
         )
     positions = xp.broadcast_arrays(*promote_inexact(*coordinates))
+    if mode.endswith(("constant", "nearest")):  # an infinity reads what lies beyond the edge
+        far = xp.finfo(positions[0].dtype).max
+        positions = tuple(xp.where(xp.isinf(x), xp.copysign(far, x), x) for x in positions)
     (values,) = promote_inexact(grid)
     total: Any = 0
     for corner in itertools.product(*(_neighbours(position, order) for position in positions)):

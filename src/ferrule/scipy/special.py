@@ -215,13 +215,14 @@ def entr(x: Any) -> Array:
 def rel_entr(p: Any, q: Any) -> Array:
     """`p * log(p / q)`, which is 0 at `p = 0`; infinity outside its domain."""
     p, q = _real("rel_entr", p, q)
-    outside = ((p < 0) | (q < 0) | ((q == 0) & (p > 0))) & ~xp.isnan(p + q)
+    outside = (p < 0) | (q < 0) | (((q == 0) | (p == math.inf)) & (p > q))
     close = abs(p - q) < 0.5 * q
     inside = xp.where(close, p * xp.log1p((p - q) / q), xlogy(p, p) - xlogy(p, q))
-    return xp.where(outside, math.inf, inside)
+    return xp.where(outside & ~xp.isnan(p) & ~xp.isnan(q), math.inf, inside)
 
 
 def kl_div(p: Any, q: Any) -> Array:
     """`rel_entr(p, q) - p + q`."""
     p, q = _real("kl_div", p, q)
-    return rel_entr(p, q) - p + q
+    entropy = rel_entr(p, q)
+    return xp.where(entropy == math.inf, entropy, entropy - p + q)

@@ -1,25 +1,32 @@
-"""Krylov solvers of `A(x) = b`. Their derivatives are further solves, and store no iterations."""
+"""Krylov solvers of `A(x) = b`. Their derivatives are further solves, and store no iterations.
+
+A failure raises, since the solve for a derivative has no result in which to report it.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
-from ferrule import lax
+from ferrule import lax, ops
 from ferrule import numpy as xp
 from ferrule.core.array import Array
-from ferrule.numpy.promotion import inexact_dtype
-from ferrule.ops.checks import shape_error
+from ferrule.core.source import located
+from ferrule.core.types import INDEX
+from ferrule.lax.implicit import promoted_by
+from ferrule.numpy.promotion import FLOAT64
+from ferrule.ops.checks import require_kind, shape_error
+from ferrule.scipy.sparse import methods
+from ferrule.scipy.sparse.methods import Method, Operator, length, plus
 from ferrule.transforms.derivatives import linear_transpose
 from ferrule.tree_util import tree_leaves, tree_map
 
 __all__ = ["bicgstab", "cg"]
 
-Operator: TypeAlias = Callable[[Any], Any]
-# (A, M, residual) -> (first state, step); a step maps (x, residual, state) to the next three.
-Method: TypeAlias = Callable[[Operator, Operator, Any], tuple[Any, Callable[..., Any]]]
+_DEFAULT_TOL = 1e-5
 
 
 def _as_operator(operator: Any) -> Operator:
@@ -27,6 +34,10 @@ def _as_operator(operator: Any) -> Operator:
         return lambda x: x
     if callable(operator):
         return operator
+    if hasattr(operator, "toarray"):
+        raise TypeError(
+            located("an operator cannot be a sparse matrix. Give a function, or use toarray().")
+        )
     matrix = xp.asarray(operator)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise shape_error(
@@ -35,112 +46,149 @@ def _as_operator(operator: Any) -> Operator:
     return lambda x: matrix @ x
 
 
-def _dot(x: Any, y: Any) -> Array:
-    return functools.reduce(xp.add, map(xp.vdot, tree_leaves(x), tree_leaves(y)))
+def _as_guess(guess: Any, side: Array) -> Array:
+    guess = xp.asarray(guess)
+    if guess.shape != side.shape:
+        raise shape_error(f"x0 has shape {guess.shape} where b has {side.shape}. Make them alike.")
+    return lax.stop_gradient(guess.astype(side.dtype))
 
 
-def _plus(x: Any, scale: Any, y: Any) -> Any:
-    return tree_map(lambda a, b: (a + scale * b).astype(a.dtype), x, y)
+def _as_limit(name: str, value: Any, kinds: str) -> Array:
+    limit = lax.stop_gradient(xp.asarray(value))
+    require_kind(name, limit.type, kinds)
+    if limit.shape or (isinstance(value, (int, float)) and not value >= 0):
+        raise ValueError(located(f"{name} cannot be {value}. Give one number, from 0 up."))
+    return limit
 
 
-def _conjugate_gradients(A: Operator, M: Operator, r: Any) -> tuple[Any, Callable[..., Any]]:
-    def step(x: Any, r: Any, state: Any) -> Any:
-        direction, rho = state
-        image = A(direction)
-        alpha = rho / _dot(direction, image).real
-        r = _plus(r, -alpha, image)
-        z = M(r)
-        new_rho = _dot(r, z).real
-        return _plus(x, alpha, direction), r, (_plus(z, new_rho / rho, direction), new_rho)
-
-    z = M(r)
-    return (z, _dot(r, z).real), step
+def _largest(x: Any) -> Array:
+    sizes = (xp.max(abs(leaf), initial=0) for leaf in tree_leaves(x))
+    return functools.reduce(xp.maximum, sizes)
 
 
-def _stabilised(A: Operator, M: Operator, shadow: Any) -> tuple[Any, Callable[..., Any]]:
-    """Van der Vorst's BiCGSTAB (1992)."""
-
-    def step(x: Any, r: Any, state: Any) -> Any:
-        direction, rho = state
-        first = M(direction)
-        image = A(first)
-        alpha = rho / _dot(shadow, image)
-        r = _plus(r, -alpha, image)
-        second = M(r)
-        t = A(second)
-        length = _dot(t, t)
-        omega = xp.where(length == 0, 0, _dot(t, r) / length)  # the first half may finish the job
-        x, r = _plus(_plus(x, alpha, first), omega, second), _plus(r, -omega, t)
-        new_rho = _dot(shadow, r)
-        beta = new_rho / rho * alpha / omega
-        return x, r, (_plus(r, beta, _plus(direction, -omega, image)), new_rho)
-
-    return (shadow, _dot(shadow, shadow)), step
+def _rescaled(x: Any, operation: Callable[[Array, Array], Array], scale: Array) -> Any:
+    return tree_map(lambda leaf: operation(leaf, scale).astype(leaf.dtype), x)
 
 
-def _solve(method: Method, A: Any, b: Any, x0: Any, M: Any, tol: Any, atol: Any, steps: Any) -> Any:
-    A, M = _as_operator(A), _as_operator(M)
-    b = tree_map(lambda x: x.astype(inexact_dtype(x.dtype)), tree_map(xp.asarray, b))
-    limit = 10 * sum(x.size for x in tree_leaves(b)) if steps is None else steps
+@dataclasses.dataclass(frozen=True)
+class _Failure:
+    name: str
 
-    def iterate(A: Operator, b: Any, M: Operator = M) -> Any:
-        enough = xp.maximum(tol**2 * _dot(b, b).real, atol**2)
-        zero = tree_map(xp.zeros_like, b)
-        x, r = zero, b
-        if x0 is not None:
-            # The solves for derivatives have other sides, for which the guess may be worse than 0.
-            guess = _plus(zero, 1, x0)
-            left = _plus(b, -1, A(guess))
-            worse = _dot(left, left).real > _dot(b, b).real
-            x, r = tree_map(functools.partial(xp.where, worse), (zero, b), (guess, left))
-        state, step = method(A, M, r)
-        _, x, r, _ = lax.while_loop(
-            lambda carry: (_dot(carry[2], carry[2]).real > enough) & (carry[0] < limit),
-            lambda carry: (carry[0] + 1, *step(*carry[1:])),
-            (0, x, r, state),
+    def __call__(self, steps_and_one: int) -> Exception:
+        return RuntimeError(
+            located(
+                f"{self.name} did not converge in {steps_and_one - 1} steps, for its result or a "
+                "derivative. Check that A is not singular (for cg, that it is positive definite); "
+                "raise maxiter or tol, give M, or use float64. To accept whatever maxiter steps "
+                "reach, pass tol=0."
+            )
         )
-        return tree_map(lambda each: xp.where(xp.isfinite(_dot(r, r)), each, math.nan), x)
-
-    def backwards(transposed: Operator, b: Any) -> Any:
-        return iterate(transposed, b, lambda y: linear_transpose(M, y)(y)[0])
-
-    is_real = not any(map(xp.iscomplexobj, tree_leaves(b)))
-    if method is _conjugate_gradients and is_real:
-        return lax.custom_linear_solve(A, b, iterate, symmetric=True), None
-    return lax.custom_linear_solve(A, b, iterate, backwards), None
 
 
-def cg(
-    A: Any,
-    b: Any,
-    x0: Any = None,
-    *,
-    tol: Any = 1e-5,
-    atol: Any = 0.0,
-    maxiter: Any = None,
-    M: Any = None,
-) -> tuple[Any, None]:
-    """`(x, None)` for a Hermitian positive definite `A`, a matrix or a function of trees.
+@dataclasses.dataclass(frozen=True)
+class _Solver:
+    name: str
+    method: Method
+    M: Operator
+    x0: Any
+    tol: Array
+    atol: Array
+    maxiter: Array
+    size_of_b: Array | None  # its largest element, if there is an `atol`
 
-    It stops at a residual of `max(tol * norm(b), atol)`, or after `maxiter` steps, converged or
-    not. `M` is a preconditioner, which approximates the inverse of `A`.
+    def __call__(self, A: Operator, side: Any) -> Any:
+        # The side is scaled to 1, so that no square overflows or underflows.
+        size = _largest(side)
+        scale = xp.where(size == 0, 1, size)
+        side = _rescaled(side, xp.divide, scale)
+        eps = float(xp.finfo(size.dtype).eps)
+        enough = xp.maximum(self._enough(length(side), size, scale), eps * eps)
+
+        def going(carry: Any) -> Array:
+            steps, _, r, _ = carry
+            return (length(r) > enough) & (steps < self.maxiter)
+
+        x, r = self._start(A, side, scale)
+        state, step = self.method(A, self.M, r)
+        steps, x, r, _ = lax.while_loop(
+            going, lambda carry: (carry[0] + 1, *step(*carry[1:])), (0, x, r, state)
+        )
+        # The running residual drifts from the true one: a little by rounding, and far if `A` is
+        # singular.
+        left = length(plus(side, -1, A(x)))
+        converged = (length(r) <= enough) & (left <= 2 * enough + eps**0.25 * length(side))
+        accepted = converged | ((self.tol == 0) & (self.atol == 0) & xp.isfinite(left))
+        # As elsewhere, NaN in the problem gives NaN. Only a problem that is finite raises.
+        failed = ~accepted & xp.isfinite(_largest(A(side))) & xp.isfinite(size)
+        zero = ops.check_bounds(
+            xp.where(failed, steps + 1, 0).astype(INDEX), 1, _Failure(self.name)
+        )
+        return _rescaled(x, xp.multiply, xp.where(accepted & (zero == 0), scale, math.nan))
+
+    def _enough(self, scaled_length: Array, size: Array, scale: Array) -> Array:
+        relative = self.tol * scaled_length
+        if self.size_of_b is None:
+            return relative
+        # `atol` is in the units of `b`. A derivative's side may be all below it, yet matter.
+        absolute = self.atol.astype(FLOAT64) / scale
+        capped = xp.minimum(absolute, _DEFAULT_TOL * scaled_length)
+        is_like_b = xp.isclose(size, self.size_of_b, atol=0)
+        return xp.maximum(relative, xp.where(is_like_b, absolute, capped))
+
+    def _start(self, A: Operator, side: Any, scale: Array) -> tuple[Any, Any]:
+        """The first guess and its residual. For a derivative's side, 0 may be the better guess."""
+        zero = tree_map(xp.zeros_like, side)
+        if self.x0 is None:
+            return zero, side
+        guess = _rescaled(self.x0, xp.divide, scale)
+        left = plus(side, -1, A(guess))
+        better = length(left) < length(side)
+        return tree_map(functools.partial(xp.where, better), (guess, left), (zero, side))
+
+
+def _krylov_solver(name: str, method: Method, systems: str) -> Callable[..., tuple[Any, None]]:
+    def solve(
+        A: Any,
+        b: Any,
+        x0: Any = None,
+        *,
+        tol: Any = _DEFAULT_TOL,
+        atol: Any = 0.0,
+        maxiter: Any = None,
+        M: Any = None,
+    ) -> tuple[Any, None]:
+        b = tree_map(xp.asarray, b) if callable(A) else xp.asarray(b)
+        if not tree_leaves(b):
+            raise TypeError(located(f"{name} was given no arrays in b. Give at least one."))
+        A, M = _as_operator(A), _as_operator(M)
+        b = promoted_by(A, b, "b", weak_only=False)
+        if maxiter is None:
+            maxiter = 10 * sum(x.size for x in tree_leaves(b))
+        has_atol = not (isinstance(atol, (int, float)) and atol == 0)
+        forwards = _Solver(
+            name,
+            method,
+            M,
+            None if x0 is None else tree_map(lambda side, x: _as_guess(x, side), b, x0),
+            _as_limit("tol", tol, "iuf"),
+            _as_limit("atol", atol, "iuf"),
+            _as_limit("maxiter", maxiter, "iu"),
+            _largest(lax.stop_gradient(b)) if has_atol else None,
+        )
+        is_real = not any(map(xp.iscomplexobj, tree_leaves(b)))
+        if method is methods.conjugate_gradients and is_real:
+            return lax.custom_linear_solve(A, b, forwards, symmetric=True), None
+        backwards = dataclasses.replace(forwards, M=lambda y: linear_transpose(M, y)(y)[0])
+        return lax.custom_linear_solve(A, b, forwards, backwards), None
+
+    solve.__name__ = solve.__qualname__ = name
+    solve.__doc__ = f"""`(x, None)` for {systems} `A`, a matrix or a function of trees.
+
+    It stops at a residual of `max(tol * norm(b), atol)`, and raises RuntimeError if `maxiter` steps
+    do not reach that; with both 0, it returns what they do reach. `M` approximates `A`'s inverse.
     """
-    return _solve(_conjugate_gradients, A, b, x0, M, tol, atol, maxiter)
+    return solve
 
 
-def bicgstab(
-    A: Any,
-    b: Any,
-    x0: Any = None,
-    *,
-    tol: Any = 1e-5,
-    atol: Any = 0.0,
-    maxiter: Any = None,
-    M: Any = None,
-) -> tuple[Any, None]:
-    """`(x, None)` for any square `A`, a matrix or a function of trees.
-
-    It stops at a residual of `max(tol * norm(b), atol)`, or after `maxiter` steps, converged or
-    not. `M` is a preconditioner, which approximates the inverse of `A`.
-    """
-    return _solve(_stabilised, A, b, x0, M, tol, atol, maxiter)
+cg = _krylov_solver("cg", methods.conjugate_gradients, "a Hermitian positive definite")
+bicgstab = _krylov_solver("bicgstab", methods.stabilised_biconjugate_gradients, "any square")
