@@ -82,6 +82,12 @@ class NotedTracer(Tracer):
             raise escaped(self)
         return self.noted.array._constant(purpose)
 
+    def __str__(self) -> str:
+        return str(self.noted.array)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.noted.array, spec)
+
 
 class InterpreterTrace(Trace):
     def __init__(self, scope: Scope) -> None:

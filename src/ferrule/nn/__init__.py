@@ -1,5 +1,9 @@
 """Building blocks for neural networks."""
 
+import importlib as _importlib
+from typing import TYPE_CHECKING
+
+from ferrule.nn import initializers
 from ferrule.nn.activations import (
     celu,
     elu,
@@ -28,8 +32,18 @@ from ferrule.nn.activations import (
     tanh,
 )
 from ferrule.nn.normalising import log_softmax, logmeanexp, logsumexp, one_hot, softmax, standardize
+from ferrule.nn.optimizers import Adam
+
+if TYPE_CHECKING:
+    from ferrule.nn.layers import Dense, Dropout, Sequential
+    from ferrule.nn.parameters import parameter, parametrized, random_key
+    from ferrule.nn.storage import load_parameters, save_parameters
 
 __all__ = [
+    "Adam",
+    "Dense",
+    "Dropout",
+    "Sequential",
     "celu",
     "elu",
     "gelu",
@@ -39,7 +53,9 @@ __all__ = [
     "hard_swish",
     "hard_tanh",
     "identity",
+    "initializers",
     "leaky_relu",
+    "load_parameters",
     "log1mexp",
     "log_sigmoid",
     "log_softmax",
@@ -47,8 +63,12 @@ __all__ = [
     "logsumexp",
     "mish",
     "one_hot",
+    "parameter",
+    "parametrized",
+    "random_key",
     "relu",
     "relu6",
+    "save_parameters",
     "selu",
     "sigmoid",
     "silu",
@@ -62,3 +82,21 @@ __all__ = [
     "swish",
     "tanh",
 ]
+
+# These need the interpreters or the zip module, which most programs never load.
+_LAZY_NAMES = {
+    "Dense": "layers",
+    "Dropout": "layers",
+    "Sequential": "layers",
+    "load_parameters": "storage",
+    "parameter": "parameters",
+    "parametrized": "parameters",
+    "random_key": "parameters",
+    "save_parameters": "storage",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name in _LAZY_NAMES:
+        return getattr(_importlib.import_module(f"ferrule.nn.{_LAZY_NAMES[name]}"), name)
+    raise AttributeError(f"module 'ferrule.nn' has no attribute {name!r}")

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ferrule import Array, random
 from ferrule import numpy as xp
+from ferrule import random
 from ferrule.core.source import located
+
+if TYPE_CHECKING:
+    from ferrule import Array
 
 __all__ = ["glorot_uniform", "normal", "zeros"]
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ferrule import Array, tree_util
 from ferrule import numpy as xp
+from ferrule import tree_util
 from ferrule.core.source import located
+
+if TYPE_CHECKING:
+    from ferrule import Array
 
 
 @dataclass(frozen=True)

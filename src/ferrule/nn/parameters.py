@@ -14,10 +14,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ferrule import Array, Primitive, eval_shape, random, tree_util
+from ferrule import Array, Primitive, ShapedArray, eval_shape, random
 from ferrule import numpy as xp
 from ferrule.core.source import located
 from ferrule.interpreters import Interpreter, Marker
+from ferrule.interpreters.arguments import with_arguments
 
 Path: TypeAlias = tuple[str, ...]
 Initializer: TypeAlias = Callable[[Array, tuple[int, ...]], Any]
@@ -55,8 +56,14 @@ class parametrized:
 
     def init_parameters(self, /, *args: Any, key: Any, **kwargs: Any) -> dict[str, Any]:
         """New parameters for arguments of these shapes, as nested dicts. Nothing else is run."""
+        if key is None:
+            raise ValueError(located("init_parameters needs key=ferrule.random.key(seed)."))
         finder = _Finder(self, random.key(0))
-        eval_shape(lambda: finder.call(args, kwargs) is None)
+
+        def find() -> None:
+            finder.call(*tree_util.tree_map(_standing_in, (args, kwargs)))
+
+        eval_shape(find)
         parameters: dict[str, Any] = {}
         for path, request in finder.requests.items():
             # A key from the path keeps each parameter's draw when others are added.
@@ -103,6 +110,10 @@ def random_key() -> Array:
     return _random_key_p.mark(xp.zeros(2, np.uint32))[0]
 
 
+def _standing_in(leaf: Any) -> Any:
+    return xp.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, ShapedArray) else leaf
+
+
 def _require_listener(marker: Marker, what: str) -> None:
     if not marker.heard:
         raise RuntimeError(
@@ -139,12 +150,7 @@ class _Finder(Interpreter):
         self.requests: dict[Path, _Request] = {}
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        # Python numbers stay as they are, since they are often sizes and options.
-        def converted(leaf: Any) -> Any:
-            return xp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
-
-        args, kwargs = tree_util.tree_map(converted, (args, kwargs))
-        return self.run(functools.partial(self.root._function, *args, **kwargs)).result
+        return self.run(with_arguments(self.root._function, args, kwargs)).result
 
     def apply(self, primitive: Primitive, operands: list[Array], params: dict[str, Any]) -> Any:
         if primitive is _call_p:
