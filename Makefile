@@ -1,9 +1,12 @@
 # Every target sets up what it needs. Nothing is installed outside .venv and .venv-bench.
 PYTHON ?= python3
 # The newest JAX needs a newer Python than Ferrule does, so the benchmarks take the newest at hand.
-BENCH_PYTHON ?= $(shell for p in python3.15 python3.14 python3.13 python3.12 $(PYTHON); do \
+NEWER_PYTHONS = $(foreach minor,15 14 13 12,python3.$(minor) \
+	$(wildcard $(shell pyenv root 2>/dev/null)/versions/3.$(minor).*/bin/python))
+BENCH_PYTHON ?= $(shell for p in $(NEWER_PYTHONS) $(PYTHON); do \
 	$$p -c '' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
+BENCH := .venv-bench/bin
 
 .PHONY: demo test lint bench clean
 
@@ -19,8 +22,17 @@ lint: .venv/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv-bench/has-jax
-	.venv-bench/bin/python benchmarks/compare.py $(ARGS)
+bench: .venv-bench/has-peers
+	mkdir -p out
+	$(BENCH)/python benchmarks/compare.py --rounds 5 --json out/workloads.json
+	$(BENCH)/python benchmarks/compare.py --rounds 5 --json out/more_workloads.json \
+		--source benchmarks/more_workloads.py
+	$(BENCH)/python benchmarks/chart.py out/speed.png out/workloads.json out/more_workloads.json
+	$(BENCH)/python benchmarks/overheads.py
+	$(BENCH)/python benchmarks/many_sizes.py
+	$(BENCH)/python benchmarks/kernel_calls.py
+	$(BENCH)/mpiexec -n 2 $(BENCH)/python benchmarks/mpi_allreduce.py
+	$(BENCH)/mpiexec -n 2 $(BENCH)/python benchmarks/mpi_scaling.py
 
 clean:
 	rm -rf .venv .venv-bench out
@@ -32,7 +44,7 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
 	touch $@
 
-.venv-bench/has-jax: pyproject.toml
+.venv-bench/has-peers: pyproject.toml
 	$(BENCH_PYTHON) -m venv .venv-bench
-	.venv-bench/bin/python -m pip install --quiet --upgrade jax --editable .
+	$(BENCH)/python -m pip install --quiet --upgrade jax matplotlib mpich numba --editable ".[mpi]"
 	touch $@

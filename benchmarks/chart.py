@@ -9,7 +9,9 @@ from matplotlib.figure import Figure
 picture, *files = sys.argv[1:]
 figure = Figure(figsize=(10, 4), layout="constrained")
 for axes, file in zip(figure.subplots(1, len(files), squeeze=False)[0], files, strict=True):
-    ratios = {name: row["run"] for name, row in json.loads(Path(file).read_text())["ratios"].items()}
+    ratios = {
+        name: row["run"] for name, row in json.loads(Path(file).read_text())["ratios"].items()
+    }
     names = sorted(ratios, key=ratios.get)
     bars = axes.barh(names, [ratios[name] - 1 for name in names], left=1)
     axes.bar_label(bars, [f"{ratios[name]:.1f}" for name in names], padding=3)

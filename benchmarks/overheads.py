@@ -1,4 +1,4 @@
-"""Fixed costs beside JAX's, and how Ferrule's costs grow. A ratio above 1 means Ferrule is ahead."""
+"""Fixed costs beside JAX's, and how Ferrule's costs grow. Above 1, Ferrule is ahead."""
 
 import os
 import subprocess
@@ -31,9 +31,14 @@ def eager_gradient_time(ad):
 
 
 def import_time(modules, bytecode_folder):
-    code = f"import time; start = time.perf_counter(); import {modules}; print(time.perf_counter() - start)"
-    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode_folder}
-    runs = (subprocess.check_output([sys.executable, "-c", code], env=environment) for _ in range(8))
+    code = f"from time import perf_counter as t; start = t(); import {modules}; print(t() - start)"
+    environment = os.environ | {
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": bytecode_folder,
+    }
+    runs = (
+        subprocess.check_output([sys.executable, "-c", code], env=environment) for _ in range(8)
+    )
     return min(map(float, runs))
 
 
@@ -67,17 +72,23 @@ def main(folder):
 
     def beside_jax(label, measure):
         theirs, ours = measure(jax), measure(ferrule)
-        print(f"{label:44} jax {theirs * 1e6:9.1f} us | ferrule {ours * 1e6:9.1f} us | {theirs / ours:.2f}x")
+        times = f"jax {theirs * 1e6:9.1f} us | ferrule {ours * 1e6:9.1f} us"
+        print(f"{label:44} {times} | {theirs / ours:.2f}x")
 
     beside_jax("a compiled call on three small arrays", call_time)
     beside_jax("eager grad of sixty small operations", eager_gradient_time)
     beside_jax("import", lambda ad: import_time(ad.__name__, folder))
-    beside_jax("import, with the NumPy namespace", lambda ad: import_time(f"{ad.__name__}.numpy", folder))
+    beside_jax(
+        "import, with the NumPy namespace", lambda ad: import_time(f"{ad.__name__}.numpy", folder)
+    )
     for label, measure, size, systems in [
         ("compiling 10,000 equations, over 1,000", compile_time, 1000, [ferrule]),
         ("gradient of filling 3,000 rows, over 300", row_filling_time, 300, [jax, ferrule]),
     ]:
-        growth = (f"{ad.__name__} {measure(ad, 10 * size) / measure(ad, size):.1f} times" for ad in systems)
+        growth = (
+            f"{ad.__name__} {measure(ad, 10 * size) / measure(ad, size):.1f} times"
+            for ad in systems
+        )
         print(f"{label:44}", " | ".join(growth))
 
 

@@ -1,10 +1,34 @@
-"""Tests neither read nor fill the user's own compile cache."""
+"""Tests use a compile cache of their own, and are skipped if they lack a C compiler."""
 
 import os
+import re
+import shutil
+import tempfile
 
 import pytest
 
+# CI must run every test, so there a missing compiler stays a failure.
+MAY_SKIP = os.environ.get("CI") != "true" and not (shutil.which("cc") and shutil.which("c++"))
+MISSING_COMPILER = re.compile(r"compiler '(cc|c\+\+)' was not found|\bcc: not found")
 
-@pytest.fixture(scope="session", autouse=True)
-def private_cache_folder(tmp_path_factory):
-    os.environ["FERRULE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+def pytest_configure(config):
+    folder = tempfile.TemporaryDirectory(prefix="ferrule-tests-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["FERRULE_CACHE_DIR"] = folder.name
+
+
+def skipped_for_want_of_a_compiler(report, path):
+    if MAY_SKIP and report.failed and MISSING_COMPILER.search(str(report.longrepr)):
+        report.outcome, report.longrepr = "skipped", (str(path), 0, "needs a C or C++ compiler")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return skipped_for_want_of_a_compiler((yield), collector.path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return skipped_for_want_of_a_compiler((yield), item.path)

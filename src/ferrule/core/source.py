@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
 import sys
 from collections.abc import Iterator
@@ -11,13 +12,12 @@ from types import FrameType
 from typing import NamedTuple
 
 import numpy as np
-import optree
 
 # Frames in these packages lie between the user's line and ours, and are never the cause.
 _LIBRARY_PREFIXES = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.dirname(np.__file__) + os.sep,
-    os.path.dirname(optree.__file__) + os.sep,
+    os.path.dirname(getattr(importlib.util.find_spec("optree"), "origin", __file__)) + os.sep,
     contextlib.__file__,
 )
 

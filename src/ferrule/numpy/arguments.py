@@ -39,12 +39,20 @@ _REMEDIES = {
 }
 
 
+def _parameter_names(function: Any) -> list[str]:
+    """For hundreds of functions, `inspect.signature` would take a third of the import's time."""
+    if hasattr(function, "__wrapped__") or not hasattr(function, "__code__") or vars(function):
+        return list(inspect.signature(function).parameters)
+    code = function.__code__
+    return list(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+
+
 def numpy_function(function: Function, with_keywords: Callable[..., Any] | None = None) -> Function:
     """Make `function` public: its result is strong, and keywords that it lacks are refused.
 
     If there is a function `with_keywords`, a call that has any goes there instead.
     """
-    parameters = list(inspect.signature(with_keywords or function).parameters)
+    parameters = _parameter_names(with_keywords or function)
     supported = frozenset(parameters) - {"out", "device"}
     out_position = parameters.index("out") if "out" in parameters else None
 

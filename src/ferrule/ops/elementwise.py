@@ -14,7 +14,7 @@ import numpy as np
 from ferrule import ops
 from ferrule.core.array import Array, as_array, is_python_scalar
 from ferrule.core.dims import Dim, Shape
-from ferrule.core.primitive import Axes, Builtin, Operands, Tangents, bind_all
+from ferrule.core.primitive import Axes, Builtin, Operands, Tangents, bind_all, untransposable_rule
 from ferrule.core.source import located
 from ferrule.core.types import Linear, ShapedArray
 from ferrule.ops.checks import require_kind, require_same_dtype, shape_error
@@ -132,8 +132,8 @@ def _outranks(number: Any, dtype: np.dtype[Any]) -> bool:
     return isinstance(number, float) and dtype.kind not in "fc"
 
 
-def not_linear(name: str) -> TypeError:
-    return TypeError(
+def not_linear(name: str) -> Exception:
+    return untransposable_rule(f"{name}, in a way that is not linear") or TypeError(
         located(
             f"{name} is applied to tangents in a way that is not linear, so it has no transpose. "
             "A JVP rule must be linear in its tangents; for one that is not, use custom_vjp."

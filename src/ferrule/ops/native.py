@@ -29,6 +29,8 @@ class NativeFunction:
     address: int
     error: Callable[[int], BaseException]
     owner: object = None
+    # It ends and succeeds on any input, so its calls may be shared, and hoisted out of loops.
+    harmless: bool = False
 
     def __repr__(self) -> str:
         return self.name

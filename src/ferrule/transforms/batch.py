@@ -169,7 +169,8 @@ class BatchTrace(Trace):
         if lanes.mask is None and any(axis is not None for axis in axes):
             if "batching" in primitive.rules:
                 return _run_users_rule(lanes.size, primitive, operands, axes, params)
-            if None in primitive.lowerings and not primitive.effect:
+            # Batching the general lowering would pass over a platform's own.
+            if primitive.lowerings.keys() == {None} and not primitive.effect:
                 lowering, tracers = primitive.lowerings[None], self.pack(operands, axes)
                 expected = _lane_results(primitive, operands, axes, params)
                 with under(self):

@@ -54,6 +54,11 @@ class _Simplifier(StagingTrace):
         self._shared: dict[Hashable, list[Array]] = {}
         self.origins: dict[Any, tuple[Primitive, Operands, Params]] = {}
 
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        # Their tracers refer back to this trace, and the cycle would keep users' objects alive.
+        self._shared, self.origins = {}, {}
+
     def process(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
         if primitive is control.call_p:
             return replay(params["program"], operands)

@@ -37,34 +37,38 @@ def lifetimes(block: Block, buffers: Set[Buffer]) -> Iterator[tuple[Buffer, Stat
 
 def live_after(routine: Routine, buffers: Set[Buffer]) -> dict[Statement, frozenset[Buffer]]:
     """For each statement, those of `buffers` whose contents may be needed after it."""
-    born: dict[Statement, set[Buffer]] = defaultdict(set)
-    for buffer, first, _ in lifetimes(routine.body, buffers):
-        born[first].add(buffer)
-    after: dict[Statement, frozenset[Buffer]] = {}
-    exposed: dict[Statement, frozenset[Buffer]] = {}
+    return _Liveness(routine, buffers).after
 
-    def through(block: Block, live: frozenset[Buffer]) -> frozenset[Buffer]:
+
+class _Liveness:
+    def __init__(self, routine: Routine, buffers: Set[Buffer]) -> None:
+        self.after: dict[Statement, frozenset[Buffer]] = {}
+        self._buffers = buffers
+        self._exposed: dict[Statement, frozenset[Buffer]] = {}
+        self._born: dict[Statement, set[Buffer]] = defaultdict(set)
+        for buffer, first, _ in lifetimes(routine.body, buffers):
+            self._born[first].add(buffer)
+        self._through(routine.body, frozenset(routine.outputs) & buffers)
+
+    def _through(self, block: Block, live: frozenset[Buffer]) -> frozenset[Buffer]:
         for statement in reversed(block):
-            after[statement] = live
-            live = before(statement, live) - born[statement]
+            self.after[statement] = live
+            live = self._before(statement, live) - self._born[statement]
         return live
 
-    def before(statement: Statement, live: frozenset[Buffer]) -> frozenset[Buffer]:
-        own = frozenset(statement.own_reads) & buffers
+    def _before(self, statement: Statement, live: frozenset[Buffer]) -> frozenset[Buffer]:
+        own = frozenset(statement.own_reads) & self._buffers
         if isinstance(statement, (Loop, While)):
             # Whatever one step reads before it writes, the step before must leave.
-            if statement not in exposed:
+            if statement not in self._exposed:
                 steps = tuple(s for block in statement.blocks for s in block)
-                exposed[statement] = through(steps, frozenset())
-            again = live | own | exposed[statement]
+                self._exposed[statement] = self._through(steps, frozenset())
+            again = live | own | self._exposed[statement]
             if isinstance(statement, Loop):
-                return live | through(statement.body, again)
-            return through(statement.test, again | through(statement.body, again))
+                return live | self._through(statement.body, again)
+            return self._through(statement.test, again | self._through(statement.body, again))
         if statement.blocks:
-            return own.union(*(through(block, live) for block in statement.blocks))
+            return own.union(*(self._through(block, live) for block in statement.blocks))
         if isinstance(statement, Nest) and statement.copies:
             return (live - statement.writes) | own
-        return live | (statement.touches & buffers)
-
-    through(routine.body, frozenset(routine.outputs) & buffers)
-    return after
+        return live | (statement.touches & self._buffers)

@@ -7,8 +7,9 @@ by a buffer that is sure to fit.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
 from ferrule.backends.cpu.ir.statements import (
@@ -35,19 +36,22 @@ def swap_copies(routine: Routine) -> Routine:
     """Turn copies whose sources are not needed again into exchanges of pointers."""
     copies = (s.copies for s in statements_in(routine.body) if isinstance(s, Nest) and s.copies)
     live = live_after(routine, frozenset(buffer for pair in copies for buffer in pair))
+    return replace(routine, body=_with_swaps(routine.body, live, None))
 
-    def visit(block: Block, private: frozenset[Buffer] | None) -> Block:
-        result: list[Statement] = []
-        for statement in block:
-            pair = statement.copies if isinstance(statement, Nest) else None
-            owned = pair and (private is None or private.issuperset(pair))
-            if pair and owned and can_swap(statement, live[statement]):
-                statement = Swap(pair)
-            own = statement.private if isinstance(statement, Tiles) else private
-            result.append(map_blocks(statement, lambda inner, own=own: visit(inner, own)))  # type: ignore[misc]
-        return tuple(result)
 
-    return replace(routine, body=visit(routine.body, None))
+def _with_swaps(
+    block: Block, live: Mapping[Statement, frozenset[Buffer]], private: frozenset[Buffer] | None
+) -> Block:
+    """Inside tiles, only `private` buffers are the thread's to swap."""
+    result: list[Statement] = []
+    for statement in block:
+        pair = statement.copies if isinstance(statement, Nest) else None
+        owned = pair and (private is None or private.issuperset(pair))
+        if pair and owned and can_swap(statement, live[statement]):
+            statement = Swap(pair)
+        own = statement.private if isinstance(statement, Tiles) else private
+        result.append(map_blocks(statement, partial(_with_swaps, live=live, private=own)))
+    return tuple(result)
 
 
 @dataclass

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from ferrule import ops
 from ferrule.backends.cpu.ir import expressions as ex
@@ -104,19 +105,19 @@ def _order_for(nest: Nest, indices: Indices) -> tuple[int, ...]:
 
 def vectorize(routine: Routine) -> Routine:
     """The final plan for each nest, with reductions' results first set to their identity."""
+    return replace(routine, body=_vectorized(routine.body, None))
 
-    def visit(block: Block, tile: int | None) -> Block:
-        result: list[Statement] = []
-        for statement in block:
-            if isinstance(statement, Nest):
-                widen = _blocked if statement.rows else _widened
-                result += _with_start(widen(planned(statement, tile), tile), tile)
-            else:
-                size = statement.size if isinstance(statement, Tiles) else tile
-                result.append(map_blocks(statement, lambda inner, size=size: visit(inner, size)))  # type: ignore[misc]
-        return tuple(result)
 
-    return replace(routine, body=visit(routine.body, None))
+def _vectorized(block: Block, tile: int | None) -> Block:
+    result: list[Statement] = []
+    for statement in block:
+        if isinstance(statement, Nest):
+            widen = _blocked if statement.rows else _widened
+            result += _with_start(widen(planned(statement, tile), tile), tile)
+        else:
+            size = statement.size if isinstance(statement, Tiles) else tile
+            result.append(map_blocks(statement, partial(_vectorized, tile=size)))
+    return tuple(result)
 
 
 def _trips(nest: Nest, counter: Expr, tile: int | None) -> int:
