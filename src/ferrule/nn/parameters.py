@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ferrule import Array, Primitive, ShapedArray, eval_shape, random
+from ferrule import Array, Primitive, ShapedArray, eval_shape, random, tree_util
 from ferrule import numpy as xp
 from ferrule.core.source import located
 from ferrule.interpreters import Interpreter, Marker
