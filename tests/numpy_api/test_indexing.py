@@ -264,6 +264,15 @@ def test_an_update_leaves_other_elements_alone():
             assert_same(run(x), [np.array([np.inf, 2, 9], complex)] * 2)
 
 
+def test_repeated_and_dropped_divisions_have_slopes():
+    def total(x, divisors):
+        return x.at[np.array([1, 9, 1])].divide(divisors, mode="drop").sum()
+
+    for run in eager_and_compiled(ferrule.grad(total, (0, 1))):
+        expected = np.array([1, 1 / 8, 1, 1]), np.array([-1 / 8, 0, -1 / 16])
+        assert_same(run(V, np.array([2.0, 0, 4])), expected)
+
+
 def test_a_wide_bound_does_not_wrap_around():
     def bounded(x, wide):
         return x.at[:].min(wide), x.at[[0, 1]].max(-wide)

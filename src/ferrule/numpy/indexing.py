@@ -11,20 +11,18 @@ import numpy as np
 from ferrule import ops
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Shape
-from ferrule.core.primitive import Primitive
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, active_trace
-from ferrule.core.types import BOOL, INDEX, is_inexact
+from ferrule.core.types import INDEX, is_inexact
 from ferrule.numpy.arguments import as_axis, numpy_function, refuse, replaced, require_choice
 from ferrule.numpy.arithmetic import negative
 from ferrule.numpy.conversion import are_eager, as_operand, cast, to_array
 from ferrule.numpy.lenient import is_lenient
 from ferrule.numpy.positions import position_of
 from ferrule.numpy.promotion import adopt, common_dtype, common_shape, inexact_dtype, stretch
-from ferrule.numpy.selections import COMBINERS, Points, Window
+from ferrule.numpy.selections import COMBINERS, Points, Update, Window
 from ferrule.numpy.subscripts import are_adjacent, entries_of, is_mask, selection_of
 from ferrule.ops.checks import shape_error
-from ferrule.ops.indexing import Combine
 
 _REFUSALS = (IndexError, OverflowError, TypeError, ValueError)
 
@@ -103,7 +101,7 @@ def _is_array(entry: Any) -> bool:
     return isinstance(entry, Array) and (entry.ndim > 0 or is_mask(entry))
 
 
-def _update(x: Array, index: Any, values: Array, combine: Combine, mode: str | None) -> Array:
+def _update(x: Array, index: Any, values: Array, combine: Update, mode: str | None) -> Array:
     if combine == "set" and are_eager(x, values):
         with contextlib.suppress(*_REFUSALS):
             plain, result = _plain(index), np.array(x)
@@ -187,11 +185,11 @@ class Place:
 
     def divide(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
         """`x[index] /= values`."""
-        return self._compounded(ops.div, self._values("divide", values, promises), mode)
+        return self._update(self._values("divide", values, promises), "div", mode)
 
     def power(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
         """`x[index] **= values`."""
-        return self._compounded(ops.power, self._values("power", values, promises), mode)
+        return self._update(self._values("power", values, promises), "pow", mode)
 
     def min(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
         """`x[index] = minimum(x[index], values)`."""
@@ -201,21 +199,8 @@ class Place:
         """`x[index] = maximum(x[index], values)`."""
         return self._update(self._values("max", values, promises), "max", mode)
 
-    def _update(self, values: Array, combine: Combine, mode: str | None) -> Array:
+    def _update(self, values: Array, combine: Update, mode: str | None) -> Array:
         return _update(self._array, self._index, values, combine, _as_mode(mode, "drop"))
-
-    def _compounded(self, operation: Primitive, values: Array, mode: str | None) -> Array:
-        """An operation whose repeats come to one, with the product of their `values`."""
-        x, mode = self._array, _as_mode(mode, "drop")
-        entries = entries_of(self._index, x.shape)
-        if not any(map(_is_array, entries)):
-            window = selection_of(entries, x.shape, mode)
-            if isinstance(window, Window):  # which has no repeats, and is updated in place
-                new = operation(window.read(x), _fitted(values, window.shape))
-                return window.update(x, new, "set")
-        totals = _update(ops.full(x.shape, 1, x.dtype), self._index, values, "mul", mode)
-        touched = _update(ops.full(x.shape, False, BOOL), self._index, to_array(True), "set", mode)
-        return ops.select(touched, operation(x, totals), x)
 
     def _values(self, name: str, values: Any, promises: dict[str, bool]) -> Array:
         """`values` in the array's dtype. Only `set` may drop fractions, as assignment does."""

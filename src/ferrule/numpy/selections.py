@@ -8,14 +8,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size
 from ferrule.ops.indexing import Combine
 
-COMBINERS = {"add": ops.add, "mul": ops.mul, "min": ops.minimum, "max": ops.maximum}
+Update: TypeAlias = Combine | Literal["div", "pow"]
+COMBINERS = {
+    "add": ops.add,
+    "mul": ops.mul,
+    "div": ops.div,
+    "pow": ops.power,
+    "min": ops.minimum,
+    "max": ops.maximum,
+}
 
 
 class Span(NamedTuple):
@@ -42,7 +50,7 @@ class Window:
         window = self._checked(x) if sizes == x.shape else ops.slice(x, starts, sizes, strides)
         return ops.reshape(ops.rev(window, backwards), self.shape)
 
-    def update(self, x: Array, values: Array, combine: Combine) -> Array:
+    def update(self, x: Array, values: Array, combine: Update) -> Array:
         starts, sizes, strides, backwards = self._layout()
         values = ops.rev(ops.reshape(values, sizes), backwards)
         if sizes == x.shape:
@@ -79,7 +87,12 @@ class Points:
     def read(self, x: Array) -> Array:
         return ops.reshape(ops.gather(ops.reshape(x, self.operand_shape), self.indices), self.shape)
 
-    def update(self, x: Array, values: Array, combine: Combine) -> Array:
+    def update(self, x: Array, values: Array, combine: Update) -> Array:
+        if combine == "div" or combine == "pow":
+            # Repeats of these come to one, with the product of their values.
+            ones = ops.full(self.shape, 1, x.dtype)
+            old, x = self.read(x), self.update(self.update(x, ones, "set"), values, "mul")
+            return self.update(x, COMBINERS[combine](old, self.read(x)), "set")
         values = ops.reshape(values, self._gathered_shape())
         updated = ops.scatter(ops.reshape(x, self.operand_shape), values, self.indices, combine)
         return ops.reshape(updated, x.shape)
