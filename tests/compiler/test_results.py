@@ -159,3 +159,21 @@ def test_index_arithmetic_wraps_around_as_numpys_does(shapes):
 def test_a_sum_of_negative_zeros_has_numpys_sign(size):
     zeros = -np.zeros(size)
     assert np.signbit(float(ferrule.jit(xp.sum)(zeros))) == np.signbit(np.sum(zeros))
+
+
+def test_complex_exp_at_infinities():
+    parts = [0.0, 1.0, -np.inf, np.inf, np.nan]
+    z = np.array([complex(re, im) for re in parts[:3] for im in parts])
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(ferrule.jit(xp.exp)(z), np.exp(z))
+
+
+def test_sizes_that_are_written_differently_meet_in_control_flow():
+    def function(x):
+        ones = xp.ones(x.shape[0] - 1)
+        chosen = lax.cond(x[0] > 0, lambda: x[1:], lambda: ones)
+        shifted = lax.fori_loop(0, 2, lambda _, c: xp.concatenate([xp.zeros(1), c[:-1]]), x)
+        return chosen, ferrule.vmap(xp.add)(x[1:], ones), shifted
+
+    found = ferrule.jit(function, shapes=("n",))(np.arange(1.0, 5.0))
+    assert [x.tolist() for x in found] == [[2, 3, 4], [3, 4, 5], [0, 0, 1, 2]]

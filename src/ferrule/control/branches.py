@@ -17,6 +17,7 @@ from ferrule.core.errors import ConcretizationError
 from ferrule.core.program import Program
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, ShapedArray
+from ferrule.ops.size_checks import conformed, is_symbolic
 from ferrule.transforms.arguments import (
     FlatFunction,
     as_arrays,
@@ -108,6 +109,7 @@ def _branch(
     flats = {label: FlatFunction(function, args, {}) for label, function in functions.items()}
     operands = next(iter(flats.values())).arrays("Close over it instead.")
     branches = [_stage_branch(construct, label, flat, operands) for label, flat in flats.items()]
+    branches = [_sized_like(branch, branches[0]) for branch in branches]
     types = _common_types(construct, branches)
 
     def converted(program: Program) -> Program:
@@ -133,6 +135,15 @@ def _stage_branch(
     types, weak = [x.type for x in operands], [x.weak for x in operands]
     program, captures = stage(branch, types, f"{label} of {construct}", weak, flat.describe_input)
     return _Branch(label, program, captures, flat.out_tree, weak_results)
+
+
+def _sized_like(branch: _Branch, first: _Branch) -> _Branch:
+    """`branch`, with symbolic sizes that are meant alike written as `first` writes them."""
+    own, shapes = ([t.shape for t in b.program.output_types] for b in (branch, first))
+    if own == shapes or branch.tree != first.tree or not is_symbolic(*own, *shapes):
+        return branch
+    program = followed_by(branch.program, lambda results: list(map(conformed, results, shapes)))
+    return branch._replace(program=program)
 
 
 def _common_types(construct: str, branches: Sequence[_Branch]) -> list[ShapedArray]:

@@ -13,6 +13,7 @@ from ferrule.core.dims import Size
 from ferrule.core.errors import ShapeError
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, Tracer, active_trace, escaped
+from ferrule.ops.size_checks import conformed
 from ferrule.transforms.arguments import (
     FlatFunction,
     as_arrays,
@@ -64,6 +65,10 @@ def vmap(
             if isinstance(x, Tracer) and x.owner.ended and active_trace.get() is EAGER:
                 raise escaped(x)
         axes = list(map(_mapped_axis, arrays, marked(requested, is_mapped), names))
+        for n, (x, axis) in enumerate(zip(arrays, axes, strict=True)):
+            # Symbolic sizes may be written differently and meant alike.
+            shape = (*x.shape[:axis], arrays[0].shape[axes[0]], *x.shape[axis + 1 :])
+            arrays[n] = x if shape == x.shape else conformed(x, shape)
         size = _batch_size(arrays, axes, axis_size, names)
 
         results, found = run_batched(

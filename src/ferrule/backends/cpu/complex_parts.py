@@ -171,6 +171,8 @@ def _exp(x: Parts) -> Parts:
     # In two factors, so that a result in range does not overflow on the way.
     half = ops.exp(ops.mul(x.re, 0.5))
     re, im = (ops.mul(ops.mul(half, turn(x.im)), half) for turn in (ops.cos, ops.sin))
+    vanishes = ops.eq(x.re, -np.inf)  # whatever the angle, which may not be a number
+    re, im = (ops.select(ops.bitwise_and(vanishes, ops.ne(p, p)), 0, p) for p in (re, im))
     on_axis = ops.eq(x.im, 0)
     return Parts(ops.select(on_axis, ops.exp(x.re), re), ops.select(on_axis, x.im, im))
 
