@@ -262,8 +262,25 @@ def jacobians():
         whole = ferrule.hessian(lambda X, g=serial: sum(map(loss_of, g(X), range(SIZE))))(X)
         got = ferrule.hessian(lambda x, f=f: loss_of(f(x), RANK))(X[RANK])
         close(got, whole[RANK].sum(2), name)
-    pull = ferrule.linear_transpose(lambda x: shift(x) + mpi.bcast(x, 0), X[0])
-    close(pull(X[RANK])[0], X[RIGHT] + (RANK == 0) * X.sum(0))
+
+
+@check
+def linear_transposes():
+    def passed_on(x):
+        mpi.send(x, AFTER)
+        return mpi.recv(np.zeros(x.shape), BEFORE)
+
+    x, y = sample(8, SIZE, 2)[RANK], sample(9, SIZE, 2)[RANK]
+    for f in (
+        lambda x: shift(x) + mpi.bcast(x, 0),
+        lambda x: shift(y) * mpi.scan(x, MPI.SUM),
+        lambda x: mpi.sendrecv(x, x, MPI.ANY_SOURCE, RIGHT),
+        lambda x: mpi.sendrecv(0 * y if RANK else x, x, LEFT, RIGHT),
+        lambda x: lax.fori_loop(0, 2, lambda _, z: z + shift(z), x),
+        passed_on,
+    ):
+        (pulled,) = mixed(ferrule.linear_transpose(f, x))(y)
+        close(WORLD.allreduce(np.vdot(pulled, x)), WORLD.allreduce(np.vdot(y, f(x))))
 
 
 @check
@@ -481,7 +498,22 @@ def cores_are_shared():
         assert all(limit <= thread_count() for limit in limits)
 
 
+def transposed(f):
+    return lambda x: ferrule.linear_transpose(f, x)(x)
+
+
+def with_tangent_by(reduction):
+    f = ferrule.custom_jvp(lambda x: x)
+    f.defjvp(lambda primals, tangents: (primals[0], reduction(tangents[0], MPI.MAX)))
+    return grad(lambda x: f(x).sum())
+
+
 MISTAKES = [
+    (transposed(lambda x: mpi.allreduce(x, MPI.MAX)), TypeError, "MPI.SUM is linear"),
+    (transposed(lambda x: shift(x) * x), TypeError, "linear"),
+    (with_tangent_by(mpi.allreduce), TypeError, "MPI.SUM is linear"),
+    (with_tangent_by(mpi.scan), TypeError, "MPI.SUM is linear"),
+    (lambda x: jit(mpi.send)(x, 0), TypeError, "dest of send must be known"),
     (lambda x: mpi.bcast(x, SIZE), ValueError, "root=. of bcast is out of range"),
     (lambda x: mpi.gather(x, -1), ValueError, "out of range"),
     (lambda x: mpi.reduce(x, MPI.SUM, 0.0), TypeError, "must be an integer"),
@@ -508,8 +540,20 @@ MISTAKES = [
 ]
 if SIZE > 1:
     MISTAKES += [
-        (lambda x: mpi.bcast(x[: RANK + 1], 0), ValueError, "differs between ranks"),
-        (lambda x: mpi.scatter(x if RANK else x[:SIZE], 0), ValueError, "differs between ranks"),
+        (function, ValueError, "differs between ranks")
+        for function in (
+            lambda x: mpi.bcast(x[: RANK + 1], 0),
+            lambda x: mpi.scatter(x if RANK else x[:SIZE], 0),
+            lambda x: mpi.gather(x[RANK:], 0),
+            lambda x: mpi.reduce(x[RANK:], MPI.SUM, 0),
+            lambda x: mpi.scan(x[:RANK], MPI.SUM),
+            lambda x: mpi.allgather(x[RANK:]),
+            lambda x: mpi.alltoall(xp.tile(x[RANK:], (SIZE, 1))),
+            lambda x: mpi.bcast(x, RANK),
+            lambda x: mpi.allgather(x.astype("i8" if RANK else "f8")),
+            lambda x: mpi.scan(x, MPI.MAX if RANK else MPI.SUM),
+            lambda x: mpi.gather(x, 0) if RANK else mpi.bcast(x, 0),
+        )
     ]
 
 

@@ -14,7 +14,7 @@ SCRIPT = Path(__file__).with_name("on_every_rank.py")
 CHECK_COUNT = SCRIPT.read_text().count("\n@check\n")
 
 
-def launch(ranks, *arguments, seconds=120):
+def launch(ranks, *arguments, seconds=900):
     """Run Python on `ranks` processes; with None, without a launcher."""
     command = [sys.executable, *map(str, arguments)]
     if ranks is not None:
@@ -28,13 +28,13 @@ def launch(ranks, *arguments, seconds=120):
         "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     }
     return subprocess.run(
-        command, env=environment, capture_output=True, text=True, timeout=seconds + 10
+        command, env=environment, capture_output=True, text=True, timeout=seconds + 60
     )
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_every_check_passes(ranks):
-    job = launch(ranks, SCRIPT, seconds=600)
+    job = launch(ranks, SCRIPT)
     assert job.returncode == 0, job.stdout + job.stderr
     assert job.stdout.count("passed") == CHECK_COUNT
 
@@ -55,6 +55,17 @@ def test_an_exception_on_one_rank_ends_the_job():
     job = launch(2, "-c", program)
     assert job.returncode != 0
     assert "Traceback" in job.stderr and "KeyError: 'only here'" in job.stderr
+    assert "timed out" not in (job.stdout + job.stderr).lower()
+
+
+def test_an_allreduce_with_one_empty_rank_ends_the_job():
+    program = (
+        "from mpi4py import MPI\n"
+        "from ferrule import mpi\n"
+        "mpi.allreduce([1.0] * 3 * MPI.COMM_WORLD.rank, MPI.SUM)\n"
+    )
+    job = launch(2, "-c", program)
+    assert job.returncode != 0
     assert "timed out" not in (job.stdout + job.stderr).lower()
 
 

@@ -33,7 +33,7 @@ class Failure(IntEnum):
 
     TOO_MANY = -1
     TOO_SHORT = -2
-    SIZES_DIFFER = -3
+    CALLS_DIFFER = -3
     UNMATCHED = -4
     TOO_LONG = -5
 
@@ -129,26 +129,36 @@ def _write_barrier(module: Module) -> None:
 
 
 def _write_collective(module: Module, name: str) -> None:
-    """`(operand*, result*, comm*, type*, op*, count, root)`; `count` is that of one rank's part."""
-    f = module.function(f"ferrule_{name}", "i32", [PTR] * 5 + [I64, I32], internal=False)
-    operand, result, comm, type, op, count, root = f.parameters
+    """`(operand*, result*, comm*, type*, op*, count, purpose, root)`.
+
+    `count` is that of one rank's part. `purpose` stands for all else that the ranks must agree on.
+    """
+    f = module.function(f"ferrule_{name}", "i32", [PTR] * 5 + [I64, I64, I32], internal=False)
+    operand, result, comm, type, op, count, purpose, root = f.parameters
     named = {"operand": operand, "result": result, "root": root}
     named |= {"comm": _handle(f, comm), "type": _handle(f, type), "op": _handle(f, op)}
-    if name in ("Bcast", "Scatter"):
-        _require_equal_counts(f, count, named["comm"])
+    if name == "Allreduce":
+        # Comparing would double its cost. Every rank receives, so MPI notices other sizes itself,
+        # except that a rank with nothing to reduce would leave the others waiting.
+        with f.when(_is(f, count, 0), rare=True):
+            _require_agreement(f, [count, purpose], named["comm"])
+    else:
+        _require_agreement(f, [count, purpose], named["comm"])
     named["count"] = _count(f, count)
     f.ret(f.call(f"MPI_{name}", I32, *(named[key] for key in _COLLECTIVES[name].split())))
 
 
-def _require_equal_counts(f: Function, count: Value, comm: Value) -> None:
-    """Where data only flows from the root, MPI need not notice that there is too little of it."""
-    own, largest = f.alloca(I64, 2), f.alloca(I64, 2)
-    f.store(count, own)
-    f.store(f.binary("sub", constant(0, I64), count), f.offset(own, "i64", 1))
+def _require_agreement(f: Function, numbers: list[Value], comm: Value) -> None:
+    """Fail on every rank unless all have these `numbers`. MPI itself would leave data unwritten."""
+    signed = [*numbers, *(f.binary("sub", constant(0, I64), number) for number in numbers)]
+    own, largest = f.alloca(I64, len(signed)), f.alloca(I64, len(signed))
+    for position, number in enumerate(signed):
+        f.store(number, f.offset(own, "i64", position))
     type, op = (_handle(f, Value(name, PTR)) for name in ("@ferrule_int64", "@ferrule_max"))
-    _call(f, "Allreduce", own, largest, _int(2), type, op, comm)
-    spread = f.binary("add", f.load(largest, I64), f.load(f.offset(largest, "i64", 1), I64))
-    _fail_if(f, _is_not(f, spread, 0), _int(Failure.SIZES_DIFFER))
+    _call(f, "Allreduce", own, largest, _int(len(signed)), type, op, comm)
+    for position, number in enumerate(signed):
+        exceeded = f.compare("icmp ne", f.load(f.offset(largest, "i64", position), I64), number)
+        _fail_if(f, exceeded, _int(Failure.CALLS_DIFFER))
 
 
 def _status_field(f: Function, status: Value, name: str) -> Value:

@@ -77,7 +77,12 @@ def _integer(name: str, option: str, value: Any) -> int:
     try:
         return operator.index(value)
     except ConcretizationError:
-        raise
+        raise ConcretizationError(
+            located(
+                f"{option} of {name} must be known when the function is traced. Close over it, "
+                "list it in static_argnums, or choose between messages with lax.switch."
+            )
+        ) from None
     except TypeError:
         raise TypeError(
             located(f"{option} of {name} must be an integer, not {value!r:.60}.")

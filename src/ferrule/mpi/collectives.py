@@ -7,6 +7,7 @@ rank. Away from the root, a rooted operation reads nothing from its operand or g
 from __future__ import annotations
 
 import functools
+import zlib
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -15,10 +16,11 @@ import numpy as np
 from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.primitive import Axes, Operands, Primitive
+from ferrule.core.source import located
 from ferrule.core.types import ShapedArray
 from ferrule.mpi.exchange import exchange
 from ferrule.mpi.lanes import raise_if_lanes_differ
-from ferrule.mpi.library import DATATYPES, MPI, private_tag
+from ferrule.mpi.library import DATATYPES, MPI, operator_name, private_tag
 from ferrule.mpi.native import call_adapter, int32, int64, pointer_to
 from ferrule.transforms.derivatives import jvp
 
@@ -61,7 +63,8 @@ def _collective(name: str, rows_in: Rows = "nowhere", rows_out: Rows = "nowhere"
     @primitive.def_lowering
     def lower(x: Array, *, comm: MPI.Comm, op: MPI.Op, root: int) -> Array:
         handles = map(pointer_to, (comm, DATATYPES[x.dtype], op))
-        values = [*handles, int64(part_of(x, comm, root).size), int32(root)]
+        purpose = zlib.crc32(f"{name} {x.dtype} {operator_name(op)} {root}".encode())
+        values = [*handles, int64(part_of(x, comm, root).size), int64(purpose), int32(root)]
         type = result_type(x.type, comm=comm, op=op, root=root)
         (result,) = call_adapter(name, [x], [type], values, ((0, 0),) * (name == "Bcast"))
         unwritten = name in ("Reduce", "Gather") and comm.rank != root
@@ -87,7 +90,18 @@ def _def_transposes(first: Primitive, second: Primitive) -> None:
 
 
 def _transpose(other: Primitive, cotangent: Array, x: Any, **params: Any) -> tuple[Array]:
+    _require_sum(params["op"])
     return (other(cotangent, **params),)
+
+
+def _require_sum(op: MPI.Op) -> None:
+    if op != MPI.SUM:
+        raise TypeError(
+            located(
+                "only a reduction by MPI.SUM is linear, so one by any other operator cannot be "
+                "transposed. In a derivative rule, combine the tangents with MPI.SUM."
+            )
+        )
 
 
 _def_transposes(allreduce_p, allreduce_p)
@@ -100,6 +114,7 @@ _def_transposes(alltoall_p, alltoall_p)
 @scan_p.def_transpose
 def _scan_transpose(cotangent: Array, x: Any, **params: Any) -> tuple[Array]:
     """A scan from the last rank down. Subtracting a prefix from the total would lose digits."""
+    _require_sum(params["op"])
     comm = params["comm"]
     opposite = comm.size - 1 - comm.rank
     route = (opposite, private_tag(), opposite, private_tag())

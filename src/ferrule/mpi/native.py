@@ -81,8 +81,13 @@ def _error(name: str, code: int) -> BaseException:
                 "Name the source and the tag in the rule."
             )
         )
-    if code == Failure.SIZES_DIFFER:
-        return ShapeError(located(f"the size of {what} differs between ranks. {_SAME_SHAPES}"))
+    if code == Failure.CALLS_DIFFER:
+        return ShapeError(
+            located(
+                f"the size, dtype, root or operator of {what} differs between ranks, or some are "
+                "in another operation. Make the same call on all, under the same transformations."
+            )
+        )
     if (
         code in (Failure.TOO_SHORT, Failure.TOO_LONG)
         or MPI.Get_error_class(code) == MPI.ERR_TRUNCATE

@@ -342,16 +342,20 @@ def linear_transpose(
         )
     in_tree, out_tree = flat.in_tree.child(0), flat.out_tree
 
-    def transposed(captures: Operands, cotangent: Any) -> Any:
-        given = _given_derivatives(cotangent, out_tree, program.output_types, "the cotangent")
-        if communicates(program.effects):
-            # Only a forward pass can tell which messages match, and what constants they bring.
-            zeros = list(map(ops.zeros_like, types))
-            call = Differentiated(name, lambda *xs: replay(program, [*captures, *xs]), zeros, False)
-            _, linear, residuals = call.linearize(reverse_mode=True)
-            return in_tree.unflatten(linear.pull(residuals, given))
+    def by_rules(captures: Operands, given: Tangents) -> list[Array]:
         operands: LinearOperands = [*captures, *(Linear(type.shape, type.dtype) for type in types)]
         shares = split_and_transpose(program, operands, list(map(unmasked, given)))
-        return in_tree.unflatten(map(ops.instantiate, map(plain, shares[len(captures) :]), types))
+        return list(map(ops.instantiate, map(plain, shares[len(captures) :]), types))
+
+    def transposed(captures: Operands, cotangent: Any) -> Any:
+        given = _given_derivatives(cotangent, out_tree, program.output_types, "the cotangent")
+        if not communicates(program.effects):
+            return in_tree.unflatten(by_rules(captures, given))
+        stage(lambda: by_rules(captures, given), [], name)  # only to raise if it is not linear
+        # Only a forward pass can tell which messages match, and what constants they bring.
+        zeros = list(map(ops.zeros_like, types))
+        call = Differentiated(name, lambda *xs: replay(program, [*captures, *xs]), zeros, False)
+        _, linear, residuals = call.linearize(reverse_mode=True)
+        return in_tree.unflatten(linear.pull(residuals, given))
 
     return Partial(transposed, strong(captures))
