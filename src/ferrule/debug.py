@@ -20,7 +20,6 @@ __all__ = ["callback", "print"]
 
 def callback(
     callback: Callable[..., Any] | None = None,
-    /,
     *args: Any,
     ordered: bool = False,
     partitioned: bool = False,
@@ -46,7 +45,6 @@ _callback = callback
 
 def print(
     fmt: str | None = None,
-    /,
     *args: Any,
     ordered: bool = False,
     partitioned: bool = False,

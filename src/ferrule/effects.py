@@ -13,17 +13,11 @@ from ferrule.core.dims import Dim
 from ferrule.core.primitive import Operands, Primitive, Tangents
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray, is_inexact
-from ferrule.transforms.arguments import (
-    conform,
-    describe_leaf,
-    function_name,
-    require_callable,
-    strong,
-    unsupported,
-)
+from ferrule.transforms.arguments import function_name, require_callable, strong, unsupported
+from ferrule.transforms.callback_results import checked_results, promised_types
 from ferrule.transforms.flags import marked, merge, spread, unmarked, without_none
 from ferrule.transforms.refusal import refused
-from ferrule.tree_util import PyTreeDef, format_structure, tree_flatten, tree_structure
+from ferrule.tree_util import PyTreeDef, tree_flatten
 
 __all__ = ["io_callback"]
 
@@ -77,16 +71,8 @@ def io_callback(
     require_callable("io_callback", callback)
     if sharding is not None:
         raise unsupported("io_callback", "sharding")
-    likes, out_tree = tree_flatten(result_shape_dtypes)
-    if not all(hasattr(like, "shape") and hasattr(like, "dtype") for like in likes):
-        raise TypeError(
-            located(
-                f"{result_shape_dtypes!r:.60} does not describe the results of io_callback. Give "
-                "a ferrule.ShapeDtypeStruct(shape, dtype) or an array for each, or None for none."
-            )
-        )
+    types, out_tree = promised_types("io_callback", result_shape_dtypes)
     call, operands = PendingCall.of(callback, (args, kwargs))
-    types = tuple(ShapedArray(like.shape, like.dtype) for like in likes)
     return out_tree.unflatten(io_callback_p(*operands, call=call, types=types, tree=out_tree))
 
 
@@ -98,25 +84,7 @@ io_callback_p.def_abstract_eval(lambda *operands, call, types, tree: list(types)
 def _run(
     *values: np.ndarray, call: PendingCall, types: Sequence[ShapedArray], tree: PyTreeDef
 ) -> list[Array]:
-    returned, whole = call(values), f"what {call}() returns to io_callback"
-    try:
-        results = tree.flatten_up_to(returned)
-    except ValueError:
-        results, _ = tree_flatten(returned)  # a list serves for a tuple, and a tuple for a list
-        if not isinstance(returned, (list, tuple)) or len(results) != len(types):
-            raise TypeError(
-                located(
-                    f"{whole} is {format_structure(tree_structure(returned))}, but "
-                    f"result_shape_dtypes is {format_structure(tree)}. Make the two agree."
-                )
-            ) from None
-
-    def checked(index: int) -> Array:
-        result: Any = results[index]
-        result = np.asarray(result) if isinstance(result, (list, tuple)) else result
-        return conform(result, types[index], lambda: describe_leaf(whole, tree, index))
-
-    return list(map(checked, range(len(types))))
+    return checked_results("io_callback", call, call(values), types, tree)
 
 
 def _jvp(primals: Operands, tangents: Tangents, **params: Any) -> tuple[Operands, Tangents]:

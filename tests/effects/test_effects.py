@@ -154,6 +154,25 @@ def test_print(run, capsys):
 
 
 @both_ways
+def test_first_arguments_by_keyword(run, capsys):
+    log = []
+
+    def f(x):
+        debug.print(fmt="x = {x}", x=x)
+        debug.callback(callback=lambda x: log.append(float(x)), x=x)
+
+    run(f)(2.0)
+    assert (capsys.readouterr().out, log) == ("x = 2.0\n", [2.0])
+
+
+@both_ways
+@pytest.mark.parametrize("promised", [None, (), []])
+@pytest.mark.parametrize("returned", [None, ()])
+def test_every_way_to_say_no_results(run, promised, returned):
+    assert run(lambda: io_callback(lambda: returned, promised))() == promised
+
+
+@both_ways
 def test_an_exception_stops_the_program_there(run):
     log = Log()
 

@@ -10,10 +10,8 @@ from ferrule.core.array import Array, HostArray, concrete
 from ferrule.core.primitive import Operands, Params, Primitive, result_types
 from ferrule.core.program import Equation, Program, Var, inner_programs
 from ferrule.core.source import current_source
-from ferrule.core.trace import EAGER, active_trace
 from ferrule.transforms.higher_order import cached_on_program
-from ferrule.transforms.split import SplitTrace
-from ferrule.transforms.stage import StagingTrace
+from ferrule.transforms.split import is_staging
 from ferrule.transforms.users_vjp import HostPass
 
 # Replaying about this many equations takes as long as compiling a small loop.
@@ -24,14 +22,7 @@ jit_disabled: ContextVar[bool] = ContextVar("jit_disabled", default=False)
 
 def runs_as_python() -> bool:
     """Whether loops and branches should call the user's function step by step."""
-    if not jit_disabled.get():
-        return False
-    trace = active_trace.get()
-    while trace is not EAGER:
-        if isinstance(trace, StagingTrace) and not isinstance(trace, SplitTrace):
-            return False
-        trace = trace.parent
-    return True
+    return jit_disabled.get() and not is_staging()
 
 
 def python_budget() -> float:

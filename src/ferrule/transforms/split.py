@@ -13,7 +13,7 @@ from ferrule.core.array import Array
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Operands, Params, Primitive
 from ferrule.core.program import Atom, Equation, Program, Var
-from ferrule.core.trace import PythonCall, active_trace, under
+from ferrule.core.trace import EAGER, PythonCall, active_trace, under
 from ferrule.transforms.flags import Flags, either, marked, unmarked
 from ferrule.transforms.higher_order import HigherOrder, cached_on_program
 from ferrule.transforms.open_call import OpenCall
@@ -103,3 +103,13 @@ def split(program: Program, unknown: Flags, force: Flags | None = None) -> Halve
     ]
     waiting = Program([*residuals, *later.inputs], equations, renamed(waiting.outputs))
     return Halves(known, waiting, residuals, unknown_outputs)
+
+
+def is_staging() -> bool:
+    """Whether values are out of reach. A split alone still computes those that it knows."""
+    trace = active_trace.get()
+    while trace is not EAGER:
+        if isinstance(trace, StagingTrace) and not isinstance(trace, SplitTrace):
+            return True
+        trace = trace.parent
+    return False
