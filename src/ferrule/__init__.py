@@ -6,6 +6,8 @@ Importing it loads arrays and `ferrule.numpy`. All else is loaded when it is fir
 # ruff: noqa: F401
 
 import importlib as _importlib
+import os as _os
+import sys as _sys
 from typing import TYPE_CHECKING
 from typing import Any as _Any
 
@@ -88,3 +90,15 @@ def _map_lanes_on_first_use(*arguments: _Any) -> _Any:
 
 
 _hooks.__dict__.setdefault("map_lanes", _map_lanes_on_first_use)
+
+
+def _end_job_before_first_use(*exception: _Any, report: _Any = _sys.excepthook) -> None:
+    """A rank may fail before it has asked for `mpi`, while the others already wait for it."""
+    _sys.excepthook = report
+    if "mpi4py.MPI" in _sys.modules:
+        _importlib.import_module("ferrule.mpi")  # which wraps the hook, to end the whole job
+    _sys.excepthook(*exception)
+
+
+if "PMI_RANK" in _os.environ or "PMIX_RANK" in _os.environ:  # set by MPI's launchers
+    _sys.excepthook = _end_job_before_first_use

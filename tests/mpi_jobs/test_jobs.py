@@ -44,13 +44,14 @@ def test_without_a_launcher_the_world_has_one_rank():
     assert job.stdout == "[2.]\n", job.stderr
 
 
-def test_an_exception_on_one_rank_ends_the_job():
+@pytest.mark.parametrize("module", ["ferrule", "ferrule.mpi"])
+def test_an_exception_on_one_rank_ends_the_job(module):
     program = (
         "from mpi4py import MPI\n"
-        "from ferrule import jit, mpi\n"
+        f"import {module}\n"
         "if MPI.COMM_WORLD.rank == 1:\n"
         "    raise KeyError('only here')\n"
-        "jit(lambda x: mpi.recv(x, 1))(0.0)\n"
+        "ferrule.jit(lambda x: ferrule.mpi.recv(x, 1))(0.0)\n"
     )
     job = launch(2, "-c", program)
     assert job.returncode != 0

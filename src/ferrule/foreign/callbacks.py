@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ferrule import ops
-from ferrule.core.primitive import Axes, Operands, Primitive, Tangents, checked_arrays
+from ferrule.core.primitive import Axes, Operands, Primitive, Tangents
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray, is_inexact
 from ferrule.transforms.arguments import (
@@ -21,7 +21,8 @@ from ferrule.transforms.arguments import (
     unsupported,
 )
 from ferrule.transforms.batch import batched_type
-from ferrule.tree_util import PyTreeDef, format_structure, tree_flatten, tree_structure
+from ferrule.transforms.callback_results import checked_results, promised_types
+from ferrule.tree_util import PyTreeDef, tree_structure
 
 _IN_A_LOOP = (None, "sequential", "sequential_unrolled")
 _IN_ONE_CALL = ("expand_dims", "broadcast_all", "legacy_vectorized")
@@ -48,19 +49,12 @@ def pure_callback(
         choices = ", ".join(map(repr, _IN_A_LOOP + _IN_ONE_CALL))
         raise ValueError(located(f"vmap_method cannot be {vmap_method!r}. Use one of {choices}."))
     operands, in_tree = flatten_arrays((args, kwargs), "the arguments of pure_callback")
-    likes, out_tree = tree_flatten(result_shape_dtypes)
-    if not all(hasattr(like, "shape") and hasattr(like, "dtype") for like in likes):
-        raise TypeError(
-            located(
-                f"{result_shape_dtypes!r:.60} does not describe the results of a callback. "
-                "Give a ferrule.ShapeDtypeStruct(shape, dtype) or an array for each."
-            )
-        )
+    types, out_tree = promised_types("pure_callback", result_shape_dtypes)
     primitive = _looped_callback_p if vmap_method in _IN_A_LOOP else _batched_callback_p
     results = primitive(
         *strong(operands),
         callback=_FlatCallback(callback, in_tree, out_tree),
-        types=tuple(ShapedArray(like.shape, like.dtype) for like in likes),
+        types=types,
         vmap_method=vmap_method,
     )
     return out_tree.unflatten(results)
@@ -87,18 +81,11 @@ class _FlatCallback:
 class _Callback(Primitive):
     """`pure_callback(*operands; callback, types, vmap_method)`."""
 
-    def __init__(self, callback: str | None = None) -> None:
+    def __init__(self) -> None:
         super().__init__("pure_callback", multiple_results=True)
-        self._callback = callback
         self.def_impl(_call)
         self.def_abstract_eval(lambda *operands, types, **others: list(types))
         self.def_jvp(self._no_derivative, symbolic_zeros=True)
-
-    def _describe(self, kind: str) -> str:
-        return f"the callback {self._callback} of pure_callback"
-
-    def _promise(self) -> str:
-        return "result_shape_dtypes"
 
     def _no_derivative(self, primals: Operands, tangents: Tangents, **params: Any) -> Any:
         if not any(is_inexact(type.dtype) for type in params["types"]):
@@ -120,30 +107,12 @@ def _call(
     else:
         arguments: Any = callback.in_tree.unflatten(operands)
         returned = callback.function(*arguments[0], **arguments[1])
-    results = [returned] if callback.gives_leaf else _leaves(callback, returned)
-    for position, result in enumerate(results):
-        expected = types[position]
-        plain = type(result) is np.ndarray or isinstance(result, np.generic)
-        if not plain or result.shape != expected.shape or result.dtype != expected.dtype:
-            return checked_arrays(_Callback(repr(callback)), "impl", results, types)
-    return results
-
-
-def _leaves(callback: _FlatCallback, returned: Any) -> list[Any]:
-    try:
-        return callback.out_tree.flatten_up_to(returned)
-    except ValueError:
-        # A list serves for a tuple, and a tuple for a list.
-        leaves, _ = tree_flatten(returned)
-        if isinstance(returned, (list, tuple)) and len(leaves) == callback.out_tree.num_leaves:
-            return leaves
-        raise TypeError(
-            located(
-                f"the callback {callback} of pure_callback returned "
-                f"{format_structure(tree_structure(returned))} where result_shape_dtypes says "
-                f"{format_structure(callback.out_tree)}. Make the two agree."
-            )
-        ) from None
+    plain = callback.gives_leaf and (
+        type(returned) is np.ndarray or isinstance(returned, np.generic)
+    )
+    if plain and returned.shape == types[0].shape and returned.dtype == types[0].dtype:
+        return [returned]
+    return checked_results("pure_callback", callback, returned, types, callback.out_tree)
 
 
 _looped_callback_p = _Callback()

@@ -27,13 +27,13 @@ from ferrule.core.primitive import (
     check_results,
 )
 from ferrule.core.source import located
-from ferrule.core.trace import EAGER, Tracer, active_trace
+from ferrule.core.trace import Tracer
 from ferrule.core.types import INDEX, ShapedArray, is_inexact
 from ferrule.transforms import kept_objects
 from ferrule.transforms.arguments import adopt, as_arrays, strong
 from ferrule.transforms.flags import Flags, marked, present, spread, without_none
-from ferrule.transforms.split import SplitTrace
-from ferrule.transforms.stage import StagingTrace, stage
+from ferrule.transforms.split import is_staging
+from ferrule.transforms.stage import stage
 from ferrule.transforms.transpose import checked_cotangents
 
 Pullback = Callable[[Tangents], Tangents]
@@ -76,7 +76,7 @@ def forward_pass(
 ) -> ForwardPass:
     """Run the rule. Only the cotangents of the `wanted` operands are looked at."""
     rule = _Rule(primitive, wanted)
-    if types is not None and (_is_staging() or any(isinstance(x, Tracer) for x in primals)):
+    if types is not None and (is_staging() or any(isinstance(x, Tracer) for x in primals)):
         try:
             # A primitive with no shape rule cannot be staged, but may yet run.
             with contextlib.suppress(NotImplementedError):
@@ -109,15 +109,6 @@ class _Rule:
             return checked_cotangents(what, shares, operand_types, self.wanted)
 
         return results, checked
-
-
-def _is_staging() -> bool:
-    trace = active_trace.get()
-    while trace is not EAGER:
-        if isinstance(trace, StagingTrace) and not isinstance(trace, SplitTrace):
-            return True
-        trace = trace.parent
-    return False
 
 
 def needs_values(error: BaseException | None) -> bool:
