@@ -148,16 +148,7 @@ def test_the_body_of_a_custom_function_can_branch_on_values():
     assert_close(rewrite(f, {lax.sin_p: fnp.cos})(1.0), np.cos(1.0))
 
 
-@pytest.mark.parametrize(
-    "interpreter",
-    [
-        Interpreter(),
-        pytest.param(
-            Degree(),
-            marks=pytest.mark.xfail(reason="a window's length is not read through a note"),
-        ),
-    ],
-)
+@pytest.mark.parametrize("interpreter", [Interpreter(), Degree()])
 def test_a_traced_window(interpreter):
     found = ferrule.jit(interpreter(lambda x, i: x[i : i + 2]))(X, 1)
     assert_close(ferrule.tree.leaves(found), [X[1:]])
@@ -288,7 +279,7 @@ def test_other_values_and_untaken_branches():
 
 def test_tools_import_only_public_names():
     package = Path(ferrule.__file__).parent
-    machinery = {"interpreter", "notes", "markers", "tracing", "entering"}
+    machinery = {"interpreter", "notes", "numbers", "markers", "tracing", "entering"}
     tools = [path for path in package.glob("interpreters/**/*.py") if path.stem not in machinery]
     hidden = ("core", "ops", "transforms", "control", "interpreters.tracing", "interpreters.enter")
     for path in [*tools, package / "nn" / "parameters.py"]:

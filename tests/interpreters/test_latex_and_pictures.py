@@ -9,7 +9,7 @@ from interpreters.support import X
 
 import ferrule
 import ferrule.numpy as fnp
-from ferrule import lax, nn
+from ferrule import lax, nn, random
 from ferrule.interpreters import tex_var, to_dot, to_latex
 
 A = np.ones((3, 3))
@@ -53,6 +53,17 @@ EXPRESSIONS = [
     (
         lambda A, x: ferrule.vmap(ferrule.jit(fnp.dot), (1, None))(A, x),
         r"f_{i} = \sum_{j} A_{ji} x_{j}",
+    ),
+    (lambda A, x: fnp.linalg.solve(A, x), r"f_{i} = \sum_{j} (A^{-1})_{ij} x_{j}"),
+    (lambda A: fnp.linalg.inv(A), "f_{ij} = (A^{-1})_{ij}"),
+    (lambda A: fnp.trace(A), r"f = \sum_{i} A_{ii}"),
+    (lambda x: fnp.linalg.norm(x), r"f = \sqrt{\sum_{i} x_{i}^{2}}"),
+    (lambda x: nn.relu(x * x), r"f_{i} = \max(x_{i}^{2}, 0)"),
+    (lambda a: a * (2 * np.pi) + a * (1 / 3), r"f = 2 \pi a + \frac{1}{3} a"),
+    (lambda a: a * 0.123456789012345, "f = 0.123456789012345 a"),
+    (
+        lambda x: nn.softmax(x),
+        r"f_{i} = \frac{e^{x_{i} - \max_{j} x_{j}}}{\sum_{j} e^{x_{j} - \max_{k} x_{k}}}",
     ),
     (lambda x, y: fnp.hypot(x, y), r"f_{i} = \operatorname{hypot}(x_{i}, y_{i})"),
     (
@@ -112,6 +123,13 @@ def test_other_primitives_are_named_functions():
     assert lines(lambda x: mine(2 * x, by=3)) == [
         "u_{i} = 2 x_{i}",
         r"f_{i} = \operatorname{add}(u, \mathrm{by=3})_{i}",
+    ]
+
+
+def test_a_draw_is_a_random_variable():
+    assert lines(lambda key, x: x * random.bernoulli(key, 0.5, (3,)), random.key(0), X) == [
+        r"\xi_{i} &\sim \mathcal{U}(0, 1)",
+        r"f_{i} = x_{i} \left[\xi_{i} < 0.5\right]",
     ]
 
 

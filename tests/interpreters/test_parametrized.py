@@ -97,6 +97,20 @@ def test_dropout_and_precision():
     assert np.var(nn.initializers.glorot_uniform()(KEY, (150, 50))) == pytest.approx(0.01, 0.05)
 
 
+def asking(shape, init):
+    return nn.parametrized(lambda: nn.parameter("w", shape, init)).init_parameters(key=KEY)
+
+
+@nn.parametrized
+def from_rows(xs):
+    return lax.map(lambda x: nn.parameter("w", (), lambda *_: 2 * x), xs)
+
+
+def test_an_init_may_read_the_arguments():
+    model = nn.parametrized(lambda x: nn.parameter("w", (), lambda *_: x.mean()))
+    assert_close(model.init_parameters(X, key=KEY), {"w": X.mean()})
+
+
 def twice(x):
     scale = make_scale()
     return scale(scale(x)[:2])
@@ -115,6 +129,12 @@ def twice(x):
         (lambda: nn.parametrized(twice).init_parameters(X, key=KEY), ValueError, "'scale/w' is"),
         (lambda: make_scale().init_parameters(X, key=0), TypeError, "a random key is"),
         (lambda: nn.Dense(2, name="a/b"), ValueError, "'a/b' cannot name"),
+        (lambda: make_scale().init_parameters(X), ValueError, "needs key="),
+        (lambda: asking((2.0,), random.normal), ValueError, r"'w' cannot have shape \(2.0,\)"),
+        (lambda: asking(-1, random.normal), ValueError, "'w' cannot have shape -1"),
+        (lambda: asking(2, fnp.zeros), TypeError, r"'w' needs a function init\(key, shape\)"),
+        (lambda: asking(2, 0.0), TypeError, r"'w' needs a function init\(key, shape\)"),
+        (lambda: from_rows.init_parameters(X, key=KEY), TypeError, "init of the parameter 'w'"),
         (lambda: nn.Dropout(1), ValueError, "rate of Dropout"),
         (
             lambda: nn.parametrized(lambda: nn.parameter("w", 2, lambda *_: X)).apply({"w": X}),
@@ -152,6 +172,16 @@ def test_files(tmp_path, monkeypatch):
     for broken in (path, tmp_path / "objects.npz"):
         with pytest.raises(ValueError, match=r"is not a \.npz file of parameters"):
             nn.load_parameters(broken)
+
+
+def test_a_file_of_the_first_format_opens():
+    """Never regenerate this file: users have ones like it. A new format gets a second."""
+    parameters = nn.load_parameters(Path(__file__).with_name("parameters_format_1.npz"))
+    w, b = np.arange(6.0).reshape(3, 2), np.array([0.5, -1.0])
+    other = {"steps": np.int64(7), "größe": np.array([1j], np.complex64), "on": np.array([True])}
+    assert_close(parameters, {"dense": {"w": w, "b": b}, "other": other})
+    # The names that a model gives its parameters are part of the format.
+    assert_close(nn.Sequential(nn.Dense(2)).apply(parameters, X), X @ w + b)
 
 
 def test_adam_follows_its_formula():

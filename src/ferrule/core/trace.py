@@ -64,6 +64,10 @@ class Tracer(Array):
 
     owner: Trace
 
+    def _wrapped(self) -> Array | None:
+        """The array of an outer trace that has this one's value, if this only adds to it."""
+        return None
+
     def __repr__(self) -> str:
         return f"Traced<{self.type} in {self.owner.name}>"
 

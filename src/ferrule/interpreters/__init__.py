@@ -1,7 +1,7 @@
 """Write your own transformation, and the tools that are written that way.
 
-`interpreter`, `notes`, `markers`, `tracing` and `entering` are the machinery, and know Ferrule's
-internals. The tools stand on `Interpreter`, `Noted` and `Marker`, as a user's own would.
+`interpreter`, `notes`, `numbers`, `markers`, `tracing` and `entering` are the machinery, and know
+Ferrule's internals. The tools stand on `Interpreter`, `Noted` and `Marker`, as a user's own would.
 """
 
 from ferrule.interpreters.harvesting import harvest, plant, reap, sow

@@ -1,29 +1,49 @@
-"""What the tools do with a call's arguments: name them, and pass options through untouched."""
+"""What the tools do with a call's arguments: name them, trace them, and explain a misfit."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ferrule import numpy as xp
-from ferrule import tree_util
+from ferrule import Array, ShapedArray, tree_util
+from ferrule.core.source import located
+
+T = TypeVar("T")
 
 
-def with_arguments(
-    f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Callable[[], Any]:
-    """The call, with NumPy's arrays as Ferrule's. Python numbers are often sizes, and stay."""
+def call(
+    f: Callable[..., Any], what: str, given: Mapping[str, Any], keywords: Mapping[str, Any]
+) -> Any:
+    """Call a user's function with the values `given`. If it cannot take them, say what it must."""
+    try:
+        return f(*given.values(), **keywords)
+    except TypeError as error:
+        if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+            raise  # from inside the function
+        parameters = ", ".join([*given, *(["*", *keywords] if keywords else [])])
+        raise TypeError(located(f"{what} must take ({parameters}), but {error}.")) from None
 
-    def converted(leaf: Any) -> Any:
-        numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
-        return xp.asarray(leaf) if numeric else leaf
 
-    args, kwargs = tree_util.tree_map(converted, (args, kwargs))
-    return functools.partial(f, *args, **kwargs)
+def with_most_traced(describe: Callable[[dict[int, Any]], T], leaves: Sequence[Any]) -> T:
+    """`describe(traced)`, where `traced` has the arrays and numbers among `leaves`, by position.
+
+    If the function needs some numbers as they are, the integers are left out, and then all.
+    """
+    kinds = (np.ndarray, Array, ShapedArray), (float, complex, np.inexact), (int, np.integer)
+
+    def traced(count: int) -> dict[int, Any]:
+        chosen = {n: x for n, x in enumerate(leaves) if isinstance(x, kinds[:count])}
+        return {n: x for n, x in chosen.items() if not isinstance(x, bool)}
+
+    for count in (3, 2):
+        if len(traced(count)) > len(traced(count - 1)):
+            with contextlib.suppress(TypeError):
+                return describe(traced(count))
+    return describe(traced(1))
 
 
 def leaf_names(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:

@@ -59,9 +59,12 @@ def enter(
             raise NotImplementedError(
                 located(
                     f"{scope.name} cannot reach the {marker.name} inside {primitive.name}, which "
-                    "is one operation to an interpreter. Move it outside."
+                    "may be run again for a derivative, or not at all. Move it outside."
                 )
             )
+    is_solve = primitive.name == "custom_linear_solve" and "matvec" in params
+    if is_solve and scope.interpreter.enters(primitive):
+        return _enter_solve(primitive, scope, operands, params)
     return None
 
 
@@ -352,6 +355,45 @@ def _enter_custom(scope: Scope, operands: list[Value], params: Params) -> list[V
     return body.finish(scope, call.bind(leaves))
 
 
+def _enter_solve(
+    primitive: Primitive, scope: Scope, operands: list[Value], params: Params
+) -> list[Value]:
+    """A new linear solve. What the interpreter adds leaves with its aux, and has no derivative."""
+    count = len(operands) - len(params["matvec"].outputs)
+    captured, b = operands[:count], operands[count:]
+    names = [name for name in ("solve", "matvec", "adjoint") if params[name] is not None]
+    bodies = [_record(scope, _replaying(params[name]), captured, b) for name in names]
+    own_inputs = _own_arrays(b, len(tree_leaves(b)))
+    notes = [array for x in b for array in note_arrays(x)]
+
+    def run(name: str, body: _Body, *sides: Array) -> list[Array]:
+        outputs = body.program.outputs
+        own = _own_arrays(body.values, len(outputs))
+        added = marked(outputs, [not flag for flag in own]) if name == "solve" else []
+        program = Program(body.program.inputs, body.program.equations, marked(outputs, own) + added)
+        if name == "matvec":  # which must stay linear, to be transposed
+            program = _computing(program, program.outputs)
+        return replay(program, [*body.captures, *merge(own_inputs, sides, notes)])
+
+    types = [plain(x).type for x in b]
+    runs = [functools.partial(run, *pair) for pair in zip(names, bodies, strict=True)]
+    programs, captures = share_captures([stage(run, types, scope.name) for run in runs])
+    new_params = params | dict(zip(names, programs, strict=True))
+    results = primitive.bind(*strong(captures), *map(plain, b), **new_params)
+    own = _own_arrays(bodies[0].values, len(results))
+    return bodies[0].finish(scope, merge(own, results[: sum(own)], results[sum(own) :]))
+
+
+def _computing(program: Program, outputs: Sequence[Any]) -> Program:
+    """The part of `program` that `outputs` need, without the effects that nothing reads."""
+    needed, equations = set(outputs), []
+    for equation in reversed(program.equations):
+        if not needed.isdisjoint(equation.outputs):
+            needed.update(equation.inputs)
+            equations.append(equation)
+    return prune(Program(program.inputs, equations[::-1], outputs))[0]
+
+
 def _own_arrays(values: Sequence[Value], total: int) -> list[bool]:
     """Among `total` leaves that start with those of `values`, the ones that are not additions."""
     flags = [flag for x in values for flag in (True, *[False] * len(note_arrays(x)))]
@@ -373,16 +415,10 @@ def _additions(
     """What an interpreter adds to a function is unknown to its rule, so the body must give it."""
     if all(own_outputs):
         return [], []
-    # The rule has had its effects, so those that nothing reads are left out.
     outputs = marked(body.program.outputs, [not own for own in own_outputs])
-    needed, equations = set(outputs), []
-    for equation in reversed(body.program.equations):
-        if not needed.isdisjoint(equation.outputs):
-            needed.update(equation.inputs)
-            equations.append(equation)
-    program = Program(body.program.inputs, equations[::-1], outputs)
+    program = _computing(body.program, outputs)  # the rule has had the effects
     nonzero = [False] * len(body.captures) + present(tangents)
-    derived, has_slope = jvp_program(prune(program)[0], nonzero, False)
+    derived, has_slope = jvp_program(program, nonzero, False)
     results = replay(derived, [*body.captures, *primals, *strong(without_none(tangents))])
     return results[: len(outputs)], spread(results[len(outputs) :], has_slope)
 

@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ferrule import Array, Primitive, lax, tree_util
+from ferrule import Array, Primitive, io_callback, lax, tree_util
 from ferrule import numpy as xp
 from ferrule.core.source import located
-from ferrule.interpreters.arguments import with_arguments
 from ferrule.interpreters.interpreter import Interpreter
 from ferrule.interpreters.markers import Marker
 
 _MODES = ("strict", "clobber", "append")
+_OTHER_MODES = 'Use mode="append" to keep every value, or mode="clobber" for the last.'
+_TWICE = f"twice in strict mode. Give each value its own name. {_OTHER_MODES}"
 
 _sow_p = Marker("sow", per_example=True)
 
@@ -52,6 +54,13 @@ class _Site(NamedTuple):
         return tuple(map(id, self.loops))
 
 
+@dataclass(frozen=True)
+class _Reached:
+    """The key in `state` of which examples of a `vmap` have sown a strict name."""
+
+    name: Hashable
+
+
 class _Harvest(Interpreter):
     """Serves one call. `state` has the value of each name so far; None if it is not reaped."""
 
@@ -62,13 +71,14 @@ class _Harvest(Interpreter):
     def __init__(self, tag: Hashable, plants: Mapping[Hashable, Any], reaps: bool) -> None:
         self.tag, self.plants, self.reaps = tag, plants, reaps
         self.modes: dict[Hashable, str] = {}
-        self.partly_sown: set[Hashable] = set()
 
     def apply(self, primitive: Primitive, operands: list[Array], params: dict[str, Any]) -> Any:
         if primitive is not _sow_p or params["tag"] != self.tag:
             return super().apply(primitive, operands, params)
         name, mode, masked = params["name"], params["mode"], params["masked"]
         self._check(name, mode, masked)
+        if masked and mode == "strict":
+            self._check_examples(name, operands[-1])
         value = params["tree"].unflatten(operands[:-1])
         kept = self.reaps and name not in self.plants
         if mode == "append":
@@ -87,15 +97,18 @@ class _Harvest(Interpreter):
         return tree_util.tree_leaves(value)
 
     def _check(self, name: Hashable, mode: str, masked: bool) -> None:
-        others = 'Use mode="append" to keep every value, or mode="clobber" for the last.'
         problem = None
         if self.modes.setdefault(name, mode) != mode:
             problem = f"in both {self.modes[name]} and {mode} mode. Choose one."
         elif mode == "strict" and self.loops:
-            problem = f"in strict mode in a loop, so more than once. {others}"
+            problem = f"in strict mode in a loop, so more than once. {_OTHER_MODES}"
         # Under vmap the branches of a cond run one after the other, each for its own examples.
-        elif mode == "strict" and name in self.state and not (masked and name in self.partly_sown):
-            problem = f"twice in strict mode. Give each value its own name. {others}"
+        elif (
+            mode == "strict"
+            and name in self.state
+            and not (masked and _Reached(name) in self.state)
+        ):
+            problem = _TWICE
         elif mode == "append" and any(loop.length is None for loop in self.loops):
             problem = (
                 "in append mode in a loop of unknown length. Use scan, fori_loop with fixed "
@@ -107,12 +120,25 @@ class _Harvest(Interpreter):
                 "Put the vmap outside the harvest."
             )
         if problem is not None:
-            raise ValueError(located(f"{name!r} (tag {self.tag!r}) is sown {problem}"))
-        if masked:
-            self.partly_sown.add(name)
+            raise ValueError(self._message(name, problem))
+
+    def _message(self, name: Hashable, problem: str) -> str:
+        return located(f"{name!r} (tag {self.tag!r}) is sown {problem}")
+
+    def _check_examples(self, name: Hashable, reached: Array) -> None:
+        """Only the running program can tell whether one example of a vmap comes here twice."""
+        key, message = _Reached(name), self._message(name, _TWICE)
+
+        def fail() -> None:
+            raise ValueError(message)
+
+        if key in self.state:
+            again = xp.any(reached & self.state[key])
+            lax.cond(again, lambda: io_callback(fail, None), lambda: None)
+        self.state[key] = reached | self.state.get(key, False)
 
     def unset(self, key: Hashable, like: Any, construct: str) -> Any:
-        if construct == "branch" and like is not None:
+        if construct == "branch" and like is not None and not isinstance(key, _Reached):
             raise ValueError(
                 located(
                     f"{key!r} is sown in one branch here but not in another, so it may have no "
@@ -250,7 +276,7 @@ def _harvesting(f: Callable[..., Any], tag: Hashable, reaps: bool) -> Callable[.
                 )
             )
         interpreter = _Harvest(tag, plants, reaps)
-        run = interpreter.run(with_arguments(f, args, kwargs))
+        run = interpreter.run(f, *args, **kwargs)
         for name in plants:
             if name not in interpreter.modes:
                 raise ValueError(
@@ -259,7 +285,7 @@ def _harvesting(f: Callable[..., Any], tag: Hashable, reaps: bool) -> Callable[.
                         f"Plant only the names that are: {list(interpreter.modes)}."
                     )
                 )
-        values = dict(run.state)
+        values = {name: x for name, x in run.state.items() if not isinstance(name, _Reached)}
         for name in interpreter.modes:
             if not (entries := _appended(name, run.collected)):
                 continue

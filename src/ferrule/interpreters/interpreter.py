@@ -13,6 +13,7 @@ from ferrule.core.primitive import Primitive, as_list
 from ferrule.core.source import Source, located
 from ferrule.interpreters.markers import Marker, listening_for
 from ferrule.interpreters.notes import Noted, plain
+from ferrule.interpreters.numbers import WatchedNumber, watched
 from ferrule.interpreters.tracing import InterpreterTrace, Loop, Scope, applying
 from ferrule.transforms.arguments import function_name, require_callable, wraps
 from ferrule.tree_util import tree_map
@@ -124,7 +125,7 @@ class Interpreter:
         return interpreted
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Run:
-        """Interpret one call. Numbers become arrays, so close over any that must stay Python's."""
+        """Interpret one call. NumPy's arrays become Ferrule's, and numbers stay numbers."""
         require_callable(self.name, function)
         scope = Scope(self, f"{self.name}({function_name(function)})")
         trace, keeps_notes = InterpreterTrace(scope), self.note is not None
@@ -132,13 +133,15 @@ class Interpreter:
         def entering(leaf: Any) -> Any:
             if isinstance(leaf, Noted):
                 return trace.pack(Noted(as_array(leaf.array), leaf.note))
-            if not _is_numeric(leaf):
+            if isinstance(leaf, (float, complex, np.inexact)):
+                return watched(leaf)
+            if not _is_numeric(leaf) or not isinstance(leaf, (Array, np.ndarray)):
                 return leaf
             array = as_array(leaf)
             return trace.pack(Noted(array, self.note(array)) if keeps_notes else array)
 
         def leaving(leaf: Any) -> Any:
-            if not (_is_numeric(leaf) if keeps_notes else isinstance(leaf, Array)):
+            if not (_is_numeric(leaf) if keeps_notes else isinstance(leaf, (Array, WatchedNumber))):
                 return leaf
             array = as_array(leaf)
             value = trace.unpack(array)

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import lax, make_program
-from ferrule.interpreters.arguments import leaf_names
+from ferrule import lax, make_program, tree_util
+from ferrule.core.source import located
+from ferrule.interpreters.arguments import leaf_names, with_most_traced
 
 
 class Dot(str):
@@ -30,10 +31,8 @@ class Dot(str):
 
 def to_dot(f: Any, /, *args: Any, **kwargs: Any) -> Dot:
     """The data flow of `f` for these arguments, or of a program from `make_program`."""
-    if _is_program(f) and not args and not kwargs:
-        program, names = f, []
-    else:
-        program, names = make_program(f)(*args, **kwargs), leaf_names(f, args, kwargs)
+    is_program = _is_program(f) and not args and not kwargs
+    program, names = (f, []) if is_program else _traced(f, args, kwargs)
     names = ["input"] * (len(program.inputs) - len(names)) + names
     graph = _Graph()
     inputs = [
@@ -45,6 +44,23 @@ def to_dot(f: Any, /, *args: Any, **kwargs: Any) -> Dot:
     look = 'node [shape=box, style=rounded, fontname="Helvetica", fontsize=11, height=0.3];'
     lines = [look, 'graph [fontname="Helvetica", labeljust=l, ranksep=0.3];', *graph.lines]
     return Dot("\n".join(["digraph {", *("  " + x for x in (*lines, *graph.edges)), "}"]))
+
+
+def _traced(f: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, list[str]]:
+    """The program of a call, and the names of the arguments that are its inputs."""
+    if not callable(f):
+        raise TypeError(located(f"to_dot takes a function, not {f!r:.60}. Do not call it."))
+    leaves, tree = tree_util.tree_flatten((args, kwargs))
+    names = leaf_names(f, args, kwargs)
+
+    def record(traced: dict[int, Any]) -> tuple[Any, list[str]]:
+        def run(inputs: dict[int, Any]) -> Any:
+            given: Any = tree.unflatten([inputs.get(n, leaf) for n, leaf in enumerate(leaves)])
+            return f(*given[0], **given[1])
+
+        return make_program(run)(traced), [names[n] for n in traced]
+
+    return with_most_traced(record, leaves)
 
 
 _END = ', style="rounded,filled", fillcolor="#dbe9f6"'

@@ -7,6 +7,7 @@ from typing import Any
 
 from ferrule import Array, Primitive
 from ferrule.core.source import located
+from ferrule.interpreters.arguments import call
 from ferrule.interpreters.interpreter import Interpreter
 
 
@@ -17,7 +18,8 @@ class _Intercept(Interpreter):
         self.callback = callback
 
     def apply(self, primitive: Primitive, operands: list[Array], params: dict[str, Any]) -> Any:
-        result = self.callback(primitive, operands, params)
+        given = {"primitive": primitive, "operands": operands, "params": params}
+        result = call(self.callback, "the callback of intercept", given, {})
         return result if primitive.multiple_results else [result]
 
 
@@ -43,7 +45,10 @@ class _Rewrite(Interpreter):
         return primitive not in self.rules
 
     def apply(self, primitive: Primitive, operands: list[Array], params: dict[str, Any]) -> Any:
-        result = self.rules.get(primitive, primitive.bind)(*operands, **params)
+        if primitive not in self.rules:
+            return super().apply(primitive, operands, params)
+        given = {f"x{number}": x for number, x in enumerate(operands)}
+        result = call(self.rules[primitive], f"the rule for {primitive.name}", given, params)
         return result if primitive.multiple_results else [result]
 
 

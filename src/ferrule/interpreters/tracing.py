@@ -72,6 +72,9 @@ class NotedTracer(Tracer):
     def __init__(self, trace: Trace, noted: Noted, weak: bool = False) -> None:
         self.owner, self.noted, self.type, self.weak = trace, noted, noted.array.type, weak
 
+    def _wrapped(self) -> Array:
+        return self.noted.array
+
     def _concrete(self, purpose: str) -> np.ndarray:
         if self.owner.ended:
             raise escaped(self)
@@ -98,10 +101,8 @@ class InterpreterTrace(Trace):
         if isinstance(value, Tracer):
             return value
         if not isinstance(value, Noted):
-            value = (
-                Noted(value, None) if self.scope.interpreter.note is None else self.unpack(value)
-            )
-        assert isinstance(value, Noted)
+            make_note = self.scope.interpreter.note
+            value = Noted(value, None if make_note is None else make_note(with_weak(value, False)))
         for array in note_arrays(value):
             if array.shape != value.array.shape:
                 raise TypeError(

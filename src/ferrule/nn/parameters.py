@@ -18,7 +18,6 @@ from ferrule import Array, Primitive, ShapedArray, eval_shape, random, tree_util
 from ferrule import numpy as xp
 from ferrule.core.source import located
 from ferrule.interpreters import Interpreter, Marker
-from ferrule.interpreters.arguments import with_arguments
 
 Path: TypeAlias = tuple[str, ...]
 Initializer: TypeAlias = Callable[[Array, tuple[int, ...]], Any]
@@ -54,23 +53,22 @@ class parametrized:
         finally:
             _call_p.mark(owner=None)
 
-    def init_parameters(self, /, *args: Any, key: Any, **kwargs: Any) -> dict[str, Any]:
+    def init_parameters(self, /, *args: Any, key: Any = None, **kwargs: Any) -> dict[str, Any]:
         """New parameters for arguments of these shapes, as nested dicts. Nothing else is run."""
         if key is None:
             raise ValueError(located("init_parameters needs key=ferrule.random.key(seed)."))
         finder = _Finder(self, random.key(0))
 
         def find() -> None:
-            finder.call(*tree_util.tree_map(_standing_in, (args, kwargs)))
+            # Closed over, the arguments outlive the run, so that an init may read them.
+            positional, named = tree_util.tree_map(_as_argument, (args, kwargs))
+            finder.run(functools.partial(self._function, *positional, **named))
 
         eval_shape(find)
         parameters: dict[str, Any] = {}
         for path, request in finder.requests.items():
-            # A key from the path keeps each parameter's draw when others are added.
-            digest = hashlib.blake2b("/".join(path).encode(), digest_size=8).digest()
-            value = request.init(random.fold_in(key, int.from_bytes(digest)), request.shape)
             folder = functools.reduce(lambda d, name: d.setdefault(name, {}), path[:-1], parameters)
-            folder[path[-1]] = xp.asarray(value, request.dtype)
+            folder[path[-1]] = _drawn("/".join(path), request, key)
         return parameters
 
     def apply(self, parameters: Any, /, *args: Any, key: Any = None, **kwargs: Any) -> Any:
@@ -82,18 +80,22 @@ class parametrized:
                     "Make them with init_parameters."
                 )
             )
-        return _Supplier(self, key, parameters).call(args, kwargs)
+        return _Supplier(self, key, parameters).run(self._function, *args, **kwargs).result
 
 
 def parameter(name: str, shape: int | Sequence[int], init: Initializer) -> Array:
     """The parameter `name` of the enclosing function, which starts as `init(key, shape)`."""
     _require_listener(_parameter_p, f"parameter({name!r})")
-    sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
-    if not callable(init):
+    sizes = _checked_shape(name, shape)
+    try:
+        made = eval_shape(lambda: xp.asarray(init(random.key(0), sizes)))
+    except TypeError as error:
         raise TypeError(
-            located(f"the parameter {name!r} needs a function init(key, shape), not {init!r:.60}.")
-        )
-    made = eval_shape(lambda: xp.asarray(init(random.key(0), sizes)))
+            located(
+                f"the parameter {name!r} needs a function init(key, shape), such as "
+                f"nn.initializers.zeros, but calling its own that way failed: {error}"
+            )
+        ) from error
     if made.shape != sizes:
         raise ValueError(
             located(
@@ -110,7 +112,26 @@ def random_key() -> Array:
     return _random_key_p.mark(xp.zeros(2, np.uint32))[0]
 
 
-def _standing_in(leaf: Any) -> Any:
+def _drawn(name: str, request: _Request, key: Any) -> Array:
+    # A key from the path keeps each parameter's draw when others are added.
+    digest = hashlib.blake2b(name.encode(), digest_size=8).digest()
+    try:
+        value = request.init(random.fold_in(key, int.from_bytes(digest)), request.shape)
+        return xp.asarray(value, request.dtype)
+    except RuntimeError as error:
+        if type(error).__name__ != "EscapedTracerError":  # which is not a public class
+            raise
+        raise TypeError(
+            located(
+                f"the init of the parameter {name!r} reads a value that the function computes, "
+                "but runs apart from it. Let it use only its key, its shape and constants."
+            )
+        ) from error
+
+
+def _as_argument(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+        return xp.asarray(leaf)
     return xp.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, ShapedArray) else leaf
 
 
@@ -128,6 +149,17 @@ def _checked_name(name: Any) -> str:
     if not isinstance(name, str) or not name or "/" in name:
         raise ValueError(located(f'{name!r:.60} cannot name parameters. Use a string with no "/".'))
     return name
+
+
+def _checked_shape(name: str, shape: Any) -> tuple[int, ...]:
+    sizes = shape if isinstance(shape, Sequence) or np.ndim(shape) else [shape]
+    if not all(hasattr(size, "__index__") and operator.index(size) >= 0 for size in sizes):
+        raise ValueError(
+            located(
+                f"the parameter {name!r} cannot have shape {shape!r}. Give whole numbers from 0."
+            )
+        )
+    return tuple(map(operator.index, sizes))
 
 
 class _Request(NamedTuple):
@@ -148,9 +180,6 @@ class _Finder(Interpreter):
         self.callers = [root]
         self.folders: dict[parametrized, Path] = {root: ()}
         self.requests: dict[Path, _Request] = {}
-
-    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return self.run(with_arguments(self.root._function, args, kwargs)).result
 
     def apply(self, primitive: Primitive, operands: list[Array], params: dict[str, Any]) -> Any:
         if primitive is _call_p:

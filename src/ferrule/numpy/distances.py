@@ -16,6 +16,7 @@ from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Dim, Size
 from ferrule.core.primitive import Builtin
 from ferrule.core.program import Constant, Equation
+from ferrule.core.trace import Tracer
 from ferrule.core.types import INDEX
 from ferrule.transforms.stage import StagedTracer
 
@@ -37,8 +38,10 @@ def distance(start: Array, stop: Array) -> Size | None:
 
 def origin_of(x: Array) -> tuple[Array, Equation | None]:
     """`x` as the trace that made it knows it, and the equation that it came from."""
-    while isinstance(x, StagedTracer) and x.variable in x.owner.captures:
-        x = x.owner.captures[x.variable]
+    if isinstance(x, StagedTracer) and x.variable in x.owner.captures:
+        return origin_of(x.owner.captures[x.variable])
+    if isinstance(x, Tracer) and (wrapped := x._wrapped()) is not None:
+        return origin_of(wrapped)
     if isinstance(x, StagedTracer) and (position := x.owner._position.get(x.variable)) is not None:
         return x, x.owner.equations[position]
     return x, None

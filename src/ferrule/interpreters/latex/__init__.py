@@ -1,1 +1,5 @@
-"""Functions as LaTeX: `equations` builds terms, `indices` writes them, `notation` has the marks."""
+"""Functions as LaTeX.
+
+`equations` builds terms, `tidying` makes them plain, `indices` writes them, and `notation` has the
+marks.
+"""

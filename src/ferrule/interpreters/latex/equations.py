@@ -7,6 +7,7 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,11 @@ import numpy as np
 from ferrule import Array, Primitive, ShapedArray, eval_program, eval_shape, lax, tree_util
 from ferrule import numpy as xp
 from ferrule.core.source import located
-from ferrule.interpreters.arguments import leaf_names
+from ferrule.interpreters.arguments import leaf_names, with_most_traced
 from ferrule.interpreters.interpreter import Interpreter
 from ferrule.interpreters.latex.indices import Index, Line, Symbol, Term, Writer, has_form
 from ferrule.interpreters.latex.notation import escape, name_of
+from ferrule.interpreters.latex.tidying import is_random, tidied
 from ferrule.interpreters.markers import Marker
 from ferrule.interpreters.notes import Noted
 
@@ -25,7 +27,9 @@ from ferrule.interpreters.notes import Noted
 _LARGEST_TERM = 40
 # So does a choice with more than these, since cases inside other formulas are hard to read.
 _LARGEST_INNER_CHOICE = 8
-_UNWRITTEN = ("convert", "stop_gradient", "check_bounds")
+# For values that we name: parts of formulas, constants, carries, stacked rows and draws.
+_LETTERS = {"u": "uvw", "C": "CDE", "c": "cs", "y": "yz", "r": (r"\xi", r"\eta", r"\zeta")}
+_UNWRITTEN = ("stop_gradient", "check_bounds")
 
 
 def _derivative(params: dict[str, Any], backward: bool) -> dict[str, Any]:
@@ -60,6 +64,10 @@ class Latex(str):
 
 def _term(symbol: Symbol, shape: Any, steps: Sequence[str] = ()) -> Term:
     return Term("symbol", tuple(shape), (), {"symbol": symbol, "steps": tuple(steps)})
+
+
+def _widens(before: Array, after: Array) -> bool:
+    return after.dtype.kind in "fc" or np.can_cast(before.dtype, after.dtype)
 
 
 class _Equations(Interpreter):
@@ -100,6 +108,10 @@ class _Equations(Interpreter):
             self._names[term, self.steps] = self.define(left, term)
         return self._names[term, self.steps]
 
+    def _with_small_operands(self, term: Term) -> Term:
+        operands = list(map(self._without_large_choice, term.operands))
+        return term if operands == list(term.operands) else replace(term, operands=operands)
+
     def _without_large_choice(self, term: Term) -> Term:
         if term.kind not in ("select", "switch") or term.size <= _LARGEST_INNER_CHOICE:
             return term
@@ -109,7 +121,8 @@ class _Equations(Interpreter):
         return Term("reshape", term.shape, [self._named(squeezed)])
 
     def enters(self, primitive: Primitive) -> bool:
-        return primitive not in (lax.cond_p, lax.scan_p, lax.while_p)
+        control = primitive in (lax.cond_p, lax.scan_p, lax.while_p)
+        return not control and primitive.name != "custom_linear_solve"
 
     def apply(self, primitive: Primitive, operands: list[Noted], params: dict[str, Any]) -> Any:
         results = super().apply(primitive, operands, params)
@@ -124,10 +137,19 @@ class _Equations(Interpreter):
             made = self._loop(terms, params, results)
         elif primitive is lax.convert_element_type_p and operands[0].array.dtype == bool:
             made = [Term("indicator", terms[0].shape, terms)]
+        elif primitive is lax.convert_element_type_p and _widens(operands[0].array, results[0]):
+            made = terms
+        elif primitive.name == "bitcast" and results[0].dtype.kind == "f" and is_random(terms[0]):
+            made = [self._uniform(terms[0].shape)]
         else:
             made = self._operation(primitive, terms, params, results)
         made = [self._named(term) if term.size > _LARGEST_TERM else term for term in made]
         return list(map(Noted, results, made))
+
+    def _uniform(self, shape: Any) -> Term:
+        """Random bits become a float from 1 to 2, and all the real samplers start from that."""
+        draw = self.define(_term(Symbol(stem="r"), shape, self.steps), Term("uniform", shape))
+        return Term("add", shape, [draw, self.note(xp.ones(()))])
 
     def _variable(self, value: Term, others: list[Term], params: dict[str, Any]) -> Term:
         symbol = Symbol(params["name"], arguments=list(map(self._named, others)))
@@ -142,13 +164,15 @@ class _Equations(Interpreter):
         # Only built-in primitives say how their elements flow; a user's may reuse a name.
         name, built_in = primitive.name, hasattr(primitive, "flow")
         if built_in and len(results) == 1:
-            if name == "convert" and results[0].dtype.kind not in "fc":
-                return [self._function(primitive, terms, params, results[0].shape)]
             if name in _UNWRITTEN:
                 return terms[:1]
-            terms = list(map(self._without_large_choice, terms))
-            if has_form(name, terms, results[0].shape, params):
-                return [Term(name, results[0].shape, terms, params)]
+            shape = results[0].shape
+            if name == "solve" and len(shape) == 2:
+                return [Term(name, shape, [self._named(terms[0]), terms[-1]], params)]
+            if has_form(name, terms, shape, params):
+                term = Term(name, shape, terms, params)
+                return [self._with_small_operands(tidied(term))]
+        terms = list(map(self._without_large_choice, terms))
         if getattr(primitive, "flow", None) != "elementwise":
             terms = [self._named(term) if term.shape else term for term in terms]
         suffixes = [f"_{{{n}}}" if len(results) > 1 else "" for n in range(len(results))]
@@ -167,7 +191,7 @@ class _Equations(Interpreter):
             "options": [rf"\mathrm{{{escape(text)}}}" for text in options if len(text) < 40],
             "elementwise": getattr(primitive, "flow", None) == "elementwise",
         }
-        return Term("function", shape, terms, details)
+        return Term("function", shape, terms, details | {"primitive": primitive})
 
     def _inside(self, program: Any, terms: Sequence[Term]) -> list[Term]:
         """The terms of an inner program's outputs, given those of its inputs."""
@@ -224,14 +248,14 @@ class _Equations(Interpreter):
 
 
 def _name_our_symbols(symbols: Sequence[Symbol]) -> None:
-    """Give each a letter, with a number if that alone would be ambiguous."""
+    """Give each a letter of its own. When those run out, numbers follow."""
     taken = {symbol.text for symbol in symbols}
-    for stem in {symbol.stem for symbol in symbols} - {""}:
+    for stem, letters in _LETTERS.items():
         family = [symbol for symbol in symbols if symbol.stem == stem]
         numbered = (name_of(f"{stem}{n + 1}") for n in range(len(family) + len(taken)))
-        free = (text for text in numbered if text not in taken)
+        free = (text for text in itertools.chain(letters, numbered) if text not in taken)
         for symbol in family:
-            symbol.text = stem if len(family) == 1 and stem not in taken else next(free)
+            symbol.text = next(free)
 
 
 def _result_name(f: Callable[..., Any]) -> str:
@@ -252,14 +276,9 @@ def to_latex(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Latex:
     if not callable(f):
         raise TypeError(located(f"to_latex takes a function, not {f!r:.60}. Do not call it."))
     names = leaf_names(f, args, kwargs)
-    equations = _Equations(names)
     leaves, tree = tree_util.tree_flatten((args, kwargs))
-    numeric = (np.ndarray, np.generic, Array, int, float, complex)
-    abstract = {n: x for n, x in enumerate(leaves) if isinstance(x, ShapedArray)}
-    known = {n: x for n, x in enumerate(leaves) if isinstance(x, numeric) and type(x) is not bool}
 
-    def write(stand_ins: dict[int, Array]) -> None:
-        arrays = known | stand_ins
+    def write(equations: _Equations, arrays: dict[int, Any]) -> None:
         noted = {
             n: Noted(x, _term(Symbol(name_of(names[n])), np.shape(x))) for n, x in arrays.items()
         }
@@ -272,5 +291,11 @@ def to_latex(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Latex:
                 left = _term(Symbol(name_of(".".join(parts))), x.array.shape)
                 equations.wanted.append(equations.define(left, x.note))
 
-    eval_shape(write, abstract)
-    return Latex("\\begin{aligned}\n" + " \\\\\n".join(equations.written()) + "\n\\end{aligned}")
+    def lines(traced: dict[int, Any]) -> list[str]:
+        equations = _Equations(names)
+        abstract = {n: x for n, x in traced.items() if isinstance(x, ShapedArray)}
+        eval_shape(lambda stand_ins: write(equations, traced | stand_ins), abstract)
+        return equations.written()
+
+    body = " \\\\\n".join(with_most_traced(lines, leaves))
+    return Latex("\\begin{aligned}\n" + body + "\n\\end{aligned}")

@@ -38,6 +38,12 @@ class Term:
     def __post_init__(self) -> None:
         self.size: int = 1 + sum(operand.size for operand in self.operands)
 
+    @property
+    def unnamed(self) -> Term:
+        """The formula that this stands for, if it is a part of one that was given a line."""
+        symbol = self.params.get("symbol")
+        return symbol.lines[0].right if symbol and symbol.stem == "u" else self
+
     def symbols(self) -> Iterator[Symbol]:
         if self.kind == "symbol":
             yield self.params["symbol"]
@@ -93,7 +99,8 @@ class Writer(NamedTuple):
         """Later lines use this one's left side in place of its right, unless it is in a loop."""
         left, right = line
         indices, inner = self.fresh(len(left.shape))
-        text = f"{inner.write(left, indices)} &= {inner.write(right, indices)}"
+        sign = r"\sim" if right.kind == "uniform" else "="
+        text = f"{inner.write(left, indices)} &{sign} {inner.write(right, indices)}"
         if left.kind == "symbol" and not left.params["steps"] and right.operands:
             self.names.setdefault(right, left)
         return text
@@ -112,6 +119,8 @@ def has_form(name: str, operands: Sequence[Term], shape: Any, params: dict[str, 
         return [n for n in operands[0].shape if n != 1] == [n for n in shape if n != 1]
     if name == "slice":
         return all(start is None or isinstance(start, int) for start in params["starts"])
+    if name == "solve":  # of a stack of matrices; that of one is made apart
+        return False
     if name == "rev":
         return all(isinstance(size, int) for size in shape)
     return name in _STRUCTURED or name in _ELEMENTWISE
@@ -201,6 +210,21 @@ def _dot(writer: Writer, term: Term, at: Indices) -> Formula:
     return tex.big_operator(r"\sum", ",".join(map(str, new)), product) if new else product
 
 
+def _solution(writer: Writer, term: Term, at: Indices) -> Formula:
+    matrix, b = term.operands
+    inverse = tex.power(writer.write(matrix, ()), Formula("-1"))
+    (summed,), inner = writer.fresh(1)
+
+    def entry(column: Index) -> Formula:
+        own = [column, at[0]] if term.params["transpose"] else [at[0], column]
+        return Formula(tex.bracketed(inverse.text) + _subscript(own))
+
+    side = inner.write(b, [summed, at[1]])
+    if str(side) == rf"\left[{summed} = {at[1]}\right]":  # the identity matrix
+        return entry(at[1])
+    return tex.big_operator(r"\sum", str(summed), tex.multiply(entry(summed), side))
+
+
 def _reduction(sign: str) -> Callable[[Writer, Term, Indices], Formula]:
     def write(writer: Writer, term: Term, at: Indices) -> Formula:
         (x,), axes = term.operands, term.params["axes"]
@@ -257,6 +281,8 @@ _STRUCTURED: dict[str, Callable[[Writer, Term, Indices], Formula]] = {
     "function": _function,
     "row": lambda writer, term, at: writer.write(term.operands[0], [term.params["step"], *at]),
     "switch": _switch,
+    "uniform": lambda writer, term, at: Formula(r"\mathcal{U}(0, 1)"),
+    "diagonal": lambda writer, term, at: writer.write(term.operands[0], [*at, *at]),
     "first step": _first_step,
     # Primitives.
     "broadcast_in_dim": _broadcast,
@@ -267,6 +293,7 @@ _STRUCTURED: dict[str, Callable[[Writer, Term, Indices], Formula]] = {
     "gather": _gather,
     "iota": _iota,
     "dot_general": _dot,
+    "solve": _solution,
     "reduce_sum": _reduction(r"\sum"),
     "reduce_prod": _reduction(r"\prod"),
     "reduce_max": _reduction(r"\max"),
@@ -308,6 +335,7 @@ _ELEMENTWISE: dict[str, Callable[..., Formula]] = {
     "logaddexp": lambda a, b: tex.call(r"\log", tex.add(tex.power(_E, a), tex.power(_E, b))),
     "log2": _calling(r"\log_2"),
     "log10": _calling(r"\log_{10}"),
+    "is_finite": _calling(r"\operatorname{finite}"),
     "logistic": _calling(r"\operatorname{sigmoid}"),
     "sqrt": _between(r"\sqrt{", "}", Level.POWER),
     "cbrt": _between(r"\sqrt[3]{", "}", Level.POWER),

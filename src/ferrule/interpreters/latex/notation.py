@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import re
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,11 +89,23 @@ def number(value: Any) -> Formula:
     negative = bool(value < 0)
     if not np.isfinite(value):
         return Formula(r"\infty" if text == "inf" else r"\mathrm{NaN}", negative=negative)
+    if len(text) > 12 and (exact := _closed_form(abs(float(value)))):
+        return exact._replace(negative=negative)
     if "e" not in text:
         return Formula(text, negative=negative)
     digits, exponent = text.split("e")
     scale = Formula(f"10^{{{int(exponent)}}}", Level.POWER, negative)
     return multiply(Formula(digits), scale)
+
+
+def _closed_form(value: float) -> Formula | None:
+    """A simple fraction, or such a multiple of pi, that rounds to `value`."""
+    for unit, symbol in ((1.0, "1"), (np.pi, r"\pi")):
+        top, bottom = Fraction(value / unit).limit_denominator(100).as_integer_ratio()
+        if top <= 100 and value in (top * unit / bottom, top / bottom * unit):
+            above = multiply(Formula(str(top)), Formula(symbol))
+            return above if bottom == 1 else divide(above, Formula(str(bottom)))
+    return None
 
 
 def negate(x: Formula) -> Formula:
@@ -122,7 +135,7 @@ def multiply(a: Formula, b: Formula) -> Formula:
 
 
 def _leads(x: Formula) -> bool:
-    return bool(re.match(r"\d|\\frac\{1\}\{\d", x.text)) and x.level >= Level.PRODUCT
+    return bool(re.match(r"\d|\\pi$|\\frac\{\d+\}\{\d", x.text)) and x.level >= Level.PRODUCT
 
 
 def divide(a: Formula, b: Formula) -> Formula:
