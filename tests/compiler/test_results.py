@@ -177,3 +177,38 @@ def test_sizes_that_are_written_differently_meet_in_control_flow():
 
     found = ferrule.jit(function, shapes=("n",))(np.arange(1.0, 5.0))
     assert [x.tolist() for x in found] == [[2, 3, 4], [3, 4, 5], [0, 0, 1, 2]]
+
+
+def test_complex_scatters_compare_whole_numbers():
+    z, where = np.array([2 + 0j, 1 + 1j]), np.array([0, 1])
+    both = ferrule.jit(lambda z, i: (z.at[i].max(1 + 5j), z.at[i].min(1 + 5j)))(z, where)
+    np.testing.assert_array_equal(both, [np.maximum(z, 1 + 5j), np.minimum(z, 1 + 5j)])
+
+
+def test_complex_values_pass_through_loops_and_branches():
+    def run(z, turns, gain):
+        def step(state, turn):
+            count, z = state
+            z = lax.cond(count % 2 == 0, lambda: z * turn * gain, lambda: z + turn)
+            return (count + 1, z), (abs(z), z)
+
+        (_, z), history = lax.scan(step, (0, z), turns)
+        return lax.while_loop(lambda z: abs(z).sum() > 0.5, lambda z: z * gain / 2, z), history
+
+    arguments = normal(9) + 1j, np.exp(1j * normal(5)), np.complex128(0.6 + 0.7j)
+    with ferrule.disable_jit():
+        expected = ferrule.tree.leaves(run(*map(xp.asarray, arguments)))
+    found = ferrule.tree.leaves(ferrule.jit(run)(*arguments))
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs)
+
+
+def test_a_float32_gradient_stays_accurate_over_many_steps():
+    def total(bias, x, scales):
+        def step(total, scale):
+            return total + 0.1 * xp.maximum(x * scale + bias, 0).sum(), None
+
+        return lax.scan(step, np.float32(0), scales)[0]
+
+    arguments = (np.ones(shape, np.float32) for shape in (128, (200, 128), 5000))
+    np.testing.assert_allclose(ferrule.jit(ferrule.grad(total))(*arguments), 1e5, rtol=5e-5)

@@ -11,6 +11,7 @@ import ferrule.numpy as xp
 from ferrule import lax
 from ferrule.backends.cpu.ir import statements as st
 from ferrule.backends.cpu.native.link import vector_bytes
+from ferrule.core.dims import symbol
 
 
 def test_a_formula_is_one_vector_loop_with_no_scratch():
@@ -239,3 +240,24 @@ def test_a_fixed_matrix_is_factorised_once():
     made = Structure(run, array(30, 30), array(30))
     (factorisation,) = (call for call in made.all(st.NativeCall) if "getrf" in call.function.name)
     assert factorisation in made.routine.body
+
+
+STEPS_ON_ONE_ELEMENT = [
+    (float, lambda i, a: a.at[i].set(a[i // 2]).at[i // 2].set(a[i])),
+    (complex, lambda i, a: a.at[i].set(a[i - 1] * 1j)),
+]
+
+
+@pytest.mark.parametrize(("dtype", "step"), STEPS_ON_ONE_ELEMENT)
+def test_updating_an_element_copies_nothing(dtype, step):
+    made = Structure(lambda a: lax.fori_loop(0, 500, step, a), array(500, dtype=dtype))
+    assert made.inside(st.Loop) == []
+
+
+def test_a_window_of_symbolic_size_is_updated_in_place():
+    def run(a, rows):
+        return lax.scan(lambda a, row: (lax.dynamic_update_slice(a, row, (3,)), None), a, rows)[0]
+
+    n, m = symbol("n"), symbol("m")
+    made = Structure(run, array(n), array(50, m))
+    assert [extents(loop) for loop in made.inside(st.Loop)] == [[m]]

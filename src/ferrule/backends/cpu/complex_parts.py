@@ -1,13 +1,13 @@
 """Rewriting complex arithmetic as real arithmetic, so that no later stage knows of it.
 
-Inside a program a complex value is a pair of real arrays, which vectorise like any others. At its
-edges the value is packed as one real array with a last axis of 2, which is how NumPy stores it.
+A complex value becomes a pair of real arrays, which vectorise like any others. Where other code sees
+it, the value is packed as one real array with a last axis of 2, which is how NumPy stores it.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,38 +66,69 @@ def _unpack(packed: Array, type: ShapedArray) -> Array | Parts:
 
 def _on_packed(program: Program) -> Program:
     def run(*operands: Array) -> list[Array]:
-        values: dict[Atom, Array | Parts] = {
-            var: _unpack(x, var.type) for var, x in zip(program.inputs, operands, strict=True)
-        }
-
-        def read(atom: Atom) -> Array | Parts:
-            if not isinstance(atom, Constant):
-                return values[atom]
-            if atom.type.dtype.kind != "c":
-                return atom.array
-            return Parts(*(HostArray(np.array(f(atom.array.values))) for f in (np.real, np.imag)))
-
-        for equation in program.equations:
-            with at_source(equation.source):
-                results = _apply(equation, list(map(read, equation.inputs)))
-            values.update(zip(equation.outputs, results, strict=True))
-        return [_pack(read(atom)) for atom in program.outputs]
+        return list(map(_pack, _evaluate(program, map(_unpack, operands, program.input_types))))
 
     return stage_closed(run, list(map(_packed_type, program.input_types)), "the compiler")
+
+
+def _on_parts(program: Program) -> Program:
+    """A loop or a branch takes and gives the parts one by one, so each can be updated in place."""
+
+    def run(*operands: Array) -> list[Array]:
+        return _apart(_evaluate(program, _paired(operands, program.inputs)))
+
+    types = [
+        ShapedArray(var.type.shape, real_dtype(var.type.dtype))
+        for var in program.inputs
+        for _ in range(_count_parts([var]))
+    ]
+    return stage_closed(run, types, "the compiler")
+
+
+def _count_parts(atoms: Sequence[Atom]) -> int:
+    return sum(1 + _is_complex([atom]) for atom in atoms)
+
+
+def _apart(values: Iterable[Array | Parts]) -> list[Array]:
+    return [part for value in values for part in (value if isinstance(value, Parts) else [value])]
+
+
+def _paired(arrays: Sequence[Array], like: Sequence[Atom]) -> list[Array | Parts]:
+    rest = iter(arrays)
+    return [Parts(next(rest), next(rest)) if _is_complex([atom]) else next(rest) for atom in like]
+
+
+def _evaluate(program: Program, operands: Iterable[Array | Parts]) -> list[Array | Parts]:
+    values: dict[Atom, Array | Parts] = dict(zip(program.inputs, operands, strict=True))
+
+    def read(atom: Atom) -> Array | Parts:
+        if not isinstance(atom, Constant):
+            return values[atom]
+        if atom.type.dtype.kind != "c":
+            return atom.array
+        return Parts(*(HostArray(np.array(f(atom.array.values))) for f in (np.real, np.imag)))
+
+    for equation in program.equations:
+        with at_source(equation.source):
+            results = _apply(equation, list(map(read, equation.inputs)))
+        values.update(zip(equation.outputs, results, strict=True))
+    return list(map(read, program.outputs))
 
 
 def _apply(equation: Equation, operands: list[Any]) -> Sequence[Array | Parts]:
     primitive, params = equation.primitive, equation.params
     if not _involves_complex(equation):
         return bind_all(primitive, operands, params)
-    if primitive in _PART_BY_PART and params.get("combine") != "mul":
+    if primitive in _PART_BY_PART and params.get("combine") in (None, "set", "add"):
         each = ([x[n] if isinstance(x, Parts) else x for x in operands] for n in (0, 1))
         return [Parts(*(bind_all(primitive, inputs, params)[0] for inputs in each))]
     if primitive in _FORMULAS:
         return [_FORMULAS[primitive](*operands, **params)]
     if any(inner_programs(params)):
-        params = {name: _packed_param(value) for name, value in params.items()}
-    elif primitive in (native_call_p, native_effect_p):
+        return _paired(
+            bind_all(primitive, _apart(operands), _for_parts(equation)), equation.outputs
+        )
+    if primitive in (native_call_p, native_effect_p):
         params = params | {k: tuple(map(_packed_type, params[k])) for k in ("results", "scratch")}
     else:
         primitive = _viewing(equation)
@@ -105,10 +136,17 @@ def _apply(equation: Equation, operands: list[Any]) -> Sequence[Array | Parts]:
     return [_unpack(x, var.type) for x, var in zip(results, equation.outputs, strict=True)]
 
 
-def _packed_param(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return tuple(map(_packed_param, value))
-    return _on_packed(value) if isinstance(value, Program) else value
+def _for_parts(equation: Equation) -> Params:
+    """The parameters of a loop or a branch, once each complex operand counts as two."""
+    params, start = dict(equation.params), 0
+    for name in ("num_consts", "num_carry"):
+        if name in params:
+            operands = equation.inputs[start : start + params[name]]
+            params[name], start = _count_parts(operands), start + len(operands)
+    for name, value in equation.params.items():
+        if programs := tuple(map(_on_parts, inner_programs({name: value}))):
+            params[name] = programs if isinstance(value, tuple) else programs[0]
+    return params
 
 
 def _viewing(equation: Equation) -> Primitive:

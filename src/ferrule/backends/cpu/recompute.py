@@ -22,6 +22,7 @@ from ferrule.core.source import at_source
 LEAST_VECTOR_ROW = 64
 # About what writing an element to memory and reading it back costs.
 _MOST_COST = 24
+_MOST_TRIED_SINGLY = 16
 
 
 def with_fewer_stacks(
@@ -51,7 +52,8 @@ def with_fewer_stacks(
     stacked = _to_stack(ys, formulas, given.keys())
     # Stacking the carries that a step starts from may let several results go.
     starts: list[Atom] = []
-    for more in [*([carry] for carry in carries), carries]:
+    singly = carries if len(carries) <= _MOST_TRIED_SINGLY else ()
+    for more in [*([carry] for carry in singly), carries]:
         trial = list(dict.fromkeys([*starts, *more]))
         fewer = trial + _to_stack(ys, formulas, {*given, *trial})
         if _bytes(fewer) < _bytes(stacked):

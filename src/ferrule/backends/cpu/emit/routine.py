@@ -31,7 +31,7 @@ from ferrule.backends.cpu.native.builder import (
 from ferrule.backends.cpu.passes.memory import ALIGNMENT, MemoryPlan
 from ferrule.backends.cpu.passes.tile import count_touches, work
 from ferrule.backends.cpu.passes.vectorize import arithmetic_cost
-from ferrule.core.dims import Size
+from ferrule.core.dims import Dim, Size, product
 
 ENTRY = "entry"
 # Where a tuple's items start in its object, and where a NumPy array keeps its data pointer.
@@ -267,8 +267,12 @@ class _RoutineEmitter:
         """Every so often, a long loop has the calling thread let Python see Ctrl-C."""
         f, (budget, thread) = frame.function, self._polls
         # In a tile this counts the work of all tiles, so that a short chunk still gets to poll.
-        cost = sum(work(s) for s in body if not isinstance(s, (st.Loop, st.While)))
-        left = f.binary("sub", f.load(budget, I64), constant(min(cost + 10, 2**40), I64))
+        own = [s for s in body if not isinstance(s, (st.Loop, st.While))]
+        cost = 10 + min(sum(map(work, own)), 2**40)
+        # A symbolic size may be far larger than the guess that `work` goes by.
+        sizes = (product(c.extent for c in nest.counters) for nest in st.nests_in(own))
+        spent = frame.size(cost + sum(size for size in sizes if isinstance(size, Dim)))
+        left = f.binary("sub", f.load(budget, I64), spent)
         f.store(left, budget)
         with f.when(f.compare("icmp slt", left, _ZERO), rare=True):
             f.store(constant(_WORK_BETWEEN_POLLS, I64), budget)

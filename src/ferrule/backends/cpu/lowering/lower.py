@@ -17,7 +17,7 @@ from ferrule.backends.cpu.lowering import products, reductions, updates, views
 from ferrule.backends.cpu.lowering.carries import Destination, Totals
 from ferrule.backends.cpu.lowering.native_calls import native_call
 from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory, of_constant, of_scalar
-from ferrule.backends.cpu.lowering.uses import Uses
+from ferrule.backends.cpu.lowering.uses import Uses, updates_last
 from ferrule.backends.cpu.native.operations import supports
 from ferrule.backends.cpu.product_kinds import packed_p
 from ferrule.backends.cpu.recompute import LEAST_VECTOR_ROW
@@ -111,7 +111,7 @@ class _Block(Writer):
 
         for var, tensor in zip(program.inputs, inputs, strict=True):
             define(var, tensor)
-        for equation in program.equations:
+        for equation in updates_last(program.equations):
             with at_source(equation.source):
                 if equation in totals.terms:
                     for term, destination in totals.terms[equation]:

@@ -14,7 +14,7 @@ from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.ir.statements import Nest
 from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory
 from ferrule.backends.cpu.lowering.views import in_window, window_origin
-from ferrule.core.dims import Shape, product
+from ferrule.core.dims import Dim, Shape, product, when_large
 from ferrule.core.types import ShapedArray
 from ferrule.ops.windows import Starts, Strides
 
@@ -25,6 +25,8 @@ def covers_most(shape: Shape, window: Shape, strides: Strides) -> bool:
     looped = [axis for axis in range(len(shape)) if axis not in unrolled]
     if any(stride != 1 and size != 1 for stride, size in zip(strides, window, strict=True)):
         return False
+    if any(isinstance(when_large(shape[axis] - window[axis]), Dim) for axis in looped):
+        return False  # the window may be any share of the array
     whole, part = (nominal(product(sizes[a] for a in looped)) for sizes in (shape, window))
     return 2 * part > whole
 

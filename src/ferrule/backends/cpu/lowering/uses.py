@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from ferrule import control, ops
 from ferrule.backends.cpu.ir.buffers import nominal
@@ -69,6 +70,22 @@ class Uses:
             and equation.inputs[0] in self._overwritten
             and 2 * nominal(equation.outputs[0].type.size) <= nominal(equation.inputs[0].type.size)
         )
+
+
+def updates_last(equations: Sequence[Equation]) -> Iterator[Equation]:
+    """Each update in place waits until it is needed, so that reads of the old array come first."""
+    waiting: dict[Atom, Equation] = {}
+    for equation in equations:
+        if _works_in_place(equation):
+            waiting[equation.outputs[0]] = equation
+            continue
+        chain = [equation]
+        while chain:
+            if needed := next((x for x in chain[-1].inputs if x in waiting), None):
+                chain.append(waiting.pop(needed))
+            else:
+                yield chain.pop()
+    yield from waiting.values()
 
 
 def _works_in_place(equation: Equation) -> bool:

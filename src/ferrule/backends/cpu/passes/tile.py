@@ -158,6 +158,9 @@ class _Group:
         partials = sum(
             _elements(b) for b, use in {**self.uses, **changed}.items() if use.is_reduced
         )
+        scattered = (buffer for nest in counters if nest.scatters for buffer in nest.writes)
+        if any(changed[b].is_reduced and not isinstance(b.bytes, int) for b in scattered):
+            return False  # nothing says that the updates outnumber the elements
         if not any(counters.values()) or 4 * partials > total:
             return False
         # Small statements do not get to make a large nest share out its sums.
@@ -194,6 +197,8 @@ class _Plan(NamedTuple):
 
 class _Tiler:
     def __init__(self, routine: Routine) -> None:
+        # Statements that were deep in a group along this extent, for which there was no plan.
+        self._hopeless: set[tuple[Statement, Size]] = set()
         self._touches = count_touches(routine.body)
         self._live = live_after(routine, frozenset(self._touches))
 
@@ -211,6 +216,9 @@ class _Tiler:
             groups = [] if waiting[0] in small else list(self._groups(waiting))
             plans = [plan for group in groups if (plan := self._plan(group, least_work))]
             if not plans:
+                self._hopeless.update(
+                    (m, g.extent) for g in groups for m in g.members[1:-_MOST_SKIPPED]
+                )
                 small.update(m for g in groups if g.work < least_work for m in g.members[1:])
                 done.append(map_blocks(waiting.pop(0), lambda b: self.block(b, _LEAST_WORK)))
                 continue
@@ -236,7 +244,8 @@ class _Tiler:
                 yield replace(
                     group, members=[first], counters={**group.counters}, uses={**group.uses}
                 )
-                self._grow(group, statements)
+                if (first, extent) not in self._hopeless:
+                    self._grow(group, statements)
                 if len(group.members) > 1:
                     yield group
                 if not group.had_choice:
