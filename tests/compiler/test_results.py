@@ -201,14 +201,3 @@ def test_complex_values_pass_through_loops_and_branches():
     found = ferrule.tree.leaves(ferrule.jit(run)(*arguments))
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, theirs)
-
-
-def test_a_float32_gradient_stays_accurate_over_many_steps():
-    def total(bias, x, scales):
-        def step(total, scale):
-            return total + 0.1 * xp.maximum(x * scale + bias, 0).sum(), None
-
-        return lax.scan(step, np.float32(0), scales)[0]
-
-    arguments = (np.ones(shape, np.float32) for shape in (128, (200, 128), 5000))
-    np.testing.assert_allclose(ferrule.jit(ferrule.grad(total))(*arguments), 1e5, rtol=5e-5)

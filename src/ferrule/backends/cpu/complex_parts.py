@@ -1,7 +1,7 @@
 """Rewriting complex arithmetic as real arithmetic, so that no later stage knows of it.
 
-A complex value becomes a pair of real arrays, which vectorise like any others. Where other code sees
-it, the value is packed as one real array with a last axis of 2, which is how NumPy stores it.
+A complex value becomes a pair of real arrays, which vectorise like any others. Where other code
+sees it, the value is packed as one real array with a last axis of 2, which is how NumPy stores it.
 """
 
 from __future__ import annotations

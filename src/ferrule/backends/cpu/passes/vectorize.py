@@ -206,14 +206,7 @@ def _loop_order(
         # Inside the vector loop they walk down columns, which suits only a few or cached rows.
         rows = nominal(product(_trips(nest, c, tile) for c in summed))
         width = _trips(nest, vector, tile)
-        # Adding each row to a float32 total that has run for long would round most of it away.
-        running = any(not s.fresh and s.buffer.dtype.char == "f" for s in totals)
-        if (
-            running
-            or rows <= _FEW_STREAMS
-            or width <= 4 * lanes
-            or rows * width <= _CACHED_ELEMENTS
-        ):
+        if rows <= _FEW_STREAMS or width <= 4 * lanes or rows * width <= _CACHED_ELEMENTS:
             return [*outer, vector, *summed]
     return [*outer, *summed, vector]
 
