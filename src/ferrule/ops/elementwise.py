@@ -12,9 +12,17 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ferrule import ops
-from ferrule.core.array import Array, as_array, is_python_scalar
+from ferrule.core.array import Array, HostArray, as_array, is_python_scalar
 from ferrule.core.dims import Dim, Shape
-from ferrule.core.primitive import Axes, Builtin, Operands, Tangents, bind_all, untransposable_rule
+from ferrule.core.primitive import (
+    Axes,
+    Builtin,
+    Operands,
+    Params,
+    Tangents,
+    bind_all,
+    untransposable_rule,
+)
 from ferrule.core.source import located
 from ferrule.core.types import Linear, ShapedArray
 from ferrule.ops.checks import require_kind, require_same_dtype, shape_error
@@ -75,12 +83,22 @@ class Elementwise(Builtin):
         ]
         return list(map(as_array, arrays[: self.predicates] + converted))
 
+    def _evaluate(self, operands: Operands, params: Params) -> list[Array]:
+        """As for any primitive, in fewer steps: eager code spends most of its time here."""
+        type = self._type(*[x.type for x in operands], **params)
+        values = _quietly(self.rules["impl"], [x._concrete(self.name) for x in operands], params)
+        return [HostArray(np.asarray(values), type)]
+
     def _type(self, *operands: ShapedArray, **params: Any) -> ShapedArray:
         if len(operands) != len(self.slopes):
             raise TypeError(
                 located(f"{self.name} takes {len(self.slopes)} operands, not {len(operands)}.")
             )
         like = operands[-1]
+        if self.result is None and like.dtype.kind in self.kinds and not self.predicates:
+            first = operands[0]  # the usual cases, with the fewest checks
+            if first is like or (first.dtype == like.dtype and first.shape == like.shape):
+                return like
         if len(operands) > 1:
             for predicate in operands[: self.predicates]:
                 require_kind(self.name, predicate, "b")
@@ -123,6 +141,11 @@ class Elementwise(Builtin):
 
         self.def_transpose(transpose)
         return self
+
+
+@np.errstate(all="ignore")
+def _quietly(impl: Callable[..., Any], values: list[np.ndarray], params: Params) -> Any:
+    return impl(*values, **params)
 
 
 def _outranks(number: Any, dtype: np.dtype[Any]) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from ferrule.backends.cpu.emit.routine import ENTRY, Status
 from ferrule.backends.cpu.host_calls import HOST_CALL_ADDRESS, with_host_calls
 from ferrule.backends.cpu.ir.statements import Check
 from ferrule.backends.cpu.native import link, pool
+from ferrule.backends.cpu.native.python_function import as_builtin
 from ferrule.backends.cpu.passes.memory import ALIGNMENT
 from ferrule.core.dims import substitute
 from ferrule.core.evaluate import specialize
@@ -23,7 +23,6 @@ from ferrule.core.types import ShapedArray
 from ferrule.ops.indexing import index_error
 from ferrule.ops.linalg.routines import routine_address
 
-_Entry = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.py_object)
 # From this size, results start on a cache line, so that no vector straddles two.
 _LEAST_ALIGNED_BYTES = 32 * 1024
 _MOST_REMEMBERED_SIZES = 256
@@ -50,8 +49,7 @@ class Executable:
         self._arena_bytes = ALIGNMENT + plan.shared_bytes
         if emitted.threaded:
             self._arena_bytes += pool.thread_count() * plan.thread_bytes
-        self._library = _machine_code(emitted.text, emitted.threaded, frozenset(emitted.products))
-        self._entry = _Entry(self._library.address(ENTRY))
+        self._entry = _machine_code(emitted.text, emitted.threaded, frozenset(emitted.products))
         self._instances: dict[tuple[tuple[str, int], ...], _Instance] = {}
         self._arenas: list[np.ndarray] = []
 
@@ -103,11 +101,11 @@ class Executable:
 
 
 @functools.lru_cache(maxsize=64)
-def _machine_code(text: str, threaded: bool, products: frozenset[str]) -> link.Library:
+def _machine_code(text: str, threaded: bool, products: frozenset[str]) -> Callable[[Any], int]:
     """Arrays are not part of the text, so a loop traced anew over new data finds its code here."""
     imports = {f"ferrule_{routine}": routine_address(routine) for routine in products}
     imports |= {"ferrule_host_call": HOST_CALL_ADDRESS} | (pool.imports() if threaded else {})
-    return link.load(link.compile_object(text), imports, [ENTRY])
+    return as_builtin(link.load(link.compile_object(text), imports, [ENTRY]), ENTRY)
 
 
 def _allocator(type: Any) -> Callable[[], np.ndarray]:

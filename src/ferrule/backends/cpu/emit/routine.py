@@ -1,7 +1,7 @@
 """Emitting a whole routine as one native function, and a task function for each set of tiles.
 
-The entry point is called with the interpreter's lock held, on a tuple of NumPy arrays: the inputs,
-the outputs, the constants, the table of sizes and addresses, and the arena. It returns a status.
+The entry point is a Python built-in function of one tuple of NumPy arrays: the inputs, the
+outputs, the constants, the table of sizes and addresses, and the arena. It returns a status.
 """
 
 from __future__ import annotations
@@ -125,10 +125,10 @@ class _RoutineEmitter:
         self.emitted.constants = [b for b in buffers if b.role is Role.CONSTANT]
         given = [*routine.inputs, *routine.outputs, *self.emitted.constants]
 
-        f = self.module.function(ENTRY, "i32", [PTR], internal=False)
+        f = self.module.function(ENTRY, "ptr", [PTR, PTR], internal=False)
 
         def data(number: int) -> Value:
-            array = f.load(f.offset(f.parameters[0], "i8", _TUPLE_ITEMS + 8 * number), PTR)
+            array = f.load(f.offset(f.parameters[1], "i8", _TUPLE_ITEMS + 8 * number), PTR)
             return f.load(f.offset(array, "i8", _ARRAY_DATA), PTR)
 
         frame = Frame(f, data(len(given)), data(len(given) + 1), self.emitted.table)
@@ -149,7 +149,10 @@ class _RoutineEmitter:
         f.start(self._exit)
         if unlocks:
             f.call("PyEval_RestoreThread", None, f.load(_word(frame, _THREAD_STATE), PTR))
-        f.ret(f.load(self._status, I32))
+        status = f.cast("sext", f.load(self._status, I32), "i64")
+        with f.when(f.compare("icmp eq", status, constant(Status.INTERRUPTED, I64)), rare=True):
+            f.ret(constant(0, PTR))  # Python has the exception already
+        f.ret(f.call("PyLong_FromLongLong", PTR, status))
         self.emitted.text = self.module.text()
 
     def _place(self, frame: Frame, buffers: list[Buffer], base: Value) -> None:

@@ -324,9 +324,9 @@ class _Tiler:
         saved = sum(_elements(buffer) for buffer in shrunk)
         # Few tiles share out badly, and large ones fall out of cache.
         fit = min(1, extent / size / 8) ** 0.1 * min(1, 8 * _TILE_BYTES / (size * row_bytes)) ** 0.1
-        return _Plan(
-            group, size, chunks, shrunk, (group.work + saved) * fit * (0.7 if broken_runs else 1)
-        )
+        if broken_runs:  # which is worth it only to keep something in cache
+            fit *= 0.7 if shrunk else 0.4
+        return _Plan(group, size, chunks, shrunk, (group.work + saved) * fit)
 
 
 def _shared_out(call: NativeCall) -> Tiles:
