@@ -95,7 +95,7 @@ class Elementwise(Builtin):
                 located(f"{self.name} takes {len(self.slopes)} operands, not {len(operands)}.")
             )
         like = operands[-1]
-        if self.result is None and like.dtype.kind in self.kinds and not self.predicates:
+        if self.result is None and like.dtype.kind in self.kinds and len(operands) <= 2:
             first = operands[0]  # the usual cases, with the fewest checks
             if first is like or (first.dtype == like.dtype and first.shape == like.shape):
                 return like
