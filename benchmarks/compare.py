@@ -36,6 +36,14 @@ def convert(tree, xp):
     return xp.asarray(tree)
 
 
+def peak_megabytes():
+    # On Linux, ru_maxrss starts at the peak of the process that launched this one.
+    status = Path("/proc/self/status")
+    if status.exists():
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) / 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
 def measure(system, build):
     ad, xp, lax = (importlib.import_module(system + part) for part in ("", ".numpy", ".lax"))
     function, arguments = build(ad, xp, lax)
@@ -53,8 +61,12 @@ def measure(system, build):
     while len(runs) < 5 or time.perf_counter() < deadline:
         runs.append(timed()[0])
     run = statistics.median(runs)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return {"run": run, "compile": max(first - run, 1e-6), "memory": peak, "result": result}
+    return {
+        "run": run,
+        "compile": max(first - run, 1e-6),
+        "memory": peak_megabytes(),
+        "result": result,
+    }
 
 
 def measure_apart(system, name, source):

@@ -43,7 +43,7 @@ def treat_small_programs_as_large(monkeypatch, seed):
         bounds.watch_accesses(monkeypatch)
     if seed % 4:
         monkeypatch.setattr(nests, "_LEAST_HOT_WORK", 0)
-        monkeypatch.setattr(repack, "_LEAST_ELEMENTS", 0)
+        monkeypatch.setattr(repack, "LEAST_REPACKED", 0)
     if seed % 5 == 0:
         monkeypatch.setattr(routine, "_LARGEST_FUNCTION", 30)
         monkeypatch.setattr(product_kinds, "_MOST_BLOCKED_BYTES", 1000)

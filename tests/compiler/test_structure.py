@@ -261,3 +261,12 @@ def test_a_window_of_symbolic_size_is_updated_in_place():
     n, m = symbol("n"), symbol("m")
     made = Structure(run, array(n), array(50, m))
     assert [extents(loop) for loop in made.inside(st.Loop)] == [[m]]
+
+
+def test_a_fixed_matrix_with_short_rows_is_read_by_columns():
+    def run(a, w):
+        return lax.fori_loop(0, 50, lambda _, w: xp.tanh(a @ w) @ a, w)
+
+    made = Structure(run, array(300, 10), array(10))
+    products = [loop for loop in made.inside(st.Loop) if sorted(extents(loop)) == [10, 300]]
+    assert [loop.vector.extent for loop in products] == [300, 300]

@@ -14,11 +14,14 @@ from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer, nominal
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.statements import Block, Loop, Nest, Routine, Statement, map_blocks
-from ferrule.backends.cpu.passes.vectorize import BLOCK_SIDE, planned, transposed_counter
+from ferrule.backends.cpu.passes.vectorize import (
+    BLOCK_SIDE,
+    LEAST_REPACKED,
+    LEAST_REUSE,
+    planned,
+    transposed_counter,
+)
 from ferrule.core.dims import product
-
-_LEAST_REUSE = 8
-_LEAST_ELEMENTS = 256
 
 _Copies = dict[tuple[Buffer, int], Nest]
 
@@ -83,7 +86,7 @@ def _better_last_axis(load: Expr, nest: Nest, loops: Sequence[Expr]) -> int | No
     reads = siblings * nominal(product(c.extent for c in (*loops, *nest.counters)))
     sides = [nominal(buffer.shape[axis]) for axis in (axes[0], buffer.order[-1])]
     in_blocks = min(sides) >= BLOCK_SIDE and buffer.dtype.itemsize >= 4 and 2 * reads > elements
-    worthwhile = elements >= _LEAST_ELEMENTS and (in_blocks or reads >= _LEAST_REUSE * elements)
+    worthwhile = elements >= LEAST_REPACKED and (in_blocks or reads >= LEAST_REUSE * elements)
     return axes[0] if worthwhile else None
 
 

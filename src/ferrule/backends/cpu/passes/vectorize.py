@@ -16,6 +16,7 @@ from ferrule.backends.cpu.ir.buffers import Buffer, nominal
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.ir.statements import (
     Block,
+    Loop,
     Nest,
     Routine,
     Statement,
@@ -23,6 +24,7 @@ from ferrule.backends.cpu.ir.statements import (
     Tiles,
     map_blocks,
     map_nests,
+    statements_in,
 )
 from ferrule.backends.cpu.native.link import vector_bytes
 from ferrule.backends.cpu.native.operations import COST
@@ -34,6 +36,8 @@ LARGEST_SHUFFLED_STRIDE = 4
 _ACROSS_LANES_COST = 10
 # The side of a block that is transposed, and the most rows of a product's block.
 BLOCK_SIDE = 8
+# A buffer of at least so many elements, each read so often, is worth a copy in another layout.
+LEAST_REPACKED, LEAST_REUSE = 256, 8
 _FEW_STREAMS = 16
 _CACHED_ELEMENTS = 16384
 
@@ -74,8 +78,11 @@ def transposed_counter(nest: Nest) -> Expr | None:
 def choose_layouts(routine: Routine) -> Routine:
     """Settle every layout, and give nests the first plan that the tiling pass goes by."""
 
+    loops = (s for s in statements_in(routine.body) if isinstance(s, Loop))
+    around = {statement: loop for loop in loops for statement in loop.body}
+
     def plan(nest: Nest) -> list[Nest]:
-        nest = planned(nest, None)
+        nest = planned(nest, None, _repackable(nest, around.get(nest)))
         if nest.loads:  # filling with a constant suits any layout
             for buffer, indices in nest.accesses:
                 if buffer.order is None and not _is_edge(buffer, indices):
@@ -87,6 +94,22 @@ def choose_layouts(routine: Routine) -> Routine:
         for buffer in statement.touches:
             buffer.order = buffer.order or tuple(range(len(buffer.shape)))
     return replace(routine, body=body)
+
+
+def _repackable(nest: Nest, loop: Loop | None) -> frozenset[Buffer]:
+    """What a reduction reads unchanged at every step, and so may have in any layout."""
+    if (
+        loop is None
+        or nominal(loop.counter.extent) < LEAST_REUSE
+        or not any(s.combine for s in nest.stores)
+    ):
+        return frozenset()
+    whole = (
+        load.payload
+        for load in nest.loads
+        if set(load.args[1:]) == set(nest.counters) and len(load.args[1:]) == len(nest.counters) > 1
+    )
+    return frozenset(b for b in whole if nominal(product(b.shape)) >= LEAST_REPACKED) - loop.writes
 
 
 def _is_edge(buffer: Buffer, indices: Indices) -> bool:
@@ -124,7 +147,7 @@ def _trips(nest: Nest, counter: Expr, tile: int | None) -> int:
     return max(1, tile if tile and counter is nest.tiled else nominal(counter.extent))
 
 
-def planned(nest: Nest, tile: int | None) -> Nest:
+def planned(nest: Nest, tile: int | None, free: frozenset[Buffer] = frozenset()) -> Nest:
     if not nest.counters:
         return nest
     widest = max(buffer.dtype.itemsize for buffer, _ in nest.accesses)
@@ -133,6 +156,10 @@ def planned(nest: Nest, tile: int | None) -> Nest:
         return replace(nest, vector=nest.counters[nest.counters.index(nest.rows) - 1], lanes=lanes)
     addresses = [ex.address(b, at) if b.order is not None else None for b, at in nest.accesses]
     loops = list(nest.counters) if nest.scatters else _memory_order(nest, addresses)
+    if free:
+        addresses = [
+            None if b in free else a for (b, _), a in zip(nest.accesses, addresses, strict=True)
+        ]
     arithmetic = arithmetic_cost(nest)
     costs: dict[Expr | None, float] = {None: arithmetic + len(addresses) + 1}
     for counter in loops[::-1]:
