@@ -1,0 +1,20 @@
+"""Routines of science with every transformation, written on Ferrule's public names alone."""
+
+import importlib as _importlib
+from typing import TYPE_CHECKING
+from typing import Any as _Any
+
+if TYPE_CHECKING:
+    from ferrule.science import fenics
+
+__all__ = ["fenics"]
+
+
+def __getattr__(name: str) -> _Any:
+    if name == "fenics":
+        return _importlib.import_module("ferrule.science.fenics")
+    raise AttributeError(f"module 'ferrule.science' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
