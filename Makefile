@@ -1,20 +1,38 @@
-# Every target sets up what it needs. Nothing is installed outside .venv and .venv-bench.
+# Every target sets up what it needs. Nothing is installed outside the .venv* folders.
 PYTHON ?= python3
-# The newest JAX needs a newer Python than Ferrule does, so the benchmarks take the newest at hand.
+# The newest JAX and PyMC need a newer Python than Ferrule does, so they take the newest at hand.
 NEWER_PYTHONS = $(foreach minor,15 14 13 12,python3.$(minor) \
 	$(wildcard $(shell pyenv root 2>/dev/null)/versions/3.$(minor).*/bin/python))
-BENCH_PYTHON ?= $(shell for p in $(NEWER_PYTHONS) $(PYTHON); do \
+NEWEST_PYTHON ?= $(shell for p in $(NEWER_PYTHONS) $(PYTHON); do \
 	$$p -c '' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 BENCH := .venv-bench/bin
+INSTALL := -m pip install --quiet --constraint constraints.txt
+PYTEST := -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+IN_FENICS := micromamba run --prefix $(CURDIR)/.venv-fenics
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-all test-newest test-torch test-tensorflow test-fenics test-gpu \
+	lint bench bench-gpu clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/spiking_digits.py
 
 test: .venv/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python $(PYTEST)
+
+test-all: test-newest test-torch test-tensorflow test-fenics
+
+test-newest: .venv-newest/has-frameworks
+	.venv-newest/bin/python $(PYTEST) tests/xla tests/bridges tests/frameworks/pytensor_tests
+
+test-torch test-tensorflow: test-%: .venv-%/has-framework
+	.venv-$*/bin/python $(PYTEST) tests/frameworks/$*_tests
+
+test-fenics: .venv-fenics/has-fenics
+	$(IN_FENICS) python -m pytest -q $(ARGS) tests/frameworks/fenics_tests
+
+test-gpu: .venv-gpu/has-cuda
+	.venv-gpu/bin/python -m pytest -q $(ARGS) tests/gpu
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -34,17 +52,44 @@ bench: .venv-bench/has-peers
 	$(BENCH)/mpiexec -n 2 $(BENCH)/python benchmarks/mpi_allreduce.py
 	$(BENCH)/mpiexec -n 2 $(BENCH)/python benchmarks/mpi_scaling.py
 
+bench-gpu: .venv-gpu/has-cuda
+	.venv-gpu/bin/python benchmarks/gpu.py
+
 clean:
-	rm -rf .venv .venv-bench out
+	rm -rf .venv .venv-* out
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/python $(INSTALL) --editable ".[$*]"
+	touch $@
+
+.venv-newest/has-frameworks: pyproject.toml constraints.txt
+	$(NEWEST_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python $(INSTALL) --upgrade jax pymc --editable ".[test,pytensor]"
+	touch $@
+
+.venv-%/has-framework: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python $(INSTALL) pytest pytest-xdist $(FRAMEWORK_$*) --editable .
+	touch $@
+FRAMEWORK_torch := torch
+FRAMEWORK_tensorflow := tensorflow-cpu
+
+.venv-fenics/has-fenics: pyproject.toml constraints.txt
+	test -d .venv-fenics || micromamba create --yes --quiet --prefix $(CURDIR)/.venv-fenics \
+		--channel conda-forge fenics-dolfinx=0.11 python=3.13 matplotlib-base scipy pip
+	$(IN_FENICS) python $(INSTALL) pytest --editable ".[xla]"
+	touch $@
+
+.venv-gpu/has-cuda: pyproject.toml constraints.txt
+	$(NEWEST_PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/python $(INSTALL) pytest numba --editable ".[cuda]"
 	touch $@
 
 .venv-bench/has-peers: pyproject.toml
-	$(BENCH_PYTHON) -m venv .venv-bench
-	$(BENCH)/python -m pip install --quiet --upgrade jax matplotlib mpich numba --editable ".[mpi]"
+	$(NEWEST_PYTHON) -m venv .venv-bench
+	$(BENCH)/python -m pip install --quiet --upgrade jax matplotlib mpich numba pymc \
+		--editable ".[mpi]"
 	touch $@

@@ -3,26 +3,19 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+from manual import PAGES, ROOT, examples, run_examples
 
 
 def name(page):
     return page.name
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLE.search(p.read_text())], ids=name)
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, namespace = page.read_text(), {"__name__": "example"}
-    for example in EXAMPLE.finditer(text):
-        padding = "\n" * text.count("\n", 0, example.start(1))  # for the right line in errors
-        exec(compile(padding + example[1], str(page), "exec"), namespace)
+    run_examples(page)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
