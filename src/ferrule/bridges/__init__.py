@@ -1,0 +1,43 @@
+"""Ferrule functions for use in JAX, PyTorch, TensorFlow and PyTensor.
+
+No framework is imported until its bridge is called.
+"""
+
+from __future__ import annotations
+
+import importlib as _importlib
+from collections.abc import Callable as _Callable
+from typing import Any as _Any
+
+__all__ = ["pytensor_mode", "to_jax", "to_tensorflow", "to_torch"]
+
+
+def to_jax(f: _Callable[..., _Any]) -> _Callable[..., _Any]:
+    """`f` as a function of JAX arrays, which JAX can compile, differentiate and batch."""
+    return _bridge("to_jax", "jax", "JAX").to_jax(f)
+
+
+def to_torch(f: _Callable[..., _Any]) -> _Callable[..., _Any]:
+    """`f` as a function of CPU tensors, for autograd, `torch.func` and `torch.compile`."""
+    return _bridge("to_torch", "torch", "PyTorch").to_torch(f)
+
+
+def to_tensorflow(f: _Callable[..., _Any]) -> _Callable[..., _Any]:
+    """`f` as a function of tensors, for `tf.function`, `GradientTape` and SavedModels."""
+    return _bridge("to_tensorflow", "tensorflow", "TensorFlow").to_tensorflow(f)
+
+
+def pytensor_mode() -> _Any:
+    """A mode for `pytensor.function(..., mode=...)` that compiles the graph with Ferrule."""
+    return _bridge("pytensor_mode", "pytensor", "PyTensor").pytensor_mode()
+
+
+def _bridge(function: str, package: str, framework: str) -> _Any:
+    """The bridge to `package`, which is also the name of its extra."""
+    try:
+        _importlib.import_module(package)
+    except ImportError as error:
+        raise ImportError(
+            f'ferrule.bridges.{function} needs {framework}. Run pip install "ferrule[{package}]".'
+        ) from error
+    return _importlib.import_module(f"ferrule.bridges.{package}")
