@@ -21,7 +21,22 @@ def test_a_formula_is_one_vector_loop_with_no_scratch():
 
     made = Structure(formula, array(40, 1), array(40, 40))
     (loop,) = made.loops
-    assert (loop.lanes, made.scratch_bytes, made.count("exp")) == (vector_bytes() // 8, 0, 1)
+    assert loop.lanes >= vector_bytes() // 8
+    assert (made.scratch_bytes, made.count("exp")) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("formula", "registers"),
+    [(lambda x: xp.sin(xp.log(x)), 2), (lambda x: 2 * x + 1, 1), (lambda x: xp.pad(x**1.5, 1), 1)],
+)
+def test_a_long_chain_of_operations_runs_on_two_registers_at_a_time(formula, registers):
+    (loop,) = Structure(formula, array(1000)).loops
+    assert loop.lanes == registers * vector_bytes() // 8
+
+
+def test_a_zeroth_power_is_a_constant():
+    made = Structure(lambda x: [xp.exp(x) ** 0 * y for y in (x, x + 1)], array(1000))
+    assert (made.scratch_bytes, made.count("exp")) == (0, 0)
 
 
 def test_sibling_reductions_share_a_sweep_with_their_producer():
@@ -267,6 +282,7 @@ def test_a_fixed_matrix_with_short_rows_is_read_by_columns():
     def run(a, w):
         return lax.fori_loop(0, 50, lambda _, w: xp.tanh(a @ w) @ a, w)
 
-    made = Structure(run, array(300, 10), array(10))
-    products = [loop for loop in made.inside(st.Loop) if sorted(extents(loop)) == [10, 300]]
+    short = vector_bytes() // 8 + 1
+    made = Structure(run, array(300, short), array(short))
+    products = [loop for loop in made.inside(st.Loop) if sorted(extents(loop)) == [short, 300]]
     assert [loop.vector.extent for loop in products] == [300, 300]

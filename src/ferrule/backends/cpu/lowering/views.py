@@ -31,6 +31,8 @@ def elementwise(name: str, result: ShapedArray, *operands: Tensor) -> Tensor:
 
 def integer_pow(out: Writer, result: ShapedArray, x: Tensor, *, y: int) -> Tensor:
     dtype = result.dtype
+    if y == 0:
+        return Tensor(result.shape, dtype, lambda at: ex.constant(1, dtype))
 
     def element(at: Indices) -> Expr:
         one, square = ex.constant(1, dtype), x.at(at)

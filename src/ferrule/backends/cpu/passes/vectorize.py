@@ -39,6 +39,7 @@ BLOCK_SIDE = 8
 # A buffer of at least so many elements, each read so often, is worth a copy in another layout.
 LEAST_REPACKED, LEAST_REUSE = 256, 8
 _FEW_STREAMS = 16
+_LONG_CHAIN = 16
 _CACHED_ELEMENTS = 16384
 
 
@@ -239,16 +240,31 @@ def _loop_order(
 
 
 def _widened(nest: Nest, tile: int | None) -> Nest:
-    """Several registers at a time hide the latency of a running sum, in a short body."""
+    """Several registers at a time hide the latency of a running sum, or of a long formula."""
     if nest.vector is None:
         return nest
     totals = any(s.combine and nest.counters[-1] not in s.counters for s in nest.stores)
     size = arithmetic_cost(nest) + len(nest.accesses)
     factor = 1 if not totals else 4 if size <= 8 else 2 if size <= 20 else 1
-    lanes, trips = nest.lanes * factor, _trips(nest, nest.vector, tile)
+    trips = _trips(nest, nest.vector, tile)
+    if factor == 1 and trips >= 8 * nest.lanes and _is_a_long_chain(nest):
+        factor = 2
+    lanes = nest.lanes * factor
     while lanes > 2 and lanes >= 2 * trips:
         lanes //= 2
     return replace(nest, lanes=lanes)
+
+
+def _is_a_long_chain(nest: Nest) -> bool:
+    """Whether its operations mostly wait for each other, and leave the processor's units idle."""
+    if any(expr.op == "nonnegative" for expr in nest.nodes):
+        return False  # edges are masked, and would grow with the vector
+    depths: dict[Expr, int] = {}
+    for expr in nest.nodes:
+        own = 0 if expr.op in _FREE else COST.get(expr.op, 1)
+        depths[expr] = own + max((depths[arg] for arg in expr.args), default=0)
+    longest = max(depths.values())
+    return longest >= _LONG_CHAIN and 4 * longest >= arithmetic_cost(nest)
 
 
 def _blocked(nest: Nest, tile: int | None) -> Nest:
