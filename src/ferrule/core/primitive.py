@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Literal, TypeAlias, TypeVar, overload
@@ -234,7 +234,25 @@ def as_list(primitive: Primitive, results: Any, kind: str | None = None) -> list
     return list(results)
 
 
+def no_way_to_run(name: str, platform: str, others: Iterable[str | None]) -> NotImplementedError:
+    """For a primitive that has lowerings only for the `others` platforms, if for any."""
+    fix = f'def_lowering(rule, platform="{platform}")'
+    if platform != "tpu":
+        fix += " or def_impl"
+    advice = f"Give it one with {fix}."
+    if elsewhere := " and ".join(f'"{other}"' for other in others):
+        advice = (
+            f'It has a lowering only for {elsewhere}, which jit(f, backend="xla") uses on such a '
+            f"device. To run it here, give it {fix}."
+        )
+    return NotImplementedError(
+        located(f'the primitive {name} has no way to run on the platform "{platform}". {advice}')
+    )
+
+
 def missing_rule(primitive: Primitive, kind: str, needed_by: str) -> NotImplementedError:
+    if kind.startswith("impl") and primitive.lowerings:
+        return no_way_to_run(primitive.name, "cpu", primitive.lowerings)
     if kind == "transpose":
         obstacle = f"{primitive.name}, which has no def_transpose rule"
         if error := untransposable_rule(obstacle):

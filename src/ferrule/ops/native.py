@@ -54,11 +54,11 @@ def _native_primitive(name: str, effect: bool) -> Builtin:
     primitive = Builtin(name, multiple_results=True)
     primitive.effect = effect
     primitive.def_impl(_call)
-    primitive.def_abstract_eval(_call_types)
+    primitive.def_abstract_eval(call_types)
     return primitive
 
 
-def _call_types(
+def call_types(
     *operands: ShapedArray,
     function: NativeFunction,
     batch: Shape,

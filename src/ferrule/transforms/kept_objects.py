@@ -43,18 +43,23 @@ class Keeper:
     def hand_over(self, arrays: Iterable[np.ndarray]) -> None:
         """Leave each object to those of `arrays` that contain its ticket, and drop the rest."""
         if self.held:
-            tickets = list(self.held)
             for array in arrays:
-                if array.dtype == INDEX and (found := array[np.isin(array, tickets)].tolist()):
-                    _hold(array, [self.held[ticket] for ticket in found])
+                if array.dtype == INDEX:
+                    self.share_with(array, array)
             self.held.clear()
+
+    def share_with(self, holder: object, values: np.ndarray) -> None:
+        """Keep the objects whose tickets are among `values` for as long as `holder` lives."""
+        held = self.held.copy()
+        if found := values[np.isin(values, list(held))].tolist():
+            _hold(holder, [held[ticket] for ticket in found])
 
 
 current_keeper: ContextVar[Keeper | None] = ContextVar("current_keeper", default=None)
 
 
-def _hold(array: np.ndarray, objects: list[_Kept]) -> None:
-    weakref.finalize(array, objects.clear)
+def _hold(holder: object, objects: list[_Kept]) -> None:
+    weakref.finalize(holder, objects.clear)
 
 
 def begin_forward_pass(site: Hashable) -> None:

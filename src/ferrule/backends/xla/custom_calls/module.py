@@ -1,0 +1,208 @@
+"""Writing equations as `stablehlo.custom_call`, and owning what those calls will need."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ferrule.backends.xla.custom_calls import driver, handlers, native_bodies
+from ferrule.backends.xla.custom_calls.failures import Site
+from ferrule.backends.xla.custom_calls.native_bodies import Body
+from ferrule.backends.xla.custom_calls.python_body import PythonCall
+from ferrule.backends.xla.custom_calls.runs import Runs
+from ferrule.backends.xla.syntax import quoted, tensor_type
+from ferrule.core.primitive import Builtin, Params, Primitive, no_way_to_run
+from ferrule.core.source import Source, at_source, current_source, located
+from ferrule.core.types import ShapedArray
+from ferrule.ops.cuda import CudaKernel, cuda_call_p, cuda_effect_p
+from ferrule.ops.native import Pointer, native_call_p, native_effect_p
+
+_NATIVE, _CUDA = (native_call_p, native_effect_p), (cuda_call_p, cuda_effect_p)
+
+
+def takes_token(primitive: Primitive, params: Params) -> bool:
+    """Whether the call must keep its place in program order.
+
+    XLA runs independent calls on several threads at once, and users' code on the host need not be
+    safe for that. A stream runs one kernel at a time.
+    """
+    if primitive is native_call_p:
+        return not params["function"].harmless
+    return bool(primitive.effect) or not (
+        primitive is cuda_call_p or isinstance(primitive, Builtin)
+    )
+
+
+class _Call(NamedTuple):
+    target: str
+    body: Body
+    describe: Callable[[int], BaseException]
+    aliases: Sequence[tuple[int, int]] = ()
+
+
+class CustomCalls:
+    """Those of one module, whose text holds their addresses. It must outlive the executable."""
+
+    def __init__(self, platform: str) -> None:
+        self.platform = platform
+        self._runs = Runs()
+        self._held: list[object] = []
+        self._kernels: list[tuple[CudaKernel, Source]] = []
+        self._needs_the_host = self._has_run = False
+
+    def __bool__(self) -> bool:
+        return bool(self._held)
+
+    def write(
+        self,
+        primitive: Primitive,
+        params: Params,
+        operands: Sequence[str],
+        operand_types: Sequence[ShapedArray],
+        result_types: Sequence[ShapedArray],
+        token: str | None,
+    ) -> tuple[str, int]:
+        """The operation, and how many results it has: the equation's, scratch, and a token."""
+        name = params["function"].name if primitive in _NATIVE + _CUDA else primitive.name
+        if primitive in _CUDA:
+            call = self._on_stream(operand_types, result_types, **params)
+        elif self.platform not in handlers.TARGETS or "impl" not in primitive.rules:
+            raise no_way_to_run(name, self.platform, primitive.lowerings)
+        elif primitive in _NATIVE:
+            call = self._native(operand_types, result_types, **params)
+        else:
+            python = PythonCall(primitive, params, operand_types, result_types, self._runs)
+            call = _Call(handlers.host_target(self.platform), python.body, python.error)
+        site = Site(call.describe, self._runs.keep)
+        self._held.append((site, params))
+        self._needs_the_host |= bool(primitive.effect) or call.target != handlers.ON_STREAM
+
+        tokens = [None] * (token is not None)
+        inputs, outputs = [*operand_types, *tokens], [*result_types, *call.body.scratch, *tokens]
+        words = ", ".join(map(str, [call.body.address, site.number, *call.body.words]))
+        attributes = [
+            "api_version = 4 : i32",
+            f"backend_config = {{name = {quoted(name)}, words = array<i64: {words}>}}",
+            f"has_side_effect = {'true' if primitive.effect else 'false'}",
+            f"operand_layouts = [{', '.join(map(_row_major, inputs))}]",
+            f"result_layouts = [{', '.join(map(_row_major, outputs))}]",
+            f"output_operand_aliases = [{_aliases(call.aliases, len(outputs))}]",
+        ]
+        arguments = ", ".join([*operands, *[token] * len(tokens)])  # type: ignore[list-item]
+        types = " -> ".join(f"({', '.join(map(_type, side))})" for side in (inputs, outputs))
+        text = f"stablehlo.custom_call @{call.target}({arguments}) {{{', '.join(attributes)}}}"
+        return f"{text} : {types}", len(outputs)
+
+    def prepare(self, device_ordinal: int = 0) -> None:
+        """Register the handlers, and compile and load the CUDA kernels for that device."""
+        if self:
+            handlers.register(self.platform)
+        for kernel, source in self._kernels:
+            with at_source(source):
+                loaded = driver.current()
+                code = kernel.code(loaded.architecture(device_ordinal))
+                _cell(kernel).value = loaded.kernel(*code)
+
+    def run(self, execute: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+        """The outputs of `execute()`. An exception in one of the calls is raised here as itself.
+
+        That takes waiting for the outputs. A module that only launches CUDA kernels is waited for
+        once, to see that the driver accepts them, and from then on runs behind its caller's back.
+        """
+        if self._has_run and not self._needs_the_host:
+            return execute()
+        outputs = self._runs.wait_for(execute)
+        self._has_run = True
+        return outputs
+
+    def _native(
+        self,
+        operands: Sequence[ShapedArray],
+        outputs: Sequence[ShapedArray],
+        *,
+        function: Any,
+        results: Any,
+        **call: Any,
+    ) -> _Call:
+        body = native_bodies.on_each_item(
+            function.address, arrays=[*operands, *outputs], num_operands=len(operands), **call
+        )
+        return _Call(handlers.host_target(self.platform), body, function.error, call["aliases"])
+
+    def _on_stream(
+        self,
+        operands: Sequence[ShapedArray],
+        outputs: Sequence[ShapedArray],
+        *,
+        function: Any,
+        batch: tuple[int, ...],
+        sizes: Sequence[tuple[str, int]],
+        results: Any,
+        scratch: Sequence[ShapedArray],
+        values: Sequence[Any],
+        aliases: Sequence[tuple[int, int]],
+    ) -> _Call:
+        if self.platform != "cuda":
+            raise no_way_to_run(function.name, self.platform, ["cuda"])
+        count, buffers = math.prod(batch), len(operands) + len(outputs)
+        work = [ShapedArray((count, *x.shape), x.dtype) for x in scratch]
+        is_kernel = isinstance(function, CudaKernel)
+        # A launcher may fail at any call, and what a pointer refers to lives only as long as this.
+        self._needs_the_host |= not is_kernel or any(isinstance(x, Pointer) for x in values)
+        describe = functools.partial(_launch_error, function.name) if is_kernel else function.error
+        if count == 0:
+            body = native_bodies.doing_nothing()
+        elif not is_kernel:
+            body = native_bodies.through_launcher(function.address, count, buffers, work, values)
+        elif 0 in (shape := function.shape(count, dict(sizes)))[:6]:
+            if any(x.size for n, x in enumerate(outputs) if n not in dict(aliases)):
+                raise ValueError(
+                    located(
+                        f"the launch rule of {function.name} gave the grid {shape[:3]} and the block "
+                        f"{shape[3:6]}, so no thread would write the results. Round the sizes up."
+                    )
+                )
+            body = native_bodies.doing_nothing()
+        else:
+            self._kernels.append((function, current_source()))
+            cell = ctypes.addressof(_cell(function))
+            body = native_bodies.launching(cell, shape, count, buffers, work, values)
+        return _Call(handlers.ON_STREAM, body, describe, aliases)
+
+
+# A launch may come after its module is dropped, so cells are never freed: a word for each kernel.
+_cells: weakref.WeakKeyDictionary[CudaKernel, ctypes.c_void_p] = weakref.WeakKeyDictionary()
+_every_cell: list[ctypes.c_void_p] = []
+
+
+def _cell(kernel: CudaKernel) -> ctypes.c_void_p:
+    """Where the `CUkernel` will be, which a module can name before there is a driver."""
+    if kernel not in _cells:
+        _every_cell.append(_cells.setdefault(kernel, ctypes.c_void_p()))
+    return _cells[kernel]
+
+
+def _launch_error(name: str, status: int) -> BaseException:
+    return driver.current().error(status, f"the launch of {name}")
+
+
+def _type(type: ShapedArray | None) -> str:
+    return "!stablehlo.token" if type is None else tensor_type(type)
+
+
+def _row_major(type: ShapedArray | None) -> str:
+    rank = 0 if type is None else type.ndim
+    order = str(list(reversed(range(rank)))) if rank else ""
+    return f"dense<{order}> : tensor<{rank}xindex>"
+
+
+def _aliases(pairs: Sequence[tuple[int, int]], num_outputs: int) -> str:
+    return ", ".join(
+        f"#stablehlo.output_operand_alias<output_tuple_indices = [{result if num_outputs > 1 else ''}]"
+        f", operand_index = {operand}, operand_tuple_indices = []>"
+        for result, operand in pairs
+    )

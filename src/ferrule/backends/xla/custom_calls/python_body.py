@@ -1,0 +1,121 @@
+"""The body that runs a primitive's `impl`, on whichever thread XLA calls it from."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import weakref
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from ferrule.backends.cpu.native import link
+from ferrule.backends.cpu.native.builder import I32, I64, Function, constant
+from ferrule.backends.xla.custom_calls.frames import variable
+from ferrule.backends.xla.custom_calls.native_bodies import Body, load_body
+from ferrule.backends.xla.custom_calls.runs import Runs
+from ferrule.core.primitive import Builtin, Params, Primitive, impl_results, run_impl
+from ferrule.core.source import at_source, current_source, replayed_source
+from ferrule.core.trace import EAGER, active_trace
+from ferrule.core.types import ShapedArray
+from ferrule.transforms.kept_objects import current_keeper
+
+# The status stays this if Ctrl-C stops the callback before it has its guard up.
+_INTERRUPTED = 1
+# NumPy reads only as much of this as the shape says.
+_AnyMemory: Any = ctypes.c_char * 2**48
+
+_numbers = itertools.count()
+_calls: weakref.WeakValueDictionary[int, PythonCall] = weakref.WeakValueDictionary()
+_inside: ContextVar[bool] = ContextVar("inside_a_custom_call", default=False)
+
+
+def inside_a_call() -> bool:
+    """Whether XLA is waiting for this code. Another XLA program would then wait for ever."""
+    return _inside.get()
+
+
+class PythonCall:
+    """One equation. XLA can reach it for as long as its owner holds it."""
+
+    def __init__(
+        self,
+        primitive: Primitive,
+        params: Params,
+        operands: Sequence[ShapedArray],
+        results: Sequence[ShapedArray],
+        runs: Runs,
+    ) -> None:
+        self._primitive, self._params, self._runs = primitive, params, runs
+        self._types, self._num_operands = [*operands, *results], len(operands)
+        self._source = current_source()
+        self._errors: dict[int, BaseException] = {}
+        self._statuses = itertools.cycle(range(_INTERRUPTED + 1, 2**15))
+        number = next(_numbers)
+        _calls[number] = self
+        self.body = Body(_trampoline().address("body"), [number])
+
+    def error(self, status: int) -> BaseException:
+        return self._errors.pop(status) if status in self._errors else KeyboardInterrupt()
+
+    def __call__(self, pointers: Any) -> int:
+        """Gives 0, or the status under which an exception waits."""
+        try:
+            self._runs.context().run(self._run, pointers[: len(self._types)])
+        except BaseException as error:
+            status = next(self._statuses)
+            self._errors[status] = error
+            return status
+        return 0
+
+    def _run(self, addresses: list[int]) -> None:
+        _inside.set(True)
+        active_trace.set(EAGER)
+        replayed_source.set(None)
+        current_keeper.set(self._runs.keeper)
+        primitive, count = self._primitive, self._num_operands
+        # Copies, since the impl may write to them or keep them, and a traceback keeps its locals.
+        operands = [_view(*pair).copy() for pair in zip(addresses[:count], self._types)]  # noqa: B905
+        if isinstance(primitive, Builtin):
+            with at_source(self._source):
+                results = run_impl(primitive, operands, self._params, None)
+        else:
+            returned = primitive.rules["impl"](*operands, **self._params)
+            with at_source(self._source):
+                results = impl_results(primitive, returned, self._types[count:])
+        for address, type, result in zip(
+            addresses[count:], self._types[count:], results, strict=True
+        ):
+            _view(address, type)[...] = result
+
+
+def _view(address: int, type: Any) -> np.ndarray:
+    """An empty buffer may have no address."""
+    if not address:
+        return np.empty(type.shape, type.dtype)
+    return np.ndarray(type.shape, type.dtype, _AnyMemory.from_address(address))
+
+
+@ctypes.CFUNCTYPE(
+    None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64), ctypes.POINTER(ctypes.c_int32)
+)
+def _call_python(number: int, pointers: Any, status: Any) -> None:
+    if (call := _calls.get(number)) is not None:
+        status[0] = call(pointers)
+
+
+@functools.cache
+def _trampoline() -> link.Library:
+    """What a ctypes callback returns is undefined if it dies, so it writes its status instead."""
+
+    def write(f: Function) -> None:
+        buffers, words, _ = f.parameters
+        status = variable(f, constant(_INTERRUPTED, I32))
+        f.call("ferrule_call_python", None, f.load(words, I64), buffers, status)
+        f.ret(f.load(status, I32))
+
+    address = ctypes.cast(_call_python, ctypes.c_void_p).value or 0
+    return load_body(write, {"ferrule_call_python": address})
