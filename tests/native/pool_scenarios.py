@@ -13,8 +13,12 @@ from ferrule.backends.cpu.native import link, pool
 from ferrule.backends.cpu.native.builder import I64, PTR, Module
 
 Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-Parallel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
-parallel = Parallel(pool.imports()["ferrule_parallel"])
+Parallel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+HEADER = np.zeros(8, np.int64)
+
+
+def parallel(task, frame, chunks):
+    Parallel(pool.imports()["ferrule_parallel"])(task, frame, chunks, HEADER.ctypes.data)
 
 
 def compile_tally():

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import Any, TypeAlias
 
 from ferrule.core.array import HostArray
+from ferrule.core.caching import cached_property
 from ferrule.core.primitive import Params, Primitive
 from ferrule.core.source import Source
 from ferrule.core.types import ShapedArray

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ferrule import ops
+from ferrule.core.caching import cached_property
 from ferrule.core.primitive import Axes, Operands, Primitive, Tangents
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray, is_inexact

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 import numpy as np
 
 from ferrule import ops
 from ferrule.core.array import Array, with_weak
+from ferrule.core.caching import cached_property
 from ferrule.core.errors import ConcretizationError
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Builtin, Operands, Params, Primitive, Tangents

@@ -19,7 +19,9 @@ from ferrule.backends.cpu.passes.repack import repack
 from ferrule.backends.cpu.passes.tile import tile
 from ferrule.backends.cpu.passes.vectorize import choose_layouts, vectorize
 from ferrule.backends.cpu.simplify import simplify
-from ferrule.core.program import Program
+from ferrule.core.memory import MOST_ELEMENTS, require_countable
+from ferrule.core.program import Program, inner_programs
+from ferrule.core.source import at_source
 from ferrule.core.trace import EAGER, under
 
 PROGRAM_PASSES: tuple[Callable[[Program], Program], ...] = (simplify, split_complex)
@@ -41,6 +43,7 @@ class Compilation(NamedTuple):
 
 def loop_ir(program: Program) -> Routine:
     """The scheduled loop IR. It can be used only within the current `expression_pool`."""
+    _require_countable_arrays(program)
     with under(EAGER):
         for program_pass in PROGRAM_PASSES:
             program = program_pass(program)
@@ -48,6 +51,20 @@ def loop_ir(program: Program) -> Routine:
     for loop_pass in LOOP_PASSES:
         routine = loop_pass(routine)
     return routine
+
+
+def _require_countable_arrays(program: Program) -> None:
+    """An array that is never stored takes no memory, but its indices must not wrap around."""
+    pending, seen = [program], {program}
+    while pending:
+        for equation in pending.pop().equations:
+            for var in equation.outputs:
+                if isinstance(size := var.type.size, int) and size > MOST_ELEMENTS:
+                    with at_source(equation.source):
+                        require_countable(size, f"the array {var.type}")
+            inner = set(inner_programs(equation.params)) - seen
+            pending += inner
+            seen |= inner
 
 
 def loop_ir_text(program: Program) -> str:

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ferrule.backends.cpu.compiler import Compilation, compile_to_llvm
+from ferrule.backends.cpu.emit.calls import HOST_FUNCTION
 from ferrule.backends.cpu.emit.routine import ENTRY, Status
-from ferrule.backends.cpu.host_calls import HOST_CALL_ADDRESS, with_host_calls
+from ferrule.backends.cpu.host_calls import host_function, with_host_calls
 from ferrule.backends.cpu.ir.statements import Check
-from ferrule.backends.cpu.native import link, pool
-from ferrule.backends.cpu.native.python_function import as_builtin
+from ferrule.backends.cpu.native import interpreter, link, pool
 from ferrule.backends.cpu.passes.memory import ALIGNMENT
-from ferrule.core.dims import substitute
+from ferrule.core.dims import Dim, substitute
 from ferrule.core.evaluate import specialize
+from ferrule.core.memory import array_bytes, require_countable, require_memory
 from ferrule.core.program import Program
 from ferrule.core.source import at_source
 from ferrule.core.types import ShapedArray
@@ -26,6 +27,7 @@ from ferrule.ops.linalg.routines import routine_address
 # From this size, results start on a cache line, so that no vector straddles two.
 _LEAST_ALIGNED_BYTES = 32 * 1024
 _MOST_REMEMBERED_SIZES = 256
+_LONGEST_KEPT_TEXT = 256 * 1024
 
 
 class _Instance(NamedTuple):
@@ -36,6 +38,21 @@ class _Instance(NamedTuple):
     allocators: list[Callable[[], np.ndarray]]
     table: np.ndarray
     arena_bytes: int
+
+
+class NativeEntry(NamedTuple):
+    """Compiled code for a caller that is not Python, on any thread and with no lock.
+
+    At `address` is `int32 run(void **addresses)`: those of the operands, the results, the `fixed`
+    arrays, and an arena of that call's own, which starts on a cache line and with 64 zero bytes.
+    For a status other than 0, `error` takes it and the first two int64 of the arena.
+    """
+
+    address: int
+    fixed: list[np.ndarray]
+    arena_bytes: int
+    error: Callable[[int, int, int], BaseException]
+    owner: object  # keeps the code loaded
 
 
 class Executable:
@@ -49,50 +66,74 @@ class Executable:
         self._arena_bytes = ALIGNMENT + plan.shared_bytes
         if emitted.threaded:
             self._arena_bytes += pool.thread_count() * plan.thread_bytes
-        self._entry = _machine_code(emitted.text, emitted.threaded, frozenset(emitted.products))
+        self._library = _machine_code(emitted.text, emitted.threaded, frozenset(emitted.products))
+        self._entry = interpreter.as_builtin(self._library, ENTRY, emitted.unlocks)
         self._instances: dict[tuple[tuple[str, int], ...], _Instance] = {}
-        self._arenas: list[np.ndarray] = []
+        # Arenas that no call is using, each with room for the addresses of a call's arrays.
+        self._idle: list[tuple[np.ndarray, np.ndarray]] = []
+        self._num_arrays = len(program.inputs) + len(program.outputs) + len(self._constants) + 2
 
     def __call__(
-        self, operands: Sequence[np.ndarray], sizes: tuple[tuple[str, int], ...] = ()
+        self,
+        operands: Sequence[np.ndarray],
+        sizes: tuple[tuple[str, int], ...] = (),
+        results: list[np.ndarray] | None = None,
     ) -> tuple[list[np.ndarray], list[ShapedArray]]:
-        """The results and their types, for contiguous, aligned operands of the right types."""
+        """The results and their types, for contiguous, aligned arrays of the right types."""
         instance = self._instances.get(sizes) or self._instantiate(sizes)
-        results = [allocate() for allocate in instance.allocators]
+        if results is None:
+            results = [allocate() for allocate in instance.allocators]
         try:
-            arena = self._arenas.pop()
+            workspace = self._idle.pop()
         except IndexError:
-            arena = _new_arena(instance.arena_bytes)
+            workspace = self._new_workspace(instance)
+        arena, addresses = workspace
         if len(arena) < instance.arena_bytes:
-            arena = _new_arena(instance.arena_bytes)
-        arrays: Any = (*operands, *results, *self._constants, instance.table, arena)
+            arena, addresses = workspace = self._new_workspace(instance)
+        arrays: Any = (*operands, *results, *self._constants, instance.table, arena, addresses)
         try:
             if self._calls:
                 status = with_host_calls(self._entry, arrays, self._calls, instance.sizes)
             else:
                 status = self._entry(arrays)
             if status:
-                raise self._error(status, arena, instance)
+                raise self._error(instance, status, *arena[:16].view(np.int64).tolist())
         finally:
-            self._arenas.append(arena)
+            self._idle.append(workspace)
         return results, instance.outputs
+
+    def native(self, sizes: tuple[tuple[str, int], ...] = ()) -> NativeEntry | None:
+        """None if the code calls back into Python."""
+        if self._calls:
+            return None
+        instance = self._instantiate(sizes)
+        address, fixed = self._library.address(ENTRY), [*self._constants, instance.table]
+        error = functools.partial(self._error, instance)
+        return NativeEntry(address, fixed, instance.arena_bytes, error, self)
 
     def _instantiate(self, key: tuple[tuple[str, int], ...]) -> _Instance:
         sizes = dict(key)
-        table = np.array([substitute(word, sizes) for word in self._table], np.int64)
+        words = [int(substitute(word, sizes)) for word in self._table]
         outputs = specialize(self._output_types, sizes)
+        arena_bytes = int(substitute(self._arena_bytes, sizes))
+        needed = arena_bytes + sum(map(array_bytes, outputs))
+        require_memory(needed, "this compiled function, for its results and scratch space,")
+        for word, value in zip(self._table, words, strict=True):
+            if isinstance(word, Dim):
+                require_countable(abs(value), "an array inside this compiled function")
         if len(self._instances) >= _MOST_REMEMBERED_SIZES:
             self._instances.clear()
-        arena_bytes = int(substitute(self._arena_bytes, sizes))
+        table = np.array(words, np.int64)
         instance = _Instance(sizes, outputs, list(map(_allocator, outputs)), table, arena_bytes)
         self._instances[key] = instance
         return instance
 
-    def _error(self, status: int, arena: np.ndarray, instance: _Instance) -> BaseException:
-        if status < Status.FIRST_FALLIBLE:
-            return KeyboardInterrupt()  # only that can stop a callback before it has its guard up
+    def _new_workspace(self, instance: _Instance) -> tuple[np.ndarray, np.ndarray]:
+        memory = np.empty(instance.arena_bytes + ALIGNMENT, np.uint8)
+        return memory[-memory.ctypes.data % ALIGNMENT :], np.empty(self._num_arrays, np.uintp)
+
+    def _error(self, instance: _Instance, status: int, first: int, second: int) -> BaseException:
         failed = self._fallible[status - Status.FIRST_FALLIBLE]
-        first, second = arena[:16].view(np.int64).tolist()
         with at_source(failed.source):
             if isinstance(failed, Check):
                 size = specialize(failed.size, instance.sizes)
@@ -100,16 +141,24 @@ class Executable:
             return failed.function.error(first)
 
 
-@functools.lru_cache(maxsize=64)
-def _machine_code(text: str, threaded: bool, products: frozenset[str]) -> Callable[[Any], int]:
-    """Arrays are not part of the text, so a loop traced anew over new data finds its code here."""
+def _machine_code(text: str, threaded: bool, products: frozenset[str]) -> link.Library:
+    """Arrays are not part of the text, so a loop traced anew over new data finds its code loaded."""
+    load = _load_and_keep if len(text) <= _LONGEST_KEPT_TEXT else _load
+    return load(text, threaded, products)
+
+
+def _load(text: str, threaded: bool, products: frozenset[str]) -> link.Library:
     imports = {f"ferrule_{routine}": routine_address(routine) for routine in products}
-    imports |= {"ferrule_host_call": HOST_CALL_ADDRESS} | (pool.imports() if threaded else {})
-    return as_builtin(link.load(link.compile_object(text), imports, [ENTRY]), ENTRY)
+    imports |= {HOST_FUNCTION: id(host_function)} | interpreter.imports()
+    imports |= pool.imports() if threaded else {}
+    return link.load(link.compile_object(text), imports, [ENTRY])
+
+
+_load_and_keep = functools.lru_cache(maxsize=64)(_load)
 
 
 def _allocator(type: Any) -> Callable[[], np.ndarray]:
-    size = type.size * type.dtype.itemsize
+    size = array_bytes(type)
     if size < _LEAST_ALIGNED_BYTES:
         return functools.partial(np.empty, type.shape, type.dtype)
 
@@ -119,8 +168,3 @@ def _allocator(type: Any) -> Callable[[], np.ndarray]:
         return np.ndarray(type.shape, type.dtype, memory, -memory.ctypes.data % ALIGNMENT)
 
     return aligned
-
-
-def _new_arena(size: int) -> np.ndarray:
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % ALIGNMENT :]

@@ -7,6 +7,7 @@ first: what is left is to copy the operands, call, compare types and copy the re
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -28,13 +29,11 @@ def with_host_calls(
     calls: Sequence[HostCall],
     sizes: Mapping[str, int],
 ) -> int:
-    """Run compiled code that may make `calls`, and raise what one of them raised."""
+    """Run compiled code that may make `calls`. What one of them raises passes through it."""
     run, keeper = _Run(calls, sizes), Keeper()
     tokens = _current_run.set(run), active_trace.set(EAGER), current_keeper.set(keeper)
     try:
         status = entry(arrays)
-        if run.errors:
-            raise run.errors.pop()
         if not status:
             keeper.hand_over(arrays)
         return status
@@ -45,15 +44,14 @@ def with_host_calls(
         current_keeper.reset(tokens[2])
 
 
-class _Run(dict[int, "_Site"]):
-    """The sites that one run of compiled code has reached, by number."""
+class _Run(dict[bytes, "_Site"]):
+    """The sites that one run of compiled code has reached, by the bytes of their numbers."""
 
     def __init__(self, calls: Sequence[HostCall], sizes: Mapping[str, int]) -> None:
         self.calls, self.sizes = calls, sizes
-        self.errors: list[BaseException] = []
 
-    def __missing__(self, number: int) -> _Site:
-        site = self[number] = _Site(self.calls[number], self.sizes)
+    def __missing__(self, number: bytes) -> _Site:
+        site = self[number] = _Site(self.calls[int.from_bytes(number, sys.byteorder)], self.sizes)
         return site
 
 
@@ -69,15 +67,16 @@ class _Site:
         ]
         self.num_operands = len(call.operands)
         self.trusted = isinstance(call.primitive, Builtin)
-        self.addresses: list[int] | None = None
+        self.record = b""
         self.views: dict[tuple[int, int], np.ndarray] = {}
 
-    def point_at(self, addresses: list[int]) -> None:
+    def point_at(self, record: bytes) -> None:
+        addresses = memoryview(record).cast("P")[1:]
         if len(self.views) > _MOST_VIEWS:
             self.views.clear()
         views = [self._view(*place) for place in enumerate(addresses)]
         self.operands, self.targets = views[: self.num_operands], views[self.num_operands :]
-        self.addresses = addresses
+        self.record = record
 
     def _view(self, position: int, address: int) -> np.ndarray:
         view = self.views.get((position, address))
@@ -87,9 +86,9 @@ class _Site:
             self.views[position, address] = view
         return view
 
-    def run(self, pointers: Any) -> None:
-        if (addresses := pointers[: len(self.types)]) != self.addresses:
-            self.point_at(addresses)
+    def run(self, record: bytes) -> None:
+        if record != self.record:
+            self.point_at(record)
         primitive, targets = self.primitive, self.targets
         if self.trusted:
             with at_source(self.source):
@@ -134,17 +133,8 @@ def _plainly_fit(results: Any, targets: Sequence[np.ndarray]) -> bool:
 
 
 _current_run: ContextVar[_Run] = ContextVar("current_run")
-_Words = ctypes.POINTER(ctypes.c_int64)
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_int64, _Words, _Words)
-def _host_call(number: int, pointers: Any, failed: Any) -> None:
-    run = _current_run.get()
-    try:
-        run[number].run(pointers)
-        failed[0] = 0
-    except BaseException as error:
-        run.errors.append(error)
-
-
-HOST_CALL_ADDRESS = ctypes.cast(_host_call, ctypes.c_void_p).value or 0
+def host_function(record: bytes) -> None:
+    """`record` has a word for the number of the call, and one for the address of each buffer."""
+    _current_run.get()[record[:8]].run(record)

@@ -9,9 +9,13 @@ import numpy as np
 
 from ferrule.backends.cpu.emit.frame import Frame, record, stored_type
 from ferrule.backends.cpu.ir.statements import HostCall, Matrix, NativeCall, Place, Product
-from ferrule.backends.cpu.native.builder import I8, I32, I64, Type, Value, constant
+from ferrule.backends.cpu.native.builder import I8, I32, I64, PTR, Type, Value, constant
+from ferrule.backends.cpu.native.interpreter import LEAST_ALLOWANCE
 from ferrule.core.dims import Dim, Size, maximum
 from ferrule.ops.native import Pointer
+
+# The symbol of the Python function that takes every host call.
+HOST_FUNCTION = "ferrule_host_function"
 
 
 def _start_of(frame: Frame, place: Place | Matrix) -> Value:
@@ -19,14 +23,14 @@ def _start_of(frame: Frame, place: Place | Matrix) -> Value:
     return frame.function.offset(base, scalar, frame.index(place.offset))
 
 
-def emit_host_call(frame: Frame, call: HostCall, number: int) -> Value:
-    """Gives whether it failed."""
+def emit_host_call(frame: Frame, call: HostCall, number: int) -> None:
+    """Python gets the number of the call, and then the address of each buffer."""
     f = frame.function
-    pointers = record(f, list(map(frame.pointer, call.operands + call.results)))
-    # The callback clears this, so that dying before it could say so counts as failing.
-    failed = record(f, [constant(1, I64)])
-    f.call("ferrule_host_call", None, constant(number, I64), pointers, failed)
-    return f.compare("icmp ne", f.load(failed, I64), constant(0, I64))
+    words = [constant(number, I64), *map(frame.pointer, call.operands + call.results)]
+    f.module.declare(f"@{HOST_FUNCTION} = external global i8")
+    function, size = Value(f"@{HOST_FUNCTION}", PTR), constant(8 * len(words), I64)
+    f.call("ferrule_call_python", None, frame.header, function, record(f, words), size)
+    frame.poller.leave_if_raised()
 
 
 def emit_native_call(frame: Frame, call: NativeCall) -> None:
@@ -44,6 +48,7 @@ def emit_native_call(frame: Frame, call: NativeCall) -> None:
         with f.when(f.compare("icmp ne", status, constant(0, I32)), rare=True):
             f.store(f.cast("sext", status, "i64"), frame.header)
             f.jump(done)
+        frame.poller.spend(constant(LEAST_ALLOWANCE, I64))  # nothing says what an item costs
     f.start(done)
     for counter in call.counters:
         del frame.counters[counter]
@@ -64,10 +69,10 @@ def _by_value(frame: Frame, value: Any) -> Value:
 def emit_product(frame: Frame, product: Product) -> str:
     """Gives the name of the BLAS routine, which takes every argument by pointer."""
     f, dtype = frame.function, product.result.buffer.dtype
-    one, zero = (record(f, [constant(number, Type(stored_type(dtype)))]) for number in (1, 0))
+    one, zero = (constant(number, Type(stored_type(dtype))) for number in (1, 0))
 
     def integer(size: Size) -> Value:
-        return record(f, [f.cast("trunc", frame.size(size), "i32")])
+        return f.cast("trunc", frame.size(size), "i32")
 
     def matrix(m: Matrix) -> list[Value]:
         return [_start_of(frame, m), integer(maximum(m.leading, 1))]
@@ -75,9 +80,12 @@ def emit_product(frame: Frame, product: Product) -> str:
     # BLAS is column-major, so it is asked for the transpose: right.T @ left.T.
     rows, summed, columns = product.sizes
     factors = product.right, product.left
-    arguments = [record(f, [constant(ord("T" if m.transposed else "N"), I8)]) for m in factors]
+    arguments = [constant(ord("T" if m.transposed else "N"), I8) for m in factors]
     arguments += [*map(integer, (columns, rows, summed)), one]
     arguments += [*matrix(factors[0]), *matrix(factors[1]), zero, *matrix(product.result)]
+    held = record(f, arguments)
+    pointers = [x if x.type == PTR else f.offset(held, "i64", n) for n, x in enumerate(arguments)]
     routine = "sgemm" if dtype == np.float32 else "dgemm"
-    f.call(f"ferrule_{routine}", None, *arguments)
+    f.call(f"ferrule_{routine}", None, *pointers)
+    frame.poller.spend(frame.size(rows * summed * columns // 8))
     return routine

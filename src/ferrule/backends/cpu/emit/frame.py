@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ferrule.backends.cpu.emit.polling import Poller
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.expressions import Expr
@@ -20,8 +21,8 @@ def stored_type(dtype: np.dtype[Any]) -> str:
 
 
 def record(f: Function, words: Sequence[Value]) -> Value:
-    """A pointer to `words`, laid out eight bytes apart."""
-    start = f.alloca(I64, max(1, len(words)))
+    """A pointer to `words`, laid out eight bytes apart, for the call that comes next."""
+    start = f.spare(len(words))
     for number, word in enumerate(words):
         f.store(word, f.offset(start, "i64", number))
     return start
@@ -31,14 +32,23 @@ class Frame:
     """`words` numbers the symbolic sizes and the addresses that Python is to put in `table`.
 
     `header` is the start of the arena, where a statement that fails leaves its details.
+    `interrupted` is what the function returns once Python has raised.
     """
 
     def __init__(
-        self, function: Function, table: Value, header: Value, words: dict[Size, int]
+        self,
+        function: Function,
+        table: Value,
+        header: Value,
+        words: dict[Size, int],
+        interrupted: Value | None = None,
     ) -> None:
         self.function, self.table, self.header, self.words = function, table, header, words
+        self.poller = Poller(function, header, interrupted)
         self.counters: dict[Expr, Value] = {}
         self.tile: tuple[Value, Value] | None = None
+        # The length of a tile, and about how many share the work of each statement.
+        self.tile_size, self.tiles = 0, 1
         # About how often the code being emitted runs in one call, which says if speed matters.
         self.repeats = 1
         self._pointers: dict[Buffer, Value] = {}
@@ -63,7 +73,7 @@ class Frame:
             inner.bind(buffer, next(received))
         inner.counters = {counter: next(received) for counter in self.counters}
         inner.tile = self.tile and (next(received), next(received))
-        inner.repeats = self.repeats
+        inner.tile_size, inner.tiles, inner.repeats = self.tile_size, self.tiles, self.repeats
         return inner, record(self.function, sent)
 
     def bind(self, buffer: Buffer, pointer: Value, movable: bool = False) -> None:
@@ -83,6 +93,9 @@ class Frame:
     def range_of(self, counter: Expr, tiled: Expr | None) -> tuple[Value, Value]:
         whole = constant(0, I64), self.size(counter.extent)
         return self.tile if self.tile and counter is tiled else whole
+
+    def most_trips(self, counter: Expr, tiled: Expr | None) -> Size:
+        return self.tile_size if self.tile and counter is tiled else counter.extent
 
     def size(self, size: Size) -> Value:
         return self.from_table(size) if isinstance(size, Dim) else constant(size, I64)

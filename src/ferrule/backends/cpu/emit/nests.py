@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 from ferrule import ops
 from ferrule.backends.cpu.emit import bodies
 from ferrule.backends.cpu.emit.bodies import Body, Region, Write
 from ferrule.backends.cpu.emit.frame import Frame
+from ferrule.backends.cpu.emit.polling import strips_of
 from ferrule.backends.cpu.emit.transposes import emit_transpose
 from ferrule.backends.cpu.emit.values import Values
 from ferrule.backends.cpu.ir import expressions as ex
+from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.statements import Nest
 from ferrule.backends.cpu.native.builder import I64, Type, Value, constant, scalar_type
 from ferrule.backends.cpu.native.operations import COST, LONG_FORMULA
 from ferrule.backends.cpu.passes.tile import work
 from ferrule.backends.cpu.passes.vectorize import transposed_counter
-from ferrule.core.dims import Size
+from ferrule.core.dims import Size, product
 
 _ZERO = constant(0, I64)
 
@@ -38,6 +43,7 @@ class _NestEmitter:
         self.frame, self.f, self.nest = frame, frame.function, nest
         self.counters, self.vector, self.lanes = list(nest.counters), nest.vector, nest.lanes
         self.ranges = {counter: frame.range_of(counter, nest.tiled) for counter in nest.counters}
+        self.lengths = {c: frame.most_trips(c, nest.tiled) for c in nest.counters}
         # The vector loop's trip count, where that is known now.
         self.trips: Size | None = None
         self.lane: Expr | None = None
@@ -50,6 +56,15 @@ class _NestEmitter:
         if self.lane and self.vector:
             self._depths[self.lane] = self._depths[self.vector]
         self._accumulators: dict[int, Value] = {}
+        elements = max(1, nominal(product(counter.extent for counter in nest.counters)))
+        steps = [(self.lengths[c] + self._step(c) - 1) // self._step(c) for c in self.counters]
+        per_step = work(nest) * nominal(product(map(self._step, self.counters))) // elements
+        self._strips = strips_of(steps, max(1, per_step))
+
+    def _step(self, counter: Expr) -> int:
+        if counter is self.vector:
+            return self.lanes
+        return self.nest.row_step if counter is self.nest.rows else 1
 
     def _prepare_vector_loop(self, vector: Expr) -> None:
         self.trips = None if vector is self.nest.tiled else vector.extent
@@ -62,6 +77,7 @@ class _NestEmitter:
             start, stop = (self.frame.linear([(end, span)], 0) for end in self.ranges[outer])
             self.ranges[vector] = start, stop
             self.counters.remove(outer)
+            self.lengths[vector] *= self.lengths[outer]
             span = span * outer.extent
             self.trips = None if outer is self.nest.tiled else span
         # The lanes have no bounds of their own: past the end of the loop, they are masked off.
@@ -102,14 +118,30 @@ class _NestEmitter:
             identity = ops.identity(store.combine or "", store.buffer.dtype)
             self.f.store(constant(identity, type), self._accumulators[number])
         counter = self.counters[depth]
-        if counter is self.vector:
-            self._vector_loop(depth, values)
-        else:
-            step = self.nest.row_step if counter is self.nest.rows else 1
-            with self.f.count(*self.ranges[counter], step) as index:
-                self._level(depth + 1, values.nested(counter, index), body)
+        with self._stretch(depth, values) as (scope, start, stop):
+            if counter is self.vector:
+                self._vector_loop(depth, scope, start, stop)
+            else:
+                with self.f.count(start, stop, self._step(counter)) as index:
+                    self._level(depth + 1, scope.nested(counter, index), body)
         for number in starting:
             self._finish(number, values, body)
+
+    @contextlib.contextmanager
+    def _stretch(self, depth: int, values: Values) -> Iterator[tuple[Values, Value, Value]]:
+        """The scope and range of a loop: all of it, or each of its strips with a poll after."""
+        f, counter, strips = self.f, self.counters[depth], self._strips
+        start, stop = self.ranges[counter]
+        if strips is None or strips.depth != depth:
+            yield values, start, stop
+            return
+        step = self._step(counter)
+        length = constant(strips.steps * step, I64)
+        with f.count(start, stop, length) as first:
+            taken = f.intrinsic("smin", f.binary("sub", stop, first), length)
+            yield values.nested(counter, first), first, f.binary("add", first, taken)
+            steps = f.binary("udiv", self.frame.linear([(taken, 1)], step - 1), constant(step, I64))
+            self.frame.poller.spend(self.frame.linear([(steps, strips.work)], 0))
 
     def _accumulator_depth(self, number: int) -> int:
         write = self.general.writes[number]
@@ -146,10 +178,9 @@ class _NestEmitter:
             total = values.across_lanes(store.combine, total, dtype)
         values.write(write, total, None if store.fresh else store.combine)
 
-    def _vector_loop(self, depth: int, values: Values) -> None:
+    def _vector_loop(self, depth: int, values: Values, start: Value, stop: Value) -> None:
         """Whole vectors in the largest region take the plain body; all others the masked one."""
         f, vector, lanes = self.f, self.counters[depth], self.lanes
-        start, stop = self.ranges[vector]
 
         def run(
             body: Body, index: Value, mask: Value | None, rare: bool = False, scope: Values = values

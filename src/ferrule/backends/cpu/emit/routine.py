@@ -1,7 +1,7 @@
 """Emitting a whole routine as one native function, and a task function for each set of tiles.
 
-The entry point is a Python built-in function of one tuple of NumPy arrays: the inputs, the
-outputs, the constants, the table of sizes and addresses, and the arena. It returns a status.
+The entry point is `i32 run(ptr addresses)`. The addresses are those of the inputs, the outputs, the
+constants, the table of sizes and addresses, and the arena. It returns a status.
 """
 
 from __future__ import annotations
@@ -9,14 +9,12 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from ferrule.backends.cpu.emit import calls
 from ferrule.backends.cpu.emit.frame import Frame, stored_type
 from ferrule.backends.cpu.emit.nests import emit_nest
 from ferrule.backends.cpu.ir import statements as st
 from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
-from ferrule.backends.cpu.native import pool
 from ferrule.backends.cpu.native.builder import (
     I8,
     I32,
@@ -28,18 +26,15 @@ from ferrule.backends.cpu.native.builder import (
     Value,
     constant,
 )
+from ferrule.backends.cpu.native.clocks import ticks
 from ferrule.backends.cpu.passes.memory import ALIGNMENT, MemoryPlan
 from ferrule.backends.cpu.passes.tile import count_touches, work
 from ferrule.backends.cpu.passes.vectorize import arithmetic_cost
 from ferrule.core.dims import Dim, Size, product
 
-ENTRY = "entry"
-# Where a tuple's items start in its object, and where a NumPy array keeps its data pointer.
-_TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
-# Words of the arena's header, after the two that a failure fills.
-_THREAD_STATE, _INTERRUPTED = 2, 3
-_ZERO = constant(0, I64)
-_WORK_BETWEEN_POLLS = 100_000_000
+ENTRY = "run"
+_STEP_WORK = 10
+_MOST_COUNTED_WORK = 2**40
 _USUAL_STEPS = 1000
 # LLVM's time grows faster than a function's length, so long runs of nests get their own functions.
 _LARGEST_FUNCTION = 1500
@@ -50,9 +45,8 @@ class Status(enum.IntEnum):
     """Any larger status is `FIRST_FALLIBLE` plus the number of the statement that failed."""
 
     DONE = 0
-    CALLBACK_FAILED = 1
-    INTERRUPTED = 2
-    FIRST_FALLIBLE = 3
+    RAISED = 1  # by Python, in a callback or a signal handler
+    FIRST_FALLIBLE = 2
 
 
 @dataclass
@@ -69,6 +63,8 @@ class Emitted:
     calls: list[st.HostCall] = field(default_factory=list)
     products: set[str] = field(default_factory=set)
     threaded: bool = False
+    # Whether it may run for long enough to be worth releasing Python's lock.
+    unlocks: bool = False
 
 
 def emit_routine(
@@ -76,15 +72,6 @@ def emit_routine(
 ) -> Emitted:
     """A statement in `clocks` adds the time that it takes to the int64 at that address."""
     return _RoutineEmitter(routine, plan, clocks or {}).emitted
-
-
-class _Polls(NamedTuple):
-    budget: Value  # points to the work left before the next poll
-    thread: Value | None
-
-
-def _word(frame: Frame, number: int) -> Value:
-    return frame.function.offset(frame.header, "i64", number)
 
 
 def _buffers_in(block: st.Block) -> list[Buffer]:
@@ -125,45 +112,38 @@ class _RoutineEmitter:
         self.emitted.constants = [b for b in buffers if b.role is Role.CONSTANT]
         given = [*routine.inputs, *routine.outputs, *self.emitted.constants]
 
-        f = self.module.function(ENTRY, "ptr", [PTR, PTR], internal=False)
+        f = self.module.function(ENTRY, "i32", [PTR], internal=False)
 
         def data(number: int) -> Value:
-            array = f.load(f.offset(f.parameters[1], "i8", _TUPLE_ITEMS + 8 * number), PTR)
-            return f.load(f.offset(array, "i8", _ARRAY_DATA), PTR)
+            return f.load(f.offset(f.parameters[0], "ptr", number), PTR)
 
-        frame = Frame(f, data(len(given)), data(len(given) + 1), self.emitted.table)
+        table, header = data(len(given)), data(len(given) + 1)
+        frame = Frame(f, table, header, self.emitted.table, constant(Status.RAISED, I32))
         for number, buffer in enumerate(given):
             frame.bind(buffer, data(number))
         arena = f.offset(frame.header, "i8", ALIGNMENT)
         self._place(frame, [b for b in buffers if b.role is Role.SCRATCH], arena)
-        self._status, self._exit = f.alloca(I32), f.new_label()
-        f.store(constant(Status.DONE, I32), self._status)
-        f.store(_ZERO, _word(frame, _INTERRUPTED))
-        self._start_polling(frame)
-        unlocks = any(not isinstance(s, st.Nest) for s in statements) or (
-            sum(map(work, routine.body)) > _WORK_WORTH_UNLOCKING
-        )
-        if unlocks:
-            f.store(f.call("PyEval_SaveThread", PTR), _word(frame, _THREAD_STATE))
         self._block(frame, routine.body)
-        f.start(self._exit)
-        if unlocks:
-            f.call("PyEval_RestoreThread", None, f.load(_word(frame, _THREAD_STATE), PTR))
-        status = f.cast("sext", f.load(self._status, I32), "i64")
-        with f.when(f.compare("icmp eq", status, constant(Status.INTERRUPTED, I64)), rare=True):
-            f.ret(constant(0, PTR))  # Python has the exception already
-        f.ret(f.call("PyLong_FromLongLong", PTR, status))
+        f.ret(constant(Status.DONE, I32))
         self.emitted.text = self.module.text()
+        self.emitted.unlocks = (
+            any(not isinstance(s, st.Nest) for s in statements)
+            or sum(map(work, routine.body)) > _WORK_WORTH_UNLOCKING
+            or any(isinstance(word, Dim) for word in self.emitted.table)
+        )
 
     def _place(self, frame: Frame, buffers: list[Buffer], base: Value) -> None:
         f = frame.function
         for buffer in buffers:
-            if buffer.on_stack:
+            if buffer not in self.plan.offsets:
                 count = int(buffer.bytes) // buffer.dtype.itemsize
                 pointer = f.alloca(Type(stored_type(buffer.dtype)), max(1, count))
             else:
                 pointer = f.offset(base, "i8", frame.size(self.plan.offsets[buffer]))
             frame.bind(buffer, pointer, buffer in self._swapped or buffer.window is not None)
+
+    def _is_on_stack(self, buffer: Buffer) -> bool:
+        return buffer.on_stack and buffer not in self.plan.offsets
 
     def _block(self, frame: Frame, block: st.Block) -> None:
         if sum(map(_code_size, block)) <= 2 * _LARGEST_FUNCTION:
@@ -179,13 +159,14 @@ class _RoutineEmitter:
     def _outlined(self, frame: Frame, nests: st.Block) -> None:
         inside = count_touches(nests)
         unseen = [b for b in _buffers_in(nests) if inside[b] == self._touches[b]]
-        local = [buffer for buffer in unseen if buffer.on_stack and buffer.window is None]
+        local = [buffer for buffer in unseen if self._is_on_stack(buffer) and buffer.window is None]
         shared = [buffer for buffer in _buffers_in(nests) if buffer not in local]
         inner, record = frame.passed_to(self._new_function([PTR]), shared)
         self._place(inner, local, inner.header)
         for nest in nests:
             self._statement(inner, nest)
         frame.function.call(Value(f"@{inner.function.name}", PTR), None, record)
+        frame.poller.leave_if_raised()
 
     def _new_function(self, parameters: list[Type]) -> Function:
         return self.module.function(f"part{len(self.module.functions)}", "void", parameters)
@@ -194,9 +175,9 @@ class _RoutineEmitter:
         if statement not in self._clocks:
             self._untimed(frame, statement)
             return
-        f, start = frame.function, pool.ticks(frame.function)
+        f, start = frame.function, ticks(frame.function)
         self._untimed(frame, statement)
-        spent = f.binary("sub", pool.ticks(f), start)
+        spent = f.binary("sub", ticks(f), start)
         clock = f.cast("inttoptr", frame.from_table(self._clocks[statement]), "ptr")
         f.emit(f"atomicrmw add {clock}, {spent} monotonic", I64)
 
@@ -239,10 +220,7 @@ class _RoutineEmitter:
             case st.Check():
                 self._check(frame, statement)
             case st.HostCall():
-                with f.when(
-                    calls.emit_host_call(frame, statement, len(self.emitted.calls)), rare=True
-                ):
-                    self._fail(frame, Status.CALLBACK_FAILED)
+                calls.emit_host_call(frame, statement, len(self.emitted.calls))
                 self.emitted.calls.append(statement)
             case st.Product():
                 self.emitted.products.add(calls.emit_product(frame, statement))
@@ -253,47 +231,20 @@ class _RoutineEmitter:
             case st.Tiles():
                 self._tiles(frame, statement)
 
-    def _fail(self, frame: Frame, status: int) -> None:
-        frame.function.store(constant(status, I32), self._status)
-        frame.function.jump(self._exit)
-
     def _blame(self, frame: Frame, statement: st.Check | st.NativeCall) -> None:
-        self._fail(frame, Status.FIRST_FALLIBLE + len(self.emitted.fallible))
+        frame.function.ret(constant(Status.FIRST_FALLIBLE + len(self.emitted.fallible), I32))
         self.emitted.fallible.append(statement)
 
-    def _start_polling(self, frame: Frame, thread: Value | None = None) -> None:
-        """Give the function of `frame`, which is the entry unless it has a `thread`, its budget."""
-        self._polls = _Polls(frame.function.alloca(I64), thread)
-        frame.function.store(constant(_WORK_BETWEEN_POLLS, I64), self._polls.budget)
-
     def _poll(self, frame: Frame, body: st.Block) -> None:
-        """Every so often, a long loop has the calling thread let Python see Ctrl-C."""
-        f, (budget, thread) = frame.function, self._polls
-        # In a tile this counts the work of all tiles, so that a short chunk still gets to poll.
-        own = [s for s in body if not isinstance(s, (st.Loop, st.While))]
-        cost = 10 + min(sum(map(work, own)), 2**40)
+        """Count one step of a loop. The loops inside it count their own."""
+        own = [s for s in body if not isinstance(s, (st.Loop, st.While, st.Tiles))]
+        cost = _STEP_WORK + min(sum(map(work, own)) // frame.tiles, _MOST_COUNTED_WORK)
         # A symbolic size may be far larger than the guess that `work` goes by.
-        sizes = (product(c.extent for c in nest.counters) for nest in st.nests_in(own))
-        spent = frame.size(cost + sum(size for size in sizes if isinstance(size, Dim)))
-        left = f.binary("sub", f.load(budget, I64), spent)
-        f.store(left, budget)
-        with f.when(f.compare("icmp slt", left, _ZERO), rare=True):
-            f.store(constant(_WORK_BETWEEN_POLLS, I64), budget)
-            with f.when(f.compare("icmp eq", thread or _ZERO, _ZERO)):
-                f.call("PyEval_RestoreThread", None, f.load(_word(frame, _THREAD_STATE), PTR))
-                raised = f.cast("sext", f.call("PyErr_CheckSignals", I32), "i64")
-                f.call("PyEval_SaveThread", PTR)
-                f.do(f"store atomic {raised}, {_word(frame, _INTERRUPTED)} monotonic, align 8")
-            self._leave_if_interrupted(frame)
-
-    def _leave_if_interrupted(self, frame: Frame) -> None:
-        f = frame.function
-        flag = f.emit(f"load atomic i64, {_word(frame, _INTERRUPTED)} monotonic, align 8", I64)
-        with f.when(f.compare("icmp ne", flag, _ZERO), rare=True):
-            if self._polls.thread is None:
-                self._fail(frame, Status.INTERRUPTED)
-            else:
-                f.ret()
+        sizes = (
+            product(frame.most_trips(c, nest.tiled) for c in nest.counters)
+            for nest in st.nests_in(own)
+        )
+        frame.poller.spend(frame.size(cost + sum(size for size in sizes if isinstance(size, Dim))))
 
     def _check(self, frame: Frame, check: st.Check) -> None:
         f = frame.function
@@ -326,17 +277,13 @@ class _RoutineEmitter:
         start = inner.linear([(thread, self.plan.thread_bytes)], ALIGNMENT + self.plan.shared_bytes)
         private = [buffer for buffer in _buffers_in((tiles,)) if buffer in tiles.private]
         self._place(inner, private, task.offset(inner.header, "i8", start))
-        polls, loops = self._polls, any(isinstance(s, st.Loop) for s in tiles.body)
-        self._start_polling(inner, thread)
-        if loops:
-            self._leave_if_interrupted(inner)
+        inner.poller.leave_if_raised()
         self._task_body(inner, tiles, chunk, private)
-        self._polls = polls
         self.emitted.threaded = True
         chunks = frame.size(tiles.chunk.extent)
-        f.call("ferrule_parallel", None, Value(f"@{task.name}", PTR), record, chunks)
-        if loops:
-            self._leave_if_interrupted(frame)
+        f.call("ferrule_parallel", None, Value(f"@{task.name}", PTR), record, chunks, frame.header)
+        frame.poller.leave_if_raised()
+        frame.poller.spend(frame.size(min(work(tiles), _MOST_COUNTED_WORK)))
 
     def _task_body(
         self, frame: Frame, tiles: st.Tiles, chunk: Value, private: list[Buffer]
@@ -357,12 +304,14 @@ class _RoutineEmitter:
             stop = f.intrinsic(
                 "smin", frame.linear([(start, 1)], tiles.size), frame.size(tiles.extent)
             )
-            frame.tile = start, stop
+            frame.tile, frame.tile_size = (start, stop), tiles.size
+            frame.tiles = max(1, nominal(count))
             # Moving a window's pointer back lets it be indexed as if the whole array were there.
             for buffer, home in homes.items():
                 assert buffer.window is not None
                 shift = frame.linear([(start, -buffer.strides[buffer.window[0]])], 0)
                 frame.bind(buffer, f.offset(home, stored_type(buffer.dtype), shift))
             self._block(frame, tiles.body)
+            self._poll(frame, tiles.body)
         frame.tile = None
         self._block(frame, tiles.after)

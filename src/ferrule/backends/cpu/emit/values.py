@@ -13,7 +13,7 @@ from ferrule.backends.cpu.emit.frame import Frame, stored_type
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.expressions import Expr
-from ferrule.backends.cpu.native.builder import I64, Type, Value, constant, scalar_type
+from ferrule.backends.cpu.native.builder import Type, Value, constant, scalar_type
 from ferrule.backends.cpu.native.operations import COST, LONG_FORMULA, emit_operation, emit_shared
 from ferrule.backends.cpu.passes.vectorize import LARGEST_SHUFFLED_STRIDE
 
@@ -142,7 +142,7 @@ class Values:
         pointer, step = self._locate(buffer, write.address, write.guard)
         if step == 0:
             if write.guard is not ex.true():
-                pointer = f.select(self[write.guard], pointer, f.alloca(I64))
+                pointer = f.select(self[write.guard], pointer, f.spare(1))
             f.store(value, pointer)
         elif step is None:
             memory.scatter(f, value, pointer, self._mask(write.guard))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
+from ferrule.core.caching import cached_property
 from ferrule.core.dims import Size
 from ferrule.core.primitive import Params, Primitive
 from ferrule.core.source import Source

@@ -88,6 +88,9 @@ def check_bounds(
     if not all(map(proved, building.space_of(result.shape).points)):
         index = out.reusable(index)
         out.add(Check((extreme("min"), extreme("max")), size, axis, current_source()))
+    if isinstance(size, int) and size == 1:
+        # Only one index passes, so what is computed from it need not wait for the check.
+        return Tensor(result.shape, INDEX, lambda at: ex.constant(0, INDEX))
 
     def from_start(at: Indices) -> Expr:
         value = index.at(at)

@@ -190,12 +190,15 @@ class Function:
         self._header = f"define {linkage}{result} @{name}({signature}) {attributes} #0 {{"
         self._last_resort = "ret void" if result == "void" else "unreachable"
         self._allocas: list[str] = []
+        self._spare_words = 0
         self._lines: list[str] = []
         self._names = 0
 
     def text(self) -> str:
         ending = [] if self._block_has_ended() else [self._last_resort]
-        return "\n".join([self._header, "entry:", *self._allocas, *self._lines, *ending, "}"])
+        spare = [f"%spare = alloca [{self._spare_words} x i64]"] if self._spare_words else []
+        lines = [self._header, "entry:", *spare, *self._allocas, *self._lines, *ending, "}"]
+        return "\n".join(lines)
 
     # Instructions
 
@@ -290,6 +293,11 @@ class Function:
         name = self._new_register()
         self._allocas.append(f"{name} = alloca {type if count == 1 else f'[{count} x {type}]'}")
         return Value(name, PTR)
+
+    def spare(self, words: int) -> Value:
+        """Stack space that every use shares, so that a long function needs no large frame."""
+        self._spare_words = max(self._spare_words, words, 1)
+        return Value("%spare", PTR)
 
     def load(self, pointer: Value, type: Type) -> Value:
         return self.emit(f"load {type}, {pointer}, align {_alignment(type)}", type)

@@ -6,16 +6,20 @@ so it is imported by the first call that needs it.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ferrule.backends.cpu import disk_cache
 
+T = TypeVar("T")
+
 _lock = threading.RLock()
+_dropped: list[Any] = []  # code that waits for the lock, to be freed
 _library_numbers = itertools.count()
 
 # A child must not inherit LLVM halfway through another thread's compilation.
@@ -46,8 +50,32 @@ class Library:
     def address(self, name: str) -> int:
         return self._tracker[name]
 
+    def __del__(self, lock: Any = _lock, dropped: list[Any] = _dropped) -> None:
+        """This may run anywhere, even as Python exits, so it waits for nothing."""
+        dropped.append(self.__dict__.pop("_tracker"))
+        if lock.acquire(blocking=False):
+            try:
+                dropped.clear()
+            finally:
+                lock.release()
 
-@cache
+
+def once(make: Callable[[], T]) -> Callable[[], T]:
+    """Like `cache`, but threads that ask at the same time do not each make one."""
+    made: list[T] = []
+
+    @functools.wraps(make)
+    def get() -> T:
+        if not made:
+            with _lock:
+                if not made:
+                    made.append(make())
+        return made[0]
+
+    return get
+
+
+@once
 def host() -> Processor:
     llvm = _llvm()
     features = frozenset(name for name, has in llvm.get_host_cpu_features().items() if has)
@@ -88,6 +116,7 @@ def _compile(text: str, optimize: bool) -> bytes:
 def load(object_bytes: bytes, imports: Mapping[str, int], exports: Sequence[str]) -> Library:
     """Link object code. A symbol comes from `imports` or else from the process, as libm's do."""
     with _lock:
+        _dropped.clear()
         builder = _llvm().JITLibraryBuilder().add_object_img(object_bytes).add_current_process()
         for name, address in imports.items():
             builder.import_symbol(name, address)
@@ -109,7 +138,7 @@ def _run_passes(module: Any, machine: Any) -> None:
         passes.run(module, builder)
 
 
-@cache
+@once
 def _llvm() -> Any:
     from llvmlite import binding
 
@@ -120,8 +149,10 @@ def _llvm() -> Any:
 
 @cache
 def _target_machine(processor: Processor, optimize: bool) -> Any:
-    # A virtual machine may lack features that its processor's name implies.
-    known = processor.features.union(_llvm().get_host_cpu_features())
+    known = processor.features
+    if processor.triple == _llvm().get_process_triple():
+        # A virtual machine may lack features that its processor's name implies.
+        known = known.union(_llvm().get_host_cpu_features())
     flags = ",".join(("+" if name in processor.features else "-") + name for name in sorted(known))
     target = _llvm().Target.from_triple(processor.triple)
     return target.create_target_machine(
@@ -129,6 +160,6 @@ def _target_machine(processor: Processor, optimize: bool) -> Any:
     )
 
 
-@cache
+@once
 def _linker() -> Any:
     return _llvm().create_lljit_compiler()

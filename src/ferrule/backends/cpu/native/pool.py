@@ -1,9 +1,10 @@
 """The process's one pool of threads, written in LLVM IR so that users need no C compiler.
 
-    void ferrule_parallel(ptr task, ptr frame, i64 chunks)
+    void ferrule_parallel(ptr task, ptr frame, i64 chunks, ptr header)
 
 calls `void task(ptr frame, i64 chunk, i64 thread)` once for each chunk, and returns when all are
-done. No two threads that work on one call have the same `thread`, and the caller's is 0.
+done. No two threads that work on one call have the same `thread`, and the caller's is 0. While
+the caller waits for the others, it polls for signals with the arena's `header`.
 
 Each thread is dealt a contiguous share of the chunks, the same at every call, so that their data
 stays in its cache. It takes chunks from the front of its own share, then from the back of the
@@ -18,12 +19,12 @@ import contextlib
 import ctypes
 import os
 import re
-import threading
-import time
+import signal
 from functools import cache
 
-from . import link
+from . import interpreter, link
 from .builder import I32, I64, PTR, Function, Module, Type, Value, constant
+from .clocks import nanoseconds
 
 _SPIN_NANOSECONDS = 100_000
 _POLLS_PER_ROUND = 64
@@ -58,7 +59,8 @@ _LOCAL_RANK_COUNTS = (
 )
 
 _NULL = constant(0, PTR)
-_lock = threading.Lock()
+# What a thread brings on itself, or a profiler on it. Other signals are for the user's threads.
+_OWN_SIGNALS = signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGPROF
 
 
 @cache
@@ -97,33 +99,31 @@ def _cores_of(process: int) -> set[int]:
 
 def imports() -> dict[str, int]:
     """The symbols that `link.load` needs for code that uses the pool."""
-    with _lock:
-        return {"ferrule_parallel": _library().address("ferrule_parallel")}
+    return {"ferrule_parallel": _library().address("ferrule_parallel")}
 
 
-def _forget_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_forget_lock)
-
-
-@cache
-def _library() -> link.Library:
-    """Compile the pool. It is never unloaded, since workers run it until the process ends."""
-    threads = thread_count()
-    size = _SHARES + threads * _LINE
-    module = Module()
-    module.declare(f"@ferrule_pool = global [{size} x i8] zeroinitializer, align {_LINE}")
+def module_text() -> str:
+    module, threads = Module(), thread_count()
+    state = f"[{_state_bytes()} x i8] zeroinitializer"
+    module.declare(f"@ferrule_pool = global {state}, align {_LINE}")
     _define_parallel(module, threads)
     _define_work(module, threads)
     _define_worker(module)
-    code = link.compile_object(module.text(), optimize=False)
-    library = link.load(code, {}, ["ferrule_parallel", "ferrule_pool"])
+    return module.text()
+
+
+def _state_bytes() -> int:
+    return _SHARES + thread_count() * _LINE
+
+
+@link.once
+def _library() -> link.Library:
+    """Compile the pool. It is never unloaded, since workers run it until the process ends."""
+    code = link.compile_object(module_text(), optimize=False)
+    library = link.load(code, interpreter.imports(), ["ferrule_parallel", "ferrule_pool"])
     # A child has no workers. With its state cleared, its first call starts some.
     state = library.address("ferrule_pool")
-    os.register_at_fork(after_in_child=lambda: ctypes.memset(state, 0, size))
+    os.register_at_fork(after_in_child=lambda: ctypes.memset(state, 0, _state_bytes()))
     return library
 
 
@@ -131,8 +131,8 @@ def _library() -> link.Library:
 
 
 def _define_parallel(module: Module, threads: int) -> None:
-    f = module.function("ferrule_parallel", "void", [PTR, PTR, I64], internal=False)
-    task, frame, chunks = f.parameters
+    f = module.function("ferrule_parallel", "void", [PTR, PTR, I64, PTR], internal=False)
+    task, frame, chunks, header = f.parameters
     alone = f.new_label()
     f.leave_if(f.compare("icmp slt", chunks, _word(2)), alone)
     f.leave_if(f.compare("icmp sgt", chunks, _word(_MAX_CHUNKS if threads > 1 else 0)), alone)
@@ -149,7 +149,7 @@ def _define_parallel(module: Module, threads: int) -> None:
     with f.when(_is_set(f, _read(f, _field(_ASLEEP)))):
         _wake_workers(f)
     f.call("work", None, _word(0))
-    _await_chunks(f)
+    _await_chunks(f, header)
     _write(f, _word(0), _field(_BUSY))
     f.ret()
 
@@ -165,9 +165,16 @@ def _start_workers(f: Function, threads: int) -> None:
     handle, attributes = f.alloca(I64), f.alloca(I64, 16)
     f.call("pthread_attr_init", I32, attributes)
     f.call("pthread_attr_setstacksize", I32, attributes, _word(_STACK_BYTES))
+    # A thread starts with the signal mask of the one that made it.
+    blocked, previous = f.alloca(I64, 16), f.alloca(I64, 16)
+    f.call("sigfillset", I32, blocked)
+    for number in _OWN_SIGNALS:
+        f.call("sigdelset", I32, blocked, constant(number, I32))
+    f.call("pthread_sigmask", I32, constant(signal.SIG_SETMASK, I32), blocked, previous)
     with f.count(1, threads) as thread:
         argument = f.cast("inttoptr", thread, "ptr")
         f.call("pthread_create", I32, handle, attributes, Value("@worker", PTR), argument)
+    f.call("pthread_sigmask", I32, constant(signal.SIG_SETMASK, I32), previous, _NULL)
     f.call("pthread_attr_destroy", I32, attributes)
     f.store(_word(1), _field(_STARTED))
 
@@ -189,24 +196,28 @@ def _wake_workers(f: Function) -> None:
     If the holder has been descheduled we do not wait. It may then sleep through this call, but
     the flag stays up, so the next one wakes it.
     """
-    signal = f.new_label()
+    broadcast = f.new_label()
     with f.count(0, _LOCK_ATTEMPTS):
         with f.when(_is_zero(f, f.call("pthread_mutex_trylock", I32, _field(_MUTEX)))):
             _write(f, _word(0), _field(_ASLEEP))
             f.call("pthread_mutex_unlock", I32, _field(_MUTEX))
-            f.jump(signal)
+            f.jump(broadcast)
         _pause(f)
-    f.start(signal)
+    f.start(broadcast)
     f.call("pthread_cond_broadcast", I32, _field(_CONDITION))
 
 
-def _await_chunks(f: Function) -> None:
+def _await_chunks(f: Function, header: Value) -> None:
+    pace = f.alloca(I64, 2)
+    for word in range(2):
+        f.store(_word(0), f.offset(pace, "i64", word))
     with f.loop() as finished:
         with f.count(0, _POLLS_PER_ROUND):
             f.leave_if(_is_zero(f, _read(f, _field(_UNFINISHED))), finished)
             _pause(f)
         # The worker that we wait for may be waiting for this core.
         f.call("sched_yield", I32)
+        f.call("ferrule_poll", I64, header, pace)
 
 
 # Every thread
@@ -263,12 +274,12 @@ def _define_worker(module: Module) -> None:
 
 def _spin(f: Function, seen: Value, called: str) -> None:
     """Jump to `called` if a new call comes soon."""
-    deadline = f.binary("add", _nanoseconds(f), _word(_SPIN_NANOSECONDS))
+    deadline = f.binary("add", nanoseconds(f), _word(_SPIN_NANOSECONDS))
     with f.loop() as tired:
         with f.count(0, _POLLS_PER_ROUND):
             f.leave_if(f.compare("icmp ne", _read(f, _field(_EPOCH)), seen), called)
             _pause(f)
-        f.leave_if(f.compare("icmp sgt", _nanoseconds(f), deadline), tired)
+        f.leave_if(f.compare("icmp sgt", nanoseconds(f), deadline), tired)
 
 
 def _sleep(f: Function, seen: Value) -> None:
@@ -279,20 +290,6 @@ def _sleep(f: Function, seen: Value) -> None:
         f.leave_if(f.compare("icmp ne", _read(f, _field(_EPOCH)), seen), called)
         f.call("pthread_cond_wait", I32, _field(_CONDITION), _field(_MUTEX))
     f.call("pthread_mutex_unlock", I32, _field(_MUTEX))
-
-
-def ticks(f: Function) -> Value:
-    """The cheapest clock there is, in a unit of its own."""
-    if link.host().triple.startswith("x86_64"):
-        return f.call("llvm.readcyclecounter", I64)
-    return _nanoseconds(f)
-
-
-def _nanoseconds(f: Function) -> Value:
-    timespec = f.alloca(I64, 2)
-    f.call("clock_gettime", I32, constant(time.CLOCK_MONOTONIC, I32), timespec)
-    whole_seconds = f.binary("mul", f.load(timespec, I64), _word(10**9))
-    return f.binary("add", whole_seconds, f.load(f.offset(timespec, "i64", 1), I64))
 
 
 # Vocabulary

@@ -7,18 +7,21 @@ by a buffer that is sure to fit.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 
 from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
 from ferrule.backends.cpu.ir.statements import (
     Block,
+    Loop,
     Nest,
     Routine,
     Statement,
     Swap,
     Tiles,
+    While,
     map_blocks,
     statements_in,
 )
@@ -30,6 +33,8 @@ from ferrule.core.dims import Size
 ALIGNMENT = 64
 # Arrays a power of two apart would compete for the same few sets of the cache.
 _STAGGER = 5 * ALIGNMENT
+# The caller's thread may have little stack, however many small buffers a program has.
+_MOST_STACK_BYTES = 64 * 1024
 
 
 def swap_copies(routine: Routine) -> Routine:
@@ -58,7 +63,8 @@ def _with_swaps(
 class MemoryPlan:
     """The arena holds `shared_bytes`, then `thread_bytes` for each thread's private buffers.
 
-    An offset counts from the start of the part that holds the buffer.
+    An offset counts from the start of the part that holds the buffer. A scratch buffer that has
+    none is on the stack.
     """
 
     offsets: dict[Buffer, Size] = field(default_factory=dict)
@@ -70,20 +76,33 @@ def plan_memory(routine: Routine) -> MemoryPlan:
     plan = MemoryPlan()
     regions = [s for s in statements_in(routine.body) if isinstance(s, Tiles)]
     private = frozenset().union(*(region.private for region in regions))
-    touched = frozenset().union(*(statement.touches for statement in routine.body))
-    plan.shared_bytes = _place(routine.body, touched - private, plan.offsets)
+    in_arena = _in_arena(routine.body)
+    plan.shared_bytes = _place(routine.body, in_arena - private, plan.offsets)
     for region in regions:
-        used = _place((region,), region.private, plan.offsets)
+        used = _place((region,), in_arena & region.private, plan.offsets)
         plan.thread_bytes = dims.maximum(plan.thread_bytes, used)
     return plan
 
 
-def _place(block: Block, buffers: Iterable[Buffer], offsets: dict[Buffer, Size]) -> Size:
+def _in_arena(block: Block) -> frozenset[Buffer]:
+    """The scratch buffers, but for the small ones that fit the stack. Those in loops go first."""
+    looping = (s for s in statements_in(block) if isinstance(s, (Loop, While, Tiles)))
+    statements = chain(statements_in(list(looping)), statements_in(block))
+    touched = dict.fromkeys(b for s in statements for b in (*s.own_writes, *s.own_reads))
+    in_arena, stack_bytes = set(), 0
+    for buffer in touched:
+        if buffer.on_stack and stack_bytes < _MOST_STACK_BYTES:
+            stack_bytes += int(buffer.bytes)
+        elif buffer.role is Role.SCRATCH:
+            in_arena.add(buffer)
+    return frozenset(in_arena)
+
+
+def _place(block: Block, buffers: frozenset[Buffer], offsets: dict[Buffer, Size]) -> Size:
     """Give each buffer an offset, and return the bytes that they need together."""
     starting: dict[int, list[Buffer]] = defaultdict(list)
     ending: dict[int, list[Buffer]] = defaultdict(list)
-    in_arena = frozenset(b for b in buffers if b.role is Role.SCRATCH and not b.on_stack)
-    for buffer, (start, end) in _spans(block, in_arena).items():
+    for buffer, (start, end) in _spans(block, buffers).items():
         starting[start].append(buffer)
         ending[end].append(buffer)
     total: Size = 0
