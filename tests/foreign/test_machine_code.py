@@ -265,7 +265,7 @@ MISTAKES = [
     (lambda: foreign.c("k.c", "f", "->()"), TypeError, "pathlib.Path"),
     (lambda: foreign.cpp("int f() { return 0; }", "f", "->()"), LookupError, 'extern "C"'),
     (lambda: foreign.library("/no/such.so", "f", "->()"), FileNotFoundError, "/no/such.so"),
-    (lambda: foreign.library("x", "f", "->()", platform="cuda"), NotImplementedError, "cuda"),
+    (lambda: foreign.library("x", "f", "->()", platform="tpu"), NotImplementedError, "tpu"),
     (lambda: kernel("absent"), LookupError, "no symbol 'absent'"),
     (lambda: kernel("root", flags="-O2"), TypeError, "flags must be a list"),
     (lambda: kernel("root", paralel=True), TypeError, "paralel is not an option"),

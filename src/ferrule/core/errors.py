@@ -17,5 +17,9 @@ class UndecidedDimensionError(ConcretizationError):
     """A question about symbolic sizes whose answer depends on the sizes."""
 
 
+class PlatformError(NotImplementedError):
+    """A primitive has no way to run on the hardware in use."""
+
+
 class InvalidProgramError(TypeError):
     """The verifier found a program that is not well typed."""

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, overload
 import numpy as np
 
 from ferrule.core.array import Array, HostArray, as_array, is_python_scalar, with_weak
-from ferrule.core.errors import ConcretizationError
+from ferrule.core.errors import ConcretizationError, PlatformError
 from ferrule.core.source import at_source, current_source, located, named_scope, replayed_source
 from ferrule.core.trace import Tracer, active_trace
 from ferrule.core.types import ShapedArray
@@ -234,7 +234,7 @@ def as_list(primitive: Primitive, results: Any, kind: str | None = None) -> list
     return list(results)
 
 
-def no_way_to_run(name: str, platform: str, others: Iterable[str | None]) -> NotImplementedError:
+def no_way_to_run(name: str, platform: str, others: Iterable[str | None]) -> PlatformError:
     """For a primitive that has lowerings only for the `others` platforms, if for any."""
     fix = f'def_lowering(rule, platform="{platform}")'
     if platform != "tpu":
@@ -245,7 +245,7 @@ def no_way_to_run(name: str, platform: str, others: Iterable[str | None]) -> Not
             f'It has a lowering only for {elsewhere}, which jit(f, backend="xla") uses on such a '
             f"device. To run it here, give it {fix}."
         )
-    return NotImplementedError(
+    return PlatformError(
         located(f'the primitive {name} has no way to run on the platform "{platform}". {advice}')
     )
 

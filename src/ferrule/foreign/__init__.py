@@ -1,8 +1,9 @@
-"""Primitives made in one step from code that you already have: Python, Numba, C, C++, Fortran."""
+"""Primitives made in one step from code that you already have: Python, Numba, C, C++, CUDA."""
 
 from ferrule.foreign.callbacks import pure_callback
+from ferrule.foreign.cuda_kernels import cuda
 from ferrule.foreign.machine_code import KernelError, c, cpp, library
 from ferrule.foreign.parameters import Handle
 from ferrule.foreign.python_kernels import primitive
 
-__all__ = ["Handle", "KernelError", "c", "cpp", "library", "primitive", "pure_callback"]
+__all__ = ["Handle", "KernelError", "c", "cpp", "cuda", "library", "primitive", "pure_callback"]

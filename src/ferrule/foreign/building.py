@@ -38,6 +38,7 @@ class Language(NamedTuple):
 
 C = Language("C", "CC", "cc", ".c")
 CPP = Language("C++", "CXX", "c++", ".cpp")
+CUDA = Language("CUDA", "", "", ".cu")  # NVRTC compiles it, in `nvrtc.py`
 
 # Symbolic binding keeps a helper called `step` or `index` from resolving to the C library's.
 _BASE_FLAGS = ["-O3", "-shared", "-fPIC", *(["-Wl,-Bsymbolic"] if sys.platform == "linux" else [])]
@@ -49,10 +50,8 @@ _loaded: dict[str, ctypes.CDLL] = {}
 
 def build(language: Language, source: str | os.PathLike[str], flags: Sequence[str]) -> ctypes.CDLL:
     """The library for `source`, which is text or the path of a file."""
-    if isinstance(flags, str) or not all(isinstance(f, (str, os.PathLike)) for f in flags):
-        raise TypeError(located(f'flags must be a list such as ["-O2", "-lm"], not {flags!r:.60}.'))
-    flags = list(map(os.fspath, flags))
-    text, file = _read(language, source)
+    flags = checked_flags(flags)
+    text, file = read_source(language, source)
     compiler = _find_compiler(language)
     program = os.stat(compiler[0])
     description = json.dumps(
@@ -63,7 +62,7 @@ def build(language: Language, source: str | os.PathLike[str], flags: Sequence[st
             [program.st_size, program.st_mtime_ns, sys.platform, platform.machine()],
             [os.environ.get(variable) for variable in _SEARCH_PATHS],
             # Flags may name object files, relative folders, and this machine's own processor.
-            _digests(filter(os.path.isfile, flags)),
+            digests(filter(os.path.isfile, flags)),
             os.getcwd() if flags else None,
             platform.node() if any("native" in word for word in compiler + flags) else None,
         ]
@@ -72,7 +71,7 @@ def build(language: Language, source: str | os.PathLike[str], flags: Sequence[st
     while True:
         listing, _, code = cached(description, compile).partition(b"\n")
         headers = json.loads(listing)
-        if (now := _digests(headers)) == headers:
+        if (now := digests(headers)) == headers:
             return _load(code)
         description += json.dumps(now)
 
@@ -93,14 +92,20 @@ def open_library(path: str) -> ctypes.CDLL:
         system_library().fesetenv(environment)
 
 
-def _read(language: Language, source: str | os.PathLike[str]) -> tuple[bytes, Path | None]:
+def checked_flags(flags: Sequence[str]) -> list[str]:
+    if isinstance(flags, str) or not all(isinstance(f, (str, os.PathLike)) for f in flags):
+        raise TypeError(located(f'flags must be a list such as ["-O2", "-lm"], not {flags!r:.60}.'))
+    return list(map(os.fspath, flags))
+
+
+def read_source(language: Language, source: str | os.PathLike[str]) -> tuple[bytes, Path | None]:
     if isinstance(source, os.PathLike):
         try:
             return Path(source).read_bytes(), Path(source).absolute()
         except OSError as error:
             message = f"the {language.name} source {source} cannot be read: {error.strerror}."
             raise type(error)(located(message)) from None
-    if not isinstance(source, str) or re.fullmatch(r"[^\n;{#]*\.(c|cc|cpp|cxx)", source):
+    if not isinstance(source, str) or re.fullmatch(r"[^\n;{#]*\.(c|cc|cpp|cu|cxx)", source):
         raise TypeError(
             located(
                 f"{source!r:.60} is not {language.name} source. Pass the code as text, or a file "
@@ -141,7 +146,7 @@ def _compile(
                 located(f"{compiler[0]} could not compile this {language.name} kernel:\n{message}")
             )
         headers = [path for path in _prerequisites(rule) if path != str(source)]
-        return json.dumps(_digests(headers)).encode() + b"\n" + library.read_bytes()
+        return json.dumps(digests(headers)).encode() + b"\n" + library.read_bytes()
 
 
 def _prerequisites(rule: Path) -> list[str]:
@@ -155,7 +160,7 @@ def _digest(contents: bytes) -> str:
     return hashlib.sha256(contents).hexdigest()
 
 
-def _digests(paths: Iterable[str]) -> dict[str, str | None]:
+def digests(paths: Iterable[str]) -> dict[str, str | None]:
     return {p: _digest(Path(p).read_bytes()) if os.path.isfile(p) else None for p in paths}
 
 

@@ -15,7 +15,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ferrule.core.array import Array
-from ferrule.core.primitive import Params, Primitive
+from ferrule.core.dims import Size
+from ferrule.core.primitive import Operands, Params, Primitive, bind_all, lowering_an_effect
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, ShapedArray, is_inexact
 from ferrule.foreign.building import CPP, C, build, open_library, system_library
@@ -23,10 +24,12 @@ from ferrule.foreign.kernel import Kernel, cast_safely
 from ferrule.foreign.parameters import by_value, parse_parameters, provided_it_fits
 from ferrule.foreign.signatures import Dtypes, Signature, parse_dtypes, sized
 from ferrule.numpy.conversion import Operand
+from ferrule.ops.cuda import cuda_call_p, cuda_effect_p
 from ferrule.ops.native import NativeFunction, Pointer
 
 Source: TypeAlias = str | os.PathLike[str]
 Symbols: TypeAlias = str | Mapping[Any, str]
+NamedSizes: TypeAlias = tuple[tuple[str, Size], ...]
 
 # The status that stands for a C++ exception.
 _THREW = -(2**31)
@@ -46,7 +49,7 @@ def c(
 
     The compiler is `CC`, run with `flags`. The other options are those of `library`.
     """
-    kernel = _MachineKernel(symbol, signature, **options)
+    kernel = _HostKernel(symbol, signature, **options)
     kernel.link(build(C, source, flags), "the C source", "It must not be static.")
     return kernel
 
@@ -55,7 +58,7 @@ def cpp(
     source: Source, symbol: Symbols, signature: str, *, flags: Sequence[str] = (), **options: Any
 ) -> Primitive:
     """As `c`, for an `extern "C"` function built with `CXX`. An exception raises `KernelError`."""
-    kernel = _MachineKernel(symbol, signature, **options)
+    kernel = _HostKernel(symbol, signature, **options)
     kernel.link(build(CPP, source, flags), "the C++ source", 'Declare it extern "C".')
     kernel.catch_exceptions()
     return kernel
@@ -72,12 +75,14 @@ def library(path: Source, symbol: Symbols, signature: str, **options: Any) -> Pr
     - `aliases`: `{result: operand}`, for a result that starts as a copy of an operand.
     - `parallel`: whether the items of a batch may run on several threads.
     - `effect`: whether every call must run, in order, even if its results are unused.
+    - `platform`: with "cuda", the function is a launcher. It takes XLA's stream, the batch count,
+      and then the usual arguments, as device pointers to the whole batch.
     """
-    if (platform := options.pop("platform", "cpu")) not in ("cpu", None):
+    if (platform := options.pop("platform", "cpu")) not in ("cpu", "cuda", None):
         raise NotImplementedError(
-            located(f'a library cannot be called on platform={platform!r}. Use "cpu".')
+            located(f'a library cannot be called on platform={platform!r}. Use "cpu" or "cuda".')
         )
-    kernel = _MachineKernel(symbol, signature, **options)
+    kernel = (_Launcher if platform == "cuda" else _HostKernel)(symbol, signature, **options)
     # The loader looks for a bare name only among the system's libraries.
     name = os.path.abspath(path) if os.path.isfile(path) else os.fspath(path)
     try:
@@ -95,11 +100,11 @@ def library(path: Source, symbol: Symbols, signature: str, **options: Any) -> Pr
     return kernel
 
 
-class _MachineKernel(Kernel):
-    """`library` is the loaded code, for functions that go with the kernel, such as a planner."""
+class MachineKernel(Kernel):
+    """A function of pointers, sizes and parameters, for the hardware `platform`."""
 
     signature: Signature
-    library: ctypes.CDLL
+    platform: str
 
     def __init__(
         self,
@@ -134,32 +139,8 @@ class _MachineKernel(Kernel):
             )
         self._aliases = _checked_aliases(aliases or {}, parsed, list(self._symbols))
         self._parallel = bool(parallel) and not effect
-        self._addresses: dict[Dtypes, int] = {}
-        self._guard: int | None = None
         self.def_abstract_eval(self._types)
-        self.def_lowering(self._lower, platform="cpu")
-
-    def link(self, loaded: ctypes.CDLL, where: str, hint: str) -> None:
-        self.library = loaded
-        is_system = os.path.basename(loaded._name).startswith(("libc.", "libm."))
-        for dtypes, symbol in self._symbols.items():
-            address = self._addresses[dtypes] = _address(loaded, symbol)
-            # The loader also looks in what a library links to, where `gamma` or `index` may be.
-            if not address or (address == _address(system_library(), symbol) and not is_system):
-                raise LookupError(located(f"{where} has no symbol {symbol!r}. {hint}"))
-
-    def catch_exceptions(self) -> None:
-        """Call through C++ that catches: an exception cannot unwind through compiled code."""
-        signature = self.signature
-        types = ["void*"] * len(signature.operands + signature.results + signature.scratch)
-        types += ["int64_t"] * len(signature.names) + list(map(_c_type, self._params.values()))
-        declared = "".join(f"{type} a{n}, " for n, type in enumerate(types))
-        passed = ", ".join(f"a{n}" for n in range(len(types)))
-        source = (
-            f'#include <stdint.h>\nextern "C" int guard({declared}int (*f)({", ".join(types)})) '
-            f"{{ try {{ return f({passed}); }} catch (...) {{ return {_THREW}; }} }}"
-        )
-        self._guard = _address(build(CPP, source, ()), "guard")
+        self.def_lowering(self._lower, platform=self.platform)
 
     def _cast(self, operands: Sequence[Operand]) -> list[Array]:
         return cast_safely(self.name, operands, list(self._symbols))
@@ -172,7 +153,7 @@ class _MachineKernel(Kernel):
         return arrays
 
     def _runs_natively(self) -> bool:
-        return "impl" not in self.rules
+        return self.platform == "cpu" and "impl" not in self.rules
 
     def _dtypes(self, operands: Sequence[Array | ShapedArray]) -> Dtypes:
         found = tuple(x.dtype for x in operands)
@@ -204,24 +185,79 @@ class _MachineKernel(Kernel):
     def _lower(self, /, *operands: Array, **params: Any) -> Any:
         signature, dtypes = self.signature, self._dtypes(operands)
         batch, sizes = signature.match(self.name, [x.shape for x in operands], params)
-        values = [*((INDEX, sizes[name]) for name in signature.names), *self._values(params)]
-        symbol, address = self._symbols[dtypes], self._addresses[dtypes]
-        if self._guard is not None:
-            address, values = self._guard, [*values, Pointer(address)]
-        error = functools.partial(_failure, symbol, self._guard is not None)
         results = zip(signature.results, dtypes.results, strict=True)
-        return self._call_natively(
+        return self._call(
             operands,
-            function=NativeFunction(symbol, address, error, self.library),
+            dtypes,
+            tuple((name, sizes[name]) for name in signature.names),
             batch=batch,
             results=tuple(ShapedArray(sized(core, sizes), dtype) for core, dtype in results),
             scratch=tuple(
                 ShapedArray(sized(core, sizes), _widest(dtypes)) for core in signature.scratch
             ),
-            values=tuple(values),
+            values=(*((INDEX, sizes[name]) for name in signature.names), *self._values(params)),
             aliases=self._aliases,
-            parallel=self._parallel,
         )
+
+    def _call(self, operands: Operands, dtypes: Dtypes, sizes: NamedSizes, **call: Any) -> Any:
+        raise NotImplementedError
+
+    def _call_on_stream(self, operands: Operands, **call: Any) -> Any:
+        primitive = cuda_effect_p if lowering_an_effect.get() else cuda_call_p
+        results = bind_all(primitive, operands, call)
+        return results if self.multiple_results else results[0]
+
+
+class _LinkedKernel(MachineKernel):
+    """`library` is the loaded code, for functions that go with the kernel, such as a planner."""
+
+    library: ctypes.CDLL
+    _addresses: dict[Dtypes, int]
+
+    def link(self, loaded: ctypes.CDLL, where: str, hint: str) -> None:
+        self.library, self._addresses = loaded, {}
+        is_system = os.path.basename(loaded._name).startswith(("libc.", "libm."))
+        for dtypes, symbol in self._symbols.items():
+            address = self._addresses[dtypes] = _address(loaded, symbol)
+            # The loader also looks in what a library links to, where `gamma` or `index` may be.
+            if not address or (address == _address(system_library(), symbol) and not is_system):
+                raise LookupError(located(f"{where} has no symbol {symbol!r}. {hint}"))
+
+
+class _Launcher(_LinkedKernel):
+    platform = "cuda"
+
+    def _call(self, operands: Operands, dtypes: Dtypes, sizes: NamedSizes, **call: Any) -> Any:
+        symbol = self._symbols[dtypes]
+        error = functools.partial(_failure, symbol, False)
+        function = NativeFunction(symbol, self._addresses[dtypes], error, self.library)
+        return self._call_on_stream(operands, function=function, sizes=sizes, **call)
+
+
+class _HostKernel(_LinkedKernel):
+    platform = "cpu"
+    _guard: int | None = None
+
+    def catch_exceptions(self) -> None:
+        """Call through C++ that catches: an exception cannot unwind through compiled code."""
+        signature = self.signature
+        types = ["void*"] * len(signature.operands + signature.results + signature.scratch)
+        types += ["int64_t"] * len(signature.names) + list(map(_c_type, self._params.values()))
+        declared = "".join(f"{type} a{n}, " for n, type in enumerate(types))
+        passed = ", ".join(f"a{n}" for n in range(len(types)))
+        source = (
+            f'#include <stdint.h>\nextern "C" int guard({declared}int (*f)({", ".join(types)})) '
+            f"{{ try {{ return f({passed}); }} catch (...) {{ return {_THREW}; }} }}"
+        )
+        self._guard = _address(build(CPP, source, ()), "guard")
+
+    def _call(self, operands: Operands, dtypes: Dtypes, sizes: NamedSizes, **call: Any) -> Any:
+        symbol, address = self._symbols[dtypes], self._addresses[dtypes]
+        if self._guard is not None:
+            address, call["values"] = self._guard, (*call["values"], Pointer(address))
+        error = functools.partial(_failure, symbol, self._guard is not None)
+        function = NativeFunction(symbol, address, error, self.library)
+        return self._call_natively(operands, function=function, parallel=self._parallel, **call)
 
 
 def _by_dtypes(symbol: Symbols, dtype: Any, signature: Signature) -> dict[Dtypes, str]:

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from ferrule.core.array import Array, as_array
+from ferrule.core.errors import PlatformError
 from ferrule.core.primitive import (
     Params,
     Primitive,
@@ -123,8 +125,18 @@ class _Checker:
             return run_lowering(self.primitive, lowering, arrays, self.params, self.types)
 
         with self.blaming(rule):
-            self.compare(rule, "it", lowered(*self.operands), self.results, source)
-            self.compare(rule, "compiled, it", jit(lowered)(*self.operands), self.results, source)
+            try:
+                self.compare(rule, "it", lowered(*self.operands), self.results, source)
+                compiled = jit(lowered)
+            except PlatformError:
+                if platform in (None, "cpu"):
+                    raise
+                if platform != _platform_of_xla():
+                    unchecked = f"{rule} of {self.primitive.name} was not checked: no such device."
+                    warnings.warn(located(unchecked), stacklevel=4)
+                    return
+                compiled = jit(lowered, backend="xla")
+            self.compare(rule, "compiled, it", compiled(*self.operands), self.results, source)
 
     # --- Derivatives
 
@@ -313,3 +325,11 @@ def _subsets(positions: Sequence[int]) -> Iterator[Sequence[int]]:
 
 def _named(positions: Sequence[int]) -> str:
     return f"operand{'s' * (len(positions) != 1)} {', '.join(map(str, positions))}"
+
+
+def _platform_of_xla() -> str | None:
+    try:
+        from ferrule.backends.xla import runtime
+    except ImportError:
+        return None
+    return runtime.platform()

@@ -14,7 +14,7 @@ from ferrule.backends.xla.custom_calls.failures import Site
 from ferrule.backends.xla.custom_calls.native_bodies import Body
 from ferrule.backends.xla.custom_calls.python_body import PythonCall
 from ferrule.backends.xla.custom_calls.runs import Runs
-from ferrule.backends.xla.syntax import quoted, tensor_type
+from ferrule.backends.xla.syntax import TOKEN, integers, quoted, record, tensor_type
 from ferrule.core.primitive import Builtin, Params, Primitive, no_way_to_run
 from ferrule.core.source import Source, at_source, current_source, located
 from ferrule.core.types import ShapedArray
@@ -83,16 +83,17 @@ class CustomCalls:
 
         tokens = [None] * (token is not None)
         inputs, outputs = [*operand_types, *tokens], [*result_types, *call.body.scratch, *tokens]
-        words = ", ".join(map(str, [call.body.address, site.number, *call.body.words]))
+        words = integers([call.body.address, site.number, *call.body.words])
+        aliases = [_alias(*pair, len(outputs)) for pair in call.aliases]
         attributes = [
             "api_version = 4 : i32",
-            f"backend_config = {{name = {quoted(name)}, words = array<i64: {words}>}}",
+            f"backend_config = {{name = {quoted(name)}, words = {words}}}",
             f"has_side_effect = {'true' if primitive.effect else 'false'}",
             f"operand_layouts = [{', '.join(map(_row_major, inputs))}]",
             f"result_layouts = [{', '.join(map(_row_major, outputs))}]",
-            f"output_operand_aliases = [{_aliases(call.aliases, len(outputs))}]",
+            f"output_operand_aliases = [{', '.join(aliases)}]",
         ]
-        arguments = ", ".join([*operands, *[token] * len(tokens)])  # type: ignore[list-item]
+        arguments = ", ".join(operands if token is None else [*operands, token])
         types = " -> ".join(f"({', '.join(map(_type, side))})" for side in (inputs, outputs))
         text = f"stablehlo.custom_call @{call.target}({arguments}) {{{', '.join(attributes)}}}"
         return f"{text} : {types}", len(outputs)
@@ -162,8 +163,8 @@ class CustomCalls:
             if any(x.size for n, x in enumerate(outputs) if n not in dict(aliases)):
                 raise ValueError(
                     located(
-                        f"the launch rule of {function.name} gave the grid {shape[:3]} and the block "
-                        f"{shape[3:6]}, so no thread would write the results. Round the sizes up."
+                        f"the launch rule of {function.name} gave the grid {shape[:3]} and the "
+                        f"block {shape[3:6]}, so no thread would write the results. Round up."
                     )
                 )
             body = native_bodies.doing_nothing()
@@ -191,7 +192,7 @@ def _launch_error(name: str, status: int) -> BaseException:
 
 
 def _type(type: ShapedArray | None) -> str:
-    return "!stablehlo.token" if type is None else tensor_type(type)
+    return TOKEN if type is None else tensor_type(type)
 
 
 def _row_major(type: ShapedArray | None) -> str:
@@ -200,9 +201,10 @@ def _row_major(type: ShapedArray | None) -> str:
     return f"dense<{order}> : tensor<{rank}xindex>"
 
 
-def _aliases(pairs: Sequence[tuple[int, int]], num_outputs: int) -> str:
-    return ", ".join(
-        f"#stablehlo.output_operand_alias<output_tuple_indices = [{result if num_outputs > 1 else ''}]"
-        f", operand_index = {operand}, operand_tuple_indices = []>"
-        for result, operand in pairs
+def _alias(result: int, operand: int, num_outputs: int) -> str:
+    return record(
+        "output_operand_alias",
+        output_tuple_indices=[result] if num_outputs > 1 else [],
+        operand_index=operand,
+        operand_tuple_indices=[],
     )

@@ -1,0 +1,138 @@
+"""Kernels in CUDA C++, which Ferrule compiles, and launches on XLA's own stream.
+
+The kernel takes the batch count as an `int64_t`, and then what a C kernel takes, with each pointer
+to the whole batch. The user never sees a stream, and so cannot launch on the wrong one.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule.core.primitive import Operands, Params, Primitive
+from ferrule.core.source import located
+from ferrule.foreign.machine_code import MachineKernel, NamedSizes, Source, Symbols
+from ferrule.foreign.nvrtc import CudaSource
+from ferrule.foreign.signatures import Dtypes
+from ferrule.ops.cuda import CudaKernel
+from ferrule.transforms.arguments import require_callable
+
+# Source is first compiled for this, so that mistakes show at once and on any machine.
+_CHECKED_ON = "sm_90"
+# These hold on every device that NVRTC supports.
+_LARGEST_GRID = (2**31 - 1, 65535, 65535)
+_LARGEST_BLOCK = (1024, 1024, 64)
+_MOST_THREADS = 1024
+_MOST_SHARED_BYTES = 48 * 1024
+
+
+def cuda(
+    source: Source,
+    symbol: Symbols,
+    signature: str,
+    *,
+    launch: Callable[..., Any],
+    flags: Sequence[str] = (),
+    **options: Any,
+) -> Primitive:
+    """A primitive that launches the `__global__` function `symbol` in CUDA `source`.
+
+    `launch(batch, **sizes)` returns `(grid, block)`, each an integer or up to three, and may add
+    the bytes of dynamic shared memory. `flags` go to NVRTC. The other options are those of
+    `library`, but each item of the batch has scratch arrays of its own.
+
+    It runs under `jit(f, backend="xla")` on an NVIDIA GPU. `.cubin("sm_90")` gives its code.
+    """
+    require_callable("launch=", launch)
+    kernel = _CudaKernel(symbol, signature, **options)
+    kernel.compile(CudaSource(source, flags), launch)
+    return kernel
+
+
+class _CudaKernel(MachineKernel):
+    platform = "cuda"
+
+    def compile(self, source: CudaSource, launch: Callable[..., Any]) -> None:
+        symbols = list(self._symbols.values())
+        self._build = build = functools.cache(lambda target: source.build(target, symbols))
+
+        def code(symbol: str, architecture: str) -> tuple[bytes, str]:
+            return build(architecture).cubin, build(architecture).entries[symbol].name
+
+        self._kernels = {}
+        for dtypes, symbol in self._symbols.items():
+            self._check_prototype(symbol, build(_CHECKED_ON).entries[symbol].parameters)
+            shape = functools.partial(_launch_shape, symbol, launch)
+            self._kernels[dtypes] = CudaKernel(symbol, functools.partial(code, symbol), shape)
+
+    def cubin(self, architecture: str = _CHECKED_ON) -> bytes:
+        """The machine code of the whole source. Making it needs no GPU."""
+        return self._build(architecture).cubin
+
+    def _check_prototype(self, symbol: str, found: Sequence[str]) -> None:
+        """The driver reads as many arguments as the kernel declares, whatever it was given."""
+        signature = self.signature
+        pointers = len(signature.operands + signature.results + signature.scratch)
+        expected = ["i64"] * (1 + pointers + len(signature.names))
+        expected += map(_parameter_type, self._params.values())
+        # For some architectures, PTX gives only the width of an argument.
+        if len(found) != len(expected) or any(
+            x not in (wanted, f"b{wanted[1:]}") for x, wanted in zip(found, expected, strict=True)
+        ):
+            listed = ["int64_t batch", f"{pointers} pointers"]
+            listed += [f"int64_t {name}" for name in signature.names]
+            listed += [
+                f"{'pointer' if x is None else x} {name}" for name, x in self._params.items()
+            ]
+            raise TypeError(
+                located(
+                    f"the CUDA kernel {symbol} takes ({', '.join(found)}), but with the signature "
+                    f"{signature.text} it will be given ({', '.join(expected)}). "
+                    f"Declare it with: {', '.join(listed)}."
+                )
+            )
+
+    def _call(self, operands: Operands, dtypes: Dtypes, sizes: NamedSizes, **call: Any) -> Any:
+        return self._call_on_stream(operands, function=self._kernels[dtypes], sizes=sizes, **call)
+
+
+def _parameter_type(dtype: np.dtype[Any] | None) -> str:
+    return "i64" if dtype is None else f"{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+
+
+def _launch_shape(
+    symbol: str, launch: Callable[..., Any], count: int, sizes: Params
+) -> tuple[int, ...]:
+    returned = launch(count, **sizes)
+
+    def complaint(fix: str) -> str:
+        return located(f"the launch rule of {symbol} returned {returned!r:.80}. {fix}")
+
+    try:
+        grid, block, shared = (*returned, 0) if len(returned) == 2 else returned
+        grid, block, shared = _three(grid), _three(block), operator.index(shared)
+    except (TypeError, ValueError):
+        fix = "Return (grid, block), each an integer or a tuple of up to three."
+        raise TypeError(complaint(fix)) from None
+    shape, limits = (*grid, *block, shared), (*_LARGEST_GRID, *_LARGEST_BLOCK, _MOST_SHARED_BYTES)
+    fits = all(0 <= size <= limit for size, limit in zip(shape, limits, strict=True))
+    if not fits or math.prod(block) > _MOST_THREADS:
+        raise ValueError(
+            complaint(
+                f"Keep the grid within {_LARGEST_GRID}, the block within {_LARGEST_BLOCK} and "
+                f"{_MOST_THREADS} threads, and shared memory within {_MOST_SHARED_BYTES} bytes."
+            )
+        )
+    return shape
+
+
+def _three(sizes: Any) -> tuple[int, ...]:
+    listed = tuple(map(operator.index, sizes if np.ndim(sizes) else [sizes]))
+    if not 1 <= len(listed) <= 3:
+        raise ValueError(listed)
+    return (*listed, 1, 1)[:3]
