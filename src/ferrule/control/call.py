@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ferrule.control.eager import jit_disabled, run_compiled
 from ferrule.core import hooks
-from ferrule.core.array import Array
+from ferrule.core.array import Array, HostArray
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Operands, Params, Primitive
 from ferrule.core.program import Program
@@ -42,6 +44,15 @@ class _CompiledCall(SavingCall):
 
 
 call_p = _CompiledCall("call")
+
+
+@call_p.def_impl
+def _call_another_backend(
+    *operands: np.ndarray, program: Program, name: str, backend: str
+) -> list[np.ndarray]:
+    """What compiled code does with a call that it does not inline."""
+    results = run_compiled(program, list(map(HostArray, operands)), backend)
+    return list(map(np.asarray, results))
 
 
 class _InliningTrace(StagingTrace):

@@ -6,7 +6,7 @@ import math
 from contextvars import ContextVar
 
 from ferrule.core import hooks
-from ferrule.core.array import Array, HostArray, concrete
+from ferrule.core.array import Array
 from ferrule.core.primitive import Operands, Params, Primitive, result_types
 from ferrule.core.program import Equation, Program, Var, inner_programs
 from ferrule.core.source import current_source
@@ -45,9 +45,7 @@ def work(program: Program) -> float:
 
 
 def run_compiled(program: Program, operands: Operands, backend: str) -> list[Array]:
-    values = [concrete(operand, "running compiled code") for operand in operands]
-    results = hooks.program_runners[backend](program, values)
-    return list(map(HostArray, results, program.output_types))
+    return hooks.program_runners[backend](program, operands)
 
 
 def compile_and_run(primitive: Primitive, operands: Operands, params: Params) -> list[Array]:

@@ -12,8 +12,8 @@ from typing import Any
 # Makes a weak integer scalar of a symbolic size, so that `x / x.shape[0]` works.
 dimension_as_array: Callable[[Any], Any]
 
-# By back end, `run(program, numpy_operands) -> numpy_results`: it compiles and runs a loop or a
-# call that is met outside any trace.
+# By back end, `run(program, operands) -> results`: it compiles and runs a loop or a call
+# that is met outside any trace.
 program_runners: dict[str, Callable[..., Any]] = {}
 
 # `map_lanes(primitive, operands, axes, params, lanes) -> (results, axes)` batches an operation by

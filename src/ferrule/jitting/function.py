@@ -33,7 +33,7 @@ from ferrule.transforms.stage import stage
 from ferrule.tree_util import PyTreeDef, tree_flatten
 
 
-class _Traced(NamedTuple):
+class Traced(NamedTuple):
     program: Program
     captures: list[Array]
     out_tree: PyTreeDef
@@ -42,18 +42,18 @@ class _Traced(NamedTuple):
 class Lowered:
     """A function traced for particular arguments, on its way to machine code."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, write: Callable[[], str]) -> None:
+        self._write = write
 
     def as_text(self) -> str:
-        """The loop IR, after fusion, tiling and vectorisation."""
-        from ferrule.backends.cpu.compiler import loop_ir_text
-
-        return loop_ir_text(self._program)
+        """For "cpu", the loop IR after fusion, tiling and vectorisation; for "xla", StableHLO."""
+        return self._write()
 
 
 class Jitted:
     """What `jit` returns."""
+
+    backend = "cpu"
 
     def __init__(
         self, function: Callable[..., Any], static: frozenset[int | str], shapes: Any
@@ -61,9 +61,9 @@ class Jitted:
         functools.update_wrapper(self, function, updated=())
         self._function, self._static, self._shapes = function, static, shapes
         self._patterns = None if shapes is None else parse_shapes(shapes)
-        self._traced: dict[Hashable, _Traced] = {}
+        self._traced: dict[Hashable, Traced] = {}
         # For calls outside any trace, by exact shapes: what to run, with no further look-up.
-        self._ready: dict[Hashable, tuple[Any, Sizes, Any]] = {}
+        self._ready: dict[Hashable, Any] = {}
 
     def __repr__(self) -> str:
         return f"jit({function_name(self._function)})"
@@ -78,12 +78,18 @@ class Jitted:
         found = functools.reduce(
             lambda scope, part: getattr(scope, part, None), name.split("."), module
         )
-        return name if found is self else (Jitted, (self._function, self._static, self._shapes))
+        return name if found is self else (type(self), (self._function, self._static, self._shapes))
 
     def lower(self, *args: Any, **kwargs: Any) -> Lowered:
         """Trace for these arguments, which may be `ShapeDtypeStruct`s, without running."""
         flat, static = self._flatten(args, kwargs)
-        return Lowered(self._trace(flat, static, *abstract_inputs(flat), symbolic=True)[0].program)
+        traced, sizes = self._trace(flat, static, *abstract_inputs(flat), symbolic=True)
+        return Lowered(functools.partial(self._text, traced.program, sizes))
+
+    def _text(self, program: Program, sizes: Sizes) -> str:
+        from ferrule.backends.cpu.compiler import loop_ir_text
+
+        return loop_ir_text(program)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if jit_disabled.get():
@@ -99,7 +105,7 @@ class Jitted:
                 operands, signature = _host_operands(leaves)
                 signature.append(static)
             if operands is not None:
-                key = (tree, _settings(), *signature)
+                key = (tree, trace_settings(), *signature)
                 if (ready := self._ready.get(key)) is not None:
                     executable, sizes, out_tree = ready
                     results, types = executable(operands, sizes)
@@ -109,7 +115,7 @@ class Jitted:
 
         flat, static = self._flatten(args, kwargs)
         arrays = flat.arrays()
-        concrete = active_trace.get() is EAGER and all(type(x) is HostArray for x in arrays)
+        concrete = active_trace.get() is EAGER and all(isinstance(x, HostArray) for x in arrays)
         weak = [x.weak for x in arrays]
         traced, sizes = self._trace(flat, static, [x.type for x in arrays], weak, concrete)
         if concrete and not traced.captures:
@@ -119,7 +125,11 @@ class Jitted:
                 self._ready[key] = executable, sizes, out_tree
             results, types = executable([contiguous(np.asarray(x)) for x in arrays], sizes)
             return traced.out_tree.unflatten(map(HostArray, results, types))
-        params = {"program": traced.program, "name": flat.name, "backend": "cpu"}
+        return self._bind(traced, arrays, flat.name)
+
+    def _bind(self, traced: Traced, arrays: list[Array], name: str) -> Any:
+        """Leave the call to the current trace."""
+        params = {"program": traced.program, "name": name, "backend": self.backend}
         return traced.out_tree.unflatten(bind_all(call_p, strong(traced.captures + arrays), params))
 
     def _flatten(
@@ -152,25 +162,25 @@ class Jitted:
         inputs: list[ShapedArray],
         weak: list[bool],
         symbolic: bool,
-    ) -> tuple[_Traced, Sizes]:
+    ) -> tuple[Traced, Sizes]:
         """Inside another transformation, `shapes=` is only checked: the outermost jit decides."""
         sizes: Sizes = ()
         if self._patterns is not None:
             shapes, sizes = match_shapes(self._patterns, flat, [x.shape for x in inputs])
             if symbolic:
                 inputs = [ShapedArray(s, x.dtype) for s, x in zip(shapes, inputs, strict=True)]
-        key = (flat.in_tree, static, _settings(), *inputs, *weak)
+        key = (flat.in_tree, static, trace_settings(), *inputs, *weak)
         traced = self._traced.get(key)
         if traced is None:
             program, captures = stage(flat, inputs, f"jit({flat.name})", weak, flat.describe_input)
-            traced = _Traced(program, captures, flat.out_tree)
+            traced = Traced(program, captures, flat.out_tree)
             # Tracers that the function closed over will be others by the next call.
             if not captures:
                 self._traced[key] = traced
         return traced, sizes
 
 
-def _settings() -> Hashable:
+def trace_settings() -> Hashable:
     """Those that are switched on, so that registering another setting changes no key."""
     settings: tuple[Any, ...] = ()
     for setting in hooks.trace_settings:
@@ -191,7 +201,7 @@ def _host_operands(leaves: Iterable[Any]) -> tuple[list[np.ndarray] | None, list
     operands: list[np.ndarray] = []
     signature: list[Hashable] = []
     for leaf in leaves:
-        if type(leaf) is HostArray:
+        if isinstance(leaf, HostArray):
             values, weak = leaf.values, leaf.weak
             if not values.flags.c_contiguous:  # a view or a broadcast: lay it out once and for all
                 values = leaf.values = HostArray(contiguous(values), leaf.type).values
@@ -220,6 +230,7 @@ def jit(
 
     Static arguments stay Python values, and must be hashable. `shapes` has an entry for each
     positional argument, such as `("n, 3", None)`: one compilation then serves every `n`.
+    `backend="xla"` runs on the best device that XLA finds, and leaves the results there.
     `donate_argnums` is a permission that is never used: arguments stay valid.
     """
     if fun is None:
@@ -232,12 +243,22 @@ def jit(
             backend=backend,
         )
     require_callable("jit", fun)
-    if backend not in ("cpu", None):
-        raise ValueError(located(f'there is no back end called {backend!r}. Use backend="cpu".'))
+    if backend not in ("cpu", "xla", None):
+        raise ValueError(
+            located(
+                f'there is no back end called {backend!r}. Use backend="cpu", or backend="xla" '
+                "for a GPU or a TPU."
+            )
+        )
     _listed("donate_argnums", donate_argnums, int)
     numbers = _listed("static_argnums", static_argnums, int)
     names = _listed("static_argnames", static_argnames, str)
-    return Jitted(fun, _by_position_and_name(fun, numbers, names), shapes)
+    static = _by_position_and_name(fun, numbers, names)
+    if backend == "xla":
+        from ferrule.jitting.xla import XlaJitted
+
+        return XlaJitted(fun, static, shapes)
+    return Jitted(fun, static, shapes)
 
 
 def _listed(option: str, value: Any, kind: type) -> list[Any]:

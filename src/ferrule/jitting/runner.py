@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ferrule.core import hooks
+from ferrule.core.array import Array, HostArray, concrete
 from ferrule.core.program import Program
 
 if TYPE_CHECKING:
@@ -29,8 +30,9 @@ def contiguous(values: np.ndarray) -> np.ndarray:
     return values if flags.c_contiguous and flags.aligned else np.array(values, order="C")
 
 
-def _run_on_cpu(program: Program, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
-    return executable_of(program)(list(map(contiguous, operands)))[0]
+def _run_on_cpu(program: Program, operands: Sequence[Array]) -> list[Array]:
+    values = [contiguous(concrete(x, "running compiled code")) for x in operands]
+    return list(map(HostArray, *executable_of(program)(values)))
 
 
 hooks.program_runners["cpu"] = _run_on_cpu

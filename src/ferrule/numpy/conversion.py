@@ -40,7 +40,7 @@ def to_array(value: Any) -> Array:
 
 def are_eager(*arrays: Array) -> bool:
     """Whether nothing is being traced, so that the values of `arrays` can be looked at."""
-    return active_trace.get() is EAGER and all(type(x) is HostArray for x in arrays)
+    return active_trace.get() is EAGER and all(isinstance(x, HostArray) for x in arrays)
 
 
 def cast(value: Any, dtype: np.dtype[Any]) -> Array:

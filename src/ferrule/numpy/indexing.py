@@ -23,6 +23,7 @@ from ferrule.numpy.promotion import adopt, common_dtype, common_shape, inexact_d
 from ferrule.numpy.selections import COMBINERS, Points, Update, Window
 from ferrule.numpy.subscripts import are_adjacent, entries_of, is_mask, selection_of
 from ferrule.ops.checks import shape_error
+from ferrule.ops.indexing import cannot_raise
 
 _REFUSALS = (IndexError, OverflowError, TypeError, ValueError)
 
@@ -45,7 +46,7 @@ def _default_fill(dtype: np.dtype[Any]) -> Any:
 
 def get_item(x: Array, index: Any) -> Array:
     """`x[index]`. Outside any trace NumPy does it directly, and we only explain its refusals."""
-    if type(x) is HostArray and active_trace.get() is EAGER:
+    if isinstance(x, HostArray) and active_trace.get() is EAGER:
         try:
             return HostArray(np.asarray(x.values[_plain(index)]))
         except _REFUSALS:
@@ -62,7 +63,7 @@ def _plain_entry(entry: Any) -> Any:
     kind = type(entry)
     if kind is int or kind is slice or entry is None or entry is Ellipsis or kind is np.int64:
         return entry
-    values = entry.values if kind is HostArray else entry
+    values = entry.values if isinstance(entry, HostArray) else entry
     if type(values) is np.ndarray and values.dtype.kind in "bi" and values.size:
         return values
     raise TypeError
@@ -77,11 +78,12 @@ def _filled(result: Array, selection: Window | Points, mode: str | None, fill_va
     if mode not in ("fill", "drop"):
         if fill_value is not None:
             raise ValueError(located('fill_value is used only with mode="fill". Pass that too.'))
-        return result
-    if isinstance(selection, Window):
+        if mode == "clip" or not cannot_raise.get():
+            return result
+    if (inside := selection.in_range()) is None:
         return result
     fill = cast(_default_fill(result.dtype) if fill_value is None else fill_value, result.dtype)
-    return ops.select(selection.in_range(), result, stretch(fill, result.shape))
+    return ops.select(inside, result, stretch(fill, result.shape))
 
 
 def _fitted(values: Array, shape: Shape) -> Array:

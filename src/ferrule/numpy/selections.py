@@ -6,6 +6,7 @@ one, and need a gather or a scatter.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
@@ -13,7 +14,8 @@ from typing import Literal, NamedTuple, TypeAlias
 from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size
-from ferrule.ops.indexing import Combine
+from ferrule.ops.indexing import Combine, cannot_raise
+from ferrule.ops.windows import last_start
 
 Update: TypeAlias = Combine | Literal["div", "pow"]
 COMBINERS = {
@@ -40,8 +42,9 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Window:
-    """A span of each axis, reshaped to `shape`."""
+    """A span of each axis of `operand_shape`, reshaped to `shape`."""
 
+    operand_shape: Shape
     spans: Sequence[Span]
     shape: Shape
 
@@ -53,12 +56,27 @@ class Window:
     def update(self, x: Array, values: Array, combine: Update) -> Array:
         starts, sizes, strides, backwards = self._layout()
         values = ops.rev(ops.reshape(values, sizes), backwards)
+        if cannot_raise.get() and (inside := self.in_range()) is not None:
+            if combine == "add":
+                return ops.update_slice(x, ops.select(inside, values, 0), starts, strides, "add")
+            old = ops.slice(x, starts, sizes, strides)
+            new = values if combine == "set" else COMBINERS[combine](old, values)
+            return ops.update_slice(x, ops.select(inside, new, old), starts, strides)
         if sizes == x.shape:
             return self._checked(values if combine == "set" else COMBINERS[combine](x, values))
         if combine == "set" or combine == "add":
             return ops.update_slice(x, values, starts, strides, combine)
         combined = COMBINERS[combine](ops.slice(x, starts, sizes, strides), values)
         return ops.update_slice(x, combined, starts, strides)
+
+    def in_range(self) -> Array | None:
+        """Whether the traced starts leave the window inside the operand; None if there are none."""
+        fits = [
+            ops.bitwise_and(ops.ge(start, 0), ops.le(start, last_start(length, size, abs(step))))
+            for (start, size, step, _), length in zip(self.spans, self.operand_shape, strict=True)
+            if isinstance(start, Array)
+        ]
+        return functools.reduce(ops.bitwise_and, fits) if fits else None
 
     def _checked(self, whole: Array) -> Array:
         """A window of everything has no use for a traced start, whose check would be dropped."""

@@ -146,7 +146,8 @@ def selection_of(entries: Sequence[Any], shape: Shape, mode: str | None) -> Wind
                 movable = shape[axis] not in (0, 1) and mode not in ("fill", "drop")
                 regular &= movable and not position.shape
     if regular:
-        return Window([p if isinstance(p, Span) else Span(p, 1) for p in picks], tuple(sliced))
+        spans = [pick if isinstance(pick, Span) else Span(pick, 1) for pick in picks]
+        return Window(shape, spans, tuple(sliced))
     return _points(entries, picks, sliced, shape)
 
 

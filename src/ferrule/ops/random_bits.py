@@ -17,10 +17,10 @@ def _words(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return (x >> 32).astype(np.uint32), x.astype(np.uint32)
 
 
-def _threefry(key: np.ndarray, counter: np.ndarray) -> np.ndarray:
-    first, second = _words(key)
+def threefry_rounds(key: tuple[Any, Any], counter: tuple[Any, Any]) -> tuple[Any, Any]:
+    """The cipher on pairs of 32-bit words, which may be NumPy's arrays or Ferrule's."""
+    (first, second), (a, b) = key, counter
     schedule = first, second, first ^ second ^ _PARITY
-    a, b = _words(counter)
     a, b = a + first, b + second
     for step in range(20):
         turn = _ROTATIONS[step % 8]
@@ -30,7 +30,12 @@ def _threefry(key: np.ndarray, counter: np.ndarray) -> np.ndarray:
             injection = step // 4 + 1
             a = a + schedule[injection % 3]
             b = b + schedule[(injection + 1) % 3] + injection
-    return (a.astype(np.uint64) << 32) | b
+    return a, b
+
+
+def _threefry(key: np.ndarray, counter: np.ndarray) -> np.ndarray:
+    high, low = threefry_rounds(_words(key), _words(counter))
+    return (high.astype(np.uint64) << 32) | low
 
 
 def _only_64_bits(dtype: np.dtype[Any]) -> np.dtype[Any]:

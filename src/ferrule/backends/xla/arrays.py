@@ -1,0 +1,110 @@
+"""Arrays that stay on an XLA device, and moving others there."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from ferrule.backends.xla import runtime
+from ferrule.backends.xla.runtime import Buffer, Device
+from ferrule.core.array import Array, HostArray, concrete
+from ferrule.core.source import located
+from ferrule.core.types import ShapedArray
+
+_DLPACK_CPU = 1
+
+
+def _plain_error(error: Exception) -> Exception:
+    return RuntimeError(located(f"XLA could not give this array. It says: {error}"))
+
+
+class DeviceArray(HostArray):
+    """An array in a `buffer` on the device `place`. Its `values` are fetched when first read.
+
+    XLA may still be computing it. If that fails, reading raises `explain(XLA's error)`.
+    """
+
+    __slots__ = ("_explain", "_fetched", "buffer", "place")
+
+    def __init__(
+        self,
+        buffer: Buffer,
+        type: ShapedArray,
+        place: Device,
+        explain: Callable[[Exception], Exception] = _plain_error,
+    ) -> None:
+        self.buffer, self.type, self.place, self._explain = buffer, type, place, explain
+        self.weak = False
+        self._fetched: np.ndarray | None = None
+
+    @property
+    def values(self) -> np.ndarray:
+        if self._fetched is None:
+            self._fetched = np.asarray(self.block_until_ready().buffer)
+            self._fetched.setflags(write=False)
+        return self._fetched
+
+    @values.setter
+    def values(self, laid_out: np.ndarray) -> None:
+        self._fetched = laid_out
+
+    def block_until_ready(self) -> Self:
+        """Wait until the device has computed the array, and return it."""
+        try:
+            self.buffer.block_until_ready()
+        except runtime.XlaError as error:
+            raise self._explain(error) from None
+        return self
+
+    @property
+    def device(self) -> str:
+        platform = runtime.platform(self.place)
+        return platform if platform == "cpu" else f"{platform}:{self.place.id}"
+
+    def _with_weak(self, weak: bool) -> Self:
+        if weak == self.weak:
+            return self
+        twin = type(self)(self.buffer, self.type, self.place, self._explain)
+        twin.weak = weak
+        return twin
+
+    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+        wanted = options.get("dl_device") or self.__dlpack_device__()
+        if wanted[0] == _DLPACK_CPU:
+            return super().__dlpack__(**options)
+        # XLA cannot mark its buffers read-only, so the consumer gets a copy unless it refuses one.
+        return self.buffer.__dlpack__(**options | {"copy": options.get("copy") is not False})
+
+    def __dlpack_device__(self) -> Any:
+        return self.buffer.__dlpack_device__()
+
+
+def on_device(x: Array, device: Device) -> DeviceArray:
+    return DeviceArray(buffer_of(x, device), x.type, device)
+
+
+def from_dlpack(producer: Any) -> DeviceArray:
+    buffer = runtime.from_dlpack(producer)
+    return DeviceArray(buffer, ShapedArray(buffer.shape, buffer.dtype), runtime.device_of(buffer))
+
+
+# Arrays are immutable, so one that is passed again and again is sent only once.
+_sent: dict[int, tuple[Device, Buffer, weakref.ref[Array]]] = {}
+
+
+def buffer_of(x: Array, device: Device) -> Buffer:
+    """The values of `x` on `device`."""
+    if type(x) is DeviceArray and x.place is device:
+        return x.buffer
+    key = id(x)
+    if (sent := _sent.get(key)) is not None and sent[0] is device:
+        return sent[1]
+    if type(x) is DeviceArray:
+        buffer = runtime.moved(x.buffer, device)
+    else:
+        buffer = runtime.put(concrete(x, "running compiled code"), device)
+    _sent[key] = device, buffer, weakref.ref(x, lambda _, sent=_sent: sent.pop(key, None))  # type: ignore[misc]
+    return buffer

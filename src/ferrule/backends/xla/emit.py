@@ -1,0 +1,165 @@
+"""From a program to the text of a StableHLO module. None of this needs JAX or a device."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Self
+
+from ferrule import ops
+from ferrule.backends.simplify import Simplifier, add_in_place, one_reshape
+from ferrule.backends.xla.builder import Builder
+from ferrule.backends.xla.custom_calls import CustomCalls, takes_token
+from ferrule.backends.xla.lowerings import LOWERINGS, control_flow, written_for
+from ferrule.core.array import Array
+from ferrule.core.evaluate import replay
+from ferrule.core.primitive import (
+    Builtin,
+    Operands,
+    Params,
+    Primitive,
+    bind_all,
+    result_types,
+    run_lowering,
+)
+from ferrule.core.program import Program, inner_programs
+from ferrule.core.source import located
+from ferrule.core.trace import EAGER, under
+from ferrule.core.types import ShapedArray
+from ferrule.ops.indexing import cannot_raise
+
+
+class NeedsHostError(NotImplementedError):
+    """A portable module was asked for, but `primitive` runs only as a kernel or a callback."""
+
+    def __init__(self, primitive: Primitive) -> None:
+        super().__init__(
+            located(
+                f"{primitive.name} has no form in plain StableHLO: it runs as a kernel or a "
+                "callback. Give it a lowering into Ferrule's operations, with def_lowering."
+            )
+        )
+        self.primitive = primitive
+
+
+@contextlib.contextmanager
+def tracing_for_xla() -> Iterator[None]:
+    """Functions traced in here fill a read that is out of range, and drop such a write."""
+    token = cannot_raise.set(True)
+    try:
+        yield
+    finally:
+        cannot_raise.reset(token)
+
+
+def stablehlo_text(program: Program, platform: str | None = None, name: str = "program") -> str:
+    """A module whose `main` takes the inputs of `program`, and gives its outputs.
+
+    With no `platform` it is portable: it calls nothing outside itself, or `NeedsHostError` is
+    raised.
+    """
+    emitter = Emitter(platform)
+    return emitter.module_text(name, emitter.write(program))
+
+
+def _lowering_of(primitive: Primitive, platform: str | None) -> Callable[..., Any] | None:
+    """The rule in Ferrule's operations that replaces `primitive`, if one does."""
+    rules = primitive.lowerings
+    if platform is not None and platform in rules:
+        return rules[platform]
+    if (rule := written_for(primitive, platform)) is not None:
+        return rule
+    if _in_table(primitive):
+        return None
+    # A kernel for the host serves on any device, with copies to and fro.
+    return rules.get(None) or (rules.get("cpu") if platform else None)
+
+
+def _in_table(primitive: Primitive) -> bool:
+    return isinstance(primitive, Builtin) and primitive.name in LOWERINGS
+
+
+class _XlaSimplifier(Simplifier):
+    rewrites: ClassVar[dict[Primitive, Callable[..., Array | None]]] = {
+        ops.stop_gradient: lambda x: x,
+        ops.add_any: add_in_place,
+        ops.reshape_p: one_reshape,
+    }
+
+    def __init__(self, platform: str | None, repeats: bool = False) -> None:
+        super().__init__(repeats)
+        self.platform = platform
+
+    def nested(self, repeats: bool) -> Self:
+        return type(self)(self.platform, repeats)
+
+    def lowering_of(self, primitive: Primitive) -> Callable[..., Any] | None:
+        return _lowering_of(primitive, self.platform)
+
+    def recomputed(self, program: Program, operands: Operands) -> list[Array]:
+        """XLA too would share the work with the forward pass, if it could see that it is equal."""
+        hidden = bind_all(control_flow.barrier_p, operands, {}) if operands else []
+        return super().recomputed(program, hidden)
+
+
+class Emitter(Builder):
+    """Writes each operation by its rule in `table`, and any other as a custom call."""
+
+    table: ClassVar[dict[str, Callable[..., Any]]] = LOWERINGS
+
+    def __init__(self, platform: str | None, passes_constants: bool = False) -> None:
+        super().__init__(platform, passes_constants)
+        self.custom_calls = CustomCalls(platform or "cpu")
+
+    def write(self, program: Program) -> list[Array]:
+        """Write `program` as the function's body, and give its results."""
+        with under(EAGER), tracing_for_xla():
+            self.program = _XlaSimplifier(self.platform).simplified(program)
+        with under(self):
+            return replay(self.program, list(map(self.parameter, program.input_types)))
+
+    def needs_token(self, program: Program) -> bool:
+        return any(
+            any(map(self.needs_token, inner_programs(equation.params)))
+            if _in_table(equation.primitive)
+            else takes_token(equation.primitive, equation.params)
+            for equation in program.equations
+            if _lowering_of(equation.primitive, self.platform) is None
+        )
+
+    def process(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
+        types = result_types(primitive, [x.type for x in operands], params)
+        outer, self.primitive_name = self.primitive_name, primitive.name
+        try:
+            return list(self._lowered(primitive, operands, params, types))
+        finally:
+            self.primitive_name = outer
+
+    def _lowered(
+        self, primitive: Primitive, operands: Operands, params: Params, types: list[ShapedArray]
+    ) -> Sequence[Array]:
+        if not _in_table(primitive):
+            if (lowering := _lowering_of(primitive, self.platform)) is not None:
+                return run_lowering(primitive, lowering, operands, params, types)
+            return self._custom_call(primitive, operands, params, types)
+        rule = self.table[primitive.name]
+        if primitive.multiple_results:
+            return rule(*operands, **params)
+        if types[0].size == 0 and primitive is not ops.broadcast_in_dim_p:
+            return [ops.zeros_like(types[0])]
+        result = rule(*operands, **params)
+        assert result.type == types[0], f"{primitive.name} gave {result.type}, not {types[0]}"
+        return [result]
+
+    def _custom_call(
+        self, primitive: Primitive, operands: Operands, params: Params, types: list[ShapedArray]
+    ) -> Sequence[Array]:
+        if self.platform is None:
+            raise NeedsHostError(primitive)
+        labels = [self.value(x).label for x in operands]
+        token = self.current_token() if takes_token(primitive, params) else None
+        inputs = [x.type for x in operands]
+        text, count = self.custom_calls.write(primitive, params, labels, inputs, types, token)
+        # Scratch arrays follow the results. Nothing reads them, so any type will do for them.
+        scratch = [ShapedArray((), bool)] * (count - len(types) - (token is not None))
+        return self.verbatim(text, types + scratch, token is not None)[: len(types)]

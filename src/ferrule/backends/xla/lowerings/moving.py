@@ -1,0 +1,214 @@
+"""Operations that move elements: shapes, windows, gathers and scatters.
+
+Other rules reach StableHLO's operations that name sizes only through these primitives.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.backends.xla import syntax
+from ferrule.backends.xla.builder import current_builder, operation, scalar_region
+from ferrule.backends.xla.lowerings.arithmetic import Rule
+from ferrule.core.array import Array
+from ferrule.core.dims import Shape, Size, product
+from ferrule.core.primitive import Operands
+from ferrule.core.types import BOOL, INDEX, ShapedArray
+from ferrule.ops.indexing import Combine
+from ferrule.ops.windows import Starts, Strides, last_start
+
+
+def _iota(*, size: Size) -> Array:
+    return operation("iota", [], ShapedArray((size,), INDEX), iota_dimension=syntax.integer(0))
+
+
+def _broadcast(x: Array, *, shape: Shape, broadcast_dimensions: Sequence[int]) -> Array:
+    axes = syntax.integers(broadcast_dimensions)
+    return operation(
+        "broadcast_in_dim", [x], ShapedArray(shape, x.dtype), broadcast_dimensions=axes
+    )
+
+
+def _transpose(x: Array, *, permutation: Sequence[int]) -> Array:
+    result = ShapedArray([x.shape[axis] for axis in permutation], x.dtype)
+    return operation("transpose", [x], result, permutation=syntax.integers(permutation))
+
+
+def _concatenate(*pieces: Array, axis: int) -> Array:
+    result = ops.concatenate_p.rules["abstract_eval"](*(x.type for x in pieces), axis=axis)
+    return operation("concatenate", pieces, result, dimension=syntax.integer(axis))
+
+
+# --- Windows
+
+
+def _extents(sizes: Shape, strides: Strides) -> Shape:
+    return tuple((size - 1) * stride + 1 for size, stride in zip(sizes, strides, strict=True))
+
+
+def _corner(traced: Operands, starts: Starts) -> list[Array]:
+    remaining = iter(traced)
+    return [next(remaining) if start is None else ops.scalar(start, INDEX) for start in starts]
+
+
+def _slice(x: Array, *traced: Array, starts: Starts, sizes: Shape, strides: Strides) -> Array:
+    extents = _extents(sizes, strides)
+    if traced:
+        operands, block = [x, *_corner(traced, starts)], ShapedArray(extents, x.dtype)
+        x = operation("dynamic_slice", operands, block, slice_sizes=syntax.integers(extents))
+        return ops.slice(x, [0] * x.ndim, sizes, strides)
+    # A start that was symbolic has not been checked, and is clamped as a traced one is.
+    limits = map(last_start, x.shape, sizes, strides)
+    corner = [max(0, min(int(a or 0), int(b))) for a, b in zip(starts, limits, strict=True)]
+    return operation(
+        "slice",
+        [x],
+        ShapedArray(sizes, x.dtype),
+        start_indices=syntax.integers(corner),
+        limit_indices=syntax.integers(np.add(corner, extents)),
+        strides=syntax.integers(strides),
+    )
+
+
+def _spread(x: Array, strides: Strides) -> Array:
+    """`x` with zeros between its elements, so that they are `strides` apart."""
+    edges = syntax.integers([0] * x.ndim)
+    return operation(
+        "pad",
+        [x, ops.scalar(0, x.dtype)],
+        ShapedArray(_extents(x.shape, strides), x.dtype),
+        edge_padding_low=edges,
+        edge_padding_high=edges,
+        interior_padding=syntax.integers(stride - 1 for stride in strides),
+    )
+
+
+def _update_slice(
+    x: Array, update: Array, *traced: Array, starts: Starts, strides: Strides, combine: str
+) -> Array:
+    if update.size == 0:
+        return x
+    read = functools.partial(ops.slice_p, x, *traced, starts=starts)
+    if combine == "add":
+        update = ops.add(read(sizes=update.shape, strides=strides), update)
+    if (extents := _extents(update.shape, strides)) != update.shape:
+        written = _spread(ops.full(update.shape, True, BOOL), strides)
+        between = read(sizes=extents, strides=(1,) * x.ndim)
+        update = ops.select(written, _spread(update, strides), between)
+    return operation("dynamic_update_slice", [x, update, *_corner(traced, starts)], x.type)
+
+
+# --- Listed positions
+
+
+def _check_bounds(index: Array, active: Array, *, size: Size, axis: Any) -> Array:
+    """XLA cannot raise, so an index that is out of range stays so."""
+    position = ops.select(ops.lt(index, 0), ops.add(index, size), index)
+    return ops.broadcast_to(position, index.shape or active.shape)
+
+
+def _positions(shape: Shape, indices: Operands) -> Array:
+    """The indices stacked on a last axis, and small enough for devices that count in 32 bits."""
+    columns = [
+        ops.reshape(ops.maximum(ops.minimum(index, size), -1), (*index.shape, 1))
+        for index, size in zip(indices, shape, strict=False)
+    ]
+    return ops.concatenate(columns, indices[0].ndim)
+
+
+def _gather(x: Array, *indices: Array) -> Array:
+    count, rank = len(indices), indices[0].ndim
+    result = ShapedArray(indices[0].shape + x.shape[count:], x.dtype)
+    if x.size == 0:
+        return ops.zeros_like(result)
+    numbers = syntax.record(
+        "gather",
+        offset_dims=range(rank, result.ndim),
+        collapsed_slice_dims=range(count),
+        start_index_map=range(count),
+        index_vector_dim=rank,
+    )
+    nearest = operation(
+        "gather",
+        [x, _positions(x.shape, indices)],
+        result,
+        dimension_numbers=numbers,
+        slice_sizes=syntax.integers((1,) * count + x.shape[count:]),
+    )
+    fits = [ops.ge(i, 0) & ops.lt(i, size) for i, size in zip(indices, x.shape, strict=False)]
+    inside = functools.reduce(ops.bitwise_and, fits)
+    return ops.select(ops.broadcast_in_dim(inside, result.shape, range(rank)), nearest, 0)
+
+
+def _extreme(on_reals: Rule, beats: Rule) -> Rule:
+    """NumPy orders complex numbers by their real parts first, and keeps the first NaN."""
+
+    def combine(old: Array, new: Array) -> Array:
+        if old.dtype.kind != "c":
+            return on_reals(old, new)
+        wins = ops.select(
+            new.real == old.real, beats(new.imag, old.imag), beats(new.real, old.real)
+        )
+        return ops.select((old == old) & (wins | (new != new)), new, old)
+
+    return combine
+
+
+_COMBINERS: dict[str, Rule] = {
+    "set": lambda old, new: new,
+    "add": ops.add,
+    "mul": ops.mul,
+    "min": _extreme(ops.minimum, ops.lt),
+    "max": _extreme(ops.maximum, ops.gt),
+}
+
+
+def _last_of_repeats(shape: Shape, indices: Operands) -> list[Array]:
+    """`indices`, with all but the last of each repeated position moved out of range."""
+    order = ops.reshape(ops.iota((product(indices[0].shape),)), indices[0].shape)
+    latest = ops.scatter(ops.full(shape[: len(indices)], 0, INDEX), order, indices, "max")
+    return [ops.select(ops.gather(latest, indices) == order, indices[0], -1), *indices[1:]]
+
+
+def _scatter(x: Array, update: Array, *given: Array, combine: Combine, unique: bool) -> Array:
+    if update.size == 0:
+        return x
+    indices, count, rank = list(given), len(given), given[0].ndim
+    # Only XLA's CPU device applies updates in order.
+    if combine == "set" and not unique and rank and current_builder().platform != "cpu":
+        indices = _last_of_repeats(x.shape, indices)
+    numbers = syntax.record(
+        "scatter",
+        update_window_dims=range(rank, update.ndim),
+        inserted_window_dims=range(count),
+        scatter_dims_to_operand_dims=range(count),
+        index_vector_dim=rank,
+    )
+    return operation(
+        "scatter",
+        [x, _positions(x.shape, indices), update],
+        x.type,
+        scalar_region([x.dtype] * 2, _COMBINERS[combine]),
+        scatter_dimension_numbers=numbers,
+    )
+
+
+LOWERINGS: dict[str, Callable[..., Any]] = {
+    "iota": _iota,
+    "dimension": lambda *, size: ops.scalar(int(size), INDEX),
+    "broadcast_in_dim": _broadcast,
+    "reshape": lambda x, *, shape: operation("reshape", [x], ShapedArray(shape, x.dtype)),
+    "transpose": _transpose,
+    "rev": lambda x, *, axes: operation("reverse", [x], x.type, dimensions=syntax.integers(axes)),
+    "concatenate": _concatenate,
+    "slice": _slice,
+    "update_slice": _update_slice,
+    "check_bounds": _check_bounds,
+    "gather": _gather,
+    "scatter": _scatter,
+}

@@ -1,0 +1,172 @@
+"""Operations along axes: reductions, running totals, products, sorting and Fourier transforms."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.backends.xla import syntax
+from ferrule.backends.xla.builder import current_builder, operation, scalar_region
+from ferrule.backends.xla.lowerings.arithmetic import FLOAT32, Rule, rank_of, widening_halves
+from ferrule.core.array import Array
+from ferrule.core.dims import Size
+from ferrule.core.types import INDEX, ShapedArray, real_dtype
+from ferrule.ops.products import DimensionNumbers
+from ferrule.ops.shapes import inverse_permutation
+
+
+def _start(combine: ops.Elementwise, x: Array) -> Array:
+    return ops.scalar(ops.identity(combine.name, x.dtype), x.dtype)
+
+
+def _reduce(combine: ops.Elementwise, x: Array, *, axes: Sequence[int]) -> Array:
+    kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    return operation(
+        "reduce",
+        [x, _start(combine, x)],
+        ShapedArray(kept, x.dtype),
+        scalar_region([x.dtype] * 2, combine),
+        dimensions=syntax.integers(axes),
+    )
+
+
+def _running(combine: ops.Elementwise, x: Array, *, axis: int, reverse: bool = False) -> Array:
+    """A window as long as the axis. XLA knows this form, and computes it as a tree."""
+    window, padding = [1] * x.ndim, np.zeros((x.ndim, 2), INDEX)
+    window[axis] = int(x.shape[axis])
+    padding[axis, int(reverse)] = window[axis] - 1
+    return operation(
+        "reduce_window",
+        [x, _start(combine, x)],
+        x.type,
+        scalar_region([x.dtype] * 2, combine),
+        window_dimensions=syntax.integers(window),
+        padding=syntax.dense(padding),
+    )
+
+
+def _dot(left: Array, right: Array, *, dimension_numbers: DimensionNumbers) -> Array:
+    summed, batch = dimension_numbers
+    if left.dtype.kind in "biu" and left.dtype.itemsize < 4:  # few devices multiply these
+        a, b = (ops.convert(x, np.dtype(np.int32)) for x in (left, right))
+        return ops.convert(ops.dot_general(a, b, summed, batch), left.dtype)
+    result = ops.dot_general_p.rules["abstract_eval"](
+        left.type, right.type, dimension_numbers=dimension_numbers
+    )
+    numbers = syntax.record(
+        "dot",
+        lhs_batching_dimensions=batch[0],
+        rhs_batching_dimensions=batch[1],
+        lhs_contracting_dimensions=summed[0],
+        rhs_contracting_dimensions=summed[1],
+    )
+    # Left to choose, a GPU or a TPU would round float32 operands to fewer bits.
+    full = syntax.enumerator("precision", "HIGHEST")
+    return operation(
+        "dot_general",
+        [left, right],
+        result,
+        dot_dimension_numbers=numbers,
+        precision_config=f"[{full}, {full}]",
+    )
+
+
+# --- Sorting
+
+
+def _sort_keys(x: Array) -> list[Array]:
+    """Integers that sort as NumPy sorts `x`, the most significant first."""
+    if x.dtype.kind == "c":
+        parts = x.real, x.imag
+        return [*(part != part for part in parts), *(_sort_keys(part)[0] for part in parts)]
+    if x.dtype.kind != "f":
+        return [x]
+    rank = rank_of(x)
+    return [ops.select(x != x, np.iinfo(rank.dtype).max, rank)]
+
+
+def _precedes(*pairs: Array) -> Array:
+    first, second, *rest = pairs
+    if len(rest) == 2:  # only the positions are left
+        return ops.lt(first, second)
+    return ops.select(ops.eq(first, second), _precedes(*rest), ops.lt(first, second))
+
+
+def _argsort(x: Array, *, axis: int) -> Array:
+    operands = [*_sort_keys(x), ops.iota(x.shape, axis)]
+    return current_builder().operation(
+        "sort",
+        operands,
+        [operand.type for operand in operands],
+        scalar_region([operand.dtype for operand in operands for _ in range(2)], _precedes),
+        dimension=syntax.integer(axis),
+        is_stable=syntax.boolean(True),
+    )[-1]
+
+
+# --- Fourier transforms. StableHLO's take up to three last axes, and its inverses divide.
+
+_MOST_FFT_AXES = 3
+
+
+def _transformed(x: Array, kind: str, axes: Sequence[int], real_length: Size = 0) -> Array:
+    order = [*(axis for axis in range(x.ndim) if axis not in axes), *axes]
+    x = ops.transpose(x, order)
+    lengths, result = x.shape[-len(axes) :], x.type
+    if kind == "RFFT":
+        result = ShapedArray((*x.shape[:-1], real_length // 2 + 1), np.result_type(x.dtype, 1j))
+    elif kind == "IRFFT":
+        lengths = (real_length,)
+        result = ShapedArray((*x.shape[:-1], real_length), real_dtype(x.dtype))
+    attributes = {"fft_type": syntax.enumerator("fft_type", kind)}
+    y = operation("fft", [x], result, **attributes, fft_length=syntax.integers(lengths))
+    return ops.transpose(y, inverse_permutation(order))
+
+
+def _half_spectrum(x: Array, axis: int, length: Size) -> Array:
+    """`x` as a real signal's spectrum can be: real at the frequencies that are their own mirror."""
+    frequency = ops.iota(x.shape, axis)
+    own_mirror = ops.eq(frequency, 0) | ops.eq(2 * frequency, length)
+    return ops.make_complex(x.real, ops.select(own_mirror, 0, x.imag))
+
+
+def _fft(
+    x: Array, *, axes: Sequence[int], inverse: bool, real_length: Size | None, scaling: float
+) -> Array:
+    x = ops.convert(x, np.promote_types(x.dtype, FLOAT32))
+    complex_axes = axes if real_length is None else axes[:-1]
+    points = math.prod(int(x.shape[axis]) for axis in complex_axes) * int(real_length or 1)
+    if real_length is not None and not inverse:
+        x = _transformed(x, "RFFT", axes[-1:], real_length)
+    for start in range(0, len(complex_axes), _MOST_FFT_AXES):
+        x = _transformed(x, "IFFT" if inverse else "FFT", complex_axes[start:][:_MOST_FFT_AXES])
+    if real_length is not None and inverse:
+        x = _transformed(_half_spectrum(x, axes[-1], real_length), "IRFFT", axes[-1:], real_length)
+    if inverse == scaling:
+        return x
+    factor = float(points) ** (inverse - scaling)
+    return x * factor if x.dtype.kind == "f" else ops.make_complex(x.real * factor, x.imag * factor)
+
+
+def _along_axes(rule: Any, combine: ops.Elementwise) -> Rule:
+    return widening_halves(functools.partial(rule, combine))
+
+
+LOWERINGS: dict[str, Rule] = {
+    "reduce_sum": _along_axes(_reduce, ops.add),
+    "reduce_prod": _along_axes(_reduce, ops.mul),
+    "reduce_max": _along_axes(_reduce, ops.maximum),
+    "reduce_min": _along_axes(_reduce, ops.minimum),
+    "cumsum": _along_axes(_running, ops.add),
+    "cumprod": _along_axes(_running, ops.mul),
+    "cummax": _along_axes(_running, ops.maximum),
+    "cummin": _along_axes(_running, ops.minimum),
+    "dot_general": widening_halves(_dot),
+    "argsort": _argsort,
+    "fft": _fft,
+}

@@ -1,0 +1,133 @@
+"""Reaching XLA's compiler and devices. This is the only module that imports JAX.
+
+JAX finds the PJRT plugins and holds the buffers. It is never given a function to trace, and its
+settings are never changed: 64-bit values are asked for one transfer at a time.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ferrule.core.source import located
+
+try:
+    import jax
+    import jax.extend.backend
+except ImportError as error:
+    raise ImportError(
+        located(
+            'backend="xla" needs XLA, which is an extra. Install it with '
+            "`pip install 'ferrule[xla]'`, or with `pip install 'ferrule[cuda]'` for an NVIDIA GPU."
+        )
+    ) from error
+
+# XLA's own objects, which the rest of Ferrule only hands back to this module.
+Buffer: TypeAlias = Any
+Device: TypeAlias = Any
+Loaded: TypeAlias = Any
+
+XlaError = jax.errors.JaxRuntimeError
+
+_INSTALL = {"cuda": "pip install 'ferrule[cuda]'", "tpu": "pip install 'jax[tpu]'"}
+_FFI_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
+
+
+@functools.cache
+def client(platform: str | None = None) -> Any:
+    """The PJRT client of a platform; by default, of the best one that XLA finds."""
+    try:
+        return jax.extend.backend.get_backend(platform)
+    except RuntimeError as error:
+        fix = _INSTALL.get(platform or "cuda", "pip install 'ferrule[xla]'")
+        raise RuntimeError(
+            located(
+                f"XLA finds no {platform or 'usable'} device. Check that the machine has one, and "
+                f"install its plugin with `{fix}`. XLA says: {error}"
+            )
+        ) from None
+
+
+def devices(platform: str | None = None) -> list[Device]:
+    return client(platform).local_devices()
+
+
+@functools.cache
+def default_device() -> Device:
+    return devices()[0]
+
+
+@functools.cache
+def platform(device: Device | None = None) -> str:
+    """The hardware of `device`, or of the default one: "cpu", "cuda" or "tpu"."""
+    owner = (device or default_device()).client
+    if owner.platform != "gpu":
+        return owner.platform
+    return "cuda" if "cuda" in owner.platform_version.lower() else "rocm"
+
+
+def compile(text: str, device: Device | None = None) -> Loaded:
+    """StableHLO `text`, compiled and loaded."""
+    device = device or default_device()
+    options = jax.extend.backend.get_compile_options(
+        num_replicas=1,
+        num_partitions=1,
+        device_assignment=np.array([[device.id]]),
+        # Otherwise a conversion to a narrower float and back would not round.
+        env_options_overrides={"xla_allow_excess_precision": False},
+    )
+    return device.client.compile_and_load(text, [device], options)
+
+
+def register_target(name: str, address: int, platform: str = "cpu") -> None:
+    """Let modules for `platform` call the FFI handler at `address`, which must stay loaded."""
+    capsule = jax.ffi.pycapsule(ctypes.c_void_p(address))
+    jax.ffi.register_ffi_target(name, capsule, platform=_FFI_PLATFORMS[platform])
+
+
+def put(values: np.ndarray, device: Device | None = None) -> Buffer:
+    """`values` on `device`. Nobody may write to them again, since the buffer may share them."""
+    return _transfer(device or default_device())(values)
+
+
+def moved(buffer: Buffer, device: Device) -> Buffer:
+    with jax.enable_x64(True):
+        return jax.device_put(buffer, device)
+
+
+def from_dlpack(producer: Any) -> Buffer:
+    """A copy of another library's array, on the device where that is."""
+    with jax.enable_x64(True):
+        shared = jax.dlpack.from_dlpack(producer)
+        return jax.device_put(shared, may_alias=False).block_until_ready()
+
+
+def device_of(buffer: Buffer) -> Device:
+    (device,) = buffer.devices()
+    return device
+
+
+@functools.cache
+def _transfer(device: Device) -> Callable[[np.ndarray], Buffer]:
+    """`jax.device_put` takes ten times as long as a small call, and the routine behind it does not.
+
+    That routine is not public, so it is used only if it is seen to work.
+    """
+    slow = functools.partial(moved, device=device)
+    probe = np.array([1 / 3])
+    sharding = slow(probe).sharding
+    type_of = functools.lru_cache(maxsize=1024)(jax.core.ShapedArray)
+    try:
+        from jaxlib.xla_client import batched_device_put
+
+        def quick(values: np.ndarray) -> Buffer:
+            type = type_of(values.shape, values.dtype)
+            return batched_device_put(type, sharding, [values], [device], True, enable_x64=True)
+
+        return quick if np.array_equal(quick(probe), probe) else slow
+    except (ImportError, TypeError, AttributeError):
+        return slow

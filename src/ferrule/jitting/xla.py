@@ -1,0 +1,121 @@
+"""`jit(f, backend="xla")`. Importing this needs XLA, so it is imported on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from ferrule.backends.xla import runtime
+from ferrule.backends.xla.arrays import DeviceArray, buffer_of
+from ferrule.backends.xla.custom_calls import inside_a_call
+from ferrule.backends.xla.emit import stablehlo_text, tracing_for_xla
+from ferrule.backends.xla.executable import Executable, device_for
+from ferrule.backends.xla.runtime import Device
+from ferrule.control import jit_disabled
+from ferrule.core import hooks
+from ferrule.core.array import Array, HostArray, as_array
+from ferrule.core.evaluate import specialize
+from ferrule.core.program import Program
+from ferrule.core.trace import EAGER, active_trace, escaped
+from ferrule.jitting.function import Jitted, Traced, trace_settings
+from ferrule.jitting.shapes import Sizes
+from ferrule.transforms.arguments import function_name
+from ferrule.transforms.prune import prune
+from ferrule.tree_util import tree_flatten
+
+# Each size has machine code of its own here, so only this many are kept.
+_MOST_REMEMBERED_SIZES = 256
+
+
+class XlaJitted(Jitted):
+    backend = "xla"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if jit_disabled.get() or active_trace.get() is not EAGER or inside_a_call():
+            return self._call_through_trace(args, kwargs)
+        # This runs on every call, so it does as little as it can; flat arguments do least.
+        tree: Hashable = None
+        signature = None if kwargs or self._static else _signature(args)
+        arrays: Sequence[Any] = args
+        if signature is None:
+            call, static = self._flatten(args, kwargs) if self._static else (None, ())
+            leaves, tree = (call.leaves, call.in_tree) if call else tree_flatten((args, kwargs))
+            try:
+                arrays, tree = list(map(as_array, leaves)), (tree, static)
+            except (TypeError, OverflowError):
+                return self._call_through_trace(args, kwargs)  # which names the argument
+            if (signature := _signature(arrays)) is None:
+                return self._call_through_trace(args, kwargs)
+        key = (tree, trace_settings(), *signature)
+        executable, out_tree = self._ready.get(key) or self._prepare(key, args, kwargs, arrays)
+        device = executable.device
+        results = executable([buffer_of(x, device) for x in arrays])
+        return results[0] if out_tree is None else out_tree.unflatten(results)
+
+    def _call_through_trace(self, args: Any, kwargs: Any) -> Any:
+        if jit_disabled.get():
+            return self._function(*args, **kwargs)
+        flat, static = self._flatten(args, kwargs)
+        arrays = flat.arrays()
+        types, weak = [x.type for x in arrays], [x.weak for x in arrays]
+        traced, _ = self._trace(flat, static, types, weak, symbolic=False)
+        return self._bind(traced, arrays, flat.name)
+
+    def _prepare(self, key: Hashable, args: Any, kwargs: Any, arrays: Sequence[Array]) -> Any:
+        flat, static = self._flatten(args, kwargs)
+        types, weak = [x.type for x in arrays], [x.weak for x in arrays]
+        traced, sizes = self._trace(flat, static, types, weak, symbolic=True)
+        for capture in traced.captures:
+            raise escaped(capture)  # type: ignore[arg-type]
+        executable = _executable_of(traced.program, device_for(arrays), sizes, flat.name)
+        if self._patterns is not None and len(self._ready) >= _MOST_REMEMBERED_SIZES:
+            self._ready.clear()
+        ready = self._ready[key] = (
+            executable,
+            None if traced.out_tree.is_leaf() else traced.out_tree,
+        )
+        return ready
+
+    def _trace(self, *arguments: Any, **keywords: Any) -> tuple[Traced, Sizes]:
+        with tracing_for_xla():
+            return super()._trace(*arguments, **keywords)
+
+    def _text(self, program: Program, sizes: Sizes) -> str:
+        name = function_name(self._function)
+        return stablehlo_text(_for_sizes(program, sizes), runtime.platform(), name)
+
+
+def _signature(leaves: Sequence[Any]) -> list[Hashable] | None:
+    """What decides which executable takes these leaves; None unless all are concrete arrays."""
+    signature: list[Hashable] = []
+    for leaf in leaves:
+        kind = type(leaf)
+        if kind is not DeviceArray and kind is not HostArray:
+            return None
+        place = id(leaf.place) if kind is DeviceArray else None
+        signature += leaf.type.shape, leaf.type.dtype, leaf.weak, place
+    return signature
+
+
+def _for_sizes(program: Program, sizes: Sizes) -> Program:
+    # What is never used makes no demands of the sizes.
+    return specialize(prune(program)[0], dict(sizes)) if sizes else program
+
+
+def _executable_of(program: Program, device: Device, sizes: Sizes, name: str) -> Executable:
+    known = program.derived.setdefault("xla executables", {})
+    if (executable := known.get((device, sizes))) is None:
+        if len(known) >= _MOST_REMEMBERED_SIZES:
+            known.clear()
+        executable = known[device, sizes] = Executable(_for_sizes(program, sizes), device, name)
+    return executable
+
+
+def _run_on_xla(program: Program, operands: Sequence[Array]) -> list[Array]:
+    if inside_a_call():  # The device is busy with the caller, and would never get to this.
+        return hooks.program_runners["cpu"](program, operands)
+    executable = _executable_of(program, device_for(operands), (), "program")
+    return executable([buffer_of(x, executable.device) for x in operands])
+
+
+hooks.program_runners["xla"] = _run_on_xla
