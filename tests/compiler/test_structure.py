@@ -286,3 +286,17 @@ def test_a_fixed_matrix_with_short_rows_is_read_by_columns():
     made = Structure(run, array(300, short), array(short))
     products = [loop for loop in made.inside(st.Loop) if sorted(extents(loop)) == [short, 300]]
     assert [loop.vector.extent for loop in products] == [300, 300]
+
+
+@pytest.mark.parametrize("reshaped", [xp.ravel, lambda x: x[..., None]])
+def test_a_reshaped_result_is_written_where_it_belongs(reshaped):
+    made = Structure(lambda x: reshaped(xp.cumsum(x, 0)), array(100, 64))
+    assert made.scratch_bytes <= 64 * 8 + 512
+
+
+def test_a_branch_that_keeps_its_operand_copies_nothing():
+    def mended(x):
+        y = xp.exp(x)
+        return lax.cond(x[0] > 0, lambda: y.at[0].set(1.0), lambda: y)
+
+    assert Structure(mended, array(1000)).inside(st.Branch) == []

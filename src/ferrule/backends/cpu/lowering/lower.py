@@ -27,6 +27,7 @@ from ferrule.core.program import Atom, Constant, Equation, Program, Var
 from ferrule.core.source import at_source
 from ferrule.core.types import INDEX, ShapedArray
 from ferrule.ops.native import native_call_p, native_effect_p
+from ferrule.transforms.prune import prune
 
 # Evaluating a tensor recurses into its operands, so long chains are cut. Merging rejoins them.
 _MOST_DEPTH = 40
@@ -67,12 +68,27 @@ _COMPUTING: dict[Primitive, Callable[..., Any]] = {
 
 def lower(program: Program) -> Routine:
     """The loop IR of a simplified program that has no complex values."""
+    program = _without_final_reshapes(program)
     inputs = tuple(Buffer(t.shape, t.dtype, Role.INPUT) for t in program.input_types)
     outputs = tuple(Buffer(t.shape, t.dtype, Role.OUTPUT) for t in program.output_types)
     block = _Block({})
     for target, result in zip(outputs, block.run(program, map(in_memory, inputs)), strict=True):
         block.assign(target, result)
     return Routine(inputs, outputs, tuple(block.statements))
+
+
+def _without_final_reshapes(program: Program) -> Program:
+    """A result has the same bytes before a reshape, so it is written in the earlier shape."""
+    earlier: dict[Atom, Atom] = {}
+    for equation in program.equations:
+        if equation.primitive in (ops.reshape_p, ops.broadcast_in_dim_p):
+            (operand,), (result,) = equation.inputs, equation.outputs
+            if operand.type.size == result.type.size:
+                earlier[result] = earlier.get(operand, operand)
+    if earlier.keys().isdisjoint(program.outputs):
+        return program
+    outputs = [earlier.get(atom, atom) for atom in program.outputs]
+    return prune(Program(program.inputs, program.equations, outputs))[0]
 
 
 class _Block(Writer):
@@ -250,14 +266,30 @@ class _Block(Writer):
     ) -> list[Tensor]:
         selector = self.copy_of(of_scalar(ex.clamp(index.at(()), len(branches) - 1)))
         targets = [Buffer(type.shape, type.dtype) for type in types]
+        inputs = [
+            self.stored(x) if _is_kept_or_mended(position, branches) else x
+            for position, x in enumerate(operands)
+        ]
         cases = []
         for branch in branches:
             case = _Block(self._constants)
-            for target, result in zip(targets, case.run(branch, operands), strict=True):
+            for target, result in zip(targets, case.run(branch, inputs), strict=True):
                 case.add(building.copy(target, case.buffer_of(result)))
             cases.append(tuple(case.statements))
         self.add(Branch(selector, tuple(cases)))
         return list(map(in_memory, targets))
+
+
+def _is_kept_or_mended(position: int, branches: Sequence[Program]) -> bool:
+    """Whether a branch returns this operand as it is, and every other one reads it.
+
+    It is computed in any case. Stored before the branch, it can be the result with no copy.
+    """
+    kept = [branch.inputs[position] in branch.outputs for branch in branches]
+    return any(kept) and all(
+        is_kept or any(branch.inputs[position] in e.inputs for e in branch.equations)
+        for branch, is_kept in zip(branches, kept, strict=True)
+    )
 
 
 def _row(x: Tensor, row: Expr) -> Tensor:

@@ -84,7 +84,8 @@ def _better_last_axis(load: Expr, nest: Nest, loops: Sequence[Expr]) -> int | No
     elements = nominal(product(buffer.shape))
     siblings = sum(other.payload is buffer for other in nest.loads)
     reads = siblings * nominal(product(c.extent for c in (*loops, *nest.counters)))
-    sides = [nominal(buffer.shape[axis]) for axis in (axes[0], buffer.order[-1])]
+    long_axes = [axis for axis in buffer.order if buffer.shape[axis] != 1] or buffer.order
+    sides = [nominal(buffer.shape[axis]) for axis in (axes[0], long_axes[-1])]
     in_blocks = min(sides) >= BLOCK_SIDE and buffer.dtype.itemsize >= 4 and 2 * reads > elements
     worthwhile = elements >= LEAST_REPACKED and (in_blocks or reads >= LEAST_REUSE * elements)
     return axes[0] if worthwhile else None
