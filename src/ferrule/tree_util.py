@@ -14,6 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import optree
 
+from ferrule.core.nesting import MOST_TREE_LEVELS, this_thread, too_deep
 from ferrule.core.source import located
 
 __all__ = [
@@ -54,7 +55,31 @@ Class = TypeVar("Class", bound=type)
 
 def tree_flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], PyTreeDef]:
     """The leaves of `tree`, and the structure that puts them back."""
-    return optree.tree_flatten(tree, is_leaf, namespace=_NAMESPACE)
+    if this_thread.tree_levels < MOST_TREE_LEVELS:
+        _require_shallow(tree, is_leaf)
+    try:
+        return optree.tree_flatten(tree, is_leaf, namespace=_NAMESPACE)
+    except RecursionError as error:
+        if "flattening" in str(error):
+            raise _too_deep() from None
+        raise
+
+
+def _require_shallow(tree: Any, is_leaf: IsLeaf) -> None:
+    """optree's own limit comes too late for a small stack."""
+    pending = [(tree, 0)]
+    while pending:
+        node, depth = pending.pop()
+        if depth > this_thread.tree_levels:
+            raise _too_deep()
+        if not optree.tree_is_leaf(node, is_leaf, namespace=_NAMESPACE):
+            children = optree.tree_flatten_one_level(node, namespace=_NAMESPACE)[0]
+            pending += [(child, depth + 1) for child in children]
+
+
+def _too_deep() -> RecursionError:
+    advice = "Check that none contains itself, and keep a long chain in one list."
+    return too_deep("the containers of a tree", this_thread.tree_levels, MOST_TREE_LEVELS, advice)
 
 
 def tree_unflatten(treedef: PyTreeDef, leaves: Iterable[Any]) -> Any:

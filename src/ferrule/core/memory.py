@@ -12,6 +12,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray
@@ -39,15 +40,17 @@ def require_memory(size: int, what: str) -> None:
         )
 
 
-def require_room_for(type: ShapedArray) -> None:
-    if (size := array_bytes(type)) > NEGLIGIBLE_BYTES:
-        require_memory(size, f"the array {type}")
+def require_room_for(*arrays: Any) -> None:
+    """For NumPy arrays that are about to be copied, or types with no symbolic size."""
+    for x in arrays:
+        if (size := math.prod(x.shape) * x.dtype.itemsize) > NEGLIGIBLE_BYTES:
+            require_memory(size, f"the array {ShapedArray(x.shape, x.dtype)}")
 
 
 def require_countable(elements: int, what: str) -> None:
     if elements > MOST_ELEMENTS:
         raise MemoryError(
-            located(f"{what} has more than 2**62 elements. Check its shape, or work on pieces.")
+            located(f"{what} is too large to index with int64. Check its shape, or work on pieces.")
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from ferrule.core.array import HostArray
 from ferrule.core.caching import cached_property
+from ferrule.core.nesting import require_depth
 from ferrule.core.primitive import Params, Primitive
 from ferrule.core.source import Source
 from ferrule.core.types import ShapedArray
@@ -90,6 +91,12 @@ class Program:
     def effects(self) -> frozenset[Primitive]:
         return _NO_EFFECTS.union(*(equation.effects for equation in self.equations))
 
+    @cached_property
+    def depth(self) -> int:
+        """How many programs lie one inside another here, this one included."""
+        inner = (p for e in self.equations if e.params for p in inner_programs(e.params))
+        return 1 + max((program.depth for program in inner), default=0)
+
     def __repr__(self) -> str:
         from ferrule.core.printing import format_program
 
@@ -126,5 +133,6 @@ def effects_of(primitive: Primitive, params: Params) -> frozenset[Primitive]:
     effects = frozenset([primitive]) if primitive.effect else _NO_EFFECTS
     if params:
         for program in inner_programs(params):
+            require_depth(program.depth)  # every new equation passes through here
             effects |= program.effects
     return effects

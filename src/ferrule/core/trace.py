@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NoReturn, Protocol, Self
 
 from ferrule.core.array import Array
 from ferrule.core.errors import EscapedTracerError
+from ferrule.core.nesting import explain_recursion, require_depth
 from ferrule.core.source import Source, current_source, located
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ class Trace:
         """`name` is the transformation as the user knows it, such as "grad(loss)"."""
         self.name = name
         self.parent: Trace = active_trace.get()
+        self.depth: int = self.parent.depth + 1
+        require_depth(self.depth)
         self.source: Source = current_source()
         self.ended = False
 
@@ -55,6 +58,8 @@ class Trace:
     def __exit__(self, *exception: object) -> None:
         active_trace.reset(self._token)
         self.ended = True
+        if self.depth == 1:
+            explain_recursion(exception[1])
 
 
 class Tracer(Array):
@@ -106,7 +111,7 @@ class under:
 
 class _EagerTrace(Trace):
     def __init__(self) -> None:
-        self.name, self.parent, self.ended = "eager code", self, False
+        self.name, self.parent, self.ended, self.depth = "eager code", self, False, 0
 
     def process(
         self, primitive: Primitive, operands: Sequence[Array], params: Params

@@ -12,6 +12,7 @@ from ferrule.core import dims
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Dim, Size
 from ferrule.core.errors import ConcretizationError, UndecidedDimensionError
+from ferrule.core.memory import require_room_for
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, ShapedArray, as_dtype
 from ferrule.numpy.arguments import as_length, as_shape, numpy_function, require_choice
@@ -28,23 +29,30 @@ from ferrule.ops.size_checks import with_valid_shape
 _FINEST_FRACTION = 2**10
 
 
+def _filled(x: Array) -> Array:
+    """It is only a broadcast, but one that could never be stored is refused now, as in NumPy."""
+    if isinstance(x, HostArray):
+        require_room_for(x)
+    return with_valid_shape(x)
+
+
 @numpy_function
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Array:
     """An array of `fill_value`, which is broadcast if it is an array."""
     value = to_array(fill_value) if dtype is None else cast(fill_value, as_dtype(dtype))
-    return with_valid_shape(stretch(value, as_shape(shape)))
+    return _filled(stretch(value, as_shape(shape)))
 
 
 @numpy_function
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
     """An array of zeros, float64 unless `dtype` is given."""
-    return with_valid_shape(ops.full(as_shape(shape), 0, as_dtype(dtype)))
+    return _filled(ops.full(as_shape(shape), 0, as_dtype(dtype)))
 
 
 @numpy_function
 def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
     """An array of ones, float64 unless `dtype` is given."""
-    return with_valid_shape(ops.full(as_shape(shape), 1, as_dtype(dtype)))
+    return _filled(ops.full(as_shape(shape), 1, as_dtype(dtype)))
 
 
 @numpy_function

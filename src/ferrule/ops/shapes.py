@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size, product
+from ferrule.core.memory import NEGLIGIBLE_BYTES, require_countable, require_room_for
 from ferrule.core.primitive import Axes, Builtin, Operands, Tangents
 from ferrule.core.types import Linear, ShapedArray
 from ferrule.ops.checks import require_axes, require_same_dtype, shape_error
@@ -44,6 +47,7 @@ def past_batch(axes: Sequence[int], batch_axis: int) -> tuple[int, ...]:
 # --- broadcast_in_dim: axis i of the operand becomes axis broadcast_dimensions[i] of the result
 
 broadcast_in_dim_p = Builtin("broadcast_in_dim")
+broadcast_in_dim_p.gives_view = True
 def_linear_jvp(broadcast_in_dim_p)
 
 
@@ -64,7 +68,11 @@ def _broadcast(
     aligned = [1] * len(shape)
     for size, axis in zip(x.shape, broadcast_dimensions, strict=True):
         aligned[axis] = size
-    return np.broadcast_to(x.reshape(aligned), shape)
+    try:
+        return np.broadcast_to(x.reshape(aligned), shape)
+    except ValueError:
+        require_countable(x.itemsize * math.prod(shape), f"the array {ShapedArray(shape, x.dtype)}")
+        raise
 
 
 @broadcast_in_dim_p.def_abstract_eval
@@ -105,6 +113,7 @@ def _broadcast_batch(
 # --- reshape
 
 reshape_p = Builtin("reshape", flow="rearranging")
+reshape_p.gives_view = True
 def_linear_jvp(reshape_p)
 
 
@@ -114,6 +123,10 @@ def reshape(x: Array, shape: Sequence[Size]) -> Array:
 
 @reshape_p.def_impl
 def _reshape(x: np.ndarray, *, shape: tuple[int, ...]) -> np.ndarray:
+    if x.nbytes > NEGLIGIBLE_BYTES:
+        with contextlib.suppress(ValueError):
+            return x.reshape(shape, copy=False)
+        require_room_for(x)
     return x.reshape(shape)
 
 
@@ -141,6 +154,7 @@ def _reshape_batch(operands: Operands, axes: Sequence[int], *, shape: Shape) -> 
 # --- transpose: axis i of the result is axis permutation[i] of the operand
 
 transpose_p = Builtin("transpose", flow="rearranging")
+transpose_p.gives_view = True
 def_linear_jvp(transpose_p)
 
 
@@ -190,6 +204,7 @@ def _transpose_batch(
 # --- rev
 
 rev_p = Builtin("rev", flow="rearranging")
+rev_p.gives_view = True
 def_linear_jvp(rev_p)
 
 

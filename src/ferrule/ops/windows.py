@@ -24,6 +24,7 @@ Starts: TypeAlias = "tuple[Size | None, ...]"
 Strides: TypeAlias = tuple[int, ...]
 
 slice_p = Builtin("slice", flow="rearranging")
+slice_p.gives_view = True
 update_slice_p = Builtin("update_slice")
 def_linear_jvp(slice_p)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ferrule.backends.cpu import lapack  # noqa: F401  (it attaches a lowering)
@@ -20,6 +21,7 @@ from ferrule.backends.cpu.passes.tile import tile
 from ferrule.backends.cpu.passes.vectorize import choose_layouts, vectorize
 from ferrule.backends.cpu.simplify import simplify
 from ferrule.core.memory import MOST_ELEMENTS, require_countable
+from ferrule.core.nesting import explain_recursion, require_depth
 from ferrule.core.program import Program, inner_programs
 from ferrule.core.source import at_source
 from ferrule.core.trace import EAGER, under
@@ -67,8 +69,19 @@ def _require_countable_arrays(program: Program) -> None:
             seen |= inner
 
 
+@contextlib.contextmanager
+def _compiling(program: Program) -> Iterator[None]:
+    require_depth(program.depth - 1)  # it may have been traced on a thread with more stack
+    try:
+        with expression_pool():
+            yield
+    except RecursionError as error:
+        explain_recursion(error)
+        raise
+
+
 def loop_ir_text(program: Program) -> str:
-    with expression_pool():
+    with _compiling(program):
         routine = loop_ir(program)
         plan = plan_memory(routine)
         scratch = f"# scratch: {plan.shared_bytes} bytes, and {plan.thread_bytes} for each thread"
@@ -76,7 +89,7 @@ def loop_ir_text(program: Program) -> str:
 
 
 def compile_to_llvm(program: Program) -> Compilation:
-    with expression_pool():
+    with _compiling(program):
         routine = loop_ir(program)
         plan = plan_memory(routine)
         return Compilation(emit_routine(routine, plan), plan)

@@ -1,8 +1,8 @@
 """All that machine code has to do with Python: being called, calling back, and seeing signals.
 
-A compiled routine is `i32 run(ptr addresses)`, and the last address is that of its arena. It reaches
-Python only through the functions here, and they only through the thread state in the arena's
-header. So a caller that is not Python zeroes the header, and needs no lock.
+A compiled routine is `i32 run(ptr addresses)`, and the last address is that of its arena. It
+reaches Python only through the functions here, and they only through the thread state in the
+arena's header. So a caller that is not Python zeroes the header, and needs no lock.
 
     i64 ferrule_poll(ptr header, ptr pace)
     void ferrule_call_python(ptr header, ptr function, ptr record, i64 bytes)

@@ -1,0 +1,80 @@
+"""How deeply things may nest: each level takes C stack, and running out of that is a crash."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import resource
+import sys
+import threading
+
+from ferrule.core.source import located
+
+MOST_LEVELS = 500
+MOST_TREE_LEVELS = 1000  # optree's own limit
+# Up to this depth, no thread's stack is looked at.
+SHALLOW = 8
+# About twice what a level, and LLVM beneath them all, were seen to take on CPython 3.11.
+_LEVEL_BYTES, _TREE_LEVEL_BYTES, _RESERVED_BYTES = 8 * 1024, 1024 + 512, 96 * 1024
+_USUAL_STACK_BYTES = 8 * 2**20
+_ADVICE = (
+    "A function that calls itself is traced without end if a traced value decides when it stops: "
+    "use lax.while_loop, or lax.scan for a long chain."
+)
+
+
+class _Limits(threading.local):
+    def __init__(self) -> None:
+        room = _stack_bytes() - _RESERVED_BYTES
+        self.levels = min(MOST_LEVELS, max(SHALLOW, room // _LEVEL_BYTES))
+        self.tree_levels = min(MOST_TREE_LEVELS, max(SHALLOW, room // _TREE_LEVEL_BYTES))
+
+
+def _stack_bytes() -> int:
+    """Of the current thread."""
+    if threading.get_ident() == threading.main_thread().ident:
+        size = resource.getrlimit(resource.RLIMIT_STACK)[0]
+        return _USUAL_STACK_BYTES if size == resource.RLIM_INFINITY else size
+    if sys.platform != "linux":
+        return _USUAL_STACK_BYTES
+    libc, attributes, found = _c_library(), (ctypes.c_int64 * 16)(), ctypes.c_size_t()
+    if libc.pthread_getattr_np(ctypes.c_void_p(libc.pthread_self()), attributes):
+        return _USUAL_STACK_BYTES
+    libc.pthread_attr_getstacksize(attributes, ctypes.byref(found))
+    libc.pthread_attr_destroy(attributes)
+    return found.value
+
+
+@functools.cache
+def _c_library() -> ctypes.CDLL:
+    library = ctypes.CDLL(None)
+    library.pthread_self.restype = ctypes.c_void_p
+    return library
+
+
+this_thread = _Limits()
+
+
+def require_depth(depth: int) -> None:
+    """For transformations, loops, branches and calls, one inside another."""
+    if depth > SHALLOW and depth > this_thread.levels:
+        what = "transformations, loops and branches"
+        raise too_deep(what, this_thread.levels, MOST_LEVELS, _ADVICE)
+
+
+def too_deep(what: str, limit: int, usual_limit: int, advice: str) -> RecursionError:
+    if limit < usual_limit:
+        advice += " This thread's stack is small: see threading.stack_size, or ulimit -s."
+    return RecursionError(located(f"{what} are nested more than {limit} deep. {advice}"))
+
+
+def explain_recursion(error: object) -> None:
+    """Python's own limit usually comes first. Its error gets the user's line and the fix."""
+    if isinstance(error, RecursionError) and str(error).startswith("maximum recursion depth"):
+        error.args = (
+            located(
+                "functions, transformations, loops or branches are nested too deeply for Python's "
+                f"recursion limit of {sys.getrecursionlimit()}. {_ADVICE} If the depth is meant, "
+                "raise the limit with sys.setrecursionlimit."
+            ),
+        )
