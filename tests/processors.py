@@ -1,0 +1,47 @@
+"""Compiling for a processor other than this one."""
+
+import contextlib
+from unittest import mock
+
+from ferrule.backends.cpu import executable
+from ferrule.backends.cpu.native import link
+
+_SSE2 = frozenset({"64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2"})
+_AVX = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "crc32", "avx"}
+_AVX2 = _AVX | {"avx2", "fma"}
+_AVX512 = _AVX2 | {"f16c", "avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl"}
+_X86 = link.host().triple if link.host().triple.startswith("x86_64") else "x86_64-unknown-linux-gnu"
+_ARM = (
+    link.host().triple
+    if link.host().triple.startswith(("aarch64", "arm64"))
+    else "aarch64-unknown-linux-gnu"
+)
+
+PROCESSORS = {
+    "host": link.host(),
+    "sse2": link.Processor(_X86, "x86-64", _SSE2),
+    "avx": link.Processor(_X86, "x86-64", _AVX),
+    "avx2": link.Processor(_X86, "x86-64", _AVX2),
+    "avx512": link.Processor(_X86, "x86-64", _AVX512),
+    "aarch64": link.Processor(_ARM, "generic", frozenset()),
+}
+RUNNABLE = [
+    name
+    for name, each in PROCESSORS.items()
+    if each.triple == link.host().triple and each.features <= link.host().features
+]
+
+
+@contextlib.contextmanager
+def compiling_for(name):
+    """Plan and generate code for it. That code may be run only if the name is in `RUNNABLE`."""
+    from llvmlite import binding
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    # Code that is already loaded was made for another processor, perhaps from the same text.
+    with (
+        mock.patch.object(link, "host", lambda: PROCESSORS[name]),
+        mock.patch.object(executable, "_load_and_keep", executable._load),
+    ):
+        yield
