@@ -108,8 +108,8 @@ class CudaSource:
 
     def __init__(self, source: str | os.PathLike[str], flags: Sequence[str]) -> None:
         self._flags = checked_flags(flags)
-        self._text, self._file = read_source(CUDA, source)
-        if b"\0" in self._text + "".join(self._flags).encode():
+        self.text, self._file = read_source(CUDA, source)
+        if b"\0" in self.text + "".join(self._flags).encode():
             raise ValueError(located("CUDA source and flags cannot hold a zero byte. Remove it."))
         listed = re.findall(r"(?m)^(?:-I|--include-path)[=\n ]?(.+)", "\n".join(self._flags))
         self._folders = [*([self._file.parent] if self._file else []), *map(Path, listed)]
@@ -139,8 +139,8 @@ class CudaSource:
         headers, others = self._headers()
         options += [f"-I{folder}" for folder in (_toolkit_folders() if others else [])]
         name = str(self._file or "kernel.cu")
-        compile = functools.partial(_compile, self._text, name, options, names)
-        depends_on = [self._text.hex(), name, options, names, _STAND_INS, digests(headers)]
+        compile = functools.partial(_compile, self.text, name, options, names)
+        depends_on = [self.text.hex(), name, options, names, _STAND_INS, digests(headers)]
         if None in others or any(flag.startswith(("-include", "--pre-")) for flag in self._flags):
             contents = compile()  # there is no telling what it reads
         else:
@@ -152,7 +152,7 @@ class CudaSource:
         """The user's files that may be included, and the other names; None if a macro gives one."""
         found: dict[str, None] = {}
         others: set[str | None] = set()
-        pending = [(self._text, Path())]
+        pending = [(self.text, Path())]
         while pending:
             text, own_folder = pending.pop()
             for name in (os.fsdecode(name) for name in _INCLUDE.findall(text)):

@@ -27,7 +27,8 @@ class _Kept:
 
 
 # Far from the integers that programs compute with, so that none of those holds an object by chance.
-_tickets = itertools.count(0x4B45_5054 << 32)
+_FIRST_TICKET = 0x4B45_5054 << 32
+_tickets = itertools.count(_FIRST_TICKET)
 _table: weakref.WeakValueDictionary[int, _Kept] = weakref.WeakValueDictionary()
 
 
@@ -60,6 +61,13 @@ current_keeper: ContextVar[Keeper | None] = ContextVar("current_keeper", default
 
 def _hold(holder: object, objects: list[_Kept]) -> None:
     weakref.finalize(holder, objects.clear)
+
+
+def holders(array: np.ndarray) -> list[object]:
+    """What keeps alive the objects whose tickets are in `array`."""
+    if array.dtype != INDEX:
+        return []
+    return [_table.get(ticket) for ticket in array[array >= _FIRST_TICKET].tolist()]
 
 
 def begin_forward_pass(site: Hashable) -> None:

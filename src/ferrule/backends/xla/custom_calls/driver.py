@@ -29,20 +29,11 @@ IMPORTS = {"ferrule_driver": ctypes.addressof(TABLE)}
 
 
 class Driver:
-    """The library at `path`, which from now on is the one that handlers call."""
+    """A loaded `library`, which from now on is the one that handlers call."""
 
-    def __init__(self, path: str = "libcuda.so.1") -> None:
-        try:
-            self._library = ctypes.CDLL(path)
-            self._library.cuLibraryLoadData  # noqa: B018, the newest of those that are needed
-        except (OSError, AttributeError) as reason:
-            raise RuntimeError(
-                located(
-                    f"NVIDIA's driver cannot be used: {reason}. Install a driver for CUDA 13, and "
-                    'run pip install "ferrule[cuda]".'
-                )
-            ) from None
-        TABLE[:] = [ctypes.cast(self._library[name], ctypes.c_void_p) for name in _FUNCTIONS]
+    def __init__(self, library: Any) -> None:
+        self.library = library
+        TABLE[:] = [ctypes.cast(self.library[name], ctypes.c_void_p) for name in _FUNCTIONS]
         self._call("cuInit", 0)
         self._loaded: dict[bytes, ctypes.c_void_p] = {}
 
@@ -67,13 +58,13 @@ class Driver:
 
     def error(self, status: int, what: str) -> RuntimeError:
         name, meaning = ctypes.c_char_p(), ctypes.c_char_p()
-        self._library.cuGetErrorName(status, ctypes.byref(name))
-        self._library.cuGetErrorString(status, ctypes.byref(meaning))
+        self.library["cuGetErrorName"](status, ctypes.byref(name))
+        self.library["cuGetErrorString"](status, ctypes.byref(meaning))
         cause = b": ".join(filter(None, [name.value, meaning.value])).decode() or f"error {status}"
         return RuntimeError(located(f"CUDA failed in {what}, with {cause}."))
 
     def _call(self, name: str, *arguments: Any) -> None:
-        if status := self._library[name](*arguments):
+        if status := self.library[name](*arguments):
             raise self.error(status, name)
 
 
@@ -85,8 +76,22 @@ def current() -> Driver:
     global _driver
     with _lock:
         if _driver is None:
-            _driver = Driver()
+            _driver = Driver(_open("libcuda.so.1"))
         return _driver
+
+
+def _open(name: str) -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(name)
+        library["cuLibraryLoadData"]  # the newest of the functions that are needed
+    except (OSError, AttributeError) as reason:
+        raise RuntimeError(
+            located(
+                f"NVIDIA's driver cannot be used: {reason}. Install a driver for CUDA 13, and run "
+                'pip install "ferrule[cuda]".'
+            )
+        ) from None
+    return library
 
 
 def emit_call(f: Function, name: str, *arguments: Value) -> Value:

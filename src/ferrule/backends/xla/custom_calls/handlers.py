@@ -17,6 +17,7 @@ than 0 becomes an XLA error, and only then does a handler run Python.
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import threading
 from collections.abc import Iterator
@@ -45,6 +46,13 @@ TARGETS = {"cpu": (ON_HOST,), "cuda": (WITH_COPIES, ON_STREAM)}
 _ALIGNMENT = 64
 _ENVIRONMENT_WORDS = 32  # room for any platform's fenv_t
 _UNEXPLAINED = "a custom call of Ferrule's failed, or was interrupted"
+
+# Python's floating-point environment. LLVM's own way to reset it leaves the x87 stack full.
+_environment = (ctypes.c_int64 * _ENVIRONMENT_WORDS)()
+ctypes.CDLL(None).fegetenv(_environment)
+_IMPORTS = (
+    failures.IMPORTS | driver.IMPORTS | {"ferrule_environment": ctypes.addressof(_environment)}
+)
 
 _lock = threading.Lock()
 _registered: set[str] = set()
@@ -79,7 +87,7 @@ def _library(target: str) -> link.Library:
     write = {ON_HOST: _on_host, WITH_COPIES: _with_copies, ON_STREAM: _on_stream}[target]
     write(_Call(f))
     code = link.compile_object(f.module.text())
-    return link.load(code, failures.IMPORTS | driver.IMPORTS, [target])
+    return link.load(code, _IMPORTS, [target])
 
 
 def _on_host(call: _Call) -> None:
@@ -186,7 +194,8 @@ class _Call:
         f = self.f
         environment = f.alloca(I64, _ENVIRONMENT_WORDS)
         f.call("fegetenv", I32, environment)
-        f.call("llvm.reset.fpenv", None)
+        f.module.declare("@ferrule_environment = external global i8")
+        f.call("fesetenv", I32, Value("@ferrule_environment", PTR))
         self.run(buffers, NULL)
         f.call("fesetenv", I32, environment)
 

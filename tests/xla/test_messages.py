@@ -1,0 +1,9 @@
+from pathlib import Path
+
+from mpi_jobs.test_jobs import launch
+
+
+def test_every_operation_on_two_ranks():
+    job = launch(2, Path(__file__).with_name("messages_on_every_rank.py"), seconds=300)
+    assert job.stdout.count("passed") == 2, job.stdout + job.stderr
+    assert job.returncode == 0
