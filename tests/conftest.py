@@ -12,6 +12,22 @@ MAY_SKIP = os.environ.get("CI") != "true" and not (shutil.which("cc") and shutil
 MISSING_COMPILER = re.compile(r"compiler '(cc|c\+\+)' was not found|\bcc: not found")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--guard", choices=("end", "start"), help="put guard pages around buffers")
+
+
+@pytest.fixture(autouse=True)
+def guard_pages(request):
+    side = request.config.getoption("--guard")
+    if side is None:
+        yield
+        return
+    from guarded import guarded
+
+    with guarded(side):
+        yield
+
+
 def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="ferrule-tests-")
     config.add_cleanup(folder.cleanup)

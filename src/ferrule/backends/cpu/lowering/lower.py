@@ -44,6 +44,7 @@ def _reduction(
 _MOVING: dict[Primitive, Callable[..., Tensor]] = {
     ops.iota_p: views.iota,
     ops.dimension_p: views.dimension,
+    ops.reserve_p: lambda out, result, *, type: in_memory(Buffer(result.shape, result.dtype)),
     ops.broadcast_in_dim_p: views.broadcast,
     ops.reshape_p: views.reshape,
     ops.transpose_p: views.transpose,
