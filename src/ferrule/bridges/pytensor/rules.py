@@ -1,0 +1,71 @@
+"""The table from PyTensor's operations to functions of Ferrule's.
+
+It goes by the names of classes, which have stayed the same while their modules moved.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from pytensor.graph.utils import get_variable_trace_string
+
+# From the values of a node's inputs to that of its output, or to a list for several.
+Translation = Callable[..., Any]
+Builder = Callable[[Any], Translation]
+
+_BUILDERS: dict[str, Builder] = {}
+_PACKAGES = ("pytensor", "pymc")
+
+
+def builder(*names: str) -> Callable[[Builder], Builder]:
+    """Registers `build(node)`, which runs when the function is compiled and gives a translation."""
+
+    def register(build: Builder) -> Builder:
+        _BUILDERS.update(dict.fromkeys(names, build))
+        return build
+
+    return register
+
+
+def rule(*names: str) -> Callable[[Translation], Translation]:
+    """Registers `function(node, *values)`, for an operation that needs no preparation."""
+
+    def register(function: Translation) -> Translation:
+        builder(*names)(lambda node: partial(function, node))
+        return function
+
+    return register
+
+
+def class_names(op: Any) -> list[str]:
+    """The classes whose rule would be right for `op`, nearest first."""
+    names = []
+    for cls in type(op).__mro__:
+        if cls.__module__.partition(".")[0] in _PACKAGES:
+            names.append(cls.__name__)
+        elif {"perform", "impl", "make_thunk"} & vars(cls).keys():
+            break  # A subclass from elsewhere that computes something of its own.
+    return names
+
+
+def translate(node: Any) -> Translation:
+    for name in class_names(node.op):
+        if name in _BUILDERS:
+            return _BUILDERS[name](node)
+    raise unsupported(node.op, node)
+
+
+def unsupported(op: Any, node: Any) -> NotImplementedError:
+    name = type(op).__name__
+    described = str(op) if name in str(op) else f"{name} ({op})"
+    return NotImplementedError(
+        f"Ferrule cannot compile the PyTensor operation {described}. Write it with PyTensor's "
+        f"dense tensor operations, or compile this function in another mode.{origin(node)}"
+    )
+
+
+def origin(node: Any) -> str:
+    """The user's lines that made `node`, if PyTensor has kept them."""
+    return get_variable_trace_string(node.outputs[0]).rstrip() if node.outputs else ""

@@ -1,0 +1,99 @@
+"""Calling a graph: one compiled program for each set of shapes, and of values that decide shapes.
+
+`jit` tells shapes apart. A value that decides a shape is found in one of two ways. If it comes from
+integer inputs alone, those inputs are *pinned*: they become constants of the program. Otherwise the
+trace so far becomes a *probe*, a program that computes the value, and its answer picks the next.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import ferrule
+from ferrule.bridges.pytensor.graph import Graph
+from ferrule.bridges.pytensor.performing import is_numeric
+from ferrule.bridges.pytensor.values import Trace, Unknown, WrongGuess, cast, current_trace
+
+# An array in a form that can be hashed.
+Frozen = tuple[bytes, np.dtype, tuple[int, ...]]
+
+_MOST_PROGRAMS = 512
+
+
+class _MorePinned(Exception):
+    """The trace found inputs to pin, and must start again."""
+
+
+class Specialiser:
+    """The graph as a function of NumPy arrays."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._pinned: list[int] = []
+        self._may_guess = True
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._program = functools.lru_cache(_MOST_PROGRAMS)(self._new_program)
+
+    def __call__(self, operands: Sequence[Any]) -> list[ferrule.Array]:
+        values: tuple[Frozen, ...] = ()
+        for position in self._pinned:
+            values += (_freeze(operands[position]),)
+        try:
+            results = self._program(values)(*operands)
+            while type(results) is not list:
+                values += (_freeze(results),)
+                results = self._program(values)(*operands)
+            return results
+        except _MorePinned:
+            pass
+        except WrongGuess:
+            self._may_guess = False
+        self._start_afresh()
+        return self(operands)
+
+    def _new_program(self, values: Sequence[Frozen]) -> Callable[..., Any]:
+        """`values` are those of the pinned inputs, and then the answers of the probes so far."""
+
+        def pytensor_graph(*operands: Any) -> Any:
+            thawed = map(_thaw, values)
+            pinned = {position: next(thawed) for position in self._pinned}
+            inputs = [
+                cast(pinned.get(position, x), variable.dtype) if is_numeric(variable) else x
+                for position, (variable, x) in enumerate(
+                    zip(self._graph.inputs, operands, strict=True)
+                )
+            ]
+            return self._trace(inputs, Trace(thawed, self._may_guess))
+
+        return ferrule.jit(pytensor_graph)
+
+    def _trace(self, inputs: Sequence[Any], trace: Trace) -> Any:
+        """The list of outputs, or else the one array that a probe answers with."""
+        token = current_trace.set(trace)
+        try:
+            with np.errstate(all="ignore"):
+                return self._graph(*inputs)
+        except Unknown as unknown:
+            if unknown.by_sources and (sizes := unknown.sizes_among(inputs)):
+                self._pinned += sorted(sizes)
+                raise _MorePinned from None
+            trace.ended_in_question = True
+            return unknown.value
+        finally:
+            current_trace.reset(token)
+
+
+def _freeze(value: Any) -> Frozen:
+    value = np.asarray(value)
+    return value.tobytes(), value.dtype, value.shape
+
+
+def _thaw(frozen: Frozen) -> np.ndarray:
+    content, dtype, shape = frozen
+    return np.frombuffer(content, dtype).reshape(shape)

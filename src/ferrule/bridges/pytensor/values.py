@@ -1,0 +1,122 @@
+"""While a graph is traced, each of its values is known (NumPy's) or traced (Ferrule's).
+
+Shapes and constants are known. A rule that needs a traced value to settle a shape asks for it with
+`known`. The first time, that ends the trace; `specialising` finds the answer and traces again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+import ferrule
+from ferrule import lax
+from ferrule import numpy as xp
+
+# No shape has more axes than this in practice, so a longer array is data.
+_LONGEST_SHAPE = 8
+
+
+class Unknown(Exception):
+    """A shape depends on `value`, which is traced.
+
+    As this leaves a graph, `sources` becomes those inputs of the graph that `value` comes from.
+    `by_sources` says that it is as good to specialise on those, if they are sizes.
+    """
+
+    def __init__(self, value: Any = None, by_sources: bool = False) -> None:
+        self.value, self.sources, self.by_sources = value, [value], by_sources
+
+    def sizes_among(self, values: Iterable[Any]) -> set[int]:
+        """The positions of the sources; none unless they are all there, and all like sizes."""
+        positions = {id(value): position for position, value in enumerate(values)}
+        if all(x is not None and id(x) in positions and _is_like_size(x) for x in self.sources):
+            return {positions[id(x)] for x in self.sources}
+        return set()
+
+
+def _is_like_size(x: Any) -> bool:
+    return x.dtype.kind in "biu" and x.ndim <= 1 and x.size <= _LONGEST_SHAPE
+
+
+class WrongGuess(Exception):
+    """A compiled program met values for which a shape that it guessed is wrong."""
+
+
+@dataclass
+class Trace:
+    """One pass over a function's graph."""
+
+    answers: Iterator[np.ndarray]
+    may_guess: bool
+    # By identity; the value is kept so that no other takes its place.
+    answered: dict[int, tuple[Any, np.ndarray]] = field(default_factory=dict)
+    depth: int = 0
+    ended_in_question: bool = False
+
+
+current_trace: ContextVar[Trace] = ContextVar("current_trace")
+
+
+def is_known(value: Any) -> bool:
+    if isinstance(value, slice):
+        return all(map(is_known, (value.start, value.stop, value.step)))
+    return not isinstance(value, ferrule.Array)
+
+
+def known(value: Any, by_sources: bool = True) -> Any:
+    """`value` as NumPy's, at the price of a compilation for each one that it takes."""
+    if is_known(value):
+        return value
+    trace = current_trace.get()
+    if id(value) not in trace.answered:
+        answer = None if trace.depth else next(trace.answers, None)
+        if answer is None:
+            raise Unknown(value, by_sources)
+        trace.answered[id(value)] = value, answer
+    return trace.answered[id(value)][1]
+
+
+def measured(value: Any) -> Any:
+    """`known`, for a count or a length, which changes less often than what it comes from."""
+    return known(value, by_sources=False)
+
+
+def known_shape(sizes: Any) -> tuple[int, ...]:
+    """From a vector, or a tuple of scalars."""
+    return tuple(int(known(size)) for size in (sizes if type(sizes) is tuple else known(sizes)))
+
+
+@contextlib.contextmanager
+def enclosed() -> Iterator[None]:
+    """Around a loop, a branch or a batch, inside which a value has no single answer."""
+    trace = current_trace.get()
+    trace.depth += 1
+    try:
+        yield
+    finally:
+        trace.depth -= 1
+
+
+def cast(value: Any, dtype: Any) -> Any:
+    """`value` in `dtype`, and still known if it was."""
+    if is_known(value):
+        return np.asarray(value).astype(dtype, copy=False)
+    return value if value.dtype == dtype and not value.weak else xp.astype(value, dtype)
+
+
+def require(condition: Any, error: Callable[[], Exception]) -> None:
+    """Raise `error()` unless `condition` holds: now if it is known, or else when it is reached."""
+
+    def fail() -> None:
+        raise error()
+
+    if not is_known(condition):
+        lax.cond(xp.all(condition), lambda: None, lambda: ferrule.io_callback(fail, None))
+    elif not np.all(condition):
+        fail()
