@@ -1,12 +1,14 @@
 """Run the workloads on Ferrule and JAX side by side, each in a process of its own.
 
-    python benchmarks/compare.py [--rounds N] [--systems jax ferrule] [--json FILE] [WORKLOAD ...]
+    python benchmarks/compare.py [--rounds N] [--systems jax ferrule] [--backend cpu|xla]
+                                 [--json FILE] [WORKLOAD ...]
 
 Prints the steady run time, the first call (tracing and compiling, with no disk cache)
 and peak memory. A ratio above 1 means that Ferrule is ahead. Exits 1 where results differ.
 """
 
 import argparse
+import functools
 import importlib
 import json
 import os
@@ -44,11 +46,12 @@ def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def measure(system, build):
+def measure(system, build, backend):
     ad, xp, lax = (importlib.import_module(system + part) for part in ("", ".numpy", ".lax"))
     function, arguments = build(ad, xp, lax)
-    function, arguments = ad.jit(function), convert(arguments, xp)
-    leaves(ad.jit(lambda x: x + 1)(xp.ones(3)))  # start the back end outside the clock
+    jit = functools.partial(ad.jit, backend=backend) if system == "ferrule" else ad.jit
+    function, arguments = jit(function), convert(arguments, xp)
+    leaves(jit(lambda x: x + 1)(xp.ones(3)))  # start the back end outside the clock
 
     def timed():
         start = time.perf_counter()
@@ -69,7 +72,7 @@ def measure(system, build):
     }
 
 
-def measure_apart(system, name, source):
+def measure_apart(system, name, source, backend):
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "out")
         env = {**os.environ, "JAX_ENABLE_X64": "1", "FERRULE_CACHE_DIR": folder}
@@ -78,6 +81,8 @@ def measure_apart(system, name, source):
             __file__,
             "--source",
             source,
+            "--backend",
+            backend,
             "--worker",
             out,
             "--systems",
@@ -101,21 +106,26 @@ def main():
     parser.add_argument("names", nargs="*")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--systems", nargs="+", default=["jax", "ferrule"])
+    parser.add_argument("--backend", choices=["cpu", "xla"], default="cpu", help="Ferrule's")
     parser.add_argument("--source", default=str(Path(__file__).with_name("workloads.py")))
     parser.add_argument("--json", type=Path)
     parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     workloads = runpy.run_path(options.source)["WORKLOADS"]
     if options.worker:
-        figures = measure(options.systems[0], workloads[options.names[0]])
+        figures = measure(options.systems[0], workloads[options.names[0]], options.backend)
         options.worker.write_bytes(pickle.dumps(figures))
         return 0
 
     print(", ".join(f"{system} {version(system)}" for system in options.systems))
+    print(f'Ferrule runs with backend="{options.backend}"')
     kinds, ratios, wrong = ("run", "compile", "memory"), {}, []
     for name in options.names or workloads:
         rounds = [
-            {system: measure_apart(system, name, options.source) for system in options.systems}
+            {
+                system: measure_apart(system, name, options.source, options.backend)
+                for system in options.systems
+            }
             for _ in range(options.rounds)
         ]
         best = {s: {k: min(r[s][k] for r in rounds) for k in kinds} for s in options.systems}

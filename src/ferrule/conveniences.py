@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any
 
 from ferrule.core.array import Array, as_array
 from ferrule.core.source import located, named_scope
+from ferrule.jitting.transfer import devices
 from ferrule.transforms.arguments import flatten_arrays, function_name, require_callable
 from ferrule.transforms.closures import as_closure
 from ferrule.transforms.custom import custom_vjp
@@ -88,30 +88,13 @@ def named_call(fun: Callable[..., Any], *, name: str | None = None) -> Callable[
     return labelled
 
 
-@dataclasses.dataclass(frozen=True)
-class Device:
-    """Where arrays live. The CPU is one device, however many cores it has."""
-
-    id: int = 0
-    platform: str = "cpu"
-    device_kind: str = "cpu"
-    process_index: int = 0
-
-
-def devices(backend: str | None = None) -> list[Device]:
-    """The devices of a platform. As in JAX, asking for an absent one raises `RuntimeError`."""
-    if backend not in (None, "cpu"):
-        raise RuntimeError(located(f'there is no {backend!r} device. Use "cpu", or leave it out.'))
-    return [Device()]
-
-
 def device_count(backend: str | None = None) -> int:
     """The length of `devices(backend)`."""
     return len(devices(backend))
 
 
 def default_backend() -> str:
-    """The platform on which code runs."""
+    """The platform on which code runs, unless it is given to XLA."""
     return devices()[0].platform
 
 

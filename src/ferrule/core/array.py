@@ -12,6 +12,7 @@ import numpy as np
 from ferrule.core import hooks
 from ferrule.core.dims import Dim, Shape, Size
 from ferrule.core.errors import ConcretizationError
+from ferrule.core.memory import require_room_for
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray, as_dtype
 
@@ -98,6 +99,8 @@ class Array:
             raise ConcretizationError(
                 f"{error} To index a NumPy array with it, write ferrule.numpy.asarray(table)[i]."
             ) from None
+        if copy or dtype is not None:
+            require_room_for(values)
         return np.array(values, dtype=dtype, copy=copy)
 
     def __bool__(self) -> bool:
@@ -269,6 +272,8 @@ def as_array(value: Any) -> Array:
         raise TypeError(
             located("a masked array would lose its mask. Pass x.filled(...) and the mask apart.")
         )
+    if isinstance(value, np.ndarray):
+        require_room_for(value)
     values = np.array(value, order="C")
     if values.dtype.kind == "O" and isinstance(value, int):
         raise OverflowError(located(f"{value} does not fit in 64 bits. Write it as a float."))

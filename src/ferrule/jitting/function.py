@@ -32,6 +32,9 @@ from ferrule.transforms.inspection import abstract_inputs
 from ferrule.transforms.stage import stage
 from ferrule.tree_util import PyTreeDef, tree_flatten
 
+# With `shapes=`, a function may meet any number of sizes.
+MOST_REMEMBERED_SIZES = 256
+
 
 class Traced(NamedTuple):
     program: Program
@@ -122,10 +125,15 @@ class Jitted:
             executable = executable_of(traced.program)
             if key is not None:
                 out_tree = None if traced.out_tree.is_leaf() else traced.out_tree
-                self._ready[key] = executable, sizes, out_tree
+                self._remember(key, (executable, sizes, out_tree))
             results, types = executable([contiguous(np.asarray(x)) for x in arrays], sizes)
             return traced.out_tree.unflatten(map(HostArray, results, types))
         return self._bind(traced, arrays, flat.name)
+
+    def _remember(self, key: Hashable, ready: Any) -> None:
+        if self._patterns is not None and len(self._ready) >= MOST_REMEMBERED_SIZES:
+            self._ready.clear()
+        self._ready[key] = ready
 
     def _bind(self, traced: Traced, arrays: list[Array], name: str) -> Any:
         """Leave the call to the current trace."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from ferrule.core import hooks
 from ferrule.core.array import Array, HostArray, concrete
+from ferrule.core.memory import require_room_for
 from ferrule.core.program import Program
 
 if TYPE_CHECKING:
@@ -27,7 +28,10 @@ def executable_of(program: Program) -> Executable:
 def contiguous(values: np.ndarray) -> np.ndarray:
     """`values` as compiled code reads them, which is a copy only if it has to be."""
     flags = values.flags
-    return values if flags.c_contiguous and flags.aligned else np.array(values, order="C")
+    if flags.c_contiguous and flags.aligned:
+        return values
+    require_room_for(values)
+    return np.array(values, order="C")
 
 
 def _run_on_cpu(program: Program, operands: Sequence[Array]) -> list[Array]:

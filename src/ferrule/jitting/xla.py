@@ -17,14 +17,11 @@ from ferrule.core.array import Array, HostArray, as_array
 from ferrule.core.evaluate import specialize
 from ferrule.core.program import Program
 from ferrule.core.trace import EAGER, active_trace, escaped
-from ferrule.jitting.function import Jitted, Traced, trace_settings
+from ferrule.jitting.function import MOST_REMEMBERED_SIZES, Jitted, Traced, trace_settings
 from ferrule.jitting.shapes import Sizes
 from ferrule.transforms.arguments import function_name
 from ferrule.transforms.prune import prune
 from ferrule.tree_util import tree_flatten
-
-# Each size has machine code of its own here, so only this many are kept.
-_MOST_REMEMBERED_SIZES = 256
 
 
 class XlaJitted(Jitted):
@@ -68,12 +65,8 @@ class XlaJitted(Jitted):
         for capture in traced.captures:
             raise escaped(capture)  # type: ignore[arg-type]
         executable = _executable_of(traced.program, device_for(arrays), sizes, flat.name)
-        if self._patterns is not None and len(self._ready) >= _MOST_REMEMBERED_SIZES:
-            self._ready.clear()
-        ready = self._ready[key] = (
-            executable,
-            None if traced.out_tree.is_leaf() else traced.out_tree,
-        )
+        ready = executable, None if traced.out_tree.is_leaf() else traced.out_tree
+        self._remember(key, ready)
         return ready
 
     def _trace(self, *arguments: Any, **keywords: Any) -> tuple[Traced, Sizes]:
@@ -105,7 +98,7 @@ def _for_sizes(program: Program, sizes: Sizes) -> Program:
 def _executable_of(program: Program, device: Device, sizes: Sizes, name: str) -> Executable:
     known = program.derived.setdefault("xla executables", {})
     if (executable := known.get((device, sizes))) is None:
-        if len(known) >= _MOST_REMEMBERED_SIZES:
+        if len(known) >= MOST_REMEMBERED_SIZES:
             known.clear()
         executable = known[device, sizes] = Executable(_for_sizes(program, sizes), device, name)
     return executable

@@ -120,10 +120,20 @@ def copy(a: Any) -> Array:
     return to_array(a)
 
 
+# DLPack's numbers for the CPU's memory: ordinary, and pinned for CUDA or for ROCm.
+_IN_HOST = (1, 3, 11)
+
+
 @numpy_function
 def from_dlpack(x: Any, /, *, copy: bool | None = None, device: Any = None) -> Array:
-    """An array with the values of another library's array on the CPU."""
-    return asarray(x if isinstance(x, Array) else np.from_dlpack(x), copy=copy)
+    """An array with the values of another library's array, on the device where that is."""
+    if isinstance(x, Array):
+        return asarray(x, copy=copy)
+    if copy is False or not hasattr(x, "__dlpack_device__") or x.__dlpack_device__()[0] in _IN_HOST:
+        return asarray(np.from_dlpack(x), copy=copy)
+    from ferrule.backends.xla import arrays
+
+    return arrays.from_dlpack(x)
 
 
 @numpy_function

@@ -11,6 +11,7 @@ import numpy as np
 from ferrule.backends.xla import runtime
 from ferrule.backends.xla.runtime import Buffer, Device
 from ferrule.core.array import Array, HostArray, concrete
+from ferrule.core.memory import require_room_for
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray
 
@@ -105,6 +106,7 @@ def buffer_of(x: Array, device: Device) -> Buffer:
     if type(x) is DeviceArray:
         buffer = runtime.moved(x.buffer, device)
     else:
+        require_room_for(x.type)
         buffer = runtime.put(concrete(x, "running compiled code"), device)
     _sent[key] = device, buffer, weakref.ref(x, lambda _, sent=_sent: sent.pop(key, None))  # type: ignore[misc]
     return buffer

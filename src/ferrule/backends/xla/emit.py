@@ -10,7 +10,7 @@ from ferrule import ops
 from ferrule.backends.simplify import Simplifier, add_in_place, one_reshape
 from ferrule.backends.xla.builder import Builder
 from ferrule.backends.xla.custom_calls import CustomCalls, takes_token
-from ferrule.backends.xla.lowerings import LOWERINGS, control_flow, written_for
+from ferrule.backends.xla.lowerings import LOWERINGS, control_flow, in_table
 from ferrule.core.array import Array
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import (
@@ -27,15 +27,16 @@ from ferrule.core.source import located
 from ferrule.core.trace import EAGER, under
 from ferrule.core.types import ShapedArray
 from ferrule.ops.indexing import cannot_raise
+from ferrule.ops.linalg.routines import lapack_p
 
 
 class NeedsHostError(NotImplementedError):
     """A portable module was asked for, but `primitive` runs only as a kernel or a callback."""
 
-    def __init__(self, primitive: Primitive) -> None:
+    def __init__(self, primitive: Primitive, name: str) -> None:
         super().__init__(
             located(
-                f"{primitive.name} has no form in plain StableHLO: it runs as a kernel or a "
+                f"{name} has no form in plain StableHLO: it runs as a kernel or a "
                 "callback. Give it a lowering into Ferrule's operations, with def_lowering."
             )
         )
@@ -64,19 +65,22 @@ def stablehlo_text(program: Program, platform: str | None = None, name: str = "p
 
 def _lowering_of(primitive: Primitive, platform: str | None) -> Callable[..., Any] | None:
     """The rule in Ferrule's operations that replaces `primitive`, if one does."""
+    if primitive is lapack_p and platform is not None:
+        from ferrule.backends.cpu import lapack  # noqa: F401  (it attaches a lowering)
     rules = primitive.lowerings
     if platform is not None and platform in rules:
         return rules[platform]
-    if (rule := written_for(primitive, platform)) is not None:
-        return rule
-    if _in_table(primitive):
+    if in_table(primitive, platform):
         return None
     # A kernel for the host serves on any device, with copies to and fro.
     return rules.get(None) or (rules.get("cpu") if platform else None)
 
 
-def _in_table(primitive: Primitive) -> bool:
-    return isinstance(primitive, Builtin) and primitive.name in LOWERINGS
+def _name_for_users(primitive: Primitive, params: Params) -> str:
+    if primitive is lapack_p:
+        return f"eig or schur (LAPACK's {params['routine']})"
+    is_kernel = isinstance(primitive, Builtin) and "function" in params
+    return params["function"].name if is_kernel else primitive.name
 
 
 class _XlaSimplifier(Simplifier):
@@ -121,7 +125,7 @@ class Emitter(Builder):
     def needs_token(self, program: Program) -> bool:
         return any(
             any(map(self.needs_token, inner_programs(equation.params)))
-            if _in_table(equation.primitive)
+            if in_table(equation.primitive, self.platform)
             else takes_token(equation.primitive, equation.params)
             for equation in program.equations
             if _lowering_of(equation.primitive, self.platform) is None
@@ -138,7 +142,7 @@ class Emitter(Builder):
     def _lowered(
         self, primitive: Primitive, operands: Operands, params: Params, types: list[ShapedArray]
     ) -> Sequence[Array]:
-        if not _in_table(primitive):
+        if not in_table(primitive, self.platform):
             if (lowering := _lowering_of(primitive, self.platform)) is not None:
                 return run_lowering(primitive, lowering, operands, params, types)
             return self._custom_call(primitive, operands, params, types)
@@ -155,7 +159,7 @@ class Emitter(Builder):
         self, primitive: Primitive, operands: Operands, params: Params, types: list[ShapedArray]
     ) -> Sequence[Array]:
         if self.platform is None:
-            raise NeedsHostError(primitive)
+            raise NeedsHostError(primitive, _name_for_users(primitive, params))
         labels = [self.value(x).label for x in operands]
         token = self.current_token() if takes_token(primitive, params) else None
         inputs = [x.type for x in operands]

@@ -10,6 +10,7 @@ from ferrule.backends.xla.arrays import DeviceArray, buffer_of
 from ferrule.backends.xla.emit import Emitter
 from ferrule.backends.xla.runtime import Buffer, Device
 from ferrule.core.array import Array, as_array
+from ferrule.core.memory import array_bytes, require_countable, require_memory
 from ferrule.core.program import Equation, Program, Var, inner_programs
 from ferrule.core.source import Source, at_source, located
 
@@ -22,7 +23,9 @@ class Executable:
         emitter = Emitter(runtime.platform(device), passes_constants=True)
         results = emitter.write(program)
         self._calls = emitter.custom_calls or None
-        self._largest = _largest_result(emitter.program)
+        size, self._largest = _largest_result(emitter.program)
+        with at_source(self._largest):
+            require_countable(8 * size, "the array made here")  # XLA counts bits, and would abort
         if self._calls:
             results.append(as_array(True))  # something to wait for, if only effects are wanted
             self._calls.prepare(device.local_hardware_id or 0)
@@ -31,6 +34,10 @@ class Executable:
         except runtime.XlaError as error:
             culprit = _first_refused(emitter.program, device)
             raise self._explain(error, "compile", culprit and culprit.source) from None
+        if runtime.platform(device) == "cpu":
+            with at_source(self._largest):
+                needed = runtime.bytes_needed(self._loaded)
+                require_memory(needed, "this function, whose largest array is made here,")
         self._constants = [buffer_of(x, device) for x, _ in emitter.constants]
 
     def __call__(self, buffers: list[Buffer]) -> list[Array]:
@@ -47,11 +54,13 @@ class Executable:
         return [DeviceArray(x, t, device, explain) for x, t in zip(results, self._types)]  # noqa: B905
 
     def _explain(self, error: Exception, verb: str = "run", at: Source | None = None) -> Exception:
+        kind: type[Exception] = RuntimeError
         advice = "Try backend=\"cpu\" to see whether the fault is the program's or XLA's."
         if re.search("RESOURCE_EXHAUSTED|out of memory", str(error), re.IGNORECASE):
-            at, advice = self._largest, "The largest array is made at this line: make it smaller."
+            kind, at = MemoryError, self._largest
+            advice = "Its largest array is made at this line. Work on pieces with lax.map."
         with at_source(at):
-            return RuntimeError(located(f"XLA could not {verb} this. {advice} XLA says: {error}"))
+            return kind(located(f"XLA could not {verb} this. {advice} XLA says: {error}"))
 
 
 def device_for(operands: Sequence[Array]) -> Device:
@@ -70,12 +79,10 @@ def _equations(program: Program) -> list[Equation]:
     return found
 
 
-def _largest_result(program: Program) -> Source | None:
-    def size(equation: Equation) -> int:
-        return sum(int(var.type.size) * var.type.dtype.itemsize for var in equation.outputs)
-
-    largest = max(_equations(program), key=size, default=None)
-    return largest and largest.source
+def _largest_result(program: Program) -> tuple[int, Source | None]:
+    """Its bytes, and the line that makes it."""
+    results = [(array_bytes(x.type), e.source) for e in _equations(program) for x in e.outputs]
+    return max(results, key=lambda result: result[0], default=(0, None))
 
 
 def _first_refused(program: Program, device: Device) -> Equation | None:

@@ -83,6 +83,12 @@ def compile(text: str, device: Device | None = None) -> Loaded:
     return device.client.compile_and_load(text, [device], options)
 
 
+def bytes_needed(loaded: Loaded) -> int:
+    """For the results and the scratch of one run."""
+    needs = loaded.get_compiled_memory_stats()
+    return needs.output_size_in_bytes + needs.temp_size_in_bytes
+
+
 def register_target(name: str, address: int, platform: str = "cpu") -> None:
     """Let modules for `platform` call the FFI handler at `address`, which must stay loaded."""
     capsule = jax.ffi.pycapsule(ctypes.c_void_p(address))

@@ -139,6 +139,10 @@ def _solve(a: Array, factors: Array, pivots: Array, b: Array, *, transpose: bool
         sides = Updated(transposed(b)), stride(n)
         x, _ = call("getrs", a, "T" if transpose else "N", n, width, *system, *sides, STATUS)
         return transposed(x)
+    return substitute_twice(factors, pivots, b, transpose)
+
+
+def substitute_twice(factors: Array, pivots: Array, b: Array, transpose: bool) -> Array:
     if transpose:
         b = triangular_solve(factors, b, lower=False, transpose=True)
         b = triangular_solve(factors, b, lower=True, transpose=True, unit=True)

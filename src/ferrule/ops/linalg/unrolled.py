@@ -114,7 +114,7 @@ def _matrix_or_nan(xp: _Library, entries: list[list[Any]], checks: list[Any]) ->
     return xp.stack([xp.stack([xp.where(valid, x, nan) for x in row], -1) for row in entries], -2)
 
 
-def _pivot_size(x: Any) -> Any:
+def pivot_size(x: Any) -> Any:
     """As LAPACK measures it."""
     return abs(x.real) + abs(x.imag) if x.dtype.kind == "c" else abs(x)
 
@@ -126,9 +126,9 @@ def lu(xp: _Library, matrices: Any) -> list[Any]:
     checks = [xp.is_finite(x) for row in a for x in row]
     pivots = []
     for k in range(min(height, width)):
-        pivot, largest = xp.full(tuple(batch), k, INT32), _pivot_size(a[k][k])
+        pivot, largest = xp.full(tuple(batch), k, INT32), pivot_size(a[k][k])
         for i in range(k + 1, height):
-            size = _pivot_size(a[i][k])
+            size = pivot_size(a[i][k])
             larger = size > largest
             pivot = xp.where(larger, xp.full(tuple(batch), i, INT32), pivot)
             largest = xp.where(larger, size, largest)

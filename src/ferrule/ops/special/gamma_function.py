@@ -21,7 +21,7 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617
 _ROOT, _ROOT_REST = 1.4616321449683622, 9.549995429965697e-17
 
 
-def _stirling_rest(x: Array) -> Array:
+def stirling_rest(x: Array) -> Array:
     """What `gammaln(x)` adds to `(x - 1/2) * log(x) - x + log(2 * pi) / 2`, for large `x`."""
     inverse = 1 / x
     series = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI[:-1], 1)]
@@ -38,7 +38,7 @@ def _gammaln(x: Array) -> Array:
     below_one, log = size < 1, ops.log(size)
     s = select(below_one, size, size - 1)
     small = s * (s - 1) * rational(coefficients.LOG_GAMMA, s) - select(below_one, log, 0)
-    large = (size - 0.5) * (log - 1) + (0.5 * math.log(2 * math.pi) - 0.5) + _stirling_rest(size)
+    large = (size - 0.5) * (log - 1) + (0.5 * math.log(2 * math.pi) - 0.5) + stirling_rest(size)
     positive = select(size < _LARGE, small, large)
     reflected = math.log(math.pi) - ops.log(abs(ops.sin(_angle(x)))) - (log + positive)
     at_pole = (x < 0) & (x == ops.rint(x))
@@ -73,7 +73,7 @@ def _betaln(a: Array, b: Array) -> Array:
     total = a + b
     # Stirling's series for gammaln(large) - gammaln(total), whose leading terms cancel.
     series = small - small * ops.log(total) - (large - 0.5) * ops.log1p(small / large)
-    series = series + (_stirling_rest(large) - _stirling_rest(total))
+    series = series + (stirling_rest(large) - stirling_rest(total))
     series = select(large == math.inf, -small * math.inf, series)
     plain = gammaln(large) - gammaln(total)
     return gammaln(small) + select(ops.minimum(large, total) >= _LARGE, series, plain)

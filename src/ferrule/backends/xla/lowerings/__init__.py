@@ -13,10 +13,16 @@ from ferrule.backends.xla.lowerings import (
     arithmetic,
     control_flow,
     elementary,
+    factorising,
+    jacobi,
     moving,
     reducing,
+    special,
 )
-from ferrule.core.primitive import Primitive
+from ferrule.core.primitive import Builtin, Primitive
+
+# The CPU has LAPACK and SciPy for these, so there they are computed as on our own back end.
+_AWAY_FROM_THE_HOST = factorising.LOWERINGS | jacobi.LOWERINGS | special.LOWERINGS
 
 LOWERINGS: dict[str, Callable[..., Any]] = {
     **arithmetic.LOWERINGS,
@@ -24,8 +30,12 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     **moving.LOWERINGS,
     **reducing.LOWERINGS,
     **control_flow.LOWERINGS,
+    **_AWAY_FROM_THE_HOST,
 }
 
 
-def written_for(primitive: Primitive, platform: str | None) -> Callable[..., Any] | None:
-    return None
+def in_table(primitive: Primitive, platform: str | None) -> bool:
+    """Whether `platform` uses the rule in `LOWERINGS`, which a user's primitive never has."""
+    if platform == "cpu" and primitive.name in _AWAY_FROM_THE_HOST:
+        return False
+    return isinstance(primitive, Builtin) and primitive.name in LOWERINGS

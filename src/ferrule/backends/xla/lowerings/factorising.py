@@ -1,0 +1,187 @@
+"""LU, Cholesky and QR factorisations and their solves, for devices that have no LAPACK.
+
+They follow LAPACK's conventions, so pivots and signs are those of the CPU back end. Every step
+works on whole matrices under a mask, since XLA's shapes cannot change from step to step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ferrule import control, ops
+from ferrule.backends.xla import syntax
+from ferrule.backends.xla.builder import operation
+from ferrule.core import dims
+from ferrule.core.array import Array
+from ferrule.core.primitive import Primitive
+from ferrule.core.types import INDEX
+from ferrule.ops.linalg import stacks, unrolled
+from ferrule.ops.linalg.lu import lu_p, substitute_twice
+from ferrule.ops.linalg.stacks import INT32, adjoint, as_column, as_row, columns, rows, transposed
+from ferrule.ops.linalg.triangular import cholesky_p, triangular_solve_p
+
+
+def _unless_tiny(primitive: Primitive, rule: Callable[..., Any]) -> Callable[..., Any]:
+    """The primitive's own lowering writes a tiny matrix out entry by entry, which any device runs."""
+
+    def choose(a: Array, *others: Array, **params: Any) -> Any:
+        return (primitive.lowerings[None] if unrolled.is_tiny(a) else rule)(a, *others, **params)
+
+    return choose
+
+
+def where(condition: Array, x: Any, y: Any) -> Array:
+    """`select` for operands that broadcast, at least one of which is an array."""
+    arrays = [each for each in (condition, x, y) if isinstance(each, Array)]
+    rank = max(each.ndim for each in arrays)
+    shapes = [(1,) * (rank - each.ndim) + each.shape for each in arrays]
+    shape = [next((n for n in sizes if n != 1), 1) for sizes in zip(*shapes, strict=True)]
+    stretched = (
+        ops.broadcast_to(v, shape) if isinstance(v, Array) else v for v in (condition, x, y)
+    )
+    return ops.select(*stretched)
+
+
+def column_norms(x: Array) -> Array:
+    """As a row. Scaling keeps the squares from overflowing or vanishing."""
+    sizes = abs(x)
+    largest = as_row(ops.reduce_max(sizes, [x.ndim - 2]))
+    scaled = sizes / ops.select(largest > 0, largest, 1)
+    return ops.select(largest > 0, largest, 0) * ops.sqrt((scaled * scaled).sum(-2, keepdims=True))
+
+
+def _row_numbers(x: Array) -> Array:
+    return as_column(ops.iota(x.shape[-2:-1]))
+
+
+def _rows_exchanged(x: Array, k: Array, other: Array) -> Array:
+    """`x` with row `k` and row `other` swapped; `other` has one number for each matrix."""
+    is_other = _row_numbers(x) == other[..., None, None]
+    found = where(is_other, x, 0).sum(-2, x.dtype, keepdims=True)
+    return where(_row_numbers(x) == k, found, where(is_other, rows(x, k, 1), x))
+
+
+# --- LU
+
+
+def _lu(a: Array) -> list[Array]:
+    steps, row = dims.minimum(*a.shape[-2:]), _row_numbers(a)
+    finite, a = stacks.sanitized(a)
+    column = ops.iota(a.shape[-1:])
+
+    def eliminate(a: Array, k: Array) -> tuple[Array, Array]:
+        sizes = where(row >= k, unrolled.pivot_size(columns(a, k, 1)), -1)
+        pivot = ops.argmax_p(sizes[..., 0], axis=a.ndim - 2)
+        a = _rows_exchanged(a, k, pivot)
+        diagonal = rows(columns(a, k, 1), k, 1)
+        multipliers = columns(a, k, 1) / ops.select(diagonal == 0, 1, diagonal)
+        rest = where(column > k, a - multipliers * rows(a, k, 1), a)
+        return where(row > k, where(column == k, multipliers, rest), a), ops.convert(pivot, INT32)
+
+    factors, pivots = control.scan(eliminate, a, ops.iota((steps,)))
+    return [stacks.nan_unless(finite, factors), ops.moveaxis(pivots, 0, pivots.ndim - 1)]
+
+
+def _swap_rows(pivots: Array, b: Array, *, undo: bool, onward: bool) -> Array:
+    if pivots.shape[-1] == 0:
+        return b
+    if unrolled.is_tiny(b, columns=False):
+        return unrolled.swap_rows(pivots, b, undo=undo, onward=onward)[0]
+    swaps = (
+        ops.iota(pivots.shape[-1:]),
+        ops.convert(ops.moveaxis(pivots, pivots.ndim - 1, 0), INDEX),
+    )
+    start = as_column(ops.iota(b.shape[:-1], b.ndim - 2))
+    order, _ = control.scan(
+        lambda x, swap: (_rows_exchanged(x, *swap), None), start, swaps, reverse=undo
+    )
+    return rows_in_order(b, order[..., 0])
+
+
+def rows_in_order(x: Array, order: Array) -> Array:
+    return ops.gather(x, [*(ops.iota(order.shape, axis) for axis in range(order.ndim - 1)), order])
+
+
+# --- Triangles, for which StableHLO has operations
+
+
+def _triangular_solve(a: Array, b: Array, *, lower: bool, transpose: bool, unit: bool) -> Array:
+    return operation(
+        "triangular_solve",
+        [a, b],
+        b.type,
+        left_side=syntax.boolean(True),
+        lower=syntax.boolean(lower),
+        unit_diagonal=syntax.boolean(unit),
+        transpose_a=syntax.enumerator("transpose", "TRANSPOSE" if transpose else "NO_TRANSPOSE"),
+    )
+
+
+def _cholesky(a: Array) -> Array:
+    whole = stacks.hermitian_from_lower(a)
+    factor = stacks.lower_part(operation("cholesky", [whole], a.type, lower=syntax.boolean(True)))
+    positive = ops.reduce_min(stacks.diagonal_of(stacks.real_part(factor)) > 0, [a.ndim - 2])
+    return stacks.lower_part(stacks.nan_unless(positive & stacks.sanitized(factor)[0], factor))
+
+
+# --- QR, by Householder reflections
+
+
+def _reflector(x: Array, k: Array) -> tuple[Array, Array]:
+    """`v` and `tau` for which the adjoint of `I - tau v v^H` clears the column `x` below row `k`."""
+    row, head = _row_numbers(x), rows(x, k, 1)
+    tail = column_norms(where(row > k, x, 0))
+    is_clear = (tail == 0) & (head == stacks.real_part(head))
+    length = -ops.copysign(ops.hypot(abs(head), tail), stacks.real_part(head))
+    v = where(row > k, x / ops.select(is_clear, 1, head - length), ops.convert(row == k, x.dtype))
+    return v, ops.select(is_clear, 0, (length - head) / length)
+
+
+def _reflected(x: Array, v: Array, tau: Array) -> Array:
+    return x - (tau * v) * (adjoint(v) @ x)
+
+
+def qr(a: Array, *, complete: bool, pivoting: bool) -> list[Array]:
+    *batch, m, n = a.shape
+    steps = dims.minimum(m, n)
+    inner = m if complete else steps
+    finite, a = stacks.sanitized(a)
+    q, order = stacks.identity((*batch, m, inner), a.dtype), ops.iota((*batch, n, 1), len(batch))
+
+    def clear(state: tuple[Array, Array], k: Array) -> tuple[Any, Any]:
+        a, order = state
+        if pivoting:
+            lengths = column_norms(where(_row_numbers(a) >= k, a, 0))[..., 0, :]
+            longest = ops.argmax_p(where(ops.iota((n,)) >= k, lengths, -1), axis=len(batch))
+            a = transposed(_rows_exchanged(transposed(a), k, longest))
+            order = _rows_exchanged(order, k, longest)
+        v, tau = _reflector(columns(a, k, 1), k)
+        a = _reflected(a, v, stacks.conjugated(tau))
+        return (a, order), (v, tau)
+
+    if steps != 0:
+        (a, order), reflectors = control.scan(clear, (a, order), ops.iota((steps,)))
+        q, _ = control.scan(
+            lambda q, each: (_reflected(q, *each), None), q, reflectors, reverse=True
+        )
+    r = rows(a, 0, inner)
+    r = ops.select(stacks.on_diagonal(r.shape), ops.convert(stacks.real_part(r), r.dtype), r)
+    factors = [stacks.nan_unless(finite, q), stacks.upper_part(stacks.nan_unless(finite, r))]
+    return [*factors, ops.convert(order[..., 0], INT32)] if pivoting else factors
+
+
+def _lu_unless_empty(a: Array) -> list[Array]:
+    if 0 in a.shape[-2:]:
+        return [a, ops.full((*a.shape[:-2], 0), 0, INT32)]
+    return _lu(a)
+
+
+LOWERINGS: dict[str, Callable[..., Any]] = {
+    "lu": _unless_tiny(lu_p, _lu_unless_empty),
+    "swap_rows": _swap_rows,
+    "solve": lambda a, *factored, transpose: substitute_twice(*factored, transpose),
+    "triangular_solve": _unless_tiny(triangular_solve_p, _triangular_solve),
+    "cholesky": _unless_tiny(cholesky_p, _cholesky),
+    "qr": qr,
+}
