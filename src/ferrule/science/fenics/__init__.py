@@ -1,0 +1,61 @@
+"""Finite elements on DOLFINx, as functions of arrays that every transformation can see through.
+
+DOLFINx is imported when `solve` or `assemble` is first called.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ferrule import Array
+
+__all__ = ["assemble", "solve"]
+
+
+def solve(
+    residual: Any,
+    u: Any,
+    controls: Sequence[Any],
+    bcs: Sequence[Any] = (),
+    *,
+    rtol: float | None = None,
+    atol: float = 0.0,
+    max_iterations: int = 50,
+    cache_bytes: int = 2**29,
+) -> Callable[..., Array]:
+    """A function of an array for each control, which gives the values of `u` where `residual` = 0.
+
+    `controls` lists the `Function`s and `Constant`s that the arrays stand for, in the form or in
+    the Dirichlet conditions `bcs`. Every other coefficient keeps the value that it has now.
+
+    Newton's method starts from the values that `u` has now, or from `guess=` in the call. It stops
+    when a step is within `atol` or `rtol` of the solution's size, or is only rounding error. Up to
+    `cache_bytes` of factorisations are kept, for derivatives and for later solves.
+    """
+    _require_dolfinx()
+    from ferrule.science.fenics.building import solver
+
+    return solver(residual, u, controls, bcs, rtol, atol, max_iterations, cache_bytes)
+
+
+def assemble(form: Any, controls: Sequence[Any]) -> Callable[..., Array]:
+    """A function of an array for each control, which gives `form` as a scalar or a vector.
+
+    A coefficient that is not in `controls` keeps the value that it has now.
+    """
+    _require_dolfinx()
+    from ferrule.science.fenics.building import assembler
+
+    return assembler(form, controls)
+
+
+def _require_dolfinx() -> None:
+    try:
+        importlib.import_module("dolfinx")
+    except ImportError as error:
+        raise ImportError(
+            "ferrule.science.fenics needs DOLFINx, which pip cannot install. Run conda install -c "
+            "conda-forge fenics-dolfinx, and install Ferrule in that environment."
+        ) from error
