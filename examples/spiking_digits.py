@@ -14,47 +14,36 @@ from tqdm import trange
 import ferrule
 import ferrule.numpy as xp
 from ferrule import lax, random
+from ferrule.science import lif
 
 NEURONS, STEPS, LEAK = 256, 25, 0.9
 EPOCHS, BATCH, LEARNING_RATE, PIXEL_NOISE = 60, 50, 0.003, 0.2
 
 
-@ferrule.custom_jvp
-def spike(excess):
-    return (excess > 0).astype(excess.dtype)
+def surrogate(v, threshold):
+    return 1 / (1 + 2 * abs(v - threshold)) ** 2
 
 
-@spike.defjvp
-def surrogate_slope(primals, tangents):
-    (excess,), (change,) = primals, tangents
-    return spike(excess), change / (1 + 2 * xp.abs(excess)) ** 2
+def simulate(weights, images):
+    """The spikes of every neuron at every step, while each image is held before the eye."""
+    drive = images @ weights["input"] + weights["bias"]
+    current = xp.broadcast_to(drive[..., None], (*drive.shape, STEPS))
+    spikes, _ = lif(current, v0=0, decay=LEAK, surrogate=surrogate)
+    return spikes
 
 
-def simulate(weights, image):
-    """The spikes of every neuron at every step, for one image."""
-    current = image @ weights["input"] + weights["bias"]
-
-    def step(voltage, _):
-        voltage = LEAK * voltage + current
-        fired = spike(voltage - 1)
-        return voltage - fired, fired
-
-    return lax.scan(step, xp.zeros(NEURONS), length=STEPS)[1]
-
-
-def votes(weights, image):
-    return simulate(weights, image).mean(axis=0) @ weights["output"]
+def votes(weights, images):
+    return simulate(weights, images).mean(axis=-1) @ weights["output"]
 
 
 def loss(weights, images, labels):
-    scores = ferrule.vmap(votes, in_axes=(None, 0))(weights, images)
-    return -ferrule.nn.log_softmax(scores)[xp.arange(len(labels)), labels].mean()
+    scores = ferrule.nn.log_softmax(votes(weights, images))
+    return -scores[xp.arange(len(labels)), labels].mean()
 
 
 @ferrule.jit
 def accuracy(weights, images, labels):
-    scores = ferrule.vmap(votes, in_axes=(None, 0))(weights, images)
-    return (scores.argmax(axis=1) == labels).mean()
+    return (votes(weights, images).argmax(axis=1) == labels).mean()
 
 
 @ferrule.jit
@@ -81,7 +70,7 @@ def save_picture(curve, spikes, label, path):
     left.plot(range(1, EPOCHS + 1), curve, label=["training", "validation"])
     left.set(title="Learning curve", xlabel="epoch", ylabel="accuracy")
     left.legend()
-    right.scatter(*np.nonzero(spikes), s=4, marker="|", color="black")
+    right.scatter(*np.nonzero(spikes.T), s=4, marker="|", color="black")
     right.set(title=f"Spikes for a held-out {label}", xlabel="step", ylabel="neuron")
     path.parent.mkdir(exist_ok=True)
     figure.savefig(path, dpi=110)

@@ -1,4 +1,4 @@
-"""The factorisations and the triangular solve, with JAX's signatures and orders of results."""
+"""The factorisations and the solves, with JAX's signatures and orders of results."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.source import located
+from ferrule.lax.tridiagonal import tridiagonal_solve
 from ferrule.numpy.arguments import as_integer, as_length, as_pair, numpy_function
 from ferrule.numpy.conversion import to_array
 from ferrule.numpy.linalg.operands import as_hermitian, as_matrices, solve_with, stacked_like
@@ -26,6 +27,7 @@ __all__ = [
     "qr",
     "svd",
     "triangular_solve",
+    "tridiagonal_solve",
 ]
 
 

@@ -4,10 +4,13 @@ import importlib as _importlib
 from typing import TYPE_CHECKING
 from typing import Any as _Any
 
+from ferrule.science.advection import superbee_flux
+from ferrule.science.spiking import lif
+
 if TYPE_CHECKING:
     from ferrule.science import fenics
 
-__all__ = ["fenics"]
+__all__ = ["fenics", "lif", "superbee_flux"]
 
 
 def __getattr__(name: str) -> _Any:

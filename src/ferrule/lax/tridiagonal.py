@@ -1,0 +1,259 @@
+"""Tridiagonal systems, solved many at a time, with row exchanges for those that need them.
+
+Each step of the elimination treats a whole vector of systems. The primitive has the rows along
+`axis`, counted from the end. On the other axes its diagonals broadcast against its right-hand
+sides, so that a matrix is eliminated once for all of them.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import ferrule
+from ferrule import Array, Linear, Primitive, ShapedArray
+from ferrule import numpy as xp
+from ferrule.errors import ShapeError, located, require
+
+_THREADS = 128
+
+
+def tridiagonal_solve(dl: Any, d: Any, du: Any, b: Any, *, perturb_singular: bool = False) -> Array:
+    """The `x` for which `dl[i] * x[i - 1] + d[i] * x[i] + du[i] * x[i + 1] = b[i]`.
+
+    The diagonals have shape `(..., m)`; `dl[..., 0]` and `du[..., -1]` are not read. `b` holds
+    matrices `(..., m, k)`, or vectors if it has no more axes than they do. A singular matrix raises
+    LinAlgError, unless `perturb_singular` asks for its tiny pivots to be enlarged.
+    """
+    *diagonals, b = _in_one_dtype(dl, d, du, b)
+    vectors = b.ndim <= max(x.ndim for x in diagonals)
+    shapes = [*(x.shape for x in diagonals), b.shape if vectors else b.shape[:-1]]
+    try:
+        if not all(shapes) or any(shape[-1] != shapes[0][-1] for shape in shapes):
+            raise ValueError
+        xp.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ShapeError(
+            located(
+                f"tridiagonal_solve cannot take diagonals of shapes {shapes[0]}, {shapes[1]} and "
+                f"{shapes[2]} with b of shape {b.shape}. Give all three the shape (..., m), with a "
+                "zero before dl and after du, and b the shape (..., m) or (..., m, k)."
+            )
+        ) from None
+    if not vectors:
+        diagonals = [x[..., None] for x in diagonals]
+    return _solve(*diagonals, b, axis=-1 if vectors else -2, perturb=bool(perturb_singular))
+
+
+def _solve(*operands: Array, **params: Any) -> Array:
+    b = xp.broadcast_arrays(*operands)[-1]
+    diagonals = (x[(None,) * (b.ndim - x.ndim)] for x in xp.broadcast_arrays(*operands[:-1]))
+    return tridiagonal_solve_p(*diagonals, b, **params)
+
+
+def _in_one_dtype(*operands: Any) -> list[Array]:
+    arrays = list(map(xp.asarray, operands))
+    dtypes = {x.dtype.name for x in arrays if x.dtype.kind in "fc"} or {"float64"}
+    if len(dtypes) > 1 or "float16" in dtypes:
+        raise TypeError(
+            located(
+                "tridiagonal_solve needs operands of one dtype, of single or double precision, "
+                f"not {', '.join(x.dtype.name for x in arrays)}. Convert them with astype()."
+            )
+        )
+    return [x.astype(min(dtypes)) for x in arrays]
+
+
+tridiagonal_solve_p = Primitive("tridiagonal_solve")
+
+
+@tridiagonal_solve_p.def_abstract_eval
+def _type(*operands: ShapedArray, **params: Any) -> ShapedArray:
+    return operands[-1]
+
+
+def _previous(x: Array, axis: int = 0) -> Array:
+    """Row `i - 1` in row `i`."""
+    return _shifted(x, axis, 1, 0)
+
+
+def _next(x: Array, axis: int = 0, beyond: float = 0) -> Array:
+    """Row `i + 1` in row `i`."""
+    return _shifted(x, axis, -1, beyond)
+
+
+def _shifted(x: Array, axis: int, by: int, fill: float) -> Array:
+    widths = [(0, 0, 0)] * x.ndim
+    widths[axis] = by, -by, 0
+    return ferrule.lax.pad(x, xp.asarray(fill, x.dtype), widths)
+
+
+@tridiagonal_solve_p.def_jvp(symbolic_zeros=True)
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
+    x, axis = tridiagonal_solve_p(*primals, **params), params["axis"]
+    lower, middle, upper, side = tangents
+    # Shifting a corner out and back drops it, even if it is NaN.
+    changes = [
+        side,
+        None if lower is None else -_previous(_next(lower, axis) * x, axis),
+        None if middle is None else -middle * x,
+        None if upper is None else -_next(_previous(upper, axis) * x, axis),
+    ]
+    change = functools.reduce(xp.add, (each for each in changes if each is not None))
+    return x, tridiagonal_solve_p(*primals[:3], change, **params)
+
+
+@tridiagonal_solve_p.def_transpose(linear=(3,))
+def _transpose(
+    cotangent: Array, dl: Array, d: Array, du: Array, b: Linear, **params: Any
+) -> tuple[Array | None, ...]:
+    if any(isinstance(x, Linear) for x in (dl, d, du)):
+        raise TypeError(located("tridiagonal_solve is linear only in b. Use vjp for the rest."))
+    diagonals = _previous(du, params["axis"]), d, _next(dl, params["axis"])
+    return None, None, None, tridiagonal_solve_p(*diagonals, cotangent, **params)
+
+
+@tridiagonal_solve_p.def_batching
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int | None], **params: Any
+) -> tuple[Array, int]:
+    pairs = zip(operands, axes, strict=True)
+    leading = (x[None] if axis is None else xp.moveaxis(x, axis, 0) for x, axis in pairs)
+    return _solve(*leading, **params), 0
+
+
+def _unless_singular(x: Array, singular: Array) -> Array:
+    return require(
+        x,
+        ~singular,
+        "tridiagonal_solve met a pivot that is zero, or is lost in rounding error: a matrix is "
+        "singular. Check its diagonals and its boundary rows, or use float64.",
+        np.linalg.LinAlgError,
+    )
+
+
+@tridiagonal_solve_p.def_lowering
+def _eliminate(*operands: Array, axis: int, perturb: bool) -> Array:
+    if _is_empty(operands[-1]):
+        return operands[-1]
+    system = [xp.moveaxis(x, axis, 0) for x in operands]
+    if perturb:
+        return xp.moveaxis(_with_exchanges(*system, perturb=True), 0, axis)
+    x, unsafe = _without_exchanges(*system)
+    x = xp.moveaxis(x, 0, axis)
+
+    def mended() -> Array:
+        careful = xp.moveaxis(_with_exchanges(*system, perturb=False), 0, axis)
+        return xp.where(xp.expand_dims(unsafe, axis), careful, x)
+
+    return ferrule.lax.cond(unsafe.any(), mended, lambda: x)
+
+
+def _is_empty(x: Array) -> bool:
+    return any(isinstance(size, int) and size == 0 for size in x.shape)
+
+
+def _without_exchanges(dl: Array, d: Array, du: Array, b: Array) -> tuple[Array, Array]:
+    """The Thomas algorithm, which is faster; and the systems for which it is not safe."""
+    least = float(xp.finfo(d.dtype).eps) ** 0.25
+
+    def down(carry: Any, row: Any) -> Any:
+        (ratio, y), (lower, middle, upper, side) = carry, row
+        pivot = middle - lower * ratio
+        # A pivot that outgrows its diagonal swamps it, and one that nearly cancels may be noise.
+        safe = (abs(pivot) <= 4 * abs(middle)) & (abs(pivot) > least * abs(middle))
+        pivot = xp.where(safe, pivot, math.nan)  # which reaches the last ratio
+        reduced = [upper / pivot, (side - lower * y) / pivot]
+        return reduced, reduced
+
+    def up(x: Array, row: Any) -> Any:
+        x = row[1] - row[0] * x
+        return x, x
+
+    zeros = [xp.zeros(x.shape[1:], x.dtype) for x in (d, b)]
+    rows = _previous(_next(dl)), d, _next(_previous(du)), b
+    (ratio, _), reduced = ferrule.lax.scan(down, zeros, rows)
+    return ferrule.lax.scan(up, zeros[1], reduced, reverse=True)[1], xp.isnan(ratio)
+
+
+def _with_exchanges(dl: Array, d: Array, du: Array, b: Array, *, perturb: bool) -> Array:
+    """Partial pivoting. tridiagonal.cu follows this step for step."""
+    eps = float(xp.finfo(d.dtype).eps)
+
+    def down(carry: Any, row: Any) -> Any:
+        # What is left of one row is `p * x[i] + q * x[i + 1] = y`. Of that and the next row, the
+        # one that starts with the larger number is finished, and clears the other's start.
+        (p, q, y, error, singular), (lower, middle, upper, side) = carry, row
+        # A lost `p` does no harm unless it is alone in its row or its column.
+        singular |= (error >= 1) & ((lower == 0) | (q == 0))
+        swap = abs(lower) > abs(p)
+        new, old = (lower, middle, upper, side), (p, q, xp.zeros_like(p), y)
+        done = [xp.where(swap, *pair) for pair in zip(new, old, strict=True)]
+        rest = [xp.where(swap, *pair) for pair in zip(old, new, strict=True)]
+        factor = rest[0] / (xp.where(done[0] == 0, 1, done[0]) if perturb else done[0])
+        p, q, y = (a - factor * b for a, b in zip(rest[1:], done[1:], strict=True))
+        # The relative error of `p`, which cancellation magnifies, up to 1.
+        noise = xp.minimum(abs(rest[1]), abs(factor * done[1])) * (error + 2 * eps)
+        error = xp.where(noise >= abs(p), 1, noise / abs(p))
+        return (p, q, y, error, singular), done
+
+    def up(carry: Any, row: Any) -> Any:
+        (first, second), (pivot, near, far, y) = carry, row
+        x = (y - near * first - far * second) / pivot
+        return (x, first), x
+
+    du = _next(_previous(du))
+    p, q, y = (xp.take(x, 0, axis=0, mode="fill", fill_value=1) for x in (d, du, b))
+    start = p, q, y, (p == 0).astype(p.real.dtype), xp.zeros(p.shape, bool)
+    # A row of the identity comes last, to finish the one before it.
+    rows = _next(dl), _next(d, beyond=1), _next(du), _next(b)
+    (*_, singular), (pivots, *reduced) = ferrule.lax.scan(down, start, rows)
+    if perturb:
+        pivots = _enlarged(pivots, reduced[0], reduced[1], eps)
+    _, x = ferrule.lax.scan(up, (xp.zeros_like(y),) * 2, (pivots, *reduced), reverse=True)
+    return x if perturb else _unless_singular(x, singular)
+
+
+def _enlarged(pivots: Array, near: Array, far: Array, eps: float) -> Array:
+    sizes = xp.maximum(abs(pivots), xp.maximum(abs(near), abs(far)))
+    largest = xp.max(sizes, axis=0, initial=0)
+    least = eps * xp.where(largest == 0, 1, largest)
+    return xp.where(abs(pivots) < least, least * xp.where(pivots == 0, 1, xp.sign(pivots)), pivots)
+
+
+@functools.cache
+def _compiled() -> Any:
+    return ferrule.jit(_eliminate, static_argnames=("axis", "perturb"))
+
+
+# Eager code runs this too, and so compiles the loops once for each shape.
+@tridiagonal_solve_p.def_lowering(platform="cpu")
+def _on_cpu(*operands: Array, **params: Any) -> Array:
+    return _compiled()(*operands, **params)
+
+
+@functools.cache
+def cuda_kernel() -> Primitive:
+    return ferrule.foreign.cuda(
+        Path(__file__).with_suffix(".cu"),
+        {"float32": "tridiagonal_f32", "float64": "tridiagonal_f64"},
+        "(n,m),(n,m),(n,m),(n,m)->(n,m),(m)",
+        scratch="(3,n,m)",
+        launch=lambda batch, n, m: (-(-batch * m // _THREADS), _THREADS),
+    )
+
+
+@tridiagonal_solve_p.def_lowering(platform="cuda")
+def _on_cuda(*operands: Array, axis: int, perturb: bool) -> Array:
+    b = operands[-1]
+    if perturb or b.dtype.kind == "c" or _is_empty(b):
+        return _eliminate(*operands, axis=axis, perturb=perturb)
+    # Neighbouring threads take neighbouring systems, which should be neighbours in memory.
+    system = [xp.moveaxis(xp.broadcast_to(x, b.shape), axis, 0) for x in operands]
+    x, singular = cuda_kernel()(*(x.reshape(b.shape[axis], -1) for x in system))
+    return xp.moveaxis(_unless_singular(x, singular != 0).reshape(system[0].shape), 0, axis)
