@@ -7,7 +7,7 @@ from scipy import sparse
 import ferrule
 from ferrule import lax
 from ferrule import numpy as xp
-from ferrule.scipy.sparse.linalg import bicgstab, cg
+from ferrule.scipy.sparse.linalg import bicgstab, cg, gmres
 
 RNG = np.random.default_rng(0)
 GENERAL, B = RNG.normal(size=(4, 4)) + 4 * np.eye(4), RNG.normal(size=4)
@@ -77,7 +77,7 @@ def test_linear_solves(name):
         np.testing.assert_allclose(found, expected, 1e-8)
 
 
-@pytest.mark.parametrize("solver", [cg, bicgstab])
+@pytest.mark.parametrize("solver", [cg, bicgstab, gmres])
 def test_trivial_and_broken_systems(solver):
     np.testing.assert_allclose(solver(np.eye(4), B)[0], B)
     assert not solver(np.eye(4), np.zeros(4, int), B)[0].any()
@@ -110,7 +110,7 @@ def test_a_truncated_solve_and_a_lane_that_is_off_do_not_raise():
     np.testing.assert_allclose(slopes, [-B / 4, 0 * B])
 
 
-@pytest.mark.parametrize("solver", [cg, bicgstab])
+@pytest.mark.parametrize("solver", [cg, bicgstab, gmres])
 def test_sides_of_any_size_and_dtype(solver):
     a = GENERAL @ GENERAL.T
     exact, compiled = np.linalg.solve(a, B), ferrule.jit(lambda b: solver(a, b, tol=1e-12)[0])
@@ -126,6 +126,45 @@ def test_bicgstab_on_systems_that_break_its_plain_form():
     upwind, rotation = np.eye(4) - 0.5 * np.eye(4, k=-1), GENERAL - GENERAL.T
     for a in (upwind, rotation):
         np.testing.assert_allclose(inverse(a, np.eye(4)), np.linalg.inv(a), atol=1e-7)
+
+
+@pytest.mark.parametrize("restart", [1, 3, 50])
+def test_a_cycle_of_gmres_leaves_the_least_residual(restart):
+    a = np.random.default_rng(1).normal(size=(6, 6, 2)) @ [1, 1j if restart == 3 else 1]
+    b = np.arange(6.0)
+    space = np.stack([np.linalg.matrix_power(a, k) @ b for k in range(min(restart, 6))], axis=1)
+
+    def operator(tree):
+        product = a @ xp.concatenate([tree[0].ravel(), tree[1]])
+        return product[:4].reshape(2, 2), product[4:]
+
+    x, _ = gmres(operator, (b[:4].reshape(2, 2), b[4:]), tol=0, restart=restart, maxiter=1)
+    np.testing.assert_allclose([*x[0].ravel(), *x[1]], space @ np.linalg.lstsq(a @ space, b)[0])
+
+
+def test_gmres_with_restarts_a_guess_and_a_preconditioner_has_derivatives():
+    def slopes(solve):
+        def loss(t):
+            return xp.sin(solve(GENERAL + t * GENERAL**2, B)).sum()
+
+        return ferrule.jit(ferrule.vmap(ferrule.grad(loss)))(np.array([0.0, 0.1]))
+
+    def solve(a, b):
+        return gmres(a, b, B, tol=1e-13, restart=3, M=lambda x: x / xp.diag(a))[0]
+
+    np.testing.assert_allclose(slopes(solve), slopes(xp.linalg.solve), 1e-8)
+
+
+def test_gmres_reports_stagnation_and_a_singular_matrix():
+    solve = ferrule.jit(lambda a, b: gmres(a, b, restart=3)[0], shapes=("n, n", "n"))
+    cycle, turn = np.roll(np.eye(4), 1, 0), np.linalg.qr(GENERAL)[0]
+    np.testing.assert_allclose(solve(np.roll(np.eye(3), 1, 0), np.eye(3)[1]), np.eye(3)[0])
+    for a in (cycle, 0 * cycle, turn @ np.diag([0.0, 1, 1, 2]) @ turn.T):
+        with pytest.raises(RuntimeError, match=r"test_implicit.py.*gmres did not converge"):
+            solve(a, np.eye(4)[0])
+    for keywords in ({"restart": 0}, {"solve_method": "fast"}):
+        with pytest.raises(ValueError, match="cannot be"):
+            gmres(cycle, B, **keywords)
 
 
 def test_a_python_number_takes_the_dtype_of_the_problem():

@@ -1,4 +1,4 @@
-"""Solvers for operators that are given as functions. There are no sparse matrix types."""
+"""Solvers for operators given as functions or CSR arrays. There are no sparse matrix types."""
 
 from ferrule.scipy.sparse import linalg
 

@@ -1,4 +1,4 @@
-"""Krylov solvers of `A(x) = b`. Their derivatives are further solves, and store no iterations.
+"""Solvers of `A(x) = b`. Their derivatives are further solves, and store no iterations.
 
 A failure raises, since the solve for a derivative has no result in which to report it.
 """
@@ -17,14 +17,16 @@ from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.core.types import INDEX
 from ferrule.lax.implicit import promoted_by
+from ferrule.numpy.arguments import as_integer
 from ferrule.numpy.promotion import FLOAT64
 from ferrule.ops.checks import require_kind, shape_error
 from ferrule.scipy.sparse import methods
+from ferrule.scipy.sparse.direct import spsolve
 from ferrule.scipy.sparse.methods import Method, Operator, length, plus
 from ferrule.transforms.derivatives import linear_transpose
 from ferrule.tree_util import tree_leaves, tree_map
 
-__all__ = ["bicgstab", "cg"]
+__all__ = ["bicgstab", "cg", "gmres", "spsolve"]
 
 _DEFAULT_TOL = 1e-5
 
@@ -79,8 +81,8 @@ class _Failure:
             located(
                 f"{self.name} did not converge in {steps_and_one - 1} steps, for its result or a "
                 "derivative. Check that A is not singular (for cg, that it is positive definite); "
-                "raise maxiter or tol, give M, or use float64. To accept whatever maxiter steps "
-                "reach, pass tol=0."
+                "raise maxiter, tol or (for gmres) restart, give M, or use float64. To accept "
+                "whatever maxiter steps reach, pass tol=0."
             )
         )
 
@@ -109,7 +111,7 @@ class _Solver:
             return (length(r) > enough) & (steps < self.maxiter)
 
         x, r = self._start(A, side, scale)
-        state, step = self.method(A, self.M, r)
+        state, step = self.method(A, self.M, r, enough)
         steps, x, r, _ = lax.while_loop(
             going, lambda carry: (carry[0] + 1, *step(*carry[1:])), (0, x, r, state)
         )
@@ -192,3 +194,30 @@ def _krylov_solver(name: str, method: Method, systems: str) -> Callable[..., tup
 
 cg = _krylov_solver("cg", methods.conjugate_gradients, "a Hermitian positive definite")
 bicgstab = _krylov_solver("bicgstab", methods.stabilised_biconjugate_gradients, "any square")
+
+
+def gmres(
+    A: Any,
+    b: Any,
+    x0: Any = None,
+    *,
+    tol: Any = _DEFAULT_TOL,
+    atol: Any = 0.0,
+    restart: int = 20,
+    maxiter: Any = None,
+    M: Any = None,
+    solve_method: str = "batched",
+) -> tuple[Any, None]:
+    """As `bicgstab`, by a method whose residual never grows, and that keeps `restart` vectors.
+
+    `maxiter` counts cycles of `restart` products. Both of JAX's `solve_method`s mean the same here.
+    """
+    if solve_method not in ("batched", "incremental"):
+        raise ValueError(
+            located(f'solve_method cannot be {solve_method!r}. Use "batched" or "incremental".')
+        )
+    if (restart := as_integer(restart, "restart")) < 1:
+        raise ValueError(located(f"restart cannot be {restart}. Give a number from 1 up."))
+    method = functools.partial(methods.minimal_residuals, restart=restart)
+    solve = _krylov_solver("gmres", method, "any square")
+    return solve(A, b, x0, tol=tol, atol=atol, maxiter=maxiter, M=M)

@@ -6,14 +6,15 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from ferrule import lax, random
 from ferrule import numpy as xp
-from ferrule import random
 from ferrule.core.array import Array
 from ferrule.tree_util import tree_flatten, tree_leaves, tree_map
 
 Operator: TypeAlias = Callable[[Any], Any]
-# (A, M, residual) -> (first state, step); a step maps (x, residual, state) to the next three.
-Method: TypeAlias = Callable[[Operator, Operator, Any], tuple[Any, Callable[..., Any]]]
+# (A, M, residual, the length of residual that is enough) -> (first state, step).
+# A step maps (x, residual, state) to the next three.
+Method: TypeAlias = Callable[[Operator, Operator, Any, Array], tuple[Any, Callable[..., Any]]]
 
 _LEAST_COSINE = 0.01
 
@@ -30,7 +31,9 @@ def plus(x: Any, scale: Any, y: Any) -> Any:
     return tree_map(lambda a, b: (a + scale * b).astype(a.dtype), x, y)
 
 
-def conjugate_gradients(A: Operator, M: Operator, r: Any) -> tuple[Any, Callable[..., Any]]:
+def conjugate_gradients(
+    A: Operator, M: Operator, r: Any, enough: Array
+) -> tuple[Any, Callable[..., Any]]:
     def step(x: Any, r: Any, state: Any) -> Any:
         direction, rho = state
         image = A(direction)
@@ -57,7 +60,7 @@ def _or_zero(quotient: Array) -> Array:
 
 
 def stabilised_biconjugate_gradients(
-    A: Operator, M: Operator, r: Any
+    A: Operator, M: Operator, r: Any, enough: Array
 ) -> tuple[Any, Callable[..., Any]]:
     """Van der Vorst's BiCGSTAB (1992), guarded against its divisions by zero."""
     # The usual shadow, the first residual, is soon orthogonal to the others if it is sparse, as
@@ -83,3 +86,65 @@ def stabilised_biconjugate_gradients(
         return x, r, (plus(r, beta, plus(direction, -omega, image)), new_rho)
 
     return (r, _dot(shadow, r)), step
+
+
+def minimal_residuals(
+    A: Operator, M: Operator, r: Any, enough: Array, *, restart: int
+) -> tuple[Any, Callable[..., Any]]:
+    """Saad and Schultz's GMRES (1986). A step is a whole cycle, of up to `restart` products.
+
+    `M` is applied on the right, so the residual that is made least is the true one.
+    """
+    size = sum(x.size for x in tree_leaves(r))
+    most = min(restart, max(size, 1)) if isinstance(size, int) else restart
+    dtype = _dot(r, r).dtype
+    eps = float(xp.finfo(dtype).eps)
+
+    def extend(carry: Any) -> Any:
+        # `rotations` is unitary, and turns A's Hessenberg matrix on the `basis` into `triangle`.
+        k, basis, rotations, triangle = carry
+        w = A(M(tree_map(lambda rows: rows[k], basis)))
+        w, column = _orthogonalised(w, basis)
+        w, correction = _orthogonalised(w, basis)  # one pass leaves too much rounding error
+        column, below = rotations @ (column + correction), length(w)
+        basis = tree_map(lambda rows, v: rows.at[k + 1].set(v), basis, _unit(w))
+        pivot = xp.hypot(abs(column[k]), below)
+        cosine = xp.where(pivot == 0, 0, column[k] / pivot)
+        sine = xp.where(pivot == 0, 1, below / pivot)
+        first, second = rotations[k], rotations[k + 1]
+        rotations = rotations.at[k].set(cosine.conj() * first + sine * second)
+        rotations = rotations.at[k + 1].set(cosine * second - sine * first)
+        return k + 1, basis, rotations, triangle.at[:, k].set(column.at[k].set(pivot)[:most])
+
+    def step(x: Any, r: Any, state: None) -> Any:
+        start = length(r)
+
+        def going(carry: Any) -> Array:
+            k, _, rotations, _ = carry
+            return (k < most) & (abs(rotations[k, 0]) > xp.maximum(enough / start, eps))
+
+        basis = tree_map(lambda v: xp.zeros((most + 1, *v.shape), v.dtype).at[0].set(v), _unit(r))
+        k, basis, rotations, triangle = lax.while_loop(
+            going, extend, (0, basis, xp.eye(most + 1, dtype=dtype), xp.eye(most, dtype=dtype))
+        )
+        side = xp.where(xp.arange(most) < k, start * rotations[:most, 0], 0)
+        weights = lax.linalg.triangular_solve(triangle, side, left_side=True)
+        change = M(_combination(xp.pad(weights, (0, 1)), basis))
+        return plus(x, 1, change), plus(r, -1, A(change)), state
+
+    return None, step
+
+
+def _unit(x: Any) -> Any:
+    return plus(tree_map(xp.zeros_like, x), _or_zero(1 / length(x)), x)
+
+
+def _combination(weights: Array, basis: Any) -> Any:
+    return tree_map(lambda rows: xp.tensordot(weights, rows, 1).astype(rows.dtype), basis)
+
+
+def _orthogonalised(w: Any, basis: Any) -> tuple[Any, Array]:
+    """`w` without its parts along the rows of `basis`, and the sizes of those parts."""
+    parts = tree_map(lambda rows, v: xp.tensordot(rows.conj(), v, v.ndim), basis, w)
+    weights = functools.reduce(xp.add, tree_leaves(parts))
+    return plus(w, -1, _combination(weights, basis)), weights

@@ -1,0 +1,219 @@
+"""The sparse direct solve, on SciPy's SuperLU.
+
+Factorising and solving are separate operations, joined by a ticket for the kept factors. Every
+derivative and every batch of right-hand sides is then a further solve on the same ticket, and the
+compiler can move the factorisation of a fixed matrix out of a loop. The solve also takes the
+matrix itself: derivatives reach it there, and it is factorised anew if its factors were freed.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+
+from ferrule import numpy as xp
+from ferrule import ops
+from ferrule.core.array import Array
+from ferrule.core.primitive import Operands, Tangents
+from ferrule.core.source import located
+from ferrule.core.types import INDEX, ShapedArray, is_inexact
+from ferrule.errors import require
+from ferrule.ops.checks import require_kind, shape_error
+from ferrule.ops.linalg.stacks import stack_primitive
+from ferrule.ops.linalg.triangular import solver_primitive
+from ferrule.transforms import kept_objects
+from ferrule.transforms.vmap import vmap
+
+
+def spsolve(
+    data: Any, indices: Any, indptr: Any, b: Any, tol: float = 1e-6, reorder: int = 1
+) -> Array:
+    """The `x` for which `A @ x = b`, where the first three arguments are the square `A` as CSR.
+
+    `b` is a vector, or a matrix of columns. A singular `A` raises LinAlgError, by a test that does
+    not use `tol`. `reorder=0` keeps the columns in their order; 1, 2 and 3 reorder them by COLAMD.
+    """
+    if hasattr(data, "tocsr"):
+        raise TypeError(
+            located("spsolve takes arrays. Pass A.data, A.indices and A.indptr of CSR.")
+        )
+    if reorder not in range(4):
+        raise ValueError(located(f"reorder cannot be {reorder!r}. Give 0, 1, 2 or 3."))
+    data, b = _in_one_dtype(xp.asarray(data), xp.asarray(b))
+    indices, indptr = map(_as_positions, (indices, indptr))
+    if not (
+        data.ndim == 1
+        and b.ndim in (1, 2)
+        and indices.shape == data.shape
+        and indptr.shape == (b.shape[0] + 1,)
+    ):
+        raise shape_error(
+            f"spsolve cannot take data, indices, indptr and b of shapes {data.shape}, "
+            f"{indices.shape}, {indptr.shape} and {b.shape}. Give (entries,), (entries,), (n + 1,) "
+            "and (n,) or (n, k). For several matrices, use vmap."
+        )
+    params = {"site": _Site(), "reorder": bool(reorder)}
+    ticket, status = _factorise_p(ops.stop_gradient(data), indices, indptr, **params)
+    data = require(data, status != _Status.MALFORMED.value, _MALFORMED)
+    data = require(data, status != _Status.SINGULAR.value, _SINGULAR, np.linalg.LinAlgError)
+    columns = b if b.ndim == 2 else b[:, None]
+    x = _solve_p(ticket, data, indices, indptr, columns, transpose=False, last=True, **params)
+    return x.reshape(b.shape)
+
+
+_MALFORMED = (
+    "spsolve was not given a matrix in CSR form. indptr must rise from 0 to the number of entries, "
+    "and indices must lie from 0 up to but not including the length of b."
+)
+_SINGULAR = (
+    "spsolve met a pivot that is zero, or is lost in rounding error: the matrix is singular. "
+    "Check for an empty row or a missing boundary condition, or use float64."
+)
+
+
+def _in_one_dtype(data: Array, b: Array) -> tuple[Array, Array]:
+    dtypes = {x.dtype.name for x in (data, b) if is_inexact(x.dtype)} or {"float64"}
+    if len(dtypes) > 1 or "float16" in dtypes:
+        raise TypeError(
+            located(
+                "spsolve needs data and b of one dtype, of single or double precision, not "
+                f"{data.dtype} and {b.dtype}. Convert them with astype()."
+            )
+        )
+    return data.astype(min(dtypes)), b.astype(min(dtypes))
+
+
+def _as_positions(x: Any) -> Array:
+    x = xp.asarray(x)
+    if x.shape != (0,):  # an empty list has no dtype of its own
+        require_kind("the pattern of spsolve", x.type, "iu")
+    return x.astype(INDEX)
+
+
+class _Site:
+    """Stands for one call in a program. Run again, it frees the factors that it is done with."""
+
+    def __repr__(self) -> str:
+        return "spsolve"
+
+
+class _Status(enum.Enum):
+    USABLE, SINGULAR, MALFORMED = range(3)
+
+
+class _Factors:
+    """One matrix, factorised in double precision. If it has no factors, every solve gives NaN."""
+
+    def __init__(
+        self, data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, reorder: bool
+    ) -> None:
+        from scipy import sparse
+        from scipy.sparse import linalg
+
+        self.status, self._lu = _Status.USABLE, None
+        self._dtype = np.result_type(data, np.float64)
+        n = len(indptr) - 1
+        rising = indptr[0] == 0 and indptr[-1] == len(data) and (np.diff(indptr) >= 0).all()
+        if not rising or ((indices < 0) | (indices >= n)).any():
+            self.status = _Status.MALFORMED
+        elif n and np.isfinite(data).all():
+            matrix = sparse.csr_array((data.astype(self._dtype), indices, indptr), (n, n)).tocsc()
+            try:
+                lu = linalg.splu(matrix, permc_spec="COLAMD" if reorder else "NATURAL")
+            except RuntimeError as error:
+                if "singular" not in str(error):
+                    raise
+                lu = None
+            if lu is None or _has_lost_pivot(lu, data.dtype):
+                self.status = _Status.SINGULAR
+            else:
+                self._lu = lu
+
+    def solve(self, b: np.ndarray, transpose: bool) -> Any:
+        if self._lu is None or not b.size:
+            return math.nan
+        return self._lu.solve(b.astype(self._dtype), "T" if transpose else "N")
+
+
+def _has_lost_pivot(lu: Any, dtype: np.dtype[Any]) -> bool:
+    """Whether a pivot is only the rounding error of the terms that cancelled to make it.
+
+    Unlike a comparison between pivots, this does not depend on how rows and columns are scaled.
+    """
+    upper, n = lu.U, lu.shape[0]
+    terms = np.ravel(abs(lu.L.T.multiply(upper)).sum(axis=0))
+    noise = 4 * (n * np.finfo(float).eps + math.sqrt(n) * np.finfo(dtype).eps)
+    return bool((abs(upper.diagonal()) <= noise * terms).any())
+
+
+# --- factorise(data, indices, indptr) -> ticket, status. Both primitives take leading axes.
+
+
+def _factorise_types(data: ShapedArray, *pattern: ShapedArray, **params: Any) -> list[ShapedArray]:
+    return [ShapedArray(data.shape[:-1], INDEX)] * 2
+
+
+_factorise_p = stack_primitive("sparse_factorise", _factorise_types, multiple_results=True)
+# So that an eager loop is compiled: only compiled code holds factors from step to step.
+_factorise_p.keeps_objects = True  # type: ignore[attr-defined]
+
+
+@_factorise_p.def_impl
+def _factorise(*matrix: np.ndarray, site: _Site, reorder: bool) -> list[np.ndarray]:
+    kept_objects.begin_forward_pass(site)
+    batch = matrix[0].shape[:-1]
+    tickets, statuses, holders = np.empty(batch, INDEX), np.empty(batch, INDEX), []
+    for item in np.ndindex(batch):
+        data, indices, indptr = (x[item] for x in matrix)
+        factors = _Factors(data, indices, indptr, reorder)
+        holders.append(kept_objects.keep(factors))
+        tickets[item], statuses[item] = int(holders[-1]), factors.status.value
+    weakref.finalize(tickets, holders.clear)
+    return [tickets, statuses]
+
+
+# --- solve(ticket, data, indices, indptr, columns). After the `last`, the factors may be freed.
+
+_solve_p = solver_primitive("sparse_solve", reversing="transpose")
+
+
+@_solve_p.def_impl
+def _solve(
+    tickets: np.ndarray,
+    *arrays: np.ndarray,
+    transpose: bool,
+    last: bool,
+    site: _Site,
+    reorder: bool,
+) -> np.ndarray:
+    x = np.empty_like(arrays[-1], order="C")
+    for item in np.ndindex(tickets.shape):
+        data, indices, indptr, b = (array[item] for array in arrays)
+        factors = kept_objects.fetch(int(tickets[item]), site if last else None)
+        x[item] = (factors or _Factors(data, indices, indptr, reorder)).solve(b, transpose)
+    return x
+
+
+@_solve_p.def_jvp(symbolic_zeros=True)
+def _solve_jvp(primals: Operands, tangents: Tangents, **params: Any) -> tuple[Array, Array]:
+    x = _solve_p(*primals, **params | {"last": False})
+    _, d_data, _, _, change = tangents
+    if d_data is not None:
+        shift = _product(d_data, *primals[2:4], x, transpose=params["transpose"])
+        change = -shift if change is None else change - shift
+    return x, _solve_p(*primals[:-1], change, **params)
+
+
+def _product(*operands: Array, transpose: bool) -> Array:
+    """`A @ x` or `A.T @ x`."""
+    data, columns, indptr, x = operands
+    if data.ndim > 1:
+        return vmap(lambda *item: _product(*item, transpose=transpose))(*operands)
+    rows = xp.cumsum(xp.zeros(data.shape, INDEX).at[indptr[1:]].add(1, mode="drop"))
+    sources, targets = (rows, columns) if transpose else (columns, rows)
+    terms = data[:, None] * ops.gather(x, [sources])
+    return ops.scatter(xp.zeros_like(x), terms, [targets], "add")
