@@ -118,8 +118,10 @@ def test_a_while_loop_logs_every_test_and_step(run):
 
     assert run(grad(f))(1.0) == 4.0
     assert log == [-1, 1, -2, 2, -4]
-    with pytest.raises(NotImplementedError, match="while_loop with effects"):
-        run(grad(lambda x: lax.while_loop(lambda v: v < 3, lambda v: log.io(v) or 2 * v, x)))(1.0)
+    log.clear()
+    doubling = grad(lambda x: lax.while_loop(lambda v: v < 3, lambda v: log.io(v) or 2 * v, x))
+    assert run(doubling)(1.0) == 4.0
+    assert log == [1, 2]
 
 
 @both_ways

@@ -95,9 +95,8 @@ def solving(function):
 def test_a_linear_solve_is_entered(context):
     nest, rules = CONTEXTS[context], {lax.sinh_p: fnp.sin}
     assert_close(nest(rewrite(solving(fnp.sinh), rules))(X), nest(solving(fnp.sin))(X))
-    if context != "while":
-        searched = find_by_value(solving(fnp.sin), [np.nan])
-        assert_close(nest(searched)(X), nest(solving(fnp.sin))(X))
+    searched = find_by_value(solving(fnp.sin), [np.nan])
+    assert_close(nest(searched)(X), nest(solving(fnp.sin))(X))
 
 
 def test_what_an_interpreter_adds_leaves_a_solve():

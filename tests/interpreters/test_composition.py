@@ -95,7 +95,7 @@ def test_inside_and_outside(tool, context):
         assert_close(ferrule.jit(both)(X), [expected] * 2)
 
 
-PAIRS = [p for p in itertools.product(["grad", "vmap"], CONTEXTS) if p != ("grad", "while")]
+PAIRS = list(itertools.product(["grad", "vmap"], CONTEXTS))
 
 
 @pytest.mark.parametrize("outer, inner", PAIRS)

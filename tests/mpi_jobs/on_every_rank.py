@@ -386,6 +386,38 @@ def statuses_and_one_message_a_batch():
 
 
 @check
+def gradients_through_while_loops():
+    """Odd ranks use a scan, so the messages must be the same ones, in the same order."""
+
+    def step(y):
+        return xp.sin(shift(y)) * mpi.allreduce(y, MPI.SUM) + relay(y)
+
+    def scanned(x, checkpoint=False):
+        return lax.fori_loop(0, 3, lambda i, y: step(y), x, checkpoint=checkpoint).sum()
+
+    def looped(x):
+        def going(carry):
+            return mpi.allreduce(carry[0], MPI.MAX) < 3
+
+        if RANK % 2:
+            result = lax.scan(lambda y, i: ((going((i,)), step(y))[1], None), x, xp.arange(3))[0]
+            going((3,))
+            return result.sum()
+        return lax.while_loop(going, lambda c: (c[0] + 1, step(c[1])), (0, x))[1].sum()
+
+    def curvature(f):
+        return grad(lambda x: (grad(f)(x) ** 2).sum())
+
+    x = sample(7, 2)[RANK]
+    expected = grad(scanned)(x)
+    close(grad(looped)(x), expected)
+    close(jit(grad(looped))(x), expected)
+    close(grad(scanned)(x, True), expected)
+    close(curvature(looped)(x), curvature(scanned)(x))
+    close(ferrule.hessian(looped)(x), ferrule.hessian(scanned)(x))
+
+
+@check
 def loops_and_lanes():
     def halve(x):
         return lax.while_loop(lambda y: mpi.allreduce(y, MPI.MAX) > 1, lambda y: shift(y) / 2, x)

@@ -181,7 +181,7 @@ def while_in_cond(s, x, w):
     return s.cond(x[0] > 0, doubling, lambda: x * x)
 
 
-REVERSIBLE = [
+CONSTRUCTS = [
     straight,
     scan,
     reverse_scan,
@@ -198,8 +198,10 @@ REVERSIBLE = [
     checkpoint_in_scan,
     custom_jvp,
     custom_vjp,
+    while_loop,
+    traced_fori,
+    while_in_cond,
 ]
-CONSTRUCTS = [*REVERSIBLE, while_loop, traced_fori, while_in_cond]
 
 XS = np.array([[0.8, -0.4, 1.1], [-0.6, 0.9, -0.2], [0.45, 0.3, 0.7]])
 WS = np.array([[0.5, -1.2, 0.7], [1.1, 0.4, -0.3], [-0.2, 0.6, 0.9]])
@@ -244,7 +246,7 @@ def test_forward_mode(construct):
     assert_close(replayed(jacfwd(ours))(POINT), expected, 1e-6)
 
 
-@pytest.mark.parametrize("construct", REVERSIBLE)
+@pytest.mark.parametrize("construct", CONSTRUCTS)
 @pytest.mark.parametrize("argnum", [0, 1])
 def test_reverse_mode(construct, argnum):
     ours, reference = both(construct)
@@ -254,7 +256,7 @@ def test_reverse_mode(construct, argnum):
     assert_close(replayed(jacrev(ours, argnum))(*point), expected, 1e-6)
 
 
-@pytest.mark.parametrize("construct", REVERSIBLE)
+@pytest.mark.parametrize("construct", CONSTRUCTS)
 def test_transposing_the_pullback_gives_the_jvp(construct):
     ours, _ = stacked(construct)
     out, pullback = ferrule.vjp(ours, POINT)
@@ -262,7 +264,7 @@ def test_transposing_the_pullback_gives_the_jvp(construct):
     assert_close(pushed, ferrule.jvp(ours, (POINT,), (WS[1:],))[1])
 
 
-@pytest.mark.parametrize("construct", REVERSIBLE)
+@pytest.mark.parametrize("construct", CONSTRUCTS)
 @pytest.mark.parametrize(("outer", "inner"), [(jacfwd, grad), (jacrev, grad), (jacrev, jacfwd)])
 def test_second_derivatives(construct, outer, inner):
     ours, reference = stacked(construct)
@@ -272,7 +274,7 @@ def test_second_derivatives(construct, outer, inner):
     assert_close(replayed(outer(inner(lambda p: ours(p).sum())))(POINT), expected, 1e-5)
 
 
-@pytest.mark.parametrize("construct", REVERSIBLE)
+@pytest.mark.parametrize("construct", CONSTRUCTS)
 def test_grad_and_vmap_in_either_order(construct):
     ours, reference = both(construct)
 

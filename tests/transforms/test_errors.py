@@ -59,7 +59,7 @@ CASES = [
     (lambda: grad(math.sin)(1.0), TypeError, "would lose the derivative"),
     (lambda: grad(lambda x: np.asarray(x).sum())(X), TypeError, "would lose the derivative"),
     (lambda: grad(identity, reduce_axes=("i",)), NotImplementedError, "reduce_axes"),
-    (lambda: grad(countdown)(2.0), NotImplementedError, "through while_loop.*Use scan"),
+    (lambda: ferrule.linear_transpose(countdown, 2.0), TypeError, "needs a linear function"),
     (lambda: jacfwd(identity)(1j), TypeError, "Pass real values"),
     (lambda: jacrev(lambda x: x * 1j)(X), TypeError, "Return real values"),
     (lambda: jvp(identity, X, X), TypeError, "in tuples"),

@@ -10,6 +10,7 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.control.carry import Body, stage_body
+from ferrule.control.checkpointed import checkpointed
 from ferrule.control.eager import runs_as_python
 from ferrule.control.joining import share_captures
 from ferrule.control.scan_rules import Loop
@@ -41,14 +42,17 @@ def scan(
     length: Size | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
+    *,
+    checkpoint: bool = False,
 ) -> tuple[Any, Any]:
     """Run `carry, y = f(carry, x)` for each row `x` of `xs`; give the last carry and every `y`.
 
     With `reverse` the rows are visited last to first, and each `y` still lies beside its `x`.
     `length` is needed if there are no `xs`. `unroll` changes nothing: the compiler decides that.
+    With `checkpoint`, reverse mode keeps a few carries, and runs the steps between them again.
     """
     require_callable("scan", f)
-    _check_unroll(unroll)
+    _check_options(unroll, checkpoint)
     arrays, x_tree = flatten_arrays(xs, "xs")
     steps = _common_length("scan", arrays, x_tree, length)
     y_trees = []
@@ -68,18 +72,26 @@ def scan(
         return final, y_trees[-1].unflatten(ys)
     rows = [ShapedArray(x.shape[1:], x.dtype) for x in arrays]
     body = stage_body("scan", step, init, rows, "a row of the xs of scan")
-    carry, ys = _bind_scan(body, body.carry, arrays, steps, bool(reverse))
+    carry, ys = _bind_scan(body, body.carry, arrays, steps, bool(reverse), checkpoint)
     return body.tree.unflatten(carry), y_trees[-1].unflatten(ys)
 
 
 def _bind_scan(
-    body: Body, carry: Sequence[Array], xs: Sequence[Array], length: Size, reverse: bool
+    body: Body,
+    carry: Sequence[Array],
+    xs: Sequence[Array],
+    length: Size,
+    reverse: bool,
+    checkpoint: bool,
 ) -> tuple[list[Array], list[Array]]:
-    loop = Loop(body.program, length, reverse, len(body.captures), len(carry))
-    return loop.run(body.program, strong(body.captures), strong(carry), xs)
+    program = checkpointed(body.program) if checkpoint else body.program
+    loop = Loop(program, length, reverse, len(body.captures), len(carry))
+    return loop.run(program, strong(body.captures), strong(carry), xs)
 
 
-def _check_unroll(unroll: Any) -> None:
+def _check_options(unroll: Any, checkpoint: Any) -> None:
+    if not isinstance(checkpoint, (bool, np.bool_)):
+        raise TypeError(located(f"checkpoint must be True or False, not {checkpoint!r}."))
     if not isinstance(unroll, (int, np.integer)) or unroll < 0:
         raise ValueError(located(f"unroll must be a boolean or a number of steps, not {unroll!r}."))
 
@@ -136,7 +148,10 @@ def _scan_in_python(
 def while_loop(
     cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any
 ) -> Any:
-    """Run `val = body_fun(val)` while `cond_fun(val)`, and give the last `val`."""
+    """Run `val = body_fun(val)` while `cond_fun(val)`, and give the last `val`.
+
+    Reverse mode needs no bound on the steps: it keeps a few carries, and runs steps again.
+    """
     require_callable("while_loop", cond_fun)
     require_callable("while_loop", body_fun)
     if not runs_as_python():
@@ -194,13 +209,15 @@ def fori_loop(
     init_val: Any,
     *,
     unroll: int | bool | None = None,
+    checkpoint: bool = False,
 ) -> Any:
     """Run `val = body_fun(i, val)` for `i` in `range(lower, upper)`, and give the last `val`.
 
     With bounds that are known when it is traced this is a `scan`, and otherwise a `while_loop`.
+    `checkpoint` is as for `scan`; a `while_loop` is always checkpointed.
     """
     require_callable("fori_loop", body_fun)
-    _check_unroll(unroll or 1)
+    _check_options(unroll or 1, checkpoint)
     start, stop, weak = _bounds(lower, upper)
     first, last = _known(lower, start), _known(upper, stop)
     if runs_as_python() and isinstance(first, int) and isinstance(last, int):
@@ -216,7 +233,7 @@ def fori_loop(
     body = stage_body("fori_loop", step, init_val, [start.type], "the index of fori_loop")
     state = [*body.carry, start]
     if first is not None and last is not None:
-        results, _ = _bind_scan(body, state, [], dims.maximum(last - first, 0), reverse=False)
+        results, _ = _bind_scan(body, state, [], dims.maximum(last - first, 0), False, checkpoint)
     else:
         types = [x.type for x in (stop, *state)]
         test = stage_closed(lambda end, *carry: [ops.lt(carry[-1], end)], types, "fori_loop")

@@ -6,13 +6,14 @@ each of `ys`. The results are the last carry and then `ys`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from ferrule import ops
 from ferrule.control.call import inline_calls
+from ferrule.control.checkpointed import is_checkpointed
 from ferrule.control.eager import compile_and_run, python_budget, work
 from ferrule.core.array import Array, HostArray, concrete
 from ferrule.core.dims import Size, lower_bound
@@ -128,34 +129,10 @@ class _Scan(HigherOrder):
         consts, carry, xs = loop.inputs(primals)
         d_consts, d_carry, d_xs = loop.inputs(tangents)
         anchors = trace.anchors(loop.body)
-
-        def derive(nonzero: Flags) -> tuple[Program, Flags]:
-            given = [*present(d_consts), *nonzero, *present(d_xs)]
-            force = loop.only_carry(nonzero)
-            return jvp_program(loop.body, given, trace.reverse_mode, force, bool(anchors))
-
-        nonzero = fixpoint(lambda flags: loop.outputs(derive(flags)[1])[0], present(d_carry))
-        body, nonzero_results = derive(nonzero)
-        given = [*present(d_consts), *nonzero, *present(d_xs)]
-        count = len(nonzero_results)
-        anchor_vars, variables = list(body.inputs[: len(anchors)]), body.inputs[len(anchors) :]
-        inputs = zip(
-            loop.inputs(variables[: len(given)]),
-            loop.inputs(spread(variables[len(given) :], given)),
-            strict=True,
+        grouped, nonzero_results = jvp_step(
+            loop, present(tangents), trace.reverse_mode, bool(anchors)
         )
-        outputs = zip(
-            loop.outputs(body.outputs[:count]),
-            loop.outputs(spread(body.outputs[count:], nonzero_results)),
-            strict=True,
-        )
-        # Each group of values is followed by its tangents.
-        grouped = Program(
-            anchor_vars
-            + without_none(var for group, d_group in inputs for var in (*group, *d_group)),
-            body.equations,
-            without_none(atom for group, d_group in outputs for atom in (*group, *d_group)),
-        )
+        nonzero, count = loop.outputs(nonzero_results)[0], len(nonzero_results)
         pairs = marked(zip(d_carry, carry, strict=True), nonzero)
         final, ys = loop.run(
             grouped,
@@ -173,17 +150,10 @@ class _Scan(HigherOrder):
         consts, carry, xs = loop.inputs(list(map(lanes.guard, operands, axes)))
         xs = [ops.moveaxis(x, 0, 1) if a == 0 else x for x, a in zip(xs, x_axes, strict=True)]
         row_axes = [None if axis is None else max(axis - 1, 0) for axis in x_axes]
-
-        def derive(batched: Flags) -> tuple[Program, Axes]:
-            given = [*const_axes, *leading_axes(batched), *row_axes]
-            return batch_program(loop.body, given, lanes, loop.only_carry(batched))
-
-        batched = fixpoint(
-            lambda flags: present(loop.outputs(derive(flags)[1])[0]), present(carry_axes)
-        )
-        body, result_axes = derive(batched)
+        body, result_axes = batch_step(loop, [*const_axes, *carry_axes, *row_axes], lanes)
+        batched = present(loop.outputs(result_axes)[0])
         if lanes.mask is not None:
-            body = _guarding_outputs(body, result_axes, lanes)
+            body = guarding_outputs(body, result_axes, lanes)
         carry = [
             ops.batch_at(x, axis, lanes.size) if flag else x
             for x, axis, flag in zip(carry, carry_axes, batched, strict=True)
@@ -196,16 +166,15 @@ class _Scan(HigherOrder):
         self, trace: SplitTrace, operands: Operands, unknown: Flags, params: Params
     ) -> list[Array]:
         loop = Loop(**params)
-        const_flags, carry_flags, x_flags = loop.inputs(unknown)
-        body = inline_calls(loop.body)  # so that a jit inside hides no residual's origin
+        if is_checkpointed(loop.body):
+            # That module is built on this one.
+            from ferrule.control.retracing import split_checkpointed_scan
 
-        def derive(flags: Flags) -> Halves:
-            return split(body, [*const_flags, *flags, *x_flags], loop.only_carry(flags))
-
-        carry_flags = fixpoint(lambda f: loop.outputs(derive(f).unknown_outputs)[0], carry_flags)
-        groups = list(zip(loop.inputs(operands), (const_flags, carry_flags, x_flags), strict=True))
+            return split_checkpointed_scan(trace, loop, operands, unknown)
+        halves, unknown = split_step(loop, unknown)
+        groups = list(zip(loop.inputs(operands), loop.inputs(unknown), strict=True))
         halves, results, fixed, stacked = _run_known_half(
-            loop, derive(carry_flags), *(unmarked(*group) for group in groups)
+            loop, halves, *(unmarked(*group) for group in groups)
         )
         consts, carry, xs = (marked(*group) for group in groups)
         inputs, first_row = halves.unknown_inputs, len(consts) + len(carry)
@@ -222,7 +191,15 @@ class _Scan(HigherOrder):
     def transpose(
         self, cotangents: Cotangents, operands: LinearOperands, params: Params
     ) -> Cotangents:
-        return _transpose(Loop(**params), cotangents, operands)
+        loop = Loop(**params)
+        consts, _, xs = loop.inputs(operands)
+        to_final, to_ys = loop.outputs(cotangents)
+        y_rows, y_forms = _as_rows(to_ys, loop.length)
+        back = transpose_step(loop, consts, linear_flags(xs), to_final, y_forms)
+        state, stacked = loop._replace(reverse=not loop.reverse).run(
+            back.body, back.consts, back.state, [*known_operands(xs), *y_rows]
+        )
+        return [*back.shares(state), *_from_rows(stacked, back.x_forms)]
 
     def prune(self, num_operands: int, used: Flags, params: Params) -> Pruned:
         loop = Loop(**params)
@@ -254,7 +231,65 @@ class _Scan(HigherOrder):
 scan_p = _Scan("scan")
 
 
-def _guarding_outputs(body: Program, axes: Axes, lanes: Lanes) -> Program:
+def jvp_step(
+    loop: Loop, given: Flags, reverse_mode: bool, anchored: bool = False
+) -> tuple[Program, Flags]:
+    """The JVP of a body for the `given` tangents, and which of its results have one.
+
+    Each group of its inputs and outputs is followed by its tangents. Any anchor comes first.
+    """
+    d_consts, d_carry, d_xs = loop.inputs(given)
+
+    def derive(nonzero: Flags) -> tuple[Program, Flags]:
+        flags, force = [*d_consts, *nonzero, *d_xs], loop.only_carry(nonzero)
+        return jvp_program(loop.body, flags, reverse_mode, force, anchored)
+
+    nonzero = fixpoint(lambda flags: loop.outputs(derive(flags)[1])[0], d_carry)
+    body, nonzero_results = derive(nonzero)
+    count, variables = len(nonzero_results), body.inputs[anchored:]
+    inputs = zip(
+        loop.inputs(variables[: len(given)]),
+        loop.inputs(spread(variables[len(given) :], [*d_consts, *nonzero, *d_xs])),
+        strict=True,
+    )
+    outputs = zip(
+        loop.outputs(body.outputs[:count]),
+        loop.outputs(spread(body.outputs[count:], nonzero_results)),
+        strict=True,
+    )
+    grouped = Program(
+        list(body.inputs[:anchored])
+        + without_none(var for group, d_group in inputs for var in (*group, *d_group)),
+        body.equations,
+        without_none(atom for group, d_group in outputs for atom in (*group, *d_group)),
+    )
+    return grouped, nonzero_results
+
+
+def batch_step(loop: Loop, axes: Axes, lanes: Lanes) -> tuple[Program, Axes]:
+    """A body for inputs batched along `axes`, and its results' axes. The carry's are 0 or None."""
+    const_axes, carry_axes, row_axes = loop.inputs(axes)
+
+    def derive(batched: Flags) -> tuple[Program, Axes]:
+        given = [*const_axes, *leading_axes(batched), *row_axes]
+        return batch_program(loop.body, given, lanes, loop.only_carry(batched))
+
+    return derive(fixpoint(lambda f: present(loop.outputs(derive(f)[1])[0]), present(carry_axes)))
+
+
+def split_step(loop: Loop, unknown: Flags) -> tuple[Halves, Flags]:
+    """The halves of a body, and its unknown inputs: all of the carry that ever becomes so."""
+    consts, carry, xs = loop.inputs(unknown)
+    body = inline_calls(loop.body)  # so that a jit inside hides no residual's origin
+
+    def derive(flags: Flags) -> Halves:
+        return split(body, [*consts, *flags, *xs], loop.only_carry(flags))
+
+    carry = fixpoint(lambda flags: loop.outputs(derive(flags).unknown_outputs)[0], carry)
+    return derive(carry), [*consts, *carry, *xs]
+
+
+def guarding_outputs(body: Program, axes: Axes, lanes: Lanes) -> Program:
     """A mask on the carry does not survive a step, so each step's results renew it."""
 
     def guarded(mask: Array, *inputs: Array) -> list[Array]:
@@ -271,24 +306,35 @@ def _run_known_half(
     Gives the halves for the residuals that it chose, the known results, the residuals that are
     the same at every step, and those that have a row for each step.
     """
-    known = halves.known
-    known_loop = Loop(**loop.params(known, consts, carry))
-    const_vars, carry_vars, x_vars = known_loop.inputs(known.inputs)
-    next_carry, y_atoms = known_loop.outputs(known.outputs)
-    unchanged = [before is after for before, after in zip(carry_vars, next_carry, strict=True)]
-    roots = [*const_vars, *marked(carry_vars, unchanged)]
-    invariant, equations = _invariants(known, roots, may_be_empty=lower_bound(loop.length) < 1)
-
-    free = {*invariant, *x_vars, *y_atoms}
-    halves = save_less(halves, free)
-    hoisted = [var for var in halves.residuals if var in invariant]
-    before_loop, _ = prune(Program(roots, equations, hoisted))
-    fixed = replay(before_loop, [*consts, *marked(carry, unchanged)])
-    extra = [var for var in halves.residuals if var not in free]
+    known_loop = Loop(**loop.params(halves.known, consts, carry))
+    x_vars = known_loop.inputs(halves.known.inputs)[2]
+    y_atoms = known_loop.outputs(halves.known.outputs)[1]
+    free = {*x_vars, *y_atoms}
+    halves, fixed = hoist_residuals(halves, consts, carry, free, lower_bound(loop.length) < 1)
+    extra = [var for var in halves.residuals if var not in free and var not in fixed]
     final, ys = loop.run(halves.saving(extra), consts, carry, xs)
     rows = dict(zip([*y_atoms, *extra, *x_vars], [*ys, *xs], strict=True))
-    stacked = {var: rows[var] for var in halves.residuals if var not in invariant}
-    return halves, [*final, *ys[: len(y_atoms)]], dict(zip(hoisted, fixed, strict=True)), stacked
+    stacked = {var: rows[var] for var in halves.residuals if var not in fixed}
+    return halves, [*final, *ys[: len(y_atoms)]], fixed, stacked
+
+
+def hoist_residuals(
+    halves: Halves, consts: Operands, carry: Operands, free: set[Atom], may_be_empty: bool
+) -> tuple[Halves, dict[Var, Array]]:
+    """A step's halves with cheap residuals, and the values of those that are the same each step.
+
+    `consts` and `carry` are the known ones. Saving what is `free` costs nothing.
+    """
+    known = halves.known
+    carry_vars = known.inputs[len(consts) :][: len(carry)]
+    unchanged = [before is after for before, after in zip(carry_vars, known.outputs, strict=False)]
+    roots = [*known.inputs[: len(consts)], *marked(carry_vars, unchanged)]
+    invariant, equations = _invariants(known, roots, may_be_empty)
+    halves = save_less(halves, invariant | free)
+    hoisted = [var for var in halves.residuals if var in invariant]
+    before_loop, _ = prune(Program(roots, equations, hoisted))
+    values = replay(before_loop, [*consts, *marked(carry, unchanged)])
+    return halves, dict(zip(hoisted, values, strict=True))
 
 
 def _invariants(
@@ -312,17 +358,33 @@ def _invariants(
     return invariant, equations
 
 
-def _transpose(loop: Loop, cotangents: Cotangents, operands: LinearOperands) -> Cotangents:
-    """A scan the other way, which also sums the cotangents of the constants in its carry.
+class Backward(NamedTuple):
+    """The transpose of a loop, whose carry starts as `state` and also sums the constants' shares.
 
-    Masks pass through `ys`, `xs` and the constants, as second derivatives need: that is where the
-    residuals of a `where` travel. On the carry they are applied.
+    Its rows are the known ones of `xs` and then the cotangents of `ys`, and it gives rows of
+    `x_forms`. `shares` makes the cotangents of the constants and the carry from the last state.
     """
-    consts, carry, xs = loop.inputs(operands)
-    to_final, to_ys = loop.outputs(cotangents)
-    y_rows, y_forms = _as_rows(to_ys, loop.length)
+
+    body: Program
+    consts: list[Array]
+    state: list[Array]
+    x_forms: Forms
+    shares: Callable[[Operands], Cotangents]
+
+
+def transpose_step(
+    loop: Loop,
+    consts: LinearOperands,
+    linear_xs: Flags,
+    to_final: Cotangents,
+    y_forms: Forms = (),
+) -> Backward:
+    """Masks pass through `ys`, `xs` and the constants, as second derivatives need: that is where
+    the residuals of a `where` travel. On the carry they are applied.
+    """
+    const_types, carry_types, x_types = loop.inputs(loop.body.input_types)
     # A carry that starts as a known zero is linear from the second step on.
-    linear = [*linear_flags(consts), *[True] * len(carry), *linear_flags(xs)]
+    linear = [*linear_flags(consts), *[True] * loop.num_carry, *linear_xs]
 
     def derive(nonzero: Flags) -> tuple[Program, Forms]:
         forms = [*(Form() if flag else None for flag in nonzero), *y_forms]
@@ -332,23 +394,20 @@ def _transpose(loop: Loop, cotangents: Cotangents, operands: LinearOperands) -> 
     nonzero = fixpoint(lambda flags: present(loop.inputs(derive(flags)[1])[1]), present(to_final))
     backward, forms = derive(nonzero)
     const_forms, _, x_forms = loop.inputs(forms)
-    const_types = loop.inputs(loop.body.input_types)[0]
     totals = list(map(ops.zeros_like, packed_types(const_types, const_forms)))
-    known_consts, known_xs = known_operands(consts), known_operands(xs)
+    known_consts, known_rows = known_operands(consts), unmarked(x_types, linear_xs)
 
     def carried(shares: Cotangents) -> list[Array]:
-        pairs = marked(zip(shares, carry, strict=True), nonzero)
+        pairs = marked(zip(shares, carry_types, strict=True), nonzero)
         return [ops.instantiate(plain(share), like) for share, like in pairs]
 
-    state, rows = [*totals, *carried(to_final)], [*known_xs, *y_rows]
-    back = loop._replace(
-        reverse=not loop.reverse, num_consts=len(known_consts), num_carry=len(state)
-    )
+    state = [*totals, *carried(to_final)]
+    back = loop._replace(num_consts=len(known_consts), num_carry=len(state))
 
     def step_back(*inputs: Array) -> list[Array]:
         fixed, current, row = back.inputs(inputs)
-        received = [*current[len(totals) :], *row[len(known_xs) :]]
-        results = replay(backward, [*fixed, *row[: len(known_xs)], *received])
+        received = [*current[len(totals) :], *row[len(known_rows) :]]
+        results = replay(backward, [*fixed, *row[: len(known_rows)], *received])
         to_consts, to_carry, to_row = loop.inputs(unpack(results, forms))
         sums = [
             (ops.bitwise_or if total.dtype == BOOL else ops.add_any)(total, share)
@@ -356,11 +415,13 @@ def _transpose(loop: Loop, cotangents: Cotangents, operands: LinearOperands) -> 
         ]
         return [*sums, *carried(to_carry), *pack(to_row)[0]]
 
-    types = [*(x.type for x in (*known_consts, *state)), *(lane_type(x, 0) for x in rows)]
+    def shares(last: Operands) -> Cotangents:
+        return [*unpack(last, const_forms), *spread(map(unmasked, last[len(totals) :]), nonzero)]
+
+    y_rows = packed_types(loop.outputs(loop.body.output_types)[1], y_forms)
+    types = [*(x.type for x in (*known_consts, *state)), *known_rows, *y_rows]
     body, _ = prune(stage_closed(step_back, types, "a backward pass"))
-    state, stacked = back.run(body, known_consts, state, rows)
-    to_carry = spread(map(unmasked, state[len(totals) :]), nonzero)
-    return [*unpack(state, const_forms), *to_carry, *_from_rows(stacked, x_forms)]
+    return Backward(body, known_consts, state, x_forms, shares)
 
 
 def _as_rows(cotangents: Cotangents, length: Size) -> tuple[list[Array], Forms]:

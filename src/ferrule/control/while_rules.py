@@ -10,11 +10,12 @@ from collections.abc import Sequence
 
 from ferrule import ops
 from ferrule.control.eager import compile_and_run, python_budget, work
+from ferrule.control.retracing import split_while
+from ferrule.control.scan_rules import Loop, guarding_outputs, scan_p, split_step
 from ferrule.core.array import Array
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Axes, Operands, Params, Tangents
 from ferrule.core.program import Program, Var
-from ferrule.core.source import located
 from ferrule.core.trace import under
 from ferrule.core.types import BOOL, ShapedArray
 from ferrule.transforms.arguments import strong
@@ -31,7 +32,6 @@ from ferrule.transforms.flags import (
     either,
     fixpoint,
     marked,
-    merge,
     present,
     spread,
     unmarked,
@@ -48,7 +48,6 @@ from ferrule.transforms.higher_order import (
 from ferrule.transforms.jvp import JVPTrace, jvp_program
 from ferrule.transforms.messages import communicates
 from ferrule.transforms.prune import keep_inputs, prune
-from ferrule.transforms.refusal import refused
 from ferrule.transforms.split import SplitTrace, split
 from ferrule.transforms.stage import stage_closed
 
@@ -115,6 +114,7 @@ class _While(HigherOrder):
         def derive(program: Program, batched: Flags, force: Flags = ()) -> tuple[Program, Axes]:
             return batch_program(program, [*axes[:count], *leading_axes(batched)], lanes, force)
 
+        operands = list(map(lanes.guard, operands, axes))
         batched = fixpoint(lambda f: present(derive(body, f, f)[1]), present(axes[count:]))
         test, (test_axis,) = derive(cond, batched)
         if test_axis is not None:
@@ -126,46 +126,38 @@ class _While(HigherOrder):
         if test_axis is not None:
             results = _run_until_all_stop(lanes, cond, body, operands[:count], axes[:count], carry)
         else:
-            test = test if lanes.mask is None else _only_if_any_lane_is_on(test)
-            consts = [*lanes.operands, *operands[:count]]
-            results = self.run(test, derive(body, batched, batched)[0], consts, carry)
+            step, carry_axes = derive(body, batched, batched)
+            if lanes.mask is not None:
+                test = _only_if_any_lane_is_on(test)
+                step = guarding_outputs(step, carry_axes, lanes)
+            results = self.run(test, step, [*lanes.operands, *operands[:count]], carry)
         return results, leading_axes(batched)
 
     def split(
         self, trace: SplitTrace, operands: Operands, unknown: Flags, params: Params
     ) -> list[Array]:
-        # With no bound on the steps there is nowhere to stack residuals, so the unknown half is
-        # the whole loop, which computes the known values again.
         cond, body, count = params["cond"], params["body"], params["num_consts"]
-        consts = list(unknown[:count])
-        carry = fixpoint(lambda f: split(body, [*consts, *f], f).unknown_outputs, unknown[count:])
-        test = split(cond, [*consts, *carry])
-        if test.unknown_outputs[0] or all(carry):
+        if cond.effects:
+            with under(trace):
+                return _run_testing_last(cond, body, operands[:count], operands[count:])
+        halves, unknown = split_step(_as_scan(params), unknown)
+        test = split(cond, unknown)
+        if test.unknown_outputs[0]:
             return trace.record(self, operands, params)
-        step = split(body, [*consts, *carry], carry)
-        results = self.run(
-            test.saving(()),
-            step.saving(()),
-            unmarked(operands[:count], consts),
-            unmarked(operands[count:], carry),
-        )
-        if not any(carry) and not (test.unknown.effects or step.unknown.effects):
-            return results
-        if not (test.known.effects or step.known.effects):
-            return merge(carry, marked(trace.record(self, operands, params), carry), results)
-        # Computing the known values again would repeat their effects.
-        problem = "reverse mode and linearize do not work through a while_loop with effects"
-        if test.unknown.effects or step.unknown.effects:
-            raise _no_reverse_mode(problem)
-        types = marked(body.output_types, carry)
-        with under(trace):
-            later = refused(marked(operands, unknown), types, lambda: _no_reverse_mode(problem))
-        return merge(carry, later, results)
+        groups = (operands[:count], unknown[:count]), (operands[count:], unknown[count:])
+        known = unmarked(*groups[0]), unmarked(*groups[1])
+        if not any(halves.unknown_outputs) and not halves.unknown.effects:
+            return self.run(test.saving(()), halves.saving(()), *known)
+        linear = marked(*groups[0]), marked(*groups[1])
+        return split_while(trace, self.run, test.saving(()), halves, known, linear)
 
     def transpose(
         self, cotangents: Cotangents, operands: LinearOperands, params: Params
     ) -> Cotangents:
-        raise _no_reverse_mode("reverse mode (grad, vjp, jacrev) does not work through while_loop")
+        raise ops.not_linear("the test of while_loop")  # or `split` would have left no `while`
+
+    def zero_results(self, zero: Flags, params: Params) -> Flags:
+        return scan_p.zero_results(zero, _as_scan(params)._asdict())
 
     def prune(self, num_operands: int, used: Flags, params: Params) -> Pruned:
         count = params["num_consts"]
@@ -183,13 +175,24 @@ class _While(HigherOrder):
 while_p = _While("while")
 
 
-def _no_reverse_mode(problem: str) -> NotImplementedError:
-    return NotImplementedError(
-        located(
-            f"{problem}, or a fori_loop with traced bounds, since the number of steps is not known "
-            "in advance. Use scan or fixed bounds, forward mode (jvp, jacfwd), or custom_vjp."
-        )
-    )
+def _as_scan(params: Params) -> Loop:
+    """The body, for the rules that do not ask how many steps there are."""
+    return Loop(params["body"], 0, False, params["num_consts"], len(params["body"].outputs))
+
+
+def _run_testing_last(
+    cond: Program, body: Program, consts: Operands, carry: Operands
+) -> list[Array]:
+    """The same loop with a test that has no effects: the body runs it, and carries the answer."""
+
+    def step(*inputs: Array) -> list[Array]:
+        after = replay(body, inputs[:-1])
+        return [*after, *replay(cond, [*inputs[: len(consts)], *after])]
+
+    state = [*carry, *replay(cond, [*consts, *carry])]
+    types = [x.type for x in (*consts, *state)]
+    test = stage_closed(lambda *inputs: inputs[-1:], types, "a loop")
+    return while_p.run(test, stage_closed(step, types, "a loop"), consts, state)[:-1]
 
 
 def _only_if_any_lane_is_on(test: Program) -> Program:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from ferrule import ops
 from ferrule.control import call_p, cond_p, scan_p, scan_rules, while_p
 from ferrule.control.joining import share_captures
+from ferrule.control.retraced_loop import lower_retraced_loop, retraced_loop_p
 from ferrule.core.array import Array
 from ferrule.core.dims import Size, lower_bound
 from ferrule.core.evaluate import replay
@@ -327,6 +328,10 @@ def _run_while(
     return body.finish(scope, while_p.run(programs[0], programs[1], captures, start))
 
 
+def _enter_retraced(scope: Scope, operands: list[Value], params: Params) -> list[Value]:
+    return scope.interpret(functools.partial(lower_retraced_loop, **params), operands)
+
+
 def _enter_custom(scope: Scope, operands: list[Value], params: Params) -> list[Value]:
     """A new custom call. Of its rule, what does not involve the tangents is interpreted too."""
     captured, arguments = operands[: params["num_captures"]], operands[params["num_captures"] :]
@@ -426,6 +431,7 @@ def _additions(
 _ENTRANCES: dict[Primitive, Callable[[Scope, list[Value], Params], list[Value]]] = {
     cond_p: _enter_cond,
     custom_jvp_p: _enter_custom,
+    retraced_loop_p: _enter_retraced,
     scan_p: _enter_scan,
     while_p: _enter_while,
 }

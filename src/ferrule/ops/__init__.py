@@ -40,7 +40,16 @@ from ferrule.ops.conversion import (
     make_complex,
     real,
 )
-from ferrule.ops.creation import dimension_p, full, instantiate, iota, iota_p, scalar, zeros_like
+from ferrule.ops.creation import (
+    dimension_p,
+    full,
+    instantiate,
+    iota,
+    iota_p,
+    reserve_p,
+    scalar,
+    zeros_like,
+)
 from ferrule.ops.elementwise import Elementwise, not_linear
 from ferrule.ops.indexing import check_bounds, check_bounds_p, gather, gather_p, scatter, scatter_p
 from ferrule.ops.logic import (

@@ -11,12 +11,17 @@ from ferrule.core import dims, hooks
 from ferrule.core.array import Array, HostArray, with_weak
 from ferrule.core.dims import Dim, Shape, Size
 from ferrule.core.errors import ShapeError
-from ferrule.core.primitive import Builtin
+from ferrule.core.primitive import Builtin, Primitive
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, ShapedArray, is_inexact
 
 iota_p = Builtin("iota")
 dimension_p = Builtin("dimension")
+# `reserve(type=)` is room for values that are written before they are read. It is no `Builtin`, so
+# that two are never merged. The CPU compiler leaves its memory untouched; elsewhere it is zeros.
+reserve_p = Primitive("reserve")
+reserve_p.def_abstract_eval(lambda *, type: type)
+reserve_p.def_lowering(lambda *, type: zeros_like(type))
 
 
 def scalar(value: Any, dtype: np.dtype[Any]) -> Array:

@@ -53,7 +53,7 @@ class _CpuSimplifier(Simplifier):
     never_folded = (*Simplifier.never_folded, packed_p)
 
     def lowering_of(self, primitive: Primitive) -> Callable[..., Any] | None:
-        return cpu_lowering(primitive)
+        return None if primitive is ops.reserve_p else cpu_lowering(primitive)
 
     def inlines(self, backend: str) -> bool:
         return backend == "cpu"

@@ -1,0 +1,164 @@
+"""Visiting the steps of a loop last to first, in a fixed amount of memory.
+
+The steps are taken in blocks. The last block is run again from a checkpoint, saving a row for each
+step, and its rows are visited backwards; then the block before it. Checkpoints are a stack of
+fixed depth, placed by Griewank's binomial rule: with `s` of them, and no step run more than `r + 1`
+times, C(s + r, r) blocks can be reversed. All of it is plain loops over arrays of fixed shape.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core import dims
+from ferrule.core.array import Array, HostArray
+from ferrule.core.dims import Size
+from ferrule.core.primitive import Operands
+from ferrule.core.types import INDEX, ShapedArray
+
+Source = Callable[[Operands], tuple[Operands, Operands]]
+Visit = Callable[[Operands, Operands], Operands]
+
+
+class Budget(NamedTuple):
+    """How many checkpoints there are, and the most rows in a block and bytes in them."""
+
+    checkpoints: int
+    rows: int
+    row_bytes: int
+    allocate: Callable[[ShapedArray], Array]
+
+
+TO_RUN = Budget(32, 4096, 2**20, lambda type: ops.reserve_p(type=type))
+# A further derivative keeps checkpoints of these checkpoints.
+TO_DIFFERENTIATE = Budget(8, 128, 2**16, ops.zeros_like)
+_MOST_REPEATS = 40
+
+
+def _while(test: Callable[[Any], Array], step: Callable[[Any], Any], start: Any) -> Any:
+    from ferrule.control.loops import while_loop  # whose derivative is built on this module
+
+    return while_loop(test, step, start)
+
+
+def _repeat(count: Array, step: Callable[[Array, Any], Any], start: Any) -> Any:
+    def counted(state: Any) -> Any:
+        return ops.add(state[0], 1), step(*state)
+
+    return _while(lambda state: ops.lt(state[0], count), counted, (ops.scalar(0, INDEX), start))[1]
+
+
+def visit_in_order(
+    count: Array, source: Source, start: Operands, visit: Visit, carry: Operands
+) -> list[Array]:
+    """`count` times: `state, rows = source(state)`, then `carry = visit(carry, rows)`."""
+
+    def step(index: Array, both: Any) -> Any:
+        state, rows = source(both[0])
+        return list(state), list(visit(both[1], rows))
+
+    return _repeat(count, step, (list(start), list(carry)))[1]
+
+
+def visit_in_reverse(
+    count: Array,
+    source: Source,
+    start: Operands,
+    visit: Visit,
+    carry: Operands,
+    row_types: Sequence[ShapedArray],
+    most_steps: Size | float,
+    budget: Budget,
+) -> list[Array]:
+    """As `visit_in_order`, but `visit` gets the last rows first."""
+    depth, block = _layout([x.type for x in start], row_types, most_steps, budget)
+    block_steps, zero = ops.scalar(block, INDEX), ops.scalar(0, INDEX)
+
+    def stack_of(type: ShapedArray, size: Size) -> Array:
+        return budget.allocate(ShapedArray((size, *type.shape), type.dtype))
+
+    def round_(progress: Any) -> Any:
+        """From the top checkpoint, run on to a new one; or if one block is left, reverse that."""
+        end, top, checkpoints, carry = progress
+        first, *state = (read_row(stack, top) for stack in checkpoints)
+        left = ops.sub(end, first)
+        blocks = ops.add(ops.floor_div(ops.sub(left, 1), block_steps), 1)
+        is_last = ops.eq(blocks, 1)
+        onwards = ops.mul(_blocks_to_skip(blocks, ops.sub(depth, top), depth), block_steps)
+        steps = ops.select(is_last, left, onwards)
+
+        # One loop serves both purposes. Two might round differently, and so take different paths.
+        def advance(index: Array, both: Any) -> Any:
+            state, rows = source(both[0])
+            return list(state), _write_rows(both[1], rows, ops.select(is_last, index, zero))
+
+        state, saved = _repeat(steps, advance, (state, [stack_of(t, block) for t in row_types]))
+
+        def go_back(index: Array, carry: Any) -> Any:
+            row = ops.sub(ops.sub(steps, 1), index)
+            return list(visit(carry, [read_row(stack, row) for stack in saved]))
+
+        carry = _repeat(ops.select(is_last, steps, zero), go_back, carry)
+        checkpoints = _write_rows(checkpoints, [ops.add(first, steps), *state], ops.add(top, 1))
+        top = ops.select(is_last, ops.sub(top, 1), ops.add(top, 1))
+        return ops.select(is_last, first, end), top, checkpoints, carry
+
+    bottom = [zero, *start]
+    checkpoints = _write_rows([stack_of(x.type, depth + 1) for x in bottom], bottom, zero)
+    begin = count, zero, checkpoints, list(carry)
+    return _while(lambda progress: ops.gt(progress[0], 0), round_, begin)[-1]
+
+
+def _layout(
+    state: Sequence[ShapedArray],
+    rows: Sequence[ShapedArray],
+    most_steps: Size | float,
+    budget: Budget,
+) -> tuple[int, Size]:
+    """The number of checkpoints, and of steps in a block."""
+    state_bytes, row_bytes = (sum(t.size * t.dtype.itemsize for t in ts) for ts in (state, rows))
+    depth, most_rows = budget.checkpoints, budget.rows
+    if isinstance(most_steps, int):
+        root = math.isqrt(most_steps)
+        depth, most_rows = min(depth, root + 1), min(most_rows, root)
+    block = 1 + dims.minimum(most_rows, budget.row_bytes // (row_bytes + 1))
+    # Where steps touch little of a large state, longer blocks pay for copying it.
+    return depth, block + 2 * state_bytes // (row_bytes + 8)
+
+
+def _blocks_to_skip(blocks: Array, free: Array, depth: int) -> Array:
+    """Where the next checkpoint goes among `blocks`, with `free` of them, the top one included."""
+    table = _reach(depth)
+    reach, with_one_fewer = read_row(table, free), read_row(table, ops.sub(free, 1))
+    too_few = ops.sub(ops.reduce_sum(ops.convert(ops.lt(reach, blocks), INDEX), [0]), 1)
+    best = ops.minimum(read_row(reach, too_few), ops.sub(blocks, read_row(with_one_fewer, too_few)))
+    return ops.select(ops.gt(free, 1), best, ops.sub(blocks, 1))
+
+
+@functools.cache
+def _reach(depth: int) -> Array:
+    """How many blocks can be reversed, by the number of checkpoints and of repeats."""
+    table = [
+        [min(math.comb(free + repeats, repeats), 2**62) for repeats in range(_MOST_REPEATS)]
+        for free in range(depth + 1)
+    ]
+    return HostArray(np.array(table, INDEX))
+
+
+def read_row(stack: Array, index: Array) -> Array:
+    return ops.reshape(ops.slice_axis(stack, 0, index, 1), stack.shape[1:])
+
+
+def write_row(stack: Array, row: Array, index: Array, combine: Any = "set") -> Array:
+    window = ops.reshape(row, (1, *row.shape))
+    return ops.update_slice(stack, window, [index, *[0] * row.ndim], combine=combine)
+
+
+def _write_rows(stacks: Operands, rows: Operands, index: Array) -> list[Array]:
+    return [write_row(stack, row, index) for stack, row in zip(stacks, rows, strict=True)]
