@@ -22,7 +22,6 @@ from xla.test_cuda_kernels import SOURCE, a_thread_an_item, adding, running_sum
 import ferrule
 from ferrule import foreign, vmap
 from ferrule.backends.xla.custom_calls import driver, frames
-from ferrule.backends.xla.emit import stablehlo_text
 from ferrule.foreign import nvrtc
 
 xla = functools.partial(ferrule.jit, backend="xla")
@@ -46,7 +45,7 @@ def added(add):
 
 
 def text_for(platform, f, *arguments):
-    return stablehlo_text(ferrule.make_program(f)(*arguments), platform)
+    return xla(f).lower(*arguments).as_text(platform=platform)
 
 
 def test_the_structures_are_those_of_xlas_header():

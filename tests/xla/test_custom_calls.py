@@ -7,7 +7,11 @@ import contextvars
 import ctypes
 import functools
 import gc
+import signal
 import sys
+import threading
+import time
+import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -53,6 +57,7 @@ int is_subnormal(const double *x, double *y) {
     *y = tiny * 1e-10 > 0 && wide * wide > 0;
     return 0;
 }
+int slowly(const double *x, double *y) { *y = *x; return usleep(*x); }
 int alone(const double *x, double *y) {
     static atomic_int inside;
     int others = inside++;
@@ -80,6 +85,11 @@ def test_batches_and_scratch(parallel):
     arrays = [X, X[0, 0], normal(3000, 40), X[:0], X[..., :0]]
     found = xla(lambda arrays: [reverse(x) for x in arrays])(arrays)
     assert_close(found, [x[..., ::-1] for x in arrays])
+
+
+def test_a_parallel_batch_waits_for_its_slowest_item():
+    microseconds = np.array([2e3, 2e4])
+    assert_close(xla(kernel("slowly", parallel=True))(microseconds), microseconds)
 
 
 def test_a_transposed_operand_arrives_row_major():
@@ -190,11 +200,31 @@ def test_an_exception_arrives_as_itself_and_ends_the_program(error):
         xla(lambda: lax.fori_loop(0, 5, body, None))()
     assert caught.value is error and error.__context__ is None
     assert seen == [0, 1]
+    assert "pure_callback(step" in "".join(traceback.format_tb(error.__traceback__))
+
+
+def test_ctrl_c_stops_the_callbacks(request):
+    seen, before = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
+    def step(i):
+        seen.append(i)
+        if len(seen) == 3:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.005)
+
+    f = xla(lambda n: lax.fori_loop(0, n, lambda i, _: ferrule.io_callback(step, None, i), None))
+    with pytest.raises(KeyboardInterrupt):
+        f(2000)
+    f(2)
+    assert seen == [*range(len(seen) - 2), 0, 1] and len(seen) < 2000
 
 
 def test_a_result_of_the_wrong_type_is_refused():
     with pytest.raises(TypeError, match=r"test_custom_calls.py:\d+: .*short.*float64\[4\]"):
         xla(ferrule.primitive("(n)->(n)")(short))(X[0, 0])
+    with pytest.raises(TypeError, match=r"test_custom_calls.py:\d+: .*short"):
+        xla(lambda x: ferrule.pure_callback(short, x, fnp.sin(x)))(normal(100_000))
 
 
 def short(x):

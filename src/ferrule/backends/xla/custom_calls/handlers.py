@@ -47,12 +47,11 @@ _ALIGNMENT = 64
 _ENVIRONMENT_WORDS = 32  # room for any platform's fenv_t
 _UNEXPLAINED = "a custom call of Ferrule's failed, or was interrupted"
 
-# Python's floating-point environment. LLVM's own way to reset it leaves the x87 stack full.
+# Switching only the modes is quicker than switching the whole environment, but is newer in C.
+_SCOPE = "mode" if hasattr(ctypes.CDLL(None), "fesetmode") else "env"
+# Python's own. LLVM's way to reset the environment would leave the x87 stack full.
 _environment = (ctypes.c_int64 * _ENVIRONMENT_WORDS)()
-ctypes.CDLL(None).fegetenv(_environment)
-_IMPORTS = (
-    failures.IMPORTS | driver.IMPORTS | {"ferrule_environment": ctypes.addressof(_environment)}
-)
+ctypes.CDLL(None)[f"feget{_SCOPE}"](_environment)
 
 _lock = threading.Lock()
 _registered: set[str] = set()
@@ -87,7 +86,8 @@ def _library(target: str) -> link.Library:
     write = {ON_HOST: _on_host, WITH_COPIES: _with_copies, ON_STREAM: _on_stream}[target]
     write(_Call(f))
     code = link.compile_object(f.module.text())
-    return link.load(code, _IMPORTS, [target])
+    imports = {"ferrule_environment": ctypes.addressof(_environment)}
+    return link.load(code, imports | failures.IMPORTS | driver.IMPORTS, [target])
 
 
 def _on_host(call: _Call) -> None:
@@ -193,11 +193,11 @@ class _Call:
         """XLA's threads flush subnormal numbers to zero, which no kernel expects."""
         f = self.f
         environment = f.alloca(I64, _ENVIRONMENT_WORDS)
-        f.call("fegetenv", I32, environment)
+        f.call(f"feget{_SCOPE}", I32, environment)
         f.module.declare("@ferrule_environment = external global i8")
-        f.call("fesetenv", I32, Value("@ferrule_environment", PTR))
+        f.call(f"feset{_SCOPE}", I32, Value("@ferrule_environment", PTR))
         self.run(buffers, NULL)
-        f.call("fesetenv", I32, environment)
+        f.call(f"feset{_SCOPE}", I32, environment)
 
     def drive(self, name: str, *arguments: Value) -> None:
         with self.unless_failed():

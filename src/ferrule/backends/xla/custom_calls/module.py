@@ -112,11 +112,11 @@ class CustomCalls:
         """The outputs of `execute()`. An exception in one of the calls is raised here as itself.
 
         That takes waiting for the outputs. A module that only launches CUDA kernels is waited for
-        once, to see that the driver accepts them, and from then on runs behind its caller's back.
+        once, to see that the driver accepts them, and after that a call returns at once.
         """
         if self._has_run and not self._needs_the_host:
             return execute()
-        outputs = self._runs.wait_for(execute)
+        outputs = self._runs.wait_for(execute, self)
         self._has_run = True
         return outputs
 

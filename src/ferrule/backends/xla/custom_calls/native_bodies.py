@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ferrule.backends.cpu.native import link, pool
+from ferrule.backends.cpu.native import interpreter, link, pool
 from ferrule.backends.cpu.native.builder import (
     I32,
     I64,
@@ -30,6 +30,7 @@ from ferrule.core.types import ShapedArray
 from ferrule.ops.native import Pointer
 
 _CACHE_LINE = 64
+_HEADER_WORDS = interpreter.RAISED + 1
 _CHUNKS_FOR_EACH_THREAD = 4
 
 
@@ -153,7 +154,10 @@ def _batch_body(
         for n, pointer in enumerate([buffers, words, status]):
             f.store(pointer, f.offset(shared, "ptr", n))
         if threaded:
-            f.call("ferrule_parallel", None, Value("@chunk", PTR), shared, item(f, words, 2, I64))
+            # A header of zeros tells the pool that its caller is not Python.
+            header, chunks = f.alloca(I64, _HEADER_WORDS), item(f, words, 2, I64)
+            f.do(f"store [{_HEADER_WORDS} x i64] zeroinitializer, {header}")
+            f.call("ferrule_parallel", None, Value("@chunk", PTR), shared, chunks, header)
         else:
             f.call("chunk", None, shared, constant(0, I64), constant(0, I64))
         f.ret(f.load(status, I32))

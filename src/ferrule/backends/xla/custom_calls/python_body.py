@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import ctypes
 import functools
 import itertools
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -18,7 +20,7 @@ from ferrule.backends.xla.custom_calls.frames import variable
 from ferrule.backends.xla.custom_calls.native_bodies import Body, load_body
 from ferrule.backends.xla.custom_calls.runs import Runs
 from ferrule.core.primitive import Builtin, Params, Primitive, impl_results, run_impl
-from ferrule.core.source import at_source, current_source, replayed_source
+from ferrule.core.source import Source, at_source, current_source, replayed_source
 from ferrule.core.trace import EAGER, active_trace
 from ferrule.core.types import ShapedArray
 from ferrule.transforms.kept_objects import current_keeper
@@ -30,6 +32,8 @@ _AnyMemory: Any = ctypes.c_char * 2**48
 
 _numbers = itertools.count()
 _calls: weakref.WeakValueDictionary[int, PythonCall] = weakref.WeakValueDictionary()
+_thread = threading.local()
+_keep_thread_state = ctypes.PYFUNCTYPE(ctypes.c_int)(("PyGILState_Ensure", ctypes.pythonapi))
 _inside: ContextVar[bool] = ContextVar("inside_a_custom_call", default=False)
 
 
@@ -52,6 +56,7 @@ class PythonCall:
         self._primitive, self._params, self._runs = primitive, params, runs
         self._types, self._num_operands = [*operands, *results], len(operands)
         self._source = current_source()
+        self._call = _caller_at(self._source)
         self._errors: dict[int, BaseException] = {}
         self._statuses = itertools.cycle(range(_INTERRUPTED + 1, 2**15))
         number = next(_numbers)
@@ -63,6 +68,8 @@ class PythonCall:
 
     def __call__(self, pointers: Any) -> int:
         """Gives 0, or the status under which an exception waits."""
+        if self._runs.must_stop:
+            return _INTERRUPTED
         try:
             self._runs.context().run(self._run, pointers[: len(self._types)])
         except BaseException as error:
@@ -83,13 +90,41 @@ class PythonCall:
             with at_source(self._source):
                 results = run_impl(primitive, operands, self._params, None)
         else:
-            returned = primitive.rules["impl"](*operands, **self._params)
-            with at_source(self._source):
-                results = impl_results(primitive, returned, self._types[count:])
+            returned = self._call(primitive.rules["impl"], operands, self._params)
+            results = returned if primitive.multiple_results else [returned]
+            if not _plainly_fit(results, self._types[count:]):
+                with at_source(self._source):
+                    results = impl_results(primitive, returned, self._types[count:])
         for address, type, result in zip(
             addresses[count:], self._types[count:], results, strict=True
         ):
             _view(address, type)[...] = result
+
+
+def _caller_at(source: Source) -> Callable[..., Any]:
+    """A function that calls another from the user's line, for tracebacks and `located` to find.
+
+    XLA's threads have none of the user's frames on their stacks.
+    """
+    tree = ast.parse("lambda f, operands, params: f(*operands, **params)", mode="eval")
+    line = max(source.line or 0, 1)
+    for node in ast.walk(tree):
+        if hasattr(node, "lineno"):
+            vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
+    return eval(compile(tree, source.file, "eval"), {})
+
+
+def _plainly_fit(results: Any, types: Sequence[ShapedArray]) -> bool:
+    """A quick test that passes the usual results; whatever fails it gets the full check."""
+    return (
+        type(results) in (list, tuple)
+        and len(results) == len(types)
+        and all(
+            type(x) in (np.ndarray, wanted.dtype.type)
+            and (x.shape, x.dtype) == (wanted.shape, wanted.dtype)
+            for x, wanted in zip(results, types, strict=True)
+        )
+    )
 
 
 def _view(address: int, type: Any) -> np.ndarray:
@@ -103,6 +138,9 @@ def _view(address: int, type: Any) -> np.ndarray:
     None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64), ctypes.POINTER(ctypes.c_int32)
 )
 def _call_python(number: int, pointers: Any, status: Any) -> None:
+    if not hasattr(_thread, "known"):
+        # Python would otherwise make and destroy its state for XLA's thread at every call.
+        _thread.known = _keep_thread_state()
     if (call := _calls.get(number)) is not None:
         status[0] = call(pointers)
 

@@ -11,6 +11,7 @@ import contextvars
 import itertools
 import re
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +21,10 @@ from ferrule.core.types import INDEX
 from ferrule.transforms.kept_objects import Keeper
 
 _MARK = re.compile(r"\[ferrule failure (\d+)\]")
+_SECONDS_TO_STOP = 1.0
 _tickets = itertools.count()
+# The outputs of runs whose callers were interrupted, each with what its calls need until it ends.
+_abandoned: dict[int, tuple[Sequence[Any], object]] = {}
 
 
 class _Run:
@@ -36,6 +40,12 @@ class Runs:
         self._errors: dict[int, BaseException] = {}
         self._active: list[_Run] = []
         self._lock = threading.Lock()
+        self._stopping: Sequence[Any] = ()
+
+    @property
+    def must_stop(self) -> bool:
+        """Whether the only caller has left, after Ctrl-C. XLA stops only at a call that fails."""
+        return bool(self._stopping)
 
     def context(self) -> contextvars.Context:
         """For a callback to run in: a copy of the latest caller's."""
@@ -48,8 +58,11 @@ class Runs:
         self._errors[ticket] = error
         return f"[ferrule failure {ticket}] "
 
-    def wait_for(self, execute: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+    def wait_for(self, execute: Callable[[], Sequence[Any]], owner: object) -> Sequence[Any]:
         """The arrays that `execute` gives, once they are ready; raises what a call raised."""
+        if self._stopping or _abandoned:
+            self._tidy_up()
+        outputs: Sequence[Any] = ()
         run = _Run({*self.keeper.held, *self._errors})
         with self._lock:
             self._active.append(run)
@@ -58,8 +71,10 @@ class Runs:
                 outputs = execute()
                 for output in outputs:
                     output.block_until_ready()
-            except Exception as error:
+            except BaseException as error:
                 mark = _MARK.search(str(error))
+                if mark is None and not _have_ended(outputs):
+                    self._abandon(outputs, owner)
                 if mark is None or (ticket := int(mark[1])) not in self._errors:
                     raise
             else:
@@ -68,6 +83,26 @@ class Runs:
             raise self._errors.pop(ticket)  # out here, XLA's error does not become its context
         finally:
             self._end(run)
+
+    def _abandon(self, outputs: Sequence[Any], owner: object) -> None:
+        key = next(_tickets)
+        _abandoned[key] = outputs, owner
+        if len(self._active) == 1:
+            self._stopping = outputs
+        # The interpreter may be about to end, which a thread of XLA's must not meet in a callback.
+        deadline = time.monotonic() + _SECONDS_TO_STOP
+        while not _have_ended(outputs) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        if _have_ended(outputs):
+            self._tidy_up()
+
+    def _tidy_up(self) -> None:
+        while not _have_ended(self._stopping):
+            time.sleep(0.001)
+        self._stopping = ()
+        for key, (outputs, _) in list(_abandoned.items()):
+            if _have_ended(outputs):
+                _abandoned.pop(key, None)
 
     def _hand_over(self, outputs: Sequence[Any]) -> None:
         if self.keeper.held:
@@ -90,3 +125,7 @@ class Runs:
                 if all(ticket in earlier for earlier in others)
             ]
         finished.clear()
+
+
+def _have_ended(outputs: Sequence[Any]) -> bool:
+    return all(output.is_ready() for output in outputs)
