@@ -17,7 +17,9 @@ class _Setting(NamedTuple):
     otherwise: str
 
 
-_PLATFORM = _Setting(("cpu", None, ""), "Code runs on the CPU. Remove this line.")
+_PLATFORM = _Setting(
+    ("cpu", None, ""), 'Remove this line. Code runs on the CPU, unless jit is given backend="xla".'
+)
 _SETTINGS = {
     "jax_enable_x64": _Setting(
         (True,),

@@ -105,7 +105,8 @@ class Simplifier(StagingTrace):
         foreign = is_kernel or not isinstance(primitive, Builtin)
         if foreign or effects_of(primitive, params):
             return super().process(primitive, operands, params)
-        if primitive not in self.never_folded and (folded := _folded(primitive, operands, params)):
+        foldable = "impl" in primitive.rules and primitive not in self.never_folded
+        if foldable and (folded := _folded(primitive, operands, params)):
             return folded
         # What can raise or hang stays in a loop, which may run no steps.
         harmless = primitive is not ops.check_bounds_p and not any(inner_programs(params))

@@ -35,7 +35,8 @@ def work(program: Program) -> float:
     """The number of equations that one run of `program` executes, at most."""
     total: float = 1
     for equation in program.equations:
-        if isinstance(equation.primitive, HostPass):
+        primitive = equation.primitive
+        if isinstance(primitive, HostPass) or getattr(primitive, "keeps_objects", False):
             return math.inf  # only compiled code keeps a pullback's objects from step to step
         params = equation.params
         inner = sum(map(work, inner_programs(params)))

@@ -14,6 +14,7 @@ import numpy as np
 from ferrule.control import call_p, jit_disabled
 from ferrule.core import hooks
 from ferrule.core.array import Array, HostArray, is_weak
+from ferrule.core.loading import load
 from ferrule.core.primitive import bind_all
 from ferrule.core.program import Program
 from ferrule.core.source import located
@@ -45,12 +46,19 @@ class Traced(NamedTuple):
 class Lowered:
     """A function traced for particular arguments, on its way to machine code."""
 
-    def __init__(self, write: Callable[[], str]) -> None:
+    def __init__(self, write: Callable[[str | None], str]) -> None:
         self._write = write
 
-    def as_text(self) -> str:
-        """For "cpu", the loop IR after fusion, tiling and vectorisation; for "xla", StableHLO."""
-        return self._write()
+    def as_text(self, platform: str | None = None) -> str:
+        """For "cpu", the loop IR after fusion, tiling and vectorisation; for "xla", StableHLO.
+
+        That is for the device that would run it, or for a `platform` that this machine may lack.
+        """
+        if platform not in (None, "cpu", "cuda", "tpu"):
+            raise ValueError(
+                located(f'{platform!r} is not a platform. Use "cpu", "cuda" or "tpu".')
+            )
+        return self._write(platform)
 
 
 class Jitted:
@@ -89,10 +97,10 @@ class Jitted:
         traced, sizes = self._trace(flat, static, *abstract_inputs(flat), symbolic=True)
         return Lowered(functools.partial(self._text, traced.program, sizes))
 
-    def _text(self, program: Program, sizes: Sizes) -> str:
-        from ferrule.backends.cpu.compiler import loop_ir_text
-
-        return loop_ir_text(program)
+    def _text(self, program: Program, sizes: Sizes, platform: str | None) -> str:
+        if platform not in (None, "cpu"):
+            raise ValueError(located(f'only XLA compiles for {platform}. Pass jit backend="xla".'))
+        return load("ferrule.backends.cpu.compiler").loop_ir_text(program)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if jit_disabled.get():
@@ -263,9 +271,7 @@ def jit(
     names = _listed("static_argnames", static_argnames, str)
     static = _by_position_and_name(fun, numbers, names)
     if backend == "xla":
-        from ferrule.jitting.xla import XlaJitted
-
-        return XlaJitted(fun, static, shapes)
+        return load("ferrule.jitting.xla").XlaJitted(fun, static, shapes)
     return Jitted(fun, static, shapes)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ferrule.core import hooks
 from ferrule.core.array import Array, HostArray, concrete
+from ferrule.core.loading import load
 from ferrule.core.memory import require_room_for
 from ferrule.core.program import Program
 
@@ -19,9 +20,8 @@ if TYPE_CHECKING:
 def executable_of(program: Program) -> Executable:
     if "cpu executable" not in program.derived:
         # Importing the compiler takes a while, and eager programs never need it.
-        from ferrule.backends.cpu.executable import Executable
-
-        program.derived["cpu executable"] = Executable(program)
+        compiled = load("ferrule.backends.cpu.executable").Executable(program)
+        program.derived["cpu executable"] = compiled
     return program.derived["cpu executable"]
 
 

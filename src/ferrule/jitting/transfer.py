@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.core.array import Array, HostArray, as_array, with_weak
+from ferrule.core.loading import load
 from ferrule.core.source import located
 from ferrule.tree_util import tree_map
 
@@ -39,7 +40,7 @@ def devices(backend: str | None = None) -> list[Device]:
             located(f'there is no {backend!r} device. Use "cpu", "cuda", "tpu" or "xla".')
         )
     try:
-        from ferrule.backends.xla import runtime
+        runtime = load("ferrule.backends.xla.runtime")
     except ImportError as error:
         raise RuntimeError(str(error)) from None
     return [
@@ -73,9 +74,7 @@ def device_put(x: Any, device: Any = None) -> Any:
             return array
         if place._handle is None:
             return array if type(array) is HostArray else HostArray(array.values)
-        from ferrule.backends.xla.arrays import on_device
-
-        return on_device(array, place._handle)
+        return load("ferrule.backends.xla.arrays").on_device(array, place._handle)
 
     return tree_map(put, x)
 

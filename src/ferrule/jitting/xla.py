@@ -73,9 +73,9 @@ class XlaJitted(Jitted):
         with tracing_for_xla():
             return super()._trace(*arguments, **keywords)
 
-    def _text(self, program: Program, sizes: Sizes) -> str:
+    def _text(self, program: Program, sizes: Sizes, platform: str | None) -> str:
         name = function_name(self._function)
-        return stablehlo_text(_for_sizes(program, sizes), runtime.platform(), name)
+        return stablehlo_text(_for_sizes(program, sizes), platform or runtime.platform(), name)
 
 
 def _signature(leaves: Sequence[Any]) -> list[Hashable] | None:

@@ -10,6 +10,7 @@ import numpy as np
 from ferrule import ops
 from ferrule.core.array import Array, HostArray, as_array, is_python_scalar, with_weak
 from ferrule.core.dims import Dim
+from ferrule.core.loading import load as load_module
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, Tracer, active_trace
 from ferrule.core.types import as_dtype, real_dtype
@@ -131,9 +132,7 @@ def from_dlpack(x: Any, /, *, copy: bool | None = None, device: Any = None) -> A
         return asarray(x, copy=copy)
     if copy is False or not hasattr(x, "__dlpack_device__") or x.__dlpack_device__()[0] in _IN_HOST:
         return asarray(np.from_dlpack(x), copy=copy)
-    from ferrule.backends.xla import arrays
-
-    return arrays.from_dlpack(x)
+    return load_module("ferrule.backends.xla.arrays").from_dlpack(x)
 
 
 @numpy_function

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 from ferrule import ops
-from ferrule.backends.simplify import Simplifier, add_in_place, one_reshape
+from ferrule.backends.simplify import Simplifier, add_in_place, one_reshape, origin_of
 from ferrule.backends.xla.builder import Builder
 from ferrule.backends.xla.custom_calls import CustomCalls, takes_token
-from ferrule.backends.xla.lowerings import LOWERINGS, control_flow, in_table
+from ferrule.backends.xla.lowerings import LOWERINGS, control_flow, in_table, moving
 from ferrule.core.array import Array
 from ferrule.core.evaluate import replay
+from ferrule.core.loading import load
 from ferrule.core.primitive import (
     Builtin,
     Operands,
@@ -28,6 +29,7 @@ from ferrule.core.trace import EAGER, under
 from ferrule.core.types import ShapedArray
 from ferrule.ops.indexing import cannot_raise
 from ferrule.ops.linalg.routines import lapack_p
+from ferrule.ops.size_checks import is_symbolic
 
 
 class NeedsHostError(NotImplementedError):
@@ -66,7 +68,7 @@ def stablehlo_text(program: Program, platform: str | None = None, name: str = "p
 def _lowering_of(primitive: Primitive, platform: str | None) -> Callable[..., Any] | None:
     """The rule in Ferrule's operations that replaces `primitive`, if one does."""
     if primitive is lapack_p and platform is not None:
-        from ferrule.backends.cpu import lapack  # noqa: F401  (it attaches a lowering)
+        load("ferrule.backends.cpu.lapack")  # which attaches a lowering
     rules = primitive.lowerings
     if platform is not None and platform in rules:
         return rules[platform]
@@ -83,11 +85,30 @@ def _name_for_users(primitive: Primitive, params: Params) -> str:
     return params["function"].name if is_kernel else primitive.name
 
 
+# A window of under this share of a large array is cheaper to add in place than to pad and add.
+_LEAST_PADDED_SHARE, _LARGE = 1 / 2, 1024
+
+
+def _as_padding(
+    x: Array, update: Array, *traced: Array, combine: str, **window: Any
+) -> Array | None:
+    """XLA fuses a padded array into what reads it, where an updated one would be stored."""
+    origin = origin_of(x, ops.broadcast_in_dim_p)
+    if origin is None or (fill := origin[0][0]).shape or traced or combine != "set":
+        return None
+    if is_symbolic(x.shape, update.shape, window["starts"]) or update.size == 0:
+        return None
+    if x.size > _LARGE and update.size < _LEAST_PADDED_SHARE * x.size:
+        return None
+    return moving.pad_p(update, fill, shape=x.shape, **window)
+
+
 class _XlaSimplifier(Simplifier):
     rewrites: ClassVar[dict[Primitive, Callable[..., Array | None]]] = {
         ops.stop_gradient: lambda x: x,
         ops.add_any: add_in_place,
         ops.reshape_p: one_reshape,
+        ops.update_slice_p: _as_padding,
     }
 
     def __init__(self, platform: str | None, repeats: bool = False) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ferrule import control, ops
 from ferrule.backends.xla import syntax
-from ferrule.backends.xla.builder import operation
+from ferrule.backends.xla.builder import current_builder, operation
 from ferrule.core.array import Array
 from ferrule.core.types import BOOL, ShapedArray, real_dtype
 from ferrule.ops.elementwise import common_shape
@@ -50,6 +50,20 @@ def widening_halves(rule: Rule) -> Rule:
 def _comparison(direction: str) -> Rule:
     attribute = syntax.enumerator("comparison_direction", direction)
     return lambda x, y: elementwise("compare", x, y, dtype=BOOL, comparison_direction=attribute)
+
+
+def may_lose_nan(x: Array) -> bool:
+    """On the CPU, XLA hands some work to a library whose maximum and minimum ignore NaN."""
+    return x.dtype.kind == "f" and current_builder().platform in ("cpu", None)
+
+
+def _extreme(name: str, on_booleans: str, beats: Rule) -> Rule:
+    def rule(x: Array, y: Array) -> Array:
+        if may_lose_nan(x):
+            return ops.select(beats(x, y) | (x != x), x, y)
+        return direct(name, on_booleans)(x, y)
+
+    return rule
 
 
 def _part(name: str) -> Rule:
@@ -227,8 +241,8 @@ LOWERINGS: dict[str, Rule] = {
     "sub": direct("subtract"),
     "mul": direct("multiply", on_booleans="and"),
     "div": direct("divide"),
-    "max": direct("maximum", on_booleans="or"),
-    "min": direct("minimum", on_booleans="and"),
+    "max": _extreme("maximum", "or", ops.gt),
+    "min": _extreme("minimum", "and", ops.lt),
     "floor": direct("floor"),
     "ceil": direct("ceil"),
     "round": direct("round_nearest_even"),

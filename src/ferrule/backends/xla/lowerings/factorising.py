@@ -23,7 +23,7 @@ from ferrule.ops.linalg.triangular import cholesky_p, triangular_solve_p
 
 
 def _unless_tiny(primitive: Primitive, rule: Callable[..., Any]) -> Callable[..., Any]:
-    """The primitive's own lowering writes a tiny matrix out entry by entry, which any device runs."""
+    """The primitive's own lowering writes out each entry of a tiny matrix, for any device."""
 
     def choose(a: Array, *others: Array, **params: Any) -> Any:
         return (primitive.lowerings[None] if unrolled.is_tiny(a) else rule)(a, *others, **params)
@@ -129,7 +129,7 @@ def _cholesky(a: Array) -> Array:
 
 
 def _reflector(x: Array, k: Array) -> tuple[Array, Array]:
-    """`v` and `tau` for which the adjoint of `I - tau v v^H` clears the column `x` below row `k`."""
+    """`v` and `tau` such that `(I - tau v v^H)^H` clears the column `x` below row `k`."""
     row, head = _row_numbers(x), rows(x, k, 1)
     tail = column_norms(where(row > k, x, 0))
     is_clear = (tail == 0) & (head == stacks.real_part(head))

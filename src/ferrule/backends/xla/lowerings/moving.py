@@ -17,7 +17,7 @@ from ferrule.backends.xla.builder import current_builder, operation, scalar_regi
 from ferrule.backends.xla.lowerings.arithmetic import Rule
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size, product
-from ferrule.core.primitive import Operands
+from ferrule.core.primitive import Builtin, Operands
 from ferrule.core.types import BOOL, INDEX, ShapedArray
 from ferrule.ops.indexing import Combine
 from ferrule.ops.windows import Starts, Strides, last_start
@@ -75,17 +75,28 @@ def _slice(x: Array, *traced: Array, starts: Starts, sizes: Shape, strides: Stri
     )
 
 
-def _spread(x: Array, strides: Strides) -> Array:
-    """`x` with zeros between its elements, so that they are `strides` apart."""
-    edges = syntax.integers([0] * x.ndim)
+# `pad(x, fill; shape, starts, strides)` is `x` as a window of an array that is full of `fill`.
+pad_p = Builtin("pad")
+pad_p.def_abstract_eval(lambda x, fill, *, shape, **window: ShapedArray(shape, x.dtype))
+
+
+def _pad(x: Array, fill: Array, *, shape: Shape, starts: Shape, strides: Strides) -> Array:
+    room = np.subtract(shape, _extents(x.shape, strides))
+    before = np.clip(starts, 0, room)
     return operation(
         "pad",
-        [x, ops.scalar(0, x.dtype)],
-        ShapedArray(_extents(x.shape, strides), x.dtype),
-        edge_padding_low=edges,
-        edge_padding_high=edges,
+        [x, fill],
+        ShapedArray(shape, x.dtype),
+        edge_padding_low=syntax.integers(before),
+        edge_padding_high=syntax.integers(room - before),
         interior_padding=syntax.integers(stride - 1 for stride in strides),
     )
+
+
+def _spread(x: Array, strides: Strides) -> Array:
+    """`x` with zeros between its elements, so that they are `strides` apart."""
+    window = {"shape": _extents(x.shape, strides), "starts": (0,) * x.ndim, "strides": strides}
+    return pad_p(x, ops.scalar(0, x.dtype), **window)
 
 
 def _update_slice(
@@ -207,6 +218,7 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     "rev": lambda x, *, axes: operation("reverse", [x], x.type, dimensions=syntax.integers(axes)),
     "concatenate": _concatenate,
     "slice": _slice,
+    "pad": _pad,
     "update_slice": _update_slice,
     "check_bounds": _check_bounds,
     "gather": _gather,

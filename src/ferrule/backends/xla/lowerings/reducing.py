@@ -12,7 +12,15 @@ import numpy as np
 from ferrule import ops
 from ferrule.backends.xla import syntax
 from ferrule.backends.xla.builder import current_builder, operation, scalar_region
-from ferrule.backends.xla.lowerings.arithmetic import FLOAT32, Rule, rank_of, widening_halves
+from ferrule.backends.xla.lowerings.arithmetic import (
+    FLOAT32,
+    Rule,
+    direct,
+    may_lose_nan,
+    rank_of,
+    widening_halves,
+)
+from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
 from ferrule.core.types import INDEX, ShapedArray, real_dtype
@@ -24,15 +32,28 @@ def _start(combine: ops.Elementwise, x: Array) -> Array:
     return ops.scalar(ops.identity(combine.name, x.dtype), x.dtype)
 
 
-def _reduce(combine: ops.Elementwise, x: Array, *, axes: Sequence[int]) -> Array:
+def _reduce(
+    combine: ops.Elementwise, x: Array, *, axes: Sequence[int], body: Rule | None = None
+) -> Array:
     kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
     return operation(
         "reduce",
         [x, _start(combine, x)],
         ShapedArray(kept, x.dtype),
-        scalar_region([x.dtype] * 2, combine),
+        scalar_region([x.dtype] * 2, body or combine),
         dimensions=syntax.integers(axes),
     )
+
+
+# From this size, two passes by XLA's vector code beat one that takes care of NaN at each step.
+_LEAST_FOR_TWO_PASSES = 4096
+
+
+def _extreme(combine: ops.Elementwise, x: Array, *, axes: Sequence[int]) -> Array:
+    if not may_lose_nan(x) or dims.upper_bound(x.size) < _LEAST_FOR_TWO_PASSES:
+        return _reduce(combine, x, axes=axes)
+    plain = _reduce(combine, x, axes=axes, body=direct(f"{combine.name}imum"))
+    return ops.select(ops.reduce_max(x != x, axes), np.nan, plain)
 
 
 def _running(combine: ops.Elementwise, x: Array, *, axis: int, reverse: bool = False) -> Array:
@@ -160,8 +181,8 @@ def _along_axes(rule: Any, combine: ops.Elementwise) -> Rule:
 LOWERINGS: dict[str, Rule] = {
     "reduce_sum": _along_axes(_reduce, ops.add),
     "reduce_prod": _along_axes(_reduce, ops.mul),
-    "reduce_max": _along_axes(_reduce, ops.maximum),
-    "reduce_min": _along_axes(_reduce, ops.minimum),
+    "reduce_max": _along_axes(_extreme, ops.maximum),
+    "reduce_min": _along_axes(_extreme, ops.minimum),
     "cumsum": _along_axes(_running, ops.add),
     "cumprod": _along_axes(_running, ops.mul),
     "cummax": _along_axes(_running, ops.maximum),

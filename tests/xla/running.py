@@ -1,0 +1,27 @@
+"""The ways to run a function through XLA that the tests compare with the CPU back end."""
+
+import numpy as np
+
+import ferrule
+from ferrule import tree
+from ferrule.backends.xla import runtime
+from ferrule.backends.xla.emit import stablehlo_text, tracing_for_xla
+
+
+def on_xla(function, **options):
+    return ferrule.jit(function, backend="xla", **options)
+
+
+def portably(function):
+    """As a TPU or a SavedModel gets it: plain StableHLO, which XLA's CPU device runs here."""
+
+    def run(*arguments):
+        with tracing_for_xla():
+            program = ferrule.make_program(function)(*arguments)
+        text = stablehlo_text(program)
+        assert "custom_call" not in text and "chlo." not in text
+        buffers = [runtime.put(np.array(leaf)) for leaf in tree.leaves(arguments)]
+        results = map(ferrule.numpy.from_dlpack, runtime.compile(text).execute(buffers))
+        return tree.structure(ferrule.eval_shape(function, *arguments)).unflatten(results)
+
+    return run
