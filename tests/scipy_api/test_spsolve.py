@@ -2,6 +2,8 @@
 
 import gc
 import itertools
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -108,6 +110,20 @@ def test_a_loop_frees_its_factors_as_it_goes(step, factorisations):
     ferrule.jit(lambda x: lax.fori_loop(0, 9, lambda i, x: x + 1e-3 * change(x), x))(DATA)
     gc.collect()
     assert [(ref(), alive) for ref, alive in factorisations] == [(None, 0)] * 9
+
+
+def test_factors_made_on_other_threads_let_python_exit_cleanly():
+    code = """
+import threading, numpy as np, ferrule
+from ferrule.scipy.sparse.linalg import spsolve
+solve = lambda data: spsolve(data, [0], [0, 1], [1.0])
+kept = [ferrule.jit(solve, backend="xla")(np.ones(1))]
+thread = threading.Thread(target=lambda: kept.append(ferrule.vjp(solve, np.ones(1))[1]))
+thread.start(), thread.join()
+print(kept[0][0], kept[1](np.ones(1))[0][0])
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "1.0 -1.0\n"), done.stderr
 
 
 def test_one_compilation_serves_every_size():

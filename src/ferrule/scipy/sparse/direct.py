@@ -112,7 +112,8 @@ class _Factors:
         self, data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, reorder: bool
     ) -> None:
         from scipy import sparse
-        from scipy.sparse import linalg
+
+        from ferrule.scipy.sparse.superlu import LU
 
         self.status, self._lu = _Status.USABLE, None
         self._dtype = np.result_type(data, np.float64)
@@ -123,12 +124,12 @@ class _Factors:
         elif n and np.isfinite(data).all():
             matrix = sparse.csr_array((data.astype(self._dtype), indices, indptr), (n, n)).tocsc()
             try:
-                lu = linalg.splu(matrix, permc_spec="COLAMD" if reorder else "NATURAL")
+                lu = LU(matrix, {"permc_spec": "COLAMD" if reorder else "NATURAL"})
             except RuntimeError as error:
                 if "singular" not in str(error):
                     raise
                 lu = None
-            if lu is None or _has_lost_pivot(lu, data.dtype):
+            if lu is None or _has_lost_pivot(lu.factors, data.dtype):
                 self.status = _Status.SINGULAR
             else:
                 self._lu = lu
@@ -145,9 +146,15 @@ def _has_lost_pivot(lu: Any, dtype: np.dtype[Any]) -> bool:
     Unlike a comparison between pivots, this does not depend on how rows and columns are scaled.
     """
     upper, n = lu.U, lu.shape[0]
-    terms = np.ravel(abs(lu.L.T.multiply(upper)).sum(axis=0))
     noise = 4 * (n * np.finfo(float).eps + math.sqrt(n) * np.finfo(dtype).eps)
-    return bool((abs(upper.diagonal()) <= noise * terms).any())
+    pivots = abs(upper.diagonal())
+    # Pivoting keeps the entries of L below 2, so U alone clears most columns.
+    bounds = 2 * np.add.reduceat(abs(upper.data), upper.indptr[:-1])
+    doubtful = np.flatnonzero(pivots <= noise * bounds)
+    if not doubtful.size:
+        return False
+    terms = np.ravel(abs(lu.L[doubtful].T.multiply(upper[:, doubtful])).sum(axis=0))
+    return bool((pivots[doubtful] <= noise * terms).any())
 
 
 # --- factorise(data, indices, indptr) -> ticket, status. Both primitives take leading axes.
