@@ -47,6 +47,7 @@ def test_a_surrogate_may_close_over_traced_values():
     found = ferrule.jit(ferrule.vmap(slopes))(widths)
     np.testing.assert_allclose(found, [slopes(width) for width in widths])
     assert not np.allclose(*found)
+    ferrule.testing.check_grads(slopes, (widths[0],), order=1, modes=["fwd"])
 
 
 def test_a_surrogate_may_be_a_constant():

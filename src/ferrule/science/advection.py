@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
+import numbers
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +33,13 @@ def superbee_flux(
     # A mask holds zeros and ones, so its dtype says nothing about precision.
     at_faces = dict(zip(given, arrays, strict=True))
     at_faces["mask"] = xp.asarray(1 if mask is None else mask).astype(q.dtype)
-    if not -q.ndim <= operator.index(axis) < q.ndim:
+    if not isinstance(axis, numbers.Integral) or not -q.ndim <= axis < q.ndim:
         raise ShapeError(
             located(f"superbee_flux has no axis {axis} in q of shape {q.shape}. Name one it has.")
         )
     faces = (broadcast("superbee_flux", name, x, q.shape, "face") for name, x in at_faces.items())
     # Counted from the end, the axis keeps its number when a batch is put in front.
-    return superbee_p(q, *faces, axis=operator.index(axis) % q.ndim - q.ndim)
+    return superbee_p(q, *faces, axis=int(axis) % q.ndim - q.ndim)
 
 
 superbee_p = Primitive("superbee_flux")
