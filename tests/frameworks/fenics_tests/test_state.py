@@ -1,6 +1,10 @@
 """What is factorised and when; and that calls touch neither each other nor the user's objects."""
 
 import gc
+import os
+import subprocess
+import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -135,6 +139,53 @@ def test_threads():
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda point: gradient(*point), points))
     assert_close(found, [reference(*point) for point in points], 0)
+
+
+def test_factors_are_freed_by_the_thread_that_made_them(monkeypatch):
+    """SciPy leaks them otherwise."""
+    original, fates, last = scipy.sparse.linalg.splu, [], threading.Event()
+
+    class Watched:
+        def __init__(self, *arguments, **options):
+            self.lu, self.maker = original(*arguments, **options), threading.get_ident()
+            self.nnz, self.solve = self.lu.nnz, self.lu.solve
+
+        def __del__(self):
+            fates.append(self.maker == threading.get_ident())
+            if len(fates) == 6:
+                last.set()
+
+    monkeypatch.setattr(scipy.sparse.linalg, "splu", Watched)
+    problem = poisson()
+    solve, (k, f) = problem.solver(cache_bytes=0), problem.arrays
+    for scale in (1, 2, 3):  # each solve displaces the factors of one on another thread
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(solve, -scale * k, f).result()
+        solve(scale * k, f)
+    del solve
+    gc.collect()
+    assert last.wait(60) and fates == [True] * 6
+
+
+EXIT = """
+import ferrule
+from frameworks.fenics_tests.problems import poisson
+
+problem = poisson(8)
+solve, (k, f) = problem.solver(), problem.arrays
+ferrule.block_until_ready(ferrule.jit(ferrule.jacrev(solve), backend="xla")(k, f))
+try:
+    ferrule.block_until_ready(ferrule.jit(ferrule.jacrev(solve), backend="xla")(0 * k, f))
+except Exception:
+    print("singular")
+"""
+
+
+def test_python_exits_cleanly_while_factors_from_xlas_threads_are_kept():
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", EXIT]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout) == (0, "singular\n"), done.stderr
 
 
 def test_the_users_objects_are_left_alone():

@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.sparse
-import scipy.sparse.linalg
 
 from ferrule.errors import located
 from ferrule.science.fenics.boundary import Boundary
+from ferrule.science.fenics.superlu import LU
 
 Key: TypeAlias = tuple[bytes, ...]
 
@@ -110,23 +110,23 @@ def _scaled(matrix: scipy.sparse.csr_array) -> tuple[Any, np.ndarray, np.ndarray
     return scaled.tocsc(), scales[0], scales[1]
 
 
-def _lu(matrix: scipy.sparse.csc_array) -> Any:
+def _lu(matrix: scipy.sparse.csc_array) -> LU:
     # An ordering made for diagonal pivots fills far less, but only if the diagonal can supply them.
     options = _DIAGONAL_PIVOTS if (np.abs(matrix.diagonal()) > 0.05).all() else {}
     try:
-        return scipy.sparse.linalg.splu(matrix, **options)
+        return LU(matrix, options)
     except RuntimeError as error:
         if "singular" not in str(error):
             raise
         raise Unsolvable("singular") from None
 
 
-def _shrinks_to(lu: Any, limit: float) -> bool:
+def _shrinks_to(lu: LU, limit: float) -> bool:
     """Whether the least singular value is below `limit`, by inverse iteration.
 
     Pivots cannot tell: rounding leaves a pure Neumann problem with none that is zero.
     """
-    x = np.random.default_rng(0).uniform(size=lu.shape[0])
+    x = np.random.default_rng(0).uniform(size=lu.size)
     for mode in "NTN":
         x = lu.solve(x / np.linalg.norm(x), mode)
         growth = np.linalg.norm(x)
