@@ -1,0 +1,152 @@
+"""From a call with another framework's trees of tensors, to a piece and its operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ferrule.bridges.pieces import Piece
+from ferrule.core.array import Array, as_array, is_python_scalar, is_weak
+from ferrule.core.errors import ConcretizationError
+from ferrule.core.program import Program
+from ferrule.core.source import located
+from ferrule.core.trace import EAGER, under
+from ferrule.core.types import ShapedArray
+from ferrule.transforms.arguments import FlatFunction, function_name, require_callable
+from ferrule.transforms.flags import Flags, marked, merge, unmarked
+from ferrule.transforms.stage import stage
+from ferrule.tree_util import PyTreeDef
+
+Record: TypeAlias = Callable[[Sequence[ShapedArray]], Program]
+
+
+class Operand(NamedTuple):
+    """One of a framework's tensors, and what Ferrule makes of it."""
+
+    tensor: Any
+    type: ShapedArray
+    weak: bool = False
+
+
+class Call(NamedTuple):
+    piece: Piece
+    tensors: list[Any]
+    out_tree: PyTreeDef
+
+
+class Unfit(Exception):
+    """A leaf that cannot cross. The message goes on from its name: "is on the device cuda"."""
+
+
+# Python's numbers are traced if they can be, so that a new value needs no new compilation. If the
+# function needs their values, as for a size, the integers are fixed, and failing that all of them.
+_FIXED_KINDS: Sequence[tuple[type, ...]] = ((), (int,), (int, float, complex))
+
+
+class Bridged:
+    """A function and its traced forms, one for each structure and set of types of its arguments.
+
+    `describe(leaf)` gives the `Operand` of one of the framework's tensors, or None for anything
+    else. `convert(values)` makes such a tensor of a NumPy array.
+    """
+
+    def __init__(
+        self,
+        bridge: str,
+        function: Callable[..., Any],
+        describe: Callable[[Any], Operand | None],
+        convert: Callable[[np.ndarray], Any],
+    ) -> None:
+        require_callable(bridge, function)
+        self._function, self._name = function, f"{bridge}({function_name(function)})"
+        self._describe, self._convert = describe, convert
+        self._fixed_kinds: dict[Hashable, tuple[type, ...]] = {}
+        self._traced: dict[Hashable, tuple[Piece, PyTreeDef]] = {}
+
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+        flat = FlatFunction(self._function, args, kwargs)
+        outline = (flat.in_tree, *(type(x) for x in flat.leaves if is_python_scalar(x)))
+        start = _FIXED_KINDS.index(self._fixed_kinds.get(outline, ()))
+        choices = {
+            tuple(_is_fixed(leaf, kinds) for leaf in flat.leaves): kinds
+            for kinds in _FIXED_KINDS[start:]
+        }
+        while True:
+            fixed = next(iter(choices))
+            kinds = choices.pop(fixed)
+            try:
+                call = self._call_with(flat, fixed)
+            except TypeError as error:
+                if not choices or not _wants_values(error):
+                    raise
+            else:
+                if any(map(is_python_scalar, marked(flat.leaves, fixed))):
+                    self._fixed_kinds[outline] = kinds
+                return call
+
+    def trace(self, record: Record, types: Sequence[ShapedArray]) -> Program:
+        return record(types)
+
+    def _call_with(self, flat: FlatFunction, fixed: Flags) -> Call:
+        constants = marked(flat.leaves, fixed)
+        places = unmarked(range(len(fixed)), fixed)
+        operands = [self._operand(flat, place) for place in places]
+        key = (flat.in_tree, fixed, *map(repr, constants), *(x[1:] for x in operands))
+        if key not in self._traced:
+
+            def record(types: Sequence[ShapedArray]) -> Program:
+                with under(EAGER):
+                    program, captures = stage(
+                        lambda *inputs: flat(*merge(fixed, constants, inputs)),
+                        types,
+                        self._name,
+                        [x.weak for x in operands],
+                        lambda number: flat.describe_input(places[number]),
+                    )
+                if captures:
+                    raise TypeError(
+                        located(f"{self._name} closes over a traced value. Make it an argument.")
+                    )
+                return program
+
+            program = self.trace(record, [x.type for x in operands])
+            self._traced[key] = Piece.of(flat.name, program), flat.out_tree
+        piece, out_tree = self._traced[key]
+        return Call(piece, [x.tensor for x in operands], out_tree)
+
+    def _operand(self, flat: FlatFunction, place: int) -> Operand:
+        leaf = flat.leaves[place]
+        try:
+            operand = self._describe(leaf)
+            if operand is None and isinstance(leaf, (Array, np.ndarray, np.generic, *_NUMBERS)):
+                made = self._describe(self._convert(np.array(as_array(leaf))))
+                operand = made and made._replace(weak=is_weak(leaf))
+            if operand is None:
+                raise Unfit(
+                    f"is {leaf!r:.60} (of type {type(leaf).__name__}), which is not a tensor, a "
+                    "number or a string. Close over it, or register its class with tree_util."
+                )
+        except Unfit as problem:
+            raise TypeError(located(f"{flat.describe_input(place)} {problem}")) from None
+        return operand
+
+
+_NUMBERS = _FIXED_KINDS[-1]
+
+
+def _is_fixed(leaf: Any, kinds: tuple[type, ...]) -> bool:
+    return isinstance(leaf, str) or (is_python_scalar(leaf) and isinstance(leaf, kinds))
+
+
+def _wants_values(error: TypeError) -> bool:
+    """A static argument of `jit`, or a key of a dict, fails as an array that cannot be hashed."""
+    return isinstance(error, ConcretizationError) or "hashable" in str(error)
+
+
+def lacking(dtype: Any, conversion: str) -> Unfit:
+    return Unfit(
+        f"has the dtype {dtype}, which Ferrule does not have. Convert it with {conversion} to "
+        "booleans, integers, float16, float32, float64, complex64 or complex128."
+    )

@@ -1,0 +1,144 @@
+"""A compiled program as the body of an XLA custom call, which `custom_calls.handlers` runs.
+
+One piece of machine code serves every program: it finds an arena, lists the addresses and calls
+the program's native entry. Python runs only to word an error, or for a program that holds Python.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+from typing import Any
+
+import numpy as np
+
+from ferrule.backends.cpu.native import link
+from ferrule.backends.cpu.native.builder import I8, I32, I64, PTR, Function, Module, Value, constant
+from ferrule.backends.cpu.passes.memory import ALIGNMENT
+from ferrule.backends.xla.custom_calls.failures import Site
+from ferrule.core.program import Program
+from ferrule.jitting.runner import executable_of
+
+_NULL = constant(0, PTR)
+_SPARE_ARENA = Value("@spare_arena", PTR)
+_NO_MEMORY = -1
+
+# XLA runs calls in the background, and does not say when a program's last one has ended.
+_in_use: list[Any] = []
+# What a failed body leaves for the handler, which asks next on the same thread.
+_details: dict[int, Any] = {}
+
+
+def call_words(program: Program) -> np.ndarray:
+    """The `words` attribute of a custom call that runs `program` on its operands."""
+    if "call words" not in program.derived:
+        native = executable_of(program).native()
+        words = _in_python(program) if native is None else _natively(program, native)
+        program.derived["call words"] = np.array(words, np.int64)
+    return program.derived["call words"]
+
+
+def _natively(program: Program, native: Any) -> list[int]:
+    def describe(status: int) -> BaseException:
+        if status == _NO_MEMORY:
+            return MemoryError(f"no memory for {native.arena_bytes} bytes of scratch")
+        return native.error(status, *_details.pop(threading.get_ident()))
+
+    site = Site(describe)
+    _in_use.append(site)
+    fixed = [array.ctypes.data for array in native.fixed]
+    size = ALIGNMENT * (2 + native.arena_bytes // ALIGNMENT)
+    count = len(program.inputs) + len(program.outputs)
+    return [_body().address("body"), site.number, native.address, size, count, len(fixed), *fixed]
+
+
+def _in_python(program: Program) -> list[int]:
+    executable, count = executable_of(program), len(program.inputs)
+    types: list[Any] = [*program.input_types, *program.output_types]
+    # An object that a forward pass keeps for the backward pass lives as long as its results do.
+    latest: list[np.ndarray] = []
+
+    @ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.POINTER(ctypes.c_void_p), *[ctypes.c_void_p] * 2)
+    def body(buffers: Any, words: int, stream: int) -> int:
+        try:
+            arrays = [_view(buffers[number], type) for number, type in enumerate(types)]
+            executable(arrays[:count], (), arrays[count:])
+            latest[:] = arrays[count:]
+        except BaseException as error:
+            _details[threading.get_ident()] = error
+            return 1
+        return 0
+
+    site = Site(lambda status: _details.pop(threading.get_ident()))
+    _in_use.append((site, body))
+    return [_address(body), site.number]
+
+
+def _view(address: int | None, type: Any) -> np.ndarray:
+    if not type.size:
+        return np.empty(type.shape, type.dtype)
+    memory: Any = (ctypes.c_char * (type.size * type.dtype.itemsize)).from_address(address or 0)
+    return np.ndarray(type.shape, type.dtype, memory)
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+def _note_failure(first: int, second: int) -> None:
+    _details[threading.get_ident()] = first, second
+
+
+@functools.cache
+def _body() -> link.Library:
+    module = Module()
+    module.declare("@spare_arena = internal global ptr null, align 8")
+    f = module.function("body", "i32", [PTR, PTR, PTR], internal=False)
+    buffers, words, _ = f.parameters
+    entry, size, count, num_fixed = (f.load(f.offset(words, "i64", n), I64) for n in range(4))
+
+    last = f.binary("add", count, num_fixed)
+    addresses = f.emit(f"alloca ptr, {f.binary('add', last, constant(1, I64))}", PTR)
+    _copy_words(f, buffers, addresses, count)
+    _copy_words(f, f.offset(words, "i64", 4), f.offset(addresses, "ptr", count), num_fixed)
+    block = _take_block(f, size)
+    arena = f.offset(block, "i8", ALIGNMENT)
+    f.store(constant(0, I8._replace(lanes=ALIGNMENT)), arena)
+    f.store(arena, f.offset(addresses, "ptr", last))
+
+    status = f.call(f.cast("inttoptr", entry, "ptr"), I32, addresses)
+    with f.when(f.compare("icmp ne", status, constant(0, I32)), rare=True):
+        f.call("note_failure", None, *(f.load(f.offset(arena, "i64", n), I64) for n in range(2)))
+    f.call("free", None, _exchange_spare(f, block))
+    f.ret(status)
+    imports = {"note_failure": _address(_note_failure)}
+    library = link.load(link.compile_object(module.text()), imports, ["body"])
+    _in_use.append(library)
+    return library
+
+
+def _copy_words(f: Function, source: Value, target: Value, count: Value) -> None:
+    with f.count(0, count) as number:
+        f.store(f.load(f.offset(source, "ptr", number), PTR), f.offset(target, "ptr", number))
+
+
+def _take_block(f: Function, size: Value) -> Value:
+    """Memory that starts with its own size: the spare block, unless that is in use or too small."""
+    spare, cell, done = _exchange_spare(f, _NULL), f.alloca(PTR), f.new_label()
+    f.store(spare, cell)
+    with f.when(f.compare("icmp ne", spare, _NULL)):
+        f.leave_if(f.compare("icmp sge", f.load(spare, I64), size), done)
+        f.call("free", None, spare)
+    block = f.call("aligned_alloc", PTR, constant(ALIGNMENT, I64), size)
+    with f.when(f.compare("icmp eq", block, _NULL), rare=True):
+        f.ret(constant(_NO_MEMORY, I32))
+    f.store(size, block)
+    f.store(block, cell)
+    f.start(done)
+    return f.load(cell, PTR)
+
+
+def _exchange_spare(f: Function, block: Value) -> Value:
+    return f.emit(f"atomicrmw xchg {_SPARE_ARENA}, {block} acq_rel", PTR)

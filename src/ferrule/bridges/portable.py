@@ -1,0 +1,234 @@
+"""A program as StableHLO that runs anywhere, for any values of its symbolic sizes.
+
+Whoever loads the module fixes the shapes of its inputs. XLA then folds the arithmetic on sizes
+that is written here, and turns each dynamic operation into the usual one.
+
+XLA cannot raise, so the module also gives what each of the program's checks saw.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from ferrule import control, ops
+from ferrule.backends.xla import syntax
+from ferrule.backends.xla.builder import current_builder, operation
+from ferrule.backends.xla.emit import Emitter
+from ferrule.bridges.repeating import all_equations
+from ferrule.bridges.unknown_sizes import evaluate, places_of_names
+from ferrule.core.array import Array
+from ferrule.core.dims import Dim, Factor, Shape, Size, maximum
+from ferrule.core.evaluate import replay
+from ferrule.core.primitive import Primitive
+from ferrule.core.program import Program
+from ferrule.core.source import Source
+from ferrule.core.types import INDEX, ShapedArray
+from ferrule.interpreters import Interpreter
+from ferrule.ops.indexing import Subject
+from ferrule.ops.windows import Starts, Strides, last_start
+from ferrule.transforms.stage import stage_closed
+
+_INT32 = np.dtype(np.int32)
+_STATIC = Emitter.table
+# Only with this attribute does XLA work out the shapes. It is named after its first user.
+_HAS_SYMBOLIC_SIZES = "jax.uses_shape_polymorphism"
+
+
+class Check(NamedTuple):
+    """A check of indices against `size`. Its result is one that failed, or else 0."""
+
+    source: Source
+    size: Size
+    subject: Subject
+
+
+class Portable(NamedTuple):
+    """`text` gives the program's results, then for each check an index and whether it failed.
+
+    `conditions` are those that the symbolic sizes must meet.
+    """
+
+    text: str
+    checks: Sequence[Check]
+    conditions: Sequence[Factor]
+
+
+def portable(program: Program, name: str) -> Portable:
+    """Raises `NeedsHostError` for a kernel, and `UndecidedDimensionError` if a size is needed."""
+    checks: list[Check] = []
+
+    def checked(*operands: Array) -> list[Array]:
+        run = _NotingChecks().run(lambda: replay(program, operands))
+        checks.extend(run.state)  # type: ignore[arg-type]
+        return [*run.result, *(x for pair in run.state.values() for x in pair)]
+
+    has_checks = any(e.primitive is ops.check_bounds_p for e in all_equations(program))
+    emitter = _AnySizes()
+    results = emitter.write(
+        stage_closed(checked, program.input_types, name) if has_checks else program
+    )
+    header, body = emitter.module_text(name, results).split(" {\n", 1)
+    if places_of_names(program.input_types):
+        header += f" attributes {{{_HAS_SYMBOLIC_SIZES} = true}}"
+    return Portable(f"{header} {{\n{body}", checks, list(emitter.conditions))
+
+
+class _NotingChecks(Interpreter):
+    def apply(self, primitive: Primitive, operands: list[Any], params: dict[str, Any]) -> list[Any]:
+        if primitive is ops.check_bounds_p:
+            index, active = operands
+            size, key = params["size"], Check(self.source, params["size"], params["axis"])
+            bad = (ops.lt(index, -size) | ops.ge(index, size)) & active
+            lowest = np.iinfo(INDEX).min
+            offender = ops.select(bad, index, lowest).max(initial=lowest)
+            earlier, failed = self.state.get(key, (offender, ops.scalar(False, bad.dtype)))
+            self.state[key] = ops.select(failed, earlier, offender), failed | bad.any()
+        return super().apply(primitive, operands, params)
+
+
+# --- Sizes as values
+
+
+def _is_symbolic(*sizes: Any) -> bool:
+    return any(isinstance(size, Dim) for size in sizes)
+
+
+def _value(size: Size) -> Array:
+    """Written only with operations that XLA folds before it knows the shapes."""
+    return evaluate(size, _factor) if isinstance(size, Dim) else ops.scalar(size, INDEX)
+
+
+def _factor(factor: Factor) -> Array:
+    emitter: Any = current_builder()
+    if factor.kind == "name":
+        number, axis = places_of_names([x.type for x in emitter.parameters])[factor.text][0]
+        operand, type = emitter.parameters[number], ShapedArray((), _INT32)
+        size = operation("get_dimension_size", [operand], type, dimension=syntax.integer(axis))
+        return ops.convert(size, INDEX)
+    if factor.kind == "condition":
+        emitter.conditions[factor] = None
+        return _value(0)
+    if factor.kind == "positive":
+        return ops.maximum(_value(factor.operands[0]), 0)
+    a, b = map(_value, factor.operands)
+    safe = ops.maximum(b, 1)
+    below = ops.select(a < 0, a - safe + 1, a)
+    return ops.select(b == 0, 0, operation("divide", [below, safe], a.type))
+
+
+def _vector(sizes: Sequence[Size | Array]) -> Array:
+    values = [size if isinstance(size, Array) else _value(size) for size in sizes]
+    return ops.concatenate([ops.reshape(value, (1,)) for value in values], 0)
+
+
+# --- The operations that name sizes
+
+
+def _iota(*, size: Size) -> Array:
+    if not _is_symbolic(size):
+        return _STATIC["iota"](size=size)
+    result = ShapedArray((size,), INDEX)
+    return operation("dynamic_iota", [_vector([size])], result, iota_dimension=syntax.integer(0))
+
+
+def _broadcast(x: Array, *, shape: Shape, broadcast_dimensions: Sequence[int]) -> Array:
+    if not _is_symbolic(*shape):
+        return _STATIC["broadcast_in_dim"](
+            x, shape=shape, broadcast_dimensions=broadcast_dimensions
+        )
+    result, axes = ShapedArray(shape, x.dtype), syntax.integers(broadcast_dimensions)
+    operands = [x, _vector(shape)]
+    return operation("dynamic_broadcast_in_dim", operands, result, broadcast_dimensions=axes)
+
+
+def _reshape(x: Array, *, shape: Shape) -> Array:
+    if not _is_symbolic(*shape, *x.shape):
+        return _STATIC["reshape"](x, shape=shape)
+    result = ShapedArray(shape, x.dtype)
+    if not _is_symbolic(*shape):
+        return operation("reshape", [x], result)
+    return operation("dynamic_reshape", [x, _vector(shape)], result)
+
+
+def _spans(sizes: Shape, strides: Strides) -> list[Size]:
+    return [(size - 1) * stride + 1 for size, stride in zip(sizes, strides, strict=True)]
+
+
+def _with_room(x: Array, spans: Sequence[Size]) -> Array:
+    """XLA refuses a window that does not fit, even in an empty loop, or if a check fails."""
+    for axis, span in enumerate(spans):
+        if (lacking := maximum(span - x.shape[axis], 0)) != 0:
+            shape = (*x.shape[:axis], lacking, *x.shape[axis + 1 :])
+            x = ops.concatenate([x, ops.full(shape, 0, x.dtype)], axis)
+    return x
+
+
+def _update_slice(
+    x: Array, update: Array, *traced: Array, strides: Strides, **params: Any
+) -> Array:
+    roomy = _with_room(x, _spans(update.shape, strides))
+    updated = _STATIC["update_slice"](roomy, update, *traced, strides=strides, **params)
+    return ops.slice(updated, [0] * x.ndim, x.shape)
+
+
+def _slice(x: Array, *traced: Array, starts: Starts, sizes: Shape, strides: Strides) -> Array:
+    if not _is_symbolic(*x.shape, *starts, *sizes):
+        return _STATIC["slice"](x, *traced, starts=starts, sizes=sizes, strides=strides)
+    spans = _spans(sizes, strides)
+    x = _with_room(x, spans)
+    remaining, zeros = iter(traced), _vector([0] * x.ndim)
+    wanted = _vector([next(remaining) if start is None else start for start in starts])
+    limits = _vector(list(map(last_start, x.shape, sizes, strides)))
+    corner = ops.maximum(ops.minimum(wanted, limits), zeros)
+    # A start that is not known until the module runs is allowed only with strides of 1.
+    steps = (1,) * x.ndim if traced else strides
+    operands = [x, corner, corner + ops.maximum(_vector(spans), zeros), _vector(steps)]
+    if steps == strides:
+        return operation("real_dynamic_slice", operands, ShapedArray(sizes, x.dtype))
+    block = operation("real_dynamic_slice", operands, ShapedArray(spans, x.dtype))
+    return _slice(block, starts=(0,) * x.ndim, sizes=sizes, strides=strides)
+
+
+def _gather(x: Array, *indices: Array) -> Array:
+    """Rows of a symbolic size are read element by element, since their size is an attribute."""
+    rest = x.shape[len(indices) :]
+    if not _is_symbolic(*rest):
+        return _STATIC["gather"](_with_room(x, [1] * len(indices)), *indices)
+    rank, shape = indices[0].ndim, indices[0].shape + rest
+    given = [ops.broadcast_in_dim(index, shape, range(rank)) for index in indices]
+    return ops.gather(x, [*given, *(ops.iota(shape, axis) for axis in range(rank, len(shape)))])
+
+
+def _running(
+    name: str, combine: ops.Elementwise, x: Array, *, axis: int, reverse: bool = False
+) -> Array:
+    if not _is_symbolic(x.shape[axis]):
+        return _STATIC[name](x, axis=axis, reverse=reverse)
+    rows = x.swapaxes(0, axis)
+    start = ops.full(rows.shape[1:], ops.identity(combine.name, x.dtype), x.dtype)
+    _, totals = control.scan(lambda a, b: (combine(a, b),) * 2, start, rows, reverse=reverse)
+    return totals.swapaxes(0, axis)
+
+
+_RUNNING = {"cumsum": ops.add, "cumprod": ops.mul, "cummax": ops.maximum, "cummin": ops.minimum}
+
+
+class _AnySizes(Emitter):
+    table: ClassVar[dict[str, Callable[..., Any]]] = _STATIC | {
+        "dimension": lambda *, size: _value(size),
+        "iota": _iota,
+        "broadcast_in_dim": _broadcast,
+        "reshape": _reshape,
+        "slice": _slice,
+        "update_slice": _update_slice,
+        "gather": _gather,
+        **{name: functools.partial(_running, name, rule) for name, rule in _RUNNING.items()},
+    }
+
+    def __init__(self) -> None:
+        super().__init__(None)
+        self.conditions: dict[Factor, None] = {}

@@ -1,0 +1,144 @@
+"""A piece in a TensorFlow graph: portable StableHLO if it can be, or else a call to Python."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.compiler.mlir.stablehlo import stablehlo
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
+from tensorflow.python.saved_model.save_context import in_save_context
+
+from ferrule.backends.xla.emit import NeedsHostError
+from ferrule.bridges.pieces import Piece
+from ferrule.bridges.portable import Check, Portable, portable
+from ferrule.bridges.unknown_sizes import evaluate, places_of_names
+from ferrule.core.dims import Factor
+from ferrule.core.errors import UndecidedDimensionError
+from ferrule.core.source import at_source, located
+from ferrule.core.types import BOOL, INDEX, ShapedArray
+from ferrule.jitting.runner import contiguous, executable_of
+from ferrule.ops.indexing import index_error
+
+# The oldest forms that do all we need, so that as many versions as possible load a saved model.
+_CALL_MODULE_VERSION, _STABLEHLO_VERSION = 9, "1.0.0"
+# Stand for the index and the size in a message, which is worded before they are known.
+_SOME_INDEX, _SOME_SIZE = 987_654_321, 123_456_789
+
+
+def run_on_host(piece: Piece, *values: Any) -> list[np.ndarray]:
+    operands = [contiguous(np.asarray(x)) for x in values]
+    places = places_of_names(piece.input_types).items()
+    sizes = tuple((name, operands[number].shape[axis]) for name, ((number, axis), *_) in places)
+    return executable_of(piece.program)(operands, sizes)[0]
+
+
+def add_to_graph(piece: Piece, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    if "portable" not in piece.derived:
+        piece.derived["portable"] = _portable_or_obstacle(piece)
+    form = piece.derived["portable"]
+    with tf.name_scope("ferrule"):
+        conditions = () if isinstance(form, str) else form.conditions
+        with tf.control_dependencies(_size_checks(piece, tensors, conditions)):
+            tensors = list(map(tf.identity, tensors))
+        if isinstance(form, str):
+            return _call_python(piece, tensors, form)
+        return _call_module(piece, tensors, form)
+
+
+def _portable_or_obstacle(piece: Piece) -> Portable | str:
+    program = piece.program
+    try:
+        return portable(program, piece.name)
+    except NeedsHostError as error:
+        return (
+            f"{piece.name} needs {error.primitive.name}, a kernel or callback that runs on the "
+            "host. Give that a lowering into Ferrule's operations, with def_lowering."
+        )
+    except UndecidedDimensionError as error:
+        return f"{piece.name} has an operation whose size XLA must know, but it is None: {error}"
+
+
+def _shape(type: ShapedArray) -> list[int | None]:
+    return [size if isinstance(size, int) else None for size in type.shape]
+
+
+def _call_module(piece: Piece, tensors: Sequence[tf.Tensor], form: Portable) -> list[tf.Tensor]:
+    seen = [ShapedArray((), INDEX), ShapedArray((), BOOL)] * len(form.checks)
+    types, count = [*piece.output_types, *seen], len(piece.output_types)
+    results = xla.call_module(
+        tensors,
+        version=_CALL_MODULE_VERSION,
+        module=stablehlo.serialize_portable_artifact_str(form.text, _STABLEHLO_VERSION),
+        Tout=[tf.as_dtype(type.dtype) for type in types],
+        Sout=list(map(_shape, types)),
+        platforms=["CPU"],
+        disabled_checks=[xla.call_module_disable_check_platform()],
+    )
+    indices, failures = results[count::2], results[count + 1 :: 2]
+    assertions = [
+        tf.Assert(~failed, _complaint(check, index, _size(check.size, piece, tensors)))
+        for check, index, failed in zip(form.checks, indices, failures, strict=True)
+    ]
+    with tf.control_dependencies(assertions):
+        return list(map(tf.identity, results[:count]))
+
+
+def _complaint(check: Check, index: tf.Tensor, size: Any) -> list[Any]:
+    """XLA compiles no operation on strings, so the numbers follow the text."""
+    with at_source(check.source):
+        known = size if isinstance(size, int) else _SOME_SIZE
+        error = index_error(_SOME_INDEX, _SOME_INDEX, known, check.subject)
+    text = f"{type(error).__name__}: {error}"
+    numbers: list[Any] = []
+    for stand_in, name, value in ((_SOME_INDEX, "i", index), (_SOME_SIZE, "n", size)):
+        if str(stand_in) in text:
+            text, numbers = text.replace(str(stand_in), name), [*numbers, f"{name} is", value]
+    return [text, *numbers]
+
+
+def _call_python(piece: Piece, tensors: Sequence[tf.Tensor], obstacle: str) -> list[tf.Tensor]:
+    graph = tf.compat.v1.get_default_graph()
+    if GraphOrParentsInXlaContext(graph):
+        raise NotImplementedError(located(f"jit_compile=True cannot compile this: {obstacle}"))
+    refusal = located(f"this function cannot be saved: {obstacle}")
+    if in_save_context():  # saving traces the gradient, and does not look at its mark
+        raise ValueError(refusal)
+    if hasattr(graph, "mark_as_unsaveable"):
+        graph.mark_as_unsaveable(refusal)
+    dtypes = [tf.as_dtype(type.dtype) for type in piece.output_types]
+    results = tf.numpy_function(
+        lambda *values: list(map(np.array, run_on_host(piece, *values))) or None, tensors, dtypes
+    )
+    return [tf.ensure_shape(results[n], _shape(type)) for n, type in enumerate(piece.output_types)]
+
+
+def _size(size: Any, piece: Piece, tensors: Sequence[tf.Tensor]) -> Any:
+    def value_of(factor: Factor) -> Any:
+        if factor.kind == "name":
+            number, axis = places_of_names(piece.input_types)[factor.text][0]
+            return tf.shape(tensors[number], tf.int64)[axis]
+        a, *b = (tf.cast(evaluate(x, value_of), tf.int64) for x in factor.operands)
+        if factor.kind == "quotient":
+            return a // tf.maximum(b[0], 1) * tf.sign(b[0])
+        return tf.maximum(a, 0) if factor.kind == "positive" else 0
+
+    return evaluate(size, value_of)
+
+
+def _size_checks(
+    piece: Piece, tensors: Sequence[tf.Tensor], conditions: Sequence[Factor]
+) -> list[Any]:
+    assertions = [
+        tf.Assert(_size(condition.operands[0], piece, tensors) >= 0, [condition.complaint])
+        for condition in conditions
+    ]
+    for places in places_of_names(piece.input_types).values():
+        if len(places) > 1:
+            sizes = tf.stack([tf.shape(tensors[number])[axis] for number, axis in places])
+            text = located(f"{piece.name} needs these sizes of its arguments to be equal:")
+            assertions.append(tf.Assert(tf.reduce_all(sizes == sizes[0]), [text, sizes]))
+    return assertions
