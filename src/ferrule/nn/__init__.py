@@ -1,8 +1,8 @@
 """Building blocks for neural networks."""
 
-import importlib as _importlib
 from typing import TYPE_CHECKING
 
+from ferrule.core.loading import load as _load
 from ferrule.nn import initializers
 from ferrule.nn.activations import (
     celu,
@@ -98,5 +98,5 @@ _LAZY_NAMES = {
 
 def __getattr__(name: str) -> object:
     if name in _LAZY_NAMES:
-        return getattr(_importlib.import_module(f"ferrule.nn.{_LAZY_NAMES[name]}"), name)
+        return getattr(_load(f"ferrule.nn.{_LAZY_NAMES[name]}"), name)
     raise AttributeError(f"module 'ferrule.nn' has no attribute {name!r}")

@@ -6,7 +6,7 @@ Results, dtypes and signatures are those of NumPy 2.
 # With a line for each name, this file would be a thousand lines long.
 # isort: skip_file
 # fmt: off
-import importlib as _importlib
+from ferrule.core.loading import load as _load
 import typing as _typing
 
 from numpy import (
@@ -208,7 +208,7 @@ else:
         """These two are loaded when they are first asked for."""
         if name not in ("fft", "linalg"):
             raise AttributeError(f"module 'ferrule.numpy' has no attribute {name!r}")
-        return _importlib.import_module(f"ferrule.numpy.{name}")
+        return _load(f"ferrule.numpy.{name}")
 
 
 # Array's operators and methods are the functions above, so they are installed last.

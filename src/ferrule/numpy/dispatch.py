@@ -6,13 +6,13 @@ values, and gives its usual result.
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from ferrule.core.array import Array
+from ferrule.core.loading import load
 from ferrule.core.source import located
 from ferrule.core.trace import Tracer
 
@@ -40,7 +40,7 @@ def _any_traced(args: Any, keywords: dict[str, Any]) -> bool:
 def _counterpart(module: str | None, name: str) -> Callable[..., Any] | None:
     if module not in ("numpy", "numpy.linalg", "numpy.fft"):
         return None
-    namespace = importlib.import_module(f"ferrule.{module}")
+    namespace = load(f"ferrule.{module}")
     return getattr(namespace, name) if name in namespace.__all__ else None
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
+from ferrule.core.loading import load
 from ferrule.core.primitive import Builtin, Operands
 from ferrule.core.types import Linear, ShapedArray, real_dtype
 from ferrule.ops.checks import require_axes, require_kind
@@ -31,8 +32,7 @@ _NORMS = {0: ("backward", "forward"), 0.5: ("ortho", "ortho"), 1: ("forward", "b
 def _fft(
     x: np.ndarray, *, axes: tuple[int, ...], inverse: bool, real_length: int | None, scaling: float
 ) -> np.ndarray:
-    from scipy import fft
-
+    fft = load("scipy.fft")
     norm = _NORMS[scaling][inverse]
     if real_length is None:
         return (fft.ifftn if inverse else fft.fftn)(x, axes=axes, norm=norm)

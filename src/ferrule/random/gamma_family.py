@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ferrule import lax, nn
+from ferrule import lax
 from ferrule import numpy as xp
 from ferrule.core.array import Array
 from ferrule.numpy.arguments import as_length, as_shape
@@ -82,7 +82,9 @@ def gamma(key: Any, a: Any, shape: Any = None, dtype: Any = None) -> Array:
 def _shares(key: Any, alpha: Array) -> Array:
     # If all are tiny, one share takes all, with odds that only their ratios decide.
     all_tiny = xp.max(alpha, -1, keepdims=True, initial=0) < _TINY**2
-    return nn.softmax(_log_draw_for_exp(key, xp.where(all_tiny, alpha / _TINY, alpha)))
+    logs = _log_draw_for_exp(key, xp.where(all_tiny, alpha / _TINY, alpha))
+    weights = xp.exp(logs - lax.stop_gradient(xp.max(logs, -1, keepdims=True, initial=-math.inf)))
+    return weights / xp.sum(weights, -1, keepdims=True)
 
 
 def dirichlet(key: Any, alpha: Any, shape: Any = None, dtype: Any = None) -> Array:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.core.array import Array
+from ferrule.core.loading import load
 from ferrule.core.source import located
 from ferrule.ops.elementwise import FLOAT, Elementwise, Slope
 
@@ -28,7 +28,7 @@ def special_function(
     """SciPy's function `name`, or `impl(scipy.special, *operands)`. Both ways work in float64."""
 
     def evaluate(*operands: np.ndarray) -> np.ndarray:
-        module = importlib.import_module("scipy.special")
+        module = load("scipy.special")
         wide = [x.astype(FLOAT64, copy=False) for x in operands]
         result = impl(module, *wide) if impl else getattr(module, name)(*wide)
         return np.asarray(result, operands[0].dtype)

@@ -10,6 +10,7 @@ import functools
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -19,8 +20,11 @@ from ferrule.backends.cpu import disk_cache
 T = TypeVar("T")
 
 _lock = threading.RLock()
-_dropped: list[Any] = []  # code that waits for the lock, to be freed
 _library_numbers = itertools.count()
+_loaded: dict[int, tuple[Any, Any]] = {}  # by number, each library's tracker and linker
+_dropped: list[int] = []
+# A linker keeps some 9 KB for each library that it ever held, so it is replaced now and then.
+_LIBRARIES_PER_LINKER = 32
 
 # A child must not inherit LLVM halfway through another thread's compilation.
 os.register_at_fork(
@@ -44,20 +48,29 @@ class Processor(NamedTuple):
 class Library:
     """Loaded machine code. Its addresses are valid until this object is dropped."""
 
-    def __init__(self, tracker: Any) -> None:
-        self._tracker = tracker
+    def __init__(self, number: int, addresses: Mapping[str, int]) -> None:
+        self._addresses = addresses
+        # As Python exits, other threads may still be running the code.
+        weakref.finalize(self, _drop, number).atexit = False
 
     def address(self, name: str) -> int:
-        return self._tracker[name]
+        return self._addresses[name]
 
-    def __del__(self, lock: Any = _lock, dropped: list[Any] = _dropped) -> None:
-        """This may run anywhere, even as Python exits, so it waits for nothing."""
-        dropped.append(self.__dict__.pop("_tracker"))
-        if lock.acquire(blocking=False):
-            try:
-                dropped.clear()
-            finally:
-                lock.release()
+
+def _drop(number: int) -> None:
+    """This may run anywhere, so it waits for nothing. If LLVM is busy, the next load frees it."""
+    _dropped.append(number)
+    if _lock.acquire(blocking=False):
+        try:
+            _free_dropped()
+        finally:
+            _lock.release()
+
+
+def _free_dropped() -> None:
+    while _dropped:
+        tracker, _linker_outlives_it = _loaded.pop(_dropped.pop())
+        tracker.close()
 
 
 def once(make: Callable[[], T]) -> Callable[[], T]:
@@ -116,13 +129,17 @@ def _compile(text: str, optimize: bool) -> bytes:
 def load(object_bytes: bytes, imports: Mapping[str, int], exports: Sequence[str]) -> Library:
     """Link object code. A symbol comes from `imports` or else from the process, as libm's do."""
     with _lock:
-        _dropped.clear()
+        _free_dropped()
         builder = _llvm().JITLibraryBuilder().add_object_img(object_bytes).add_current_process()
         for name, address in imports.items():
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
-        return Library(builder.link(_linker(), f"ferrule{next(_library_numbers)}"))
+        number = next(_library_numbers)
+        linker = _linker(number // _LIBRARIES_PER_LINKER)
+        tracker = builder.link(linker, f"ferrule{number}")
+        _loaded[number] = tracker, linker
+        return Library(number, {name: tracker[name] for name in exports})
 
 
 def _run_passes(module: Any, machine: Any) -> None:
@@ -160,6 +177,6 @@ def _target_machine(processor: Processor, optimize: bool) -> Any:
     )
 
 
-@once
-def _linker() -> Any:
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
     return _llvm().create_lljit_compiler()
