@@ -13,6 +13,7 @@ import numpy as np
 
 from ferrule.core.array import Array, HostArray, as_array, is_python_scalar, with_weak
 from ferrule.core.errors import ConcretizationError, PlatformError
+from ferrule.core.memory import require_room_for
 from ferrule.core.source import at_source, current_source, located, named_scope, replayed_source
 from ferrule.core.trace import Tracer, active_trace
 from ferrule.core.types import ShapedArray
@@ -39,6 +40,7 @@ class Primitive:
     """
 
     linear_effects_exist = False
+    _gives_view = False
 
     def __init__(
         self, name: str, multiple_results: bool = False, effect: bool | Literal["linear"] = False
@@ -188,6 +190,8 @@ class Primitive:
         if "abstract_eval" in self.rules:
             types = result_types(self, [x.type for x in operands], params)
         if "impl" in self.rules:
+            if types and not self._gives_view:
+                require_room_for(*types)
             values = run_impl(self, [x._concrete(self.name) for x in operands], params, types)
             return list(map(HostArray, values, types) if types else map(HostArray, values))
         lowering = cpu_lowering(self)
@@ -201,7 +205,8 @@ class Builtin(Primitive):
 
     `flow` says how elements reach the result, which decides whether a mask on a cotangent can
     pass through: "elementwise" results stay in place, and the transpose of a "rearranging"
-    operation only moves or repeats elements, of any dtype.
+    operation only moves or repeats elements, of any dtype. An impl that `gives_view` takes no
+    memory, however large its result.
     """
 
     def __init__(
@@ -209,9 +214,10 @@ class Builtin(Primitive):
         name: str,
         multiple_results: bool = False,
         flow: Literal["elementwise", "rearranging"] | None = None,
+        gives_view: bool = False,
     ) -> None:
         super().__init__(name, multiple_results)
-        self.flow = flow
+        self.flow, self._gives_view = flow, gives_view
 
 
 def bind_all(primitive: Primitive, operands: Operands, params: Params) -> list[Array]:

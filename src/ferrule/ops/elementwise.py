@@ -14,6 +14,7 @@ import numpy as np
 from ferrule import ops
 from ferrule.core.array import Array, HostArray, as_array, is_python_scalar
 from ferrule.core.dims import Dim, Shape
+from ferrule.core.memory import require_room_for
 from ferrule.core.primitive import (
     Axes,
     Builtin,
@@ -86,6 +87,7 @@ class Elementwise(Builtin):
     def _evaluate(self, operands: Operands, params: Params) -> list[Array]:
         """As for any primitive, in fewer steps: eager code spends most of its time here."""
         type = self._type(*[x.type for x in operands], **params)
+        require_room_for(type)
         values = _quietly(self.rules["impl"], [x._concrete(self.name) for x in operands], params)
         return [HostArray(np.asarray(values), type)]
 

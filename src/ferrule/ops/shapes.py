@@ -46,8 +46,7 @@ def past_batch(axes: Sequence[int], batch_axis: int) -> tuple[int, ...]:
 
 # --- broadcast_in_dim: axis i of the operand becomes axis broadcast_dimensions[i] of the result
 
-broadcast_in_dim_p = Builtin("broadcast_in_dim")
-broadcast_in_dim_p.gives_view = True
+broadcast_in_dim_p = Builtin("broadcast_in_dim", gives_view=True)
 def_linear_jvp(broadcast_in_dim_p)
 
 
@@ -112,8 +111,7 @@ def _broadcast_batch(
 
 # --- reshape
 
-reshape_p = Builtin("reshape", flow="rearranging")
-reshape_p.gives_view = True
+reshape_p = Builtin("reshape", flow="rearranging", gives_view=True)
 def_linear_jvp(reshape_p)
 
 
@@ -153,8 +151,7 @@ def _reshape_batch(operands: Operands, axes: Sequence[int], *, shape: Shape) -> 
 
 # --- transpose: axis i of the result is axis permutation[i] of the operand
 
-transpose_p = Builtin("transpose", flow="rearranging")
-transpose_p.gives_view = True
+transpose_p = Builtin("transpose", flow="rearranging", gives_view=True)
 def_linear_jvp(transpose_p)
 
 
@@ -203,8 +200,7 @@ def _transpose_batch(
 
 # --- rev
 
-rev_p = Builtin("rev", flow="rearranging")
-rev_p.gives_view = True
+rev_p = Builtin("rev", flow="rearranging", gives_view=True)
 def_linear_jvp(rev_p)
 
 

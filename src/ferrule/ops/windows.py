@@ -23,8 +23,7 @@ from ferrule.ops.shapes import batch_at, batch_size, def_linear_jvp
 Starts: TypeAlias = "tuple[Size | None, ...]"
 Strides: TypeAlias = tuple[int, ...]
 
-slice_p = Builtin("slice", flow="rearranging")
-slice_p.gives_view = True
+slice_p = Builtin("slice", flow="rearranging", gives_view=True)
 update_slice_p = Builtin("update_slice")
 def_linear_jvp(slice_p)
 

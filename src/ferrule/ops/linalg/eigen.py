@@ -16,7 +16,16 @@ from ferrule.core.source import located
 from ferrule.core.types import ShapedArray, real_dtype
 from ferrule.ops.linalg import stacks
 from ferrule.ops.linalg.lu import factor, solve
-from ferrule.ops.linalg.routines import STATUS, Updated, call, result, scratch, stride, workspace
+from ferrule.ops.linalg.routines import (
+    STATUS,
+    Updated,
+    call,
+    result,
+    scratch,
+    stride,
+    within_32_bits,
+    workspace,
+)
 from ferrule.ops.linalg.stacks import INT32, adjoint, as_row, conjugated, transposed
 
 
@@ -47,7 +56,8 @@ def _eigh(a: Array, *, vectors: bool) -> list[Array]:
     n, real = a.shape[-1], real_dtype(a.dtype)
     finite, a = stacks.sanitized(stacks.lower_part(a))
     name, work = ("syevd", [real, INT32]) if a.dtype == real else ("heevd", [a.dtype, real, INT32])
-    problem = "V" if vectors else "N", "L", n, Updated(transposed(a)), stride(n)
+    side = within_32_bits(n, name, 2 * n * n + 6 * n + 1 if vectors else n)
+    problem = "V" if vectors else "N", "L", side, Updated(transposed(a)), stride(n)
     v, w, status = call(name, a, *problem, result(real, n), *map(workspace, work), STATUS)
     return stacks.nan_on_failure(finite, status, [w, transposed(v)][: 1 + vectors])
 

@@ -18,7 +18,10 @@ import numpy as np
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size
+from ferrule.core.errors import ShapeError
+from ferrule.core.loading import load
 from ferrule.core.primitive import Builtin
+from ferrule.core.source import located
 from ferrule.core.types import ShapedArray
 from ferrule.ops.linalg.stacks import INT32
 
@@ -72,6 +75,20 @@ def stride(size: Size) -> Size:
     return dims.maximum(size, 1)
 
 
+def within_32_bits(size: Size, routine: str, needed: Size | None = None) -> Size:
+    """`size`, provided that an int32 holds what is `needed` for it, which by default is itself."""
+    slack = 2**31 - 1 - (size if needed is None else needed)
+    if isinstance(slack, int) and slack >= 0:
+        return size
+    complaint = located(
+        f"this matrix is too large for {routine}, since BLAS and LAPACK count sizes and workspace "
+        "in 32 bits. Work on blocks of it."
+    )
+    if isinstance(slack, int):
+        raise ShapeError(complaint)
+    return size + dims.condition(slack, complaint)
+
+
 STATUS = result(INT32)
 
 lapack_p = Builtin("lapack", multiple_results=True)
@@ -86,8 +103,10 @@ def call(name: str, like: Array, *given: str | Size | Array | Updated | Argument
             arguments.append(Argument("read" if isinstance(x, Array) else "updated"))
         elif isinstance(x, Argument):
             arguments.append(x)
+        elif isinstance(x, str):
+            arguments.append(Argument("letter", x))
         else:
-            arguments.append(Argument("letter" if isinstance(x, str) else "integer", x))
+            arguments.append(Argument("integer", within_32_bits(x, name)))
     routine = _PREFIXES[like.dtype.char] + name
     return lapack_p(*operands, routine=routine, batch=like.shape[:-2], arguments=tuple(arguments))
 
@@ -95,9 +114,8 @@ def call(name: str, like: Array, *given: str | Size | Array | Updated | Argument
 @functools.cache
 def routine_address(routine: str) -> int:
     """SciPy publishes these for Cython's use."""
-    from scipy.linalg import cython_blas, cython_lapack
-
-    capsule = cython_lapack.__pyx_capi__.get(routine) or cython_blas.__pyx_capi__[routine]
+    blas, lapack = load("scipy.linalg.cython_blas"), load("scipy.linalg.cython_lapack")
+    capsule = lapack.__pyx_capi__.get(routine) or blas.__pyx_capi__[routine]
     return _capsule_pointer(capsule, _capsule_name(capsule))
 
 

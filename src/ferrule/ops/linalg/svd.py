@@ -11,7 +11,16 @@ from ferrule.core.array import Array
 from ferrule.core.primitive import Operands, Tangents
 from ferrule.core.types import ShapedArray, real_dtype
 from ferrule.ops.linalg import stacks
-from ferrule.ops.linalg.routines import STATUS, Updated, call, result, scratch, stride, workspace
+from ferrule.ops.linalg.routines import (
+    STATUS,
+    Updated,
+    call,
+    result,
+    scratch,
+    stride,
+    within_32_bits,
+    workspace,
+)
 from ferrule.ops.linalg.stacks import INT32, adjoint, as_column, as_row, columns, transposed
 
 Vectors: TypeAlias = Literal["none", "reduced", "complete"]
@@ -54,7 +63,8 @@ def _svd(a: Array, *, vectors: Vectors) -> list[Array]:
     work = [workspace(dtype), scratch(INT32, 8 * k)]
     if dtype != real:  # No less than the manual asks for, whichever side is longer.
         work.insert(1, scratch(real, 7 * k if job == "N" else k * (5 * k + 2 * (m + n) + 7)))
-    problem = job, m, n, Updated(transposed(a)), stride(m)
+    needed = m if job == "N" else (4 if dtype == real else 5) * k * k + 7 * k + dims.maximum(m, n)
+    problem = job, within_32_bits(m, "gesdd", needed), n, Updated(transposed(a)), stride(m)
     _, s, *sides, status = call("gesdd", a, *problem, result(real, k), *outputs, *work, STATUS)
     return stacks.nan_on_failure(finite, status, [s, *map(transposed, sides)])
 

@@ -12,6 +12,8 @@ from ferrule.backends.cpu.ir.statements import HostCall, Matrix, NativeCall, Pla
 from ferrule.backends.cpu.native.builder import I8, I32, I64, PTR, Type, Value, constant
 from ferrule.backends.cpu.native.interpreter import LEAST_ALLOWANCE
 from ferrule.core.dims import Dim, Size, maximum
+from ferrule.core.source import at_source
+from ferrule.ops.linalg.routines import within_32_bits
 from ferrule.ops.native import Pointer
 
 # The symbol of the Python function that takes every host call.
@@ -72,7 +74,8 @@ def emit_product(frame: Frame, product: Product) -> str:
     one, zero = (constant(number, Type(stored_type(dtype))) for number in (1, 0))
 
     def integer(size: Size) -> Value:
-        return f.cast("trunc", frame.size(size), "i32")
+        with at_source(product.source):
+            return f.cast("trunc", frame.size(within_32_bits(size, "gemm")), "i32")
 
     def matrix(m: Matrix) -> list[Value]:
         return [_start_of(frame, m), integer(maximum(m.leading, 1))]

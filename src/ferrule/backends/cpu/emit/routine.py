@@ -31,6 +31,7 @@ from ferrule.backends.cpu.passes.memory import ALIGNMENT, MemoryPlan
 from ferrule.backends.cpu.passes.tile import count_touches, work
 from ferrule.backends.cpu.passes.vectorize import arithmetic_cost
 from ferrule.core.dims import Dim, Size, product
+from ferrule.core.memory import require_countable
 
 ENTRY = "run"
 _STEP_WORK = 10
@@ -187,6 +188,7 @@ class _RoutineEmitter:
             case st.Nest():
                 emit_nest(frame, statement)
             case st.Loop(counter, body):
+                require_countable(nominal(counter.extent), "the range of a loop")
                 with (
                     f.count(0, frame.size(counter.extent)) as index,
                     frame.repeated(nominal(counter.extent)),
