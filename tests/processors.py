@@ -10,15 +10,12 @@ _SSE2 = frozenset({"64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2"})
 _AVX = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "crc32", "avx"}
 _AVX2 = _AVX | {"avx2", "fma"}
 _AVX512 = _AVX2 | {"f16c", "avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl"}
-_X86 = link.host().triple if link.host().triple.startswith("x86_64") else "x86_64-unknown-linux-gnu"
-_ARM = (
-    link.host().triple
-    if link.host().triple.startswith(("aarch64", "arm64"))
-    else "aarch64-unknown-linux-gnu"
-)
+_HOST = link.host()
+_X86 = _HOST.triple if _HOST.triple.startswith("x86_64") else "x86_64-unknown-linux-gnu"
+_ARM = _HOST.triple if _HOST.triple.startswith(("aarch", "arm")) else "aarch64-unknown-linux-gnu"
 
 PROCESSORS = {
-    "host": link.host(),
+    "host": _HOST,
     "sse2": link.Processor(_X86, "x86-64", _SSE2),
     "avx": link.Processor(_X86, "x86-64", _AVX),
     "avx2": link.Processor(_X86, "x86-64", _AVX2),
@@ -28,7 +25,7 @@ PROCESSORS = {
 RUNNABLE = [
     name
     for name, each in PROCESSORS.items()
-    if each.triple == link.host().triple and each.features <= link.host().features
+    if each.triple == _HOST.triple and each.features <= _HOST.features
 ]
 
 

@@ -1,0 +1,93 @@
+"""Code for other processors is generated, links, and runs where this one can run it."""
+
+import contextlib
+import ctypes
+import struct
+
+import numpy as np
+import pytest
+from compiler.test_results import WORKLOADS
+from fuzz import comparisons, running
+from processors import PROCESSORS, RUNNABLE, compiling_for
+
+import ferrule
+import ferrule.numpy as xp
+from ferrule import lax, ops
+from ferrule.backends.cpu.compiler import compile_to_llvm
+from ferrule.backends.cpu.native import interpreter, link, pool
+
+OTHERS = [name for name in PROCESSORS if name != "host"]
+ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
+SUPPLIED = {"ferrule_parallel", "ferrule_host_function", "ferrule_sgemm", "ferrule_dgemm"}
+SUPPLIED |= {"_GLOBAL_OFFSET_TABLE_", *interpreter._SERVICES}
+DTYPES = ["bool", "int8", "uint16", "int32", "uint64", "float16", "float32", "float64", "complex64"]
+
+
+def undefined_symbols(elf):
+    start, count = struct.unpack_from("<Q", elf, 40)[0], struct.unpack_from("<H", elf, 60)[0]
+    sections = [struct.unpack_from("<IIQQQQI", elf, start + 64 * n) for n in range(count)]
+    *_, offset, size, strings = next(section for section in sections if section[1] == 2)
+    for name, _, _, home, _, _ in struct.iter_unpack("<IBBHQQ", elf[offset : offset + size]):
+        if name and not home:
+            yield elf[sections[strings][4] + name :].partition(b"\0")[0].decode()
+
+
+def assert_links(text):
+    """LLVM calls its own runtime library for what a processor lacks, and we do not ship that."""
+    elf = link.compile_object(text)
+    assert struct.unpack_from("<H", elf, 18)[0] == ELF_MACHINES[link.host().triple.split("-")[0]]
+    c_library = ctypes.CDLL("libm.so.6")
+    for name in set(undefined_symbols(elf)) - SUPPLIED:
+        assert hasattr(ctypes.pythonapi if name.startswith("Py") else c_library, name), name
+
+
+def text_of(function, *arguments):
+    return compile_to_llvm(ferrule.make_program(function)(*arguments)).emitted.text
+
+
+def every_operation(x):
+    results = [x.astype(dtype) for dtype in DTYPES if x.dtype.kind != "c"]
+    for primitive in dict.fromkeys(p for p in vars(ops).values() if isinstance(p, ops.Elementwise)):
+        params = {"y": 3} if primitive.name == "integer_pow" else {}
+        with contextlib.suppress(TypeError):  # if it does not take this dtype
+            results.append(primitive(*[x, x[::-1], x][: len(primitive.slopes)], **params))
+    assert len(results) > 10
+    return results
+
+
+@pytest.fixture(params=OTHERS)
+def name(request):
+    with compiling_for(request.param):
+        yield request.param
+
+
+def test_the_check_sees_a_missing_symbol():
+    text = "define i128 @f(i128 %a, i128 %b) { %q = sdiv i128 %a, %b ret i128 %q }"
+    with pytest.raises(AssertionError, match="__divti3"):
+        assert_links(text)
+
+
+def test_the_runtime_links(name):
+    assert_links(pool.module_text())
+    assert_links(interpreter.module_text())
+
+
+@pytest.mark.parametrize("name", ["sse2", "avx512", "aarch64"], indirect=True)
+def test_every_operation_links(name):
+    for dtype in DTYPES:
+        assert_links(text_of(every_operation, np.ones(5000, dtype)))
+
+
+def test_workloads_link(name):
+    for build in list(WORKLOADS.values())[OTHERS.index(name) :: 2 * len(OTHERS)]:
+        function, arguments = build(ferrule, xp, lax)
+        assert_links(text_of(function, *arguments))
+
+
+def test_random_programs_link_and_run_if_they_can(name):
+    seeds = [seed for seed in range(200) if running.comparison_for(seed) is comparisons.cpu]
+    for seed in seeds[OTHERS.index(name) :: len(OTHERS)][:5]:
+        case = running.case_for(seed)
+        if name in RUNNABLE:
+            running.check(case)
+        assert_links(text_of(case.function(), *case.draw()))
