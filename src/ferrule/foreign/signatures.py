@@ -2,31 +2,19 @@
 
 from __future__ import annotations
 
-import ast
-import operator
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ferrule.core.dims import Dim, Shape, Size, maximum, minimum, name_of, substitute, symbol
+from ferrule.core.dims import Dim, Shape, Size, name_of, substitute
 from ferrule.core.errors import ShapeError
+from ferrule.core.size_text import names_in, parse_size, split_sizes
 from ferrule.core.source import located
 from ferrule.core.types import as_dtype
 from ferrule.numpy.promotion import common_shape
 
 Sizes: TypeAlias = Mapping[str, Size]
-
-_OPERATORS: dict[type, Callable[[Any, Any], Size]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-}
-_FUNCTIONS = {"min": minimum, "max": maximum}
-_NAME = re.compile(r"\b[^\W\d]\w*\b(?!\s*\()")
 
 
 class Signature:
@@ -43,7 +31,7 @@ class Signature:
         self.text = text
         self.operands, self.results = map(_parse_shapes, text.split("->"))
         self.scratch = _parse_shapes(scratch)
-        self.names = tuple(dict.fromkeys(_NAME.findall(f"{text} {scratch}")))
+        self.names = tuple(names_in(f"{text} {scratch}"))
         given = {name_of(size) for shape in self.operands for size in shape}
         self.keywords = tuple(name for name in self.names if name not in given)
 
@@ -110,14 +98,11 @@ def sized(core: Shape, sizes: Sizes) -> Shape:
 
 def _parse_shapes(text: str) -> tuple[Shape, ...]:
     try:
-        # In square brackets, Python's parser tells (n) from n.
-        return tuple(
-            tuple(map(_parse_size, _parse_list(f"[{group}]"))) for group in _groups(text.strip())
-        )
-    except (AttributeError, SyntaxError, ValueError, ZeroDivisionError):
+        return tuple(tuple(map(parse_size, split_sizes(group))) for group in _groups(text.strip()))
+    except (AttributeError, ValueError):
         raise ValueError(
             located(
-                f'{text!r} is not a list of core shapes. Write one such as "(m,n),(),(n//2+1)", '
+                f'{text!r:.60} is not a list of core shapes, such as "(m,n),(),(n//2+1)", '
                 "with names, integers, + - * // %, min and max."
             )
         ) from None
@@ -137,26 +122,6 @@ def _groups(text: str) -> list[str]:
     if outline != ",".join(["()"] * len(groups)):
         raise ValueError(text)
     return groups
-
-
-def _parse_list(text: str) -> list[ast.expr]:
-    tree = ast.parse(text, mode="eval").body
-    if not isinstance(tree, ast.List):
-        raise ValueError(text)
-    return tree.elts
-
-
-def _parse_size(node: ast.expr) -> Size:
-    match node:
-        case ast.Constant(int(value)):
-            return int(value)
-        case ast.Name(name):
-            return symbol(name)
-        case ast.BinOp(left, operation, right) if type(operation) in _OPERATORS:
-            return _OPERATORS[type(operation)](_parse_size(left), _parse_size(right))
-        case ast.Call(ast.Name(name), [left, right], []) if name in _FUNCTIONS:
-            return _FUNCTIONS[name](_parse_size(left), _parse_size(right))
-    raise ValueError(ast.unparse(node))
 
 
 class Dtypes(NamedTuple):

@@ -2,45 +2,27 @@
 
 from __future__ import annotations
 
-import ast
-import operator
 import re
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from ferrule.core.dims import Shape, Size, name_of, substitute, symbol
+from ferrule.core.dims import Shape, Size, name_of, substitute
 from ferrule.core.errors import ShapeError
+from ferrule.core.size_text import names_in, parse_size, split_sizes
 from ferrule.core.source import located
 from ferrule.transforms.arguments import FlatFunction, broadcast_prefix
 from ferrule.tree_util import tree_map
 
 Sizes: TypeAlias = tuple[tuple[str, int], ...]
 _AS_GIVEN, _ANY_AXES = "_", "..."
-_OPERATORS = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-}
-
-
-def _size(node: ast.expr) -> Size:
-    if isinstance(node, ast.Constant) and type(node.value) is int:
-        return node.value
-    if isinstance(node, ast.Name) and node.id != _AS_GIVEN:
-        return symbol(node.id)
-    if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
-        return _OPERATORS[type(node.op)](_size(node.left), _size(node.right))
-    raise SyntaxError
 
 
 def _axis(text: str) -> Size | str:
     if text in (_AS_GIVEN, _ANY_AXES):
         return text
-    if not text.isascii():
-        raise SyntaxError
-    # A name may be one of Python's keywords, such as `in`.
-    return symbol(text) if text.isidentifier() else _size(ast.parse(text, mode="eval").body)
+    if not text.isascii() or _AS_GIVEN in names_in(text):
+        raise ValueError(text)
+    return parse_size(text)
 
 
 class Pattern:
@@ -53,14 +35,13 @@ class Pattern:
         self.text = text
         try:
             if not isinstance(text, str) or text.count(_ANY_AXES) > 1:
-                raise SyntaxError
-            listed = re.sub(r"^\(([^()]*)\)$", r"\1", text.strip()).strip()
-            entries = listed.removesuffix(",").split(",") if listed else []
-            self._axes = [_axis(entry.strip()) for entry in entries]
-        except (SyntaxError, ValueError, ZeroDivisionError):
+                raise ValueError(text)
+            listed = re.sub(r"^\(([^()]*)\)$", r"\1", text.strip())
+            self._axes = list(map(_axis, split_sizes(listed)))
+        except ValueError:
             raise ValueError(
                 located(
-                    f"{text!r} in shapes= is not a shape. Write a name, a number or _ for each "
+                    f"{text!r:.60} in shapes= is not a shape. Write a name, a number or _ for each "
                     'axis, such as "n, 3", or None for an argument whose shape is fixed.'
                 )
             ) from None
@@ -77,7 +58,7 @@ class Pattern:
 
     @property
     def names(self) -> set[str]:
-        return set(re.findall(r"\b[A-Za-z_]\w*", self.text)) - {_AS_GIVEN}
+        return set(names_in(self.text)) - {_AS_GIVEN}
 
 
 def parse_shapes(shapes: Any) -> tuple[Any, ...]:
