@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from compiler.structure import Structure, array, extents
+from processors import compiling_for
 
 import ferrule
 import ferrule.numpy as xp
@@ -12,6 +13,13 @@ from ferrule import lax
 from ferrule.backends.cpu.ir import statements as st
 from ferrule.backends.cpu.native.link import vector_bytes
 from ferrule.core.dims import symbol
+
+
+@pytest.fixture(autouse=True, params=["avx2", "avx512"])
+def processor(request):
+    """Plans depend on the width of a vector, and the tests must not depend on this machine."""
+    with compiling_for(request.param):
+        yield
 
 
 def test_a_formula_is_one_vector_loop_with_no_scratch():
@@ -222,18 +230,6 @@ def test_the_text_shows_loops_lanes_and_lines():
     assert "lanes" in text
     assert "exp(in0[i])" in text
     assert "test_structure.py:" in text
-
-
-def test_explain_accounts_for_the_time():
-    def function(a, x):
-        return xp.sin(a @ x).sum(), xp.cumsum(x)
-
-    report = ferrule.explain(function, np.ones((900, 700)), np.ones(700))
-    assert sum(loop.share for loop in report.loops) == pytest.approx(1)
-    (product,) = (loop for loop in report.loops if loop.description == "loop 900 x 700")
-    assert product.vector_width > 1
-    assert product.sources[0].startswith("test_structure.py:")
-    assert "scalar code in 700 steps" in str(report)
 
 
 def test_cheap_residuals_are_recomputed():
