@@ -5,7 +5,7 @@
 The problem is Poisson's with a conductivity field, which is new at every call, so that no solve
 finds a factorisation left by another. DOLFINx's own `LinearProblem` is timed beside it, with
 PETSc's LU and with MUMPS, and is charged for neither compiling forms nor analysing sparsity.
-The ratio is to the fastest of those three solves. Exits 1 if a result is wrong.
+The ratios are to Ferrule's solve, and to the fastest of the three. Exits 1 if a result is wrong.
 """
 
 import sys

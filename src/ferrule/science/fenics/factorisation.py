@@ -12,7 +12,7 @@ import scipy.sparse
 
 from ferrule.errors import located
 from ferrule.science.fenics.boundary import Boundary
-from ferrule.science.fenics.superlu import LU
+from ferrule.scipy.sparse.superlu import LU
 
 Key: TypeAlias = tuple[bytes, ...]
 
