@@ -12,7 +12,7 @@ PYTEST := -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 IN_FENICS := micromamba run --prefix $(CURDIR)/.venv-fenics
 
 .PHONY: demo test test-all test-newest test-torch test-tensorflow test-fenics test-gpu \
-	lint bench bench-gpu clean
+	fuzz faults lint docs bench bench-gpu clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/spiking_digits.py
@@ -34,21 +34,37 @@ test-fenics: .venv-fenics/has-fenics
 test-gpu: .venv-gpu/has-cuda
 	.venv-gpu/bin/python -m pytest -q $(ARGS) tests/gpu
 
+SEEDS ?= 0 20000
+fuzz: .venv/has-test
+	cd tests && ../$(BIN)/python -m fuzz $(SEEDS)
+
+faults: .venv/has-test
+	$(BIN)/python tools/plant_faults.py
+
 lint: .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv-bench/has-peers
+docs: .venv/has-docs
+	$(BIN)/mkdocs build --strict
+
+bench: .venv-bench/has-peers .venv-fenics/has-fenics
 	mkdir -p out
 	$(BENCH)/python benchmarks/compare.py --rounds 5 --json out/workloads.json
 	$(BENCH)/python benchmarks/compare.py --rounds 5 --json out/more_workloads.json \
 		--source benchmarks/more_workloads.py
 	$(BENCH)/python benchmarks/chart.py out/speed.png out/workloads.json out/more_workloads.json
+	$(BENCH)/python benchmarks/compare.py --rounds 3 --backend xla
 	$(BENCH)/python benchmarks/overheads.py
 	$(BENCH)/python benchmarks/many_sizes.py
 	$(BENCH)/python benchmarks/kernel_calls.py
+	$(BENCH)/python benchmarks/science.py
+	$(BENCH)/python benchmarks/ode.py
+	$(BENCH)/python benchmarks/from_jax.py
+	$(BENCH)/python benchmarks/pymc_gradients.py
+	$(IN_FENICS) python benchmarks/fem.py
 	$(BENCH)/mpiexec -n 2 $(BENCH)/python benchmarks/mpi_allreduce.py
 	$(BENCH)/mpiexec -n 2 $(BENCH)/python benchmarks/mpi_scaling.py
 

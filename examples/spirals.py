@@ -6,6 +6,7 @@ Run: python examples/spirals.py
 from pathlib import Path
 
 import numpy as np
+from matplotlib.figure import Figure
 
 import ferrule
 import ferrule.numpy as xp
@@ -48,6 +49,18 @@ def train(parameters, points, labels, key):
     return parameters, losses
 
 
+def save_picture(parameters, points, labels, path):
+    x, y = np.meshgrid(*2 * [np.linspace(-2.2, 2.2, 200)])
+    belief = nn.softmax(network.apply(parameters, np.stack([x, y], axis=-1)))[..., 1]
+    figure = Figure(figsize=(4, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.contourf(x, y, belief, cmap="coolwarm", alpha=0.4)
+    axes.scatter(*points.T, c=labels, cmap="coolwarm", s=8)
+    axes.set(title="Held-out points")
+    figure.savefig(path, dpi=90)
+    print(f"saved {path}")
+
+
 def main():
     points, labels = spirals(seed=0)
     init_key, train_key = random.split(random.key(0))
@@ -64,6 +77,7 @@ def main():
     points, labels = spirals(seed=1)
     hidden = reap(network.apply, tag="probe")(parameters, points)["hidden"]
     print("share of active units, by layer:", np.mean(hidden > 0, axis=(1, 2)).round(2))
+    save_picture(parameters, points, labels, path.with_suffix(".png"))
     accuracy = float(xp.mean(network.apply(parameters, points).argmax(axis=1) == labels))
     print(f"held-out accuracy: {accuracy:.3f}")
     return accuracy

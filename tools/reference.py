@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+from public_api import INTERNAL, alphabetical, namespaces, public_members, signature
 
 import ferrule
 
@@ -42,37 +43,32 @@ LEFT_OUT = {
         seterr seterrcall show_config show_runtime test testing typing ufunc
     """,
 }
+# Users meet these for the first time here. The others follow NumPy, SciPy or JAX.
+DESCRIBED = {
+    "ferrule",
+    "ferrule.bridges",
+    "ferrule.debug",
+    "ferrule.errors",
+    "ferrule.foreign",
+    "ferrule.interpreters",
+    "ferrule.mpi",
+    "ferrule.science",
+    "ferrule.science.fenics",
+    "ferrule.testing",
+}
 # NumPy's versions differ in these, and the page must not.
 VERSION_DEPENDENT = {"in1d", "minmax", "row_stack", "top_k", "trapz"}
 
 
-def namespaces():
-    """The modules that a user can reach through names that are public."""
-    found, pending = {}, [ferrule]
-    while pending:
-        module = pending.pop()
-        found[module.__name__] = module
-        names = {*module.__all__, *getattr(module, "_LAZY_MODULES", ())}
-        members = (getattr(module, name) for name in names)
-        pending += [
-            member
-            for member in members
-            if inspect.ismodule(member)
-            and member.__name__.startswith("ferrule.")
-            and hasattr(member, "__all__")
-            and member.__name__ not in found
-        ]
-    return dict(sorted(found.items()))
-
-
-def public_names(module):
-    names = {*module.__all__, *getattr(module, "_LAZY_NAMES", ())}
-    return [name for name in names if not inspect.ismodule(getattr(module, name))]
-
-
 def listed(names):
-    ordered = sorted(names, key=lambda name: (name.lower(), name))
+    ordered = sorted(names, key=alphabetical)
     return textwrap.fill(", ".join(f"`{name}`" for name in ordered), 100)
+
+
+def described(members):
+    for name, member in members.items():
+        summary = " ".join(inspect.getdoc(member).split("\n\n")[0].split())
+        yield f"- **`{name}{signature(member)}`**<br>\n  {summary}"
 
 
 def missing(theirs, ours):
@@ -100,13 +96,14 @@ def what_numpy_has_more():
 def page():
     parts = [
         "# Reference",
-        "Every public name, and what NumPy has that Ferrule does not. `help()` describes each.\n"
+        "Every public name, and what NumPy has that Ferrule does not. `help()` says more of each.\n"
         "`python tools/reference.py` writes this page from the code.",
     ]
     for name, module in namespaces().items():
-        if names := public_names(module):
-            parts += [f"## `{name}`", listed(names)]
-    methods = {name for name in dir(ferrule.Array) if name[0] != "_"} - {"type"}
+        if members := public_members(module):
+            text = "\n".join(described(members)) if name in DESCRIBED else listed(members)
+            parts += [f"## `{name}`", text]
+    methods = {name for name in dir(ferrule.Array) if name[0] != "_"} - INTERNAL
     updates = {name for name in dir(ferrule.numpy.zeros(1).at[0]) if name[0] != "_"}
     parts += ["## `Array`", listed(methods), f"After `.at[index]`: {listed(updates)}"]
     parts += ["## What of NumPy is missing", *what_numpy_has_more()]

@@ -5,7 +5,6 @@ Importing it loads arrays and `ferrule.numpy`. All else is loaded when it is fir
 
 # ruff: noqa: F401
 
-import importlib as _importlib
 import os as _os
 import sys as _sys
 from typing import TYPE_CHECKING
@@ -15,6 +14,7 @@ from ferrule import numpy
 from ferrule.core import hooks as _hooks
 from ferrule.core.array import Array, _unpickle_array
 from ferrule.core.evaluate import eval_program
+from ferrule.core.loading import load as _load
 from ferrule.core.primitive import Primitive
 from ferrule.core.source import named_scope
 from ferrule.core.types import Linear, ShapedArray
@@ -45,8 +45,8 @@ if TYPE_CHECKING:
     from ferrule.transforms.vmap import vmap
 
 _MODULES = """
-    config debug flatten_util foreign interpreters lax mpi nn random scipy testing tree tree_util
-    typing
+    bridges config debug errors flatten_util foreign interpreters lax mpi nn random science scipy
+    testing tree tree_util typing
 """.split()  # noqa: SIM905
 _NAMES_BY_HOME = {
     "conveniences": "custom_gradient default_backend device_count devices local_device_count "
@@ -73,10 +73,10 @@ __all__ += [name for name in (*_HOMES, *_MODULES) if name != "mpi"]
 
 def __getattr__(name: str) -> _Any:
     if name in _MODULES:
-        return _importlib.import_module(f"ferrule.{name}")
+        return _load(f"ferrule.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'ferrule' has no attribute {name!r}")
-    value = globals()[name] = getattr(_importlib.import_module(f"ferrule.{_HOMES[name]}"), name)
+    value = globals()[name] = getattr(_load(f"ferrule.{_HOMES[name]}"), name)
     return value
 
 
@@ -85,7 +85,7 @@ def __dir__() -> list[str]:
 
 
 def _map_lanes_on_first_use(*arguments: _Any) -> _Any:
-    _importlib.import_module("ferrule.control")  # which puts the real one in this one's place
+    _load("ferrule.control")  # which puts the real one in this one's place
     return _hooks.map_lanes(*arguments)
 
 
@@ -96,7 +96,7 @@ def _end_job_before_first_use(*exception: _Any, report: _Any = _sys.excepthook) 
     """A rank may fail before it has asked for `mpi`, while the others already wait for it."""
     _sys.excepthook = report
     if "mpi4py.MPI" in _sys.modules:
-        _importlib.import_module("ferrule.mpi")  # which wraps the hook, to end the whole job
+        _load("ferrule.mpi")  # which wraps the hook, to end the whole job
     _sys.excepthook(*exception)
 
 
