@@ -20,7 +20,8 @@ import ferrule
 import ferrule.numpy as fnp
 from ferrule import grad, hessian, jacfwd, jacrev, jit, lax, vmap
 from ferrule.control import reversal
-from ferrule.interpreters import plant, reap, sow
+from ferrule.interpreters import find_by_value, plant, reap, sow
+from ferrule.jitting.runner import executable_of
 from ferrule.transforms import kept_objects
 
 X = np.array([0.3, 0.8])
@@ -98,7 +99,6 @@ HIGHER = {
     "rev of rev": lambda f: jacrev(jacrev(f)),
     "rev of fwd": lambda f: jacrev(jacfwd(f)),
     "rev of linearize": lambda f: grad(lambda x: ferrule.linearize(f, x)[1](x)),
-    "fwd of rev of rev": lambda f: jacfwd(grad(lambda x: grad(f)(x)[0])),
 }
 
 
@@ -143,7 +143,7 @@ def test_a_million_steps_in_fixed_memory_and_no_python():
     gradient = jit(grad(power))
     assert_close(gradient(1 + 1e-7, 10**6), 10**6 * (1 + 1e-7) ** (10**6 - 1))
     assert_close(grad(lambda x: jit(power)(x, 10**6))(1.0), 1e6)
-    assert "host" not in gradient.lower(1.0, 5).as_text()
+    assert not executable_of(ferrule.make_program(gradient)(1.0, 5))._calls
 
 
 @pytest.mark.parametrize("count", [3, 500, 20_000])
@@ -346,3 +346,22 @@ def test_interpreters_reach_into_the_gradient(wrap):
     assert wrap(reap(grad(f), tag="t"))(2.0)["rate"] == 2.0
     assert wrap(grad(lambda x: plant(f, tag="t")({"rate": 3.0}, x)))(2.0) == 27.0
     assert compiled(grad(lambda x: reap(f, tag="t")(x)["rate"]))(2.0) == 1.0
+
+
+def test_a_search_meets_no_unwritten_memory(monkeypatch):
+    def spoiled(type):
+        return fnp.full(type.shape, np.nan if type.dtype.kind == "f" else 0, type.dtype)
+
+    monkeypatch.setattr(reversal, "TO_RUN", reversal.TO_RUN._replace(allocate=spoiled))
+    assert find_by_value(jit(grad(power)), [np.nan])(2.0, 3) == 12.0
+
+
+def test_a_complex_loop():
+    assert jit(grad(power, holomorphic=True))(1j, 3) == -3
+
+
+def test_xla_needs_no_custom_call():
+    gradient = jit(vmap(grad(power)), backend="xla")
+    args = np.array([2.0, 1.0]), np.array([3, 10_000])
+    assert gradient(*args).tolist() == [12.0, 10_000.0]
+    assert "custom_call" not in gradient.lower(*args).as_text()

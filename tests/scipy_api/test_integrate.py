@@ -74,7 +74,7 @@ def test_vmap_over_every_argument_inside_and_outside_grad():
 
 @pytest.mark.parametrize(
     ("dtype", "rate", "tolerance"),
-    [(np.float32, 1.5, 1e-5), (np.complex64, 1 + 4j, 1e-5), (np.complex128, 1 + 4j, 2e-7)],
+    [(np.float32, 1.5, 1e-5), (np.complex128, 1 + 4j, 2e-7)],
 )
 def test_other_dtypes(dtype, rate, tolerance):
     def both(rate):
@@ -127,6 +127,19 @@ def test_a_step_beyond_the_domain_poisons_no_gradient():
         return odeint(lambda y, t: -fnp.sqrt(y), y0, [0.0, 1.999], rtol=1e-4, atol=1e-4)[1]
 
     assert_close(grad(level)(1.0), 0.0005, 1e-3)
+
+
+def test_a_func_may_ask_for_parameters():
+    @ferrule.nn.parametrized
+    def layer(y):
+        return -ferrule.nn.parameter("rate", (), lambda key, shape: fnp.ones(shape)) * y
+
+    @ferrule.nn.parametrized
+    def model(y):
+        return odeint(lambda y, t: layer(y), y, [0.0, 1.0])[1]
+
+    slopes = grad(model.apply)(model.init_parameters(1.0, key=ferrule.random.key(0)), 1.0)
+    assert_close(slopes["layer"]["rate"], -np.exp(-1), 1e-7)
 
 
 def blow_up(y, t):

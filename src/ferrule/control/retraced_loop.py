@@ -205,7 +205,7 @@ retraced_loop_p = _RetracedLoop("retraced_loop")
 
 
 @retraced_loop_p.def_lowering
-def lower_retraced_loop(*operands: Array, **params: Any) -> list[Array]:
+def _lower(*operands: Array, **params: Any) -> list[Array]:
     return Retraced(**params).as_plain_loops(operands, reversal.TO_RUN)
 
 

@@ -20,7 +20,7 @@ from ferrule.core import dims
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Size
 from ferrule.core.primitive import Operands
-from ferrule.core.types import INDEX, ShapedArray
+from ferrule.core.types import INDEX, ShapedArray, real_dtype
 
 Source = Callable[[Operands], tuple[Operands, Operands]]
 Visit = Callable[[Operands, Operands], Operands]
@@ -35,9 +35,17 @@ class Budget(NamedTuple):
     allocate: Callable[[ShapedArray], Array]
 
 
-TO_RUN = Budget(32, 4096, 2**20, lambda type: ops.reserve_p(type=type))
+def _reserve(type: ShapedArray) -> Array:
+    part = ShapedArray(type.shape, real_dtype(type.dtype))
+    room = ops.reserve_p(type=part)
+    return room if part == type else ops.make_complex(room, ops.reserve_p(type=part))
+
+
+TO_RUN = Budget(32, 4096, 2**20, _reserve)
+# An interpreter may look at every value, so none is left unwritten.
+TO_INTERPRET = TO_RUN._replace(rows=64, allocate=ops.zeros_like)
 # A further derivative keeps checkpoints of these checkpoints.
-TO_DIFFERENTIATE = Budget(8, 128, 2**16, ops.zeros_like)
+TO_DIFFERENTIATE = Budget(12, 16, 2**16, ops.zeros_like)
 _MOST_REPEATS = 40
 
 

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from ferrule import ops
 from ferrule.control import call_p, cond_p, scan_p, scan_rules, while_p
 from ferrule.control.joining import share_captures
-from ferrule.control.retraced_loop import lower_retraced_loop, retraced_loop_p
+from ferrule.control.retraced_loop import Retraced, retraced_loop_p
+from ferrule.control.reversal import TO_INTERPRET
 from ferrule.core.array import Array
 from ferrule.core.dims import Size, lower_bound
 from ferrule.core.evaluate import replay
@@ -329,7 +330,8 @@ def _run_while(
 
 
 def _enter_retraced(scope: Scope, operands: list[Value], params: Params) -> list[Value]:
-    return scope.interpret(functools.partial(lower_retraced_loop, **params), operands)
+    loop = Retraced(**params)
+    return scope.interpret(lambda *inputs: loop.as_plain_loops(inputs, TO_INTERPRET), operands)
 
 
 def _enter_custom(scope: Scope, operands: list[Value], params: Params) -> list[Value]:

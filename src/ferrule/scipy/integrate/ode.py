@@ -10,6 +10,8 @@ from ferrule import lax, ops
 from ferrule import numpy as xp
 from ferrule.core.array import Array
 from ferrule.core.evaluate import replay
+from ferrule.core.primitive import Primitive
+from ferrule.core.program import Program
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray, is_inexact
 from ferrule.flatten_util import ravel_pytree
@@ -17,6 +19,8 @@ from ferrule.ops.checks import require_kind, shape_error
 from ferrule.scipy.integrate.solving import Solver
 from ferrule.scipy.integrate.stepping import Limits, Status
 from ferrule.transforms.arguments import describe_leaf, require_callable, strong
+from ferrule.transforms.higher_order import HigherOrder
+from ferrule.transforms.split import split
 from ferrule.transforms.stage import stage
 from ferrule.transforms.vmap import vmap
 from ferrule.tree_util import format_structure, tree_flatten, tree_structure
@@ -51,7 +55,7 @@ def odeint(
         return [ravel_pytree(_as_slopes(func(unravel(y), time, *args), start))[0]]
 
     types = [flat.type, ShapedArray((), times.dtype)]
-    program, consts = stage(slope, types, "the func of odeint")
+    program, consts = _with_markers_outside(*stage(slope, types, "the func of odeint"))
 
     def field(consts: Any, y: Array, time: Array) -> Array:
         return replay(program, [*consts, y, time.astype(times.dtype)])[0]
@@ -59,6 +63,22 @@ def odeint(
     solution = Solver(field).solve(0, flat, times.astype(float), strong(consts), limits)
     ys = xp.concatenate([flat[None], solution.ys])
     return vmap(unravel)(ys * _one_unless_failed(solution.statuses).astype(ys.real.dtype))
+
+
+def _with_markers_outside(program: Program, consts: list[Array]) -> tuple[Program, list[Array]]:
+    """Ask an interpreter once, before the solve, for what `func` asks whatever `y` and `t` are.
+
+    An `nn.parameter` so becomes an operand of the solver's derivative rule.
+    """
+
+    def markers(program: Program) -> set[Primitive]:
+        return {p for p in program.effects if isinstance(p, HigherOrder) and p.effect is True}
+
+    if markers(program):
+        halves = split(program, [False] * len(consts) + [True, True], [True])
+        if not markers(halves.unknown) and markers(halves.known) == halves.known.effects:
+            return halves.unknown, replay(halves.saving(halves.residuals), strong(consts))
+    return program, consts
 
 
 def _floating(x: Array) -> Array:
