@@ -54,7 +54,10 @@ def inferred_shapes(node: Any, operands: Sequence[Any]) -> list[Shape] | None:
         return [variable.type.shape for variable in outputs]
     if not hasattr(node.op, "infer_shape"):
         return None
-    given = [tuple(v.shape) if hasattr(v.type, "shape") else None for v in node.inputs]
+    given = [
+        tuple(as_tensor_variable(np.int64(n)) for n in x.shape) if is_numeric(variable) else None
+        for variable, x in zip(node.inputs, operands, strict=True)
+    ]
     takes_graph = len(inspect.signature(node.op.infer_shape).parameters) == 3  # Before PyTensor 3.
     try:
         formulas = node.op.infer_shape(*[None] * takes_graph, node, given)

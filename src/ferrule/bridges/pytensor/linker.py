@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -99,4 +100,5 @@ def _converter(variable: Any, updated: Cell) -> Callable[[Any], Any]:
         return lambda packed: unpack(packed, updated[0])
     if isinstance(variable.type, ScalarType):
         return lambda result: np.asarray(result)[()]
-    return np.array
+    # `np.array` would first try three other protocols, which takes longer than most copies.
+    return operator.methodcaller("__array__", None, True)

@@ -18,23 +18,17 @@ from ferrule.bridges.pytensor.rules import Translation, builder, rule
 from ferrule.bridges.pytensor.shapes import broadcast_shape
 from ferrule.bridges.pytensor.values import current_trace, require
 
-# Newer PyTensors rewrite inner graphs along with the outer one, in a way that each linker chooses.
+# From 3.1, PyTensor rewrites inner graphs along with the outer one, as each linker chooses.
 _REWRITES_INNER_GRAPHS = "scan_inner_graph" in optdb
 
 if _REWRITES_INNER_GRAPHS:
     from pytensor.compile.rewriting import rewrite_ofg_inner_graph
-    from pytensor.link.basic import PerformLinker
     from pytensor.link.jax.linker import JAXLinker
     from pytensor.scan.rewriting.inner_graph import rewrite_scan_inner_graph
-    from pytensor.tensor.rewriting.optimize import rewrite_optimize_inner_graph
 
-    # As for JAX, nothing is done in place; an optimiser's objective runs in PyTensor's own code.
-    for _rewrite, _like in (
-        (rewrite_ofg_inner_graph, JAXLinker),
-        (rewrite_scan_inner_graph, JAXLinker),
-        (rewrite_optimize_inner_graph, PerformLinker),
-    ):
-        _rewrite.register(FerruleLinker, _rewrite.dispatch(_like))
+    # The way that works on nothing in place is that of JAX's linker.
+    for _rewrite in (rewrite_ofg_inner_graph, rewrite_scan_inner_graph):
+        _rewrite.register(FerruleLinker, _rewrite.dispatch(JAXLinker))
 
 
 def inner_graph(op: Any) -> Graph:
@@ -96,7 +90,8 @@ def _mapped(function: Translation, varies: Sequence[bool]) -> Translation:
 
 
 @rule("TypeCastingOp", "DeepCopyOp", "ScalarFromTensor", "TensorFromScalar", "CpuContiguous")
-def _same(node: Any, x: Any) -> Any:
+@rule("MinibatchRandomVariable", "DiracDelta")
+def _same(node: Any, x: Any, *others: Any) -> Any:
     return x
 
 

@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ferrule import numpy as xp
 from ferrule.bridges.pytensor.rules import Translation, builder, class_names, rule, unsupported
 from ferrule.bridges.pytensor.shapes import axis_and_rest
@@ -23,9 +25,9 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "Mul": xp.prod,
     "Maximum": xp.max,
     "Minimum": xp.min,
-    "AND": lambda x, axis: (xp.all if x.dtype == bool else xp.bitwise_and.reduce)(x, axis),
-    "OR": lambda x, axis: (xp.any if x.dtype == bool else xp.bitwise_or.reduce)(x, axis),
-    "XOR": lambda x, axis: xp.bitwise_xor.reduce(x, axis),
+    "AND": lambda x, axis: (xp.all if x.dtype == bool else np.bitwise_and.reduce)(x, axis),
+    "OR": lambda x, axis: (xp.any if x.dtype == bool else np.bitwise_or.reduce)(x, axis),
+    "XOR": np.bitwise_xor.reduce,
     "MulWithoutZeros": _product_without_zeros,
 }
 

@@ -5,24 +5,25 @@ It goes by the names of classes, which have stayed the same while their modules 
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any
-
-from pytensor.graph.utils import get_variable_trace_string
+from typing import Any, TypeVar
 
 # From the values of a node's inputs to that of its output, or to a list for several.
 Translation = Callable[..., Any]
 Builder = Callable[[Any], Translation]
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 _BUILDERS: dict[str, Builder] = {}
 _PACKAGES = ("pytensor", "pymc")
 
 
-def builder(*names: str) -> Callable[[Builder], Builder]:
+def builder(*names: str) -> Callable[[_Function], _Function]:
     """Registers `build(node)`, which runs when the function is compiled and gives a translation."""
 
-    def register(build: Builder) -> Builder:
+    def register(build: _Function) -> _Function:
         _BUILDERS.update(dict.fromkeys(names, build))
         return build
 
@@ -67,5 +68,9 @@ def unsupported(op: Any, node: Any) -> NotImplementedError:
 
 
 def origin(node: Any) -> str:
-    """The user's lines that made `node`, if PyTensor has kept them."""
-    return get_variable_trace_string(node.outputs[0]).rstrip() if node.outputs else ""
+    """A sentence with the line that made `node`, if PyTensor has kept it."""
+    stacks = getattr(node.outputs[0].tag, "trace", None)
+    if not stacks or not stacks[0]:
+        return ""
+    file, line, *_ = stacks[0][-1]
+    return f" It comes from {os.path.basename(file)}:{line}."

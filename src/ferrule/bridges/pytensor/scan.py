@@ -108,7 +108,7 @@ class _Loop:
     def counted(self) -> list[Any]:
         """The outputs, for a known number of steps."""
         steps, records = int(self.steps), range(len(self.lengths))
-        short = [r for r in records if self.lengths[r] < steps + self.depths[r]]
+        short = [r for r in records if self.lengths[r] < steps]
 
         def step(carry: Any, rows: Any) -> Any:
             state, rings = carry
@@ -122,9 +122,8 @@ class _Loop:
         for record, stack in stacks.items():
             spare = self.lengths[record] - steps - self.depths[record]
             past = self.start.pasts[record : record + 1]
-            outputs[record] = xp.concatenate(
-                [*past, stack, xp.zeros((spare, *stack.shape[1:]), stack.dtype)]
-            )
+            zeros = xp.zeros((max(spare, 0), *stack.shape[1:]), stack.dtype)
+            outputs[record] = xp.concatenate([*past, stack, zeros])[max(-spare, 0) :]
         return [*state.mit_mots, *(outputs[record] for record in records), *state.untraced]
 
     def open_ended(self) -> list[Any]:

@@ -107,7 +107,8 @@ def _range(node: Any, start: Any, stop: Any, step: Any) -> Any:
     bounds = start, stop, step
     whole = all(bound.dtype.kind in "iu" for bound in bounds)
     if all(map(is_known, bounds)) or (whole and is_known(start)):
-        return xp.arange(*(known(bound).item() for bound in bounds), dtype=node.op.dtype)
+        start, stop, step = (known(bound).item() for bound in bounds)
+        return xp.arange(start, stop, step, node.op.dtype)
     # Only the length is a shape, and many bounds give the same one.
     start, stop, step = (cast(bound, np.int64 if whole else np.float64) for bound in bounds)
     require(step != 0, lambda: ZeroDivisionError("the step of arange is 0."))
