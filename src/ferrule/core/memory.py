@@ -25,7 +25,7 @@ NEGLIGIBLE_BYTES = 2**25
 
 def array_bytes(type: ShapedArray) -> int:
     """Of a type with no symbolic size."""
-    return math.prod(type.shape, start=type.dtype.itemsize)  # type: ignore[type-var, return-value]
+    return math.prod(type.shape, start=type.dtype.itemsize)  # type: ignore[return-value]
 
 
 def require_memory(size: int, what: str) -> None:

@@ -61,7 +61,7 @@ class Executable:
     def __init__(self, program: Program, compilation: Compilation | None = None) -> None:
         self._output_types = program.output_types
         emitted, plan = compilation or compile_to_llvm(program)
-        self._constants = [buffer.values for buffer in emitted.constants]
+        self._constants: list[Any] = [buffer.values for buffer in emitted.constants]
         self._table, self._fallible, self._calls = emitted.table, emitted.fallible, emitted.calls
         self._arena_bytes = ALIGNMENT + plan.shared_bytes
         if emitted.threaded:

@@ -136,7 +136,7 @@ class _NestEmitter:
             yield values, start, stop
             return
         step = self._step(counter)
-        length = constant(strips.steps * step, I64)
+        length = self.frame.size(strips.steps * step)
         with f.count(start, stop, length) as first:
             taken = f.intrinsic("smin", f.binary("sub", stop, first), length)
             yield values.nested(counter, first), first, f.binary("add", first, taken)

@@ -11,7 +11,6 @@ from ferrule.core.dims import Dim, Size
 
 # A nest with more work than this is cut into strips, and counts each.
 _STRIP_WORK = 2**22
-_STEPS_OF_UNKNOWN_WORK = 8
 _ZERO = constant(0, I64)
 
 
@@ -44,7 +43,7 @@ class Strips(NamedTuple):
     """The loop at `depth` runs `steps` steps between polls, and a step is so much `work`."""
 
     depth: int
-    steps: int
+    steps: Size
     work: Size
 
 
@@ -55,9 +54,9 @@ def strips_of(trips: Sequence[Size], work: Size) -> Strips | None:
     length walks along an array, so it is short enough to be left alone if there is another.
     """
     for depth, count in reversed(list(enumerate(trips))):
-        if isinstance(work, Dim):
-            return Strips(depth, _STEPS_OF_UNKNOWN_WORK, work)
-        if depth == 0 if isinstance(count, Dim) else work * count > _STRIP_WORK:
-            return Strips(depth, max(1, _STRIP_WORK // max(1, work)), work)
+        if isinstance(work, Dim) or (
+            depth == 0 if isinstance(count, Dim) else work * count > _STRIP_WORK
+        ):
+            return Strips(depth, _STRIP_WORK // (work + 1) + 1, work)
         work = work * count
     return None
