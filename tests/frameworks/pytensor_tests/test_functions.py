@@ -232,8 +232,13 @@ class OtherExp(Exp):
     ],
 )
 def test_an_unsupported_operation_is_named_when_compiling(output, name):
-    with pytest.raises(NotImplementedError, match=name + ".*test_functions.py"):
+    with pytest.raises(NotImplementedError, match=name):
         compiled([x], output)
+
+
+def test_the_error_gives_the_line_that_made_the_operation():
+    with pytest.raises(NotImplementedError, match=r"comes from test_functions.py:\d+"):
+        compiled([x], Mystery()(x))
 
 
 def positive(x):

@@ -9,6 +9,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pymc import dims
 from pymc.logprob.utils import ParameterValueError
 from pytensor.compile.mode import Mode
 
@@ -126,6 +127,14 @@ def test_a_distribution(name):
     assert np.isfinite(ours[0])
     for result, expected in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(result, expected, rtol=1e-6, atol=1e-10, strict=True)
+
+
+def test_variables_with_named_dimensions():
+    with pm.Model(coords={"row": range(3), "column": range(2)}):
+        mean, scale = dims.Normal("mean", dims="row"), dims.HalfNormal("scale", dims="column")
+        table = dims.Normal("table", mean, scale)
+    ours, theirs = (pm.draw(table, 2, random_seed=0, mode=m) for m in (pytensor_mode(), REFERENCE))
+    np.testing.assert_allclose(ours, theirs, strict=True)
 
 
 def test_an_invalid_parameter_raises_or_has_no_density():

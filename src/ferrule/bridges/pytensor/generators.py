@@ -6,14 +6,14 @@ import pickle
 from typing import Any
 
 import numpy as np
-from pytensor.tensor.random.type import RandomGeneratorType
+from pytensor.tensor.random.type import RandomType
 
 # A pickled state varies in length with the integers in it, by well under this many bytes.
 _SLACK = 128
 
 
 def is_generator(variable: Any) -> bool:
-    return isinstance(variable.type, RandomGeneratorType)
+    return isinstance(variable.type, RandomType)
 
 
 def pack(generator: np.random.Generator, length: int | None = None) -> np.ndarray:
