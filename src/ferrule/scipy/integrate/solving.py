@@ -25,6 +25,8 @@ from ferrule.tree_util import tree_map
 
 # Higher derivatives take the steps of the second.
 _HIGHEST_ORDER = 2
+# This many steps of each interval are noted, so that a derivative need not choose them again.
+_NOTED_STEPS = 32
 
 Consts = Sequence[Array]
 ClosedField = Callable[[Consts, Array, Array], Array]
@@ -37,14 +39,20 @@ class Course(NamedTuple):
     probes: tuple[Array, ...]
 
 
+class Route(NamedTuple):
+    """The `length` steps of an interval: the first ones, 0 if rejected, and the course after."""
+
+    length: Array
+    steps: Array
+    onwards: Course
+
+
 class Solution(NamedTuple):
-    """Each has a row for each interval: the state and the `Status` at its end, its number of
-    steps, and the course at its start. Only derivatives need the last two."""
+    """For each interval, the state and the `Status` at its end; and for derivatives, its route."""
 
     ys: Array
     statuses: Array
-    counts: Array
-    courses: Course
+    routes: Route
 
 
 class Solver:
@@ -69,30 +77,33 @@ class Solver:
         if order:
             return self._land_on_each(order, y, course, times, consts, limits)
         ys, statuses = _interpolate_each(field, y, slope, pace, times, limits)
-        unused = tree_map(lambda x: xp.zeros((*statuses.shape, *x.shape), x.dtype), course)
-        return Solution(ys, statuses, xp.zeros_like(statuses), unused)
+        unused = tree_map(
+            lambda x: xp.zeros((*statuses.shape, *x.shape), x.dtype), _setting_out(course)
+        )
+        return Solution(ys, statuses, unused)
 
     def _land_on_each(
         self, order: int, y: Array, course: Course, times: Array, consts: Consts, limits: Limits
     ) -> Solution:
         def interval(start: Any, bounds: Any) -> Any:
             def going(carry: Any) -> Array:
-                _, course, _, count, arrived = carry
-                return ~arrived & stepping.may_go_on(course.pace, count, limits)
+                _, course, _, route, arrived = carry
+                return ~arrived & stepping.may_go_on(course.pace, route.length, limits)
 
             def try_step(carry: Any) -> Any:
-                y, course, t, count, _ = carry
+                y, course, t, route, _ = carry
                 step, lands = stepping.next_step(course.pace, t, bounds[1], limits)
                 accepted, after, course = self._jitted_trial(
                     order, y, course, t, step, lands, consts, limits
                 )
-                return after, course, xp.where(accepted, t + step, t), count + 1, accepted & lands
+                step = xp.where(accepted, step, 0)
+                return after, course, t + step, _extended(route, step, course), accepted & lands
 
-            y, course, _, count, arrived = lax.while_loop(
-                going, try_step, (*start, bounds[0], 0, False)
+            y, course, _, route, arrived = lax.while_loop(
+                going, try_step, (*start, bounds[0], _setting_out(start[1]), False)
             )
             pace = stepping.on_stopping(course.pace, arrived)
-            return (y, course._replace(pace=pace)), Solution(y, pace.status, count, start[1])
+            return (y, course._replace(pace=pace)), Solution(y, pace.status, route)
 
         return lax.scan(interval, (y, course), (times[:-1], times[1:]))[1]
 
@@ -148,40 +159,59 @@ class Solver:
         solution = self.solve(min(order + 1, _HIGHEST_ORDER), *primals)
 
         def interval(dy: Array, row: Any) -> tuple[Array, Array]:
-            y, count, course, bounds, d_bounds = row
-            cross = functools.partial(self._cross, order, count, course, limits)
+            y, route, bounds, d_bounds = row
+            cross = functools.partial(self._cross, order, route, limits)
             _, dy = jvp(cross, (y, *bounds, consts), (dy, *d_bounds, d_consts))
             return dy, dy
 
         starts = xp.concatenate([y[None], solution.ys])[:-1]
         bounds = [(x[:-1], x[1:]) for x in (times, d_times)]
-        _, d_ys = lax.scan(interval, dy, (starts, solution.counts, solution.courses, *bounds))
-        return solution, Solution(d_ys, None, None, None)  # type: ignore[arg-type]
+        _, d_ys = lax.scan(interval, dy, (starts, solution.routes, *bounds))
+        return solution, Solution(d_ys, None, None)  # type: ignore[arg-type]
 
     def _cross(
         self,
         order: int,
-        count: Array,
-        course: Course,
+        route: Route,
         limits: Limits,
         y: Array,
         start: Array,
         end: Array,
         consts: Consts,
     ) -> Array:
-        """Take the `count` steps of one interval again, to differentiate them."""
+        """Take the steps of one interval again, to differentiate them.
+
+        A rejected step has no length, so that no NaN beyond it reaches a derivative.
+        """
+
+        def choose(y: Array, course: Course, t: Array) -> tuple[Array, Course]:
+            step, lands = stepping.next_step(course.pace, t, end, limits)
+            accepted, _, course = self._trial_at(order, y, course, t, step, lands, consts, limits)
+            return xp.where(accepted, step, 0), course
 
         def retake(index: Array, carry: Any) -> Any:
             y, course, t = carry
-            step, lands = stepping.next_step(course.pace, t, end, limits)
-            accepted, _, course = self._trial_at(order, y, course, t, step, lands, consts, limits)
-            # Rounding may differ from the first time, and sway a decision. The end is still met.
-            last = index == count - 1
-            # A rejected step has no length, so that no NaN beyond it reaches a derivative.
-            step = xp.where(last, end - t, xp.where(accepted, step, 0))
+            noted = lax.dynamic_index_in_dim(route.steps, index, keepdims=False)
+            step, course = lax.cond(
+                index < _NOTED_STEPS, lambda: (noted, course), lambda: choose(*carry)
+            )
+            # Rounding may differ from the first time, and sway a choice. The end is still met.
+            step = xp.where(index == route.length - 1, end - t, step)
             return self._step(y, t, step, consts), course, t + step
 
-        return lax.fori_loop(0, count, retake, (y, course, start))[0]
+        return lax.fori_loop(0, route.length, retake, (y, route.onwards, start))[0]
+
+
+def _setting_out(course: Course) -> Route:
+    return Route(xp.asarray(0), xp.zeros(_NOTED_STEPS), course)
+
+
+def _extended(route: Route, step: Array, course: Course) -> Route:
+    """`route` with one more step, which led to `course`."""
+    has_room = route.length < _NOTED_STEPS
+    steps = route.steps.at[route.length].set(step, mode="drop")
+    onwards = tree_map(functools.partial(xp.where, has_room), course, route.onwards)
+    return Route(route.length + 1, steps, onwards)
 
 
 def _direction(x: Array, seed: int) -> Array:
