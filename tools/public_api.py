@@ -15,7 +15,7 @@ import ferrule
 
 PINNED = Path(__file__).parents[1] / "tests" / "public_api.txt"
 # Attributes of public classes that serve Ferrule's own layers, and may change.
-INTERNAL = {"heard", "linear_effects_exist", "type", "weak"}
+INTERNAL = {"heard", "type", "weak"}
 
 
 def namespaces():

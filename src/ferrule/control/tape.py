@@ -20,7 +20,7 @@ from ferrule.core.primitive import Operands, Primitive, Tangents
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, ShapedArray, is_inexact
 from ferrule.transforms import kept_objects
-from ferrule.transforms.flags import either, marked, present, spread
+from ferrule.transforms.flags import either, halve, inexact, marked, present, spread
 from ferrule.transforms.users_vjp import HostPass
 
 HEAD = ShapedArray((), np.float64)
@@ -58,10 +58,6 @@ def pop(ticket: Array, heads: Operands, types: Sequence[ShapedArray]) -> list[Ar
     return pop_p(ticket, *heads, types=tuple(types)) if heads else []
 
 
-def _halves(items: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-    return items[: len(items) // 2], items[len(items) // 2 :]
-
-
 def _cells(ticket: np.ndarray) -> list[_Cell]:
     cells = kept_objects.fetch(int(ticket), _new_p)
     if cells is None:
@@ -78,7 +74,7 @@ def _cells(ticket: np.ndarray) -> list[_Cell]:
 @push_p.def_impl
 def _push(ticket: np.ndarray, *pairs: np.ndarray) -> list[np.float64]:
     cells, heads = _cells(ticket), []
-    for rest, value in zip(*_halves(pairs), strict=True):
+    for rest, value in zip(*halve(pairs), strict=True):
         cell = _Cell(float(rest), value, kept_objects.holders(value))
         with _appending:
             heads.append(np.float64(_FIRST_HEAD + len(cells)))
@@ -107,11 +103,11 @@ def _pop(ticket: np.ndarray, *heads: np.ndarray, types: Sequence[Any]) -> list[A
 
 @push_p.def_jvp(symbolic_zeros=True)
 def _push_jvp(primals: Operands, tangents: Tangents) -> tuple[Operands, Tangents]:
-    floating = [is_inexact(value.dtype) for value in _halves(primals[1:])[1]]
-    given = either(*map(present, _halves(tangents[1:])))
+    floating = inexact(halve(primals[1:])[1])
+    given = either(*map(present, halve(tangents[1:])))
     nonzero = [a and b for a, b in zip(given, floating, strict=True)]
     pairs = marked(zip(tangents[1:], primals[1:], strict=True), nonzero * 2)
-    heads, values = _halves([ops.instantiate(*pair) for pair in pairs])
+    heads, values = halve([ops.instantiate(*pair) for pair in pairs])
     return push_p(*primals), spread(push(primals[0], heads, values), nonzero)
 
 
@@ -128,10 +124,10 @@ def _pop_jvp(
 
 @push_p.def_transpose
 def _push_transpose(cotangents: Operands, ticket: Array, *pairs: Any) -> Tangents:
-    types = [ShapedArray(value.shape, value.dtype) for value in _halves(pairs)[1]]
+    types = [ShapedArray(value.shape, value.dtype) for value in halve(pairs)[1]]
     return [None, *pop(ticket, cotangents, types)]
 
 
 @pop_p.def_transpose
 def _pop_transpose(cotangents: Operands, ticket: Array, *heads: Any, types: Any) -> Tangents:
-    return [None, *push(ticket, *_halves(cotangents))]
+    return [None, *push(ticket, *halve(cotangents))]

@@ -39,7 +39,7 @@ class Primitive:
     batched even where its operands are constants, and transposed even if its result is unused.
     """
 
-    linear_effects_exist = False
+    _linear_effects_exist = False  # until one does, nothing need be searched for messages
     _gives_view = False
 
     def __init__(
@@ -47,7 +47,7 @@ class Primitive:
     ) -> None:
         if effect not in (False, True, "linear"):
             raise ValueError(located(f'effect must be False, True or "linear", not {effect!r}.'))
-        Primitive.linear_effects_exist |= effect == "linear"
+        Primitive._linear_effects_exist |= effect == "linear"
         self.name = self.__name__ = name
         self.multiple_results = multiple_results
         self.effect = effect
@@ -341,7 +341,7 @@ def impl_results(
     """Checked copies of what a user's `impl` returned."""
     if returned is None and primitive.multiple_results:
         returned = []
-    arrays = checked_arrays(primitive, "impl", as_list(primitive, returned, "impl"), expected)
+    arrays = _checked_arrays(primitive, "impl", as_list(primitive, returned, "impl"), expected)
     return [np.asarray(array) for array in arrays]
 
 
@@ -361,10 +361,10 @@ def run_lowering(
     finally:
         lowering_an_effect.reset(token)
     source = lowering if isinstance(lowering, Primitive) else primitive
-    return checked_arrays(primitive, "lowering", as_list(source, returned, "lowering"), expected)
+    return _checked_arrays(primitive, "lowering", as_list(source, returned, "lowering"), expected)
 
 
-def checked_arrays(
+def _checked_arrays(
     primitive: Primitive, kind: str, results: Sequence[Any], expected: Sequence[ShapedArray] | None
 ) -> list[Array]:
     """The results of a rule as strong arrays. A Python number takes the expected precision."""

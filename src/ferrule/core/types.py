@@ -44,6 +44,11 @@ def real_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
 
 
+def complex_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The narrowest complex dtype that holds values of `dtype`."""
+    return np.promote_types(dtype, np.complex64)
+
+
 class ShapedArray:
     """A shape, whose sizes may be symbolic, and a dtype."""
 

@@ -12,7 +12,7 @@ import numpy as np
 from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.source import located
-from ferrule.core.types import is_inexact, real_dtype
+from ferrule.core.types import complex_dtype, is_inexact, real_dtype
 from ferrule.ops.elementwise import ANY, FLOAT, REAL, Elementwise
 
 
@@ -56,12 +56,8 @@ bitcast_convert_type_p = Elementwise(
 )
 
 
-def _complex_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return np.result_type(dtype, np.complex64)
-
-
 def _make_complex(re: np.ndarray, im: np.ndarray) -> np.ndarray:
-    result = np.empty(re.shape or im.shape, _complex_dtype(re.dtype))
+    result = np.empty(re.shape or im.shape, complex_dtype(re.dtype))
     result.real, result.imag = re, im
     return result
 
@@ -84,7 +80,7 @@ make_complex: Elementwise = Elementwise(
     FLOAT,
     lambda t, z, re, im: make_complex(t, 0),
     lambda t, z, re, im: make_complex(0, t),
-    result=_complex_dtype,
+    result=complex_dtype,
 ).linear(
     lambda g, re, im: convert(g, re.dtype), lambda g, re, im: convert(ops.neg(imag(g)), im.dtype)
 )

@@ -17,7 +17,7 @@ from ferrule.core.array import Array
 from ferrule.core.dims import Size
 from ferrule.core.loading import load
 from ferrule.core.primitive import Builtin, Operands
-from ferrule.core.types import Linear, ShapedArray, real_dtype
+from ferrule.core.types import Linear, ShapedArray, complex_dtype, real_dtype
 from ferrule.ops.checks import require_axes, require_kind
 from ferrule.ops.shapes import def_linear_jvp, past_batch
 
@@ -50,7 +50,7 @@ def _fft_type(
         return x
     shape = list(x.shape)
     shape[axes[-1]] = real_length if inverse else real_length // 2 + 1
-    dtype = real_dtype(x.dtype) if inverse else np.promote_types(x.dtype, np.complex64)
+    dtype = real_dtype(x.dtype) if inverse else complex_dtype(x.dtype)
     return ShapedArray(shape, dtype)
 
 

@@ -214,9 +214,8 @@ def _check_lanes_that_are_on(
     assert lanes.mask is not None
     if all(axis is None for axis in axes):
         index, active = operands
-        return [ops.check_bounds_p(index, ops.bitwise_and(active, lanes.any_on()), **params)], [
-            None
-        ]
+        active = ops.bitwise_and(active, lanes.any_on())
+        return [ops.check_bounds_p(index, active, **params)], [None]
 
     def check(index: Array, active: Array, on: Array) -> list[Array]:
         return [ops.check_bounds_p(index, ops.bitwise_and(active, on), **params)]

@@ -25,7 +25,7 @@ from ferrule.core.primitive import Axes, Operands, Params, Primitive, Tangents, 
 from ferrule.core.program import DeferredProgram, Program, Var, effects_of
 from ferrule.core.source import located
 from ferrule.core.trace import PythonCall, Trace, Tracer, escaped, under
-from ferrule.core.types import ShapedArray, is_inexact
+from ferrule.core.types import ShapedArray
 from ferrule.transforms.arguments import strong
 from ferrule.transforms.batch import Lanes, batch_program
 from ferrule.transforms.calls import Call, replay_program
@@ -34,6 +34,8 @@ from ferrule.transforms.derived_jvp import real_zeros
 from ferrule.transforms.flags import (
     Flags,
     either,
+    halve,
+    inexact,
     marked,
     merge,
     present,
@@ -90,7 +92,7 @@ class CustomCall(OpenCall):
                 tangents = trace.anchored(primals, tangents)
             if any(present(tangents)):
                 returned = call.rule(*primals, *tangents)
-                results, tangents = _halve(returned)
+                results, tangents = halve(returned)
                 if captures.communicated:
                     trace.keep(tangents)
             else:
@@ -104,8 +106,8 @@ class CustomCall(OpenCall):
 
     def _communicates_on_constants(self, primals: Operands, varying: Flags) -> bool:
         """Whether the body holds a message, and some floating operand is not `varying`."""
-        floating = _floating([x.type for x in primals])
-        if not Primitive.linear_effects_exist or all(marked(varying, floating)):
+        floating = inexact(primals)
+        if not Primitive._linear_effects_exist or all(marked(varying, floating)):
             return False
         with StagingTrace(self.name) as probe, contextlib.suppress(Exception):  # it may need values
             self.body(*(probe.new_input(x.type, x.weak) for x in primals))
@@ -119,7 +121,7 @@ class CustomCall(OpenCall):
     def stage(self, operands: Operands) -> list[Array]:
         traced = [not isinstance(operand, HostArray) for operand in operands]
         if self._communicates_on_constants(operands, traced):  # they will need tangents
-            traced = either(traced, _floating([x.type for x in operands]))
+            traced = either(traced, inexact(operands))
         call = self._given(traced, unmarked(operands, traced))
         operands = marked(operands, traced)
         types, weak = [x.type for x in operands], [x.weak for x in operands]
@@ -142,7 +144,7 @@ class CustomCall(OpenCall):
         """The call on its `traced` operands alone, so that Python may still read the others."""
 
         def rule(*inputs: Array) -> list[Any]:
-            primals, tangents = _halve(inputs)
+            primals, tangents = halve(inputs)
             return self.rule(*merge(traced, primals, constants), *spread(tangents, traced))
 
         return replace(self, body=lambda *xs: self.body(*merge(traced, xs, constants)), rule=rule)
@@ -155,11 +157,11 @@ class CustomCall(OpenCall):
         nesting: _Nesting,
     ) -> tuple[Program, list[Array]]:
         """The rule, on primals and the tangents of the floating ones, and what it captures."""
-        floating = [is_inexact(type.dtype) for type in types]
+        floating = inexact(types)
 
         def rule(*inputs: Array) -> list[Array]:
             primals, tangents = inputs[: len(types)], spread(inputs[len(types) :], floating)
-            results, tangents = _halve(self.rule(*primals, *tangents))
+            results, tangents = halve(self.rule(*primals, *tangents))
             if [result.type for result in results] != list(result_types):
                 raise TypeError(
                     located(
@@ -204,10 +206,6 @@ def _close_rule(
 
 def _raise(error: Exception) -> Program:
     raise error
-
-
-def _halve(items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    return list(items[: len(items) // 2]), list(items[len(items) // 2 :])
 
 
 def _identity(tracer: Any) -> Hashable:
@@ -303,7 +301,7 @@ class _CustomJVP(Call):
             tangents = [*tangents[:count], *trace.anchored(primals[count:], tangents[count:])]
         if not any(present(tangents[count:])):
             return bind_all(self, primals, params), [None] * len(program.outputs)
-        given = marked(tangents[count:], _floating(program.input_types[count:]))
+        given = marked(tangents[count:], inexact(program.input_types[count:]))
         filled = without_none(real_zeros(tangents[count:], primals[count:]))
         rule = params["rule"].program
         returned = replay(rule, [*primals, *filled])
@@ -313,7 +311,7 @@ class _CustomJVP(Call):
             zero = [False] * len(zero)
             trace.keep(returned[split_at:])
         slopes = [None if z else t for t, z in zip(returned, zero, strict=True)][split_at:]
-        return returned[:split_at], spread(slopes, _floating(program.output_types))
+        return returned[:split_at], spread(slopes, inexact(program.output_types))
 
     def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:
         program, count = params["program"], params["num_captures"]
@@ -322,7 +320,7 @@ class _CustomJVP(Call):
             pairs = zip(operands[count:], axes[count:], strict=True)
             operands = [*operands[:count], *(ops.batch_at(x, a, lanes.size) for x, a in pairs)]
             axes = [*axes[:count], *[0] * (len(axes) - count)]
-        rule_axes = [*axes, *marked(axes[count:], _floating(program.input_types[count:]))]
+        rule_axes = [*axes, *marked(axes[count:], inexact(program.input_types[count:]))]
 
         def fully_batched(program: Program, axes: Axes) -> Program:
             # The body cannot tell which tangents its rule will batch, so everything is.
@@ -352,10 +350,6 @@ class _CustomJVP(Call):
 
     def prune(self, num_operands: int, used: Flags, params: Params) -> Pruned:
         return Pruned(params, [True] * num_operands, [True] * len(used))
-
-
-def _floating(types: Sequence[ShapedArray]) -> list[bool]:
-    return [is_inexact(type.dtype) for type in types]
 
 
 custom_jvp_p = _CustomJVP("custom_jvp")

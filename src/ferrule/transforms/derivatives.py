@@ -30,7 +30,7 @@ from ferrule.transforms.arguments import (
     wraps,
 )
 from ferrule.transforms.cotangents import plain, unmasked
-from ferrule.transforms.flags import Flags, marked, present, spread, without_none
+from ferrule.transforms.flags import Flags, inexact, marked, present, spread, without_none
 from ferrule.transforms.higher_order import LinearOperands
 from ferrule.transforms.inspection import abstract_inputs
 from ferrule.transforms.jvp import JVPTrace
@@ -102,7 +102,7 @@ class Differentiated:
 
     def linearize(self, reverse_mode: bool) -> tuple[list[Array], LinearMap, list[Array]]:
         """The results, the map from tangents to theirs, and its residuals."""
-        floating = [is_inexact(x.dtype) for x in self.primals]
+        floating = inexact(self.primals)
         with SplitTrace(self.name) as trace:
             inputs = [trace.new_input(x.type) for x in marked(self.primals, floating)]
             results, tangents = self.jvp(

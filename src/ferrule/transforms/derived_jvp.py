@@ -24,7 +24,7 @@ from ferrule.core.primitive import (
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray, is_inexact
 from ferrule.transforms.arguments import conform
-from ferrule.transforms.flags import marked, present, spread, without_none
+from ferrule.transforms.flags import inexact, marked, present, spread, without_none
 from ferrule.transforms.higher_order import Paired
 from ferrule.transforms.pullback import pull_back_later
 from ferrule.transforms.users_vjp import HostPass, forward_pass, needs_values, results_and_rest
@@ -151,7 +151,7 @@ def _by_rule_on_host(
 ) -> Paired:
     """For a rule that needs values, as SciPy does. The program calls it when it has them."""
     count, given = len(primals), present(tangents)
-    floating = [is_inexact(type.dtype) for type in types]
+    floating = inexact(types)
 
     def push(*values: Any, types: list[ShapedArray], params: Params) -> list[Array]:
         arrays = list(map(HostArray, values))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+from ferrule.core.types import is_inexact
+
 T = TypeVar("T")
 Flags: TypeAlias = Sequence[bool]
 
@@ -32,6 +34,16 @@ def spread(items: Iterable[T], flags: Flags) -> list[T | None]:
 def present(items: Iterable[Any]) -> list[bool]:
     """Marks what is not None."""
     return [item is not None for item in items]
+
+
+def inexact(arrays: Iterable[Any]) -> list[bool]:
+    """Marks the arrays or types that have derivatives."""
+    return [is_inexact(x.dtype) for x in arrays]
+
+
+def halve(items: Sequence[T]) -> tuple[list[T], list[T]]:
+    """Such as primals and then as many tangents."""
+    return list(items[: len(items) // 2]), list(items[len(items) // 2 :])
 
 
 def without_none(items: Iterable[T | None]) -> list[T]:

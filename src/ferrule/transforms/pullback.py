@@ -16,10 +16,10 @@ from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Axes, Operands, Params, Tangents, bind_all
 from ferrule.core.program import DeferredProgram, Program
 from ferrule.core.source import at_source, located
-from ferrule.core.types import Linear, ShapedArray, is_inexact
+from ferrule.core.types import Linear, ShapedArray
 from ferrule.transforms.batch import Lanes, batch_program, batched_type, lane_type
 from ferrule.transforms.cotangents import Cotangents, plain, unmasked
-from ferrule.transforms.flags import Flags, marked, present, spread, without_none
+from ferrule.transforms.flags import Flags, inexact, marked, present, spread, without_none
 from ferrule.transforms.higher_order import Batched, HigherOrder, LinearOperands, Paired
 from ferrule.transforms.open_call import ArrayFunction, OpenCall
 from ferrule.transforms.split import SplitTrace
@@ -44,7 +44,7 @@ def pull_back_later(
     `backward(residuals, cotangents)` gets None for an integer result. `remedy` says how the user
     can give the operation called `name` a forward rule.
     """
-    floating = [is_inexact(result.dtype) for result in results]
+    floating = inexact(results)
     if not any(floating):
         return [None] * len(results)
     count, nonzero = len(residuals), present(tangents)

@@ -28,10 +28,10 @@ from ferrule.core.primitive import (
 )
 from ferrule.core.source import located
 from ferrule.core.trace import Tracer
-from ferrule.core.types import INDEX, ShapedArray, is_inexact
+from ferrule.core.types import INDEX, ShapedArray
 from ferrule.transforms import kept_objects
 from ferrule.transforms.arguments import adopt, as_arrays, strong
-from ferrule.transforms.flags import Flags, marked, present, spread, without_none
+from ferrule.transforms.flags import Flags, inexact, marked, present, spread, without_none
 from ferrule.transforms.split import is_staging
 from ferrule.transforms.stage import stage
 from ferrule.transforms.transpose import checked_cotangents
@@ -120,15 +120,11 @@ def needs_values(error: BaseException | None) -> bool:
     return False
 
 
-def _floating(types: Sequence[Array | ShapedArray]) -> list[bool]:
-    return [is_inexact(type.dtype) for type in types]
-
-
 def _directly(
     rule: _Rule, primals: Operands, params: Params, types: Sequence[ShapedArray] | None
 ) -> ForwardPass:
     results, pullback = rule(primals, params, types)
-    floating, wanted = _floating(results), marked([x.type for x in primals], rule.wanted)
+    floating, wanted = inexact(results), marked([x.type for x in primals], rule.wanted)
 
     def backward(residuals: Operands, cotangents: Tangents) -> Tangents:
         try:
@@ -150,7 +146,7 @@ def _directly(
 def _staged(
     rule: _Rule, primals: Operands, params: Params, types: Sequence[ShapedArray]
 ) -> ForwardPass:
-    name, floating = f"the def_vjp rule of {rule.primitive.name}", _floating(types)
+    name, floating = f"the def_vjp rule of {rule.primitive.name}", inexact(types)
     given: list[bool] = []
     programs = []
 
@@ -177,7 +173,7 @@ def _staged(
 def _on_host(
     rule: _Rule, primals: Operands, params: Params, types: Sequence[ShapedArray], cause: Exception
 ) -> ForwardPass:
-    primitive, count, floating = rule.primitive, len(primals), _floating(types)
+    primitive, count, floating = rule.primitive, len(primals), inexact(types)
     wanted = marked([x.type for x in primals], rule.wanted)
 
     def keep(*values: np.ndarray, types: Sequence[ShapedArray], params: Params) -> list[Array]:

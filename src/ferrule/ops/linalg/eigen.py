@@ -13,7 +13,7 @@ from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.primitive import Operands, Tangents
 from ferrule.core.source import located
-from ferrule.core.types import ShapedArray, real_dtype
+from ferrule.core.types import ShapedArray, complex_dtype, real_dtype
 from ferrule.ops.linalg import stacks
 from ferrule.ops.linalg.lu import factor, solve
 from ferrule.ops.linalg.routines import (
@@ -27,10 +27,6 @@ from ferrule.ops.linalg.routines import (
     workspace,
 )
 from ferrule.ops.linalg.stacks import INT32, adjoint, as_row, conjugated, transposed
-
-
-def complex_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return np.promote_types(dtype, np.complex64)
 
 
 def _column_sums(x: Array) -> Array:

@@ -176,7 +176,7 @@ def _lapack(
         function(*pointers)  # With lengths of -1, it only says how much it wants.
         for n in workspaces:
             length = int(blocks[n][0].real)
-            length += workspace_margin(length)
+            length += _workspace_margin(length)
             blocks[n], blocks[n + 1][...] = np.empty(length, blocks[n].dtype), length
             pointers[n] = blocks[n].ctypes.data
     steps = [(n, blocks[n].nbytes // count) for n in stacked]
@@ -191,5 +191,5 @@ def _lapack(
 MARGIN_SHIFT = 20
 
 
-def workspace_margin(length: int) -> int:
+def _workspace_margin(length: int) -> int:
     return (length >> MARGIN_SHIFT) + 1

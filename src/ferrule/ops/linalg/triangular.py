@@ -13,6 +13,7 @@ from ferrule.core.types import Linear
 from ferrule.ops.linalg import stacks, unrolled
 from ferrule.ops.linalg.routines import STATUS, Argument, Updated, call, stride
 from ferrule.ops.linalg.stacks import adjoint, lower_part, symbolic_jvp, transposed, upper_part
+from ferrule.ops.shapes import inverse_permutation
 
 
 def solver_primitive(name: str, reversing: str) -> Builtin:
@@ -48,7 +49,7 @@ def as_more_columns(solver: Callable[[Array], Array], b: Array, count: int) -> A
     moved = ops.transpose(b, order)
     kept = b.ndim - 1 - count
     x = solver(ops.reshape(moved, (*moved.shape[:kept], product(moved.shape[kept:]))))
-    return ops.transpose(ops.reshape(x, moved.shape), sorted(range(b.ndim), key=order.__getitem__))
+    return ops.transpose(ops.reshape(x, moved.shape), inverse_permutation(order))
 
 
 def residual_tangent(db: Array | None, da: Array | None, x: Array) -> Array:

@@ -101,9 +101,9 @@ class Values:
         start = ex.affine(term for term in parts.items() if term[0] is not self.lane)
         # With the constant added last, neighbours in a stencil share one pointer.
         pointer = base if start is ex.size(0) else self.f.offset(base, scalar, self[start])
-        return self.f.offset(
-            pointer, scalar, self.frame.size(offset)
-        ) if offset != 0 else pointer, step
+        if offset != 0:
+            pointer = self.f.offset(pointer, scalar, self.frame.size(offset))
+        return pointer, step
 
     def _mask(self, guard: Expr) -> Value | None:
         if guard is ex.true():

@@ -390,7 +390,7 @@ def walk(roots: Iterable[Expr]) -> list[Expr]:
     return list(seen)
 
 
-def rebuild(expr: Expr, args: Indices) -> Expr:
+def _rebuild(expr: Expr, args: Indices) -> Expr:
     """`expr` on other arguments."""
     if args == expr.args:
         return expr
@@ -412,7 +412,7 @@ def rewrite(
     results = dict(replacements)
     for expr in nodes:
         if expr not in results:
-            rebuilt = rebuild(expr, tuple([results[arg] for arg in expr.args]))
+            rebuilt = _rebuild(expr, tuple([results[arg] for arg in expr.args]))
             results[expr] = visit(rebuilt) if visit else rebuilt
     return results
 

@@ -95,7 +95,7 @@ def host() -> Processor:
     return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
-def host_signature() -> str:
+def _host_signature() -> str:
     """Everything besides the IR that object code depends on, for the key of a cache."""
     triple, name, features = host()
     return " ".join([str(_llvm().llvm_version_info), triple, name, *sorted(features)])
@@ -109,7 +109,7 @@ def vector_bytes() -> int:
 
 def compile_object(text: str, optimize: bool = True) -> bytes:
     """Compile a module for the host. Without `optimize`, slower code comes sooner."""
-    description = f"{host_signature()} {optimize}\n{text}"
+    description = f"{_host_signature()} {optimize}\n{text}"
     return disk_cache.cached(description, lambda: _compile(text, optimize))
 
 
