@@ -182,7 +182,7 @@ BAD_CALLS = [
     (lambda: jit(lambda x: x, static_argnums=2), ValueError, "no argument 2"),
     (lambda: jit(lambda x: x, static_argnames="y"), ValueError, "no argument 'y'"),
     (lambda: jit(lambda x: x, static_argnums="x"), TypeError, "static_argnums"),
-    (lambda: ferrule.device_put(1.0, "gpu"), ValueError, "no device"),
+    (lambda: ferrule.device_put(1.0, "abacus"), ValueError, "no device"),
 ]
 
 

@@ -66,7 +66,7 @@ def test_named_call_labels_operations():
 
 def test_devices():
     assert [device.platform for device in ferrule.devices()] == ["cpu"]
-    with pytest.raises(RuntimeError, match="no 'gpu' device"):
+    with pytest.raises(RuntimeError, match=r"no cuda device.*ferrule\[cuda\]"):
         ferrule.devices("gpu")
 
 

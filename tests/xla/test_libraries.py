@@ -13,6 +13,7 @@ import ferrule
 from ferrule import lax, random
 from ferrule import numpy as xp
 from ferrule.scipy import special
+from ferrule.scipy.integrate import odeint
 
 # `a` is square, `p` positive definite, `t` tall, `w` wide, and `b` has two columns.
 FACTORISATIONS = """
@@ -95,6 +96,15 @@ def test_random_streams_are_the_same():
     for found, expected in zip(exact, wanted[0], strict=True):
         np.testing.assert_array_equal(found, expected, strict=True)
     assert_close(close, wanted[1], 1e-13)
+
+
+def test_solvers_and_their_gradients_need_no_host():
+    def loss(x):
+        path = odeint(lambda y, t: -x * y, x, xp.linspace(0, 1, 3))
+        return lax.linalg.tridiagonal_solve(x, x + 3, x, path.T).sum()
+
+    gradient = ferrule.grad(loss)
+    assert_close(portably(gradient)(UNIT[:5]), ferrule.jit(gradient)(UNIT[:5]))
 
 
 WORKLOADS = {

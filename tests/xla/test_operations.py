@@ -71,9 +71,10 @@ def test_row(row):
         with_extremes(row, row.draw(rng, dtype)) if row.operands else [] for dtype in dtypes_of(row)
     ]
     function = on_each(row.function)
-    for found, wanted in zip(on_xla(function)(cases), ferrule.jit(function)(cases), strict=True):
+    results = on_xla(function)(cases), ferrule.jit(function)(cases)
+    for case, found, wanted in zip(cases, *results, strict=True):
         found, wanted = np.asarray(found), np.asarray(wanted)
-        assert_matches(found, wanted, relative=row.extremes and wanted.dtype.kind != "c")
+        assert_matches(found, wanted, relative=row.extremes and case[-1].dtype.kind != "c")
         # NumPy's own choice between two zeros depends on the processor and the dtype.
         chooses = row.primitive in (ops.maximum, ops.minimum, ops.nextafter)
         if row.extremes and wanted.dtype.kind == "f" and not chooses:
@@ -95,6 +96,7 @@ empty.max(0, initial=-1); empty.at[i[:2]].get(mode="fill"); xp.concatenate([empt
 odd.at[i].set(long.ravel()[:999]); odd.at[i[:2] + 2**32].set(5, mode="drop"); xp.gcd(i - 3, 6)
 xp.log2(2.0**i) == i; xp.log10(10.0**i) == i; xp.hypot(5.0 * i, 12.0 * i) == 13 * i
 (long / 7).astype("f4").astype("f8"); (i[:9] > 2) @ (i[:9] < 4); xp.ones(3000, "f2").sum()
+(long[50:] @ xp.ones((300, 33))).sum()
 """
 
 

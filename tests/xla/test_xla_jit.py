@@ -80,6 +80,7 @@ def test_device_put():
 def test_arguments_as_people_pass_them():
     matrix = np.arange(6.0).reshape(2, 3)
     given = matrix.T, matrix[:, ::2], matrix.astype(">f8"), matrix[:0], np.float32(2), 3, True
+    given += np.broadcast_to(2.0, (2, 3)), matrix[::-1], np.frombuffer(bytes(range(25)), "i8", 3, 1)
     for x in (*given, xp.asarray(matrix).T, xp.broadcast_to(1.5, (2, 3))):
         assert_array_equal(doubled(x), ferrule.jit(lambda x: 2 * x)(x), strict=True)
     scaled = on_xla(lambda pair, power, by: pair["x"] ** power * by, static_argnums=1)
@@ -90,8 +91,9 @@ def test_arguments_as_people_pass_them():
 
 
 def test_changing_an_argument_changes_no_result():
-    x = np.ones(100_000)
-    y = on_xla(lambda x: x)(x)
+    memory = np.ones(100_008)
+    x = memory[-memory.ctypes.data % 64 // 8 :][:100_000]  # aligned, so XLA could share it
+    y = on_xla(lambda x: lax.fori_loop(0, 50, lambda i, y: xp.sin(y) * 0 + x, x))(x)
     x[:] = 0
     assert np.asarray(y).all()
 

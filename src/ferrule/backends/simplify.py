@@ -91,6 +91,8 @@ class Simplifier(StagingTrace):
         if (lowering := self.lowering_of(primitive)) is not None:
             types = result_types(primitive, [x.type for x in operands], params)
             return run_lowering(primitive, lowering, operands, params, types)
+        if primitive is ops.update_slice_p and (whole := _two_halves(operands, params)):
+            return whole
         if primitive in self.rewrites or isinstance(primitive, ops.Elementwise):
             rewrite = self.rewrites.get(primitive)
             result = rewrite(*operands, **params) if rewrite else None
@@ -207,6 +209,26 @@ def add_in_place(x: Array, y: Array) -> Array | None:
             for primitive, operands, params in updates:
                 total = primitive(total, *operands, **params)
             return total
+    return None
+
+
+def _two_halves(operands: Operands, params: Params) -> list[Array] | None:
+    """Additions to two windows that make up the whole array, as from a roll, are one addition."""
+    if (origin := origin_of(operands[0], ops.update_slice_p)) is None:
+        return None
+    x, updates = origin[0][0], (origin, (operands, params))
+    if params["combine"] != "add" or not (origin[1]["combine"] == "add" or _is_zero(x)):
+        return None
+    if any(len(given) > 2 or any(s != 1 for s in each["strides"]) for given, each in updates):
+        return None
+    windows = [(given[1], each["starts"]) for given, each in updates]
+    for axis, size in enumerate(x.shape):
+        for (first, first_at), (second, second_at) in (windows, windows[::-1]):
+            cut = first.shape[axis]
+            wanted = [(*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in (cut, size - cut)]
+            meet = first_at[axis] == 0 and second_at[axis] == cut
+            if meet and [first.shape, second.shape] == wanted:
+                return [ops.add(x, ops.concatenate([first, second], axis))]
     return None
 
 

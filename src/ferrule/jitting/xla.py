@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ferrule.backends.xla import runtime
 from ferrule.backends.xla.arrays import DeviceArray, buffer_of
 from ferrule.backends.xla.custom_calls import inside_a_call
@@ -13,7 +15,7 @@ from ferrule.backends.xla.executable import Executable, device_for
 from ferrule.backends.xla.runtime import Device
 from ferrule.control import jit_disabled
 from ferrule.core import hooks
-from ferrule.core.array import Array, HostArray, as_array
+from ferrule.core.array import Array, HostArray, is_weak
 from ferrule.core.evaluate import specialize
 from ferrule.core.program import Program
 from ferrule.core.trace import EAGER, active_trace, escaped
@@ -33,20 +35,19 @@ class XlaJitted(Jitted):
         # This runs on every call, so it does as little as it can; flat arguments do least.
         tree: Hashable = None
         signature = None if kwargs or self._static else _signature(args)
-        arrays: Sequence[Any] = args
+        leaves: Sequence[Any] = args
         if signature is None:
             call, static = self._flatten(args, kwargs) if self._static else (None, ())
             leaves, tree = (call.leaves, call.in_tree) if call else tree_flatten((args, kwargs))
-            try:
-                arrays, tree = list(map(as_array, leaves)), (tree, static)
-            except (TypeError, OverflowError):
-                return self._call_through_trace(args, kwargs)  # which names the argument
-            if (signature := _signature(arrays)) is None:
-                return self._call_through_trace(args, kwargs)
+            if (signature := _signature(leaves)) is None:
+                leaves = self._flatten(args, kwargs)[0].arrays()
+                if (signature := _signature(leaves)) is None:
+                    return self._call_through_trace(args, kwargs)
+            signature.append(static)
         key = (tree, trace_settings(), *signature)
-        executable, out_tree = self._ready.get(key) or self._prepare(key, args, kwargs, arrays)
+        executable, out_tree = self._ready.get(key) or self._prepare(key, args, kwargs)
         device = executable.device
-        results = executable([buffer_of(x, device) for x in arrays])
+        results = executable([buffer_of(x, device) for x in leaves])
         return results[0] if out_tree is None else out_tree.unflatten(results)
 
     def _call_through_trace(self, args: Any, kwargs: Any) -> Any:
@@ -58,8 +59,9 @@ class XlaJitted(Jitted):
         traced, _ = self._trace(flat, static, types, weak, symbolic=False)
         return self._bind(traced, arrays, flat.name)
 
-    def _prepare(self, key: Hashable, args: Any, kwargs: Any, arrays: Sequence[Array]) -> Any:
+    def _prepare(self, key: Hashable, args: Any, kwargs: Any) -> Any:
         flat, static = self._flatten(args, kwargs)
+        arrays = flat.arrays()
         types, weak = [x.type for x in arrays], [x.weak for x in arrays]
         traced, sizes = self._trace(flat, static, types, weak, symbolic=True)
         for capture in traced.captures:
@@ -79,14 +81,20 @@ class XlaJitted(Jitted):
 
 
 def _signature(leaves: Sequence[Any]) -> list[Hashable] | None:
-    """What decides which executable takes these leaves; None unless all are concrete arrays."""
+    """What decides which executable takes these leaves; None if any is of an unusual kind."""
     signature: list[Hashable] = []
     for leaf in leaves:
         kind = type(leaf)
-        if kind is not DeviceArray and kind is not HostArray:
+        if kind is DeviceArray:
+            signature += leaf.type.shape, leaf.type.dtype, leaf.weak, id(leaf.place)
+        elif kind is HostArray:
+            signature += leaf.type.shape, leaf.type.dtype, leaf.weak, None
+        elif kind is np.ndarray and leaf.dtype.isnative:
+            signature += leaf.shape, leaf.dtype, False, None
+        elif isinstance(leaf, (int, float, complex, np.number, np.bool_)):
+            signature += (), np.asarray(leaf).dtype, is_weak(leaf), None
+        else:
             return None
-        place = id(leaf.place) if kind is DeviceArray else None
-        signature += leaf.type.shape, leaf.type.dtype, leaf.weak, place
     return signature
 
 

@@ -72,7 +72,7 @@ class DeviceArray(HostArray):
         twin.weak = weak
         return twin
 
-    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+    def __dlpack__(self, **options: Any) -> Any:
         wanted = options.get("dl_device") or self.__dlpack_device__()
         if wanted[0] == _DLPACK_CPU:
             return super().__dlpack__(**options)
@@ -96,10 +96,13 @@ def from_dlpack(producer: Any) -> DeviceArray:
 _sent: dict[int, tuple[Device, Buffer, weakref.ref[Array]]] = {}
 
 
-def buffer_of(x: Array, device: Device) -> Buffer:
-    """The values of `x` on `device`."""
+def buffer_of(x: Any, device: Device) -> Buffer:
+    """The values of `x` on `device`. It is an `Array`, a NumPy array or a number."""
     if type(x) is DeviceArray and x.place is device:
         return x.buffer
+    if not isinstance(x, Array):
+        require_room_for(values := np.asarray(x))
+        return runtime.put(values, device)
     key = id(x)
     if (sent := _sent.get(key)) is not None and sent[0] is device:
         return sent[1]
@@ -107,6 +110,6 @@ def buffer_of(x: Array, device: Device) -> Buffer:
         buffer = runtime.moved(x.buffer, device)
     else:
         require_room_for(x.type)
-        buffer = runtime.put(concrete(x, "running compiled code"), device)
+        buffer = runtime.put(concrete(x, "running compiled code"), device, copy=False)
     _sent[key] = device, buffer, weakref.ref(x, lambda _, sent=_sent: sent.pop(key, None))  # type: ignore[misc]
     return buffer

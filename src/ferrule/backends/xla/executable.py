@@ -33,7 +33,7 @@ class Executable:
             self._loaded = runtime.compile(emitter.module_text(name, results), device)
         except runtime.XlaError as error:
             culprit = _first_refused(emitter.program, device)
-            raise self._explain(error, "compile", culprit and culprit.source) from None
+            raise self._explain(error, "compile", culprit) from None
         if runtime.platform(device) == "cpu":
             with at_source(self._largest):
                 needed = runtime.bytes_needed(self._loaded)
@@ -85,7 +85,7 @@ def _largest_result(program: Program) -> tuple[int, Source | None]:
     return max(results, key=lambda result: result[0], default=(0, None))
 
 
-def _first_refused(program: Program, device: Device) -> Equation | None:
+def _first_refused(program: Program, device: Device) -> Source | None:
     """XLA's message seldom names a line, so it is given the equations by halves to find one."""
 
     def is_refused(equations: Sequence[Equation]) -> bool:
@@ -106,4 +106,4 @@ def _first_refused(program: Program, device: Device) -> Equation | None:
     while len(suspects) > 1:
         first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
         suspects = first if is_refused(first) else second
-    return suspects[0] if suspects and is_refused(suspects) else None
+    return suspects[0].source if suspects and is_refused(suspects) else None

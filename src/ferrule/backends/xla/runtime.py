@@ -35,6 +35,8 @@ XlaError = jax.errors.JaxRuntimeError
 
 _INSTALL = {"cuda": "pip install 'ferrule[cuda]'", "tpu": "pip install 'jax[tpu]'"}
 _FFI_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
+# Version 0.10 gets `(a @ ones(...)).sum()` wrong when it fuses the three steps. 0.12.1 does not.
+_MISFUSES_PRODUCTS = jax.__version_info__ < (0, 12, 1)
 
 
 @functools.cache
@@ -73,12 +75,15 @@ def platform(device: Device | None = None) -> str:
 def compile(text: str, device: Device | None = None) -> Loaded:
     """StableHLO `text`, compiled and loaded."""
     device = device or default_device()
+    # Otherwise a conversion to a narrower float and back would not round.
+    overrides: dict[str, Any] = {"xla_allow_excess_precision": False}
+    if platform(device) == "cpu" and _MISFUSES_PRODUCTS and "stablehlo.dot_general" in text:
+        overrides["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
     options = jax.extend.backend.get_compile_options(
         num_replicas=1,
         num_partitions=1,
         device_assignment=np.array([[device.id]]),
-        # Otherwise a conversion to a narrower float and back would not round.
-        env_options_overrides={"xla_allow_excess_precision": False},
+        env_options_overrides=overrides,
     )
     return device.client.compile_and_load(text, [device], options)
 
@@ -95,9 +100,9 @@ def register_target(name: str, address: int, platform: str = "cpu") -> None:
     jax.ffi.register_ffi_target(name, capsule, platform=_FFI_PLATFORMS[platform])
 
 
-def put(values: np.ndarray, device: Device | None = None) -> Buffer:
-    """`values` on `device`. Nobody may write to them again, since the buffer may share them."""
-    return _transfer(device or default_device())(values)
+def put(values: np.ndarray, device: Device | None = None, copy: bool = True) -> Buffer:
+    """`values` on `device`. Without `copy` the buffer may share them, so they must never change."""
+    return _transfer(device or default_device())(values, copy)
 
 
 def moved(buffer: Buffer, device: Device) -> Buffer:
@@ -118,22 +123,27 @@ def device_of(buffer: Buffer) -> Device:
 
 
 @functools.cache
-def _transfer(device: Device) -> Callable[[np.ndarray], Buffer]:
+def _transfer(device: Device) -> Callable[[np.ndarray, bool], Buffer]:
     """`jax.device_put` takes ten times as long as a small call, and the routine behind it does not.
 
     That routine is not public, so it is used only if it is seen to work.
     """
-    slow = functools.partial(moved, device=device)
+
+    def slow(values: np.ndarray, copy: bool) -> Buffer:
+        return moved(values.copy() if copy else values, device)
+
     probe = np.array([1 / 3])
-    sharding = slow(probe).sharding
+    sharding = slow(probe, True).sharding
     type_of = functools.lru_cache(maxsize=1024)(jax.core.ShapedArray)
     try:
         from jaxlib.xla_client import batched_device_put
 
-        def quick(values: np.ndarray) -> Buffer:
+        def quick(values: np.ndarray, copy: bool) -> Buffer:
             type = type_of(values.shape, values.dtype)
-            return batched_device_put(type, sharding, [values], [device], True, enable_x64=True)
+            return batched_device_put(
+                type, sharding, [values], [device], force_copy=copy, enable_x64=True
+            )
 
-        return quick if np.array_equal(quick(probe), probe) else slow
+        return quick if np.array_equal(quick(probe, True), probe) else slow
     except (ImportError, TypeError, AttributeError):
         return slow

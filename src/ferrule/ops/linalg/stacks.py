@@ -87,11 +87,11 @@ def as_column(vectors: Array) -> Array:
     return ops.reshape(vectors, (*vectors.shape, 1))
 
 
-def rows(x: Array, start: Size, count: Size) -> Array:
+def rows(x: Array, start: Size | Array, count: Size) -> Array:
     return ops.slice_axis(x, x.ndim - 2, start, count)
 
 
-def columns(x: Array, start: Size, count: Size) -> Array:
+def columns(x: Array, start: Size | Array, count: Size) -> Array:
     return ops.slice_axis(x, x.ndim - 1, start, count)
 
 

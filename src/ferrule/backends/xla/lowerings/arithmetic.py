@@ -85,8 +85,8 @@ def _convert(x: Array, *, new_dtype: np.dtype[Any]) -> Array:
 
 def _to_integer(x: Array, dtype: np.dtype[Any]) -> Array:
     """As on x86: NaN and whatever is out of range become the most negative int32 or int64."""
-    signed = np.dtype(np.int32 if np.can_cast(dtype, np.int32) else np.int64)
-    limit = -np.iinfo(signed).min
+    bits = 32 if np.can_cast(dtype, np.int32) else 64
+    signed, limit = np.dtype(f"int{bits}"), 2 ** (bits - 1)
     fits = ops.lt(ops.absolute(x), float(limit))
     whole = ops.convert(ops.select(fits, elementwise("convert", x, dtype=signed), -limit), dtype)
     if dtype != UINT64:

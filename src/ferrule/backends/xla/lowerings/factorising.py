@@ -180,7 +180,7 @@ def _lu_unless_empty(a: Array) -> list[Array]:
 LOWERINGS: dict[str, Callable[..., Any]] = {
     "lu": _unless_tiny(lu_p, _lu_unless_empty),
     "swap_rows": _swap_rows,
-    "solve": lambda a, *factored, transpose: substitute_twice(*factored, transpose),
+    "solve": lambda a, lu, pivots, b, *, transpose: substitute_twice(lu, pivots, b, transpose),
     "triangular_solve": _unless_tiny(triangular_solve_p, _triangular_solve),
     "cholesky": _unless_tiny(cholesky_p, _cholesky),
     "qr": qr,

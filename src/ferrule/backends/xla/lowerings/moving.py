@@ -70,7 +70,7 @@ def _slice(x: Array, *traced: Array, starts: Starts, sizes: Shape, strides: Stri
         [x],
         ShapedArray(sizes, x.dtype),
         start_indices=syntax.integers(corner),
-        limit_indices=syntax.integers(np.add(corner, extents)),
+        limit_indices=syntax.integers(a + n for a, n in zip(corner, extents, strict=True)),
         strides=syntax.integers(strides),
     )
 
@@ -81,8 +81,8 @@ pad_p.def_abstract_eval(lambda x, fill, *, shape, **window: ShapedArray(shape, x
 
 
 def _pad(x: Array, fill: Array, *, shape: Shape, starts: Shape, strides: Strides) -> Array:
-    room = np.subtract(shape, _extents(x.shape, strides))
-    before = np.clip(starts, 0, room)
+    room = np.array(shape) - np.array(_extents(x.shape, strides))
+    before = np.array(starts).clip(0, room)
     return operation(
         "pad",
         [x, fill],
