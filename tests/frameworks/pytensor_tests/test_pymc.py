@@ -117,7 +117,7 @@ def test_a_distribution(name):
     outputs = [model.logp()]
     if transform is None or name in ("Gamma", "Beta"):
         with contextlib.suppress(NotImplementedError):  # PyMC has none for this distribution.
-            outputs.append(pm.logcdf(variable, pt.as_tensor(ours[1].flat[0])).sum())
+            outputs.append(pm.logcdf(variable, pt.as_tensor(ours[1])).sum())
     by = [*parameters, value] if value.dtype == "float64" else parameters
     for output in list(outputs):
         slopes = pytensor.grad(output, by, disconnected_inputs="ignore", null_gradients="return")
