@@ -188,6 +188,18 @@ def test_shapes_traces_once():
     assert len(traced) == 1
 
 
+def test_symbolic_sizes_are_traced_once_under_transformations():
+    traced = []
+    norm = on_xla(lambda x: traced.append(x.shape) or xp.sum(x * x), shapes=("n",))
+    for n in (2, 3):
+        xs = np.arange(1.0 * n * n).reshape(n, n)
+        slopes, norms = ferrule.grad(norm)(xs[1]), ferrule.vmap(norm)(xs)
+        assert isinstance(slopes, DeviceArray) and isinstance(norms, DeviceArray)
+        assert_allclose(slopes, 2 * xs[1])
+        assert_allclose(norms, (xs * xs).sum(1))
+    assert len(traced) == 1
+
+
 def test_a_platforms_own_rule_comes_first():
     p = ferrule.Primitive("sin")  # the name of a built-in gives it nothing of the built-in's
     p.def_abstract_eval(lambda x: x)

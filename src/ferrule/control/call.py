@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from ferrule.control.eager import jit_disabled, run_compiled
-from ferrule.core import hooks
 from ferrule.core.array import Array, HostArray
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Operands, Params, Primitive
@@ -13,7 +12,8 @@ from ferrule.core.program import Program
 from ferrule.transforms.arguments import strong
 from ferrule.transforms.calls import Call
 from ferrule.transforms.flags import Flags, marked, merge, unmarked
-from ferrule.transforms.residuals import split_call
+from ferrule.transforms.residuals import SplitCall, split_call
+from ferrule.transforms.sized import Sizes, for_every_size, sized
 from ferrule.transforms.split import SplitTrace
 from ferrule.transforms.stage import StagingTrace
 
@@ -24,7 +24,11 @@ class SavingCall(Call):
     def split(
         self, trace: SplitTrace, operands: Operands, unknown: Flags, params: Params
     ) -> list[Array]:
-        halves = split_call(params["program"], unknown)
+        def derive(program: Program, sizes: Sizes) -> SplitCall:
+            own = split_call(program, unknown)
+            return own._replace(known=sized(own.known, sizes), unknown=sized(own.unknown, sizes))
+
+        halves = for_every_size(derive, params["program"])
         known = unmarked(operands, unknown)
         results = self.run(halves.known, known, params)
         at_hand = [*known, *results]
@@ -38,7 +42,7 @@ class _CompiledCall(SavingCall):
 
     def _evaluate(self, operands: Operands, params: Params) -> list[Array]:
         self.types([operand.type for operand in operands], params)
-        if jit_disabled.get() or not hooks.program_runners:
+        if jit_disabled.get():
             return replay(params["program"], strong(operands))
         return run_compiled(params["program"], operands, params["backend"])
 

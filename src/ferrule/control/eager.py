@@ -12,7 +12,7 @@ from ferrule.core.program import Equation, Program, Var, inner_programs
 from ferrule.core.source import current_source
 from ferrule.transforms.higher_order import cached_on_program
 from ferrule.transforms.split import is_staging
-from ferrule.transforms.users_vjp import HostPass
+from ferrule.transforms.users_vjp import keeps_objects
 
 # Replaying about this many equations takes as long as compiling a small loop.
 _PYTHON_BUDGET = 2000
@@ -27,7 +27,7 @@ def runs_as_python() -> bool:
 
 def python_budget() -> float:
     """How many equations a loop may replay before it is better compiled."""
-    return math.inf if jit_disabled.get() or "cpu" not in hooks.program_runners else _PYTHON_BUDGET
+    return math.inf if jit_disabled.get() else _PYTHON_BUDGET
 
 
 @cached_on_program
@@ -35,8 +35,7 @@ def work(program: Program) -> float:
     """The number of equations that one run of `program` executes, at most."""
     total: float = 1
     for equation in program.equations:
-        primitive = equation.primitive
-        if isinstance(primitive, HostPass) or getattr(primitive, "keeps_objects", False):
+        if keeps_objects(equation.primitive):
             return math.inf  # only compiled code keeps a pullback's objects from step to step
         params = equation.params
         inner = sum(map(work, inner_programs(params)))

@@ -28,7 +28,7 @@ from ferrule.transforms.flags import Flags, marked, merge, unmarked
 from ferrule.transforms.prune import keep_inputs, prune
 from ferrule.transforms.split import Halves, SplitTrace
 from ferrule.transforms.stage import stage_closed
-from ferrule.transforms.users_vjp import HostPass
+from ferrule.transforms.users_vjp import keeps_objects
 
 RunWhile = Callable[[Program, Program, Operands, Operands], list[Array]]
 
@@ -184,8 +184,6 @@ def _without_silent_effects(program: Program) -> Program:
 
 def _keeps_objects(program: Program) -> bool:
     return any(
-        isinstance(e.primitive, HostPass)
-        or getattr(e.primitive, "keeps_objects", False)
-        or any(map(_keeps_objects, inner_programs(e.params)))
+        keeps_objects(e.primitive) or any(map(_keeps_objects, inner_programs(e.params)))
         for e in program.equations
     )

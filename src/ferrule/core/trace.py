@@ -32,6 +32,9 @@ class PythonCall(Protocol):
 class Trace:
     """Says what each primitive does. As a context manager it is current, and then ended."""
 
+    # Whether it leaves a compiled call to run as one, and neither records nor looks inside it.
+    passes_calls_on = False
+
     def __init__(self, name: str) -> None:
         """`name` is the transformation as the user knows it, such as "grad(loss)"."""
         self.name = name
@@ -60,6 +63,14 @@ class Trace:
         self.ended = True
         if self.depth == 1:
             explain_recursion(exception[1])
+
+
+def calls_run_at_once() -> bool:
+    """Whether a compiled call that is bound here, or what its rules make of it, runs now."""
+    trace = active_trace.get()
+    while trace.passes_calls_on:
+        trace = trace.parent
+    return trace is EAGER
 
 
 class Tracer(Array):

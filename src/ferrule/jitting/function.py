@@ -18,10 +18,10 @@ from ferrule.core.loading import load
 from ferrule.core.primitive import bind_all
 from ferrule.core.program import Program
 from ferrule.core.source import located
-from ferrule.core.trace import EAGER, active_trace
+from ferrule.core.trace import EAGER, active_trace, calls_run_at_once
 from ferrule.core.types import ShapedArray
 from ferrule.jitting.runner import contiguous, executable_of
-from ferrule.jitting.shapes import Sizes, match_shapes, parse_shapes
+from ferrule.jitting.shapes import match_shapes, parse_shapes
 from ferrule.transforms.arguments import (
     FlatFunction,
     describe_argument,
@@ -30,11 +30,9 @@ from ferrule.transforms.arguments import (
     strong,
 )
 from ferrule.transforms.inspection import abstract_inputs
+from ferrule.transforms.sized import MOST_REMEMBERED_SIZES, Sizes, sized
 from ferrule.transforms.stage import stage
 from ferrule.tree_util import PyTreeDef, tree_flatten
-
-# With `shapes=`, a function may meet any number of sizes.
-MOST_REMEMBERED_SIZES = 256
 
 
 class Traced(NamedTuple):
@@ -127,8 +125,8 @@ class Jitted:
         flat, static = self._flatten(args, kwargs)
         arrays = flat.arrays()
         concrete = active_trace.get() is EAGER and all(isinstance(x, HostArray) for x in arrays)
-        weak = [x.weak for x in arrays]
-        traced, sizes = self._trace(flat, static, [x.type for x in arrays], weak, concrete)
+        types, weak = [x.type for x in arrays], [x.weak for x in arrays]
+        traced, sizes = self._trace(flat, static, types, weak, calls_run_at_once())
         if concrete and not traced.captures:
             executable = executable_of(traced.program)
             if key is not None:
@@ -136,16 +134,16 @@ class Jitted:
                 self._remember(key, (executable, sizes, out_tree))
             results, types = executable([contiguous(np.asarray(x)) for x in arrays], sizes)
             return traced.out_tree.unflatten(map(HostArray, results, types))
-        return self._bind(traced, arrays, flat.name)
+        return self._bind(traced, sizes, arrays, flat.name)
 
     def _remember(self, key: Hashable, ready: Any) -> None:
         if self._patterns is not None and len(self._ready) >= MOST_REMEMBERED_SIZES:
             self._ready.clear()
         self._ready[key] = ready
 
-    def _bind(self, traced: Traced, arrays: list[Array], name: str) -> Any:
+    def _bind(self, traced: Traced, sizes: Sizes, arrays: list[Array], name: str) -> Any:
         """Leave the call to the current trace."""
-        params = {"program": traced.program, "name": name, "backend": self.backend}
+        params = {"program": sized(traced.program, sizes), "name": name, "backend": self.backend}
         return traced.out_tree.unflatten(bind_all(call_p, strong(traced.captures + arrays), params))
 
     def _flatten(
@@ -179,11 +177,12 @@ class Jitted:
         weak: list[bool],
         symbolic: bool,
     ) -> tuple[Traced, Sizes]:
-        """Inside another transformation, `shapes=` is only checked: the outermost jit decides."""
+        """Unless `symbolic`, `shapes=` is only checked: what records this call decides."""
         sizes: Sizes = ()
         if self._patterns is not None:
-            shapes, sizes = match_shapes(self._patterns, flat, [x.shape for x in inputs])
+            shapes, found = match_shapes(self._patterns, flat, [x.shape for x in inputs])
             if symbolic:
+                sizes = found
                 inputs = [ShapedArray(s, x.dtype) for s, x in zip(shapes, inputs, strict=True)]
         key = (flat.in_tree, static, trace_settings(), *inputs, *weak)
         traced = self._traced.get(key)

@@ -12,6 +12,7 @@ from ferrule.core.array import Array, HostArray, concrete
 from ferrule.core.loading import load
 from ferrule.core.memory import require_room_for
 from ferrule.core.program import Program
+from ferrule.transforms.sized import for_every_size
 
 if TYPE_CHECKING:
     from ferrule.backends.cpu.executable import Executable
@@ -36,7 +37,8 @@ def contiguous(values: np.ndarray) -> np.ndarray:
 
 def _run_on_cpu(program: Program, operands: Sequence[Array]) -> list[Array]:
     values = [contiguous(concrete(x, "running compiled code")) for x in operands]
-    return list(map(HostArray, *executable_of(program)(values)))
+    executable, sizes = for_every_size(lambda own, sizes: (executable_of(own), sizes), program)
+    return list(map(HostArray, *executable(values, sizes)))
 
 
 hooks.program_runners["cpu"] = _run_on_cpu

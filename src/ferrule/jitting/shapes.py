@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from ferrule.core.dims import Shape, Size, name_of, substitute
 from ferrule.core.errors import ShapeError
 from ferrule.core.size_text import names_in, parse_size, split_sizes
 from ferrule.core.source import located
 from ferrule.transforms.arguments import FlatFunction, broadcast_prefix
+from ferrule.transforms.sized import Sizes
 from ferrule.tree_util import tree_map
 
-Sizes: TypeAlias = tuple[tuple[str, int], ...]
 _AS_GIVEN, _ANY_AXES = "_", "..."
 
 
@@ -113,4 +113,4 @@ def match_shapes(
         if any(substitute(size, sizes) != shapes[number][axis] for axis, size in by_axis.items()):
             raise misfit(number)
         symbolic[number] = tuple(by_axis.get(axis, n) for axis, n in enumerate(shapes[number]))
-    return symbolic, tuple(sizes.items())  # type: ignore[arg-type]
+    return symbolic, tuple(sizes.items())

@@ -16,13 +16,11 @@ from ferrule.backends.xla.runtime import Device
 from ferrule.control import jit_disabled
 from ferrule.core import hooks
 from ferrule.core.array import Array, HostArray, is_weak
-from ferrule.core.evaluate import specialize
 from ferrule.core.program import Program
-from ferrule.core.trace import EAGER, active_trace, escaped
-from ferrule.jitting.function import MOST_REMEMBERED_SIZES, Jitted, Traced, trace_settings
-from ferrule.jitting.shapes import Sizes
+from ferrule.core.trace import EAGER, active_trace, calls_run_at_once, escaped
+from ferrule.jitting.function import Jitted, Traced, trace_settings
 from ferrule.transforms.arguments import function_name
-from ferrule.transforms.prune import prune
+from ferrule.transforms.sized import MOST_REMEMBERED_SIZES, Sizes, for_every_size, for_sizes
 from ferrule.tree_util import tree_flatten
 
 
@@ -56,8 +54,8 @@ class XlaJitted(Jitted):
         flat, static = self._flatten(args, kwargs)
         arrays = flat.arrays()
         types, weak = [x.type for x in arrays], [x.weak for x in arrays]
-        traced, _ = self._trace(flat, static, types, weak, symbolic=False)
-        return self._bind(traced, arrays, flat.name)
+        traced, sizes = self._trace(flat, static, types, weak, calls_run_at_once())
+        return self._bind(traced, sizes, arrays, flat.name)
 
     def _prepare(self, key: Hashable, args: Any, kwargs: Any) -> Any:
         flat, static = self._flatten(args, kwargs)
@@ -77,7 +75,7 @@ class XlaJitted(Jitted):
 
     def _text(self, program: Program, sizes: Sizes, platform: str | None) -> str:
         name = function_name(self._function)
-        return stablehlo_text(_for_sizes(program, sizes), platform or runtime.platform(), name)
+        return stablehlo_text(for_sizes(program, sizes), platform or runtime.platform(), name)
 
 
 def _signature(leaves: Sequence[Any]) -> list[Hashable] | None:
@@ -98,24 +96,22 @@ def _signature(leaves: Sequence[Any]) -> list[Hashable] | None:
     return signature
 
 
-def _for_sizes(program: Program, sizes: Sizes) -> Program:
-    # What is never used makes no demands of the sizes.
-    return specialize(prune(program)[0], dict(sizes)) if sizes else program
-
-
 def _executable_of(program: Program, device: Device, sizes: Sizes, name: str) -> Executable:
     known = program.derived.setdefault("xla executables", {})
     if (executable := known.get((device, sizes))) is None:
         if len(known) >= MOST_REMEMBERED_SIZES:
             known.clear()
-        executable = known[device, sizes] = Executable(_for_sizes(program, sizes), device, name)
+        executable = known[device, sizes] = Executable(for_sizes(program, sizes), device, name)
     return executable
 
 
 def _run_on_xla(program: Program, operands: Sequence[Array]) -> list[Array]:
     if inside_a_call():  # The device is busy with the caller, and would never get to this.
         return hooks.program_runners["cpu"](program, operands)
-    executable = _executable_of(program, device_for(operands), (), "program")
+    device = device_for(operands)
+    executable = for_every_size(
+        lambda own, sizes: _executable_of(own, device, sizes, "program"), program
+    )
     return executable([buffer_of(x, executable.device) for x in operands])
 
 

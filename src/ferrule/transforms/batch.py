@@ -113,6 +113,8 @@ class BatchTracer(Tracer):
 class BatchTrace(Trace):
     """Applies each operation to all the lanes at once."""
 
+    passes_calls_on = True
+
     def __init__(self, name: str, lanes: Lanes) -> None:
         super().__init__(name)
         self.lanes = lanes

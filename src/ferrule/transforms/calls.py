@@ -1,16 +1,20 @@
-"""What the primitives that run one `program` once share: each rule transforms that program."""
+"""What the primitives that run one `program` once share: each rule transforms that program.
+
+If that is a `sized` one, the rule transforms the symbolic program behind it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from ferrule.core.array import Array
+from ferrule.core.dims import symbol
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Axes, Operands, Params, Tangents, bind_all
 from ferrule.core.program import Program
 from ferrule.core.types import ShapedArray
 from ferrule.transforms.batch import Lanes, batch_program
-from ferrule.transforms.cotangents import Cotangents, pack, unpack
+from ferrule.transforms.cotangents import Cotangents, Form, Forms, pack, unpack
 from ferrule.transforms.flags import Flags, present, spread, without_none
 from ferrule.transforms.higher_order import (
     Batched,
@@ -22,6 +26,7 @@ from ferrule.transforms.higher_order import (
 )
 from ferrule.transforms.jvp import JVPTrace, jvp_program
 from ferrule.transforms.prune import keep_inputs, prune
+from ferrule.transforms.sized import Sizes, for_every_size, sized
 from ferrule.transforms.transpose import known_operands, linear_flags, transposed
 from ferrule.transforms.zeros import zero_outputs
 
@@ -36,7 +41,7 @@ class Call(HigherOrder):
 
     def run(self, program: Program, operands: Operands, params: Params) -> list[Array]:
         """Bind a call like this one, of another program."""
-        if not program.outputs and not program.effects:
+        if not program.output_types and not program.effects:
             return []
         return bind_all(self, operands, params | {"program": program})
 
@@ -46,14 +51,26 @@ class Call(HigherOrder):
 
     def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
         anchors = trace.anchors(params["program"])
-        program, nonzero = jvp_program(
-            params["program"], present(tangents), trace.reverse_mode, None, bool(anchors)
-        )
+        options = present(tangents), trace.reverse_mode, None, bool(anchors)
+
+        def derive(program: Program, sizes: Sizes) -> tuple[Program, Flags]:
+            program, nonzero = jvp_program(program, *options)
+            return sized(program, sizes), nonzero
+
+        program, nonzero = for_every_size(derive, params["program"])
         results = self.run(program, [*anchors, *primals, *without_none(tangents)], params)
         return results[: len(nonzero)], spread(results[len(nonzero) :], nonzero)
 
     def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:
-        program, result_axes = batch_program(params["program"], axes, lanes)
+        def derive(program: Program, sizes: Sizes) -> tuple[Program, Axes]:
+            size = lanes.size
+            if sizes:  # the batch becomes one more, under a name that no user can write
+                name = f"batch#{len(sizes)}"
+                size, sizes = symbol(name), (*sizes, (name, size))
+            program, result_axes = batch_program(program, axes, lanes._replace(size=size))
+            return sized(program, sizes), result_axes
+
+        program, result_axes = for_every_size(derive, params["program"])
         return self.run(program, [*lanes.operands, *operands], params), result_axes
 
     def transpose(
@@ -61,7 +78,13 @@ class Call(HigherOrder):
     ) -> Cotangents:
         arrays, forms = pack(cotangents)
         linear = linear_flags(operands)
-        program, result_forms = transposed(params["program"], linear, forms)
+
+        def derive(program: Program, sizes: Sizes) -> tuple[Program, Forms]:
+            own = list(map(_in_terms_of, program.output_types, forms)) if sizes else forms
+            program, result_forms = transposed(program, linear, own)
+            return sized(program, sizes), result_forms
+
+        program, result_forms = for_every_size(derive, params["program"])
         results = self.run(program, [*known_operands(operands), *arrays], params)
         return spread(unpack(results, result_forms), linear)
 
@@ -71,3 +94,10 @@ class Call(HigherOrder):
 
     def zero_results(self, zero: Flags, params: Params) -> Flags:
         return zero_outputs(params["program"], zero)
+
+
+def _in_terms_of(type: ShapedArray, form: Form | None) -> Form | None:
+    """`form`, with the shape of its mask written as that of its symbolic `type` is."""
+    if form is None or form.mask is None or not form.mask.shape:
+        return form
+    return form._replace(mask=ShapedArray(type.shape, form.mask.dtype))

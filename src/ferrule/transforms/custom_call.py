@@ -270,6 +270,8 @@ class _Captures:
 
 
 class _StripTrace(Trace):
+    passes_calls_on = True
+
     def __init__(self, captures: _Captures) -> None:
         super().__init__("a custom derivative")
         self._captures = captures

@@ -59,6 +59,8 @@ class JVPTrace(Trace):
     `make_anchor` is called if there is a message to differentiate; `messages` says why.
     """
 
+    passes_calls_on = True
+
     def __init__(
         self, name: str, reverse_mode: bool, make_anchor: Callable[[], Array] | None = None
     ) -> None:

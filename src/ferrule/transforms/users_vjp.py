@@ -230,6 +230,11 @@ class HostPass(Primitive):
         self.def_jvp(functools.partial(_refuse, primitive.name, str(cause)), symbolic_zeros=True)
 
 
+def keeps_objects(primitive: Primitive) -> bool:
+    """Whether it may give or take the ticket of a Python object."""
+    return isinstance(primitive, HostPass) or getattr(primitive, "keeps_objects", False)
+
+
 def _refuse(name: str, cause: str, /, *arguments: Any, **params: Any) -> NoReturn:
     raise NotImplementedError(
         located(

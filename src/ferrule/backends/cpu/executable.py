@@ -23,10 +23,10 @@ from ferrule.core.source import at_source
 from ferrule.core.types import ShapedArray
 from ferrule.ops.indexing import index_error
 from ferrule.ops.linalg.routines import routine_address
+from ferrule.transforms.sized import MOST_REMEMBERED_SIZES, Sizes
 
 # From this size, results start on a cache line, so that no vector straddles two.
 _LEAST_ALIGNED_BYTES = 32 * 1024
-_MOST_REMEMBERED_SIZES = 256
 _LONGEST_KEPT_TEXT = 256 * 1024
 
 
@@ -68,7 +68,7 @@ class Executable:
             self._arena_bytes += pool.thread_count() * plan.thread_bytes
         self._library = _machine_code(emitted.text, emitted.threaded, frozenset(emitted.products))
         self._entry = interpreter.as_builtin(self._library, ENTRY, emitted.unlocks)
-        self._instances: dict[tuple[tuple[str, int], ...], _Instance] = {}
+        self._instances: dict[Sizes, _Instance] = {}
         # Arenas that no call is using, each with room for the addresses of a call's arrays.
         self._idle: list[tuple[np.ndarray, np.ndarray]] = []
         self._num_arrays = len(program.inputs) + len(program.outputs) + len(self._constants) + 2
@@ -76,7 +76,7 @@ class Executable:
     def __call__(
         self,
         operands: Sequence[np.ndarray],
-        sizes: tuple[tuple[str, int], ...] = (),
+        sizes: Sizes = (),
         results: list[np.ndarray] | None = None,
     ) -> tuple[list[np.ndarray], list[ShapedArray]]:
         """The results and their types, for contiguous, aligned arrays of the right types."""
@@ -102,7 +102,7 @@ class Executable:
             self._idle.append(workspace)
         return results, instance.outputs
 
-    def native(self, sizes: tuple[tuple[str, int], ...] = ()) -> NativeEntry | None:
+    def native(self, sizes: Sizes = ()) -> NativeEntry | None:
         """None if the code calls back into Python."""
         if self._calls:
             return None
@@ -111,7 +111,7 @@ class Executable:
         error = functools.partial(self._error, instance)
         return NativeEntry(address, fixed, instance.arena_bytes, error, self)
 
-    def _instantiate(self, key: tuple[tuple[str, int], ...]) -> _Instance:
+    def _instantiate(self, key: Sizes) -> _Instance:
         sizes = dict(key)
         words = [int(substitute(word, sizes)) for word in self._table]
         outputs = specialize(self._output_types, sizes)
@@ -121,7 +121,7 @@ class Executable:
         for word, value in zip(self._table, words, strict=True):
             if isinstance(word, Dim):
                 require_countable(abs(value), "an array inside this compiled function")
-        if len(self._instances) >= _MOST_REMEMBERED_SIZES:
+        if len(self._instances) >= MOST_REMEMBERED_SIZES:
             self._instances.clear()
         table = np.array(words, np.int64)
         instance = _Instance(sizes, outputs, list(map(_allocator, outputs)), table, arena_bytes)
