@@ -116,6 +116,17 @@ from ferrule.lax.elementwise import (
     tanh,
     zeta,
 )
+from ferrule.lax.gathering import (
+    GatherDimensionNumbers,
+    GatherScatterMode,
+    ScatterDimensionNumbers,
+    gather,
+    scatter,
+    scatter_add,
+    scatter_max,
+    scatter_min,
+    scatter_mul,
+)
 from ferrule.lax.implicit import custom_linear_solve, custom_root
 from ferrule.lax.operations import (
     Precision,
@@ -223,8 +234,11 @@ xor_p = ops.bitwise_xor
 
 __all__ = [
     "ConvDimensionNumbers",
+    "GatherDimensionNumbers",
+    "GatherScatterMode",
     "Precision",
     "RoundingMethod",
+    "ScatterDimensionNumbers",
     "abs",
     "abs_p",
     "acos",
@@ -329,6 +343,7 @@ __all__ = [
     "fori_loop",
     "full",
     "full_like",
+    "gather",
     "gather_p",
     "ge",
     "ge_p",
@@ -406,6 +421,11 @@ __all__ = [
     "rsqrt",
     "scan",
     "scan_p",
+    "scatter",
+    "scatter_add",
+    "scatter_max",
+    "scatter_min",
+    "scatter_mul",
     "scatter_p",
     "select",
     "select_n",

@@ -26,7 +26,7 @@ from ferrule.ops.checks import shape_error
 
 # A longer window is read by a gather, which keeps the program short.
 _MOST_SLICES = 16
-_MOST_TERMS = 49  # of a stencil, which likewise keeps the program short
+MOST_TERMS = 49  # of a stencil, which likewise keeps the program short
 
 
 class _Geometry(NamedTuple):
@@ -173,7 +173,7 @@ def conv_general_dilated(
         is_depthwise
         and x.dtype.itemsize >= 4
         and isinstance(places, int)
-        and 0 < places <= _MOST_TERMS
+        and 0 < places <= MOST_TERMS
     ):
         result = _as_stencil(x, kernel, numbers, geometry)
     else:

@@ -77,17 +77,17 @@ def dynamic_slice(operand: Any, start_indices: Sequence[Any], slice_sizes: Seque
     """A window of fixed size whose starts may be traced. It is moved as needed to fit."""
     x, sizes = to_array(operand), as_shape(slice_sizes)
     starts = _clamped_starts("dynamic_slice", start_indices, sizes, x.shape)
-    return _if_it_fits(ops.slice(x, starts, sizes), sizes, x.shape)
+    return if_it_fits(ops.slice(x, starts, sizes), sizes, x.shape)
 
 
 def dynamic_update_slice(operand: Any, update: Any, start_indices: Sequence[Any]) -> Array:
     """`operand` with `update` written at starts that may be traced, moved as needed to fit."""
     x, update = of_one_dtype("dynamic_update_slice", operand, update)
     starts = _clamped_starts("dynamic_update_slice", start_indices, update.shape, x.shape)
-    return ops.update_slice(x, _if_it_fits(update, update.shape, x.shape), starts)
+    return ops.update_slice(x, if_it_fits(update, update.shape, x.shape), starts)
 
 
-def _if_it_fits(window: Array, sizes: Sequence[Any], shape: Sequence[Any]) -> Array:
+def if_it_fits(window: Array, sizes: Sequence[Any], shape: Sequence[Any]) -> Array:
     """`window`, on a condition that is checked once symbolic sizes are known."""
     for size, length in zip(sizes, shape, strict=True):
         complaint = f"a window of {size} does not fit an axis of {length}. Pass a longer array."

@@ -1,0 +1,222 @@
+"""`gather` and `scatter` as XLA describes them: a window of the operand for each row of starts.
+
+Both find the same places, laid out as the axes that count windows and then those within one.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ferrule import numpy as xp
+from ferrule import ops
+from ferrule.core.array import Array
+from ferrule.core.dims import Shape, Size
+from ferrule.core.source import located
+from ferrule.core.types import BOOL, INDEX
+from ferrule.lax.operations import if_it_fits, of_one_dtype
+from ferrule.numpy.arguments import as_axes, as_shape, require_choice
+from ferrule.numpy.conversion import to_array
+from ferrule.numpy.lenient import is_lenient
+from ferrule.ops.checks import require_kind, shape_error
+from ferrule.ops.indexing import Combine, cannot_raise
+
+
+class GatherDimensionNumbers(NamedTuple):
+    """How the axes of a `gather` relate. The last axis of the starts holds one window's."""
+
+    offset_dims: Sequence[int]  # of the result: those that lie within a window
+    collapsed_slice_dims: Sequence[int]  # of the operand: a window has size 1 and loses them
+    start_index_map: Sequence[int]  # of the operand: the one that each start is for
+    operand_batching_dims: Sequence[int] = ()  # of the operand, each in step with one ...
+    start_indices_batching_dims: Sequence[int] = ()  # ... of the starts
+
+
+class ScatterDimensionNumbers(NamedTuple):
+    """As `GatherDimensionNumbers`, field by field, with the updates in the result's place."""
+
+    update_window_dims: Sequence[int]
+    inserted_window_dims: Sequence[int]
+    scatter_dims_to_operand_dims: Sequence[int]
+    operand_batching_dims: Sequence[int] = ()
+    scatter_indices_batching_dims: Sequence[int] = ()
+
+
+class GatherScatterMode(enum.StrEnum):
+    """What becomes of a window that does not fit. A promise that all do is still checked."""
+
+    CLIP = "clip"
+    FILL_OR_DROP = "fill"
+    PROMISE_IN_BOUNDS = "promise_in_bounds"
+
+
+class _Axes(NamedTuple):
+    """Either kind of dimension numbers, checked against the arrays."""
+
+    offsets: tuple[int, ...]  # of the result or the updates
+    window: tuple[int, ...]  # of the operand, which those run along
+    started: tuple[int, ...]  # of the operand
+    batched: dict[int, int]  # from an axis of the operand to one of the starts
+
+
+def _checked_axes(name: str, numbers: Any, x: Array, starts: Array) -> _Axes:
+    if not isinstance(numbers, (GatherDimensionNumbers, ScatterDimensionNumbers)):
+        kind = "Gather" if name == "gather" else "Scatter"
+        raise TypeError(located(f"{name} needs a {kind}DimensionNumbers, not {numbers!r:.60}."))
+    require_kind(f"{name}, as its indices,", starts.type, "iu")
+
+    def require(holds: bool, remedy: str) -> None:
+        if not holds:
+            raise shape_error(
+                f"{numbers} does not fit an operand of shape {x.shape} and indices of shape "
+                f"{starts.shape}. {remedy}."
+            )
+
+    collapsed, started, batched = (as_axes(axes, x.ndim) for axes in numbers[1:4])
+    require(starts.shape[-1:] == (len(started),), "End the indices with a start for each axis")
+    require(not set(batched) & {*collapsed, *started}, "Name a batching axis nowhere else")
+    partners = as_axes(numbers[4], starts.ndim - 1)
+    require(
+        [x.shape[axis] for axis in batched] == [starts.shape[axis] for axis in partners],
+        "Pair batching axes of equal sizes",
+    )
+    window = tuple(axis for axis in range(x.ndim) if axis not in collapsed + batched)
+    require(len(numbers[0]) == len(window), f"List {len(window)} axes in {numbers._fields[0]}")
+    offsets = as_axes(numbers[0], starts.ndim - 1 + len(window))
+    require(list(offsets) == sorted(offsets), f"Sort {numbers._fields[0]}")
+    return _Axes(offsets, window, started, dict(zip(batched, partners, strict=True)))
+
+
+def _as_mode(name: str, mode: str | None, if_lenient: str) -> str:
+    """One of "raise", "clip" and "fill"."""
+    require_choice(name, "mode", mode, (None, "raise", "clip", "fill", "drop", "promise_in_bounds"))
+    if mode in (None, "promise_in_bounds"):
+        mode = if_lenient if is_lenient.get() else "raise"
+    return "fill" if mode == "drop" or (mode == "raise" and cannot_raise.get()) else mode
+
+
+@dataclass(frozen=True)
+class _Misfit:
+    axis: int
+    size: Size
+    length: Size
+
+    def __call__(self, start: int) -> Exception:
+        return IndexError(
+            located(
+                f"a window of {self.size} that starts {'below 0' if start < 0 else f'at {start}'} "
+                f"does not fit axis {self.axis}, which has size {self.length}. To allow it, pass "
+                'mode="clip", "fill" or "drop", or use ferrule.lenient_indexing(f).'
+            )
+        )
+
+
+def _places(shape: Shape, starts: Array, sizes: Shape, axes: _Axes, mode: str) -> list[Array]:
+    """Indices for the leading axes of `operand[None]`.
+
+    The first is 1, and so out of range, for the whole of a window that is to be left out.
+    """
+    if starts.dtype.kind == "u":  # converted as it is, a huge start would turn negative
+        starts = xp.clip(starts, None, 2**63 - 1)
+    starts = if_it_fits(starts.astype(INDEX), sizes, shape)
+    batch = starts.shape[:-1]
+    outside = ops.full(batch, False, BOOL)
+    corners = {axis: ops.iota(batch, partner) for axis, partner in axes.batched.items()}
+    for axis, start in zip(axes.started, xp.unstack(starts, axis=-1), strict=True):
+        last = shape[axis] - sizes[axis]
+        if mode == "clip":
+            start = xp.clip(start, 0, last)
+        elif mode == "fill":
+            outside |= (start < 0) | (start > last)
+        else:  # the check would count a small negative start from the end
+            misfit = _Misfit(axis, sizes[axis], shape[axis])
+            start = ops.check_bounds(xp.where(start < 0, -last - 2, start), last + 1, misfit)
+        corners[axis] = start
+
+    whole = [axis for axis in axes.window if axis not in corners and sizes[axis] == shape[axis]]
+    count = len(shape)
+    while count - 1 in whole:  # those at the end need no index
+        count -= 1
+    grid = (*batch, *(sizes[axis] for axis in axes.window if axis < count))
+
+    def in_each_window(x: Array) -> Array:
+        return ops.broadcast_in_dim(x, grid, range(len(batch)))
+
+    places = [in_each_window(outside.astype(INDEX))]
+    for axis in range(count):
+        place = in_each_window(corners.get(axis, ops.full(batch, 0, INDEX)))
+        if axis in axes.window:
+            place += ops.iota(grid, len(batch) + axes.window.index(axis))
+        places.append(place)
+    return places
+
+
+def gather(
+    operand: Any,
+    start_indices: Any,
+    dimension_numbers: GatherDimensionNumbers,
+    slice_sizes: Sequence[Any],
+    *,
+    unique_indices: bool = False,
+    indices_are_sorted: bool = False,
+    mode: str | None = None,
+    fill_value: Any = None,
+) -> Array:
+    """The window of `slice_sizes` at each row of `start_indices`, none counted from the end.
+
+    One that does not fit raises IndexError, unless `mode` is "clip", which moves it to fit, or
+    "fill", which gives `fill_value` for all of it.
+    """
+    x, starts, sizes = to_array(operand), to_array(start_indices), as_shape(slice_sizes)
+    axes = _checked_axes("gather", dimension_numbers, x, starts)
+    if len(sizes) != x.ndim or any(n != 1 for a, n in enumerate(sizes) if a not in axes.window):
+        raise shape_error(
+            f"slice_sizes is {sizes} for an operand of shape {x.shape}. Give a size for each "
+            "axis, and 1 for those that are collapsed or batching axes."
+        )
+    mode = _as_mode("gather", mode, "clip")
+    places = _places(x.shape, starts, sizes, axes, mode)
+    if mode == "fill":
+        windows = x[None].at[tuple(places)].get(mode=mode, fill_value=fill_value)
+    else:
+        windows = ops.gather(x[None], places)
+    return xp.moveaxis(windows, range(starts.ndim - 1, windows.ndim), axes.offsets)
+
+
+def _scattering(name: str, combine: Combine, verb: str) -> Callable[..., Array]:
+    def function(
+        operand: Any,
+        scatter_indices: Any,
+        updates: Any,
+        dimension_numbers: ScatterDimensionNumbers,
+        *,
+        indices_are_sorted: bool = False,
+        unique_indices: bool = False,
+        mode: str | None = None,
+    ) -> Array:
+        (x, updates), starts = of_one_dtype(name, operand, updates), to_array(scatter_indices)
+        axes, batch = _checked_axes(name, dimension_numbers, x, starts), starts.shape[:-1]
+        others = tuple(n for axis, n in enumerate(updates.shape) if axis not in axes.offsets)
+        if others != batch or updates.ndim != len(batch) + len(axes.offsets):
+            raise shape_error(
+                f"{name} has updates of shape {updates.shape} for indices of shape {starts.shape}. "
+                f"Give them the window's axes at {axes.offsets}, and otherwise the shape {batch}."
+            )
+        windows = xp.moveaxis(updates, axes.offsets, range(len(batch), updates.ndim))
+        extents = dict(zip(axes.window, windows.shape[len(batch) :], strict=True))
+        sizes = tuple(extents.get(axis, 1) for axis in range(x.ndim))
+        places = _places(x.shape, starts, sizes, axes, _as_mode(name, mode, "drop"))
+        return ops.reshape(ops.scatter(x[None], windows, places, combine), x.shape)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"`operand`, with each window that `gather` would read {verb} its update."
+    return function
+
+
+scatter = _scattering("scatter", "set", "replaced by")
+scatter_add = _scattering("scatter_add", "add", "increased by")
+scatter_mul = _scattering("scatter_mul", "mul", "multiplied by")
+scatter_min = _scattering("scatter_min", "min", "lowered to at most")
+scatter_max = _scattering("scatter_max", "max", "raised to at least")
