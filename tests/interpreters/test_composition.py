@@ -108,6 +108,11 @@ def test_between_and_around_two(tool, outer, inner):
     assert_close(transform(outside(inside(scaled(scale))))(X), expected)
 
 
+@pytest.mark.parametrize("tool", ["Interpreter", "intercept", "find_by_value"])
+def test_the_other_tools_meet_the_gradient_of_a_while_loop(tool):
+    test_between_and_around_two(tool, "grad", "while")
+
+
 STACKED = ["rewrite", "plant", "parametrized"]
 
 

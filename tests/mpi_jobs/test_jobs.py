@@ -1,4 +1,4 @@
-"""Launching real MPI jobs, each with a time limit. The checks are in `on_every_rank.py`."""
+"""Launching real MPI jobs, each with a time limit. The checks are in `check_*.py`."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ import pytest
 from ferrule.backends.cpu.native import pool
 
 SCRIPT = Path(__file__).with_name("on_every_rank.py")
-CHECK_COUNT = SCRIPT.read_text().count("\n@check\n")
+CHECK_COUNT = sum(x.read_text().count("\n@check\n") for x in SCRIPT.parent.glob("check_*.py"))
 
 
 def launch(ranks, *arguments, seconds=900):
@@ -36,7 +36,7 @@ def launch(ranks, *arguments, seconds=900):
 def test_every_check_passes(ranks):
     job = launch(ranks, SCRIPT)
     assert job.returncode == 0, job.stdout + job.stderr
-    assert job.stdout.count("passed") == CHECK_COUNT
+    assert job.stdout.count("passed") == CHECK_COUNT > 0
 
 
 def test_without_a_launcher_the_world_has_one_rank():
