@@ -226,6 +226,13 @@ def test_keywords_that_ask_for_nothing_are_accepted():
     assert_same(xp.zeros(1, order="C", device="cpu"), np.zeros(1))
 
 
+def test_to_device_takes_the_devices_of_device_put():
+    assert_same(V.to_device(V.device), np.arange(3.0))
+    assert_same(V.to_device(ferrule.devices()[0]), np.arange(3.0))
+    with pytest.raises(ValueError, match=r'ferrule.devices\("xla"\)'):
+        V.to_device("abacus")
+
+
 def test_operators_leave_strangers_to_python():
     assert (V == "text") is False
     with pytest.raises(TypeError, match="unsupported operand"):

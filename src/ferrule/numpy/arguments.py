@@ -34,7 +34,7 @@ _REMEDIES = {
     "out": "Arrays are immutable: use the result, as in y = y + x for y += x.",
     "where": "Choose afterwards, with where(condition, result, otherwise).",
     "order": "Arrays have no memory order to choose: leave it out.",
-    "device": 'Arrays are made on the "cpu": leave it out.',
+    "device": "Arrays are made on the CPU: leave it out, and move them with ferrule.device_put.",
     "casting": "Convert the operands with astype() first.",
 }
 

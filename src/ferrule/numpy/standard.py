@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import numpy as np
 
+import ferrule
 from ferrule.core.array import Array
 from ferrule.core.types import INDEX
-from ferrule.numpy.arguments import (
-    refuse,
-    require_choice,
-)
+from ferrule.numpy.arguments import refuse, require_choice
 from ferrule.numpy.data_types import isdtype
-from ferrule.numpy.promotion import (
-    FLOAT64,
-)
+from ferrule.numpy.promotion import FLOAT64
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _DTYPE_NAMES = """
@@ -50,11 +45,10 @@ class NamespaceInfo:
 def array_namespace(self: Array, /, *, api_version: str | None = None) -> Any:
     """`ferrule.numpy`."""
     require_choice("Array", "api_version", api_version, (None, *API_VERSIONS))
-    return sys.modules["ferrule.numpy"]
+    return ferrule.numpy
 
 
 def to_device(self: Array, device: Any, /, *, stream: Any = None) -> Array:
-    """The array on `device`, which must be the "cpu"."""
-    refuse("to_device", "device", device)
+    """`ferrule.device_put(self, device)`."""
     require_choice("to_device", "stream", stream, (None,))
-    return self
+    return ferrule.device_put(self, device)
