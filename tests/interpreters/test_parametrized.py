@@ -205,3 +205,15 @@ def test_the_example_learns(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "spirals.py"))
     assert example["main"]() > 0.95
+
+
+def test_a_custom_derivative_covers_only_the_parameters_that_are_passed_in():
+    def weight():
+        return nn.parameter("w", (), nn.initializers.zeros)
+
+    inside = nn.parametrized(CONTEXTS["custom_jvp"](lambda x: x * weight()))
+    assert ferrule.grad(inside.apply, 1)({"w": 2.0}, 1.5) == 3
+    with pytest.raises(TypeError, match="Pass that value as an argument"):
+        ferrule.grad(inside.apply)({"w": 2.0}, 1.5)
+    passed_in = nn.parametrized(lambda x: x * CONTEXTS["custom_jvp"](fnp.sin)(weight()))
+    assert ferrule.grad(passed_in.apply)({"w": 2.0}, 1.5) == {"w": 4.5}
