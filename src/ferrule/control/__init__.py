@@ -1,6 +1,7 @@
 """Loops, branches and calls: the primitives that hold programs, and their user functions."""
 
 from ferrule.control import lane_loop as lane_loop
+from ferrule.control import recurrence as recurrence
 from ferrule.control.branches import cond, switch
 from ferrule.control.call import call_p
 from ferrule.control.cond_rules import cond_p

@@ -299,7 +299,7 @@ def _harvesting(f: Callable[..., Any], tag: Hashable, reaps: bool) -> Callable[.
 
 
 def harvest(f: Callable[..., Any], *, tag: Hashable) -> Callable[..., Any]:
-    """A function `(plants, *args) -> (out, reaped)`, each a dict from names to values.
+    """A function `(plants, *args) -> (out, reaped)`; `plants` and `reaped` are dicts by name.
 
     The values in `plants` replace those sown under their names. All the others are reaped.
     """

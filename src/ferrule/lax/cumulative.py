@@ -18,14 +18,14 @@ from ferrule.numpy.arguments import as_axis, replaced
 from ferrule.numpy.conversion import to_array
 from ferrule.ops.checks import shape_error
 from ferrule.ops.elementwise import ORDERED
-from ferrule.ops.sequences import _along_axis
+from ferrule.ops.sequences import along_axis_primitive
 from ferrule.tree_util import format_structure, tree_flatten
 
 Combine = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
 
 
 def _running_extreme(operation: ops.Elementwise, ufunc: np.ufunc) -> Builtin:
-    primitive = _along_axis(f"cum{operation.name}", ORDERED)
+    primitive = along_axis_primitive(f"cum{operation.name}", ORDERED)
     primitive.def_impl(lambda x, *, axis: ufunc.accumulate(x, axis))
 
     @primitive.def_lowering

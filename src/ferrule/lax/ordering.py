@@ -25,10 +25,7 @@ def sort(operand: Any, dimension: int = -1, is_stable: bool = True, num_keys: in
             f"sort was given arrays of shapes {[x.shape for x in arrays]} and num_keys={num_keys}. "
             "Give arrays of one shape, and from one to all of them as keys."
         )
-    order = xp.argsort(arrays[num_keys - 1], dimension)
-    for key in reversed(arrays[: num_keys - 1]):
-        within = xp.argsort(xp.take_along_axis(key, order, dimension), dimension)
-        order = xp.take_along_axis(order, within, dimension)
+    order = xp.lexsort(arrays[:num_keys][::-1], dimension)
     results = tuple(xp.take_along_axis(x, order, dimension) for x in arrays)
     return results if several else results[0]
 
@@ -49,11 +46,9 @@ def top_k(operand: Any, k: Any, *, axis: int = -1) -> tuple[Array, Array]:
     axis = as_axis(axis, x.ndim)
     length = x.shape[axis]
     complaint = f"top_k cannot take {k} of {length} elements. Give k from 0 to {length}."
-    # A stable sort of the reversed elements, read from its end, puts earlier equals first.
-    order = xp.argsort(xp.flip(x, axis), axis)
+    order = xp.argsort(x, axis, descending=True)
     order = requiring(requiring(order, k, complaint), length - k, complaint)
-    last = ops.slice_axis(order, axis, length - k, k)
-    indices = length - 1 - xp.flip(last, axis)
+    indices = ops.slice_axis(order, axis, 0, k)
     return xp.take_along_axis(x, indices, axis), indices
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from ferrule import Array, Primitive, ShapedArray, eval_shape, random, tree_util
 from ferrule import numpy as xp
-from ferrule.core.source import located
+from ferrule.errors import EscapedTracerError, located
 from ferrule.interpreters import Interpreter, Marker
 
 Path: TypeAlias = tuple[str, ...]
@@ -118,9 +118,7 @@ def _drawn(name: str, request: _Request, key: Any) -> Array:
     try:
         value = request.init(random.fold_in(key, int.from_bytes(digest)), request.shape)
         return xp.asarray(value, request.dtype)
-    except RuntimeError as error:
-        if type(error).__name__ != "EscapedTracerError":  # which is not a public class
-            raise
+    except EscapedTracerError as error:
         raise TypeError(
             located(
                 f"the init of the parameter {name!r} reads a value that the function computes, "

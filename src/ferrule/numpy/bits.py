@@ -11,14 +11,9 @@ from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX, is_inexact
-from ferrule.numpy.arguments import (
-    numpy_function,
-    require_choice,
-)
+from ferrule.numpy.arguments import numpy_function, require_choice
 from ferrule.numpy.conversion import as_operand, cast
-from ferrule.numpy.promotion import (
-    FLOAT64,
-)
+from ferrule.numpy.promotion import FLOAT64
 from ferrule.numpy.reductions import sum
 from ferrule.numpy.shapes import along, moveaxis
 from ferrule.numpy.ufuncs import binary, elementwise, prepare, unary

@@ -10,22 +10,12 @@ from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.core.types import is_inexact
-from ferrule.numpy.arguments import (
-    Axis,
-    as_axes,
-    as_axis,
-    numpy_function,
-    require_choice,
-)
+from ferrule.numpy.arguments import Axis, as_axes, as_axis, numpy_function, require_choice
 from ferrule.numpy.arithmetic import absolute, clip
 from ferrule.numpy.conversion import as_operand, cast, to_array
 from ferrule.numpy.joining import concatenate, diff
 from ferrule.numpy.logic import isfinite, isnan, where
-from ferrule.numpy.promotion import (
-    FLOAT64,
-    promote,
-    promote_inexact,
-)
+from ferrule.numpy.promotion import FLOAT64, promote, promote_inexact
 from ferrule.numpy.reductions import cumsum, sum
 from ferrule.numpy.searching import searchsorted
 from ferrule.numpy.shapes import moveaxis, ravel

@@ -13,15 +13,9 @@ from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Dim, Size
 from ferrule.core.primitive import Operands, Primitive, Tangents
 from ferrule.core.types import Linear, ShapedArray, as_dtype, is_inexact
-from ferrule.numpy.arguments import (
-    check_precision,
-    numpy_function,
-    require_choice,
-)
+from ferrule.numpy.arguments import check_precision, numpy_function, require_choice
 from ferrule.numpy.conversion import cast, to_array
-from ferrule.numpy.promotion import (
-    promote,
-)
+from ferrule.numpy.promotion import promote
 from ferrule.numpy.shapes import with_rank
 from ferrule.ops.checks import shape_error
 from ferrule.ops.creation import requiring

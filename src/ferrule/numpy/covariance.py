@@ -9,17 +9,12 @@ import numpy as np
 from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.types import as_dtype, real_dtype
-from ferrule.numpy.arguments import (
-    numpy_function,
-)
+from ferrule.numpy.arguments import numpy_function
 from ferrule.numpy.arithmetic import clip, maximum
 from ferrule.numpy.conversion import are_eager, cast, to_array
 from ferrule.numpy.joining import concatenate
 from ferrule.numpy.matrices import diagonal
-from ferrule.numpy.promotion import (
-    FLOAT64,
-    stretch,
-)
+from ferrule.numpy.promotion import FLOAT64, stretch
 from ferrule.numpy.reductions import any, sum
 from ferrule.numpy.shapes import with_rank
 from ferrule.numpy.transcendental import sqrt

@@ -28,9 +28,7 @@ from ferrule.numpy.joining import concatenate
 from ferrule.numpy.logic import where
 from ferrule.numpy.occurrences import known, true_positions
 from ferrule.numpy.positions import position_of
-from ferrule.numpy.promotion import (
-    stretch,
-)
+from ferrule.numpy.promotion import stretch
 from ferrule.numpy.reductions import cumsum
 from ferrule.numpy.shapes import along, moveaxis, ravel, with_rank
 from ferrule.numpy.sorting import argsort

@@ -27,11 +27,7 @@ from ferrule.numpy.conversion import are_eager, cast, to_array
 from ferrule.numpy.creation import linspace
 from ferrule.numpy.joining import diff, stack
 from ferrule.numpy.occurrences import known
-from ferrule.numpy.promotion import (
-    FLOAT64,
-    promote,
-    promote_inexact,
-)
+from ferrule.numpy.promotion import FLOAT64, promote, promote_inexact
 from ferrule.numpy.reductions import any, max, min, sum
 from ferrule.numpy.searching import searchsorted
 from ferrule.numpy.shapes import ravel

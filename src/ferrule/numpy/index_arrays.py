@@ -28,9 +28,7 @@ from ferrule.numpy.creation import arange, indices, linspace, meshgrid
 from ferrule.numpy.joining import concatenate, stack
 from ferrule.numpy.logic import where
 from ferrule.numpy.occurrences import flatnonzero, nonzero
-from ferrule.numpy.promotion import (
-    promote,
-)
+from ferrule.numpy.promotion import promote
 from ferrule.ops.checks import shape_error
 from ferrule.ops.size_checks import is_symbolic
 
@@ -215,10 +213,8 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: s
     modes = [mode] * len(sizes) if isinstance(mode, str) else list(mode)
     if not len(given) == len(modes) == len(sizes):
         raise shape_error(f"the shape {sizes} has {len(sizes)} axes. Give an index for each.")
-    position = to_array(0)
-    for index, size, rule in list(zip(given, sizes, modes, strict=True))[
-        :: 1 if order == "C" else -1
-    ]:
+    position, axes = to_array(0), list(zip(given, sizes, modes, strict=True))
+    for index, size, rule in axes if order == "C" else reversed(axes):
         require_choice("ravel_multi_index", "mode", rule, ("raise", "wrap", "clip"))
         if rule != "raise":
             index = index % size if rule == "wrap" else index.clip(0, size - 1)

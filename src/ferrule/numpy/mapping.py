@@ -14,17 +14,10 @@ from ferrule.core.dims import Shape, Size
 from ferrule.core.primitive import Operands
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, as_dtype
-from ferrule.numpy.arguments import (
-    as_axis,
-    as_tuple,
-    numpy_function,
-)
+from ferrule.numpy.arguments import as_axis, as_tuple, numpy_function
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.logic import where
-from ferrule.numpy.promotion import (
-    common_shape,
-    stretch,
-)
+from ferrule.numpy.promotion import common_shape, stretch
 from ferrule.numpy.shapes import expand_dims, moveaxis
 from ferrule.ops.checks import shape_error
 

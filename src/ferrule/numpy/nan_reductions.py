@@ -11,15 +11,10 @@ from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, is_inexact
 from ferrule.numpy import reductions
-from ferrule.numpy.arguments import (
-    Axis,
-    numpy_function,
-)
+from ferrule.numpy.arguments import Axis, numpy_function
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.logic import isnan
-from ferrule.numpy.promotion import (
-    stretch,
-)
+from ferrule.numpy.promotion import stretch
 from ferrule.numpy.transcendental import sqrt
 from ferrule.numpy.ufuncs import as_mask
 

@@ -49,11 +49,9 @@ def _coordinates(name: str, x: Array, size: Any, fill_value: Any) -> list[Array]
     rest, found = true_positions(x, size, name)
     coordinates = []
     for axis in reversed(range(x.ndim)):
-        index, rest = (
-            (ops.mod(rest, x.shape[axis]), ops.floor_div(rest, x.shape[axis]))
-            if axis
-            else (rest, rest)
-        )
+        index = rest
+        if axis:
+            index, rest = ops.mod(rest, x.shape[axis]), ops.floor_div(rest, x.shape[axis])
         fill = cast(fills[axis % len(fills)], INDEX)
         coordinates.append(index if found is None else ops.select(found, index, fill))
     return coordinates[::-1]

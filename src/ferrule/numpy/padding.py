@@ -187,7 +187,7 @@ def _pad_from_itself(x: Array, axis: int, before: Size, after: Size, mode: str) 
     needed = 1 if mode == "edge" else dims.maximum(before, after) + skipped
     if dims.lower_bound(length - needed) < 0:
         positions = ops.sub(ops.iota((before + length + after,)), before)
-        return take(x, _folded(positions, length, mode), axis, mode="raise")
+        return take(x, folded(positions, length, mode), axis, mode="raise")
 
     def border(width: Size, at_start: bool) -> Array:
         if mode == "edge":
@@ -202,7 +202,7 @@ def _pad_from_itself(x: Array, axis: int, before: Size, after: Size, mode: str) 
     return ops.concatenate([piece for piece in pieces if piece.shape[axis] != 0], axis)
 
 
-def _folded(positions: Array, length: Size, mode: str) -> Array:
+def folded(positions: Array, length: Size, mode: str) -> Array:
     """`positions` brought into the axis, for a border that may be wider than the array."""
     if mode == "edge":
         return ops.maximum(ops.minimum(positions, length - 1), 0)

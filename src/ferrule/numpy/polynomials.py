@@ -14,12 +14,7 @@ from ferrule.core.array import Array
 from ferrule.core.dims import Dim
 from ferrule.core.source import located
 from ferrule.core.types import INDEX
-from ferrule.numpy.arguments import (
-    as_axis,
-    as_integer,
-    as_length,
-    numpy_function,
-)
+from ferrule.numpy.arguments import as_axis, as_integer, as_length, numpy_function
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.convolution import convolve
 from ferrule.numpy.creation import arange, zeros
@@ -27,13 +22,7 @@ from ferrule.numpy.editing import trim_zeros
 from ferrule.numpy.joining import concatenate, stack
 from ferrule.numpy.logic import where
 from ferrule.numpy.matrices import eye
-from ferrule.numpy.promotion import (
-    FLOAT64,
-    common_shape,
-    promote,
-    promote_inexact,
-    stretch,
-)
+from ferrule.numpy.promotion import FLOAT64, common_shape, promote, promote_inexact, stretch
 from ferrule.numpy.reductions import sum
 from ferrule.numpy.shapes import with_rank
 from ferrule.ops.checks import shape_error
@@ -173,9 +162,8 @@ def polyfit(
     if w is not None:
         w = stretch(to_array(w), x.shape)
         design, y = design * w[:, None], y * w[per_row]
-    scale = ferrule.numpy.linalg.norm(
-        design, axis=0
-    )  # columns of one length are better conditioned
+    # Columns of one length are better conditioned.
+    scale = ferrule.numpy.linalg.norm(design, axis=0)
     design = design / scale
     rcond = x.size * float(np.finfo(x.dtype).eps) if rcond is None else rcond
     solution, residuals, rank, singular = ferrule.numpy.linalg.lstsq(design, y, rcond)

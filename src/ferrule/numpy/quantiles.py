@@ -13,20 +13,11 @@ from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Dim
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, is_inexact
-from ferrule.numpy.arguments import (
-    Axis,
-    as_axes,
-    numpy_function,
-    require_choice,
-)
+from ferrule.numpy.arguments import Axis, as_axes, numpy_function, require_choice
 from ferrule.numpy.arithmetic import ceil, clip, floor, rint
 from ferrule.numpy.conversion import are_eager, as_operand, cast, to_array
 from ferrule.numpy.logic import isnan, where
-from ferrule.numpy.promotion import (
-    FLOAT64,
-    common_dtype,
-    inexact_dtype,
-)
+from ferrule.numpy.promotion import FLOAT64, common_dtype, inexact_dtype
 from ferrule.numpy.reductions import any, cumsum, spread_weights, sum
 from ferrule.numpy.shapes import merged_last
 from ferrule.numpy.sorting import argsort

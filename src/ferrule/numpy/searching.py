@@ -12,19 +12,13 @@ from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, is_inexact
-from ferrule.numpy.arguments import (
-    numpy_function,
-    require_choice,
-)
+from ferrule.numpy.arguments import numpy_function, require_choice
 from ferrule.numpy.conversion import are_eager, cast, to_array
 from ferrule.numpy.indexing import take, take_along_axis
 from ferrule.numpy.joining import stack
 from ferrule.numpy.logic import isnan, where
 from ferrule.numpy.occurrences import true_positions
-from ferrule.numpy.promotion import (
-    promote,
-    stretch,
-)
+from ferrule.numpy.promotion import promote, stretch
 from ferrule.numpy.reductions import all, any
 from ferrule.numpy.shapes import along, broadcast_arrays, ravel
 from ferrule.ops.checks import shape_error

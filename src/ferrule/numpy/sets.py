@@ -9,20 +9,13 @@ from ferrule import ops
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.types import BOOL, INDEX
-from ferrule.numpy.arguments import (
-    numpy_function,
-    require_choice,
-)
+from ferrule.numpy.arguments import numpy_function, require_choice
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.indexing import take
 from ferrule.numpy.joining import concatenate
 from ferrule.numpy.logic import isnan, where
 from ferrule.numpy.occurrences import true_positions
-from ferrule.numpy.promotion import (
-    FLOAT64,
-    common_dtype,
-    promote,
-)
+from ferrule.numpy.promotion import FLOAT64, common_dtype, promote
 from ferrule.numpy.reductions import any, cumsum
 from ferrule.numpy.searching import searchsorted
 from ferrule.numpy.shapes import along, moveaxis, ravel

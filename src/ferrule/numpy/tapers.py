@@ -10,16 +10,10 @@ import numpy as np
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.source import located
-from ferrule.numpy.arguments import (
-    as_length,
-    numpy_function,
-)
+from ferrule.numpy.arguments import as_length, numpy_function
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.creation import arange
-from ferrule.numpy.promotion import (
-    FLOAT64,
-    promote_inexact,
-)
+from ferrule.numpy.promotion import FLOAT64, promote_inexact
 from ferrule.numpy.transcendental import cos, cosh, sqrt
 
 # Enough for double precision up to where the result overflows.

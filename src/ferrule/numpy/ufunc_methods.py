@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,20 +12,12 @@ from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.numpy import nan_reductions, reductions
-from ferrule.numpy.arguments import (
-    Axis,
-    as_axes,
-    numpy_function,
-    refuse,
-)
+from ferrule.numpy.arguments import Axis, as_axes, numpy_function, refuse
 from ferrule.numpy.conversion import asarray, cast, to_array
 from ferrule.numpy.joining import concatenate
-from ferrule.numpy.promotion import (
-    stretch,
-)
+from ferrule.numpy.promotion import stretch
 from ferrule.numpy.shapes import merged_last, moveaxis
 from ferrule.ops.creation import requiring
-from ferrule.ops.sequences import recurrence_p
 
 _REDUCTIONS: dict[str, Callable[..., Array]] = {
     "add": reductions.sum,
@@ -108,16 +100,3 @@ def give_methods(function: Any) -> None:
     methods: list[Callable[..., Array]] = [outer, accumulate, reduce]
     for method in [*methods, at] if name in _UPDATES else methods:
         setattr(function, method.__name__, numpy_function(method))
-
-
-@recurrence_p.def_lowering
-def _recurrence_as_a_loop(a: Array, b: Array, *, axis: int, reverse: bool) -> Array:
-    def step(previous: Array, row: Sequence[Array]) -> tuple[Array, Array]:
-        return (row[0] * previous + row[1],) * 2
-
-    # The first factor has nothing to multiply, and so must not make NaN of an infinity.
-    first = a.shape[axis] - 1 if reverse else 0
-    a = ops.select(ops.eq(ops.iota(a.shape, axis), first), 0, a)
-    rows = [ops.moveaxis(x, axis, 0) for x in (a, b)]
-    start = ops.full(rows[0].shape[1:], 0, a.dtype)
-    return ops.moveaxis(ferrule.lax.scan(step, start, rows, reverse=reverse)[1], 0, axis)

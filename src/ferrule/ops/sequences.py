@@ -17,7 +17,7 @@ from ferrule.ops.elementwise import ANY, NUMBER
 from ferrule.ops.shapes import batch_at, batch_size, def_linear_jvp
 
 
-def _along_axis(name: str, kinds: str, dtype: np.dtype[Any] | None = None) -> Builtin:
+def along_axis_primitive(name: str, kinds: str, dtype: np.dtype[Any] | None = None) -> Builtin:
     primitive = Builtin(name)
 
     @primitive.def_abstract_eval
@@ -36,7 +36,7 @@ def _along_axis(name: str, kinds: str, dtype: np.dtype[Any] | None = None) -> Bu
 
 
 def _running(name: str, ufunc: np.ufunc) -> Builtin:
-    primitive = _along_axis(name, NUMBER)
+    primitive = along_axis_primitive(name, NUMBER)
 
     @primitive.def_impl
     def impl(x: np.ndarray, *, axis: int, reverse: bool) -> np.ndarray:
@@ -137,6 +137,6 @@ def _recurrence_batch(
 
 
 # The order that sorts along `axis`: stable, with NaN last.
-argsort_p = _along_axis("argsort", ANY, INDEX)
+argsort_p = along_axis_primitive("argsort", ANY, INDEX)
 argsort_p.def_impl(lambda x, *, axis: np.argsort(x, axis, stable=True).astype(INDEX, copy=False))
 argsort_p.def_jvp(lambda x, t, *, axis: (argsort_p(*x, axis=axis), None), symbolic_zeros=True)

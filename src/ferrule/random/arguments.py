@@ -38,6 +38,10 @@ def float_dtype(name: str, dtype: Any) -> np.dtype[Any]:
     return dtype_of_kind(name, dtype, FLOAT64, "f")
 
 
+def as_floats(name: str, values: Array, dtype: Any) -> Array:
+    return cast(values, float_dtype(name, dtype))
+
+
 def parameters(name: str, shape: Any, *values: Any) -> list[Array]:
     """`values` as float64s of `shape`, or if that is None, of the shape that they share."""
     arrays = list(map(to_array, values))

@@ -15,7 +15,7 @@ from ferrule.core.types import real_dtype
 from ferrule.numpy.arguments import as_shape
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import FLOAT64, stretch
-from ferrule.random.arguments import dtype_of_kind, require, require_ordered
+from ferrule.random.arguments import dtype_of_kind, float_dtype, require, require_ordered
 from ferrule.random.keys import SECOND_DRAW, UINT32, UINT64, draw, to_unit
 
 _FLOAT32 = np.dtype(np.float32)
@@ -26,7 +26,7 @@ def uniform(
     key: Any, shape: Any = (), dtype: Any = None, minval: Any = 0.0, maxval: Any = 1.0
 ) -> Array:
     """Floats from `minval` up to but never reaching `maxval`; float64 by default."""
-    dtype, shape = dtype_of_kind("uniform", dtype, FLOAT64, "f"), as_shape(shape)
+    dtype, shape = float_dtype("uniform", dtype), as_shape(shape)
     unit = to_unit(draw(key, shape), dtype)
     if is_python_scalar(minval) and is_python_scalar(maxval):
         require_ordered("uniform", not maxval < minval, minval, maxval)

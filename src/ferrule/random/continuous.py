@@ -15,45 +15,48 @@ from ferrule.numpy.conversion import cast
 from ferrule.numpy.promotion import FLOAT64, common_shape, stretch
 from ferrule.ops.checks import shape_error
 from ferrule.ops.special.error_function import erfcx, log_ndtr, ndtri
-from ferrule.random.arguments import dtype_of_kind, float_dtype, parameters, positive, require
+from ferrule.random.arguments import (
+    as_floats,
+    dtype_of_kind,
+    float_dtype,
+    parameters,
+    positive,
+    require,
+)
 from ferrule.random.basic import normal
 from ferrule.random.keys import open_unit
 
 
-def _result(name: str, values: Array, dtype: Any) -> Array:
-    return cast(values, float_dtype(name, dtype))
-
-
 def exponential(key: Any, shape: Any = (), dtype: Any = None) -> Array:
     """Exponential values of mean 1."""
-    return _result("exponential", -xp.log(open_unit(key, as_shape(shape))), dtype)
+    return as_floats("exponential", -xp.log(open_unit(key, as_shape(shape))), dtype)
 
 
 def gumbel(key: Any, shape: Any = (), dtype: Any = None) -> Array:
     """Values with the distribution function `exp(-exp(-x))`."""
-    return _result("gumbel", -xp.log(exponential(key, shape)), dtype)
+    return as_floats("gumbel", -xp.log(exponential(key, shape)), dtype)
 
 
 def laplace(key: Any, shape: Any = (), dtype: Any = None) -> Array:
     """Values with the density `exp(-abs(x)) / 2`."""
     u = 2 * open_unit(key, as_shape(shape)) - 1
-    return _result("laplace", xp.copysign(xp.log1p(-abs(u)), u), dtype)
+    return as_floats("laplace", xp.copysign(xp.log1p(-abs(u)), u), dtype)
 
 
 def logistic(key: Any, shape: Any = (), dtype: Any = None) -> Array:
     """Values whose distribution function is the sigmoid."""
     u = open_unit(key, as_shape(shape))
-    return _result("logistic", xp.log(u / (1 - u)), dtype)
+    return as_floats("logistic", xp.log(u / (1 - u)), dtype)
 
 
 def cauchy(key: Any, shape: Any = (), dtype: Any = None) -> Array:
     """Values with the density `1 / (pi * (1 + x**2))`."""
-    return _result("cauchy", xp.tan(math.pi * (open_unit(key, as_shape(shape)) - 0.5)), dtype)
+    return as_floats("cauchy", xp.tan(math.pi * (open_unit(key, as_shape(shape)) - 0.5)), dtype)
 
 
 def maxwell(key: Any, shape: Any = (), dtype: Any = None) -> Array:
     """The lengths of normal vectors in three dimensions."""
-    return _result("maxwell", xp.sqrt(xp.sum(normal(key, (3, *as_shape(shape))) ** 2, 0)), dtype)
+    return as_floats("maxwell", xp.sqrt(xp.sum(normal(key, (3, *as_shape(shape))) ** 2, 0)), dtype)
 
 
 def lognormal(key: Any, sigma: Any = 1.0, shape: Any = None, dtype: Any = None) -> Array:
@@ -61,19 +64,19 @@ def lognormal(key: Any, sigma: Any = 1.0, shape: Any = None, dtype: Any = None) 
     require("lognormal", "sigma >= 0", lambda spread: spread >= 0, sigma)
     (sigma,) = parameters("lognormal", shape, sigma)
     sigma = xp.where(sigma >= 0, sigma, math.nan)
-    return _result("lognormal", xp.exp(sigma * normal(key, sigma.shape)), dtype)
+    return as_floats("lognormal", xp.exp(sigma * normal(key, sigma.shape)), dtype)
 
 
 def pareto(key: Any, b: Any, shape: Any = None, dtype: Any = None) -> Array:
     """Values from 1 up, with the density `b / x**(b + 1)`."""
     (b,) = positive("pareto", shape, b)
-    return _result("pareto", xp.exp(exponential(key, b.shape) / b), dtype)
+    return as_floats("pareto", xp.exp(exponential(key, b.shape) / b), dtype)
 
 
 def rayleigh(key: Any, scale: Any, shape: Any = None, dtype: Any = None) -> Array:
     """The lengths of normal vectors in two dimensions, times `scale`."""
     (scale,) = positive("rayleigh", shape, scale)
-    return _result("rayleigh", scale * xp.sqrt(2 * exponential(key, scale.shape)), dtype)
+    return as_floats("rayleigh", scale * xp.sqrt(2 * exponential(key, scale.shape)), dtype)
 
 
 def weibull_min(
@@ -81,7 +84,7 @@ def weibull_min(
 ) -> Array:
     """Values with the survival function `exp(-(x / scale)**concentration)`."""
     scale, power = positive("weibull_min", shape, scale, concentration)
-    return _result("weibull_min", scale * exponential(key, scale.shape) ** (1 / power), dtype)
+    return as_floats("weibull_min", scale * exponential(key, scale.shape) ** (1 / power), dtype)
 
 
 def triangular(
@@ -94,7 +97,8 @@ def triangular(
     rising = left + xp.sqrt(u * width * (mode - left))
     falling = right - xp.sqrt((1 - u) * width * (right - mode))
     values = xp.where(u * width < mode - left, rising, falling)
-    return _result("triangular", xp.where((left > mode) | (mode > right), math.nan, values), dtype)
+    values = xp.where((left > mode) | (mode > right), math.nan, values)
+    return as_floats("triangular", values, dtype)
 
 
 def _normal_quantile(log_p: Array) -> Array:
@@ -150,7 +154,7 @@ def multivariate_normal(
         factor = directions * xp.sqrt(variances)[..., None, :]
     noise = normal(key, (*batch, mean.shape[-1]))
     values = mean + xp.einsum("...ij,...j->...i", factor, noise)
-    return _result("multivariate_normal", stretch(values, noise.shape), dtype)
+    return as_floats("multivariate_normal", stretch(values, noise.shape), dtype)
 
 
 def orthogonal(key: Any, n: Any, shape: Any = (), dtype: Any = None, m: Any = None) -> Array:

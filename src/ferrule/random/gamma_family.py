@@ -13,10 +13,10 @@ from ferrule import lax
 from ferrule import numpy as xp
 from ferrule.core.array import Array
 from ferrule.numpy.arguments import as_length, as_shape
-from ferrule.numpy.conversion import cast, to_array
+from ferrule.numpy.conversion import to_array
 from ferrule.ops.checks import shape_error
 from ferrule.ops.special.incomplete import log_quantile_slope
-from ferrule.random.arguments import float_dtype, positive
+from ferrule.random.arguments import as_floats, positive
 from ferrule.random.basic import normal, uniform
 from ferrule.random.continuous import exponential
 from ferrule.random.keys import split
@@ -71,12 +71,12 @@ def _draw(key: Any, a: Array) -> Array:
 
 def loggamma(key: Any, a: Any, shape: Any = None, dtype: Any = None) -> Array:
     """The logarithm of what `gamma` draws, which does not underflow for small `a`."""
-    return cast(_log_draw(key, *positive("loggamma", shape, a)), float_dtype("loggamma", dtype))
+    return as_floats("loggamma", _log_draw(key, *positive("loggamma", shape, a)), dtype)
 
 
 def gamma(key: Any, a: Any, shape: Any = None, dtype: Any = None) -> Array:
     """Values with a density in proportion to `x**(a - 1) * exp(-x)`."""
-    return cast(_draw(key, *positive("gamma", shape, a)), float_dtype("gamma", dtype))
+    return as_floats("gamma", _draw(key, *positive("gamma", shape, a)), dtype)
 
 
 def _shares(key: Any, alpha: Array) -> Array:
@@ -93,19 +93,19 @@ def dirichlet(key: Any, alpha: Any, shape: Any = None, dtype: Any = None) -> Arr
     if not alpha.shape:
         raise shape_error("dirichlet was given a scalar alpha. Give one for each share.")
     shape = None if shape is None else (*as_shape(shape), alpha.shape[-1])
-    return cast(_shares(key, *positive("dirichlet", shape, alpha)), float_dtype("dirichlet", dtype))
+    return as_floats("dirichlet", _shares(key, *positive("dirichlet", shape, alpha)), dtype)
 
 
 def beta(key: Any, a: Any, b: Any, shape: Any = None, dtype: Any = None) -> Array:
     """Values in [0, 1] with a density in proportion to `x**(a - 1) * (1 - x)**(b - 1)`."""
     alpha = xp.stack(positive("beta", shape, a, b), -1)
-    return cast(_shares(key, alpha)[..., 0], float_dtype("beta", dtype))
+    return as_floats("beta", _shares(key, alpha)[..., 0], dtype)
 
 
 def chisquare(key: Any, df: Any, shape: Any = None, dtype: Any = None) -> Array:
     """Chi-squared values with `df` degrees of freedom."""
     (df,) = positive("chisquare", shape, df)
-    return cast(2 * _draw(key, df / 2), float_dtype("chisquare", dtype))
+    return as_floats("chisquare", 2 * _draw(key, df / 2), dtype)
 
 
 def _log_mean_square(key: Any, df: Array) -> Array:
@@ -117,20 +117,20 @@ def t(key: Any, df: Any, shape: Any = None, dtype: Any = None) -> Array:
     """Student's t with `df` degrees of freedom."""
     (df,), (first, second) = positive("t", shape, df), split(key)
     values = normal(first, df.shape) * xp.exp(-0.5 * _log_mean_square(second, df))
-    return cast(values, float_dtype("t", dtype))
+    return as_floats("t", values, dtype)
 
 
 def f(key: Any, dfnum: Any, dfden: Any, shape: Any = None, dtype: Any = None) -> Array:
     """Fisher's F: the ratio of two mean squares with these degrees of freedom."""
     above, below = map(_log_mean_square, split(key), positive("f", shape, dfnum, dfden))
-    return cast(xp.exp(above - below), float_dtype("f", dtype))
+    return as_floats("f", xp.exp(above - below), dtype)
 
 
 def generalized_normal(key: Any, p: Any, shape: Any = None, dtype: Any = None) -> Array:
     """Values with a density in proportion to `exp(-abs(x)**p)`."""
     (p,), (first, second) = positive("generalized_normal", shape, p), split(key)
     values = uniform(first, p.shape, None, -1, 1) * xp.exp(_log_draw(second, 1 + 1 / p) / p)
-    return cast(values, float_dtype("generalized_normal", dtype))
+    return as_floats("generalized_normal", values, dtype)
 
 
 def ball(key: Any, d: Any, p: Any = 2, shape: Any = (), dtype: Any = None) -> Array:
@@ -138,4 +138,4 @@ def ball(key: Any, d: Any, p: Any = 2, shape: Any = (), dtype: Any = None) -> Ar
     first, second = split(key)
     x = generalized_normal(first, p, (*as_shape(shape), as_length(d)))
     radius = (xp.sum(abs(x) ** p, -1) + exponential(second, shape)) ** (1 / p)
-    return cast(x / radius[..., None], float_dtype("ball", dtype))
+    return as_floats("ball", x / radius[..., None], dtype)

@@ -8,29 +8,25 @@ from typing import Any
 
 from ferrule import numpy as xp
 from ferrule.core.array import Array
-from ferrule.core.dims import Size
 from ferrule.core.source import located
 from ferrule.numpy.arguments import require_choice
 from ferrule.numpy.conversion import cast
+from ferrule.numpy.padding import folded
 from ferrule.numpy.promotion import FLOAT64, promote_inexact
 from ferrule.ops.checks import shape_error
 
 __all__ = ["map_coordinates"]
 
-_MODES = ("constant", "nearest", "wrap", "mirror", "reflect", "grid-constant", "grid-wrap")
-
-
-def _folded(index: Array, size: Size, mode: str) -> Array:
-    """The grid point that stands in for `index`, which may lie beyond either end."""
-    if mode.endswith("wrap"):
-        return index % size
-    if mode == "reflect":
-        index = index % (2 * size)
-        return xp.minimum(index, 2 * size - 1 - index)
-    if mode == "mirror":
-        index = index % xp.maximum(2 * size - 2, 1)
-        return xp.minimum(index, 2 * size - 2 - index)
-    return xp.clip(index, 0, size - 1)
+# What `pad` calls each mode. Under "constant", the edge that is read is then replaced.
+_MODES = {
+    "constant": "edge",
+    "nearest": "edge",
+    "wrap": "wrap",
+    "mirror": "reflect",
+    "reflect": "symmetric",
+    "grid-constant": "edge",
+    "grid-wrap": "wrap",
+}
 
 
 def _neighbours(position: Array, order: int) -> list[tuple[Array, Array]]:
@@ -50,7 +46,7 @@ def map_coordinates(
 
     As in JAX, "constant" and "wrap" interpolate across the edge, like SciPy's "grid-" modes.
     """
-    require_choice("map_coordinates", "mode", mode, _MODES)
+    require_choice("map_coordinates", "mode", mode, list(_MODES))
     if order not in (0, 1):
         raise NotImplementedError(
             located(f"map_coordinates has no splines of order {order}. Use order 0 or 1.")
@@ -71,11 +67,11 @@ def map_coordinates(
     total: Any = 0
     for corner in itertools.product(*(_neighbours(position, order) for position in positions)):
         indices, weights = zip(*corner, strict=True)
-        folded = tuple(_folded(i, size, mode) for i, size in zip(indices, grid.shape, strict=True))
-        value = (values if order else grid).at[folded].get(mode="clip")
+        places = tuple(folded(i, n, _MODES[mode]) for i, n in zip(indices, grid.shape, strict=True))
+        value = (values if order else grid).at[places].get(mode="clip")
         weight: Any = math.prod(weights)
         if mode.endswith("constant"):
-            for index, inside in zip(indices, folded, strict=True):
+            for index, inside in zip(indices, places, strict=True):
                 value = xp.where(index == inside, value, cast(cval, value.dtype))
         if order == 0:
             return value * weight.astype(grid.dtype) if grid.dtype.kind in "fc" else value

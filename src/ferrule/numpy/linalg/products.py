@@ -62,16 +62,12 @@ def multi_dot(arrays: Sequence[Any], *, out: None = None, precision: Any = None)
     @functools.cache
     def cheapest(start: int, stop: int) -> tuple[int, int]:
         """The cost of `chain[start:stop]`, and where its last multiplication divides it."""
-        splits = (
-            (
-                cheapest(start, k)[0]
-                + cheapest(k, stop)[0]
-                + sizes[start] * sizes[k] * sizes[stop],
-                k,
-            )
-            for k in range(start + 1, stop)
-        )
-        return min(splits, default=(0, start))
+
+        def cost(k: int) -> int:
+            last = sizes[start] * sizes[k] * sizes[stop]
+            return cheapest(start, k)[0] + cheapest(k, stop)[0] + last
+
+        return min(((cost(k), k) for k in range(start + 1, stop)), default=(0, start))
 
     def multiplied(start: int, stop: int) -> Array:
         if stop == start + 1:
