@@ -257,6 +257,47 @@ def test_values_may_vary_along_all_but_a_traced_mask(text, shape):
     assert_same(ferrule.jit(write)(x, mask), in_numpy(x, index(mask), values, "divide")[1:])
 
 
+def test_apply_runs_once_for_each_repeat():
+    cases = [(x, index) for x, index, _, _ in random_cases(7, 40)]
+    expected = []
+    for x, index in cases:
+        flat = x.flatten()
+        np.cos.at(flat, np.ravel(np.arange(x.size).reshape(x.shape)[index]))
+        expected.append(flat.reshape(x.shape))
+    assert_same([xp.asarray(x).at[index].apply(xp.cos) for x, index in cases], expected)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ferrule.jit])
+def test_apply_with_traced_indices(wrap):
+    x, i = xp.arange(1.0, 5), np.array([2, 0, 2, 9])
+
+    def squares(x, i):
+        return x.at[i].apply(xp.square, mode="drop")
+
+    def f(x, i):
+        return [
+            ferrule.vmap(squares, (None, 0))(x, xp.stack([i, i - 1])),
+            ferrule.grad(lambda x: squares(x, i).sum())(x),
+            x.at[i].apply(lambda y: y + 1, mode="clip"),
+            x.at[i[0]].apply(lambda y: lax.cond(y > 2, xp.negative, xp.sin, y)),
+            x.at[x < 3].apply(lambda y: x[2 * y.astype(int) - 1]),  # out of range for the others
+        ]
+
+    expected = [[1, 2, 81, 4], [1, 16, 3, 16]], [2, 1, 108, 1], [2, 2, 5, 5], [1, 2, -3, 4]
+    assert_same(wrap(f)(x, i), [np.array(each, float) for each in (*expected, [2, 4, 3, 4])])
+    with pytest.raises(IndexError, match="index 9"):
+        wrap(lambda x, i: x.at[i].apply(xp.sin))(x, i)
+
+
+@pytest.mark.parametrize(
+    "function, kind, words",
+    [(2, TypeError, "a function"), (xp.sin, TypeError, "astype"), (xp.ravel, ValueError, "scalar")],
+)
+def test_apply_refuses_what_does_not_give_an_element(function, kind, words):
+    with pytest.raises(kind, match=words):
+        xp.arange(3).at[[0, 1]].apply(function)
+
+
 def test_an_update_leaves_other_elements_alone():
     x = np.array([np.inf, 4, 9], complex)
     for index in (1, [1], x == 4):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+import ferrule
 from ferrule import ops
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Shape
@@ -132,6 +133,30 @@ def _update(x: Array, index: Any, values: Array, combine: Update, mode: str | No
     return selection.update(x, _fitted(values, selection.shape), combine)
 
 
+def _repeatedly(step: Callable[[Array], Array], x: Array, times: Array | None) -> Array:
+    """`step`, a function of scalars, applied to each element so many `times`; None is once."""
+
+    def repeated(value: Array, count: Array) -> Array:
+        return ferrule.lax.fori_loop(0, count, lambda _, y: step(y), value)
+
+    if times is None:
+        return ferrule.vmap(step)(x.ravel()).reshape(x.shape)
+    return ferrule.vmap(repeated)(x.ravel(), times.ravel()).reshape(x.shape)
+
+
+def _apply(x: Array, index: Any, step: Callable[[Array], Array], mode: str | None) -> Array:
+    entries = entries_of(index, x.shape)
+
+    def hits() -> Array:
+        return _update(ops.full(x.shape, 0, INDEX), index, to_array(1), "add", mode)
+
+    if any(map(is_mask, entries)):  # what it selects has no shape if it is traced
+        return _repeatedly(step, x, hits())
+    selection = selection_of(entries, x.shape, mode)
+    times = selection.read(hits()) if isinstance(selection, Points) else None
+    return selection.update(x, _repeatedly(step, selection.read(x), times), "set")
+
+
 class At:
     """`x.at`: index it, and then say what to do there."""
 
@@ -200,6 +225,23 @@ class Place:
     def max(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
         """`x[index] = maximum(x[index], values)`."""
         return self._update(self._values("max", values, promises), "max", mode)
+
+    def apply(
+        self, func: Callable[[Array], Any], *, mode: str | None = None, **promises: bool
+    ) -> Array:
+        """`func`, which takes a scalar, applied to each element as often as `index` names it."""
+        if not callable(func):
+            raise TypeError(located(f".at[].apply takes a function, not {func!r:.60}. Try set()."))
+
+        def step(value: Array) -> Array:
+            if (result := self._values("apply", func(value), promises)).shape:
+                raise shape_error(
+                    f"the function of .at[].apply turned a scalar into shape {result.shape}. "
+                    "Return one element."
+                )
+            return result
+
+        return _apply(self._array, self._index, step, _as_mode(mode, "drop"))
 
     def _update(self, values: Array, combine: Update, mode: str | None) -> Array:
         return _update(self._array, self._index, values, combine, _as_mode(mode, "drop"))
