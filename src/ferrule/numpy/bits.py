@@ -1,4 +1,4 @@
-"""Elementwise functions that look at how numbers are stored: divisors, bits and exponents."""
+"""Functions that look at how numbers are stored: divisors, bits and exponents."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ import numpy as np
 from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.source import located
-from ferrule.core.types import BOOL, INDEX, is_inexact
+from ferrule.core.types import BOOL, INDEX, as_dtype, is_inexact, real_dtype
 from ferrule.numpy.arguments import numpy_function, require_choice
-from ferrule.numpy.conversion import as_operand, cast
+from ferrule.numpy.conversion import as_operand, cast, to_array
+from ferrule.numpy.joining import stack
 from ferrule.numpy.promotion import FLOAT64
 from ferrule.numpy.reductions import sum
 from ferrule.numpy.shapes import along, moveaxis
 from ferrule.numpy.ufuncs import binary, elementwise, prepare, unary
+from ferrule.ops.checks import shape_error
 
 _UINT8, _UINT64, _INT32 = np.dtype(np.uint8), np.dtype(np.uint64), np.dtype(np.int32)
 _MANTISSA_BITS, _EXPONENT_BIAS = 52, 1023
@@ -125,3 +127,36 @@ def unpackbits(
     if count is not None and count > 0:
         bits = ops.update_slice(ops.full((*lines, count), 0, _UINT8), bits, [0] * x.ndim)
     return moveaxis(bits, -1, axis)
+
+
+@numpy_function
+def view(x: Any, dtype: Any = None) -> Array:
+    """The bytes of `x` read as `dtype`; the last axis changes length if their widths differ."""
+    x = to_array(x)
+    if (dtype := x.dtype if dtype is None else as_dtype(dtype)) == x.dtype:
+        return x
+    if dtype.itemsize == x.dtype.itemsize and {dtype.kind, x.dtype.kind} <= set("iuf"):
+        return ops.bitcast(x, dtype)
+    if not x.shape or (x.shape[-1] * x.dtype.itemsize) % dtype.itemsize != 0:
+        raise shape_error(f"{x.type} cannot be read as {dtype}. Give it a last axis that divides.")
+    if x.dtype.kind == "c":
+        parts = stack([ops.real(x), ops.imag(x)], -1)
+        return view(ops.reshape(parts, (*x.shape[:-1], 2 * x.shape[-1])), dtype)
+    if dtype.kind == "c":
+        pairs = view(x, real_dtype(dtype))
+        return ops.make_complex(pairs[..., ::2], pairs[..., 1::2])
+    if x.dtype == BOOL:
+        return view(cast(x, _UINT8), dtype)
+    if dtype == BOOL:
+        return cast(view(x, _UINT8), BOOL)
+    # Little-endian: the first of the narrow items is the lowest part of the wide one.
+    shape = (*x.shape[:-1], x.shape[-1] * x.dtype.itemsize // dtype.itemsize)
+    source, target = np.dtype(f"u{x.dtype.itemsize}"), np.dtype(f"u{dtype.itemsize}")
+    wide, narrow = sorted((source, target), key=lambda each: -each.itemsize)
+    shifts = np.arange(0, 8 * wide.itemsize, 8 * narrow.itemsize, dtype=wide)
+    bits = ops.bitcast(x, source)
+    if source == wide:
+        bits = ops.reshape(cast(bits[..., None] >> shifts, target), shape)
+    else:
+        bits = (ops.reshape(bits, (*shape, len(shifts))) << shifts).sum(-1, target)
+    return ops.bitcast(bits, dtype)

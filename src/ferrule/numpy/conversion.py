@@ -13,7 +13,7 @@ from ferrule.core.dims import Dim
 from ferrule.core.loading import load as load_module
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, Tracer, active_trace
-from ferrule.core.types import as_dtype, real_dtype
+from ferrule.core.types import as_dtype
 from ferrule.numpy.arguments import numpy_function
 from ferrule.ops.checks import shape_error
 
@@ -164,42 +164,3 @@ def load(file: Any) -> Any:
         return to_array(found)
     with found:
         return {name: to_array(values) for name, values in found.items()}
-
-
-@numpy_function
-def view(x: Any, dtype: Any = None) -> Array:
-    """The bytes of `x` read as `dtype`; the last axis changes length if their widths differ."""
-    x = to_array(x)
-    if (dtype := x.dtype if dtype is None else as_dtype(dtype)) == x.dtype:
-        return x
-    if dtype.itemsize == x.dtype.itemsize and {dtype.kind, x.dtype.kind} <= set("iuf"):
-        return ops.bitcast(x, dtype)
-    if not x.shape or (x.shape[-1] * x.dtype.itemsize) % dtype.itemsize != 0:
-        raise shape_error(f"{x.type} cannot be read as {dtype}. Give it a last axis that divides.")
-    shape = (*x.shape[:-1], x.shape[-1] * x.dtype.itemsize // dtype.itemsize)
-    if x.dtype.kind == "c":
-        parts = ops.concatenate(
-            [ops.reshape(p(x), (*x.shape, 1)) for p in (ops.real, ops.imag)], x.ndim
-        )
-        return view(ops.reshape(parts, (*x.shape[:-1], 2 * x.shape[-1])), dtype)
-    if dtype.kind == "c":
-        pairs = view(x, real_dtype(dtype))
-        return ops.make_complex(pairs[..., ::2], pairs[..., 1::2])
-    if x.dtype.kind == "b" or dtype.kind == "b":
-        return cast(
-            view(
-                cast(x, np.dtype("u1")) if x.dtype.kind == "b" else x,
-                "u1" if dtype.kind == "b" else dtype,
-            ),
-            dtype,
-        )
-    # Little-endian: the first of the narrow items is the lowest part of the wide one.
-    source, target = np.dtype(f"u{x.dtype.itemsize}"), np.dtype(f"u{dtype.itemsize}")
-    wide, narrow = sorted((source, target), key=lambda each: -each.itemsize)
-    shifts = np.arange(0, 8 * wide.itemsize, 8 * narrow.itemsize, dtype=wide)
-    bits = ops.bitcast(x, source)
-    if source == wide:
-        bits = ops.reshape(cast(bits[..., None] >> shifts, target), shape)
-    else:
-        bits = (ops.reshape(bits, (*shape, len(shifts))) << shifts).sum(-1, target)
-    return ops.bitcast(bits, dtype)

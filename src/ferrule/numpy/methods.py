@@ -12,7 +12,7 @@ from ferrule.core.array import Array, is_weak, register_methods, with_weak
 from ferrule.core.dims import Dim
 from ferrule.core.source import located
 from ferrule.numpy import dispatch, standard
-from ferrule.numpy.conversion import view
+from ferrule.numpy.bits import view
 from ferrule.numpy.indexing import At, get_item
 from ferrule.numpy.ufunc_methods import give_methods
 
