@@ -296,3 +296,16 @@ def test_a_branch_that_keeps_its_operand_copies_nothing():
         return lax.cond(x[0] > 0, lambda: y.at[0].set(1.0), lambda: y)
 
     assert Structure(mended, array(1000)).inside(st.Branch) == []
+
+
+def test_the_gradient_of_a_periodic_stencil_is_one_sweep():
+    def total(u, weights):
+        return xp.vdot(weights, sum(xp.roll(u, s, axis) for s in (1, -1) for axis in range(3)))
+
+    made = Structure(ferrule.grad(total), array(20, 20, 20), array(20, 20, 20))
+    assert (len(made.loops), made.scratch_bytes) == (1, 0)
+
+
+def test_an_array_of_many_short_axes_is_not_written_out():
+    (loop,) = Structure(xp.sin, array(*[2] * 12)).loops
+    assert len(loop.stores) == 2

@@ -213,7 +213,7 @@ def add_in_place(x: Array, y: Array) -> Array | None:
 
 
 def _two_halves(operands: Operands, params: Params) -> list[Array] | None:
-    """Additions to two windows that make up the whole array, as from a roll, are one addition."""
+    """The cotangent of a roll adds two slices to windows that make up the array: one addition."""
     if (origin := origin_of(operands[0], ops.update_slice_p)) is None:
         return None
     x, updates = origin[0][0], (origin, (operands, params))
@@ -222,6 +222,8 @@ def _two_halves(operands: Operands, params: Params) -> list[Array] | None:
     if any(len(given) > 2 or any(s != 1 for s in each["strides"]) for given, each in updates):
         return None
     windows = [(given[1], each["starts"]) for given, each in updates]
+    if not all(origin_of(piece, ops.slice_p) for piece, _ in windows):
+        return None  # sums over a loop's steps are better added to their windows directly
     for axis, size in enumerate(x.shape):
         for (first, first_at), (second, second_at) in (windows, windows[::-1]):
             cut = first.shape[axis]

@@ -225,7 +225,7 @@ class _NestEmitter:
             here = f.load(position, I64)
             f.leave_if(f.compare("icmp sge", here, stop), done)
             rare = not self.region.limits and (trips is None or trips > 4 * lanes)
-            run(self.general, here, lanes_before_stop(here), rare)
+            run(self.general, here, None if whole else lanes_before_stop(here), rare)
             advance(here)
             if not self.region.limits:
                 f.jump(done)

@@ -27,6 +27,8 @@ def unrolled_axes(shape: Shape) -> set[int]:
     size = product(shape)
     if isinstance(size, int) and 0 < size <= _TINY_ARRAY:
         return set(range(len(shape)))
+    if isinstance(size, int) and size > _MOST_COPIES**2 and max(shape) <= _SHORT_AXIS:
+        return {len(shape) - 1}  # there is no long axis to gain, only code to compile
     axes, copies = set(), 1
     for axis, length in reversed(list(enumerate(shape))):
         if (

@@ -247,7 +247,9 @@ def _widened(nest: Nest, tile: int | None) -> Nest:
     size = arithmetic_cost(nest) + len(nest.accesses)
     factor = 1 if not totals else 4 if size <= 8 else 2 if size <= 20 else 1
     trips = _trips(nest, nest.vector, tile)
-    if factor == 1 and trips >= 8 * nest.lanes and _is_a_long_chain(nest):
+    wastes_little = trips >= 8 * nest.lanes or trips % (2 * nest.lanes) == 0
+    is_hot = nominal(product(c.extent for c in nest.counters)) >= 8 * nest.lanes
+    if factor == 1 and wastes_little and is_hot and _is_a_long_chain(nest):
         factor = 2
     lanes = nest.lanes * factor
     while lanes > 2 and lanes >= 2 * trips:
