@@ -10,6 +10,7 @@ import numpy as np
 from ferrule import ops
 from ferrule.core.array import Array, HostArray, as_array, is_python_scalar, with_weak
 from ferrule.core.dims import Dim
+from ferrule.core.guests import guest_types
 from ferrule.core.loading import load as load_module
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, Tracer, active_trace
@@ -71,7 +72,8 @@ def _leaf_types(items: Any) -> set[type]:
 def _from_list(items: Any, dtype: np.dtype[Any] | None) -> Array:
     # Subclasses of NumPy's array are looked at too, since NumPy would drop a mask.
     kinds = _leaf_types(items) - {np.ndarray}
-    if not any(issubclass(each, (*_CONVERTED_ONE_BY_ONE, np.ndarray)) for each in kinds):
+    one_by_one = (*_CONVERTED_ONE_BY_ONE, np.ndarray, *guest_types.get())
+    if not any(issubclass(each, one_by_one) for each in kinds):
         try:
             with np.errstate(over="ignore"):
                 values = np.array(items, dtype, order="C")

@@ -10,6 +10,7 @@ import numpy as np
 from ferrule import numpy as xp
 from ferrule.core.array import Array, is_weak, register_methods, with_weak
 from ferrule.core.dims import Dim
+from ferrule.core.guests import is_guest
 from ferrule.core.source import located
 from ferrule.numpy import dispatch, standard
 from ferrule.numpy.bits import view
@@ -54,9 +55,14 @@ def _unary(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda self: with_weak(function(self), self.weak)
 
 
+def _is_foreign_array(value: Any) -> bool:
+    """One of the array API standard, such as JAX's, or a tensor inside a bridged function."""
+    return hasattr(value, "__array_namespace__") or is_guest(value)
+
+
 def _binary(function: Callable[..., Array], reflected: bool = False) -> Callable[..., Any]:
     def operator(self: Array, other: Any) -> Any:
-        if not isinstance(other, _OPERAND_TYPES):
+        if not isinstance(other, _OPERAND_TYPES) and not _is_foreign_array(other):
             return NotImplemented
         result = function(other, self) if reflected else function(self, other)
         # Arithmetic on Python numbers gives a Python number, and so does that on their stand-ins.
