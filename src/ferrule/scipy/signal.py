@@ -70,7 +70,7 @@ def _where_covered(x: Array, kernel: Array) -> Array:
     """The "valid" convolution, by direct sums."""
     long_axes = [axis for axis, size in enumerate(kernel.shape) if size != 1]
     if len(long_axes) < 2 or dims.upper_bound(kernel.size) <= MOST_TERMS:
-        return lax.conv(x[None, None], xp.flip(kernel)[None, None], None, "VALID")[0, 0]
+        return lax.conv(x[None, None], xp.flip(kernel)[None, None], [1] * x.ndim, "VALID")[0, 0]
     # All at once, the windows would take the memory of `x` times the size of the kernel.
     axis, shape = long_axes[0], [n - m + 1 for n, m in zip(x.shape, kernel.shape, strict=True)]
     count = kernel.shape[axis]
@@ -114,7 +114,7 @@ def _by_fft(name: str, x: Array, y: Array, mode: str, axes: Sequence[int]) -> Ar
     if not axes:
         return _middle(x * y, x.shape) if mode == "same" else x * y
     full = valid = common_shape(
-        *([1 if axis in axes else n for axis, n in enumerate(each.shape)] for each in (x, y))
+        *(tuple(1 if axis in axes else n for axis, n in enumerate(z.shape)) for z in (x, y))
     )
     for axis in axes:
         full = replaced(full, axis, x.shape[axis] + y.shape[axis] - 1)
