@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from ferrule import Primitive, ops
+from ferrule import Primitive, ShapedArray, ops
+from ferrule.core.array import as_array
 
 DTYPES = {
     "b": ["bool"],
@@ -294,9 +295,19 @@ ELEMENTWISE = [
     row(ops.threefry, _threefry, tuple(WORDS), "b"),
 ]
 
+
+def _written_to_reserved(x):
+    """Reserved room holds nothing until it is written."""
+    room = ops.reserve_p(type=ShapedArray(x.shape, x.dtype))
+    for source, target in ((0, 1), (1, 0)):
+        room = ops.update_slice(room, ops.slice_axis(as_array(x), 0, source, 1), [target, 0])
+    return room
+
+
 STRUCTURAL = [
     row(ops.iota_p, lambda: np.arange(11), (), "b", size=11),
     row(ops.dimension_p, lambda: np.int64(7), (), "b", size=7),
+    Row(ops.reserve_p, _written_to_reserved, lambda x: x[::-1], (X,), "biuf"),
     row(
         ops.broadcast_in_dim_p,
         lambda x: np.tile(x[:, None, :, None], (1, 2, 4, 5)),
