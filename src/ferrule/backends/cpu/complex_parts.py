@@ -6,26 +6,24 @@ sees it, the value is packed as one real array with a last axis of 2, which is h
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from ferrule import ops
+from ferrule.backends.cpu import fourier
+from ferrule.backends.cpu.complex_formulas import FORMULAS, Parts
+from ferrule.backends.cpu.complex_functions import FUNCTIONS
 from ferrule.backends.cpu.simplify import simplify
 from ferrule.core.array import Array, HostArray
 from ferrule.core.primitive import Params, Primitive, bind_all, result_types, run_impl
 from ferrule.core.program import Atom, Constant, Equation, Program, inner_programs
 from ferrule.core.source import at_source
 from ferrule.core.types import ShapedArray, real_dtype
+from ferrule.ops.fourier import fft_p
 from ferrule.ops.native import native_call_p, native_effect_p
 from ferrule.transforms.stage import stage_closed
-
-
-class Parts(NamedTuple):
-    re: Array
-    im: Array
 
 
 def split_complex(program: Program) -> Program:
@@ -124,6 +122,8 @@ def _apply(equation: Equation, operands: list[Any]) -> Sequence[Array | Parts]:
         return [Parts(*(bind_all(primitive, inputs, params)[0] for inputs in each))]
     if primitive in _FORMULAS:
         return [_FORMULAS[primitive](*operands, **params)]
+    if primitive is fft_p and fourier.has_fixed_lengths(equation.inputs[0].type.shape, **params):
+        return [fourier.transform(*operands, **params)]
     if any(inner_programs(params)):
         return _paired(
             bind_all(primitive, _apart(operands), _for_parts(equation)), equation.outputs
@@ -154,94 +154,29 @@ def _viewing(equation: Equation) -> Primitive:
     primitive, dtypes = equation.primitive, [atom.type.dtype for atom in equation.inputs]
     wrapper = Primitive(primitive.name, multiple_results=True, effect=primitive.effect)
     wrapper.def_abstract_eval(lambda *x, **params: [_packed_type(v.type) for v in equation.outputs])
+    expected = [var.type for var in equation.outputs]
+    is_symbolic = not all(isinstance(size, int) for type in expected for size in type.shape)
 
     def impl(*packed: np.ndarray, **params: Params) -> list[np.ndarray]:
         operands = [
             x.view(dtype)[..., 0] if dtype.kind == "c" else x
             for x, dtype in zip(packed, dtypes, strict=True)
         ]
-        types = result_types(primitive, [ShapedArray(x.shape, x.dtype) for x in operands], params)
+        types = expected
+        if is_symbolic:
+            given = [ShapedArray(x.shape, x.dtype) for x in operands]
+            types = result_types(primitive, given, params)
         results = run_impl(primitive, operands, params, types)
-        return [np.stack([x.real, x.imag], -1) if x.dtype.kind == "c" else x for x in results]
+        return [x[..., None].view(x.real.dtype) if x.dtype.kind == "c" else x for x in results]
 
     if "impl" in primitive.rules:
         wrapper.def_impl(impl)
     return wrapper
 
 
-# --- The formulas. Functions whose branch cuts need care are left to NumPy.
-
-
-def _product(times: Callable[..., Array], a: Parts, b: Parts, **params: Any) -> Parts:
-    times = functools.partial(times, **params)
-    return Parts(
-        ops.sub(times(a.re, b.re), times(a.im, b.im)), ops.add(times(a.re, b.im), times(a.im, b.re))
-    )
-
-
-def _quotient(a: Parts, b: Parts) -> Parts:
-    """Smith's method, which scales by the larger part of `b` so as not to overflow."""
-    upright = ops.ge(ops.absolute(b.re), ops.absolute(b.im))
-    large, small = ops.select(upright, b.re, b.im), ops.select(upright, b.im, b.re)
-    first, second = ops.select(upright, a.re, a.im), ops.select(upright, a.im, a.re)
-    by_zero = ops.bitwise_and(upright, ops.eq(large, 0))
-    ratio = ops.div(small, large)
-    scale = ops.div(1, ops.add(large, ops.mul(small, ratio)))
-    re = ops.mul(ops.add(first, ops.mul(second, ratio)), scale)
-    turned = ops.mul(first, ratio)
-    im = ops.mul(ops.select(upright, ops.sub(second, turned), ops.sub(turned, second)), scale)
-    return Parts(
-        *(ops.select(by_zero, ops.div(x, 0), part) for x, part in zip(a, (re, im), strict=True))
-    )
-
-
-def _integer_pow(x: Parts, *, y: int) -> Parts:
-    one = Parts(*(ops.full(x.re.shape, part, x.re.dtype) for part in (1, 0)))
-    if y <= 0:
-        return _quotient(one, _integer_pow(x, y=-y)) if y else one
-    if y == 1:
-        return x
-    even = _integer_pow(_product(ops.mul, x, x), y=y // 2)
-    return _product(ops.mul, even, x) if y % 2 else even
-
-
-def _exp(x: Parts) -> Parts:
-    # In two factors, so that a result in range does not overflow on the way.
-    half = ops.exp(ops.mul(x.re, 0.5))
-    re, im = (ops.mul(ops.mul(half, turn(x.im)), half) for turn in (ops.cos, ops.sin))
-    vanishes = ops.eq(x.re, -np.inf)  # whatever the angle, which may not be a number
-    re, im = (ops.select(ops.bitwise_and(vanishes, ops.ne(p, p)), 0, p) for p in (re, im))
-    on_axis = ops.eq(x.im, 0)
-    return Parts(ops.select(on_axis, ops.exp(x.re), re), ops.select(on_axis, x.im, im))
-
-
-def _convert(x: Array | Parts, *, new_dtype: np.dtype[Any]) -> Parts:
-    parts = x if isinstance(x, Parts) else (x, ops.zeros_like(x))
-    return Parts(*(ops.convert(part, real_dtype(new_dtype)) for part in parts))
-
-
-def _complex(re: Array, im: Array) -> Parts:
-    dtype, shape = np.promote_types(re.dtype, np.float32), re.shape or im.shape
-    return Parts(*(ops.broadcast_to(ops.convert(part, dtype), shape) for part in (re, im)))
-
-
+_FORMULAS = FORMULAS | FUNCTIONS
 _PART_BY_PART = {
     *(ops.add, ops.add_any, ops.sub, ops.neg, ops.select, ops.reduce_sum_p),
     *(ops.broadcast_in_dim_p, ops.reshape_p, ops.transpose_p, ops.rev_p, ops.concatenate_p),
     *(ops.slice_p, ops.update_slice_p, ops.gather_p, ops.scatter_p),
-}
-_FORMULAS: dict[Primitive, Callable[..., Array | Parts]] = {
-    ops.real: lambda x: x.re,
-    ops.imag: lambda x: x.im,
-    ops.conj: lambda x: Parts(x.re, ops.neg(x.im)),
-    ops.make_complex: _complex,
-    ops.convert_element_type_p: _convert,
-    ops.absolute: lambda x: ops.hypot(*x),
-    ops.eq: lambda a, b: ops.bitwise_and(*map(ops.eq, a, b)),
-    ops.ne: lambda a, b: ops.bitwise_or(*map(ops.ne, a, b)),
-    ops.mul: functools.partial(_product, ops.mul),
-    ops.dot_general_p: functools.partial(_product, ops.dot_general_p),
-    ops.div: _quotient,
-    ops.integer_pow: _integer_pow,
-    ops.exp: _exp,
 }

@@ -16,8 +16,8 @@ import numpy as np
 
 from ferrule.backends.cpu.ir.statements import HostCall
 from ferrule.core.evaluate import specialize
-from ferrule.core.primitive import Builtin, impl_results, run_impl
-from ferrule.core.source import at_source
+from ferrule.core.primitive import Builtin, Params, impl_results
+from ferrule.core.source import at_source, replayed_source
 from ferrule.core.trace import EAGER, active_trace
 from ferrule.core.types import ShapedArray
 from ferrule.transforms.kept_objects import Keeper, current_keeper
@@ -67,6 +67,7 @@ class _Site:
         ]
         self.num_operands = len(call.operands)
         self.trusted = isinstance(call.primitive, Builtin)
+        self.impl = call.primitive.rules["impl"]
         self.record = b""
         self.views: dict[tuple[int, int], np.ndarray] = {}
 
@@ -91,11 +92,15 @@ class _Site:
             self.point_at(record)
         primitive, targets = self.primitive, self.targets
         if self.trusted:
-            with at_source(self.source):
-                results = run_impl(primitive, list(map(_copy, self.operands)), self.params, None)
+            token = replayed_source.set(self.source)  # `at_source` would cost more than many impls
+            try:
+                returned = _quietly(self.impl, self.operands, self.params)
+            finally:
+                replayed_source.reset(token)
+            results = returned if primitive.multiple_results else [returned]
         else:
             # The impl gets copies, since it may write to them, or keep them after this call.
-            returned = primitive.rules["impl"](*map(_copy, self.operands), **self.params)
+            returned = self.impl(*map(_copy, self.operands), **self.params)
             if not primitive.multiple_results and type(returned) is np.ndarray:
                 target = targets[0]  # the commonest case, with no loop
                 if returned.shape == target.shape and returned.dtype is target.dtype:
@@ -114,6 +119,12 @@ _MOST_VIEWS = 256
 # NumPy reads only as much of this as the shape says.
 _AnyMemory: Any = ctypes.c_char * 2**48
 _copy = np.ndarray.copy
+
+
+@np.errstate(all="ignore")
+def _quietly(impl: Callable[..., Any], operands: Sequence[np.ndarray], params: Params) -> Any:
+    """Compiled code cannot warn of overflow or NaN, so built-in operations never do."""
+    return impl(*map(_copy, operands), **params)
 
 
 def _plainly_fit(results: Any, targets: Sequence[np.ndarray]) -> bool:

@@ -1,4 +1,4 @@
-"""What the CPU compiler adds to the simplifier: its lowerings, packed products and running sums."""
+"""What the CPU compiler adds to the simplifier: lowerings, packed products, running sums, sorts."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 from ferrule import control, ops
 from ferrule.backends.cpu.product_kinds import packed_p, with_packed_operand
 from ferrule.backends.cpu.recompute import with_fewer_stacks
+from ferrule.backends.cpu.sorting import argsort
 from ferrule.backends.simplify import Simplifier, add_in_place, one_reshape, origin_of
 from ferrule.core.array import Array
 from ferrule.core.primitive import Operands, Params, Primitive, cpu_lowering
@@ -47,6 +48,7 @@ class _CpuSimplifier(Simplifier):
         ops.add_any: add_in_place,
         ops.reshape_p: one_reshape,
         ops.dot_general_p: _packed_product,
+        ops.argsort_p: argsort,
         ops.cumsum_p: _as_scan(ops.add, -0.0),
         ops.cumprod_p: _as_scan(ops.mul, 1),
     }

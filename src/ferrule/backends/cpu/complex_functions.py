@@ -1,0 +1,186 @@
+"""Complex elementary functions, written in real operations on the two parts.
+
+The sign of a zero says which side of a branch cut it lies on. Infinities and NaN follow Annex G of
+the C standard, as NumPy's do.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.backends.cpu.complex_formulas import Parts, integer_power, product_of, quotient
+from ferrule.core.array import Array, HostArray
+from ferrule.core.primitive import Primitive
+from ferrule.core.types import INDEX
+
+# From here `exp(-x)` is nothing beside `exp(x)`, in either precision.
+_FAR = 20
+# NumPy multiplies out whole powers below this one.
+_LEAST_UNMULTIPLIED = 100
+
+
+def _chosen(condition: Array, a: Parts, b: Parts) -> Parts:
+    return Parts(*(ops.select(condition, x, y) for x, y in zip(a, b, strict=True)))
+
+
+def _number(value: float, like: Array) -> Parts:
+    return Parts(ops.scalar(value, like.dtype), ops.scalar(0, like.dtype))
+
+
+def _is_zero(z: Parts) -> Array:
+    return ops.bitwise_and(ops.eq(z.re, 0), ops.eq(z.im, 0))
+
+
+def _is_infinite(x: Array) -> Array:
+    return ops.eq(ops.absolute(x), np.inf)
+
+
+def _by_size(z: Parts, of_factor: Callable[[float], float]) -> Array:
+    """A function of the power of 4 that keeps the modulus of `z` from both ends of the range."""
+    limits, size = np.finfo(z.re.dtype), ops.maximum(*map(ops.absolute, z))
+    down, same, up = (ops.scalar(of_factor(4.0**n), size.dtype) for n in (-1, 0, limits.nmant))
+    if_small = ops.select(ops.lt(size, 4 * float(limits.tiny)), up, same)
+    return ops.select(ops.gt(size, float(limits.max) / 4), down, if_small)
+
+
+def _scaled(z: Parts, factor: Array | float) -> Parts:
+    return Parts(*(ops.mul(part, factor) for part in z))
+
+
+def _exp(x: Parts) -> Parts:
+    # In two factors, so that a result in range does not overflow on the way.
+    half = ops.exp(ops.mul(x.re, 0.5))
+    re, im = (ops.mul(ops.mul(half, turn(x.im)), half) for turn in (ops.cos, ops.sin))
+    vanishes = ops.eq(x.re, -np.inf)  # whatever the angle, which may not be a number
+    re, im = (ops.select(ops.bitwise_and(vanishes, ops.ne(p, p)), 0, p) for p in (re, im))
+    on_axis = ops.eq(x.im, 0)
+    return Parts(ops.select(on_axis, ops.exp(x.re), re), ops.select(on_axis, x.im, im))
+
+
+def _sqrt(z: Parts) -> Parts:
+    """The larger part comes from a sum of positive terms, and the smaller from it by division."""
+    safe = _scaled(z, _by_size(z, float))
+    root = ops.sqrt(ops.mul(ops.add(ops.absolute(safe.re), ops.hypot(*safe)), 0.5))
+    large = ops.mul(root, _by_size(z, lambda factor: factor**-0.5))
+    small = ops.select(ops.eq(large, 0), 0, ops.div(ops.absolute(z.im), ops.mul(large, 2)))
+    large, small = (ops.select(_is_infinite(z.im), np.inf, part) for part in (large, small))
+    re, im = _chosen(ops.lt(z.re, 0), Parts(small, large), Parts(large, small))
+    return Parts(re, ops.copysign(im, z.im))
+
+
+def _log(z: Parts) -> Parts:
+    modulus = ops.hypot(*_scaled(z, _by_size(z, float)))
+    usual = ops.sub(ops.log(modulus), _by_size(z, math.log))
+    near_one = ops.bitwise_and(ops.gt(modulus, 0.71), ops.lt(modulus, 1.41))
+    re = ops.select(near_one, ops.mul(ops.log1p(_squared_modulus_less_one(z)), 0.5), usual)
+    return Parts(re, ops.atan2(z.im, z.re))
+
+
+def _squared_modulus_less_one(z: Parts) -> Array:
+    """The terms that cancel are squares of numbers with half the digits, and so are exact."""
+    sizes = list(map(ops.absolute, z))
+    splitter = 2.0 ** (np.finfo(z.re.dtype).nmant // 2 + 1) + 1
+    total, rest = ops.scalar(-1, z.re.dtype), ops.scalar(0, z.re.dtype)
+    for x in (ops.maximum(*sizes), ops.minimum(*sizes)):
+        shifted = ops.mul(x, splitter)
+        head = ops.sub(shifted, ops.sub(shifted, x))
+        total = ops.add(total, ops.mul(head, head))
+        rest = ops.add(rest, ops.mul(ops.sub(x, head), ops.add(x, head)))
+    return ops.add(total, rest)
+
+
+def _power(base: Parts, exponent: Parts) -> Parts:
+    if all(isinstance(part, HostArray) and not part.shape for part in exponent):
+        y = complex(*map(float, exponent))
+        if y.imag == 0 and y.real.is_integer() and abs(y.real) < _LEAST_UNMULTIPLIED:
+            result = integer_power(base, y=int(y.real))
+        else:
+            result = _exp(product_of(ops.mul, exponent, _log(base)))
+    else:
+        result = _any_power(base, exponent)
+    nan = ops.scalar(np.nan, base.re.dtype)
+    of_zero = _chosen(ops.gt(exponent.re, 0), _number(0, nan), Parts(nan, nan))
+    return _chosen(_is_zero(exponent), _number(1, nan), _chosen(_is_zero(base), of_zero, result))
+
+
+def _any_power(base: Parts, exponent: Parts) -> Parts:
+    """Small whole powers are products, so that a real or imaginary one stays exactly so."""
+    size = ops.absolute(exponent.re)
+    is_whole = ops.bitwise_and(ops.eq(exponent.im, 0), ops.eq(ops.floor(size), size))
+    is_whole = ops.bitwise_and(is_whole, ops.lt(size, _LEAST_UNMULTIPLIED))
+    bits, one = ops.convert(ops.select(is_whole, size, 0), INDEX), _number(1, size)
+    whole, square = _chosen(ops.ne(ops.bitwise_and(bits, 1), 0), base, one), base
+    for bit in range(1, _LEAST_UNMULTIPLIED.bit_length()):
+        square = product_of(ops.mul, square, square)
+        is_set = ops.ne(ops.bitwise_and(bits, 1 << bit), 0)
+        whole = _chosen(is_set, product_of(ops.mul, whole, square), whole)
+    whole = _chosen(ops.lt(exponent.re, 0), quotient(one, whole), whole)
+    return _chosen(is_whole, whole, _exp(product_of(ops.mul, exponent, _log(base))))
+
+
+def _hyperbolic(function: ops.Elementwise, x: Array, factor: Array) -> Array:
+    """`function(x) * factor` for `sinh` or `cosh`. It overflows only if the product does."""
+    whole, half = function(x), ops.exp(ops.mul(ops.absolute(x), 0.5))
+    signed = ops.copysign(half, x) if function is ops.sinh else half
+    far = ops.mul(ops.mul(ops.mul(half, 0.5), factor), signed)
+    result = ops.select(ops.is_finite(whole), ops.mul(whole, factor), far)
+    # A zero wins over an infinity or a NaN.
+    if function is ops.cosh:
+        return ops.select(ops.eq(factor, 0), factor, result)
+    result = ops.select(ops.eq(factor, 0), ops.mul(ops.copysign(1, x), factor), result)
+    return ops.select(ops.bitwise_and(ops.eq(x, 0), ops.ne(factor, factor)), 0, result)
+
+
+def _sinh_or_cosh(z: Parts, function: ops.Elementwise, derivative: ops.Elementwise) -> Parts:
+    re = _hyperbolic(function, z.re, ops.cos(z.im))
+    re = ops.select(ops.bitwise_and(_is_infinite(z.re), ops.ne(re, re)), np.inf, re)
+    return Parts(re, _hyperbolic(derivative, z.re, ops.sin(z.im)))
+
+
+def _sinh(z: Parts) -> Parts:
+    return _sinh_or_cosh(z, ops.sinh, ops.cosh)
+
+
+def _cosh(z: Parts) -> Parts:
+    return _sinh_or_cosh(z, ops.cosh, ops.sinh)
+
+
+def _tanh(z: Parts) -> Parts:
+    """Kahan's formula, in which nothing cancels near the poles."""
+    tangent, sinh = ops.tan(z.im), ops.sinh(z.re)
+    secant_squared = ops.add(ops.mul(tangent, tangent), 1)
+    stretched = ops.mul(secant_squared, sinh)
+    divisor = ops.add(ops.mul(stretched, sinh), 1)
+    near = Parts(ops.div(ops.mul(stretched, ops.cosh(z.re)), divisor), ops.div(tangent, divisor))
+    size, sign = ops.absolute(z.re), ops.copysign(1, z.re)
+    decay = ops.exp(ops.neg(size))
+    tail = ops.mul(ops.mul(ops.div(ops.mul(tangent, 4), secant_squared), decay), decay)
+    has_angle = ops.is_finite(z.im)
+    is_far = ops.bitwise_or(ops.bitwise_and(ops.gt(size, _FAR), has_angle), ops.eq(size, np.inf))
+    re, im = _chosen(is_far, Parts(sign, ops.select(has_angle, tail, 0)), near)
+    return Parts(ops.select(ops.eq(z.re, 0), z.re, re), ops.select(ops.eq(z.im, 0), z.im, im))
+
+
+def _exchanged(z: Parts) -> Parts:
+    """`i` times the conjugate, which turns `sinh` into `sin` and `tanh` into `tan`."""
+    return Parts(z.im, z.re)
+
+
+FUNCTIONS: dict[Primitive, Callable[..., Array | Parts]] = {
+    ops.exp: _exp,
+    ops.sqrt: _sqrt,
+    ops.log: _log,
+    ops.log2: lambda z: _scaled(_log(z), 1 / math.log(2)),
+    ops.log10: lambda z: _scaled(_log(z), 1 / math.log(10)),
+    ops.power: _power,
+    ops.sinh: _sinh,
+    ops.cosh: _cosh,
+    ops.tanh: _tanh,
+    ops.sin: lambda z: _exchanged(_sinh(_exchanged(z))),
+    ops.cos: lambda z: _cosh(Parts(ops.neg(z.im), z.re)),
+    ops.tan: lambda z: _exchanged(_tanh(_exchanged(z))),
+}

@@ -1,0 +1,251 @@
+"""Fourier transforms as calls of machine code, one axis at a time, on the parts of complex arrays.
+
+A length with small factors gets a plan: a list of steps, each with its table of roots of unity.
+Any other length becomes a convolution, of a length that has a plan.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.backends.cpu.complex_formulas import Parts, product_of
+from ferrule.backends.cpu.ir.buffers import nominal
+from ferrule.backends.cpu.native import fourier as steps
+from ferrule.backends.cpu.native import link
+from ferrule.backends.cpu.native.builder import Type, scalar_type
+from ferrule.backends.cpu.native.fourier import roots_of_unity
+from ferrule.core.array import Array, HostArray
+from ferrule.core.dims import Shape, product
+from ferrule.core.types import ShapedArray
+from ferrule.ops.native import NativeFunction, Pointer, native_call_p
+
+_ODD_RADICES = (13, 11, 7, 5, 3)
+# Columns are transformed side by side, in blocks that stay in the second-level cache.
+_MOST_BLOCK_BYTES = 128 * 1024
+_BLOCK_COLUMNS = 16
+_LEAST_SHARED_OUT = 2**14  # elements
+_PAGE, _CACHE_LINE = 4096, 64
+
+
+def has_fixed_lengths(
+    shape: Shape, *, axes: Sequence[int], real_length: Any, **others: Any
+) -> bool:
+    lengths = [shape[axis] for axis in axes] + ([] if real_length is None else [real_length])
+    return all(isinstance(length, int) and length > 0 for length in lengths)
+
+
+def transform(
+    x: Any, *, axes: Sequence[int], inverse: bool, real_length: int | None, scaling: float
+) -> Array | Parts:
+    """What `fft_p` gives, if it `has_fixed_lengths`."""
+    complex_axes = axes if real_length is None else axes[:-1]
+    if real_length is not None and not inverse:
+        x = _along_last(_from_real, x, axes[-1])
+    points = math.prod(x.re.shape[axis] for axis in complex_axes) * (real_length or 1)
+    for axis in sorted(complex_axes, reverse=True):
+        x = _backward(x, axis) if inverse else _forward(x, axis)
+    if real_length is not None and inverse:
+        x = _along_last(functools.partial(_to_real, n=real_length), x, axes[-1])
+    return _each(ops.mul, x, points**-scaling) if scaling else x
+
+
+def _each(function: Callable[..., Array], x: Any, *arguments: Any) -> Any:
+    if isinstance(x, Parts):
+        return Parts(*(function(part, *arguments) for part in x))
+    return function(x, *arguments)
+
+
+def _along_last(function: Callable[[Any], Any], x: Any, axis: int) -> Any:
+    last = (x.re if isinstance(x, Parts) else x).ndim - 1
+    return _each(ops.moveaxis, function(_each(ops.moveaxis, x, axis, last)), last, axis)
+
+
+def _backward(x: Parts, axis: int) -> Parts:
+    """Exchanging the parts, before and after, turns the roots of unity the other way."""
+    return Parts(*_forward(Parts(x.im, x.re), axis)[::-1])
+
+
+def _forward(x: Parts, axis: int) -> Parts:
+    shape, dtype = x.re.shape, x.re.dtype
+    n, columns = nominal(shape[axis]), product(shape[axis + 1 :])
+    if n == 1:
+        return x
+    if _radices(n) is None:
+        return _along_last(_by_convolution, x, axis)
+    if isinstance(columns, int) and 0 < columns * n * dtype.itemsize <= _MOST_BLOCK_BYTES:
+        return Parts(*_call(_complex_plan(n, columns, dtype), x, axis, [shape[axis:]] * 2))
+    if isinstance(columns, int) and columns > 0 and columns % _BLOCK_COLUMNS == 0:
+        return _by_blocks(x, axis, columns // _BLOCK_COLUMNS)
+    plan = _complex_plan(n, 1, dtype)
+    return _along_last(lambda rows: Parts(*_call(plan, rows, len(shape) - 1, [(n,)] * 2)), x, axis)
+
+
+def _by_blocks(x: Parts, axis: int, count: int) -> Parts:
+    """Copy `count` blocks of columns apart, which costs less than transposing; transform each."""
+    shape, n = x.re.shape, nominal(x.re.shape[axis])
+    blocks = _each(ops.reshape, x, (*shape[:axis], n, count, _BLOCK_COLUMNS))
+    blocks = _each(ops.moveaxis, blocks, axis, axis + 1)
+    plan = _complex_plan(n, _BLOCK_COLUMNS, x.re.dtype)
+    # After the first of several steps, the operand is not read again.
+    aliases = ((0, 0), (1, 1)) if len(plan.chain) > 1 else ()
+    blocks = Parts(*_call(plan, blocks, axis + 1, [(n, _BLOCK_COLUMNS)] * 2, aliases))
+    return _each(ops.reshape, _each(ops.moveaxis, blocks, axis + 1, axis), shape)
+
+
+def _from_real(x: Array) -> Parts:
+    last, n = x.ndim - 1, nominal(x.shape[-1])
+    if _can_pair_up(n):
+        return Parts(*_call(_real_plan(n, False, x.dtype), [x], last, [(n // 2 + 1,)] * 2))
+    return _each(ops.slice_axis, _forward(Parts(x, ops.zeros_like(x)), last), last, 0, n // 2 + 1)
+
+
+def _to_real(x: Parts, n: int) -> Array:
+    last = x.re.ndim - 1
+    if _can_pair_up(n):
+        return _call(_real_plan(n, True, x.re.dtype), x, last, [(n,)])[0]
+    # Each frequency stands for its mirror too. One that is its own mirror is real.
+    frequencies = ops.iota(x.re.shape, last)
+    is_own = ops.bitwise_or(ops.eq(frequencies, 0), ops.eq(ops.mul(frequencies, 2), n))
+    re, im = _each(ops.mul, x, 2)
+    doubled = Parts(ops.select(is_own, x.re, re), ops.select(is_own, 0, im))
+    return _backward(_each(_padded, doubled, n), last).re
+
+
+def _can_pair_up(n: int) -> bool:
+    """Whether `n` real numbers can be transformed as half as many complex ones."""
+    return n % 2 == 0 and n > 2 and _radices(n) is not None
+
+
+def _by_convolution(x: Parts) -> Parts:
+    """Bluestein's algorithm: as `2jk = j² + k² - (k - j)²`, the sum is a convolution of chirps."""
+    last, n = x.re.ndim - 1, nominal(x.re.shape[-1])
+    length = min(odd << ((2 * n - 2) // odd).bit_length() for odd in (1, 3, 5))
+    chirp = roots_of_unity(np.arange(n) ** 2 % (2 * n), 2 * n)
+    wrapped = np.concatenate([chirp, np.zeros(length - 2 * n + 1), chirp[:0:-1]]).conj()
+    spectrum = _forward(_each(_padded, _times(x, chirp), length), last)
+    convolved = _backward(_times(spectrum, np.fft.fft(wrapped, norm="forward")), last)
+    return _times(_each(ops.slice_axis, convolved, last, 0, n), chirp)
+
+
+def _padded(x: Array, length: int) -> Array:
+    return ops.update_slice(ops.full((*x.shape[:-1], length), 0, x.dtype), x, [0] * x.ndim)
+
+
+def _times(x: Parts, row: np.ndarray) -> Parts:
+    factors = Parts(*(HostArray(part.astype(x.re.dtype)) for part in (row.real, row.imag)))
+    return product_of(ops.mul, x, _each(ops.broadcast_to, factors, x.re.shape))
+
+
+# --- Plans.
+
+
+class _Step(NamedTuple):
+    code: link.Library
+    table: np.ndarray
+    length: int
+    stride: int
+
+
+class _Plan:
+    """Steps as the driver reads them. Between two of them there are `points` complex numbers."""
+
+    def __init__(self, chain: Sequence[_Step], points: int, dtype: np.dtype[Any]) -> None:
+        # Quarters that were whole pages apart would compete for the same sets of the cache.
+        quarter = -(-points * dtype.itemsize // _PAGE) * _PAGE + _PAGE // 4 + _CACHE_LINE
+        words = [len(chain), quarter]
+        for code, table, length, stride in chain:
+            words += [code.address("step"), table.ctypes.data, length, stride]
+        self.chain, self.words = chain, np.array(words, np.uint64)
+        self.scratch = ShapedArray((4 * quarter // dtype.itemsize,), dtype)
+
+
+def _call(
+    plan: _Plan,
+    parts: Sequence[Array],
+    axis: int,
+    results: Sequence[Shape],
+    aliases: tuple[tuple[int, int], ...] = (),
+) -> list[Array]:
+    """Run `plan` for each index of the axes before `axis`."""
+    shape, dtype = parts[0].shape, parts[0].dtype
+    return native_call_p(
+        *parts,
+        function=_driver(len(parts), len(results)),
+        batch=shape[:axis],
+        results=tuple(ShapedArray(item, dtype) for item in results),
+        scratch=(plan.scratch,),
+        values=(Pointer(plan.words.ctypes.data, plan),),
+        aliases=aliases,
+        parallel=nominal(product(shape)) >= _LEAST_SHARED_OUT,
+    )
+
+
+@functools.cache
+def _driver(operands: int, results: int) -> NativeFunction:
+    library = steps.compiled_driver(operands, results)
+    return NativeFunction("fft", library.address("run"), AssertionError, library, harmless=True)
+
+
+@functools.lru_cache(maxsize=16)
+def _complex_plan(n: int, columns: int, dtype: np.dtype[Any]) -> _Plan:
+    return _Plan(_passes(n, columns, dtype), n * columns, dtype)
+
+
+@functools.lru_cache(maxsize=16)
+def _real_plan(n: int, inverse: bool, dtype: np.dtype[Any]) -> _Plan:
+    half = n // 2
+    factors = -1j * roots_of_unity(np.arange(half)[None], n)
+    table = _table(factors.conj() if inverse else factors, dtype)
+
+    def step(write: Callable[..., None], span: int) -> _Step:
+        return _Step(steps.compiled_step(write, _vector(span, dtype)), table, half, 1)
+
+    if inverse:
+        first, last = step(steps.tangle, half - 1), step(steps.unpair, half)
+    else:
+        first, last = step(steps.pair_up, half), step(steps.untangle, half - 1)
+    return _Plan([first, *_passes(half, 1, dtype), last], half, dtype)
+
+
+def _passes(n: int, stride: int, dtype: np.dtype[Any]) -> list[_Step]:
+    passes = []
+    for radix in _radices(n) or ():
+        count = n // radix
+        if count == 1:
+            write, span = steps.last_pass, stride
+        else:
+            write, span = (steps.first_pass, count) if stride == 1 else (steps.strided_pass, stride)
+        table = _table(roots_of_unity(np.outer(np.arange(1, radix), np.arange(count)), n), dtype)
+        code = steps.compiled_step(write, _vector(span, dtype), radix)
+        passes.append(_Step(code, table, count, stride))
+        n, stride = count, stride * radix
+    return passes
+
+
+def _radices(n: int) -> list[int] | None:
+    """Factors of `n` that have butterflies. Even ones go first, so that strides suit vectors."""
+    twos = (n & -n).bit_length() - 1
+    radices, rest = [4] * (twos // 2), n >> twos
+    if twos % 2:
+        radices[-1:] = [8 if radices else 2]
+    for radix in _ODD_RADICES:
+        while rest % radix == 0:
+            radices.append(radix)
+            rest //= radix
+    return radices if rest == 1 else None
+
+
+def _table(rows: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    return np.ascontiguousarray(np.stack([rows.real, rows.imag], 1), dtype)
+
+
+def _vector(span: int, dtype: np.dtype[Any]) -> Type:
+    """The widest vector that is no longer than `span`."""
+    lanes = min(link.vector_bytes() // dtype.itemsize, 1 << (span.bit_length() - 1))
+    return Type(scalar_type(dtype), lanes)

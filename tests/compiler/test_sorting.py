@@ -1,0 +1,66 @@
+"""Compiled sorting against NumPy's stable sort."""
+
+import numpy as np
+import pytest
+from compiler.structure import Structure, array
+
+import ferrule
+import ferrule.numpy as xp
+from ferrule import lax, random
+from ferrule.backends.cpu.ir import statements as st
+
+
+def extremes(dtype):
+    if dtype.kind == "f":
+        limits = np.finfo(dtype)
+        sizes = np.array([0, limits.smallest_subnormal, 1, limits.max, np.inf, np.nan], dtype)
+        return np.concatenate([sizes, -sizes])
+    if dtype.kind == "b":
+        return np.array([False, True])
+    limits = np.iinfo(dtype)
+    return np.array([limits.min, limits.min + 1, 0, 1, limits.max // 2 + 1, limits.max], dtype)
+
+
+@pytest.mark.parametrize("dtype", list(map(np.dtype, "?bBhHiIlLefd")), ids=str)
+def test_every_real_dtype(dtype):
+    x = np.random.default_rng(0).choice(extremes(dtype), (150, 30))
+
+    def orders(x):
+        return [xp.argsort(x, axis) for axis in (0, 1)]
+
+    assert not Structure(orders, x).all(st.HostCall)
+    for axis, order in enumerate(ferrule.jit(orders)(x)):
+        np.testing.assert_array_equal(order, np.argsort(x, axis, stable=True))
+
+
+@pytest.mark.parametrize("dtype", [float, int])
+def test_every_length_and_pattern(dtype):
+    compiled, rng = ferrule.jit(xp.argsort, shapes=["rows, n"]), np.random.default_rng(0)
+    for n in [*range(140), 1000, 4097]:
+        rising, noise = np.arange(n), rng.integers(-n, n + 1, n)
+        rows = [rising, -rising, rising // 3, -rising // 3, rising % 50, abs(rising - n // 2)]
+        rows += [0 * rising, noise, noise % 3, noise * 1000, rising + noise % 5, 2 * rising]
+        x = np.array(rows, dtype)
+        np.testing.assert_array_equal(compiled(x), np.argsort(x, stable=True))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        xp.sort,
+        xp.median,
+        ferrule.grad(lambda x: xp.sort(x, descending=True)[3]),
+        lambda x: lax.top_k(x, 3),
+        lambda x: xp.unique(x, size=5),
+        lambda x: random.permutation(random.key(0), x),
+    ],
+)
+def test_what_is_built_on_sorting_stays_in_machine_code(function):
+    x = np.random.default_rng(0).integers(0, 20, 50).astype(float)
+    assert not Structure(function, x).all(st.HostCall)
+    np.testing.assert_array_equal(ferrule.jit(function)(x), function(x))
+
+
+def test_only_many_rows_are_shared_out():
+    assert not Structure(xp.argsort, array(4, 17)).all(st.Tiles)
+    assert Structure(xp.argsort, array(400, 17)).all(st.Tiles)
