@@ -103,4 +103,14 @@ def noisy(log):
     return f
 
 
+# Ways for a function of `x` to use a tensor `c` that it closes over.
+CLOSURES = {
+    "on the right": lambda x, c: x * c,
+    "on the left": lambda x, c: c * x,
+    "in a function": lambda x, c: xp.multiply(x, c),
+    "in a list": lambda x, c: x * xp.array([c, c])[1],
+    "in the framework's arithmetic": lambda x, c: x * (2 * c - c),
+    "in a loop": lambda x, c: x * lax.scan(lambda _, row: (None, row), None, c)[1],
+}
+
 DTYPES = "bool int8 uint8 int32 int64 float16 float32 float64 complex64 complex128".split()  # noqa: SIM905

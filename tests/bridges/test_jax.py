@@ -18,6 +18,7 @@ import ferrule.numpy as xp
 from ferrule import bridges
 from ferrule.backends.cpu.executable import Executable
 from ferrule.bridges import jax_primitive, to_jax
+from ferrule.bridges.private import private
 
 
 @pytest.fixture(autouse=True)
@@ -164,6 +165,28 @@ def test_trees_keywords_integers_and_booleans(wrap):
     assert_same(gradient, np.float32([-2, 0, 2]))
 
 
+@pytest.mark.parametrize("name", bridged.CLOSURES)
+def test_closing_over_an_array_and_over_a_tracer(name):
+    def total(x, c):
+        return to_jax(lambda x: bridged.CLOSURES[name](x, c))(x).sum()
+
+    constant = jnp.asarray(X)
+    assert_same(jax.jit(jax.grad(lambda x: total(x, constant)))(2 * X), X)
+    with pytest.raises(NotImplementedError, match=r"bridged.py:\d+: .*cannot close over"):
+        jax.grad(total, 1)(X, X)
+
+
+def test_jax_arrays_are_operands_and_indices_outside_a_bridge_too():
+    assert_same(xp.asarray(X)[jnp.array([2, 0, 1])] * jnp.asarray(X), X[[2, 0, 1]] * X)
+
+
+def test_numbers_can_be_sizes_and_arrays_cannot():
+    f = to_jax(lambda x, count: x[:count])
+    assert_same([f(X, 1), f(X, np.int32(2)), f(X, np.int32(3))], [X[:1], X[:2], X])
+    with pytest.raises(TypeError, match="value of a Python number, but not"):
+        f(X, jnp.int32(2))
+
+
 def test_dtypes_and_empty_arrays_cross_unchanged():
     arrays = [np.array([0, 1, 1], name) for name in bridged.DTYPES] + [np.ones((0, 2))]
     assert_same(to_jax(lambda xs: [x[::-1] for x in xs])(arrays), [x[::-1] for x in arrays])
@@ -212,6 +235,11 @@ def test_a_python_kernel_runs_once_for_a_gradient():
     f = jax.jit(jax.value_and_grad(lambda x: to_jax(bridged.python_cube(calls))(x).sum()))
     assert_same(f(X), (np.sum(X**3), 3 * X**2))
     assert calls == ["forward"]
+
+
+def test_a_python_kernel_serves_many_calls_before_their_gradients():
+    f = to_jax(bridged.python_cube([]))
+    assert_same(jax.grad(lambda rows: jax.lax.map(f, rows).sum())(ROWS), 3 * ROWS**2)
 
 
 def test_effects_happen_once_and_in_order():
@@ -295,6 +323,16 @@ BAD = {
 def test_bad_arguments_are_named(message):
     with pytest.raises(TypeError, match=rf"test_jax.py:\d+: argument 1 \(index\).*{message}"):
         to_jax(bridged.take)(X, BAD[message]())
+
+
+def test_an_error_under_jit_has_the_line_of_the_call():
+    with pytest.raises(TypeError, match=r"test_jax.py:\d+: argument 0"):
+        jax.jit(to_jax(xp.sin))(BAD["dtype bfloat16"]())
+
+
+def test_a_private_function_that_is_gone():
+    assert private("math:floor", otherwise=0)(2.5) == 2
+    assert private("math:_gone", otherwise=7)(2.5) == private("math.gone:f", otherwise=7)() == 7
 
 
 @pytest.mark.parametrize("package", ["jax", "torch", "tensorflow", "pytensor"])

@@ -5,9 +5,10 @@ No framework is imported until its bridge is called.
 
 from __future__ import annotations
 
-import importlib as _importlib
 from collections.abc import Callable as _Callable
 from typing import Any as _Any
+
+from ferrule.core.loading import load as _load
 
 __all__ = ["pytensor_mode", "to_jax", "to_tensorflow", "to_torch"]
 
@@ -27,6 +28,10 @@ def to_tensorflow(f: _Callable[..., _Any]) -> _Callable[..., _Any]:
     return _bridge("to_tensorflow", "tensorflow", "TensorFlow").to_tensorflow(f)
 
 
+# Called inside a `tf.function`, it would be rewritten by AutoGraph, and all of Ferrule after it.
+to_tensorflow.autograph_info__ = None  # type: ignore[attr-defined]
+
+
 def pytensor_mode() -> _Any:
     """A mode for `pytensor.function(..., mode=...)` that compiles the graph with Ferrule."""
     return _bridge("pytensor_mode", "pytensor", "PyTensor").pytensor_mode()
@@ -35,9 +40,9 @@ def pytensor_mode() -> _Any:
 def _bridge(function: str, package: str, framework: str) -> _Any:
     """The bridge to `package`, which is also the name of its extra."""
     try:
-        _importlib.import_module(package)
+        __import__(package)
     except ImportError as error:
         raise ImportError(
             f'ferrule.bridges.{function} needs {framework}. Run pip install "ferrule[{package}]".'
         ) from error
-    return _importlib.import_module(f"ferrule.bridges.{package}")
+    return _load(f"ferrule.bridges.{package}")

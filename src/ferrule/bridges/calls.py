@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ferrule.bridges.pieces import Piece
-from ferrule.core.array import Array, as_array, is_python_scalar, is_weak
+from ferrule.core.array import Array, as_array, is_weak
 from ferrule.core.errors import ConcretizationError
 from ferrule.core.program import Program
 from ferrule.core.source import located
@@ -36,38 +37,41 @@ class Call(NamedTuple):
     out_tree: PyTreeDef
 
 
+class Framework(NamedTuple):
+    """What differs between the bridges, until a call has become a piece."""
+
+    bridge: str
+    # The `Operand` of one of its tensors, or None for anything else.
+    describe: Callable[[Any], Operand | None]
+    from_numpy: Callable[[np.ndarray], Any]
+    # Surrounds the user's Python, which may close over tensors.
+    tracing: Callable[[], AbstractContextManager[None]]
+
+
 class Unfit(Exception):
     """A leaf that cannot cross. The message goes on from its name: "is on the device cuda"."""
 
 
-# Python's numbers are traced if they can be, so that a new value needs no new compilation. If the
+_INTEGERS = (int, np.integer, np.bool_)
+_NUMBERS = (*_INTEGERS, float, complex, np.inexact)
+# Plain numbers are traced if they can be, so that a new value needs no new compilation. If the
 # function needs their values, as for a size, the integers are fixed, and failing that all of them.
-_FIXED_KINDS: Sequence[tuple[type, ...]] = ((), (int,), (int, float, complex))
+_FIXED_KINDS: Sequence[tuple[type, ...]] = ((), _INTEGERS, _NUMBERS)
 
 
 class Bridged:
-    """A function and its traced forms, one for each structure and set of types of its arguments.
+    """A function and its traced forms, one for each structure and set of argument types."""
 
-    `describe(leaf)` gives the `Operand` of one of the framework's tensors, or None for anything
-    else. `convert(values)` makes such a tensor of a NumPy array.
-    """
-
-    def __init__(
-        self,
-        bridge: str,
-        function: Callable[..., Any],
-        describe: Callable[[Any], Operand | None],
-        convert: Callable[[np.ndarray], Any],
-    ) -> None:
-        require_callable(bridge, function)
-        self._function, self._name = function, f"{bridge}({function_name(function)})"
-        self._describe, self._convert = describe, convert
+    def __init__(self, framework: Framework, function: Callable[..., Any]) -> None:
+        require_callable(framework.bridge, function)
+        self._framework, self._function = framework, function
+        self._name = f"{framework.bridge}({function_name(function)})"
         self._fixed_kinds: dict[Hashable, tuple[type, ...]] = {}
         self._traced: dict[Hashable, tuple[Piece, PyTreeDef]] = {}
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         flat = FlatFunction(self._function, args, kwargs)
-        outline = (flat.in_tree, *(type(x) for x in flat.leaves if is_python_scalar(x)))
+        outline: Any = (flat.in_tree, *(type(x) for x in flat.leaves if isinstance(x, _NUMBERS)))
         start = _FIXED_KINDS.index(self._fixed_kinds.get(outline, ()))
         choices = {
             tuple(_is_fixed(leaf, kinds) for leaf in flat.leaves): kinds
@@ -79,10 +83,16 @@ class Bridged:
             try:
                 call = self._call_with(flat, fixed)
             except TypeError as error:
-                if not choices or not _wants_values(error):
+                if not _wants_values(error):
+                    raise
+                if not choices:
+                    error.add_note(
+                        f"{self._name} can be compiled for the value of a Python number, but not "
+                        "for that of a tensor."
+                    )
                     raise
             else:
-                if any(map(is_python_scalar, marked(flat.leaves, fixed))):
+                if any(isinstance(x, _NUMBERS) for x in marked(flat.leaves, fixed)):
                     self._fixed_kinds[outline] = kinds
                 return call
 
@@ -97,7 +107,7 @@ class Bridged:
         if key not in self._traced:
 
             def record(types: Sequence[ShapedArray]) -> Program:
-                with under(EAGER):
+                with under(EAGER), self._framework.tracing():
                     program, captures = stage(
                         lambda *inputs: flat(*merge(fixed, constants, inputs)),
                         types,
@@ -117,32 +127,40 @@ class Bridged:
         return Call(piece, [x.tensor for x in operands], out_tree)
 
     def _operand(self, flat: FlatFunction, place: int) -> Operand:
-        leaf = flat.leaves[place]
+        leaf, describe = flat.leaves[place], self._framework.describe
         try:
-            operand = self._describe(leaf)
-            if operand is None and isinstance(leaf, (Array, np.ndarray, np.generic, *_NUMBERS)):
-                made = self._describe(self._convert(np.array(as_array(leaf))))
+            operand = describe(leaf)
+            if operand is None and isinstance(leaf, (Array, np.ndarray, *_NUMBERS)):
+                made = describe(self._framework.from_numpy(np.array(as_array(leaf))))
                 operand = made and made._replace(weak=is_weak(leaf))
             if operand is None:
                 raise Unfit(
                     f"is {leaf!r:.60} (of type {type(leaf).__name__}), which is not a tensor, a "
-                    "number or a string. Close over it, or register its class with tree_util."
+                    "number or a string. Pass what it holds in a plain tuple, list or dict, or "
+                    "close over it if it holds no tensors."
                 )
         except Unfit as problem:
             raise TypeError(located(f"{flat.describe_input(place)} {problem}")) from None
         return operand
 
 
-_NUMBERS = _FIXED_KINDS[-1]
-
-
 def _is_fixed(leaf: Any, kinds: tuple[type, ...]) -> bool:
-    return isinstance(leaf, str) or (is_python_scalar(leaf) and isinstance(leaf, kinds))
+    return isinstance(leaf, (str, *kinds))
 
 
 def _wants_values(error: TypeError) -> bool:
     """A static argument of `jit`, or a key of a dict, fails as an array that cannot be hashed."""
     return isinstance(error, ConcretizationError) or "hashable" in str(error)
+
+
+def closed_over(bridge: str, tensor: str) -> Exception:
+    # Not a TypeError, which a framework's operators take to mean that they should try another way.
+    return NotImplementedError(
+        located(
+            f"a function under {bridge} cannot close over {tensor}: that would become a constant, "
+            "with no gradient and no later value. Pass it as an argument."
+        )
+    )
 
 
 def lacking(dtype: Any, conversion: str) -> Unfit:

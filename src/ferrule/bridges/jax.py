@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from ferrule import ops
-from ferrule.bridges.calls import Bridged, Operand, Unfit, lacking
+from ferrule.bridges.calls import Bridged, Framework, Operand, Unfit, closed_over, lacking
 from ferrule.bridges.jax_primitive import call
 from ferrule.core.array import is_python_scalar
+from ferrule.core.guests import admitting
+from ferrule.core.source import treat_as_library
 from ferrule.core.types import ShapedArray, as_dtype
 from ferrule.transforms.arguments import flatten_arrays, function_name, require_callable, wraps
 from ferrule.tree_util import register_pytree_node, tree_map
+
+treat_as_library(jax)
 
 
 def to_jax(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -27,7 +32,8 @@ def to_jax(f: Callable[..., Any]) -> Callable[..., Any]:
         return tree.unflatten(ops.convert(x, _held_as(x.dtype)) for x in results)
 
     inner.__name__ = function_name(f)
-    by_x64 = [Bridged("to_jax", inner, _describe, jax.numpy.asarray) for _ in range(2)]
+    framework = Framework("to_jax", _describe, jax.numpy.asarray, _tracing)
+    by_x64 = [Bridged(framework, inner) for _ in range(2)]
 
     @wraps(f)
     def bridged(*args: Any, **kwargs: Any) -> Any:
@@ -62,6 +68,19 @@ def _describe(leaf: Any) -> Operand | None:
     if leaf.dtype != _held_as(leaf.dtype):
         leaf = leaf.astype(_held_as(leaf.dtype))
     return Operand(leaf, ShapedArray(leaf.shape, leaf.dtype), jax.typeof(leaf).weak_type)
+
+
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    """What JAX computes from constants stays constant, even inside `jax.jit`."""
+    with jax.ensure_compile_time_eval(), admitting((jax.Array, jax.core.Tracer), _constant):
+        yield
+
+
+def _constant(array: Any) -> np.ndarray:
+    if isinstance(array, jax.core.Tracer):
+        raise closed_over("to_jax", "a value that JAX is tracing")
+    return np.asarray(array)
 
 
 class _Foreign(NamedTuple):

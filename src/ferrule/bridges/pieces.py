@@ -82,6 +82,11 @@ class Piece:
         return self.program.effects
 
     @property
+    def floating(self) -> list[bool]:
+        """Marks the operands that can have a tangent."""
+        return [is_inexact(type.dtype) for type in self.input_types]
+
+    @property
     def differentiable(self) -> list[bool]:
         """Marks the results that have a derivative."""
         own = self.output_types[: len(self.output_types) - self.num_saved]

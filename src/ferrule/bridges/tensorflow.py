@@ -3,41 +3,47 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from ferrule.backends.xla.emit import tracing_for_xla
-from ferrule.bridges.calls import Operand, Unfit, lacking
+from ferrule.bridges.calls import Framework, Operand, Unfit, closed_over, lacking
 from ferrule.bridges.pieces import Piece
+from ferrule.bridges.private import private
 from ferrule.bridges.tensorflow_graph import add_to_graph, run_on_host
 from ferrule.bridges.unknown_sizes import UNKNOWN, BridgedWithUnknowns
-from ferrule.core.source import at_source, current_source
-from ferrule.core.types import ShapedArray, as_dtype, is_inexact
+from ferrule.core.guests import admitting
+from ferrule.core.source import at_source, current_source, treat_as_library
+from ferrule.core.types import ShapedArray, as_dtype
 from ferrule.transforms.arguments import wraps
 from ferrule.transforms.flags import Flags, marked, spread
 
+treat_as_library(tf)
+
+# AutoGraph would rewrite the Python of `f`, and all of Ferrule's.
 _unconverted = tf.autograph.experimental.do_not_convert
+_is_any_watched = private("tensorflow.python.eager.record:should_record_backprop", otherwise=False)
 
 
 def to_tensorflow(f: Callable[..., Any]) -> Callable[..., Any]:
-    by_mode = [BridgedWithUnknowns("to_tensorflow", f, _describe, tf.constant) for _ in range(2)]
+    framework = Framework("to_tensorflow", _describe, tf.constant, _tracing)
+    by_mode = [BridgedWithUnknowns(framework, f) for _ in range(2)]
 
+    @_unconverted
     @wraps(f)
     def bridged(*args: Any, **kwargs: Any) -> Any:
-        with _tracing():
+        with _for_its_back_end():
             staged = by_mode[tf.executing_eagerly()]
             piece, tensors, out_tree = staged.call(_plain(args), _plain(kwargs))
             return out_tree.unflatten(_apply(piece, tensors))
 
-    # AutoGraph would rewrite the Python of `f`, and all of Ferrule's.
-    bridged.autograph_info__ = None  # type: ignore[attr-defined]
     return bridged
 
 
-def _tracing() -> contextlib.AbstractContextManager[None]:
+def _for_its_back_end() -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if tf.executing_eagerly() else tracing_for_xla()
 
 
@@ -69,12 +75,31 @@ def _describe(leaf: Any) -> Operand | None:
     return Operand(tensor, ShapedArray([UNKNOWN if n is None else n for n in tensor.shape], dtype))
 
 
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    """The trace serves later calls too, so what comes from a variable must show it even now."""
+    with tf.GradientTape(), admitting((tf.Tensor, tf.Variable), _constant):
+        yield
+
+
+def _constant(tensor: Any) -> np.ndarray:
+    if isinstance(tensor, tf.Variable) or _is_any_watched([tensor]):
+        raise closed_over("to_tensorflow", "a variable, or a tensor that a tape is watching")
+    if (values := tf.get_static_value(tensor)) is None:
+        raise closed_over("to_tensorflow", "a tensor of a graph")
+    return np.asarray(values)
+
+
 def _apply(piece: Piece, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    floating = [is_inexact(type.dtype) for type in piece.input_types]
+    floating = piece.floating
     if not any(floating) or not any(piece.differentiable):
         return list(map(tf.stop_gradient, _run(piece, tensors)))
     # Nothing says whether a gradient will be taken, so values are saved only if they must be.
     forward, source = piece.saving(floating) if piece.effects else piece, current_source()
+    watched = [_is_any_watched([x]) for x in tensors]
+    if not tf.executing_eagerly():
+        # The gradient of a branch or a loop can read only tensors of its own graph.
+        tensors = list(map(tf.identity, tensors))
 
     @tf.custom_gradient
     def node(*operands: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
@@ -83,8 +108,8 @@ def _apply(piece: Piece, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 
         @_unconverted
         def backward(*gradients: Any) -> list[tf.Tensor | None]:
-            with _tracing(), at_source(source):
-                return _pull(forward, floating, context, [*gradients, *[None] * forward.num_saved])
+            with _for_its_back_end(), at_source(source):
+                return _pull(forward, watched, context, [*gradients, *[None] * forward.num_saved])
 
         return results[: len(piece.output_types)], backward
 
@@ -98,10 +123,15 @@ def _run(piece: Piece, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 
 
 def _pull(
-    piece: Piece, floating: Flags, context: Sequence[tf.Tensor], gradients: Sequence[Any]
+    piece: Piece, watched: Flags, context: Sequence[tf.Tensor], gradients: Sequence[Any]
 ) -> list[tf.Tensor | None]:
+    """A missing derivative raises if a tape was watching its operand. If not, it is NaN, since
+    a graph's gradient is built before anyone says which parts are wanted, and None would be zero.
+    """
+    floating = piece.floating
     given = [g is not None and d for g, d in zip(gradients, piece.differentiable, strict=True)]
-    varying = _with_derivative(piece, floating, given)
+    possible = _with_derivative(piece, given)
+    varying = [p or (w and f) for p, w, f in zip(possible, watched, floating, strict=True)]
     # TensorFlow's gradients are the conjugates of Ferrule's cotangents.
     cotangents = [tf.math.conj(tf.convert_to_tensor(g)) for g in marked(gradients, given)]
     shares = map(tf.math.conj, _apply(piece.pull(varying, given), [*context, *cotangents]))
@@ -111,7 +141,7 @@ def _pull(
     ]
 
 
-def _with_derivative(piece: Piece, floating: Flags, given: Flags) -> Flags:
+def _with_derivative(piece: Piece, given: Flags) -> Flags:
     """TensorFlow asks for the gradient by every operand, but a kernel may have it only by some."""
 
     def has_derivative(varying: Flags) -> bool:
@@ -120,7 +150,7 @@ def _with_derivative(piece: Piece, floating: Flags, given: Flags) -> Flags:
         except NotImplementedError:
             return False
 
-    key = ("with derivative", *given)
+    key, floating = ("with derivative", *given), piece.floating
     if key not in piece.derived:
         varying = floating
         if not has_derivative(floating):

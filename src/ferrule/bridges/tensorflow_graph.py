@@ -9,12 +9,11 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.mlir.stablehlo import stablehlo
 from tensorflow.compiler.tf2xla.python import xla
-from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
-from tensorflow.python.saved_model.save_context import in_save_context
 
 from ferrule.backends.xla.emit import NeedsHostError
 from ferrule.bridges.pieces import Piece
 from ferrule.bridges.portable import Check, Portable, portable
+from ferrule.bridges.private import private
 from ferrule.bridges.unknown_sizes import evaluate, places_of_names
 from ferrule.core.dims import Factor
 from ferrule.core.errors import UndecidedDimensionError
@@ -24,9 +23,13 @@ from ferrule.jitting.runner import contiguous, executable_of
 from ferrule.ops.indexing import index_error
 
 # The oldest forms that do all we need, so that as many versions as possible load a saved model.
-_CALL_MODULE_VERSION, _STABLEHLO_VERSION = 9, "1.0.0"
+_CALL_MODULE_VERSION, _STABLEHLO_VERSION = 9, "1.4.0"
 # Stand for the index and the size in a message, which is worded before they are known.
 _SOME_INDEX, _SOME_SIZE = 987_654_321, 123_456_789
+
+# These serve only to refuse in our words what TensorFlow would refuse in its own.
+_is_for_xla = private("tensorflow.python.ops.control_flow_util:GraphOrParentsInXlaContext", False)
+_is_being_saved = private("tensorflow.python.saved_model.save_context:in_save_context", False)
 
 
 def run_on_host(piece: Piece, *values: Any) -> list[np.ndarray]:
@@ -102,10 +105,10 @@ def _complaint(check: Check, index: tf.Tensor, size: Any) -> list[Any]:
 
 def _call_python(piece: Piece, tensors: Sequence[tf.Tensor], obstacle: str) -> list[tf.Tensor]:
     graph = tf.compat.v1.get_default_graph()
-    if GraphOrParentsInXlaContext(graph):
+    if _is_for_xla(graph):
         raise NotImplementedError(located(f"jit_compile=True cannot compile this: {obstacle}"))
     refusal = located(f"this function cannot be saved: {obstacle}")
-    if in_save_context():  # saving traces the gradient, and does not look at its mark
+    if _is_being_saved():  # saving traces the gradient, and does not look at its mark
         raise ValueError(refusal)
     if hasattr(graph, "mark_as_unsaveable"):
         graph.mark_as_unsaveable(refusal)

@@ -2,34 +2,43 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.autograd import forward_ad
 
 from ferrule.bridges import torch_tracing
-from ferrule.bridges.calls import Bridged, Operand, Unfit, lacking
+from ferrule.bridges.calls import Bridged, Framework, Operand, Unfit, closed_over, lacking
 from ferrule.bridges.pieces import Piece
+from ferrule.bridges.private import private
 from ferrule.bridges.torch_operator import NUMPY_DTYPES, run
-from ferrule.core.source import at_source, current_source
-from ferrule.core.types import ShapedArray, is_inexact
+from ferrule.core.guests import admitting
+from ferrule.core.source import treat_as_library
+from ferrule.core.types import ShapedArray
 from ferrule.transforms.arguments import wraps
 from ferrule.transforms.flags import marked, merge, present, spread, unmarked, without_none
 
+treat_as_library(torch)
+
+_is_old_batch = private("torch._C:_functorch.is_legacy_batchedtensor", otherwise=False)
+_is_under_torch_func = private("torch._C:_are_functorch_transforms_active", otherwise=True)
+
 
 def to_torch(f: Callable[..., Any]) -> Callable[..., Any]:
-    call = functools.partial(_call, Bridged("to_torch", f, _describe, torch.from_numpy))
+    framework = Framework("to_torch", _describe, torch.from_numpy, _tracing)
+    call = functools.partial(_call, Bridged(framework, f))
     key = torch_tracing.register_function(call)
 
     @wraps(f)
     def bridged(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return torch_tracing.record_call(key, args, kwargs)
-        with at_source(current_source()):
-            return torch_tracing.unseen(call, args, kwargs)
+        return torch_tracing.unseen(call, args, kwargs)
 
     # Dynamo allows each code object only a few compilations.
     bridged.__code__ = bridged.__code__.replace()
@@ -54,9 +63,29 @@ def _describe(leaf: Any) -> Operand | None:
     return Operand(leaf, ShapedArray(map(int, leaf.shape), NUMPY_DTYPES[leaf.dtype]))
 
 
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    """The trace serves later calls too, so what comes from a parameter must show it even now."""
+    with torch.inference_mode(False), torch.enable_grad(), admitting((torch.Tensor,), _constant):
+        yield
+
+
+def _constant(tensor: torch.Tensor) -> np.ndarray:
+    if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
+        raise closed_over("to_torch", "a parameter, or a tensor that requires a gradient")
+    if (
+        type(tensor) is not torch.Tensor
+        or torch.func.debug_unwrap(tensor) is not tensor
+        or forward_ad.unpack_dual(tensor).tangent is not None
+    ):
+        raise closed_over("to_torch", "a tensor that PyTorch is transforming")
+    # Under a transformation, `numpy()` would first make it one of those.
+    return np.from_dlpack(tensor)
+
+
 def _apply(piece: Piece, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     """The results of `piece`, recorded for whichever derivatives are being taken."""
-    if any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):
+    if any(map(_is_old_batch, tensors)):
         return _apply_to_old_batch(piece, tensors)
     varying = [x.requires_grad and torch.is_grad_enabled() for x in tensors]
     if not any(varying) and not _is_transformed():
@@ -68,11 +97,8 @@ def _apply(piece: Piece, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tens
 
 
 def _is_transformed() -> bool:
-    return (
-        forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-        or torch.jit.is_tracing()
-    )
+    in_forward_mode = getattr(forward_ad, "_current_level", 0) >= 0
+    return in_forward_mode or _is_under_torch_func() or torch.jit.is_tracing()
 
 
 class _Node(torch.autograd.Function):
@@ -103,8 +129,7 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def jvp(context: Any, _: None, *tangents: torch.Tensor | None) -> tuple[Any, ...]:
         piece = context.piece
-        floating = [is_inexact(type.dtype) for type in piece.input_types]
-        tangents = tuple(spread(marked(tangents, floating), floating))
+        tangents = tuple(spread(marked(tangents, piece.floating), piece.floating))
         operands = [*context.saved_tensors, *without_none(tangents)]
         return tuple(spread(_apply(piece.push(present(tangents)), operands), piece.differentiable))
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ferrule.bridges.pieces import Piece
+from ferrule.bridges.private import private
 from ferrule.jitting.runner import contiguous, executable_of
 
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
@@ -18,6 +19,8 @@ _TORCH_DTYPES = {
 }
 NUMPY_DTYPES = {theirs: ours for ours, theirs in _TORCH_DTYPES.items()}
 
+_is_intercepted = private("torch._C:_len_torch_dispatch_stack", otherwise=True)
+
 # A compiled graph names its pieces by key, and may outlive everything else that holds them.
 _pieces: dict[str, Piece] = {}
 _numbers = itertools.count()
@@ -25,7 +28,7 @@ _numbers = itertools.count()
 
 def run(piece: Piece, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors)
-    if plain and not torch._C._len_torch_dispatch_stack():
+    if plain and not _is_intercepted():
         return _compute(piece, tensors)
     return (_effect if piece.effects else _call)(list(tensors), _key(piece))
 

@@ -12,6 +12,7 @@ import numpy as np
 from ferrule.core import hooks
 from ferrule.core.dims import Dim, Shape, Size
 from ferrule.core.errors import ConcretizationError
+from ferrule.core.guests import guest_values, is_guest
 from ferrule.core.memory import require_room_for
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray, as_dtype
@@ -267,6 +268,8 @@ def as_array(value: Any) -> Array:
         return value
     if isinstance(value, Dim):
         return hooks.dimension_as_array(value)
+    if is_guest(value):
+        value = guest_values(value)
     # NumPy loads `ma` on demand, and slowly; without it there are no masked arrays.
     if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
         raise TypeError(

@@ -8,18 +8,24 @@ import os
 import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
 # Frames in these packages lie between the user's line and ours, and are never the cause.
-_LIBRARY_PREFIXES = (
+_library_prefixes: tuple[str, ...] = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.dirname(np.__file__) + os.sep,
     os.path.dirname(getattr(importlib.util.find_spec("optree"), "origin", __file__)) + os.sep,
     contextlib.__file__,
 )
+
+
+def treat_as_library(package: ModuleType) -> None:
+    """For a framework that calls Ferrule on the user's behalf."""
+    global _library_prefixes
+    _library_prefixes += (os.path.dirname(str(package.__file__)) + os.sep,)
 
 
 class Source(NamedTuple):
@@ -45,7 +51,7 @@ def current_source() -> Source:
         return replayed
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if not frame.f_code.co_filename.startswith(_LIBRARY_PREFIXES):
+        if not frame.f_code.co_filename.startswith(_library_prefixes):
             return Source(frame.f_code.co_filename, frame.f_lineno, _scopes.get())
         frame = frame.f_back
     return Source("<unknown>", 0, _scopes.get())

@@ -57,7 +57,7 @@ def _unary(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
 
 def _is_foreign_array(value: Any) -> bool:
     """One of the array API standard, such as JAX's, or a tensor inside a bridged function."""
-    return hasattr(value, "__array_namespace__") or is_guest(value)
+    return hasattr(type(value), "__array_namespace__") or is_guest(value)
 
 
 def _binary(function: Callable[..., Array], reflected: bool = False) -> Callable[..., Any]:

@@ -42,7 +42,8 @@ def _axes_taken(entry: Any) -> int:
 def _as_entry(entry: Any) -> Any:
     if not _is_positional(entry) or type(entry) is int or isinstance(entry, Dim):
         return entry
-    if not isinstance(entry, (Array, np.ndarray, bool, np.bool_, list, tuple, range)):
+    has_axes = hasattr(entry, "__array__") and len(getattr(entry, "shape", ())) > 0
+    if not (has_axes or isinstance(entry, (Array, np.ndarray, bool, np.bool_, list, tuple, range))):
         if not hasattr(entry, "__index__"):
             raise _not_an_index(entry)
         return operator.index(entry)

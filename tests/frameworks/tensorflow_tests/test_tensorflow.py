@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import traceback
 
 import bridged
 import manual
@@ -9,10 +10,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from bridged import ROWS, X
+from ops import table
+from ops.test_table import assert_matches
 
 import ferrule
 import ferrule.numpy as xp
-from ferrule import lax
+from ferrule import lax, science
 from ferrule.bridges import to_tensorflow
 
 MODES = {
@@ -109,6 +112,61 @@ def test_complex_gradients_follow_tensorflow(mode):
     assert_same(MODES[mode](gradient_of(f))(z), expected)
 
 
+@pytest.mark.parametrize("row", table.ROWS, ids=lambda row: row.name)
+def test_every_primitive_can_be_in_a_graph(row):
+    dtype = "float64" if "f" in row.kinds else row.dtypes[-1]
+    operands = row.draw(np.random.default_rng(0), dtype)
+    found = tf.function(to_tensorflow(lambda xs: row.function(*xs)))(operands)
+    assert_matches(found, row.function(*map(xp.asarray, operands)))
+
+
+CONTROL_FLOW = {
+    "cond": lambda f, x: tf.cond(x[0] > 0, lambda: f(x), lambda: x),
+    "while_loop": lambda f, x: tf.while_loop(
+        lambda y: True, lambda y: [y * f(x)], [x], maximum_iterations=2
+    ),
+    "map_fn": lambda f, x: tf.map_fn(f, x),
+}
+
+
+@pytest.mark.parametrize("name", CONTROL_FLOW)
+def test_gradients_through_tensorflows_control_flow(name):
+    def gradient(f):
+        return gradient_of(tf.function(lambda x: CONTROL_FLOW[name](f, x)))(X)
+
+    assert_same(gradient(to_tensorflow(xp.sin)), gradient(tf.sin))
+
+
+def test_autograph_leaves_a_bridge_that_is_made_in_a_graph_alone():
+    files = set()
+
+    def note():
+        files.update(frame.filename for frame in traceback.extract_stack()[-12:])
+
+    @tf.function
+    def model(x):
+        return to_tensorflow(ferrule.jit(lambda x: (note(), xp.sin(x))[1]))(x)
+
+    assert_same(model(X), np.sin(X))
+    assert ferrule.jit.__code__.co_filename in files
+
+
+@pytest.mark.parametrize("name", bridged.CLOSURES)
+def test_closing_over_a_constant_and_over_a_gradient(name):
+    def closing_over(c):
+        return to_tensorflow(lambda x: bridged.CLOSURES[name](x, c))
+
+    c = tf.constant(X)
+    assert_same(closing_over(c)(2 * X), 2 * X**2)
+    refused = pytest.raises(NotImplementedError, match="cannot close over")
+    with refused:
+        closing_over(tf.Variable(X))(X)
+    with refused:
+        gradient_of(lambda c: closing_over(c)(X))(X)
+    with refused:
+        tf.function(lambda c: closing_over(c)(X))(c)
+
+
 ANY_SIZE = {
     "layer": lambda x: xp.tanh(x @ ROWS.T + 1).mean(0) * x.shape[0],
     "softmax": lambda x: ferrule.nn.softmax(x, axis=0),
@@ -120,6 +178,8 @@ ANY_SIZE = {
     "running": lambda x: (xp.cumsum(x, 0), xp.cumsum(x, 1)),
     "sort and gather": lambda x: (xp.sort(x, 0), x.T[xp.array([2, 0])], x[xp.argmax(x[:, 0])]),
     "branch": lambda x: lax.cond(x.sum() > 0, xp.sin, lambda x: x / x.shape[0], x),
+    "while_loop": lambda x: lax.while_loop(lambda y: xp.sum(y * y) < 9, lambda y: 2 * y + x, x),
+    "lif": lambda x: science.lif(2 * x.T, 0.0, 0.9),
     "solve": lambda x: xp.linalg.solve(x[:, :, None] * x[:, None] + xp.eye(3), x[..., None]),
 }
 
@@ -219,13 +279,20 @@ def test_a_backward_rule_that_is_not_linear(mode):
     assert_same(gradient, np.clip(2 * X, -1, 1))
 
 
-def test_an_operand_without_a_derivative_gets_nan():
+@without_xla
+def test_a_missing_derivative_matters_only_to_a_watched_operand(mode):
     cube = ferrule.foreign.c(bridged.SOURCE, "cube", "(n)->(n)")
-    by_x, by_data = gradient_of(to_tensorflow(lambda x, data: x * cube(data)))(X, X)
+    f = to_tensorflow(lambda x, data: x * cube(data))
+    assert_same(MODES[mode](gradient_of(lambda x: f(x, X)))(X), [2 * X**7])
+    with pytest.raises(NotImplementedError, match="def_vjp"):
+        MODES[mode](gradient_of(f))(X, X)
+
+
+def test_a_missing_derivative_of_a_finished_graph_is_nan():
+    cube = ferrule.foreign.c(bridged.SOURCE, "cube", "(n)->(n)")
+    by_x, by_data = gradient_of(tf.function(to_tensorflow(lambda x, data: x * cube(data))))(X, X)
     assert_same(by_x, 2 * X**7)
     assert np.isnan(by_data).all()
-    with pytest.raises(NotImplementedError, match="def_vjp"):
-        gradient_of(to_tensorflow(cube))(X)
 
 
 @without_xla

@@ -101,6 +101,30 @@ def test_trees_keywords_integers_and_booleans(compiled):
         assert_close(*(torch.autograd.grad(y.sum(), values) for y in (out["picked"], expected)))
 
 
+@pytest.mark.parametrize("name", bridged.CLOSURES)
+def test_closing_over_a_constant_and_over_a_gradient(name):
+    def closing_over(c):
+        return to_torch(lambda x: bridged.CLOSURES[name](x, c).sum())
+
+    x, c = leaf(2 * bridged.X), torch.tensor(bridged.X)
+    assert_close(torch.autograd.grad(closing_over(c)(x), x)[0], c)
+    refused = pytest.raises(NotImplementedError, match=r"bridged.py:\d+: .*cannot close over")
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with refused, mode():
+            closing_over(x)(c)
+    with refused, forward_ad.dual_level():
+        closing_over(forward_ad.make_dual(c, c))(c)
+    with refused:
+        func.vmap(lambda row: closing_over(row)(c))(torch.tensor(bridged.ROWS))
+
+
+def test_a_constant_under_transformations():
+    x, c = torch.tensor(2 * bridged.X), torch.tensor(bridged.X)
+    assert_close(func.grad(to_torch(lambda x: x @ c))(x), c)
+    compiled = torch.compile(to_torch(lambda x: x * c), fullgraph=True, backend="aot_eager")
+    assert_close(compiled(x), x * c)
+
+
 def test_compile_tells_functions_and_numbers_apart():
     compiled = torch.compile(lambda f, x, k: f(x, k), fullgraph=True, backend="aot_eager")
     x = torch.tensor(bridged.X)
