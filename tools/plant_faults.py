@@ -42,8 +42,8 @@ FAULTS = [
     Fault(
         "A bounds check leaves a loop that may run no steps",
         "simplify.py",
-        "primitive is not ops.check_bounds_p and not any(",
-        "not any(",
+        "primitive is ops.check_bounds_p and not self.hoists_checks",
+        "False",
     ),
     Fault(
         "A scan that runs backwards reads its rows forwards",

@@ -309,3 +309,19 @@ def test_the_gradient_of_a_periodic_stencil_is_one_sweep():
 def test_an_array_of_many_short_axes_is_not_written_out():
     (loop,) = Structure(xp.sin, array(*[2] * 12)).loops
     assert len(loop.stores) == 2
+
+
+@pytest.mark.parametrize(("steps", "checks_inside"), [(5, 0), (symbol("n"), 1)])
+def test_fixed_indices_are_checked_once_before_a_loop_that_is_sure_to_run(steps, checks_inside):
+    def run(x, neighbours, rates):
+        return lax.scan(lambda x, rate: (rate * x[neighbours], None), x, rates)[0]
+
+    made = Structure(run, array(100), array(100, dtype=int), array(steps))
+    (loop,) = made.all(st.Loop)
+    assert len(made.all(st.Check)) == 1
+    assert sum(isinstance(statement, st.Check) for statement in loop.body) == checks_inside
+
+
+def test_rows_are_gathered_a_whole_register_at_a_time():
+    made = Structure(lambda x, i: x[i], array(100, 64, dtype="float32"), array(300, dtype=int))
+    assert made.loops[-1].lanes == vector_bytes() // 4

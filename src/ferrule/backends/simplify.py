@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 
 from ferrule import control, ops
 from ferrule.core.array import Array, HostArray
-from ferrule.core.dims import Dim
+from ferrule.core.dims import Dim, Size, lower_bound
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import (
     Builtin,
@@ -43,6 +43,8 @@ class Simplifier(StagingTrace):
     def __init__(self, repeats: bool = False) -> None:
         super().__init__("the compiler")
         self._repeats = repeats
+        # Set for a loop that is sure to take a step, and in which nothing is seen before an error.
+        self.hoists_checks = False
         self._shared: dict[Hashable, list[Array]] = {}
         self.origins: dict[Any, tuple[Primitive, Operands, Params]] = {}
 
@@ -111,7 +113,8 @@ class Simplifier(StagingTrace):
         if foldable and (folded := _folded(primitive, operands, params)):
             return folded
         # What can raise or hang stays in a loop, which may run no steps.
-        harmless = primitive is not ops.check_bounds_p and not any(inner_programs(params))
+        may_raise = primitive is ops.check_bounds_p and not self.hoists_checks
+        harmless = not may_raise and not any(inner_programs(params))
         if self._repeats and harmless and not any(map(self._owns, operands)):
             with under(self.parent):
                 return bind_all(primitive, operands, params)
@@ -246,12 +249,13 @@ def one_reshape(x: Array, *, shape: Any) -> Array | None:
 
 
 def _inner(
-    outer: Simplifier, programs: Sequence[Program], fixed: Operands, repeats: bool
+    outer: Simplifier, programs: Sequence[Program], fixed: Operands, repeats: bool, steps: Size = 0
 ) -> tuple[list[Program], list[Array]]:
     """The programs simplified, given their first operands; and the operands that they now take."""
     staged = []
     for program in programs:
         with outer.nested(repeats) as trace:
+            trace.hoists_checks = lower_bound(steps) > 0 and not program.effects
             varying = map(trace.new_input, program.input_types[len(fixed) :])
             staged.append(trace.finish(replay(program, [*fixed, *varying])))
     captures = {id(x): x for _, captured in staged for x in captured}
@@ -267,7 +271,9 @@ def _inner(
 def _scan(
     trace: Simplifier, operands: Operands, *, body: Program, num_consts: int, **params: Any
 ) -> list[Array]:
-    (body,), consts = _inner(trace, [body], operands[:num_consts], repeats=True)
+    (body,), consts = _inner(
+        trace, [body], operands[:num_consts], repeats=True, steps=params["length"]
+    )
     updated = {"body": body, "num_consts": len(consts), **params}
     return trace.record_scan([*consts, *operands[num_consts:]], updated)
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ferrule.backends.cpu.native.builder import I32, Function, Type, Value, constant
+from ferrule.backends.cpu.native.builder import I32, PTR, Function, Type, Value, constant
 from ferrule.backends.cpu.passes.vectorize import LARGEST_SHUFFLED_STRIDE
 
-# Where a scalar access that is out of range goes instead, which saves a branch.
-_NOWHERE_TO_READ = "@zero = internal constant i64 0"
+# The widest vector is four registers of sixteen lanes.
+_MOST_WORDS_READ = 64 * LARGEST_SHUFFLED_STRIDE
 
 
 def _everywhere(lanes: int) -> Value:
@@ -23,11 +23,10 @@ def _reversed(f: Function, vector: Value) -> Value:
     return f.shuffle(vector, None, reversed(range(vector.type.lanes)))
 
 
-def load_scalar(f: Function, pointer: Value, scalar: str, guard: Value | None) -> Value:
-    if guard is not None:
-        f.module.declare(_NOWHERE_TO_READ)
-        pointer = f.select(guard, pointer, Value("@zero", pointer.type))
-    return f.load(pointer, Type(scalar))
+def zeros(f: Function) -> Value:
+    """Where a read that is out of range goes instead, which saves a branch or a mask."""
+    f.module.declare(f"@zeros = internal constant [{_MOST_WORDS_READ} x i64] zeroinitializer")
+    return Value("@zeros", PTR)
 
 
 def load_run(f: Function, pointer: Value, type: Type, step: int, mask: Value | None) -> Value:

@@ -111,13 +111,32 @@ class Values:
         mask = self.vector(guard)
         return mask if self.mask is None else self.f.binary("and", mask, self.mask)
 
+    def _split(self, guard: Expr, step: int | None) -> tuple[Value | None, Expr]:
+        """The part of a guard that all lanes share, if it can choose a pointer; and the rest.
+
+        A masked access is slower than a plain one, and far slower if it points at unmapped memory.
+        """
+        if step is None or not 0 <= step <= LARGEST_SHUFFLED_STRIDE or guard is ex.true():
+            return None, guard
+        shared, own, pending = [], [], [guard]
+        while pending:
+            condition = pending.pop()
+            if self.lane not in condition.counters:
+                shared.append(condition)
+            elif condition.op == "and":
+                pending += condition.args
+            else:
+                own.append(condition)
+        return (self[ex.all_of(shared)], ex.all_of(own)) if shared else (None, guard)
+
     def read(self, buffer: Buffer, address: Expr, guard: Expr) -> Value:
         f, scalar = self.f, stored_type(buffer.dtype)
         pointer, step = self._locate(buffer, address, guard)
+        shared, guard = self._split(guard, step)
+        if shared is not None:
+            pointer = f.select(shared, pointer, memory.zeros(f))
         if step == 0:
-            value = memory.load_scalar(
-                f, pointer, scalar, None if guard is ex.true() else self[guard]
-            )
+            value = f.load(pointer, Type(scalar))
         elif step is None:
             value = memory.gather(f, pointer, Type(scalar, self.lanes), self._mask(guard))
         else:
@@ -140,14 +159,15 @@ class Values:
             value = self.combined(combine, old, value, buffer.dtype)
         value = self._as_stored(value)
         pointer, step = self._locate(buffer, write.address, write.guard)
+        shared, guard = self._split(write.guard, step)
+        if shared is not None:
+            pointer = f.select(shared, pointer, f.spare((step or 0) * self.lanes))
         if step == 0:
-            if write.guard is not ex.true():
-                pointer = f.select(self[write.guard], pointer, f.spare(1))
             f.store(value, pointer)
         elif step is None:
-            memory.scatter(f, value, pointer, self._mask(write.guard))
+            memory.scatter(f, value, pointer, self._mask(guard))
         else:
-            memory.store_run(f, value, pointer, step, self._mask(write.guard))
+            memory.store_run(f, value, pointer, step, self._mask(guard))
 
     def write_all(self, writes: Sequence[tuple[Write, Value]]) -> None:
         """Plain stores. Those to the parts of short rows are shuffled into whole vectors."""

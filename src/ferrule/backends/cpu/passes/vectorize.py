@@ -6,7 +6,7 @@ scratch buffer then takes its layout from the first nest that works on it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -151,8 +151,7 @@ def _trips(nest: Nest, counter: Expr, tile: int | None) -> int:
 def planned(nest: Nest, tile: int | None, free: frozenset[Buffer] = frozenset()) -> Nest:
     if not nest.counters:
         return nest
-    widest = max(buffer.dtype.itemsize for buffer, _ in nest.accesses)
-    lanes = vector_bytes() // max(widest, 4)
+    lanes = _lanes_for(buffer for buffer, _ in nest.accesses)
     if nest.rows is not None:
         return replace(nest, vector=nest.counters[nest.counters.index(nest.rows) - 1], lanes=lanes)
     addresses = [ex.address(b, at) if b.order is not None else None for b, at in nest.accesses]
@@ -180,8 +179,16 @@ def planned(nest: Nest, tile: int | None, free: frozenset[Buffer] = frozenset())
             return as_blocks
     if vector is None:
         return replace(nest, counters=tuple(loops), vector=None, lanes=1)
+    # An index that a whole row shares is a scalar, so its width leaves the lanes alone.
+    varying = (b for b, at in nest.accesses if any(vector in index.counters for index in at))
+    lanes = _lanes_for(varying) or lanes
     order = loops if nest.scatters else _loop_order(nest, loops, vector, lanes, tile)
     return replace(nest, counters=tuple(order), vector=vector, lanes=lanes)
+
+
+def _lanes_for(buffers: Iterable[Buffer]) -> int:
+    """As many as fill a register with the widest of their elements; 0 if there are none."""
+    return min((vector_bytes() // max(b.dtype.itemsize, 4) for b in buffers), default=0)
 
 
 def _memory_order(nest: Nest, addresses: Sequence[Expr | None]) -> list[Expr]:
