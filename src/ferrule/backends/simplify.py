@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, Self
 
 from ferrule import control, ops
+from ferrule.control.joining import share_captures
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Dim, Size, lower_bound
 from ferrule.core.evaluate import replay
@@ -22,7 +23,7 @@ from ferrule.core.primitive import (
     result_types,
     run_lowering,
 )
-from ferrule.core.program import Program, Var, effects_of, inner_programs
+from ferrule.core.program import Program, effects_of, inner_programs
 from ferrule.core.trace import EAGER, under
 from ferrule.ops.native import native_call_p
 from ferrule.transforms.checkpoint import checkpoint_p
@@ -258,14 +259,7 @@ def _inner(
             trace.hoists_checks = lower_bound(steps) > 0 and not program.effects
             varying = map(trace.new_input, program.input_types[len(fixed) :])
             staged.append(trace.finish(replay(program, [*fixed, *varying])))
-    captures = {id(x): x for _, captured in staged for x in captured}
-    closed = []
-    for program, captured in staged:
-        own = dict(zip(map(id, captured), program.inputs, strict=False))
-        inputs = [own.get(key) or Var(x.type) for key, x in captures.items()]
-        inputs += program.inputs[len(captured) :]
-        closed.append(Program(inputs, program.equations, program.outputs))
-    return closed, list(captures.values())
+    return share_captures(staged)
 
 
 def _scan(

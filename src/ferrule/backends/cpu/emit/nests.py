@@ -18,7 +18,7 @@ from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.statements import Nest
 from ferrule.backends.cpu.native.builder import I64, Type, Value, constant, scalar_type
 from ferrule.backends.cpu.native.operations import COST, LONG_FORMULA
-from ferrule.backends.cpu.passes.tile import work
+from ferrule.backends.cpu.passes.cost import work
 from ferrule.backends.cpu.passes.vectorize import transposed_counter
 from ferrule.core.dims import Size, product
 

@@ -7,10 +7,19 @@ there that touches it, so it never carries anything from one run of that block t
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 
-from ferrule.backends.cpu.ir.buffers import Buffer
-from ferrule.backends.cpu.ir.statements import Block, Loop, Nest, Routine, Statement, Tiles, While
+from ferrule.backends.cpu.ir.buffers import Buffer, Role
+from ferrule.backends.cpu.ir.statements import (
+    Block,
+    Loop,
+    Nest,
+    Routine,
+    Statement,
+    Tiles,
+    While,
+    statements_in,
+)
 
 
 def lifetimes(block: Block, buffers: Set[Buffer]) -> Iterator[tuple[Buffer, Statement, Statement]]:
@@ -72,3 +81,19 @@ class _Liveness:
         if isinstance(statement, Nest) and statement.copies:
             return (live - statement.writes) | own
         return live | (statement.touches & self._buffers)
+
+
+def can_swap(nest: Statement, live: frozenset[Buffer]) -> bool:
+    """Whether `nest` is a copy that could exchange its buffers' memory instead."""
+    if not isinstance(nest, Nest) or nest.copies is None:
+        return False
+    target, source = nest.copies
+    return (
+        source not in live
+        and (target.order, target.window) == (source.order, source.window)
+        and all(buffer.role is Role.SCRATCH and not buffer.on_stack for buffer in nest.copies)
+    )
+
+
+def count_touches(block: Sequence[Statement]) -> Counter[Buffer]:
+    return Counter(b for s in statements_in(block) for b in {*s.own_reads, *s.own_writes})

@@ -25,8 +25,7 @@ from ferrule.backends.cpu.ir.statements import (
     map_blocks,
     statements_in,
 )
-from ferrule.backends.cpu.passes.liveness import lifetimes, live_after
-from ferrule.backends.cpu.passes.tile import can_swap
+from ferrule.backends.cpu.passes.liveness import can_swap, lifetimes, live_after
 from ferrule.core import dims
 from ferrule.core.dims import Size
 

@@ -29,7 +29,7 @@ _MOST_NODES = 600
 
 
 def merge(routine: Routine) -> Routine:
-    return without_dead_stores(replace(routine, body=_merge_block(routine.body)))
+    return _without_dead_stores(replace(routine, body=_merge_block(routine.body)))
 
 
 def _merge_block(block: Block) -> Block:
@@ -177,7 +177,7 @@ def _merged(earlier: Nest, later: Nest, counters: dict[Expr, Expr]) -> Nest | No
     return Nest(earlier.counters, earlier.stores + stores, sources)
 
 
-def without_dead_stores(routine: Routine) -> Routine:
+def _without_dead_stores(routine: Routine) -> Routine:
     """Drop what is stored and never read, which may leave further stores unread."""
     while True:
         read = frozenset().union(*(statement.reads for statement in routine.body))

@@ -11,7 +11,6 @@ result. Chunks depend on sizes alone, so the number of threads never changes a r
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -36,13 +35,13 @@ from ferrule.backends.cpu.ir.statements import (
     renamed,
     statements_in,
 )
-from ferrule.backends.cpu.passes.liveness import live_after
-from ferrule.backends.cpu.passes.vectorize import BLOCK_SIDE, arithmetic_cost, transposed_counter
+from ferrule.backends.cpu.passes.cost import work
+from ferrule.backends.cpu.passes.liveness import can_swap, count_touches, live_after
+from ferrule.backends.cpu.passes.vectorize import BLOCK_SIDE, transposed_counter
 from ferrule.backends.cpu.product_kinds import PANEL_ROW_BYTES
 from ferrule.core import dims
 from ferrule.core.dims import Size, product
 
-# Work is counted in vector instructions, of which a core does one or two in a cycle.
 _LEAST_WORK = 16_000
 _LEAST_WORK_IF_ASLEEP = 100_000  # outside a loop, threads have to be woken first
 _LEAST_WORK_BESIDE_BLAS = 2_000_000  # whose threads hold the cores for a while after each call
@@ -53,24 +52,10 @@ _TILE_BYTES = 128 * 1024
 _SHORTEST_RUN_BYTES = 512  # shorter runs of a large array waste the prefetcher
 _VECTOR_GRANULE = 32
 _MOST_SKIPPED = 16
-_UNKNOWN_WORK = 10_000
 
 
 def tile(routine: Routine) -> Routine:
     return replace(routine, body=_Tiler(routine).block(routine.body, _LEAST_WORK_IF_ASLEEP))
-
-
-def work(statement: Statement) -> int:
-    if isinstance(statement, Nest):
-        elements = nominal(product(counter.extent for counter in statement.counters))
-        cost = 1 if statement.rows else arithmetic_cost(statement) + 2 * len(statement.accesses)
-        return elements * cost // statement.lanes
-    if isinstance(statement, Product):
-        return nominal(product(statement.sizes)) // 8
-    if isinstance(statement, NativeCall):
-        return _UNKNOWN_WORK * nominal(product(c.extent for c in statement.counters))
-    steps = nominal(statement.counter.extent) if isinstance(statement, Loop) else 1
-    return steps * sum(work(inner) for block in statement.blocks for inner in block)
 
 
 class _Use(NamedTuple):
@@ -336,22 +321,6 @@ def _shared_out(call: NativeCall) -> Tiles:
     private = frozenset(place.buffer for place in call.scratch)
     size = max(1, nominal(longest.extent) // 1024) if isinstance(longest.extent, int) else 1
     return Tiles(longest.extent, size, chunk, (), (replace(call, tiled=longest),), (), private)
-
-
-def can_swap(nest: Statement, live: frozenset[Buffer]) -> bool:
-    """Whether `nest` is a copy that could exchange its buffers' memory instead."""
-    if not isinstance(nest, Nest) or nest.copies is None:
-        return False
-    target, source = nest.copies
-    return (
-        source not in live
-        and (target.order, target.window) == (source.order, source.window)
-        and all(buffer.role is Role.SCRATCH and not buffer.on_stack for buffer in nest.copies)
-    )
-
-
-def count_touches(block: Sequence[Statement]) -> Counter[Buffer]:
-    return Counter(b for s in statements_in(block) for b in {*s.own_reads, *s.own_writes})
 
 
 def _like(buffer: Buffer) -> Buffer:

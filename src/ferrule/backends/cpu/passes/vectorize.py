@@ -27,10 +27,9 @@ from ferrule.backends.cpu.ir.statements import (
     statements_in,
 )
 from ferrule.backends.cpu.native.link import vector_bytes
-from ferrule.backends.cpu.native.operations import COST
+from ferrule.backends.cpu.passes.cost import arithmetic_cost, is_a_long_chain
 from ferrule.core.dims import product
 
-_FREE = frozenset(["constant", "counter", "affine", "load", "nonnegative"])
 # Up to this stride, whole vectors are loaded and shuffled; past it, lanes are gathered.
 LARGEST_SHUFFLED_STRIDE = 4
 _ACROSS_LANES_COST = 10
@@ -39,12 +38,7 @@ BLOCK_SIDE = 8
 # A buffer of at least so many elements, each read so often, is worth a copy in another layout.
 LEAST_REPACKED, LEAST_REUSE = 256, 8
 _FEW_STREAMS = 16
-_LONG_CHAIN = 16
 _CACHED_ELEMENTS = 16384
-
-
-def arithmetic_cost(nest: Nest) -> int:
-    return sum(COST.get(expr.op, 1) for expr in nest.nodes if expr.op not in _FREE)
 
 
 def transposed_counter(nest: Nest) -> Expr | None:
@@ -256,24 +250,12 @@ def _widened(nest: Nest, tile: int | None) -> Nest:
     trips = _trips(nest, nest.vector, tile)
     wastes_little = trips >= 8 * nest.lanes or trips % (2 * nest.lanes) == 0
     is_hot = nominal(product(c.extent for c in nest.counters)) >= 8 * nest.lanes
-    if factor == 1 and wastes_little and is_hot and _is_a_long_chain(nest):
+    if factor == 1 and wastes_little and is_hot and is_a_long_chain(nest):
         factor = 2
     lanes = nest.lanes * factor
     while lanes > 2 and lanes >= 2 * trips:
         lanes //= 2
     return replace(nest, lanes=lanes)
-
-
-def _is_a_long_chain(nest: Nest) -> bool:
-    """Whether its operations mostly wait for each other, and leave the processor's units idle."""
-    if any(expr.op == "nonnegative" for expr in nest.nodes):
-        return False  # edges are masked, and would grow with the vector
-    depths: dict[Expr, int] = {}
-    for expr in nest.nodes:
-        own = 0 if expr.op in _FREE else COST.get(expr.op, 1)
-        depths[expr] = own + max((depths[arg] for arg in expr.args), default=0)
-    longest = max(depths.values())
-    return longest >= _LONG_CHAIN and 4 * longest >= arithmetic_cost(nest)
 
 
 def _blocked(nest: Nest, tile: int | None) -> Nest:

@@ -1,0 +1,42 @@
+"""Rough costs, in vector instructions, of which a core does one or two in a cycle."""
+
+from __future__ import annotations
+
+from ferrule.backends.cpu.ir.buffers import nominal
+from ferrule.backends.cpu.ir.expressions import Expr
+from ferrule.backends.cpu.ir.statements import Loop, NativeCall, Nest, Product, Statement
+from ferrule.backends.cpu.native.operations import COST
+from ferrule.core.dims import product
+
+_FREE = frozenset(["constant", "counter", "affine", "load", "nonnegative"])
+_UNKNOWN_WORK = 10_000
+_LONG_CHAIN = 16
+
+
+def arithmetic_cost(nest: Nest) -> int:
+    return sum(COST.get(expr.op, 1) for expr in nest.nodes if expr.op not in _FREE)
+
+
+def work(statement: Statement) -> int:
+    if isinstance(statement, Nest):
+        elements = nominal(product(counter.extent for counter in statement.counters))
+        cost = 1 if statement.rows else arithmetic_cost(statement) + 2 * len(statement.accesses)
+        return elements * cost // statement.lanes
+    if isinstance(statement, Product):
+        return nominal(product(statement.sizes)) // 8
+    if isinstance(statement, NativeCall):
+        return _UNKNOWN_WORK * nominal(product(c.extent for c in statement.counters))
+    steps = nominal(statement.counter.extent) if isinstance(statement, Loop) else 1
+    return steps * sum(work(inner) for block in statement.blocks for inner in block)
+
+
+def is_a_long_chain(nest: Nest) -> bool:
+    """Whether its operations mostly wait for each other, and leave the processor's units idle."""
+    if any(expr.op == "nonnegative" for expr in nest.nodes):
+        return False  # edges are masked, and would grow with the vector
+    depths: dict[Expr, int] = {}
+    for expr in nest.nodes:
+        own = 0 if expr.op in _FREE else COST.get(expr.op, 1)
+        depths[expr] = own + max((depths[arg] for arg in expr.args), default=0)
+    longest = max(depths.values())
+    return longest >= _LONG_CHAIN and 4 * longest >= arithmetic_cost(nest)
