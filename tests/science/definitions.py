@@ -183,4 +183,10 @@ def singular_systems(dtype):
     du[4, 8] = d[4, 9] = dl[4, 10] = 0  # a column
     dl[5] = d[5] = du[5] = 0
     d[6, 29], du[6, 29] = -dl[6, 29], 0  # a singular block that feeds the next
+    # With a drift, or a null vector of mixed signs, the pivots are lost long before the last.
+    dl[20:30, 1:] = -rng.uniform(1, 3, (10, 1)) - rng.uniform(size=(10, 63))
+    du[20:30, :-1] = -rng.uniform(0.5, 1, (10, 63))
+    dl[30:, 1:], du[30:, :-1] = rng.normal(size=(2, 10, 63))
+    null = np.concatenate([np.ones((10, 64)), rng.normal(size=(10, 64))])
+    d[20:] = -(dl[20:] * np.roll(null, 1, 1) + du[20:] * np.roll(null, -1, 1)) / null
     return dl, d, du, np.ones_like(d)

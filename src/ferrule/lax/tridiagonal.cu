@@ -8,6 +8,10 @@ template <typename T> struct Row {
     T first, second, third, side;
 };
 
+template <typename T> __device__ T share(T noise, T of) {
+    return noise >= fabs(of) ? 1 : noise / fabs(of);
+}
+
 template <typename T>
 __device__ void solve(int64_t batch, const T *dl, const T *d, const T *du, const T *b, T *x,
                       T *singular, T *work, int64_t n, int64_t m, T eps) {
@@ -19,23 +23,26 @@ __device__ void solve(int64_t batch, const T *dl, const T *d, const T *du, const
     T *near = pivots + n * m, *far = near + n * m;
 
     Row<T> left = {d[0], n > 1 ? du[0] : 0, 0, b[0]};
-    T error = left.first == 0;
-    bool lost = false;
+    const T doubtful = 1.0 / 16;
+    T error = left.first == 0, drift = error;
+    bool is_singular = false;
     for (int64_t i = 0; i < n; i++) {
         const int64_t at = i * m, below = at + m;
         Row<T> next = {0, 1, 0, 0};
         if (i + 1 < n) next = {dl[below], d[below], i + 2 < n ? du[below] : 0, b[below]};
-        lost |= error >= 1 && (next.first == 0 || left.second == 0);
+        is_singular |= error >= 1 && (next.first == 0 || left.second == 0);
+        const bool was_doubtful = error >= doubtful;
         const bool swap = fabs(next.first) > fabs(left.first);
         const Row<T> done = swap ? next : left, rest = swap ? left : next;
         const T factor = rest.first / done.first, taken = factor * done.second;
         left = {rest.second - taken, rest.third - factor * done.third, 0,
                 rest.side - factor * done.side};
-        const T noise = fmin(fabs(rest.second), fabs(taken)) * (error + 2 * eps);
-        error = noise >= fabs(left.first) ? 1 : noise / fabs(left.first);
+        error = share(fmin(fabs(rest.second), fabs(taken)) * (drift + 2 * eps), left.first);
+        drift = share(fabs(swap ? rest.second : taken) * (drift + 2 * eps), left.first);
+        is_singular |= was_doubtful && error >= doubtful;
         pivots[at] = done.first, near[at] = done.second, far[at] = done.third, x[at] = done.side;
     }
-    singular[system] = lost;
+    singular[system] = is_singular;
 
     T first = 0, second = 0;
     for (int64_t at = (n - 1) * m; at >= 0; at -= m) {

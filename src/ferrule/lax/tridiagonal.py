@@ -21,6 +21,8 @@ from ferrule import numpy as xp
 from ferrule.errors import ShapeError, located, require
 
 _THREADS = 128
+# An error that has grown this far is no longer linear, and may seem to shrink again.
+_DOUBTFUL = 1 / 16
 
 
 def tridiagonal_solve(dl: Any, d: Any, du: Any, b: Any, *, perturb_singular: bool = False) -> Array:
@@ -160,25 +162,27 @@ def _is_empty(x: Array) -> bool:
 
 def _without_exchanges(dl: Array, d: Array, du: Array, b: Array) -> tuple[Array, Array]:
     """The Thomas algorithm, which is faster; and the systems for which it is not safe."""
-    least = float(xp.finfo(d.dtype).eps) ** 0.25
+    most_roundings = float(xp.finfo(d.dtype).eps) ** -0.75
 
     def down(carry: Any, row: Any) -> Any:
-        (ratio, y), (lower, middle, upper, side) = carry, row
-        pivot = middle - lower * ratio
-        # A pivot that outgrows its diagonal swamps it, and one that nearly cancels may be noise.
-        safe = (abs(pivot) <= 4 * abs(middle)) & (abs(pivot) > least * abs(middle))
-        pivot = xp.where(safe, pivot, math.nan)  # which reaches the last ratio
-        reduced = [upper / pivot, (side - lower * y) / pivot]
-        return reduced, reduced
+        (ratio, y, roundings), (lower, middle, upper, side) = carry, row
+        taken = lower * ratio
+        pivot = middle - taken
+        inverse = 1 / pivot
+        # A pivot that outgrows its diagonal swamps it, and cancellations may leave it mere noise.
+        roundings = abs(taken * inverse) * roundings + 1
+        safe = (abs(pivot) <= 4 * abs(middle)) & (roundings < most_roundings)
+        reduced = [upper * inverse, (side - lower * y) / pivot]
+        return (*reduced, xp.where(safe, roundings, math.nan)), reduced
 
     def up(x: Array, row: Any) -> Any:
         x = row[1] - row[0] * x
         return x, x
 
-    zeros = [xp.zeros(x.shape[1:], x.dtype) for x in (d, b)]
+    zeros = tuple(xp.zeros(x.shape[1:], x.dtype) for x in (d, b, d.real))
     rows = _previous(_next(dl)), d, _next(_previous(du)), b
-    (ratio, _), reduced = ferrule.lax.scan(down, zeros, rows)
-    return ferrule.lax.scan(up, zeros[1], reduced, reverse=True)[1], xp.isnan(ratio)
+    (*_, roundings), reduced = ferrule.lax.scan(down, zeros, rows)
+    return ferrule.lax.scan(up, zeros[1], reduced, reverse=True)[1], xp.isnan(roundings)
 
 
 def _with_exchanges(dl: Array, d: Array, du: Array, b: Array, *, perturb: bool) -> Array:
@@ -188,19 +192,25 @@ def _with_exchanges(dl: Array, d: Array, du: Array, b: Array, *, perturb: bool) 
     def down(carry: Any, row: Any) -> Any:
         # What is left of one row is `p * x[i] + q * x[i + 1] = y`. Of that and the next row, the
         # one that starts with the larger number is finished, and clears the other's start.
-        (p, q, y, error, singular), (lower, middle, upper, side) = carry, row
+        (p, q, y, error, drift, singular), (lower, middle, upper, side) = carry, row
         # A lost `p` does no harm unless it is alone in its row or its column.
         singular |= (error >= 1) & ((lower == 0) | (q == 0))
+        was_doubtful = error >= _DOUBTFUL
         swap = abs(lower) > abs(p)
         new, old = (lower, middle, upper, side), (p, q, xp.zeros_like(p), y)
         done = [xp.where(swap, *pair) for pair in zip(new, old, strict=True)]
         rest = [xp.where(swap, *pair) for pair in zip(old, new, strict=True)]
         factor = rest[0] / (xp.where(done[0] == 0, 1, done[0]) if perturb else done[0])
         p, q, y = (a - factor * b for a, b in zip(rest[1:], done[1:], strict=True))
-        # The relative error of `p`, which cancellation magnifies, up to 1.
-        noise = xp.minimum(abs(rest[1]), abs(factor * done[1])) * (error + 2 * eps)
-        error = xp.where(noise >= abs(p), 1, noise / abs(p))
-        return (p, q, y, error, singular), done
+        # The relative errors of `p` and of `p / q`, which cancellation magnifies, up to 1.
+        kept, taken = abs(rest[1]), abs(factor * done[1])
+        noises = [
+            x * (drift + 2 * eps) for x in (xp.minimum(kept, taken), xp.where(swap, kept, taken))
+        ]
+        error, drift = (xp.where(noise >= abs(p), 1, noise / abs(p)) for noise in noises)
+        # The determinant is a combination of any two in succession, so it is lost if both are.
+        singular |= was_doubtful & (error >= _DOUBTFUL)
+        return (p, q, y, error, drift, singular), done
 
     def up(carry: Any, row: Any) -> Any:
         (first, second), (pivot, near, far, y) = carry, row
@@ -209,7 +219,8 @@ def _with_exchanges(dl: Array, d: Array, du: Array, b: Array, *, perturb: bool) 
 
     du = _next(_previous(du))
     p, q, y = (xp.take(x, 0, axis=0, mode="fill", fill_value=1) for x in (d, du, b))
-    start = p, q, y, (p == 0).astype(p.real.dtype), xp.zeros(p.shape, bool)
+    error = (p == 0).astype(p.real.dtype)
+    start = p, q, y, error, error, xp.zeros(p.shape, bool)
     # A row of the identity comes last, to finish the one before it.
     rows = _next(dl), _next(d, beyond=1), _next(du), _next(b)
     (*_, singular), (pivots, *reduced) = ferrule.lax.scan(down, start, rows)
