@@ -100,6 +100,15 @@ def test_a_failure_raises_also_in_a_derivative(solver):
         ferrule.grad(lambda b: solve(diagonal, b, 1).sum())(np.eye(4)[0])
 
 
+def test_a_running_residual_that_has_parted_from_the_true_one_is_a_failure():
+    turn = np.linalg.qr(GENERAL)[0]
+    stiff = turn * np.logspace(0, 12, 4) @ turn.T
+    with pytest.raises(RuntimeError, match="did not converge"):
+        cg(stiff, B, tol=1e-12, maxiter=1000)
+    x, _ = cg(stiff, B, tol=1e-3, maxiter=1000)
+    assert np.linalg.norm(stiff @ x - B) < 2e-3 * np.linalg.norm(B)
+
+
 def test_a_truncated_solve_and_a_lane_that_is_off_do_not_raise():
     np.testing.assert_allclose(cg(np.diag([1.0, 2, 3]), np.ones(3), tol=0, maxiter=1)[0], 0.5)
 

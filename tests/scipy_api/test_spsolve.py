@@ -134,11 +134,11 @@ def test_one_compilation_serves_every_size():
         np.testing.assert_allclose(compiled(d, np.arange(n), np.arange(n + 1), d), -1 / d)
 
 
-def laplacian(side, dtype="float64"):
+def laplacian(side, dtype="float64", decades=1):
     """With no boundary condition, so that it is singular, though rounding hides that."""
     step = sparse.diags([-1.0, 1.0], [0, 1], (side - 1, side))
     gradient = sparse.vstack([sparse.kron(step, np.eye(side)), sparse.kron(np.eye(side), step)])
-    weights = sparse.diags(RNG.uniform(0.1, 10, gradient.shape[0]))
+    weights = sparse.diags(10 ** RNG.uniform(-decades, decades, gradient.shape[0]))
     return sparse.csr_array(gradient.T @ weights @ gradient, dtype=dtype)
 
 
@@ -155,6 +155,18 @@ def test_a_singular_matrix_raises():
     with pytest.raises(np.linalg.LinAlgError, match=r"test_spsolve.py.*singular"):
         of_matrix(plain[0], ferrule.jit(slope))
     assert np.isnan(of_matrix(plain[0], WRAPS["xla"](slope))).all()
+
+
+@pytest.mark.parametrize("factor", [1, 1 + 0.3j])
+@pytest.mark.parametrize("decades", [0, 4])
+def test_a_singular_matrix_is_told_from_its_neighbour_however_it_is_scaled(factor, decades):
+    for _ in range(10):
+        rows, columns = map(sparse.diags, factor * 10 ** RNG.uniform(-decades, decades, (2, 64)))
+        a = laplacian(8, decades=3)
+        with pytest.raises(np.linalg.LinAlgError, match="singular"):
+            of_matrix(sparse.csr_array(rows @ a @ columns))
+        a += sparse.diags(1e-8 * a.diagonal())
+        assert np.isfinite(of_matrix(sparse.csr_array(rows @ a @ columns))).all()
 
 
 def test_a_penalty_is_not_mistaken_for_singular():

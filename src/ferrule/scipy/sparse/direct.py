@@ -25,6 +25,7 @@ from ferrule.errors import require
 from ferrule.ops.checks import require_kind, shape_error
 from ferrule.ops.linalg.stacks import stack_primitive
 from ferrule.ops.linalg.triangular import solver_primitive
+from ferrule.scipy.sparse.superlu import HostLU
 from ferrule.transforms import kept_objects
 from ferrule.transforms.vmap import vmap
 
@@ -70,7 +71,7 @@ _MALFORMED = (
     "and indices must lie from 0 up to but not including the length of b."
 )
 _SINGULAR = (
-    "spsolve met a pivot that is zero, or is lost in rounding error: the matrix is singular. "
+    "spsolve was given a matrix that is singular, or is within rounding error of one that is. "
     "Check for an empty row or a missing boundary condition, or use float64."
 )
 
@@ -113,8 +114,6 @@ class _Factors:
     ) -> None:
         from scipy import sparse
 
-        from ferrule.scipy.sparse.superlu import LU
-
         self.status, self._lu = _Status.USABLE, None
         self._dtype = np.result_type(data, np.float64)
         n = len(indptr) - 1
@@ -124,12 +123,12 @@ class _Factors:
         elif n and np.isfinite(data).all():
             matrix = sparse.csr_array((data.astype(self._dtype), indices, indptr), (n, n)).tocsc()
             try:
-                lu = LU(matrix, {"permc_spec": "COLAMD" if reorder else "NATURAL"})
+                lu = HostLU(matrix, permc_spec="COLAMD" if reorder else "NATURAL")
             except RuntimeError as error:
                 if "singular" not in str(error):
                     raise
                 lu = None
-            if lu is None or _has_lost_pivot(lu.factors, data.dtype):
+            if lu is None or _is_nearly_singular(matrix, lu, data.dtype):
                 self.status = _Status.SINGULAR
             else:
                 self._lu = lu
@@ -140,21 +139,27 @@ class _Factors:
         return self._lu.solve(b.astype(self._dtype), "T" if transpose else "N")
 
 
-def _has_lost_pivot(lu: Any, dtype: np.dtype[Any]) -> bool:
-    """Whether a pivot is only the rounding error of the terms that cancelled to make it.
+def _is_nearly_singular(matrix: Any, lu: HostLU, dtype: np.dtype[Any]) -> bool:
+    """Whether rounding the entries of `matrix` could make it singular, by inverse iteration.
 
-    Unlike a comparison between pivots, this does not depend on how rows and columns are scaled.
+    Pivots cannot tell: an error made among large entries may arrive at a small one. So this seeks
+    the side that is most nearly lost in the rounding of the terms that add up to it. That estimates
+    the spectral radius of `|A| |inv(A)|`, which does not depend on how rows and columns are scaled.
     """
-    upper, n = lu.U, lu.shape[0]
-    noise = 4 * (n * np.finfo(float).eps + math.sqrt(n) * np.finfo(dtype).eps)
-    pivots = abs(upper.diagonal())
-    # Pivoting keeps the entries of L below 2, so U alone clears most columns.
-    bounds = 2 * np.add.reduceat(abs(upper.data), upper.indptr[:-1])
-    doubtful = np.flatnonzero(pivots <= noise * bounds)
-    if not doubtful.size:
-        return False
-    terms = np.ravel(abs(lu.L[doubtful].T.multiply(upper[:, doubtful])).sum(axis=0))
-    return bool((pivots[doubtful] <= noise * terms).any())
+    sizes = abs(matrix)
+    start = np.random.default_rng(0).uniform(1, 2, matrix.shape[0]).astype(matrix.dtype)
+    with np.errstate(all="ignore"):
+        right = lu.solve(sizes @ start)
+        left = lu.solve(start * _phases(right).conj() * (sizes.T @ start), "T")
+        side = _phases(left).conj() * (sizes @ abs(right))
+        x = lu.solve(side)
+        # Where scaling misleads the choice of pivots, the factors err by more than the entries.
+        noise = np.finfo(dtype).eps * (sizes @ abs(x)) + 2 * abs(matrix @ x - side)
+        return bool(abs(left) @ noise > abs(left) @ abs(side))
+
+
+def _phases(x: np.ndarray) -> np.ndarray:
+    return np.divide(x, abs(x), out=np.ones_like(x), where=x != 0)
 
 
 # --- factorise(data, indices, indptr) -> ticket, status. Both primitives take leading axes.

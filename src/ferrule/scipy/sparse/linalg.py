@@ -23,12 +23,15 @@ from ferrule.ops.checks import require_kind, shape_error
 from ferrule.scipy.sparse import methods
 from ferrule.scipy.sparse.direct import spsolve
 from ferrule.scipy.sparse.methods import Method, Operator, length, plus
+from ferrule.scipy.sparse.superlu import HostLU
 from ferrule.transforms.derivatives import linear_transpose
 from ferrule.tree_util import tree_leaves, tree_map
 
-__all__ = ["bicgstab", "cg", "gmres", "spsolve"]
+__all__ = ["HostLU", "bicgstab", "cg", "gmres", "spsolve"]
 
 _DEFAULT_TOL = 1e-5
+# The true residual that rounding may leave beyond the tolerance, as a share of the side.
+_MOST_DRIFT = {"float16": 0.2, "float32": 0.02, "float64": 1e-7}
 
 
 def _as_operator(operator: Any) -> Operator:
@@ -118,7 +121,8 @@ class _Solver:
         # The running residual drifts from the true one: a little by rounding, and far if `A` is
         # singular.
         left = length(plus(side, -1, A(x)))
-        converged = (length(r) <= enough) & (left <= 2 * enough + eps**0.25 * length(side))
+        drift = _MOST_DRIFT[size.dtype.name] * length(side)
+        converged = (length(r) <= enough) & (left <= 2 * enough + drift)
         accepted = converged | ((self.tol == 0) & (self.atol == 0) & xp.isfinite(left))
         # As elsewhere, NaN in the problem gives NaN. Only a problem that is finite raises.
         failed = ~accepted & xp.isfinite(_largest(A(side))) & xp.isfinite(size)

@@ -18,24 +18,30 @@ from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
-import scipy.sparse.linalg
 
 
-class LU:
-    def __init__(self, matrix: scipy.sparse.csc_array, options: dict[str, Any]) -> None:
+class HostLU:
+    """SciPy's `splu(matrix, **options)`, for a primitive whose `impl` keeps a factorisation.
+
+    Unlike SciPy's own object, it may be made and dropped on any thread. It is not traced.
+    """
+
+    def __init__(self, matrix: Any, **options: Any) -> None:
+        from scipy.sparse import linalg
+
         self._home = _main if _is_main_thread() else _keeper()
         self._key = object()
         weakref.finalize(self, self._home.drop, self._key).atexit = False
-        self._home.make(self._key, lambda: scipy.sparse.linalg.splu(matrix, **options))
-        self.size, self.nnz = matrix.shape[0], self.factors.nnz
+        self._home.make(self._key, lambda: linalg.splu(matrix, **options))
 
     @property
-    def factors(self) -> Any:
-        """SciPy's object, to be looked at and not kept."""
-        return self._home.factors[self._key]
+    def nnz(self) -> int:
+        """The number of entries in the factors."""
+        return self._home.factors[self._key].nnz
 
-    def solve(self, b: np.ndarray, mode: str = "N") -> np.ndarray:
-        return self.factors.solve(b, mode)
+    def solve(self, rhs: np.ndarray, trans: str = "N") -> np.ndarray:
+        """A solve with the matrix; if `trans` is "T" or "H", with its transpose or adjoint."""
+        return self._home.factors[self._key].solve(rhs, trans)
 
 
 def _is_main_thread() -> bool:
