@@ -5,7 +5,8 @@
 The problem is Poisson's with a conductivity field, which is new at every call, so that no solve
 finds a factorisation left by another. DOLFINx's own `LinearProblem` is timed beside it, with
 PETSc's LU and with MUMPS, and is charged for neither compiling forms nor analysing sparsity.
-The ratios are to Ferrule's solve, and to the fastest of the three. Exits 1 if a result is wrong.
+The ratios are to Ferrule's solve, and to the fastest of the three. The last is to Ferrule's solve
+when one field is repeated, so that neither call factorises. Exits 1 if a result is wrong.
 """
 
 import sys
@@ -73,11 +74,11 @@ def check(functions, size, rng):
         sys.exit("a result is wrong")
 
 
-def best_seconds(functions, size, rng):
+def best_seconds(functions, size, rng, repeated=None):
     best = dict.fromkeys(functions, np.inf)
     for _ in range(ROUNDS):
         for name, function in functions.items():
-            k = rng.uniform(1, 2, size)
+            k = rng.uniform(1, 2, size) if repeated is None else repeated
             began = time.perf_counter()
             function(k)
             best[name] = min(best[name], time.perf_counter() - began)
@@ -87,13 +88,17 @@ def best_seconds(functions, size, rng):
 def main():
     rng = np.random.default_rng(0)
     columns = ["unknowns", "PETSc LU", "MUMPS", "solve", "with gradient", "/ solve", "/ fastest"]
+    columns.append("repeated")
     print(f"{'times in ms':12}" + "".join(f"{column:>14}" for column in columns))
     for name, (make_mesh, degree) in MESHES.items():
         unknowns, size, functions = contenders(make_mesh(), degree)
         check(functions, size, rng)
         *solves, both = best_seconds(functions, size, rng).values()
         times = "".join(f"{seconds * 1e3:14.1f}" for seconds in (*solves, both))
-        print(f"{name:12}{unknowns:14}{times}{both / solves[-1]:14.2f}{both / min(solves):14.2f}")
+        ours = {key: functions[key] for key in ("solve", "with gradient")}
+        again, both_again = best_seconds(ours, size, rng, rng.uniform(1, 2, size)).values()
+        ratios = both / solves[-1], both / min(solves), both_again / again
+        print(f"{name:12}{unknowns:14}{times}" + "".join(f"{ratio:14.2f}" for ratio in ratios))
     print(f"The target is at most {TARGET} solves.")
 
 

@@ -33,6 +33,14 @@ def vector():
     return ufl.sin(5 * k) * ufl.dot(ufl.grad(k), v) * dx, [k]
 
 
+def loads():
+    """Its derivatives are fixed matrices, between spaces with like blocks and with unlike ones."""
+    space, _, v = unknown(square())
+    f = fem.Function(fem.functionspace(space.mesh, ("DG", 0)))
+    b = fem.Function(fem.functionspace(space.mesh, ("Lagrange", 1, (2,))))
+    return f * v * ufl.ds + ufl.dot(b, ufl.grad(v)) * dx, [f, b]
+
+
 def marked_parts_of_a_bent_mesh():
     domain = square(2, cell_type=mesh.CellType.quadrilateral)
     domain.geometry.x[:, 0] *= 1 + domain.geometry.x[:, 1]
@@ -61,6 +69,7 @@ def variable_and_diff():
     [
         (scalar, 2),
         (vector, 2),
+        (loads, 1),
         (marked_parts_of_a_bent_mesh, 1),
         (quadrature_element, 1),
         (variable_and_diff, 1),

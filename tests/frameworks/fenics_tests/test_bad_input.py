@@ -149,7 +149,7 @@ MISTAKES = [
     (lambda: fenics.solve(trial * v * dx - v * dx, u, []), ValueError, "has rank 2"),
     (lambda: fenics.assemble(trial * v * dx, []), ValueError, "has rank 2"),
     (lambda: fenics.assemble(trial * dx, []), ValueError, "TrialFunction"),
-    (lambda: fenics.solve(trial * v * dx == v * dx, u, []), TypeError, "a == L as a - L"),
+    (lambda: fenics.solve(trial * v * dx == v * dx, u, []), TypeError, "a == L as ufl.action"),
     (lambda: fenics.assemble(k, [k]), TypeError, "must be a UFL form"),
     (lambda: fenics.assemble(0 * k * dx(V.mesh), []), ValueError, "identically zero"),
     (lambda: fenics.assemble((v + k) * dx, [k]), ValueError, "not linear in its test function"),

@@ -79,6 +79,17 @@ def test_time_steps_factorise_each_matrix_once(growth, expected, compile, factor
     assert len(factorisations) == expected
 
 
+def test_the_gradient_by_a_load_assembles_nothing(monkeypatch):
+    problem = poisson()
+    loss = loss_of(problem.solver())
+    ferrule.grad(loss, 1)(*problem.arrays)
+    vectors, matrices = (counted(monkeypatch, fem, f"assemble_{x}") for x in ("vector", "matrix"))
+    loss(*problem.arrays)
+    alone = len(vectors)
+    ferrule.grad(loss, 1)(*problem.arrays)
+    assert len(vectors) == 2 * alone and not matrices
+
+
 def test_a_batch_factorises_each_matrix_once(factorisations):
     problem = poisson()
     losses, (k, f) = ferrule.vmap(loss_of(problem.solver()), (0, None)), problem.arrays

@@ -78,7 +78,8 @@ def require_form(form: Any, name: str, ranks: Sequence[int]) -> None:
         raise TypeError(
             located(
                 f"{name} must be a UFL form, not {type(form).__name__}. Multiply an expression "
-                "by a measure such as ufl.dx, write a == L as a - L, and do not call fem.form."
+                "by a measure such as ufl.dx, write F == 0 as F and a == L as "
+                "ufl.action(a, u) - L, and do not call fem.form."
             )
         )
     if form.empty():
@@ -86,7 +87,10 @@ def require_form(form: Any, name: str, ranks: Sequence[int]) -> None:
     numbers = [argument.number() for argument in form.arguments()]
     if len(numbers) not in ranks or numbers != list(range(len(numbers))):
         wanted = " or ".join(f"{rank} ({_RANKS[rank]})" for rank in ranks)
-        fix = "Put a Function in place of the TrialFunction, and use one TestFunction."
+        fix = (
+            "Put a Function in place of the TrialFunction, as ufl.action(a, u) - L does, and use "
+            "one TestFunction."
+        )
         if not numbers:
             fix = "Multiply by a TestFunction, or pass ufl.derivative(energy, u)."
         raise ValueError(located(f"{name} has rank {len(numbers)}, but must have {wanted}. {fix}"))

@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.sparse
+from petsc4py import PETSc
 
 from ferrule.errors import located
-from ferrule.science.fenics.boundary import Boundary
-from ferrule.scipy.sparse.superlu import LU
+from ferrule.science.fenics.slots import DOLFINX_LOCK
+from ferrule.scipy.sparse.linalg import HostLU
 
 Key: TypeAlias = tuple[bytes, ...]
 
@@ -21,7 +22,7 @@ _SINGULAR_ROUNDINGS = 16
 _BYTES_AN_ENTRY, _BYTES_OF_OVERHEAD = 12, 2**16
 # SuperLU's default panels and padded supernodes are wider than suits a mesh.
 _DIAGONAL_PIVOTS = {
-    "permc_spec": "MMD_AT_PLUS_A",
+    "permc_spec": "NATURAL",
     "diag_pivot_thresh": 0.01,
     "relax": 1,
     "panel_size": 4,
@@ -51,6 +52,22 @@ class Unsolvable(Exception):
         )
 
 
+def in_elimination_order(jacobian: scipy.sparse.csr_array, free: np.ndarray) -> np.ndarray:
+    """`free`, ordered by nested dissection, which fills less than any ordering that SuperLU has.
+
+    Only the mesh's pattern is read, zeros included, so the order serves every Jacobian.
+    """
+    block = jacobian[free][:, free]
+    if not block.nnz:
+        return free
+    block.sort_indices()
+    pattern = [x.astype(PETSc.IntType) for x in (block.indptr, block.indices)]
+    with DOLFINX_LOCK:
+        graph = PETSc.Mat().createAIJ(block.shape, csr=pattern, comm=PETSc.COMM_SELF)
+        order, _ = graph.getOrdering("metisnd" if PETSc.Sys.hasExternalPackage("metis") else "nd")
+        return free[order.getIndices()]
+
+
 class Factors:
     """Solves with the matrix that is `jacobian` in the free rows, and the identity in the others.
 
@@ -59,9 +76,9 @@ class Factors:
     """
 
     def __init__(
-        self, jacobian: scipy.sparse.csr_array, boundary: Boundary, dtype: np.dtype[Any]
+        self, jacobian: scipy.sparse.csr_array, free: np.ndarray, fixed: np.ndarray, dtype: Any
     ) -> None:
-        self._free, self._fixed = boundary.free, boundary.fixed
+        self._free, self._fixed = free, fixed
         rows = jacobian[self._free]
         if not np.isfinite(rows.data).all():
             raise Unsolvable("not finite")
@@ -70,7 +87,8 @@ class Factors:
         block, self._row_scale, self._column_scale = _scaled(rows[:, self._free])
         self._lu = _lu(block)
         self.nbytes = _BYTES_AN_ENTRY * (self._lu.nnz + self._coupling.nnz) + _BYTES_OF_OVERHEAD
-        if self._free.size and _shrinks_to(self._lu, _SINGULAR_ROUNDINGS * np.finfo(dtype).eps):
+        limit = _SINGULAR_ROUNDINGS * float(np.finfo(dtype).eps)
+        if self._free.size and _shrinks_to(self._lu, self._free.size, limit):
             raise Unsolvable("singular")
 
     def solve(self, b: np.ndarray, transposed: bool = False) -> np.ndarray:
@@ -110,23 +128,23 @@ def _scaled(matrix: scipy.sparse.csr_array) -> tuple[Any, np.ndarray, np.ndarray
     return scaled.tocsc(), scales[0], scales[1]
 
 
-def _lu(matrix: scipy.sparse.csc_array) -> LU:
-    # An ordering made for diagonal pivots fills far less, but only if the diagonal can supply them.
+def _lu(matrix: scipy.sparse.csc_array) -> HostLU:
+    # The order of elimination holds only if the diagonal can supply the pivots.
     options = _DIAGONAL_PIVOTS if (np.abs(matrix.diagonal()) > 0.05).all() else {}
     try:
-        return LU(matrix, options)
+        return HostLU(matrix, **options)
     except RuntimeError as error:
         if "singular" not in str(error):
             raise
         raise Unsolvable("singular") from None
 
 
-def _shrinks_to(lu: LU, limit: float) -> bool:
+def _shrinks_to(lu: HostLU, size: int, limit: float) -> bool:
     """Whether the least singular value is below `limit`, by inverse iteration.
 
     Pivots cannot tell: rounding leaves a pure Neumann problem with none that is zero.
     """
-    x = np.random.default_rng(0).uniform(size=lu.size)
+    x = np.random.default_rng(0).uniform(size=size)
     for mode in "NTN":
         x = lu.solve(x / np.linalg.norm(x), mode)
         growth = np.linalg.norm(x)

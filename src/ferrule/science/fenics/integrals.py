@@ -7,7 +7,8 @@ direction, and a transpose only chooses another slot as the output.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ class Integral:
         symbols = set(form.coefficients())
         self.inputs = [slot for slot in slots if slot.symbol in symbols and slot is not output]
         self.shape = () if output is None else output.shape
+        # Set if this is a fixed matrix times its one input, such as the derivative by a load.
+        self.product: Callable[[np.ndarray], np.ndarray] | None = None
         self._derivatives: dict[Slot, Derivative | None] = {}
         # The entries of a constant's array come one at a time, so there it stays an input.
         is_vector = output is not None and not output.is_constant
@@ -55,6 +58,9 @@ class Integral:
     def assemble(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """The value, given an array for each input."""
         with DOLFINX_LOCK:
+            if self.product is not None:
+                self.mesh.require_unmoved()
+                return self.product(*arrays).astype(self.mesh.dtype)
             if self.output is None:
                 return np.array(fem.assemble_scalar(self._compiled.given(arrays)), self.mesh.dtype)
             if not self.output.is_constant:
@@ -72,6 +78,17 @@ class Derivative:
         self.direction = direction
         self.forward = Integral(form, slots, of.output, of.mesh)
         self.transposed = Integral(form, slots, direction, of.mesh)
+        if self.forward.inputs == [direction] and _fits_a_matrix(of.output, direction):
+            matrix = functools.cache(lambda: Matrix(self).assemble([]))
+            self.forward.product = lambda x: matrix() @ x
+            self.transposed.product = lambda x: matrix().T @ x
+
+
+def _fits_a_matrix(rows: Slot | None, columns: Slot) -> bool:
+    """DOLFINx assembles one only between spaces whose entries come in blocks of one size."""
+    if rows is None or rows.is_constant or columns.is_constant:
+        return False
+    return rows.space.dofmap.bs == columns.space.dofmap.bs
 
 
 class Matrix:

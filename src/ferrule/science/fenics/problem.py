@@ -10,7 +10,7 @@ import numpy as np
 from ferrule.errors import located
 from ferrule.science.fenics.boundary import Boundary
 from ferrule.science.fenics.checks import require_finite
-from ferrule.science.fenics.factorisation import Cache, Factors, Unsolvable
+from ferrule.science.fenics.factorisation import Cache, Factors, Unsolvable, in_elimination_order
 from ferrule.science.fenics.integrals import Integral, Matrix
 from ferrule.science.fenics.newton import Newton, Settings
 from ferrule.science.fenics.slots import Slot
@@ -39,6 +39,7 @@ class Problem:
         self.residual, self.unknown, self.controls = residual, unknown, controls
         self.jacobian, self.matrix, self.boundary = jacobian, Matrix(jacobian), boundary
         self._settings, self._cache, self._fields = settings, cache, _fields(unknown.space)
+        self._free: np.ndarray | None = None
 
     def __repr__(self) -> str:
         return f"<problem of {self.unknown.shape[0]} unknowns>"
@@ -79,9 +80,12 @@ class Problem:
             return factors.solve(b, transposed)
 
     def _factors(self, arrays: Sequence[np.ndarray]) -> Factors:
-        return self._cache.get(Cache.key(arrays)) or Factors(
-            self.matrix.assemble(arrays), self.boundary, self.residual.mesh.dtype
-        )
+        if factors := self._cache.get(Cache.key(arrays)):
+            return factors
+        jacobian = self.matrix.assemble(arrays)
+        if self._free is None:
+            self._free = in_elimination_order(jacobian, self.boundary.free)
+        return Factors(jacobian, self._free, self.boundary.fixed, self.residual.mesh.dtype)
 
 
 def _fields(space: Any) -> list[np.ndarray | slice]:
