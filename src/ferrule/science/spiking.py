@@ -22,6 +22,8 @@ from ferrule.science.operands import broadcast, def_leading_batch, in_one_precis
 
 Surrogate: TypeAlias = Callable[[Array, Array], Any]
 
+_NOT_POSITIVE = "lif needs a threshold above 0. Learn its logarithm to keep it there."
+
 
 def lif(
     current: Any,
@@ -53,7 +55,9 @@ def lif(
     if not current.ndim:
         raise ShapeError(located("lif needs a current whose last axis is time, not one number."))
     values = dict(zip(given, arrays, strict=True))
-    values["threshold"] = _positive(values["threshold"])
+    # Where a check cannot raise, it gives NaN, which reaches every result through `v0`.
+    for name in ("v0", "threshold"):
+        values[name] = require(values[name], values["threshold"] > 0, _NOT_POSITIVE)
     values.setdefault("subtract", values["threshold"])
     values.setdefault("floor", xp.asarray(-math.inf, current.dtype))
     values["max_spikes"] = _whole(lax.stop_gradient(xp.asarray(max_spikes, current.dtype)))
@@ -86,11 +90,6 @@ def _neurons(current: Array, values: dict[str, Array]) -> tuple[Any, ...]:
                 )
             ) from None
     return shape
-
-
-def _positive(threshold: Array) -> Array:
-    advice = "lif needs a threshold above 0. Learn its logarithm to keep it there."
-    return require(threshold, threshold > 0, advice)
 
 
 def _whole(count: Array) -> Array:
