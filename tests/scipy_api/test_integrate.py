@@ -95,6 +95,12 @@ def test_trees_integers_and_other_arguments():
     assert ys["still"].shape == (3, 2, 0)
 
 
+def test_starts_and_slopes_as_scipy_takes_them():
+    found = odeint(lambda y, t: fnp.array([y[1], -y[0]]), [1, 0], [0, 1])
+    np.testing.assert_allclose(found, [[1, np.cos(1)], [0, -np.sin(1)]], 1e-6)
+    np.testing.assert_allclose(odeint(lambda y, t: 2 * t, np.zeros(1), [0, 3]), [[0], [9]])
+
+
 def test_one_time_gives_the_start():
     assert ferrule.value_and_grad(lambda y: odeint(decay, y, [5.0], 1.0).sum())(2.0) == (2.0, 1.0)
 

@@ -104,10 +104,12 @@ def _as_limit(name: str, value: Any) -> Array:
 
 
 def _as_slopes(returned: Any, start: Any) -> list[Array]:
-    """What `func` returned, as arrays of the types of the leaves of `start`."""
+    """What `func` returned, as arrays of the sizes and dtypes of the leaves of `start`."""
     leaves, tree = tree_flatten(start)
-    if isinstance(returned, (list, tuple)) and isinstance(start, (list, tuple)):
-        returned = type(start)(returned) if type(start) in (list, tuple) else returned
+    # As in SciPy, a list of numbers may have a vector for its slopes, and one number a number.
+    is_vector = getattr(returned, "ndim", 0) == 1
+    if type(start) in (list, tuple) and (is_vector or isinstance(returned, (list, tuple))):
+        returned = type(start)(returned)
     try:
         slopes = list(map(xp.asarray, tree.flatten_up_to(returned)))
     except (TypeError, ValueError):
@@ -122,7 +124,7 @@ def _as_slopes(returned: Any, start: Any) -> list[Array]:
             f"the func of odeint returned {slope.type} for {describe_leaf('y0', tree, index)}, "
             f"which is {leaf.type}."
         )
-        if slope.shape != leaf.shape:
+        if slope.shape != leaf.shape and (slope.shape, leaf.shape) != ((), (1,)):
             raise shape_error(f"{found} Return slopes of the same shape; func takes (y, t).")
         if slope.dtype.kind == "c" and leaf.dtype.kind != "c":
             raise TypeError(located(f"{found} Make y0 complex."))
