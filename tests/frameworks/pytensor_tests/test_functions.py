@@ -1,5 +1,6 @@
 """What callers of a compiled function rely on: state, ownership, errors and few compilations."""
 
+import inspect
 import pickle
 
 import manual
@@ -267,6 +268,12 @@ def test_bad_values_raise(output, error, message):
     function = compiled([x, y, k], output, on_unused_input="ignore")
     with pytest.raises(error, match=message):
         function(FIVE, [1.0], 7)
+
+
+def test_a_bad_index_gives_the_line_that_reads():
+    function, line = compiled([x, k], x[k]), inspect.currentframe().f_lineno
+    with pytest.raises(IndexError, match=f"test_functions.py:{line}: index 7"):
+        function(FIVE, 7)
 
 
 def test_a_check_in_the_other_branch_is_not_made():

@@ -14,8 +14,9 @@ from pytensor.graph.traversal import toposort
 from ferrule import lax
 from ferrule import numpy as xp
 from ferrule.bridges.pytensor.performing import is_numeric, performer
-from ferrule.bridges.pytensor.rules import class_names, origin, translate, unsupported
+from ferrule.bridges.pytensor.rules import class_names, origin, source_of, translate, unsupported
 from ferrule.bridges.pytensor.values import Unknown, cast, enclosed, is_known, measured
+from ferrule.core.source import at_source
 
 Values = dict[Any, Any]
 
@@ -60,7 +61,8 @@ class Graph:
             if not needed >> position & 1 or node.outputs[0] in values:
                 continue
             try:
-                results = self._apply(node, values)
+                with at_source(source_of(node)):
+                    results = self._apply(node, values)
             except Unknown as unknown:
                 unknown.sources = self._inputs_behind(unknown.sources, node, values)
                 raise

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import pytensor
 from pytensor.compile.mode import Mode
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.link.basic import Container, PerformLinker
@@ -17,6 +18,9 @@ from ferrule.bridges.pytensor.generators import is_generator, pack, unpack
 from ferrule.bridges.pytensor.graph import Graph
 from ferrule.bridges.pytensor.performing import is_numeric
 from ferrule.bridges.pytensor.specialising import Specialiser
+from ferrule.core.source import treat_as_library
+
+treat_as_library(pytensor)
 
 # Where PyTensor keeps a value between calls: a list of one.
 Cell = list[Any]

@@ -5,10 +5,11 @@ It goes by the names of classes, which have stayed the same while their modules 
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
+
+from ferrule.core.source import Source
 
 # From the values of a node's inputs to that of its output, or to a list for several.
 Translation = Callable[..., Any]
@@ -67,10 +68,14 @@ def unsupported(op: Any, node: Any) -> NotImplementedError:
     )
 
 
-def origin(node: Any) -> str:
-    """A sentence with the line that made `node`, if PyTensor has kept it."""
+def source_of(node: Any) -> Source | None:
+    """The line that made `node`, if PyTensor has kept it."""
     stacks = getattr(node.outputs[0].tag, "trace", None)
     if not stacks or not stacks[0]:
-        return ""
+        return None
     file, line, *_ = stacks[0][-1]
-    return f" It comes from {os.path.basename(file)}:{line}."
+    return Source(file, line)
+
+
+def origin(node: Any) -> str:
+    return f" It comes from {source}." if (source := source_of(node)) else ""
