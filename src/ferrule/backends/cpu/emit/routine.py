@@ -27,10 +27,9 @@ from ferrule.backends.cpu.native.builder import (
     constant,
 )
 from ferrule.backends.cpu.native.clocks import ticks
-from ferrule.backends.cpu.passes.cost import work
+from ferrule.backends.cpu.passes.cost import arithmetic_cost, work
 from ferrule.backends.cpu.passes.liveness import count_touches
 from ferrule.backends.cpu.passes.memory import ALIGNMENT, MemoryPlan
-from ferrule.backends.cpu.passes.vectorize import arithmetic_cost
 from ferrule.core.dims import Dim, Size, product
 from ferrule.core.memory import require_countable
 
