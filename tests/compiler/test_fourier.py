@@ -35,7 +35,7 @@ def check(names, shape, dtype, **options):
 
 @pytest.mark.parametrize(
     ("n", "dtype"),
-    [(n, "d") for n in (1, 2, 3, 4, 6, 8, 17, 34, 45, 128, 286, 1009, 1400, 4096)]
+    [(n, "d") for n in (1, 2, 3, 4, 6, 8, 17, 74, 45, 128, 286, 1009, 1400, 4096)]
     + [(n, "f") for n in (4, 10, 32, 97, 360, 2048)],
 )
 def test_one_axis(n, dtype):
@@ -46,9 +46,10 @@ def test_one_axis(n, dtype):
     ("shape", "dtype", "options"),
     [
         ((12, 10), "d", {}),
-        ((6, 17, 5), "f", {"axes": (2, 0, 1), "norm": "ortho"}),
+        ((6, 37, 5), "f", {"axes": (2, 0, 1), "norm": "ortho"}),
         ((8, 3, 8), "d", {"axes": (2, 0), "s": (16, 6), "norm": "forward"}),
         ((256, 128), "d", {}),  # in blocks of columns, or transposed, and on several threads
+        ((900, 20), "d", {"axes": (0,)}),
         ((2, 4, 8192), "d", {"axes": (1,)}),  # blocks with a single pass
         ((0, 8), "d", {"axes": (1,)}),
         ((8, 0), "d", {"axes": (0,)}),

@@ -61,6 +61,23 @@ def test_what_is_built_on_sorting_stays_in_machine_code(function):
     np.testing.assert_array_equal(ferrule.jit(function)(x), function(x))
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("descending", [False, True])
+def test_an_end_of_an_order_takes_no_whole_sort(axis, descending):
+    rising, noise = np.arange(600.0), np.random.default_rng(0).normal(size=600)
+    rows = [rising, -rising, 0 * rising, noise, noise.round(), np.where(noise > 2.4, np.nan, noise)]
+    x = np.moveaxis(np.array(rows), 1, axis)
+    windows = [(slice(None),) * axis + (w,) for w in np.s_[:1, 3:20, -5:, -32:-2]]
+
+    def ends(x):
+        wholes = (f(x, axis, descending=descending) for f in (xp.argsort, xp.sort))
+        return [*lax.top_k(x, 9, axis=axis), *(whole[w] for whole in wholes for w in windows)]
+
+    assert {call.function.name for call in Structure(ends, x).all(st.NativeCall)} == {"least"}
+    for got, wanted in zip(ferrule.jit(ends)(x), ends(x), strict=True):
+        np.testing.assert_array_equal(got, wanted)
+
+
 def test_only_many_rows_are_shared_out():
     assert not Structure(xp.argsort, array(4, 17)).all(st.Tiles)
     assert Structure(xp.argsort, array(400, 17)).all(st.Tiles)

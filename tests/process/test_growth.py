@@ -29,7 +29,7 @@ def test_many_calls_and_many_libraries_do_not_grow_the_process():
             with contextlib.suppress(IndexError):
                 f([x], number % 10_100)
         growth(call, 100_000)
-        sort = ferrule.jit(xp.sort)  # which calls back into Python
+        sort = ferrule.jit(lambda x: xp.sort(1j * x))  # which calls back into Python
         growth(lambda _: sort(x[:9]), 10_000)
         total = ferrule.jit(xp.sum, shapes=("n",))
         growth(lambda size: total(x[:size]), 10_000)

@@ -106,7 +106,8 @@ def test_python_exits_cleanly_with_daemon_threads_in_compiled_code():
         def endless(step):
             return ferrule.jit(lambda x, n: lax.fori_loop(0, n, lambda i, x: step(x), x))
         x, short = np.ones(10**6), ferrule.jit(xp.sin)
-        loops = [endless(xp.sin), endless(lambda x: xp.sin(x) / x.sum()), endless(xp.sort)]
+        loops = [endless(xp.sin), endless(lambda x: xp.sin(x) / x.sum())]
+        loops.append(endless(lambda x: xp.sort(1j * x).imag))  # which calls back into Python
         def call_often():
             while True:
                 short(x)

@@ -19,6 +19,12 @@ class Parts(NamedTuple):
     im: Array
 
 
+class Unpacked(Parts):
+    """Parts that are also to be had side by side, in the last axis of `packed`."""
+
+    packed: Array
+
+
 def product_of(times: Callable[..., Array], a: Parts, b: Parts, **params: Any) -> Parts:
     times = functools.partial(times, **params)
     return Parts(

@@ -13,7 +13,7 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.backends.cpu import fourier
-from ferrule.backends.cpu.complex_formulas import FORMULAS, Parts
+from ferrule.backends.cpu.complex_formulas import FORMULAS, Parts, Unpacked
 from ferrule.backends.cpu.complex_functions import FUNCTIONS
 from ferrule.backends.cpu.simplify import simplify
 from ferrule.core.array import Array, HostArray
@@ -57,9 +57,11 @@ def _pack(value: Array | Parts) -> Array:
 def _unpack(packed: Array, type: ShapedArray) -> Array | Parts:
     if type.dtype.kind != "c":
         return packed
-    return Parts(
+    parts = Unpacked(
         *(ops.reshape(ops.slice_axis(packed, type.ndim, n, 1), type.shape) for n in (0, 1))
     )
+    parts.packed = packed
+    return parts
 
 
 def _on_packed(program: Program) -> Program:

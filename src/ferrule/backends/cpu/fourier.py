@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ferrule import ops
-from ferrule.backends.cpu.complex_formulas import Parts, product_of
+from ferrule.backends.cpu.complex_formulas import Parts, Unpacked, product_of
 from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.cpu.native import fourier as steps
 from ferrule.backends.cpu.native import link
@@ -25,10 +25,10 @@ from ferrule.core.dims import Shape, product
 from ferrule.core.types import ShapedArray
 from ferrule.ops.native import NativeFunction, Pointer, native_call_p
 
-_ODD_RADICES = (13, 11, 7, 5, 3)
+_ODD_RADICES = (31, 29, 23, 19, 17, 13, 11, 7, 5, 3)
 # Columns are transformed side by side, in blocks that stay in the second-level cache.
 _MOST_BLOCK_BYTES = 128 * 1024
-_BLOCK_COLUMNS = 16
+_BLOCK_WIDTHS = (16, 8, 12, 20, 10)  # the best first
 _LEAST_SHARED_OUT = 2**14  # elements
 _PAGE, _CACHE_LINE = 4096, 64
 
@@ -49,7 +49,10 @@ def transform(
         x = _along_last(_from_real, x, axes[-1])
     points = math.prod(x.re.shape[axis] for axis in complex_axes) * (real_length or 1)
     for axis in sorted(complex_axes, reverse=True):
-        x = _backward(x, axis) if inverse else _forward(x, axis)
+        if isinstance(x, Unpacked) and axis == x.re.ndim - 1 and _radices(nominal(x.re.shape[-1])):
+            x = _from_packed(x.packed, inverse)
+        else:
+            x = _backward(x, axis) if inverse else _forward(x, axis)
     if real_length is not None and inverse:
         x = _along_last(functools.partial(_to_real, n=real_length), x, axes[-1])
     return _each(ops.mul, x, points**-scaling) if scaling else x
@@ -80,22 +83,30 @@ def _forward(x: Parts, axis: int) -> Parts:
         return _along_last(_by_convolution, x, axis)
     if isinstance(columns, int) and 0 < columns * n * dtype.itemsize <= _MOST_BLOCK_BYTES:
         return Parts(*_call(_complex_plan(n, columns, dtype), x, axis, [shape[axis:]] * 2))
-    if isinstance(columns, int) and columns > 0 and columns % _BLOCK_COLUMNS == 0:
-        return _by_blocks(x, axis, columns // _BLOCK_COLUMNS)
+    for width in _BLOCK_WIDTHS:
+        if isinstance(columns, int) and columns > 0 and columns % width == 0:
+            return _by_blocks(x, axis, columns // width, width)
     plan = _complex_plan(n, 1, dtype)
     return _along_last(lambda rows: Parts(*_call(plan, rows, len(shape) - 1, [(n,)] * 2)), x, axis)
 
 
-def _by_blocks(x: Parts, axis: int, count: int) -> Parts:
+def _by_blocks(x: Parts, axis: int, count: int, width: int) -> Parts:
     """Copy `count` blocks of columns apart, which costs less than transposing; transform each."""
     shape, n = x.re.shape, nominal(x.re.shape[axis])
-    blocks = _each(ops.reshape, x, (*shape[:axis], n, count, _BLOCK_COLUMNS))
+    blocks = _each(ops.reshape, x, (*shape[:axis], n, count, width))
     blocks = _each(ops.moveaxis, blocks, axis, axis + 1)
-    plan = _complex_plan(n, _BLOCK_COLUMNS, x.re.dtype)
+    plan = _complex_plan(n, width, x.re.dtype)
     # After the first of several steps, the operand is not read again.
     aliases = ((0, 0), (1, 1)) if len(plan.chain) > 1 else ()
-    blocks = Parts(*_call(plan, blocks, axis + 1, [(n, _BLOCK_COLUMNS)] * 2, aliases))
+    blocks = Parts(*_call(plan, blocks, axis + 1, [(n, width)] * 2, aliases))
     return _each(ops.reshape, _each(ops.moveaxis, blocks, axis + 1, axis), shape)
+
+
+def _from_packed(packed: Array, inverse: bool) -> Parts:
+    """Each row is taken apart as it is transformed, which saves a pass over memory."""
+    n = nominal(packed.shape[-2])
+    parts = _call(_packed_plan(n, inverse, packed.dtype), [packed], packed.ndim - 2, [(n,)] * 2)
+    return Parts(*(parts[::-1] if inverse else parts))
 
 
 def _from_real(x: Array) -> Parts:
@@ -198,18 +209,24 @@ def _complex_plan(n: int, columns: int, dtype: np.dtype[Any]) -> _Plan:
 
 
 @functools.lru_cache(maxsize=16)
+def _packed_plan(n: int, inverse: bool, dtype: np.dtype[Any]) -> _Plan:
+    code = steps.compiled_step(steps.pair_up, _vector(n, dtype), int(inverse))
+    return _Plan([_Step(code, np.empty(0), n, 1), *_passes(n, 1, dtype)], n, dtype)
+
+
+@functools.lru_cache(maxsize=16)
 def _real_plan(n: int, inverse: bool, dtype: np.dtype[Any]) -> _Plan:
     half = n // 2
     factors = -1j * roots_of_unity(np.arange(half)[None], n)
     table = _table(factors.conj() if inverse else factors, dtype)
 
-    def step(write: Callable[..., None], span: int) -> _Step:
-        return _Step(steps.compiled_step(write, _vector(span, dtype)), table, half, 1)
+    def step(write: Callable[..., None], span: int, *details: int) -> _Step:
+        return _Step(steps.compiled_step(write, _vector(span, dtype), *details), table, half, 1)
 
     if inverse:
         first, last = step(steps.tangle, half - 1), step(steps.unpair, half)
     else:
-        first, last = step(steps.pair_up, half), step(steps.untangle, half - 1)
+        first, last = step(steps.pair_up, half, 0), step(steps.untangle, half - 1)
     return _Plan([first, *_passes(half, 1, dtype), last], half, dtype)
 
 

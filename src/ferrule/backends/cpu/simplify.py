@@ -10,7 +10,7 @@ import numpy as np
 from ferrule import control, ops
 from ferrule.backends.cpu.product_kinds import packed_p, with_packed_operand
 from ferrule.backends.cpu.recompute import with_fewer_stacks
-from ferrule.backends.cpu.sorting import argsort
+from ferrule.backends.cpu.sorting import argsort, end_of_sorted
 from ferrule.backends.simplify import Simplifier, add_in_place, one_reshape, origin_of
 from ferrule.core.array import Array
 from ferrule.core.primitive import Operands, Params, Primitive, cpu_lowering
@@ -49,6 +49,7 @@ class _CpuSimplifier(Simplifier):
         ops.reshape_p: one_reshape,
         ops.dot_general_p: _packed_product,
         ops.argsort_p: argsort,
+        ops.slice_p: end_of_sorted,
         ops.cumsum_p: _as_scan(ops.add, -0.0),
         ops.cumprod_p: _as_scan(ops.mul, 1),
     }

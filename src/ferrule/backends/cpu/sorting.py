@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from ferrule import ops
 from ferrule.backends.cpu.ir.buffers import nominal
-from ferrule.backends.cpu.native.sorting import compiled_argsort
+from ferrule.backends.cpu.native.link import Library
+from ferrule.backends.cpu.native.sorting import compiled_argsort, compiled_least
+from ferrule.backends.simplify import origin_of
 from ferrule.core.array import Array
+from ferrule.core.dims import Shape, Size
 from ferrule.core.types import INDEX, ShapedArray
 from ferrule.ops.native import NativeFunction, native_call_p
 
 _KEY = np.dtype(np.int64)
 _LEAST_SHARED_OUT = 2**12  # elements
+_FEWEST_SELECTED, _LEAST_SAVING = 8, 16
+_MOST_BETWEEN = 4
 
 
 def argsort(x: Array, *, axis: int) -> Array | None:
@@ -22,17 +29,7 @@ def argsort(x: Array, *, axis: int) -> Array | None:
     if x.dtype.kind == "c":
         return None
     last, n = x.ndim - 1, x.shape[axis]
-    keys = ops.moveaxis(_keys(x), axis, last)
-    (order,) = native_call_p(
-        keys,
-        function=_routine(),
-        batch=keys.shape[:-1],
-        results=(ShapedArray((n,), INDEX),),
-        scratch=(ShapedArray((n, 2), _KEY),) * 2,
-        values=((INDEX, n),),
-        aliases=(),
-        parallel=nominal(x.size) >= _LEAST_SHARED_OUT,
-    )
+    order = _call(compiled_argsort, "argsort", ops.moveaxis(_keys(x), axis, last), n, [(n, 2)] * 2)
     return ops.moveaxis(order, last, axis)
 
 
@@ -49,8 +46,94 @@ def _keys(x: Array) -> Array:
     return ops.convert(ops.select(ops.gt(magnitude, infinity), infinity + 1, keys), _KEY)
 
 
+def _call(
+    compiled: Callable[[], Library],
+    name: str,
+    keys: Array,
+    length: Size,
+    scratch: Sequence[Shape],
+    *sizes: int,
+) -> Array:
+    """`length` indices for each row of `keys`."""
+    (order,) = native_call_p(
+        keys,
+        function=_routine(compiled, name),
+        batch=keys.shape[:-1],
+        results=(ShapedArray((length,), INDEX),),
+        scratch=tuple(ShapedArray(shape, _KEY) for shape in scratch),
+        values=tuple((INDEX, size) for size in (keys.shape[-1], *sizes)),
+        aliases=(),
+        parallel=nominal(keys.size) >= _LEAST_SHARED_OUT,
+    )
+    return order
+
+
 @functools.cache
-def _routine() -> NativeFunction:
-    library = compiled_argsort()
-    address = library.address("argsort")
-    return NativeFunction("argsort", address, AssertionError, library, harmless=True)
+def _routine(compiled: Callable[[], Library], name: str) -> NativeFunction:
+    library = compiled()
+    return NativeFunction(name, library.address(name), AssertionError, library, harmless=True)
+
+
+# --- A few elements from one end of a sorted array, as in `top_k`, take no whole sort.
+
+
+def end_of_sorted(
+    x: Array, *traced: Array, starts: Sequence[Any], sizes: Shape, strides: Sequence[int]
+) -> Array | None:
+    """What `slice_p` gives, if it cuts one axis of an order, or of what that order gathered."""
+    cut = [axis for axis, size in enumerate(sizes) if size != x.shape[axis]]
+    if traced or len(cut) != 1 or strides[cut[0]] != 1:
+        return None
+    window = cut[0], starts[cut[0]], sizes[cut[0]]
+    if not all(isinstance(number, int) for number in (*window, x.shape[cut[0]])):
+        return None
+    if (origin := origin_of(x, ops.gather_p)) is None:
+        return _window_of_order(x, *window)
+    (source, *indices), params = origin
+    if len(indices) != source.ndim or any(index.shape != x.shape for index in indices):
+        return None
+    if all(_window_of_order(index, *window) is None for index in indices):
+        return None
+    return ops.gather_p(source, *(ops.slice_axis(index, *window) for index in indices), **params)
+
+
+def _window_of_order(x: Array, axis: int, start: Any, size: Any, depth: int = 0) -> Array | None:
+    """The window, taken before the few operations that lie between a sort and `x`."""
+    if depth > _MOST_BETWEEN:
+        return None
+    if origin := origin_of(x, ops.rev_p):
+        axes = origin[1]["axes"]
+        start = x.shape[axis] - start - size if axis in axes else start
+        window = _window_of_order(origin[0][0], axis, start, size, depth + 1)
+        return None if window is None else ops.rev(window, axes)
+    if origin := origin_of(x, ops.transpose_p):
+        axes = origin[1]["permutation"]
+        window = _window_of_order(origin[0][0], axes[axis], start, size, depth + 1)
+        return None if window is None else ops.transpose(window, axes)
+    if (origin := origin_of(x, ops.sub)) and not origin[0][0].shape:
+        window = _window_of_order(origin[0][1], axis, start, size, depth + 1)
+        return None if window is None else ops.sub(origin[0][0], window)
+    if (origin := origin_of(x, native_call_p)) and axis == x.ndim - 1:
+        function = origin[1]["function"]
+        if function.harmless and function.name == "argsort":
+            return _selected(origin[0][0], start, size)
+    return None
+
+
+def _selected(keys: Array, start: int, size: int) -> Array | None:
+    last, n = keys.ndim - 1, nominal(keys.shape[-1])
+    from_end = n - start - size
+    # Rounded up, so that many windows of one order share a few calls.
+    k = max(_FEWEST_SELECTED, 1 << (min(start, from_end) + size - 1).bit_length())
+    if k * _LEAST_SAVING > n:
+        return None
+
+    def least(keys: Array, start: int) -> Array:
+        order = _call(compiled_least, "least", keys, k, [(2 * k,)] * 2 + [(2 * k, 2)] * 2, k)
+        return ops.slice_axis(order, last, start, size)
+
+    if start <= from_end:
+        return least(keys, start)
+    # Of equal keys, the later ones are nearer the end.
+    backwards = least(ops.bitwise_not(ops.rev(keys, [last])), from_end)
+    return ops.sub(n - 1, ops.rev(backwards, [last]))

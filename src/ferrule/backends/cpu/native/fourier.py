@@ -198,12 +198,14 @@ def first_pass(step: _Step, radix: int) -> None:
             step.store_interleaved([z[part] for z in y], start)
 
 
-def pair_up(step: _Step) -> None:
-    """Take `2 * count` real numbers as `count` complex ones."""
+def pair_up(step: _Step, real_part: int) -> None:
+    """Take `count` pairs of real numbers as complex ones. `real_part` is 1 to exchange parts."""
     f, (scalar, lanes) = step.f, step.type
     with step.vectors(0, step.count) as k:
         both = f.load(f.offset(step.source.re, scalar, step.index(k, 2)), Type(scalar, 2 * lanes))
-        parts = (f.shuffle(both, None, range(part, 2 * lanes, 2)) for part in (0, 1))
+        parts = (
+            f.shuffle(both, None, range(part, 2 * lanes, 2)) for part in (real_part, 1 - real_part)
+        )
         step.store(_Complex(*parts), step.target, k)
 
 

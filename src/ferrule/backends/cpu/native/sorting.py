@@ -44,6 +44,58 @@ def compiled_argsort() -> link.Library:
     return link.load(link.compile_object(module.text()), {}, ["argsort"])
 
 
+@link.once
+def compiled_least() -> link.Library:
+    """`least(keys, order, kept, places, entries, spare, n, k)`: the first `k` of `argsort`.
+
+    Keys below the `k`th least so far are kept as candidates. Whenever there are `2 * k`, which is
+    the length of each scratch array and at most `n`, they are sorted and half are dropped.
+    """
+    module = Module()
+    _write_sort(module.function("sort_run", "void", [PTR, PTR, PTR, I64, I64]))
+    _write_shortlist(module.function("shortlist", "i64", [PTR] * 4 + [I64] * 2))
+    f = module.function("least", "i32", [PTR] * 6 + [I64] * 2, internal=False)
+    keys, order, kept, places, entries, spare, n, k = f.parameters
+    count, bar, most = f.alloca(I64), f.alloca(I64), f.binary("add", k, k)
+
+    def keep(i: Value) -> None:
+        place = _add_to(f, count, 0, _ONE)
+        f.store(_word(f, keys, i), f.offset(kept, "i64", place))
+        f.store(i, f.offset(places, "i64", place))
+
+    def shortlist() -> None:
+        f.store(f.call("shortlist", I64, kept, places, entries, spare, f.load(count, I64), k), bar)
+        f.store(k, count)
+
+    f.store(_ZERO, count)
+    with f.count(0, most) as i:
+        keep(i)
+    shortlist()
+    with f.count(most, n) as i:
+        is_candidate = f.compare("icmp slt", _word(f, keys, i), f.load(bar, I64))
+        with f.when(is_candidate, rare=True):
+            keep(i)
+            with f.when(f.compare("icmp eq", f.load(count, I64), most)):
+                shortlist()
+    shortlist()
+    with f.count(0, k) as i:
+        f.store(_word(f, places, i), f.offset(order, "i64", i))
+    f.ret(constant(0, I32))
+    return link.load(link.compile_object(module.text()), {}, ["least"])
+
+
+def _write_shortlist(f: Function) -> None:
+    """Put the least `k` candidates first, in order, and give the last of them."""
+    kept, places, entries, spare, count, k = f.parameters
+    f.call("sort_run", None, kept, entries, spare, _ZERO, count)
+    with f.count(0, k) as i:
+        f.store(_word(f, places, _word(f, _entry(f, entries, i), 1)), f.offset(spare, "i64", i))
+    with f.count(0, k) as i:
+        f.store(_word(f, _entry(f, entries, i), 0), f.offset(kept, "i64", i))
+        f.store(_word(f, spare, i), f.offset(places, "i64", i))
+    f.ret(_word(f, kept, f.binary("sub", k, _ONE)))
+
+
 def _word(f: Function, words: Value, index: Value | int) -> Value:
     return f.load(f.offset(words, "i64", index), I64)
 
