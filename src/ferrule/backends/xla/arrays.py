@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 
-from ferrule.backends.xla import runtime
-from ferrule.backends.xla.runtime import Buffer, Device
+from ferrule.backends.xla import runtime, syntax
+from ferrule.backends.xla.runtime import Buffer, Device, Loaded
 from ferrule.core.array import Array, HostArray, concrete
 from ferrule.core.memory import require_room_for
 from ferrule.core.source import located
@@ -77,9 +78,13 @@ class DeviceArray(HostArray):
         if wanted[0] == _DLPACK_CPU:
             return super().__dlpack__(**options)
         # XLA cannot mark its buffers read-only, so the consumer gets a copy unless it refuses one.
-        return self.buffer.__dlpack__(**options | {"copy": options.get("copy") is not False})
+        buffer = self.block_until_ready().buffer
+        given = buffer if options.pop("copy", None) is False else runtime.copied(buffer)
+        return given.__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
+        if runtime.platform(self.place) == "tpu":  # DLPack has no name for its memory
+            return super().__dlpack_device__()
         return self.buffer.__dlpack_device__()
 
 
@@ -88,8 +93,28 @@ def on_device(x: Array, device: Device) -> DeviceArray:
 
 
 def from_dlpack(producer: Any) -> DeviceArray:
-    buffer = runtime.from_dlpack(producer)
-    return DeviceArray(buffer, ShapedArray(buffer.shape, buffer.dtype), runtime.device_of(buffer))
+    """A copy of another library's array, on the device where that is."""
+    try:
+        shared = runtime.from_dlpack(producer)
+    except runtime.XlaError as error:
+        message = f"XLA cannot take this array. Make it contiguous first. XLA says: {error}"
+        raise BufferError(located(message)) from None
+    type, device = ShapedArray(shared.shape, shared.dtype), runtime.device_of(shared)
+    if (order := runtime.axis_order(shared)) == tuple(range(type.ndim)):
+        buffer = runtime.copied(shared)
+    else:
+        (buffer,) = _reordering(type, order, device).execute([shared])
+    return DeviceArray(buffer, type, device).block_until_ready()
+
+
+@functools.lru_cache(maxsize=64)
+def _reordering(type: ShapedArray, order: tuple[int, ...], device: Device) -> Loaded:
+    """Copies into row-major order, which other modules take for granted and XLA does not check."""
+    tensor, layout = syntax.tensor_type(type), ",".join(map(str, reversed(order)))
+    argument = f'%x: {tensor} {{mhlo.layout_mode = "{{{layout}}}"}}'
+    return runtime.compile(
+        f"func.func public @main({argument}) -> {tensor} {{ return %x : {tensor} }}", device
+    )
 
 
 # Arrays are immutable, so one that is passed again and again is sent only once.
