@@ -122,7 +122,8 @@ def test_a_host_kernels_copies_are_on_the_stream(recorded):
         return x * k[..., None]
 
     assert_close(xla(scale)(X, K), X * K[:, None])
-    before = [*IN_CONTEXT, *["cuMemcpyDtoHAsync_v2"] * 2, "cuStreamSynchronize"]
+    # The first copy is of the run's number.
+    before = [*IN_CONTEXT, *["cuMemcpyDtoHAsync_v2"] * 3, "cuStreamSynchronize"]
     after = ["cuMemcpyHtoDAsync_v2", "cuStreamSynchronize", "cuCtxPopCurrent_v2"]
     assert recorded.calls == [*before, "kernel", *after]
 

@@ -239,15 +239,19 @@ def test_a_callback_may_use_xla_and_sees_the_callers_context():
     assert_close(outer(x), 2 * np.tanh(x @ x @ x @ x), rtol=1e-6)
 
 
-def test_each_thread_gets_its_own_exception():
-    def check(x):
-        if x % 2:
-            raise ValueError(int(x))
-        return x
+def test_each_thread_has_its_own_context_and_exception():
+    setting = contextvars.ContextVar("setting")
 
-    f = xla(lambda x: ferrule.pure_callback(check, x, x))
+    def check(x):
+        time.sleep(0.001)  # other threads begin their calls meanwhile
+        if x % 2:
+            raise ValueError(setting.get())
+        return np.array(setting.get())
+
+    f = xla(lambda x: ferrule.pure_callback(check, x, ferrule.pure_callback(check, x, x)))
 
     def outcome(n):
+        setting.set(n)
         try:
             return int(f(n))
         except ValueError as error:

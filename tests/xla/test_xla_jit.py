@@ -81,6 +81,7 @@ def test_arguments_as_people_pass_them():
     matrix = np.arange(6.0).reshape(2, 3)
     given = matrix.T, matrix[:, ::2], matrix.astype(">f8"), matrix[:0], np.float32(2), 3, True
     given += np.broadcast_to(2.0, (2, 3)), matrix[::-1], np.frombuffer(bytes(range(25)), "i8", 3, 1)
+    given += (np.frombuffer(bytes([2, 0, 255]), bool),)
     for x in (*given, xp.asarray(matrix).T, xp.broadcast_to(1.5, (2, 3))):
         assert_array_equal(doubled(x), ferrule.jit(lambda x: 2 * x)(x), strict=True)
     scaled = on_xla(lambda pair, power, by: pair["x"] ** power * by, static_argnums=1)
@@ -170,6 +171,29 @@ def test_a_call_keeps_its_back_end():
 def test_a_checkpoint_is_hidden_from_xla():
     gradient = on_xla(ferrule.grad(ferrule.checkpoint(lambda x: xp.exp(x).sum())))
     assert "optimization_barrier" in gradient.lower(X).as_text()
+
+
+def test_the_cotangents_of_slices_that_tile_an_axis_are_concatenated():
+    def gradient(*cuts):
+        return ferrule.grad(lambda x: sum((x[:, cut] ** n).sum() for n, cut in enumerate(cuts, 2)))
+
+    x, s = np.linspace(1, 2, 1800).reshape(300, 6), np.s_
+    tiling = gradient(s[:2], s[2:4], s[2:4], s[4:])
+    assert "dynamic_update_slice" not in on_xla(tiling).lower(x).as_text()
+    others = [
+        gradient(s[:2], s[4:]),
+        gradient(s[:4], s[2:]),
+        gradient(s[:2], s[2:5:2], s[4:]),
+        gradient(s[:2], s[2:3], s[4:]),
+        gradient(s[:2], [2, 3], s[4:]),
+        gradient(s[:2], s[:2], s[2:4], s[4:]),
+        lambda x: xp.ones(x.shape).at[:100].add(x[200:]).at[200:].set(x[:100]).at[100:200].add(3),
+    ]
+
+    def each(x):
+        return [f(x) for f in (tiling, *others)]
+
+    assert_allclose(on_xla(each)(x), each(x), 1e-13)
 
 
 def test_shapes_traces_once():

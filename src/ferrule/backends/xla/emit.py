@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 from ferrule import ops
-from ferrule.backends.simplify import Simplifier, add_in_place, one_reshape, origin_of
-from ferrule.backends.xla.builder import Builder
-from ferrule.backends.xla.custom_calls import CustomCalls, takes_token
-from ferrule.backends.xla.lowerings import LOWERINGS, control_flow, in_table, moving
+from ferrule.backends.simplify import Simplifier, add_in_place, one_reshape
+from ferrule.backends.xla.builder import Builder, Value
+from ferrule.backends.xla.custom_calls import CustomCalls, takes_run_number, takes_token
+from ferrule.backends.xla.lowerings import LOWERINGS, control_flow, in_table
+from ferrule.backends.xla.windows import without_update
 from ferrule.core.array import Array
 from ferrule.core.evaluate import replay
 from ferrule.core.loading import load
@@ -26,10 +27,9 @@ from ferrule.core.primitive import (
 from ferrule.core.program import Program, inner_programs
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, under
-from ferrule.core.types import ShapedArray
+from ferrule.core.types import INDEX, ShapedArray
 from ferrule.ops.indexing import cannot_raise
 from ferrule.ops.linalg.routines import lapack_p
-from ferrule.ops.size_checks import is_symbolic
 
 
 class NeedsHostError(NotImplementedError):
@@ -58,8 +58,8 @@ def tracing_for_xla() -> Iterator[None]:
 def stablehlo_text(program: Program, platform: str | None = None, name: str = "program") -> str:
     """A module whose `main` takes the inputs of `program`, and gives its outputs.
 
-    With no `platform` it is portable: it calls nothing outside itself, or `NeedsHostError` is
-    raised.
+    If it calls Python, it takes the number of the run after those. With no `platform` it is
+    portable: it calls nothing outside itself, or `NeedsHostError` is raised.
     """
     emitter = Emitter(platform)
     return emitter.module_text(name, emitter.write(program))
@@ -85,30 +85,12 @@ def _name_for_users(primitive: Primitive, params: Params) -> str:
     return params["function"].name if is_kernel else primitive.name
 
 
-# A window of under this share of a large array is cheaper to add in place than to pad and add.
-_LEAST_PADDED_SHARE, _LARGE = 1 / 2, 1024
-
-
-def _as_padding(
-    x: Array, update: Array, *traced: Array, combine: str, **window: Any
-) -> Array | None:
-    """XLA fuses a padded array into what reads it, where an updated one would be stored."""
-    origin = origin_of(x, ops.broadcast_in_dim_p)
-    if origin is None or (fill := origin[0][0]).shape or traced or combine != "set":
-        return None
-    if is_symbolic(x.shape, update.shape, window["starts"]) or update.size == 0:
-        return None
-    if x.size > _LARGE and update.size < _LEAST_PADDED_SHARE * x.size:
-        return None
-    return moving.pad_p(update, fill, shape=x.shape, **window)
-
-
 class _XlaSimplifier(Simplifier):
     rewrites: ClassVar[dict[Primitive, Callable[..., Array | None]]] = {
         ops.stop_gradient: lambda x: x,
         ops.add_any: add_in_place,
         ops.reshape_p: one_reshape,
-        ops.update_slice_p: _as_padding,
+        ops.update_slice_p: without_update,
     }
 
     def __init__(self, platform: str | None, repeats: bool = False) -> None:
@@ -135,6 +117,7 @@ class Emitter(Builder):
     def __init__(self, platform: str | None, passes_constants: bool = False) -> None:
         super().__init__(platform, passes_constants)
         self.custom_calls = CustomCalls(platform or "cpu")
+        self.run_number: Value | None = None
 
     def write(self, program: Program) -> list[Array]:
         """Write `program` as the function's body, and give its results."""
@@ -181,6 +164,10 @@ class Emitter(Builder):
     ) -> Sequence[Array]:
         if self.platform is None:
             raise NeedsHostError(primitive, _name_for_users(primitive, params))
+        if takes_run_number(primitive):
+            if self.run_number is None:
+                self.run_number = self.parameter(ShapedArray((), INDEX))
+            operands = [self.run_number, *operands]
         labels = [self.value(x).label for x in operands]
         token = self.current_token() if takes_token(primitive, params) else None
         inputs = [x.type for x in operands]

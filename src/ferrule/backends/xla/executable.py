@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+import numpy as np
+
 from ferrule.backends.xla import runtime
 from ferrule.backends.xla.arrays import DeviceArray, buffer_of
 from ferrule.backends.xla.emit import Emitter
@@ -13,6 +15,7 @@ from ferrule.core.array import Array, as_array
 from ferrule.core.memory import array_bytes, require_countable, require_memory
 from ferrule.core.program import Equation, Program, Var, inner_programs
 from ferrule.core.source import Source, at_source, located
+from ferrule.core.types import INDEX
 
 
 class Executable:
@@ -30,28 +33,36 @@ class Executable:
             results.append(as_array(True))  # something to wait for, if only effects are wanted
             self._calls.prepare(device.local_hardware_id or 0)
         try:
-            self._loaded = runtime.compile(emitter.module_text(name, results), device)
+            loaded = runtime.compile(emitter.module_text(name, results), device)
         except runtime.XlaError as error:
             culprit = _first_refused(emitter.program, device)
             raise self._explain(error, "compile", culprit) from None
         if runtime.platform(device) == "cpu":
             with at_source(self._largest):
-                needed = runtime.bytes_needed(self._loaded)
+                needed = runtime.bytes_needed(loaded)
                 require_memory(needed, "this function, whose largest array is made here,")
         self._constants = [buffer_of(x, device) for x, _ in emitter.constants]
+        self._execute = runtime.runner(loaded, [x.type for x in results], device)
+        self._run_numbers: dict[int, Buffer] | None = None if emitter.run_number is None else {}
 
     def __call__(self, buffers: list[Buffer]) -> list[Array]:
         """The results, for operands that are on the device and of the right types."""
-        buffers += self._constants
         try:
             if self._calls is None:
-                results = self._loaded.execute(buffers)
+                results = self._execute(buffers + self._constants)
             else:
-                results = self._calls.run(lambda: self._loaded.execute(buffers))
+                results = self._calls.run(lambda number: self._execute_as(number, buffers))
         except runtime.XlaError as error:
             raise self._explain(error) from None
         device, explain = self.device, self._explain
         return [DeviceArray(x, t, device, explain) for x, t in zip(results, self._types)]  # noqa: B905
+
+    def _execute_as(self, number: int, buffers: list[Buffer]) -> Sequence[Buffer]:
+        if (sent := self._run_numbers) is None:
+            return self._execute(buffers + self._constants)
+        if number not in sent:
+            sent[number] = runtime.put(np.array(number, INDEX), self.device)
+        return self._execute([*buffers, sent[number], *self._constants])
 
     def _explain(self, error: Exception, verb: str = "run", at: Source | None = None) -> Exception:
         kind: type[Exception] = RuntimeError

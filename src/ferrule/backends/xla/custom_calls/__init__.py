@@ -4,7 +4,7 @@
 from `frames`, and the handler calls a body from `native_bodies` or `python_body`.
 """
 
-from ferrule.backends.xla.custom_calls.module import CustomCalls, takes_token
+from ferrule.backends.xla.custom_calls.module import CustomCalls, takes_run_number, takes_token
 from ferrule.backends.xla.custom_calls.python_body import inside_a_call
 
-__all__ = ["CustomCalls", "inside_a_call", "takes_token"]
+__all__ = ["CustomCalls", "inside_a_call", "takes_run_number", "takes_token"]

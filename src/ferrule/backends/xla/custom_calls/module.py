@@ -37,6 +37,11 @@ def takes_token(primitive: Primitive, params: Params) -> bool:
     )
 
 
+def takes_run_number(primitive: Primitive) -> bool:
+    """Whether the call is to Python, and so has the run's number before its own operands."""
+    return primitive not in _NATIVE + _CUDA
+
+
 class _Call(NamedTuple):
     target: str
     body: Body
@@ -75,7 +80,7 @@ class CustomCalls:
         elif primitive in _NATIVE:
             call = self._native(operand_types, result_types, **params)
         else:
-            python = PythonCall(primitive, params, operand_types, result_types, self._runs)
+            python = PythonCall(primitive, params, operand_types[1:], result_types, self._runs)
             call = _Call(handlers.host_target(self.platform), python.body, python.error)
         site = Site(call.describe, self._runs.keep)
         self._held.append((site, params))
@@ -98,24 +103,23 @@ class CustomCalls:
         text = f"stablehlo.custom_call @{call.target}({arguments}) {{{', '.join(attributes)}}}"
         return f"{text} : {types}", len(outputs)
 
-    def prepare(self, device_ordinal: int = 0) -> None:
+    def prepare(self, device_ordinal: int) -> None:
         """Register the handlers, and compile and load the CUDA kernels for that device."""
-        if self:
-            handlers.register(self.platform)
+        handlers.register(self.platform)
         for kernel, source in self._kernels:
             with at_source(source):
                 loaded = driver.current()
                 code = kernel.code(loaded.architecture(device_ordinal))
                 _cell(kernel).value = loaded.kernel(*code)
 
-    def run(self, execute: Callable[[], Sequence[Any]]) -> Sequence[Any]:
-        """The outputs of `execute()`. An exception in one of the calls is raised here as itself.
+    def run(self, execute: Callable[[int], Sequence[Any]]) -> Sequence[Any]:
+        """The outputs of `execute(run_number)`. An exception in a call is raised here as itself.
 
         That takes waiting for the outputs. A module that only launches CUDA kernels is waited for
         once, to see that the driver accepts them, and after that a call returns at once.
         """
         if self._has_run and not self._needs_the_host:
-            return execute()
+            return execute(0)
         outputs = self._runs.wait_for(execute, self)
         self._has_run = True
         return outputs

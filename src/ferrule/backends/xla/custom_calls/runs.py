@@ -1,8 +1,7 @@
 """What the custom calls of one module share with the Python callers that wait for it.
 
-XLA makes the calls on threads of its own, and does not say for which caller. So what a call
-leaves behind, an exception or an object kept for a backward pass, stays until every run that was
-under way at the time has ended.
+XLA makes the calls on threads of its own, and does not say for which caller. So each run has a
+number, which the module takes as an operand and passes on to its calls to Python.
 """
 
 from __future__ import annotations
@@ -13,7 +12,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,30 +26,21 @@ _tickets = itertools.count()
 _abandoned: dict[int, tuple[Sequence[Any], object]] = {}
 
 
-class _Run:
-    """One caller's context variables, and the tickets that were there before it began."""
+class Run(NamedTuple):
+    """One caller's context variables, and what its forward passes keep for backward passes."""
 
-    def __init__(self, earlier: set[int]) -> None:
-        self.context, self.earlier = contextvars.copy_context(), earlier
+    context: contextvars.Context
+    keeper: Keeper
 
 
 class Runs:
+    """`active` has those whose callers are waiting. A call to Python for any other must fail."""
+
     def __init__(self) -> None:
-        self.keeper = Keeper()
+        self.active: dict[int, Run] = {}
+        self._spare_numbers: list[int] = []
         self._errors: dict[int, BaseException] = {}
-        self._active: list[_Run] = []
         self._lock = threading.Lock()
-        self._stopping: Sequence[Any] = ()
-
-    @property
-    def must_stop(self) -> bool:
-        """Whether the only caller has left, after Ctrl-C. XLA stops only at a call that fails."""
-        return bool(self._stopping)
-
-    def context(self) -> contextvars.Context:
-        """For a callback to run in: a copy of the latest caller's."""
-        latest = self._active[-1:]
-        return latest[0].context.copy() if latest else contextvars.Context()
 
     def keep(self, error: BaseException) -> str:
         """A mark by which the text of XLA's error leads back to `error`."""
@@ -58,73 +48,70 @@ class Runs:
         self._errors[ticket] = error
         return f"[ferrule failure {ticket}] "
 
-    def wait_for(self, execute: Callable[[], Sequence[Any]], owner: object) -> Sequence[Any]:
-        """The arrays that `execute` gives, once they are ready; raises what a call raised."""
-        if self._stopping or _abandoned:
-            self._tidy_up()
-        outputs: Sequence[Any] = ()
-        run = _Run({*self.keeper.held, *self._errors})
+    def wait_for(self, execute: Callable[[int], Sequence[Any]], owner: object) -> Sequence[Any]:
+        """The arrays that `execute(number)` gives, once they are ready.
+
+        Raises what a call raised. `owner` is kept alive for as long as XLA may make the calls.
+        """
+        _forget_ended()
+        run = Run(contextvars.copy_context(), Keeper())
         with self._lock:
-            self._active.append(run)
+            number = self._spare_numbers.pop() if self._spare_numbers else next(_tickets)
+            self.active[number] = run
+        outputs: Sequence[Any] = ()
+        has_ended = False
         try:
             try:
-                outputs = execute()
+                outputs = execute(number)
                 for output in outputs:
                     output.block_until_ready()
             except BaseException as error:
                 mark = _MARK.search(str(error))
-                if mark is None and not _have_ended(outputs):
-                    self._abandon(outputs, owner)
                 if mark is None or (ticket := int(mark[1])) not in self._errors:
                     raise
             else:
-                self._hand_over(outputs)
+                has_ended = True
+                _hand_over(run.keeper, outputs)
                 return outputs
+            has_ended = True
             raise self._errors.pop(ticket)  # out here, XLA's error does not become its context
         finally:
-            self._end(run)
+            self._end(number, has_ended)
+            run.keeper.held.clear()
+            if not has_ended:
+                _abandon(outputs, owner)
 
-    def _abandon(self, outputs: Sequence[Any], owner: object) -> None:
-        key = next(_tickets)
-        _abandoned[key] = outputs, owner
-        if len(self._active) == 1:
-            self._stopping = outputs
-        # The interpreter may be about to end, which a thread of XLA's must not meet in a callback.
-        deadline = time.monotonic() + _SECONDS_TO_STOP
-        while not _have_ended(outputs) and time.monotonic() < deadline:
-            time.sleep(0.001)
-        if _have_ended(outputs):
-            self._tidy_up()
-
-    def _tidy_up(self) -> None:
-        while not _have_ended(self._stopping):
-            time.sleep(0.001)
-        self._stopping = ()
-        for key, (outputs, _) in list(_abandoned.items()):
-            if _have_ended(outputs):
-                _abandoned.pop(key, None)
-
-    def _hand_over(self, outputs: Sequence[Any]) -> None:
-        if self.keeper.held:
-            for output in outputs:
-                if output.dtype == INDEX:
-                    self.keeper.share_with(output, np.asarray(output))
-
-    def _end(self, run: _Run) -> None:
+    def _end(self, number: int, has_ended: bool) -> None:
+        unclaimed: dict[int, BaseException] = {}
         with self._lock:
-            self._active.remove(run)
-            others = [other.earlier for other in self._active]
-            if not others:
-                self.keeper.used.clear()
-            tables: tuple[dict[int, Any], ...] = self.keeper.held, self._errors
-            # These are released when this returns, since a finalizer may call the function again.
-            finished = [
-                table.pop(ticket, None)
-                for table in tables
-                for ticket in list(table)
-                if all(ticket in earlier for earlier in others)
-            ]
-        finished.clear()
+            del self.active[number]
+            if has_ended:
+                self._spare_numbers.append(number)
+            if not self.active:  # XLA reports one failure, though calls may fail side by side
+                unclaimed, self._errors = self._errors, unclaimed
+        unclaimed.clear()  # only now, since a finalizer may call the function again
+
+
+def _hand_over(keeper: Keeper, outputs: Sequence[Any]) -> None:
+    if keeper.held:
+        for output in outputs:
+            if output.dtype == INDEX:
+                keeper.share_with(output, np.asarray(output))
+
+
+def _abandon(outputs: Sequence[Any], owner: object) -> None:
+    _abandoned[next(_tickets)] = outputs, owner
+    # The interpreter may be about to end, which a thread of XLA's must not meet in a callback.
+    deadline = time.monotonic() + _SECONDS_TO_STOP
+    while not _have_ended(outputs) and time.monotonic() < deadline:
+        time.sleep(0.001)
+    _forget_ended()
+
+
+def _forget_ended() -> None:
+    for key, (outputs, _) in list(_abandoned.items()):
+        if _have_ended(outputs):
+            _abandoned.pop(key, None)
 
 
 def _have_ended(outputs: Sequence[Any]) -> bool:
