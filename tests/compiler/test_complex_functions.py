@@ -37,6 +37,15 @@ def test_each_part_is_accurate(name, dtype):
         np.testing.assert_allclose(got, wanted, 8 * limits.eps, 4 * limits.smallest_subnormal)
 
 
+@pytest.mark.parametrize("dtype", ["F", "D"])
+def test_the_gradient_of_a_modulus_stays_in_machine_code(dtype):
+    z, limits = points(dtype), np.finfo(dtype)
+    assert not Structure(ferrule.grad(lambda z: abs(z).sum()), z).all(st.HostCall)
+    with np.errstate(all="ignore"):
+        expected = np.sign(z.astype(np.clongdouble)).astype(dtype)
+    np.testing.assert_allclose(ferrule.jit(xp.sign)(z), expected, 4 * limits.eps)
+
+
 BASES = np.array([0, 1, -2, complex(-2, -0.0), 1j, 1 + 1j, -0.3 - 0.8j, 1e-3 + 2j])
 EXPONENTS = np.array([0, 1, 2, 3, -1, -6, 99, 101, 0.5, -0.5, 1j, 2 - 1.5j])
 

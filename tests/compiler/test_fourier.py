@@ -59,6 +59,13 @@ def test_several_axes(shape, dtype, options):
     check(["fftn", "ifftn", "rfftn", "irfftn"], shape, dtype, **options)
 
 
+@pytest.mark.parametrize("name", ["fft", "ifft"])
+def test_a_complex_operand_that_was_computed(name):
+    z = sample((3, 24), "D")
+    got = ferrule.jit(lambda z: getattr(xp.fft, name)(z * z).conj())(z)
+    np.testing.assert_allclose(got, getattr(np.fft, name)(z * z).conj(), atol=1e-13)
+
+
 @pytest.mark.parametrize("n", [16, 15])
 def test_the_gradient_of_a_spectral_loop_stays_in_machine_code(n):
     def energy(u):

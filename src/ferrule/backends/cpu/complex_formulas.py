@@ -25,6 +25,15 @@ class Unpacked(Parts):
     packed: Array
 
 
+def unpacked(packed: Array) -> Unpacked:
+    shape = packed.shape[:-1]
+    parts = Unpacked(
+        *(ops.reshape(ops.slice_axis(packed, len(shape), n, 1), shape) for n in (0, 1))
+    )
+    parts.packed = packed
+    return parts
+
+
 def product_of(times: Callable[..., Array], a: Parts, b: Parts, **params: Any) -> Parts:
     times = functools.partial(times, **params)
     return Parts(

@@ -61,6 +61,15 @@ def _exp(x: Parts) -> Parts:
     return Parts(ops.select(on_axis, ops.exp(x.re), re), ops.select(on_axis, x.im, im))
 
 
+def _sign(z: Parts) -> Parts:
+    """The derivative of `abs` needs this. Beside one infinite part, the other counts as zero."""
+    safe, infinite = _scaled(z, _by_size(z, float)), list(map(_is_infinite, z))
+    modulus = ops.hypot(*safe)
+    usual = Parts(*(ops.div(part, modulus) for part in safe))
+    axis = Parts(*(ops.select(far, ops.sign(x), 0) for far, x in zip(infinite, z, strict=True)))
+    return _chosen(ops.bitwise_or(ops.bitwise_xor(*infinite), _is_zero(z)), axis, usual)
+
+
 def _sqrt(z: Parts) -> Parts:
     """The larger part comes from a sum of positive terms, and the smaller from it by division."""
     safe = _scaled(z, _by_size(z, float))
@@ -172,6 +181,7 @@ def _exchanged(z: Parts) -> Parts:
 
 FUNCTIONS: dict[Primitive, Callable[..., Array | Parts]] = {
     ops.exp: _exp,
+    ops.sign: _sign,
     ops.sqrt: _sqrt,
     ops.log: _log,
     ops.log2: lambda z: _scaled(_log(z), 1 / math.log(2)),

@@ -13,7 +13,7 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.backends.cpu import fourier
-from ferrule.backends.cpu.complex_formulas import FORMULAS, Parts, Unpacked
+from ferrule.backends.cpu.complex_formulas import FORMULAS, Parts, Unpacked, unpacked
 from ferrule.backends.cpu.complex_functions import FUNCTIONS
 from ferrule.backends.cpu.simplify import simplify
 from ferrule.core.array import Array, HostArray
@@ -51,17 +51,13 @@ def _packed_type(type: ShapedArray) -> ShapedArray:
 def _pack(value: Array | Parts) -> Array:
     if not isinstance(value, Parts):
         return value
+    if isinstance(value, Unpacked):
+        return value.packed
     return ops.concatenate([ops.reshape(part, (*part.shape, 1)) for part in value], value.re.ndim)
 
 
 def _unpack(packed: Array, type: ShapedArray) -> Array | Parts:
-    if type.dtype.kind != "c":
-        return packed
-    parts = Unpacked(
-        *(ops.reshape(ops.slice_axis(packed, type.ndim, n, 1), type.shape) for n in (0, 1))
-    )
-    parts.packed = packed
-    return parts
+    return unpacked(packed) if type.dtype.kind == "c" else packed
 
 
 def _on_packed(program: Program) -> Program:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ferrule import ops
-from ferrule.backends.cpu.complex_formulas import Parts, Unpacked, product_of
+from ferrule.backends.cpu.complex_formulas import Parts, Unpacked, product_of, unpacked
 from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.cpu.native import fourier as steps
 from ferrule.backends.cpu.native import link
@@ -44,18 +44,20 @@ def transform(
     x: Any, *, axes: Sequence[int], inverse: bool, real_length: int | None, scaling: float
 ) -> Array | Parts:
     """What `fft_p` gives, if it `has_fixed_lengths`."""
-    complex_axes = axes if real_length is None else axes[:-1]
+    complex_axes = sorted(axes if real_length is None else axes[:-1])
     if real_length is not None and not inverse:
         x = _along_last(_from_real, x, axes[-1])
-    points = math.prod(x.re.shape[axis] for axis in complex_axes) * (real_length or 1)
-    for axis in sorted(complex_axes, reverse=True):
-        if isinstance(x, Unpacked) and axis == x.re.ndim - 1 and _radices(nominal(x.re.shape[-1])):
-            x = _from_packed(x.packed, inverse)
-        else:
-            x = _backward(x, axis) if inverse else _forward(x, axis)
+    shape, last = x.re.shape, x.re.ndim - 1
+    factor = (math.prod(shape[axis] for axis in complex_axes) * (real_length or 1)) ** -scaling
+    if isinstance(x, Unpacked) and last in complex_axes and _radices(nominal(shape[last])):
+        if len(axes) == 1:
+            return _packed_to_packed(x.packed, inverse, factor)
+        x, complex_axes = _packed_to_parts(x.packed, inverse), complex_axes[:-1]
+    for axis in reversed(complex_axes):
+        x = _backward(x, axis) if inverse else _forward(x, axis)
     if real_length is not None and inverse:
-        x = _along_last(functools.partial(_to_real, n=real_length), x, axes[-1])
-    return _each(ops.mul, x, points**-scaling) if scaling else x
+        return _along_last(functools.partial(_to_real, n=real_length, factor=factor), x, axes[-1])
+    return _each(ops.mul, x, factor) if scaling else x
 
 
 def _each(function: Callable[..., Array], x: Any, *arguments: Any) -> Any:
@@ -102,30 +104,36 @@ def _by_blocks(x: Parts, axis: int, count: int, width: int) -> Parts:
     return _each(ops.reshape, _each(ops.moveaxis, blocks, axis + 1, axis), shape)
 
 
-def _from_packed(packed: Array, inverse: bool) -> Parts:
+def _packed_to_parts(packed: Array, inverse: bool) -> Parts:
     """Each row is taken apart as it is transformed, which saves a pass over memory."""
     n = nominal(packed.shape[-2])
     parts = _call(_packed_plan(n, inverse, packed.dtype), [packed], packed.ndim - 2, [(n,)] * 2)
     return Parts(*(parts[::-1] if inverse else parts))
 
 
+def _packed_to_packed(packed: Array, inverse: bool, factor: float) -> Parts:
+    n = nominal(packed.shape[-2])
+    plan = _packed_plan(n, inverse, packed.dtype, factor)
+    return unpacked(*_call(plan, [packed], packed.ndim - 2, [(n, 2)]))
+
+
 def _from_real(x: Array) -> Parts:
     last, n = x.ndim - 1, nominal(x.shape[-1])
     if _can_pair_up(n):
-        return Parts(*_call(_real_plan(n, False, x.dtype), [x], last, [(n // 2 + 1,)] * 2))
+        return Parts(*_call(_plan_from_real(n, x.dtype), [x], last, [(n // 2 + 1,)] * 2))
     return _each(ops.slice_axis, _forward(Parts(x, ops.zeros_like(x)), last), last, 0, n // 2 + 1)
 
 
-def _to_real(x: Parts, n: int) -> Array:
+def _to_real(x: Parts, n: int, factor: float) -> Array:
     last = x.re.ndim - 1
     if _can_pair_up(n):
-        return _call(_real_plan(n, True, x.re.dtype), x, last, [(n,)])[0]
+        return _call(_plan_to_real(n, x.re.dtype, factor), x, last, [(n,)])[0]
     # Each frequency stands for its mirror too. One that is its own mirror is real.
     frequencies = ops.iota(x.re.shape, last)
     is_own = ops.bitwise_or(ops.eq(frequencies, 0), ops.eq(ops.mul(frequencies, 2), n))
     re, im = _each(ops.mul, x, 2)
     doubled = Parts(ops.select(is_own, x.re, re), ops.select(is_own, 0, im))
-    return _backward(_each(_padded, doubled, n), last).re
+    return ops.mul(_backward(_each(_padded, doubled, n), last).re, factor)
 
 
 def _can_pair_up(n: int) -> bool:
@@ -209,25 +217,40 @@ def _complex_plan(n: int, columns: int, dtype: np.dtype[Any]) -> _Plan:
 
 
 @functools.lru_cache(maxsize=16)
-def _packed_plan(n: int, inverse: bool, dtype: np.dtype[Any]) -> _Plan:
-    code = steps.compiled_step(steps.pair_up, _vector(n, dtype), int(inverse))
-    return _Plan([_Step(code, np.empty(0), n, 1), *_passes(n, 1, dtype)], n, dtype)
+def _packed_plan(n: int, inverse: bool, dtype: np.dtype[Any], factor: float | None = None) -> _Plan:
+    """With a `factor`, the result is scaled by it and packed."""
+    packing = [] if factor is None else [_pairing(steps.unpair, n, inverse, dtype, factor)]
+    chain = [_pairing(steps.pair_up, n, inverse, dtype), *_passes(n, 1, dtype), *packing]
+    return _Plan(chain, n, dtype)
 
 
 @functools.lru_cache(maxsize=16)
-def _real_plan(n: int, inverse: bool, dtype: np.dtype[Any]) -> _Plan:
+def _plan_from_real(n: int, dtype: np.dtype[Any]) -> _Plan:
     half = n // 2
-    factors = -1j * roots_of_unity(np.arange(half)[None], n)
-    table = _table(factors.conj() if inverse else factors, dtype)
-
-    def step(write: Callable[..., None], span: int, *details: int) -> _Step:
-        return _Step(steps.compiled_step(write, _vector(span, dtype), *details), table, half, 1)
-
-    if inverse:
-        first, last = step(steps.tangle, half - 1), step(steps.unpair, half)
-    else:
-        first, last = step(steps.pair_up, half, 0), step(steps.untangle, half - 1)
+    first, last = _pairing(steps.pair_up, half, False, dtype), _mirroring(half, False, dtype)
     return _Plan([first, *_passes(half, 1, dtype), last], half, dtype)
+
+
+@functools.lru_cache(maxsize=16)
+def _plan_to_real(n: int, dtype: np.dtype[Any], factor: float) -> _Plan:
+    half = n // 2
+    first, last = _mirroring(half, True, dtype), _pairing(steps.unpair, half, True, dtype, factor)
+    return _Plan([first, *_passes(half, 1, dtype), last], half, dtype)
+
+
+def _pairing(
+    write: Callable[..., None], n: int, inverse: bool, dtype: np.dtype[Any], factor: float = 1
+) -> _Step:
+    code = steps.compiled_step(write, _vector(n, dtype), int(inverse))
+    return _Step(code, np.array([factor], dtype), n, 1)
+
+
+def _mirroring(half: int, inverse: bool, dtype: np.dtype[Any]) -> _Step:
+    factors = -1j * roots_of_unity(np.arange(half)[None], 2 * half)
+    code = steps.compiled_step(
+        steps.tangle if inverse else steps.untangle, _vector(half - 1, dtype)
+    )
+    return _Step(code, _table(factors.conj() if inverse else factors, dtype), half, 1)
 
 
 def _passes(n: int, stride: int, dtype: np.dtype[Any]) -> list[_Step]:

@@ -209,11 +209,14 @@ def pair_up(step: _Step, real_part: int) -> None:
         step.store(_Complex(*parts), step.target, k)
 
 
-def unpair(step: _Step) -> None:
-    """The inverse of `pair_up`, from parts that are exchanged."""
+def unpair(step: _Step, real_part: int) -> None:
+    """The inverse of `pair_up`, times the table's only number."""
+    f, (scalar, lanes) = step.f, step.type
+    factor = f.splat(f.load(step.table, Type(scalar)), lanes)
     with step.vectors(0, step.count) as k:
-        start = step.moved(step.target, step.index(k, 2)).re
-        step.store_interleaved(step.load(step.source, k)[::-1], start)
+        z = step.load(step.source, k)
+        parts = [f.binary("fmul", z[part], factor) for part in (real_part, 1 - real_part)]
+        step.store_interleaved(parts, step.moved(step.target, step.index(k, 2)).re)
 
 
 def untangle(step: _Step) -> None:
