@@ -107,6 +107,15 @@ def test_updates_see_old_values_and_results_alias_nothing():
     assert function([1, 2, 3])[1].tolist() == [1, 2, 3]
 
 
+@pytest.mark.parametrize("size", [3, 100_000])
+def test_results_are_the_callers_own(size):
+    function, given = compiled([x], [x, x, pt.ones_like(x)]), np.ones(size)
+    for _ in range(2):
+        for result in function(given):
+            assert (result == 1).all() and (given == 1).all()
+            result[:] = 0
+
+
 def test_a_failed_call_updates_nothing():
     count = pytensor.shared(0)
     function = compiled([x, k], x[k], updates={count: count + 1})

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import pytensor
 from pytensor.compile.mode import Mode
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
@@ -103,6 +101,5 @@ def _converter(variable: Any, updated: Cell) -> Callable[[Any], Any]:
     if is_generator(variable):
         return lambda packed: unpack(packed, updated[0])
     if isinstance(variable.type, ScalarType):
-        return lambda result: np.asarray(result)[()]
-    # `np.array` would first try three other protocols, which takes longer than most copies.
-    return operator.methodcaller("__array__", None, True)
+        return lambda result: result[()]
+    return lambda result: result if result.flags.writeable else result.copy()

@@ -1,22 +1,25 @@
 """Calling a graph: one compiled program for each set of shapes, and of values that decide shapes.
 
-`jit` tells shapes apart. A value that decides a shape is found in one of two ways. If it comes from
-integer inputs alone, those inputs are *pinned*: they become constants of the program. Otherwise the
-trace so far becomes a *probe*, a program that computes the value, and its answer picks the next.
+A value that decides a shape is found in one of two ways. If it comes from integer inputs alone,
+those inputs are *pinned*: they become constants of the program. Otherwise the trace so far becomes
+a *probe*, a program that computes the value, and its answer picks the next.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-import ferrule
 from ferrule.bridges.pytensor.graph import Graph
 from ferrule.bridges.pytensor.performing import is_numeric
 from ferrule.bridges.pytensor.values import Trace, Unknown, WrongGuess, cast, current_trace
+from ferrule.core.trace import EAGER, under
+from ferrule.core.types import ShapedArray, as_dtype
+from ferrule.jitting.runner import contiguous, executable_of
+from ferrule.transforms.stage import stage
 
 # An array in a form that can be hashed.
 Frozen = tuple[bytes, np.dtype, tuple[int, ...]]
@@ -40,16 +43,25 @@ class Specialiser:
     def _start_afresh(self) -> None:
         self._program = functools.lru_cache(_MOST_PROGRAMS)(self._new_program)
 
-    def __call__(self, operands: Sequence[Any]) -> list[ferrule.Array]:
+    def __call__(self, operands: Sequence[Any]) -> list[np.ndarray]:
+        """The results share memory with nothing."""
+        arrays, types = [], []
+        for operand in operands:
+            array = np.asarray(operand)
+            if not array.dtype.isnative:
+                array = array.astype(as_dtype(array.dtype))
+            arrays.append(contiguous(array))
+            types.append((array.shape, array.dtype))
         values: tuple[Frozen, ...] = ()
         for position in self._pinned:
-            values += (_freeze(operands[position]),)
+            values += (_freeze(arrays[position]),)
         try:
-            results = self._program(values)(*operands)
-            while type(results) is not list:
-                values += (_freeze(results),)
-                results = self._program(values)(*operands)
-            return results
+            while True:
+                executable, is_probe = self._program(values, *types)
+                results, _ = executable(arrays)
+                if not is_probe:
+                    return results
+                values += (_freeze(*results),)
         except _MorePinned:
             pass
         except WrongGuess:
@@ -57,24 +69,31 @@ class Specialiser:
         self._start_afresh()
         return self(operands)
 
-    def _new_program(self, values: Sequence[Frozen]) -> Callable[..., Any]:
-        """`values` are those of the pinned inputs, and then the answers of the probes so far."""
+    def _new_program(self, values: Sequence[Frozen], *types: Any) -> tuple[Any, bool]:
+        """An executable, and whether it is a probe.
 
-        def pytensor_graph(*operands: Any) -> Any:
-            thawed = map(_thaw, values)
-            pinned = {position: next(thawed) for position in self._pinned}
+        `values` are those of the pinned inputs, and then the answers of the probes so far.
+        """
+        thawed = map(_thaw, values)
+        pinned = {position: next(thawed) for position in self._pinned}
+        trace = Trace(thawed, self._may_guess)
+
+        def function(*operands: Any) -> list[Any]:
             inputs = [
                 cast(pinned.get(position, x), variable.dtype) if is_numeric(variable) else x
                 for position, (variable, x) in enumerate(
                     zip(self._graph.inputs, operands, strict=True)
                 )
             ]
-            return self._trace(inputs, Trace(thawed, self._may_guess))
+            return self._trace(inputs, trace)
 
-        return ferrule.jit(pytensor_graph)
+        shaped = [ShapedArray(shape, as_dtype(dtype)) for shape, dtype in types]
+        with under(EAGER):
+            program, _ = stage(function, shaped, "a PyTensor graph")
+        return executable_of(program), trace.ended_in_question
 
-    def _trace(self, inputs: Sequence[Any], trace: Trace) -> Any:
-        """The list of outputs, or else the one array that a probe answers with."""
+    def _trace(self, inputs: Sequence[Any], trace: Trace) -> list[Any]:
+        """The outputs, or else the one array that a probe answers with."""
         token = current_trace.set(trace)
         try:
             with np.errstate(all="ignore"):
@@ -84,13 +103,12 @@ class Specialiser:
                 self._pinned += sorted(sizes)
                 raise _MorePinned from None
             trace.ended_in_question = True
-            return unknown.value
+            return [unknown.value]
         finally:
             current_trace.reset(token)
 
 
-def _freeze(value: Any) -> Frozen:
-    value = np.asarray(value)
+def _freeze(value: np.ndarray) -> Frozen:
     return value.tobytes(), value.dtype, value.shape
 
 
