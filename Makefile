@@ -23,7 +23,8 @@ test: .venv/has-test
 test-all: test-newest test-torch test-tensorflow test-fenics
 
 test-newest: .venv-newest/has-frameworks
-	.venv-newest/bin/python $(PYTEST) tests/xla tests/bridges tests/frameworks/pytensor_tests
+	.venv-newest/bin/python $(PYTEST) tests/xla tests/bridges \
+		tests/frameworks/jax_tests tests/frameworks/pytensor_tests
 
 test-torch test-tensorflow: test-%: .venv-%/has-framework
 	.venv-$*/bin/python $(PYTEST) tests/frameworks/$*_tests
@@ -83,7 +84,8 @@ $(BIN)/python:
 
 .venv-newest/has-frameworks: pyproject.toml constraints.txt
 	$(NEWEST_PYTHON) -m venv .venv-newest
-	.venv-newest/bin/python $(INSTALL) --upgrade jax pymc --editable ".[test,pytensor]"
+	.venv-newest/bin/python $(INSTALL) --upgrade jax pymc optax flax blackjax \
+		--editable ".[test,pytensor]"
 	touch $@
 
 .venv-%/has-framework: pyproject.toml constraints.txt
