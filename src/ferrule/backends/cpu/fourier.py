@@ -26,9 +26,10 @@ from ferrule.core.types import ShapedArray
 from ferrule.ops.native import NativeFunction, Pointer, native_call_p
 
 _ODD_RADICES = (31, 29, 23, 19, 17, 13, 11, 7, 5, 3)
-# Columns are transformed side by side, in blocks that stay in the second-level cache.
+# Columns are transformed side by side: all at once if they stay in cache, or else in blocks.
 _MOST_BLOCK_BYTES = 128 * 1024
-_BLOCK_WIDTHS = (16, 8, 12, 20, 10)  # the best first
+_BLOCK_WIDTHS = (64, 32, 16, 8, 12, 20, 10)  # the best first
+_NARROW_BLOCK, _FEWEST_BLOCKS = 16, 4  # wider ones must still leave work for several threads
 _LEAST_SHARED_OUT = 2**14  # elements
 _PAGE, _CACHE_LINE = 4096, 64
 
@@ -86,7 +87,8 @@ def _forward(x: Parts, axis: int) -> Parts:
     if isinstance(columns, int) and 0 < columns * n * dtype.itemsize <= _MOST_BLOCK_BYTES:
         return Parts(*_call(_complex_plan(n, columns, dtype), x, axis, [shape[axis:]] * 2))
     for width in _BLOCK_WIDTHS:
-        if isinstance(columns, int) and columns > 0 and columns % width == 0:
+        enough = width if width <= _NARROW_BLOCK else width * _FEWEST_BLOCKS
+        if isinstance(columns, int) and columns >= enough and columns % width == 0:
             return _by_blocks(x, axis, columns // width, width)
     plan = _complex_plan(n, 1, dtype)
     return _along_last(lambda rows: Parts(*_call(plan, rows, len(shape) - 1, [(n,)] * 2)), x, axis)
