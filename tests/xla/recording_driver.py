@@ -21,7 +21,7 @@ from ferrule.backends.xla import runtime
 from ferrule.backends.xla.custom_calls import driver, frames
 from ferrule.foreign import building, nvrtc
 
-STREAM, CONTEXT, ARCHITECTURE = 0x57EA0000_0010, 0xC0DE0000_0020, "sm_86"
+STREAM, CONTEXT = 0x57EA0000_0010, 0xC0DE0000_0020
 INVALID_VALUE, NOT_FOUND, OUT_OF_RESOURCES = 1, 500, 701
 ERROR_NAMES = {INVALID_VALUE: b"CUDA_ERROR_INVALID_VALUE", OUT_OF_RESOURCES: b"OUT_OF_RESOURCES"}
 
@@ -92,7 +92,7 @@ class RecordingLibrary:
 
     def reset(self):
         self.calls, self.launches, self.faults, self.pending = [], [], [], []
-        self.contexts, self.failing = {}, {}
+        self.contexts, self.failing, self.capability = {}, {}, (8, 6)
 
     def __getitem__(self, name):
         if name not in self.functions:
@@ -129,7 +129,8 @@ class RecordingLibrary:
 
     @prototype(POINTER(c_int), c_int, c_int)
     def cuDeviceGetAttribute(self, value, attribute, device):
-        value[0] = {(75, 40): 8, (76, 40): 6}[attribute, device]
+        value[0] = dict(zip((75, 76), self.capability, strict=True))[attribute]
+        assert device == 40
 
     @prototype(c_int, POINTER(c_char_p))
     def cuGetErrorName(self, status, text):
@@ -205,6 +206,7 @@ class RecordingLibrary:
         *shape, shared, stream, arguments, extra = rest
         assert (stream, self.stack()[-1:], extra) == (STREAM, [CONTEXT], None)
         assert kernel and all(shape)
+        self.last_kernel = kernel
         symbol, widths, run = self.kernels[kernel - 1]
         given = [ctypes.string_at(arguments[n], width) for n, width in enumerate(widths)]
         grid, block = tuple(shape[:3]), tuple(shape[3:])
@@ -250,7 +252,7 @@ def recording_driver(monkeypatch):
 
     def remembering(source, architecture, symbols):
         built = build(source, architecture, symbols)
-        if architecture == ARCHITECTURE:
+        if architecture == "sm_{}{}".format(*LIBRARY.capability):
             LIBRARY.sources[built.cubin] = source.text.decode(), built.entries
         return built
 

@@ -102,6 +102,18 @@ def test_a_launch_has_xlas_stream_the_users_shape_and_every_argument(recorded):
     assert [batch, *values] == list(map(struct.pack, "qqfb", [6, 9, 0.25, -2]))
 
 
+def test_each_function_keeps_the_code_for_its_own_kind_of_gpu(recorded):
+    def kernel_of(f):
+        f(X).block_until_ready()
+        return recorded.last_kernel
+
+    add = adding()
+    first, second = xla(added(add)), xla(added(add))
+    own = kernel_of(first)
+    recorded.capability = (7, 5)
+    assert kernel_of(second) != own == kernel_of(first)
+
+
 def test_nothing_is_launched_for_empty_arrays(recorded):
     f = xla(added(adding()))
     assert [f(x).shape for x in (X[:0], X[..., :0])] == [(0, 3, 9), (2, 3, 0)]

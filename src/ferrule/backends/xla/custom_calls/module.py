@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +21,8 @@ from ferrule.ops.cuda import CudaKernel, cuda_call_p, cuda_effect_p
 from ferrule.ops.native import Pointer, native_call_p, native_effect_p
 
 _NATIVE, _CUDA = (native_call_p, native_effect_p), (cuda_call_p, cuda_effect_p)
+# A launch may come after its module is dropped, so the word that holds its kernel is never freed.
+_filled_cells: list[ctypes.c_void_p] = []
 
 
 def takes_token(primitive: Primitive, params: Params) -> bool:
@@ -56,7 +57,8 @@ class CustomCalls:
         self.platform = platform
         self._runs = Runs()
         self._held: list[object] = []
-        self._kernels: list[tuple[CudaKernel, Source]] = []
+        # Each with the cell for its `CUkernel`, which the text can name before there is a driver.
+        self._kernels: list[tuple[CudaKernel, ctypes.c_void_p, Source]] = []
         self._needs_the_host = self._has_run = False
 
     def __bool__(self) -> bool:
@@ -106,11 +108,12 @@ class CustomCalls:
     def prepare(self, device_ordinal: int) -> None:
         """Register the handlers, and compile and load the CUDA kernels for that device."""
         handlers.register(self.platform)
-        for kernel, source in self._kernels:
+        for kernel, cell, source in self._kernels:
             with at_source(source):
                 loaded = driver.current()
                 code = kernel.code(loaded.architecture(device_ordinal))
-                _cell(kernel).value = loaded.kernel(*code)
+                cell.value = loaded.kernel(*code)
+            _filled_cells.append(cell)
 
     def run(self, execute: Callable[[int], Sequence[Any]]) -> Sequence[Any]:
         """The outputs of `execute(run_number)`. An exception in a call is raised here as itself.
@@ -173,22 +176,10 @@ class CustomCalls:
                 )
             body = native_bodies.doing_nothing()
         else:
-            self._kernels.append((function, current_source()))
-            cell = ctypes.addressof(_cell(function))
-            body = native_bodies.launching(cell, shape, count, buffers, work, values)
+            self._kernels.append((function, cell := ctypes.c_void_p(), current_source()))
+            address = ctypes.addressof(cell)
+            body = native_bodies.launching(address, shape, count, buffers, work, values)
         return _Call(handlers.ON_STREAM, body, describe, aliases)
-
-
-# A launch may come after its module is dropped, so cells are never freed: a word for each kernel.
-_cells: weakref.WeakKeyDictionary[CudaKernel, ctypes.c_void_p] = weakref.WeakKeyDictionary()
-_every_cell: list[ctypes.c_void_p] = []
-
-
-def _cell(kernel: CudaKernel) -> ctypes.c_void_p:
-    """Where the `CUkernel` will be, which a module can name before there is a driver."""
-    if kernel not in _cells:
-        _every_cell.append(_cells.setdefault(kernel, ctypes.c_void_p()))
-    return _cells[kernel]
 
 
 def _launch_error(name: str, status: int) -> BaseException:

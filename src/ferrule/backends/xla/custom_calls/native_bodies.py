@@ -26,6 +26,7 @@ from ferrule.backends.cpu.native.builder import (
 )
 from ferrule.backends.xla.custom_calls import driver
 from ferrule.backends.xla.custom_calls.frames import differs, item, variable
+from ferrule.core.memory import array_bytes
 from ferrule.core.types import ShapedArray
 from ferrule.ops.native import Pointer
 
@@ -56,8 +57,8 @@ def on_each_item(
     count = math.prod(batch)
     threads = pool.thread_count() if parallel and count > 1 else 1
     chunks = min(count, threads * _CHUNKS_FOR_EACH_THREAD) if threads > 1 else 1
-    steps = [_bytes(x) // max(count, 1) for x in arrays]
-    rooms = [-(-_bytes(x) // _CACHE_LINE) * _CACHE_LINE for x in scratch]
+    steps = [array_bytes(x) // max(count, 1) for x in arrays]
+    rooms = [-(-array_bytes(x) // _CACHE_LINE) * _CACHE_LINE for x in scratch]
     pairs = tuple((num_operands + result, operand) for result, operand in aliases)
     body = _batch_body(len(arrays), len(scratch), _types(values), pairs, threads > 1)
     words = [address, count, chunks, *steps, *rooms, *map(_word, values)]
@@ -99,10 +100,6 @@ def load_body(write: Callable[[Function], None], imports: dict[str, int]) -> lin
     f = Module().function("body", "i32", [PTR, PTR, PTR], internal=False)
     write(f)
     return link.load(link.compile_object(f.module.text()), imports, ["body"])
-
-
-def _bytes(type: Any) -> int:
-    return type.size * type.dtype.itemsize
 
 
 def _word(value: Any) -> int:
