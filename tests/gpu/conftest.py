@@ -3,6 +3,11 @@
 import pytest
 
 
+@pytest.fixture
+def optimised():
+    """Here every test is."""
+
+
 def pytest_collection_finish(session):
     from ferrule.backends.xla import runtime
 

@@ -1,23 +1,13 @@
-"""The table of operations and the workloads, on the GPU against the CPU back end."""
+"""The table of operations, the libraries and the workloads, on the GPU."""
 
-import runpy
-from pathlib import Path
-
+import jax
 import numpy as np
 import pytest
 from ops.table import ROWS
 from ops.test_table import assert_matches, on_each
+from xla.test_libraries import *  # noqa: F403
 
 import ferrule
-import ferrule.numpy as fnp
-from ferrule import lax, random
-
-BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
-WORKLOADS = {
-    name: build
-    for file in ("workloads.py", "more_workloads.py")
-    for name, build in runpy.run_path(BENCHMARKS / file)["WORKLOADS"].items()
-}
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
@@ -31,23 +21,13 @@ def test_operations(row):
         assert_matches(ours, wanted)
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_workloads(name):
-    function, arguments = WORKLOADS[name](ferrule, fnp, lax)
-    found, expected = (
-        map(np.asarray, ferrule.tree.leaves(ferrule.jit(function, backend=backend)(*arguments)))
-        for backend in ("xla", "cpu")
-    )
-    for ours, wanted in zip(found, expected, strict=True):
-        assert (ours.shape, ours.dtype) == (wanted.shape, wanted.dtype)
-        tolerance = 2e-3 if wanted.dtype == np.float32 else 1e-6
-        assert np.linalg.norm(ours - wanted) <= tolerance * np.linalg.norm(wanted)
-
-
-def test_random_streams_equal_the_cpus():
-    def draw(key):
-        return random.randint(key, (1000,), 0, 2**40), random.uniform(key, (1000,))
-
-    found = ferrule.jit(draw, backend="xla")(random.key(0))
-    for ours, wanted in zip(found, draw(random.key(0)), strict=True):
-        np.testing.assert_array_equal(ours, wanted)
+def test_dlpack_crosses_on_the_device():
+    x, doubled = np.arange(6).reshape(2, 3) / 7, ferrule.jit(lambda x: 2 * x, backend="xla")
+    ours = doubled(x)
+    with jax.enable_x64(True):
+        theirs = jax.dlpack.from_dlpack(ours)
+    assert theirs.device.platform == "gpu"
+    assert theirs.unsafe_buffer_pointer() != ours.buffer.unsafe_buffer_pointer()
+    back = ferrule.numpy.from_dlpack(theirs)
+    assert back.device == ours.device
+    np.testing.assert_array_equal(doubled(back), 4 * x, strict=True)

@@ -45,14 +45,15 @@ def test_linear_algebra(run, table, dtype):
         assert_close(found[row], wanted[row], label=row)
 
 
-def test_fourier_transforms():
-    def transforms(x):
-        fft, single = xp.fft, x.astype("f4")
-        return (
-            *(fft.fftn(x), fft.ifft(x, axis=1, norm="ortho"), fft.rfftn(single, axes=(2, 0))),
-            *(fft.irfft2(x + 1j, (4, 7)), fft.hfft(x + 1j, 6, 0), fft.ihfft(x, norm="forward")),
-        )
+def transforms(x):
+    fft, single = xp.fft, x.astype("f4")
+    return (
+        *(fft.fftn(x), fft.ifft(x, axis=1, norm="ortho"), fft.rfftn(single, axes=(2, 0))),
+        *(fft.irfft2(x + 1j, (4, 7)), fft.hfft(x + 1j, 6, 0), fft.ihfft(x, norm="forward")),
+    )
 
+
+def test_fourier_transforms():
     x = normal(3, 2, 5, 4)
     assert_close(portably(transforms)(x), transforms(xp.asarray(x)))
 
@@ -85,13 +86,15 @@ def test_scipys_functions_run_on_the_host():
     assert_close(on_xla(function)(SIZES[:20]), function(SIZES[:20]))
 
 
-def test_random_streams_are_the_same():
-    def draws(key):
-        first, second = random.split(random.fold_in(key, 3))
-        exact = random.bits(first, (5,)), random.uniform(first, (4,), "f4")
-        counted = random.permutation(second, 9), random.poisson(key, 20.0, (3,))
-        return (*exact, *counted), (random.normal(first, (7,)), random.gamma(second, 0.5, (3,)))
+def draws(key):
+    first, second = random.split(random.fold_in(key, 3))
+    exact = random.bits(first, (5,)), random.uniform(first, (4,), "f4")
+    exact += random.randint(key, (9,), 0, 2**40), random.uniform(key, (9,))
+    counted = random.permutation(second, 9), random.poisson(key, 20.0, (3,))
+    return (*exact, *counted), (random.normal(first, (7,)), random.gamma(second, 0.5, (3,)))
 
+
+def test_random_streams_are_the_same():
     (exact, close), wanted = portably(draws)(random.key(1)), ferrule.jit(draws)(random.key(1))
     for found, expected in zip(exact, wanted[0], strict=True):
         np.testing.assert_array_equal(found, expected, strict=True)
@@ -117,7 +120,7 @@ WORKLOADS = {
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_workloads(name):
+def test_workloads(name, optimised):
     function, arguments = WORKLOADS[name](ferrule, xp, lax)
     found, wanted = (
         ferrule.tree.leaves(jit(function)(*arguments)) for jit in (on_xla, ferrule.jit)

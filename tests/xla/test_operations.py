@@ -1,7 +1,7 @@
 """The table of operations gives the same results through XLA as on the CPU back end.
 
-XLA takes a while to compile each case, so a row runs in float64 and in one dtype of each other
-kind. FERRULE_TEST_DTYPES=all runs every dtype.
+XLA takes a while to compile each case and each module, so rows share modules, and a row runs in
+float64 and in one dtype of each other kind. FERRULE_TEST_DTYPES=all runs every dtype.
 """
 
 import gc
@@ -64,14 +64,35 @@ def with_extremes(row, operands):
     return [np.append(x, edge) for x, edge in zip(operands, edges, strict=True)]
 
 
-@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
-def test_row(row):
+def cases_of(row):
     rng = np.random.default_rng(0)
-    cases = [
+    return [
         with_extremes(row, row.draw(rng, dtype)) if row.operands else [] for dtype in dtypes_of(row)
     ]
-    function = on_each(row.function)
+
+
+def in_groups(rows, size=12):
+    groups = [rows[start : start + size] for start in range(0, len(rows), size)]
+    return {"argvalues": groups, "ids": [f"{x[0].name} to {x[-1].name}" for x in groups]}
+
+
+def on_every_case(rows):
+    return lambda cases: [on_each(row.function)(x) for row, x in zip(rows, cases, strict=True)]
+
+
+@pytest.mark.parametrize("rows", **in_groups(ROWS))
+def test_rows(rows, optimised):
+    function, cases = on_every_case(rows), list(map(cases_of, rows))
     results = on_xla(function)(cases), ferrule.jit(function)(cases)
+    for row, *its_own in zip(rows, cases, *results, strict=True):
+        try:
+            check_row(row, *its_own)
+        except AssertionError as error:
+            error.add_note(f"in the row {row.name}")
+            raise
+
+
+def check_row(row, cases, *results):
     for case, found, wanted in zip(cases, *results, strict=True):
         found, wanted = np.asarray(found), np.asarray(wanted)
         assert_matches(found, wanted, relative=row.extremes and case[-1].dtype.kind != "c")
@@ -101,7 +122,7 @@ xp.log2(2.0**i) == i; xp.log10(10.0**i) == i; xp.hypot(5.0 * i, 12.0 * i) == 13 
 
 
 @pytest.mark.parametrize("run", [on_xla, portably])
-def test_edges(run):
+def test_edges(run, optimised):
     rows = [row.strip() for row in EDGES.replace("\n", ";").split(";") if row.strip()]
     if run is portably:
         rows = [row for row in rows if ".set(" in row]  # nothing else is written differently
