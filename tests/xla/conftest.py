@@ -5,14 +5,10 @@ So it does little, except in the tests that ask for `optimised`: the operations 
 
 import functools
 
-import jax
 import pytest
+from xla.running import QUICKLY
 
 from ferrule.backends.xla import runtime
-
-QUICKLY = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):
-    QUICKLY["xla_cpu_use_fusion_emitters"] = False
 
 
 @pytest.fixture

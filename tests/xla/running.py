@@ -1,11 +1,17 @@
 """The ways to run a function through XLA that the tests compare with the CPU back end."""
 
+import jax
 import numpy as np
 
 import ferrule
 from ferrule import tree
 from ferrule.backends.xla import runtime
 from ferrule.backends.xla.emit import stablehlo_text, tracing_for_xla
+
+# Options with which XLA spends little time in LLVM.
+QUICKLY = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    QUICKLY["xla_cpu_use_fusion_emitters"] = False
 
 
 def on_xla(function, **options):
