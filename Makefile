@@ -12,7 +12,7 @@ PYTEST := -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 IN_FENICS := micromamba run --prefix $(CURDIR)/.venv-fenics
 
 .PHONY: demo test test-all test-newest test-torch test-tensorflow test-fenics test-gpu \
-	fuzz faults lint docs bench bench-gpu clean
+	test-gpu-compiler fuzz faults lint docs bench bench-gpu clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/spiking_digits.py
@@ -34,6 +34,9 @@ test-fenics: .venv-fenics/has-fenics
 
 test-gpu: .venv-gpu/has-cuda
 	.venv-gpu/bin/python -m pytest -q $(ARGS) tests/gpu
+
+test-gpu-compiler: .venv-gpu-compiler/has-plugin
+	.venv-gpu-compiler/bin/python $(PYTEST) tests/frameworks/gpu_compiler_tests
 
 SEEDS ?= 0 20000
 fuzz: .venv/has-test
@@ -104,6 +107,12 @@ FRAMEWORK_tensorflow := tensorflow-cpu
 .venv-gpu/has-cuda: pyproject.toml constraints.txt
 	$(NEWEST_PYTHON) -m venv .venv-gpu
 	.venv-gpu/bin/python $(INSTALL) pytest numba --editable ".[cuda]"
+	touch $@
+
+.venv-gpu-compiler/has-plugin: pyproject.toml constraints.txt
+	$(NEWEST_PYTHON) -m venv .venv-gpu-compiler
+	.venv-gpu-compiler/bin/python $(INSTALL) pytest pytest-xdist jax jax-cuda13-plugin \
+		nvidia-cuda-nvcc nvidia-cuda-nvrtc cuda-bindings --editable .
 	touch $@
 
 .venv-bench/has-peers: pyproject.toml
