@@ -1,6 +1,7 @@
 """One seed from start to end: its program, its comparison, and the compiler's settings for it."""
 
 import contextlib
+from functools import partial
 
 import pytest
 from fuzz import bounds, comparisons
@@ -8,10 +9,13 @@ from fuzz.generator import random_case
 from fuzz.judging import judge
 from fuzz.shrinking import shrink
 from guarded import SIDES, guarded
+from xla.running import QUICKLY
 
 from ferrule.backends.cpu import product_kinds
 from ferrule.backends.cpu.emit import nests, polling, routine
+from ferrule.backends.cpu.native import link
 from ferrule.backends.cpu.passes import memory, repack, tile
+from ferrule.backends.xla import runtime
 
 
 def comparison_for(seed):
@@ -58,10 +62,21 @@ def _watching_memory(seed):
     assert not bounds.STRAYS[0], "an access left its buffer"
 
 
+@contextlib.contextmanager
+def _building_quickly(seed):
+    """LLVM's optimiser takes most of the time and is not our code, so it sees a share of seeds."""
+    with pytest.MonkeyPatch.context() as patch:
+        if seed % 13 > 1:
+            patch.setattr(link, "compile_object", partial(link.compile_object, optimize=False))
+            patch.setattr(runtime, "compile_options", partial(runtime.compile_options, **QUICKLY))
+        yield
+
+
 def check(case):
     """As `judge`."""
-    with _treating_small_programs_as_large(case.seed), _watching_memory(case.seed):
-        return judge(case, *comparison_for(case.seed)(case))
+    seed = case.seed
+    with _treating_small_programs_as_large(seed), _watching_memory(seed), _building_quickly(seed):
+        return judge(case, *comparison_for(seed)(case))
 
 
 def shrunk(case, error):
