@@ -57,10 +57,10 @@ docs: .venv/has-docs
 bench: .venv-bench/has-peers .venv-fenics/has-fenics
 	mkdir -p out
 	$(BENCH)/python benchmarks/compare.py --rounds 5 --json out/workloads.json
-	$(BENCH)/python benchmarks/compare.py --rounds 5 --json out/more_workloads.json \
+	$(BENCH)/python benchmarks/compare.py --rounds 3 --json out/more_workloads.json \
 		--source benchmarks/more_workloads.py
 	$(BENCH)/python benchmarks/chart.py out/speed.png out/workloads.json out/more_workloads.json
-	$(BENCH)/python benchmarks/compare.py --rounds 3 --backend xla
+	$(BENCH)/python benchmarks/compare.py --rounds 2 --backend xla
 	$(BENCH)/python benchmarks/overheads.py
 	$(BENCH)/python benchmarks/many_sizes.py
 	$(BENCH)/python benchmarks/kernel_calls.py

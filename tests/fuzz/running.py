@@ -51,12 +51,12 @@ def _treating_small_programs_as_large(seed):
 @contextlib.contextmanager
 def _watching_memory(seed):
     """Guard pages move every buffer, so some programs run with the real plan instead."""
-    way = seed % 7
+    way = seed % 13
     bounds.STRAYS[0] = 0
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
         if way < 2:
             stack.enter_context(guarded(SIDES[way]))
-        elif way == 2:
+        elif way > 10:
             bounds.watch_accesses(patch)
         yield
     assert not bounds.STRAYS[0], "an access left its buffer"
@@ -64,9 +64,12 @@ def _watching_memory(seed):
 
 @contextlib.contextmanager
 def _building_quickly(seed):
-    """LLVM's optimiser takes most of the time and is not our code, so it sees a share of seeds."""
+    """LLVM's optimiser takes most of the time and is not our code, so it sees a share of seeds.
+
+    Those with guard pages are among them: unoptimised, LLVM may read a scalar as a whole vector.
+    """
     with pytest.MonkeyPatch.context() as patch:
-        if seed % 13 > 1:
+        if seed % 13 > 2:
             patch.setattr(link, "compile_object", partial(link.compile_object, optimize=False))
             patch.setattr(runtime, "compile_options", partial(runtime.compile_options, **QUICKLY))
         yield

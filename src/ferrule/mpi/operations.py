@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from ferrule.core.array import Array
 from ferrule.core.primitive import Primitive
@@ -11,7 +11,7 @@ from ferrule.mpi.exchange import exchange
 from ferrule.mpi.library import MPI
 from ferrule.transforms.messages import tied_zeros
 
-Comm = MPI.Comm | None
+Comm: TypeAlias = "MPI.Comm | None"
 
 
 def allreduce(x: Any, op: MPI.Op, *, comm: Comm = None) -> Array:
