@@ -116,8 +116,8 @@ class Jitted:
             if operands is not None:
                 key = (tree, trace_settings(), *signature)
                 if (ready := self._ready.get(key)) is not None:
-                    executable, sizes, out_tree = ready
-                    results, types = executable(operands, sizes)
+                    run, sizes, out_tree = ready
+                    results, types = run(operands, sizes)
                     if out_tree is None:
                         return HostArray(results[0], types[0])
                     return out_tree.unflatten(map(HostArray, results, types))
@@ -131,7 +131,7 @@ class Jitted:
             executable = executable_of(traced.program)
             if key is not None:
                 out_tree = None if traced.out_tree.is_leaf() else traced.out_tree
-                self._remember(key, (executable, sizes, out_tree))
+                self._remember(key, (executable.__call__, sizes, out_tree))
             results, types = executable([contiguous(np.asarray(x)) for x in arrays], sizes)
             return traced.out_tree.unflatten(map(HostArray, results, types))
         return self._bind(traced, sizes, arrays, flat.name)
@@ -217,10 +217,13 @@ def _host_operands(leaves: Iterable[Any]) -> tuple[list[np.ndarray] | None, list
     signature: list[Hashable] = []
     for leaf in leaves:
         if isinstance(leaf, HostArray):
-            values, weak = leaf.values, leaf.weak
+            values, known = leaf.values, leaf.type
             if not values.flags.c_contiguous:  # a view or a broadcast: lay it out once and for all
-                values = leaf.values = HostArray(contiguous(values), leaf.type).values
-        elif type(leaf) is np.ndarray and leaf.dtype.isnative:
+                values = leaf.values = HostArray(contiguous(values), known).values
+            operands.append(values)
+            signature += known.shape, known.dtype, leaf.weak
+            continue
+        if type(leaf) is np.ndarray and leaf.dtype.isnative:
             values, weak = contiguous(leaf), False
         elif isinstance(leaf, (int, float, complex, np.number, np.bool_)):
             values, weak = np.asarray(leaf), is_weak(leaf)

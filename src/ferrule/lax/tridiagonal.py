@@ -172,7 +172,7 @@ def _without_exchanges(dl: Array, d: Array, du: Array, b: Array) -> tuple[Array,
         # A pivot that outgrows its diagonal swamps it, and cancellations may leave it mere noise.
         roundings = abs(taken * inverse) * roundings + 1
         safe = (abs(pivot) <= 4 * abs(middle)) & (roundings < most_roundings)
-        reduced = [upper * inverse, (side - lower * y) / pivot]
+        reduced = [upper * inverse, (side - lower * y) * inverse]
         return (*reduced, xp.where(safe, roundings, math.nan)), reduced
 
     def up(x: Array, row: Any) -> Any:
