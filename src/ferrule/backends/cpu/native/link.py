@@ -179,4 +179,8 @@ def _target_machine(processor: Processor, optimize: bool) -> Any:
 
 @functools.lru_cache(maxsize=1)
 def _linker(generation: int) -> Any:
-    return _llvm().create_lljit_compiler()
+    """JITLink keeps a library in one piece of memory.
+
+    The default linker maps code and constants apart, and aborts if they land over 2 GiB apart.
+    """
+    return _llvm().create_lljit_compiler(use_jit_link=True)
