@@ -103,7 +103,7 @@ FAULTS = [
         "A buffer gets a slot that is too small",
         "cpu/passes/memory.py",
         "- buffer.bytes) >= 0",
-        "- buffer.bytes) >= -256",
+        "- buffer.bytes) >= -4096",
     ),
 ]
 

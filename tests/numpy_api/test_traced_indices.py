@@ -254,3 +254,13 @@ def test_scalar_types_serve_as_numpys(tmp_path):
     assert ferrule.eval_shape(lambda x: x * xp.float32(2), np.float16(1)).dtype == np.float32
     xp.save(tmp_path / "x.npy", xp.float32([1, 2]))
     assert_same(xp.load(tmp_path / "x.npy"), np.array([1, 2], np.float32))
+
+
+def test_a_window_keeps_its_length_in_a_batch_of_no_examples():
+    def windows(x):
+        return vmap(lambda i: x[i : i + 2])(np.zeros(0, int))
+
+    assert windows(xp.ones(5)).shape == (0, 2)
+    assert_same(grad(lambda x: windows(x).sum())(np.ones(5)), np.zeros(5))
+    with pytest.raises(ConcretizationError, match="length of a slice"):
+        vmap(lambda i: xp.ones(5)[:i])(np.zeros(0, int))

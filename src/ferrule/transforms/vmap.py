@@ -10,7 +10,8 @@ import numpy as np
 from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
-from ferrule.core.errors import ShapeError
+from ferrule.core.errors import ConcretizationError, ShapeError
+from ferrule.core.evaluate import replay
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, Tracer, active_trace, escaped
 from ferrule.ops.size_checks import conformed
@@ -26,6 +27,7 @@ from ferrule.transforms.arguments import (
 )
 from ferrule.transforms.batch import Lanes, run_batched
 from ferrule.transforms.flags import marked, merge, present, unmarked
+from ferrule.transforms.stage import stage
 from ferrule.tree_util import PyTreeDef, format_structure, tree_leaves
 
 
@@ -71,20 +73,34 @@ def vmap(
             arrays[n] = x if shape == x.shape else conformed(x, shape)
         size = _batch_size(arrays, axes, axis_size, names)
 
-        results, found = run_batched(
-            lambda *tracers: flat(*merge(is_mapped, tracers, shared)),
-            arrays,
-            axes,
-            Lanes(size),
-            f"vmap({flat.name})",
-        )
-        wanted = _axis_of_each_leaf("out_axes", out_axes, flat.out_tree, "the result")
-        return flat.out_tree.unflatten(
-            _placed(results[index], found[index], axis, size, flat.out_tree, index)
-            for index, axis in enumerate(wanted)
-        )
+        def run(*operands: Array) -> list[Array]:
+            results, found = run_batched(
+                lambda *tracers: flat(*merge(is_mapped, tracers, shared)),
+                operands,
+                axes,
+                Lanes(size),
+                f"vmap({flat.name})",
+            )
+            wanted = _axis_of_each_leaf("out_axes", out_axes, flat.out_tree, "the result")
+            return [
+                _placed(results[index], found[index], axis, size, flat.out_tree, index)
+                for index, axis in enumerate(wanted)
+            ]
+
+        results = _on_no_examples(run, arrays) if size == 0 else run(*arrays)
+        return flat.out_tree.unflatten(results)
 
     return mapped
+
+
+def _on_no_examples(run: Callable[..., list[Array]], arrays: list[Array]) -> list[Array]:
+    """Eager code reads the length of `x[i:i + 3]` off values. With none, it takes a program."""
+    try:
+        return run(*arrays)
+    except ConcretizationError:
+        pass
+    program, captures = stage(run, [x.type for x in arrays], "vmap of no examples")
+    return replay(program, [*captures, *arrays])
 
 
 def _later(describe: Callable[[int], str], index: int) -> Callable[[], str]:
