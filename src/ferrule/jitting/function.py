@@ -116,8 +116,8 @@ class Jitted:
             if operands is not None:
                 key = (tree, trace_settings(), *signature)
                 if (ready := self._ready.get(key)) is not None:
-                    run, sizes, out_tree = ready
-                    results, types = run(operands, sizes)
+                    executable, sizes, out_tree = ready
+                    results, types = executable(operands, sizes)
                     if out_tree is None:
                         return HostArray(results[0], types[0])
                     return out_tree.unflatten(map(HostArray, results, types))
@@ -131,7 +131,7 @@ class Jitted:
             executable = executable_of(traced.program)
             if key is not None:
                 out_tree = None if traced.out_tree.is_leaf() else traced.out_tree
-                self._remember(key, (executable.__call__, sizes, out_tree))
+                self._remember(key, (executable, sizes, out_tree))
             results, types = executable([contiguous(np.asarray(x)) for x in arrays], sizes)
             return traced.out_tree.unflatten(map(HostArray, results, types))
         return self._bind(traced, sizes, arrays, flat.name)
