@@ -185,7 +185,7 @@ class HostArray(Array):
 
     def __init__(self, values: np.ndarray, type: ShapedArray | None = None) -> None:
         """Takes `values` over: nobody else may be able to write to them."""
-        values.setflags(False)  # `write`, whose keyword would cost every operation 0.2 µs
+        values.setflags(write=False)
         self.values = values
         self.type = type or ShapedArray(values.shape, values.dtype)
         self.weak = False
