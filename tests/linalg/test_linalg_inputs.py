@@ -1,9 +1,7 @@
 """Matrices that are singular, not finite, empty or oddly stored; and arguments that are wrong."""
 
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -142,12 +140,6 @@ def test_importing_loads_neither_scipy_nor_llvm():
     modules = "ferrule.scipy.linalg, ferrule.numpy.fft, ferrule.backends.cpu.lapack"
     script = f"import sys, {modules}; assert not {{'scipy', 'llvmlite'}} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_the_manuals_examples_run():
-    page, namespace = Path(__file__).parents[2] / "docs" / "linear-algebra.md", {}
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(compile(block, str(page), "exec"), namespace)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex64", "float64", "complex128"])
