@@ -177,6 +177,68 @@ def test_a_lane_that_is_off_raises_nothing_and_poisons_nothing(run):
     assert_close(run(grad(lambda w: vmap(f, (None, 0))(w, starts).sum()))(2.0), 7.0)
 
 
+def _root_step(w, x, left):
+    """Its slope is infinite when no steps are `left`."""
+    return fnp.sqrt(w * x * left) + fnp.sin(x)
+
+
+def _stopping(w, x, n):
+    return lax.fori_loop(0, n, lambda i, x: _root_step(w, x, n - i), x)
+
+
+def _stopping_with_an_effect(w, x, n):
+    def step(i, x):
+        return _root_step(w, x, n - i) * ferrule.io_callback(lambda: np.float64(1), X[0])
+
+    return lax.fori_loop(0, n, step, x)
+
+
+def _held_by_where(w, x, n):
+    def step(carry):
+        i, x = carry
+        return i + 1, fnp.where(i < n, _root_step(w, x, n - i), x)
+
+    return lax.while_loop(lambda carry: carry[0] < 3, step, (0, x))[1]
+
+
+def _held_in_a_checkpointed_scan(w, x, n):
+    def step(i, x):
+        return lax.cond(i < n, _root_step, lambda w, x, left: x, w, x, n - i)
+
+    return lax.fori_loop(0, 3, step, x, checkpoint=True)
+
+
+@pytest.mark.parametrize(
+    "loop", [_stopping, _stopping_with_an_effect, _held_by_where, _held_in_a_checkpointed_scan]
+)
+def test_a_lane_that_is_off_poisons_no_second_reverse_pass(loop):
+    counts = np.array([0, 1, 3])
+
+    def batched(w):
+        return vmap(loop, (None, 0, 0))(w, w * (counts + 1), counts).prod()
+
+    def plain(w):
+        total = 1.0
+        for n in counts:
+            x = w * (n + 1)
+            for left in range(n, 0, -1):
+                x = np.sqrt(w * x * left) + np.sin(x)
+            total *= x
+        return total
+
+    h = 1e-4
+    curvature = (plain(0.7 + h) - 2 * plain(0.7) + plain(0.7 - h)) / h**2
+    np.testing.assert_allclose(grad(grad(batched))(0.7), curvature, rtol=1e-5)
+
+
+@pytest.mark.parametrize("wrap", [eager, jit])
+def test_a_loop_of_no_steps_poisons_no_second_reverse_pass(wrap):
+    def f(x, n):
+        return fnp.sin(lax.fori_loop(0, n, lambda i, c: fnp.sin(c * fnp.sqrt(-x)), x))
+
+    assert_close(grad(grad(wrap(f)))(0.7, 0), -np.sin(0.7))
+
+
 def test_a_shared_count_inside_a_batched_branch():
     def f(w, x, n):
         def roots():

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 from ferrule import ops
 from ferrule.control import reversal
 from ferrule.control.eager import compile_and_run, python_budget, work
+from ferrule.control.row_origins import makes_masks, split_at_origins
 from ferrule.control.scan_rules import Loop, batch_step, jvp_step, scan_p, transpose_step
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
@@ -24,7 +25,7 @@ from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Axes, Operands, Params, Tangents, bind_all
 from ferrule.core.program import Program
 from ferrule.core.trace import under
-from ferrule.core.types import BOOL, INDEX, ShapedArray
+from ferrule.core.types import BOOL, INDEX, ShapedArray, is_inexact
 from ferrule.transforms.arguments import strong
 from ferrule.transforms.batch import Lanes, leading_axes, select_lanes
 from ferrule.transforms.cotangents import Cotangents
@@ -169,8 +170,13 @@ class _RetracedLoop(HigherOrder):
     def split(
         self, trace: SplitTrace, operands: Operands, unknown: Flags, params: Params
     ) -> list[Array]:
+        loop = Retraced(**params)
         with under(trace):
-            return Retraced(**params).as_plain_loops(operands, reversal.TO_DIFFERENTIATE)
+            operands = _guarding_consts(loop, operands, unknown)
+        if loop.reverse and makes_masks(loop.body):
+            loop, operands = _keeping_masks(loop, operands)
+        with under(trace):
+            return loop.as_plain_loops(operands, reversal.TO_DIFFERENTIATE)
 
     def transpose(
         self, cotangents: Cotangents, operands: LinearOperands, params: Params
@@ -207,6 +213,33 @@ retraced_loop_p = _RetracedLoop("retraced_loop")
 @retraced_loop_p.def_lowering
 def _lower(*operands: Array, **params: Any) -> list[Array]:
     return Retraced(**params).as_plain_loops(operands, reversal.TO_RUN)
+
+
+def _guarding_consts(loop: Retraced, operands: Operands, unknown: Flags) -> Operands:
+    """Masks the cotangents of residuals that were hoisted out of a loop that then took no step."""
+    count, _, for_body = loop.inputs(operands)
+    first, ran = len(operands) - len(for_body), ops.gt(count, 0)
+    consts = range(first, first + loop.taker.num_consts)
+    return [
+        ops.select(ran, x, 0) if position in consts and flag and is_inexact(x.dtype) else x
+        for position, (x, flag) in enumerate(zip(operands, unknown, strict=True))
+    ]
+
+
+def _keeping_masks(loop: Retraced, operands: Operands) -> tuple[Retraced, Operands]:
+    """The same loop and its operands, with a body that computes its rows from their origins."""
+    count, for_source, for_body = loop.inputs(operands)
+    consts, state, _ = loop.giver.inputs(for_source)
+    source, rows_from = split_at_origins(loop.source, len(consts), len(state))
+    origins, first = rows_from.input_types[len(consts) :], len(consts) + len(for_body)
+
+    def body(*inputs: Array) -> list[Array]:
+        rows = replay(rows_from, [*inputs[: len(consts)], *inputs[first:]])
+        return replay(loop.body, [*inputs[len(consts) : first], *rows])
+
+    types = [*(x.type for x in (*consts, *for_body)), *origins]
+    loop = loop.with_programs(source, stage_closed(body, types, "a loop"), len(origins))
+    return loop, [count, *for_source, *consts, *for_body]
 
 
 def _with_tangents(loop: Loop, primals: Operands, tangents: Tangents, nonzero: Flags) -> Operands:

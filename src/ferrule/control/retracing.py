@@ -16,19 +16,19 @@ from ferrule.control import tape
 from ferrule.control.checkpointed import checkpointed
 from ferrule.control.retraced_loop import Retraced, retraced_loop_p
 from ferrule.control.reversal import read_row, write_row
+from ferrule.control.row_origins import holds_objects, makes_masks, split_at_origins
 from ferrule.control.scan_rules import Loop, hoist_residuals, scan_p, split_step
 from ferrule.core.array import Array
 from ferrule.core.dims import lower_bound
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Operands
-from ferrule.core.program import Equation, Program, Var, inner_programs
+from ferrule.core.program import Equation, Program, Var
 from ferrule.core.types import INDEX
 from ferrule.transforms.batch import batched_type
 from ferrule.transforms.flags import Flags, marked, merge, unmarked
 from ferrule.transforms.prune import keep_inputs, prune
 from ferrule.transforms.split import Halves, SplitTrace
 from ferrule.transforms.stage import stage_closed
-from ferrule.transforms.users_vjp import keeps_objects
 
 RunWhile = Callable[[Program, Program, Operands, Operands], list[Array]]
 
@@ -47,9 +47,13 @@ def split_while(
     rows = [var for var in halves.residuals if var not in fixed]
     source, unrepeatable = _repeatable(halves.saving(rows), len(consts), len(carry))
     # A pullback that is a Python object is dear to make, and calls Python at each step anyway.
-    taped = rows if unrepeatable or _keeps_objects(source) else []
-    ticket = [tape.new_tape()] if taped else []
-    step, size = halves.saving(taped), len(consts) + len(carry)
+    uses_tape = bool(rows) and (bool(unrepeatable) or holds_objects(source.equations))
+    step, size = halves.saving(rows if uses_tape else ()), len(consts) + len(carry)
+    rows_from = None
+    if uses_tape and makes_masks(halves.unknown):
+        step, rows_from = split_at_origins(step, len(consts), len(carry))
+    taped = step.output_types[len(carry) :]
+    ticket = [tape.new_tape()] if uses_tape else []
 
     def own(inputs: Operands) -> Operands:
         return inputs[len(ticket) :][:size]
@@ -66,16 +70,19 @@ def split_while(
     results = run(going, stage_closed(counted, types, "a loop"), [*ticket, *consts], start)
     count, *heads = results[len(carry) :]
 
+    def popping(ticket: Array, *inputs: Array) -> list[Array]:
+        popped = tape.pop(ticket, inputs[len(consts) :], taped)
+        rest, values = popped[: len(taped)], popped[len(taped) :]
+        if rows_from is not None:
+            values = replay(rows_from, [*inputs[: len(consts)], *values])
+        return [*rest, *values]
+
     for_source = [*consts, *carry]
-    if taped:
-        for_source, row_types = [*ticket, *heads], [var.type for var in rows]
-        source = stage_closed(
-            lambda ticket, *heads: tape.pop(ticket, heads, row_types),
-            [x.type for x in for_source],
-            "a loop",
-        )
+    if uses_tape:
+        for_source = [*ticket, *consts, *heads]
+        source = stage_closed(popping, [x.type for x in for_source], "a loop")
     body = _with_inputs(halves.unknown, [*fixed, *halves.unknown_inputs, *rows])
-    loop = Retraced(source, body, len(rows), reverse=bool(taped), length=math.inf)
+    loop = Retraced(source, body, len(rows), reverse=uses_tape, length=math.inf)
     operands = [count, *for_source, *fixed.values(), *linear[0], *linear[1]]
     later = trace.record(retraced_loop_p, operands, loop._asdict())
     return merge(halves.unknown_outputs, later, results)
@@ -180,10 +187,3 @@ def _without_silent_effects(program: Program) -> Program:
         return program
     equations = [silenced(e) if e.effects else e for e in program.equations if e.outputs]
     return Program(program.inputs, equations, program.outputs)
-
-
-def _keeps_objects(program: Program) -> bool:
-    return any(
-        keeps_objects(e.primitive) or any(map(_keeps_objects, inner_programs(e.params)))
-        for e in program.equations
-    )

@@ -194,6 +194,8 @@ class _Scan(HigherOrder):
         loop = Loop(**params)
         consts, _, xs = loop.inputs(operands)
         to_final, to_ys = loop.outputs(cotangents)
+        if loop.length == 0:  # zeros would meet the slopes of hoisted residuals, which may be NaN
+            return [*[None] * len(consts), *to_final, *[None] * len(xs)]
         y_rows, y_forms = _as_rows(to_ys, loop.length)
         back = transpose_step(loop, consts, linear_flags(xs), to_final, y_forms)
         state, stacked = loop._replace(reverse=not loop.reverse).run(

@@ -1,0 +1,74 @@
+"""Saving what a step's residuals come from, so that a further derivative keeps its masks.
+
+The cotangent of a residual that a `where` did not take has a mask, which a stack or a tape drops.
+The zero that is left would meet the singular slope of whatever computed that residual, and give
+NaN. So the step that reads the residuals does their arithmetic itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ferrule import ops
+from ferrule.control.call import inline_calls
+from ferrule.core.primitive import Builtin
+from ferrule.core.program import Atom, Equation, Program, Var, inner_programs
+from ferrule.core.types import is_inexact
+from ferrule.transforms.higher_order import HigherOrder
+from ferrule.transforms.prune import prune
+from ferrule.transforms.users_vjp import keeps_objects
+
+
+def makes_masks(linear: Program) -> bool:
+    """Whether transposing a program gives some cotangent a mask."""
+    return any(
+        (e.primitive is ops.select and is_inexact(e.outputs[0].type.dtype))
+        or any(map(makes_masks, inner_programs(e.params)))
+        for e in linear.equations
+    )
+
+
+def holds_objects(equations: Sequence[Equation]) -> bool:
+    return any(
+        keeps_objects(e.primitive)
+        or any(holds_objects(inner.equations) for inner in inner_programs(e.params))
+        for e in equations
+    )
+
+
+def split_at_origins(step: Program, num_consts: int, num_carry: int) -> tuple[Program, Program]:
+    """A step that gives the origins of its rows in their place, and a program from those to rows.
+
+    The second takes the step's constants first, and has no effects.
+    """
+    step = inline_calls(step)
+    consts, rows = step.inputs[:num_consts], step.outputs[num_carry:]
+    saved, needed = _safe_to_save(step, num_consts), set[Atom](rows)
+    again = []
+    for equation in reversed(step.equations):
+        if any(var in needed and var not in saved for var in equation.outputs):
+            again.append(equation)
+            needed.update(equation.inputs)
+    needed -= {var for equation in again for var in equation.outputs}
+    origins = [var for var in saved if var in needed]
+    saving = Program(step.inputs, step.equations, [*step.outputs[:num_carry], *origins])
+    return prune(saving)[0], prune(Program([*consts, *origins], again[::-1], rows))[0]
+
+
+def _safe_to_save(step: Program, num_consts: int) -> dict[Var, None]:
+    """In order: the carry, what cannot be repeated or has no slope, and mere pieces of those."""
+    saved = dict.fromkeys(step.inputs[num_consts:])
+    for equation in step.equations:
+        primitive = equation.primitive
+        opaque = not isinstance(primitive, (Builtin, HigherOrder))
+        moves = primitive is ops.gather_p or getattr(primitive, "flow", None) == "rearranging"
+        whole = opaque or equation.effects or holds_objects([equation])
+        if whole or (moves and all(x in saved for x in equation.inputs if _has_slope(x))):
+            saved.update(dict.fromkeys(equation.outputs))
+        else:
+            saved.update(dict.fromkeys(var for var in equation.outputs if not _has_slope(var)))
+    return saved
+
+
+def _has_slope(atom: Atom) -> bool:
+    return isinstance(atom, Var) and is_inexact(atom.type.dtype)
