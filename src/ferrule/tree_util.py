@@ -84,6 +84,7 @@ def _too_deep() -> RecursionError:
 
 def tree_unflatten(treedef: PyTreeDef, leaves: Iterable[Any]) -> Any:
     """The tree with this structure and these leaves."""
+    _ = this_thread.exit_guard  # a thread must have one before it enters optree
     return treedef.unflatten(leaves)
 
 

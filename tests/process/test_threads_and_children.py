@@ -111,12 +111,9 @@ def test_python_exits_cleanly_with_daemon_threads_in_compiled_code():
         def call_often():
             while True:
                 short(x)
-        # Traced beforehand, since optree aborts if Python exits while a thread is inside it.
-        from ferrule.jitting.runner import executable_of
-        programs = [ferrule.make_program(lambda x: xp.tanh(x) + n)(x[:99]) for n in range(300)]
         def compile_often():
-            for program in programs:
-                executable_of(program)
+            for n in range(10**6):
+                ferrule.jit(lambda x: xp.tanh(x) + n)(x[:99])
         for loop in loops:
             loop(x, 1)
             threading.Thread(target=loop, args=(x, 10**15), daemon=True).start()
@@ -125,6 +122,27 @@ def test_python_exits_cleanly_with_daemon_threads_in_compiled_code():
         time.sleep(0.2)
     """
     run_python(code, FERRULE_NUM_THREADS=3)
+
+
+@pytest.mark.parametrize("job", ["pair(x)", "ferrule.tree.map(xp.sin, [x, x])", "slopes({0: x})"])
+def test_python_exits_cleanly_with_daemon_threads_among_trees(job):
+    code = f"""
+        x, pair = np.ones(4), ferrule.jit(lambda x: (x, -x) * 20)
+        slopes = ferrule.grad(lambda tree: tree[0].sum())
+        pair(x)
+        started = threading.Semaphore(0)
+        def work(count):
+            for _ in range(count):
+                {job}
+                started.release()
+        for count in (10**12, 10**12, 10**12, 1):
+            thread = threading.Thread(target=work, args=[count], daemon=True)
+            thread.start()
+        thread.join()  # a daemon may also end in the usual way
+        for _ in range(50):
+            started.acquire()
+    """
+    run_python(code)
 
 
 def test_idle_workers_sleep():

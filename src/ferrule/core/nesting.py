@@ -8,6 +8,7 @@ import resource
 import sys
 import threading
 
+from ferrule.core.daemons import guard_this_thread
 from ferrule.core.source import located
 
 MOST_LEVELS = 500
@@ -23,8 +24,11 @@ _ADVICE = (
 )
 
 
-class _Limits(threading.local):
+class _Stack(threading.local):
+    """Set up for each thread when it first reads an attribute."""
+
     def __init__(self) -> None:
+        self.exit_guard = guard_this_thread()
         room = _stack_bytes() - _RESERVED_BYTES
         self.levels = min(MOST_LEVELS, max(SHALLOW, room // _LEVEL_BYTES))
         self.tree_levels = min(MOST_TREE_LEVELS, max(SHALLOW, room // _TREE_LEVEL_BYTES))
@@ -52,7 +56,7 @@ def _c_library() -> ctypes.CDLL:
     return library
 
 
-this_thread = _Limits()
+this_thread = _Stack()
 
 
 def require_depth(depth: int) -> None:

@@ -15,6 +15,7 @@ from ferrule.control import call_p, jit_disabled
 from ferrule.core import hooks
 from ferrule.core.array import Array, HostArray, is_weak
 from ferrule.core.loading import load
+from ferrule.core.nesting import this_thread
 from ferrule.core.primitive import bind_all
 from ferrule.core.program import Program
 from ferrule.core.source import located
@@ -120,6 +121,7 @@ class Jitted:
                     results, types = executable(operands, sizes)
                     if out_tree is None:
                         return HostArray(results[0], types[0])
+                    _ = this_thread.exit_guard  # as in `tree_unflatten`, without the call
                     return out_tree.unflatten(map(HostArray, results, types))
 
         flat, static = self._flatten(args, kwargs)

@@ -21,7 +21,7 @@ from ferrule.core.trace import EAGER, active_trace, calls_run_at_once, escaped
 from ferrule.jitting.function import Jitted, Traced, trace_settings
 from ferrule.transforms.arguments import function_name
 from ferrule.transforms.sized import MOST_REMEMBERED_SIZES, Sizes, for_every_size, for_sizes
-from ferrule.tree_util import tree_flatten
+from ferrule.tree_util import tree_flatten, tree_unflatten
 
 
 class XlaJitted(Jitted):
@@ -46,7 +46,7 @@ class XlaJitted(Jitted):
         executable, out_tree = self._ready.get(key) or self._prepare(key, args, kwargs)
         device = executable.device
         results = executable([buffer_of(x, device) for x in leaves])
-        return results[0] if out_tree is None else out_tree.unflatten(results)
+        return results[0] if out_tree is None else tree_unflatten(out_tree, results)
 
     def _call_through_trace(self, args: Any, kwargs: Any) -> Any:
         if jit_disabled.get():
