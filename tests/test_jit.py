@@ -208,3 +208,46 @@ def test_disable_jit_repeats_no_effect_of_a_batched_loop():
     with ferrule.disable_jit():
         ferrule.vmap(lambda start: lax.while_loop(test, lambda c: c + 1, start))(np.arange(2.0))
     assert seen == [0, 1, 1, 2, 2]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_compiling_ahead_of_a_call(backend, monkeypatch):
+    if backend == "xla":
+        pytest.importorskip("jax")
+    traces = []
+
+    def f(power, x, scale, *, flip):
+        traces.append(power)
+        return {"y": scale * (x[::-1] if flip else x) ** power}
+
+    jitted = jit(f, static_argnums=0, static_argnames="flip", backend=backend)
+    like = ferrule.ShapeDtypeStruct((3,), float)
+    compiled = jitted.lower(2, like, np.float64(1), flip=True).compile()
+    monkeypatch.setattr(f"ferrule.backends.{backend}.executable.Executable.__init__", None)
+    x = np.arange(3.0)
+    for scale in (2.0, 3.0, np.float64(4)):
+        np.testing.assert_array_equal(compiled(x, scale)["y"], scale * x[::-1] ** 2)
+    assert traces == [2]
+    for message, call in {
+        r"\(x\) of f\(\) is float64.2., but .* for float64.3.": lambda: compiled(x[:2], 1.0),
+        "is float32": lambda: compiled(x.astype("float32"), 1.0),
+        "Static ones": lambda: compiled(2, x, 1.0),
+        "flip is static": lambda: compiled(x, 1.0, flip=False),
+        "cannot be transformed": lambda: ferrule.jvp(compiled, (x, 1.0), (x, 1.0)),
+    }.items():
+        with pytest.raises(TypeError, match=r"test_jit.py:\d+: .*" + message):
+            call()
+
+
+def test_compiling_ahead_for_every_size_runs_nothing():
+    seen = []
+
+    def total(x):
+        ferrule.debug.callback(seen.append, x)
+        return x.sum()
+
+    compiled = jit(total, shapes=("n, _",)).lower(np.ones((2, 3))).compile()
+    assert not seen
+    assert [compiled(np.ones((n, 3))) for n in (0, 5)] == [0, 15]
+    with pytest.raises(TypeError, match="was compiled for"):
+        compiled(np.ones((2, 4)))

@@ -7,7 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from ferrule.core.trace import EAGER, active_trace, calls_run_at_once
 from ferrule.core.types import ShapedArray
 from ferrule.jitting.runner import contiguous, executable_of
 from ferrule.jitting.shapes import match_shapes, parse_shapes
+from ferrule.jitting.stages import Lowered
 from ferrule.transforms.arguments import (
     FlatFunction,
     describe_argument,
@@ -35,6 +36,9 @@ from ferrule.transforms.sized import MOST_REMEMBERED_SIZES, Sizes, sized
 from ferrule.transforms.stage import stage
 from ferrule.tree_util import PyTreeDef, tree_flatten
 
+if TYPE_CHECKING:
+    from ferrule.backends.cpu.executable import Executable
+
 
 class Traced(NamedTuple):
     program: Program
@@ -42,22 +46,9 @@ class Traced(NamedTuple):
     out_tree: PyTreeDef
 
 
-class Lowered:
-    """A function traced for particular arguments, on its way to machine code."""
-
-    def __init__(self, write: Callable[[str | None], str]) -> None:
-        self._write = write
-
-    def as_text(self, platform: str | None = None) -> str:
-        """For "cpu", the loop IR after fusion, tiling and vectorisation; for "xla", StableHLO.
-
-        That is for the device that would run it, or for a `platform` that this machine may lack.
-        """
-        if platform not in (None, "cpu", "cuda", "tpu"):
-            raise ValueError(
-                located(f'{platform!r} is not a platform. Use "cpu", "cuda" or "tpu".')
-            )
-        return self._write(platform)
+# Gives the program for a call with inputs of these types, in place of tracing.
+Chooser: TypeAlias = Callable[[FlatFunction, list[ShapedArray]], Traced]
+Ready = TypeVar("Ready")
 
 
 class Jitted:
@@ -73,7 +64,9 @@ class Jitted:
         self._patterns = None if shapes is None else parse_shapes(shapes)
         self._traced: dict[Hashable, Traced] = {}
         # For calls outside any trace, by exact shapes: what to run, with no further look-up.
-        self._ready: dict[Hashable, Any] = {}
+        # A result that is one array has no tree.
+        self._ready: dict[Hashable, tuple[Executable, Sizes, PyTreeDef | None]] = {}
+        self._choose: Chooser | None = None
 
     def __repr__(self) -> str:
         return f"jit({function_name(self._function)})"
@@ -94,7 +87,16 @@ class Jitted:
         """Trace for these arguments, which may be `ShapeDtypeStruct`s, without running."""
         flat, static = self._flatten(args, kwargs)
         traced, sizes = self._trace(flat, static, *abstract_inputs(flat), symbolic=True)
-        return Lowered(functools.partial(self._text, traced.program, sizes))
+        return Lowered(self, flat, traced, sizes)
+
+    def _compile(self, program: Program, sizes: Sizes) -> None:
+        executable_of(program)
+
+    def _restricted(self, choose: Chooser) -> Jitted:
+        """A function with the same options, which never traces."""
+        restricted = type(self)(self._function, self._static, self._shapes)
+        restricted._choose = choose
+        return restricted
 
     def _text(self, program: Program, sizes: Sizes, platform: str | None) -> str:
         if platform not in (None, "cpu"):
@@ -133,15 +135,15 @@ class Jitted:
             executable = executable_of(traced.program)
             if key is not None:
                 out_tree = None if traced.out_tree.is_leaf() else traced.out_tree
-                self._remember(key, (executable, sizes, out_tree))
+                self._remember(self._ready, key, (executable, sizes, out_tree))
             results, types = executable([contiguous(np.asarray(x)) for x in arrays], sizes)
             return traced.out_tree.unflatten(map(HostArray, results, types))
         return self._bind(traced, sizes, arrays, flat.name)
 
-    def _remember(self, key: Hashable, ready: Any) -> None:
-        if self._patterns is not None and len(self._ready) >= MOST_REMEMBERED_SIZES:
-            self._ready.clear()
-        self._ready[key] = ready
+    def _remember(self, table: dict[Hashable, Ready], key: Hashable, ready: Ready) -> None:
+        if self._patterns is not None and len(table) >= MOST_REMEMBERED_SIZES:
+            table.clear()
+        table[key] = ready
 
     def _bind(self, traced: Traced, sizes: Sizes, arrays: list[Array], name: str) -> Any:
         """Leave the call to the current trace."""
@@ -186,6 +188,8 @@ class Jitted:
             if symbolic:
                 sizes = found
                 inputs = [ShapedArray(s, x.dtype) for s, x in zip(shapes, inputs, strict=True)]
+        if self._choose is not None:
+            return self._choose(flat, inputs), sizes
         key = (flat.in_tree, static, trace_settings(), *inputs, *weak)
         traced = self._traced.get(key)
         if traced is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,11 +21,17 @@ from ferrule.core.trace import EAGER, active_trace, calls_run_at_once, escaped
 from ferrule.jitting.function import Jitted, Traced, trace_settings
 from ferrule.transforms.arguments import function_name
 from ferrule.transforms.sized import MOST_REMEMBERED_SIZES, Sizes, for_every_size, for_sizes
-from ferrule.tree_util import tree_flatten, tree_unflatten
+from ferrule.tree_util import PyTreeDef, tree_flatten, tree_unflatten
+
+_Ready: TypeAlias = tuple[Executable, PyTreeDef | None]
 
 
 class XlaJitted(Jitted):
     backend = "xla"
+
+    def __init__(self, *options: Any) -> None:
+        super().__init__(*options)
+        self._on_device: dict[Hashable, _Ready] = {}  # in place of `_ready`
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if jit_disabled.get() or active_trace.get() is not EAGER or inside_a_call():
@@ -43,7 +49,7 @@ class XlaJitted(Jitted):
                     return self._call_through_trace(args, kwargs)
             signature.append(static)
         key = (tree, trace_settings(), *signature)
-        executable, out_tree = self._ready.get(key) or self._prepare(key, args, kwargs)
+        executable, out_tree = self._on_device.get(key) or self._prepare(key, args, kwargs)
         device = executable.device
         results = executable([buffer_of(x, device) for x in leaves])
         return results[0] if out_tree is None else tree_unflatten(out_tree, results)
@@ -57,7 +63,7 @@ class XlaJitted(Jitted):
         traced, sizes = self._trace(flat, static, types, weak, calls_run_at_once())
         return self._bind(traced, sizes, arrays, flat.name)
 
-    def _prepare(self, key: Hashable, args: Any, kwargs: Any) -> Any:
+    def _prepare(self, key: Hashable, args: Any, kwargs: Any) -> _Ready:
         flat, static = self._flatten(args, kwargs)
         arrays = flat.arrays()
         types, weak = [x.type for x in arrays], [x.weak for x in arrays]
@@ -66,12 +72,15 @@ class XlaJitted(Jitted):
             raise escaped(capture)  # type: ignore[arg-type]
         executable = _executable_of(traced.program, device_for(arrays), sizes, flat.name)
         ready = executable, None if traced.out_tree.is_leaf() else traced.out_tree
-        self._remember(key, ready)
+        self._remember(self._on_device, key, ready)
         return ready
 
     def _trace(self, *arguments: Any, **keywords: Any) -> tuple[Traced, Sizes]:
         with tracing_for_xla():
             return super()._trace(*arguments, **keywords)
+
+    def _compile(self, program: Program, sizes: Sizes) -> None:
+        _executable_of(program, runtime.default_device(), sizes, function_name(self._function))
 
     def _text(self, program: Program, sizes: Sizes, platform: str | None) -> str:
         name = function_name(self._function)

@@ -157,9 +157,9 @@ class FlatFunction:
     ) -> None:
         self.function = function
         self.name = function_name(function)
-        self._static = {key: args[key] if isinstance(key, int) else kwargs[key] for key in static}
+        self.static = {key: args[key] if isinstance(key, int) else kwargs[key] for key in static}
         self.leaves, self.in_tree = tree_flatten(
-            _replaced(args, kwargs, dict.fromkeys(self._static))
+            _replaced(args, kwargs, dict.fromkeys(self.static))
         )
 
     def describe_input(self, index: int) -> str:
@@ -172,7 +172,7 @@ class FlatFunction:
     def call(self, leaves: Iterable[Any]) -> Any:
         """What the function returns for arguments with these leaves."""
         dynamic: Any = self.in_tree.unflatten(leaves)
-        args, kwargs = _replaced(dynamic[0], dynamic[1], self._static)
+        args, kwargs = _replaced(dynamic[0], dynamic[1], self.static)
         return self.function(*args, **kwargs)
 
     def __call__(self, *leaves: Any) -> list[Array]:

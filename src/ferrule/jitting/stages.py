@@ -1,0 +1,88 @@
+"""`jit(f).lower(*args)` and its `compile()`: the steps of a first call, taken one at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ferrule.core.source import located
+from ferrule.core.trace import EAGER, active_trace
+from ferrule.core.types import ShapedArray
+from ferrule.transforms.arguments import FlatFunction
+from ferrule.transforms.sized import Sizes
+from ferrule.tree_util import format_structure
+
+if TYPE_CHECKING:
+    from ferrule.jitting.function import Jitted, Traced
+
+_FIX = "Lower it again for these arguments, or call what jit returned."
+
+
+class Lowered:
+    """A function traced for particular arguments, on its way to machine code."""
+
+    def __init__(self, jitted: Jitted, call: FlatFunction, traced: Traced, sizes: Sizes) -> None:
+        self._jitted, self._traced, self._sizes = jitted, traced, sizes
+        self._name, self._in_tree, self._static = call.name, call.in_tree, call.static
+
+    def as_text(self, platform: str | None = None) -> str:
+        """For "cpu", the loop IR after fusion, tiling and vectorisation; for "xla", StableHLO.
+
+        That is for the device that would run it, or for a `platform` that this machine may lack.
+        """
+        if platform not in (None, "cpu", "cuda", "tpu"):
+            raise ValueError(
+                located(f'{platform!r} is not a platform. Use "cpu", "cuda" or "tpu".')
+            )
+        return self._jitted._text(self._traced.program, self._sizes, platform)
+
+    def compile(self) -> Compiled:
+        """Make the machine code now, without running it."""
+        self._jitted._compile(self._traced.program, self._sizes)
+        return Compiled(self)
+
+    def _traced_for(self, call: FlatFunction, inputs: Sequence[ShapedArray]) -> Traced:
+        """The one trace that there is, if it suits `call`."""
+        if call.in_tree != self._in_tree:
+            raise TypeError(
+                located(
+                    f"{self._name}() was compiled for the arguments and keywords "
+                    f"{format_structure(self._in_tree)}, but got {format_structure(call.in_tree)}. "
+                    f"Static ones, shown as None, are left out of the call. {_FIX}"
+                )
+            )
+        wanted = self._traced.program.input_types[len(self._traced.captures) :]
+        for number, (given, expected) in enumerate(zip(inputs, wanted, strict=True)):
+            if given != expected:
+                raise TypeError(
+                    located(
+                        f"{call.describe_input(number)} is {given}, but the function was compiled "
+                        f"for {expected}. {_FIX}"
+                    )
+                )
+        return self._traced
+
+
+class Compiled:
+    """Takes the arguments that are not static, of the types it was lowered for. It never traces."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        self._lowered = lowered
+        self._run = lowered._jitted._restricted(lowered._traced_for)
+        static = lowered._static.items()
+        self._by_position = sorted((key, x) for key, x in static if isinstance(key, int))
+        self._by_name = {key: x for key, x in static if isinstance(key, str)}
+
+    def as_text(self) -> str:
+        return self._lowered.as_text()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if active_trace.get() is not EAGER:
+            raise TypeError(
+                located("what compile() returns cannot be transformed. Use what jit returned.")
+            )
+        for position, value in self._by_position:
+            args = (*args[:position], value, *args[position:])
+        for name in self._by_name.keys() & kwargs.keys() if kwargs else ():
+            raise TypeError(located(f"{name} is static, and lower() has fixed it. Leave it out."))
+        return self._run(*args, **kwargs, **self._by_name)
