@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import math
 import operator
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -20,12 +19,10 @@ import numpy as np
 
 from ferrule.core import hooks
 from ferrule.core.errors import ShapeError, UndecidedDimensionError
-from ferrule.core.source import located
+from ferrule.core.source import PACKAGE_FOLDER, located
 
 Size: TypeAlias = "int | Dim"
 Shape: TypeAlias = "tuple[Size, ...]"
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @dataclass(frozen=True, order=True)
@@ -258,7 +255,7 @@ class Dim:
             return NotImplemented
         asker = sys._getframe(1).f_code
         # A dataclass's own `__eq__` is generated, and so belongs to no file.
-        if asker.co_filename.startswith(_PACKAGE) or asker.co_name == "__eq__":
+        if asker.co_filename.startswith(PACKAGE_FOLDER) or asker.co_name == "__eq__":
             return False
         if not isinstance(other, Dim) and other % 1 != 0:
             return False

@@ -15,7 +15,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from ferrule.core.source import PACKAGE_FOLDER
+
 _MOST_SECONDS = 30  # in case the import itself waits for the thread that forks
 _lock = threading.RLock()
 _loaded: dict[str, Any] = {}
@@ -47,7 +48,7 @@ def _is_loading(innermost: FrameType) -> bool:
     importing = False
     for frame in _stack(innermost):
         importing |= _is_import(frame)
-        is_ours = frame.f_code.co_filename.startswith(_PACKAGE)
+        is_ours = frame.f_code.co_filename.startswith(PACKAGE_FOLDER)
         if is_ours and (importing or frame.f_code.co_name == "<module>"):
             return True
     return False

@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Frames in these packages lie between the user's line and ours, and are never the cause.
 _library_prefixes: tuple[str, ...] = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    PACKAGE_FOLDER,
     os.path.dirname(np.__file__) + os.sep,
     os.path.dirname(getattr(importlib.util.find_spec("optree"), "origin", __file__)) + os.sep,
     contextlib.__file__,
