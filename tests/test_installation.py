@@ -1,10 +1,12 @@
-"""The built wheel holds everything, and works away from the checkout with no C compiler."""
+"""The built wheel works away from the checkout with no C compiler, and is light to import."""
 
 import subprocess
 import sys
 import sysconfig
 import zipfile
 from pathlib import Path
+
+from process.support import run_python
 
 PROGRAM = """
 import sys
@@ -29,3 +31,12 @@ def test_the_wheel_runs_on_its_own(tmp_path):
     command = [sys.executable, "-S", "-c", PROGRAM, *places]
     printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
     assert printed.split() == ["600000.0", "False"]
+
+
+def test_importing_loads_nothing_heavy():
+    code = """
+        import sys, ferrule
+        assert ferrule.grad(ferrule.numpy.sin)(0.0) == 1
+        print(*{"scipy", "llvmlite", "jax", "mpi4py", "numba"} & sys.modules.keys())
+    """
+    assert run_python(code).strip() == ""
