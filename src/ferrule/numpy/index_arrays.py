@@ -13,6 +13,7 @@ from ferrule import ops
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
+from ferrule.core.memory import require_memory
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX
 from ferrule.numpy.arguments import (
@@ -124,20 +125,23 @@ def diag_indices_from(arr: Any) -> tuple[Array, ...]:
 def _triangle_indices(n: Any, k: Any, m: Any, lower: bool) -> tuple[Array, ...]:
     rows, columns = as_length(n, "n"), as_length(n if m is None else m, "m")
     k = as_length(k, "k")
-    if not is_symbolic((rows, columns, k)):
-        in_numpy: Any = np.tril_indices if lower else np.triu_indices
-        return tuple(map(to_array, in_numpy(rows, k, columns)))
 
     def sum_up_to(last: Size) -> Size:
         last = dims.maximum(last, 0)
         return last * (last + 1) // 2
 
     # Row i has i + k + 1 elements up to diagonal k, but never under 0 nor over `columns`.
-    k = k if lower else k - 1
-    count = sum_up_to(rows + k) - sum_up_to(k)
-    count -= sum_up_to(rows + k - columns) - sum_up_to(k - columns)
-    below = ops.iota((rows, columns), 1) <= ops.iota((rows, columns), 0) + k
-    return nonzero(below, size=count) if lower else nonzero(~below, size=rows * columns - count)
+    edge = k if lower else k - 1
+    count = sum_up_to(rows + edge) - sum_up_to(edge)
+    count -= sum_up_to(rows + edge - columns) - sum_up_to(edge - columns)
+    count = count if lower else rows * columns - count
+    if not is_symbolic((rows, columns, k)):
+        # NumPy makes a mask of the whole matrix first.
+        require_memory(int(rows * columns + 2 * INDEX.itemsize * count), "indexing this triangle")
+        in_numpy: Any = np.tril_indices if lower else np.triu_indices
+        return tuple(map(to_array, in_numpy(rows, k, columns)))
+    below = ops.iota((rows, columns), 1) <= ops.iota((rows, columns), 0) + edge
+    return nonzero(below if lower else ~below, size=count)
 
 
 @numpy_function

@@ -12,6 +12,7 @@ from ferrule import ops
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim, Size
+from ferrule.core.memory import require_memory
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, as_dtype
 from ferrule.numpy.arguments import (
@@ -222,6 +223,7 @@ def repeat(
                 "Give one whole number from 0 up, or one for each element."
             )
         if counts.size != 1:
+            require_memory(INDEX.itemsize * int(counts.sum(dtype=float)), "this repeat")
             return take(x, np.repeat(np.arange(counts.size), counts.astype(np.int64)), axis)
         count = int(counts[0])
     kept = [each for each in range(x.ndim + 1) if each != axis + 1]

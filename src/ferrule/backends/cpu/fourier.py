@@ -22,6 +22,7 @@ from ferrule.backends.cpu.native.builder import Type, scalar_type
 from ferrule.backends.cpu.native.fourier import roots_of_unity
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Shape, product
+from ferrule.core.memory import require_memory
 from ferrule.core.types import ShapedArray
 from ferrule.ops.native import NativeFunction, Pointer, native_call_p
 
@@ -31,6 +32,7 @@ _MOST_BLOCK_BYTES = 128 * 1024
 _BLOCK_WIDTHS = (64, 32, 16, 8, 12, 20, 10)  # the best first
 _NARROW_BLOCK, _FEWEST_BLOCKS = 16, 4  # wider ones must still leave work for several threads
 _LEAST_SHARED_OUT = 2**14  # elements
+_PLANNING_BYTES = 16  # for each element, at the least: the roots of unity are found in complex128
 _PAGE, _CACHE_LINE = 4096, 64
 
 
@@ -45,6 +47,9 @@ def transform(
     x: Any, *, axes: Sequence[int], inverse: bool, real_length: int | None, scaling: float
 ) -> Array | Parts:
     """What `fft_p` gives, if it `has_fixed_lengths`."""
+    lengths = (x.re if isinstance(x, Parts) else x).shape
+    longest = max(real_length or 0, *(nominal(lengths[axis]) for axis in axes))
+    require_memory(longest * _PLANNING_BYTES, f"planning a Fourier transform of length {longest}")
     complex_axes = sorted(axes if real_length is None else axes[:-1])
     if real_length is not None and not inverse:
         x = _along_last(_from_real, x, axes[-1])

@@ -11,6 +11,7 @@ import numpy as np
 from ferrule import ops
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Shape, Size
+from ferrule.core.memory import require_memory
 from ferrule.core.primitive import Axes, Builtin, Operands
 from ferrule.core.trace import EAGER, active_trace
 from ferrule.core.types import ShapedArray
@@ -118,6 +119,7 @@ def _where(compare: Elementwise, shape: Shape) -> Array:
     """Whether `compare(row, column)` holds at each entry."""
     matrix = height, width = shape[-2:]
     if active_trace.get() is EAGER:  # Making the mask would take longer than the factorisation.
+        require_memory(int(height) * int(width), "the mask of this matrix")
         mask = compare.rules["impl"](np.arange(int(height))[:, None], np.arange(int(width)))
         return ops.broadcast_to(HostArray(mask), shape)
     return ops.broadcast_to(compare(ops.iota(matrix, 0), ops.iota(matrix, 1)), shape)
