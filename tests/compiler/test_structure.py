@@ -325,3 +325,19 @@ def test_fixed_indices_are_checked_once_before_a_loop_that_is_sure_to_run(steps,
 def test_rows_are_gathered_a_whole_register_at_a_time():
     made = Structure(lambda x, i: x[i], array(100, 64, dtype="float32"), array(300, dtype=int))
     assert made.loops[-1].lanes == vector_bytes() // 4
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda table, i: table[i],
+        lambda table, i: lax.dynamic_slice(table, (i, i), (3, 2)),
+        lambda table, i: lax.cond(i > 5, lambda: table[i], lambda: table[i + 1]),
+    ],
+)
+def test_lanes_that_read_a_shared_table_share_its_cotangent(read):
+    def loss(table, rows):
+        return xp.sin(ferrule.vmap(read, (None, 0))(table, rows)).sum()
+
+    made = Structure(ferrule.grad(loss), array(5000, 8), array(300, dtype=int))
+    assert max(math.prod(extents(loop)) for loop in made.loops) <= 16 * 5000 * 8

@@ -4,7 +4,7 @@ import numpy as np
 from transforms.support import Recorder, assert_close, every_mode
 
 import ferrule.numpy as fnp
-from ferrule import lax, vmap
+from ferrule import grad, lax, vmap
 
 A = np.arange(6.0).reshape(2, 3)
 
@@ -46,3 +46,20 @@ def test_an_effect_runs_once_a_lane_even_with_nothing_batched(run):
     record = Recorder()
     run(vmap(lambda x: record(x) + record(9.0)))(A[0])
     assert record.log == [0.0, 1.0, 2.0, 9.0, 9.0, 9.0]
+
+
+@every_mode
+def test_windows_of_a_shared_array_add_their_cotangents(run):
+    table, starts = np.arange(30.0).reshape(5, 3, 2), np.array([3, 0, 9, 1, 3])
+    for sizes in [(2, 3, 2), (1, 2, 2), (5, 3, 1), (2, 0, 2)]:
+
+        def total(table, starts, sizes=sizes):
+            windows = vmap(lambda at: lax.dynamic_slice(table, (at, at, at), sizes))(starts)
+            return (windows**2).sum() / 2
+
+        expected = np.zeros_like(table)
+        for i in starts:
+            first = np.minimum(i, np.subtract(table.shape, sizes))
+            window = tuple(map(slice, first, first + sizes))
+            expected[window] += table[window]
+        assert_close(run(grad(total))(table, starts), expected)

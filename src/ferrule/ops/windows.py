@@ -111,10 +111,14 @@ def _check_window(
 def _window_indices(
     shape: Shape, size: Size, starts: Sequence[Any], sizes: Shape, strides: Strides
 ) -> list[Array]:
-    """Gather indices for a batch of `size` windows, whose traced starts are batched."""
-    batched = (size, *sizes)
+    """Gather indices for a batch of `size` windows, whose traced starts are batched.
+
+    The last axes need none if they are taken whole.
+    """
+    rank = max((axis + 1 for axis, n in enumerate(sizes) if n != shape[axis]), default=1)
+    batched = (size, *sizes[:rank])
     indices = []
-    for axis, (start, stride) in enumerate(zip(starts, strides, strict=True)):
+    for axis, (start, stride) in enumerate(zip(starts[:rank], strides, strict=False)):
         if isinstance(start, Array):
             limit = last_start(shape[axis], sizes[axis], stride)
             first = ops.broadcast_in_dim(ops.maximum(ops.minimum(start, limit), 0), batched, (0,))
@@ -153,9 +157,11 @@ def _slice_batch(
         every = _insert(_merge(traced, starts), axis, 0)
         return slice(x, every, _insert(sizes, axis, size), _insert(strides, axis, 1)), axis
     every = _merge([batch_at(s, a, size) for s, a in zip(traced, start_axes, strict=True)], starts)
-    x = batch_at(x, axis, size)
+    if axis is None:  # were `x` broadcast, each lane would have a cotangent as large as all of it
+        return ops.gather(x, _window_indices(x.shape, size, every, sizes, strides)), 0
+    x = ops.moveaxis(x, axis, 0)
     indices = _window_indices(x.shape[1:], size, every, sizes, strides)
-    return ops.gather(x, [ops.iota((size, *sizes)), *indices]), 0
+    return ops.gather(x, [ops.iota(indices[0].shape), *indices]), 0
 
 
 def _insert(items: Sequence[Any], position: int, item: Any) -> list[Any]:
@@ -241,4 +247,4 @@ def _update_slice_batch(
         return update_slice(x, update, every, _insert(strides, axis, 1), combine), axis
     x, update, *traced = (batch_at(a, axis, size) for a, axis in zip(operands, axes, strict=True))
     indices = _window_indices(x.shape[1:], size, _merge(traced, starts), update.shape[1:], strides)
-    return ops.scatter(x, update, [ops.iota(update.shape), *indices], combine, unique=True), 0
+    return ops.scatter(x, update, [ops.iota(indices[0].shape), *indices], combine, unique=True), 0
