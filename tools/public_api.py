@@ -6,6 +6,7 @@ A line that is there already is never changed, since programs rely on it. When a
 optional argument, edit its line by hand.
 """
 
+import enum
 import inspect
 from pathlib import Path
 
@@ -60,6 +61,8 @@ def signature(member):
     """The arguments, without annotations; nothing for a value, or what another package defines."""
     is_ours = (getattr(member, "__module__", None) or "").startswith("ferrule")
     if not callable(member) or not is_ours or isinstance(member, ferrule.Primitive):
+        return ""
+    if isinstance(member, enum.EnumType):  # its arguments are Python's, and differ by version
         return ""
     try:
         parameters = inspect.signature(member).parameters.values()
