@@ -78,6 +78,7 @@ def sample(rows):
 
 
 @pytest.mark.parametrize(("text", "smallest"), CASES, ids=[text for text, _ in CASES])
+@pytest.mark.filterwarnings("error:.*vectorized")
 def test_expression(text, smallest):
     def evaluate(namespace, x):
         result = eval(text, {"xp": namespace, "np": np, "x": x, "n": x.shape[0]})

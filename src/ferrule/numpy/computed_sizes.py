@@ -89,6 +89,7 @@ def _sizes(x: Array, found: dict[Var, np.ndarray], depth: int) -> np.ndarray:
     assert isinstance(x, StagedTracer)
     if x.variable not in found:
         operands = [_sizes(y, found, depth - 1) for y in operands_of(x, equation)]
-        result = _ON_SIZES[equation.primitive](*operands, **equation.params)
+        with np.errstate(invalid="ignore"):  # Python's sum of an infinite bound sets that flag
+            result = _ON_SIZES[equation.primitive](*operands, **equation.params)
         found[x.variable] = np.asarray(result, object)
     return found[x.variable]
