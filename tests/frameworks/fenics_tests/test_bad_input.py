@@ -56,7 +56,7 @@ def test_a_gradient_that_needs_no_solution_still_finds_the_matrix_singular():
 
 def test_xla_reports_failures_too():
     problem, solve = shared(poisson)
-    with pytest.raises(Exception, match="singular"):
+    with raises(np.linalg.LinAlgError, "singular"):
         np.asarray(ferrule.jit(solve, backend="xla")(0 * problem.arrays[0], problem.arrays[1]))
 
 
