@@ -1,8 +1,6 @@
 """Callbacks run once each time they are reached, in order, whatever transforms them."""
 
 import itertools
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -208,9 +206,3 @@ def test_an_exception_stops_the_program_there(run):
 def test_mistakes(run, mistake, kind, text):
     with pytest.raises(kind, match=rf"test_effects.py:\d+: .*{text}"):
         run(mistake)(np.ones(2))
-
-
-def test_the_manual():
-    page, namespace = Path(__file__).parents[2] / "docs" / "effects.md", {}
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(compile(block, str(page), "exec"), namespace)

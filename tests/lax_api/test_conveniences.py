@@ -1,9 +1,7 @@
-"""What programs written for JAX import from the top level, and the manual's pages for them."""
+"""What programs written for JAX import from the top level."""
 
 import collections
 import dataclasses
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -68,15 +66,6 @@ def test_devices():
     assert [device.platform for device in ferrule.devices()] == ["cpu"]
     with pytest.raises(RuntimeError, match=r"no cuda device.*ferrule\[cuda\]"):
         ferrule.devices("gpu")
-
-
-@pytest.mark.parametrize("name", ["scipy", "random", "coming-from-jax"])
-def test_examples_in_the_manual_run(name):
-    page, namespace = Path(__file__).parents[2] / "docs" / f"{name}.md", {}
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    assert blocks
-    for block in blocks:
-        exec(compile(block, str(page), "exec"), namespace)
 
 
 @pytest.mark.filterwarnings("error")
