@@ -201,3 +201,15 @@ def test_complex_values_pass_through_loops_and_branches():
     found = ferrule.tree.leaves(ferrule.jit(run)(*arguments))
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, theirs)
+
+
+@pytest.mark.parametrize("indices", [[3, 5, 7, 9], [4, 3, 2], [2, 2], [0, 1, 2, 4], [-2, -1, 0, 1]])
+def test_constant_indices_whether_evenly_spaced_or_not(indices):
+    x, indices, chosen = normal(10, 10), np.array(indices), np.array([1, 0, -1])
+
+    def reads(xp, x, chosen):
+        return x[indices[:, None], indices], xp.pad(indices, 2), xp.asarray(indices)[chosen]
+
+    found = ferrule.jit(lambda *operands: reads(xp, *operands))(x, chosen)
+    for ours, theirs in zip(found, reads(np, x, chosen), strict=True):
+        np.testing.assert_array_equal(ours, theirs)

@@ -341,3 +341,9 @@ def test_lanes_that_read_a_shared_table_share_its_cotangent(read):
 
     made = Structure(ferrule.grad(loss), array(5000, 8), array(300, dtype=int))
     assert max(math.prod(extents(loop)) for loop in made.loops) <= 16 * 5000 * 8
+
+
+def test_a_constant_range_of_indices_is_a_formula():
+    made = Structure(lambda x: x[np.arange(900, 100, -1)], array(1000))
+    (loop,) = made.loops
+    assert len(loop.loads) == 1

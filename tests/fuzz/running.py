@@ -11,7 +11,7 @@ from fuzz.shrinking import shrink
 from guarded import SIDES, guarded
 from xla.running import QUICKLY
 
-from ferrule.backends.cpu import product_kinds
+from ferrule.backends.cpu import masked_updates, product_kinds
 from ferrule.backends.cpu.emit import nests, polling, routine
 from ferrule.backends.cpu.native import link
 from ferrule.backends.cpu.passes import memory, repack, tile
@@ -33,6 +33,7 @@ def _treating_small_programs_as_large(seed):
         if seed % 4:
             patch.setattr(nests, "_LEAST_HOT_WORK", 0)
             patch.setattr(repack, "LEAST_REPACKED", 0)
+            patch.setattr(masked_updates, "_LEAST_SAVING", 0)
         if seed % 3 == 0:
             patch.setattr(routine, "_LARGEST_FUNCTION", 30)
             patch.setattr(product_kinds, "_MOST_BLOCKED_BYTES", 1000)

@@ -159,9 +159,11 @@ def _run_every_branch(
 ) -> Batched:
     """Run each branch on the whole batch, with only the lanes that chose it on."""
     index = ops.maximum(ops.minimum(index, len(branches) - 1), 0)
+    masks = [ops.eq(index, number) for number in range(len(branches))]
+    if len(masks) > 1:  # so written, the compiler can see that the first takes what the rest leave
+        masks[0] = functools.reduce(ops.bitwise_and, map(ops.bitwise_not, masks[1:]))
     results: list[Array] = []
-    for number, branch in enumerate(branches):
-        chosen = ops.eq(index, number)
+    for number, (branch, chosen) in enumerate(zip(branches, masks, strict=True)):
         on = lanes._replace(mask=functools.reduce(ops.bitwise_and, lanes.operands, chosen))
         inputs = [_guard_operand(on, x, axis) for x, axis in zip(operands, axes, strict=True)]
         values, value_axes = replay_batched(branch, inputs, axes, on)

@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ferrule import control, ops
+from ferrule.backends.cpu.half_precision import in_single_precision
+from ferrule.backends.cpu.masked_updates import read_in_lanes, updated_in_lanes
 from ferrule.backends.cpu.product_kinds import packed_p, with_packed_operand
 from ferrule.backends.cpu.recompute import with_fewer_stacks
 from ferrule.backends.cpu.sorting import argsort, end_of_sorted
@@ -49,6 +51,8 @@ class _CpuSimplifier(Simplifier):
         ops.reshape_p: one_reshape,
         ops.dot_general_p: _packed_product,
         ops.argsort_p: argsort,
+        ops.select: updated_in_lanes,
+        ops.gather_p: read_in_lanes,
         ops.slice_p: end_of_sorted,
         ops.cumsum_p: _as_scan(ops.add, -0.0),
         ops.cumprod_p: _as_scan(ops.mul, 1),
@@ -60,6 +64,11 @@ class _CpuSimplifier(Simplifier):
 
     def inlines(self, backend: str) -> bool:
         return backend == "cpu"
+
+    def record(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
+        if (result := in_single_precision(primitive, operands, params)) is not None:
+            return [result]
+        return super().record(primitive, operands, params)
 
     def record_scan(self, operands: Operands, params: Params) -> list[Array]:
         def scan(body: Program) -> list[Array]:

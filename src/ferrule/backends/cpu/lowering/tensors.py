@@ -80,7 +80,20 @@ def of_constant(values: np.ndarray) -> Tensor:
     if values.dtype == INDEX and values.size:
         low, high = int(values.min()), int(values.max())
         buffer.bounds = (low, high) if max(-low, high) < 2**61 else None
+        if max(-low, high) < 2**31 and (formula := _evenly_spaced(values)):
+            return formula
     return in_memory(buffer)
+
+
+def _evenly_spaced(values: np.ndarray) -> Tensor | None:
+    """A range as a formula, so that what it indexes is read in runs and not gathered."""
+    if sum(size > 1 for size in values.shape) != 1:
+        return None
+    line, axis = values.ravel(), values.shape.index(values.size)
+    first, step = int(line[0]), int(line[1] - line[0])
+    if (np.diff(line) != step).any():
+        return None
+    return Tensor(values.shape, INDEX, lambda at: ex.scaled(at[axis], step, first))
 
 
 class Writer:
