@@ -11,6 +11,7 @@ from transforms.support import (
     eager,
     every_mode,
     inside_jit_or_not,
+    numerical_jacobian,
 )
 
 import ferrule
@@ -285,3 +286,62 @@ def test_an_effect_runs_from_the_body_or_the_rule(wrap):
     assert record.log == [1.0]
     assert grad(wrap(f))(2.0) == 100.0
     assert record.log == [1.0, 12.0, 100.0]
+
+
+@pytest.mark.parametrize("wrap", [compiled, in_scan, in_cond, ferrule.checkpoint])
+def test_one_zero_operand_of_a_transposable_primitive_drops_no_tangent(wrap):
+    add = ferrule.Primitive("add_both")
+    add.def_impl(np.add)
+    add.def_abstract_eval(lambda a, b: a)
+    add.def_transpose(lambda g, a, b: (g, g))
+    total = custom_jvp(lambda a, b: a + b)
+    total.defjvp(lambda primals, tangents: (total(*primals), add(*tangents)))
+    assert grad(wrap(total))(1.0, 2.0) == 1.0
+
+    def shifted_solve(shift, b):
+        scale = 2 + shift
+        return lax.custom_linear_solve(
+            lambda v: v * (2 + shift), b, lambda _, r: r / scale, symmetric=True
+        )
+
+    half = custom_jvp(lambda b: b / 2)
+    half.defjvp(
+        lambda primals, tangents: (half(*primals), shifted_solve(0 * primals[0], *tangents))
+    )
+    assert grad(wrap(half))(1.0) == 0.5
+
+
+MATRIX = np.array([[3.0, 1.0, 0.2], [0.5, 4.0, 1.0], [0.0, 1.0, 5.0]])
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: fnp.linalg.solve(MATRIX, x),
+        lambda x: fnp.linalg.inv(MATRIX + x),
+        lambda x: fnp.linalg.cholesky(MATRIX @ MATRIX.T + fnp.diag(x)),
+        lambda x: ferrule.scipy.linalg.expm(MATRIX * x / 9),
+        lambda x: fnp.linalg.qr(MATRIX + x / 9)[0],
+        fnp.cumprod,
+    ],
+)
+def test_forward_mode_through_a_backward_rule_that_solves(f):
+    wrapped = custom_vjp(lambda x: f(x))
+    wrapped.defvjp(lambda x: (f(x), x), lambda x, g: ferrule.vjp(f, x)[1](g))
+    np.testing.assert_allclose(ferrule.jacfwd(wrapped)(X), numerical_jacobian(f, X), atol=1e-6)
+
+
+def test_linear_transpose_of_a_solve():
+    (found,) = ferrule.linear_transpose(lambda b: fnp.linalg.solve(MATRIX, b), X)(X)
+    assert_close(found, np.linalg.solve(MATRIX.T, X))
+
+
+def test_linearize_of_a_backward_rule_that_closes_over_a_traced_value():
+    def slope(x, scale):
+        f = custom_vjp(lambda x: x)
+        f.defvjp(lambda x: (x, None), lambda _, g: (g * scale,))
+        return ferrule.linearize(f, x)[1](2.0)
+
+    assert_close(ferrule.jit(slope)(1.0, 3.0), 6.0)
+    assert_close(vmap(slope, (None, 0))(1.0, X), 2 * X)
+    assert_close(grad(slope, 1)(1.0, 3.0), 2.0)

@@ -117,7 +117,7 @@ def _recurrence_jvp(
 recurrence_p.def_jvp(_recurrence_jvp, symbolic_zeros=True)
 
 
-@recurrence_p.def_transpose
+@recurrence_p.def_transpose(linear=(1,))
 def _recurrence_transpose(
     cotangent: Array, a: Array | Linear, b: Linear, *, axis: int, reverse: bool
 ) -> tuple[None, Array]:

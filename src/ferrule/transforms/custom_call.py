@@ -307,7 +307,7 @@ class _CustomJVP(Call):
         filled = without_none(real_zeros(tangents[count:], primals[count:]))
         rule = params["rule"].program
         returned = replay(rule, [*primals, *filled])
-        zero = zero_outputs(rule, [False] * len(primals) + [t is None for t in given])
+        zero = zero_outputs(rule, [False] * len(primals) + [t is None for t in given], True)
         split_at = len(program.outputs)
         if communicates(rule.effects):
             zero = [False] * len(zero)

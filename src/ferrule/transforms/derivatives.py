@@ -35,6 +35,7 @@ from ferrule.transforms.higher_order import LinearOperands
 from ferrule.transforms.inspection import abstract_inputs
 from ferrule.transforms.jvp import JVPTrace
 from ferrule.transforms.messages import ANCHOR, communicates, tied_zeros
+from ferrule.transforms.pullback import replay_linear
 from ferrule.transforms.split import SplitTrace
 from ferrule.transforms.stage import stage
 from ferrule.transforms.transpose import split_and_transpose, transpose
@@ -169,7 +170,7 @@ class LinearMap(NamedTuple):
     def push(self, residuals: Operands, tangents: Tangents) -> list[Array]:
         given = marked(map(ops.instantiate, tangents, self.input_types), self.inputs)
         anchors = map(ops.zeros_like, self.program.input_types[len(residuals) + len(given) :])
-        results = spread(replay(self.program, [*residuals, *given, *anchors]), self.outputs)
+        results = spread(replay_linear(self.program, [*residuals, *given, *anchors]), self.outputs)
         return strong(map(ops.instantiate, results, self.output_types))
 
     def pull(self, residuals: Operands, cotangents: Tangents) -> list[Array]:

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.evaluate import replay
-from ferrule.core.primitive import Axes, Operands, Params, Tangents, bind_all
+from ferrule.core.primitive import Axes, Operands, Params, Primitive, Tangents, bind_all
 from ferrule.core.program import DeferredProgram, Program
 from ferrule.core.source import at_source, located
+from ferrule.core.trace import Trace, under
 from ferrule.core.types import Linear, ShapedArray
 from ferrule.transforms.batch import Lanes, batch_program, batched_type, lane_type
 from ferrule.transforms.cotangents import Cotangents, plain, unmasked
@@ -82,6 +83,26 @@ class _OpenPullback(OpenCall):
         )
         staged = {"backward": DeferredProgram(lambda: program), "num_residuals": len(captures)}
         return bind_all(pullback_p, [*captures, *tangents], vars(self) | staged)
+
+
+def replay_linear(program: Program, operands: Operands) -> list[Array]:
+    """Run what a split trace recorded, whose backward rules may still close over tracers."""
+    if not any(equation.primitive is pullback_p for equation in program.equations):
+        return replay(program, operands)
+    with _ReopeningTrace("a linear function"):
+        return replay(program, operands)
+
+
+class _ReopeningTrace(Trace):
+    """Binds a rule that is still Python as an open call, so that its captures become operands."""
+
+    passes_calls_on = True
+
+    def process(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
+        with under(self.parent):
+            if primitive is pullback_p and not isinstance(params["backward"], DeferredProgram):
+                return _OpenPullback(**params).bind(operands)
+            return bind_all(primitive, operands, params)
 
 
 def _filled(shares: Tangents, tangents: Sequence[Array | ShapedArray]) -> list[Array]:

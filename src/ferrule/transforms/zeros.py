@@ -4,21 +4,26 @@ from __future__ import annotations
 
 from ferrule import ops
 from ferrule.core.primitive import Builtin
-from ferrule.core.program import Atom, Constant, Equation, Program
+from ferrule.core.program import Atom, Constant, Equation, Program, inner_programs
 from ferrule.core.types import is_inexact
 from ferrule.transforms.flags import Flags, marked
 from ferrule.transforms.higher_order import HigherOrder, cached_on_program
 
 
 @cached_on_program
-def zero_outputs(program: Program, zero_inputs: Flags) -> Flags:
-    """Which outputs are zero whenever the marked inputs are."""
+def zero_outputs(program: Program, zero_inputs: Flags, certain: bool = False) -> Flags:
+    """Which outputs are zero whenever the marked inputs are.
+
+    A test of linearity may trust a user's transpose rule. Dropping a value must be `certain`.
+    """
     zeros: set[Atom] = set(marked(program.inputs, zero_inputs))
 
     def is_zero(atom: Atom) -> bool:
         return not atom.array.values.any() if isinstance(atom, Constant) else atom in zeros
 
     for equation in program.equations:
+        if certain and _is_vague(equation):
+            continue
         zero = list(map(is_zero, equation.inputs))
         if isinstance(equation.primitive, HigherOrder):
             results = equation.primitive.zero_results(zero, equation.params)
@@ -26,6 +31,17 @@ def zero_outputs(program: Program, zero_inputs: Flags) -> Flags:
         elif any(zero) and _gives_zero(equation, zero):
             zeros.update(equation.outputs)
     return list(map(is_zero, program.outputs))
+
+
+def _is_vague(equation: Equation) -> bool:
+    """Whether it runs a primitive that leaves open which of its operands it is linear in."""
+    primitive = equation.primitive
+    if isinstance(primitive, HigherOrder):
+        return any(_is_vague(e) for p in inner_programs(equation.params) for e in p.equations)
+    if isinstance(primitive, Builtin) or primitive.linear_operands is not None:
+        return False
+    floating = sum(is_inexact(atom.type.dtype) for atom in equation.inputs)
+    return "transpose" in primitive.rules and (floating > 1 or bool(primitive.effect))
 
 
 def _gives_zero(equation: Equation, zero: Flags) -> bool:

@@ -22,7 +22,7 @@ def _map_primitive(name: str) -> Builtin:
     """`primitive(a, e)`, linear in `e`. Its transpose is the same map for `a.T`."""
     primitive = stacks.stack_primitive(name, stacks.type_of_last)
 
-    @primitive.def_transpose
+    @primitive.def_transpose(linear=(1,))
     def transpose(cotangent: Array, a: Array | Linear, e: Any, **params: Any) -> list[Array | None]:
         if isinstance(a, Linear):
             raise ops.not_linear(name)

@@ -32,6 +32,8 @@ def solver_primitive(name: str, reversing: str) -> Builtin:
         params[reversing] = not params[reversing]
         return [*(None for _ in fixed), primitive(*fixed, cotangent, **params)]
 
+    primitive.linear_operands = (-1,)
+
     @primitive.def_batching
     def batch(operands: Operands, axes: Axes, **params: Any) -> tuple[Array, int]:
         *fixed, b = operands
