@@ -1,5 +1,6 @@
 """`jit` as users call it: arguments, caching, and what it says about bad input."""
 
+import dataclasses
 import functools
 import gc
 import inspect
@@ -53,6 +54,27 @@ def test_static_arguments_by_position_or_name(option):
 @jit
 def halve(x):
     return x / 2
+
+
+def test_equal_numbers_inside_a_static_argument_compile_apart():
+    @dataclasses.dataclass(frozen=True)
+    class Options:
+        factors: object
+
+    scaled = jit(lambda x, options: x * min(options.factors), static_argnums=1)
+    for container in (tuple, frozenset):
+        for factor in (2, 2.0, 0.0, -0.0):
+            found = scaled(np.int8(50), Options(container([factor])))
+            assert repr(np.asarray(found)[()]) == repr(np.int8(50) * factor)
+
+
+@pytest.mark.parametrize("f", [lambda s: s % 7, lambda s: s >> 1, lambda s: xp.maximum(s, 1)])
+def test_a_python_integer_past_int64_does_not_wrap(f):
+    seed = 2**63 + 5
+    with pytest.raises(OverflowError, match="does not fit in int64"):
+        jit(f)(seed)
+    assert jit(f)(np.uint64(seed)) == f(np.uint64(seed))
+    assert jit(lambda s: s & 255)(seed) == 5
 
 
 class Model:

@@ -345,3 +345,15 @@ def test_linearize_of_a_backward_rule_that_closes_over_a_traced_value():
     assert_close(ferrule.jit(slope)(1.0, 3.0), 6.0)
     assert_close(vmap(slope, (None, 0))(1.0, X), 2 * X)
     assert_close(grad(slope, 1)(1.0, 3.0), 2.0)
+
+
+def test_a_numpy_residual_may_be_overwritten_before_the_backward_pass():
+    work = np.empty(3)
+
+    def forward(x):
+        work[:] = np.cos(np.asarray(x))
+        return fnp.sin(x), work
+
+    sine = custom_vjp(fnp.sin)
+    sine.defvjp(forward, lambda slope, g: (g * slope,))
+    assert_close(grad(lambda x: sine(sine(x)).sum())(X), np.cos(np.sin(X)) * np.cos(X))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -214,7 +215,24 @@ def _exactly(value: Hashable) -> Hashable:
     """Tells apart values that are equal but trace differently, such as 1, 1.0 and True."""
     if isinstance(value, tuple):
         return type(value), *map(_exactly, value)
+    if isinstance(value, frozenset):
+        return type(value), frozenset(map(_exactly, value))
+    if hasattr(type(value), "__dataclass_fields__"):
+        return type(value), value, *_numbers_in(value)
     return type(value), repr(value) if isinstance(value, (float, complex, np.inexact)) else value
+
+
+def _numbers_in(value: Any) -> Iterator[Hashable]:
+    """Only the numbers, since a dataclass with its own hash may hold what has none."""
+    if isinstance(value, (int, float, complex, np.number, np.bool_)):
+        yield _exactly(value)
+    elif isinstance(value, (tuple, frozenset)):
+        for item in value:
+            yield from _numbers_in(item)
+    elif dataclasses.is_dataclass(type(value)) and type(value).__eq__ is not object.__eq__:
+        for field in dataclasses.fields(value):
+            if field.compare:
+                yield from _numbers_in(getattr(value, field.name, None))
 
 
 def _host_operands(leaves: Iterable[Any]) -> tuple[list[np.ndarray] | None, list[Hashable]]:

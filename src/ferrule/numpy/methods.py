@@ -38,7 +38,7 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "mod": xp.remainder,
     "pow": xp.power,
     "matmul": xp.matmul,
-    "and": xp.bitwise_and,
+    "and": lambda a, b: xp.bitwise_and(_as_bits(a, b), _as_bits(b, a)),
     "or": xp.bitwise_or,
     "xor": xp.bitwise_xor,
     "lshift": xp.left_shift,
@@ -53,6 +53,13 @@ _METHODS = """
 
 def _unary(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda self: with_weak(function(self), self.weak)
+
+
+def _as_bits(x: Any, mask: Any) -> Any:
+    """A Python integer of 64 bits, such as a seed, fits int64 once `mask` has cleared its top."""
+    if isinstance(x, Array) and x.weak and x.dtype == np.uint64 and type(mask) is int and mask >= 0:
+        return with_weak(x.astype(np.int64), True)
+    return x
 
 
 def _is_foreign_array(value: Any) -> bool:

@@ -53,6 +53,13 @@ class _Overflow:
 
 def adopt(x: Operand, dtype: np.dtype[Any]) -> Array:
     """`x` in its partner's `dtype`. What stands for a Python integer must fit, as one must."""
+    if isinstance(x, Array) and x.weak and x.dtype == np.uint64 != dtype and dtype.kind in "iu":
+        raise OverflowError(
+            located(
+                f"a Python integer of 2**63 or more does not fit in {dtype}. "
+                "Pass it as np.uint64, or as a float."
+            )
+        )
     if dtype.kind not in "iu" or dtype == INDEX:
         return cast(x, dtype)
     if isinstance(x, Dim):

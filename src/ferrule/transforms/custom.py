@@ -11,6 +11,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ferrule import ops
 from ferrule.core.array import Array, as_array, with_weak
 from ferrule.core.primitive import Operands, Tangents
@@ -102,6 +104,12 @@ class _Invocation:
 
 def _constant(leaf: Any) -> Any:
     return with_weak(ops.stop_gradient(leaf), leaf.weak) if isinstance(leaf, Tracer) else leaf
+
+
+def _snapshot(residual: Any) -> Any:
+    """A solver may reuse its NumPy buffer before the backward rule reads it."""
+    changeable = type(residual) is np.ndarray and residual.flags.writeable
+    return residual.copy("K") if changeable else residual
 
 
 def _code(function: Any) -> object:
@@ -272,7 +280,8 @@ class custom_vjp(_CustomDerivative):
         expected = [(x.type, x.weak) for x in primals]
         leaves, residual_tree = tree_flatten(residuals)
         is_array = [isinstance(leaf, Array) for leaf in leaves]
-        others, weak = unmarked(leaves, is_array), [x.weak for x in marked(leaves, is_array)]
+        others = list(map(_snapshot, unmarked(leaves, is_array)))
+        weak = [x.weak for x in marked(leaves, is_array)]
 
         def checked(index: int, share: Any) -> Array | None:
             type, is_weak = expected[index]
