@@ -347,3 +347,11 @@ def test_a_constant_range_of_indices_is_a_formula():
     made = Structure(lambda x: x[np.arange(900, 100, -1)], array(1000))
     (loop,) = made.loops
     assert len(loop.loads) == 1
+
+
+@pytest.mark.parametrize(
+    "read", [xp.searchsorted, lambda table, x: table.at[x.astype(int)].get(mode="clip")]
+)
+def test_searches_and_clipped_indices_need_no_guards(read):
+    made = Structure(read, array(1000), array(5000))
+    assert all(load.args[0].is_constant for loop in made.loops for load in loop.loads)

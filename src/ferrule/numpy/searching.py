@@ -55,15 +55,15 @@ def searchsorted(
     (length,) = table.shape
 
     def passes(element: Array) -> Array:
-        found = _precedes(element, values) if side == "left" else ~_precedes(values, element)
-        return cast(found, INDEX)
+        return _precedes(element, values) if side == "left" else ~_precedes(values, element)
 
     def probe(low: Array, width: Any) -> Array:
-        return low + width * passes(ops.gather(table, [low + (width - 1)]))
+        # From a choice, unlike a product, the compiler can tell that each probe is in range.
+        return ops.select(passes(ops.gather(table, [low + (width - 1)])), low + width, low)
 
     low = ops.full(values.shape, 0, INDEX)
     if isinstance(length, int) and length <= _LONGEST_COMPARED:
-        return builtins.sum(map(passes, table), low)
+        return builtins.sum((cast(passes(element), INDEX) for element in table), low)
     # The answer lies from `low` to `low + span`, a range that shrinks alike for every value.
     if isinstance(length, int):
         while length:

@@ -194,6 +194,9 @@ def _bounds(expr: Expr) -> Bounds:
         low = dims.maximum if op == "max" else dims.minimum
         high = dims.minimum if op == "min" else dims.maximum
         return low(a[0], b[0]), high(a[1], b[1])
+    is_clipped = op == "max" and args[0].op == "min"
+    if is_clipped and (a := args[1].bounds) and (b := args[0].args[1].bounds):
+        return a[0], dims.maximum(a[1], b[1])
     return None
 
 

@@ -93,7 +93,7 @@ def _evenly_spaced(values: np.ndarray) -> Tensor | None:
     first, step = int(line[0]), int(line[1] - line[0])
     if (np.diff(line) != step).any():
         return None
-    return Tensor(values.shape, INDEX, lambda at: ex.scaled(at[axis], step, first))
+    return Tensor(values.shape, INDEX, lambda at: ex.scaled(at[axis], step, first), cost=1)
 
 
 class Writer:
