@@ -38,6 +38,8 @@ CASES = [
     ((2, 4, 7, 6), (6, 2, 3, 2), (2, 1), [(1, 2), (0, 3)], (2, 1), (1, 3), 2),
     ((2, 3, 5, 5), (3, 1, 3, 3), (1, 1), [(1, 1), (1, 1)], (1, 1), (1, 1), 3),
     ((1, 2, 4, 5, 3), (2, 2, 2, 3, 1), (1, 2, 1), [(0, 1)] * 3, (1, 1, 1), (1, 1, 1), 1),
+    ((2, 4, 5, 3), (6, 2, 3, 4), (1, 1), [(1, 5), (0, 3)], (2, 3), (2, 1), 2),
+    ((2, 3, 12), (2, 3, 19), (1,), [(7, 30)], (4,), (2,), 1),
 ]
 
 
@@ -94,6 +96,17 @@ def test_conv_transpose_is_the_transpose(padding, size):
     y, pullback = ferrule.vjp(lambda x: lax.conv(x, KERNEL, (2, 2), padding), x)
     found = lax.conv_transpose(y, KERNEL, (2, 2), padding, None, ("NCHW", "OIHW", "NCHW"), True)
     assert_same(found, np.asarray(pullback(y)[0]))
+
+
+def test_upsampling_multiplies_no_gaps():
+    def upsampled(x):
+        return lax.conv_transpose(x, np.ones((8, 8, 3, 3)), (4, 4), "SAME")
+
+    x = np.ones((2, 10, 10, 3))
+    equations = ferrule.make_program(upsampled)(x).equations
+    assert max(e.outputs[0].type.size for e in equations) <= x.size * 8 * 8
+    for_any_batch = ferrule.jit(upsampled, shapes=("n, 10, 10, 3",))
+    assert_same(for_any_batch(x)[:, 2:-2, 2:-2], np.full((2, 36, 36, 3), 2 * 2 * 3.0))
 
 
 def test_shapes_with_an_unknown_batch():

@@ -3,12 +3,14 @@
 A convolution lays each window out as a row and takes one matrix product, which reaches BLAS and
 needs no rules of its own. The rows take the memory of the input times the size of the window.
 Where features do not mix, the product would be one column wide, and a sum of shifted copies, which
-fuses into one loop, takes its place.
+fuses into one loop, takes its place. Where the input is dilated, the rows would be mostly zeros, so
+each input is multiplied by the whole kernel instead, and the overlapping results are added.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +29,8 @@ from ferrule.ops.checks import shape_error
 # A longer window is read by a gather, which keeps the program short.
 _MOST_SLICES = 16
 MOST_TERMS = 49  # of a stencil, which likewise keeps the program short
+# The cost of laying out one element of a row, and of adding one of an overlap, in multiplications.
+_COPY_COST, _OVERLAP_COST = 8, 32
 
 
 class _Geometry(NamedTuple):
@@ -178,7 +182,8 @@ def conv_general_dilated(
         result = _as_stencil(x, kernel, numbers, geometry)
     else:
         x, kernel = _in_groups(x, kernel, numbers, feature_group_count, batch_group_count)
-        result = _as_product(x, kernel, geometry)
+        form = _as_overlaps if _suits_overlaps(x, kernel, geometry) else _as_product
+        result = form(x, kernel, geometry)
     result = xp.moveaxis(result, range(rank + 2), numbers.out_spec)
     return result if preferred_element_type is None else result.astype(preferred_element_type)
 
@@ -212,6 +217,61 @@ def _as_product(x: Array, kernel: Array, geometry: _Geometry) -> Array:
     columns = ops.reshape(kernel, (groups, depth, kernel.shape[-1]))
     products = xp.moveaxis(ops.dot_general(rows, columns, ([2], [1]), ([0], [0])), 0, 1)
     return xp.moveaxis(ops.reshape(products, (*places, groups * kernel.shape[-1])), -1, 1)
+
+
+def _suits_overlaps(x: Array, kernel: Array, geometry: _Geometry) -> bool:
+    window, strides, dilations, pads = geometry
+    spread = math.prod(gap + 1 for _, _, gap in pads)
+    # As in a stencil, a narrow dtype's sum would not be kept in a wider one.
+    if spread == 1 or set(strides) != {1} or x.dtype.itemsize < 4:
+        return False
+    counts = [
+        _count(before + (length - 1) * (gap + 1) + 1 + after, size, 1, dilation)
+        for length, size, dilation, (before, after, gap) in zip(
+            x.shape[2:-1], window, dilations, pads, strict=True
+        )
+    ]
+    if not all(isinstance(n, int) and n > 0 for n in (*x.shape[2:], *kernel.shape, *counts)):
+        return False
+    inputs, outputs = map(int, kernel.shape[-2:])
+    return bool(spread * inputs * (_COPY_COST + outputs) >= _OVERLAP_COST * outputs)
+
+
+def _as_overlaps(x: Array, kernel: Array, geometry: _Geometry) -> Array:
+    """What `_as_product` gives for strides of 1, with no work for the gaps in the input."""
+    window, _, dilations, pads = geometry
+    rank, groups, features = len(window), x.shape[0], x.shape[-1]
+    rows = ops.reshape(x, (groups, dims.product(x.shape[1:-1]), features))
+    flipped = xp.moveaxis(ops.rev(kernel, range(1, rank + 1)), -2, 1)
+    columns = ops.reshape(flipped, (groups, features, dims.product(flipped.shape[2:])))
+    products = ops.dot_general(rows, columns, ([2], [1]), ([0], [0]))
+    total = ops.reshape(products, (*x.shape[:-1], *flipped.shape[2:]))
+    edges = []
+    for axis, (before, after, gap) in enumerate(pads):
+        total = _overlapped(total, axis + 2, gap + 1, dilations[axis], rank + 2)
+        reach = (window[axis] - 1) * dilations[axis]
+        edges.append((before - reach, after - reach, 0))
+    total = pad(total, ops.scalar(0, x.dtype), [(0, 0, 0), (0, 0, 0), *edges, (0, 0, 0)])
+    total = xp.moveaxis(total, (0, -1), (1, 2))
+    return ops.reshape(total, (x.shape[1], groups * kernel.shape[-1], *total.shape[3:]))
+
+
+def _overlapped(x: Array, axis: int, stride: int, dilation: int, position: int) -> Array:
+    """The transpose of `_windows`: each window added at its place along `axis`."""
+    count, size = x.shape[axis], x.shape[position]
+    length = (count - 1) * stride + (size - 1) * dilation + 1
+    if int(size) > _MOST_SLICES:
+        x = xp.moveaxis(x, (axis, position), (0, 1))
+        indices = ops.iota((count, size), 0) * stride + ops.iota((count, size), 1) * dilation
+        zeros = ops.full((length, *x.shape[2:]), 0, x.dtype)
+        return xp.moveaxis(ops.scatter(zeros, x, [indices], "add"), 0, axis)
+    parts = list(xp.moveaxis(x, position, 0))
+    total = ops.full(replaced(parts[0].shape, axis, length), 0, x.dtype)
+    strides = [stride if each == axis else 1 for each in range(total.ndim)]
+    for place, part in enumerate(parts):
+        start = replaced((0,) * total.ndim, axis, place * dilation)
+        total = ops.update_slice(total, part, start, strides, "add")
+    return total
 
 
 def _check_groups(
