@@ -355,3 +355,11 @@ def test_a_constant_range_of_indices_is_a_formula():
 def test_searches_and_clipped_indices_need_no_guards(read):
     made = Structure(read, array(1000), array(5000))
     assert all(load.args[0].is_constant for loop in made.loops for load in loop.loads)
+
+
+def test_threads_make_no_copies_of_an_array_that_few_updates_land_in():
+    def spread(x, places):
+        return xp.zeros(10**6).at[places % 999_983].add(xp.sin(x))
+
+    made = Structure(spread, array(200_000), array(200_000, dtype=int))
+    assert made.scratch_bytes < 8 * 10**6

@@ -45,6 +45,7 @@ def _treating_small_programs_as_large(seed):
             for name in ("_LEAST_WORK", "_LEAST_WORK_IF_ASLEEP", "_WORK_PER_CHUNK", "_TILE_BYTES"):
                 patch.setattr(tile, name, 64)
             patch.setattr(tile, "_SHORTEST_RUN_BYTES", 1)
+            patch.setattr(tile, "_WORK_PER_PARTIAL_ELEMENT", 1)
             patch.setattr(tile, "_VECTOR_GRANULE", 2)
         yield
 

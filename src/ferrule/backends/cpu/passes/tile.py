@@ -48,6 +48,7 @@ _LEAST_WORK_BESIDE_BLAS = 2_000_000  # whose threads hold the cores for a while 
 _WORK_PER_CHUNK = 50_000
 _MOST_CHUNKS = 256
 _MOST_PARTIAL_ELEMENTS = 2**18
+_WORK_PER_PARTIAL_ELEMENT = 8
 _TILE_BYTES = 128 * 1024
 _SHORTEST_RUN_BYTES = 512  # shorter runs of a large array waste the prefetcher
 _VECTOR_GRANULE = 32
@@ -144,8 +145,8 @@ class _Group:
             _elements(b) for b, use in {**self.uses, **changed}.items() if use.is_reduced
         )
         scattered = (buffer for nest in counters if nest.scatters for buffer in nest.writes)
-        if any(changed[b].is_reduced and not isinstance(b.bytes, int) for b in scattered):
-            return False  # nothing says that the updates outnumber the elements
+        if any(changed[b].is_reduced and not _repays_copies(statement, b) for b in scattered):
+            return False
         if not any(counters.values()) or 4 * partials > total:
             return False
         # Small statements do not get to make a large nest share out its sums.
@@ -170,6 +171,13 @@ class _Group:
 
 def _elements(buffer: Buffer) -> int:
     return nominal(product(buffer.shape))
+
+
+def _repays_copies(scatter: Statement, target: Buffer) -> bool:
+    """Whether the updates are known to outnumber the elements that each chunk would copy."""
+    if not isinstance(target.bytes, int):
+        return False
+    return work(scatter) >= _WORK_PER_PARTIAL_ELEMENT * _elements(target)
 
 
 class _Plan(NamedTuple):
@@ -291,7 +299,11 @@ class _Tiler:
         if extent < 2 * least:
             return None
         partials = sum(_elements(b) for b, use in group.uses.items() if use.is_reduced)
-        most = min(_MOST_CHUNKS, extent // least, group.work // max(1, 8 * partials))
+        most = min(
+            _MOST_CHUNKS,
+            extent // least,
+            group.work // max(1, _WORK_PER_PARTIAL_ELEMENT * partials),
+        )
         most = min(most, max(_MOST_CHUNKS // 16, _MOST_PARTIAL_ELEMENTS // max(1, partials)))
         chunks: Size = 1 << max(1, min(most, group.work // _WORK_PER_CHUNK)).bit_length() - 1
         size = max(_TILE_BYTES // row_bytes, 2 * least if along_vectors else least)
