@@ -72,3 +72,9 @@ def test_a_masked_mean_ignores_what_is_masked(run):
 def test_a_lane_with_a_nan_does_not_reach_the_others(run):
     x = np.array([[1.0, np.nan], [1.0, 2.0]])
     assert_same(run(ferrule.vmap(grad(xp.max)))(x)[1], np.array([0.0, 1.0]))
+
+
+def test_the_curvature_of_a_perfect_correlation():
+    u, v = np.array([1.0, -1.0, 1.0, -1.0]), np.array([1.0, 1.0, -1.0, -1.0])
+    curvature = ferrule.hessian(lambda t: xp.corrcoef(u, u + t * v)[0, 1])  # of 1 / sqrt(1 + t**2)
+    np.testing.assert_allclose(curvature(0.0), -1.0)

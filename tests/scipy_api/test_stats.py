@@ -150,3 +150,13 @@ BAD_INPUTS = {
 def test_bad_input(words):
     with pytest.raises(TypeError, match=rf"test_stats.py.*{words}"):
         BAD_INPUTS[words]()
+
+
+@pytest.mark.parametrize("order", [3, 5])
+def test_higher_derivatives_of_students_cdf_at_its_centre(order):
+    def cauchy_cdf(x):
+        return ferrule.scipy.stats.t.cdf(x, 1.0)
+
+    for _ in range(order):
+        cauchy_cdf = ferrule.jacfwd(cauchy_cdf)
+    np.testing.assert_allclose(cauchy_cdf(0.0), {3: -2, 5: 24}[order] / np.pi)

@@ -73,5 +73,12 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
     spread = sqrt(diagonal(covariance).real)
     result = covariance / spread[:, None] / spread
     if result.dtype.kind == "c":
-        return ops.make_complex(clip(result.real, -1, 1), clip(result.imag, -1, 1))
-    return clip(result, -1, 1)
+        return ops.make_complex(_within_one(result.real), _within_one(result.imag))
+    return _within_one(result)
+
+
+def _within_one(x: Array) -> Array:
+    """Clips only rounding errors, so the derivatives stay those of `x`."""
+    fixed = ops.stop_gradient(x)
+    clipped = clip(fixed, -1, 1)
+    return ops.select(ops.is_finite(fixed), x - (fixed - clipped), clipped)

@@ -191,7 +191,9 @@ class Student(Distribution):
     def cdf(self, x: Array, df: Array) -> Array:
         tail = 0.5 * special.betainc(df / 2, 0.5, df / (df + x * x))
         middle = 0.5 + 0.5 * xp.sign(x) * special.betainc(0.5, df / 2, x * x / (df + x * x))
-        at_centre = 0.5 + x * xp.exp(self.logpdf(xp.zeros_like(x), df))  # keeps the slope there
+        # At 0 both are singular, and this series gives the first six derivatives.
+        series = x * (1 - x * x * (1 + 1 / df) * (1 / 6 - x * x * (1 + 3 / df) / 40))
+        at_centre = 0.5 + series * xp.exp(self.logpdf(xp.zeros_like(x), df))
         value = xp.where(
             abs(x) < 1, xp.where(x == 0, at_centre, middle), xp.where(x < 0, tail, 1 - tail)
         )
