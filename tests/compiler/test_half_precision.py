@@ -41,7 +41,16 @@ def test_long_sums_do_not_stall():
 
 def test_a_gradient_never_calls_python():
     def loss(w, x):
-        return (xp.tanh(x @ w).cumsum(0).max(1) ** 2).sum()
+        return (xp.tanh(x @ (w[1:] - w[:-1]).T).cumsum(0).max(1) ** 2).sum()
 
     w = np.ones((30, 30), np.float16)
     assert not Structure(ferrule.grad(loss), w, w).all(st.HostCall)
+
+
+def test_an_addition_to_a_window():
+    x = np.random.default_rng(1).normal(size=(40, 30)).astype(np.float16)
+    expected = x.copy()
+    expected[1::3] += x[:13]
+    expected[7] += x[0]
+    found = ferrule.jit(lambda x, i: x.at[1::3].add(x[:13]).at[i].add(x[0]))(x, 7)
+    np.testing.assert_array_equal(found, expected)

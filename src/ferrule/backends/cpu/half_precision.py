@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from ferrule import ops
@@ -18,10 +20,20 @@ _ALSO_WIDENED = (
 
 def in_single_precision(primitive: Primitive, operands: Operands, params: Params) -> Array | None:
     """The operation's result, or None if it is no arithmetic on float16."""
-    if not operands or operands[0].dtype != _HALF or not _is_arithmetic(primitive):
+    if not operands or operands[0].dtype != _HALF:
+        return None
+    if primitive is ops.update_slice_p and params["combine"] == "add":
+        return _added_to_window(*operands, starts=params["starts"], strides=params["strides"])
+    if not _is_arithmetic(primitive):
         return None
     result = primitive(*(ops.convert(x, _SINGLE) for x in operands), **params)
     return ops.convert(result, _HALF) if result.dtype == _SINGLE else result
+
+
+def _added_to_window(x: Array, update: Array, *traced: Array, **window: Any) -> Array:
+    """Only the window is widened, so that the update can still be in place."""
+    old = ops.slice_p(x, *traced, sizes=update.shape, **window)
+    return ops.update_slice_p(x, ops.add(old, update), *traced, combine="set", **window)
 
 
 def _is_arithmetic(primitive: Primitive) -> bool:
