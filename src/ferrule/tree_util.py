@@ -14,6 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import optree
 
+from ferrule.core.loading import give_way_to_forks, waiting_forks
 from ferrule.core.nesting import MOST_TREE_LEVELS, this_thread, too_deep
 from ferrule.core.source import located
 
@@ -57,6 +58,8 @@ def tree_flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], PyTreeDe
     """The leaves of `tree`, and the structure that puts them back."""
     if this_thread.tree_levels < MOST_TREE_LEVELS:
         _require_shallow(tree, is_leaf)
+    if waiting_forks:
+        give_way_to_forks()
     try:
         return optree.tree_flatten(tree, is_leaf, namespace=_NAMESPACE)
     except RecursionError as error:

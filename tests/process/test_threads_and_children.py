@@ -90,6 +90,36 @@ def test_a_child_works_whatever_another_thread_was_doing():
     assert set(output.split()) == {"0"}
 
 
+def test_a_child_can_flatten_while_its_parent_was_flattening():
+    code = """
+        children = []
+        def work():
+            while len(children) < 30:
+                ferrule.tree.leaves([np.ones(2)] * 50)
+        for _ in range(2):
+            threading.Thread(target=work).start()
+        for _ in range(30):
+            time.sleep(0.003)
+            if not (child := os.fork()):
+                signal.alarm(60)
+                ferrule.tree.leaves(type("New", (), {})())  # optree locks its table to add a type
+                os._exit(0)
+            children.append(child)
+        print(*(os.waitpid(child, 0)[1] for child in children))
+    """
+    assert set(run_python(code).split()) == {"0"}
+
+
+def test_what_is_loaded_late_takes_no_lock_around_a_fork():
+    """If it were loaded while a fork waits, it would release the lock without having taken it."""
+    code = """
+        os.register_at_fork = lambda **hooks: "before" in hooks and print(hooks)
+        for job in jobs:
+            job()
+    """
+    assert run_python(JOBS + code) == ""
+
+
 def test_a_child_can_trace_while_its_parent_was_inside_a_derivative_rule():
     code = """
         def scaled(pause):

@@ -1,4 +1,4 @@
-"""Loading modules on first use, safely among threads and forks.
+"""Loading modules on first use among threads, and making a fork wait for a safe moment.
 
 Python locks each module as it loads it. Two threads that enter a package by different doors can
 each hold a lock that the other needs, and a child forked meanwhile would wait for one for ever.
@@ -6,6 +6,7 @@ each hold a lock that the other needs, and a child forked meanwhile would wait f
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import sys
@@ -20,6 +21,9 @@ from ferrule.core.source import PACKAGE_FOLDER
 _MOST_SECONDS = 30  # in case the import itself waits for the thread that forks
 _lock = threading.RLock()
 _loaded: dict[str, Any] = {}
+# For work that a child must not inherit halfway through.
+fork_lock = threading.RLock()
+waiting_forks: set[int] = set()  # by thread
 
 
 def load(name: str) -> Any:
@@ -54,17 +58,43 @@ def _is_loading(innermost: FrameType) -> bool:
     return False
 
 
-def _wait_for_imports() -> None:
+def _is_in_optree(innermost: FrameType) -> bool:
+    """It waits for the GIL with a lock of its own held, which no one in a child would release."""
+    return innermost.f_globals.get("__package__") == "optree"
+
+
+def _wait_for_others() -> None:
     own, deadline = threading.get_ident(), time.monotonic() + _MOST_SECONDS
-    while time.monotonic() < deadline and any(
-        _is_loading(frame) for thread, frame in sys._current_frames().items() if thread != own
-    ):
-        time.sleep(0.002)
+    waiting_forks.add(own)
+    try:
+        while time.monotonic() < deadline and any(
+            _is_in_optree(frame) or _is_loading(frame)
+            for thread, frame in sys._current_frames().items()
+            if thread != own
+        ):
+            time.sleep(0.002)
+    finally:
+        waiting_forks.discard(own)
 
 
-def _forget_lock() -> None:
+def give_way_to_forks() -> None:
+    """Without this pause, a thread that keeps entering optree might never be found outside it."""
+    time.sleep(0.01)
+
+
+def _forget_others() -> None:
     global _lock
     _lock = threading.RLock()
+    waiting_forks.clear()
 
 
-os.register_at_fork(before=_wait_for_imports, after_in_child=_forget_lock)
+# A module that is imported while a fork waits gets its "after" hooks run without its "before" hook,
+# and so releases a lock that it never took. Hence no module that is loaded later may have such a
+# pair: ours is here, and these two, which SciPy imports, are imported now.
+importlib.import_module("logging")
+with contextlib.suppress(RuntimeError):  # it refuses once Python has begun to exit
+    importlib.import_module("concurrent.futures.thread")
+os.register_at_fork(before=_wait_for_others, after_in_child=_forget_others)
+os.register_at_fork(
+    before=fork_lock.acquire, after_in_parent=fork_lock.release, after_in_child=fork_lock.release
+)

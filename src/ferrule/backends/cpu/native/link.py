@@ -8,28 +8,22 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
-import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from ferrule.backends.cpu import disk_cache
+from ferrule.core.loading import fork_lock
 
 T = TypeVar("T")
 
-_lock = threading.RLock()
+_lock = fork_lock  # A child must not inherit LLVM halfway through another thread's compilation.
 _library_numbers = itertools.count()
 _loaded: dict[int, tuple[Any, Any]] = {}  # by number, each library's tracker and linker
 _dropped: list[int] = []
 # A linker keeps some 9 KB for each library that it ever held, so it is replaced now and then.
 _LIBRARIES_PER_LINKER = 32
-
-# A child must not inherit LLVM halfway through another thread's compilation.
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
 
 
 class Processor(NamedTuple):
