@@ -357,3 +357,12 @@ def test_a_numpy_residual_may_be_overwritten_before_the_backward_pass():
     sine = custom_vjp(fnp.sin)
     sine.defvjp(forward, lambda slope, g: (g * slope,))
     assert_close(grad(lambda x: sine(sine(x)).sum())(X), np.cos(np.sin(X)) * np.cos(X))
+
+
+@inside_jit_or_not
+def test_a_tangent_that_is_zero_keeps_its_custom_slope(wrap):
+    nothing = custom_jvp(lambda x: fnp.zeros_like(x))
+    nothing.defjvp(lambda primals, tangents: (nothing(primals[0]), tangents[0]))
+    f = custom_jvp(lambda x: x)
+    f.defjvp(lambda primals, tangents: (f(*primals), tangents[0] * nothing(*primals)))
+    assert grad(grad(wrap(f)))(1.0) == 1.0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ferrule import ops
 from ferrule.core.primitive import Builtin
-from ferrule.core.program import Atom, Constant, Equation, Program, inner_programs
+from ferrule.core.program import Atom, Constant, DeferredProgram, Equation, Program, inner_programs
 from ferrule.core.types import is_inexact
 from ferrule.transforms.flags import Flags, marked
 from ferrule.transforms.higher_order import HigherOrder, cached_on_program
@@ -34,8 +34,13 @@ def zero_outputs(program: Program, zero_inputs: Flags, certain: bool = False) ->
 
 
 def _is_vague(equation: Equation) -> bool:
-    """Whether it runs a primitive that leaves open which of its operands it is linear in."""
+    """Whether it runs a primitive that leaves open which of its operands it is linear in.
+
+    So is a function with its own `rule`, whose slope need not be zero where its value always is.
+    """
     primitive = equation.primitive
+    if isinstance(equation.params.get("rule"), DeferredProgram):
+        return True
     if isinstance(primitive, HigherOrder):
         return any(_is_vague(e) for p in inner_programs(equation.params) for e in p.equations)
     if isinstance(primitive, Builtin) or primitive.linear_operands is not None:
