@@ -119,8 +119,9 @@ def test_every_float16_and_every_tie_between_two(processor):
     near_ties = np.concatenate([wide, ties, np.nextafter(ties, 0), [65519.99, 65520]])
     for actual in run("convert", [halves], np.float64, [1, 8]):
         assert_identical(actual, wide)
-    for actual in run("convert", [near_ties], np.float16, [1, 8]):
-        assert_identical(actual, near_ties.astype(np.float16))
+    for source in (near_ties, near_ties.astype(np.float32)):
+        for actual in run("convert", [source], np.float16, [1, 8]):
+            assert_identical(actual, source.astype(np.float16))
     for actual in run("select", [halves > 1, halves, -halves], np.float16, [1, 8]):
         assert_identical(actual, np.where(halves > 1, halves, -halves))
 

@@ -1,7 +1,7 @@
 """Conversions between dtypes, as `astype` does them.
 
-float16 is converted through its bits. On many processors LLVM would call a runtime library for it,
-which the process may not have.
+Without F16C's instructions, float16 is converted through its bits. On many processors LLVM would
+call a runtime library for it, which the process may not have.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import math
 
 import numpy as np
 
+from . import link
 from .builder import scalar_type
 from .lanes import Lanes, where
 
@@ -24,8 +25,10 @@ def convert(x: Lanes, target: np.dtype) -> Lanes:
     if x.type.scalar == scalar:
         return x
     if x.type.scalar == "half":
-        return convert(_from_half(x), target)
+        return convert(x.cast("fpext", "float") if _has_f16c() else _from_half(x), target)
     if scalar == "half":
+        if x.type.scalar == "float" and _has_f16c():
+            return x.cast("fptrunc", scalar)
         return _to_half(convert(x, np.dtype(np.float64)))
     if target.kind == "b":
         return x.differs(0)
@@ -37,6 +40,10 @@ def convert(x: Lanes, target: np.dtype) -> Lanes:
     if x.is_float:
         return _to_integer(x, target)
     return x.cast(("sext" if x.signed else "zext") if is_wider else "trunc", scalar)
+
+
+def _has_f16c() -> bool:
+    return "f16c" in link.host().features
 
 
 def _to_integer(x: Lanes, target: np.dtype) -> Lanes:
