@@ -239,6 +239,15 @@ def test_a_loop_of_no_steps_poisons_no_second_reverse_pass(wrap):
     assert_close(grad(grad(wrap(f)))(0.7, 0), -np.sin(0.7))
 
 
+def test_nor_does_a_scan_whose_symbolic_length_is_zero():
+    def f(x, rows):
+        return fnp.sin(lax.scan(lambda c, row: (fnp.sin(c * fnp.sqrt(x)) + row, None), x, rows)[0])
+
+    curvature = jit(grad(grad(f)), shapes=("", "n"))
+    assert_close(curvature(-0.7, np.ones(0)), np.sin(0.7))
+    assert_close(curvature(0.7, np.ones(1)), grad(grad(f))(0.7, np.ones(1)))
+
+
 def test_a_shared_count_inside_a_batched_branch():
     def f(w, x, n):
         def roots():

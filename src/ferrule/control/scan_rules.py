@@ -20,7 +20,7 @@ from ferrule.core.dims import Size, lower_bound
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Axes, Builtin, Operands, Params, Tangents, bind_all
 from ferrule.core.program import Atom, Constant, Equation, Program, Var
-from ferrule.core.types import BOOL, ShapedArray
+from ferrule.core.types import BOOL, INDEX, ShapedArray, is_inexact
 from ferrule.transforms.arguments import strong
 from ferrule.transforms.batch import Lanes, batch_program, batched_type, lane_type, leading_axes
 from ferrule.transforms.cotangents import (
@@ -313,6 +313,11 @@ def _run_known_half(
     y_atoms = known_loop.outputs(halves.known.outputs)[1]
     free = {*x_vars, *y_atoms}
     halves, fixed = hoist_residuals(halves, consts, carry, free, lower_bound(loop.length) < 1)
+    if lower_bound(loop.length) < 1 and not isinstance(loop.length, int):
+        # With no step, a further derivative must not multiply their slopes, which may be NaN.
+        ran, given = ops.gt(ops.scalar(loop.length, INDEX), 0), set(halves.known.inputs)
+        computed = [var for var in fixed if var not in given and is_inexact(var.type.dtype)]
+        fixed |= {var: ops.select(ran, fixed[var], 0) for var in computed}
     extra = [var for var in halves.residuals if var not in free and var not in fixed]
     final, ys = loop.run(halves.saving(extra), consts, carry, xs)
     rows = dict(zip([*y_atoms, *extra, *x_vars], [*ys, *xs], strict=True))
