@@ -68,13 +68,27 @@ def test_equal_numbers_inside_a_static_argument_compile_apart():
             assert repr(np.asarray(found)[()]) == repr(np.int8(50) * factor)
 
 
-@pytest.mark.parametrize("f", [lambda s: s % 7, lambda s: s >> 1, lambda s: xp.maximum(s, 1)])
+ON_A_SEED = """
+s % 7; s % 2**32 - 2**40; s % k; k % s; s >> 1; s >> k; s // 7; s // k; s & 255; s & k; s & -2
+s & (2**64 - 1); s ^ 5; s | k; s + 1; s + -k; s - k; s - s; s - (2**63 + 9); 2**63 - s
+(s * 6364136223846793005 + 1) & 0xFFFFFFFF; (s ^ k) % 2**32; (s >> k) + np.int64(1)
+"""
+
+
+def test_a_python_integer_past_int64_computes_as_in_python():
+    rows = [row.strip() for row in ON_A_SEED.strip().replace("\n", ";").split(";")]
+
+    def f(s, k):
+        return {row: eval(row, {"s": s, "k": k, "np": np}) for row in rows}
+
+    found = jit(f)(2**63 + 12345, 3)
+    assert {row: x.item() for row, x in found.items()} == f(2**63 + 12345, 3)
+
+
+@pytest.mark.parametrize("f", [lambda s: s + np.int64(1), lambda s: xp.maximum(s, 1)])
 def test_a_python_integer_past_int64_does_not_wrap(f):
-    seed = 2**63 + 5
     with pytest.raises(OverflowError, match="does not fit in int64"):
-        jit(f)(seed)
-    assert jit(f)(np.uint64(seed)) == f(np.uint64(seed))
-    assert jit(lambda s: s & 255)(seed) == 5
+        jit(f)(2**63 + 5)
 
 
 class Model:

@@ -15,6 +15,7 @@ from ferrule.core.source import located
 from ferrule.numpy import dispatch, standard
 from ferrule.numpy.bits import view
 from ferrule.numpy.indexing import At, get_item
+from ferrule.numpy.large_integers import keeping_large_integers
 from ferrule.numpy.ufunc_methods import give_methods
 
 # Anything else is given the chance to handle the operator itself.
@@ -38,12 +39,13 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "mod": xp.remainder,
     "pow": xp.power,
     "matmul": xp.matmul,
-    "and": lambda a, b: xp.bitwise_and(_as_bits(a, b), _as_bits(b, a)),
+    "and": xp.bitwise_and,
     "or": xp.bitwise_or,
     "xor": xp.bitwise_xor,
     "lshift": xp.left_shift,
     "rshift": xp.right_shift,
 }
+_BINARY = {name: keeping_large_integers(name, function) for name, function in _BINARY.items()}
 _METHODS = """
     all any argmax argmin argpartition argsort astype choose clip conj conjugate copy cumprod cumsum
     diagonal dot max mean min nonzero prod ptp ravel repeat round searchsorted squeeze std sum
@@ -53,13 +55,6 @@ _METHODS = """
 
 def _unary(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda self: with_weak(function(self), self.weak)
-
-
-def _as_bits(x: Any, mask: Any) -> Any:
-    """A Python integer of 64 bits, such as a seed, fits int64 once `mask` has cleared its top."""
-    if isinstance(x, Array) and x.weak and x.dtype == np.uint64 and type(mask) is int and mask >= 0:
-        return with_weak(x.astype(np.int64), True)
-    return x
 
 
 def _is_foreign_array(value: Any) -> bool:

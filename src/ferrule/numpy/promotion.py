@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ferrule import ops
-from ferrule.core.array import Array, HostArray
+from ferrule.core.array import Array, HostArray, with_weak
 from ferrule.core.dims import Dim, Shape, Size
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX, as_dtype, is_inexact
@@ -21,7 +21,7 @@ from ferrule.ops.size_checks import conformed, is_symbolic, reconciled
 # What promotion sees of an operand: its dtype or, if it is weak, `int`, `float` or `complex`.
 Precision: TypeAlias = Any
 
-FLOAT64 = np.dtype(np.float64)
+FLOAT64, UINT64 = np.dtype(np.float64), np.dtype(np.uint64)
 _WEAK: dict[str, Precision] = {"b": BOOL, "i": int, "u": int, "f": float, "c": complex}
 
 
@@ -51,15 +51,25 @@ class _Overflow:
         )
 
 
-def adopt(x: Operand, dtype: np.dtype[Any]) -> Array:
-    """`x` in its partner's `dtype`. What stands for a Python integer must fit, as one must."""
-    if isinstance(x, Array) and x.weak and x.dtype == np.uint64 != dtype and dtype.kind in "iu":
-        raise OverflowError(
+@dataclass(frozen=True)
+class _PastInt64:
+    dtype: np.dtype[Any]
+
+    def __call__(self, shifted: int) -> Exception:
+        return OverflowError(
             located(
-                f"a Python integer of 2**63 or more does not fit in {dtype}. "
+                f"a Python integer of 2**63 or more does not fit in {self.dtype}. "
                 "Pass it as np.uint64, or as a float."
             )
         )
+
+
+def adopt(x: Operand, dtype: np.dtype[Any]) -> Array:
+    """`x` in its partner's `dtype`. What stands for a Python integer must fit, as one must."""
+    if isinstance(x, Array) and x.weak and x.dtype == UINT64 != dtype and dtype.kind in "iu":
+        signed = cast(x, INDEX)
+        zero = ops.check_bounds(ops.sub(ops.minimum(signed, 0), 1), 1, _PastInt64(dtype))
+        x = with_weak(ops.add(signed, zero), True)
     if dtype.kind not in "iu" or dtype == INDEX:
         return cast(x, dtype)
     if isinstance(x, Dim):
