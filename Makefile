@@ -111,7 +111,7 @@ FRAMEWORK_tensorflow := tensorflow-cpu
 
 .venv-gpu-compiler/has-plugin: pyproject.toml constraints.txt
 	$(NEWEST_PYTHON) -m venv .venv-gpu-compiler
-	.venv-gpu-compiler/bin/python $(INSTALL) pytest pytest-xdist jax jax-cuda13-plugin \
+	.venv-gpu-compiler/bin/python $(INSTALL) pytest pytest-xdist "jax[cuda13-local]" \
 		nvidia-cuda-nvcc nvidia-cuda-nvrtc cuda-bindings --editable .
 	touch $@
 
