@@ -129,3 +129,13 @@ def test_workloads(name, optimised):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         tolerance = 2e-3 if ours.dtype == np.float32 else 1e-6
         assert np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize("shape", [(300, 300, 300), (1000, 25, 1), (1, 500, 40)])
+@pytest.mark.parametrize("dtype", ["f4", "c8"])
+def test_products_keep_every_bit_of_single_precision(shape, dtype, optimised):
+    rng, (rows, depth, columns) = np.random.default_rng(0), shape
+    a, b = (rng.normal(size=size).astype(dtype) for size in [(rows, depth), (depth, columns)])
+    exact = a.astype("c16") @ b.astype("c16")
+    # Operands cut to TF32's ten bits would be wrong by 3e-4 of this scale.
+    np.testing.assert_allclose(on_xla(xp.matmul)(a, b), exact, atol=1e-5 * depth**0.5)

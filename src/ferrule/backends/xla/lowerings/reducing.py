@@ -86,8 +86,10 @@ def _dot(left: Array, right: Array, *, dimension_numbers: DimensionNumbers) -> A
         lhs_contracting_dimensions=summed[0],
         rhs_contracting_dimensions=summed[1],
     )
-    # Left to choose, a GPU or a TPU would round float32 operands to fewer bits.
-    full = syntax.enumerator("precision", "HIGHEST")
+    # Left to choose, a GPU or a TPU would round float32 operands to fewer bits. A CPU does not,
+    # and some loops run five times slower there if asked for the highest precision.
+    on_cpu = current_builder().platform == "cpu"
+    full = syntax.enumerator("precision", "DEFAULT" if on_cpu else "HIGHEST")
     return operation(
         "dot_general",
         [left, right],
