@@ -85,6 +85,12 @@ def test_a_python_integer_past_int64_computes_as_in_python():
     assert {row: x.item() for row, x in found.items()} == f(2**63 + 12345, 3)
 
 
+def test_functions_treat_a_python_integer_past_int64_as_operators_do():
+    seed = 2**63 + 12345
+    found = jit(lambda s: (xp.bitwise_and(s, 255), xp.mod(s, 2**32), *xp.divmod(s, 7)))(seed)
+    assert [x.item() for x in found] == [seed & 255, seed % 2**32, *divmod(seed, 7)]
+
+
 @pytest.mark.parametrize("f", [lambda s: s + np.int64(1), lambda s: xp.maximum(s, 1)])
 def test_a_python_integer_past_int64_does_not_wrap(f):
     with pytest.raises(OverflowError, match="does not fit in int64"):

@@ -1,4 +1,4 @@
-"""Operators on a Python integer of 2**63 or more, such as a seed, which is traced as a uint64.
+"""Arithmetic on a Python integer of 2**63 or more, such as a seed, which is traced as a uint64.
 
 Other Python integers are int64, in which such a one would be negative.
 """
@@ -16,23 +16,24 @@ from ferrule.core.types import INDEX
 from ferrule.numpy.promotion import UINT64, adopt
 
 # The low 64 bits of their results follow from those of their operands, whatever the signs.
-_WRAPPING = frozenset({"add", "sub", "mul", "and", "or", "xor", "lshift", "pow"})
-_DIVIDING = frozenset({"floordiv", "mod", "rshift"})
+_BITWISE = {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.left_shift}
+_WRAPPING = {np.add, np.subtract, np.multiply, np.power, *_BITWISE}
+_DIVIDING = {np.floor_divide, np.remainder, np.right_shift}
 
 
-def keeping_large_integers(name: str, function: Callable[..., Array]) -> Callable[..., Array]:
-    """The operator `name`, which is `function` for any other operands."""
-    if name not in _WRAPPING | _DIVIDING:
+def keeping_large_integers(ufunc: np.ufunc, function: Callable[..., Array]) -> Callable[..., Array]:
+    """`function`, which computes `ufunc`, extended to such integers."""
+    if ufunc not in _WRAPPING | _DIVIDING:
         return function
 
-    def operator(a: Any, b: Any) -> Array:
-        if not (_is_large(a) or _is_large(b)) or not (_is_integer(a) and _is_integer(b)):
-            return function(a, b)
-        widen = adopt if name in _DIVIDING else _low_bits
-        result = function(*(with_weak(widen(x, UINT64), False) for x in (a, b)))
-        return ops.convert(result, INDEX) if _fits_int64(name, a, b) else result
+    def extended(x1: Any, x2: Any, /) -> Array:
+        if not (_is_large(x1) or _is_large(x2)) or not (_is_integer(x1) and _is_integer(x2)):
+            return function(x1, x2)
+        widen = adopt if ufunc in _DIVIDING else _low_bits
+        result = function(*(with_weak(widen(x, UINT64), False) for x in (x1, x2)))
+        return ops.convert(result, INDEX) if _fits_int64(ufunc, x1, x2) else result
 
-    return operator
+    return extended
 
 
 def _is_large(x: Any) -> bool:
@@ -53,12 +54,12 @@ def _low_bits(x: Any, dtype: np.dtype[Any]) -> Array:
     return ops.convert(as_array(dtype.type(x % 2**64) if isinstance(x, int) else x), dtype)
 
 
-def _fits_int64(name: str, a: Any, b: Any) -> bool:
+def _fits_int64(ufunc: np.ufunc, a: Any, b: Any) -> bool:
     """Whether the result is back among the usual integers, which may be negative."""
-    if name == "sub":
+    if ufunc is np.subtract:
         return not _is_small(b)
-    if name == "and":
+    if ufunc is np.bitwise_and:
         return any(_is_small(x) and not (isinstance(x, int) and x < 0) for x in (a, b))
-    if name == "mod":
+    if ufunc is np.remainder:
         return _is_small(a) or (b <= 2**63 if isinstance(b, int) else _is_small(b))
-    return name in _DIVIDING and isinstance(b, int) and b >= (1 if name == "rshift" else 2)
+    return ufunc in _DIVIDING and isinstance(b, int) and b >= (1 if ufunc is np.right_shift else 2)

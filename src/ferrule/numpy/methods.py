@@ -37,7 +37,7 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "truediv": xp.divide,
     "floordiv": xp.floor_divide,
     "mod": xp.remainder,
-    "pow": xp.power,
+    "pow": keeping_large_integers(np.power, xp.power),
     "matmul": xp.matmul,
     "and": xp.bitwise_and,
     "or": xp.bitwise_or,
@@ -45,7 +45,6 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "lshift": xp.left_shift,
     "rshift": xp.right_shift,
 }
-_BINARY = {name: keeping_large_integers(name, function) for name, function in _BINARY.items()}
 _METHODS = """
     all any argmax argmin argpartition argsort astype choose clip conj conjugate copy cumprod cumsum
     diagonal dot max mean min nonzero prod ptp ravel repeat round searchsorted squeeze std sum

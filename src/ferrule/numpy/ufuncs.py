@@ -16,6 +16,7 @@ from ferrule.core.source import located
 from ferrule.core.types import BOOL, as_dtype
 from ferrule.numpy.arguments import numpy_function
 from ferrule.numpy.conversion import Operand, as_operand, to_array
+from ferrule.numpy.large_integers import keeping_large_integers
 from ferrule.numpy.promotion import adopt, align, precision_of, ufunc_dtypes
 
 
@@ -89,7 +90,7 @@ def binary(ufunc: np.ufunc, operation: Callable[[Array, Array], Array]) -> Calla
     def function(x1: Any, x2: Any, /) -> Array:
         return operation(*align(prepare(ufunc, as_operand(x1), as_operand(x2))))
 
-    return named(function, ufunc.__name__)
+    return named(keeping_large_integers(ufunc, function), ufunc.__name__)
 
 
 def only_for(kinds: str, operation: Callable[[Array], Array]) -> Callable[[Array], Array]:
