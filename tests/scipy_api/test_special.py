@@ -207,3 +207,21 @@ def test_divergences_at_infinity(name):
     np.testing.assert_array_equal(
         getattr(ferrule.scipy.special, name)(p, q), [np.inf] * 3 + [np.nan]
     )
+
+
+@pytest.mark.parametrize(
+    ("f", "coefficients"),
+    [
+        (lambda x: special.hyp1f1(-1.0, -1.0, x), [1, 1]),
+        (lambda x: special.hyp1f1(-2.0, -2.0, x), [1, 1, 1 / 2]),
+        (lambda x: special.hyp1f1(-1.0, -2.0, x), [1, 1 / 2]),
+        (lambda x: special.hyp2f1(-1.0, 3.0, -2.0, x), [1, 3 / 2]),
+        (lambda x: special.hyp2f1(3.0, -2.0, 4.0, x), [1, -3 / 2, 3 / 5]),
+    ],
+)
+def test_hypergeometric_polynomials_have_every_derivative(f, coefficients):
+    polynomial = np.polynomial.Polynomial(coefficients)
+    for _ in range(5):
+        for x in (0.0, 0.5, 2.0):
+            np.testing.assert_allclose(f(x), polynomial(x), atol=1e-13)
+        f, polynomial = ferrule.grad(f), polynomial.deriv()

@@ -63,13 +63,22 @@ i1: Elementwise = special_function(
 exp1 = special_function("exp1", lambda z, x: -ops.exp(-x) / x)
 expi = special_function("expi", lambda z, x: ops.exp(x) / x)
 
+
+def _hyp1f1_slope(z: Array, a: Array, b: Array, x: Array) -> Array:
+    # A polynomial's series ends before it reaches a pole in b, so step round that pole.
+    ends = ops.bitwise_or(ops.eq(a, 0), ops.eq(a, -1))
+    return a / b * hyp1f1(select(ends, 0, a + 1), select(ends, 1, b + 1), x)
+
+
+def _hyp2f1_slope(z: Array, a: Array, b: Array, c: Array, x: Array) -> Array:
+    constant = ops.eq(a * b, 0)
+    rest = hyp2f1(select(constant, 0, a + 1), b + 1, select(constant, 1, c + 1), x)
+    return a * b / c * rest
+
+
 hyp1f1: Elementwise = special_function(
-    "hyp1f1",
-    *(no_derivative("hyp1f1", name) for name in "ab"),
-    lambda z, a, b, x: a / b * hyp1f1(a + 1, b + 1, x),
+    "hyp1f1", *(no_derivative("hyp1f1", name) for name in "ab"), _hyp1f1_slope
 )
 hyp2f1: Elementwise = special_function(
-    "hyp2f1",
-    *(no_derivative("hyp2f1", name) for name in "abc"),
-    lambda z, a, b, c, x: a * b / c * hyp2f1(a + 1, b + 1, c + 1, x),
+    "hyp2f1", *(no_derivative("hyp2f1", name) for name in "abc"), _hyp2f1_slope
 )
