@@ -5,8 +5,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from bridged import X
-from flax import nnx
+from flax import linen, struct
 
 import ferrule.numpy as xp
 from ferrule.bridges import to_jax
@@ -29,12 +30,31 @@ def test_optax_searches_along_lines():
     np.testing.assert_allclose(found["w"], X, atol=2e-3)
 
 
-class Layer(nnx.Module):
-    def __init__(self):
-        self.linear, self.gain = nnx.Linear(3, 3, rngs=nnx.Rngs(0)), nnx.Param(jnp.ones(3))
+@struct.dataclass
+class Gain:
+    factor: jax.Array
 
 
-def test_flax_passes_its_parameters():
+def test_flax_linen_passes_its_containers():
+    layer = linen.Dense(3)
+    parameters = layer.init(jax.random.key(0), X), Gain(jnp.arange(3.0))
+
+    def gradient(activation):
+        return jax.jit(jax.grad(lambda p: activation(layer.apply(p[0], X), p[1]).sum()))
+
+    ours = gradient(to_jax(lambda x, gain: xp.tanh(x) * gain.factor))(parameters)
+    theirs = gradient(lambda x, gain: jnp.tanh(x) * gain.factor)(parameters)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), ours, theirs)
+
+
+def test_flax_nnx_passes_its_parameters():
+    # It imports private names of JAX: Flax 0.12.12 finds them in JAX 0.12.1, but not in 0.12.2.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    class Layer(nnx.Module):
+        def __init__(self):
+            self.linear, self.gain = nnx.Linear(3, 3, rngs=nnx.Rngs(0)), nnx.Param(jnp.ones(3))
+
     def gradient(activation):
         return nnx.jit(nnx.grad(lambda layer: activation(layer.linear(X), layer.gain).sum()))
 
