@@ -69,7 +69,7 @@ CASES = [
     (lambda: jvp(identity, (1,), (1,)), TypeError, "int64, which has no derivative"),
     (lambda: vjp(identity, X)[1](1.0), TypeError, r"the cotangent is float64\[\]"),
     (lambda: ferrule.linear_transpose(lambda x: x + 1, X), TypeError, "adds a constant"),
-    (lambda: ferrule.linear_transpose(lambda x: x * x, X)(X), TypeError, "not linear"),
+    (lambda: ferrule.linear_transpose(lambda x: x * x, X)(X), TypeError, "not linear.* use vjp"),
     (lambda: ferrule.linear_transpose(identity, 1), TypeError, "floating-point"),
     (lambda: leaked(grad) * 2, RuntimeError, r"escaped from grad\(<lambda>\)"),
     (lambda: leaked(vmap) * 2, RuntimeError, "escaped from vmap"),

@@ -160,8 +160,9 @@ def _outranks(number: Any, dtype: np.dtype[Any]) -> bool:
 def not_linear(name: str) -> Exception:
     return untransposable_rule(f"{name}, in a way that is not linear") or TypeError(
         located(
-            f"{name} is applied to tangents in a way that is not linear, so it has no transpose. "
-            "A JVP rule must be linear in its tangents; for one that is not, use custom_vjp."
+            f"{name} is applied in a way that is not linear, so it has no transpose. "
+            "In place of linear_transpose, use vjp. In place of a JVP rule that is not linear in "
+            "its tangents, use custom_vjp."
         )
     )
 
