@@ -45,7 +45,7 @@ def main():
         print(f"allreduce of float64 on {COMM.size} ranks of {MPI.get_vendor()[0]}\n")
         print("| Elements | Ferrule (µs) | mpi4py (µs) | Ratio |\n|---|---|---|---|")
         for size, (ours, theirs) in rows.items():
-            print(f"| {size} | {ours:.2f} | {theirs:.2f} | {ours / theirs:.2f} |")
+            print(f"| {size} | {ours:.2f} | {theirs:.2f} | {theirs / ours:.2f} |")
 
 
 if __name__ == "__main__":
