@@ -17,6 +17,8 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[1]
 # The part of `make test` that is about the compiler.
 TESTS = ["tests/compiler", "tests/fuzz", "tests/effects", "tests/numpy_api/test_traced_indices.py"]
+# A fault can keep a solver from converging, and pytest waits for that test even after a failure.
+OPTIONS = ["-qx", "--tb=no", "-n", "2", "-o", "faulthandler_timeout=120"]
 
 
 class Fault(NamedTuple):
@@ -114,7 +116,7 @@ def first_failure(fault):
         shutil.copytree(ROOT / "src", copy / "src")
         path, text = fault.planted_in(copy)
         path.write_text(text)
-        command = [sys.executable, "-m", "pytest", "-qx", "--tb=no", "-n", "2", *TESTS]
+        command = [sys.executable, "-m", "pytest", *OPTIONS, *TESTS]
         settings = os.environ | {"PYTHONPATH": str(copy / "src")}
         done = subprocess.run(command, cwd=ROOT, env=settings, capture_output=True, text=True)
     failure = re.search(r"^FAILED (\S+)", done.stdout, re.MULTILINE)
