@@ -89,6 +89,8 @@ def test_functions_treat_a_python_integer_past_int64_as_operators_do():
     seed = 2**63 + 12345
     found = jit(lambda s: (xp.bitwise_and(s, 255), xp.mod(s, 2**32), *xp.divmod(s, 7)))(seed)
     assert [x.item() for x in found] == [seed & 255, seed % 2**32, *divmod(seed, 7)]
+    for exponent in (1, 3, 200):
+        assert jit(xp.power, static_argnums=1)(seed, exponent).item() == pow(seed, exponent, 2**64)
 
 
 @pytest.mark.parametrize("f", [lambda s: s + np.int64(1), lambda s: xp.maximum(s, 1)])

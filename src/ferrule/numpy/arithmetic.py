@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import math
 from typing import Any
 
@@ -15,6 +16,7 @@ from ferrule.core.types import real_dtype
 from ferrule.numpy import complex_order
 from ferrule.numpy.arguments import as_integer, numpy_function
 from ferrule.numpy.conversion import as_operand, cast, to_array
+from ferrule.numpy.large_integers import keeping_large_integers
 from ferrule.numpy.promotion import FLOAT64, align, precision_of, promote, ufunc_dtypes
 from ferrule.numpy.ufuncs import binary, elementwise, only_for, prepare, unary
 
@@ -71,6 +73,7 @@ fmin = binary(np.fmin, lambda x, y: complex_order.minimum(_unless_nan(x, y), _un
 
 
 @elementwise
+@functools.partial(keeping_large_integers, np.power)
 def power(x1: Any, x2: Any, /) -> Array:
     """`x1 ** x2`. A whole-number Python exponent multiplies, and 0.5 takes the square root."""
     base, exponent = as_operand(x1), as_operand(x2)

@@ -5,6 +5,7 @@ Other Python integers are int64, in which such a one would be negative.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,7 @@ def keeping_large_integers(ufunc: np.ufunc, function: Callable[..., Array]) -> C
     if ufunc not in _WRAPPING | _DIVIDING:
         return function
 
+    @functools.wraps(function)
     def extended(x1: Any, x2: Any, /) -> Array:
         if not (_is_large(x1) or _is_large(x2)) or not (_is_integer(x1) and _is_integer(x2)):
             return function(x1, x2)

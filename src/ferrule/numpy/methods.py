@@ -15,7 +15,6 @@ from ferrule.core.source import located
 from ferrule.numpy import dispatch, standard
 from ferrule.numpy.bits import view
 from ferrule.numpy.indexing import At, get_item
-from ferrule.numpy.large_integers import keeping_large_integers
 from ferrule.numpy.ufunc_methods import give_methods
 
 # Anything else is given the chance to handle the operator itself.
@@ -37,7 +36,7 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "truediv": xp.divide,
     "floordiv": xp.floor_divide,
     "mod": xp.remainder,
-    "pow": keeping_large_integers(np.power, xp.power),
+    "pow": xp.power,
     "matmul": xp.matmul,
     "and": xp.bitwise_and,
     "or": xp.bitwise_or,
