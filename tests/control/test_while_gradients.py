@@ -237,15 +237,21 @@ def test_a_loop_of_no_steps_poisons_no_second_reverse_pass(wrap):
         return fnp.sin(lax.fori_loop(0, n, lambda i, c: fnp.sin(c * fnp.sqrt(-x)), x))
 
     assert_close(grad(grad(wrap(f)))(0.7, 0), -np.sin(0.7))
+    assert_close(grad(grad(grad(wrap(f))))(0.7, 0), -np.cos(0.7))
 
 
-def test_nor_does_a_scan_whose_symbolic_length_is_zero():
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_nor_does_a_scan_whose_symbolic_length_is_zero(checkpoint):
     def f(x, rows):
-        return fnp.sin(lax.scan(lambda c, row: (fnp.sin(c * fnp.sqrt(x)) + row, None), x, rows)[0])
+        def step(c, row):
+            return fnp.sin(c * fnp.sqrt(x)) + row, None
+
+        return fnp.sin(lax.scan(step, x, rows, checkpoint=checkpoint)[0])
 
     curvature = jit(grad(grad(f)), shapes=("", "n"))
     assert_close(curvature(-0.7, np.ones(0)), np.sin(0.7))
     assert_close(curvature(0.7, np.ones(1)), grad(grad(f))(0.7, np.ones(1)))
+    assert_close(jit(grad(grad(grad(f))), shapes=("", "n"))(-0.7, np.ones(0)), -np.cos(0.7))
 
 
 def test_a_shared_count_inside_a_batched_branch():

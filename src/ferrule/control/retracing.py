@@ -17,9 +17,8 @@ from ferrule.control.checkpointed import checkpointed
 from ferrule.control.retraced_loop import Retraced, retraced_loop_p
 from ferrule.control.reversal import read_row, write_row
 from ferrule.control.row_origins import holds_objects, makes_masks, split_at_origins
-from ferrule.control.scan_rules import Loop, hoist_residuals, scan_p, split_step
+from ferrule.control.scan_rules import Loop, hoist_residuals, scan_p, split_step, zeroed_if_no_step
 from ferrule.core.array import Array
-from ferrule.core.dims import lower_bound
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Operands
 from ferrule.core.program import Equation, Program, Var
@@ -43,7 +42,7 @@ def split_while(
 ) -> list[Array]:
     """The results of a loop with a known `test`. Each half has its constants and its carry."""
     consts, carry = known
-    halves, fixed = hoist_residuals(halves, consts, carry, set(), may_be_empty=True)
+    halves, fixed = hoist_residuals(halves, consts, carry, set(), length=None)
     rows = [var for var in halves.residuals if var not in fixed]
     source, unrepeatable = _repeatable(halves.saving(rows), len(consts), len(carry))
     # A pullback that is a Python object is dear to make, and calls Python at each step anyway.
@@ -69,6 +68,7 @@ def split_while(
     going = stage_closed(lambda *inputs: replay(test, own(inputs)), types, "a loop")
     results = run(going, stage_closed(counted, types, "a loop"), [*ticket, *consts], start)
     count, *heads = results[len(carry) :]
+    fixed = zeroed_if_no_step(halves, fixed, count)
 
     def popping(ticket: Array, *inputs: Array) -> list[Array]:
         popped = tape.pop(ticket, inputs[len(consts) :], taped)
@@ -96,7 +96,7 @@ def split_checkpointed_scan(
     groups = list(zip(loop.inputs(operands), loop.inputs(unknown), strict=True))
     consts, carry, xs = (unmarked(*group) for group in groups)
     d_consts, d_carry, d_xs = (marked(*group) for group in groups)
-    halves, fixed = hoist_residuals(halves, consts, carry, set(), lower_bound(loop.length) < 1)
+    halves, fixed = hoist_residuals(halves, consts, carry, set(), loop.length)
     rows = [var for var in halves.residuals if var not in fixed]
     known = Program(
         halves.known.inputs, halves.known.equations, [*halves.known.outputs[: len(carry)], *rows]

@@ -16,7 +16,7 @@ from ferrule.control.call import inline_calls
 from ferrule.control.checkpointed import is_checkpointed
 from ferrule.control.eager import compile_and_run, python_budget, work
 from ferrule.core.array import Array, HostArray, concrete
-from ferrule.core.dims import Size, lower_bound
+from ferrule.core.dims import Dim, Size, lower_bound
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Axes, Builtin, Operands, Params, Tangents, bind_all
 from ferrule.core.program import Atom, Constant, Equation, Program, Var
@@ -312,12 +312,7 @@ def _run_known_half(
     x_vars = known_loop.inputs(halves.known.inputs)[2]
     y_atoms = known_loop.outputs(halves.known.outputs)[1]
     free = {*x_vars, *y_atoms}
-    halves, fixed = hoist_residuals(halves, consts, carry, free, lower_bound(loop.length) < 1)
-    if lower_bound(loop.length) < 1 and not isinstance(loop.length, int):
-        # With no step, a further derivative must not multiply their slopes, which may be NaN.
-        ran, given = ops.gt(ops.scalar(loop.length, INDEX), 0), set(halves.known.inputs)
-        computed = [var for var in fixed if var not in given and is_inexact(var.type.dtype)]
-        fixed |= {var: ops.select(ran, fixed[var], 0) for var in computed}
+    halves, fixed = hoist_residuals(halves, consts, carry, free, loop.length)
     extra = [var for var in halves.residuals if var not in free and var not in fixed]
     final, ys = loop.run(halves.saving(extra), consts, carry, xs)
     rows = dict(zip([*y_atoms, *extra, *x_vars], [*ys, *xs], strict=True))
@@ -326,13 +321,14 @@ def _run_known_half(
 
 
 def hoist_residuals(
-    halves: Halves, consts: Operands, carry: Operands, free: set[Atom], may_be_empty: bool
+    halves: Halves, consts: Operands, carry: Operands, free: set[Atom], length: Size | None
 ) -> tuple[Halves, dict[Var, Array]]:
     """A step's halves with cheap residuals, and the values of those that are the same each step.
 
-    `consts` and `carry` are the known ones. Saving what is `free` costs nothing.
+    `consts` and `carry` are the known ones. Saving what is `free` costs nothing. The `length` is
+    None if only running the loop can tell it.
     """
-    known = halves.known
+    known, may_be_empty = halves.known, length is None or lower_bound(length) < 1
     carry_vars = known.inputs[len(consts) :][: len(carry)]
     unchanged = [before is after for before, after in zip(carry_vars, known.outputs, strict=False)]
     roots = [*known.inputs[: len(consts)], *marked(carry_vars, unchanged)]
@@ -341,7 +337,17 @@ def hoist_residuals(
     hoisted = [var for var in halves.residuals if var in invariant]
     before_loop, _ = prune(Program(roots, equations, hoisted))
     values = replay(before_loop, [*consts, *marked(carry, unchanged)])
-    return halves, dict(zip(hoisted, values, strict=True))
+    fixed = dict(zip(hoisted, values, strict=True))
+    if may_be_empty and isinstance(length, Dim):
+        fixed = zeroed_if_no_step(halves, fixed, ops.scalar(length, INDEX))
+    return halves, fixed
+
+
+def zeroed_if_no_step(halves: Halves, fixed: dict[Var, Array], count: Array) -> dict[Var, Array]:
+    """A further derivative must not multiply the slopes of unused residuals, which may be NaN."""
+    ran, given = ops.gt(count, 0), set(halves.known.inputs)
+    computed = [var for var in fixed if var not in given and is_inexact(var.type.dtype)]
+    return fixed | {var: ops.select(ran, fixed[var], 0) for var in computed}
 
 
 def _invariants(
