@@ -37,8 +37,10 @@ def _added_to_window(x: Array, update: Array, *traced: Array, **window: Any) -> 
 
 
 def _is_arithmetic(primitive: Primitive) -> bool:
-    if not isinstance(primitive, ops.Elementwise) or primitive in _ALSO_WIDENED:
-        return primitive in _ALSO_WIDENED
+    if primitive in _ALSO_WIDENED:
+        return True
+    if not isinstance(primitive, ops.Elementwise):
+        return False
     name = primitive.name
     # The next float32 would round back to where it started.
     return name != "nextafter" and supports(name, _SINGLE) and not supports(name, _HALF)
