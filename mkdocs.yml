@@ -19,6 +19,7 @@ nav:
       - linear-algebra.md
       - random.md
       - scipy.md
+      - solvers.md
       - ode.md
       - effects.md
       - parametrized.md
