@@ -92,7 +92,7 @@ def test_randint_is_unbiased_over_huge_ranges(high):
 
 
 def test_randint_with_array_bounds():
-    sample = random.randint(KEY, (5000, 3), np.array([0, 5, -999]), np.array([2, 5, 999]), "int8")
+    sample = random.randint(KEY, (5000, 3), np.array([0, 5, -999]), np.array([2, 6, 999]), "int8")
     assert (sample.min(0).tolist(), sample.max(0).tolist()) == ([0, 5, -128], [1, 5, 127])
 
 

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 from typing import Any
 
 from ferrule import numpy as xp
-from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.errors import ConcretizationError, EscapedTracerError, ShapeError
 from ferrule.core.source import located
-from ferrule.core.types import INDEX
-from ferrule.ops.checks import require_kind
+from ferrule.ops.checks import checked, require_kind
 
 __all__ = ["ConcretizationError", "EscapedTracerError", "ShapeError", "located", "require"]
 
@@ -21,24 +17,11 @@ def require(x: Any, condition: Any, message: str, error: type[Exception] = Value
     """The floating `x`, provided that all of `condition` is true, which may be traced.
 
     Otherwise this raises `error(message)` at the user's line, in compiled code too. Like the check
-    of an index, it is dropped if the result is unused, and ignores lanes that are switched off.
-    The XLA back end cannot raise, and gives NaN.
+    of an index, it is dropped if the result is unused, and ignores switched-off examples.
     """
     x, condition = xp.asarray(x), xp.asarray(condition)
     require_kind("require", x.type, "fc")
     require_kind("the condition of require", condition.type, "b")
     if not (isinstance(error, type) and issubclass(error, Exception)):
         raise TypeError(located(f"error cannot be {error!r}. Give a class, such as ValueError."))
-    failed = xp.any(~condition)
-    zero = ops.check_bounds(failed.astype(INDEX), 1, _Complaint(str(message), error))
-    # A product and not a choice, so that derivatives are NaN too.
-    return x * xp.where(zero == 0, 1, math.nan).astype(x.dtype)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Complaint:
-    message: str
-    error: type[Exception]
-
-    def __call__(self, index: int) -> Exception:
-        return self.error(located(self.message))
+    return checked(lambda _, holds: holds, str(message), x, condition, error=error)

@@ -207,10 +207,11 @@ def test_bad_input():
 
 
 @pytest.mark.parametrize("solver", [cg, bicgstab, gmres])
-def test_on_xla_a_failure_gives_nan(solver):
+def test_on_xla_a_failure_raises(solver):
     def total(b, maxiter):
         return solver(np.diag([1.0, 2, 3, 4]), b, tol=1e-10, maxiter=maxiter)[0].sum()
 
     slope = ferrule.jit(ferrule.grad(total), backend="xla")
     np.testing.assert_allclose(slope(B, 50), [1, 1 / 2, 1 / 3, 1 / 4])
-    assert np.isnan(slope(B, 0)).all()
+    with pytest.raises(RuntimeError, match="did not converge in 0 steps"):
+        np.asarray(slope(B, 0))

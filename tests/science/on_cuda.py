@@ -31,11 +31,12 @@ def tiny_pivots_are_exchanged():
     assert (residual < 3e-15 * abs(matrices).max(axis=(1, 2)) * abs(x).max(axis=1)).all()
 
 
-def singular_matrices_give_nan():
+def singular_matrices_raise():
     solve = on_xla(tridiagonal_solve)
     for dtype in ("float32", "float64"):
         for system in zip(*definitions.singular_systems(dtype), strict=True):
-            assert np.isnan(np.asarray(solve(*system))).all()
+            with np.testing.assert_raises_regex(np.linalg.LinAlgError, "singular"):
+                np.asarray(solve(*system))
 
 
 def any_number_of_blocks_is_launched():
@@ -50,6 +51,6 @@ def any_number_of_blocks_is_launched():
 CHECKS = [
     spikes_are_counted_by_floor_division,
     tiny_pivots_are_exchanged,
-    singular_matrices_give_nan,
+    singular_matrices_raise,
     any_number_of_blocks_is_launched,
 ]

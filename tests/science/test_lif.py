@@ -70,10 +70,11 @@ def test_a_threshold_must_be_positive(wrap):
             f(np.array([1, bad, 1]))
 
 
-def test_xla_gives_nan_for_a_threshold_that_is_not_positive():
+def test_xla_raises_for_a_threshold_that_is_not_positive():
     f = ferrule.value_and_grad(lambda threshold: lif(CURRENT, 0, 0.9, threshold)[0].sum())
-    assert np.isnan(ferrule.jit(f, backend="xla")(-1.0)).all()
-    assert np.isnan(ferrule.jit(lif, backend="xla")(CURRENT, 0, 0.9, 0.0)).all()
+    for run, args in (f, [-1.0]), (lif, [CURRENT, 0, 0.9, 0.0]):
+        with pytest.raises(ValueError, match="threshold"):
+            ferrule.block_until_ready(ferrule.jit(run, backend="xla")(*args))
 
 
 @pytest.mark.parametrize(

@@ -41,10 +41,10 @@ def test_a_singular_matrix_is_reported_wherever_it_is_met():
     def total(b):
         return tridiagonal_solve([0, 1], [1, 1], [1, 0], b).sum()
 
-    for f in (total, ferrule.grad(total), ferrule.jit(ferrule.grad(total))):
+    on_xla = ferrule.jit(total, backend="xla")
+    for f in (total, ferrule.grad(total), ferrule.jit(ferrule.grad(total)), on_xla):
         with pytest.raises(np.linalg.LinAlgError, match=r"test_tridiagonal.py.*singular"):
-            f(np.ones(2))
-    assert np.isnan(ferrule.jit(total, backend="xla")(np.array([1.0, 2.0])))
+            f(np.ones(2)).block_until_ready()
 
 
 @pytest.mark.parametrize("shift", [0, -0.5, -1.9])

@@ -154,7 +154,6 @@ def test_a_singular_matrix_raises():
     slope = ferrule.grad(lambda *args: spsolve(*args).sum(), 3)
     with pytest.raises(np.linalg.LinAlgError, match=r"test_spsolve.py.*singular"):
         of_matrix(plain[0], ferrule.jit(slope))
-    assert np.isnan(of_matrix(plain[0], WRAPS["xla"](slope))).all()
 
 
 @pytest.mark.parametrize("factor", [1, 1 + 0.3j])

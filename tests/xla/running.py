@@ -6,7 +6,7 @@ import numpy as np
 import ferrule
 from ferrule import tree
 from ferrule.backends.xla import runtime
-from ferrule.backends.xla.emit import stablehlo_text, tracing_for_xla
+from ferrule.backends.xla.emit import stablehlo_text
 
 # Options with which XLA spends little time in LLVM.
 QUICKLY = {"xla_backend_optimization_level": 0}
@@ -22,12 +22,13 @@ def portably(function):
     """As a TPU or a SavedModel gets it: plain StableHLO, which XLA's CPU device runs here."""
 
     def run(*arguments):
-        with tracing_for_xla():
-            program = ferrule.make_program(function)(*arguments)
+        program = ferrule.make_program(function)(*arguments)
         text = stablehlo_text(program)
         assert "custom_call" not in text and "chlo." not in text
         buffers = [runtime.put(np.array(leaf)) for leaf in tree.leaves(arguments)]
-        results = map(ferrule.numpy.from_dlpack, runtime.compile(text).execute(buffers))
+        outputs = runtime.compile(text).execute(buffers)
+        assert not any(np.asarray(status)[0] for status in outputs[len(program.outputs) :])
+        results = map(ferrule.numpy.from_dlpack, outputs[: len(program.outputs)])
         return tree.structure(ferrule.eval_shape(function, *arguments)).unflatten(results)
 
     return run

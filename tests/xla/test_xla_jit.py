@@ -269,42 +269,11 @@ def test_effects_keep_their_order_through_loops_and_branches():
     assert run(on_xla) == run(ferrule.jit)
 
 
-# --- Indices out of range
-
-GRID = np.arange(6.0).reshape(2, 3)
-FILLED = np.full(2, np.nan)
-
-
-@pytest.mark.parametrize("bad", [3, -4])
-def test_a_bad_read_fills_and_a_bad_write_is_dropped(bad):
-    def reads(x, i):
-        return x[:, i], x[0, i : i + 2], x[[0, 1], i], xp.take(x[0], xp.stack([i, i]))
-
-    def writes(x, i):
-        places = x.at[:, i], x.at[0, i : i + 2], x.at[[0, 1], i]
-        return [getattr(place, how)(7) for place in places for how in ("set", "add", "mul")]
-
-    for read in on_xla(reads)(GRID, bad):
-        assert_array_equal(read, FILLED)
-    for written in on_xla(writes)(GRID, bad):
-        assert_array_equal(written, GRID)
-    assert on_xla(lambda x, i: x[i])(np.arange(3), bad) == np.iinfo(int).min
-
-
-def test_what_is_out_of_range_has_no_slope():
-    def loss(x, y, i):
-        return xp.nan_to_num(x[i[0]]) + x.at[i].add(y).sum() + x.at[i[0]].set(y[0]).sum()
-
-    by_x, by_y = ferrule.grad(on_xla(loss), (0, 1))(X, X[:2], np.array([9, 1]))
-    assert by_x.tolist() == [2, 2, 2] and by_y.tolist() == [0, 1]
-
-
-def test_an_inner_function_still_raises_on_the_cpu():
+def test_lenient_indexing_reaches_an_inner_function():
     read = ferrule.jit(lambda x, i: x[i])
-    assert np.isnan(on_xla(read)(X, 5))
     assert on_xla(ferrule.lenient_indexing(read))(X, 5) == X[2]
     with pytest.raises(IndexError):
-        read(X, 5)
+        float(on_xla(read)(X, 5))
 
 
 # --- Text and errors

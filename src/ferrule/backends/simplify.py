@@ -6,12 +6,12 @@ of its own, which hands whatever does not change from step to step up to its par
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 from ferrule import control, ops
 from ferrule.control.joining import share_captures
-from ferrule.core.array import Array, HostArray
+from ferrule.core.array import Array, HostArray, concrete
 from ferrule.core.dims import Dim, Size, lower_bound
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import (
@@ -23,7 +23,7 @@ from ferrule.core.primitive import (
     result_types,
     run_lowering,
 )
-from ferrule.core.program import Program, effects_of, inner_programs
+from ferrule.core.program import Equation, Program, effects_of, inner_programs
 from ferrule.core.trace import EAGER, under
 from ferrule.ops.native import native_call_p
 from ferrule.transforms.checkpoint import checkpoint_p
@@ -145,9 +145,23 @@ def _folded(primitive: Primitive, operands: Operands, params: Params) -> list[Ar
         return None
     try:
         with under(EAGER):
+            if primitive is ops.check_bounds_p and _fails(operands[0], operands[1], params["size"]):
+                return None  # It raises only if it is reached.
             return bind_all(primitive, operands, params)
     except (IndexError, TypeError):
-        return None  # An index out of range raises only if it is reached; a window may be symbolic.
+        return None  # A window may be symbolic.
+
+
+def _fails(index: Array, active: Array, size: int) -> bool:
+    return bool(concrete(active & (ops.lt(index, -size) | ops.ge(index, size)), "a check").any())
+
+
+def all_equations(program: Program) -> Iterator[Equation]:
+    """Those of its loops, branches and calls too, each before the equation that holds it."""
+    for equation in program.equations:
+        for inner in inner_programs(equation.params):
+            yield from all_equations(inner)
+        yield equation
 
 
 def origin_of(x: Array, primitive: Primitive) -> tuple[Operands, Params] | None:

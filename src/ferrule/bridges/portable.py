@@ -3,13 +3,13 @@
 Whoever loads the module fixes the shapes of its inputs. XLA then folds the arithmetic on sizes
 that is written here, and turns each dynamic operation into the usual one.
 
-XLA cannot raise, so the module also gives what each of the program's checks saw.
+XLA cannot raise, so the module also gives the status of the program's checks.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -18,19 +18,14 @@ from ferrule import control, ops
 from ferrule.backends.xla import syntax
 from ferrule.backends.xla.builder import current_builder, operation
 from ferrule.backends.xla.emit import Emitter
-from ferrule.bridges.repeating import all_equations
+from ferrule.backends.xla.status import Check, is_fine
 from ferrule.bridges.unknown_sizes import evaluate, places_of_names
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim, Factor, Shape, Size, maximum
-from ferrule.core.evaluate import replay
-from ferrule.core.primitive import Primitive
 from ferrule.core.program import Program
-from ferrule.core.source import Source
-from ferrule.core.types import INDEX, ShapedArray
-from ferrule.interpreters import Interpreter
-from ferrule.ops.indexing import Subject
+from ferrule.core.trace import under
+from ferrule.core.types import INDEX, ShapedArray, is_inexact
 from ferrule.ops.windows import Starts, Strides, last_start
-from ferrule.transforms.stage import stage_closed
 
 _INT32 = np.dtype(np.int32)
 _STATIC = Emitter.table
@@ -38,56 +33,36 @@ _STATIC = Emitter.table
 _HAS_SYMBOLIC_SIZES = "jax.uses_shape_polymorphism"
 
 
-class Check(NamedTuple):
-    """A check of indices against `size`. Its result is one that failed, or else 0."""
-
-    source: Source
-    size: Size
-    subject: Subject
-
-
 class Portable(NamedTuple):
-    """`text` gives the program's results, then for each check an index and whether it failed.
+    """`text` gives the program's results, then the status of the `checks` if there are any.
 
     `conditions` are those that the symbolic sizes must meet.
     """
 
     text: str
-    checks: Sequence[Check]
+    checks: Mapping[Check, int]
     conditions: Sequence[Factor]
 
 
 def portable(program: Program, name: str) -> Portable:
     """Raises `NeedsHostError` for a kernel, and `UndecidedDimensionError` if a size is needed."""
-    checks: list[Check] = []
-
-    def checked(*operands: Array) -> list[Array]:
-        run = _NotingChecks().run(lambda: replay(program, operands))
-        checks.extend(run.state)  # type: ignore[arg-type]
-        return [*run.result, *(x for pair in run.state.values() for x in pair)]
-
-    has_checks = any(e.primitive is ops.check_bounds_p for e in all_equations(program))
     emitter = _AnySizes()
-    results = emitter.write(
-        stage_closed(checked, program.input_types, name) if has_checks else program
-    )
+    results = emitter.write(program)
+    if emitter.checks:
+        # Whoever compiles the module may drop the test of its status, as `jit_compile=True` does.
+        with under(emitter):
+            fine = is_fine(results[-1])
+            results[:-1] = [ops.select(fine, x, _no_value(x.dtype)) for x in results[:-1]]
     header, body = emitter.module_text(name, results).split(" {\n", 1)
     if places_of_names(program.input_types):
         header += f" attributes {{{_HAS_SYMBOLIC_SIZES} = true}}"
-    return Portable(f"{header} {{\n{body}", checks, list(emitter.conditions))
+    return Portable(f"{header} {{\n{body}", emitter.checks, list(emitter.conditions))
 
 
-class _NotingChecks(Interpreter):
-    def apply(self, primitive: Primitive, operands: list[Any], params: dict[str, Any]) -> list[Any]:
-        if primitive is ops.check_bounds_p:
-            index, active = operands
-            size, key = params["size"], Check(self.source, params["size"], params["axis"])
-            bad = (ops.lt(index, -size) | ops.ge(index, size)) & active
-            lowest = np.iinfo(INDEX).min
-            offender = ops.select(bad, index, lowest).max(initial=lowest)
-            earlier, failed = self.state.get(key, (offender, ops.scalar(False, bad.dtype)))
-            self.state[key] = ops.select(failed, earlier, offender), failed | bad.any()
-        return super().apply(primitive, operands, params)
+def _no_value(dtype: np.dtype[Any]) -> Array:
+    """NaN, or the integer that is least likely to pass for data."""
+    extreme = "max" if dtype.kind == "i" else "min"
+    return ops.scalar(np.nan if is_inexact(dtype) else ops.identity(extreme, dtype), dtype)
 
 
 # --- Sizes as values

@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 from ferrule import ops
+from ferrule.backends.simplify import all_equations
 from ferrule.core.primitive import Builtin
-from ferrule.core.program import Equation, Program, inner_programs
+from ferrule.core.program import Equation, Program
 from ferrule.transforms.higher_order import HigherOrder
 from ferrule.transforms.prune import prune
-
-
-def all_equations(program: Program) -> Iterator[Equation]:
-    """Those of its loops, branches and calls too."""
-    for equation in program.equations:
-        yield equation
-        for inner in inner_programs(equation.params):
-            yield from all_equations(inner)
 
 
 def is_dear(program: Program) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ferrule.backends.xla.emit import tracing_for_xla
 from ferrule.bridges.calls import Framework, Operand, Unfit, closed_over, lacking
 from ferrule.bridges.pieces import Piece
 from ferrule.bridges.private import private
@@ -35,16 +34,11 @@ def to_tensorflow(f: Callable[..., Any]) -> Callable[..., Any]:
     @_unconverted
     @wraps(f)
     def bridged(*args: Any, **kwargs: Any) -> Any:
-        with _for_its_back_end():
-            staged = by_mode[tf.executing_eagerly()]
-            piece, tensors, out_tree = staged.call(_plain(args), _plain(kwargs))
-            return out_tree.unflatten(_apply(piece, tensors))
+        staged = by_mode[tf.executing_eagerly()]
+        piece, tensors, out_tree = staged.call(_plain(args), _plain(kwargs))
+        return out_tree.unflatten(_apply(piece, tensors))
 
     return bridged
-
-
-def _for_its_back_end() -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext() if tf.executing_eagerly() else tracing_for_xla()
 
 
 def _plain(tree: Any) -> Any:
@@ -108,7 +102,7 @@ def _apply(piece: Piece, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 
         @_unconverted
         def backward(*gradients: Any) -> list[tf.Tensor | None]:
-            with _for_its_back_end(), at_source(source):
+            with at_source(source):
                 return _pull(forward, watched, context, [*gradients, *[None] * forward.num_saved])
 
         return results[: len(piece.output_types)], backward

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,21 +12,22 @@ from tensorflow.compiler.mlir.stablehlo import stablehlo
 from tensorflow.compiler.tf2xla.python import xla
 
 from ferrule.backends.xla.emit import NeedsHostError
+from ferrule.backends.xla.status import STATUS, Check
 from ferrule.bridges.pieces import Piece
-from ferrule.bridges.portable import Check, Portable, portable
+from ferrule.bridges.portable import Portable, portable
 from ferrule.bridges.private import private
 from ferrule.bridges.unknown_sizes import evaluate, places_of_names
 from ferrule.core.dims import Factor
 from ferrule.core.errors import UndecidedDimensionError
-from ferrule.core.source import at_source, located
-from ferrule.core.types import BOOL, INDEX, ShapedArray
+from ferrule.core.source import located
+from ferrule.core.types import ShapedArray
 from ferrule.jitting.runner import contiguous, executable_of
-from ferrule.ops.indexing import index_error
 
 # The oldest forms that do all we need, so that as many versions as possible load a saved model.
 _CALL_MODULE_VERSION, _STABLEHLO_VERSION = 9, "1.4.0"
 # Stand for the index and the size in a message, which is worded before they are known.
-_SOME_INDEX, _SOME_SIZE = 987_654_321, 123_456_789
+_SOME_INDEX, _SOME_SIZE = 2**56, 2**52
+_NEAR = 2**48
 
 # These serve only to refuse in our words what TensorFlow would refuse in its own.
 _is_for_xla = private("tensorflow.python.ops.control_flow_util:GraphOrParentsInXlaContext", False)
@@ -70,8 +72,7 @@ def _shape(type: ShapedArray) -> list[int | None]:
 
 
 def _call_module(piece: Piece, tensors: Sequence[tf.Tensor], form: Portable) -> list[tf.Tensor]:
-    seen = [ShapedArray((), INDEX), ShapedArray((), BOOL)] * len(form.checks)
-    types, count = [*piece.output_types, *seen], len(piece.output_types)
+    types, count = [*piece.output_types, *[STATUS] * bool(form.checks)], len(piece.output_types)
     results = xla.call_module(
         tensors,
         version=_CALL_MODULE_VERSION,
@@ -81,10 +82,12 @@ def _call_module(piece: Piece, tensors: Sequence[tf.Tensor], form: Portable) -> 
         platforms=["CPU"],
         disabled_checks=[xla.call_module_disable_check_platform()],
     )
-    indices, failures = results[count::2], results[count + 1 :: 2]
     assertions = [
-        tf.Assert(~failed, _complaint(check, index, _size(check.size, piece, tensors)))
-        for check, index, failed in zip(form.checks, indices, failures, strict=True)
+        tf.Assert(
+            tf.not_equal(results[-1][0], number),
+            _complaint(check, results[-1][1], _size(check.size, piece, tensors)),
+        )
+        for check, number in form.checks.items()
     ]
     with tf.control_dependencies(assertions):
         return list(map(tf.identity, results[:count]))
@@ -92,14 +95,14 @@ def _call_module(piece: Piece, tensors: Sequence[tf.Tensor], form: Portable) -> 
 
 def _complaint(check: Check, index: tf.Tensor, size: Any) -> list[Any]:
     """XLA compiles no operation on strings, so the numbers follow the text."""
-    with at_source(check.source):
-        known = size if isinstance(size, int) else _SOME_SIZE
-        error = index_error(_SOME_INDEX, _SOME_INDEX, known, check.subject)
+    error = check.error(_SOME_INDEX, size if isinstance(size, int) else _SOME_SIZE)
     text = f"{type(error).__name__}: {error}"
     numbers: list[Any] = []
     for stand_in, name, value in ((_SOME_INDEX, "i", index), (_SOME_SIZE, "n", size)):
-        if str(stand_in) in text:
-            text, numbers = text.replace(str(stand_in), name), [*numbers, f"{name} is", value]
+        for digits in re.findall(r"\d+", text):
+            if abs(offset := int(digits) - stand_in) < _NEAR:  # a message may shift its number
+                text = text.replace(digits, name)
+                numbers += [f"{name} is", value + offset]
     return [text, *numbers]
 
 

@@ -21,7 +21,7 @@ from ferrule.numpy.arguments import as_axes, as_shape, require_choice
 from ferrule.numpy.conversion import to_array
 from ferrule.numpy.lenient import is_lenient
 from ferrule.ops.checks import require_kind, shape_error
-from ferrule.ops.indexing import Combine, cannot_raise
+from ferrule.ops.indexing import Combine
 
 
 class GatherDimensionNumbers(NamedTuple):
@@ -94,7 +94,7 @@ def _as_mode(name: str, mode: str | None, if_lenient: str) -> str:
     require_choice(name, "mode", mode, (None, "raise", "clip", "fill", "drop", "promise_in_bounds"))
     if mode in (None, "promise_in_bounds"):
         mode = if_lenient if is_lenient.get() else "raise"
-    return "fill" if mode == "drop" or (mode == "raise" and cannot_raise.get()) else mode
+    return "fill" if mode == "drop" else mode
 
 
 @dataclass(frozen=True)

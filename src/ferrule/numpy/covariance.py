@@ -11,14 +11,14 @@ from ferrule.core.array import Array
 from ferrule.core.types import as_dtype, real_dtype
 from ferrule.numpy.arguments import numpy_function
 from ferrule.numpy.arithmetic import clip, maximum
-from ferrule.numpy.conversion import are_eager, cast, to_array
+from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.joining import concatenate
 from ferrule.numpy.matrices import diagonal
 from ferrule.numpy.promotion import FLOAT64, stretch
-from ferrule.numpy.reductions import any, sum
+from ferrule.numpy.reductions import sum
 from ferrule.numpy.shapes import with_rank
 from ferrule.numpy.transcendental import sqrt
-from ferrule.ops.checks import shape_error
+from ferrule.ops.checks import checked, shape_error
 
 
 def _variables(a: Any, rowvar: bool) -> Array:
@@ -31,9 +31,9 @@ def _variables(a: Any, rowvar: bool) -> Array:
 
 def _weights(given: Any, x: Array) -> Array:
     w = cast(given, real_dtype(x.dtype))
-    if w.shape != x.shape[1:] or (are_eager(w) and any(w < 0)):
+    if w.shape != x.shape[1:]:
         raise shape_error(f"cov has {x.shape[1]} observations. Give each one weight, from 0 up.")
-    return w
+    return checked(lambda w: ~(w < 0), "cov has a negative weight. Give weights from 0 up.", w)
 
 
 @numpy_function

@@ -23,6 +23,7 @@ from ferrule.numpy.logic import equal, greater, where
 from ferrule.numpy.promotion import FLOAT64, common_shape, promote_inexact, stretch
 from ferrule.numpy.shapes import moveaxis, ravel
 from ferrule.numpy.transcendental import log10
+from ferrule.ops.checks import checked
 from ferrule.ops.size_checks import with_valid_shape
 
 # Arithmetic on sizes and multiples of one part in this many is exact in floating point.
@@ -210,8 +211,8 @@ def geomspace(
 ) -> Array:
     """`num` values from `start` to `stop`, each a constant multiple of the one before."""
     start, stop, _ = promote_inexact(start, stop, ops.scalar(0, FLOAT64))
-    if any(isinstance(end, HostArray) and not end.values.all() for end in (start, stop)):
-        raise ValueError(located("a geometric sequence cannot include 0. Use linspace()."))
+    complaint = "a geometric sequence cannot include 0. Use linspace()."
+    start, stop = (checked(lambda end: end != 0, complaint, end) for end in (start, stop))
     turn = sign(start)
     first, last = (log10(divide(end, turn)) for end in (start, stop))
     values = multiply(turn, logspace(first, last, num, endpoint))

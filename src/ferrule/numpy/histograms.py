@@ -23,15 +23,15 @@ from ferrule.numpy.arguments import (
     is_sequence,
     numpy_function,
 )
-from ferrule.numpy.conversion import are_eager, cast, to_array
+from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.creation import linspace
 from ferrule.numpy.joining import diff, stack
 from ferrule.numpy.occurrences import known
 from ferrule.numpy.promotion import FLOAT64, promote, promote_inexact
-from ferrule.numpy.reductions import any, max, min, sum
+from ferrule.numpy.reductions import max, min, sum
 from ferrule.numpy.searching import searchsorted
 from ferrule.numpy.shapes import ravel
-from ferrule.ops.checks import shape_error
+from ferrule.ops.checks import checked, shape_error
 from ferrule.ops.size_checks import conformed, with_valid_shape
 
 
@@ -83,18 +83,21 @@ def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any 
         return to_array(np.histogram_bin_edges(values, rule, range, weights))
     if is_sequence(bins):
         edges = to_array(bins)
-        if edges.ndim != 1 or edges.size == 0 or (are_eager(edges) and any(edges[1:] < edges[:-1])):
-            raise ValueError(located("the edges of the bins must be one rising vector. Sort them."))
-        return edges
+        complaint = "the edges of the bins must be one rising vector. Sort them."
+        if edges.ndim != 1 or edges.size == 0:
+            raise ValueError(located(complaint))
+        return checked(lambda e: e[1:] >= e[:-1], complaint, edges)
     if dims.upper_bound(count := as_length(bins, "bins")) < 1:
         raise ValueError(located(f"a histogram cannot have {count} bins. Ask for 1 or more."))
     if range is None:
         range = (0, 1) if x.size == 0 else (min(x), max(x))
     low, high, _ = promote_inexact(*as_pair(range, "range"), ops.scalar(0, x.dtype))
-    if are_eager(low, high) and not -math.inf < low <= high < math.inf:
-        raise ValueError(
-            located(f"bins cannot run from {low} to {high}. Give a finite, rising range=.")
-        )
+    low = checked(
+        lambda low, high: (-math.inf < low) & (low <= high) & (high < math.inf),
+        "bins cannot run over a range that falls or is not finite. Give a finite, rising range=.",
+        low,
+        high,
+    )
     margin = cast(low == high, low.dtype) / 2
     return linspace(low - margin, high + margin, count + 1)
 

@@ -38,7 +38,7 @@ from ferrule.numpy.shapes import (
     ravel,
     with_rank,
 )
-from ferrule.ops.checks import shape_error
+from ferrule.ops.checks import checked, shape_error
 from ferrule.ops.size_checks import is_symbolic, reconciled, with_size, with_valid_shape
 
 
@@ -204,10 +204,11 @@ def repeat(
     x, axis = along(a, axis)
     length = x.shape[axis]
     if total_repeat_length is not None:
-        each = ops.maximum(stretch(to_array(repeats), (length,)), 0)
+        each = to_array(repeats)
         if each.dtype.kind not in "iu":
             raise TypeError(located("repeat needs whole numbers as counts. Use astype(int)."))
-        each = cast(each, INDEX)
+        each = checked(lambda n: n >= 0, "repeat has a negative count. Give 0 or more.", each)
+        each = stretch(cast(each, INDEX), (length,))
         starts = ops.sub(ops.cumsum(each, 0), each)
         blank = ops.full(as_shape(total_repeat_length), 0, INDEX)
         begun = ops.scatter(blank, ops.full((length,), 1, INDEX), [starts], "add")

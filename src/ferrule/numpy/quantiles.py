@@ -6,21 +6,19 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from ferrule import ops
-from ferrule.core.array import Array, HostArray
-from ferrule.core.dims import Dim
+from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, is_inexact
 from ferrule.numpy.arguments import Axis, as_axes, numpy_function, require_choice
 from ferrule.numpy.arithmetic import ceil, clip, floor, rint
-from ferrule.numpy.conversion import are_eager, as_operand, cast, to_array
+from ferrule.numpy.conversion import as_operand, cast, to_array
 from ferrule.numpy.logic import isnan, where
 from ferrule.numpy.promotion import FLOAT64, common_dtype, inexact_dtype
 from ferrule.numpy.reductions import any, cumsum, spread_weights, sum
 from ferrule.numpy.shapes import merged_last
 from ferrule.numpy.sorting import argsort
+from ferrule.ops.checks import checked
 from ferrule.ops.creation import requiring
 
 # Hyndman and Fan's continuous estimates: the k-th of n stands for (k - a) / (n + 1 - a - b).
@@ -73,8 +71,11 @@ def _along_lines(lines: Array, places: Array) -> Array:
 
 def _weighted_place(weights: Any, x: Array, axes: Sequence[int], order: Array, q: Array) -> Array:
     w = spread_weights(cast(weights, FLOAT64), x, axes)
-    if are_eager(w) and any(w < 0):
-        raise ValueError(located("a weight is negative. Give weights from 0 up."))
+    w = checked(
+        lambda w: (w >= 0) & (w < math.inf) & any(w > 0, axes, keepdims=True),
+        "a weight is negative or not finite, or all are 0. Give weights from 0 up, not all 0.",
+        w,
+    )
     w = merged_last(where(isnan(x), 0, w), axes)
     running = cumsum(ops.gather(w, [*(ops.iota(w.shape, a) for a in range(w.ndim - 1)), order]), -1)
     share = running / running[..., -1:]
@@ -92,14 +93,11 @@ def _quantile(
     if common_dtype(x, q).kind == "c":
         raise TypeError(located("complex numbers have no quantiles. Use real() or abs() first."))
     dtype = x.dtype if method in _AT_AN_ELEMENT else inexact_dtype(common_dtype(x, q))
-    if not isinstance(q, Array) or isinstance(q, HostArray):
-        given = np.asarray(to_array(q)) if not isinstance(q, Dim) else 0
-        if not np.all((given >= 0) & (given <= whole)):
-            raise ValueError(located(f"q is outside the distribution. Keep it in [0, {whole}]."))
+    complaint = f"q is outside the distribution. Keep it in [0, {whole}]."
+    q = checked(lambda q: (q >= 0) & (q <= whole), complaint, cast(q, FLOAT64)) / whole
     axes = as_axes(axis, x.ndim)
     lines = merged_last(x, axes)
     order = argsort(lines)
-    q = cast(q, FLOAT64) / whole
     shape = (*q.shape, *lines.shape[:-1])
     q = ops.broadcast_in_dim(q, shape, range(q.ndim))
     count = sum(~isnan(lines), -1) if skip else ops.scalar(lines.shape[-1], INDEX)
@@ -123,7 +121,7 @@ def _quantile(
         complaint = "an empty axis of integers has no quantile. Check the size first."
         result = requiring(result, lines.shape[-1] - 1, complaint)
     else:
-        valid = (count > 0) & (q >= 0) & (q <= 1)
+        valid = count > 0
         result = where(valid if skip else valid & ~any(isnan(lines), -1), result, math.nan)
     kept = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
     return ops.reshape(result, (*shape[: q.ndim - lines.ndim + 1], *kept)) if keepdims else result

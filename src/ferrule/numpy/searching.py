@@ -21,7 +21,7 @@ from ferrule.numpy.occurrences import true_positions
 from ferrule.numpy.promotion import promote, stretch
 from ferrule.numpy.reductions import all, any
 from ferrule.numpy.shapes import along, broadcast_arrays, ravel
-from ferrule.ops.checks import shape_error
+from ferrule.ops.checks import checked, shape_error
 
 # Up to this length, comparing with every element vectorises, and is quicker than bisecting.
 _LONGEST_COMPARED = 8
@@ -83,10 +83,12 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Array:
     if "c" in (values.dtype.kind, edges.dtype.kind):
         raise TypeError(located("digitize takes real numbers. Use real() or abs() first."))
     side = "left" if right else "right"
-    rising = searchsorted(edges, values, side)
-    falls = any(edges[1:] < edges[:-1])
-    if are_eager(edges) and falls and not all(edges[1:] <= edges[:-1]):
-        raise ValueError(located("the bins of digitize neither rise nor fall. Sort them."))
+    edges = checked(
+        lambda e: ~any(e[1:] < e[:-1]) | all(e[1:] <= e[:-1]),
+        "the bins of digitize neither rise nor fall. Sort them.",
+        edges,
+    )
+    rising, falls = searchsorted(edges, values, side), any(edges[1:] < edges[:-1])
     return where(falls, edges.shape[0] - searchsorted(edges[::-1], values, side), rising)
 
 

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size
-from ferrule.ops.indexing import Combine, cannot_raise
+from ferrule.ops.indexing import Combine
 from ferrule.ops.windows import last_start
 
 Update: TypeAlias = Combine | Literal["div", "pow"]
@@ -56,12 +56,6 @@ class Window:
     def update(self, x: Array, values: Array, combine: Update) -> Array:
         starts, sizes, strides, backwards = self._layout()
         values = ops.rev(ops.reshape(values, sizes), backwards)
-        if cannot_raise.get() and (inside := self.in_range()) is not None:
-            if combine == "add":
-                return ops.update_slice(x, ops.select(inside, values, 0), starts, strides, "add")
-            old = ops.slice(x, starts, sizes, strides)
-            new = values if combine == "set" else COMBINERS[combine](old, values)
-            return ops.update_slice(x, ops.select(inside, new, old), starts, strides)
         if sizes == x.shape:
             return self._checked(values if combine == "set" else COMBINERS[combine](x, values))
         if combine == "set" or combine == "add":

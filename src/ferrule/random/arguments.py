@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from ferrule import numpy as xp
-from ferrule.core.array import Array
+from ferrule.core.array import Array, as_array, is_weak
 from ferrule.core.source import located
 from ferrule.core.types import as_dtype
 from ferrule.numpy.arguments import as_shape
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import FLOAT64, common_shape, stretch
-from ferrule.ops.checks import require_kind
+from ferrule.ops.checks import checked, require_kind
+from ferrule.typing import ArrayLike
 
 
 def dtype_of_kind(name: str, dtype: Any, default: Any, kinds: str) -> np.dtype[Any]:
@@ -51,15 +52,20 @@ def parameters(name: str, shape: Any, *values: Any) -> list[Array]:
     return [stretch(cast(x, FLOAT64), shape) for x in arrays]
 
 
-def require(name: str, wanted: str, holds: Callable[..., Any], *values: Any) -> None:
-    """Raise for Python numbers that are invalid. An array may be traced, so it cannot raise."""
-    if all(isinstance(value, (int, float)) for value in values) and not holds(*values):
-        found = " and ".join(map(str, values))
-        raise ValueError(located(f"{name} needs {wanted}, but was given {found}."))
+def require(name: str, wanted: str, holds: Callable[..., Any], *values: ArrayLike) -> ArrayLike:
+    """The first of `values`. Python numbers must be valid, also as arguments of compiled code."""
+    if all(isinstance(value, (int, float)) for value in values):
+        if not holds(*values):
+            found = " and ".join(map(str, values))
+            raise ValueError(located(f"{name} needs {wanted}, but was given {found}."))
+    elif all(map(is_weak, values)):
+        return checked(
+            holds, f"{name} needs {wanted}. Check its arguments.", *map(as_array, values)
+        )
+    return values[0]
 
 
 def positive(name: str, shape: Any, *values: Any) -> list[Array]:
     """As `parameters`, with NaN in place of each element that is not positive."""
-    for value in values:
-        require(name, "positive parameters", lambda number: number > 0, value)
-    return [xp.where(x > 0, x, math.nan) for x in parameters(name, shape, *values)]
+    given = [require(name, "positive parameters", lambda x: x > 0, value) for value in values]
+    return [xp.where(x > 0, x, math.nan) for x in parameters(name, shape, *given)]

@@ -9,17 +9,23 @@ import numpy as np
 
 from ferrule import numpy as xp
 from ferrule import ops
+from ferrule.core import dims
 from ferrule.core.array import Array, is_python_scalar
 from ferrule.core.source import located
 from ferrule.core.types import real_dtype
 from ferrule.numpy.arguments import as_shape
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import FLOAT64, stretch
+from ferrule.ops.checks import checked
 from ferrule.random.arguments import dtype_of_kind, float_dtype, require, require_ordered
 from ferrule.random.keys import SECOND_DRAW, UINT32, UINT64, draw, to_unit
 
 _FLOAT32 = np.dtype(np.float32)
 _LOW_WORD = 2**32 - 1
+
+
+def _is_range(low: Array, high: Array) -> Array:
+    return (-math.inf < low) & (low <= high) & (high < math.inf)
 
 
 def uniform(
@@ -30,17 +36,14 @@ def uniform(
     unit = to_unit(draw(key, shape), dtype)
     if is_python_scalar(minval) and is_python_scalar(maxval):
         require_ordered("uniform", not maxval < minval, minval, maxval)
-        require(
-            "uniform", "finite bounds", lambda *ends: all(map(math.isfinite, ends)), minval, maxval
-        )
         if (minval, maxval) == (0, 1):
             return unit
+    minval = require("uniform", "finite bounds in rising order", _is_range, minval, maxval)
     low, high = cast(minval, dtype), cast(maxval, dtype)
     # Weighing the bounds cannot overflow as their difference can, but may round onto either.
     values = stretch(low, shape) * (1 - unit) + stretch(high, shape) * unit
     values = xp.where(values >= high, xp.nextafter(high, -math.inf), values)
-    valid = xp.isfinite(low) & xp.isfinite(high) & (low <= high)
-    return xp.where(valid, xp.where(values < low, low, values), math.nan)
+    return xp.where(_is_range(low, high), xp.where(values < low, low, values), math.nan)
 
 
 def normal(key: Any, shape: Any = (), dtype: Any = None) -> Array:
@@ -63,8 +66,7 @@ def normal(key: Any, shape: Any = (), dtype: Any = None) -> Array:
 
 def bernoulli(key: Any, p: Any = 0.5, shape: Any = None) -> Array:
     """Booleans, each true with probability `p`; of the shape of `p` by default."""
-    require("bernoulli", "0 <= p <= 1", lambda chance: 0 <= chance <= 1, p)
-    p = cast(p, FLOAT64)
+    p = cast(require("bernoulli", "0 <= p <= 1", lambda p: (p >= 0) & (p <= 1), p), FLOAT64)
     shape = p.shape if shape is None else as_shape(shape)
     return uniform(key, shape) < stretch(p, shape)
 
@@ -96,6 +98,10 @@ def randint(key: Any, shape: Any, minval: Any, maxval: Any, dtype: Any = None) -
         require_ordered("randint", minval < maxval, minval, maxval)
     first = _integer_bound(minval, 0, dtype)
     last = xp.maximum(_integer_bound(maxval, 1, dtype), first)
+    if not (isinstance(minval, int) and isinstance(maxval, int)):
+        usable = xp.less(minval, maxval) | (to_array(dims.product(shape)) == 0)
+        complaint = "randint has nothing to draw from an empty range. Raise maxval."
+        first = checked(lambda _, usable: usable, complaint, first, usable)
     count = cast(last, UINT64) - cast(first, UINT64) + 1  # 0 stands for 2**64
     # `count` times a fraction of 128 bits, rounded down: no value is measurably favoured.
     high, low = draw(key, shape), draw(key, shape, SECOND_DRAW)

@@ -10,18 +10,21 @@ from ferrule import ops
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim
-from ferrule.core.source import located
-from ferrule.core.types import INDEX
 from ferrule.lax import top_k
 from ferrule.numpy.arguments import as_axis, as_length, as_shape
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import FLOAT64, stretch
-from ferrule.ops.checks import shape_error
+from ferrule.ops.checks import checked, shape_error
 from ferrule.ops.creation import requiring
 from ferrule.ops.size_checks import with_size
 from ferrule.random.basic import randint
 from ferrule.random.continuous import gumbel
 from ferrule.random.keys import draw, key_data, open_unit
+
+_UNUSABLE_WEIGHTS = (
+    "choice needs finite weights p >= 0, with at least one above 0; without replace, one for each "
+    "draw."
+)
 
 
 def permutation(key: Any, x: Any, axis: int = 0, independent: bool = False) -> Array:
@@ -99,17 +102,8 @@ def _positions(key: Any, length: Any, shape: Any, replace: bool, p: Any) -> Arra
         )
     usable = xp.all((weights >= 0) & (weights < math.inf))
     usable &= xp.count_nonzero(weights) >= (1 if replace else count)
-    zero = ops.check_bounds(cast(~usable, INDEX), 1, _unusable_weights)
+    weights = checked(lambda _, usable: usable, _UNUSABLE_WEIGHTS, weights, usable)
     if not replace:
-        return zero + categorical(key, xp.log(weights), shape=shape, replace=False)
+        return categorical(key, xp.log(weights), shape=shape, replace=False)
     totals = xp.cumsum(weights / xp.max(weights))
-    return zero + xp.searchsorted(totals, totals[-1] * open_unit(key, shape))
-
-
-def _unusable_weights(_: int) -> Exception:
-    return ValueError(
-        located(
-            "choice needs finite weights p >= 0, with at least one above 0; without replace, one "
-            "for each draw."
-        )
-    )
+    return xp.searchsorted(totals, totals[-1] * open_unit(key, shape))

@@ -61,7 +61,7 @@ def maxwell(key: Any, shape: Any = (), dtype: Any = None) -> Array:
 
 def lognormal(key: Any, sigma: Any = 1.0, shape: Any = None, dtype: Any = None) -> Array:
     """Values whose logarithm is normal, with mean 0 and standard deviation `sigma`."""
-    require("lognormal", "sigma >= 0", lambda spread: spread >= 0, sigma)
+    sigma = require("lognormal", "sigma >= 0", lambda spread: spread >= 0, sigma)
     (sigma,) = parameters("lognormal", shape, sigma)
     sigma = xp.where(sigma >= 0, sigma, math.nan)
     return as_floats("lognormal", xp.exp(sigma * normal(key, sigma.shape)), dtype)
@@ -91,7 +91,14 @@ def triangular(
     key: Any, left: Any, mode: Any, right: Any, shape: Any = None, dtype: Any = None
 ) -> Array:
     """Values whose density rises from `left` to `mode` and falls to `right`."""
-    require("triangular", "left <= mode <= right", lambda a, b, c: a <= b <= c, left, mode, right)
+    left = require(
+        "triangular",
+        "left <= mode <= right",
+        lambda a, b, c: (a <= b) & (b <= c),
+        left,
+        mode,
+        right,
+    )
     left, mode, right = parameters("triangular", shape, left, mode, right)
     u, width = open_unit(key, left.shape), right - left
     rising = left + xp.sqrt(u * width * (mode - left))
@@ -115,7 +122,7 @@ def truncated_normal(
     key: Any, lower: Any, upper: Any, shape: Any = None, dtype: Any = None
 ) -> Array:
     """Normal values strictly between `lower` and `upper`, however far out in a tail those lie."""
-    require("truncated_normal", "lower < upper", lambda a, b: a < b, lower, upper)
+    lower = require("truncated_normal", "lower < upper", lambda a, b: a < b, lower, upper)
     dtype = float_dtype("truncated_normal", dtype)
     lower, upper = parameters("truncated_normal", shape, lower, upper)
     # Mirror the range into the left tail, where the distribution function keeps its digits.

@@ -30,6 +30,10 @@ _LARGE_MEAN = 10.0
 _HUGE_VARIANCE = 2.0**53
 
 
+def _is_amount(x: Array) -> Array:
+    return (x >= 0) & (x < math.inf)
+
+
 def _as_counts(name: str, counts: Array, valid: Array, dtype: Any, default: Any) -> Array:
     """Invalid parameters give NaN, or -1 in integers. A count too large for its dtype saturates."""
     dtype = dtype_of_kind(name, dtype, default, "if")
@@ -87,9 +91,9 @@ def _by_rejection(
 
 def poisson(key: Any, lam: Any, shape: Any = None, dtype: Any = None) -> Array:
     """Poisson counts of mean `lam`; int64 by default."""
-    require("poisson", "a finite lam >= 0", lambda mean: 0 <= mean < math.inf, lam)
+    lam = require("poisson", "a finite lam >= 0", _is_amount, lam)
     (lam,) = lax.stop_gradient(parameters("poisson", shape, lam))
-    valid, (first, second) = (lam >= 0) & (lam < math.inf), split(key)
+    valid, (first, second) = _is_amount(lam), split(key)
     is_large = valid & (lam >= _LARGE_MEAN)
     small, large = xp.where(valid & ~is_large, lam, 0), xp.where(is_large, lam, math.nan)
     b = 0.931 + 2.53 * xp.sqrt(large)
@@ -115,10 +119,10 @@ def poisson(key: Any, lam: Any, shape: Any = None, dtype: Any = None) -> Array:
 
 def binomial(key: Any, n: Any, p: Any, shape: Any = None, dtype: Any = None) -> Array:
     """The successes in `n` trials of chance `p`; float64 by default, as in JAX."""
-    require("binomial", "a finite n >= 0", lambda trials: 0 <= trials < math.inf, n)
-    require("binomial", "0 <= p <= 1", lambda chance: 0 <= chance <= 1, p)
+    n = require("binomial", "a finite n >= 0", _is_amount, n)
+    p = require("binomial", "0 <= p <= 1", lambda p: (p >= 0) & (p <= 1), p)
     n, p = lax.stop_gradient(parameters("binomial", shape, n, p))
-    valid, (first, second) = (n >= 0) & (n < math.inf) & (p >= 0) & (p <= 1), split(key)
+    valid, (first, second) = _is_amount(n) & (p >= 0) & (p <= 1), split(key)
     n, rarer = xp.floor(n), xp.minimum(p, 1 - p)
     odds, is_large = rarer / (1 - rarer), valid & (n * rarer >= _LARGE_MEAN)
     small, large = xp.where(valid & ~is_large, n, 0), xp.where(is_large, n, math.nan)
@@ -140,7 +144,7 @@ def binomial(key: Any, n: Any, p: Any, shape: Any = None, dtype: Any = None) -> 
 
 def geometric(key: Any, p: Any, shape: Any = None, dtype: Any = None) -> Array:
     """The number of trials of chance `p` up to and including the first success."""
-    require("geometric", "0 < p <= 1", lambda chance: 0 < chance <= 1, p)
+    p = require("geometric", "0 < p <= 1", lambda p: (p > 0) & (p <= 1), p)
     (p,) = parameters("geometric", shape, p)
     trials = xp.floor(-exponential(key, p.shape) / xp.log1p(-p)) + 1
     return _as_counts("geometric", trials, (p > 0) & (p <= 1), dtype, np.int64)

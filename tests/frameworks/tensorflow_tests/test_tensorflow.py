@@ -321,6 +321,24 @@ def test_under_jit_compile_a_bad_read_is_nan():
     assert np.isnan(MODES["compiled"](to_tensorflow(bridged.take))(X, tf.constant(5)))
 
 
+def test_a_failed_check_ends_a_loop_and_spoils_every_result():
+    @to_tensorflow
+    def search(x, i):
+        end = lax.while_loop(lambda k: x[k] != -7, lambda k: k + 1, i)
+        return x.at[end].set(0), end
+
+    written, end = MODES["compiled"](search)(X, tf.constant(0, tf.int64))
+    assert np.isnan(written).all() and end == np.iinfo(np.int64).min
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"out of range.*\[i is\] \[3\]"):
+        MODES["graph"](search)(X, tf.constant(0, tf.int64))
+
+
+def test_a_graph_words_other_checks_with_their_numbers():
+    count = tf.function(to_tensorflow(lambda n: ferrule.numpy.bincount(n, length=3)))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"cannot count i\..*\[-4\]"):
+        count(tf.constant([1, -4]))
+
+
 BAD = {
     "dtype bfloat16": lambda: tf.ones(3, tf.bfloat16),
     "dtype string": lambda: tf.constant("one"),

@@ -3,33 +3,73 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ferrule.backends.xla import runtime, syntax
 from ferrule.backends.xla.runtime import Buffer, Device, Loaded
+from ferrule.backends.xla.status import Check
 from ferrule.core.array import Array, HostArray, concrete
 from ferrule.core.memory import require_room_for
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray
 
 _DLPACK_CPU = 1
+_call_numbers = itertools.count()
 
 
 def _plain_error(error: Exception) -> Exception:
     return RuntimeError(located(f"XLA could not give this array. It says: {error}"))
 
 
+class CheckTable:
+    """The checks of one executable, by numbers that no other uses."""
+
+    def __init__(self, numbers: Mapping[Check, int]) -> None:
+        self.checks = {number: check for check, number in numbers.items()}
+
+
+class Status:
+    """The first failure among the checks of a call, and of the calls that its operands came from.
+
+    It stays on the device until a result is read. Once it is seen to be fine, `buffer` is None.
+    """
+
+    __slots__ = ("buffer", "call_number", "tables")
+
+    def __init__(self, buffer: Buffer, tables: frozenset[CheckTable]) -> None:
+        self.buffer, self.tables, self.call_number = buffer, tables, next(_call_numbers)
+
+    def require_fine(self) -> None:
+        """Wait for the checks, and raise what the first one to fail would raise on the CPU."""
+        if (buffer := self.buffer) is None:
+            return
+        number, offender = np.asarray(buffer).tolist()
+        if number:
+            (check,) = (table.checks[number] for table in self.tables if number in table.checks)
+            raise check.error(offender, int(check.size))
+        self.buffer, self.tables = None, frozenset()
+
+
+class Unchecked(NamedTuple):
+    """An operand whose values mean nothing unless its status turns out to be fine."""
+
+    buffer: Buffer
+    status: Status
+
+
 class DeviceArray(HostArray):
     """An array in a `buffer` on the device `place`. Its `values` are fetched when first read.
 
-    XLA may still be computing it. If that fails, reading raises `explain(XLA's error)`.
+    XLA may still be computing it. If that fails, reading raises `explain(XLA's error)`; if a check
+    in its `status` does, that check's error.
     """
 
-    __slots__ = ("_explain", "_fetched", "buffer", "place")
+    __slots__ = ("_explain", "_fetched", "buffer", "place", "status")
 
     def __init__(
         self,
@@ -37,9 +77,10 @@ class DeviceArray(HostArray):
         type: ShapedArray,
         place: Device,
         explain: Callable[[Exception], Exception] = _plain_error,
+        status: Status | None = None,
     ) -> None:
         self.buffer, self.type, self.place, self._explain = buffer, type, place, explain
-        self.weak = False
+        self.status, self.weak = status, False
         self._fetched: np.ndarray | None = None
 
     @property
@@ -57,6 +98,8 @@ class DeviceArray(HostArray):
         """Wait until the device has computed the array, and return it."""
         try:
             self.buffer.block_until_ready()
+            if self.status is not None:
+                self.status.require_fine()
         except runtime.XlaError as error:
             raise self._explain(error) from None
         return self
@@ -69,7 +112,7 @@ class DeviceArray(HostArray):
     def _with_weak(self, weak: bool) -> Self:
         if weak == self.weak:
             return self
-        twin = type(self)(self.buffer, self.type, self.place, self._explain)
+        twin = type(self)(self.buffer, self.type, self.place, self._explain, self.status)
         twin.weak = weak
         return twin
 
@@ -89,6 +132,8 @@ class DeviceArray(HostArray):
 
 
 def on_device(x: Array, device: Device) -> DeviceArray:
+    if type(x) is DeviceArray and x.place is device:
+        return x
     return DeviceArray(buffer_of(x, device), x.type, device)
 
 
@@ -121,10 +166,11 @@ def _reordering(type: ShapedArray, order: tuple[int, ...], device: Device) -> Lo
 _sent: dict[int, tuple[Device, Buffer, weakref.ref[Array]]] = {}
 
 
-def buffer_of(x: Any, device: Device) -> Buffer:
+def buffer_of(x: Any, device: Device) -> Buffer | Unchecked:
     """The values of `x` on `device`. It is an `Array`, a NumPy array or a number."""
     if type(x) is DeviceArray and x.place is device:
-        return x.buffer
+        status = x.status
+        return x.buffer if status is None or status.buffer is None else Unchecked(x.buffer, status)
     if not isinstance(x, Array):
         require_room_for(values := np.asarray(x))
         return runtime.put(values, device)
@@ -132,7 +178,7 @@ def buffer_of(x: Any, device: Device) -> Buffer:
     if (sent := _sent.get(key)) is not None and sent[0] is device:
         return sent[1]
     if type(x) is DeviceArray:
-        buffer = runtime.moved(x.buffer, device)
+        buffer = runtime.moved((x if x.status is None else x.block_until_ready()).buffer, device)
     else:
         require_room_for(x.type)
         buffer = runtime.put(concrete(x, "running compiled code"), device, copy=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
@@ -11,6 +12,8 @@ from ferrule.backends.simplify import Simplifier, add_in_place, one_reshape
 from ferrule.backends.xla.builder import Builder, Value
 from ferrule.backends.xla.custom_calls import CustomCalls, takes_run_number, takes_token
 from ferrule.backends.xla.lowerings import LOWERINGS, control_flow, in_table
+from ferrule.backends.xla.ranges import without_needless_checks
+from ferrule.backends.xla.status import Check, checks_in, with_status
 from ferrule.backends.xla.windows import without_update
 from ferrule.core.array import Array
 from ferrule.core.evaluate import replay
@@ -58,8 +61,8 @@ def tracing_for_xla() -> Iterator[None]:
 def stablehlo_text(program: Program, platform: str | None = None, name: str = "program") -> str:
     """A module whose `main` takes the inputs of `program`, and gives its outputs.
 
-    If it calls Python, it takes the number of the run after those. With no `platform` it is
-    portable: it calls nothing outside itself, or `NeedsHostError` is raised.
+    If it makes checks, it then gives their status. If it calls Python, it then takes the number of
+    the run. With no `platform` it calls nothing outside itself, or `NeedsHostError` is raised.
     """
     emitter = Emitter(platform)
     return emitter.module_text(name, emitter.write(program))
@@ -120,11 +123,24 @@ class Emitter(Builder):
         self.run_number: Value | None = None
 
     def write(self, program: Program) -> list[Array]:
-        """Write `program` as the function's body, and give its results."""
-        with under(EAGER), tracing_for_xla():
-            self.program = _XlaSimplifier(self.platform).simplified(program)
+        """Write `program` as the function's body. Give its results, and any checks' status."""
+        self.simplify(program, itertools.count(1))
+        return self.write_simplified(takes_status=False)
+
+    def simplify(self, program: Program, numbers: Iterator[int]) -> None:
+        """Make `program` the one to write, and give each of its checks one of `numbers`."""
+        with under(EAGER):
+            simplified = _XlaSimplifier(self.platform).simplified(program)
+        self.program = without_needless_checks(simplified)
+        self.checks: dict[Check, int] = dict(zip(checks_in(self.program), numbers, strict=False))
+
+    def write_simplified(self, takes_status: bool) -> list[Array]:
+        program = self.program
+        if self.checks or takes_status:
+            with under(EAGER):
+                program = with_status(program, self.checks, takes_status)
         with under(self):
-            return replay(self.program, list(map(self.parameter, program.input_types)))
+            return replay(program, list(map(self.parameter, program.input_types)))
 
     def needs_token(self, program: Program) -> bool:
         return any(

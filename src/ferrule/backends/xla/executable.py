@@ -2,29 +2,53 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import operator
 import re
 from collections.abc import Sequence
 
 import numpy as np
 
+from ferrule.backends.simplify import all_equations
 from ferrule.backends.xla import runtime
-from ferrule.backends.xla.arrays import DeviceArray, buffer_of
+from ferrule.backends.xla.arrays import CheckTable, DeviceArray, Status, Unchecked, buffer_of
 from ferrule.backends.xla.emit import Emitter
 from ferrule.backends.xla.runtime import Buffer, Device
+from ferrule.backends.xla.status import STATUS, first_failure, must_stop
 from ferrule.core.array import Array, as_array
 from ferrule.core.memory import array_bytes, require_countable, require_memory
-from ferrule.core.program import Equation, Program, Var, inner_programs
+from ferrule.core.program import Equation, Program, Var
 from ferrule.core.source import Source, at_source, located
 from ferrule.core.types import INDEX
+from ferrule.transforms.stage import stage_closed
+
+# A status keeps the checks of each executable that led to it. Past this many, it is read instead.
+_MOST_TABLES = 64
+_check_numbers = itertools.count(1)
 
 
 class Executable:
-    """A call returns before the device has finished, unless the program makes custom calls."""
+    """A call returns before the device has finished, unless the program makes custom calls.
 
-    def __init__(self, program: Program, device: Device, name: str = "program") -> None:
-        self.device, self._types = device, program.output_types
+    A program that makes checks takes the status of its operands, and gives that of its results.
+    Any other does so only with `takes_status`; if not, its results share their operands' status.
+    """
+
+    def __init__(
+        self, program: Program, device: Device, name: str = "program", takes_status: bool = False
+    ) -> None:
+        self.device, self._types, self._name = device, program.output_types, name
         emitter = Emitter(runtime.platform(device), passes_constants=True)
-        results = emitter.write(program)
+        emitter.simplify(program, _check_numbers)
+        takes_status |= bool(emitter.checks)
+        results = emitter.write_simplified(takes_status)
+        self._tables = frozenset([CheckTable(emitter.checks)] if emitter.checks else [])
+        self._fine = runtime.put(np.zeros(2, INDEX), device) if takes_status else None
+        self._waits = emitter.custom_calls.needs_the_host
+        # Most such programs never meet a status, so the form that takes one is compiled if needed.
+        stops = not takes_status and not self._waits and must_stop(emitter.program)
+        self._stoppable = emitter.program if stops else None
         self._calls = emitter.custom_calls or None
         size, self._largest = _largest_result(emitter.program)
         with at_source(self._largest):
@@ -41,21 +65,55 @@ class Executable:
             with at_source(self._largest):
                 needed = runtime.bytes_needed(loaded)
                 require_memory(needed, "this function, whose largest array is made here,")
-        self._constants = [buffer_of(x, device) for x, _ in emitter.constants]
+        self._constants = [buffer_of(x.block_until_ready(), device) for x, _ in emitter.constants]
         self._execute = runtime.runner(loaded, [x.type for x in results], device)
         self._run_numbers: dict[int, Buffer] | None = None if emitter.run_number is None else {}
 
-    def __call__(self, buffers: list[Buffer]) -> list[Array]:
+    def __call__(self, buffers: list[Buffer | Unchecked]) -> list[Array]:
         """The results, for operands that are on the device and of the right types."""
+        status = None
         try:
+            if Unchecked in map(type, buffers):
+                if self._stoppable is not None:
+                    return self._with_status(buffers)
+                status = self._status_of([x.status for x in buffers if type(x) is Unchecked])
+                buffers = [x.buffer if type(x) is Unchecked else x for x in buffers]
+            if self._fine is not None:
+                earlier = status and status.buffer
+                buffers = [*buffers, self._fine if earlier is None else earlier]
             if self._calls is None:
                 results = self._execute(buffers + self._constants)
             else:
                 results = self._calls.run(lambda number: self._execute_as(number, buffers))
+            if self._fine is not None:
+                tables = self._tables | status.tables if status else self._tables
+                status = Status(results[len(self._types)], tables)
+                if self._waits:  # Effects were skipped, and there may be no result to read.
+                    status.require_fine()
         except runtime.XlaError as error:
             raise self._explain(error) from None
         device, explain = self.device, self._explain
-        return [DeviceArray(x, t, device, explain) for x, t in zip(results, self._types)]  # noqa: B905
+        return [DeviceArray(x, t, device, explain, status) for x, t in zip(results, self._types)]  # noqa: B905
+
+    @functools.cached_property
+    def _with_status(self) -> Executable:
+        assert self._stoppable is not None
+        return Executable(self._stoppable, self.device, self._name, takes_status=True)
+
+    def _status_of(self, statuses: list[Status]) -> Status:
+        """One status for all the operands, in which the earliest call's failure comes first."""
+        status, *later = sorted(set(statuses), key=operator.attrgetter("call_number"))
+        for other in later:
+            first, second = status.buffer, other.buffer  # another thread may read them meanwhile
+            if first is None:
+                status = other
+            elif second is not None:
+                (both,) = _first_failure_on(self.device)._execute([first, second])
+                status = Status(both, status.tables | other.tables)
+        if self._waits or len(status.tables) > _MOST_TABLES:
+            status.require_fine()
+            return Status(None, frozenset())
+        return status
 
     def _execute_as(self, number: int, buffers: list[Buffer]) -> Sequence[Buffer]:
         if (sent := self._run_numbers) is None:
@@ -80,19 +138,15 @@ def device_for(operands: Sequence[Array]) -> Device:
     return next(places, None) or runtime.default_device()
 
 
-def _equations(program: Program) -> list[Equation]:
-    """Those in loops and branches too, each before the equation that holds it."""
-    found = []
-    for equation in program.equations:
-        for inner in inner_programs(equation.params):
-            found += _equations(inner)
-        found.append(equation)
-    return found
+@functools.cache
+def _first_failure_on(device: Device) -> Executable:
+    program = stage_closed(lambda *pair: [first_failure(*pair)], [STATUS] * 2, "first_failure")
+    return Executable(program, device, "first_failure")
 
 
 def _largest_result(program: Program) -> tuple[int, Source | None]:
     """Its bytes, and the line that makes it."""
-    results = [(array_bytes(x.type), e.source) for e in _equations(program) for x in e.outputs]
+    results = [(array_bytes(x.type), e.source) for e in all_equations(program) for x in e.outputs]
     return max(results, key=lambda result: result[0], default=(0, None))
 
 
@@ -113,7 +167,7 @@ def _first_refused(program: Program, device: Device) -> Source | None:
             return True
         return False
 
-    suspects = _equations(program)
+    suspects = list(all_equations(program))
     while len(suspects) > 1:
         first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
         suspects = first if is_refused(first) else second

@@ -19,7 +19,7 @@ from ferrule.core.types import INDEX
 from ferrule.lax.implicit import promoted_by
 from ferrule.numpy.arguments import as_integer
 from ferrule.numpy.promotion import FLOAT64
-from ferrule.ops.checks import require_kind, shape_error
+from ferrule.ops.checks import checked, require_kind, shape_error
 from ferrule.scipy.sparse import methods
 from ferrule.scipy.sparse.direct import spsolve
 from ferrule.scipy.sparse.methods import Method, Operator, length, plus
@@ -61,9 +61,9 @@ def _as_guess(guess: Any, side: Array) -> Array:
 def _as_limit(name: str, value: Any, kinds: str) -> Array:
     limit = lax.stop_gradient(xp.asarray(value))
     require_kind(name, limit.type, kinds)
-    if limit.shape or (isinstance(value, (int, float)) and not value >= 0):
+    if limit.shape:
         raise ValueError(located(f"{name} cannot be {value}. Give one number, from 0 up."))
-    return limit
+    return checked(lambda x: x >= 0, f"{name} cannot be negative. Give a number from 0 up.", limit)
 
 
 def _largest(x: Any) -> Array:

@@ -59,7 +59,7 @@ class CustomCalls:
         self._held: list[object] = []
         # Each with the cell for its `CUkernel`, which the text can name before there is a driver.
         self._kernels: list[tuple[CudaKernel, ctypes.c_void_p, Source]] = []
-        self._needs_the_host = self._has_run = False
+        self.needs_the_host = self._has_run = False
 
     def __bool__(self) -> bool:
         return bool(self._held)
@@ -86,7 +86,7 @@ class CustomCalls:
             call = _Call(handlers.host_target(self.platform), python.body, python.error)
         site = Site(call.describe, self._runs.keep)
         self._held.append((site, params))
-        self._needs_the_host |= bool(primitive.effect) or call.target != handlers.ON_STREAM
+        self.needs_the_host |= bool(primitive.effect) or call.target != handlers.ON_STREAM
 
         tokens = [None] * (token is not None)
         inputs, outputs = [*operand_types, *tokens], [*result_types, *call.body.scratch, *tokens]
@@ -121,7 +121,7 @@ class CustomCalls:
         That takes waiting for the outputs. A module that only launches CUDA kernels is waited for
         once, to see that the driver accepts them, and after that a call returns at once.
         """
-        if self._has_run and not self._needs_the_host:
+        if self._has_run and not self.needs_the_host:
             return execute(0)
         outputs = self._runs.wait_for(execute, self)
         self._has_run = True
@@ -160,7 +160,7 @@ class CustomCalls:
         work = [ShapedArray((count, *x.shape), x.dtype) for x in scratch]
         is_kernel = isinstance(function, CudaKernel)
         # A launcher may fail at any call, and what a pointer refers to lives only as long as this.
-        self._needs_the_host |= not is_kernel or any(isinstance(x, Pointer) for x in values)
+        self.needs_the_host |= not is_kernel or any(isinstance(x, Pointer) for x in values)
         describe = functools.partial(_launch_error, function.name) if is_kernel else function.error
         if count == 0:
             body = native_bodies.doing_nothing()

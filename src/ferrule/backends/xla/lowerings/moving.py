@@ -118,7 +118,7 @@ def _update_slice(
 
 
 def _check_bounds(index: Array, active: Array, *, size: Size, axis: Any) -> Array:
-    """XLA cannot raise, so an index that is out of range stays so."""
+    """Only the position. What fails is noted in the program's status, before this."""
     position = ops.select(ops.lt(index, 0), ops.add(index, size), index)
     return ops.broadcast_to(position, index.shape or active.shape)
 

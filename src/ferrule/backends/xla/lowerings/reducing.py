@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from ferrule.backends.xla.lowerings.arithmetic import (
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
+from ferrule.core.primitive import Builtin
 from ferrule.core.types import INDEX, ShapedArray, real_dtype
 from ferrule.ops.products import DimensionNumbers
 from ferrule.ops.shapes import inverse_permutation
@@ -54,6 +55,20 @@ def _extreme(combine: ops.Elementwise, x: Array, *, axes: Sequence[int]) -> Arra
         return _reduce(combine, x, axes=axes)
     plain = _reduce(combine, x, axes=axes, body=direct(f"{combine.name}imum"))
     return ops.select(ops.reduce_max(x != x, axes), np.nan, plain)
+
+
+# `extremes(a, b)` gives the least of the integers `a` and the greatest of `b`. XLA makes one loop
+# of it, which on its CPU device compiles and runs several times faster than two reductions.
+extremes_p = Builtin("extremes", multiple_results=True)
+extremes_p.def_abstract_eval(lambda a, b: [ShapedArray((), a.dtype)] * 2)
+
+
+def _extremes(a: Array, b: Array) -> Sequence[Array]:
+    builder, scalar = current_builder(), ShapedArray((), a.dtype)
+    body = builder.region([scalar] * 4, lambda p, q, r, s: [ops.minimum(p, r), ops.maximum(q, s)])
+    operands = [a, b, _start(ops.minimum, a), _start(ops.maximum, b)]
+    axes = syntax.integers(range(a.ndim))
+    return builder.operation("reduce", operands, [scalar] * 2, body, dimensions=axes)
 
 
 def _running(combine: ops.Elementwise, x: Array, *, axis: int, reverse: bool = False) -> Array:
@@ -180,7 +195,8 @@ def _along_axes(rule: Any, combine: ops.Elementwise) -> Rule:
     return widening_halves(functools.partial(rule, combine))
 
 
-LOWERINGS: dict[str, Rule] = {
+LOWERINGS: dict[str, Callable[..., Any]] = {
+    "extremes": _extremes,
     "reduce_sum": _along_axes(_reduce, ops.add),
     "reduce_prod": _along_axes(_reduce, ops.mul),
     "reduce_max": _along_axes(_extreme, ops.maximum),
