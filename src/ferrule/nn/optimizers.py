@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 class Adam:
     """Gradient descent, scaled by running means of the gradient and of its square.
 
-    The state is nested dicts, so `save_parameters` can store it too.
+    The state is nested dicts, so `save_parameters` can store it too. For float16 parameters it
+    is float32, and also holds the part of each step that rounding them has left over.
     """
 
     learning_rate: Any = 1e-3
@@ -33,15 +34,17 @@ class Adam:
 
     def init(self, parameters: Any) -> dict[str, Any]:
         """The state before the first step."""
-        return {
-            "steps": xp.zeros((), int),
-            "mean": tree_util.tree_map(xp.zeros_like, parameters),
-            "square": tree_util.tree_map(lambda x: xp.zeros_like(xp.real(x)), parameters),
-        }
+        mean = tree_util.tree_map(lambda x: xp.zeros_like(_widened(x)), parameters)
+        square = tree_util.tree_map(xp.real, mean)
+        state = {"steps": xp.zeros((), int), "mean": mean, "square": square}
+        if any(map(_is_half, tree_util.tree_leaves(parameters))):
+            state["remainder"] = mean
+        return state
 
     def step(self, parameters: Any, gradients: Any, state: dict[str, Any]) -> tuple[Any, Any]:
         """The next parameters, and the next state."""
         b1, b2, steps = self.b1, self.b2, state["steps"] + 1
+        gradients = tree_util.tree_map(_widened, gradients)
         mean = tree_util.tree_map(lambda m, g: b1 * m + (1 - b1) * g, state["mean"], gradients)
         square = tree_util.tree_map(
             lambda v, g: b2 * v + (1 - b2) * xp.abs(g) ** 2, state["square"], gradients
@@ -53,5 +56,25 @@ class Adam:
             size = xp.sqrt(v * scale.astype(v.dtype)) + self.eps
             return x - rate.astype(v.dtype) * xp.conj(m) / size
 
-        after = tree_util.tree_map(moved, parameters, mean, square)
-        return after, {"steps": steps, "mean": mean, "square": square}
+        exact = parameters
+        if "remainder" in state:
+            exact = tree_util.tree_map(xp.add, parameters, state["remainder"])
+        exact = tree_util.tree_map(moved, exact, mean, square)
+        after = tree_util.tree_map(_rounded_like, exact, parameters)
+        following = {"steps": steps, "mean": mean, "square": square}
+        if "remainder" in state:
+            following["remainder"] = tree_util.tree_map(xp.subtract, exact, after)
+        return after, following
+
+
+def _is_half(x: Array) -> bool:
+    return xp.result_type(x) == "float16"
+
+
+def _widened(x: Array) -> Array:
+    """In float16, `eps` and the square of an ordinary gradient would be zero."""
+    return xp.astype(x, "float32") if _is_half(x) else x
+
+
+def _rounded_like(x: Array, like: Array) -> Array:
+    return x.astype("float16") if _is_half(like) else x
