@@ -49,4 +49,8 @@ def Sequential(*layers: Callable[[Any], Any], name: str = "sequential") -> param
     for layer in layers:
         if not callable(layer):
             raise TypeError(located(f"Sequential takes functions, one by one, not {layer!r:.60}."))
-    return parametrized(lambda x: functools.reduce(lambda y, layer: layer(y), layers, x), name)
+
+    def sequential(x: Any) -> Any:
+        return functools.reduce(lambda y, layer: layer(y), layers, x)
+
+    return parametrized(sequential, name)

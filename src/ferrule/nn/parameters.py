@@ -16,10 +16,11 @@ import numpy as np
 
 from ferrule import Array, Primitive, ShapedArray, eval_shape, random, tree_util
 from ferrule import numpy as xp
+from ferrule.core.source import Source, current_source
 from ferrule.errors import EscapedTracerError, located
 from ferrule.interpreters import Interpreter, Marker
+from ferrule.nn.naming import Names, Path
 
-Path: TypeAlias = tuple[str, ...]
 Initializer: TypeAlias = Callable[[Array, tuple[int, ...]], Any]
 
 _call_p = Marker("parametrized")
@@ -34,6 +35,9 @@ class parametrized:
     caller. However often it is called, it has one set of them.
     """
 
+    _named = False
+    _made_at: Source | None = None
+
     def __init__(self, fun: Callable[..., Any], name: str | None = None) -> None:
         if not callable(fun):
             raise TypeError(located(f"parametrized takes a function, not {fun!r:.60}."))
@@ -41,6 +45,8 @@ class parametrized:
         self._function = fun
         own = getattr(fun, "__name__", type(fun).__name__).strip("<>")
         self.name = own if name is None else _checked_name(name)
+        self._named = self.name != own
+        self._made_at = current_source() if _call_p.heard else None
 
     def __repr__(self) -> str:
         return f"parametrized({self.name})"
@@ -65,6 +71,7 @@ class parametrized:
             finder.run(functools.partial(self._function, *positional, **named))
 
         eval_shape(find)
+        finder.names.finish()
         parameters: dict[str, Any] = {}
         for path, request in finder.requests.items():
             folder = functools.reduce(lambda d, name: d.setdefault(name, {}), path[:-1], parameters)
@@ -80,7 +87,10 @@ class parametrized:
                     "Make them with init_parameters."
                 )
             )
-        return _Supplier(self, key, parameters).run(self._function, *args, **kwargs).result
+        supplier = _Supplier(self, key, parameters)
+        result = supplier.run(self._function, *args, **kwargs).result
+        supplier.names.finish()
+        return result
 
 
 def parameter(name: str, shape: int | Sequence[int], init: Initializer) -> Array:
@@ -173,10 +183,12 @@ class _Finder(Interpreter):
     check_types = False
     markers = (_call_p, _parameter_p, _random_key_p)
 
-    def __init__(self, root: parametrized, key: Any) -> None:
-        self.root, self.key = root, key
+    def __init__(
+        self, root: parametrized, key: Any, stored: Mapping[str, Any] | None = None
+    ) -> None:
+        self.root, self.key, self.stored = root, key, stored
         self.callers = [root]
-        self.folders: dict[parametrized, Path] = {root: ()}
+        self.names = Names(root, stored)
         self.requests: dict[Path, _Request] = {}
 
     def apply(self, primitive: Primitive, operands: list[Array], params: dict[str, Any]) -> Any:
@@ -185,7 +197,7 @@ class _Finder(Interpreter):
             self.callers = self.callers[:-1] if owner is None else [*self.callers, owner]
             return []
         if primitive is _parameter_p:
-            path, like = (*self._folder(), params["name"]), operands[0]
+            path, like = self.names.path(self.callers, params["name"]), operands[0]
             self._record(path, _Request(like.shape, like.dtype, params["init"]))
             return [self.value(path, like)]
         if primitive is _random_key_p:
@@ -195,23 +207,8 @@ class _Finder(Interpreter):
     def value(self, path: Path, like: Array) -> Array:
         return like
 
-    def _folder(self) -> Path:
-        """Where the running function keeps its parameters. One that has none is given no name."""
-        path: Path = ()
-        for owner in self.callers:
-            if owner not in self.folders:
-                name, number = owner.name, 0
-                while (*path, name) in {*self.folders.values(), *self.requests}:
-                    number += 1
-                    name = f"{owner.name}_{number}"
-                self.folders[owner] = (*path, name)
-            path = self.folders[owner]
-        return path
-
     def _record(self, path: Path, request: _Request) -> None:
         first, name = self.requests.setdefault(path, request), "/".join(path)
-        if path in self.folders.values():
-            raise ValueError(located(f"{name!r} names a parameter and a function. Rename one."))
         if (first.shape, first.dtype) != (request.shape, request.dtype):
             raise ValueError(
                 located(
@@ -236,12 +233,8 @@ class _Finder(Interpreter):
 
 
 class _Supplier(_Finder):
-    def __init__(self, root: parametrized, key: Any, parameters: Mapping[str, Any]) -> None:
-        super().__init__(root, key)
-        self.parameters = parameters
-
     def value(self, path: Path, like: Array) -> Array:
-        found: Any = self.parameters
+        found: Any = self.stored
         name, fix = "/".join(path), "Make them with init_parameters, for arguments of these shapes."
         for step in path:
             found = found.get(step) if isinstance(found, Mapping) else None
