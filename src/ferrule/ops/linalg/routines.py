@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -116,7 +117,17 @@ def routine_address(routine: str) -> int:
     """SciPy publishes these for Cython's use."""
     blas, lapack = load("scipy.linalg.cython_blas"), load("scipy.linalg.cython_lapack")
     capsule = lapack.__pyx_capi__.get(routine) or blas.__pyx_capi__[routine]
-    return _capsule_pointer(capsule, _capsule_name(capsule))
+    prototype = _capsule_name(capsule)
+    # Every routine takes a size, which a build with 64-bit integers declares as `int64_t *`.
+    if not re.search(rb"[( ]int \*", prototype):
+        raise RuntimeError(
+            located(
+                f"this SciPy's {routine} does not take 32-bit integers, which Ferrule passes to "
+                "BLAS and LAPACK. Install SciPy's wheel from PyPI, or build it with "
+                "-Dcython-blas-abi=lp64."
+            )
+        )
+    return _capsule_pointer(capsule, prototype)
 
 
 @lapack_p.def_abstract_eval
