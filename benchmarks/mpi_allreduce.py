@@ -23,16 +23,16 @@ def seconds(run):
     return COMM.allreduce(time.perf_counter() - start, MPI.MAX)
 
 
-def microseconds_a_call(size, calls):
+def microseconds_a_call(size, calls, op):
     """Ferrule's and mpi4py's: the best of several rounds, in which they take turns."""
     x = np.zeros(size)
-    loop = jit(lambda x: lax.fori_loop(0, calls, lambda _, y: mpi.allreduce(y, MPI.SUM), x))
+    loop = jit(lambda x: lax.fori_loop(0, calls, lambda _, y: mpi.allreduce(y, op), x))
     loop(x)
 
     def by_mpi4py():
         source, target = x.copy(), x.copy()
         for _ in range(calls):
-            COMM.Allreduce(source, target, MPI.SUM)
+            COMM.Allreduce(source, target, op)
             source, target = target, source
 
     rounds = [(seconds(lambda: loop(x)), seconds(by_mpi4py)) for _ in range(ROUNDS)]
@@ -40,12 +40,16 @@ def microseconds_a_call(size, calls):
 
 
 def main():
-    rows = {size: microseconds_a_call(size, calls) for size, calls in CALLS_BY_SIZE.items()}
+    rows = {
+        (name, size): microseconds_a_call(size, calls, getattr(MPI, name))
+        for name in ("SUM", "MAX")
+        for size, calls in CALLS_BY_SIZE.items()
+    }
     if COMM.rank == 0:
         print(f"allreduce of float64 on {COMM.size} ranks of {MPI.get_vendor()[0]}\n")
-        print("| Elements | Ferrule (µs) | mpi4py (µs) | Ratio |\n|---|---|---|---|")
-        for size, (ours, theirs) in rows.items():
-            print(f"| {size} | {ours:.2f} | {theirs:.2f} | {theirs / ours:.2f} |")
+        print("| Operator | Elements | Ferrule (µs) | mpi4py (µs) | Ratio |\n|---|---|---|---|---|")
+        for (name, size), (ours, theirs) in rows.items():
+            print(f"| {name} | {size} | {ours:.2f} | {theirs:.2f} | {theirs / ours:.2f} |")
 
 
 if __name__ == "__main__":

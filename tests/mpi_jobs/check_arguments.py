@@ -109,6 +109,15 @@ if SIZE > 1:
     MISTAKES += [
         (function, ValueError, "differs between ranks")
         for function in (
+            lambda x: mpi.allreduce(x[:RANK], MPI.SUM),
+            lambda x: mpi.allreduce(x[: RANK + 1], MPI.SUM),
+            lambda x: mpi.allreduce(x[: [1, 0, 2][RANK % 3]], MPI.SUM),  # rank 0 has the mean
+            lambda x: mpi.allreduce(xp.tile(x, 9999 if RANK == LAST else 1), MPI.SUM),
+            lambda x: mpi.allreduce(x.astype("f4" if RANK else "f8"), MPI.SUM),
+            lambda x: mpi.allreduce(x.astype("i1" if RANK else "i4"), MPI.SUM),
+            lambda x: mpi.allreduce(x.astype("i8" if RANK else "f8"), MPI.MAX),
+            lambda x: mpi.allreduce(x, MPI.MAX if RANK else MPI.SUM),
+            lambda x: mpi.allreduce(x, MPI.SUM) if RANK else mpi.scan(x, MPI.SUM),
             lambda x: mpi.bcast(x[: RANK + 1], 0),
             lambda x: mpi.scatter(x if RANK else x[:SIZE], 0),
             lambda x: mpi.gather(x[RANK:], 0),

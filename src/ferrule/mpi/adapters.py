@@ -60,9 +60,15 @@ _OTHERS = (
     "Get_count",
     "Status_set_elements",
 )
-_HANDLES = {"ferrule_int64": MPI.INT64_T, "ferrule_max": MPI.MAX, "ferrule_byte": MPI.BYTE}
+_HANDLES = {"ferrule_double": MPI.DOUBLE, "ferrule_sum": MPI.SUM, "ferrule_byte": MPI.BYTE}
 _HANDLE = Type(f"i{8 * MPI._sizeof(MPI.Comm)}")  # an int in MPICH, and a pointer in Open MPI
 _LARGEST_COUNT = 2**31 - 1
+
+_DOUBLE = Type("double")
+# A call's description is compared in digits so small that sums of their squares stay exact.
+_DIGITS, _DIGIT_BITS = 5, 13
+# A sum of this many float64 travels with that comparison, and needs no message of its own.
+_MOST_CARRIED = 9
 
 
 def address(name: str) -> int:
@@ -73,6 +79,7 @@ def address(name: str) -> int:
 @cache
 def _library() -> link.Library:
     module = Module()
+    _write_agreement(module)
     for name in _COLLECTIVES:
         _write_collective(module, name)
     _write_barrier(module)
@@ -137,28 +144,51 @@ def _write_collective(module: Module, name: str) -> None:
     operand, result, comm, type, op, count, purpose, root = f.parameters
     named = {"operand": operand, "result": result, "root": root}
     named |= {"comm": _handle(f, comm), "type": _handle(f, type), "op": _handle(f, op)}
+    description = f.binary("xor", count, f.binary("shl", purpose, constant(32, I64)))
+    is_carried = f.compare("icmp sle", count, constant(_MOST_CARRIED, I64))
+    for key, handle in zip(("type", "op"), _sum_of_doubles(f), strict=True):
+        is_carried = f.binary("and", is_carried, f.compare("icmp eq", named[key], handle))
     if name == "Allreduce":
-        # Comparing would double its cost. Every rank receives, so MPI notices other sizes itself,
-        # except that a rank with nothing to reduce would leave the others waiting.
-        with f.when(_is(f, count, 0), rare=True):
-            _require_agreement(f, [count, purpose], named["comm"])
-    else:
-        _require_agreement(f, [count, purpose], named["comm"])
+        with f.when(is_carried):
+            f.ret(f.call("agree", I32, description, named["comm"], operand, result, count))
+    code = f.call("agree", I32, description, named["comm"], operand, result, constant(0, I64))
+    _fail_if(f, _is_not(f, code, 0), code)
     named["count"] = _count(f, count)
     f.ret(f.call(f"MPI_{name}", I32, *(named[key] for key in _COLLECTIVES[name].split())))
 
 
-def _require_agreement(f: Function, numbers: list[Value], comm: Value) -> None:
-    """Fail on every rank unless all have these `numbers`. MPI itself would leave data unwritten."""
-    signed = [*numbers, *(f.binary("sub", constant(0, I64), number) for number in numbers)]
-    own, largest = f.alloca(I64, len(signed)), f.alloca(I64, len(signed))
-    for position, number in enumerate(signed):
-        f.store(number, f.offset(own, "i64", position))
-    type, op = (_handle(f, Value(name, PTR)) for name in ("@ferrule_int64", "@ferrule_max"))
-    _call(f, "Allreduce", own, largest, _int(len(signed)), type, op, comm)
-    for position, number in enumerate(signed):
-        exceeded = f.compare("icmp ne", f.load(f.offset(largest, "i64", position), I64), number)
-        _fail_if(f, exceeded, _int(Failure.CALLS_DIFFER))
+def _sum_of_doubles(f: Function) -> list[Value]:
+    return [_handle(f, Value(name, PTR)) for name in ("@ferrule_double", "@ferrule_sum")]
+
+
+def _write_agreement(module: Module) -> None:
+    """Fail on every rank unless all give one `description`; else sum `count` doubles on the way.
+
+    Left to itself, MPI hangs or leaves data unwritten. A rank whose digits `d` have the sums
+    `ranks * d`, and whose `d . d` has the sum `ranks * d . d`, knows that their variance is zero.
+    """
+    f = module.function("agree", "i32", [I64, _HANDLE, PTR, PTR, I64])
+    description, comm, operand, result, count = f.parameters
+    digits, squares = [], constant(0, I64)
+    for n in range(_DIGITS):
+        shifted = f.binary("lshr", description, constant(n * _DIGIT_BITS, I64))
+        digits.append(digit := f.binary("and", shifted, constant(2**_DIGIT_BITS - 1, I64)))
+        squares = f.binary("add", squares, f.binary("mul", digit, digit))
+    header = [f.cast("sitofp", x, "double") for x in (constant(1, I64), squares, *digits)]
+    length = len(header) + _MOST_CARRIED
+    own, sums = f.alloca(_DOUBLE, length), f.alloca(_DOUBLE, length)
+    for n, number in enumerate(header + [constant(0, _DOUBLE)] * _MOST_CARRIED):
+        f.store(number, f.offset(own, "double", n))
+    size = f.binary("mul", count, constant(8, I64))
+    f.call("memcpy", PTR, f.offset(own, "double", len(header)), operand, size)
+    _call(f, "Allreduce", own, sums, _int(length), *_sum_of_doubles(f), comm)
+    ranks = f.load(sums, _DOUBLE)
+    for n, number in enumerate(header):
+        found = f.load(f.offset(sums, "double", n), _DOUBLE)
+        differs = f.compare("fcmp une", found, f.binary("fmul", ranks, number))
+        _fail_if(f, differs, _int(Failure.CALLS_DIFFER))
+    f.call("memcpy", PTR, result, f.offset(sums, "double", len(header)), size)
+    f.ret(_int(0))
 
 
 def _status_field(f: Function, status: Value, name: str) -> Value:

@@ -26,6 +26,8 @@ from ferrule.transforms.derivatives import jvp
 
 Rows = Literal["nowhere", "root", "everywhere"]
 
+_REDUCING = ("Allreduce", "Reduce", "Scan", "Reduce_scatter_block")
+
 
 def _has_rows(where: Rows, comm: MPI.Comm, root: int) -> bool:
     return where == "everywhere" or (where == "root" and comm.rank == root)
@@ -62,15 +64,35 @@ def _collective(name: str, rows_in: Rows = "nowhere", rows_out: Rows = "nowhere"
 
     @primitive.def_lowering
     def lower(x: Array, *, comm: MPI.Comm, op: MPI.Op, root: int) -> Array:
-        handles = map(pointer_to, (comm, DATATYPES[x.dtype], op))
         purpose = zlib.crc32(f"{name} {x.dtype} {operator_name(op)} {root}".encode())
+        x, decode = _encoded(x, op) if name in _REDUCING else (x, lambda result: result)
+        handles = map(pointer_to, (comm, DATATYPES[x.dtype], op))
         values = [*handles, int64(part_of(x, comm, root).size), int64(purpose), int32(root)]
         type = result_type(x.type, comm=comm, op=op, root=root)
         (result,) = call_adapter(name, [x], [type], values, ((0, 0),) * (name == "Bcast"))
         unwritten = name in ("Reduce", "Gather") and comm.rank != root
-        return ops.zeros_like(type) if unwritten else result
+        return decode(ops.zeros_like(type) if unwritten else result)
 
     return primitive
+
+
+def _encoded(x: Array, op: MPI.Op) -> tuple[Array, Callable[[Array], Array]]:
+    """`x` in a form that every MPI reduces as NumPy would, and the way back from that form."""
+    if op == MPI.SUM and x.dtype.itemsize < 4:  # Open MPI saturates these in part of an array
+        return ops.convert(x, np.dtype(np.int32)), lambda total: ops.convert(total, x.dtype)
+    if op not in (MPI.MAX, MPI.MIN) or x.dtype.kind != "f":
+        return x, lambda result: result
+
+    # What MPI makes of a NaN depends on the order of the ranks. So it gets integers in the order
+    # of the floats, with NaN at the end that wins.
+    limits = np.iinfo(f"i{x.dtype.itemsize}")
+
+    def flipped(bits: Array) -> Array:
+        return ops.select(ops.lt(bits, 0), ops.bitwise_xor(bits, limits.max), bits)
+
+    keys = flipped(ops.bitcast(x, limits.dtype))
+    keys = ops.select(ops.ne(x, x), limits.max if op == MPI.MAX else limits.min, keys)
+    return keys, lambda extreme: ops.bitcast(flipped(extreme), x.dtype)
 
 
 allreduce_p = _collective("Allreduce")
