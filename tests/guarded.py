@@ -127,7 +127,9 @@ def _executable_class(side, plain=executable.Executable):
 
         def _guarded_entry(self, arrays):
             *given, arena, addresses = arrays
-            sizes = next(i.sizes for i in list(self._instances.values()) if i.table is given[-1])
+            sizes = next(
+                i.sizes for i in list(self._instances.values()) if i.fixed[-1] is given[-1]
+            )
             starts, total = _lay_out([array.nbytes for array in given], side)
             pages, copies = _Pages(total), []
             for number, (array, start) in enumerate(zip(given, starts, strict=True)):

@@ -49,6 +49,7 @@ def test_a_dropped_function_frees_its_arena_and_code_at_once(monkeypatch):
 
     monkeypatch.setattr(executable.Executable, "_new_workspace", watched)
     monkeypatch.setattr(executable, "_LONGEST_KEPT_TEXT", 0)
+    monkeypatch.setattr(executable, "_idle", [])
     ferrule.jit(xp.cumsum)(np.ones(10**6))  # loads what every function shares
     gc.disable()
     try:

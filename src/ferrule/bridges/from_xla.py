@@ -7,12 +7,14 @@ the program's native entry. Python runs only to word an error, or for a program 
 from __future__ import annotations
 
 import ctypes
-import functools
 import threading
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from ferrule.backends.cpu.executable import NativeEntry
 from ferrule.backends.cpu.native import link
 from ferrule.backends.cpu.native.builder import I8, I32, I64, PTR, Function, Module, Value, constant
 from ferrule.backends.cpu.passes.memory import ALIGNMENT
@@ -24,36 +26,45 @@ _NULL = constant(0, PTR)
 _SPARE_ARENA = Value("@spare_arena", PTR)
 _NO_MEMORY = -1
 
-# XLA runs calls in the background, and does not say when a program's last one has ended.
-_in_use: list[Any] = []
 # What a failed body leaves for the handler, which asks next on the same thread.
 _details: dict[int, Any] = {}
 
 
-def call_words(program: Program) -> np.ndarray:
-    """The `words` attribute of a custom call that runs `program` on its operands."""
-    if "call words" not in program.derived:
+class Call:
+    """A custom call that runs `program`. Its attribute `words` is valid while this object lives."""
+
+    def __init__(self, program: Program) -> None:
         native = executable_of(program).native()
-        words = _in_python(program) if native is None else _natively(program, native)
-        program.derived["call words"] = np.array(words, np.int64)
-    return program.derived["call words"]
+        words, self._held = _in_python(program) if native is None else _natively(program, native)
+        self.words = np.array(words, np.int64)
+        if native is not None:  # the spare arena may be as large as only this program needs
+            weakref.finalize(self, _body()[1]).atexit = False
+
+    def __call__(self) -> None:
+        """Never called. Only a callback is kept by JAX for as long as XLA may need it."""
 
 
-def _natively(program: Program, native: Any) -> list[int]:
+def call_of(program: Program) -> Call:
+    if "custom call" not in program.derived:
+        program.derived["custom call"] = Call(program)
+    return program.derived["custom call"]
+
+
+def _natively(program: Program, native: NativeEntry) -> tuple[list[int], object]:
     def describe(status: int) -> BaseException:
         if status == _NO_MEMORY:
             return MemoryError(f"no memory for {native.arena_bytes} bytes of scratch")
         return native.error(status, *_details.pop(threading.get_ident()))
 
     site = Site(describe)
-    _in_use.append(site)
     fixed = [array.ctypes.data for array in native.fixed]
     size = ALIGNMENT * (2 + native.arena_bytes // ALIGNMENT)
     count = len(program.inputs) + len(program.outputs)
-    return [_body().address("body"), site.number, native.address, size, count, len(fixed), *fixed]
+    body = _body()[0].address("body")
+    return [body, site.number, native.address, size, count, len(fixed), *fixed], site
 
 
-def _in_python(program: Program) -> list[int]:
+def _in_python(program: Program) -> tuple[list[int], object]:
     executable, count = executable_of(program), len(program.inputs)
     types: list[Any] = [*program.input_types, *program.output_types]
     # An object that a forward pass keeps for the backward pass lives as long as its results do.
@@ -71,8 +82,7 @@ def _in_python(program: Program) -> list[int]:
         return 0
 
     site = Site(lambda status: _details.pop(threading.get_ident()))
-    _in_use.append((site, body))
-    return [_address(body), site.number]
+    return [_address(body), site.number], (site, body)
 
 
 def _view(address: int | None, type: Any) -> np.ndarray:
@@ -91,8 +101,9 @@ def _note_failure(first: int, second: int) -> None:
     _details[threading.get_ident()] = first, second
 
 
-@functools.cache
-def _body() -> link.Library:
+@link.once
+def _body() -> tuple[link.Library, Callable[[], None]]:
+    """The code, and a function that frees its spare arena."""
     module = Module()
     module.declare("@spare_arena = internal global ptr null, align 8")
     f = module.function("body", "i32", [PTR, PTR, PTR], internal=False)
@@ -113,10 +124,13 @@ def _body() -> link.Library:
         f.call("note_failure", None, *(f.load(f.offset(arena, "i64", n), I64) for n in range(2)))
     f.call("free", None, _exchange_spare(f, block))
     f.ret(status)
+
+    release = module.function("release", "void", [], internal=False)
+    release.call("free", None, _exchange_spare(release, _NULL))
+    release.ret()
     imports = {"note_failure": _address(_note_failure)}
-    library = link.load(link.compile_object(module.text()), imports, ["body"])
-    _in_use.append(library)
-    return library
+    library = link.load(link.compile_object(module.text()), imports, ["body", "release"])
+    return library, ctypes.CFUNCTYPE(None)(library.address("release"))
 
 
 def _copy_words(f: Function, source: Value, target: Value, count: Value) -> None:

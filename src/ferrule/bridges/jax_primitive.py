@@ -13,7 +13,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from ferrule.backends.xla.custom_calls import handlers
-from ferrule.bridges.from_xla import call_words
+from ferrule.bridges.from_xla import call_of
 from ferrule.bridges.pieces import Piece
 from ferrule.core.types import ShapedArray, real_dtype
 from ferrule.debug import debug_callback_p
@@ -73,7 +73,9 @@ def _ordered_effect(repeatable: bool) -> Any:
 @call_p.def_impl
 def _run(*operands: Any, piece: Piece, x64: bool) -> list[Any]:
     if "jax" not in piece.derived:
-        piece.derived["jax"] = jax.jit(functools.partial(call_p.bind, piece=piece, x64=x64))
+        # JAX keeps what it traced while the function lives, so that must not lead back to it.
+        twin = Piece.of(piece.name, piece.program)
+        piece.derived["jax"] = jax.jit(functools.partial(call_p.bind, piece=twin, x64=x64))
     with jax.disable_jit(False):
         return piece.derived["jax"](*operands)
 
@@ -122,7 +124,10 @@ def _pass_on(context: Any, token: Any) -> None:
 
 def _lower_for_cpu(context: Any, *operands: Any, piece: Piece, x64: bool) -> Sequence[Any]:
     handlers.register("cpu")
-    token, words = _token(context), call_words(piece.program)
+    call = call_of(piece.program)
+    # The executable owns its callbacks, and so does each run of it that has yet to end.
+    context.module_context.add_host_callback(call)
+    token, words = _token(context), call.words
     lower = jax.ffi.ffi_lowering(handlers.host_target("cpu"), has_side_effect=token is not None)
     if token is None:
         return lower(context, *operands, words=words) if piece.output_types else []

@@ -73,6 +73,10 @@ class Piece:
     def __repr__(self) -> str:
         return self.name
 
+    def __call__(self, *operands: Array) -> list[Array]:
+        """JAX's caches hold what is callable only weakly, so this also lets a piece be freed."""
+        return replay(self.program, operands)
+
     @functools.cached_property
     def program(self) -> Program:
         return prune(stage_closed(self._compute, self.input_types, self.name))[0]
@@ -165,7 +169,7 @@ class Piece:
         return linear_transpose(function, *marked(self.input_types, linear))(list(inputs[count:]))
 
     def _run(self, operands: Operands, recompute: bool) -> Sequence[Array]:
-        return self.definition(*operands) if recompute else replay(self.program, operands)
+        return self.definition(*operands) if recompute else self(*operands)
 
     @property
     def _context_types(self) -> list[ShapedArray]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,14 +31,20 @@ from ferrule.transforms.sized import MOST_REMEMBERED_SIZES, Sizes
 _LEAST_ALIGNED_BYTES = 32 * 1024
 _LONGEST_KEPT_TEXT = 256 * 1024
 
+# The workspaces that no call is using, shared by all executables. Each is an arena, room for the
+# addresses of a call's arrays, and a weak reference to the executable that it was made for.
+# It is emptied when that is dropped.
+_idle: list[list[Any]] = []
 
-class _Instance(NamedTuple):
+
+@dataclass(frozen=True, slots=True)
+class _Instance:
     """What follows from one choice of the symbolic sizes."""
 
     sizes: Mapping[str, int]
     outputs: list[ShapedArray]
     allocators: list[Callable[[], np.ndarray]]
-    table: np.ndarray
+    fixed: list[np.ndarray]  # the constants, and the table of sizes
     arena_bytes: int
 
 
@@ -56,7 +64,7 @@ class NativeEntry(NamedTuple):
 
 
 class Executable:
-    """May be called from several threads at once: each call gets an arena of its own."""
+    """May be called from several threads at once: each call has an arena to itself."""
 
     def __init__(self, program: Program, compilation: Compilation | None = None) -> None:
         self._output_types = program.output_types
@@ -69,8 +77,6 @@ class Executable:
         self._library = _machine_code(emitted.text, emitted.threaded, frozenset(emitted.products))
         self._entry = interpreter.as_builtin(self._library, ENTRY, emitted.unlocks)
         self._instances: dict[Sizes, _Instance] = {}
-        # Arenas that no call is using, each with room for the addresses of a call's arrays.
-        self._idle: list[tuple[np.ndarray, np.ndarray]] = []
         self._num_arrays = len(program.inputs) + len(program.outputs) + len(self._constants) + 2
 
     def __call__(
@@ -81,16 +87,19 @@ class Executable:
     ) -> tuple[list[np.ndarray], list[ShapedArray]]:
         """The results and their types, for contiguous, aligned arrays of the right types."""
         instance = self._instances.get(sizes) or self._instantiate(sizes)
+        arena_bytes = instance.arena_bytes
         if results is None:
-            results = [allocate() for allocate in instance.allocators]
+            results = []
+            for allocate in instance.allocators:  # a comprehension would cost a call
+                results.append(allocate())
         try:
-            workspace = self._idle.pop()
-        except IndexError:
-            workspace = self._new_workspace(instance)
-        arena, addresses = workspace
-        if len(arena) < instance.arena_bytes:
-            arena, addresses = workspace = self._new_workspace(instance)
-        arrays: Any = (*operands, *results, *self._constants, instance.table, arena, addresses)
+            arena, addresses, _ = workspace = _idle.pop()
+        except (IndexError, ValueError):
+            arena, addresses, _ = workspace = self._new_workspace(arena_bytes, 0)
+        if len(arena) < arena_bytes or len(addresses) < self._num_arrays:
+            del arena, workspace[:]  # freed first, so that both never exist together
+            arena, addresses, _ = workspace = self._new_workspace(arena_bytes, len(addresses))
+        arrays: Any = (*operands, *results, *instance.fixed, arena, addresses)
         try:
             if self._calls:
                 status = with_host_calls(self._entry, arrays, self._calls, instance.sizes)
@@ -99,7 +108,7 @@ class Executable:
             if status:
                 raise self._error(instance, status, *arena[:16].view(np.int64).tolist())
         finally:
-            self._idle.append(workspace)
+            _idle.append(workspace)
         return results, instance.outputs
 
     def native(self, sizes: Sizes = ()) -> NativeEntry | None:
@@ -107,9 +116,8 @@ class Executable:
         if self._calls:
             return None
         instance = self._instantiate(sizes)
-        address, fixed = self._library.address(ENTRY), [*self._constants, instance.table]
-        error = functools.partial(self._error, instance)
-        return NativeEntry(address, fixed, instance.arena_bytes, error, self)
+        address, error = self._library.address(ENTRY), functools.partial(self._error, instance)
+        return NativeEntry(address, instance.fixed, instance.arena_bytes, error, self)
 
     def _instantiate(self, key: Sizes) -> _Instance:
         sizes = dict(key)
@@ -123,14 +131,17 @@ class Executable:
                 require_countable(abs(value), "an array inside this compiled function")
         if len(self._instances) >= MOST_REMEMBERED_SIZES:
             self._instances.clear()
-        table = np.array(words, np.int64)
-        instance = _Instance(sizes, outputs, list(map(_allocator, outputs)), table, arena_bytes)
+        fixed = [*self._constants, np.array(words, np.int64)]
+        instance = _Instance(sizes, outputs, list(map(_allocator, outputs)), fixed, arena_bytes)
         self._instances[key] = instance
         return instance
 
-    def _new_workspace(self, instance: _Instance) -> tuple[np.ndarray, np.ndarray]:
-        memory = np.empty(instance.arena_bytes + ALIGNMENT, np.uint8)
-        return memory[-memory.ctypes.data % ALIGNMENT :], np.empty(self._num_arrays, np.uintp)
+    def _new_workspace(self, arena_bytes: int, num_addresses: int) -> list[Any]:
+        memory = np.empty(arena_bytes + ALIGNMENT, np.uint8)
+        addresses = np.empty(max(num_addresses, self._num_arrays), np.uintp)
+        workspace: list[Any] = [memory[-memory.ctypes.data % ALIGNMENT :], addresses]
+        workspace.append(weakref.ref(self, lambda _: workspace.clear()))
+        return workspace
 
     def _error(self, instance: _Instance, status: int, first: int, second: int) -> BaseException:
         failed = self._fallible[status - Status.FIRST_FALLIBLE]
