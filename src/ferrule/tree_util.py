@@ -85,6 +85,10 @@ def _too_deep() -> RecursionError:
     return too_deep("the containers of a tree", this_thread.tree_levels, MOST_TREE_LEVELS, advice)
 
 
+def is_container(value: Any) -> bool:
+    return not optree.tree_is_leaf(value, namespace=_NAMESPACE)
+
+
 def tree_unflatten(treedef: PyTreeDef, leaves: Iterable[Any]) -> Any:
     """The tree with this structure and these leaves."""
     _ = this_thread.exit_guard  # a thread must have one before it enters optree

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
@@ -262,6 +263,12 @@ def concrete(array: Array, purpose: str) -> np.ndarray:
     return array._concrete(purpose)
 
 
+# While `jit` traces, gives what stands for a NumPy array that each call can pass anew.
+lending: ContextVar[Callable[[np.ndarray], Array | None] | None] = ContextVar(
+    "lending", default=None
+)
+
+
 def as_array(value: Any) -> Array:
     """An `Array` of `value`, which is copied unless it is one. Python scalars become weak."""
     if isinstance(value, Array):
@@ -277,6 +284,8 @@ def as_array(value: Any) -> Array:
         )
     if isinstance(value, np.ndarray):
         require_room_for(value)
+        if (lend := lending.get()) and (borrowed := lend(value)) is not None:
+            return borrowed
     values = np.array(value, order="C")
     if values.dtype.kind == "O" and isinstance(value, int):
         raise OverflowError(located(f"{value} does not fit in 64 bits. Write it as a float."))

@@ -15,7 +15,7 @@ from ferrule.core.array import Array, HostArray, as_array, is_python_scalar, wit
 from ferrule.core.errors import ConcretizationError, PlatformError
 from ferrule.core.memory import require_room_for
 from ferrule.core.source import at_source, current_source, located, named_scope, replayed_source
-from ferrule.core.trace import Tracer, active_trace
+from ferrule.core.trace import EAGER, Tracer, active_trace
 from ferrule.core.types import ShapedArray
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -28,6 +28,7 @@ Axes: TypeAlias = Sequence[int | None]
 lowering_an_effect: ContextVar[bool] = ContextVar("lowering_an_effect", default=False)
 # Starts the name of the scope of operations that a JVP rule made.
 _JVP_RULE_OF = "jvp rule of "
+_MUTABLE = (list, tuple, dict, set, bytearray, np.ndarray)  # a tuple may hold one of the others
 
 
 class Primitive:
@@ -159,8 +160,13 @@ class Primitive:
         return rule
 
     def _static(self, params: Params) -> Params:
-        """`params`, with a value in place of each tracer, which would outlive its trace."""
+        """`params` as they are now, since a trace reads them later: with no tracer in them.
+
+        An effect keeps its lists, which may be there to be written to.
+        """
         for name, value in params.items():
+            if type(value) in _MUTABLE and not self.effect and active_trace.get() is not EAGER:
+                params = params | {name: _snapshot(value)}
             if isinstance(value, Tracer):
                 try:
                     params = params | {name: HostArray(np.asarray(value))}
@@ -218,6 +224,14 @@ class Builtin(Primitive):
     ) -> None:
         super().__init__(name, multiple_results)
         self.flow, self._gives_view = flow, gives_view
+
+
+def _snapshot(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _snapshot(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_snapshot, value))
+    return copy.copy(value) if type(value) in _MUTABLE else value
 
 
 def bind_all(primitive: Primitive, operands: Operands, params: Params) -> list[Array]:

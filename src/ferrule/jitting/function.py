@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -14,14 +13,16 @@ import numpy as np
 
 from ferrule.control import call_p, jit_disabled
 from ferrule.core import hooks
-from ferrule.core.array import Array, HostArray, is_weak
+from ferrule.core.array import Array, HostArray, as_array, is_weak
 from ferrule.core.loading import load
 from ferrule.core.nesting import this_thread
 from ferrule.core.primitive import bind_all
 from ferrule.core.program import Program
 from ferrule.core.source import located
-from ferrule.core.trace import EAGER, active_trace, calls_run_at_once
+from ferrule.core.trace import EAGER, Tracer, active_trace, calls_run_at_once
 from ferrule.core.types import ShapedArray
+from ferrule.jitting.guards import Guards, trace_guarded
+from ferrule.jitting.keys import exactly, structure_key
 from ferrule.jitting.runner import contiguous, executable_of
 from ferrule.jitting.shapes import match_shapes, parse_shapes
 from ferrule.jitting.stages import Lowered
@@ -43,8 +44,23 @@ if TYPE_CHECKING:
 
 class Traced(NamedTuple):
     program: Program
-    captures: list[Array]
+    captures: list[Array | np.ndarray]
+    guards: Guards
     out_tree: PyTreeDef
+
+    @property
+    def closes_over_tracers(self) -> bool:
+        return any(isinstance(x, Tracer) for x in self.captures)
+
+
+class _Prepared(NamedTuple):
+    """What a call outside any trace runs, with no further look-up."""
+
+    is_current: Callable[[], bool]
+    executable: Executable
+    captures: list[np.ndarray]
+    sizes: Sizes
+    out_tree: PyTreeDef | None  # a result that is one array has no tree
 
 
 # Gives the program for a call with inputs of these types, in place of tracing.
@@ -64,9 +80,7 @@ class Jitted:
         self._function, self._static, self._shapes = function, static, shapes
         self._patterns = None if shapes is None else parse_shapes(shapes)
         self._traced: dict[Hashable, Traced] = {}
-        # For calls outside any trace, by exact shapes: what to run, with no further look-up.
-        # A result that is one array has no tree.
-        self._ready: dict[Hashable, tuple[Executable, Sizes, PyTreeDef | None]] = {}
+        self._ready: dict[Hashable, _Prepared] = {}  # by exact shapes
         self._choose: Chooser | None = None
 
     def __repr__(self) -> str:
@@ -114,14 +128,16 @@ class Jitted:
             operands, signature = (None, []) if kwargs or self._static else _host_operands(args)
             if operands is None:
                 call, static = self._flatten(args, kwargs) if self._static else (None, ())
-                leaves, tree = (call.leaves, call.in_tree) if call else tree_flatten((args, kwargs))
+                leaves, in_tree = (
+                    (call.leaves, call.in_tree) if call else tree_flatten((args, kwargs))
+                )
                 operands, signature = _host_operands(leaves)
-                signature.append(static)
+                tree = structure_key(in_tree), static
             if operands is not None:
                 key = (tree, trace_settings(), *signature)
-                if (ready := self._ready.get(key)) is not None:
-                    executable, sizes, out_tree = ready
-                    results, types = executable(operands, sizes)
+                if (ready := self._ready.get(key)) is not None and ready[0]():
+                    _, executable, captures, sizes, out_tree = ready
+                    results, types = executable(captures + operands, sizes)
                     if out_tree is None:
                         return HostArray(results[0], types[0])
                     _ = this_thread.exit_guard  # as in `tree_unflatten`, without the call
@@ -132,12 +148,15 @@ class Jitted:
         concrete = active_trace.get() is EAGER and all(isinstance(x, HostArray) for x in arrays)
         types, weak = [x.type for x in arrays], [x.weak for x in arrays]
         traced, sizes = self._trace(flat, static, types, weak, calls_run_at_once())
-        if concrete and not traced.captures:
+        if concrete and not traced.closes_over_tracers:
             executable = executable_of(traced.program)
+            captures = list(map(np.asarray, traced.captures))
             if key is not None:
                 out_tree = None if traced.out_tree.is_leaf() else traced.out_tree
-                self._remember(self._ready, key, (executable, sizes, out_tree))
-            results, types = executable([contiguous(np.asarray(x)) for x in arrays], sizes)
+                ready = _Prepared(traced.guards.hold, executable, captures, sizes, out_tree)
+                self._remember(self._ready, key, ready)
+            operands = [contiguous(np.asarray(x)) for x in arrays]
+            results, types = executable(captures + operands, sizes)
             return traced.out_tree.unflatten(map(HostArray, results, types))
         return self._bind(traced, sizes, arrays, flat.name)
 
@@ -149,7 +168,9 @@ class Jitted:
     def _bind(self, traced: Traced, sizes: Sizes, arrays: list[Array], name: str) -> Any:
         """Leave the call to the current trace."""
         params = {"program": sized(traced.program, sizes), "name": name, "backend": self.backend}
-        return traced.out_tree.unflatten(bind_all(call_p, strong(traced.captures + arrays), params))
+        traced.guards.pass_on()
+        operands = strong([*map(as_array, traced.captures), *arrays])
+        return traced.out_tree.unflatten(bind_all(call_p, operands, params))
 
     def _flatten(
         self, args: Sequence[Any], kwargs: dict[str, Any]
@@ -171,7 +192,7 @@ class Jitted:
                         "frozen dataclass instead; or, if it holds arrays, do not make it static."
                     )
                 ) from None
-        identity = tuple((position, _exactly(value)) for position, value in static.items())
+        identity = tuple((position, exactly(value)) for position, value in static.items())
         return FlatFunction(self._function, args, kwargs, static), identity
 
     def _trace(
@@ -191,13 +212,15 @@ class Jitted:
                 inputs = [ShapedArray(s, x.dtype) for s, x in zip(shapes, inputs, strict=True)]
         if self._choose is not None:
             return self._choose(flat, inputs), sizes
-        key = (flat.in_tree, static, trace_settings(), *inputs, *weak)
+        key = (structure_key(flat.in_tree), static, trace_settings(), *inputs, *weak)
         traced = self._traced.get(key)
-        if traced is None:
-            program, captures = stage(flat, inputs, f"jit({flat.name})", weak, flat.describe_input)
-            traced = Traced(program, captures, flat.out_tree)
+        if traced is None or not traced.guards.hold():
+            name = f"jit({flat.name})"
+            record = functools.partial(stage, flat, inputs, name, weak, flat.describe_input)
+            # A device would have to be sent a borrowed array at every call.
+            traced = Traced(*trace_guarded(flat, record, self.backend == "cpu"), flat.out_tree)
             # Tracers that the function closed over will be others by the next call.
-            if not captures:
+            if not traced.closes_over_tracers:
                 self._traced[key] = traced
         return traced, sizes
 
@@ -209,30 +232,6 @@ def trace_settings() -> Hashable:
         if value := setting.get():
             settings += (setting, value)
     return settings
-
-
-def _exactly(value: Hashable) -> Hashable:
-    """Tells apart values that are equal but trace differently, such as 1, 1.0 and True."""
-    if isinstance(value, tuple):
-        return type(value), *map(_exactly, value)
-    if isinstance(value, frozenset):
-        return type(value), frozenset(map(_exactly, value))
-    if hasattr(type(value), "__dataclass_fields__"):
-        return type(value), value, *_numbers_in(value)
-    return type(value), repr(value) if isinstance(value, (float, complex, np.inexact)) else value
-
-
-def _numbers_in(value: Any) -> Iterator[Hashable]:
-    """Only the numbers, since a dataclass with its own hash may hold what has none."""
-    if isinstance(value, (int, float, complex, np.number, np.bool_)):
-        yield _exactly(value)
-    elif isinstance(value, (tuple, frozenset)):
-        for item in value:
-            yield from _numbers_in(item)
-    elif dataclasses.is_dataclass(type(value)) and type(value).__eq__ is not object.__eq__:
-        for field in dataclasses.fields(value):
-            if field.compare:
-                yield from _numbers_in(getattr(value, field.name, None))
 
 
 def _host_operands(leaves: Iterable[Any]) -> tuple[list[np.ndarray] | None, list[Hashable]]:

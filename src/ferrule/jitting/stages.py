@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, active_trace
 from ferrule.core.types import ShapedArray
+from ferrule.jitting.keys import structure_key
 from ferrule.transforms.arguments import FlatFunction
 from ferrule.transforms.sized import Sizes
 from ferrule.tree_util import format_structure
@@ -24,6 +25,7 @@ class Lowered:
     def __init__(self, jitted: Jitted, call: FlatFunction, traced: Traced, sizes: Sizes) -> None:
         self._jitted, self._traced, self._sizes = jitted, traced, sizes
         self._name, self._in_tree, self._static = call.name, call.in_tree, call.static
+        self._structure = structure_key(call.in_tree)
 
     def as_text(self, platform: str | None = None) -> str:
         """For "cpu", the loop IR after fusion, tiling and vectorisation; for "xla", StableHLO.
@@ -43,12 +45,20 @@ class Lowered:
 
     def _traced_for(self, call: FlatFunction, inputs: Sequence[ShapedArray]) -> Traced:
         """The one trace that there is, if it suits `call`."""
-        if call.in_tree != self._in_tree:
+        if structure_key(call.in_tree) != self._structure:
             raise TypeError(
                 located(
                     f"{self._name}() was compiled for the arguments and keywords "
                     f"{format_structure(self._in_tree)}, but got {format_structure(call.in_tree)}. "
-                    f"Static ones, shown as None, are left out of the call. {_FIX}"
+                    "Static ones, shown as None, are left out of the call. The order of a dict and "
+                    f"the types of static data count too. {_FIX}"
+                )
+            )
+        if not self._traced.guards.hold():
+            raise RuntimeError(
+                located(
+                    f"something that {self._name}() reads from outside itself, such as a global or "
+                    f"a NumPy array, has changed since it was lowered. {_FIX}"
                 )
             )
         wanted = self._traced.program.input_types[len(self._traced.captures) :]

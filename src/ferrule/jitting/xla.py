@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,11 +19,12 @@ from ferrule.core.array import Array, HostArray, is_weak
 from ferrule.core.program import Program
 from ferrule.core.trace import EAGER, active_trace, calls_run_at_once, escaped
 from ferrule.jitting.function import Jitted, Traced, trace_settings
+from ferrule.jitting.keys import structure_key
 from ferrule.transforms.arguments import function_name
 from ferrule.transforms.sized import MOST_REMEMBERED_SIZES, Sizes, for_every_size, for_sizes
 from ferrule.tree_util import PyTreeDef, tree_flatten, tree_unflatten
 
-_Ready: TypeAlias = tuple[Executable, PyTreeDef | None]
+_Ready: TypeAlias = tuple[Callable[[], bool], Executable, PyTreeDef | None]
 
 
 class XlaJitted(Jitted):
@@ -42,14 +43,16 @@ class XlaJitted(Jitted):
         leaves: Sequence[Any] = args
         if signature is None:
             call, static = self._flatten(args, kwargs) if self._static else (None, ())
-            leaves, tree = (call.leaves, call.in_tree) if call else tree_flatten((args, kwargs))
+            leaves, in_tree = (call.leaves, call.in_tree) if call else tree_flatten((args, kwargs))
             if (signature := _signature(leaves)) is None:
                 leaves = self._flatten(args, kwargs)[0].arrays()
                 if (signature := _signature(leaves)) is None:
                     return self._call_through_trace(args, kwargs)
-            signature.append(static)
+            tree = structure_key(in_tree), static
         key = (tree, trace_settings(), *signature)
-        executable, out_tree = self._on_device.get(key) or self._prepare(key, args, kwargs)
+        if (ready := self._on_device.get(key)) is None or not ready[0]():
+            ready = self._prepare(key, args, kwargs)
+        _, executable, out_tree = ready
         device = executable.device
         results = executable([buffer_of(x, device) for x in leaves])
         return results[0] if out_tree is None else tree_unflatten(out_tree, results)
@@ -71,7 +74,11 @@ class XlaJitted(Jitted):
         for capture in traced.captures:
             raise escaped(capture)  # type: ignore[arg-type]
         executable = _executable_of(traced.program, device_for(arrays), sizes, flat.name)
-        ready = executable, None if traced.out_tree.is_leaf() else traced.out_tree
+        ready = (
+            traced.guards.hold,
+            executable,
+            None if traced.out_tree.is_leaf() else traced.out_tree,
+        )
         self._remember(self._on_device, key, ready)
         return ready
 

@@ -24,7 +24,7 @@ from ferrule.transforms.stage import StagedTracer, StagingTrace
 class SplitTrace(StagingTrace):
     """Records the operations on its tracers, which are unknown, and lets the others run."""
 
-    passes_calls_on = True
+    passes_calls_on = may_capture = True
 
     def __init__(self, name: str) -> None:
         super().__init__(name, lambda _: "a tangent, in which a derivative rule must be linear")

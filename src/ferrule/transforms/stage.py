@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,14 +37,55 @@ class StagedTracer(Tracer):
         return self.owner.evaluate(self, purpose, lambda array, why: array._constant(why))
 
 
+class Borrowed(HostArray):
+    """A copy of an outside array, which `owner` captures so that its program can take newer values.
+
+    That serves only if nothing has looked at these values, which `was_read` tells.
+    """
+
+    __slots__ = ("_copy", "_owner", "_variable", "was_read")
+
+    def __init__(self, copy: np.ndarray, owner: StagingTrace) -> None:
+        super().__init__(copy)
+        self._owner, self._variable, self.was_read = weakref.ref(owner), Var(self.type), False
+
+    @property
+    def values(self) -> np.ndarray:
+        self.was_read = True
+        return self._copy
+
+    @values.setter
+    def values(self, values: np.ndarray) -> None:
+        self._copy = values
+
+    def _with_weak(self, weak: bool) -> Any:
+        return HostArray(self.values)._with_weak(weak) if weak else self
+
+    def matches(self, values: np.ndarray) -> bool:
+        return np.array_equal(values.view(np.uint8), self._copy.view(np.uint8))
+
+    def inside(self, trace: Trace) -> Array:
+        """The owner's tracer, if each trace down to `trace` can capture it; or else a constant."""
+        owner = self._owner()
+        while trace is not owner:
+            if trace is EAGER or (isinstance(trace, StagingTrace) and not trace.may_capture):
+                return HostArray(self.values)
+            trace = trace.parent
+        assert owner is not None
+        owner.captures[self._variable] = self
+        return StagedTracer(owner, self._variable)
+
+
 class StagingTrace(Trace):
     """Records every operation. Tracers of other traces that it meets become `captures`."""
+
+    may_capture = False  # whether its maker expects any
 
     def __init__(self, name: str, describe_input: Callable[[int], str] | None = None) -> None:
         super().__init__(name)
         self.inputs: list[Var] = []
         self.equations: list[Equation] = []
-        self.captures: dict[Var, Tracer] = {}
+        self.captures: dict[Var, Array] = {}
         self._describe_input = describe_input or (lambda number: f"an input of {name}")
         self._atoms: dict[int, Atom] = {}  # by id; `captures` and constants keep the keys alive
         self._position: dict[Var, int] = {}
@@ -53,6 +95,8 @@ class StagingTrace(Trace):
         return StagedTracer(self, self.inputs[-1], weak)
 
     def atom(self, array: Array) -> Atom:
+        if type(array) is Borrowed:
+            array = array.inside(self)
         if isinstance(array, StagedTracer) and array.owner is self:
             return array.variable
         atom = self._atoms.get(id(array))
@@ -138,6 +182,7 @@ def stage(
     first inputs. Those are not checked here: one whose trace has ended fails when it is next used.
     """
     with StagingTrace(name, describe_input) as trace, at_source(None):
+        trace.may_capture = True
         inputs = map(trace.new_input, types, weak or [False] * len(types))
         return trace.finish([as_array(result) for result in function(*inputs)])
 

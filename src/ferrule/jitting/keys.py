@@ -1,0 +1,103 @@
+"""Cache keys that tell apart all that a trace could: 2 from 2.0, and a dict's order.
+
+Python's `==` is too coarse for that. An object that is compared by identity stands for itself
+here, and `guards` watches what it holds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from decimal import Decimal
+from enum import Enum
+from types import FunctionType, MemberDescriptorType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from ferrule.core.array import HostArray
+from ferrule.tree_util import PyTreeDef
+
+_PLAIN = frozenset([str, bytes, type(None), type])
+_SPELLED = (float, complex, np.inexact, Decimal, range)
+
+
+def exactly(value: object, enclosing: tuple[int, ...] = ()) -> Hashable:
+    """Equal for two values only if their types and contents are the same throughout."""
+    kind: Any = type(value)
+    if kind in _PLAIN:
+        return value
+    if kind is int or kind is bool or isinstance(value, Enum):
+        return kind, value
+    if isinstance(value, _SPELLED):
+        return kind, repr(value)
+    if kind.__eq__ is object.__eq__ and kind.__hash__ is not None:
+        return value
+    if id(value) in enclosing:
+        return enclosing.index(id(value))
+    enclosing = (*enclosing, id(value))
+    if isinstance(value, (np.ndarray, HostArray)):
+        values = np.asarray(value)
+        return kind, values.shape, values.dtype, values.tobytes()
+    parts: list[object] = list(attributes(value).items())
+    if isinstance(value, Mapping):
+        parts += value.items()
+    elif isinstance(value, (tuple, list, set, frozenset)):
+        parts += value
+    elif not (parts and isinstance(kind.__eq__, FunctionType)) and kind is not SimpleNamespace:
+        # It may hold more than its attributes show, as a dtype or a bound method does.
+        return kind, _ByEquality(value), *(exactly(part, enclosing) for part in parts)
+    return kind, *(exactly(part, enclosing) for part in parts)
+
+
+def attributes(value: object) -> dict[str, object]:
+    """What an instance holds in its `__dict__` and its slots."""
+    kind = type(value)
+    found = dict(vars(value)) if kind.__dictoffset__ else {}
+    for cls in kind.__mro__ if hasattr(kind, "__slots__") else ():
+        for name, slot in vars(cls).items():
+            if isinstance(slot, MemberDescriptorType) and hasattr(value, name):
+                found[name] = getattr(value, name)
+    return found
+
+
+class _ByEquality:
+    """Lets a value serve in a key whether or not it has a hash."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return hash(self.value if isinstance(self.value, Hashable) else type(self.value))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByEquality) and (
+            self.value is other.value or bool(self.value == other.value)
+        )
+
+
+def _nodes(tree: PyTreeDef) -> list[tuple[Any, ...]]:
+    """optree shows the order of a dict only in its pickled state, with a record for each node."""
+    state: Any = tree.__getstate__()
+    return state[0]
+
+
+def structure_key(tree: PyTreeDef) -> Hashable:
+    """`tree`, with each dict's keys in their own order and all static data `exactly`."""
+    key: list[Hashable] = []
+    for kind, arity, data, _, cls, _, _, order in _nodes(tree):
+        key += kind, arity
+        if order is not None:
+            key += [name if type(name) is str else exactly(name) for name in order]
+            if type(data) is tuple:  # a defaultdict's factory, and its keys
+                key.append(data[0])
+        elif data is not None or cls is not None:
+            key += cls, exactly(data)
+    return tuple(key)
+
+
+def static_parts(tree: PyTreeDef) -> Iterator[object]:
+    """The classes of the containers in `tree`, and their static data."""
+    for _, _, data, _, cls, *_ in _nodes(tree):
+        yield from (data, cls)
