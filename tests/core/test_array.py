@@ -98,9 +98,10 @@ def test_a_pickle_from_the_future_says_so():
         ferrule._unpickle_array(2, VALUES)
 
 
-def test_dlpack_shares_memory_read_only():
+def test_dlpack_shares_memory_only_on_request():
     x = xp.asarray(VALUES)
-    shared = np.from_dlpack(x)
+    assert not np.shares_memory(np.from_dlpack(x), np.asarray(x))
+    shared = np.from_dlpack(x, copy=False)
     assert np.shares_memory(shared, np.asarray(x))
     assert not shared.flags.writeable
     np.testing.assert_array_equal(np.from_dlpack(x[:, ::-1]), VALUES[:, ::-1])
@@ -115,3 +116,33 @@ def test_dlpack_gives_an_old_consumer_a_copy():
             return x.__dlpack__()
 
     assert not np.shares_memory(np.from_dlpack(BeforeVersionOne()), np.asarray(x))
+
+
+class Metres(np.ndarray):
+    def __array_ufunc__(self, *arguments, **keywords):
+        return NotImplemented
+
+
+class Quantity:
+    units = "m"
+
+    def __array__(self, dtype=None, copy=None):
+        return VALUES
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@pytest.mark.parametrize(
+    "use", [xp.asarray, xp.sin, ferrule.jit(xp.sin), ferrule.vmap(xp.sin), lambda x: xp.array([x])]
+)
+@pytest.mark.parametrize(
+    "make", [np.matrix, np.ma.masked_array, lambda x: x.view(Metres), lambda x: Quantity()]
+)
+def test_an_array_with_arithmetic_of_its_own_is_refused(make, use):
+    with pytest.raises(TypeError, match=r"test_array.py:\d+: a \w+ has arithmetic of its own"):
+        use(make(VALUES))
+
+
+def test_a_file_in_memory_is_an_ordinary_array(tmp_path):
+    np.save(tmp_path / "x.npy", VALUES)
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
+    np.testing.assert_array_equal(ferrule.jit(lambda x: x + mapped)(mapped), 2 * VALUES)

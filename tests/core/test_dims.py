@@ -1,11 +1,16 @@
 """Symbolic sizes, against the same arithmetic on integers."""
 
+import collections
+import dataclasses
+import fractions
 import itertools
 import operator
 import random
 
+import numpy as np
 import pytest
 
+import ferrule
 from ferrule.core import dims
 from ferrule.core.errors import UndecidedDimensionError
 
@@ -65,7 +70,7 @@ def test_values_and_bounds_agree_with_integers(seed):
 )
 def test_equal_sizes_have_one_form(left, right):
     assert left == right
-    assert (type(left), hash(left)) == (type(right), hash(right))
+    assert (type(left), repr(left)) == (type(right), repr(right))
 
 
 def test_orderings_that_always_hold_are_decided():
@@ -96,3 +101,31 @@ def test_text_and_names():
     assert str(2 * N * M - N // 2 + 3) == "-(n // 2) + 2*m*n + 3"
     assert [dims.name_of(size) for size in (N, N + 1, N // 2, 3)] == ["n", None, None, None]
     assert dims.substitute(N * M, {"n": 2}) == 2 * M
+
+
+Grid = dataclasses.make_dataclass("Grid", ["n"], frozen=True)
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        lambda n: n in {2, 3},
+        lambda n: {3: True}.get(n, False),
+        lambda n: (n,) in {(3,)},
+        lambda n: Grid(n) == Grid(3),
+        lambda n: Grid(n) in {Grid(3)},
+        lambda n: n == fractions.Fraction(3),
+        lambda n: n == np.float32(3),
+        lambda n: ferrule.ShapeDtypeStruct((n,), float) == ferrule.ShapeDtypeStruct((3,), float),
+        lambda n: collections.Counter([n])[3] == 1,
+    ],
+)
+def test_a_size_is_never_taken_to_differ_from_a_value_that_it_may_have(question):
+    with pytest.raises(ferrule.errors.ConcretizationError, match="depends on the sizes"):
+        ferrule.jit(lambda x: x * question(x.shape[0]), shapes=("n",))(np.ones(3))
+
+
+def test_a_size_may_be_a_static_argument():
+    ones = ferrule.jit(lambda grid: ferrule.numpy.ones(grid.n), static_argnums=0)
+    f = ferrule.jit(lambda x: (x + ones(Grid(x.shape[0]))).sum(), shapes=("n",))
+    assert (f(np.ones(2)), f(np.ones(3))) == (4, 6)

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ferrule import ops
-from ferrule.core.array import Array, with_weak
+from ferrule.core.array import Array, HostArray, with_weak
 from ferrule.core.program import Program
 from ferrule.core.source import located
-from ferrule.core.types import ShapedArray
+from ferrule.core.types import INDEX, ShapedArray
 from ferrule.ops.size_checks import conformed
 from ferrule.transforms.arguments import adopt, can_adopt, describe_leaf, flatten_arrays
-from ferrule.transforms.stage import stage
+from ferrule.transforms.origins import operands_of, origin_of, range_of
+from ferrule.transforms.stage import StagedTracer, stage
 from ferrule.tree_util import PyTreeDef, format_structure
 
 
@@ -50,7 +51,7 @@ def stage_body(
                     f"returns {format_structure(returned_tree)}. Return the same containers."
                 )
             )
-        pairs = zip(returned, carry, strict=True)
+        pairs = zip(map(_counted, returned, inputs, carry), carry, strict=True)
         return [*(conformed(adopt(x, start.dtype), start.shape) for x, start in pairs), *others]
 
     def describe(index: int) -> str:
@@ -75,6 +76,24 @@ def stage_body(
                 )
             )
     return Body(program, captures, carry, tree)
+
+
+def _counted(after: Array, before: Array, start: Array) -> Array:
+    """`after`, with no check for overflow if it is a count of the steps that starts small.
+
+    That would take years to overflow, and the compiler knows a bare counter's range.
+    """
+    if not (after.weak and before.weak and start.type == after.type == ShapedArray((), INDEX)):
+        return after
+    total, equation = origin_of(after)
+    if equation is None or equation.primitive not in (ops.add, ops.sub):
+        return after
+    first, second = operands_of(total, equation)
+    if equation.primitive is ops.add and isinstance(first, HostArray):
+        first, second = second, first
+    is_carry = isinstance(first, StagedTracer) and first.variable is before.variable
+    is_slow = max(map(abs, range_of(second))) <= 256 and max(map(abs, range_of(start))) < 2**62
+    return with_weak(total, True) if is_carry and is_slow else after
 
 
 def _settle(start: Array, end: Array) -> Array:

@@ -30,6 +30,7 @@ from ferrule.transforms.arguments import (
     require_callable,
     strong,
 )
+from ferrule.transforms.origins import range_of, set_range
 from ferrule.transforms.stage import stage, stage_closed
 from ferrule.transforms.vmap import vmap
 from ferrule.tree_util import PyTreeDef, format_structure, tree_map
@@ -228,6 +229,7 @@ def fori_loop(
         return _as_carry(init_val, weak=False)
 
     def step(carry: Any, index: Array) -> tuple[Any, list[Array]]:
+        set_range(index, range_of(start)[0], range_of(stop)[1] - 1)
         return body_fun(with_weak(index, weak), carry), [ops.add(index, 1)]
 
     body = stage_body("fori_loop", step, init_val, [start.type], "the index of fori_loop")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -17,6 +16,7 @@ from ferrule.core.guests import guest_values, is_guest
 from ferrule.core.memory import require_room_for
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray, as_dtype
+from ferrule.core.updates import History, Storage, note_uses, unused_updates
 
 if TYPE_CHECKING:
 
@@ -30,12 +30,15 @@ class Array:
     the precision of whatever it is combined with.
     """
 
-    __slots__ = ("__weakref__", "type", "weak")
+    __slots__ = ("__weakref__", "_history", "_storage", "type", "weak")
     __array_priority__ = 100
     __hash__ = None  # type: ignore[assignment]
 
     type: ShapedArray
     weak: bool
+    # Only some arrays have these, which `updates` explains.
+    _history: History
+    _storage: Storage
 
     def __init__(self) -> None:
         raise TypeError(located("Array cannot be called. Make one with ferrule.numpy.asarray."))
@@ -68,11 +71,10 @@ class Array:
         if weak == self.weak:
             return self
         twin = object.__new__(type(self))
-        for cls in type(self).__mro__[:-1]:
+        for cls in type(self).__mro__[:-2]:
             for slot in cls.__dict__.get("__slots__", ()):
-                if slot != "__weakref__":
-                    setattr(twin, slot, getattr(self, slot))
-        twin.weak = weak
+                setattr(twin, slot, getattr(self, slot))
+        twin.type, twin.weak = self.type, weak
         return twin
 
     def block_until_ready(self) -> Self:
@@ -192,21 +194,23 @@ class HostArray(Array):
         self.weak = False
 
     def _concrete(self, purpose: str) -> np.ndarray:
+        if unused_updates:
+            note_uses([self])
         return self.values
 
     def __repr__(self) -> str:
-        text = np.array2string(self.values, separator=", ", prefix="Array(")
+        text = np.array2string(self._concrete("repr()"), separator=", ", prefix="Array(")
         shape = f", shape={self.shape}" if self.values.size == 0 and self.ndim > 1 else ""
         return f"Array({text}{shape}, dtype={self.dtype})"
 
     def __str__(self) -> str:
-        return str(self.values)
+        return str(self._concrete("str()"))
 
     def __format__(self, spec: str) -> str:
-        return format(self.values, spec)
+        return format(self._concrete("format()"), spec)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle_array, (_PICKLE_FORMAT, self.values)
+        return _unpickle_array, (_PICKLE_FORMAT, self._concrete("pickling"))
 
     def __dlpack__(
         self,
@@ -216,12 +220,9 @@ class HostArray(Array):
         dl_device: Any = None,
         copy: bool | None = None,
     ) -> Any:
-        # Before DLPack 1.0 a buffer could not be marked read-only, so such a consumer gets a copy.
-        marks_read_only = (max_version or (0, 0))[0] >= 1
-        shareable = marks_read_only and self.values.flags.c_contiguous
-        values = self.values if shareable or copy is False else self.values.copy()
-        return values.__dlpack__(
-            stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+        # PyTorch ignores the read-only flag, so memory is shared only on request.
+        return self._concrete("DLPack").__dlpack__(
+            stream=stream, max_version=max_version, dl_device=dl_device, copy=copy is not False
         )
 
     def __dlpack_device__(self) -> Any:
@@ -263,6 +264,21 @@ def concrete(array: Array, purpose: str) -> np.ndarray:
     return array._concrete(purpose)
 
 
+_ARITHMETIC = ("__array_ufunc__", "__array_function__", "__add__", "__mul__", "__pow__")
+
+
+def has_own_arithmetic(kind: type) -> bool:
+    """As `np.matrix`, masked arrays and quantities have, and `np.memmap` has not."""
+    if issubclass(kind, np.ndarray):
+        return any(getattr(kind, name) is not getattr(np.ndarray, name) for name in _ARITHMETIC)
+    return hasattr(kind, "__array__") and (hasattr(kind, "units") or hasattr(kind, "unit"))
+
+
+def copied(array: Array) -> Array:
+    """Another array with the same values, which is no view of `array` to an update."""
+    return array._with_weak(True)._with_weak(False) if array.type.shape else array
+
+
 # While `jit` traces, gives what stands for a NumPy array that each call can pass anew.
 lending: ContextVar[Callable[[np.ndarray], Array | None] | None] = ContextVar(
     "lending", default=None
@@ -272,15 +288,20 @@ lending: ContextVar[Callable[[np.ndarray], Array | None] | None] = ContextVar(
 def as_array(value: Any) -> Array:
     """An `Array` of `value`, which is copied unless it is one. Python scalars become weak."""
     if isinstance(value, Array):
+        if unused_updates:
+            note_uses([value])
         return value
     if isinstance(value, Dim):
         return hooks.dimension_as_array(value)
     if is_guest(value):
         value = guest_values(value)
-    # NumPy loads `ma` on demand, and slowly; without it there are no masked arrays.
-    if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
+    if type(value) is not np.ndarray and has_own_arithmetic(type(value)):
         raise TypeError(
-            located("a masked array would lose its mask. Pass x.filled(...) and the mask apart.")
+            located(
+                f"a {type(value).__name__} has arithmetic of its own, which would be lost with any "
+                "mask or unit. Pass plain values: np.asarray(x), x.filled(...) or the magnitude in "
+                "a unit of your choice."
+            )
         )
     if isinstance(value, np.ndarray):
         require_room_for(value)

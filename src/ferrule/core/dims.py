@@ -13,16 +13,20 @@ import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NoReturn, TypeAlias
+from numbers import Number
+from types import FrameType
+from typing import Any, Literal, NoReturn, TypeAlias, cast
 
 import numpy as np
 
 from ferrule.core import hooks
 from ferrule.core.errors import ShapeError, UndecidedDimensionError
-from ferrule.core.source import PACKAGE_FOLDER, located
+from ferrule.core.source import is_ferrules, located
 
 Size: TypeAlias = "int | Dim"
 Shape: TypeAlias = "tuple[Size, ...]"
+
+_GO_BETWEENS = {"numpy", "opt_einsum", "optree", *sys.stdlib_module_names}
 
 
 @dataclass(frozen=True, order=True)
@@ -164,6 +168,21 @@ def _undecided(question: str) -> UndecidedDimensionError:
     )
 
 
+def _compares_forms(frame: FrameType | None) -> bool:
+    """Whether Ferrule is asking, which means forms; a user means values.
+
+    The `__eq__` or `__hash__` of a container, and a library, only pass a question on.
+    """
+    while frame is not None:
+        if frame.f_code.co_name not in ("__eq__", "__hash__"):
+            if is_ferrules(frame):
+                return True
+            if str(frame.f_globals.get("__name__")).partition(".")[0] not in _GO_BETWEENS:
+                return False
+        frame = frame.f_back
+    return False
+
+
 def never_equal(a: Size, b: Size) -> bool:
     difference = a - b
     if lower_bound(difference) > 0 or upper_bound(difference) < 0:
@@ -251,19 +270,21 @@ class Dim:
         if isinstance(other, Dim):
             if self.terms == other.terms:
                 return True
-        elif not isinstance(other, (int, float, np.integer)):
+        elif not isinstance(other, (Number, np.bool_)):
             return NotImplemented
-        asker = sys._getframe(1).f_code
-        # A dataclass's own `__eq__` is generated, and so belongs to no file.
-        if asker.co_filename.startswith(PACKAGE_FOLDER) or asker.co_name == "__eq__":
+        if _compares_forms(sys._getframe(1)):
             return False
-        if not isinstance(other, Dim) and other % 1 != 0:
-            return False
-        if never_equal(self, other if isinstance(other, Dim) else int(other)):
+        if not isinstance(other, Dim):
+            value = complex(cast(complex, other))
+            if value.imag or value.real % 1 != 0:
+                return False
+        if never_equal(self, other if isinstance(other, Dim) else int(value.real)):
             return False
         raise _undecided(f"{self} == {other}")
 
     def __hash__(self) -> int:
+        if not _compares_forms(sys._getframe(1)):
+            raise _undecided(f"{self} is in a set or a dict")
         return self._hash
 
     def __bool__(self) -> bool:

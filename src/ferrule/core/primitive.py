@@ -17,6 +17,7 @@ from ferrule.core.memory import require_room_for
 from ferrule.core.source import at_source, current_source, located, named_scope, replayed_source
 from ferrule.core.trace import EAGER, Tracer, active_trace
 from ferrule.core.types import ShapedArray
+from ferrule.core.updates import note_uses, unused_updates
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 Params: TypeAlias = dict[str, Any]
@@ -65,6 +66,8 @@ class Primitive:
         arrays = [x if isinstance(x, Array) else as_array(x) for x in operands]
         if params and not isinstance(self, Builtin):
             params = self._static(params)
+        if unused_updates:
+            note_uses(arrays)
         results = active_trace.get().process(self, arrays, params)
         return results if self.multiple_results else results[0]
 
@@ -236,6 +239,8 @@ def _snapshot(value: Any) -> Any:
 
 def bind_all(primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
     """As `bind`, always giving a list."""
+    if unused_updates:
+        note_uses(operands)
     return active_trace.get().process(primitive, operands, params)
 
 

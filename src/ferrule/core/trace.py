@@ -6,7 +6,7 @@ for the operation runs under its parent. At the bottom, the eager trace runs Num
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NoReturn, Protocol, Self
 
@@ -14,6 +14,7 @@ from ferrule.core.array import Array
 from ferrule.core.errors import EscapedTracerError
 from ferrule.core.nesting import explain_recursion, require_depth
 from ferrule.core.source import Source, current_source, located
+from ferrule.core.updates import Update, storage_of
 
 if TYPE_CHECKING:
     from ferrule.core.primitive import Params, Primitive
@@ -43,6 +44,7 @@ class Trace:
         require_depth(self.depth)
         self.source: Source = current_source()
         self.ended = False
+        self.updates: list[Update] = []  # the user's augmented assignments
 
     def process(
         self, primitive: Primitive, operands: Sequence[Array], params: Params
@@ -63,6 +65,13 @@ class Trace:
         self.ended = True
         if self.depth == 1:
             explain_recursion(exception[1])
+        for update in self.updates:
+            if exception[0] is None:
+                update.require_kept()
+            else:
+                update.forget()
+            if update.is_unused and self.parent is not EAGER:
+                self.parent.updates.append(update)
 
 
 def calls_run_at_once() -> bool:
@@ -91,6 +100,14 @@ class Tracer(Array):
         raise TypeError(
             located(f"{self!r} has no values to pickle. Return it, and pickle the result.")
         )
+
+
+def mark_arguments(values: Iterable[object]) -> None:
+    """These are what the current trace calls its function with."""
+    trace = active_trace.get()
+    for x in values:
+        if isinstance(x, Tracer) and x.owner is trace and x.type.shape:
+            storage_of(x).is_argument = True
 
 
 def escaped(tracer: Tracer) -> EscapedTracerError:

@@ -157,7 +157,7 @@ def _on_call(frame: FrameType, event: str, argument: object) -> _Tracing | None:
     for read in summary_of(code).reads:
         reads.setdefault(read.offset, []).append(read)
 
-    def on_event(frame: FrameType, event: str, argument: object) -> _Tracing:
+    def on_event(frame: FrameType, event: str, argument: object) -> _Tracing | None:
         for read in reads.get(frame.f_lasti, ()) if event == "opcode" else ():
             value, is_exact = _value_of(frame, read)
             for lender in lenders:
@@ -166,7 +166,7 @@ def _on_call(frame: FrameType, event: str, argument: object) -> _Tracing | None:
                 )
         for lender in lenders if event == "return" else ():
             lender.left(frame)
-        return on_event
+        return frame.f_trace
 
     frame.f_trace = on_event
     frame.f_trace_lines, frame.f_trace_opcodes = False, True

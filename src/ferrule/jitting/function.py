@@ -21,6 +21,7 @@ from ferrule.core.program import Program
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, Tracer, active_trace, calls_run_at_once
 from ferrule.core.types import ShapedArray
+from ferrule.core.updates import note_uses, unused_updates
 from ferrule.jitting.guards import Guards, trace_guarded
 from ferrule.jitting.keys import exactly, structure_key
 from ferrule.jitting.runner import contiguous, executable_of
@@ -125,6 +126,7 @@ class Jitted:
         if active_trace.get() is EAGER:
             # This runs on every call, so it does as little as it can; flat arguments do least.
             tree: Hashable = None
+            leaves: Sequence[Any] = args
             operands, signature = (None, []) if kwargs or self._static else _host_operands(args)
             if operands is None:
                 call, static = self._flatten(args, kwargs) if self._static else (None, ())
@@ -134,6 +136,8 @@ class Jitted:
                 operands, signature = _host_operands(leaves)
                 tree = structure_key(in_tree), static
             if operands is not None:
+                if unused_updates:
+                    note_uses(leaves)
                 key = (tree, trace_settings(), *signature)
                 if (ready := self._ready.get(key)) is not None and ready[0]():
                     _, executable, captures, sizes, out_tree = ready

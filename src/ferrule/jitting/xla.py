@@ -18,6 +18,7 @@ from ferrule.core import hooks
 from ferrule.core.array import Array, HostArray, is_weak
 from ferrule.core.program import Program
 from ferrule.core.trace import EAGER, active_trace, calls_run_at_once, escaped
+from ferrule.core.updates import note_uses, unused_updates
 from ferrule.jitting.function import Jitted, Traced, trace_settings
 from ferrule.jitting.keys import structure_key
 from ferrule.transforms.arguments import function_name
@@ -49,6 +50,8 @@ class XlaJitted(Jitted):
                 if (signature := _signature(leaves)) is None:
                     return self._call_through_trace(args, kwargs)
             tree = structure_key(in_tree), static
+        if unused_updates:
+            note_uses(leaves)
         key = (tree, trace_settings(), *signature)
         if (ready := self._on_device.get(key)) is None or not ready[0]():
             ready = self._prepare(key, args, kwargs)

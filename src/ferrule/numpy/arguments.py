@@ -14,6 +14,7 @@ from ferrule.core.array import Array, with_weak
 from ferrule.core.dims import Dim, Shape, Size
 from ferrule.core.errors import ConcretizationError
 from ferrule.core.source import located
+from ferrule.core.updates import mark_view
 from ferrule.numpy.computed_sizes import computed_size
 from ferrule.ops.checks import shape_error
 
@@ -39,6 +40,12 @@ _REMEDIES = {
 }
 
 
+_GIVING_VIEWS = """
+    array_split dsplit expand_dims flip fliplr flipud hsplit imag matrix_transpose moveaxis ravel
+    real reshape split squeeze swapaxes transpose unstack vsplit
+""".split()  # noqa: SIM905
+
+
 def _parameter_names(function: Any) -> list[str]:
     """For hundreds of functions, `inspect.signature` would take a third of the import's time."""
     if hasattr(function, "__wrapped__") or not hasattr(function, "__code__") or vars(function):
@@ -55,6 +62,7 @@ def numpy_function(function: Function, with_keywords: Callable[..., Any] | None 
     parameters = _parameter_names(with_keywords or function)
     supported = frozenset(parameters) - {"out", "device"}
     out_position = parameters.index("out") if "out" in parameters else None
+    gives_views = function.__name__ in _GIVING_VIEWS
 
     @functools.wraps(function)
     def checked(*args: Any, **keywords: Any) -> Any:
@@ -64,6 +72,9 @@ def numpy_function(function: Function, with_keywords: Callable[..., Any] | None 
         if out_position is not None and len(args) > out_position:
             refuse(checked.__name__, "out", args[out_position])
         result = (with_keywords or function)(*args, **keywords) if keywords else function(*args)
+        if gives_views and args and isinstance(args[0], Array):
+            for view in [result] if isinstance(result, Array) else result:
+                mark_view(view, args[0])
         return with_weak(result, False) if isinstance(result, Array) and result.weak else result
 
     return cast(Function, checked)

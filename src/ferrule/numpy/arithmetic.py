@@ -10,15 +10,17 @@ from typing import Any
 import numpy as np
 
 from ferrule import ops
-from ferrule.core.array import Array, HostArray, is_python_scalar
+from ferrule.core.array import Array, is_python_scalar
 from ferrule.core.source import located
 from ferrule.core.types import real_dtype
 from ferrule.numpy import complex_order
 from ferrule.numpy.arguments import as_integer, numpy_function
 from ferrule.numpy.conversion import as_operand, cast, to_array
-from ferrule.numpy.large_integers import keeping_large_integers
 from ferrule.numpy.promotion import FLOAT64, align, precision_of, promote, ufunc_dtypes
+from ferrule.numpy.python_integers import keeping_large_integers
 from ferrule.numpy.ufuncs import binary, elementwise, only_for, prepare, unary
+from ferrule.ops.checks import checked
+from ferrule.transforms.origins import range_of
 
 # Repeated multiplication loses a little accuracy with each step, so higher powers use pow.
 _LARGEST_MULTIPLIED_POWER = 64
@@ -84,12 +86,10 @@ def power(x1: Any, x2: Any, /) -> Array:
         allowed = exponent >= 0 or dtype.kind in "fc"
         if allowed and abs(exponent) <= _LARGEST_MULTIPLIED_POWER and exponent == int(exponent):
             return ops.integer_pow(cast(base, dtype), y=int(exponent))
-    known = exponent.values if isinstance(exponent, HostArray) else exponent
     base, exponent = prepare(np.power, base, exponent)
-    if base.dtype.kind == "i" and isinstance(known, (int, np.ndarray)) and np.any(known < 0):
-        raise ValueError(
-            located("an integer to a negative power is not an integer. Make the base a float.")
-        )
+    if base.dtype.kind == "i" and (exponent.shape or range_of(exponent)[0] < 0):
+        message = "an integer to a negative power is not an integer. Make the base a float."
+        exponent = checked(lambda y: ops.ge(y, 0), message, exponent)
     return ops.power(*align([base, exponent]))
 
 

@@ -18,7 +18,7 @@ from ferrule.core.dims import Size
 from ferrule.core.primitive import Primitive
 from ferrule.core.program import Var
 from ferrule.core.types import INDEX
-from ferrule.numpy.distances import operands_of, origin_of
+from ferrule.transforms.origins import operands_of, origin_of
 from ferrule.transforms.stage import StagedTracer
 
 _MOST_DEPTH = 100

@@ -8,7 +8,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ferrule import ops
-from ferrule.core.array import Array, HostArray, as_array, is_python_scalar, with_weak
+from ferrule.core.array import (
+    Array,
+    HostArray,
+    as_array,
+    copied,
+    has_own_arithmetic,
+    is_python_scalar,
+    with_weak,
+)
 from ferrule.core.dims import Dim
 from ferrule.core.guests import guest_types
 from ferrule.core.loading import load as load_module
@@ -34,7 +42,7 @@ def as_operand(value: Any) -> Operand:
 def to_array(value: Any) -> Array:
     """A strong array of `value`, which may be nested lists that hold traced values."""
     if isinstance(value, Array):
-        return with_weak(value, False) if value.weak else value
+        return with_weak(value, False) if value.weak else as_array(value)
     if isinstance(value, (list, tuple)):
         return _from_list(value, None)
     return with_weak(as_array(value), False)
@@ -70,10 +78,10 @@ def _leaf_types(items: Any) -> set[type]:
 
 
 def _from_list(items: Any, dtype: np.dtype[Any] | None) -> Array:
-    # Subclasses of NumPy's array are looked at too, since NumPy would drop a mask.
+    # Subclasses of NumPy's array are looked at too, since NumPy would drop a mask or a unit.
     kinds = _leaf_types(items) - {np.ndarray}
     one_by_one = (*_CONVERTED_ONE_BY_ONE, np.ndarray, *guest_types.get())
-    if not any(issubclass(each, one_by_one) for each in kinds):
+    if not any(issubclass(each, one_by_one) or has_own_arithmetic(each) for each in kinds):
         try:
             with np.errstate(over="ignore"):
                 values = np.array(items, dtype, order="C")
@@ -108,19 +116,21 @@ def array(
 ) -> Array:
     """As `asarray`, with leading axes added until there are `ndmin`."""
     result = asarray(object, dtype, copy=copy)
+    result = copied(result) if copy and result is object else result
     return ops.reshape(result, (1,) * (ndmin - result.ndim) + result.shape)
 
 
 @numpy_function
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:
     """`x` converted to `dtype`. A real dtype keeps only the real part."""
-    return ops.convert(to_array(x), as_dtype(dtype))
+    result = ops.convert(to_array(x), as_dtype(dtype))
+    return copied(result) if copy and result is x else result
 
 
 @numpy_function
 def copy(a: Any) -> Array:
-    """An array with the values of `a`. Arrays are immutable, so one serves as its own copy."""
-    return to_array(a)
+    """An array with the values of `a`. Arrays are immutable, so the two share their memory."""
+    return array(a)
 
 
 # DLPack's numbers for the CPU's memory: ordinary, and pinned for CUDA or for ROCm.

@@ -15,9 +15,9 @@ from ferrule.core import dims
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Dim, Size
 from ferrule.core.primitive import Builtin
-from ferrule.core.program import Constant, Equation
-from ferrule.core.trace import Tracer
+from ferrule.core.program import Equation
 from ferrule.core.types import INDEX
+from ferrule.transforms.origins import operands_of, origin_of
 from ferrule.transforms.stage import StagedTracer
 
 # Looking further back than this, or at larger products, would only slow tracing down.
@@ -34,25 +34,6 @@ def distance(start: Array, stop: Array) -> Size | None:
     difference = ops.sub(ops.convert(stop, INDEX), ops.convert(start, INDEX))
     form = _Reader().polynomial(difference, (), _MOST_DEPTH)
     return None if _UNKNOWN in str(form) else form
-
-
-def origin_of(x: Array) -> tuple[Array, Equation | None]:
-    """`x` as the trace that made it knows it, and the equation that it came from."""
-    if isinstance(x, StagedTracer) and x.variable in x.owner.captures:
-        return origin_of(x.owner.captures[x.variable])
-    if isinstance(x, Tracer) and (wrapped := x._wrapped()) is not None:
-        return origin_of(wrapped)
-    if isinstance(x, StagedTracer) and (position := x.owner._position.get(x.variable)) is not None:
-        return x, x.owner.equations[position]
-    return x, None
-
-
-def operands_of(x: Array, equation: Equation) -> list[Array]:
-    assert isinstance(x, StagedTracer)
-    return [
-        atom.array if isinstance(atom, Constant) else StagedTracer(x.owner, atom)
-        for atom in equation.inputs
-    ]
 
 
 def _factor_count(size: Size) -> int:

@@ -15,6 +15,7 @@ from ferrule.core.dims import Shape
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, active_trace
 from ferrule.core.types import INDEX, is_inexact
+from ferrule.core.updates import mark_view
 from ferrule.numpy.arguments import as_axis, numpy_function, refuse, replaced, require_choice
 from ferrule.numpy.arithmetic import negative
 from ferrule.numpy.conversion import are_eager, as_operand, cast, to_array
@@ -47,12 +48,22 @@ def _default_fill(dtype: np.dtype[Any]) -> Any:
 
 def get_item(x: Array, index: Any) -> Array:
     """`x[index]`. Outside any trace NumPy does it directly, and we only explain its refusals."""
+    result: Array | None = None
     if isinstance(x, HostArray) and active_trace.get() is EAGER:
-        try:
-            return HostArray(np.asarray(x.values[_plain(index)]))
+        try:  # noqa: SIM105, as this is quicker
+            result = HostArray(np.asarray(x._concrete("indexing")[_plain(index)]))
         except _REFUSALS:
             pass
-    return read(x, index, "clip" if is_lenient.get() else None)
+    if result is None:
+        result = read(x, index, "clip" if is_lenient.get() else None)
+    if result.type.shape and all(map(_is_basic, index if type(index) is tuple else [index])):
+        mark_view(result, x)
+    return result
+
+
+def _is_basic(entry: Any) -> bool:
+    """Whether NumPy gives a view for it."""
+    return not isinstance(entry, (list, tuple)) and not getattr(entry, "ndim", 0)
 
 
 def _plain(index: Any) -> Any:
@@ -64,7 +75,7 @@ def _plain_entry(entry: Any) -> Any:
     kind = type(entry)
     if kind is int or kind is slice or entry is None or entry is Ellipsis or kind is np.int64:
         return entry
-    values = entry.values if isinstance(entry, HostArray) else entry
+    values = entry._concrete("indexing") if isinstance(entry, HostArray) else entry
     if type(values) is np.ndarray and values.dtype.kind in "bi" and values.size:
         return values
     raise TypeError

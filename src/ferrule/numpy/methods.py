@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ferrule import numpy as xp
-from ferrule.core.array import Array, is_weak, register_methods, with_weak
+from ferrule.core.array import Array, copied, is_weak, register_methods, with_weak
 from ferrule.core.dims import Dim
 from ferrule.core.guests import is_guest
-from ferrule.core.source import located
+from ferrule.core.source import Source, is_ferrules, located
+from ferrule.core.trace import EAGER, active_trace
+from ferrule.core.types import BOOL, INDEX
+from ferrule.core.updates import detach_history, note_uses, record_update
 from ferrule.numpy import dispatch, standard
 from ferrule.numpy.bits import view
 from ferrule.numpy.indexing import At, get_item
+from ferrule.numpy.python_integers import as_python
 from ferrule.numpy.ufunc_methods import give_methods
 
 # Anything else is given the chance to handle the operator itself.
@@ -44,6 +49,7 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "lshift": xp.left_shift,
     "rshift": xp.right_shift,
 }
+_SYMBOLS = dict(zip(_BINARY, "+ - * / // % ** @ & | ^ << >>".split(), strict=True))  # noqa: SIM905
 _METHODS = """
     all any argmax argmin argpartition argsort astype choose clip conj conjugate copy cumprod cumsum
     diagonal dot max mean min nonzero prod ptp ravel repeat round searchsorted squeeze std sum
@@ -51,8 +57,8 @@ _METHODS = """
 """.split()  # noqa: SIM905
 
 
-def _unary(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    return lambda self: with_weak(function(self), self.weak)
+def _unary(name: str, function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    return lambda self: as_python(name, function, self) if self.weak else function(self)
 
 
 def _is_foreign_array(value: Any) -> bool:
@@ -60,14 +66,44 @@ def _is_foreign_array(value: Any) -> bool:
     return hasattr(type(value), "__array_namespace__") or is_guest(value)
 
 
-def _binary(function: Callable[..., Array], reflected: bool = False) -> Callable[..., Any]:
+def _binary(
+    name: str, function: Callable[..., Array], reflected: bool = False
+) -> Callable[..., Any]:
     def operator(self: Array, other: Any) -> Any:
         if not isinstance(other, _OPERAND_TYPES) and not _is_foreign_array(other):
             return NotImplemented
-        result = function(other, self) if reflected else function(self, other)
+        a, b = (other, self) if reflected else (self, other)
+        if not (self.weak and (is_weak(other) or isinstance(other, bool))):
+            return function(a, b)
         # Arithmetic on Python numbers gives a Python number, and so does that on their stand-ins.
-        if self.weak and (is_weak(other) or isinstance(other, bool)):
-            return with_weak(result, True)
+        if name in ("add", "sub") and self.dtype == BOOL:  # as in (i > 0) + (j > 0)
+            return operator(with_weak(self.astype(INDEX), True), other)
+        return as_python(name, function, a, b)
+
+    return operator
+
+
+def _augmented(name: str) -> Callable[..., Any]:
+    """`x *= y`, which makes a new array, and raises later if the user meant an update in place."""
+    plain = _binary(name, _BINARY[name])
+
+    def operator(self: Array, other: Any) -> Any:
+        caller = sys._getframe(1)
+        if not self.type.shape or is_ferrules(caller):  # scalars are immutable in NumPy too
+            return plain(self, other)
+        history = detach_history(self)
+        try:
+            result = plain(self, other)
+        finally:
+            self._history = history
+        if result is NotImplemented or result.type != self.type:  # which NumPy cannot do in place
+            note_uses([self])
+            return result
+        result = copied(result) if result is self or result is other else result
+        source = Source(caller.f_code.co_filename, caller.f_lineno)
+        update = record_update(self, result, _SYMBOLS[name] + "=", source)
+        if update is not None and (trace := active_trace.get()) is not EAGER:
+            trace.updates.append(update)
         return result
 
     return operator
@@ -98,9 +134,10 @@ def _contains(self: Array, value: Any) -> bool:
 
 register_methods(
     {
-        **{f"__{name}__": _unary(function) for name, function in _UNARY.items()},
-        **{f"__{name}__": _binary(f) for name, f in (_BINARY | _COMPARISONS).items()},
-        **{f"__r{name}__": _binary(f, reflected=True) for name, f in _BINARY.items()},
+        **{f"__{name}__": _unary(name, function) for name, function in _UNARY.items()},
+        **{f"__{name}__": _binary(name, f) for name, f in (_BINARY | _COMPARISONS).items()},
+        **{f"__r{name}__": _binary(name, f, reflected=True) for name, f in _BINARY.items()},
+        **{f"__i{name}__": _augmented(name) for name in _BINARY},
         **{name: getattr(xp, name) for name in _METHODS},
         "__divmod__": lambda self, other: (self // other, self % other),
         "__rdivmod__": lambda self, other: (other // self, other % self),
@@ -115,7 +152,7 @@ register_methods(
         "compress": _compress,
         "reshape": _reshape,
         "transpose": _transpose,
-        "flatten": xp.ravel,
+        "flatten": lambda a, order="C": copied(xp.ravel(a, order)),
         "sort": _sort,
         "at": property(At, doc="Updates by index, as in `x.at[i].set(y)`."),
         "T": property(xp.transpose),

@@ -16,8 +16,8 @@ from ferrule.core.source import located
 from ferrule.core.types import BOOL, as_dtype
 from ferrule.numpy.arguments import numpy_function
 from ferrule.numpy.conversion import Operand, as_operand, to_array
-from ferrule.numpy.large_integers import keeping_large_integers
 from ferrule.numpy.promotion import adopt, align, precision_of, ufunc_dtypes
+from ferrule.numpy.python_integers import keeping_large_integers
 
 
 def prepare(ufunc: np.ufunc, *operands: Operand) -> list[Array]:

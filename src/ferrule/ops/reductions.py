@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,10 +12,12 @@ from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.dims import product
 from ferrule.core.primitive import Builtin, Operands
-from ferrule.core.types import INDEX, Linear, ShapedArray
+from ferrule.core.types import INDEX, Linear, ShapedArray, is_inexact
 from ferrule.ops.checks import require_axes, require_kind, shape_error
 from ferrule.ops.elementwise import NUMBER, ORDERED
 from ferrule.ops.shapes import def_linear_jvp, past_batch
+
+_BLOCK = 64  # the most terms that are added one after another
 
 
 def identity(operation: str, dtype: np.dtype[Any]) -> Any:
@@ -32,11 +35,30 @@ def _kept(rank: int, axes: Sequence[int]) -> list[int]:
     return [axis for axis in range(rank) if axis not in axes]
 
 
+def _accurate_sum(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    """NumPy sums pairwise only along contiguous memory, so other axes are summed in blocks."""
+    dtype, wide = x.dtype, np.promote_types(x.dtype, np.float32)
+    is_pairwise = x.flags.c_contiguous and axes == tuple(range(x.ndim - len(axes), x.ndim))
+    if is_pairwise or math.prod(x.shape[axis] for axis in axes) <= _BLOCK:
+        return np.add.reduce(x, axes, wide, initial=0).astype(dtype, copy=False)
+    for axis in reversed(axes):
+        x = np.moveaxis(x, axis, 0)
+        while len(x) > _BLOCK:
+            count = len(x) // _BLOCK
+            blocks, rest = x[: count * _BLOCK], x[count * _BLOCK :]
+            x = np.add.reduce(blocks.reshape(_BLOCK, count, *x.shape[1:]), 0, wide)
+            x[0] += np.add.reduce(rest, 0, wide)
+        x = np.add.reduce(x, 0, wide, initial=0)
+    return x.astype(dtype, copy=False)
+
+
 def _reduction(name: str, operation: str, ufunc: np.ufunc, kinds: str) -> Builtin:
     primitive = Builtin(name, flow="rearranging" if operation == "add" else None)
 
     @primitive.def_impl
     def impl(x: np.ndarray, *, axes: tuple[int, ...]) -> np.ndarray:
+        if operation == "add" and is_inexact(x.dtype):
+            return _accurate_sum(x, axes)
         return ufunc.reduce(x, axes, x.dtype, initial=identity(operation, x.dtype))
 
     @primitive.def_abstract_eval

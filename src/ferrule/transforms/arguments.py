@@ -14,6 +14,7 @@ from ferrule import ops
 from ferrule.core.array import Array, as_array, with_weak
 from ferrule.core.dims import Dim, Size, as_size, upper_bound
 from ferrule.core.source import located
+from ferrule.core.trace import mark_arguments
 from ferrule.core.types import ShapedArray
 from ferrule.tree_util import PyTreeDef, keystr, leaf_paths, tree_flatten, tree_leaves
 
@@ -171,6 +172,7 @@ class FlatFunction:
 
     def call(self, leaves: Iterable[Any]) -> Any:
         """What the function returns for arguments with these leaves."""
+        mark_arguments(leaves := list(leaves))
         dynamic: Any = self.in_tree.unflatten(leaves)
         args, kwargs = _replaced(dynamic[0], dynamic[1], self.static)
         return self.function(*args, **kwargs)

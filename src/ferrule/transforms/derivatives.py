@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ferrule import ops
-from ferrule.core.array import Array, HostArray
+from ferrule.core.array import Array, HostArray, as_array
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Operands, Tangents
 from ferrule.core.program import Program
@@ -96,7 +96,7 @@ class Differentiated:
                 out, aux = out
                 leaves, tree = tree_flatten(aux)
                 self.aux = tree.unflatten(
-                    trace.unpack([x])[0][0] if isinstance(x, Array) else x for x in leaves
+                    trace.unpack([as_array(x)])[0][0] if isinstance(x, Array) else x for x in leaves
                 )
             results, self.out_tree = flatten_arrays(out, f"the result of {self.flat.name}()")
             return trace.unpack(results)

@@ -15,8 +15,9 @@ from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Params, Primitive, result_types
 from ferrule.core.program import Atom, Constant, Equation, Program, Var
 from ferrule.core.source import at_source, current_source, located
-from ferrule.core.trace import EAGER, Trace, Tracer, escaped, under
+from ferrule.core.trace import EAGER, Trace, Tracer, escaped, mark_arguments, under
 from ferrule.core.types import ShapedArray
+from ferrule.core.updates import note_uses
 from ferrule.ops.creation import dimension_p
 
 
@@ -86,6 +87,9 @@ class StagingTrace(Trace):
         self.inputs: list[Var] = []
         self.equations: list[Equation] = []
         self.captures: dict[Var, Array] = {}
+        # What `origins` knows of some integer scalars.
+        self.ranges: dict[Var, tuple[int, int]] = {}
+        self.low_bits: dict[Var, Var] = {}
         self._describe_input = describe_input or (lambda number: f"an input of {name}")
         self._atoms: dict[int, Atom] = {}  # by id; `captures` and constants keep the keys alive
         self._position: dict[Var, int] = {}
@@ -135,6 +139,7 @@ class StagingTrace(Trace):
         """The value of `tracer`, if it depends on no input, effect or symbolic size."""
         if self.ended:
             raise escaped(tracer)
+        note_uses([tracer])
         needed: dict[int, Equation] = {}
         captured: dict[Var, Array] = {}
         pending = [tracer.variable]
@@ -183,7 +188,8 @@ def stage(
     """
     with StagingTrace(name, describe_input) as trace, at_source(None):
         trace.may_capture = True
-        inputs = map(trace.new_input, types, weak or [False] * len(types))
+        inputs = list(map(trace.new_input, types, weak or [False] * len(types)))
+        mark_arguments(inputs)
         return trace.finish([as_array(result) for result in function(*inputs)])
 
 

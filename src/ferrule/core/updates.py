@@ -1,0 +1,128 @@
+"""Catching an update in place that would be lost.
+
+`x *= 2` makes a new array and rebinds `x`, which JAX programs rely on. NumPy would also change
+every other name for that memory. If the new array dies unused, and the old one is an argument or is
+read afterwards, the user meant NumPy's update, and going on would give a wrong result.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from ferrule.core.source import Source, current_source
+
+if TYPE_CHECKING:
+    from ferrule.core.array import Array
+
+# The updates whose results are unused so far. While there are none, nothing need be noted.
+unused_updates: set[weakref.ref[Update]] = set()
+
+
+class Storage:
+    """Stands for the memory that an array and its views would share in NumPy."""
+
+    __slots__ = ("__weakref__", "is_argument", "updates")
+
+    def __init__(self) -> None:
+        self.is_argument = False
+        self.updates: list[Update] = []
+
+
+class Update:
+    """An augmented assignment at `source`, to an array in `storage`."""
+
+    def __init__(self, source: Source, operator: str, storage: Storage, result: _Result) -> None:
+        self.source, self.operator = source, operator
+        self.storage, self.of_argument = weakref.ref(storage), storage.is_argument
+        self.read_at: Source | None = None
+        self._result = weakref.ref(result)
+        self._entry = weakref.ref(self, unused_updates.discard)
+        unused_updates.add(self._entry)
+        storage.updates.append(self)
+
+    @property
+    def is_unused(self) -> bool:
+        return self._entry in unused_updates
+
+    def forget(self) -> None:
+        if self.is_unused:
+            unused_updates.discard(self._entry)
+            if (storage := self.storage()) is not None:
+                storage.updates = [update for update in storage.updates if update is not self]
+
+    def require_kept(self) -> None:
+        """Raise if the result is gone unused, while the old array still matters."""
+        if not self.is_unused or self._result() is not None:
+            return
+        if self.read_at is not None:
+            old = f"{self.read_at} reads the old values"
+        elif self.of_argument:
+            old = f"the old array is an argument of the function called at {current_source()}"
+        else:
+            return
+        self.forget()
+        raise RuntimeError(
+            f"{self.source}: this {self.operator} is lost: nothing uses its result, and {old}. "
+            "Arrays are immutable, so it only gives the name a new array. Use or return that, or "
+            "update part of an array with x = x.at[index].set(...)."
+        )
+
+
+class _Result:
+    """Lives as long as the result of `update`, or one that further updates made of it."""
+
+    update: Update
+
+
+class History(NamedTuple):
+    """The augmented assignments that led to an array."""
+
+    lines: frozenset[Source]
+    results: tuple[_Result, ...]
+
+
+_NO_HISTORY = History(frozenset(), ())
+
+
+def storage_of(x: Array) -> Storage:
+    storage = getattr(x, "_storage", None)
+    if storage is None:
+        storage = x._storage = Storage()
+    return storage
+
+
+def mark_view(view: Array, base: Array) -> None:
+    if view.type.shape:  # NumPy's scalars are copies
+        view._storage = storage_of(base)
+
+
+def detach_history(x: Array) -> History:
+    """Take the history off `x`, so that updating it does not count as using it."""
+    history, x._history = getattr(x, "_history", _NO_HISTORY), _NO_HISTORY
+    return history
+
+
+def record_update(old: Array, new: Array, operator: str, source: Source) -> Update | None:
+    history = getattr(old, "_history", _NO_HISTORY)
+    results = tuple(r for r in history.results if r.update.is_unused and r.update.storage())
+    update = None
+    # A line that feeds itself, as `x += v` in a loop does, need not use its last result.
+    if source not in history.lines:
+        result = _Result()
+        update = result.update = Update(source, operator, storage_of(old), result)
+        results += (result,)
+    new._history = History(history.lines | {source}, results)
+    return update
+
+
+def note_uses(values: Iterable[object]) -> None:
+    """Call this with what is about to be read, if there are `unused_updates`."""
+    for x in values:
+        for result in getattr(x, "_history", _NO_HISTORY).results:
+            result.update.forget()
+        if (storage := getattr(x, "_storage", None)) is not None:
+            for update in storage.updates:
+                update.read_at = update.read_at or current_source()
+                update.require_kept()
