@@ -53,6 +53,8 @@ int conjugate(const double *x, double *y, int64_t n) {
     EACH(i, 2 * n) y[i] = i % 2 ? -x[i] : x[i];
     return 0;
 }
+int counted(const void *x, void *y, int64_t n, int8_t k) { return 0; }
+int untyped(const void *x, void *y) { return 0; }
 
 int plans;
 double *make_plan(void) { double *plan = malloc(8); *plan = 2.5; plans++; return plan; }
@@ -235,7 +237,7 @@ def test_fortran_through_a_library(tmp_path, monkeypatch):
 def test_builds_are_cached_by_source_flags_and_headers(tmp_path, monkeypatch):
     folder, log, compiler = tmp_path / "a $b; c", tmp_path / "log", tmp_path / "cc"
     folder.mkdir()
-    compiler.write_text(f'#!/bin/sh\necho run >> "{log}"\nexec cc "$@"\n')
+    compiler.write_text(f'#!/bin/sh\necho "$@" >> "{log}"\nexec cc "$@"\n')
     compiler.chmod(0o700)
     monkeypatch.setenv("CC", f"{compiler} -DC=100")
     monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path / "cache"))
@@ -244,7 +246,7 @@ def test_builds_are_cached_by_source_flags_and_headers(tmp_path, monkeypatch):
     def value_and_builds(a, b):
         (folder / "k.h").write_text(f"#define A {a}")
         value = foreign.c(folder / "k.c", "f", "->()", flags=[f"-DB={b}"])()
-        return value.item(), log.read_text().count("run")
+        return value.item(), log.read_text().count(f" -c {folder}")
 
     found = [value_and_builds(*pair) for pair in [(1, 10), (1, 10), (2, 10), (1, 20), (2, 10)]]
     assert found == [(111, 1), (111, 1), (112, 2), (121, 3), (112, 3)]
@@ -256,7 +258,7 @@ def test_builds_are_cached_by_source_flags_and_headers(tmp_path, monkeypatch):
 
 
 def with_count():
-    return kernel("root", params={"k": "int8"})
+    return kernel("counted", params={"k": "int8"})
 
 
 MISTAKES = [
@@ -271,14 +273,14 @@ MISTAKES = [
     (lambda: kernel("root", paralel=True), TypeError, "paralel is not an option"),
     (lambda: kernel("root", "(n)->()", aliases={0: 0}), ValueError, "aliases"),
     (lambda: kernel("root", params={"n": "int64"}), ValueError, "both a size"),
-    (lambda: kernel("root", dtype="float32")(X), TypeError, r"\(float32\).*\(float64\).*safely"),
-    (lambda: kernel("f64", "(),()->()", dtype="int8")(1, 300), OverflowError, "300"),
+    (lambda: kernel("untyped", "()->()", dtype="f4")(X), TypeError, r"float32.*float64.*safely"),
+    (lambda: kernel("untyped", "()->()", dtype="int8")(300), OverflowError, "300"),
     (lambda: kernel("root")(X, eps=1), TypeError, r"given \(eps\)"),
     (lambda: with_count()(X), TypeError, r"takes the keywords \(k\)"),
-    (lambda: with_count()(X, k=1.5), TypeError, "k of root is int8"),
+    (lambda: with_count()(X, k=1.5), TypeError, "k of counted is int8"),
     (lambda: with_count()(X, k=300), OverflowError, "300 does not fit"),
     (lambda: jit(lambda k: with_count()(X, k=k))(1), TypeError, "keywords are static"),
-    (lambda: kernel("root", params={"p": "pointer"})(X, p=5), TypeError, "Handle"),
+    (lambda: kernel("planned", "()->()", params={"p": "pointer"})(X, p=5), TypeError, "Handle"),
     (lambda: foreign.Handle("address"), TypeError, "not an address"),
     (lambda: grad(lambda x: kernel("root")(x)[0])(abs(X[0])), NotImplementedError, "root.*def_vjp"),
 ]

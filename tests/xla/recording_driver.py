@@ -160,7 +160,7 @@ class RecordingLibrary:
         text, entries = self.libraries[library - 1]
         symbols = [symbol for symbol in entries if not symbol.startswith("_Z")]
         code = AS_CPP % text + "".join(ENTRY % pair for pair in enumerate(symbols))
-        built = building.build(building.CPP, code, ["-O0", "-std=c++17"])
+        built = building.build(building.CPP, code, ["-O0", "-std=c++17"]).library
         for number, symbol in enumerate(symbols):
             if entries[symbol].name == name.decode():
                 widths = [int(re.sub(r"\D", "", x)) // 8 for x in entries[symbol].parameters]

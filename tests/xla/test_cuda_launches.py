@@ -201,7 +201,7 @@ def test_builds_are_cached_until_something_changes(tmp_path, monkeypatch):
     for value, more in [(1, 0), (1, 0), (2, 0), (2, 5)]:
         header.write_text(f"#define VALUE {value}")
         cubins.append(copy(file, flags=[f"-DMORE={more}"]).cubin())
-    assert (len(builds), len(set(cubins)), cubins[0]) == (3, 3, cubins[1])
+    assert (len(builds), len(set(cubins)), cubins[0]) == (2 * 3, 3, cubins[1])  # each has a probe
 
 
 def launched(returned):
@@ -230,8 +230,8 @@ MISTAKES = [
     (lambda: copy(COPY % "1" + "\0"), ValueError, "zero byte"),
     (lambda: copy(symbol="paste"), LookupError, "no kernel 'paste'"),
     (lambda: copy(SOURCE + "__device__ int v;", "&v"), LookupError, "no kernel '&v'"),
-    (lambda: copy(signature="(n)->(n)"), TypeError, "int64_t batch, 2 pointers, int64_t n"),
-    (lambda: copy(COPY.replace("int64_t", "int") % 1), TypeError, r"takes \(i32, i64, i64\)"),
+    (lambda: copy(signature="(n)->(n)"), TypeError, r"\n.*\*result0, int64_t n\)\n.*double \*\)"),
+    (lambda: copy(COPY.replace("int64_t", "int") % 1), TypeError, r"\n.*\n.*copy\(int32_t, const"),
     (lambda: copy(launch=(1, 1)), TypeError, "launch="),
     (lambda: copy(stream=0), TypeError, "stream is not an option"),
     (launched(8), TypeError, r"returned 8. Return \(grid, block\)"),

@@ -1,30 +1,29 @@
 """Building C and C++ source into a loaded library with the system's compiler.
 
-A build is cached by its source, its command, the compiler and the headers that it read. Only the
-compiler knows those headers, so an entry lists them; if one has changed, the next entry is the one
-named by what they hold now.
+Only the compiler and the linker know which files they would read, so both are asked every time.
+Each source is preprocessed, and its object code is cached under that text. Linking is never cached.
 """
 
 from __future__ import annotations
 
 import ctypes
-import functools
 import hashlib
 import json
 import os
-import platform
 import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ferrule.backends.cpu.disk_cache import cache_folder, cached
+from ferrule.backends.cpu.disk_cache import cached
 from ferrule.core.source import located
+from ferrule.foreign.loading import StaleLibraryError, load_code
 
 
 class Language(NamedTuple):
@@ -40,56 +39,91 @@ C = Language("C", "CC", "cc", ".c")
 CPP = Language("C++", "CXX", "c++", ".cpp")
 CUDA = Language("CUDA", "", "", ".cu")  # NVRTC compiles it, in `nvrtc.py`
 
-# Symbolic binding keeps a helper called `step` or `index` from resolving to the C library's.
-_BASE_FLAGS = ["-O3", "-shared", "-fPIC", *(["-Wl,-Bsymbolic"] if sys.platform == "linux" else [])]
-_SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
+_BASE_FLAGS = ["-O3", "-fPIC"]
+# Symbolic binding keeps a helper called `step` or `index` from resolving to the C library's. The
+# name keeps a temporary path out of the library, so that equal builds have equal bytes.
+_LINK_FLAGS = ["-Wl,-install_name,kernel" if sys.platform == "darwin" else "-Wl,-Bsymbolic"]
+_SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C")
+# Those that compile only as part of the link, and so are never cached.
+_OTHER_SUFFIXES = (".s", ".S", ".f", ".F", ".for", ".f90", ".F90", ".f95", ".f03", ".f08")
+# With these, the compiler reads files that leave no trace in the preprocessed text.
+_READS_MORE = re.compile(r"\.incbin|\.include\b|-fplugin|-f(?:auto-)?profile|--coverage")
+# Clang would warn of the linker's flags in a step that does not link.
+_QUIET = "-Wno-unused-command-line-argument"
+# What `__TIME__` stands for, in every build of this process.
+_STARTED = str(int(time.time()))
 
-# By digest. Kernels from one source share a library, and so its static variables.
-_loaded: dict[str, ctypes.CDLL] = {}
+
+class Unit(NamedTuple):
+    """A preprocessed source. `description` covers it, its `command` and the compiler."""
+
+    command: list[str]
+    text: str
+    is_cpp: bool
+    description: str
+
+    def compile_probe(self, text: str) -> bytes:
+        """The object code of other preprocessed text, or nothing if that does not compile."""
+        command = [x for x in self.command if not re.match("-W[^p]|-w$|-pedantic|-fpermissive", x)]
+        with tempfile.TemporaryDirectory(prefix="ferrule-") as folder:
+            source = Path(folder, "probe.ii" if self.is_cpp else "probe.i")
+            source.write_bytes(text.encode(errors="surrogateescape"))
+            return _output([*command, "-O0", "-fno-lto", "-c", "-x", "none", str(source)], folder)[
+                0
+            ]
 
 
-def build(language: Language, source: str | os.PathLike[str], flags: Sequence[str]) -> ctypes.CDLL:
+class Build(NamedTuple):
+    library: ctypes.CDLL
+    units: list[Unit]
+
+
+def build(language: Language, source: str | os.PathLike[str], flags: Sequence[str]) -> Build:
     """The library for `source`, which is text or the path of a file."""
     flags = checked_flags(flags)
     text, file = read_source(language, source)
-    compiler = _find_compiler(language)
-    program = os.stat(compiler[0])
-    description = json.dumps(
-        [
-            _digest(text),
-            str(file),
-            [*compiler, *_BASE_FLAGS, *flags, language.name],
-            [program.st_size, program.st_mtime_ns, sys.platform, platform.machine()],
-            [os.environ.get(variable) for variable in _SEARCH_PATHS],
-            # Flags may name object files, relative folders, and this machine's own processor.
-            digests(filter(os.path.isfile, flags)),
-            os.getcwd() if flags else None,
-            platform.node() if any("native" in word for word in compiler + flags) else None,
-        ]
-    )
-    compile = functools.partial(_compile, language, compiler, text, file, flags)
-    while True:
-        listing, _, code = cached(description, compile).partition(b"\n")
-        headers = json.loads(listing)
-        if (now := digests(headers)) == headers:
-            return _load(code)
-        description += json.dumps(now)
+    compiler = [*_find_compiler(language), *_BASE_FLAGS]
+    compiler += ["-iquote", str(file.parent)] if file else []
+    inputs = {
+        n: flag
+        for n, flag in enumerate(flags)
+        if flag.endswith(_SOURCE_SUFFIXES + _OTHER_SUFFIXES)
+        and not flag.startswith("-")
+        and flags[n - 1 : n] not in (["-include"], ["-imacros"])
+    }
+    options = [flag for n, flag in enumerate(flags) if n not in inputs]
+    with tempfile.TemporaryDirectory(prefix="ferrule-") as folder:
+        if file is None:
+            (file := Path(folder, "kernel" + language.suffix)).write_bytes(text)
+        units = []
 
+        def compiled(*words: str) -> list[str]:
+            """An object file, or else the source again, for the link to compile and report on."""
+            if unit := _preprocess(compiler, list(words), options, folder):
+                units.append(unit)
+                if code := _object_code(unit, compiler, list(words), options, folder):
+                    (path := Path(folder, f"{len(units)}.o")).write_bytes(code)
+                    return [str(path)]
+            return list(words)
 
-@functools.cache
-def system_library() -> ctypes.CDLL:
-    """C's mathematical library, and through it the rest of C's."""
-    return ctypes.CDLL("libm.so.6" if platform.libc_ver()[0] == "glibc" else None)
-
-
-def open_library(path: str) -> ctypes.CDLL:
-    """Load it, but undo what -ffast-math does on loading: flush all of our subnormals to zero."""
-    environment = ctypes.create_string_buffer(256)  # room for any platform's fenv_t
-    system_library().fegetenv(environment)
+        as_named = file.suffix == language.suffix
+        words = compiled(*[] if as_named else ["-x", language.name.lower()], str(file))
+        words += [] if as_named else ["-x", "none"]
+        renames = any(flag.startswith("-x") for flag in flags)
+        for n, flag in enumerate(flags):
+            is_source = n in inputs and flag.endswith(_SOURCE_SUFFIXES) and not renames
+            words += compiled(flag) if is_source else [flag]
+        code, log = _output([*compiler, "-shared", *_LINK_FLAGS, *words, "-lm"], folder)
+    if not code:
+        raise RuntimeError(
+            located(f"{compiler[0]} could not compile this {language.name} kernel:\n{log}")
+        )
     try:
-        return ctypes.CDLL(path)
-    finally:
-        system_library().fesetenv(environment)
+        return Build(load_code(code), units)
+    except OSError as error:
+        fix = '. Define what is missing, or link it with flags=["-lname", "-Wl,-rpath,folder"].'
+        fix *= not isinstance(error, StaleLibraryError)
+        raise OSError(located(f"the kernel compiled, but cannot be loaded: {error}{fix}")) from None
 
 
 def checked_flags(flags: Sequence[str]) -> list[str]:
@@ -127,67 +161,49 @@ def _find_compiler(language: Language) -> list[str]:
     return [path, *options]
 
 
-def _compile(
-    language: Language, compiler: list[str], text: bytes, file: Path | None, flags: list[str]
+def _preprocess(
+    compiler: list[str], source: list[str], options: list[str], folder: str
+) -> Unit | None:
+    # With -v it tells its version and its whole command: what a wrapper or `native` stands for.
+    output, log = _output([*compiler, "-E", "-v", *source, *options, _QUIET], folder)
+    if not output:
+        return None
+    text = output.decode(errors="surrogateescape").replace(folder + os.sep, "")
+    program = os.stat(compiler[0])
+    parts = [text, log, compiler, options, program.st_size, program.st_mtime_ns]
+    is_cpp = bool(re.search(r'cc1plus|-x"? "?c\+\+', log))
+    description = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+    return Unit([*compiler, *options], text, is_cpp, description)
+
+
+def _object_code(
+    unit: Unit, compiler: list[str], source: list[str], options: list[str], folder: str
 ) -> bytes:
-    """A line that lists the headers with their digests, and then the library."""
-    with tempfile.TemporaryDirectory(prefix="ferrule-") as folder:
-        source = Path(folder, (file.stem if file else "kernel") + language.suffix)
-        library, rule = Path(folder, "kernel.so"), Path(folder, "kernel.d")
-        source.write_bytes(text)
-        command = [*compiler, *_BASE_FLAGS, *(["-iquote", str(file.parent)] if file else [])]
-        command += ["-MMD", "-MF", str(rule), "-o", str(library), str(source), *flags, "-lm"]
-        run = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-        )
-        if run.returncode or not library.is_file():
-            message = (run.stdout + run.stderr).replace(str(source), str(file or source.name))
-            raise RuntimeError(
-                located(f"{compiler[0]} could not compile this {language.name} kernel:\n{message}")
-            )
-        headers = [path for path in _prerequisites(rule) if path != str(source)]
-        return json.dumps(digests(headers)).encode() + b"\n" + library.read_bytes()
+    def is_unchanged(code: bytes) -> bool:  # a header may have been saved meanwhile
+        return bool(code) and _preprocess(compiler, source, options, folder) == unit
+
+    command = [*compiler, "-c", *source, *options, _QUIET]
+    if _READS_MORE.search(" ".join(command) + unit.text):
+        return _compile(command, folder)
+    return cached(unit.description, lambda: _compile(command, folder), is_unchanged)
 
 
-def _prerequisites(rule: Path) -> list[str]:
-    """The files named by the Makefile rule that the compiler wrote."""
-    text = os.fsdecode(rule.read_bytes()) if rule.is_file() else ""
-    words = re.findall(r"(?:\\.|[^\s\\])+", text.partition(": ")[2].replace("\\\n", " "))
-    return [re.sub(r"\\([ #])", r"\1", word).replace("$$", "$") for word in words]
+def _compile(command: list[str], folder: str) -> bytes:
+    # `__FILE__` must not make equal builds differ: they are to share their static variables.
+    name = os.path.basename(folder).encode()
+    return _output(command, folder)[0].replace(name, b"_" * len(name))
 
 
-def _digest(contents: bytes) -> str:
-    return hashlib.sha256(contents).hexdigest()
-
-
-def digests(paths: Iterable[str]) -> dict[str, str | None]:
-    return {p: _digest(Path(p).read_bytes()) if os.path.isfile(p) else None for p in paths}
-
-
-def _load(code: bytes) -> ctypes.CDLL:
-    """Load a private copy, which no other process can change or trim while it is mapped."""
-    digest = _digest(code)
-    if digest not in _loaded:
-        try:
-            _loaded[digest] = _load_from(None, code)
-        except OSError:  # perhaps the temporary folder is one from which nothing may run
-            if (folder := cache_folder()) is None:
-                raise
-            _loaded[digest] = _load_from(folder, code)
-    return _loaded[digest]
-
-
-def _load_from(parent: Path | None, code: bytes) -> ctypes.CDLL:
-    with tempfile.TemporaryDirectory(prefix="ferrule-", dir=parent) as folder:
-        path = Path(folder, "kernel.so")
-        path.write_bytes(code)
-        try:
-            return open_library(str(path))
-        except OSError as error:
-            reason = str(error).removeprefix(f"{path}: ")
-            raise OSError(
-                located(
-                    f"the kernel compiled, but cannot be loaded: {reason}. Define what is "
-                    'missing, or link it with flags=["-lname", "-Wl,-rpath,folder"].'
-                )
-            ) from None
+def _output(command: list[str], folder: str) -> tuple[bytes, str]:
+    """The file that a command makes, which is empty if it fails, and its messages."""
+    (path := Path(folder, "output")).unlink(missing_ok=True)
+    run = subprocess.run(
+        [*command, "-o", str(path)],
+        env={"SOURCE_DATE_EPOCH": _STARTED, **os.environ},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    log = (run.stdout + run.stderr).replace(folder + os.sep, "")
+    return path.read_bytes() if run.returncode == 0 and path.is_file() else b"", log

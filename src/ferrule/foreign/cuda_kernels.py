@@ -66,7 +66,11 @@ class _CudaKernel(MachineKernel):
 
         self._kernels = {}
         for dtypes, symbol in self._symbols.items():
-            self._check_prototype(symbol, build(_CHECKED_ON).entries[symbol].parameters)
+            entry = build(_CHECKED_ON).entries[symbol]
+            declared = source.prototype(_CHECKED_ON, symbol, entry)
+            operands = declared[2 : 2 + len(dtypes.operands)]
+            text = f"void {symbol}({', '.join(map(str, declared[1:]))})"
+            self._adopt(dtypes, declared, text, [n for n, x in enumerate(operands) if not x.const])
             shape = functools.partial(_launch_shape, symbol, launch)
             self._kernels[dtypes] = CudaKernel(symbol, functools.partial(code, symbol), shape)
 
@@ -74,35 +78,8 @@ class _CudaKernel(MachineKernel):
         """The machine code of the whole source. Making it needs no GPU."""
         return self._build(architecture).cubin
 
-    def _check_prototype(self, symbol: str, found: Sequence[str]) -> None:
-        """The driver reads as many arguments as the kernel declares, whatever it was given."""
-        signature = self.signature
-        pointers = len(signature.operands + signature.results + signature.scratch)
-        expected = ["i64"] * (1 + pointers + len(signature.names))
-        expected += map(_parameter_type, self._params.values())
-        # For some architectures, PTX gives only the width of an argument.
-        if len(found) != len(expected) or any(
-            x not in (wanted, f"b{wanted[1:]}") for x, wanted in zip(found, expected, strict=True)
-        ):
-            listed = ["int64_t batch", f"{pointers} pointers"]
-            listed += [f"int64_t {name}" for name in signature.names]
-            listed += [
-                f"{'pointer' if x is None else x} {name}" for name, x in self._params.items()
-            ]
-            raise TypeError(
-                located(
-                    f"the CUDA kernel {symbol} takes ({', '.join(found)}), but with the signature "
-                    f"{signature.text} it will be given ({', '.join(expected)}). "
-                    f"Declare it with: {', '.join(listed)}."
-                )
-            )
-
     def _call(self, operands: Operands, dtypes: Dtypes, sizes: NamedSizes, **call: Any) -> Any:
         return self._call_on_stream(operands, function=self._kernels[dtypes], sizes=sizes, **call)
-
-
-def _parameter_type(dtype: np.dtype[Any] | None) -> str:
-    return "i64" if dtype is None else f"{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
 
 
 def _launch_shape(

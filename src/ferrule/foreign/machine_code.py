@@ -19,9 +19,13 @@ from ferrule.core.dims import Size
 from ferrule.core.primitive import Operands, Params, Primitive, bind_all, lowering_an_effect
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, ShapedArray, is_inexact
-from ferrule.foreign.building import CPP, C, build, open_library, system_library
+from ferrule.foreign.building import CPP, Build, C, build
+from ferrule.foreign.declarations import prototype
+from ferrule.foreign.entry import with_prepared_memory
 from ferrule.foreign.kernel import Kernel, cast_safely
+from ferrule.foreign.loading import StaleLibraryError, load_file, system_library
 from ferrule.foreign.parameters import by_value, parse_parameters, provided_it_fits
+from ferrule.foreign.prototypes import Declared, Passed, c_type, require_fit
 from ferrule.foreign.signatures import Dtypes, Signature, parse_dtypes, sized
 from ferrule.numpy.conversion import Operand
 from ferrule.ops.cuda import cuda_call_p, cuda_effect_p
@@ -33,6 +37,7 @@ NamedSizes: TypeAlias = tuple[tuple[str, Size], ...]
 
 # The status that stands for a C++ exception.
 _THREW = -(2**31)
+_INT = np.dtype(np.int32)
 
 
 class KernelError(RuntimeError):
@@ -47,10 +52,11 @@ def c(
 ) -> Primitive:
     """A primitive that calls the function `symbol` in C `source`, which is text or a `Path`.
 
-    The compiler is `CC`, run with `flags`. The other options are those of `library`.
+    The compiler is `CC`, run with `flags`. The other options are those of `library`. A prototype
+    that does not fit the call raises `TypeError`.
     """
     kernel = _HostKernel(symbol, signature, **options)
-    kernel.link(build(C, source, flags), "the C source", "It must not be static.")
+    kernel.link_build(build(C, source, flags), "the C source", "It must not be static.")
     return kernel
 
 
@@ -59,7 +65,7 @@ def cpp(
 ) -> Primitive:
     """As `c`, for an `extern "C"` function built with `CXX`. An exception raises `KernelError`."""
     kernel = _HostKernel(symbol, signature, **options)
-    kernel.link(build(CPP, source, flags), "the C++ source", 'Declare it extern "C".')
+    kernel.link_build(build(CPP, source, flags), "the C++ source", 'Declare it extern "C".')
     kernel.catch_exceptions()
     return kernel
 
@@ -73,6 +79,7 @@ def library(path: Source, symbol: Symbols, signature: str, **options: Any) -> Pr
     - `params`: the dtype of each static keyword of the call, or "pointer" for a `Handle`.
     - `scratch`: the shapes of work arrays, as in "(n),(2*n)".
     - `aliases`: `{result: operand}`, for a result that starts as a copy of an operand.
+    - `zeroed`: whether the other results and the scratch start as zeros, as they do by default.
     - `parallel`: whether the items of a batch may run on several threads.
     - `effect`: whether every call must run, in order, even if its results are unused.
     - `platform`: with "cuda", the function is a launcher. It takes XLA's stream, the batch count,
@@ -86,7 +93,9 @@ def library(path: Source, symbol: Symbols, signature: str, **options: Any) -> Pr
     # The loader looks for a bare name only among the system's libraries.
     name = os.path.abspath(path) if os.path.isfile(path) else os.fspath(path)
     try:
-        loaded = open_library(name)
+        loaded = load_file(name)
+    except StaleLibraryError as error:
+        raise OSError(located(f"the library {name} cannot be loaded: {error}")) from None
     except OSError as error:
         kind = OSError if os.path.isfile(path) else FileNotFoundError
         raise kind(
@@ -115,6 +124,7 @@ class MachineKernel(Kernel):
         params: Mapping[str, Any] | None = None,
         scratch: str = "",
         aliases: Mapping[int, int] | None = None,
+        zeroed: bool = True,
         parallel: bool = False,
         effect: bool = False,
         **unknown: Any,
@@ -123,7 +133,7 @@ class MachineKernel(Kernel):
             raise TypeError(
                 located(
                     f"{next(iter(unknown))} is not an option of this kernel. Choose among dtype, "
-                    "params, scratch, aliases, parallel, effect and, for source code, flags."
+                    "params, scratch, aliases, zeroed, parallel, effect and, for source, flags."
                 )
             )
         parsed = Signature(signature, scratch or "")
@@ -139,8 +149,35 @@ class MachineKernel(Kernel):
             )
         self._aliases = _checked_aliases(aliases or {}, parsed, list(self._symbols))
         self._parallel = bool(parallel) and not effect
+        self._zeroed = bool(zeroed)
+        # What a prototype may change: the dtypes of scratch, and the operands that are copied.
+        self._scratch = {x: [_widest(x)] * len(parsed.scratch) for x in self._symbols}
+        self._copied: dict[Dtypes, list[int]] = {x: [] for x in self._symbols}
         self.def_abstract_eval(self._types)
         self.def_lowering(self._lower, platform=self.platform)
+
+    def _adopt(
+        self, dtypes: Dtypes, declared: Sequence[Declared], text: str, written: Sequence[int]
+    ) -> None:
+        """Raise unless the function's prototype fits, and give it the memory that it expects."""
+        on_device, scratch = self.platform == "cuda", self._scratch[dtypes]
+        passed = [Passed("value", "batch", INDEX)] * on_device
+        passed += [Passed("operand", f"operand{n}", x) for n, x in enumerate(dtypes.operands)]
+        passed += [Passed("result", f"result{n}", x) for n, x in enumerate(dtypes.results)]
+        first_scratch = 1 + len(passed)
+        passed += [Passed("scratch", f"scratch{n}", x) for n, x in enumerate(scratch)]
+        values = dict.fromkeys(self.signature.names, INDEX) | self._params
+        passed += [Passed("value", name, dtype) for name, dtype in values.items()]
+        require_fit(self._symbols[dtypes], self.signature.text, passed, declared, text, on_device)
+        for n, found in enumerate(declared[first_scratch:][: len(scratch)]):
+            if found.size > scratch[n].itemsize:
+                scratch[n] = np.dtype(np.float64 if found.size <= 8 else np.complex128)
+        self._copied[dtypes] = sorted(set(written) - {operand for _, operand in self._aliases})
+
+    def _zeroed_arrays(self) -> list[int]:
+        """Their numbers among the results and then the scratch."""
+        count = len(self.signature.results + self.signature.scratch) * self._zeroed
+        return [n for n in range(count) if n not in dict(self._aliases)]
 
     def _cast(self, operands: Sequence[Operand]) -> list[Array]:
         return cast_safely(self.name, operands, list(self._symbols))
@@ -186,15 +223,14 @@ class MachineKernel(Kernel):
         signature, dtypes = self.signature, self._dtypes(operands)
         batch, sizes = signature.match(self.name, [x.shape for x in operands], params)
         results = zip(signature.results, dtypes.results, strict=True)
+        scratch = zip(signature.scratch, self._scratch[dtypes], strict=True)
         return self._call(
             operands,
             dtypes,
             tuple((name, sizes[name]) for name in signature.names),
             batch=batch,
             results=tuple(ShapedArray(sized(core, sizes), dtype) for core, dtype in results),
-            scratch=tuple(
-                ShapedArray(sized(core, sizes), _widest(dtypes)) for core in signature.scratch
-            ),
+            scratch=tuple(ShapedArray(sized(core, sizes), dtype) for core, dtype in scratch),
             values=(*((INDEX, sizes[name]) for name in signature.names), *self._values(params)),
             aliases=self._aliases,
         )
@@ -238,26 +274,50 @@ class _HostKernel(_LinkedKernel):
     platform = "cpu"
     _guard: int | None = None
 
+    def link_build(self, built: Build, where: str, hint: str) -> None:
+        self.link(built.library, where, hint)
+        operands = len(self.signature.operands)
+        for dtypes, symbol in self._symbols.items():
+            if found := prototype(built.units, symbol, operands, self._num_arrays()):
+                self._adopt(dtypes, found.types, found.text, found.written)
+
     def catch_exceptions(self) -> None:
-        """Call through C++ that catches: an exception cannot unwind through compiled code."""
-        signature = self.signature
-        types = ["void*"] * len(signature.operands + signature.results + signature.scratch)
-        types += ["int64_t"] * len(signature.names) + list(map(_c_type, self._params.values()))
-        declared = "".join(f"{type} a{n}, " for n, type in enumerate(types))
-        passed = ", ".join(f"a{n}" for n in range(len(types)))
-        source = (
-            f'#include <stdint.h>\nextern "C" int guard({declared}int (*f)({", ".join(types)})) '
-            f"{{ try {{ return f({passed}); }} catch (...) {{ return {_THREW}; }} }}"
-        )
-        self._guard = _address(build(CPP, source, ()), "guard")
+        types = ["void*"] * self._num_arrays() + ["int64_t"] * len(self.signature.names)
+        types += ["void*" if x is None else c_type(_promoted(x)) for x in self._params.values()]
+        self._guard = _guard(tuple(types))
+
+    def _num_arrays(self) -> int:
+        return len(self.signature.operands + self.signature.results + self.signature.scratch)
 
     def _call(self, operands: Operands, dtypes: Dtypes, sizes: NamedSizes, **call: Any) -> Any:
         symbol, address = self._symbols[dtypes], self._addresses[dtypes]
+        values = tuple(
+            x if isinstance(x, Pointer) else (_promoted(x[0]), x[1]) for x in call["values"]
+        )
         if self._guard is not None:
-            address, call["values"] = self._guard, (*call["values"], Pointer(address))
+            address, values = self._guard, (*values, Pointer(address))
+        zeroed, copied = [len(operands) + n for n in self._zeroed_arrays()], self._copied[dtypes]
+        if zeroed or copied:
+            items = [ShapedArray(x.shape[len(call["batch"]) :], x.dtype) for x in operands]
+            arrays = [*items, *call["results"], *call["scratch"]]
+            address, values = with_prepared_memory(address, arrays, values, zeroed, copied)
+            call["scratch"] += tuple(items[n] for n in copied)
         error = functools.partial(_failure, symbol, self._guard is not None)
         function = NativeFunction(symbol, address, error, self.library)
-        return self._call_natively(operands, function=function, parallel=self._parallel, **call)
+        call |= {"function": function, "values": values, "parallel": self._parallel}
+        return self._call_natively(operands, **call)
+
+
+@functools.cache
+def _guard(types: tuple[str, ...]) -> int:
+    """C++ that makes the call and catches: an exception cannot unwind through compiled code."""
+    declared = "".join(f"{type} a{n}, " for n, type in enumerate(types))
+    passed = ", ".join(f"a{n}" for n in range(len(types)))
+    source = (
+        f'#include <stdint.h>\nextern "C" int guard({declared}int (*f)({", ".join(types)})) '
+        f"{{ try {{ return f({passed}); }} catch (...) {{ return {_THREW}; }} }}"
+    )
+    return _address(build(CPP, source, ()).library, "guard")
 
 
 def _by_dtypes(symbol: Symbols, dtype: Any, signature: Signature) -> dict[Dtypes, str]:
@@ -313,10 +373,9 @@ def _widest(dtypes: Dtypes) -> np.dtype[Any]:
     return max(every, key=lambda dtype: (dtype.itemsize, is_inexact(dtype)))
 
 
-def _c_type(dtype: np.dtype[Any] | None) -> str:
-    if dtype is None:
-        return "void*"
-    return {"bool": "bool", "float32": "float", "float64": "double"}.get(dtype.name, f"{dtype}_t")
+def _promoted(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """C passes anything narrower than an int as an int."""
+    return _INT if dtype.itemsize < _INT.itemsize else dtype
 
 
 def _address(loaded: ctypes.CDLL, symbol: str) -> int:

@@ -1,12 +1,15 @@
 """Compiling CUDA source with NVRTC, which needs neither a GPU nor a toolkit.
 
-A build is cached by its source, its options, NVRTC's version and the user's headers. NVRTC does
-not say which headers it read, so they are found by following the `#include` lines.
+A build is cached by its source, its options, NVRTC itself and the headers. NVRTC does not say which
+it read, so every file that an `#include` could name is followed; if one cannot be, nothing is kept.
 """
 
 from __future__ import annotations
 
+import codecs
+import contextlib
 import functools
+import hashlib
 import json
 import os
 import re
@@ -16,7 +19,8 @@ from typing import Any, NamedTuple
 
 from ferrule.backends.cpu.disk_cache import cached
 from ferrule.core.source import located
-from ferrule.foreign.building import CUDA, checked_flags, digests, read_source
+from ferrule.foreign.building import CUDA, checked_flags, read_source
+from ferrule.foreign.prototypes import Declared, cpp_probe, read_table
 
 _INTEGERS = "#pragma once\n" + "".join(
     f"typedef signed {type} int{bits}_t; typedef unsigned {type} uint{bits}_t;\n"
@@ -74,7 +78,10 @@ _STAND_INS = {
     "cuda_runtime.h": "#include <math.h>\n",
 }
 
-_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*(?:["<]([^">\n]+))?', re.MULTILINE)
+# It also matches in comments, which costs at most a needless build.
+_INCLUDE = re.compile(
+    rb'(?:#(?:\s|/\*.*?\*/)*include\w*|__has_include\w*\s*\()\s*(?:["<]([^">\n]+))?'
+)
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)")
 _PARAMETER = re.compile(r"\.param[^,]*?\.([a-z])(\d+)\b[^,\[]*(?:\[(\d+)\])?")
 _ABOUT_A_NAME = "#pragma nv_mangled_name"
@@ -108,19 +115,20 @@ class CudaSource:
 
     def __init__(self, source: str | os.PathLike[str], flags: Sequence[str]) -> None:
         self._flags = checked_flags(flags)
-        self.text, self._file = read_source(CUDA, source)
+        text, self._file = read_source(CUDA, source)
+        self.text = text.removeprefix(codecs.BOM_UTF8)
         if b"\0" in self.text + "".join(self._flags).encode():
             raise ValueError(located("CUDA source and flags cannot hold a zero byte. Remove it."))
-        listed = re.findall(r"(?m)^(?:-I|--include-path)[=\n ]?(.+)", "\n".join(self._flags))
+        listed = re.findall(r"(?m)^ *(?:-I|--include-path)[=\s]*(.+)", "\n".join(self._flags))
         self._folders = [*([self._file.parent] if self._file else []), *map(Path, listed)]
         self._folders = [folder.absolute() for folder in self._folders]
 
     def build(self, architecture: str, symbols: Sequence[str]) -> Build:
         """The cubin for an architecture such as "sm_90", unless the flags name another."""
-        build = self._build(architecture, ())
+        build = self._build(self.text, architecture, ())
         if mangled := [symbol for symbol in symbols if symbol not in build.entries]:
             try:
-                build = self._build(architecture, mangled)
+                build = self._build(self.text, architecture, mangled)
             except CompileError as error:
                 if _ABOUT_A_NAME not in error.log:  # a template is compiled only once it is named
                     raise
@@ -132,37 +140,54 @@ class CudaSource:
                 ) from None
         return build
 
-    def _build(self, architecture: str, names: Sequence[str]) -> Build:
+    def prototype(self, architecture: str, symbol: str, entry: Entry) -> list[Declared]:
+        """The types of a kernel's result and arguments."""
+        probed = self.text + b"\n" + cpp_probe(symbol, on_device=True).encode()
+        with contextlib.suppress(CompileError):
+            if types := read_table(self._build(probed, architecture, ()).cubin):
+                return types
+        # An `extern "C"` kernel may lie in a namespace, where only its PTX can be asked.
+        widths = [Declared("f" if x[0] == "f" else "?", int(x[1:]) // 8) for x in entry.parameters]
+        return [Declared("v", 0), *widths]
+
+    def _build(self, text: bytes, architecture: str, names: Sequence[str]) -> Build:
         options = [*(f"-I{folder}" for folder in self._folders), *self._flags]
         if not any(flag.startswith(("-arch", "--gpu-architecture")) for flag in self._flags):
             options.append(f"--gpu-architecture={architecture}")
-        headers, others = self._headers()
-        options += [f"-I{folder}" for folder in (_toolkit_folders() if others else [])]
+        headers, others = self._headers(self._folders)
+        if others:
+            options += [f"-I{folder}" for folder in _toolkit_folders()]
+            headers, others = self._headers([*self._folders, *_toolkit_folders()])
         name = str(self._file or "kernel.cu")
-        compile = functools.partial(_compile, self.text, name, options, names)
-        depends_on = [self.text.hex(), name, options, names, _STAND_INS, digests(headers)]
-        if None in others or any(flag.startswith(("-include", "--pre-")) for flag in self._flags):
+        compile = functools.partial(_compile, text, name, options, names)
+        depends_on = [_nvrtc_identity(), text.hex(), name, options, names, _STAND_INS, headers]
+        if None in others or re.search(
+            r"(?m)^ *--?(include\b(?!-path)|pre-|.*pch)", "\n".join(options)
+        ):
             contents = compile()  # there is no telling what it reads
         else:
-            contents = cached(json.dumps([str(_nvrtc().nvrtcVersion()), *depends_on]), compile)
+            contents = cached(json.dumps(depends_on), compile)
         listing, _, cubin = contents.partition(b"\n")
         return Build(cubin, {key: Entry(*entry) for key, entry in json.loads(listing).items()})
 
-    def _headers(self) -> tuple[list[str], set[str | None]]:
-        """The user's files that may be included, and the other names; None if a macro gives one."""
-        found: dict[str, None] = {}
+    def _headers(self, folders: Sequence[Path]) -> tuple[dict[str, str], set[str | None]]:
+        """Digests of the files that may be included, and the other names; None for a macro's."""
+        found: dict[str, str] = {}
         others: set[str | None] = set()
         pending = [(self.text, Path())]
         while pending:
             text, own_folder = pending.pop()
-            for name in (os.fsdecode(name) for name in _INCLUDE.findall(text)):
-                paths = [(folder / name).resolve() for folder in (own_folder, *self._folders)]
-                files = [path for path in paths if path.is_file()]
+            for name in map(os.fsdecode, _INCLUDE.findall(re.sub(rb"\\\r?\n", b"", text))):
+                files = [
+                    x for folder in (own_folder, *folders) if os.path.isfile(x := folder / name)
+                ]
                 if not files and name not in _STAND_INS:
                     others.add(name or None)
-                pending += [(x.read_bytes(), x.parent) for x in files if str(x) not in found]
-                found |= dict.fromkeys(map(str, files))
-        return list(found), others
+                for file in files:
+                    if (key := str(file.parent.resolve() / file.name)) not in found:
+                        pending.append((contents := file.read_bytes(), file.parent))
+                        found[key] = hashlib.sha256(contents).hexdigest()
+        return found, others
 
 
 @functools.cache
@@ -178,12 +203,22 @@ def _nvrtc() -> Any:
     return nvrtc
 
 
-def _toolkit_folders() -> list[str]:
+@functools.cache
+def _nvrtc_identity() -> str:
+    """Its version leaves out the patch level, which its file tells apart."""
+    version = _nvrtc().nvrtcVersion()
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    file = os.stat(load_nvidia_dynamic_lib("nvrtc").abs_path)
+    return f"{version} {file.st_size} {file.st_mtime_ns}"
+
+
+def _toolkit_folders() -> list[Path]:
     """Where headers such as cuda_fp16.h are, if NVIDIA's wheels or its toolkit are installed."""
     _nvrtc()
     from cuda.pathfinder import find_nvidia_header_directory
 
-    return list(filter(None, map(find_nvidia_header_directory, ("cudart", "cccl"))))
+    return [Path(x) for x in map(find_nvidia_header_directory, ("cudart", "cccl")) if x]
 
 
 def _compile(text: bytes, name: str, options: list[str], names: Sequence[str]) -> bytes:

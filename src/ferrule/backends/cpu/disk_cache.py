@@ -43,8 +43,13 @@ def cache_folder() -> Path | None:
         return None
 
 
-def cached(description: str, make: Callable[[], bytes]) -> bytes:
-    """What `make` gives, where `description` says everything that this depends on."""
+def cached(
+    description: str, make: Callable[[], bytes], keep: Callable[[bytes], bool] = bool
+) -> bytes:
+    """What `make` gives, where `description` says everything that this depends on.
+
+    It is stored only if `keep` says so of it, and by default unless it is empty.
+    """
     folder = _open_folder()
     if folder is None:
         return make()
@@ -56,7 +61,7 @@ def cached(description: str, make: Callable[[], bytes]) -> bytes:
             if entry[:_DIGEST_BYTES] == _seal(name, entry[_DIGEST_BYTES:]):
                 return entry[_DIGEST_BYTES:]
         contents = make()
-        if len(contents) <= _MOST_BYTES // 4:
+        if len(contents) <= _MOST_BYTES // 4 and keep(contents):
             with contextlib.suppress(OSError):
                 _make_room(folder, _DIGEST_BYTES + len(contents))
                 _write(folder, name, _seal(name, contents) + contents)

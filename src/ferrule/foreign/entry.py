@@ -1,0 +1,79 @@
+"""A small function in front of a host kernel, which prepares the memory of each item.
+
+It zeroes results and scratch, since generated adjoints add into them, and copies the operands that
+the kernel may write to. Eager code and both back ends then make one and the same call.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from ferrule.backends.cpu.native import link
+from ferrule.backends.cpu.native.builder import (
+    I1,
+    I8,
+    I32,
+    I64,
+    PTR,
+    Module,
+    Type,
+    constant,
+    scalar_type,
+)
+from ferrule.core.dims import Size
+from ferrule.core.types import INDEX, ShapedArray
+from ferrule.ops.native import Pointer
+
+# Up to this size a block is written by a few stores, with no call.
+_MOST_BYTES_INLINE = 128
+
+
+def with_prepared_memory(
+    address: int,
+    arrays: Sequence[ShapedArray],
+    values: Sequence[Any],
+    zeroed: Sequence[int],
+    copied: Sequence[int],
+) -> tuple[int, tuple[Any, ...]]:
+    """The function to call in place of the one at `address`, and its values.
+
+    `arrays` are the types of one item, which `zeroed` and `copied` number. After their pointers, it
+    takes one to scratch for each copy.
+    """
+    sizes = {n: arrays[n].size * arrays[n].dtype.itemsize for n in (*zeroed, *copied)}
+    blocks = tuple((n, n in copied, _inline(size)) for n, size in sizes.items())
+    types = tuple(PTR if isinstance(x, Pointer) else Type(scalar_type(x[0])) for x in values)
+    given = [(INDEX, size) for size in sizes.values() if _inline(size) is None]
+    return _entry(len(arrays), types, blocks).address("entry"), (*values, *given, Pointer(address))
+
+
+def _inline(size: Size) -> int | None:
+    return size if isinstance(size, int) and size <= _MOST_BYTES_INLINE else None
+
+
+@functools.cache
+def _entry(
+    num_arrays: int, types: tuple[Type, ...], blocks: tuple[tuple[int, bool, int | None], ...]
+) -> link.Library:
+    """A block is an array's number, whether it is copied, and its bytes unless they are passed."""
+    groups = (
+        [PTR] * num_arrays,
+        [PTR for _, copied, _ in blocks if copied],
+        types,
+        [I64 for *_, size in blocks if size is None],
+    )
+    f = Module().function("entry", "i32", [*(x for group in groups for x in group), PTR], False)
+    parameters = iter(f.parameters)
+    arrays, copies, values, sizes = ([next(parameters) for _ in group] for group in groups)
+    volatile = constant(False, I1)
+    for n, copied, size in blocks:
+        length = sizes.pop(0) if size is None else constant(size, I64)
+        if copied:
+            f.call("llvm.memcpy.p0.p0.i64", None, copies[0], arrays[n], length, volatile)
+            arrays[n] = copies.pop(0)
+        else:
+            f.call("llvm.memset.p0.i64", None, arrays[n], constant(0, I8), length, volatile)
+    f.ret(f.call(next(parameters), I32, *arrays, *values))
+    return link.load(link.compile_object(f.module.text()), {}, ["entry"])
