@@ -76,8 +76,8 @@ def test_reading_one_byte_outside_is_caught(kind, side, monkeypatch):
 
 
 def kernel(body):
-    source = f"int k(double *x, double *y, double *work, long n) {{ {body}; return 0; }}"
-    return ferrule.foreign.c(source, "k", "(n)->(n)", dtype="float64", scratch="(n)")
+    source = f"int k(const double *x, double *y, double *work, long n) {{ {body}; return 0; }}"
+    return ferrule.foreign.c(source, "k", "(n)->(n)", scratch="(n)", zeroed=False)
 
 
 @pytest.mark.parametrize("body", ["y[0] = 1, y[1] = work[1]", "y[0] = 1"])
@@ -88,7 +88,7 @@ def test_reading_what_was_never_written_is_caught(body):
 
 def test_stray_writes_are_caught():
     with guarded("end"):
-        writes_to_operand = ferrule.jit(kernel("x[0] = 0"))
+        writes_to_operand = ferrule.jit(kernel("*(double *)x = 0"))
         assert dies_of_a_stray_access(lambda: writes_to_operand(np.ones(2)))
         with pytest.raises(AssertionError, match="a write left its buffer"):
             ferrule.jit(kernel("work[-1] = 0"))(np.ones(2))

@@ -297,7 +297,8 @@ def test_a_dropped_function_leaves_nothing():
 
     def use():
         callback, handle = Callback(), foreign.Handle(8, freed.append)
-        with_plan = kernel("root", params={"plan": "pointer"})
+        source = "int f(const double *x, double *y, void *plan) { return 0; }"
+        with_plan = foreign.c(source, "f", "()->()", params={"plan": "pointer"})
         f = xla(lambda x: ferrule.pure_callback(callback, x, with_plan(x, plan=handle)))
         with pytest.raises(ValueError):
             f(1.0)
