@@ -143,7 +143,7 @@ def test_a_remainder_by_zero_is_a_safe_index():
     x = np.arange(1.0, 6.0)
     assert ferrule.jit(lambda x, i: x[i % 0])(x, np.int64(10**12)) == x[0]
     write = ferrule.jit(lambda x, y, i: x.at[i % y.shape[0]].set(9), shapes=(None, "n", None))
-    assert write(x, np.ones(0), 10**12).tolist() == [9, 2, 3, 4, 5]
+    assert write(x, np.ones(0), np.int64(10**12)).tolist() == [9, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize("shapes", [None, ("n",)])
