@@ -9,6 +9,7 @@ import pytest
 import ufl
 from dolfinx import fem, mesh
 from frameworks.fenics_tests.problems import poisson, shared, side, square, stokes, unknown
+from mpi4py import MPI
 from ufl import dx
 
 import ferrule
@@ -184,6 +185,28 @@ def test_a_mesh_that_has_moved():
     problem.u.function_space.mesh.geometry.x[:] *= 2
     with raises(RuntimeError, "mesh has moved"):
         solve(*problem.arrays)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, ferrule.jit], ids=["eager", "jit"])
+def test_a_coefficient_that_has_changed(run):
+    domain = mesh.create_unit_interval(MPI.COMM_SELF, 4)
+    space = fem.functionspace(domain, ("Lagrange", 1))
+    u, load, v = fem.Function(space), fem.Function(space), ufl.TestFunction(space)
+    k, time, wall = (fem.Constant(domain, 1.0) for _ in range(3))
+    bc = fem.dirichletbc(wall, np.array([0], np.int32), space)
+    solve = run(fenics.solve((k * u - time - load) * v * dx, u, [k], [bc]))
+    total = run(fenics.assemble(k * (time + load) * dx, [k]))
+    for values, functions in [
+        (time.value, (solve, total)),
+        (load.x.array, (solve, total)),
+        (wall.value, (solve,)),
+    ]:
+        assert np.allclose(solve(1.0), 1) and np.isclose(total(1.0), 1)
+        values += 1
+        for function in functions:
+            with raises(RuntimeError, "has changed since"):
+                function(1.0)
+        values -= 1
 
 
 JOB = """

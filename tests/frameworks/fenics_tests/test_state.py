@@ -209,13 +209,12 @@ def test_the_users_objects_are_left_alone():
     assert_close(list(map(values, objects)), before, 0)
 
 
-def test_other_coefficients_keep_the_values_that_they_had():
+def test_other_coefficients_count_with_their_values_and_a_controls_are_not_read():
     residual, u, controls, bcs, arrays = transport()
     for x, array in zip(controls, arrays, strict=True):
         values(x)[...] = array
     solve = fenics.solve(residual, u, controls[:1], bcs)
-    for x in controls:
-        values(x)[...] = np.nan
+    values(controls[0])[...] = np.nan
     assert_close(solve(arrays[0]), shared(transport)[1](*arrays))
 
 

@@ -28,7 +28,7 @@ def solve(
     """A function of an array for each control, which gives the values of `u` where `residual` = 0.
 
     `controls` lists the `Function`s and `Constant`s that the arrays stand for, in the form or in
-    the Dirichlet conditions `bcs`. Every other coefficient keeps the value that it has now.
+    the Dirichlet conditions `bcs`. If any other coefficient changes, later calls raise.
 
     Newton's method starts from the values that `u` has now, or from `guess=` in the call. It stops
     when a step is within `atol` or `rtol` of the solution's size, or is only rounding error. Up to
@@ -43,7 +43,7 @@ def solve(
 def assemble(form: Any, controls: Sequence[Any]) -> Callable[..., Array]:
     """A function of an array for each control, which gives `form` as a scalar or a vector.
 
-    A coefficient that is not in `controls` keeps the value that it has now.
+    If a coefficient that is not in `controls` changes, later calls raise.
     """
     _require_dolfinx()
     from ferrule.science.fenics.building import assembler

@@ -1,4 +1,4 @@
-"""From the user's forms to functions of arrays, which share no state with the user's objects."""
+"""From the user's forms to functions of arrays, which write to none of the user's objects."""
 
 from __future__ import annotations
 
@@ -155,6 +155,7 @@ def _boundary(bcs: Any, u: Any, controls: Sequence[Any], mesh: FixedMesh) -> Bou
             values = np.zeros_like(values_of(u))
             bc.set(values)
             checks.require_finite(values, f"the value of bcs[{number}]")
+            mesh.watch(bc.g, f"the value of bcs[{number}]")
     return Boundary(bcs, u, controls)
 
 
@@ -189,4 +190,5 @@ def _frozen(coefficient: Any, name: str, variables: Sequence[Any], mesh: FixedMe
             )
         )
     mesh.require_dtype(coefficient, what)
+    mesh.watch(coefficient, what)
     return copy_of(coefficient)

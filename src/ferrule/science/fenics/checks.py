@@ -19,7 +19,10 @@ _RANKS = ["no test function", "a test function", "a test and a trial function"]
 
 
 class FixedMesh:
-    """The one mesh of a form, which must stay where it is, since factorisations are kept."""
+    """The one mesh of a form, which must stay where it is, since factorisations are kept.
+
+    So must the values of the coefficients on it that are not controls.
+    """
 
     def __init__(self, form: Any) -> None:
         domains = {
@@ -43,8 +46,21 @@ class FixedMesh:
             )
         self._points = self._mesh.geometry.x.copy()
         self.dtype: np.dtype[Any] = self._points.dtype
+        self._watched: list[tuple[Any, bytes, str]] = []
 
-    def require_unmoved(self) -> None:
+    def watch(self, coefficient: Any, name: str) -> None:
+        self._watched.append((coefficient, values_of(coefficient).tobytes(), name))
+
+    def require_unchanged(self) -> None:
+        for coefficient, contents, name in self._watched:
+            if values_of(coefficient).tobytes() != contents:
+                raise RuntimeError(
+                    located(
+                        f"{name} has changed since this function was made. List it among the "
+                        "controls and pass its values, or call fenics.solve or fenics.assemble "
+                        "again."
+                    )
+                )
         if not np.array_equal(self._mesh.geometry.x, self._points):
             raise RuntimeError(
                 located(

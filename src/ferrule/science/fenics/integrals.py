@@ -59,7 +59,7 @@ class Integral:
         """The value, given an array for each input."""
         with DOLFINX_LOCK:
             if self.product is not None:
-                self.mesh.require_unmoved()
+                self.mesh.require_unchanged()
                 return self.product(*arrays).astype(self.mesh.dtype)
             if self.output is None:
                 return np.array(fem.assemble_scalar(self._compiled.given(arrays)), self.mesh.dtype)
@@ -126,7 +126,7 @@ class Compiled:
 
     def given(self, arrays: Sequence[np.ndarray]) -> Any:
         """DOLFINx's form, loaded with `arrays`. The caller holds the lock while it uses it."""
-        self._mesh.require_unmoved()
+        self._mesh.require_unchanged()
         if self._form is None:
             self._compile()
         for slot, holder, array in zip(self.inputs, self._holders, arrays, strict=True):
