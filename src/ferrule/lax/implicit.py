@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,14 +17,24 @@ from ferrule.core.primitive import Axes, Operands, Primitive, Tangents
 from ferrule.core.program import Program
 from ferrule.core.source import located
 from ferrule.core.types import Linear, is_inexact
+from ferrule.lax.residuals import (
+    Function,
+    Tolerance,
+    verified_root,
+    verified_solution,
+    verified_symmetry,
+)
 from ferrule.transforms.arguments import can_adopt, flatten_arrays, require_callable, strong
 from ferrule.transforms.closures import as_closure
 from ferrule.transforms.custom import custom_jvp
 from ferrule.transforms.derivatives import jvp, linear_transpose, linearize
 from ferrule.transforms.inspection import eval_shape
+from ferrule.transforms.messages import communicates
 from ferrule.transforms.stage import stage, stage_closed
 from ferrule.transforms.vmap import vmap
 from ferrule.tree_util import Partial, PyTreeDef, format_structure, tree_leaves, tree_map
+
+_DEFAULT_RTOL = 0.01
 
 
 def promoted_by(function: Callable[[Any], Any], tree: Any, what: str, weak_only: bool) -> Any:
@@ -70,6 +81,17 @@ def _record(
     return program, captures, out_trees[0]
 
 
+def _as_tolerance(rtol: float, atol: float, function: Program) -> Tolerance | None:
+    """None if the result is not to be checked."""
+    for name, value in ("rtol", rtol), ("atol", atol):
+        if not isinstance(value, (int, float, np.floating)) or not value >= 0:
+            raise ValueError(located(f"{name} cannot be {value}. Give a Python number, from 0 up."))
+    # A process that holds only its part of the residual cannot judge the whole.
+    if math.inf in (rtol, atol) or communicates(function.effects) or not function.outputs:
+        return None
+    return Tolerance(float(rtol), float(atol))
+
+
 # --- Roots
 
 
@@ -84,39 +106,98 @@ def custom_root(
     solve: Callable[..., Any],
     tangent_solve: Callable[..., Any],
     has_aux: bool = False,
+    *,
+    rtol: float = _DEFAULT_RTOL,
+    atol: float = 0.0,
 ) -> Any:
     """`solve(f, initial_guess)`, a root of `f`, with derivatives by whatever `f` closes over.
 
-    `tangent_solve(g, y)` gives the `x` at which the linear function `g` is `y`. The root is not
-    checked: `solve` should give NaN where it fails, or say so in its aux.
+    `tangent_solve(g, y)` gives the `x` at which the linear function `g` is `y`. A result of either
+    raises RuntimeError if its residual is over both `atol` and `rtol` of the equation's terms.
     """
     for function in (f, solve, tangent_solve):
         require_callable("custom_root", function)
     guess = promoted_by(f, initial_guess, "initial_guess", weak_only=True)
-    residual = _closed("the function of custom_root", f, guess)
+    recorded = _record("the function of custom_root", f, [guess])
+    tolerance, tree = _as_tolerance(rtol, atol, recorded[0]), recorded[2]
     search = _closed("solve", lambda x: solve(f, x), guess, has_aux=has_aux)
     invert = _closed(
         "tangent_solve", lambda x, y: tangent_solve(linearize(f, x)[1], y), guess, guess
     )
-    root = custom_jvp(lambda residual, search, invert, guess: search(guess))
+
+    @custom_jvp
+    def root(residual: Partial, search: Partial, invert: Partial, guess: Any) -> Any:
+        result = search(guess)
+        if tolerance is None:
+            return result
+        found = tree_leaves(result[0] if has_aux else result)
+        leaves = verified_root(
+            lambda x: tree_leaves(residual(x)), found, tree_leaves(guess), tolerance
+        )
+        x = tree.unflatten(leaves)
+        return type(result)([x, result[1]]) if has_aux else x
 
     @root.defjvp
     def implicit_derivative(primals: Any, tangents: Any) -> tuple[Any, Any]:
-        result = root(*primals)
+        result, (residual, _, invert, _) = root(*primals), primals
         x = result[0] if has_aux else result
         _, change = jvp(lambda residual: residual(x), primals[:1], tangents[:1])
-        slope = tree_map(ops.neg, primals[2](x, change))
-        return result, type(result)([slope, None]) if has_aux else slope
+        if tolerance is None:
+            solution = invert(x, change)
+        else:
+            programs = [
+                _record("matvec", linearize(residual, x)[1], [x]),
+                _record("tangent_solve", functools.partial(invert, x), [x]),
+            ]
+            options = _Options("custom_root's tangent_solve", tolerance, transposes_solve=True)
+            solution = _bind_solve(programs, change, options)
+        tangent = tree_map(ops.neg, solution)
+        return result, type(result)([tangent, None]) if has_aux else tangent
 
-    return root(residual, search, invert, guess)
+    return root(as_closure(*recorded), search, invert, guess)
 
 
 # --- Linear solves. The operands are the captures of the three programs, then the right-hand side.
 # `solve` may give more results than there are unknowns; those have no derivatives.
 
+
+class _Options(NamedTuple):
+    solver: str  # as errors name it
+    tolerance: Tolerance | None
+    symmetric: bool = False
+    transposes_solve: bool = False  # in place of an `adjoint`, when reverse mode needs one
+    batch_rank: int = 0
+
+
 _solve_p = Primitive("custom_linear_solve", multiple_results=True)
-_solve_p.def_abstract_eval(lambda *types, solve, **programs: list(solve.output_types))
-_solve_p.def_lowering(lambda *operands, solve, **programs: replay(solve, operands))
+_solve_p.def_abstract_eval(lambda *types, solve, **others: list(solve.output_types))
+
+
+@_solve_p.def_lowering
+def _solve(
+    *operands: Array, matvec: Program, solve: Program, adjoint: Program | None, options: _Options
+) -> list[Array]:
+    (captures, b), results = _split(operands, matvec), replay(solve, operands)
+    if options.tolerance is not None:
+        product, x = _applied(matvec, captures), results[: len(b)]
+        results[: len(b)] = verified_solution(
+            options.solver, product, b, x, options.tolerance, options.batch_rank
+        )
+    return results
+
+
+def _applied(program: Program, captures: Operands) -> Function:
+    return lambda x: replay(program, [*captures, *x])
+
+
+def _transposed(program: Program) -> Program:
+    """For a program that is linear in its last operands, and gives arrays like them."""
+
+    def backwards(*inputs: Array) -> list[Array]:
+        captures, y = _split(inputs, program)
+        return linear_transpose(_applied(program, captures), y)(y)[0]
+
+    return stage_closed(backwards, program.input_types, "a transposed product")
 
 
 def _split(operands: Sequence[Any], matvec: Program) -> tuple[list[Any], list[Any]]:
@@ -154,33 +235,54 @@ _solve_p.def_jvp(_solve_jvp, symbolic_zeros=True)
 
 @_solve_p.def_transpose
 def _solve_transpose(
-    cotangents: Tangents, *operands: Any, matvec: Program, solve: Program, adjoint: Program | None
+    cotangents: Tangents,
+    *operands: Any,
+    matvec: Program,
+    solve: Program,
+    adjoint: Program | None,
+    options: _Options,
 ) -> list[Array | None]:
     captures, b = _split(operands, matvec)
     if any(isinstance(capture, Linear) for capture in captures):
         raise ops.not_linear("custom_linear_solve")
+    if adjoint is None and options.transposes_solve:
+        adjoint = _transposed(solve)
     if adjoint is None:
         raise TypeError(
             located("reverse mode needs custom_linear_solve's transpose_solve or symmetric=True.")
         )
-
-    def vecmat(*inputs: Array) -> list[Array]:
-        fixed, y = _split(inputs, matvec)
-        return linear_transpose(lambda x: replay(matvec, [*fixed, *x]), y)(y)[0]
-
+    vecmat = _transposed(matvec)
+    if options.symmetric:
+        adjoint = _if_symmetric(adjoint, matvec, vecmat, options.batch_rank)
     results = _solve_p(
         *captures,
         *map(ops.instantiate, cotangents, b),
-        matvec=stage_closed(vecmat, matvec.input_types, "a transposed product"),
+        matvec=vecmat,
         solve=adjoint,
         adjoint=_without_aux(solve, matvec),
+        options=options._replace(symmetric=False),
     )
     wanted = [x if isinstance(side, Linear) else None for x, side in zip(results, b, strict=True)]
     return [None] * len(captures) + wanted
 
 
+def _if_symmetric(solve: Program, matvec: Program, vecmat: Program, batch_rank: int) -> Program:
+    """`solve`, which takes `matvec` for `vecmat`, with a check that it may."""
+
+    def verified(*inputs: Array) -> list[Array]:
+        captures, b = _split(inputs, matvec)
+        forwards, backwards = _applied(matvec, captures), _applied(vecmat, captures)
+        return verified_symmetry(forwards, backwards, b, replay(solve, inputs), batch_rank)
+
+    if communicates(matvec.effects):
+        return solve
+    return stage_closed(verified, solve.input_types, "a transposed solve")
+
+
 @_solve_p.def_batching
-def _solve_batch(operands: Operands, axes: Axes, **programs: Any) -> tuple[list[Array], list[int]]:
+def _solve_batch(
+    operands: Operands, axes: Axes, *, options: _Options, **programs: Any
+) -> tuple[list[Array], list[int]]:
     size = ops.batch_size(operands, axes)
     (captures, b), (in_axes, b_axes) = (
         _split(each, programs["matvec"]) for each in (operands, axes)
@@ -191,7 +293,9 @@ def _solve_batch(operands: Operands, axes: Axes, **programs: Any) -> tuple[list[
         function = vmap(lambda *xs: replay(program, xs), (*in_axes, *[0] * len(b)))
         return stage_closed(function, [x.type for x in inputs], "a solve")
 
-    results = _solve_p(*inputs, **{name: p and batched(p) for name, p in programs.items()})
+    programs = {name: program and batched(program) for name, program in programs.items()}
+    options = options._replace(batch_rank=options.batch_rank + 1)
+    results = _solve_p(*inputs, options=options, **programs)
     return results, [0] * len(results)
 
 
@@ -202,10 +306,14 @@ def custom_linear_solve(
     transpose_solve: Callable[..., Any] | None = None,
     symmetric: bool = False,
     has_aux: bool = False,
+    *,
+    rtol: float = _DEFAULT_RTOL,
+    atol: float = 0.0,
 ) -> Any:
     """`solve(matvec, b)`, the `x` at which the linear `matvec` is `b`; derivatives solve again.
 
     Reverse mode calls `transpose_solve` with the transpose of `matvec`; if `symmetric`, `solve`.
+    Any solve raises RuntimeError if it leaves a residual over both `atol` and `rtol` of its side.
     """
     for function in (matvec, solve, transpose_solve or solve):
         require_callable("custom_linear_solve", function)
@@ -221,9 +329,18 @@ def custom_linear_solve(
     if transpose_solve is not None or symmetric:
         backwards = functools.partial(transpose_solve or solve, vecmat)
         recorded.append(_record("transpose_solve", backwards, [b], has_aux))
-    (product, forwards, *rest), captures = share_captures([each[:2] for each in recorded])
-    adjoint = _without_aux(rest[0], product) if rest else None
-    results = _solve_p(
-        *strong(captures), *tree_leaves(b), matvec=product, solve=forwards, adjoint=adjoint
+    tolerance = _as_tolerance(rtol, atol, recorded[0][0])
+    return _bind_solve(
+        recorded, b, _Options("a solver of custom_linear_solve", tolerance, symmetric)
     )
+
+
+def _bind_solve(
+    recorded: Sequence[tuple[Program, list[Array], PyTreeDef]], b: Any, options: _Options
+) -> Any:
+    """`recorded` has the product, the solve, and perhaps the transposed solve."""
+    (matvec, solve, *rest), captures = share_captures([each[:2] for each in recorded])
+    adjoint = _without_aux(rest[0], matvec) if rest else None
+    operands = strong([*captures, *tree_leaves(b)])
+    results = _solve_p(*operands, matvec=matvec, solve=solve, adjoint=adjoint, options=options)
     return recorded[1][2].unflatten(results)

@@ -30,13 +30,12 @@ from ferrule.tree_util import tree_leaves, tree_map
 __all__ = ["HostLU", "bicgstab", "cg", "gmres", "spsolve"]
 
 _DEFAULT_TOL = 1e-5
+_FRACTION_BITS, _EXPONENT_BIAS = 52, 1023  # of float64
 # The true residual that rounding may leave beyond the tolerance, as a share of the side.
 _MOST_DRIFT = {"float16": 0.2, "float32": 0.02, "float64": 1e-7}
 
 
 def _as_operator(operator: Any) -> Operator:
-    if operator is None:
-        return lambda x: x
     if callable(operator):
         return operator
     if hasattr(operator, "toarray"):
@@ -71,8 +70,51 @@ def _largest(x: Any) -> Array:
     return functools.reduce(xp.maximum, sizes)
 
 
-def _rescaled(x: Any, operation: Callable[[Array, Array], Array], scale: Array) -> Any:
-    return tree_map(lambda leaf: operation(leaf, scale).astype(leaf.dtype), x)
+def _exponent(size: Array) -> Array:
+    """That of the power of 2 next below `size`; 0 if it is 0 or not finite."""
+    usable = xp.where((size > 0) & (size < math.inf), size.astype(FLOAT64), 1)
+    return (ops.bitcast(usable, INDEX) >> _FRACTION_BITS) - _EXPONENT_BIAS
+
+
+def _power(exponent: Array) -> Array:
+    """`2**exponent`, in far fewer operations to compile than `ldexp` takes."""
+    biased = xp.clip(exponent + _EXPONENT_BIAS, 1, 2 * _EXPONENT_BIAS)
+    return ops.bitcast(biased << _FRACTION_BITS, FLOAT64)
+
+
+def _times(x: Any, factor: Array) -> Any:
+    return tree_map(lambda leaf: leaf * factor.astype(xp.finfo(leaf.dtype).dtype), x)
+
+
+def _identity(x: Any) -> Any:
+    return x
+
+
+def _scaling(exponent: Array, operator: Operator = _identity) -> Operator:
+    """`operator` times `2**exponent`: half on either side, so that no step leaves the range."""
+    before, after = _power(exponent >> 1), _power(exponent - (exponent >> 1))
+    return lambda x: _times(operator(_times(x, before)), after)
+
+
+def _normalised(operator: Operator, x: Any) -> tuple[Operator, Array, Any]:
+    """`operator / 2**exponent`, whose image of `x` is near 1; that exponent; and that image."""
+    size = _largest(x)
+    limits = xp.finfo(size.dtype)
+
+    # If the first image overflows or underflows, a second is taken of a smaller or a larger `x`.
+    def going(carry: Any) -> Array:
+        tries, _, size, _ = carry
+        return (tries == 0) | ((tries == 1) & ~((size >= limits.tiny) & (size < math.inf)))
+
+    def probe(carry: Any) -> Any:
+        tries, _, size, _ = carry
+        shift = tries * xp.where(size < 1, 1, -1) * (limits.maxexp // 2)
+        image = operator(_times(x, _power(shift)))
+        return tries + 1, shift, _largest(image), image
+
+    _, shift, size, image = lax.while_loop(going, probe, (0, 0, xp.zeros_like(size), x))
+    exponent = _exponent(size)
+    return _scaling(shift - exponent, operator), exponent - shift, _scaling(-exponent)(image)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +136,7 @@ class _Failure:
 class _Solver:
     name: str
     method: Method
-    M: Operator
+    M: Operator | None
     x0: Any
     tol: Array
     atol: Array
@@ -102,19 +144,21 @@ class _Solver:
     size_of_b: Array | None  # its largest element, if there is an `atol`
 
     def __call__(self, A: Operator, side: Any) -> Any:
-        # The side is scaled to 1, so that no square overflows or underflows.
+        # The side and the operators are scaled to 1, so that no square overflows or underflows.
         size = _largest(side)
-        scale = xp.where(size == 0, 1, size)
-        side = _rescaled(side, xp.divide, scale)
+        of_side = _exponent(size)
+        side = _scaling(-of_side)(side)
+        M, _, preconditioned = (_identity, 0, side) if self.M is None else _normalised(self.M, side)
+        A, of_A, image = _normalised(A, preconditioned)
         eps = float(xp.finfo(size.dtype).eps)
-        enough = xp.maximum(self._enough(length(side), size, scale), eps * eps)
+        enough = xp.maximum(self._enough(length(side), size, of_side), eps * eps)
 
         def going(carry: Any) -> Array:
             steps, _, r, _ = carry
             return (length(r) > enough) & (steps < self.maxiter)
 
-        x, r = self._start(A, side, scale)
-        state, step = self.method(A, self.M, r, enough)
+        x, r = self._start(A, side, of_A - of_side)
+        state, step = self.method(A, M, r, enough)
         steps, x, r, _ = lax.while_loop(
             going, lambda carry: (carry[0] + 1, *step(*carry[1:])), (0, x, r, state)
         )
@@ -125,28 +169,29 @@ class _Solver:
         converged = (length(r) <= enough) & (left <= 2 * enough + drift)
         accepted = converged | ((self.tol == 0) & (self.atol == 0) & xp.isfinite(left))
         # As elsewhere, NaN in the problem gives NaN. Only a problem that is finite raises.
-        failed = ~accepted & xp.isfinite(_largest(A(side))) & xp.isfinite(size)
+        failed = ~accepted & xp.isfinite(_largest(image)) & xp.isfinite(size)
         zero = ops.check_bounds(
             xp.where(failed, steps + 1, 0).astype(INDEX), 1, _Failure(self.name)
         )
-        return _rescaled(x, xp.multiply, xp.where(accepted & (zero == 0), scale, math.nan))
+        x = _scaling(of_side - of_A)(x)
+        return tree_map(lambda leaf: xp.where(accepted & (zero == 0), leaf, math.nan), x)
 
-    def _enough(self, scaled_length: Array, size: Array, scale: Array) -> Array:
+    def _enough(self, scaled_length: Array, size: Array, exponent: Array) -> Array:
         relative = self.tol * scaled_length
         if self.size_of_b is None:
             return relative
         # `atol` is in the units of `b`. A derivative's side may be all below it, yet matter.
-        absolute = self.atol.astype(FLOAT64) / scale
+        absolute = self.atol.astype(FLOAT64) * _power(-exponent)
         capped = xp.minimum(absolute, _DEFAULT_TOL * scaled_length)
         is_like_b = xp.isclose(size, self.size_of_b, atol=0)
         return xp.maximum(relative, xp.where(is_like_b, absolute, capped))
 
-    def _start(self, A: Operator, side: Any, scale: Array) -> tuple[Any, Any]:
+    def _start(self, A: Operator, side: Any, exponent: Array) -> tuple[Any, Any]:
         """The first guess and its residual. For a derivative's side, 0 may be the better guess."""
         zero = tree_map(xp.zeros_like, side)
         if self.x0 is None:
             return zero, side
-        guess = _rescaled(self.x0, xp.divide, scale)
+        guess = _scaling(exponent)(self.x0)
         left = plus(side, -1, A(guess))
         better = length(left) < length(side)
         return tree_map(functools.partial(xp.where, better), (guess, left), (zero, side))
@@ -166,7 +211,7 @@ def _krylov_solver(name: str, method: Method, systems: str) -> Callable[..., tup
         b = tree_map(xp.asarray, b) if callable(A) else xp.asarray(b)
         if not tree_leaves(b):
             raise TypeError(located(f"{name} was given no arrays in b. Give at least one."))
-        A, M = _as_operator(A), _as_operator(M)
+        A, M = _as_operator(A), None if M is None else _as_operator(M)
         b = promoted_by(A, b, "b", weak_only=False)
         if maxiter is None:
             maxiter = 10 * sum(x.size for x in tree_leaves(b))
@@ -183,9 +228,11 @@ def _krylov_solver(name: str, method: Method, systems: str) -> Callable[..., tup
         )
         is_real = not any(map(xp.iscomplexobj, tree_leaves(b)))
         if method is methods.conjugate_gradients and is_real:
-            return lax.custom_linear_solve(A, b, forwards, symmetric=True), None
-        backwards = dataclasses.replace(forwards, M=lambda y: linear_transpose(M, y)(y)[0])
-        return lax.custom_linear_solve(A, b, forwards, backwards), None
+            return lax.custom_linear_solve(A, b, forwards, symmetric=True, rtol=math.inf), None
+        backwards = forwards
+        if M is not None:
+            backwards = dataclasses.replace(forwards, M=lambda y: linear_transpose(M, y)(y)[0])
+        return lax.custom_linear_solve(A, b, forwards, backwards, rtol=math.inf), None
 
     solve.__name__ = solve.__qualname__ = name
     solve.__doc__ = f"""`(x, None)` for {systems} `A`, a matrix or a function of trees.

@@ -20,7 +20,9 @@ _LEAST_COSINE = 0.01
 
 
 def _dot(x: Any, y: Any) -> Array:
-    return functools.reduce(xp.add, map(xp.vdot, tree_leaves(x), tree_leaves(y)))
+    # A sum of squares soon leaves the range of float16.
+    wide = (leaf.astype(xp.promote_types(leaf.dtype, "float32")) for leaf in tree_leaves(x))
+    return functools.reduce(xp.add, map(xp.vdot, wide, tree_leaves(y)))
 
 
 def length(x: Any) -> Array:
