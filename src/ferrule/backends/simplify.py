@@ -230,6 +230,11 @@ def add_in_place(x: Array, y: Array) -> Array | None:
     return None
 
 
+def union_in_place(x: Array, y: Array) -> Array | None:
+    """So is the mask of that cotangent, since adding booleans is `or`."""
+    return add_in_place(x, y) if x.dtype.kind == "b" else None
+
+
 def _two_halves(operands: Operands, params: Params) -> list[Array] | None:
     """The cotangent of a roll adds two slices to windows that make up the array: one addition."""
     if (origin := origin_of(operands[0], ops.update_slice_p)) is None:

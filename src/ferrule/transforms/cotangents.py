@@ -1,4 +1,4 @@
-"""Cotangents that remember which elements a `where` did not take.
+"""Cotangents that remember which elements a `where` or an index left out.
 
 Those elements are zero whatever they are multiplied by later, even infinity. A numeric zero gives
 no such promise: letting it cancel an infinity would turn NaN into a wrong number.
@@ -11,7 +11,12 @@ from typing import NamedTuple, TypeAlias
 
 from ferrule import ops
 from ferrule.core.array import Array
-from ferrule.core.types import ShapedArray
+from ferrule.core.dims import Shape, Size, lower_bound
+from ferrule.core.types import BOOL, ShapedArray
+from ferrule.ops.windows import Starts, Strides
+
+# Joining is quadratic in the number of boxes, so more are left to the compiled code.
+_MOST_BOXES = 8
 
 
 class Mask:
@@ -57,6 +62,65 @@ class Choice(Mask):
         return self.outer is other.outer and self.predicate is other.predicate
 
 
+Box: TypeAlias = tuple[tuple[Size, Size], ...]  # a start and a stop along each axis
+
+
+class Windows(Mask):
+    """Where any of some `boxes` lie. Known while tracing, so slices that cover all need no mask."""
+
+    def __init__(self, shape: Shape, boxes: Sequence[Box]) -> None:
+        def compute() -> Array:
+            mask = ops.full(shape, False, BOOL)
+            for box in boxes:
+                inside = ops.full(tuple(stop - start for start, stop in box), True, BOOL)
+                mask = ops.update_slice(mask, inside, [start for start, _ in box])
+            return mask
+
+        super().__init__(compute, scalar=False)
+        self.shape, self.boxes = shape, boxes
+
+    @staticmethod
+    def of_slice(shape: Shape, starts: Starts, sizes: Shape, strides: Strides) -> Windows | None:
+        box = tuple((at, at + n) for at, n in zip(starts, sizes, strict=True) if at is not None)
+        return Windows(shape, [box]) if len(box) == len(shape) and set(strides) == {1} else None
+
+    def union(self, other: Windows) -> Windows | None:
+        """None if it is the whole array."""
+        boxes = list(self.boxes)
+        for box in other.boxes:
+            while found := next(((b, both) for b in boxes if (both := _joined(b, box))), None):
+                boxes, box = [b for b in boxes if b is not found[0]], found[1]
+            boxes.append(box)
+        whole = tuple((0, size) for size in self.shape)
+        return None if any(_contains(box, whole) for box in boxes) else Windows(self.shape, boxes)
+
+
+def _contains(outer: Box, inner: Box) -> bool:
+    pairs = zip(outer, inner, strict=True)
+    return all(min(lower_bound(c - a), lower_bound(b - d)) >= 0 for (a, b), (c, d) in pairs)
+
+
+def _joined(first: Box, second: Box) -> Box | None:
+    """The union of two boxes, if it is surely a box."""
+    for a, b in ((first, second), (second, first)):
+        if _contains(a, b):
+            return a
+        for axis, ((start, stop), (_, end)) in enumerate(zip(a, b, strict=True)):
+            both = (*a[:axis], (start, end), *a[axis + 1 :])
+            rest = (*a[:axis], (stop, end), *a[axis + 1 :])
+            if _contains(both, a) and _contains(both, b) and _contains(b, rest):
+                return both
+    return None
+
+
+def _union(a: Mask | None, b: Mask | None) -> Mask | None:
+    if a is None or b is None:
+        return None
+    if isinstance(a, Windows) and isinstance(b, Windows) and len(a.boxes) < _MOST_BOXES:
+        return a.union(b)
+    return Mask(ops.bitwise_or, a, b, scalar=a.scalar and b.scalar)
+
+
 class Cotangent(NamedTuple):
     """`value` where `mask` holds, and zero elsewhere; if `applied`, `value` has those zeros."""
 
@@ -93,10 +157,7 @@ def add(first: Cotangent, second: Cotangent) -> Cotangent:
     if a is b:
         value = ops.add_any(first.value, second.value)
         return Cotangent(value, a, first.applied and second.applied)
-    value = ops.add_any(first.apply().value, second.apply().value)
-    if a is None or b is None:
-        return Cotangent(value)
-    return Cotangent(value, Mask(ops.bitwise_or, a, b, scalar=a.scalar and b.scalar))
+    return Cotangent(ops.add_any(first.apply().value, second.apply().value), _union(a, b))
 
 
 class Form(NamedTuple):

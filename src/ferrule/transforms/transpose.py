@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ferrule import ops
@@ -10,22 +10,18 @@ from ferrule.core.array import Array
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import (
     Builtin,
-    Params,
     bind_all,
     missing_rule,
     run_lowering,
 )
 from ferrule.core.program import Atom, Constant, Equation, Program, Var
 from ferrule.core.source import at_source, located, replayed_source
-from ferrule.core.types import BOOL, Linear, ShapedArray, is_inexact
-from ferrule.ops.shapes import repeated_axes
+from ferrule.core.types import Linear, ShapedArray, is_inexact
 from ferrule.transforms.arguments import conform, strong
 from ferrule.transforms.cotangents import (
-    Choice,
     Cotangent,
     Cotangents,
     Forms,
-    Mask,
     add,
     pack,
     packed_types,
@@ -35,6 +31,7 @@ from ferrule.transforms.cotangents import (
 )
 from ferrule.transforms.flags import Flags, marked, merge, spread, unmarked
 from ferrule.transforms.higher_order import HigherOrder, LinearOperands, cached_on_program
+from ferrule.transforms.masking import transpose_builtin, without_masks
 from ferrule.transforms.split import split
 from ferrule.transforms.stage import stage, stage_closed
 
@@ -48,22 +45,24 @@ def transpose(
     """
     known: dict[Atom, Array] = dict(zip(program.inputs, known_inputs, strict=False))
     pending: dict[Atom, Cotangent] = {}
+    updated = _updates_of_inputs(program)
 
     def read(atom: Atom) -> Any:
         if isinstance(atom, Constant):
             return atom.array
         return known[atom] if atom in known else Linear(atom.type.shape, atom.type.dtype)
 
-    def accumulate(atoms: Sequence[Atom], shares: Cotangents) -> None:
-        for atom, share in zip(atoms, shares, strict=True):
-            if share is not None and isinstance(atom, Var) and atom not in known:
-                pending[atom] = add(pending[atom], share) if atom in pending else share
+    def accumulate(atoms: Sequence[Atom], results: Cotangents) -> None:
+        for atom, cotangent in zip(atoms, results, strict=True):
+            if cotangent is not None and isinstance(atom, Var) and atom not in known:
+                pending[atom] = add(pending[atom], cotangent) if atom in pending else cotangent
 
     def step_back(equation: Equation) -> None:
         received = [pending.pop(var, None) for var in equation.outputs]
         if any(received) or equation.effects:
             operands = list(map(read, equation.inputs))
-            accumulate(equation.inputs, _transpose_equation(equation, received, operands))
+            in_place = not updated.isdisjoint(equation.outputs)
+            accumulate(equation.inputs, _transpose_equation(equation, received, operands, in_place))
 
     token = replayed_source.set(replayed_source.get())
     try:
@@ -93,8 +92,8 @@ def split_and_transpose(
     halves = split(program, linear)
     saved = replay(halves.saving(halves.residuals), known_operands(operands))
     residuals = saved[len(halves.known.outputs) :]
-    shares = transpose(halves.unknown, residuals, marked(cotangents, halves.unknown_outputs))
-    return spread(shares, linear)
+    results = transpose(halves.unknown, residuals, marked(cotangents, halves.unknown_outputs))
+    return spread(results, linear)
 
 
 def linear_flags(operands: LinearOperands) -> list[bool]:
@@ -116,16 +115,34 @@ def transposed(program: Program, linear: Flags, forms: Forms) -> tuple[Program, 
     result_forms: list[Any] = []
 
     def backward(*inputs: Array) -> list[Array]:
-        shares = transpose(ordered, inputs[: len(known)], unpack(inputs[len(known) :], forms))
-        arrays, result_forms[:] = pack([share and share.apply() for share in shares])
+        results = transpose(ordered, inputs[: len(known)], unpack(inputs[len(known) :], forms))
+        arrays, result_forms[:] = pack([cotangent and cotangent.apply() for cotangent in results])
         return arrays
 
     types = [*(var.type for var in known), *packed_types(program.output_types, forms)]
     return stage_closed(backward, types, "a backward pass"), result_forms
 
 
+def _updates_of_inputs(program: Program) -> set[Atom]:
+    """The results of updates at traced places that could be made in place, in an input.
+
+    In a loop each touches a few elements, where a mask of what it overwrote would touch them all.
+    """
+    arrays: set[Atom] = set(program.inputs)
+    traced: set[Atom] = set()
+    for equation in program.equations:
+        if (
+            equation.primitive in (ops.update_slice_p, ops.scatter_p)
+            and equation.inputs[0] in arrays
+        ):
+            arrays.update(equation.outputs)
+            if any(isinstance(index, Var) for index in equation.inputs[2:]):
+                traced.update(equation.outputs)
+    return traced
+
+
 def _transpose_equation(
-    equation: Equation, cotangents: Cotangents, operands: LinearOperands
+    equation: Equation, cotangents: Cotangents, operands: LinearOperands, in_place: bool
 ) -> Cotangents:
     primitive, params = equation.primitive, equation.params
     if isinstance(primitive, HigherOrder):
@@ -134,81 +151,12 @@ def _transpose_equation(
         raise ops.not_linear(primitive.name)
     if not isinstance(primitive, Builtin):
         return _transpose_users(equation, cotangents, operands)
-    rule, cotangent = primitive.rules.get("transpose"), cotangents[0]
-    if rule is None:
+    if "transpose" not in primitive.rules:
         raise ops.not_linear(primitive.name)
-    assert cotangent is not None
-    if primitive is ops.select:
-        return _through_select(cotangent, operands)
-    if cotangent.mask is not None:
-        if primitive.flow == "elementwise":
-            return _through_elementwise(rule, cotangent, operands, params)
-        if primitive.flow == "rearranging":
-            # Masking after a slice's transpose would touch the whole array, not just the window.
-            cotangent = cotangent.apply() if primitive is ops.slice_p else cotangent
-            return _through_rearranging(rule, cotangent, operands, params)
-        if primitive is ops.broadcast_in_dim_p:
-            shape = operands[0].shape
-            return [_summed(cotangent, repeated_axes(shape, **params), shape)]
-    return list(map(unmasked, rule(plain(cotangent), *operands, **params)))
-
-
-def _through_select(cotangent: Cotangent, operands: LinearOperands) -> Cotangents:
-    predicate, *sides = operands
-    assert isinstance(predicate, Array)
-    shares: list[Cotangent | None] = [None]
-    for operand, side in zip(sides, (True, False), strict=True):
-        share = Cotangent(cotangent.value, Choice(cotangent.mask, predicate, side), applied=False)
-        shares.append(_for_operand(share, operand) if isinstance(operand, Linear) else None)
-    return shares
-
-
-def _through_elementwise(
-    rule: Callable[..., Any], cotangent: Cotangent, operands: LinearOperands, params: Params
-) -> Cotangents:
-    value, mask, applied = cotangent
-    # A scalar operand is shown at full size, so that the mask can be applied before the sum.
-    widened = [Linear(value.shape, x.dtype) if isinstance(x, Linear) else x for x in operands]
-    keeps_zeros = all(linear_flags(operands))
-    return [
-        None
-        if share is None
-        else _for_operand(Cotangent(share, mask, applied and (keeps_zeros or share is value)), x)
-        for share, x in zip(rule(value, *widened, **params), operands, strict=True)
-    ]
-
-
-def _for_operand(share: Cotangent, operand: Array | Linear) -> Cotangent:
-    return share if operand.shape else _summed(share, range(share.value.ndim), ())
-
-
-def _summed(cotangent: Cotangent, axes: Sequence[int], shape: Any) -> Cotangent:
-    """The sum over `axes`, in `shape`, which counts wherever any of its terms does."""
-    mask = cotangent.mask
-    if mask is not None and not mask.scalar:
-        cotangent = cotangent.apply() if axes else cotangent
-        mask = Mask(lambda m: ops.reshape(ops.reduce_max(m, axes), shape), mask, scalar=not shape)
-    value = ops.reshape(ops.reduce_sum(cotangent.value, axes), shape)
-    return Cotangent(value, mask, cotangent.applied)
-
-
-def _through_rearranging(
-    rule: Callable[..., Any], cotangent: Cotangent, operands: LinearOperands, params: Params
-) -> Cotangents:
-    value, mask, applied = cotangent
-    assert mask is not None
-    booleans = [Linear(x.shape, BOOL) if isinstance(x, Linear) else x for x in operands]
-
-    def moved(position: int) -> Mask:
-        if mask.scalar:
-            return mask
-        scalar = not operands[position].shape
-        return Mask(lambda m: rule(m, *booleans, **params)[position], mask, scalar=scalar)
-
-    return [
-        None if share is None else Cotangent(share, moved(position), applied)
-        for position, share in enumerate(rule(value, *operands, **params))
-    ]
+    assert cotangents[0] is not None
+    if in_place and params["combine"] == "set" and cotangents[0].mask is None:
+        return without_masks(primitive, cotangents[0], operands, params)
+    return transpose_builtin(primitive, cotangents[0], operands, params)
 
 
 def _transpose_users(
@@ -238,17 +186,17 @@ def _transpose_users(
     arguments = merge(linear, marked(operands, linear), strong(known_operands(operands)))
     with at_source(None):
         received = values if primitive.multiple_results else values[0]
-        shares = primitive.rules["transpose"](received, *arguments, **params)
+        results = primitive.rules["transpose"](received, *arguments, **params)
     rule = f"the def_transpose rule of {primitive.name}"
-    return list(map(unmasked, checked_cotangents(rule, shares, types, linear)))
+    return list(map(unmasked, checked_cotangents(rule, results, types, linear)))
 
 
 def checked_cotangents(
-    rule: str, shares: Any, types: Sequence[ShapedArray], wanted: Flags
+    rule: str, results: Any, types: Sequence[ShapedArray], wanted: Flags
 ) -> list[Array | None]:
     """What a rule of a user's primitive returned for operands of `types`; None where not wanted."""
-    if not isinstance(shares, (tuple, list)) or len(shares) != len(types):
-        found = f"{len(shares)}" if isinstance(shares, (tuple, list)) else "no tuple"
+    if not isinstance(results, (tuple, list)) or len(results) != len(types):
+        found = f"{len(results)}" if isinstance(results, (tuple, list)) else "no tuple"
         raise TypeError(
             located(
                 f"{rule} must return a tuple of {len(types)}, but returned {found}. "
@@ -257,9 +205,9 @@ def checked_cotangents(
         )
 
     def checked(position: int) -> Array | None:
-        if shares[position] is None or not wanted[position]:
+        if results[position] is None or not wanted[position]:
             return None
         what = f"the cotangent that {rule} gave for operand {position}"
-        return conform(shares[position], types[position], lambda: what)
+        return conform(results[position], types[position], lambda: what)
 
     return list(map(checked, range(len(types))))

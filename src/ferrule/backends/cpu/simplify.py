@@ -13,7 +13,13 @@ from ferrule.backends.cpu.masked_updates import read_in_lanes, updated_in_lanes
 from ferrule.backends.cpu.product_kinds import packed_p, with_packed_operand
 from ferrule.backends.cpu.recompute import with_fewer_stacks
 from ferrule.backends.cpu.sorting import argsort, end_of_sorted
-from ferrule.backends.simplify import Simplifier, add_in_place, one_reshape, origin_of
+from ferrule.backends.simplify import (
+    Simplifier,
+    add_in_place,
+    one_reshape,
+    origin_of,
+    union_in_place,
+)
 from ferrule.core.array import Array
 from ferrule.core.primitive import Operands, Params, Primitive, cpu_lowering
 from ferrule.core.program import Program
@@ -48,6 +54,7 @@ class _CpuSimplifier(Simplifier):
     rewrites: ClassVar[dict[Primitive, Callable[..., Array | None]]] = {
         ops.stop_gradient: lambda x: x,
         ops.add_any: add_in_place,
+        ops.bitwise_or: union_in_place,
         ops.reshape_p: one_reshape,
         ops.dot_general_p: _packed_product,
         ops.argsort_p: argsort,
