@@ -14,7 +14,7 @@ from ferrule.numpy.arguments import Axis, as_axes, as_axis, numpy_function, requ
 from ferrule.numpy.arithmetic import absolute, clip
 from ferrule.numpy.conversion import as_operand, cast, to_array
 from ferrule.numpy.joining import concatenate, diff
-from ferrule.numpy.logic import isfinite, isnan, where
+from ferrule.numpy.logic import isfinite, isinf, isnan, where
 from ferrule.numpy.promotion import FLOAT64, promote, promote_inexact
 from ferrule.numpy.reductions import cumsum, sum
 from ferrule.numpy.searching import searchsorted
@@ -163,6 +163,10 @@ def interp(
         where((x == x0) | (f0 == f1), f0, where(isnan(result), f1 + slope * (x - x1), result)),
     )
     result = where((x == x1) & ((x1 == x0) | ~isfinite(slope)), f1, result)
+    # A piece that reaches to infinity is level, at the value of its finite knot.
+    for far, near, f_far, f_near in ((x0, x1, f0, f1), (x1, x0, f1, f0)):
+        level = isinf(far) & isfinite(near) & isfinite(f_far) & ~isnan(x)
+        result = where(level, where(x == far, f_far, f_near), result)
     for outside, given, nearest in ((x < knots[0], left, 0), (x > knots[-1], right, -1)):
         if isinstance(given, str):
             require_choice("interp", "left or right", given, ("extrapolate",))

@@ -9,7 +9,9 @@ import numpy as np
 from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.types import real_dtype
+from ferrule.ops.complex_functions import as_impl
 from ferrule.ops.elementwise import ANY, FLOAT, INEXACT, NUMBER, ORDERED, REAL, Elementwise
+from ferrule.ops.lengths import abs_tangent
 
 
 def unchanged(t: Array, *others: Any) -> Array:
@@ -31,9 +33,19 @@ mul: Elementwise = Elementwise(
     "mul", np.multiply, ANY, lambda t, z, x, y: mul(t, y), lambda t, z, x, y: mul(x, t)
 ).linear(lambda g, x, y: mul(g, y), lambda g, x, y: mul(x, g), jointly=False)
 
+
+def _divide(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    quotient = np.divide(x, y)
+    if x.dtype.kind != "c":
+        return quotient
+    # Near the ends of the range NumPy overflows on the way, to an infinity, a NaN or a zero.
+    lost = ~np.isfinite(quotient) | ((quotient == 0) & (x != 0))
+    return np.where(lost, as_impl("div", np.divide)(x, y), quotient) if lost.any() else quotient
+
+
 div: Elementwise = Elementwise(
     "div",
-    np.divide,
+    _divide,
     INEXACT,
     lambda t, z, x, y: div(t, y),
     lambda t, z, x, y: mul(t, neg(mul(z, div(1, y)))),
@@ -62,14 +74,10 @@ def _sign_slope(t: Array, z: Array, x: Array) -> Array | None:
     return mul(ops.convert(turn, x.dtype), mul(z, 1j))
 
 
-def _abs_slope(t: Array, z: Array, x: Array) -> Array:
-    return ops.real(mul(t, ops.conj(sign(x)))) if x.dtype.kind == "c" else mul(t, sign(x))
-
-
-sign = Elementwise("sign", np.sign, NUMBER, _sign_slope)
-absolute = Elementwise("abs", np.abs, NUMBER, _abs_slope, result=real_dtype)
-copysign = Elementwise(
-    "copysign", np.copysign, FLOAT, lambda t, z, x, y: mul(t, mul(sign(x), sign(z))), None
+sign = Elementwise("sign", as_impl("sign", np.sign), NUMBER, _sign_slope)
+absolute = Elementwise("abs", np.abs, NUMBER, lambda t, z, x: abs_tangent(t, x), result=real_dtype)
+copysign: Elementwise = Elementwise(
+    "copysign", np.copysign, FLOAT, lambda t, z, x, y: mul(abs_tangent(t, x), copysign(1, y)), None
 )
 
 

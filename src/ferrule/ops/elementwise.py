@@ -145,6 +145,19 @@ class Elementwise(Builtin):
         return self
 
 
+class Composite(Elementwise):
+    """A `formula` of other operations, which has more accurate derivatives of its own."""
+
+    def __init__(
+        self, name: str, formula: Callable[..., Array], kinds: str, *slopes: Slope, **options: Any
+    ) -> None:
+        super().__init__(name, formula, kinds, *slopes, **options)
+        self.def_lowering(self.rules.pop("impl"))
+
+    def _evaluate(self, operands: Operands, params: Params) -> list[Array]:
+        return [self.lowerings[None](*operands, **params)]
+
+
 @np.errstate(all="ignore")
 def _quietly(impl: Callable[..., Any], values: list[np.ndarray], params: Params) -> Any:
     return impl(*values, **params)

@@ -1,30 +1,28 @@
-"""Roots, exponentials, logarithms and trigonometry. A row gives the slope at `z = f(x)`."""
+"""Roots, exponentials, logarithms and trigonometry. A row gives the derivative at `z = f(x)`."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.ops.arithmetic import add, div, mul, neg, sub
-from ferrule.ops.elementwise import FLOAT, INEXACT, Elementwise
+from ferrule.ops.complex_functions import as_impl
+from ferrule.ops.elementwise import FLOAT, INEXACT, Composite, Elementwise
+from ferrule.ops.lengths import hypot_tangent
+
+# (result, operand) -> the derivative there
+Derivative: TypeAlias = Callable[[Array, Array], Array]
 
 
 def _function(
-    name: str,
-    impl: Callable[..., Any],
-    slope: Callable[[Array, Array], Array],
-    kinds: str = INEXACT,
+    name: str, impl: Callable[..., Any], derivative: Derivative, kinds: str = INEXACT
 ) -> Elementwise:
-    return Elementwise(name, impl, kinds, lambda t, z, x: mul(t, slope(z, x)))
-
-
-def _one_minus_square(x: Array) -> Array:
-    return mul(sub(1, x), add(1, x))
+    return Elementwise(name, impl, kinds, lambda t, z, x: mul(t, derivative(z, x)))
 
 
 def _logistic(x: np.ndarray) -> np.ndarray:
@@ -32,53 +30,112 @@ def _logistic(x: np.ndarray) -> np.ndarray:
     return np.where(x < 0, small, 1) / (1 + small)
 
 
-def _asinh_slope(z: Array, x: Array) -> Array:
-    return div(1, sqrt(add(mul(x, x), 1)) if x.dtype.kind == "c" else hypot(x, 1))
+# --- Derivatives that are operations of their own. Each formula keeps its digits where the function
+# levels off or has a branch point, but differentiated as written it would cancel near 0.
 
+
+def _derivative(name: str, formula: Callable[[Array], Array], second: Derivative) -> Elementwise:
+    return Composite(name, formula, INEXACT, lambda t, z, x: mul(t, second(z, x)))
+
+
+def _plus(x: Array, offset: int) -> Array:
+    """`x + offset`, keeping the sign of a zero imaginary part, which names the side of a cut."""
+    if x.dtype.kind != "c":
+        return add(x, offset)
+    return ops.make_complex(add(ops.real(x), offset), ops.imag(x))
+
+
+def _times_i(z: Array) -> Array:
+    return ops.make_complex(neg(ops.imag(z)), ops.real(z))
+
+
+def _sech_squared(x: Array) -> Array:
+    if x.dtype.kind != "c":
+        decay = exp(mul(ops.absolute(x), -2))
+        return div(mul(decay, 4), ops.integer_pow(add(1, decay), y=2))
+    far = exp(ops.select(ops.lt(ops.real(x), 0), x, neg(x)))  # where cosh would overflow
+    sech = ops.select(ops.gt(ops.absolute(ops.real(x)), 20), add(far, far), div(1, cosh(x)))
+    return mul(sech, sech)
+
+
+def _asin_derivative(x: Array) -> Array:
+    if x.dtype.kind != "c":
+        return div(1, sqrt(mul(sub(1, x), add(1, x))))
+    return div(div(1, sqrt(_plus(neg(x), 1))), sqrt(_plus(x, 1)))
+
+
+def _acosh_derivative(x: Array) -> Array:
+    return div(div(1, sqrt(_plus(x, -1))), sqrt(_plus(x, 1)))
+
+
+def _atanh_derivative(x: Array) -> Array:
+    return div(div(1, sub(1, x)), add(1, x))
+
+
+def _times_cube(z: Array, x: Array) -> Array:
+    return mul(mul(mul(x, z), z), z)
+
+
+sech_squared = _derivative("sech_squared", _sech_squared, lambda z, x: mul(mul(tanh(x), -2), z))
+asin_derivative = _derivative("asin_derivative", _asin_derivative, _times_cube)
+acosh_derivative = _derivative(
+    "acosh_derivative", _acosh_derivative, lambda z, x: neg(_times_cube(z, x))
+)
+atanh_derivative = _derivative(
+    "atanh_derivative", _atanh_derivative, lambda z, x: mul(mul(mul(x, z), z), 2)
+)
+atan_derivative = _derivative(
+    "atan_derivative",
+    lambda x: _atanh_derivative(_times_i(x)) if x.dtype.kind == "c" else div(1, add(1, mul(x, x))),
+    lambda z, x: mul(mul(mul(x, z), z), -2),
+)
+
+
+def _tan_derivative(z: Array, x: Array) -> Array:
+    return sech_squared(_times_i(x)) if x.dtype.kind == "c" else add(1, mul(z, z))
+
+
+def _asinh_derivative(z: Array, x: Array) -> Array:
+    return asin_derivative(_times_i(x)) if x.dtype.kind == "c" else div(1, hypot(x, 1))
+
+
+# --- The functions
 
 sqrt: Elementwise = _function("sqrt", np.sqrt, lambda z, x: mul(0.5, div(1, z)))
 cbrt = _function("cbrt", np.cbrt, lambda z, x: div(1 / 3, mul(z, z)), FLOAT)
 exp: Elementwise = _function("exp", np.exp, lambda z, x: z)
 exp2 = _function("exp2", np.exp2, lambda z, x: mul(z, math.log(2)))
-expm1 = _function("expm1", np.expm1, lambda z, x: exp(x))
+expm1 = _function("expm1", as_impl("expm1", np.expm1), lambda z, x: exp(x))
 log = Elementwise("log", np.log, INEXACT, lambda t, z, x: div(t, x))
 log2 = _function("log2", np.log2, lambda z, x: div(1 / math.log(2), x))
 log10 = _function("log10", np.log10, lambda z, x: div(1 / math.log(10), x))
-log1p = Elementwise("log1p", np.log1p, INEXACT, lambda t, z, x: div(t, add(1, x)))
-logistic = _function("logistic", _logistic, lambda z, x: mul(z, sub(1, z)), FLOAT)
+log1p = Elementwise("log1p", as_impl("log1p", np.log1p), INEXACT, lambda t, z, x: div(t, add(1, x)))
+logistic = _function(
+    "logistic", _logistic, lambda z, x: mul(sech_squared(mul(x, 0.5)), 0.25), FLOAT
+)
 
 sin: Elementwise = _function("sin", np.sin, lambda z, x: cos(x))
 cos: Elementwise = _function("cos", np.cos, lambda z, x: neg(sin(x)))
-tan = _function("tan", np.tan, lambda z, x: add(1, mul(z, z)))
-asin = _function("asin", np.arcsin, lambda z, x: div(1, sqrt(_one_minus_square(x))))
-acos = _function("acos", np.arccos, lambda z, x: div(-1, sqrt(_one_minus_square(x))))
-atan = _function("atan", np.arctan, lambda z, x: div(1, add(1, mul(x, x))))
+tan = _function("tan", np.tan, _tan_derivative)
+asin = _function("asin", np.arcsin, lambda z, x: asin_derivative(x))
+acos = _function("acos", np.arccos, lambda z, x: neg(asin_derivative(x)))
+atan = _function("atan", np.arctan, lambda z, x: atan_derivative(x))
 
 sinh: Elementwise = _function("sinh", np.sinh, lambda z, x: cosh(x))
 cosh: Elementwise = _function("cosh", np.cosh, lambda z, x: sinh(x))
-tanh = _function("tanh", np.tanh, lambda z, x: _one_minus_square(z))
-asinh = _function("asinh", np.arcsinh, _asinh_slope)
-acosh = _function("acosh", np.arccosh, lambda z, x: div(1, mul(sqrt(sub(x, 1)), sqrt(add(x, 1)))))
-atanh = _function("atanh", np.arctanh, lambda z, x: div(1, _one_minus_square(x)))
-
-
-def _over_length(side: Array, length: Array) -> Array:
-    """`side / length`, taken as 0 at the origin."""
-    return div(side, ops.select(ops.eq(length, 0), 1, length))
+tanh: Elementwise = _function("tanh", np.tanh, lambda z, x: sech_squared(x))
+asinh = _function("asinh", np.arcsinh, _asinh_derivative)
+acosh = _function("acosh", np.arccosh, lambda z, x: acosh_derivative(x))
+atanh = _function("atanh", np.arctanh, lambda z, x: atanh_derivative(x))
 
 
 def _over_squared_length(side: Array, x: Array, y: Array) -> Array:
     length = hypot(x, y)
-    return div(div(side, length), length)
+    return mul(div(side, length), div(1, length))  # XLA would merge two divisors, and overflow
 
 
-hypot: Elementwise = Elementwise(
-    "hypot",
-    np.hypot,
-    FLOAT,
-    lambda t, z, x, y: mul(t, _over_length(x, z)),
-    lambda t, z, x, y: mul(t, _over_length(y, z)),
-)
+hypot: Elementwise = Elementwise("hypot", np.hypot, FLOAT, None, None)
+hypot.def_jvp(lambda sides, t: (hypot(*sides), hypot_tangent(sides, t)), symbolic_zeros=True)
 atan2 = Elementwise(
     "atan2",
     np.arctan2,
@@ -86,10 +143,19 @@ atan2 = Elementwise(
     lambda t, z, y, x: mul(t, _over_squared_length(x, x, y)),
     lambda t, z, y, x: mul(t, _over_squared_length(neg(y), x, y)),
 )
+
+
+def _logaddexp_term(t: Array, x: Array, other: Array) -> Array:
+    """An operand of -inf is cut off by `select`, since its own tangent may not be finite."""
+    gap = sub(x, other)
+    gap = ops.select(ops.is_finite(gap), gap, ops.stop_gradient(gap))
+    return ops.select(ops.eq(x, -math.inf), 0, mul(t, logistic(gap)))
+
+
 logaddexp = Elementwise(
     "logaddexp",
     np.logaddexp,
     FLOAT,
-    lambda t, z, x, y: mul(t, logistic(sub(x, y))),
-    lambda t, z, x, y: mul(t, logistic(sub(y, x))),
+    lambda t, z, x, y: _logaddexp_term(t, x, y),
+    lambda t, z, x, y: _logaddexp_term(t, y, x),
 )

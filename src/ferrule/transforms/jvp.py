@@ -21,17 +21,19 @@ from ferrule.transforms.flags import Flags, marked, present, spread, without_non
 from ferrule.transforms.higher_order import HigherOrder, cached_on_program
 from ferrule.transforms.messages import ANCHOR, communicates, keep_p, tie_p
 from ferrule.transforms.open_call import OpenCall
+from ferrule.transforms.squares import WATCHED, Derivation, Squares
 from ferrule.transforms.stage import stage_closed
 
 
 class JVPTracer(Tracer):
     """A value with a tangent that is not known to be zero."""
 
-    __slots__ = ("primal", "tangent")
+    __slots__ = ("derivation", "primal", "tangent")
 
     def __init__(self, trace: Trace, primal: Array, tangent: Array) -> None:
         self.owner, self.tangent, self.type, self.weak = trace, tangent, primal.type, primal.weak
         self.primal = with_weak(primal, False) if primal.weak else primal
+        self.derivation: Derivation | None = None
 
     def _concrete(self, purpose: str) -> np.ndarray:
         if self.owner.ended:
@@ -104,6 +106,9 @@ class JVPTrace(Trace):
                 tangents.append(None)
         return primals, tangents
 
+    def derivation_of(self, x: Array) -> Derivation | None:
+        return x.derivation if type(x) is JVPTracer and x.owner is self else None
+
     def differentiate(
         self, function: Callable[..., Sequence[Array]], primals: Operands, tangents: Tangents
     ) -> tuple[list[Array], list[Array | None]]:
@@ -125,10 +130,17 @@ class JVPTrace(Trace):
                 return self.pack(*users_jvp(self, primitive, primals, tangents, params))
             if not primitive.symbolic_zeros:
                 tangents = real_zeros(tangents, primals)
-            out, tangent = primitive.rules["jvp"](primals, tangents, **params)
             if primitive.multiple_results:
-                return self.pack(out, tangent)
-            return [out if tangent is None else JVPTracer(self, out, tangent)]
+                return self.pack(*primitive.rules["jvp"](primals, tangents, **params))
+            squares = Squares(self) if primitive in WATCHED else None
+            smooth = squares.jvp(primitive, operands, params) if squares else None
+            out, tangent = smooth or primitive.rules["jvp"](primals, tangents, **params)
+            if tangent is None:
+                return [out]
+            result = JVPTracer(self, out, tangent)
+            if squares and not smooth:
+                result.derivation = squares.derivation(primitive, operands, params)
+            return [result]
         finally:
             active_trace.reset(token)
 

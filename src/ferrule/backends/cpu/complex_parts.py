@@ -13,14 +13,14 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.backends.cpu import fourier
-from ferrule.backends.cpu.complex_formulas import FORMULAS, Parts, Unpacked, unpacked
-from ferrule.backends.cpu.complex_functions import FUNCTIONS
+from ferrule.backends.cpu.complex_formulas import FORMULAS, Unpacked, unpacked
 from ferrule.backends.cpu.simplify import simplify
 from ferrule.core.array import Array, HostArray
 from ferrule.core.primitive import Params, Primitive, bind_all, result_types, run_impl
 from ferrule.core.program import Atom, Constant, Equation, Program, inner_programs
 from ferrule.core.source import at_source
 from ferrule.core.types import ShapedArray, real_dtype
+from ferrule.ops.complex_functions import Parts
 from ferrule.ops.fourier import fft_p
 from ferrule.ops.native import native_call_p, native_effect_p
 from ferrule.transforms.stage import stage_closed
@@ -118,8 +118,8 @@ def _apply(equation: Equation, operands: list[Any]) -> Sequence[Array | Parts]:
     if primitive in _PART_BY_PART and params.get("combine") in (None, "set", "add"):
         each = ([x[n] if isinstance(x, Parts) else x for x in operands] for n in (0, 1))
         return [Parts(*(bind_all(primitive, inputs, params)[0] for inputs in each))]
-    if primitive in _FORMULAS:
-        return [_FORMULAS[primitive](*operands, **params)]
+    if primitive in FORMULAS:
+        return [FORMULAS[primitive](*operands, **params)]
     if primitive is fft_p and fourier.has_fixed_lengths(equation.inputs[0].type.shape, **params):
         return [fourier.transform(*operands, **params)]
     if any(inner_programs(params)):
@@ -172,7 +172,6 @@ def _viewing(equation: Equation) -> Primitive:
     return wrapper
 
 
-_FORMULAS = FORMULAS | FUNCTIONS
 _PART_BY_PART = {
     *(ops.add, ops.add_any, ops.sub, ops.neg, ops.select, ops.reduce_sum_p),
     *(ops.broadcast_in_dim_p, ops.reshape_p, ops.transpose_p, ops.rev_p, ops.concatenate_p),

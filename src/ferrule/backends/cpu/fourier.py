@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ferrule import ops
-from ferrule.backends.cpu.complex_formulas import Parts, Unpacked, product_of, unpacked
+from ferrule.backends.cpu.complex_formulas import Unpacked, unpacked
 from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.cpu.native import fourier as steps
 from ferrule.backends.cpu.native import link
@@ -24,6 +24,7 @@ from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Shape, product
 from ferrule.core.memory import require_memory
 from ferrule.core.types import ShapedArray
+from ferrule.ops.complex_functions import Parts, product_of
 from ferrule.ops.native import NativeFunction, Pointer, native_call_p
 
 _ODD_RADICES = (31, 29, 23, 19, 17, 13, 11, 7, 5, 3)

@@ -240,6 +240,13 @@ def _reduction(sign: str) -> Callable[[Writer, Term, Indices], Formula]:
     return write
 
 
+def _norm(writer: Writer, term: Term, at: Indices) -> Formula:
+    (x,) = term.operands
+    squares = Term("integer_pow", x.shape, [x], {"y": 2})
+    total = Term("reduce_sum", term.shape, [squares], term.params)
+    return writer.write(Term("sqrt", term.shape, [total]), at)
+
+
 def _running(sign: str) -> Callable[[Writer, Term, Indices], Formula]:
     def write(writer: Writer, term: Term, at: Indices) -> Formula:
         axis, bound = term.params["axis"], r"\geq" if term.params["reverse"] else r"\leq"
@@ -298,6 +305,7 @@ _STRUCTURED: dict[str, Callable[[Writer, Term, Indices], Formula]] = {
     "reduce_prod": _reduction(r"\prod"),
     "reduce_max": _reduction(r"\max"),
     "reduce_min": _reduction(r"\min"),
+    "norm": _norm,
     "cumsum": _running(r"\sum"),
     "cumprod": _running(r"\prod"),
     "integer_pow": lambda writer, term, at: tex.power(
@@ -326,6 +334,8 @@ _ELEMENTWISE: dict[str, Callable[..., Formula]] = {
     "add_any": tex.add,
     "sub": lambda a, b: tex.add(a, tex.negate(b)),
     "mul": tex.multiply,
+    "along": lambda at_origin, unit, t: tex.multiply(t, unit),
+    "sech_squared": _calling(r"\operatorname{sech}^2"),
     "div": tex.divide,
     "pow": tex.power,
     "exp": lambda x: tex.power(_E, x),

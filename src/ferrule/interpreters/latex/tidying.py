@@ -6,6 +6,7 @@ equation.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from ferrule import lax
@@ -55,16 +56,27 @@ def _opposite(term: Term, test: Term) -> Term | None:
 def _unguarded(term: Term, test: Term, chosen: Term, otherwise: Term) -> Term | None:
     if test.kind == "is_finite" and test.operands[0] is chosen and _maximum(chosen):
         return chosen  # the shift of a softmax
-    if test.kind not in ("eq", "le") or not (_is(test.operands[1], 0) and _is(chosen, 0)):
-        return None
-    x = test.operands[0]
-    if test.kind == "le" and otherwise is x:
-        return Term("max", term.shape, [x, chosen])
-    if otherwise.kind == "sqrt" and test.kind == "eq":  # a norm
-        inner = otherwise.operands[0].unnamed
-        if inner.kind == "select" and inner.operands[0] is test and inner.operands[2] is x:
-            return Term("sqrt", term.shape, [x])
+    if test.kind == "eq" and _is(test.operands[1], -math.inf):
+        return (
+            otherwise if _follows_from_minus_infinity(test.operands[0], chosen, otherwise) else None
+        )
+    if test.kind == "le" and _is(test.operands[1], 0) and _is(chosen, 0):
+        return (
+            Term("max", term.shape, [otherwise, chosen]) if otherwise is test.operands[0] else None
+        )
     return None
+
+
+def _follows_from_minus_infinity(x: Term, value: Term, formula: Term) -> bool:
+    """Whether `formula` is a step of a softmax that has this `value` anyway where `x` is -inf."""
+    formula = formula.unnamed
+    if formula is x.unnamed:
+        return _is(value, -math.inf)
+    if formula.kind == "exp" and _is(value, 0):
+        value = Term("number", (), (), {"value": -math.inf})
+    elif formula.kind != ("div" if _is(value, 0) else "sub"):
+        return False
+    return _follows_from_minus_infinity(x, value, formula.operands[0])
 
 
 def _maximum(term: Term) -> bool:

@@ -1,16 +1,19 @@
-"""Norms of vectors and matrices. Each has slope 0 at the origin."""
+"""Norms of vectors and matrices. None overflows on the way, and each has derivative 0 at 0."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.numpy import reductions
 from ferrule.numpy.arguments import Axis, as_axes, numpy_function
-from ferrule.numpy.arithmetic import absolute, power, squared_magnitude
+from ferrule.numpy.arithmetic import absolute, power
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.linalg.decompositions import svdvals
 from ferrule.numpy.linalg.operands import as_matrices
@@ -18,15 +21,20 @@ from ferrule.numpy.linalg.solving import inv
 from ferrule.numpy.logic import isnan, where
 from ferrule.numpy.promotion import promote_inexact
 from ferrule.numpy.shapes import expand_dims, moveaxis, squeeze
+from ferrule.ops import lengths
 from ferrule.ops.checks import shape_error
 from ferrule.ops.linalg.stacks import require_matrices
 
 
-def _root(total: Array, order: float) -> Array:
-    """`total ** (1 / order)`, with a slope of 0 at 0 and not an infinite one."""
-    at_origin = ops.eq(total, 0)
-    root = power(ops.select(at_origin, 1, total), 1 / order)
-    return ops.select(at_origin, 0 if order > 0 else math.inf, root)
+def _power_norm(sizes: Array, axes: Sequence[int], order: float) -> Array:
+    """Powers beyond the first would widen the range, so they are taken relative to the largest."""
+    extreme, initial = (reductions.max, 0) if order > 0 else (reductions.min, math.inf)
+    leading = extreme(sizes, axes, keepdims=True, initial=initial)
+    scales = ops.is_finite(leading) & (leading > 0) & (abs(order) > 1)
+    unit = where(scales, ops.stop_gradient(leading), 1)
+    total = reductions.sum(power(sizes / unit, order), axes, keepdims=True)
+    # At the origin the root has an infinite derivative, and `leading` the kink that is wanted.
+    return where(leading == 0, leading, power(total, 1 / order) * unit)
 
 
 @numpy_function
@@ -35,8 +43,9 @@ def vector_norm(x: Any, /, *, axis: Axis = None, keepdims: bool = False, ord: An
     (x,) = promote_inexact(to_array(x))
     if isinstance(ord, str):
         raise ValueError(located(f"{ord!r} is not a norm of vectors. Give ord as a number."))
+    axes = as_axes(axis, x.ndim)
     if ord == 2:
-        return _root(reductions.sum(squared_magnitude(x), axis, keepdims=keepdims), 2)
+        return reductions.keeping(lengths.norm(x, axes), x, axes, keepdims)
     sizes = absolute(x)
     if ord == math.inf:
         return reductions.max(sizes, axis, keepdims=keepdims, initial=0)
@@ -46,7 +55,13 @@ def vector_norm(x: Any, /, *, axis: Axis = None, keepdims: bool = False, ord: An
         return cast(reductions.count_nonzero(x, axis, keepdims=keepdims), sizes.dtype)
     if ord == 1:
         return reductions.sum(sizes, axis, keepdims=keepdims)
-    return _root(reductions.sum(power(sizes, float(ord)), axis, keepdims=keepdims), float(ord))
+    result = _power_norm(cast(sizes, np.promote_types(sizes.dtype, np.float32)), axes, float(ord))
+    return cast(result if keepdims else squeeze(result, axes), sizes.dtype)
+
+
+def _is_line(x: Array, axes: Sequence[int]) -> bool:
+    """A single row or column has one singular value, which is its length."""
+    return any(isinstance(x.shape[axis], int) and x.shape[axis] == 1 for axis in axes)
 
 
 @numpy_function
@@ -63,7 +78,8 @@ def norm(x: Any, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> 
             f"norm cannot take {len(axes)} axes of an array of shape {x.shape}. "
             "Name one or two with axis=, or use vector_norm()."
         )
-    if ord is None or (len(axes) == 2 and ord in ("fro", "f")):
+    by_length = ("fro", "f", "nuc", 2, -2) if _is_line(x, axes) else ("fro", "f")
+    if ord is None or (len(axes) == 2 and ord in by_length):
         return vector_norm(x, axis=axes, keepdims=keepdims)
     if len(axes) == 1:
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)

@@ -7,14 +7,16 @@ import math
 import numpy as np
 
 from ferrule import ops
+from ferrule.backends.xla.lowerings import arithmetic
 from ferrule.backends.xla.lowerings.arithmetic import Rule, direct, widening_halves
 from ferrule.core.array import Array
+from ferrule.ops.complex_functions import FUNCTIONS, Parts, on_arrays
 
 _LN2 = math.log(2)
 
 
 def _real_or_complex(on_reals: Rule, on_complex: Rule) -> Rule:
-    return lambda x: (on_complex if x.dtype.kind == "c" else on_reals)(x)
+    return lambda *xs: (on_complex if xs[0].dtype.kind == "c" else on_reals)(*xs)
 
 
 # --- Real functions
@@ -48,14 +50,16 @@ def _logarithm(base: int) -> Rule:
         return ops.select(ops.power(base, whole) == x, whole, rough)  # exact at powers of the base
 
     def on_complex(z: Array) -> Array:
-        return ops.make_complex(on_reals(abs(z)), ops.atan2(z.imag, z.real) / math.log(base))
+        natural = ops.log(z)
+        return ops.make_complex(natural.real / math.log(base), natural.imag / math.log(base))
 
     return _real_or_complex(on_reals, on_complex)
 
 
 def _unless_exp_overflows(size: Array, result: Array) -> Array:
     """`result`, or `exp(size) / 2` where that may be in range though `exp(size)` is not."""
-    return ops.select(size > math.log(np.finfo(size.dtype).max) - 1, ops.exp(size - _LN2), result)
+    root = ops.exp(size / 2)
+    return ops.select(size > math.log(np.finfo(size.dtype).max) - 1, root * (root / 2), result)
 
 
 def _sinh(x: Array) -> Array:
@@ -97,35 +101,39 @@ def _other_side(x: Array) -> Array:
 # They work part by part, since the sign of a zero chooses the side of a cut.
 
 
-def _root(x: Array, y: Array) -> tuple[Array, Array]:
-    """The parts of the square root of `x + iy`."""
-    larger = ops.select(abs(y) == np.inf, np.inf, ops.sqrt(abs(x) / 2 + ops.hypot(x / 2, y / 2)))
-    smaller = ops.select(larger == 0, 0, abs(y) / (2 * larger))
-    smaller = ops.select(abs(y) == np.inf, np.inf, smaller)
-    left = x < 0
-    return ops.select(left, smaller, larger), ops.copysign(ops.select(left, larger, smaller), y)
+def _root(x: Array, y: Array) -> Parts:
+    return FUNCTIONS["sqrt"](Parts(x, y))
+
+
+def _asinh_of_sum(a: Array, b: Array, c: Array, d: Array) -> Array:
+    """`asinh(a * b + c * d)`, where the sum may overflow."""
+    whole, quarter = a * b + c * d, (a / 4) * b + (c / 4) * d
+    far = ops.copysign(ops.log(abs(quarter)) + 3 * _LN2, quarter)
+    return ops.select(abs(whole) == np.inf, far, ops.asinh(whole))
 
 
 def _complex_asin(z: Array) -> Array:
     (a, b), (c, d) = _root(1 - z.real, -z.imag), _root(1 + z.real, z.imag)
-    return ops.make_complex(ops.atan2(z.real, a * c - b * d), ops.asinh(a * d - b * c))
+    return ops.make_complex(ops.atan2(z.real, a * c - b * d), _asinh_of_sum(a, d, -b, c))
 
 
 def _complex_acos(z: Array) -> Array:
     (a, b), (c, d) = _root(1 - z.real, -z.imag), _root(1 + z.real, z.imag)
-    return ops.make_complex(2 * ops.atan2(a, c), ops.asinh(b * c - a * d))
+    return ops.make_complex(2 * ops.atan2(a, c), _asinh_of_sum(b, c, -a, d))
 
 
 def _complex_acosh(z: Array) -> Array:
     (a, b), (c, d) = _root(z.real - 1, z.imag), _root(z.real + 1, z.imag)
-    return ops.make_complex(ops.asinh(a * c + b * d), 2 * ops.atan2(b, c))
+    return ops.make_complex(_asinh_of_sum(a, c, b, d), 2 * ops.atan2(b, c))
 
 
 def _complex_atanh(z: Array) -> Array:
     x, y = abs(z.real), z.imag
     distance = ops.hypot(1 - x, y)
-    re = 0.25 * ops.log1p(4 * (x / distance) * (1 / distance))
-    im = 0.5 * ops.atan2(2 * y, (1 - x) * (1 + x) - y * y)
+    near_pole = 0.5 * (ops.log(ops.hypot(1 + x, y)) - ops.log(distance))
+    usual = 0.25 * ops.log1p(4 * (x / distance) * (1 / distance))
+    re = ops.select(distance < 0.5, near_pole, usual)
+    im = 0.5 * ops.atan2(y, 0.5 * ((1 - x) * (1 + x) - y * y))
     return ops.make_complex(ops.copysign(re, z.real), im)
 
 
@@ -143,43 +151,33 @@ def _conjugated_by_i(function: Rule) -> Rule:
     return rule
 
 
-def _complex_sin(z: Array) -> Array:
-    x, y = z.real, z.imag
-    return ops.make_complex(_scaled(ops.sin(x), ops.cosh(y)), _scaled(ops.sinh(y), ops.cos(x)))
-
-
-def _complex_cos(z: Array) -> Array:
-    x, y = z.real, z.imag
-    return ops.make_complex(ops.cos(x) * ops.cosh(y), -_scaled(ops.sin(x), ops.sinh(y)))
-
-
-def _scaled(x: Array, factor: Array) -> Array:
-    """A product in which an exact zero stays zero, even if `factor` has overflowed."""
-    return ops.select((x == 0) & (abs(factor) == np.inf), x, x * factor)
-
-
+# Functions that take their complex formula from `ops.complex_functions`.
+_ON_REALS: dict[str, Rule] = {
+    **{name: arithmetic.LOWERINGS[name] for name in ("div", "pow", "sign")},
+    "sqrt": direct("sqrt"),
+    "expm1": direct("exponential_minus_one"),
+    "log1p": direct("log_plus_one"),
+    "sin": direct("sine"),
+    "cos": direct("cosine"),
+    "sinh": _sinh,
+    "cosh": _cosh,
+}
 _FUNCTIONS: dict[str, Rule] = {
-    "sqrt": _real_or_complex(direct("sqrt"), lambda z: ops.make_complex(*_root(z.real, z.imag))),
+    **{name: _real_or_complex(rule, on_arrays(name)) for name, rule in _ON_REALS.items()},
     "cbrt": direct("cbrt"),
     "exp": direct("exponential"),
     "exp2": _real_or_complex(lambda x: ops.power(2, x), lambda z: ops.exp(z * _LN2)),
-    "expm1": direct("exponential_minus_one"),
     "log": direct("log"),
     "log2": _logarithm(2),
     "log10": _logarithm(10),
-    "log1p": direct("log_plus_one"),
     "logistic": direct("logistic"),
     "logaddexp": _logaddexp,
     "hypot": _hypot,
-    "sin": _real_or_complex(direct("sine"), _complex_sin),
-    "cos": _real_or_complex(direct("cosine"), _complex_cos),
     "tan": _real_or_complex(direct("tan"), _conjugated_by_i(ops.tanh)),
     "asin": _real_or_complex(lambda x: ops.atan2(x, _other_side(x)), _complex_asin),
     "acos": _real_or_complex(lambda x: ops.atan2(_other_side(x), x), _complex_acos),
     "atan": _real_or_complex(lambda x: ops.atan2(x, 1), _conjugated_by_i(ops.atanh)),
     "atan2": direct("atan2"),
-    "sinh": _real_or_complex(_sinh, _conjugated_by_i(ops.sin)),
-    "cosh": _real_or_complex(_cosh, lambda z: ops.cos(_turned(z))),
     "tanh": direct("tanh"),
     "asinh": _real_or_complex(_asinh, _conjugated_by_i(ops.asin)),
     "acosh": _real_or_complex(_acosh, _complex_acosh),

@@ -1,0 +1,259 @@
+"""Differentiating the square of a length, which is smooth where the length has a kink.
+
+The chain rule cannot find its curvature at the origin: all that reaches the square is the length's
+tangent, one number, which is 0. So a JVP trace remembers how a value came from a length, and
+differentiates its square as the sum of the squares of the components. Only primitives are
+inspected, so this works alike on a Python function and on a staged or batched program.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import TYPE_CHECKING, NamedTuple
+
+from ferrule import ops
+from ferrule.core.array import Array, HostArray
+from ferrule.core.dims import Shape
+from ferrule.core.primitive import Operands, Params, Primitive
+from ferrule.core.trace import under
+from ferrule.ops.lengths import norm_p
+from ferrule.transforms.batch import Lanes, run_batched
+
+if TYPE_CHECKING:
+    from ferrule.transforms.jvp import JVPTrace
+
+_LENGTHS = (ops.absolute, ops.hypot, norm_p)
+_SCALINGS = (ops.mul, ops.div, ops.neg, ops.convert_element_type_p)
+_MOVES = (
+    *(ops.broadcast_in_dim_p, ops.reshape_p, ops.transpose_p, ops.rev_p),
+    *(ops.slice_p, ops.gather_p),
+)
+_CHOICES = (ops.select, ops.concatenate_p)
+_EXTREMES = (ops.maximum, ops.minimum)
+_POWERS = (ops.integer_pow, ops.power)
+WATCHED = frozenset((*_LENGTHS, *_SCALINGS, *_MOVES, *_CHOICES, *_EXTREMES, *_POWERS, ops.conj))
+# A derivation keeps its operands alive, so a long one is forgotten.
+_MOST_STEPS = 32
+
+
+class Derivation(NamedTuple):
+    """The operation that made a value. If `is_length`, the value has `_components`."""
+
+    primitive: Primitive
+    operands: Operands
+    params: Params
+    is_length: bool
+    steps: int
+
+
+class Squares:
+    """What one JVP trace knows of lengths and their squares."""
+
+    def __init__(self, trace: JVPTrace) -> None:
+        self.trace = trace
+
+    def derivation(
+        self, primitive: Primitive, operands: Operands, params: Params
+    ) -> Derivation | None:
+        """What the result of a watched operation should remember."""
+        earlier = [each for each in map(self.trace.derivation_of, operands) if each]
+        if primitive in _LENGTHS:
+            is_length = True
+        elif primitive is ops.conj or self._as_power(primitive, operands, params):
+            is_length = False
+        elif earlier and self._keeps_length(primitive, operands, params):
+            is_length = True
+        else:
+            return None
+        steps = len(operands) + sum(each.steps for each in earlier)
+        if steps <= _MOST_STEPS:
+            return Derivation(primitive, operands, params, is_length, steps)
+        if primitive not in _LENGTHS:
+            return None
+        return Derivation(primitive, self.trace.pack(*self.trace.unpack(operands)), params, True, 1)
+
+    def jvp(
+        self, primitive: Primitive, operands: Operands, params: Params
+    ) -> tuple[Array, Array] | None:
+        """The result and its tangent, if the operation squares a length."""
+        if primitive is ops.absolute:
+            return self._abs_of_power(operands[0])
+        if primitive is ops.mul and all(map(self._length, operands)):
+            return self._product(*operands)
+        if primitive is ops.integer_pow and params["y"] >= 2 and self._length(operands[0]):
+            (x,), y = self.trace.unpack(operands)[0], params["y"]
+            factor = y if y == 2 else ops.mul(y, ops.integer_pow(x, y=y - 2))
+            return ops.integer_pow(x, y=y), ops.mul(self._half_square(operands[0]), factor)
+        if primitive is ops.power and self._length(operands[0]):
+            return self._power(*operands)
+        return None
+
+    # --- Recognising
+
+    def _length(self, x: Array) -> Derivation | None:
+        derivation = self.trace.derivation_of(x)
+        return derivation if derivation and derivation.is_length else None
+
+    def _keeps_length(self, primitive: Primitive, operands: Operands, params: Params) -> bool:
+        if primitive is ops.convert_element_type_p and params["new_dtype"].kind != "f":
+            return False
+        if primitive in _EXTREMES:
+            return any(map(self._is_positive_length, operands))
+        if primitive is ops.mul or primitive in _CHOICES:
+            return any(map(self._length, operands))
+        return primitive not in _POWERS and self._length(operands[0]) is not None
+
+    def _is_positive_length(self, x: Array) -> bool:
+        derivation = self._length(x)
+        return derivation is not None and derivation.primitive in (*_LENGTHS, *_EXTREMES)
+
+    def _as_power(
+        self, primitive: Primitive, operands: Operands, params: Params
+    ) -> tuple[Array, int] | None:
+        """`x` and `y`, if the result has the modulus of `x ** y`, for `y` of 2 or more."""
+        if primitive is ops.integer_pow:
+            return (operands[0], params["y"]) if params["y"] >= 2 else None
+        if primitive is not ops.mul:
+            return None
+        a, b = operands
+        if a.dtype.kind == "c":
+            a, b = map(self._unconjugated, operands)
+        return (a, 2) if a is b else None
+
+    def _unconjugated(self, x: Array) -> Array:
+        made = self.trace.derivation_of(x)
+        return made.operands[0] if made and made.primitive is ops.conj else x
+
+    def _unscaled(self, x: Array) -> Array:
+        while (made := self._length(x)) and made.primitive in _SCALINGS:
+            x = next(filter(self._length, made.operands))
+        return x
+
+    def _are_equal(self, a: Array, b: Array) -> bool:
+        ours, theirs = self._length(a), self._length(b)
+        if a is b or not (ours and theirs):
+            (x, y), (dx, dy) = self.trace.unpack([a, b])
+            return a is b or (x is y and dx is dy)
+        return (
+            (ours.primitive, ours.params) == (theirs.primitive, theirs.params)
+            and len(ours.operands) == len(theirs.operands)
+            and ours.steps == theirs.steps
+            and all(map(self._are_equal, ours.operands, theirs.operands))
+        )
+
+    # --- Differentiating
+
+    def _abs_of_power(self, x: Array) -> tuple[Array, Array] | None:
+        made = self.trace.derivation_of(x)
+        if not made or not (power := self._as_power(*made[:3])):
+            return None
+        base, y = power
+        _, (tangent,) = self.trace.differentiate(
+            lambda: [ops.integer_pow(ops.absolute(base), y=y)], [], []
+        )
+        assert tangent is not None
+        return ops.absolute(*self.trace.unpack([x])[0]), tangent
+
+    def _product(self, a: Array, b: Array) -> tuple[Array, Array] | None:
+        if not self._are_equal(self._unscaled(a), self._unscaled(b)):
+            return None
+        out = ops.mul(*self.trace.unpack([a, b])[0])
+        if a is b:
+            return out, ops.mul(self._half_square(a), 2)
+        (xs, dxs), (ys, dys) = (self._unpacked(each, out.shape) for each in (a, b))
+        return out, _inner([*xs, *ys], [*dys, *dxs], out.ndim)
+
+    def _power(self, base: Array, exponent: Array) -> tuple[Array, Array] | None:
+        (x, y), (dx, dy) = self.trace.unpack([base, exponent])
+        is_known = isinstance(y, HostArray)
+        smooth = y._concrete("power") >= 2 if is_known else None
+        if smooth is not None and not smooth.any():
+            return None
+        out, by_exponent = ops.power.rules["jvp"]([x, y], [None, dy])
+        half_square = ops.broadcast_to(self._half_square(base), out.shape)
+        factor = ops.mul(y, ops.power(x, ops.sub(y, 2)))
+        steep = ops.bitwise_and(ops.eq(x, 0), ops.lt(y, 3))  # but the half square vanishes faster
+        tangent = ops.mul(half_square, ops.select(steep, ops.stop_gradient(factor), factor))
+        if smooth is None or not smooth.all():
+            tangent = ops.select(
+                ops.ge(y, 2), tangent, ops.power.rules["jvp"]([x, y], [dx, None])[1]
+            )
+        return out, tangent if by_exponent is None else ops.add_any(tangent, by_exponent)
+
+    def _half_square(self, x: Array) -> Array:
+        """The tangent of `x * x / 2`."""
+        return _inner(*self._unpacked(x, x.shape), x.ndim)
+
+    def _unpacked(self, x: Array, shape: Shape) -> tuple[list[Array], list[Array | None]]:
+        with under(self.trace):
+            return self.trace.unpack(self._components(x, shape))
+
+    def _components(self, x: Array, shape: Shape) -> list[Array]:
+        """Arrays of this `shape`, after any leading axes, whose squares sum to that of `x`."""
+        made = self._length(x)
+        parts = [x] if made is None else self._components_of(*made[:3], x.shape)
+        if x.shape == shape:
+            return parts
+        return [_for_each(lambda w: ops.broadcast_to(w, shape), part, x.ndim) for part in parts]
+
+    def _components_of(
+        self, primitive: Primitive, operands: Operands, params: Params, shape: Shape
+    ) -> list[Array]:
+        def through(x: Array, step: Callable[[Array], Array]) -> list[Array]:
+            return [_for_each(step, part, x.ndim) for part in self._components(x, x.shape)]
+
+        def in_place_of(position: int, others: Operands) -> list[Array]:
+            before, after = others[:position], others[position + 1 :]
+            return through(operands[position], lambda w: primitive(*before, w, *after, **params))
+
+        first = operands[0]
+        if primitive is ops.absolute and first.dtype.kind == "c":
+            return [ops.real(first), ops.imag(first)]
+        if primitive in (ops.absolute, ops.hypot):
+            return [part for x in operands for part in self._components(x, shape)]
+        if primitive is norm_p:
+            order = [*params["axes"], *(a for a in range(first.ndim) if a not in params["axes"])]
+            return through(first, lambda w: ops.transpose(w, order))
+        if primitive in _CHOICES:
+            values = [n for n, x in enumerate(operands) if x.dtype.kind == "f"]
+            zeros = [ops.zeros_like(x) if n in values else x for n, x in enumerate(operands)]
+            return [part for position in values for part in in_place_of(position, zeros)]
+        if primitive in _EXTREMES:
+            a, b = operands if self._is_positive_length(first) else operands[::-1]
+            ours, theirs = _weights_of_extreme(primitive, *map(ops.stop_gradient, (a, b)))
+            return [*through(a, partial(_weighted, ours)), *through(b, partial(_weighted, theirs))]
+        return in_place_of(next(n for n, x in enumerate(operands) if self._length(x)), operands)
+
+
+def _weights_of_extreme(primitive: Primitive, length: Array, other: Array) -> list[Array]:
+    """The roots of the operands' parts in the derivative. A length is above 0 but at one point."""
+    tie = ops.bitwise_and(ops.eq(length, other), ops.ne(other, 0))
+    larger = ops.bitwise_not(ops.lt(length, other))
+    wins = larger if primitive is ops.maximum else ops.bitwise_not(larger)
+    return [
+        ops.select(tie, math.sqrt(0.5), ops.convert(each, length.dtype))
+        for each in (wins, ops.bitwise_not(wins))
+    ]
+
+
+def _weighted(weight: Array, x: Array) -> Array:
+    return ops.select(ops.eq(weight, 0), 0, ops.mul(x, weight))
+
+
+def _for_each(step: Callable[[Array], Array], components: Array, rank: int) -> Array:
+    """`step` applied to each array of this `rank` along the leading axes."""
+    if components.ndim == rank:
+        return step(components)
+    size = components.shape[0]
+    (result,), (axis,) = run_batched(
+        lambda w: [_for_each(step, w, rank)], [components], [0], Lanes(size)
+    )
+    return ops.batch_at(result, axis, size)
+
+
+def _inner(values: Operands, tangents: Sequence[Array | None], rank: int) -> Array:
+    """The sum of each value times its tangent, and over the leading axes."""
+    products = [ops.mul(t, x) for x, t in zip(values, tangents, strict=True) if t is not None]
+    return reduce(ops.add_any, (ops.reduce_sum(x, range(x.ndim - rank)) for x in products))
