@@ -82,11 +82,7 @@ def cumprod(operand: Any, axis: int = 0, reverse: bool = False) -> Array:
 
 def cumlogsumexp(operand: Any, axis: int = 0, reverse: bool = False) -> Array:
     """`log(cumsum(exp(operand)))`, without overflow."""
-
-    def add(x: Array, y: Array) -> Array:  # two empty terms would give their slopes NaN
-        return xp.where(xp.isneginf(x), y, ops.logaddexp(x, y))
-
-    return associative_scan(add, to_array(operand), reverse, axis)
+    return associative_scan(ops.logaddexp, to_array(operand), reverse, axis)
 
 
 def associative_scan(

@@ -1,4 +1,4 @@
-"""Activations, written so that large inputs neither overflow nor give NaN slopes."""
+"""Activations, written so that large inputs neither overflow nor give NaN derivatives."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ def identity(x: ArrayLike) -> Array:
 
 
 def relu(x: ArrayLike) -> Array:
-    """`maximum(x, 0)`, with slope 0 at 0."""
+    """`maximum(x, 0)`, with derivative 0 at 0."""
     return xp.where(xp.less_equal(x, 0), 0, x)
 
 
 def relu6(x: ArrayLike) -> Array:
-    """`clip(x, 0, 6)`, with slope 0 at both corners."""
+    """`clip(x, 0, 6)`, with derivative 0 at both corners."""
     return xp.where(xp.greater_equal(x, 6), 6, relu(x))
 
 
@@ -49,7 +49,7 @@ def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
 
 
 def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
-    """`x` above 0, and `alpha * (exp(x / alpha) - 1)` elsewhere, whose slopes meet."""
+    """`x` above 0, and `alpha * (exp(x / alpha) - 1)` elsewhere, whose derivatives meet."""
     x = floating(x)
     return xp.where(x > 0, x, xp.expm1(x / alpha) * alpha)
 
@@ -88,7 +88,7 @@ def log1mexp(x: ArrayLike) -> Array:
 def soft_sign(x: ArrayLike) -> Array:
     """`x / (1 + abs(x))`."""
     x = floating(x)
-    return xp.where(xp.isinf(x), xp.sign(x), x / (1 + abs(x)))
+    return xp.where(abs(x) > 1, xp.sign(x) * (1 - 1 / (1 + abs(x))), x / (1 + abs(x)))
 
 
 def _gated(x: ArrayLike, gate: Callable[[Array], Array], reach: float) -> Array:
@@ -125,7 +125,7 @@ def glu(x: ArrayLike, axis: int = -1) -> Array:
 
 
 def hard_tanh(x: ArrayLike) -> Array:
-    """`clip(x, -1, 1)`, with slope 1 at both corners."""
+    """`clip(x, -1, 1)`, with derivative 1 at both corners."""
     return xp.where(xp.greater(x, 1), 1, xp.where(xp.less(x, -1), -1, x))
 
 
@@ -153,7 +153,7 @@ def sparse_plus(x: ArrayLike) -> Array:
 
 
 def sparse_sigmoid(x: ArrayLike) -> Array:
-    """The slope of `sparse_plus`."""
+    """The derivative of `sparse_plus`."""
     return xp.clip(floating(x) + 1, 0, 2) / 2
 
 

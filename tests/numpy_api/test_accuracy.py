@@ -1,0 +1,159 @@
+"""Values and derivatives keep their digits at tiny and huge arguments, and on branch cuts."""
+
+import functools
+import math
+
+import mpmath as mp
+import numpy as np
+import pytest
+
+import ferrule
+import ferrule.numpy as xp
+from ferrule import grad, nn
+
+
+def on_xla(f):
+    pytest.importorskip("jax")
+    return ferrule.jit(f, backend="xla")
+
+
+def everywhere(test):
+    return pytest.mark.parametrize(
+        "run", [lambda f: f, ferrule.jit, on_xla], ids=["eager", "cpu", "xla"]
+    )(test)
+
+
+# The function in mpmath, and its first two derivatives from the argument `z` and the value `w`.
+FUNCTIONS = {
+    "sqrt": (mp.sqrt, lambda z, w: (0.5 / w, -0.25 / w**3)),
+    "expm1": (mp.expm1, lambda z, w: (mp.exp(z), mp.exp(z))),
+    "log2": (lambda z: mp.log(z, 2), lambda z, w: (1 / z / mp.ln2, -1 / z**2 / mp.ln2)),
+    "log1p": (mp.log1p, lambda z, w: (1 / (1 + z), -1 / (1 + z) ** 2)),
+    "reciprocal": (lambda z: 1 / z, lambda z, w: (-(w**2), 2 * w**3)),
+    "tan": (mp.tan, lambda z, w: (mp.sec(z) ** 2, 2 * w * mp.sec(z) ** 2)),
+    "tanh": (mp.tanh, lambda z, w: (mp.sech(z) ** 2, -2 * w * mp.sech(z) ** 2)),
+    "arcsin": (mp.asin, lambda z, w: (mp.sec(w), z * mp.sec(w) ** 3)),
+    "arccos": (mp.acos, lambda z, w: (-mp.csc(w), -z * mp.csc(w) ** 3)),
+    "arctan": (mp.atan, lambda z, w: (1 / (1 + z * z), -2 * z / (1 + z * z) ** 2)),
+    "arcsinh": (mp.asinh, lambda z, w: (mp.sech(w), -z * mp.sech(w) ** 3)),
+    "arccosh": (mp.acosh, lambda z, w: (mp.csch(w), -z * mp.csch(w) ** 3)),
+    "arctanh": (mp.atanh, lambda z, w: (1 / (1 - z * z), 2 * z / (1 - z * z) ** 2)),
+}
+
+
+def points(name, dtype):
+    sizes = [1e-20, 0.6, 2, 30] + ([] if name in ("expm1", "tan", "tanh") else [1e12, 3e38])
+    parts = np.array([0, *sizes], np.finfo(dtype).dtype)
+    parts = np.concatenate([parts, -parts])
+    if dtype == "f":
+        with np.errstate(all="ignore"):
+            return parts[np.isfinite(getattr(np, name)(parts)) & (parts != 0)]
+    grid = np.stack(np.meshgrid(parts, parts), -1).view(dtype).ravel()
+    return grid[grid != 0]
+
+
+@functools.cache
+def exact(name, dtype):
+    def off_the_cut(x):
+        return mp.mpf(float(x) or math.copysign(1e-70, x))
+
+    function, derivatives = FUNCTIONS[name]
+    with mp.workdps(160):
+        arguments = [mp.mpc(off_the_cut(z.real), off_the_cut(z.imag)) for z in points(name, dtype)]
+        rows = [(w := function(z), *derivatives(z, w)) for z in arguments]
+    return np.array(rows, complex).T
+
+
+@everywhere
+@pytest.mark.parametrize("dtype", ["f", "F"])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_elementary_functions(run, name, dtype):
+    def first(z):
+        return ferrule.vjp(getattr(xp, name), z)[1](xp.ones_like(z))[0]
+
+    def every_order(z):
+        return getattr(xp, name)(z), *ferrule.jvp(first, (z,), (xp.ones_like(z),))
+
+    limits = np.finfo(dtype)
+    for found, expected in zip(
+        run(every_order)(points(name, dtype)), exact(name, dtype), strict=True
+    ):
+        fits = abs(expected) < limits.max
+        np.testing.assert_allclose(found[fits], expected[fits], 30 * limits.eps, 64 * limits.tiny)
+
+
+@everywhere
+def test_each_part_of_a_complex_result(run):
+    def f(tiny, huge):
+        return (
+            xp.log1p(tiny).real,
+            xp.expm1(tiny).real,
+            xp.log10(1 + 1j * tiny.imag).real,
+            huge / xp.conj(huge),
+            xp.sign(huge),
+        )
+
+    found = run(f)(1e-18 + 1e-18j, 1.5e308 + 1.5e308j)
+    expected = [1e-18, 1e-18, 0.5e-36 / np.log(10), 1j, (1 + 1j) / 2**0.5]
+    np.testing.assert_allclose(found, expected, 1e-15)
+
+
+def test_a_quotient_of_subnormal_numbers():
+    z = np.array([3e-320 + 4e-320j])
+    for divide in (xp.divide, ferrule.jit(xp.divide)):
+        np.testing.assert_allclose(divide(z, 1j * z), [-1j], 1e-15)
+
+
+@everywhere
+def test_derivatives_of_real_functions_far_out(run):
+    def f(x, far):
+        return [
+            grad(nn.sigmoid)(x),
+            grad(grad(nn.softplus))(x),
+            grad(grad(nn.sigmoid))(1 / far),
+            grad(xp.arctan2)(far, far),
+            grad(xp.arctan2)(1 / far, 1 / far),
+            grad(xp.divide, 1)(far, far),
+            grad(xp.divide, 1)(1 / far, 1 / far),
+        ]
+
+    expected = [np.exp(-50), np.exp(-50), -1e-200 / 8, 0.5e-200, 0.5e200, -1e-200, -1e200]
+    np.testing.assert_allclose(run(f)(50.0, 1e200), expected, 1e-14)
+
+
+@everywhere
+def test_a_confident_class(run):
+    def f(scores):
+        loss, gradient = ferrule.value_and_grad(lambda s: -nn.log_softmax(s)[0])(scores)
+        weighted = nn.logsumexp(scores, b=np.array([1, 2]))
+        return loss, -gradient[0], gradient[1], nn.logsumexp(scores), weighted / 2
+
+    np.testing.assert_allclose(run(f)(np.array([0.0, -40.0])), np.exp(-40.0), 1e-14)
+
+
+@everywhere
+def test_half_precision_over_many_terms(run):
+    def f(x):
+        spread = nn.standardize(xp.asarray([-300, 300], x.dtype))[1]
+        return nn.logsumexp(x), nn.logmeanexp(x + 1), nn.log_softmax(x)[0], nn.softmax(x)[0], spread
+
+    found = run(f)(np.zeros(2**17, np.float16))
+    assert all(x.dtype == np.float16 for x in found)
+    np.testing.assert_allclose(found, [17 * np.log(2), 1, -17 * np.log(2), 2.0**-17, 1], 1e-3)
+
+
+def test_standardising_at_any_scale():
+    x = np.outer([1e-30, 1, 1e30], [1, 3]).astype(np.float32)
+    np.testing.assert_allclose(nn.standardize(x, epsilon=0), [[-1, 1]] * 3, 1e-6)
+
+
+def test_interpolating_from_an_infinite_knot():
+    x, knots = (
+        np.array([-np.inf, -3, 0, 1, 2, 7, np.inf, np.nan]),
+        np.array([-np.inf, 0, 2, np.inf]),
+    )
+    values = np.array([1.0, 2, 3, 4])
+    np.testing.assert_array_equal(xp.interp(x, knots, values), np.interp(x, knots, values))
+    by_x, by_values = grad(lambda x, v: xp.interp(x, knots, v).sum(), (0, 1))(x[1::2][:3], values)
+    np.testing.assert_array_equal(by_x, [0, 0.5, 0])
+    np.testing.assert_array_equal(by_values, [0, 1.5, 1.5, 0])
