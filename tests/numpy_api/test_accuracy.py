@@ -157,3 +157,17 @@ def test_interpolating_from_an_infinite_knot():
     by_x, by_values = grad(lambda x, v: xp.interp(x, knots, v).sum(), (0, 1))(x[1::2][:3], values)
     np.testing.assert_array_equal(by_x, [0, 0.5, 0])
     np.testing.assert_array_equal(by_values, [0, 1.5, 1.5, 0])
+
+
+@pytest.mark.parametrize("std", [xp.std, xp.nanstd])
+def test_a_standard_deviation_at_any_scale(std):
+    for x in (np.float32([1e30, 3e30]), np.float32([1e-30, 3e-30]), np.float16([300, 900])):
+        np.testing.assert_allclose(std(x), x[0], 1e-6)
+        np.testing.assert_allclose(grad(std)(x), [-0.5, 0.5], 1e-6)
+    curvature = ferrule.hessian(lambda x: xp.std(x) ** 2)(np.ones(2))
+    np.testing.assert_allclose(curvature, [[0.5, -0.5], [-0.5, 0.5]])
+
+
+def test_a_weighted_mean_in_half_precision():
+    x = np.full(400, 300, np.float16)
+    assert xp.average(x, weights=x) == 300

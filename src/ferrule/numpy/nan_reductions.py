@@ -15,7 +15,6 @@ from ferrule.numpy.arguments import Axis, numpy_function
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.logic import isnan
 from ferrule.numpy.promotion import stretch
-from ferrule.numpy.transcendental import sqrt
 from ferrule.numpy.ufuncs import as_mask
 
 
@@ -156,6 +155,27 @@ def nanmean(
     return reductions.mean(x, axis, dtype, None, keepdims, where=_counted(x, where))
 
 
+def _spread(
+    measure: Callable[..., Array],
+    a: Any,
+    axis: Axis,
+    dtype: Any,
+    ddof: Any,
+    keepdims: bool,
+    where: Any,
+    mean: Any,
+    correction: Any,
+) -> Array:
+    x = to_array(a)
+    counted = _counted(x, where)
+    options = {"where": counted, "mean": mean, "correction": correction}
+    result = measure(_replaced(x, 0), axis, dtype, None, ddof, keepdims, **options)
+    enough = reductions.sum(counted, axis, keepdims=keepdims) > (
+        ddof if correction is None else correction
+    )
+    return ops.select(enough, result, math.nan) if is_inexact(x.dtype) else result
+
+
 @numpy_function
 def nanvar(
     a: Any,
@@ -170,14 +190,7 @@ def nanvar(
     correction: Any = None,
 ) -> Array:
     """`var`, ignoring NaN."""
-    x = to_array(a)
-    counted = _counted(x, where)
-    options = {"where": counted, "mean": mean, "correction": correction}
-    result = reductions.var(_replaced(x, 0), axis, dtype, None, ddof, keepdims, **options)
-    enough = reductions.sum(counted, axis, keepdims=keepdims) > (
-        ddof if correction is None else correction
-    )
-    return ops.select(enough, result, math.nan) if is_inexact(x.dtype) else result
+    return _spread(reductions.var, a, axis, dtype, ddof, keepdims, where, mean, correction)
 
 
 @numpy_function
@@ -194,5 +207,4 @@ def nanstd(
     correction: Any = None,
 ) -> Array:
     """`std`, ignoring NaN."""
-    options = {"where": where, "mean": mean, "correction": correction}
-    return sqrt(nanvar(a, axis, dtype, None, ddof, keepdims, **options))
+    return _spread(reductions.std, a, axis, dtype, ddof, keepdims, where, mean, correction)

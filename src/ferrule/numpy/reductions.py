@@ -24,6 +24,7 @@ from ferrule.numpy.promotion import inexact_dtype, stretch
 from ferrule.numpy.shapes import along, merged_last, with_rank
 from ferrule.numpy.transcendental import sqrt
 from ferrule.numpy.ufuncs import as_mask
+from ferrule.ops import lengths
 from ferrule.ops.checks import shape_error
 from ferrule.ops.creation import requiring
 from ferrule.ops.size_checks import conformed, is_symbolic, reconciled
@@ -282,9 +283,36 @@ def average(
     else:
         w = spread_weights(to_array(weights), x, as_axes(axis, x.ndim))
         dtype = np.result_type(inexact_dtype(x.dtype), w.dtype)
-        total = sum(w, axis, dtype, keepdims=keepdims)
-        result = divide(sum(multiply(cast(x, dtype), w), axis, keepdims=keepdims), total)
+        wide = _working_dtype(dtype)
+        total = sum(w, axis, wide, keepdims=keepdims)
+        result = divide(sum(multiply(cast(x, wide), w), axis, keepdims=keepdims), total)
+        result, total = cast(result, dtype), cast(total, dtype)
     return (result, stretch(total, result.shape)) if returned else result
+
+
+def _deviations(
+    a: Any,
+    axis: Axis,
+    dtype: Any,
+    ddof: Any,
+    keepdims: bool,
+    where: Any,
+    mean: Any,
+    correction: Any,
+) -> tuple[Array, Array, np.dtype[Any]]:
+    """The distances from the mean that count, the degrees of freedom, and the result's dtype."""
+    if correction is not None:
+        if ddof != 0:
+            raise ValueError(located("ddof and correction are the same thing. Pass only one."))
+        ddof = correction
+    x = to_array(a)
+    dtype = inexact_dtype(x.dtype) if dtype is None else as_dtype(dtype)
+    x = cast(x, np.result_type(inexact_dtype(x.dtype), _working_dtype(dtype)))
+    distances = subtract(x, _mean(x, axis, keepdims=True, where=where) if mean is None else mean)
+    if (mask := _mask(where, distances)) is not None:
+        distances = ops.select(mask, distances, 0)
+    count = cast(_count(x, axis, keepdims, where, x.dtype), real_dtype(distances.dtype))
+    return distances, maximum(subtract(count, ddof), 0), real_dtype(dtype)
 
 
 @numpy_function
@@ -301,17 +329,9 @@ def var(
     correction: Any = None,
 ) -> Array:
     """The sum of squared distances from the mean, over their count less `ddof`."""
-    if correction is not None:
-        if ddof != 0:
-            raise ValueError(located("ddof and correction are the same thing. Pass only one."))
-        ddof = correction
-    x = to_array(a)
-    dtype = inexact_dtype(x.dtype) if dtype is None else as_dtype(dtype)
-    x = cast(x, np.result_type(inexact_dtype(x.dtype), _working_dtype(dtype)))
-    distances = subtract(x, _mean(x, axis, keepdims=True, where=where) if mean is None else mean)
-    total = sum(squared_magnitude(distances), axis, keepdims=keepdims, where=where)
-    count = cast(_count(x, axis, keepdims, where, x.dtype), total.dtype)
-    return cast(divide(total, maximum(subtract(count, ddof), 0)), real_dtype(dtype))
+    distances, freedom, dtype = _deviations(a, axis, dtype, ddof, keepdims, where, mean, correction)
+    total = sum(squared_magnitude(distances), axis, keepdims=keepdims)
+    return cast(divide(total, freedom), dtype)
 
 
 @numpy_function
@@ -327,10 +347,11 @@ def std(
     mean: Any = None,
     correction: Any = None,
 ) -> Array:
-    """The square root of `var`."""
-    return sqrt(
-        var(a, axis, dtype, None, ddof, keepdims, where=where, mean=mean, correction=correction)
-    )
+    """The square root of `var`, with no overflow on the way."""
+    distances, freedom, dtype = _deviations(a, axis, dtype, ddof, keepdims, where, mean, correction)
+    axes = as_axes(axis, distances.ndim)
+    length = keeping(lengths.norm(distances, axes), distances, axes, keepdims)
+    return cast(divide(length, sqrt(freedom)), dtype)
 
 
 def _position(primitive: Primitive, a: Any, axis: int | None, keepdims: bool) -> Array:
