@@ -8,6 +8,7 @@ from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.numpy.arguments import numpy_function, require_choice
 from ferrule.numpy.indexing import take_along_axis
+from ferrule.numpy.linalg import eig_rules as eig_rules
 from ferrule.numpy.linalg.operands import as_hermitian, as_matrices
 from ferrule.numpy.sorting import argsort
 from ferrule.ops import linalg
@@ -36,10 +37,10 @@ class SVDResult(NamedTuple):
 
 
 @numpy_function
-def cholesky(a: Any, /, *, upper: bool = False, symmetrize_input: bool = True) -> Array:
+def cholesky(a: Any, /, *, upper: bool = False, symmetrize_input: bool | None = None) -> Array:
     """The lower triangular `l` for which `l @ l.conj().T = a`, or with `upper`, its adjoint.
 
-    Without `symmetrize_input`, only that same triangle of `a` is read.
+    Only that same triangle of `a` is read. `symmetrize_input` is as in `eigh`.
     """
     factor = linalg.cholesky_p(as_hermitian("cholesky", a, not upper, symmetrize_input))
     return stacks.adjoint(factor) if upper else factor
@@ -59,7 +60,7 @@ def qr(a: Any, mode: str = "reduced") -> Any:
 def _hermitian(name: str, a: Any, triangle: str | None, symmetrize: bool | None) -> Array:
     triangle = triangle.upper() if isinstance(triangle, str) else triangle
     require_choice(name, "UPLO", triangle, [None, "L", "U"])
-    symmetrize = triangle is None if symmetrize is None else symmetrize
+    symmetrize = False if symmetrize is None and triangle else symmetrize
     return as_hermitian(name, a, triangle != "U", symmetrize)
 
 
@@ -67,7 +68,8 @@ def _hermitian(name: str, a: Any, triangle: str | None, symmetrize: bool | None)
 def eigh(a: Any, UPLO: str | None = None, symmetrize_input: bool | None = None) -> EighResult:
     """The rising eigenvalues of a Hermitian matrix, and its eigenvectors as columns.
 
-    It takes the Hermitian part of `a`, unless `UPLO` names one triangle to read: "L" or "U".
+    It reads the lower triangle, and the gradient by a Hermitian `a` is Hermitian. If `UPLO` names
+    "L" or "U", the gradient stays in that triangle. `symmetrize_input` takes the Hermitian part.
     """
     return EighResult(*linalg.eigh(_hermitian("eigh", a, UPLO, symmetrize_input)))
 
@@ -99,7 +101,7 @@ def svd(
     With `full_matrices`, `U` and `Vh` are completed to square ones.
     """
     if hermitian:
-        return _hermitian_svd(as_hermitian("svd", a, lower=True, symmetrize=True), compute_uv)
+        return _hermitian_svd(as_hermitian("svd", a, lower=True, symmetrize=None), compute_uv)
     x = as_matrices("svd", a)
     return (
         SVDResult(*linalg.svd(x, bool(full_matrices))) if compute_uv else linalg.singular_values(x)

@@ -19,12 +19,13 @@ from ferrule.numpy.arguments import numpy_function
 from ferrule.numpy.arithmetic import squared_magnitude
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.linalg.decompositions import svd
-from ferrule.numpy.linalg.operands import as_floating, as_matrices
+from ferrule.numpy.linalg.operands import as_floating, as_hermitian, as_matrices
 from ferrule.numpy.logic import where
 from ferrule.numpy.shapes import with_rank
-from ferrule.ops.checks import shape_error
-from ferrule.ops.linalg import stacks
+from ferrule.ops.checks import checked, shape_error
+from ferrule.ops.linalg import scaling, stacks
 from ferrule.ops.linalg.stacks import adjoint, as_column
+from ferrule.ops.linalg.svd import svd_p
 from ferrule.transforms.custom import custom_jvp
 
 
@@ -39,18 +40,24 @@ class _Truncated(NamedTuple):
 
 
 def _rounding_level(a: Array) -> Any:
-    """The share of the largest singular value that rounding alone can give to another."""
+    """The part of the largest singular value that rounding alone can give to another."""
     return ops.scalar(dims.maximum(*a.shape[-2:]), np.dtype(float)) * float(np.finfo(a.dtype).eps)
 
 
-def _share_of_largest(s: Array, share: Any) -> Array:
+def _cutoff(s: Array, ratio: Any) -> Array:
     largest = reductions.max(s, -1, keepdims=True, initial=0)
-    return largest * as_column(cast(share, s.dtype))
+    return largest * as_column(cast(ratio, s.dtype))
+
+
+def _normalised(a: Array) -> tuple[Array, Array]:
+    """Entries of about 1, and the exponent that this took off. The derivatives square `pinv(a)`."""
+    power = scaling.exponent(stacks.largest_entry(a))
+    return scaling.ldexp(a, -power), power
 
 
 def _truncated(a: Array, rtol: Any, hermitian: bool = False) -> _Truncated:
     u, s, vh = svd(ops.stop_gradient(a), full_matrices=False, hermitian=hermitian)
-    cutoff = _share_of_largest(s, _rounding_level(a) if rtol is None else rtol)
+    cutoff = _cutoff(s, _rounding_level(a) if rtol is None else rtol)
     return _Truncated(a, u, s, vh, ~(s <= cutoff))
 
 
@@ -65,7 +72,7 @@ def _pinv(a: _Truncated) -> Array:
 
 def _if_exact(a: _Truncated, da: Array) -> Array:
     """Golub and Pereyra's derivative holds only if no more than rounding errors were cut off."""
-    noise = _share_of_largest(a.s, 16 * _rounding_level(a.matrix))
+    noise = _cutoff(a.s, 16 * _rounding_level(a.matrix))
     exact = reductions.all(a.kept | (a.s <= noise), -1)
     return stacks.unreliable(stacks.per_matrix(~exact, da.shape), da)
 
@@ -104,7 +111,10 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = None
         as_matrices("pinv", a, square=hermitian),
         _one_tolerance("pinv", rcond=rcond, rtol=rtol),
     )
-    return _pinv(_truncated(stacks.hermitian_part(x) if hermitian else x, rtol, hermitian))
+    if hermitian:
+        x = stacks.hermitian_from_lower(as_hermitian("pinv", x, lower=True, symmetrize=None))
+    x, power = _normalised(x)
+    return scaling.ldexp(_pinv(_truncated(x, rtol, hermitian)), -power)
 
 
 @numpy_function
@@ -112,12 +122,16 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any =
     """How many singular values exceed `tol`, or `rtol` times the largest, as in `pinv`."""
     _one_tolerance("matrix_rank", tol=tol, rtol=rtol)
     x = as_matrices("matrix_rank", with_rank(to_array(A), 2))
-    s = svd(ops.stop_gradient(x), compute_uv=False, hermitian=hermitian)
-    if tol is not None:
-        return reductions.sum(s > as_column(to_array(tol)), -1)
-    return reductions.sum(
-        s > _share_of_largest(s, _rounding_level(x) if rtol is None else rtol), -1
+    x, power = _normalised(ops.stop_gradient(stacks.lower_part(x) if hermitian else x))
+    s = checked(
+        ops.is_finite,
+        "a matrix that holds NaN or an infinity has no rank. Replace those entries first.",
+        svd(x, compute_uv=False, hermitian=hermitian),
+        error=np.linalg.LinAlgError,
     )
+    if tol is not None:
+        return reductions.sum(scaling.ldexp(s, power) > as_column(to_array(tol)), -1)
+    return reductions.sum(s > _cutoff(s, _rounding_level(x) if rtol is None else rtol), -1)
 
 
 @custom_jvp
@@ -141,7 +155,8 @@ def _least_squares_jvp(
 def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Array, Array, Array, Array]:
     """The shortest `x` that minimises `norm(a @ x - b)`; the squared residuals, rank and spectrum.
 
-    There is a residual for each column of `b`, whatever the rank. `rcond` is as in `pinv`.
+    There is a residual for each column of `b`, whatever the rank. `rcond` is as in `pinv`. A matrix
+    that is not finite gives NaN, and the rank -1.
     """
     a, b = as_floating("lstsq", a, b)
     stacks.require_matrices("lstsq", a)
@@ -153,10 +168,13 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Array, Array, Array, Array
         )
     if rcond is not None:  # NumPy takes a negative one as the precision of the dtype.
         rcond = where(to_array(rcond) < 0, float(np.finfo(a.dtype).eps), rcond)
-    truncated = _truncated(a, rcond)
+    unit, power = _normalised(a)
+    truncated = _truncated(unit, rcond)
     x = _least_squares(truncated, sides)
-    residuals = reductions.sum(squared_magnitude(sides - a @ x), -2)
-    rank, s = reductions.sum(truncated.kept, -1), _spectrum(truncated)
+    residuals = reductions.sum(squared_magnitude(sides - unit @ x), -2)
+    x = scaling.ldexp(x, ops.broadcast_to(-power, x.shape[:-2]))
+    rank = where(stacks.all_finite(a), reductions.sum(truncated.kept, -1), -1)
+    s = scaling.ldexp(_spectrum(truncated), power)
     return ops.reshape(x, x.shape[:-1]) if b.ndim == 1 else x, residuals, rank, s
 
 
@@ -167,8 +185,7 @@ def _spectrum(a: _Truncated) -> Array:
 
 @_spectrum.defjvp
 def _spectrum_jvp(primals: tuple[_Truncated], tangents: tuple[_Truncated]) -> tuple[Array, Array]:
-    (a,), da = primals, tangents[0].matrix
-    u, _, vh = svd(a.matrix, full_matrices=False)
-    return _spectrum(a), stacks.real_part(
-        reductions.sum(stacks.conjugated(u) * (da @ adjoint(vh)), -2)
+    _, (ds,) = svd_p.rules["jvp"](
+        [primals[0].matrix], [tangents[0].matrix], vectors="none", smooth=False
     )
+    return _spectrum(*primals), ds

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from ferrule import ops
 from ferrule.core.array import Array
+from ferrule.core.primitive import Operands
 from ferrule.core.source import located
 from ferrule.numpy.conversion import to_array
 from ferrule.numpy.promotion import common_shape, promote_inexact
@@ -29,10 +32,37 @@ def as_matrices(name: str, a: Any, square: bool = False) -> Array:
     return x
 
 
-def as_hermitian(name: str, a: Any, lower: bool, symmetrize: bool) -> Array:
-    """Matrices whose lower triangle stands for the Hermitian part of `a`, or for one triangle."""
+def as_hermitian(name: str, a: Any, lower: bool, symmetrize: bool | None) -> Array:
+    """Matrices whose lower triangle stands for the Hermitian part of `a`, or for one triangle.
+
+    If `symmetrize` is None it is one triangle, but a Hermitian matrix has a Hermitian gradient.
+    """
     x = as_matrices(name, a, square=True)
-    return stacks.hermitian_part(x) if symmetrize else x if lower else stacks.adjoint(x)
+    if symmetrize:
+        return stacks.hermitian_part(x)
+    x = x if lower else stacks.adjoint(x)
+    return _hermitian_tangents(x) if symmetrize is None else x
+
+
+def _is_hermitian(x: Array) -> Array:
+    """Up to rounding, which is judged in each row by its largest entry."""
+    sizes = ops.reduce_max(abs(x), [x.ndim - 1]) * float(np.finfo(x.dtype).eps) ** 0.6
+    allowed = stacks.per_matrix(sizes, x.shape)
+    return (abs(x - stacks.adjoint(x)) <= allowed).all((-2, -1))
+
+
+_hermitian_tangents = stacks.stack_primitive("hermitian_tangents", stacks.type_of_last)
+_hermitian_tangents.def_lowering(lambda x: x)
+
+
+@stacks.symbolic_jvp(_hermitian_tangents)
+def _hermitian_jvp(primals: Operands, tangents: Sequence[Array]) -> tuple[Array, Array]:
+    (x,), (dx,) = primals, tangents
+    fixed = ops.stop_gradient(x)
+    if stacks.surely_none(ops.ne(fixed, stacks.adjoint(fixed))):
+        return _hermitian_tangents(x), stacks.hermitian_part(dx)
+    is_hermitian = stacks.per_matrix(_is_hermitian(fixed), x.shape)
+    return _hermitian_tangents(x), ops.select(is_hermitian, stacks.hermitian_part(dx), dx)
 
 
 def solve_with(

@@ -5,10 +5,11 @@ matrix is singular. It is plain arithmetic for a tiny matrix (`unrolled`) and ot
 LAPACK (`routines`). The derivative rules are formulas, and so use the operators of `Array`.
 """
 
-from ferrule.ops.linalg.eigen import eig, eigh, schur
+from ferrule.ops.linalg.eigen import eig, eigh
 from ferrule.ops.linalg.functions import frechet, lyapunov
 from ferrule.ops.linalg.lu import Factored, factor, lu_p, permutation_of, solve, swap_rows
 from ferrule.ops.linalg.qr import qr
+from ferrule.ops.linalg.schur import reordered, schur
 from ferrule.ops.linalg.svd import singular_values, svd
 from ferrule.ops.linalg.triangular import cholesky_p, triangular_solve
 
@@ -23,6 +24,7 @@ __all__ = [
     "lyapunov",
     "permutation_of",
     "qr",
+    "reordered",
     "schur",
     "singular_values",
     "solve",

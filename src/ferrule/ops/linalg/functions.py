@@ -5,7 +5,7 @@ Neither divides by a difference of eigenvalues, so both are right where eigenval
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -15,66 +15,71 @@ from ferrule.core.primitive import Builtin, Operands, Tangents
 from ferrule.core.types import Linear
 from ferrule.ops.linalg import stacks
 from ferrule.ops.linalg.eigen import eigh
+from ferrule.ops.linalg.scaling import exponent, ldexp
 from ferrule.ops.linalg.stacks import above, adjoint, beside, columns, rows, symbolic_jvp
 
 
 def _map_primitive(name: str) -> Builtin:
-    """`primitive(a, e)`, linear in `e`. Its transpose is the same map for `a.T`."""
+    """A primitive that is linear in any one of its operands but the first.
+
+    Its transpose is the same map, with the other operands transposed.
+    """
     primitive = stacks.stack_primitive(name, stacks.type_of_last)
 
-    @primitive.def_transpose(linear=(1,))
-    def transpose(cotangent: Array, a: Array | Linear, e: Any, **params: Any) -> list[Array | None]:
-        if isinstance(a, Linear):
+    @primitive.def_transpose
+    def transpose(cotangent: Array, *operands: Any, **params: Any) -> list[Array | None]:
+        fixed = [stacks.transposed(x) for x in operands if not isinstance(x, Linear)]
+        if isinstance(operands[0], Linear) or len(fixed) != len(operands) - 1:
             raise ops.not_linear(name)
-        return [None, primitive(stacks.transposed(a), cotangent, **params)]
+        result = primitive(*fixed, cotangent, **params)
+        return [result if isinstance(x, Linear) else None for x in operands]
 
+    primitive.linear_operands = (-1,)
     return primitive
 
 
-# --- frechet(a, e): for any analytic f, f([[a, e], [0, a]]) has the derivative at its top right
+# --- frechet(a, *directions, function): a derivative of a function such as the matrix exponential.
+# It has one order for each direction, and `function(a, *directions)` computes it.
 
-frechet_p = _map_primitive("frechet")
-
-
-def frechet(function: Callable[[Array], Array], a: Array, e: Array) -> Array:
-    """The derivative at `a`, in the direction `e`, of a function such as the matrix exponential."""
-    return frechet_p(a, e, function=function)
+frechet = _map_primitive("frechet")
 
 
-def _doubled(diagonal: Array, corner: Array) -> Array:
-    return above(beside(diagonal, corner), beside(ops.zeros_like(corner), diagonal))
+@frechet.def_lowering
+def _frechet(*operands: Array, function: Callable[..., Array]) -> Array:
+    return function(*operands)
 
 
-def _corner(doubled: Array, like: Array) -> Array:
-    n = like.shape[-1]
-    return columns(rows(doubled, 0, n), n, n)
+@symbolic_jvp(frechet)
+def _frechet_jvp(primals: Operands, tangents: Tangents, **params: Any) -> tuple[Array, Array]:
+    terms = [] if tangents[0] is None else [frechet(*primals, tangents[0], **params)]
+    for n, tangent in enumerate(tangents):
+        if n and tangent is not None:
+            terms.append(frechet(*primals[:n], *primals[n + 1 :], tangent, **params))
+    return frechet(*primals, **params), reduce(ops.add_any, terms)
 
 
-def _largest_entry(x: Array) -> Array:
-    largest = ops.reduce_max(ops.absolute(x), [x.ndim - 2, x.ndim - 1])
-    return stacks.per_matrix(ops.select(ops.gt(largest, 0), largest, 1), x.shape)
+def by_doubling(
+    function: Callable[[Array], Array], a: Array, directions: Sequence[Array], power: Array
+) -> Array:
+    """The derivative of any analytic `function`, from the top right of `f([[a, e], [0, a]])`.
+
+    Each direction is first brought to the size `2**power`, at which it costs `a` no digits.
+    """
+    if not directions:
+        return function(a)
+    *others, e = directions
+    n, shift = a.shape[-1], exponent(stacks.largest_entry(e)) - power
+    zeros = ops.zeros_like(a)
+
+    def doubled(diagonal: Array, corner: Array) -> Array:
+        return above(beside(diagonal, corner), beside(zeros, diagonal))
+
+    others = [doubled(x, zeros) for x in others]
+    whole = by_doubling(function, doubled(a, ldexp(e, -shift)), others, power)
+    return ldexp(columns(rows(whole, 0, n), n, n), shift)
 
 
-@frechet_p.def_lowering
-def _frechet(a: Array, e: Array, *, function: Callable[[Array], Array]) -> Array:
-    # A direction much larger or smaller than the matrix would lose digits of one or the other.
-    ours, theirs = _largest_entry(a), _largest_entry(e)
-    return _corner(function(_doubled(a, e / theirs * ours)), a) / ours * theirs
-
-
-@symbolic_jvp(frechet_p)
-def _frechet_jvp(
-    primals: Operands, tangents: Tangents, *, function: Callable[[Array], Array]
-) -> tuple[Array, Array]:
-    (a, e), (da, de) = primals, tangents
-    shares = [] if de is None else [frechet(function, a, de)]
-    if da is not None:
-        direction = _doubled(da, ops.zeros_like(da))
-        shares.append(_corner(frechet(function, _doubled(a, e), direction), a))
-    return frechet(function, a, e), reduce(ops.add_any, shares)
-
-
-# --- lyapunov(p, c): the x for which p @ x + x @ p = c, where p is Hermitian
+# --- lyapunov(p, c): for a Hermitian p, the skew x for which p @ x + x @ p = c - c^H
 
 lyapunov = _map_primitive("lyapunov")
 
@@ -82,13 +87,16 @@ lyapunov = _map_primitive("lyapunov")
 @lyapunov.def_lowering
 def _lyapunov(p: Array, c: Array) -> Array:
     w, v = eigh(p)
-    return v @ (adjoint(v) @ c @ v / (stacks.as_row(w) + stacks.as_column(w))) @ adjoint(v)
+    c, sums = adjoint(v) @ c @ v, stacks.as_row(w) + stacks.as_column(w)
+    if c.dtype.kind != "c":  # A real skew matrix has no diagonal, so `p` may have one zero.
+        sums = ops.select(stacks.on_diagonal(sums.shape), 1, sums)
+    return v @ ((c - adjoint(c)) / sums) @ adjoint(v)
 
 
 @symbolic_jvp(lyapunov)
 def _lyapunov_jvp(primals: Operands, tangents: Tangents) -> tuple[Array, Array]:
     x, (dp, dc) = lyapunov(*primals), tangents
-    shares = [] if dc is None else [dc]
+    terms = [] if dc is None else [dc]
     if dp is not None:
-        shares.append(-(dp @ x + x @ dp))
-    return x, lyapunov(primals[0], reduce(ops.add_any, shares))
+        terms.append(-(dp @ x))
+    return x, lyapunov(primals[0], reduce(ops.add_any, terms))

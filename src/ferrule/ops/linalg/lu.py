@@ -13,12 +13,13 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.core import dims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Shape, Size
 from ferrule.core.primitive import Operands, Tangents
-from ferrule.core.types import ShapedArray
+from ferrule.core.types import ShapedArray, real_dtype
 from ferrule.ops.linalg import stacks, unrolled
 from ferrule.ops.linalg.routines import STATUS, Updated, call, result, stride
+from ferrule.ops.linalg.scaling import row_scales, scale_rows
 from ferrule.ops.linalg.stacks import INT32, lower_part, symbolic_jvp, transposed, upper_part
 from ferrule.ops.linalg.triangular import (
     as_more_columns,
@@ -28,18 +29,28 @@ from ferrule.ops.linalg.triangular import (
     triangular_solve,
 )
 
-# --- lu(a) -> factors, pivots
+# --- lu(a) -> factors, pivots; if `scaled`, which has no derivative, also the scales of the rows
 
 
-def _lu_types(a: ShapedArray) -> list[ShapedArray]:
-    return [a, ShapedArray((*a.shape[:-2], dims.minimum(*a.shape[-2:])), INT32)]
+def _lu_types(a: ShapedArray, *, scaled: bool = False) -> list[ShapedArray]:
+    pivots = ShapedArray((*a.shape[:-2], dims.minimum(*a.shape[-2:])), INT32)
+    return [a, pivots, ShapedArray(a.shape[:-1], real_dtype(a.dtype))][: 2 + scaled]
 
 
 lu_p = stacks.stack_primitive("lu", _lu_types, multiple_results=True)
 
 
+def scaled_lu(a: Array) -> list[Array]:
+    if unrolled.is_tiny(a) and not isinstance(a, HostArray):
+        return unrolled.scaled_lu(a)
+    scales = row_scales(a)
+    return [*lu_p(scale_rows(scales, a)), scales]
+
+
 @lu_p.def_lowering
-def _lu(a: Array) -> list[Array]:
+def _lu(a: Array, *, scaled: bool = False) -> list[Array]:
+    if scaled:
+        return scaled_lu(a)
     if unrolled.is_tiny(a):
         return unrolled.lu(a)
     m, n = a.shape[-2:]
@@ -102,17 +113,21 @@ def _swap_rows_jvp(primals: Operands, tangents: Tangents, **params: bool) -> tup
     return swap_rows_p(*primals, **params), swap_rows_p(primals[0], tangents[1], **params)
 
 
-# --- solve(a, factors, pivots, b): values come from the factors, and derivatives from `a`
+# --- solve(a, factors, pivots, scales, b): values come from the factors, and derivatives from `a`
 
 solve_p = solver_primitive("solve", reversing="transpose")
 
 
 class Factored(NamedTuple):
-    """Square matrices with their factorisation, which serves every derivative of every order."""
+    """Square matrices with their factorisation, which serves every derivative of every order.
+
+    The factors are those of the matrix with its rows multiplied by `scales`.
+    """
 
     matrix: Array
     factors: Array
     pivots: Array
+    scales: Array
 
     def broadcast(self, batch: Shape) -> Factored:
         rank = self.matrix.ndim - 2
@@ -120,7 +135,7 @@ class Factored(NamedTuple):
 
 
 def factor(a: Array) -> Factored:
-    return Factored(a, *lu_p(ops.stop_gradient(a)))
+    return Factored(a, *lu_p(ops.stop_gradient(a), scaled=True))
 
 
 def solve(a: Factored, b: Array) -> Array:
@@ -132,17 +147,23 @@ def solve(a: Factored, b: Array) -> Array:
 
 
 @solve_p.def_lowering
-def _solve(a: Array, factors: Array, pivots: Array, b: Array, *, transpose: bool) -> Array:
-    if not unrolled.is_tiny(a):
-        n, width = b.shape[-2:]
-        system = transposed(factors), stride(n), ops.add(pivots, 1)
-        sides = Updated(transposed(b)), stride(n)
-        x, _ = call("getrs", a, "T" if transpose else "N", n, width, *system, *sides, STATUS)
-        return transposed(x)
-    return substitute_twice(factors, pivots, b, transpose)
+def solve_from_factors(*operands: Array, transpose: bool, lapack: bool = True) -> Array:
+    a, factors, pivots, scales, b = operands
+    substitute = _getrs if lapack and not unrolled.is_tiny(a) else _substitute_twice
+    if transpose:
+        return scale_rows(scales, substitute(factors, pivots, b, transpose))
+    return substitute(factors, pivots, scale_rows(scales, b), transpose)
 
 
-def substitute_twice(factors: Array, pivots: Array, b: Array, transpose: bool) -> Array:
+def _getrs(factors: Array, pivots: Array, b: Array, transpose: bool) -> Array:
+    n, width = b.shape[-2:]
+    system = transposed(factors), stride(n), ops.add(pivots, 1)
+    sides = Updated(transposed(b)), stride(n)
+    x, _ = call("getrs", factors, "T" if transpose else "N", n, width, *system, *sides, STATUS)
+    return transposed(x)
+
+
+def _substitute_twice(factors: Array, pivots: Array, b: Array, transpose: bool) -> Array:
     if transpose:
         b = triangular_solve(factors, b, lower=False, transpose=True)
         b = triangular_solve(factors, b, lower=True, transpose=True, unit=True)

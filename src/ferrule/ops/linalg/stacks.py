@@ -14,7 +14,7 @@ from ferrule.core.dims import Shape, Size
 from ferrule.core.memory import require_memory
 from ferrule.core.primitive import Axes, Builtin, Operands
 from ferrule.core.trace import EAGER, active_trace
-from ferrule.core.types import ShapedArray
+from ferrule.core.types import Linear, ShapedArray
 from ferrule.ops.checks import shape_error
 from ferrule.ops.elementwise import INEXACT, Elementwise
 
@@ -36,6 +36,19 @@ def stack_primitive(
 
     primitive.def_batching(batch)
     return primitive
+
+
+def def_last_transpose(primitive: Builtin, rule: Callable[..., Array]) -> None:
+    """`rule(cotangent, *others, **params)`, for a primitive that is linear in its last operand."""
+
+    @primitive.def_transpose
+    def transpose(cotangent: Array, *operands: Any, **params: Any) -> list[Array | None]:
+        others = operands[:-1]
+        if any(isinstance(x, Linear) for x in others):
+            raise ops.not_linear(primitive.name)
+        return [*(None for _ in others), rule(cotangent, *others, **params)]
+
+    primitive.linear_operands = (-1,)
 
 
 def symbolic_jvp(primitive: Builtin) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -86,6 +99,11 @@ def as_row(vectors: Array) -> Array:
 
 def as_column(vectors: Array) -> Array:
     return ops.reshape(vectors, (*vectors.shape, 1))
+
+
+def spread(row: Array, height: Size) -> Array:
+    """A matrix of one row, repeated."""
+    return ops.broadcast_to(row, (*row.shape[:-2], height, row.shape[-1]))
 
 
 def rows(x: Array, start: Size | Array, count: Size) -> Array:
@@ -149,6 +167,10 @@ def diagonal_of(square: Array) -> Array:
     return ops.reduce_sum(diagonal_part(square), [square.ndim - 1])
 
 
+def with_diagonal(square: Array, values: Array) -> Array:
+    return ops.select(on_diagonal(square.shape), per_matrix(values, square.shape), square)
+
+
 def hermitian_from_lower(x: Array) -> Array:
     """The matrix that a routine sees when it reads only the lower triangle."""
     below = lower_part(x, strict=True)
@@ -157,6 +179,15 @@ def hermitian_from_lower(x: Array) -> Array:
 
 def hermitian_part(x: Array) -> Array:
     return x * 0.5 + adjoint(x) * 0.5
+
+
+def matrix_sums(x: Array) -> Array:
+    return ops.reduce_sum(x, [x.ndim - 2, x.ndim - 1])
+
+
+def largest_entry(x: Array) -> Array:
+    """The largest magnitude in each matrix, as a constant."""
+    return ops.reduce_max(ops.absolute(ops.stop_gradient(x)), [x.ndim - 2, x.ndim - 1])
 
 
 # --- Failure
@@ -172,16 +203,25 @@ def is_finite(x: Array) -> Array:
     return ops.bitwise_and(ops.is_finite(ops.real(x)), ops.is_finite(ops.imag(x)))
 
 
+def all_finite(x: Array) -> Array:
+    return ops.reduce_min(is_finite(x), [x.ndim - 2, x.ndim - 1])
+
+
 def per_matrix(values: Array, shape: Shape) -> Array:
     """One value for each matrix, repeated over its entries."""
     return ops.broadcast_in_dim(values, shape, range(values.ndim))
+
+
+def surely_none(mask: Array) -> bool:
+    """Whether it is known now that no entry is true, so that eager code can skip a step."""
+    return isinstance(mask, HostArray) and not mask.values.any()
 
 
 def sanitized(x: Array) -> tuple[Array, Array]:
     """Which matrices are finite, and `x` with zeros for the rest, on which LAPACK may hang."""
     if isinstance(x, HostArray) and np.isfinite(x.values).all():
         return HostArray(np.ones(x.values.shape[:-2], bool)), x
-    finite = ops.reduce_min(is_finite(x), [x.ndim - 2, x.ndim - 1])
+    finite = all_finite(x)
     return finite, ops.select(per_matrix(finite, x.shape), x, 0)
 
 
@@ -196,19 +236,19 @@ def nan_on_failure(finite: Array, status: Array, results: Sequence[Array]) -> li
     return [nan_unless(valid, x) for x in results]
 
 
-# --- Derivatives of eigenvectors and singular vectors, which divide by gaps between values
+# --- Rounding
 
 # Values closer than this many roundings of the largest have a gap that is only noise.
 _ROUNDINGS = 16
 
 # `unreliable(mask, t)` turns the entries of a tangent or cotangent under `mask` into NaN, except
-# for zeros: a vector that nothing uses does not spoil the derivatives of the others.
+# for zeros: an operand that does not vary spoils nothing.
 unreliable: Elementwise = Elementwise(
     "unreliable",
     lambda mask, t: np.where(mask & (t != 0), t * np.nan, t),
     INEXACT,
     None,
-    lambda slope, z, mask, t: unreliable(mask, slope),
+    lambda dt, z, mask, t: unreliable(mask, dt),
     predicates=1,
 ).linear(None, lambda g, mask, t: unreliable(mask, g))
 unreliable.def_lowering(
@@ -218,20 +258,3 @@ unreliable.def_lowering(
 
 def noise_level(dtype: np.dtype[Any]) -> float:
     return _ROUNDINGS * float(np.finfo(dtype).eps)
-
-
-def repeats(values: Array) -> Array:
-    """Whether `values[i]` and another, `values[j]`, differ by no more than noise."""
-    values = ops.stop_gradient(values)
-    gaps = ops.absolute(as_row(values) - as_column(values))
-    largest = ops.reduce_max(ops.absolute(values), [values.ndim - 1])
-    noise = per_matrix(largest * noise_level(values.dtype), gaps.shape)
-    return ops.bitwise_and(ops.le(gaps, noise), ops.bitwise_not(on_diagonal(gaps.shape)))
-
-
-def over_gaps(t: Array, values: Array) -> Array:
-    """`t[i, j] / (values[j] - values[i])`, with zeros on the diagonal."""
-    diagonal = on_diagonal(t.shape)
-    gaps = as_row(values) - as_column(values)
-    reciprocals = ops.select(diagonal, 0, 1 / ops.select(diagonal, 1, gaps))
-    return unreliable(repeats(values), t) * reciprocals

@@ -1,16 +1,19 @@
-"""The singular value decomposition."""
+"""The singular value decomposition. As for `eigh`, `smooth` leaves its tangents unmarked."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from ferrule import ops
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.primitive import Operands, Tangents
-from ferrule.core.types import ShapedArray, real_dtype
-from ferrule.ops.linalg import stacks
+from ferrule.core.types import BOOL, INDEX, ShapedArray, real_dtype
+from ferrule.ops.linalg import stacks, ties
+from ferrule.ops.linalg.resolvent import Frame, Problem, resolvent
 from ferrule.ops.linalg.routines import (
     STATUS,
     Updated,
@@ -21,12 +24,21 @@ from ferrule.ops.linalg.routines import (
     within_32_bits,
     workspace,
 )
-from ferrule.ops.linalg.stacks import INT32, adjoint, as_column, as_row, columns, transposed
+from ferrule.ops.linalg.stacks import (
+    INT32,
+    above,
+    adjoint,
+    as_row,
+    columns,
+    conjugated,
+    rows,
+    transposed,
+)
 
 Vectors: TypeAlias = Literal["none", "reduced", "complete"]
 
 
-def _svd_types(a: ShapedArray, *, vectors: Vectors) -> list[ShapedArray]:
+def _svd_types(a: ShapedArray, *, vectors: Vectors, smooth: bool) -> list[ShapedArray]:
     *batch, m, n = a.shape
     k = dims.minimum(m, n)
     shapes = {"none": [], "reduced": [(m, k), (k, n)], "complete": [(m, m), (n, n)]}[vectors]
@@ -39,16 +51,16 @@ svd_p = stacks.stack_primitive("svd", _svd_types, multiple_results=True)
 
 def svd(a: Array, complete: bool = False) -> tuple[Array, Array, Array]:
     """`u`, `s` and `vh`, with `s` falling."""
-    s, u, vh = svd_p(a, vectors="complete" if complete else "reduced")
+    s, u, vh = svd_p(a, vectors="complete" if complete else "reduced", smooth=False)
     return u, s, vh
 
 
 def singular_values(a: Array) -> Array:
-    return svd_p(a, vectors="none")[0]
+    return svd_p(a, vectors="none", smooth=False)[0]
 
 
 @svd_p.def_lowering
-def _svd(a: Array, *, vectors: Vectors) -> list[Array]:
+def _svd(a: Array, *, vectors: Vectors, smooth: bool) -> list[Array]:
     (*batch, m, n), dtype, real = a.shape, a.dtype, real_dtype(a.dtype)
     k = dims.minimum(m, n)
     finite, a = stacks.sanitized(a)
@@ -69,40 +81,116 @@ def _svd(a: Array, *, vectors: Vectors) -> list[Array]:
     return stacks.nan_on_failure(finite, status, [s, *map(transposed, sides)])
 
 
+# --- Derivatives. With `u` above `v`, the vectors are eigenvectors of `[[0, a], [a^H, 0]]`; those
+# of `-s` have `u` above `-v`, and the longer side has more, of 0.
+
+
+def _halves(a: Array, x: Array) -> tuple[Array, Array]:
+    m, n = a.shape[-2:]
+    return rows(x, 0, m), rows(x, m, n)
+
+
+def _times(a: Array, x: Array) -> Array:
+    top, bottom = _halves(a, x)
+    return above(a @ bottom, adjoint(a) @ top)
+
+
+def _components(frame: Frame, x: Array) -> tuple[Array, Array]:
+    """Those that turn `u` and `v` together, and those that turn them apart."""
+    pairs = zip(_halves(frame.a, frame.dual), _halves(frame.a, x), strict=True)
+    top, bottom = (transposed(dual) @ half for dual, half in pairs)
+    return top + bottom, top - bottom
+
+
+def _inside(frame: Frame, x: Array) -> Array:
+    """It includes what would stretch `u` and shrink `v`, so that both stay orthonormal."""
+    together, apart = (ops.select(frame.same, part, 0) for part in _components(frame, x))
+    (u, v), apart = _halves(frame.a, frame.v), stacks.hermitian_part(apart)
+    return above(u @ (together + apart), v @ (together - apart))
+
+
+def _by_singular_vectors(frame: Frame, c: Array) -> Array:
+    def reciprocal(x: Array) -> Array:
+        return ops.select(x == 0, 0, 1 / x)
+
+    s, (plus, minus) = as_row(frame.w), _components(frame, c)
+    together = plus * frame.reciprocal_gaps()
+    apart = ops.select(frame.same, (minus - adjoint(minus)) * 0.5, minus)
+    apart = apart * reciprocal(s + transposed(s))
+
+    def moved(basis: Array, given: Array, turn: Array, spanned: Array) -> Array:
+        if basis.shape[-2] == basis.shape[-1]:
+            return basis @ turn
+        return basis @ turn + (given - basis @ spanned) * reciprocal(s)
+
+    sides = _halves(frame.a, frame.v), _halves(frame.a, c)
+    turns, spans = (together + apart, together - apart), (plus + minus, plus - minus)
+    return above(*map(moved, *sides, turns, spans))
+
+
+_SINGULAR = Problem(_by_singular_vectors, _times, conjugated, _inside)
+
+
+def _on_the_short_side(a: Array, y: Array) -> Array:
+    """The rows of `y` that hold a whole basis: those of `v`, unless the matrix is wide."""
+    m, n = a.shape[-2:]
+    is_wide = ops.lt(ops.scalar(m - n, INDEX), 0)
+    return ops.eq(ops.lt(ops.iota(y.shape, y.ndim - 2), ops.scalar(m, INDEX)), is_wide)
+
+
+def _zeros(a: Array, s: Array, same: Array) -> Array:
+    """Where the long side's vector jumps. A lone 0 of a real square matrix just changes sign."""
+    jumps = ops.ne(ops.scalar(a.shape[-2] - a.shape[-1], INDEX), 0) | (a.dtype.kind == "c")
+    return (ties.tied(same) & (same & as_row(s <= ties.noise_of(s))).any(-1)) | ((s == 0) & jumps)
+
+
+def _near_zero(y: Array, dy: Array, short: Array, null: Array) -> Array:
+    """The `null` vectors of the short side follow the others, and so need no division by `s`."""
+    basis, others = ops.select(short, y, 0), ops.select(short & ~null, dy, 0)
+    if y.dtype.kind == "c":  # The long side takes the whole change of phase.
+        phase = ops.select(short, 0, ops.imag(ops.conj(y) * dy)).sum(-2, keepdims=True)
+        dy = dy + ops.select(null & ~short, y * ops.make_complex(0, phase), 0)
+    return ops.select(short & null, -(basis @ (adjoint(others) @ basis)), dy)
+
+
 @stacks.symbolic_jvp(svd_p)
 def _svd_jvp(
-    primals: Operands, tangents: Sequence[Array], *, vectors: Vectors
+    primals: Operands, tangents: Sequence[Array], *, vectors: Vectors, smooth: bool
 ) -> tuple[list[Array], Tangents]:
-    all_u, s, all_vh = svd(primals[0], vectors == "complete")
-    (da,), k = tangents, s.shape[-1]
-    m, n = da.shape[-2:]
-    u, v = columns(all_u, 0, k), columns(adjoint(all_vh), 0, k)
+    (a,), (da,) = primals, tangents
+    s, all_u, all_vh = svd_p(a, vectors="reduced" if vectors == "none" else vectors, smooth=True)
+    k, same = s.shape[-1], ties.clusters(s)
+    u, v, tied = columns(all_u, 0, k), columns(adjoint(all_vh), 0, k), ties.tied(same)
     moved = da @ v
-    ds = stacks.real_part(ops.reduce_sum(stacks.conjugated(u) * moved, [u.ndim - 2]))
-    if vectors == "none":
-        return [s], [ops.select(ops.eq(s, 0), 0, ds)]  # a kink, like that of abs
-    # The Hermitian part of the change turns u and v together, and the skew part turns them apart.
-    projected = adjoint(u) @ moved
-    hermitian = stacks.hermitian_part(projected)
-    together = stacks.over_gaps(hermitian, s)
-    sums = as_row(s) + as_column(s)
-    if da.dtype.kind != "c":
-        sums = ops.select(stacks.on_diagonal(sums.shape), 1, sums)
-    apart = (projected - hermitian) * (1 / sums)
-    du, dv = u @ (together + apart), v @ (together - apart)
-    if m != k:
-        du = du + (moved - u @ projected) * as_row(1 / s)
-    if n != k:
-        dv = dv + (adjoint(da) @ u - v @ adjoint(projected)) * as_row(1 / s)
+    ds = stacks.real_part((conjugated(u) * moved).sum(-2))
+    if vectors == "none":  # At 0 there is a kink, like that of abs.
+        return [s], [ties.first_order_only(tied | (s == 0), s, ds * ops.convert(s != 0, s.dtype))]
+
+    small = s <= ties.noise_of(s) * float(np.finfo(s.dtype).eps) ** (-1 / 2)
+    is_plain, y = stacks.surely_none(tied | small), above(u, v)
+    zero = small if is_plain else _zeros(a, s, same)
+    complete, values = ops.full(s.shape[:-1], True, BOOL), ops.select(zero, 0, ops.stop_gradient(s))
+    frame = Frame(a, values, same, complete, y, conjugated(y) * 0.5)
+    dy = resolvent(_SINGULAR, frame, above(moved, adjoint(da) @ u))
+    if not is_plain:
+        short = _on_the_short_side(a, y)
+        dy = _near_zero(y, dy, short, as_row(zero | (small & ~tied & (ops.iota((k,)) == k - 1))))
+        if not smooth:
+            wild, exact = as_row(zero) & ~short, ties.exactly_tied(s) | (s == 0)
+            loose, lost = wild | as_row(tied), wild | as_row(zero & tied)
+            found = ties.ties_of(same, exact, loose, lost, wild, tied & ~zero)
+            (s, y), (ds, dy) = ties.marked(found, [s, y], [ds, dy], tests_turns=True)
+    (u, v), (du, dv) = _halves(a, y), _halves(a, dy)
     if vectors == "complete":
-        du, dv = _completed(all_u, du), _completed(adjoint(all_vh), dv)
-    return [s, all_u, all_vh], [ds, du, adjoint(dv)]
+        (u, du), (v, dv) = _completed(all_u, u, du), _completed(adjoint(all_vh), v, dv)
+    return [s, u, adjoint(v)], [ds, du, adjoint(dv)]
 
 
-def _completed(basis: Array, leading: Array) -> Array:
-    """The tangent of a basis, given that of its first columns: the rest turn least."""
+def _completed(basis: Array, leading: Array, tangent: Array) -> tuple[Array, Array]:
+    """A basis and its tangent, given those of its first columns: the rest turn least."""
     side, k = leading.shape[-2:]
     if side == k:
-        return leading
-    turn = adjoint(leading) @ columns(basis, k, side - k)
-    return stacks.beside(leading, -(columns(basis, 0, k) @ turn))
+        return leading, tangent
+    rest = columns(basis, k, side - k)
+    turn = columns(basis, 0, k) @ (adjoint(tangent) @ rest)
+    return stacks.beside(leading, rest), stacks.beside(tangent, -turn)

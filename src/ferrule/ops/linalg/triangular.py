@@ -9,7 +9,6 @@ from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.dims import product
 from ferrule.core.primitive import Axes, Builtin, Operands, Tangents
-from ferrule.core.types import Linear
 from ferrule.ops.linalg import stacks, unrolled
 from ferrule.ops.linalg.routines import STATUS, Argument, Updated, call, stride
 from ferrule.ops.linalg.stacks import adjoint, lower_part, symbolic_jvp, transposed, upper_part
@@ -24,15 +23,10 @@ def solver_primitive(name: str, reversing: str) -> Builtin:
     primitive = stacks.stack_primitive(name, stacks.type_of_last)
     batch_all = primitive.rules["batching"]
 
-    @primitive.def_transpose
-    def transpose(cotangent: Array, *operands: Any, **params: Any) -> list[Array | None]:
-        fixed = operands[:-1]
-        if any(isinstance(x, Linear) for x in fixed):
-            raise ops.not_linear(name)
-        params[reversing] = not params[reversing]
-        return [*(None for _ in fixed), primitive(*fixed, cotangent, **params)]
+    def transpose(cotangent: Array, *fixed: Array, **params: Any) -> Array:
+        return primitive(*fixed, cotangent, **params | {reversing: not params[reversing]})
 
-    primitive.linear_operands = (-1,)
+    stacks.def_last_transpose(primitive, transpose)
 
     @primitive.def_batching
     def batch(operands: Operands, axes: Axes, **params: Any) -> tuple[Array, int]:

@@ -19,7 +19,7 @@ from ferrule import ops
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Dim, product
 from ferrule.core.trace import EAGER, active_trace
-from ferrule.ops.linalg import stacks
+from ferrule.ops.linalg import scaling, stacks
 from ferrule.ops.linalg.stacks import INT32
 
 ALWAYS_UNROLLED = 4
@@ -108,10 +108,14 @@ def _entries(xp: _Library, a: Any) -> list[list[Any]]:
     return [xp.unstack(row, -1) for row in xp.unstack(a, -2)]
 
 
+def _matrix(xp: _Library, entries: list[list[Any]]) -> Any:
+    return xp.stack([xp.stack(row, -1) for row in entries], -2)
+
+
 def _matrix_or_nan(xp: _Library, entries: list[list[Any]], checks: list[Any]) -> Any:
     valid, dtype = functools.reduce(operator.and_, checks), entries[0][0].dtype
     nan = xp.full((), complex(math.nan, math.nan) if dtype.kind == "c" else math.nan, dtype)
-    return xp.stack([xp.stack([xp.where(valid, x, nan) for x in row], -1) for row in entries], -2)
+    return _matrix(xp, [[xp.where(valid, x, nan) for x in row] for row in entries])
 
 
 def pivot_size(x: Any) -> Any:
@@ -122,15 +126,30 @@ def pivot_size(x: Any) -> Any:
 @_formula
 def lu(xp: _Library, matrices: Any) -> list[Any]:
     """Gaussian elimination with partial pivoting: the packed factors, and the pivots."""
-    a, (*batch, height, width) = _entries(xp, matrices), matrices.shape
+    a = _entries(xp, matrices)
     checks = [xp.is_finite(x) for row in a for x in row]
-    pivots = []
+    pivots = _eliminate(xp, a)
+    return [_matrix_or_nan(xp, a, checks), pivots]
+
+
+def scaled_lu(matrices: Array) -> list[Array]:
+    """As `lu` once the rows are scaled, and those scales, which make NaN of a bad row."""
+    a = _entries(_TRACED, matrices)
+    scales = list(map(scaling.row_scale, a))
+    a = [[scaling.times(x, scale) for x in row] for row, scale in zip(a, scales, strict=True)]
+    pivots = _eliminate(_TRACED, a)
+    return [_matrix(_TRACED, a), pivots, _stack(scales, -1)]
+
+
+def _eliminate(xp: _Library, a: list[list[Any]]) -> Any:
+    """Replaces the entries by the factors, and gives the pivots."""
+    height, width, batch, pivots = len(a), len(a[0]), a[0][0].shape, []
     for k in range(min(height, width)):
-        pivot, largest = xp.full(tuple(batch), k, INT32), pivot_size(a[k][k])
+        pivot, largest = xp.full(batch, k, INT32), pivot_size(a[k][k])
         for i in range(k + 1, height):
             size = pivot_size(a[i][k])
             larger = size > largest
-            pivot = xp.where(larger, xp.full(tuple(batch), i, INT32), pivot)
+            pivot = xp.where(larger, xp.full(batch, i, INT32), pivot)
             largest = xp.where(larger, size, largest)
         pivots.append(pivot)
         old = a[k]
@@ -139,12 +158,12 @@ def lu(xp: _Library, matrices: Any) -> list[Any]:
             a[k] = [xp.where(chosen, x, y) for x, y in zip(a[i], a[k], strict=True)]
             a[i] = [xp.where(chosen, x, y) for x, y in zip(old, a[i], strict=True)]
         # Under a zero pivot there are only zeros, and nothing to eliminate.
-        divisor = xp.where(largest != 0, a[k][k], xp.full((), 1, matrices.dtype))
+        divisor = xp.where(largest != 0, a[k][k], xp.full((), 1, a[k][k].dtype))
         for i in range(k + 1, height):
             a[i][k] = a[i][k] / divisor
             for j in range(k + 1, width):
                 a[i][j] = a[i][j] - a[i][k] * a[k][j]
-    return [_matrix_or_nan(xp, a, checks), xp.stack(pivots, -1)]
+    return xp.stack(pivots, -1)
 
 
 @_formula
@@ -202,7 +221,7 @@ def cofactors(xp: _Library, matrices: Any) -> list[Any]:
     every = tuple(range(len(a)))
     minors = [[minor(_without(every, i), _without(every, j)) for j in every] for i in every]
     signed = [[-minors[i][j] if (i + j) % 2 else minors[i][j] for j in every] for i in every]
-    return [xp.stack([xp.stack(row, -1) for row in signed], -2)]
+    return [_matrix(xp, signed)]
 
 
 def _without(numbers: tuple[int, ...], dropped: int) -> tuple[int, ...]:

@@ -108,13 +108,14 @@ def eigh(
 ) -> Any:
     """The rising `w` and the `v` for which `a @ v = b @ v * w`, where `b` is positive definite.
 
-    It takes Hermitian parts, unless `lower` says which triangles to read. `subset_by_index` gives
+    It reads the lower triangles, and `lower` acts as NumPy's `UPLO` does. `subset_by_index` gives
     the first and the last value wanted.
     """
     if type != 1:
         raise ValueError(located(f"eigh does not support type={type!r}. Pose it as type 1."))
     operands = as_floating("eigh", a) if b is None else as_floating("eigh", a, b)
-    x, *metric = (as_hermitian("eigh", x, bool(lower), lower is None) for x in operands)
+    reading = (True, None) if lower is None else (bool(lower), False)
+    x, *metric = (as_hermitian("eigh", x, *reading) for x in operands)
     if metric:
         root = linalg.cholesky_p(*metric)
         x = stacks.hermitian_from_lower(x)

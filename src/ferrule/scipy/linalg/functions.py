@@ -21,23 +21,36 @@ from ferrule.numpy.arguments import numpy_function, require_choice
 from ferrule.numpy.linalg.operands import as_floating, as_matrices
 from ferrule.ops import linalg
 from ferrule.ops.checks import shape_error
-from ferrule.ops.linalg import stacks
-from ferrule.ops.linalg.stacks import adjoint, as_row, per_matrix
+from ferrule.ops.linalg import scaling, stacks, ties
+from ferrule.ops.linalg.functions import by_doubling
+from ferrule.ops.linalg.stacks import adjoint, as_column, as_row, per_matrix
 from ferrule.transforms.custom import custom_jvp
 
 
-def _analytic(algorithm: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """The function that `algorithm` computes for finite matrices, with derivatives of any order."""
+def _compiled(algorithm: Callable[..., Array]) -> Callable[..., Array]:
+    """`algorithm(a, *directions)` computes a function or a derivative, for finite matrices."""
 
     @jit
     @functools.wraps(algorithm)
-    def compiled(a: Array) -> Array:
-        finite, a = stacks.sanitized(a)
-        return a if 0 in a.shape else stacks.nan_unless(finite, algorithm(a))
+    def compiled(*operands: Array) -> Array:
+        finite, operands = zip(*map(stacks.sanitized, operands), strict=True)
+        if 0 in operands[0].shape:
+            return operands[0]
+        return stacks.nan_unless(functools.reduce(ops.bitwise_and, finite), algorithm(*operands))
 
-    function = custom_jvp(compiled)
-    function.defjvp(lambda a, da: (function(*a), linalg.frechet(compiled, *a, *da)))
-    return function
+    return compiled
+
+
+@functools.partial(custom_jvp, nondiff_argnums=(0,))
+def _analytic(function: Callable[..., Array], a: Array) -> Array:
+    return function(a)
+
+
+@_analytic.defjvp
+def _analytic_jvp(
+    function: Callable[..., Array], primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    return _analytic(function, *primals), linalg.frechet(*primals, *tangents, function=function)
 
 
 def _norm(a: Array) -> Array:
@@ -59,8 +72,7 @@ def _where(chosen: Array, x: Array, y: Array) -> Array:
 _PADE = {32: (7, 3.9), 64: (13, 5.37)}
 
 
-@_analytic
-def _expm(a: Array) -> Array:
+def _exponential(a: Array) -> Array:
     degree, reach = _PADE[np.finfo(a.dtype).bits]
     # Powers of a matrix that is far from normal grow more slowly than its norm suggests, and
     # needless squarings lose digits.
@@ -99,17 +111,22 @@ def _squared(excess: Array, times: Array) -> Array:
         x, ones = state
         merged = xp.where(abs(xp.linalg.diagonal(x)) > 0.5, ones, 0)
         x, ones = with_ones(x, merged), ones - merged
-        following = x @ x + x * (as_row(ones) + stacks.as_column(ones))
+        following = x @ x + x * (as_row(ones) + as_column(ones))
         return _where(done < times, following, x), ones
 
     start = excess, xp.ones(excess.shape[:-1], times.dtype)
     return with_ones(*fori_loop(0, xp.max(times, initial=0).astype(int), square, start))
 
 
+@_compiled
+def _expm(a: Array, *directions: Array) -> Array:
+    return by_doubling(_exponential, a, directions, xp.zeros(a.shape[:-2], int))
+
+
 @numpy_function
 def expm(A: Any) -> Array:
     """The exponential of each matrix."""
-    return _expm(as_matrices("expm", A, square=True))
+    return _analytic(_expm, as_matrices("expm", A, square=True))
 
 
 @numpy_function
@@ -119,8 +136,8 @@ def expm_frechet(A: Any, E: Any, *, compute_expm: bool = True) -> Any:
     stacks.require_matrices("expm_frechet", a, square=True)
     if a.shape != e.shape:
         raise shape_error(f"expm_frechet has shapes {a.shape} and {e.shape}. Make them equal.")
-    slope = linalg.frechet(_expm, a, e)
-    return (_expm(a), slope) if compute_expm else slope
+    derivative = linalg.frechet(a, e, function=_expm)
+    return (_analytic(_expm, a), derivative) if compute_expm else derivative
 
 
 # --- The principal square root and logarithm, from the triangular Schur form
@@ -136,33 +153,78 @@ def _triangular_root(t: Array) -> Array:
         column, sums = xp.where(positions < j, t[..., j], 0), roots + roots[..., j, None]
         # Two zero eigenvalues leave an entry free if nothing couples them, and 0 will do.
         free = (positions >= j) | ((sums == 0) & (column == 0))
-        system = xp.where(stacks.on_diagonal(t.shape), as_row(xp.where(free, 1, sums)), r)
-        above = linalg.triangular_solve(system, stacks.as_column(column), lower=False)[..., 0]
+        system = stacks.with_diagonal(r, xp.where(free, 1, sums))
+        above = linalg.triangular_solve(system, as_column(column), lower=False)[..., 0]
         above = xp.where(free & (above != 0), math.nan, above)
         return r.at[..., j].set(xp.where(positions == j, roots, above))
 
     return fori_loop(0, t.shape[-1], fill, xp.zeros_like(t))
 
 
-def _through_schur(on_triangle: Callable[[Array], Array], a: Array) -> Array:
-    t, z = linalg.schur(a)
-    result = z @ on_triangle(t) @ adjoint(z)
+def _on_the_cut(t: Array) -> Array:
+    """Which eigenvalues are negative, or so nearly that rounding has chosen their side."""
+    values = xp.linalg.diagonal(t)
+    return abs(values.imag) < -values.real * stacks.noise_level(t.dtype)
+
+
+def _from_schur(
+    function: Callable[[Array], Array], a: Array, t: Array, z: Array, directions: list[Array]
+) -> Array:
+    """With `directions` in the basis `z`. Doubling `t` keeps each repeated eigenvalue exact."""
+    power = scaling.exponent(stacks.largest_entry(t))
+    result = z @ by_doubling(function, t, directions, power) @ adjoint(z)
     if a.dtype.kind == "c":
         return result
-    # A zero eigenvalue that rounding has made negative leaves about this much in a square root.
-    noise = 16 * math.sqrt(np.finfo(a.dtype).eps)
-    return stacks.nan_unless(_norm(result.imag) <= noise * _norm(result), result.real)
+    return stacks.nan_unless(~xp.any(_on_the_cut(t), -1), result.real)
 
 
-@_analytic
-def _sqrtm(a: Array) -> Array:
-    return _through_schur(_triangular_root, a)
+# A zero eigenvalue of a matrix that is not normal comes out as up to so many times the noise.
+_ZERO_NOISE = 16
+
+
+def _semidefinite_schur(a: Array) -> list[Array]:
+    """The Schur form with zero eigenvalues last, cleared of what rounding left in their block.
+
+    Its root would otherwise divide noise by noise, or be complex.
+    """
+    t, z = linalg.schur(a)
+    values, sizes = xp.linalg.diagonal(t), abs(z)
+    noise = _norm(a * stacks.noise_level(a.dtype))[..., None]
+    small = abs(values) <= _ZERO_NOISE * noise
+    # A small eigenvalue that did not come from cancellation is true, as in a diagonal matrix.
+    zero = abs(values) <= xp.sum(sizes * (abs(a) * (2 * np.finfo(a.dtype).eps) @ sizes), -2)
+    zero = small & (zero if a.dtype.kind == "c" else zero | _on_the_cut(t))
+    doubtful = zero | (small & (xp.count_nonzero(sizes, -2) > 1))
+    t, z = linalg.reordered(stacks.with_diagonal(t, xp.where(zero, 0, values)), z, ~doubtful)
+    last = xp.arange(a.shape[-1]) >= xp.sum(~doubtful, -1, keepdims=True)
+    diagonal, noise = abs(xp.linalg.diagonal(t)), noise[..., None]
+    # An entry that outweighs the eigenvalues that it couples grows in the root.
+    grows = abs(t) > as_row(diagonal) + as_column(diagonal)
+    limit = xp.where(as_column(last), np.finfo(a.dtype).eps ** (-1 / 3) / 16, 0)
+    is_noise = abs(t) <= noise * xp.where(grows, limit, 1)
+    cleared = as_row(last) & ~stacks.on_diagonal(t.shape) & is_noise
+    return [xp.where(cleared, 0, t), z]
+
+
+@_compiled
+def _sqrtm(a: Array, *directions: Array) -> Array:
+    t, z = _semidefinite_schur(a)
+    zero = xp.linalg.diagonal(t) == 0
+
+    def turned(e: Array) -> Array:
+        """Between zero eigenvalues, anything but noise makes the derivative infinite."""
+        e, noise = adjoint(z) @ e @ z, _norm(e * (_ZERO_NOISE * stacks.noise_level(a.dtype)))
+        return xp.where(
+            as_row(zero) & as_column(zero) & (abs(e) <= per_matrix(noise, e.shape)), 0, e
+        )
+
+    return _from_schur(_triangular_root, a, t, z, list(map(turned, directions)))
 
 
 @numpy_function
 def sqrtm(A: Any) -> Array:
-    """The principal square root. It is NaN for a real matrix whose root is not real."""
-    return _sqrtm(as_matrices("sqrtm", A, square=True))
+    """The principal square root, of a semidefinite matrix too. It is real or NaN for a real one."""
+    return _analytic(_sqrtm, as_matrices("sqrtm", A, square=True))
 
 
 # Within this distance of the identity, so many points of Gauss's rule give every digit.
@@ -193,19 +255,19 @@ def _triangular_log(t: Array) -> Array:
         return total + term * (weights[k] / 2)
 
     total = fori_loop(0, _LOG_POINTS, add_point, xp.zeros_like(x)) * per_matrix(2**roots, t.shape)
-    exact = xp.where(stacks.on_diagonal(t.shape), as_row(xp.log(eigenvalues)), total)
-    return stacks.nan_unless(regular, exact)
+    return stacks.nan_unless(regular, stacks.with_diagonal(total, xp.log(eigenvalues)))
 
 
-@_analytic
-def _logm(a: Array) -> Array:
-    return _through_schur(_triangular_log, a)
+@_compiled
+def _logm(a: Array, *directions: Array) -> Array:
+    t, z = linalg.schur(a)
+    return _from_schur(_triangular_log, a, t, z, [adjoint(z) @ e @ z for e in directions])
 
 
 @numpy_function
 def logm(A: Any) -> Array:
     """The principal logarithm. It is NaN for a real matrix whose logarithm is not real."""
-    return _logm(as_matrices("logm", A, square=True))
+    return _analytic(_logm, as_matrices("logm", A, square=True))
 
 
 # --- The polar decomposition
@@ -222,8 +284,14 @@ def _isometry(a: Array) -> Array:
 def _isometry_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (a,), (da,) = primals, tangents
     u = _isometry(a)
-    p, inside = stacks.hermitian_part(adjoint(u) @ a), adjoint(u) @ da
-    du = u @ linalg.lyapunov(p, inside - adjoint(inside))
+    p = stacks.hermitian_part(adjoint(u) @ a)
+    # At a singular matrix `u` jumps, unless it is real and square and has only a sign to choose.
+    s = linalg.eigh(ops.stop_gradient(p))[0]
+    allowed = (xp.asarray(a.shape[-2] - a.shape[-1]) == 0) & (a.dtype.kind != "c")
+    jumps = xp.sum(s <= ties.noise_of(s), -1) > allowed
+    da = da * stacks.nan_unless(~jumps, xp.ones_like(a))
+    inside = adjoint(u) @ da
+    du = u @ linalg.lyapunov(p, inside)
     if a.shape[-2] != a.shape[-1]:
         du = du + adjoint(linalg.solve(linalg.factor(p), adjoint(da - u @ inside)))
     return u, du

@@ -6,6 +6,7 @@ works on whole matrices under a mask, since XLA's shapes cannot change from step
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from ferrule.core.array import Array
 from ferrule.core.primitive import Primitive
 from ferrule.core.types import INDEX
 from ferrule.ops.linalg import stacks, unrolled
-from ferrule.ops.linalg.lu import lu_p, substitute_twice
+from ferrule.ops.linalg.lu import lu_p, scaled_lu, solve_from_factors
 from ferrule.ops.linalg.stacks import INT32, adjoint, as_column, as_row, columns, rows, transposed
 from ferrule.ops.linalg.triangular import cholesky_p, triangular_solve_p
 
@@ -171,16 +172,18 @@ def qr(a: Array, *, complete: bool, pivoting: bool) -> list[Array]:
     return [*factors, ops.convert(order[..., 0], INT32)] if pivoting else factors
 
 
-def _lu_unless_empty(a: Array) -> list[Array]:
+def _lu_of_any_shape(a: Array, *, scaled: bool = False) -> list[Array]:
+    if scaled:
+        return scaled_lu(a)
     if 0 in a.shape[-2:]:
         return [a, ops.full((*a.shape[:-2], 0), 0, INT32)]
     return _lu(a)
 
 
 LOWERINGS: dict[str, Callable[..., Any]] = {
-    "lu": _unless_tiny(lu_p, _lu_unless_empty),
+    "lu": _unless_tiny(lu_p, _lu_of_any_shape),
     "swap_rows": _swap_rows,
-    "solve": lambda a, lu, pivots, b, *, transpose: substitute_twice(lu, pivots, b, transpose),
+    "solve": functools.partial(solve_from_factors, lapack=False),
     "triangular_solve": _unless_tiny(triangular_solve_p, _triangular_solve),
     "cholesky": _unless_tiny(cholesky_p, _cholesky),
     "qr": qr,

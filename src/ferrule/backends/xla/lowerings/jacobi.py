@@ -89,7 +89,7 @@ def _in_order(values: Array, keys: Array, *matrices: Array) -> list[Array]:
     return [rows_in_order(values, order), *moved]
 
 
-def _eigh(a: Array, *, vectors: bool) -> list[Array]:
+def _eigh(a: Array, *, vectors: bool, smooth: bool) -> list[Array]:
     n = a.shape[-1]
     if n == 0:
         return [ops.full(a.shape[:-1], 0, real_dtype(a.dtype)), a][: 1 + vectors]
@@ -110,10 +110,10 @@ def _eigh(a: Array, *, vectors: bool) -> list[Array]:
     return [stacks.nan_unless(finite & settled, x) for x in results[: 1 + vectors]]
 
 
-def _svd(a: Array, *, vectors: str) -> list[Array]:
+def _svd(a: Array, *, vectors: str, smooth: bool) -> list[Array]:
     *batch, m, n = a.shape
     if m < n:
-        s, *sides = _svd(adjoint(a), vectors=vectors)
+        s, *sides = _svd(adjoint(a), vectors=vectors, smooth=smooth)
         return [s, *map(adjoint, reversed(sides))]
     if n == 0:
         s, u = (

@@ -1,0 +1,205 @@
+"""Powers of 2, kept apart as integers, so that nothing overflows on the way to a result that fits.
+
+Scaling by them is exact, so it changes no bit of a result that never left the range.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.core.array import Array, HostArray
+from ferrule.core.primitive import Operands, Tangents
+from ferrule.core.types import INDEX, real_dtype
+from ferrule.ops.linalg import stacks
+
+
+def _integers(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(f"i{real_dtype(dtype).itemsize}")
+
+
+def _on_parts(function: Callable[[Array], Array], x: Array) -> Array:
+    if x.dtype.kind != "c":
+        return function(x)
+    return ops.make_complex(function(ops.real(x)), function(ops.imag(x)))
+
+
+def _size_bits(x: Array) -> Array:
+    """The bits of the magnitude, or of that of the larger part. They rise as it does."""
+    if x.dtype.kind == "c":
+        return ops.maximum(_size_bits(ops.real(x)), _size_bits(ops.imag(x)))
+    return ops.bitcast(ops.absolute(x), _integers(x.dtype))
+
+
+def _clamped(x: Array, low: int, high: int) -> Array:
+    return ops.minimum(ops.maximum(x, low), high)
+
+
+def _power_of_two(power: Array, dtype: np.dtype[Any]) -> Array:
+    """For a `power` that gives a normal number."""
+    info = np.finfo(dtype)
+    field = ops.convert(ops.add(power, info.maxexp - 1), _integers(dtype))
+    return ops.bitcast(ops.shift_left(field, info.nmant), real_dtype(dtype))
+
+
+# --- exponent(x): the floor of log2 of its size, limited so that 2**-exponent is a normal number
+
+exponent = ops.Elementwise(
+    "exponent", lambda x: _host_exponent(x), "fc", None, result=lambda _: INDEX
+)
+
+
+def _host_exponent(x: np.ndarray) -> np.ndarray:
+    tiny = np.finfo(x.dtype).tiny
+    size = np.fmax(np.fmin(np.maximum(abs(x.real), abs(x.imag)), 1 / tiny), tiny / 2)
+    return np.frexp(size)[1].astype(INDEX) - 1
+
+
+@exponent.def_lowering
+def _exponent(x: Array) -> Array:
+    info = np.finfo(x.dtype)
+    field = ops.convert(ops.shift_right(_size_bits(x), info.nmant), INDEX)
+    return ops.minimum(ops.sub(field, info.maxexp - 1), -info.minexp)
+
+
+# --- ldexp(x, power): x * 2**power
+
+ldexp_p = stacks.stack_primitive("ldexp", stacks.type_of_last)
+
+
+def ldexp(x: Array, power: Array) -> Array:
+    """`power` has the shape of `x`, or only its first axes."""
+    return ldexp_p(stacks.per_matrix(power, x.shape), x)
+
+
+@ldexp_p.def_impl
+def _host_ldexp(power: np.ndarray, x: np.ndarray) -> np.ndarray:
+    if x.dtype.kind != "c":
+        return np.ldexp(x, power)
+    result = np.empty_like(x)
+    result.real, result.imag = np.ldexp(x.real, power), np.ldexp(x.imag, power)
+    return result
+
+
+@ldexp_p.def_lowering
+def _ldexp(power: Array, x: Array) -> Array:
+    reach = -np.finfo(x.dtype).minexp
+    for _ in range(2):  # enough to cross the range of normal numbers
+        step = _clamped(power, -reach, reach)
+        x, power = times(x, _power_of_two(step, x.dtype)), ops.sub(power, step)
+    return x
+
+
+def times(x: Array, factor: Array) -> Array:
+    return _on_parts(lambda part: ops.mul(part, factor), x)
+
+
+@stacks.symbolic_jvp(ldexp_p)
+def _ldexp_jvp(primals: Operands, tangents: Tangents) -> tuple[Array, Array]:
+    return ldexp_p(*primals), ldexp_p(primals[0], tangents[1])
+
+
+stacks.def_last_transpose(ldexp_p, lambda g, power: ldexp_p(power, g))
+
+
+def frexp(x: Array) -> tuple[Array, Array]:
+    """A mantissa of about 1, and its exponent."""
+    power = exponent(x)
+    if isinstance(x, HostArray):
+        return ldexp(x, ops.neg(power)), power
+    return times(x, _power_of_two(ops.neg(power), x.dtype)), power
+
+
+# The product of this many mantissas fits in double precision.
+_BLOCK = 256
+
+
+def product(x: Array) -> tuple[Array, Array]:
+    """The product along the last axis, as a mantissa in double precision and an exponent."""
+    *batch, n = x.shape
+    last = [len(batch)]
+    mantissas, powers = frexp(ops.convert(x, np.promote_types(x.dtype, np.float64)))
+    total = ops.reduce_sum(powers, last)
+    if not isinstance(n, int) or n > _BLOCK:
+        count = (n + _BLOCK - 1) // _BLOCK
+        ones = ops.full((*batch, count * _BLOCK), 1, mantissas.dtype)
+        padded = ops.update_slice(ones, mantissas, [0] * x.ndim)
+        blocks = ops.reshape(padded, (*batch, count, _BLOCK))
+        mantissas, powers = frexp(ops.reduce_prod(blocks, [x.ndim]))
+        total = ops.add(total, ops.reduce_sum(powers, last))
+    return ops.reduce_prod(mantissas, last), total
+
+
+def normalised(mantissa: Array, power: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
+    """The same number, with a mantissa of about 1 in `dtype`."""
+    mantissa, more = frexp(mantissa)
+    return ops.convert(mantissa, dtype), ops.add(power, more)
+
+
+# --- Scaling matrices
+
+
+def row_scales(a: Array) -> Array:
+    """A power of 2 for each row, which keeps elimination and substitution within range."""
+    if isinstance(a, HostArray):
+        sizes, reach = abs(a.values).max(-1, initial=0), 2.0 ** (_ordinary_reach(a.dtype) - 1)
+        if ((sizes >= 1 / reach) & (sizes <= reach)).all():
+            return HostArray(np.ones_like(sizes))
+    (largest, smallest), last = _extremes(a), [a.ndim - 1]
+    return _scale(ops.reduce_max(largest, last), ops.reduce_min(smallest, last), a.dtype)
+
+
+def row_scale(entries: Sequence[Array]) -> Array:
+    """As `row_scales`, for one row that is written out."""
+    largest, smallest = zip(*map(_extremes, entries), strict=True)
+    return _scale(reduce(ops.maximum, largest), reduce(ops.minimum, smallest), entries[0].dtype)
+
+
+def _ordinary_reach(dtype: np.dtype[Any]) -> int:
+    return np.finfo(dtype).maxexp // 6
+
+
+def _extremes(x: Array) -> tuple[Array, Array]:
+    """Keys for the largest entry, and for the smallest but for zeros, whose key wraps round."""
+    bits = _size_bits(x)
+    return bits, ops.sub(ops.bitcast(bits, np.dtype(f"u{bits.dtype.itemsize}")), 1)
+
+
+def _scale(largest: Array, smallest: Array, dtype: np.dtype[Any]) -> Array:
+    """1 for an ordinary row, and NaN for one that is not finite.
+
+    Any other goes to the edge of the ordinary range, so that pivots keep their order, but never so
+    far down that its smallest entry loses digits.
+    """
+    info = np.finfo(dtype)
+    unit = 1 << info.nmant  # in the bits, a factor of 2
+    one, reach = (info.maxexp - 1) * unit, _ordinary_reach(dtype) * unit
+    largest = largest & -unit
+    wanted = _clamped(largest, one - reach, one + reach) - largest
+    lowest = ops.minimum(info.nmant * unit - ops.bitcast(smallest, largest.dtype), 0) & -unit
+    scale = ops.bitcast(ops.maximum(wanted, lowest) + one, real_dtype(dtype))
+    return ops.select(largest > 2 * one, math.nan, scale)
+
+
+def scale_rows(scales: Array, x: Array) -> Array:
+    if isinstance(scales, HostArray) and (scales.values == 1).all():
+        return x
+    return times(x, stacks.per_matrix(scales, x.shape))
+
+
+def equilibrating_powers(a: Array) -> Array:
+    """Sums of an exponent for each row and one for each column, which leave a 1 or so in each."""
+    absent = -(2**20)
+
+    def largest(powers: Array, axis: int) -> Array:
+        found = ops.reduce_max(ops.select(ops.eq(a, 0), absent, powers), [axis])
+        return ops.select(ops.eq(found, absent), 0, found)
+
+    powers = exponent(a)
+    by_row = stacks.as_column(largest(powers, a.ndim - 1))
+    return by_row + stacks.as_row(largest(powers - by_row, a.ndim - 2))
