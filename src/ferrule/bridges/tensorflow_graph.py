@@ -99,10 +99,12 @@ def _complaint(check: Check, index: tf.Tensor, size: Any) -> list[Any]:
     text = f"{type(error).__name__}: {error}"
     numbers: list[Any] = []
     for stand_in, name, value in ((_SOME_INDEX, "i", index), (_SOME_SIZE, "n", size)):
+        # A message may shift its number, and hold it more than once.
         for digits in re.findall(r"\d+", text):
-            if abs(offset := int(digits) - stand_in) < _NEAR:  # a message may shift its number
-                text = text.replace(digits, name)
-                numbers += [f"{name} is", value + offset]
+            if abs(offset := int(digits) - stand_in) < _NEAR and digits in text:
+                label = name + str(len(numbers) // 2 or "")
+                text = text.replace(digits, label)
+                numbers += [f"{label} is", value + offset]
     return [text, *numbers]
 
 

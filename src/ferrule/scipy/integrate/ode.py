@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +17,8 @@ from ferrule.core.source import located
 from ferrule.core.types import ShapedArray, is_inexact
 from ferrule.flatten_util import ravel_pytree
 from ferrule.ops.checks import require_kind, shape_error
-from ferrule.scipy.integrate.solving import Solver
-from ferrule.scipy.integrate.stepping import Limits, Status
+from ferrule.scipy.integrate.solving import Probing, Problem, Solver, is_differentiated
+from ferrule.scipy.integrate.stepping import Clock, Limits, Status
 from ferrule.transforms.arguments import describe_leaf, require_callable, strong
 from ferrule.transforms.higher_order import HigherOrder
 from ferrule.transforms.split import split
@@ -43,7 +44,7 @@ def odeint(
     between two times. A solve that fails raises RuntimeError.
     """
     require_callable("odeint", func)
-    times = _as_times(t)
+    times, clock = _as_times(t)
     limits = Limits(*map(_as_limit, Limits._fields, (rtol, atol, mxstep, hmax)))
     leaves, tree = tree_flatten(y0)
     if not leaves:
@@ -58,11 +59,15 @@ def odeint(
     program, consts = _with_markers_outside(*stage(slope, types, "the func of odeint"))
 
     def field(consts: Any, y: Array, time: Array) -> Array:
-        return replay(program, [*consts, y, time.astype(times.dtype)])[0]
+        return replay(program, [*consts, y, time])[0]
 
-    solution = Solver(field).solve(0, flat, times.astype(float), strong(consts), limits)
-    ys = xp.concatenate([flat[None], solution.ys])
-    return vmap(unravel)(ys * _one_unless_failed(solution.statuses).astype(ys.real.dtype))
+    consts = strong(consts)
+    moves = is_differentiated(flat) | is_differentiated(times)
+    problem = Problem(limits, clock, moves, list(map(is_differentiated, consts)))
+    solution = Solver(field).solve(Probing(), flat, times, consts, problem)
+    return vmap(unravel)(
+        _unless_failed(xp.concatenate([flat[None], solution.ys]), solution.statuses)
+    )
 
 
 def _with_markers_outside(program: Program, consts: list[Array]) -> tuple[Program, list[Array]]:
@@ -85,14 +90,20 @@ def _floating(x: Array) -> Array:
     return x if is_inexact(x.dtype) else x.astype(float)
 
 
-def _as_times(t: Any) -> Array:
+def _as_times(t: Any) -> tuple[Array, Clock]:
+    """The times in float64, counted from the origin of their clock."""
     times = xp.asarray(t)
     require_kind("t of odeint", times.type, "iuf")
     if times.ndim != 1 or times.shape == (0,):
         raise shape_error(
             f"t of odeint has shape {times.shape}. Give a vector of times, the start first."
         )
-    return _floating(times)
+    fixed = lax.stop_gradient(times)
+    origin = xp.clip(xp.zeros_like(fixed[0]), fixed.min(), fixed.max())
+    clock = Clock(*(x.astype(float) for x in (origin, fixed.min(), fixed.max())))
+    if is_inexact(times.dtype):
+        return times.astype(float) - clock.origin, clock
+    return (times - origin).astype(float), clock  # nanoseconds since 1970 do not fit a float64
 
 
 def _as_limit(name: str, value: Any) -> Array:
@@ -131,36 +142,47 @@ def _as_slopes(returned: Any, start: Any) -> list[Array]:
     return [slope.astype(leaf.dtype) for slope, leaf in zip(slopes, leaves, strict=True)]
 
 
-def _one_unless_failed(statuses: Array) -> Array:
-    """Raises for a failure, or where that cannot be done, gives NaN.
-
-    As a factor of the result it is needed by any derivative too, so the check is never dropped.
-    """
+def _unless_failed(ys: Array, statuses: Array) -> Array:
+    """`ys`, or NaN if the start is not finite. Any derivative needs the checks too."""
     status = xp.max(statuses, initial=Status.FINE)
-    code = xp.sum(statuses == Status.FINE) * len(Status) + status
-    quiet = (status == Status.FINE) | (status == Status.NOT_FINITE)
-    zero = ops.check_bounds(xp.where(quiet, 0, code), 1, _failure)
-    return xp.where((status == Status.FINE) & (zero == 0), 1.0, math.nan)
+    interval = xp.sum(statuses == Status.FINE)
+    is_fine = status == Status.FINE
+    for cause in _FAILURES:
+        zero = ops.check_bounds(xp.where(status == cause, interval + 1, 0), 1, _Failure(cause))
+        is_fine &= zero == 0
+    return ys * xp.where(is_fine, 1.0, math.nan).astype(ys.real.dtype)
 
 
-def _failure(code: int) -> Exception:
-    interval, status = divmod(code, len(Status))
-    where = f"between t[{interval}] and t[{interval + 1}]"
-    if status == Status.TOO_MANY_STEPS:
-        problem = f"took mxstep steps {where} without arriving. Raise mxstep, rtol or atol."
-        return RuntimeError(located(f"odeint {problem}"))
-    if status == Status.STALLED:
-        return RuntimeError(
-            located(
-                f"odeint stalled {where}: its step became too small to advance. The solution or a "
-                "derivative blows up there, or func gives NaN. Stop earlier, or loosen rtol, atol "
-                "or hmax."
-            )
-        )
-    if status == Status.BAD_TIMES:
-        return ValueError(
-            located("the times t of odeint must be finite, and only rise or only fall. Sort them.")
-        )
-    return ValueError(
-        located("odeint needs rtol and atol from 0 up, and mxstep and hmax above 0. Check them.")
-    )
+_FAILURES = {
+    Status.TOO_MANY_STEPS: (
+        RuntimeError,
+        "odeint took mxstep steps {} without arriving. Raise mxstep, rtol or atol.",
+    ),
+    Status.STALLED: (
+        RuntimeError,
+        "odeint stalled {}: its step became too small to advance. The solution or a derivative "
+        "blows up there, or func gives NaN. Stop earlier, or loosen rtol, atol or hmax.",
+    ),
+    Status.BAD_TIMES: (
+        ValueError,
+        "the times t of odeint must be finite, and only rise or only fall. Sort them.",
+    ),
+    Status.BAD_LIMITS: (
+        ValueError,
+        "odeint needs rtol and atol from 0 up, and mxstep and hmax above 0. Check them.",
+    ),
+    Status.MOVING_JUMP: (
+        RuntimeError,
+        "the func of odeint jumps {}, at a time that depends on what is differentiated. A "
+        "derivative would miss how the jump moves. Smooth it, or solve up to it and start again.",
+    ),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Failure:
+    cause: Status
+
+    def __call__(self, end: int) -> Exception:
+        kind, message = _FAILURES[self.cause]
+        return kind(located(message.format(f"between t[{end - 1}] and t[{end}]")))

@@ -1,6 +1,7 @@
 """One step of Dormand and Prince's Runge-Kutta pair of orders 5 and 4, and the choice of the next.
 
 The state is one vector. Times and steps are float64 whatever its dtype, and steps are signed.
+Times count from the `origin` of a `Clock`.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ferrule import lax
 from ferrule import numpy as xp
 from ferrule.core.array import Array
 
@@ -45,7 +47,8 @@ class Status(enum.IntEnum):
     STALLED = 2
     BAD_TIMES = 3
     BAD_LIMITS = 4
-    NOT_FINITE = 5  # from the start, which gives NaN without raising
+    MOVING_JUMP = 5
+    NOT_FINITE = 6  # from the start, which gives NaN without raising
 
 
 class Limits(NamedTuple):
@@ -53,6 +56,22 @@ class Limits(NamedTuple):
     atol: Array
     mxstep: Array
     hmax: Array
+
+
+class Clock(NamedTuple):
+    """The user's times run from `earliest` to `latest`, and `origin` is the nearest of them to 0.
+
+    Counted from there, every time is at least as precise as the user's own.
+    """
+
+    origin: Array
+    earliest: Array
+    latest: Array
+
+    def reading(self, t: Array) -> Array:
+        """The user's time at `t`, which no rounding carries past either end."""
+        time = self.origin + t
+        return time + lax.stop_gradient(xp.clip(time, self.earliest, self.latest) - time)
 
 
 class Pace(NamedTuple):
@@ -104,12 +123,17 @@ def on_curve(after: Array, curve: Sequence[Array], back: Array) -> Array:
     return after + back * (on * (bend + on * (twist + back * quartic)) - change)
 
 
+def allowed_error(size: Array, limits: Limits) -> Array:
+    """For each element of a state whose elements have this `size`."""
+    info = xp.finfo(size.dtype)
+    relative = xp.maximum(like(limits.rtol, size), 2 * float(info.eps))
+    return xp.maximum(like(limits.atol, size), float(info.tiny)) + relative * size
+
+
 def scaled_size(x: Array, size: Array, limits: Limits) -> Array:
     """The root mean square of `x`, in units of the error allowed in a state of this `size`."""
-    info = xp.finfo(x.dtype)
-    relative = xp.maximum(like(limits.rtol, x), 2 * float(info.eps))
-    allowed = xp.maximum(like(limits.atol, x), float(info.tiny)) + relative * size
-    return xp.sqrt(xp.sum((abs(x) / allowed) ** 2).astype(float) / xp.maximum(x.size, 1))
+    squares = (abs(x) / allowed_error(size, limits)) ** 2
+    return xp.sqrt(xp.sum(squares).astype(float) / xp.maximum(x.size, 1))
 
 
 def error_ratio(error: Array, y: Array, after: Array, limits: Limits) -> Array:
@@ -130,6 +154,7 @@ def first_pace(field: Field, y: Array, slope: Array, times: Array, limits: Limit
     step = xp.fmin(100 * guess, xp.where(most > 1e-15, (0.01 / most) ** 0.2, 1e-6))
 
     status = xp.where(xp.all(xp.isfinite(y) & xp.isfinite(slope)), Status.FINE, Status.NOT_FINITE)
+    status = xp.where(limits.hmax < _least_step(span), Status.STALLED, status)
     sound = (limits.rtol >= 0) & (limits.atol >= 0) & (limits.mxstep > 0) & (limits.hmax > 0)
     status = xp.where(ordered, xp.where(sound, status, Status.BAD_LIMITS), Status.BAD_TIMES)
     return Pace(xp.where(step > 0, step, 1e-6), xp.asarray(0), status)
@@ -143,7 +168,8 @@ def next_step(pace: Pace, t: Array, end: Array, limits: Limits) -> tuple[Array, 
     """The step to try from `t`, which never passes `end`; and whether it lands there."""
     size = xp.minimum(xp.maximum(pace.step, _least_step(t)), limits.hmax)
     lands = size >= abs(end - t)
-    return xp.where(lands, end - t, xp.copysign(size, end - t)), lands
+    # The state must advance by just as much as the time does, after rounding.
+    return xp.where(lands, end, t + xp.copysign(size, end - t)) - t, lands
 
 
 def judge(pace: Pace, ratio: Array, t: Array, step: Array, lands: Array) -> tuple[Array, Pace]:
@@ -153,7 +179,9 @@ def judge(pace: Pace, ratio: Array, t: Array, step: Array, lands: Array) -> tupl
     # A step that was cut short to land says little about how long one may be.
     proposal = xp.where(accepted & lands, xp.maximum(proposal, pace.step), proposal)
     strikes = xp.maximum(pace.strikes + xp.where(xp.isnan(ratio), _STRIKES_FOR_NAN, -1), 0)
-    stalled = xp.where(accepted, ~lands & (size < least), size <= least) | (strikes > _MOST_STRIKES)
+    # Rounding may have made the least step a little longer or shorter.
+    is_least = xp.where(accepted, ~lands & (size < 0.9 * least), size < 1.1 * least)
+    stalled = is_least | (strikes > _MOST_STRIKES)
     return accepted, Pace(proposal, strikes, xp.where(stalled, Status.STALLED, pace.status))
 
 

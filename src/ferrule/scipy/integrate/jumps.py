@@ -1,0 +1,100 @@
+"""Finding a jump of the field whose time depends on what is being differentiated.
+
+Derivatives that follow the steps would miss how such a jump moves, so `odeint` refuses them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ferrule import lax
+from ferrule import numpy as xp
+from ferrule.core.array import Array
+from ferrule.scipy.integrate.stepping import Limits, allowed_error, like
+
+_HALVINGS = 30
+# Smaller jumps, such as an inner iterative solve makes, are taken for noise.
+_LEAST_JUMP = 1e-3
+
+
+class Step(NamedTuple):
+    """An attempt at a step, with the field at both its ends."""
+
+    y: Array
+    after: Array
+    t: Array
+    length: Array
+    first: Array
+    last: Array
+
+
+class _Bracket(NamedTuple):
+    """Two fractions of a step, with the field at each."""
+
+    halvings: Array
+    low: Array
+    high: Array
+    below: Array
+    above: Array
+
+
+def crosses_moving_jump(
+    field: Callable[[Array, Array, Array], Array],
+    step: Step,
+    accepted: Array,
+    probe: Array,
+    fastest: Array,
+    limits: Limits,
+) -> Array:
+    """`field(y, t, amount)` has its inputs changed by `amount` of what moves `y` by `probe`.
+
+    `fastest` is the largest that each element of the field has been.
+    """
+    weights = 1 / allowed_error(xp.maximum(abs(step.y), abs(step.after)), limits)
+
+    def size(change: Array) -> Array:
+        return xp.max(abs(change) * weights, initial=0)
+
+    def on_chord(fraction: Array) -> tuple[Array, Array]:
+        y = step.y + like(fraction, step.y) * (step.after - step.y)
+        return y, step.t + fraction * step.length
+
+    change = size(step.last - step.first)
+    matters = accepted & xp.any(abs(step.last - step.first) > _LEAST_JUMP * fastest)
+
+    # The change of a continuous field shrinks with the bracket, and that of a jump does not.
+    def persists(bracket: _Bracket) -> Array:
+        return matters & (size(bracket.above - bracket.below) > change / 2)
+
+    def halve(bracket: _Bracket) -> _Bracket:
+        halvings, low, high, below, above = bracket
+        middle = (low + high) / 2
+        there = field(*on_chord(middle), xp.zeros(()))
+        is_early = size(there - below) > size(above - there)
+        low, below = xp.where(is_early, low, middle), xp.where(is_early, below, there)
+        high, above = xp.where(is_early, middle, high), xp.where(is_early, there, above)
+        return _Bracket(halvings + 1, low, high, below, above)
+
+    found = lax.while_loop(
+        lambda bracket: persists(bracket) & (bracket.halvings < _HALVINGS),
+        halve,
+        _Bracket(xp.asarray(0), xp.zeros(()), xp.ones(()), step.first, step.last),
+    )
+    (y, t), near = on_chord(found.low), size(found.above - found.below) / 4
+    nudge = math.sqrt(xp.finfo(y.dtype).eps)
+
+    # A point just before the jump is tried with the probe taken away, with `y` itself slightly
+    # changed, and with the probe added.
+    def look(number: Array, sides: tuple[Array, Array]) -> tuple[Array, Array]:
+        amount = (number - 1) * nudge
+        there = field(y + xp.where(number == 1, nudge * y, like(amount, y) * probe), t, amount)
+        is_this = xp.arange(3) == number
+        stays, crosses = (is_this & (size(there - x) < near) for x in (found.below, found.above))
+        return sides[0] | stays, sides[1] | crosses
+
+    none = xp.zeros(3, bool)
+    stays, crosses = lax.fori_loop(0, xp.where(persists(found), 3, 0), look, (none, none))
+    # Unlike a jump, rounding is dwarfed by the slight change; and a smooth change goes both ways.
+    return (stays[1] | crosses[1]) & ((stays[0] & crosses[2]) | (crosses[0] & stays[2]))
