@@ -36,7 +36,6 @@ def bratu(strength):
 def judge(f, guess, found, dtype):
     """For `f` in given units of its value and argument, with a solver that gives `found`."""
 
-    @jit
     def in_units(of_f, of_x):
         start, end = (xp.asarray(x, dtype) * of_x for x in (guess, found))
         return lax.custom_root(lambda x: of_f * f(x / of_x), start, lambda *_: end, dense) / of_x
@@ -141,6 +140,31 @@ def test_a_function_that_has_only_a_vjp_rule():
         return lax.custom_root(lambda x: square(x) - a, 1.0, lambda *_: xp.sqrt(a), invert)
 
     assert grad(root)(4.0) == 0.25
+
+
+def test_a_function_whose_backward_rule_is_opaque():
+    square = ferrule.custom_vjp(lambda x: x * x)
+    square.defvjp(
+        lambda x: (x * x, x), lambda x, g: (ferrule.pure_callback(np.multiply, x, 2 * x, g),)
+    )
+
+    def root(a, found):
+        return lax.custom_root(lambda x: square(x) - a, 1.0, lambda *_: found, lambda g, y: y / 4)
+
+    assert grad(root)(4.0, xp.asarray(2.0)) == 0.25
+    with pytest.raises(RuntimeError, match="no root"):
+        root(-4.0, xp.asarray(2.91))
+
+
+def test_a_complex_root():
+    def root(found):
+        return lax.custom_root(
+            lambda z: z * z + 4, 1j, lambda *_: xp.asarray(found), lambda g, y: y
+        )
+
+    assert root(2j) == 2j and root(2.0001j) == 2.0001j
+    with pytest.raises(RuntimeError, match="no root"):
+        root(2 + 0j)
 
 
 def solved(a, b, solve=xp.linalg.solve, transpose_solve=xp.linalg.solve, **options):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ferrule import ops
+from ferrule.backends.simplify import all_equations
 from ferrule.control.joining import share_captures
 from ferrule.core.array import Array, with_weak
 from ferrule.core.evaluate import replay
@@ -30,6 +31,7 @@ from ferrule.transforms.custom import custom_jvp
 from ferrule.transforms.derivatives import jvp, linear_transpose, linearize
 from ferrule.transforms.inspection import eval_shape
 from ferrule.transforms.messages import communicates
+from ferrule.transforms.pullback import pullback_p
 from ferrule.transforms.stage import stage, stage_closed
 from ferrule.transforms.vmap import vmap
 from ferrule.tree_util import Partial, PyTreeDef, format_structure, tree_leaves, tree_map
@@ -100,6 +102,17 @@ def _closed(name: str, function: Callable[..., Any], *args: Any, has_aux: bool =
     return as_closure(*_record(name, function, args, has_aux))
 
 
+def _has_jvp(program: Program) -> bool:
+    """False if it relies on a backward rule, which may serve only reverse mode."""
+
+    def pushed(*inputs: Array) -> list[Array]:
+        captures, x = _split(inputs, program)
+        return jvp(_applied(program, captures), [x], [x])[1]
+
+    staged = stage_closed(pushed, program.input_types, "the function of custom_root")
+    return all(equation.primitive is not pullback_p for equation in all_equations(staged))
+
+
 def custom_root(
     f: Callable[[Any], Any],
     initial_guess: Any,
@@ -120,6 +133,7 @@ def custom_root(
     guess = promoted_by(f, initial_guess, "initial_guess", weak_only=True)
     recorded = _record("the function of custom_root", f, [guess])
     tolerance, tree = _as_tolerance(rtol, atol, recorded[0]), recorded[2]
+    has_jvp = tolerance is not None and _has_jvp(recorded[0])
     search = _closed("solve", lambda x: solve(f, x), guess, has_aux=has_aux)
     invert = _closed(
         "tangent_solve", lambda x, y: tangent_solve(linearize(f, x)[1], y), guess, guess
@@ -132,7 +146,7 @@ def custom_root(
             return result
         found = tree_leaves(result[0] if has_aux else result)
         leaves = verified_root(
-            lambda x: tree_leaves(residual(x)), found, tree_leaves(guess), tolerance
+            lambda x: tree_leaves(residual(x)), found, tree_leaves(guess), tolerance, has_jvp
         )
         x = tree.unflatten(leaves)
         return type(result)([x, result[1]]) if has_aux else x
@@ -142,7 +156,7 @@ def custom_root(
         result, (residual, _, invert, _) = root(*primals), primals
         x = result[0] if has_aux else result
         _, change = jvp(lambda residual: residual(x), primals[:1], tangents[:1])
-        if tolerance is None:
+        if not has_jvp:
             solution = invert(x, change)
         else:
             programs = [

@@ -172,7 +172,7 @@ _MOST_CURVATURE = 0.2
 
 
 def verified_root(
-    f: Function, root: Operands, start: Operands, tolerance: Tolerance
+    f: Function, root: Operands, start: Operands, tolerance: Tolerance, has_jvp: bool
 ) -> list[Array]:
     """`root`, provided that `f` is nearly zero there; NaN if `f` is not finite."""
     (x, unravel), guess = ravel_pytree(list(root)), ravel_pytree(list(start))[0]
@@ -182,8 +182,14 @@ def verified_root(
     nudge = 3 * _ROUNDINGS * eps
     spans = abs(x) + scale / 100  # an element that should be 0 is judged beside the others
 
+    def flat(v: Array) -> Array:
+        return ravel_pytree(f(unravel(v)))[0]
+
     def evaluate(point: Array, direction: Array) -> tuple[Array, Array]:
-        return jvp(lambda v: ravel_pytree(f(unravel(v)))[0], (point,), (direction,))
+        if has_jvp:
+            return jvp(flat, (point,), (direction.astype(x.dtype),))
+        value, step = flat(point), math.sqrt(eps)
+        return value, (flat(point + step * direction) - value) / step
 
     def beyond_rounding(terms: Array) -> Array:
         return abs(residual) > xp.maximum(_ROUNDINGS * eps * terms, tolerance.atol)
