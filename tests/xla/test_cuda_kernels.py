@@ -121,6 +121,22 @@ def test_aliases_parameters_and_a_grid_of_two_axes():
     assert_close(xla(f)(X), (X, X + 3 * (0.5 * k[:, None] - 2)))
 
 
+def test_a_kernel_that_adds_to_its_results_and_clears_an_operand():
+    source = """extern "C" __global__ void total(long batch, double *x, double *y,
+                                                 double *work, long n) {
+        double *own = x + blockIdx.x * n + threadIdx.x, *spare = work + (own - x);
+        atomicAdd(y + blockIdx.x, *spare += *own);
+        *own = 0;
+    }"""
+    total = foreign.cuda(source, "total", "(n)->()", scratch="(n)", launch=lambda b, n: (b, n))
+
+    def f(x):
+        return lax.fori_loop(0, 3, lambda _, y: total(x) + total(x * y[..., None]), total(x)), x
+
+    s = X.sum(-1)
+    assert_close(xla(f)(X), (s + s**2 + s**3 + s**4, X))
+
+
 def test_each_size_gets_its_own_launch():
     running = running_sum()
     f = xla(lambda x: running(x, reverse=True), shapes=("b, n",))

@@ -79,7 +79,8 @@ class _CudaKernel(MachineKernel):
         return self._build(architecture).cubin
 
     def _call(self, operands: Operands, dtypes: Dtypes, sizes: NamedSizes, **call: Any) -> Any:
-        return self._call_on_stream(operands, function=self._kernels[dtypes], sizes=sizes, **call)
+        kernel = self._kernels[dtypes]
+        return self._call_on_stream(operands, dtypes, function=kernel, sizes=sizes, **call)
 
 
 def _launch_shape(

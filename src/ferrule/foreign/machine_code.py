@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
 from ferrule.core.primitive import Operands, Params, Primitive, bind_all, lowering_an_effect
@@ -238,10 +239,33 @@ class MachineKernel(Kernel):
     def _call(self, operands: Operands, dtypes: Dtypes, sizes: NamedSizes, **call: Any) -> Any:
         raise NotImplementedError
 
-    def _call_on_stream(self, operands: Operands, **call: Any) -> Any:
+    def _call_on_stream(
+        self,
+        operands: Operands,
+        dtypes: Dtypes,
+        *,
+        results: Sequence[ShapedArray],
+        scratch: Sequence[ShapedArray],
+        aliases: Sequence[tuple[int, int]],
+        **call: Any,
+    ) -> Any:
+        """XLA prepares the memory: it is asked for results that start as zeros, or as copies."""
+        batch, own, zeroed = call["batch"], [*results, *scratch], self._zeroed_arrays()
+        zeros = [ops.zeros_like(ShapedArray((*batch, *own[n].shape), own[n].dtype)) for n in zeroed]
+        copied = self._copied[dtypes]
+        copies = [ShapedArray(operands[n].shape[len(batch) :], operands[n].dtype) for n in copied]
+        starts = [
+            (n, len(zeros) + operand) for n, operand in (*aliases, *enumerate(copied, len(own)))
+        ]
+        call |= {
+            "results": (*own, *copies),
+            "aliases": (*zip(zeroed, range(len(zeros)), strict=True), *starts),
+            "passed": range(len(zeros), len(zeros) + len(operands) + len(own)),
+            "written": tuple(n for n in range(len(results)) if n not in dict(aliases)),
+        }
         primitive = cuda_effect_p if lowering_an_effect.get() else cuda_call_p
-        results = bind_all(primitive, operands, call)
-        return results if self.multiple_results else results[0]
+        outputs = bind_all(primitive, [*zeros, *operands], call)
+        return outputs[: len(results)] if self.multiple_results else outputs[0]
 
 
 class _LinkedKernel(MachineKernel):
@@ -267,7 +291,7 @@ class _Launcher(_LinkedKernel):
         symbol = self._symbols[dtypes]
         error = functools.partial(_failure, symbol, False)
         function = NativeFunction(symbol, self._addresses[dtypes], error, self.library)
-        return self._call_on_stream(operands, function=function, sizes=sizes, **call)
+        return self._call_on_stream(operands, dtypes, function=function, sizes=sizes, **call)
 
 
 class _HostKernel(_LinkedKernel):

@@ -255,6 +255,7 @@ def cuda_kernel() -> Primitive:
         {"float32": "tridiagonal_f32", "float64": "tridiagonal_f64"},
         "(n,m),(n,m),(n,m),(n,m)->(n,m),(m)",
         scratch="(3,n,m)",
+        zeroed=False,
         launch=lambda batch, n, m: (-(-batch * m // _THREADS), _THREADS),
     )
 

@@ -1,7 +1,7 @@
 """Running code on a CUDA stream, once for a whole batch. Only the XLA back end can.
 
-This is what a "cuda" lowering binds. The code takes the batch count, a device pointer for each
-operand, result and scratch array, and then the `values`.
+This is what a "cuda" lowering binds. The code takes the batch count, device pointers to
+operands and results, and then the `values`.
 """
 
 from __future__ import annotations
@@ -31,11 +31,12 @@ class CudaKernel:
 
 
 def _cuda_primitive(name: str, effect: bool) -> Primitive:
-    """`primitive(*operands; function, batch, sizes, results, scratch, values, aliases)`.
+    """`primitive(*operands; function, batch, sizes, results, values, aliases, passed, written)`.
 
     `function` is a `CudaKernel`, whose launch depends on the named `sizes`, or the `NativeFunction`
-    of a launcher, which takes the stream first. Each item of the batch has scratch of its own. The
-    rest is as for `native_call`.
+    of a launcher, which takes the stream first. Of the operands and then the results, it gets
+    pointers to those in the range `passed`. A launch with no threads is an error unless the results
+    numbered in `written` are empty. The rest is as for `native_call`.
     """
     primitive = Primitive(name, multiple_results=True, effect=effect)
     primitive.def_impl(_refuse)

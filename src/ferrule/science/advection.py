@@ -82,6 +82,7 @@ def cuda_kernel() -> Primitive:
         Path(__file__).with_suffix(".cu"),
         {"float32": "superbee_f32", "float64": "superbee_f64"},
         "(n,m),(n,m),(n,m),(n,m),(n,m)->(n,m)",
+        zeroed=False,
         launch=lambda batch, n, m: threads(batch * n * m),
     )
 

@@ -230,6 +230,7 @@ def _kernel(name: str, signature: str) -> Primitive:
         Path(__file__).with_suffix(".cu"),
         {"float32": f"{name}_f32", "float64": f"{name}_f64"},
         signature,
+        zeroed=False,
         launch=lambda batch, t, n: threads(batch * n),
     )
 

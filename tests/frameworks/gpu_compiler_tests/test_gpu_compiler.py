@@ -81,7 +81,8 @@ def test_custom_calls_keep_their_order_layouts_and_aliases(compiled):
     assert re.findall(r'op_name="effect(\d)/', "".join(calls)) == list("012345")
     in_place, transposed = (line for line in calls if handlers.ON_STREAM in line)
     assert "output_to_operand_aliasing" in in_place
-    assert "operand_layout_constraints={f64[7,50,3]{2,1,0}}" in transposed
+    layouts = ", ".join(["f64[7,50,3]{2,1,0}"] * 3)  # zeros for its result and scratch come first
+    assert f"operand_layout_constraints={{{layouts}}}" in transposed
 
 
 @pytest.mark.parametrize("case", CASES)

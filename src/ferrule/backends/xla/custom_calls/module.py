@@ -150,24 +150,23 @@ class CustomCalls:
         batch: tuple[int, ...],
         sizes: Sequence[tuple[str, int]],
         results: Any,
-        scratch: Sequence[ShapedArray],
         values: Sequence[Any],
         aliases: Sequence[tuple[int, int]],
+        passed: range,
+        written: Sequence[int],
     ) -> _Call:
         if self.platform != "cuda":
             raise no_way_to_run(function.name, self.platform, ["cuda"])
-        count, buffers = math.prod(batch), len(operands) + len(outputs)
-        work = [ShapedArray((count, *x.shape), x.dtype) for x in scratch]
-        is_kernel = isinstance(function, CudaKernel)
+        count, is_kernel = math.prod(batch), isinstance(function, CudaKernel)
         # A launcher may fail at any call, and what a pointer refers to lives only as long as this.
         self.needs_the_host |= not is_kernel or any(isinstance(x, Pointer) for x in values)
         describe = functools.partial(_launch_error, function.name) if is_kernel else function.error
         if count == 0:
             body = native_bodies.doing_nothing()
         elif not is_kernel:
-            body = native_bodies.through_launcher(function.address, count, buffers, work, values)
+            body = native_bodies.through_launcher(function.address, count, passed, values)
         elif 0 in (shape := function.shape(count, dict(sizes)))[:6]:
-            if any(x.size for n, x in enumerate(outputs) if n not in dict(aliases)):
+            if any(outputs[n].size for n in written):
                 raise ValueError(
                     located(
                         f"the launch rule of {function.name} gave the grid {shape[:3]} and the "
@@ -178,7 +177,7 @@ class CustomCalls:
         else:
             self._kernels.append((function, cell := ctypes.c_void_p(), current_source()))
             address = ctypes.addressof(cell)
-            body = native_bodies.launching(address, shape, count, buffers, work, values)
+            body = native_bodies.launching(address, shape, count, passed, values)
         return _Call(handlers.ON_STREAM, body, describe, aliases)
 
 

@@ -65,29 +65,18 @@ def on_each_item(
     return Body(body.address("body"), words, [ShapedArray((threads, n), np.uint8) for n in rooms])
 
 
-def through_launcher(
-    address: int,
-    count: int,
-    num_buffers: int,
-    scratch: Sequence[ShapedArray],
-    values: Sequence[Any],
-) -> Body:
+def through_launcher(address: int, count: int, passed: range, values: Sequence[Any]) -> Body:
     """A host function that takes the stream and the batch count before the usual arguments."""
-    body = _launcher_body(num_buffers + len(scratch), _types(values))
-    return Body(body.address("body"), [address, count, *map(_word, values)], scratch)
+    body = _launcher_body(passed, _types(values))
+    return Body(body.address("body"), [address, count, *map(_word, values)])
 
 
 def launching(
-    kernel_cell: int,
-    shape: Sequence[int],
-    count: int,
-    num_buffers: int,
-    scratch: Sequence[ShapedArray],
-    values: Sequence[Any],
+    kernel_cell: int, shape: Sequence[int], count: int, passed: range, values: Sequence[Any]
 ) -> Body:
     """The `CUkernel` that will be at `kernel_cell`; `shape` is grid, block and shared bytes."""
-    words = [kernel_cell, *shape, num_buffers + len(scratch), len(values), count]
-    return Body(_launch_body().address("body"), [*words, *map(_word, values)], scratch)
+    words = [kernel_cell, *shape, passed.start, len(passed), len(values), count]
+    return Body(_launch_body().address("body"), [*words, *map(_word, values)])
 
 
 def doing_nothing() -> Body:
@@ -195,12 +184,12 @@ def _write_chunk(
 
 
 @functools.cache
-def _launcher_body(num_buffers: int, types: tuple[Type, ...]) -> link.Library:
+def _launcher_body(passed: range, types: tuple[Type, ...]) -> link.Library:
     """Its words: function, count and the values."""
 
     def write(f: Function) -> None:
         buffers, words, stream = f.parameters
-        arguments = [item(f, buffers, n) for n in range(num_buffers)] + _values(f, words, 2, types)
+        arguments = [item(f, buffers, n) for n in passed] + _values(f, words, 2, types)
         f.ret(f.call(f.load(words, PTR), I32, stream, item(f, words, 1, I64), *arguments))
 
     return load_body(write, {})
@@ -208,7 +197,7 @@ def _launcher_body(num_buffers: int, types: tuple[Type, ...]) -> link.Library:
 
 @functools.cache
 def _launch_body() -> link.Library:
-    """Its words: the kernel's cell, seven of shape, how many buffers and values, count, values.
+    """Its words: the kernel's cell, seven of shape, the first buffer, two lengths, count, values.
 
     The driver wants the address of each argument, and has copied them all when it returns.
     """
@@ -216,14 +205,15 @@ def _launch_body() -> link.Library:
     def write(f: Function) -> None:
         buffers, words, stream = f.parameters
         shape = _values(f, words, 1, [I32] * 7)
-        num_buffers, num_values = _values(f, words, 8, [I64] * 2)
+        first, num_buffers, num_values = _values(f, words, 8, [I64] * 3)
+        buffers = f.offset(buffers, "ptr", first)
         room = f.binary("add", f.binary("add", num_buffers, num_values), constant(1, I64))
         arguments = f.emit(f"alloca ptr, {room}", PTR)
-        f.store(f.offset(words, "i64", 10), arguments)
+        f.store(f.offset(words, "i64", 11), arguments)
         pointers = f.offset(arguments, "ptr", 1)
         with f.count(0, num_buffers) as n:
             f.store(f.offset(buffers, "ptr", n), f.offset(pointers, "ptr", n))
-        rest, values = f.offset(pointers, "ptr", num_buffers), f.offset(words, "i64", 11)
+        rest, values = f.offset(pointers, "ptr", num_buffers), f.offset(words, "i64", 12)
         with f.count(0, num_values) as n:
             f.store(f.offset(values, "i64", n), f.offset(rest, "ptr", n))
         kernel = f.load(f.load(words, PTR), PTR)
