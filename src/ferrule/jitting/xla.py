@@ -10,7 +10,7 @@ import numpy as np
 from ferrule.backends.xla import runtime
 from ferrule.backends.xla.arrays import DeviceArray, buffer_of
 from ferrule.backends.xla.custom_calls import inside_a_call
-from ferrule.backends.xla.emit import stablehlo_text, tracing_for_xla
+from ferrule.backends.xla.emit import stablehlo_text
 from ferrule.backends.xla.executable import Executable, device_for
 from ferrule.backends.xla.runtime import Device
 from ferrule.control import jit_disabled
@@ -19,7 +19,7 @@ from ferrule.core.array import Array, HostArray, is_weak
 from ferrule.core.program import Program
 from ferrule.core.trace import EAGER, active_trace, calls_run_at_once, escaped
 from ferrule.core.updates import note_uses, unused_updates
-from ferrule.jitting.function import Jitted, Traced, trace_settings
+from ferrule.jitting.function import Jitted, trace_settings
 from ferrule.jitting.keys import structure_key
 from ferrule.transforms.arguments import function_name
 from ferrule.transforms.sized import MOST_REMEMBERED_SIZES, Sizes, for_every_size, for_sizes
@@ -84,10 +84,6 @@ class XlaJitted(Jitted):
         )
         self._remember(self._on_device, key, ready)
         return ready
-
-    def _trace(self, *arguments: Any, **keywords: Any) -> tuple[Traced, Sizes]:
-        with tracing_for_xla():
-            return super()._trace(*arguments, **keywords)
 
     def _compile(self, program: Program, sizes: Sizes) -> None:
         _executable_of(program, runtime.default_device(), sizes, function_name(self._function))

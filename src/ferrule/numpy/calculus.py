@@ -20,7 +20,7 @@ from ferrule.numpy.reductions import cumsum, sum
 from ferrule.numpy.searching import searchsorted
 from ferrule.numpy.shapes import moveaxis, ravel
 from ferrule.numpy.sorting import argsort
-from ferrule.ops.checks import shape_error
+from ferrule.ops.checks import checked, shape_error
 from ferrule.ops.creation import requiring
 from ferrule.ops.size_checks import conformed, with_size
 
@@ -139,8 +139,8 @@ def interp(
         )
     values = requiring(values, values.shape[0] - 1, "interp has no points. Give it one or more.")
     if period is not None:
-        if isinstance(period, (int, float)) and period == 0:
-            raise ValueError(located("the period of interp is zero. Leave it out."))
+        complaint = "the period of interp is zero. Leave it out."
+        period = checked(lambda period: period != 0, complaint, to_array(period))
         period, left, right = absolute(period), None, None
         x, knots = x % period, knots % period
         order = argsort(knots)

@@ -25,7 +25,6 @@ from ferrule.numpy.promotion import adopt, common_dtype, common_shape, inexact_d
 from ferrule.numpy.selections import COMBINERS, Points, Update, Window
 from ferrule.numpy.subscripts import are_adjacent, entries_of, is_mask, selection_of
 from ferrule.ops.checks import shape_error
-from ferrule.ops.indexing import cannot_raise
 
 _REFUSALS = (IndexError, OverflowError, TypeError, ValueError)
 
@@ -90,12 +89,11 @@ def _filled(result: Array, selection: Window | Points, mode: str | None, fill_va
     if mode not in ("fill", "drop"):
         if fill_value is not None:
             raise ValueError(located('fill_value is used only with mode="fill". Pass that too.'))
-        if mode == "clip" or not cannot_raise.get():
-            return result
-    if (inside := selection.in_range()) is None:
+        return result
+    if isinstance(selection, Window):  # a traced index of this mode gives points
         return result
     fill = cast(_default_fill(result.dtype) if fill_value is None else fill_value, result.dtype)
-    return ops.select(inside, result, stretch(fill, result.shape))
+    return ops.select(selection.in_range(), result, stretch(fill, result.shape))
 
 
 def _fitted(values: Array, shape: Shape) -> Array:

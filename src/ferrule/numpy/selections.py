@@ -6,7 +6,6 @@ one, and need a gather or a scatter.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
@@ -15,7 +14,6 @@ from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size
 from ferrule.ops.indexing import Combine
-from ferrule.ops.windows import last_start
 
 Update: TypeAlias = Combine | Literal["div", "pow"]
 COMBINERS = {
@@ -62,15 +60,6 @@ class Window:
             return ops.update_slice(x, values, starts, strides, combine)
         combined = COMBINERS[combine](ops.slice(x, starts, sizes, strides), values)
         return ops.update_slice(x, combined, starts, strides)
-
-    def in_range(self) -> Array | None:
-        """Whether the traced starts leave the window inside the operand; None if there are none."""
-        fits = [
-            ops.bitwise_and(ops.ge(start, 0), ops.le(start, last_start(length, size, abs(step))))
-            for (start, size, step, _), length in zip(self.spans, self.operand_shape, strict=True)
-            if isinstance(start, Array)
-        ]
-        return functools.reduce(ops.bitwise_and, fits) if fits else None
 
     def _checked(self, whole: Array) -> Array:
         """A window of everything has no use for a traced start, whose check would be dropped."""

@@ -8,13 +8,11 @@ of `check_bounds`, an equation of its own.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from ferrule import ops
-from ferrule.core import hooks
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size, product
 from ferrule.core.primitive import Axes, Builtin, Operands, Tangents
@@ -30,12 +28,6 @@ Combine: TypeAlias = Literal["set", "add", "mul", "min", "max"]
 
 check_bounds_p = Builtin("check_bounds")
 def_elementwise_batching(check_bounds_p)
-
-# Set while a function is traced for a back end on which that check cannot raise. Indexing then
-# fills what it cannot read and drops what it cannot write, in steps that derivatives can see.
-cannot_raise: ContextVar[bool] = ContextVar("cannot_raise", default=False)
-hooks.trace_settings.append(cannot_raise)
-
 
 # The number of the axis that is indexed; or, for a check of something other than an index, a
 # hashable function that makes the error from the offending value.

@@ -55,7 +55,7 @@ def lif(
     if not current.ndim:
         raise ShapeError(located("lif needs a current whose last axis is time, not one number."))
     values = dict(zip(given, arrays, strict=True))
-    # Where a check cannot raise, it gives NaN, which reaches every result through `v0`.
+    # Every result depends on `v0`, so the check is never dropped.
     for name in ("v0", "threshold"):
         values[name] = require(values[name], values["threshold"] > 0, _NOT_POSITIVE)
     values.setdefault("subtract", values["threshold"])

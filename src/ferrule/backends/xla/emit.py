@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
@@ -31,7 +30,6 @@ from ferrule.core.program import Program, inner_programs
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, under
 from ferrule.core.types import INDEX, ShapedArray
-from ferrule.ops.indexing import cannot_raise
 from ferrule.ops.linalg.routines import lapack_p
 
 
@@ -46,16 +44,6 @@ class NeedsHostError(NotImplementedError):
             )
         )
         self.primitive = primitive
-
-
-@contextlib.contextmanager
-def tracing_for_xla() -> Iterator[None]:
-    """Functions traced in here fill a read that is out of range, and drop such a write."""
-    token = cannot_raise.set(True)
-    try:
-        yield
-    finally:
-        cannot_raise.reset(token)
 
 
 def stablehlo_text(program: Program, platform: str | None = None, name: str = "program") -> str:
