@@ -405,3 +405,33 @@ def test_a_debugger_keeps_its_hook():
         sys.settrace(before)
     w[5] = 2
     assert f(1.0) == 10_001
+
+
+def test_a_table_of_another_library():
+    namespace = {"__name__": "tables", "np": np}
+    source = """
+class Table:
+    def __init__(self): self._store = {"blocks": [np.ones(2)]}
+    def __array__(self, dtype=None, copy=None): return self._store["blocks"][0]
+    def put(self, column): self._store["blocks"][0] = column
+"""
+    module = types.ModuleType("tables")
+    module.__file__ = "/lib/site-packages/tables.py"
+    exec(compile(source, module.__file__, "exec"), namespace)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "tables", module)
+        table = namespace["Table"]()
+        f = jit(lambda x: x * xp.asarray(table))
+        assert f(1.0).tolist() == [1, 1]
+        np.asarray(table)[0] = 2
+        assert f(1.0).tolist() == [2, 1]
+        table.put(np.zeros(2))
+        assert f(1.0).tolist() == [0, 0]
+
+
+def test_a_bridged_function_sees_a_change():
+    k, w = 2.0, np.ones(2, np.float32)
+    f = ferrule.bridges.to_jax(lambda x: k * w * x)
+    assert f(1.0).tolist() == [2, 2]
+    k, w[0] = 3.0, 2
+    assert f(1.0).tolist() == [6, 3]

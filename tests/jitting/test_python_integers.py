@@ -98,3 +98,19 @@ def test_counters_and_indices_are_not_checked():
 
     assert "check" not in jit(f).lower(np.ones(10), 3).as_text()
     assert "check" in jit(lambda n: n * n).lower(3).as_text()
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda n: xp.asarray(n, "int8"),
+        lambda n: xp.full(2, n, "int8")[0],
+        lambda n: lax.fori_loop(0, 1, lambda i, c: c + np.int8(0), n),
+        lambda n: lax.fori_loop(0, 1, lambda i, c: n, np.int8(0)),
+        lambda n: lax.cond(n > 0, lambda: n, lambda: np.int8(0)),
+    ],
+)
+def test_a_python_integer_must_fit_the_dtype_that_it_is_given(f):
+    assert jit(f)(100) == 100
+    with pytest.raises(OverflowError, match="300 does not fit in int8"):
+        jit(f)(300)

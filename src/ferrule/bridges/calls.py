@@ -15,6 +15,8 @@ from ferrule.core.program import Program
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, under
 from ferrule.core.types import ShapedArray
+from ferrule.jitting.guards import Guards, trace_guarded
+from ferrule.jitting.keys import exactly, structure_key
 from ferrule.transforms.arguments import FlatFunction, function_name, require_callable
 from ferrule.transforms.flags import Flags, marked, merge, unmarked
 from ferrule.transforms.stage import stage
@@ -67,7 +69,7 @@ class Bridged:
         self._framework, self._function = framework, function
         self._name = f"{framework.bridge}({function_name(function)})"
         self._fixed_kinds: dict[Hashable, tuple[type, ...]] = {}
-        self._traced: dict[Hashable, tuple[Piece, PyTreeDef]] = {}
+        self._traced: dict[Hashable, tuple[Piece, PyTreeDef, Guards]] = {}
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         flat = FlatFunction(self._function, args, kwargs)
@@ -103,8 +105,9 @@ class Bridged:
         constants = marked(flat.leaves, fixed)
         places = unmarked(range(len(fixed)), fixed)
         operands = [self._operand(flat, place) for place in places]
-        key = (flat.in_tree, fixed, *map(repr, constants), *(x[1:] for x in operands))
-        if key not in self._traced:
+        signature = *map(exactly, constants), *(x[1:] for x in operands)
+        key = (structure_key(flat.in_tree), fixed, *signature)
+        if key not in self._traced or not self._traced[key][2].hold():
 
             def record(types: Sequence[ShapedArray]) -> Program:
                 with under(EAGER), self._framework.tracing():
@@ -121,9 +124,10 @@ class Bridged:
                     )
                 return program
 
-            program = self.trace(record, [x.type for x in operands])
-            self._traced[key] = Piece.of(flat.name, program), flat.out_tree
-        piece, out_tree = self._traced[key]
+            types = [x.type for x in operands]
+            program, _, guards = trace_guarded(flat, lambda: (self.trace(record, types), []))
+            self._traced[key] = Piece.of(flat.name, program), flat.out_tree, guards
+        piece, out_tree, _ = self._traced[key]
         return Call(piece, [x.tensor for x in operands], out_tree)
 
     def _operand(self, flat: FlatFunction, place: int) -> Operand:

@@ -21,13 +21,13 @@ from ferrule.ops.size_checks import conformed, is_symbolic
 from ferrule.transforms.arguments import (
     FlatFunction,
     as_arrays,
-    can_adopt,
     describe_leaf,
     flatten_arrays,
     require_callable,
     strong,
 )
 from ferrule.transforms.stage import stage
+from ferrule.transforms.weak import adopt, can_adopt
 from ferrule.tree_util import PyTreeDef, format_structure
 
 _NOT_GIVEN: Any = object()
@@ -112,12 +112,14 @@ def _branch(
     branches = [_sized_like(branch, branches[0]) for branch in branches]
     types = _common_types(construct, branches)
 
-    def converted(program: Program) -> Program:
-        if program.output_types == types:
-            return program
-        return followed_by(program, lambda xs: list(map(ops.convert, xs, (t.dtype for t in types))))
+    def widened(branch: _Branch) -> Program:
+        def finish(results: list[Array]) -> list[Array]:
+            return list(map(adopt, map(with_weak, results, branch.weak), (t.dtype for t in types)))
 
-    programs, captures = share_captures([(converted(b.program), b.captures) for b in branches])
+        same = branch.program.output_types == types
+        return branch.program if same else followed_by(branch.program, finish)
+
+    programs, captures = share_captures([(widened(b), b.captures) for b in branches])
     results = cond_p.run(with_weak(index, False), [*captures, *strong(operands)], programs)
     return branches[0].tree.unflatten(results)
 

@@ -11,9 +11,10 @@ from ferrule.core.program import Program
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, ShapedArray
 from ferrule.ops.size_checks import conformed
-from ferrule.transforms.arguments import adopt, can_adopt, describe_leaf, flatten_arrays
+from ferrule.transforms.arguments import describe_leaf, flatten_arrays
 from ferrule.transforms.origins import operands_of, origin_of, range_of
 from ferrule.transforms.stage import StagedTracer, stage
+from ferrule.transforms.weak import adopt, can_adopt, converted
 from ferrule.tree_util import PyTreeDef, format_structure
 
 
@@ -102,4 +103,4 @@ def _settle(start: Array, end: Array) -> Array:
         return start
     if end.weak and can_adopt(end.dtype, start.dtype):
         return start
-    return with_weak(ops.convert(start, end.dtype), end.weak)
+    return with_weak(converted(start, end.dtype), end.weak)

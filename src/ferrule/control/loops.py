@@ -22,7 +22,6 @@ from ferrule.core.errors import ConcretizationError, ShapeError
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX, ShapedArray
 from ferrule.transforms.arguments import (
-    adopt,
     as_arrays,
     as_count,
     describe_leaf,
@@ -33,6 +32,7 @@ from ferrule.transforms.arguments import (
 from ferrule.transforms.origins import range_of, set_range
 from ferrule.transforms.stage import stage, stage_closed
 from ferrule.transforms.vmap import vmap
+from ferrule.transforms.weak import adopt
 from ferrule.tree_util import PyTreeDef, format_structure, tree_map
 
 

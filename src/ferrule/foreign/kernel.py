@@ -21,7 +21,7 @@ from ferrule.foreign.signatures import Dtypes, Signature
 from ferrule.numpy.conversion import Operand, as_operand, cast, to_array
 from ferrule.numpy.promotion import common_dtype
 from ferrule.ops.native import native_call_p, native_effect_p
-from ferrule.transforms.arguments import can_adopt
+from ferrule.transforms.weak import can_adopt
 
 # A Python loop over about this many items takes as long as compiling a native one.
 _MOST_ITEMS_IN_PYTHON = 4000

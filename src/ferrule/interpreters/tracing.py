@@ -17,8 +17,9 @@ from ferrule.core.trace import EAGER, PythonCall, Trace, Tracer, escaped, under
 from ferrule.core.types import ShapedArray
 from ferrule.interpreters.markers import Marker, listened, listening_for
 from ferrule.interpreters.notes import Noted, Value, note_arrays, plain
-from ferrule.transforms.arguments import adopt, as_arrays
+from ferrule.transforms.arguments import as_arrays
 from ferrule.transforms.custom_call import custom_jvp_p
+from ferrule.transforms.weak import adopt
 
 if TYPE_CHECKING:
     from ferrule.interpreters.interpreter import Interpreter

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import gc
 import importlib.util
 import inspect
 import operator
@@ -55,6 +56,7 @@ _REFLECTION = {
 _ONLY_WRITING = {"append", "appendleft", "extend", "add", "insert", "clear"}
 _ONLY_CONSTRUCTING = {"__init__", "__new__", "__post_init__", "__setattr__", "__repr__", "__del__"}
 _ARRAY_LAYOUT = {"shape", "ndim", "size", "dtype", "itemsize", "nbytes"}
+_MOST_LEVELS = 6  # from a data frame to its columns
 _BINDING = (FunctionType, staticmethod, classmethod, MemberDescriptorType)
 
 
@@ -352,6 +354,8 @@ class Survey:
                     self._escape(part, value)
             for part in _callables(held.values()):
                 self._escape(part, value)
+            if hasattr(type(value), "__array__") and not is_class:
+                self._escape(self._watch(value, "state", functools.partial(_state_of, value)))
         for name, member in (item for cls in classes for item in vars(cls).items()):
             if not name.startswith("__"):
                 names.add(name)
@@ -370,6 +374,16 @@ class Survey:
             if self.is_users(file) if file else not _is_fixed(module):
                 classes.append(cls)
         return classes
+
+
+def _state_of(array_like: object) -> tuple[object, ...]:
+    """What holds the values of a library's array, such as a data frame or a tensor."""
+    level = [array_like]
+    found: list[object] = [getattr(array_like, "_version", None)]  # PyTorch's count of changes
+    for _ in range(_MOST_LEVELS):
+        level = [x for x in gc.get_referents(*level) if not callable(x) and not inspect.ismodule(x)]
+        found += [x for x in level if isinstance(x, np.ndarray) and x.flags.writeable]
+    return tuple(found)
 
 
 def _is_fixed(value: object) -> bool:

@@ -25,7 +25,7 @@ from ferrule.lax.residuals import (
     verified_solution,
     verified_symmetry,
 )
-from ferrule.transforms.arguments import can_adopt, flatten_arrays, require_callable, strong
+from ferrule.transforms.arguments import flatten_arrays, require_callable, strong
 from ferrule.transforms.closures import as_closure
 from ferrule.transforms.custom import custom_jvp
 from ferrule.transforms.derivatives import jvp, linear_transpose, linearize
@@ -34,6 +34,7 @@ from ferrule.transforms.messages import communicates
 from ferrule.transforms.pullback import pullback_p
 from ferrule.transforms.stage import stage, stage_closed
 from ferrule.transforms.vmap import vmap
+from ferrule.transforms.weak import can_adopt
 from ferrule.tree_util import Partial, PyTreeDef, format_structure, tree_leaves, tree_map
 
 _DEFAULT_RTOL = 0.01

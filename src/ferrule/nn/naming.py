@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from ferrule.core.source import Source, located
+from ferrule.core.source import located
 
 Path: TypeAlias = tuple[str, ...]
 
@@ -24,7 +24,7 @@ class Layer(Protocol):
     name: str
     # Whether the user chose the name, and the line that made the layer if a model was running.
     _named: bool
-    _made_at: Source | None
+    _made_at: str | None
 
 
 class _Inline(NamedTuple):
@@ -105,7 +105,7 @@ class Names:
     def _identity(self, layer: Layer, folder: Path) -> Hashable:
         if layer._made_at is None:
             return weakref.ref(layer)
-        origin = folder, layer.name, layer._made_at.file, layer._made_at.line
+        origin = folder, layer._made_at
         self._counts[origin] += 1
         return _Inline(origin, self._counts[origin])
 

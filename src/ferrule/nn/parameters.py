@@ -16,7 +16,6 @@ import numpy as np
 
 from ferrule import Array, Primitive, ShapedArray, eval_shape, random, tree_util
 from ferrule import numpy as xp
-from ferrule.core.source import Source, current_source
 from ferrule.errors import EscapedTracerError, located
 from ferrule.interpreters import Interpreter, Marker
 from ferrule.nn.naming import Names, Path
@@ -36,7 +35,7 @@ class parametrized:
     """
 
     _named = False
-    _made_at: Source | None = None
+    _made_at: str | None = None
 
     def __init__(self, fun: Callable[..., Any], name: str | None = None) -> None:
         if not callable(fun):
@@ -46,7 +45,7 @@ class parametrized:
         own = getattr(fun, "__name__", type(fun).__name__).strip("<>")
         self.name = own if name is None else _checked_name(name)
         self._named = self.name != own
-        self._made_at = current_source() if _call_p.heard else None
+        self._made_at = located(self.name) if _call_p.heard else None
 
     def __repr__(self) -> str:
         return f"parametrized({self.name})"

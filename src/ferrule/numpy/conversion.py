@@ -25,6 +25,7 @@ from ferrule.core.trace import EAGER, Tracer, active_trace
 from ferrule.core.types import as_dtype
 from ferrule.numpy.arguments import numpy_function
 from ferrule.ops.checks import shape_error
+from ferrule.transforms.weak import converted
 
 # An array, or a Python number or symbolic size that has yet to be given a dtype.
 Operand: TypeAlias = Any
@@ -54,13 +55,15 @@ def are_eager(*arrays: Array) -> bool:
 
 
 def cast(value: Any, dtype: np.dtype[Any]) -> Array:
-    """`value` in `dtype`. A Python number is converted directly, and must fit."""
+    """`value` in `dtype`. A Python number, or what stands for one, must fit."""
     if isinstance(value, Array):
-        return value if value.type.dtype == dtype else ops.convert(value, dtype)
+        return value if value.type.dtype == dtype else converted(value, dtype)
     if isinstance(value, (list, tuple)):
         return _from_list(value, dtype)
     if type(value) is np.ndarray and value.dtype.kind == "O":  # as tables of mixed columns give
         return cast(value.tolist(), dtype)
+    if isinstance(value, Dim):
+        return converted(as_array(value), dtype)
     if not is_python_scalar(value):
         return ops.convert(to_array(value), dtype)
     try:

@@ -21,7 +21,7 @@ from ferrule.numpy.arithmetic import negative
 from ferrule.numpy.conversion import are_eager, as_operand, cast, to_array
 from ferrule.numpy.lenient import is_lenient
 from ferrule.numpy.positions import position_of
-from ferrule.numpy.promotion import adopt, common_dtype, common_shape, inexact_dtype, stretch
+from ferrule.numpy.promotion import common_dtype, common_shape, inexact_dtype, stretch
 from ferrule.numpy.selections import COMBINERS, Points, Update, Window
 from ferrule.numpy.subscripts import are_adjacent, entries_of, is_mask, selection_of
 from ferrule.ops.checks import shape_error
@@ -272,7 +272,7 @@ class Place:
         if name in ("min", "max") and needed != dtype and dtype.kind in "iu":
             # A value that cannot win must not wrap around to one that does.
             values = COMBINERS[name](cast(values, needed), ops.identity(name, dtype))
-        return to_array(adopt(values, dtype))
+        return to_array(cast(values, dtype))
 
 
 def _check_promises(name: str, promises: dict[str, bool]) -> None:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ferrule import ops
-from ferrule.core.array import Array, HostArray, with_weak
+from ferrule.core.array import Array
 from ferrule.core.dims import Dim, Shape, Size
 from ferrule.core.source import located
-from ferrule.core.types import BOOL, INDEX, as_dtype, is_inexact
+from ferrule.core.types import BOOL, as_dtype, is_inexact
 from ferrule.numpy.conversion import Operand, as_operand, cast
 from ferrule.ops.checks import shape_error
 from ferrule.ops.size_checks import conformed, is_symbolic, reconciled
@@ -39,60 +38,11 @@ def common_dtype(*operands: Operand) -> np.dtype[Any]:
     return as_dtype(np.result_type(*precisions))
 
 
-@dataclass(frozen=True)
-class _Overflow:
-    dtype: np.dtype[Any]
-    shift: int
-
-    def __call__(self, shifted: int) -> Exception:
-        value = (shifted + self.shift + 2**63) % 2**64 - 2**63
-        return OverflowError(
-            located(f"{value} does not fit in {self.dtype}. Use a wider dtype, with astype().")
-        )
-
-
-@dataclass(frozen=True)
-class _PastInt64:
-    dtype: np.dtype[Any]
-
-    def __call__(self, shifted: int) -> Exception:
-        return OverflowError(
-            located(
-                f"a Python integer of 2**63 or more does not fit in {self.dtype}. "
-                "Pass it as np.uint64, or as a float."
-            )
-        )
-
-
-def adopt(x: Operand, dtype: np.dtype[Any]) -> Array:
-    """`x` in its partner's `dtype`. What stands for a Python integer must fit, as one must."""
-    if isinstance(x, Array) and x.weak and x.dtype == UINT64 != dtype and dtype.kind in "iu":
-        signed = cast(x, INDEX)
-        zero = ops.check_bounds(ops.sub(ops.minimum(signed, 0), 1), 1, _PastInt64(dtype))
-        x = with_weak(ops.add(signed, zero), True)
-    if dtype.kind not in "iu" or dtype == INDEX:
-        return cast(x, dtype)
-    if isinstance(x, Dim):
-        x = ops.scalar(x, INDEX)
-    elif not (isinstance(x, Array) and x.weak and x.dtype == INDEX):
-        return cast(x, dtype)
-    if isinstance(x, HostArray):
-        return cast(int(x), dtype)
-    if dtype == np.uint64:
-        zero = ops.check_bounds(ops.sub(ops.minimum(x, 0), 1), 1, _Overflow(dtype, 1))
-        return cast(ops.add(x, zero), dtype)
-    # A bounds check accepts a range that is centred on 0, and wraps its negative half around.
-    half = 2 ** (8 * dtype.itemsize - 1)
-    shift = half if dtype.kind == "u" else 0
-    wrapped = ops.check_bounds(ops.sub(x, shift), half, _Overflow(dtype, shift))
-    return cast(ops.add(wrapped, ops.select(ops.lt(x, shift), shift - half, shift)), dtype)
-
-
 def promote(*values: Any) -> list[Array]:
     """`values` as arrays of their common dtype."""
     operands = list(map(as_operand, values))
     dtype = common_dtype(*operands)
-    return [adopt(x, dtype) for x in operands]
+    return [cast(x, dtype) for x in operands]
 
 
 def inexact_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:

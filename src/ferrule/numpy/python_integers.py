@@ -18,7 +18,8 @@ from ferrule import ops
 from ferrule.core.array import Array, as_array, is_weak, with_weak
 from ferrule.core.dims import Dim, lower_bound, upper_bound
 from ferrule.core.types import INDEX
-from ferrule.numpy.promotion import FLOAT64, UINT64, adopt
+from ferrule.numpy.conversion import cast
+from ferrule.numpy.promotion import FLOAT64, UINT64
 from ferrule.ops.checks import checked
 from ferrule.transforms.origins import Range, low_bits, range_of, set_low_bits, set_range
 
@@ -40,7 +41,7 @@ def keeping_large_integers(ufunc: np.ufunc, function: Callable[..., Array]) -> C
     def extended(x1: Any, x2: Any, /) -> Array:
         if not (_is_large(x1) or _is_large(x2)) or not (_is_integer(x1) and _is_integer(x2)):
             return function(x1, x2)
-        widen = adopt if ufunc in _DIVIDING else _low_bits
+        widen = cast if ufunc in _DIVIDING else _low_bits
         result = function(*(with_weak(widen(x, UINT64), False) for x in (x1, x2)))
         return ops.convert(result, INDEX) if _fits_int64(ufunc, x1, x2) else result
 
@@ -61,7 +62,7 @@ def _is_small(x: Any) -> bool:
 
 def _low_bits(x: Any, dtype: np.dtype[Any]) -> Array:
     if isinstance(x, int) and not -(2**63) <= x < 2**64:
-        return adopt(x, dtype)  # which says that it does not fit
+        return cast(x, dtype)  # which says that it does not fit
     return ops.convert(as_array(dtype.type(x % 2**64) if isinstance(x, int) else x), dtype)
 
 

@@ -15,14 +15,14 @@ from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, as_dtype
 from ferrule.numpy.arguments import numpy_function
-from ferrule.numpy.conversion import Operand, as_operand, to_array
-from ferrule.numpy.promotion import adopt, align, precision_of, ufunc_dtypes
+from ferrule.numpy.conversion import Operand, as_operand, cast, to_array
+from ferrule.numpy.promotion import align, precision_of, ufunc_dtypes
 from ferrule.numpy.python_integers import keeping_large_integers
 
 
 def prepare(ufunc: np.ufunc, *operands: Operand) -> list[Array]:
     """`operands` in the dtypes that `ufunc` computes in."""
-    return list(map(adopt, operands, ufunc_dtypes(ufunc, *map(precision_of, operands))))
+    return list(map(cast, operands, ufunc_dtypes(ufunc, *map(precision_of, operands))))
 
 
 def as_mask(where: Any) -> Array | None:
@@ -50,7 +50,7 @@ def _for_result(ufunc: np.ufunc, operands: list[Operand], dtype: np.dtype[Any]) 
         ) from None
     if dtype == BOOL:  # comparisons are exact, whatever the dtypes
         return operands
-    return [to_array(adopt(x, as_dtype(each))) for x, each in zip(operands, dtypes, strict=False)]
+    return [to_array(cast(x, as_dtype(each))) for x, each in zip(operands, dtypes, strict=False)]
 
 
 def elementwise(function: Callable[..., Any]) -> Callable[..., Any]:

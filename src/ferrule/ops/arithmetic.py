@@ -119,7 +119,7 @@ def _power(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     if x.dtype.kind != "i":
         # A scalar exponent would take NumPy's shortcuts, which differ at -0 and -inf.
         return np.power(x, np.array(np.broadcast_to(y, np.broadcast_shapes(x.shape, y.shape))))
-    # Compiled code cannot raise as NumPy does here, so a negative power is truncated.
+    # As in lax.pow, a negative power is truncated; `numpy.power` checks for one first.
     whole = np.power(x, np.where(y < 0, y & 1, y).astype(x.dtype))
     return np.where((y < 0) & (np.abs(x) != 1), 0, whole)
 

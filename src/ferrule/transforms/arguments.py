@@ -10,16 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
 from ferrule.core.array import Array, as_array, with_weak
 from ferrule.core.dims import Dim, Size, as_size, upper_bound
 from ferrule.core.source import located
 from ferrule.core.trace import mark_arguments
 from ferrule.core.types import ShapedArray
+from ferrule.transforms.weak import adopt
 from ferrule.tree_util import PyTreeDef, keystr, leaf_paths, tree_flatten, tree_leaves
 
 _ARRAY_LIKE = (Array, np.ndarray, np.generic, int, float, complex, Dim)
-_KIND_RANKS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 
 
 def function_name(function: Callable[..., Any]) -> str:
@@ -49,18 +48,6 @@ def unsupported(transformation: str, option: str, fix: str = "Leave it out.") ->
 
 def strong(arrays: Iterable[Array]) -> list[Array]:
     return [with_weak(array, False) if array.weak else array for array in arrays]
-
-
-def can_adopt(weak: np.dtype[Any], partner: np.dtype[Any]) -> bool:
-    """Whether a Python scalar of the `weak` dtype may take its partner's, keeping its kind."""
-    return _KIND_RANKS[weak.kind] <= _KIND_RANKS[partner.kind]
-
-
-def adopt(array: Array, dtype: np.dtype[Any]) -> Array:
-    """`array` made strong, in `dtype` if it was weak and can take it."""
-    if not array.weak:
-        return array
-    return with_weak(ops.convert(array, dtype) if can_adopt(array.dtype, dtype) else array, False)
 
 
 def as_arrays(leaves: Sequence[Any], describe: Callable[[int], str], fix: str) -> list[Array]:

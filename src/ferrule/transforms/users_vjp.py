@@ -30,11 +30,12 @@ from ferrule.core.source import located
 from ferrule.core.trace import Tracer
 from ferrule.core.types import INDEX, ShapedArray
 from ferrule.transforms import kept_objects
-from ferrule.transforms.arguments import adopt, as_arrays, strong
+from ferrule.transforms.arguments import as_arrays, strong
 from ferrule.transforms.flags import Flags, inexact, marked, present, spread, without_none
 from ferrule.transforms.split import is_staging
 from ferrule.transforms.stage import stage
 from ferrule.transforms.transpose import checked_cotangents
+from ferrule.transforms.weak import adopt
 
 Pullback = Callable[[Tangents], Tangents]
 

@@ -128,11 +128,7 @@ def _abs(x: Array) -> Array:
 def _sign(x: Array) -> Array:
     if x.dtype.kind == "u":
         return ops.minimum(x, 1)
-    if x.dtype.kind != "c":
-        return ops.select(ops.eq(x, 0), 0, elementwise("sign", x))
-    parts, length = (ops.real(x), ops.imag(x)), ops.absolute(x)
-    signs = [ops.select(abs(part) == np.inf, ops.sign(part), part / length) for part in parts]
-    return ops.select(ops.eq(x, 0), 0, ops.make_complex(*signs))
+    return ops.select(ops.eq(x, 0), 0, elementwise("sign", x))
 
 
 def _copysign(x: Array, y: Array) -> Array:
