@@ -83,7 +83,7 @@ def test_missing_rows_do_not_poison(model, drop):
     check_against_clean_data(eager, model, drop)
 
 
-@pytest.mark.parametrize("model, drop", zip([*MODELS, "product"], DROPS, strict=True))
+@pytest.mark.parametrize("model, drop", list(zip([*MODELS, "product"], DROPS, strict=True)))
 def test_missing_rows_when_compiled_and_at_second_order(model, drop):
     loss = check_against_clean_data(compiled, model, drop)
     expected = numerical_jacobian(lambda w: grad(loss)(w, CLEAN), W)

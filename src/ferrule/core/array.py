@@ -307,7 +307,8 @@ def as_array(value: Any) -> Array:
         require_room_for(value)
         if (lend := lending.get()) and (borrowed := lend(value)) is not None:
             return borrowed
-    values = np.array(value, order="C")
+    # An `__array__` method may hand over its own memory even when it is asked for a copy.
+    values = np.array(np.asarray(value) if hasattr(value, "__array__") else value, order="C")
     if values.dtype.kind == "O" and isinstance(value, int):
         raise OverflowError(located(f"{value} does not fit in 64 bits. Write it as a float."))
     if values.dtype.kind in "OUS" and not isinstance(value, np.ndarray):
