@@ -76,10 +76,10 @@ ROWS = {
     **dict.fromkeys(["beta", "betaln", "xlogy", "xlog1py", "rel_entr", "kl_div"], ([A, B],)),
     **dict.fromkeys(["gammainc", "gammaincc"], ([A, B],)),
     **dict.fromkeys(["gammaincinv", "gammainccinv"], ([A, P],)),
-    **dict.fromkeys(["betainc", "betaincinv", "hyp1f1"], ([A, B, P], [2])),
-    **dict.fromkeys(["iv", "jv", "kv", "yv"], ([A, B], [1])),
-    "hyp2f1": ([A, P, B, P / 2], [3]),
-    "zeta": ([A + 1, B], [1]),
+    **dict.fromkeys(["betainc", "betaincinv", "hyp1f1"], ([A, B, P],)),
+    **dict.fromkeys(["iv", "jv", "kv", "yv"], ([A, B],)),
+    "hyp2f1": ([A, P, B, P / 2],),
+    "zeta": ([A + 1, B],),
     "polygamma": ([np.arange(40) % 4, A], [1]),
     "comb": ([A + B, B],),
 }
@@ -186,7 +186,9 @@ BAD_INPUTS = {
     "takes 2 arguments": lambda: special.xlogy(1.0),
     "out=": lambda: special.erf(1.0, out=np.zeros(())),
     "as its order": lambda: special.polygamma(1.5, 1.0),
-    "no derivative by a": lambda: ferrule.grad(special.betainc)(1.0, 2.0, 0.5),
+    "no derivative by its order beyond": lambda: ferrule.grad(ferrule.hessian(special.kv))(
+        1.0, 2.0
+    ),
 }
 
 

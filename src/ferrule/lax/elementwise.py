@@ -19,6 +19,7 @@ from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import align, promote
 from ferrule.ops.checks import require_kind, shape_error
 from ferrule.ops.special import bessel, error_function, gamma_function, incomplete
+from ferrule.ops.special.zeta import hurwitz_zeta
 
 
 def _strict(name: str, operation: Callable[..., Array], arity: int = 1) -> Callable[..., Array]:
@@ -116,7 +117,7 @@ igamma = _strict("igamma", incomplete.gammainc, 2)
 igammac = _strict("igammac", incomplete.gammaincc, 2)
 lgamma = _strict("lgamma", gamma_function.gammaln)
 polygamma = _strict("polygamma", gamma_function.polygamma, 2)
-zeta = _strict("zeta", gamma_function.zeta, 2)
+zeta = _strict("zeta", hurwitz_zeta, 2)
 
 
 def pow(x: Any, y: Any) -> Array:

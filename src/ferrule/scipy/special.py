@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from ferrule import nn, ops
 from ferrule import numpy as xp
@@ -14,7 +13,20 @@ from ferrule.nn import logsumexp
 from ferrule.numpy.arguments import Axis, as_integer, numpy_function
 from ferrule.numpy.promotion import align, promote_inexact
 from ferrule.ops.checks import require_kind
-from ferrule.ops.special import bessel, error_function, gamma_function, incomplete
+from ferrule.ops.special import (
+    bessel,
+    error_function,
+    gamma_function,
+    gamma_ratios,
+    hypergeometric,
+    incomplete,
+    logarithms,
+    quantiles,
+)
+from ferrule.ops.special.building import FLOAT64
+from ferrule.ops.special.densities import log_binomial_coefficient
+from ferrule.ops.special.zeta import hurwitz_zeta
+from ferrule.typing import ArrayLike
 
 __all__ = [
     "beta",
@@ -76,14 +88,14 @@ __all__ = [
 ]
 
 
-def _real(name: str, *values: Any) -> list[Array]:
+def _real(name: str, *values: ArrayLike) -> list[Array]:
     arrays = promote_inexact(*values)
     require_kind(name, arrays[0].type, "f")
     return list(align(arrays))
 
 
 def _published(operation: Callable[..., Array], name: str, arity: int) -> Callable[..., Array]:
-    def function(*operands: Any) -> Array:
+    def function(*operands: ArrayLike) -> Array:
         if len(operands) != arity:
             raise TypeError(located(f"{name} takes {arity} arguments, not {len(operands)}."))
         return operation(*_real(name, *operands))
@@ -114,16 +126,15 @@ dawsn = _public(error_function.dawsn)
 gamma = _public(gamma_function.gamma)
 gammaln = _public(gamma_function.gammaln)
 digamma = psi = _public(gamma_function.digamma)
-betaln = _public(gamma_function.betaln)
+betaln = _public(gamma_ratios.betaln)
 
-xlogy = _public(incomplete.xlogy)
-xlog1py = _public(incomplete.xlog1py)
-gammainc = _public(incomplete.gammainc)
-gammaincc = _public(incomplete.gammaincc)
-gammaincinv = _public(incomplete.gammaincinv)
-gammainccinv = _public(incomplete.gammainccinv)
-betainc = _public(incomplete.betainc)
-betaincinv = _public(incomplete.betaincinv)
+xlogy, xlog1py = _public(logarithms.xlogy), _public(logarithms.xlog1py)
+gammainc = _published(incomplete.gammainc, "gammainc", 2)
+gammaincc = _published(incomplete.gammaincc, "gammaincc", 2)
+betainc = _published(incomplete.betainc, "betainc", 3)
+gammaincinv = _published(quantiles.gammaincinv, "gammaincinv", 2)
+gammainccinv = _published(quantiles.gammainccinv, "gammainccinv", 2)
+betaincinv = _published(quantiles.betaincinv, "betaincinv", 3)
 
 i0, i0e, i1, i1e = map(_public, (bessel.i0, bessel.i0e, bessel.i1, bessel.i1e))
 iv, jv, kv, yv = map(_public, (bessel.iv, bessel.jv, bessel.kv, bessel.yv))
@@ -131,29 +142,29 @@ j0, j1 = _of_order(bessel.jv, 0), _of_order(bessel.jv, 1)
 k0, k1 = _of_order(bessel.kv, 0), _of_order(bessel.kv, 1)
 y0, y1 = _of_order(bessel.yv, 0), _of_order(bessel.yv, 1)
 exp1, expi = _public(bessel.exp1), _public(bessel.expi)
-hyp1f1, hyp2f1 = _public(bessel.hyp1f1), _public(bessel.hyp2f1)
+hyp1f1, hyp2f1 = _public(hypergeometric.hyp1f1), _public(hypergeometric.hyp2f1)
 
 expit = _published(ops.logistic, "expit", 1)
 log_expit = _published(nn.log_sigmoid, "log_expit", 1)
 
 
-def logit(x: Any) -> Array:
+def logit(x: ArrayLike) -> Array:
     """`log(x / (1 - x))`, the inverse of `expit`."""
     (x,) = _real("logit", x)
     return xp.where(abs(x - 0.5) < 0.25, 2 * xp.arctanh(2 * x - 1), xp.log(x / (1 - x)))
 
 
-def softmax(x: Any, axis: Axis = None) -> Array:
+def softmax(x: ArrayLike, axis: Axis = None) -> Array:
     """`exp(x)` scaled to sum to 1, over all axes by default."""
     return nn.softmax(x, axis)
 
 
-def log_softmax(x: Any, axis: Axis = None) -> Array:
+def log_softmax(x: ArrayLike, axis: Axis = None) -> Array:
     """The log of `softmax`."""
     return nn.log_softmax(x, axis)
 
 
-def polygamma(n: Any, x: Any) -> Array:
+def polygamma(n: ArrayLike, x: ArrayLike) -> Array:
     """The `n`th derivative of `digamma`."""
     (x,) = _real("polygamma", x)
     if isinstance(n, int) and n in (0, 1):
@@ -163,66 +174,58 @@ def polygamma(n: Any, x: Any) -> Array:
     return gamma_function.polygamma(*align([order.astype(x.dtype), x]))
 
 
-def zeta(x: Any, q: Any = None) -> Array:
+def zeta(x: ArrayLike, q: ArrayLike | None = None) -> Array:
     """Riemann's zeta function, or with `q`, Hurwitz's."""
     if q is None:
         return gamma_function.riemann_zeta(*_real("zeta", x))
-    return gamma_function.zeta(*_real("zeta", x, q))
+    return hurwitz_zeta(*_real("zeta", x, q))
 
 
-def gammasgn(x: Any) -> Array:
+def gammasgn(x: ArrayLike) -> Array:
     """The sign of `gamma(x)`; NaN at the negative integers."""
-    (x,) = _real("gammasgn", x)
-    whole = xp.floor(x)
-    sign = xp.where(xp.signbit(x) & ((whole % 2 == 1) | (x == 0)), -1, xp.ones_like(x))
-    return xp.where(xp.isnan(x) | ((x < 0) & (x == whole)), math.nan, sign)
+    return gamma_function.gamma_sign(*_real("gammasgn", x))
 
 
-def beta(a: Any, b: Any) -> Array:
+def beta(a: ArrayLike, b: ArrayLike) -> Array:
     """`gamma(a) * gamma(b) / gamma(a + b)`."""
-    a, b = _real("beta", a, b)
-    size = xp.exp(betaln(a, b))
-    sign = gammasgn(a) * gammasgn(b) * gammasgn(a + b)
-    return xp.where(xp.isnan(sign), size, size * sign)  # at a pole, the size is 0 or infinity
+    first, second = _real("beta", a, b)
+    wide = first.astype(FLOAT64), second.astype(FLOAT64)
+    return (xp.exp(betaln(*wide)) * gamma_ratios.beta_sign(*wide)).astype(first.dtype)
 
 
-def multigammaln(a: Any, d: int) -> Array:
+def multigammaln(a: ArrayLike, d: int) -> Array:
     """The log of the multivariate gamma function in `d` dimensions."""
     (a,), d = _real("multigammaln", a), as_integer(d, "the dimension of multigammaln")
     terms = gammaln(a[..., None] - xp.arange(d, dtype=a.dtype) / 2)
     return xp.sum(terms, -1) + d * (d - 1) / 4 * math.log(math.pi)
 
 
-def factorial(n: Any) -> Array:
+def factorial(n: ArrayLike) -> Array:
     """`gamma(n + 1)`, as a float; 0 for negative `n`."""
     (n,) = _real("factorial", n)
     return xp.where(n < 0, 0, gamma(n + 1))
 
 
-def comb(N: Any, k: Any, *, repetition: bool = False) -> Array:
+def comb(N: ArrayLike, k: ArrayLike, *, repetition: bool = False) -> Array:
     """The number of ways to choose `k` of `N` things, as a float that may be off by rounding."""
     n, k = _real("comb", N, k)
-    n = xp.where((n == 0) & (k == 0), 0, n + k - 1) if repetition else n
-    return xp.where((k < 0) | (k > n), 0, xp.exp(-betaln(n - k + 1, k + 1)) / (n + 1))
+    dtype, n, k = n.dtype, n.astype(FLOAT64), k.astype(FLOAT64)
+    left_out = xp.where((n == 0) & (k == 0), 0, n - 1) if repetition else n - k
+    ways = xp.exp(log_binomial_coefficient(*align([k, left_out])))
+    return xp.where((k < 0) | (left_out < 0), 0, ways).astype(dtype)
 
 
-def entr(x: Any) -> Array:
+def entr(x: ArrayLike) -> Array:
     """`-x * log(x)`; minus infinity for negative `x`."""
     (x,) = _real("entr", x)
     return xp.where(x < 0, -math.inf, -xlogy(x, x))
 
 
-def rel_entr(p: Any, q: Any) -> Array:
+def rel_entr(p: ArrayLike, q: ArrayLike) -> Array:
     """`p * log(p / q)`, which is 0 at `p = 0`; infinity outside its domain."""
-    p, q = _real("rel_entr", p, q)
-    outside = (p < 0) | (q < 0) | (((q == 0) | (p == math.inf)) & (p > q))
-    close = abs(p - q) < 0.5 * q
-    inside = xp.where(close, p * xp.log1p((p - q) / q), xlogy(p, p) - xlogy(p, q))
-    return xp.where(outside & ~xp.isnan(p) & ~xp.isnan(q), math.inf, inside)
+    return logarithms.rel_entr(*_real("rel_entr", p, q))
 
 
-def kl_div(p: Any, q: Any) -> Array:
+def kl_div(p: ArrayLike, q: ArrayLike) -> Array:
     """`rel_entr(p, q) - p + q`."""
-    p, q = _real("kl_div", p, q)
-    entropy = rel_entr(p, q)
-    return xp.where(entropy == math.inf, entropy, entropy - p + q)
+    return logarithms.kl_div(*_real("kl_div", p, q))

@@ -6,6 +6,12 @@ least squares on the relative error at Chebyshev nodes, reweighted by the denomi
 
 # fmt: off
 
+# The Bernoulli numbers B2, B4, ..., which are exact and not fitted
+BERNOULLI = (
+    1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798,
+    -174611 / 330,
+)
+
 # erf(x) / x as a polynomial in x**2, for |x| <= 1
 ERF = (
     1.1283791670955126, -0.37612638903183515, 0.1128379167094405,

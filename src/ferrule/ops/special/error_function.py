@@ -6,14 +6,26 @@ In a derivative, `z` is the function's value at `x`.
 from __future__ import annotations
 
 import math
+from types import ModuleType
+
+import numpy as np
 
 from ferrule import ops
 from ferrule.core.array import Array
-from ferrule.ops import Elementwise, select
+from ferrule.ops import select
 from ferrule.ops.special import coefficients
-from ferrule.ops.special.building import FLOAT32, polynomial, rational, special_function
+from ferrule.ops.special.building import (
+    FLOAT32,
+    Formula,
+    Special,
+    nodes_for,
+    patched,
+    polynomial,
+    rational,
+)
 
 _ROOT_PI, _ROOT_TWO, _ROOT_TWO_PI = math.sqrt(math.pi), math.sqrt(2), math.sqrt(2 * math.pi)
+_PEAK = 1 / _ROOT_TWO_PI
 
 # Beyond this, erfcx(x) * x * sqrt(pi) is its asymptotic series in 1 / x**2.
 _FAR = 50
@@ -61,10 +73,20 @@ def _ndtr(x: Array) -> Array:
     return select(x > 0, 1 - tail, tail)
 
 
+def _tail_factors(x: Array) -> tuple[Array, Array]:
+    """Their product is the normal tail beyond `abs(x)`. The second is `exp(-x**2 / 2)`."""
+    return 0.5 * _erfcx_of_positive(abs(x) * (1 / _ROOT_TWO)), _exp_of_square(abs(x), -0.5)
+
+
+def _log_scaled_ndtr(x: Array) -> Array:
+    scaled, gaussian = _tail_factors(x)
+    tail = scaled * gaussian
+    rest = 1 - tail  # whose rounding is put back, so that one logarithm serves both sides
+    return ops.log(select(x < 0, scaled, rest)) - select(x < 0, 0, tail - (1 - rest))
+
+
 def _log_ndtr(x: Array) -> Array:
-    scaled = 0.5 * _erfcx_of_positive(abs(x) * (1 / _ROOT_TWO))
-    right = ops.log1p(-scaled * _exp_of_square(x, -0.5))
-    return select(x > 0, right, ops.log(scaled) - 0.5 * x * x)
+    return _log_scaled_ndtr(x) - select(x < 0, 0.5 * x * x, 0)
 
 
 def _inverse(x: Array, gap: Array) -> Array:
@@ -83,29 +105,92 @@ def _ndtri(p: Array) -> Array:
     return _ROOT_TWO * _inverse(2 * p - 1, 2 * ops.minimum(p, 1 - p))
 
 
+def _dawsn(x: Array) -> Array:
+    """Rybicki's sum of Gaussians, between a power series and an asymptotic one."""
+    odd_factorials = [math.prod(range(1, 2 * k + 2, 2)) for k in range(18)]
+    near = x * polynomial([(-2.0) ** k / f for k, f in enumerate(odd_factorials)], x * x)
+    far = 0.5 / x * polynomial([1, 1, 3, 15, 105], 0.5 / (x * x))
+    spacing, offsets = 0.25, nodes_for(x, range(-27, 28, 2))
+    centre = 2 * ops.rint(x / (2 * spacing))
+    gaps = (x - centre * spacing) - offsets * spacing
+    sampled = (ops.exp(-gaps * gaps) / (centre + offsets)).sum(0) / _ROOT_PI
+    return select(abs(x) < 0.75, near, select(abs(x) > 1000, far, sampled))
+
+
+# --- Derivatives. Their closed forms cancel far out, where a series is differentiated instead.
+
+_SERIES_FROM = 25
+
+
+def _asymptotic_derivative(x: Array, sign: int) -> Array:
+    """That of `1 / x + sign / (2 * x**3) + 3 / (4 * x**5) + ...`."""
+    square = (1 / x) ** 2
+    series = [-math.prod(range(1, 2 * k + 2, 2)) * (sign / 2) ** k for k in range(8)]
+    return square * polynomial(series, square)
+
+
 def _erfcx_derivative(z: Array, x: Array) -> Array:
-    # The closed form cancels for large x, where the series is differentiated instead.
-    far = x > _FAR
-    inverse = 1 / select(far, x, _FAR)
-    series = [-(2 * k + 1) * c / _ROOT_PI for k, c in enumerate(_ASYMPTOTIC)]
-    square = inverse * inverse
-    return select(far, square * polynomial(series, square), 2 * x * z - 2 / _ROOT_PI)
+    closed = 2 * x * z - 2 / _ROOT_PI
+    return patched(closed, x > _SERIES_FROM, lambda: _asymptotic_derivative(x, -1) * (1 / _ROOT_PI))
 
 
-def _log_ndtr_derivative(z: Array, x: Array) -> Array:
-    left = x < 0
-    ratio = math.sqrt(2 / math.pi) / erfcx(select(left, x, 0) * (-1 / _ROOT_TWO))
-    return select(left, ratio, ops.exp(select(left, 0, -0.5 * x * x - z)) / _ROOT_TWO_PI)
+def _dawsn_derivative(z: Array, x: Array) -> Array:
+    return patched(1 - 2 * x * z, abs(x) > _SERIES_FROM, lambda: 0.5 * _asymptotic_derivative(x, 1))
 
 
-erf = special_function("erf", lambda z, x: 2 / _ROOT_PI * ops.exp(-x * x), formula=_erf)
-erfc = special_function("erfc", lambda z, x: -2 / _ROOT_PI * ops.exp(-x * x), formula=_erfc)
-erfcx: Elementwise = special_function("erfcx", _erfcx_derivative, formula=_erfcx)
-erfinv = special_function(
-    "erfinv", lambda z, x: _ROOT_PI / 2 * ops.exp(z * z), formula=lambda x: _inverse(x, 1 - abs(x))
+def _mills(x: Array) -> Array:
+    scaled, gaussian = _tail_factors(x)
+    return select(x < 0, 1, gaussian) / select(x < 0, scaled, 1 - scaled * gaussian) * _PEAK
+
+
+def _mills_on_the_host(scipy: ModuleType, x: np.ndarray) -> np.ndarray:
+    scaled, gaussian = 0.5 * scipy.erfcx(abs(x) / _ROOT_TWO), np.exp(-0.5 * x * x)
+    return np.where(x < 0, 1 / scaled, gaussian / (1 - scaled * gaussian)) * _PEAK
+
+
+def _mean_shortfall(mills: Array, x: Array) -> Array:
+    """`mills + x`: how far below `x` a normal variable is expected, given that it is below."""
+
+    def series() -> Array:
+        return polynomial((-1, 2, -10, 74, -706, 8162, -110410, 1708394), (1 / x) ** 2) / x
+
+    return patched(mills + x, x < -_SERIES_FROM, series)
+
+
+def _log_scaled_ndtr_derivative(z: Array, x: Array) -> Array:
+    mills = inverse_mills_ratio(x)
+    return select(x < 0, _mean_shortfall(mills, x), mills)
+
+
+def _narrow(name: str, derivative: Formula, formula: Formula) -> Special:
+    return Special(name, derivative, formula=formula, narrow=True)
+
+
+erf = _narrow("erf", lambda z, x: 2 / _ROOT_PI * ops.exp(-x * x), _erf)
+erfc = _narrow("erfc", lambda z, x: -2 / _ROOT_PI * ops.exp(-x * x), _erfc)
+ndtr = _narrow("ndtr", lambda z, x: ops.exp(-0.5 * x * x) / _ROOT_TWO_PI, _ndtr)
+erfinv = _narrow(
+    "erfinv", lambda z, x: _ROOT_PI / 2 * ops.exp(z * z), lambda x: _inverse(x, 1 - abs(x))
 )
-erfcinv = special_function("erfcinv", lambda z, y: -_ROOT_PI / 2 * ops.exp(z * z), formula=_erfcinv)
-ndtr = special_function("ndtr", lambda z, x: ops.exp(-0.5 * x * x) / _ROOT_TWO_PI, formula=_ndtr)
-log_ndtr = special_function("log_ndtr", _log_ndtr_derivative, formula=_log_ndtr)
-ndtri = special_function("ndtri", lambda z, p: _ROOT_TWO_PI * ops.exp(0.5 * z * z), formula=_ndtri)
-dawsn = special_function("dawsn", lambda z, x: 1 - 2 * x * z)
+erfcinv = _narrow("erfcinv", lambda z, y: -_ROOT_PI / 2 * ops.exp(z * z), _erfcinv)
+ndtri = _narrow("ndtri", lambda z, p: _ROOT_TWO_PI * ops.exp(0.5 * z * z), _ndtri)
+erfcx = Special("erfcx", _erfcx_derivative, formula=_erfcx)
+dawsn = Special("dawsn", _dawsn_derivative, formula=_dawsn, inline=False)
+
+# The normal density over `ndtr`
+inverse_mills_ratio = Special(
+    "inverse_mills_ratio",
+    lambda z, x: select(z == 0, 0, -z * _mean_shortfall(z, x)),
+    formula=_mills,
+    impl=_mills_on_the_host,
+)
+log_ndtr = Special("log_ndtr", lambda z, x: inverse_mills_ratio(x), formula=_log_ndtr)
+# `log_ndtr(x) + minimum(x, 0)**2 / 2`
+log_scaled_ndtr = Special(
+    "log_scaled_ndtr",
+    _log_scaled_ndtr_derivative,
+    formula=_log_scaled_ndtr,
+    impl=lambda scipy, x: np.where(
+        x < 0, np.log(0.5 * scipy.erfcx(abs(x) / _ROOT_TWO)), scipy.log_ndtr(x)
+    ),
+)

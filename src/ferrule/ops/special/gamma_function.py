@@ -7,95 +7,191 @@ a reflection for negative ones.
 from __future__ import annotations
 
 import math
+from types import ModuleType
+
+import numpy as np
 
 from ferrule import ops
-from ferrule.core.array import Array
-from ferrule.ops import Elementwise, select
+from ferrule.core.array import Array, as_array
+from ferrule.core.types import INDEX
+from ferrule.ops import select
 from ferrule.ops.special import coefficients
-from ferrule.ops.special.building import no_derivative, polynomial, rational, special_function
+from ferrule.ops.special.building import Special, patched, polynomial, rational, trusted
+from ferrule.ops.special.coefficients import BERNOULLI
+from ferrule.ops.special.zeta import power_sum, scaled_zeta, zeta_by_s
 
-_LARGE = 12
-# The Bernoulli numbers B2, B4, ..., as many as float64 needs from `_LARGE` on.
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
+# From here on, seven terms of Stirling's series are as accurate as float64.
+LARGE = 12
+LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 # The positive root of digamma, as a float and what that float misses.
 _ROOT, _ROOT_REST = 1.4616321449683622, 9.549995429965697e-17
 
 
-def stirling_rest(x: Array) -> Array:
+def stirling_remainder(x: Array) -> Array:
     """What `gammaln(x)` adds to `(x - 1/2) * log(x) - x + log(2 * pi) / 2`, for large `x`."""
     inverse = 1 / x
-    series = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI[:-1], 1)]
+    series = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(BERNOULLI[:7], 1)]
     return inverse * polynomial(series, inverse * inverse)
 
 
-def _angle(x: Array) -> Array:
-    """`pi * x`, less the nearest multiple of pi."""
-    return math.pi * (x - ops.rint(x))
+def log_minus_digamma(x: Array) -> Array:
+    """`log(x) - digamma(x)`, for large `x`."""
+    inverse = 1 / x
+    square = inverse * inverse
+    series = [b / (2 * k) for k, b in enumerate(BERNOULLI[:7], 1)]
+    return 0.5 * inverse + square * polynomial(series, square)
+
+
+def fraction(x: Array) -> Array:
+    """`x` less the nearest integer."""
+    return x - ops.rint(x)
+
+
+def sin_pi(x: Array) -> Array:
+    return ops.sin(math.pi * x)
+
+
+def _stirling(x: Array, power: float) -> Array:
+    """The logarithm of `gamma(x) * x**power`, for large `x`."""
+    exponent = power - 0.5
+    return (x + exponent) * (ops.log(x) - 1) + (LOG_ROOT_TWO_PI + exponent) + stirling_remainder(x)
+
+
+def _small_log_factorial(s: Array) -> Array:
+    return s * (s - 1) * rational(coefficients.LOG_GAMMA, s)
+
+
+def positive_gammaln(x: Array) -> Array:
+    below_one = x < 1
+    small = _small_log_factorial(select(below_one, x, x - 1)) - select(below_one, ops.log(x), 0)
+    return select(x < LARGE, small, _stirling(x, 0))
 
 
 def _gammaln(x: Array) -> Array:
     size = abs(x)
-    below_one, log = size < 1, ops.log(size)
-    s = select(below_one, size, size - 1)
-    small = s * (s - 1) * rational(coefficients.LOG_GAMMA, s) - select(below_one, log, 0)
-    large = (size - 0.5) * (log - 1) + (0.5 * math.log(2 * math.pi) - 0.5) + stirling_rest(size)
-    positive = select(size < _LARGE, small, large)
-    reflected = math.log(math.pi) - ops.log(abs(ops.sin(_angle(x)))) - (log + positive)
+    positive = positive_gammaln(size)
+    reflected = math.log(math.pi) - ops.log(abs(sin_pi(fraction(x)))) - (ops.log(size) + positive)
     at_pole = (x < 0) & (x == ops.rint(x))
     finite = select(at_pole, math.inf, select(x < 0, reflected, positive))
     return select(size == math.inf, x, finite)
 
 
+def gamma_sign(x: Array) -> Array:
+    """The sign of `gamma(x)`; NaN at the negative integers."""
+    whole = ops.floor(x)
+    sign = select(x < 0, 1 - 2 * (whole % 2), ops.copysign(1, x))
+    return select((x != x) | ((x < 0) & (x == whole)), math.nan, sign)
+
+
+def _gamma(x: Array) -> Array:
+    factorials = np.array([float(math.factorial(k)) for k in range(171)] + [math.inf])
+    listed = ops.gather(as_array(factorials), [ops.convert(ops.minimum(x, 172), INDEX) - 1])
+    return select((x > 0) & (x == ops.floor(x)), listed, gamma_sign(x) * ops.exp(gammaln(x)))
+
+
 def _digamma(x: Array) -> Array:
     y = select(x < 0, 1 - x, x)
-    below_one, inverse = y < 1, 1 / y
-    s, square = select(below_one, y, y - 1), inverse * inverse
+    below_one = y < 1
+    s = select(below_one, y, y - 1)
     small = (s - (_ROOT - 1) - _ROOT_REST) * rational(coefficients.DIGAMMA, s)
-    series = [b / (2 * k) for k, b in enumerate(_BERNOULLI[:-1], 1)]
-    large = ops.log(y) - 0.5 * inverse - square * polynomial(series, square)
-    positive = select(y < _LARGE, small - select(below_one, inverse, 0), large)
-    reflected = select(x == ops.rint(x), math.nan, positive - math.pi / ops.tan(_angle(x)))
+    large = ops.log(y) - log_minus_digamma(y)
+    positive = select(y < LARGE, small - select(below_one, 1 / y, 0), large)
+    reflected = select(
+        x == ops.rint(x), math.nan, positive - math.pi / ops.tan(math.pi * fraction(x))
+    )
     return select(x < 0, reflected, positive)
 
 
 def _trigamma(x: Array) -> Array:
     y = select(x < 0, 1 - x, x)
-    inverse = 1 / (y + _LARGE)
+    inverse = 1 / (y + LARGE)
     square = inverse * inverse
-    total = inverse + square * (0.5 + inverse * polynomial(_BERNOULLI, square))
-    for step in reversed(range(_LARGE)):
+    total = inverse + square * (0.5 + inverse * polynomial(BERNOULLI[:8], square))
+    for step in reversed(range(LARGE)):
         total = total + 1 / (y + step) ** 2
-    return select(x < 0, (math.pi / ops.sin(_angle(x))) ** 2 - total, total)
+    return select(x < 0, (math.pi / sin_pi(fraction(x))) ** 2 - total, total)
 
 
-def _betaln(a: Array, b: Array) -> Array:
-    small, large = ops.minimum(a, b), ops.maximum(a, b)
-    total = a + b
-    # Stirling's series for gammaln(large) - gammaln(total), whose leading terms cancel.
-    series = small - small * ops.log(total) - (large - 0.5) * ops.log1p(small / large)
-    series = series + (stirling_rest(large) - stirling_rest(total))
-    series = select(large == math.inf, -small * math.inf, series)
-    plain = gammaln(large) - gammaln(total)
-    return gammaln(small) + select(ops.minimum(large, total) >= _LARGE, series, plain)
+def _polygamma(n: Array, x: Array) -> Array:
+    least, total = scaled_zeta(n + 1, x)
+    # The factorial may overflow, and the power underflow, while their product does neither.
+    value = ops.exp(gammaln(n + 1) - (n + 1) * ops.log(least) + ops.log(abs(total))) * ops.sign(
+        total
+    )
+    signed = select(n % 2 == 0, -value, value)
+    return select(n < 0, math.nan, patched(signed, n == 0, lambda: digamma(x)))
 
 
-gammaln: Elementwise = special_function("gammaln", lambda z, x: digamma(x), formula=_gammaln)
-digamma: Elementwise = special_function("digamma", lambda z, x: trigamma(x), formula=_digamma)
-trigamma: Elementwise = special_function(
+def _polygamma_on_the_host(scipy: ModuleType, n: np.ndarray, x: np.ndarray) -> np.ndarray:
+    # For a negative `x`, SciPy adds a term for each unit up to 0.
+    value = scipy.polygamma(n, np.where(x < -100, np.nan, x))
+    return trusted((abs(value) > 1e-100) & (n < 100), value)
+
+
+gammaln: Special = Special("gammaln", lambda z, x: digamma(x), formula=_gammaln, narrow=True)
+digamma: Special = Special("digamma", lambda z, x: trigamma(x), formula=_digamma, narrow=True)
+trigamma: Special = Special(
     "trigamma",
     lambda z, x: polygamma(2, x),
     formula=_trigamma,
-    impl=lambda scipy, x: scipy.zeta(2, x),
+    impl=lambda scipy, x: scipy.zeta(2, np.where(x < -100, np.nan, x)),
+    narrow=True,
 )
-polygamma: Elementwise = special_function("polygamma", None, lambda z, n, x: polygamma(n + 1, x))
-gamma = special_function("gamma", lambda z, x: z * digamma(x))
-betaln = special_function(
-    "betaln",
-    lambda z, a, b: digamma(a) - digamma(a + b),
-    lambda z, a, b: digamma(b) - digamma(a + b),
-    formula=_betaln,
+polygamma: Special = Special(
+    "polygamma",
+    None,
+    lambda z, n, x: polygamma(n + 1, x),
+    formula=_polygamma,
+    impl=_polygamma_on_the_host,
+    inline=False,
 )
-zeta: Elementwise = special_function(
-    "zeta", no_derivative("zeta", "its first argument"), lambda z, s, q: -s * zeta(s + 1, q)
+gamma = Special("gamma", lambda z, x: z * digamma(x), formula=_gamma, inline=False)
+
+# `gammaln(1 + x)` for `x >= 0`, which keeps its digits near 0
+log_factorial = Special(
+    "log_factorial",
+    lambda z, x: digamma(1 + x),
+    formula=lambda x: select(x < LARGE - 1, _small_log_factorial(x), _stirling(x, 1)),
+    impl=lambda scipy, x: trusted((x == 0) | (x > 0.01), scipy.gammaln(1 + x)),
 )
-riemann_zeta = special_function("zeta", no_derivative("zeta", "its first argument"))
+
+
+# --- Riemann's zeta function, whose reflection has the gamma function in it
+
+_REFLECTED_BELOW = -0.1
+
+
+def _reflection(s: Array) -> tuple[Array, Array, Array]:
+    """`zeta(s) / zeta(1 - s)` is `size * sin(pi * s / 2)`. Gives the size, sine and cosine."""
+    turns = ops.rint(s / 2)
+    sign, turn = 1 - 2 * (turns % 2), math.pi * (s / 2 - turns)
+    size = 2 * ops.exp(gammaln(1 - s) - (1 - s) * (2 * LOG_ROOT_TWO_PI))
+    return size, sign * ops.sin(turn), sign * ops.cos(turn)
+
+
+def _riemann_zeta(s: Array) -> Array:
+    left = s < _REFLECTED_BELOW
+    right = power_sum(select(left, 1 - s, s), ops.scalar(1, s.dtype))
+    size, sine, _ = _reflection(s)
+    return select(left, select(sine == 0, 0, size * sine * right), right)
+
+
+def _riemann_zeta_derivative(z: Array, s: Array) -> Array:
+    left, one = s < _REFLECTED_BELOW, ops.scalar(1, s.dtype)
+    right = zeta_by_s(select(left, 1 - s, s), one)
+
+    def reflected() -> Array:
+        size, sine, cosine = _reflection(s)
+        rate = sine * (2 * LOG_ROOT_TWO_PI - digamma(1 - s)) + math.pi / 2 * cosine
+        return size * (rate * power_sum(1 - s, one) - sine * right)
+
+    return patched(right, left, reflected)
+
+
+riemann_zeta = Special(
+    "riemann_zeta",
+    _riemann_zeta_derivative,
+    formula=_riemann_zeta,
+    impl=lambda scipy, s: scipy.zeta(s),
+    inline=False,
+)

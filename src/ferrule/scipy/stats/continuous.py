@@ -1,334 +1,195 @@
-"""Continuous distributions of one variable, at location 0 and scale 1."""
+"""Continuous distributions that stand on special functions, at location 0 and scale 1."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
-from ferrule import nn
-from ferrule import numpy as xp
+from ferrule import ops
 from ferrule.core.array import Array
-from ferrule.scipy import special
-from ferrule.scipy.stats.distribution import Distribution
-
-_LOG_TWO, _LOG_PI = math.log(2), math.log(math.pi)
-_LOG_ROOT_TWO_PI = (_LOG_TWO + _LOG_PI) / 2
-
-
-def _log_normal_mass(a: Array, b: Array) -> Array:
-    """`log(ndtr(b) - ndtr(a))`, worked out in the left tail, where `ndtr` keeps its digits."""
-    a, b = xp.where(a > 0, -b, a), xp.where(a > 0, -a, b)
-    upper = xp.where(b == math.inf, 0, special.log_ndtr(b))
-    return upper + xp.where(a == -math.inf, 0, nn.log1mexp(upper - special.log_ndtr(a)))
-
-
-class Normal(Distribution):
-    symmetric = True
-
-    def logpdf(self, x: Array) -> Array:
-        return -0.5 * x * x - _LOG_ROOT_TWO_PI
-
-    def cdf(self, x: Array) -> Array:
-        return special.ndtr(x)
-
-    def logcdf(self, x: Array) -> Array:
-        return special.log_ndtr(x)
-
-    def ppf(self, q: Array) -> Array:
-        return special.ndtri(q)
-
-
-class TruncatedNormal(Distribution):
-    shapes = ("a", "b")
-
-    def valid(self, *shapes: Any) -> Array:
-        a, b = shapes
-        return a < b
-
-    def support(self, *shapes: Any) -> tuple[Any, Any]:
-        a, b = shapes
-        return a, b
-
-    def logpdf(self, x: Array, a: Array, b: Array) -> Array:
-        return -0.5 * x * x - _LOG_ROOT_TWO_PI - _log_normal_mass(a, b)
-
-    def logcdf(self, x: Array, a: Array, b: Array) -> Array:
-        return _log_normal_mass(a, x) - _log_normal_mass(a, b)
-
-    def logsf(self, x: Array, a: Array, b: Array) -> Array:
-        return _log_normal_mass(x, b) - _log_normal_mass(a, b)
-
-
-class HalfNormal(Distribution):
-    lowest = 0.0
-
-    def logpdf(self, x: Array) -> Array:
-        return -0.5 * x * x + (_LOG_TWO - _LOG_ROOT_TWO_PI)
-
-    def cdf(self, x: Array) -> Array:
-        return special.erf(x * math.sqrt(0.5))
-
-    def sf(self, x: Array) -> Array:
-        return special.erfc(x * math.sqrt(0.5))
-
-
-class LogNormal(Distribution):
-    shapes = ("s",)
-    lowest = 0.0
-
-    def logpdf(self, x: Array, s: Array) -> Array:
-        log = xp.log(x)
-        return xp.where(
-            x == 0, -math.inf, -0.5 * (log / s) ** 2 - log - xp.log(s) - _LOG_ROOT_TWO_PI
-        )
-
-    def logcdf(self, x: Array, s: Array) -> Array:
-        return special.log_ndtr(xp.log(x) / s)
-
-    def logsf(self, x: Array, s: Array) -> Array:
-        return special.log_ndtr(-xp.log(x) / s)
-
-    def ppf(self, q: Array, s: Array) -> Array:
-        return xp.exp(s * special.ndtri(q))
-
-
-class GeneralisedNormal(Distribution):
-    shapes = ("beta",)
-    symmetric = True
-
-    def logpdf(self, x: Array, beta: Array) -> Array:
-        return xp.log(beta / 2) - special.gammaln(1 / beta) - abs(x) ** beta
-
-    def cdf(self, x: Array, beta: Array) -> Array:
-        tail = 0.5 * special.gammaincc(1 / beta, abs(x) ** beta)
-        at_centre = 0.5 + x * beta / (2 * special.gamma(1 / beta))  # keeps the slope there
-        return xp.where(x == 0, at_centre, xp.where(x < 0, tail, 1 - tail))
-
-
-class Uniform(Distribution):
-    lowest, highest = 0.0, 1.0
-
-    def logpdf(self, x: Array) -> Array:
-        return xp.where(xp.isnan(x), x, 0)
-
-    def cdf(self, x: Array) -> Array:
-        return x
-
-    def sf(self, x: Array) -> Array:
-        return 1 - x
-
-    def ppf(self, q: Array) -> Array:
-        return q
-
-
-class Exponential(Distribution):
-    lowest = 0.0
-
-    def logpdf(self, x: Array) -> Array:
-        return -x
-
-    def logsf(self, x: Array) -> Array:
-        return -x
-
-    def ppf(self, q: Array) -> Array:
-        return -xp.log1p(-q)
-
-    def isf(self, q: Array) -> Array:
-        return -xp.log(q)
-
-
-class Laplace(Distribution):
-    symmetric = True
-
-    def logpdf(self, x: Array) -> Array:
-        return -abs(x) - _LOG_TWO
-
-    def logcdf(self, x: Array) -> Array:
-        return xp.where(x < 0, x - _LOG_TWO, xp.log1p(-0.5 * xp.exp(-x)))
-
-    def ppf(self, q: Array) -> Array:
-        return xp.where(q < 0.5, xp.log(2 * q), -xp.log(2 * (1 - q)))
-
-
-class Logistic(Distribution):
-    symmetric = True
-
-    def logpdf(self, x: Array) -> Array:
-        return nn.log_sigmoid(x) + nn.log_sigmoid(-x)
-
-    def cdf(self, x: Array) -> Array:
-        return special.expit(x)
-
-    def logcdf(self, x: Array) -> Array:
-        return nn.log_sigmoid(x)
-
-    def ppf(self, q: Array) -> Array:
-        return special.logit(q)
-
-
-class Cauchy(Distribution):
-    symmetric = True
-
-    def logpdf(self, x: Array) -> Array:
-        return -2 * xp.log(xp.hypot(x, 1)) - _LOG_PI
-
-    def cdf(self, x: Array) -> Array:
-        return xp.arctan2(1, -x) / math.pi
-
-    def ppf(self, q: Array) -> Array:
-        tail = 1 / xp.tan(math.pi * xp.minimum(q, 1 - q))
-        return xp.where(abs(q - 0.5) < 0.25, xp.tan(math.pi * (q - 0.5)), xp.sign(q - 0.5) * tail)
-
-
-class Student(Distribution):
-    shapes = ("df",)
-    symmetric = True
-
-    def logpdf(self, x: Array, df: Array) -> Array:
-        value = -0.5 * ((df + 1) * xp.log1p(x * x / df) + xp.log(df)) - special.betaln(df / 2, 0.5)
-        return xp.where(df == math.inf, -0.5 * x * x - _LOG_ROOT_TWO_PI, value)
-
-    def cdf(self, x: Array, df: Array) -> Array:
-        tail = 0.5 * special.betainc(df / 2, 0.5, df / (df + x * x))
-        middle = 0.5 + 0.5 * xp.sign(x) * special.betainc(0.5, df / 2, x * x / (df + x * x))
-        # At 0 both are singular, and this series gives the first six derivatives.
-        series = x * (1 - x * x * (1 + 1 / df) * (1 / 6 - x * x * (1 + 3 / df) / 40))
-        at_centre = 0.5 + series * xp.exp(self.logpdf(xp.zeros_like(x), df))
-        value = xp.where(
-            abs(x) < 1, xp.where(x == 0, at_centre, middle), xp.where(x < 0, tail, 1 - tail)
-        )
-        return xp.where(df == math.inf, special.ndtr(x), value)
-
-
-class Gamma(Distribution):
+from ferrule.ops import select
+from ferrule.ops.special import bessel, quantiles, student
+from ferrule.ops.special.building import patched, polynomial
+from ferrule.ops.special.densities import beta_density, gamma_density, gamma_term
+from ferrule.ops.special.gamma_function import log_factorial
+from ferrule.ops.special.incomplete import beta_tails, gamma_tails
+from ferrule.ops.special.logarithms import power
+from ferrule.scipy.stats.distribution import (
+    Condition,
+    Distribution,
+    FromTails,
+    exponential,
+    is_whole,
+)
+
+_LOG_TWO = math.log(2)
+
+
+class Gamma(FromTails):
     shapes = ("a",)
     lowest = 0.0
+    tails = gamma_tails
+
+    def smooth_ends(self, *shapes: Array) -> tuple[Condition, Condition]:
+        return is_whole(shapes[0]), True
+
+    def arguments(self, x: Array, *shapes: Array) -> tuple[Array, ...]:
+        return shapes[0], x
 
     def logpdf(self, x: Array, a: Array) -> Array:
-        return special.xlogy(a - 1, x) - x - special.gammaln(a)
+        return gamma_density.log(a, x)
 
-    def cdf(self, x: Array, a: Array) -> Array:
-        return special.gammainc(a, x)
-
-    def sf(self, x: Array, a: Array) -> Array:
-        return special.gammaincc(a, x)
+    def pdf(self, x: Array, a: Array, log_factor: Array) -> Array:
+        return gamma_density.value(a, x, log_factor)
 
     def ppf(self, q: Array, a: Array) -> Array:
-        return special.gammaincinv(a, q)
+        return quantiles.gammaincinv(a, q)
 
     def isf(self, q: Array, a: Array) -> Array:
-        return special.gammainccinv(a, q)
+        return quantiles.gammainccinv(a, q)
 
 
-class InverseGamma(Distribution):
+class InverseGamma(FromTails):
     shapes = ("a",)
     lowest = 0.0
+    tails, reversed = gamma_tails, True
+
+    def smooth_ends(self, *shapes: Array) -> tuple[Condition, Condition]:
+        return False, True
+
+    def arguments(self, x: Array, *shapes: Array) -> tuple[Array, ...]:
+        return shapes[0], 1 / x
 
     def logpdf(self, x: Array, a: Array) -> Array:
-        return xp.where(x == 0, -math.inf, -(a + 1) * xp.log(x) - 1 / x - special.gammaln(a))
+        return select(1 / x == math.inf, -math.inf, gamma_term(1).log(a, 1 / x))
 
-    def cdf(self, x: Array, a: Array) -> Array:
-        return special.gammaincc(a, 1 / x)
-
-    def sf(self, x: Array, a: Array) -> Array:
-        return special.gammainc(a, 1 / x)
+    def pdf(self, x: Array, a: Array, log_factor: Array) -> Array:
+        return select(1 / x == math.inf, 0, gamma_term(1).value(a, 1 / x, log_factor))
 
 
-class ChiSquared(Distribution):
+class ChiSquared(FromTails):
     shapes = ("df",)
     lowest = 0.0
+    tails = gamma_tails
+
+    def smooth_ends(self, *shapes: Array) -> tuple[Condition, Condition]:
+        return is_whole(0.5 * shapes[0]), True
+
+    def arguments(self, x: Array, *shapes: Array) -> tuple[Array, ...]:
+        return 0.5 * shapes[0], 0.5 * x
 
     def logpdf(self, x: Array, df: Array) -> Array:
-        return Gamma().logpdf(x / 2, df / 2) - _LOG_TWO
+        return gamma_density.log(0.5 * df, 0.5 * x) - _LOG_TWO
 
-    def cdf(self, x: Array, df: Array) -> Array:
-        return special.gammainc(df / 2, x / 2)
-
-    def sf(self, x: Array, df: Array) -> Array:
-        return special.gammaincc(df / 2, x / 2)
+    def pdf(self, x: Array, df: Array, log_factor: Array) -> Array:
+        return gamma_density.value(0.5 * df, 0.5 * x, log_factor - _LOG_TWO)
 
     def ppf(self, q: Array, df: Array) -> Array:
-        return 2 * special.gammaincinv(df / 2, q)
+        return 2 * quantiles.gammaincinv(0.5 * df, q)
 
     def isf(self, q: Array, df: Array) -> Array:
-        return 2 * special.gammainccinv(df / 2, q)
+        return 2 * quantiles.gammainccinv(0.5 * df, q)
 
 
-class Beta(Distribution):
+class Beta(FromTails):
     shapes = ("a", "b")
     lowest, highest = 0.0, 1.0
+    tails = beta_tails
+
+    def smooth_ends(self, *shapes: Array) -> tuple[Condition, Condition]:
+        return is_whole(shapes[0]), is_whole(shapes[1])
+
+    def arguments(self, x: Array, *shapes: Array) -> tuple[Array, ...]:
+        return *shapes, x
 
     def logpdf(self, x: Array, a: Array, b: Array) -> Array:
-        return special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b)
+        return beta_density.log(a, b, x)
 
-    def cdf(self, x: Array, a: Array, b: Array) -> Array:
-        return special.betainc(a, b, x)
-
-    def sf(self, x: Array, a: Array, b: Array) -> Array:
-        return special.betainc(b, a, 1 - x)
+    def pdf(self, x: Array, a: Array, b: Array, log_factor: Array) -> Array:
+        return beta_density.value(a, b, x, log_factor)
 
     def ppf(self, q: Array, a: Array, b: Array) -> Array:
-        return special.betaincinv(a, b, q)
+        return quantiles.betaincinv(a, b, q)
 
 
-class Pareto(Distribution):
-    shapes = ("b",)
-    lowest = 1.0
+class _Symmetric(Distribution):
+    """The tails follow from the mass up to a central `x`, or from that beyond `x > 0`."""
 
-    def logpdf(self, x: Array, b: Array) -> Array:
-        return xp.log(b) - (b + 1) * xp.log(x)
+    symmetric = True
 
-    def logsf(self, x: Array, b: Array) -> Array:
-        return -b * xp.log(x)
+    def is_central(self, x: Array, shape: Array) -> Array:
+        raise NotImplementedError
 
-    def ppf(self, q: Array, b: Array) -> Array:
-        return xp.exp(-xp.log1p(-q) / b)
+    def central_mass(self, x: Array, shape: Array) -> Array:
+        raise NotImplementedError
 
+    def log_tail(self, x: Array, shape: Array) -> Array:
+        raise NotImplementedError
 
-class Weibull(Distribution):
-    shapes = ("c",)
-    lowest = 0.0
+    def cdf(self, x: Array, shape: Array) -> Array:
+        tail = exponential(self.log_tail(abs(x), shape))
+        value = select(x < 0, tail, 1 - tail)
+        return patched(value, self.is_central(x, shape), lambda: 0.5 + self.central_mass(x, shape))
 
-    def logpdf(self, x: Array, c: Array) -> Array:
-        return xp.log(c) + special.xlogy(c - 1, x) - x**c
+    def logcdf(self, x: Array, shape: Array) -> Array:
+        def central() -> Array:
+            return ops.log(0.5 + self.central_mass(x, shape))
 
-    def logsf(self, x: Array, c: Array) -> Array:
-        return -(x**c)
-
-    def ppf(self, q: Array, c: Array) -> Array:
-        return (-xp.log1p(-q)) ** (1 / c)
-
-
-class RightGumbel(Distribution):
-    def logpdf(self, x: Array) -> Array:
-        return -x - xp.exp(-x)
-
-    def logcdf(self, x: Array) -> Array:
-        return -xp.exp(-x)
-
-    def ppf(self, q: Array) -> Array:
-        return -xp.log(-xp.log(q))
+        log = self.log_tail(abs(x), shape)
+        value = select(x < 0, log, ops.log1p(-exponential(log)))
+        return patched(value, self.is_central(x, shape), central)
 
 
-class LeftGumbel(Distribution):
-    def logpdf(self, x: Array) -> Array:
-        return x - xp.exp(x)
+class Student(_Symmetric):
+    shapes = ("df",)
+    logarithmic = True
+    narrow = ("logpdf",)
 
-    def logsf(self, x: Array) -> Array:
-        return -xp.exp(x)
+    def logpdf(self, x: Array, df: Array) -> Array:
+        return student.log_kernel(x, df) + student.log_peak(df)
 
-    def ppf(self, q: Array) -> Array:
-        return xp.log(-xp.log1p(-q))
+    def pdf(self, x: Array, df: Array, log_factor: Array) -> Array:
+        return student.density.value(x, df, log_factor)
+
+    def is_central(self, x: Array, shape: Array) -> Array:
+        return student.is_central(x, shape)
+
+    def central_mass(self, x: Array, shape: Array) -> Array:
+        return student.central_mass(x, shape)
+
+    def log_tail(self, x: Array, shape: Array) -> Array:
+        return student.log_upper_tail(x, shape)
+
+
+class GeneralisedNormal(_Symmetric):
+    shapes = ("beta",)
+    narrow = ("logpdf",)
+
+    def _power(self, x: Array, beta: Array) -> Array:
+        """`abs(x)**beta`, with the curvature of a parabola at 0, and no derivative at a cusp."""
+        return select((x == 0) & (beta <= 1), 0, power(select(x < 0, -x, x), beta))
+
+    def logpdf(self, x: Array, beta: Array) -> Array:
+        return -self._power(x, beta) - (log_factorial(1 / beta) + _LOG_TWO)
+
+    def is_central(self, x: Array, shape: Array) -> Array:
+        return self._power(x, shape) < 0.01
+
+    def central_mass(self, x: Array, shape: Array) -> Array:
+        series = [1 / (math.factorial(k) * (1 + k * shape)) for k in range(8)]
+        peak = 0.5 * ops.exp(-log_factorial(1 / shape))
+        return x * peak * polynomial(series, -self._power(x, shape))
+
+    def log_tail(self, x: Array, shape: Array) -> Array:
+        return gamma_tails.log(1 / shape, power(x, shape), 1) - _LOG_TWO
 
 
 class VonMises(Distribution):
     shapes = ("kappa",)
 
-    def valid(self, *shapes: Any) -> Array:
-        (kappa,) = shapes
-        return kappa >= 0
+    def valid(self, *shapes: Array) -> Condition:
+        return shapes[0] >= 0
 
     def logpdf(self, x: Array, kappa: Array) -> Array:
         # i0e has a kink at 0, which is the edge of the range of kappa.
-        scaled = xp.where(kappa == 0, special.i0(kappa) * xp.exp(-kappa), special.i0e(kappa))
-        return -2 * kappa * xp.sin(x / 2) ** 2 - xp.log(2 * math.pi * scaled)
+        scaled = patched(bessel.i0e(kappa), kappa == 0, lambda: bessel.i0(kappa) * ops.exp(-kappa))
+        return -2 * kappa * ops.sin(x / 2) ** 2 - ops.log(2 * math.pi * scaled)
