@@ -12,7 +12,7 @@ PYTEST := -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 IN_FENICS := micromamba run --prefix $(CURDIR)/.venv-fenics
 
 .PHONY: demo test test-all test-newest test-torch test-tensorflow test-fenics test-gpu \
-	test-gpu-compiler fuzz faults lint docs bench bench-gpu clean
+	test-gpu-compiler fuzz accuracy faults lint docs bench bench-gpu clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/spiking_digits.py
@@ -41,6 +41,9 @@ test-gpu-compiler: .venv-gpu-compiler/has-plugin
 SEEDS ?= 0 20000
 fuzz: .venv/has-test
 	cd tests && ../$(BIN)/python -m fuzz $(SEEDS)
+
+accuracy: .venv/has-test
+	cd tests && ../$(BIN)/python -m accuracy $(ARGS)
 
 faults: .venv/has-test
 	$(BIN)/python tools/plant_faults.py
