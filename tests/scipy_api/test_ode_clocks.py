@@ -39,6 +39,16 @@ def test_a_forced_equation_and_its_derivatives_by_the_times(dtype):
     np.testing.assert_allclose(by_times, [-1, 0, np.cos(32)], 1e-6)
 
 
+def test_a_single_precision_field_gets_a_time_of_its_dtype_that_keeps_its_digits():
+    times = (1.7e9 + ELAPSED).astype(np.float32)
+
+    def field(y, t):
+        return lax.mul(xp.ones_like(y), xp.cos((t - times[0]) / 8))
+
+    found = odeint(field, np.float32(0), times, rtol=1e-6, atol=1e-6)
+    np.testing.assert_allclose(found, 8 * np.sin(ELAPSED / 8), atol=1e-3)
+
+
 def test_fast_motion_late_on_a_long_clock_and_tiny_times_at_the_end_of_one():
     def late(y, t):
         return 100j * y * xp.clip(t - 1.7e9, 0, 1)

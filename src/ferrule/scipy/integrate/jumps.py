@@ -14,13 +14,17 @@ from ferrule import numpy as xp
 from ferrule.core.array import Array
 from ferrule.scipy.integrate.stepping import Limits, allowed_error, like
 
+NudgedField = Callable[[Array, Array, Array], Array]
+
 _HALVINGS = 30
 # Smaller jumps, such as an inner iterative solve makes, are taken for noise.
 _LEAST_JUMP = 1e-3
+# A jump in a step adds at least 1.2e-3 of itself, times the length, to the estimated error.
+_LEAST_ERROR = 2e-4
 
 
 class Step(NamedTuple):
-    """An attempt at a step, with the field at both its ends."""
+    """An attempt at a step, with the field at both its ends, and its estimated error."""
 
     y: Array
     after: Array
@@ -28,6 +32,7 @@ class Step(NamedTuple):
     length: Array
     first: Array
     last: Array
+    error: Array
 
 
 class _Bracket(NamedTuple):
@@ -41,7 +46,7 @@ class _Bracket(NamedTuple):
 
 
 def crosses_moving_jump(
-    field: Callable[[Array, Array, Array], Array],
+    field: NudgedField,
     step: Step,
     accepted: Array,
     probe: Array,
@@ -52,6 +57,17 @@ def crosses_moving_jump(
 
     `fastest` is the largest that each element of the field has been.
     """
+    change = abs(step.last - step.first)
+    is_rough = abs(step.error) > change * like(_LEAST_ERROR * abs(step.length), change)
+    return lax.cond(
+        accepted & xp.any(is_rough & (change > _LEAST_JUMP * fastest)),
+        lambda: _search(field, step, probe, limits),
+        lambda: xp.asarray(False),
+    )
+
+
+def _search(field: NudgedField, step: Step, probe: Array, limits: Limits) -> Array:
+    """Closes in on a jump by bisection, and then tries whether the probe moves it."""
     weights = 1 / allowed_error(xp.maximum(abs(step.y), abs(step.after)), limits)
 
     def size(change: Array) -> Array:
@@ -62,11 +78,10 @@ def crosses_moving_jump(
         return y, step.t + fraction * step.length
 
     change = size(step.last - step.first)
-    matters = accepted & xp.any(abs(step.last - step.first) > _LEAST_JUMP * fastest)
 
     # The change of a continuous field shrinks with the bracket, and that of a jump does not.
     def persists(bracket: _Bracket) -> Array:
-        return matters & (size(bracket.above - bracket.below) > change / 2)
+        return size(bracket.above - bracket.below) > change / 2
 
     def halve(bracket: _Bracket) -> _Bracket:
         halvings, low, high, below, above = bracket

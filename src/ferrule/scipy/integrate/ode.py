@@ -9,11 +9,12 @@ from typing import Any
 
 from ferrule import lax, ops
 from ferrule import numpy as xp
+from ferrule.control.call import inline_calls
 from ferrule.core.array import Array
 from ferrule.core.evaluate import replay
-from ferrule.core.primitive import Primitive
-from ferrule.core.program import Program
-from ferrule.core.source import located
+from ferrule.core.primitive import Primitive, bind_all
+from ferrule.core.program import Atom, Constant, Program
+from ferrule.core.source import at_source, located
 from ferrule.core.types import ShapedArray, is_inexact
 from ferrule.flatten_util import ravel_pytree
 from ferrule.ops.checks import require_kind, shape_error
@@ -44,6 +45,7 @@ def odeint(
     between two times. A solve that fails raises RuntimeError.
     """
     require_callable("odeint", func)
+    t = xp.asarray(t)
     times, clock = _as_times(t)
     limits = Limits(*map(_as_limit, Limits._fields, (rtol, atol, mxstep, hmax)))
     leaves, tree = tree_flatten(y0)
@@ -55,11 +57,11 @@ def odeint(
     def slope(y: Array, time: Array) -> list[Array]:
         return [ravel_pytree(_as_slopes(func(unravel(y), time, *args), start))[0]]
 
-    types = [flat.type, ShapedArray((), times.dtype)]
+    types = [flat.type, ShapedArray((), _floating(t).dtype)]
     program, consts = _with_markers_outside(*stage(slope, types, "the func of odeint"))
 
     def field(consts: Any, y: Array, time: Array) -> Array:
-        return replay(program, [*consts, y, time])[0]
+        return _replay_at(program, [*consts, y], time)
 
     consts = strong(consts)
     moves = is_differentiated(flat) | is_differentiated(times)
@@ -86,13 +88,44 @@ def _with_markers_outside(program: Program, consts: list[Array]) -> tuple[Progra
     return program, consts
 
 
+def _replay_at(program: Program, operands: list[Array], time: Array) -> Array:
+    """Run `func` at a float64 `time`, though it may have been traced for a narrower one.
+
+    Arithmetic on the time stays in float64 until it meets `y`, so `t - start` keeps its digits.
+    """
+    if program.inputs[-1].type.dtype == time.dtype:
+        return replay(program, [*operands, time])[0]
+    program = inline_calls(program)
+    values: dict[Atom, Array] = dict(zip(program.inputs, [*operands, time], strict=True))
+    of_state: set[Atom] = {program.inputs[-2]}
+
+    def read(atom: Atom, wide: bool = False) -> Array:
+        x = atom.array if isinstance(atom, Constant) else values[atom]
+        return ops.convert(x, time.dtype if wide and x.dtype.kind == "f" else atom.type.dtype)
+
+    for equation in program.equations:
+        primitive, atoms = equation.primitive, equation.inputs
+        if not of_state.isdisjoint(atoms):
+            of_state.update(equation.outputs)
+        wide = (
+            isinstance(primitive, ops.Elementwise)
+            and primitive not in (ops.bitcast_convert_type_p, ops.nextafter)
+            and of_state.isdisjoint(atoms)
+            and all(x.type.dtype.kind != "c" for x in atoms)
+            and any(x in values and values[x].dtype != x.type.dtype for x in atoms)
+        )
+        with at_source(equation.source):
+            results = bind_all(primitive, [read(x, wide) for x in atoms], equation.params)
+        values.update(zip(equation.outputs, results, strict=True))
+    return read(program.outputs[0])
+
+
 def _floating(x: Array) -> Array:
     return x if is_inexact(x.dtype) else x.astype(float)
 
 
-def _as_times(t: Any) -> tuple[Array, Clock]:
+def _as_times(times: Array) -> tuple[Array, Clock]:
     """The times in float64, counted from the origin of their clock."""
-    times = xp.asarray(t)
     require_kind("t of odeint", times.type, "iuf")
     if times.ndim != 1 or times.shape == (0,):
         raise shape_error(

@@ -208,7 +208,7 @@ class Solver:
         accepted, pace = stepping.judge(course.pace, ratio, t, step, lands)
         moved = [xp.where(accepted, new, x) for x, (new, *_) in zip(before, results, strict=False)]
         course = Course(pace, (*moved[1:], *before[len(moved) :]))
-        return accepted, moved[0], course, Step(y, results[0][0], t, step, *results[0][1:3])
+        return accepted, moved[0], course, Step(y, results[0][0], t, step, *results[0][1:])
 
     def _plain_step(
         self, y: Array, t: Array, step: Array, consts: Consts, problem: Problem
