@@ -133,3 +133,26 @@ def test_the_exponential_at_extremes():
     assert_close(sl.expm_frechet(705 * np.eye(2), ones)[1], np.exp(705) * ones)
     second = ferrule.jvp(lambda a: sl.expm_frechet(a, ones)[1], (1e-200 * ones,), (ones,))[1]
     assert_close(second, ones @ ones)
+
+
+def test_exponentials_of_large_norm_are_right_or_nan():
+    hopeless = [[[1e8, 1e8], [-1e8, -1e8]], [[0, 1e20], [-1e20, 0]]]
+    cosh, sinh, e = np.cosh(1), np.sinh(1), np.e
+    known = [
+        ([[0, 1e-20], [1e20, 0]], [[cosh, sinh * 1e-20], [sinh * 1e20, cosh]]),
+        ([[1, 0], [1e20, -1]], [[e, 0], [sinh * 1e20, 1 / e]]),
+        ([[-1e20, 0], [0, -1]], [[0, 0], [0, 1 / e]]),
+        ([[-1e6, 1e6], [2e6, -2e6]], [[2 / 3, 1 / 3]] * 2),
+    ]
+    matrices, expected = zip(*known, strict=True)
+    found = np.asarray(sl.expm(np.array([*hopeless, *matrices])))
+    assert np.isnan(found[:2]).all()
+    np.testing.assert_allclose(found[2:], expected, 1e-9, 1e-30)
+
+
+def test_roots_of_products_of_singular_covariances():
+    x, y = np.random.default_rng(1).normal(size=(2, 2000, 4, 2))
+    u, _, vh = np.linalg.svd(x.mT @ y)
+    roots = x @ u @ vh @ y.mT
+    errors = abs(np.asarray(sl.sqrtm(x @ x.mT @ (y @ y.mT))) - roots).max((1, 2))
+    assert (errors < 1e-3 * abs(roots).max((1, 2))).all()

@@ -70,9 +70,48 @@ def _where(chosen: Array, x: Array, y: Array) -> Array:
 # The degree of the Padé approximant, and the norm up to which it is exact to the precision
 # (Higham, "The scaling and squaring method for the matrix exponential revisited", 2005).
 _PADE = {32: (7, 3.9), 64: (13, 5.37)}
+_BALANCING_SWEEPS = 10
 
 
 def _exponential(a: Array) -> Array:
+    """A matrix of large norm is balanced first, and its result is NaN if rounding decides it."""
+    eps = float(np.finfo(a.dtype).eps)
+
+    def is_large(x: Array) -> Array:
+        return _norm(x) > eps**-0.3
+
+    ratios = _balancing_ratios(a, is_large(a))
+    a = a * ratios
+    doubtful = is_large(a)
+
+    def attempt(number: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
+        latest = _scaled_and_squared(xp.where(number == 0, a, _nudged(a)))
+        return xp.where(number == 0, latest, results[0]), latest
+
+    result, again = fori_loop(0, 1 + xp.any(doubtful), attempt, (a, a))
+    is_stable = _norm(result - again) / eps**0.2 <= _norm(result)
+    return stacks.nan_unless(~doubtful | (is_stable & stacks.all_finite(result)), result / ratios)
+
+
+def _balancing_ratios(a: Array, wanted: Array) -> Array:
+    """Powers of 2, `d[i] / d[j]`, that make each row about as large as its column."""
+
+    def sweep(_: Array, ratios: Array) -> Array:
+        sizes = xp.maximum(abs(a) * ratios, 1)
+        steps = xp.trunc((xp.log2(sizes.max(-2)) - xp.log2(sizes.max(-1))) / 4)
+        d = xp.exp2(xp.where(wanted[..., None], steps, 0))
+        return ratios * as_column(d) / as_row(d)
+
+    return fori_loop(0, _BALANCING_SWEEPS * xp.any(wanted), sweep, xp.ones_like(a.real))
+
+
+def _nudged(a: Array) -> Array:
+    """`a` changed by a rounding error. It damps less, since damping can hide any error."""
+    roots, eps = xp.sqrt(abs(a)), float(np.finfo(a.dtype).eps)
+    return a + _identity(a) * as_column((roots * eps * stacks.transposed(roots)).sum(-1))
+
+
+def _scaled_and_squared(a: Array) -> Array:
     degree, reach = _PADE[np.finfo(a.dtype).bits]
     # Powers of a matrix that is far from normal grow more slowly than its norm suggests, and
     # needless squarings lose digits.
@@ -188,19 +227,25 @@ def _semidefinite_schur(a: Array) -> list[Array]:
     Its root would otherwise divide noise by noise, or be complex.
     """
     t, z = linalg.schur(a)
-    values, sizes = xp.linalg.diagonal(t), abs(z)
+    values, sizes, eps = xp.linalg.diagonal(t), abs(z), float(np.finfo(a.dtype).eps)
     noise = _norm(a * stacks.noise_level(a.dtype))[..., None]
     small = abs(values) <= _ZERO_NOISE * noise
     # A small eigenvalue that did not come from cancellation is true, as in a diagonal matrix.
-    zero = abs(values) <= xp.sum(sizes * (abs(a) * (2 * np.finfo(a.dtype).eps) @ sizes), -2)
+    rounding = xp.sum(sizes * (abs(a) * (2 * eps) @ sizes), -2)
+    zero = abs(values) <= rounding
     zero = small & (zero if a.dtype.kind == "c" else zero | _on_the_cut(t))
+    # Far from normal, a zero eigenvalue grows further, but its singular value does not.
+    place = xp.sum(as_row(abs(values)) > as_column(abs(values)), -1)
+    singular = xp.take_along_axis(linalg.singular_values(a), place, -1, mode="clip")
+    grown = (abs(values) > 4 * singular) & (abs(values) <= rounding * eps ** (-1 / 3))
+    zero = zero | (grown & (singular <= noise))
     doubtful = zero | (small & (xp.count_nonzero(sizes, -2) > 1))
     t, z = linalg.reordered(stacks.with_diagonal(t, xp.where(zero, 0, values)), z, ~doubtful)
     last = xp.arange(a.shape[-1]) >= xp.sum(~doubtful, -1, keepdims=True)
     diagonal, noise = abs(xp.linalg.diagonal(t)), noise[..., None]
     # An entry that outweighs the eigenvalues that it couples grows in the root.
     grows = abs(t) > as_row(diagonal) + as_column(diagonal)
-    limit = xp.where(as_column(last), np.finfo(a.dtype).eps ** (-1 / 3) / 16, 0)
+    limit = xp.where(as_column(last), eps ** (-1 / 3) / 16, 0)
     is_noise = abs(t) <= noise * xp.where(grows, limit, 1)
     cleared = as_row(last) & ~stacks.on_diagonal(t.shape) & is_noise
     return [xp.where(cleared, 0, t), z]
