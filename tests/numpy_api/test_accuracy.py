@@ -171,3 +171,30 @@ def test_a_standard_deviation_at_any_scale(std):
 def test_a_weighted_mean_in_half_precision():
     x = np.full(400, 300, np.float16)
     assert xp.average(x, weights=x) == 300
+
+
+@everywhere
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_averages_of_the_largest_numbers(run, dtype):
+    def results(x):
+        averages = [x.mean(), x.reshape(2, 20).mean(1)[0], xp.average(x, weights=x * 0 + 3)]
+        return xp.stack([*averages, (x * 1j).mean().imag]), grad(xp.mean)(x)
+
+    largest = np.finfo(dtype).max / 2
+    averages, gradient = run(results)(xp.full(40, largest))
+    np.testing.assert_allclose(averages, largest, 1e-6)
+    np.testing.assert_allclose(gradient, 1 / 40, 1e-6)
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_what_does_not_depend_on_units(scale):
+    x, y = np.array([1.0, 2, 4]), np.array([3.0, 1, 2])
+    np.testing.assert_allclose(xp.corrcoef(x * scale, y), np.corrcoef(x, y))
+    np.testing.assert_allclose(grad(xp.linalg.norm)(x * scale, -1), (4 / 7 / x) ** 2)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, ferrule.jit], ids=["eager", "cpu"])
+def test_complex_quotients_of_subnormal_numbers(run):
+    least = 2.0**-1074
+    found = run(xp.divide)(np.array([(3 + 1j) * least]), np.array([(3 + 2j) * 2.0**-900]))
+    np.testing.assert_allclose(found, (3 + 1j) / (3 + 2j) * 2.0**-174, 1e-15)

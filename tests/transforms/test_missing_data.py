@@ -1,6 +1,7 @@
 """What an index or a mask leaves out takes no gradient, and nor does a score of -inf."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -50,6 +51,10 @@ MODELS = {
     "segments": lambda w, x: xp.zeros(4).at[np.array([1, 0, 1, 3])].add(xp.sin(x @ w)),
     "written": lambda w, x: xp.zeros(4).at[1:].set(xp.sin(x[1:] @ w)),
     "norm": lambda w, x: xp.linalg.norm(x - w, axis=1),
+    "indexed under a ReLU": lambda w, x: nn.relu((x @ w)[np.arange(4)] + 9),
+    "solve": lambda w, x: xp.linalg.solve(xp.outer(w, w) + np.eye(3), x.T)[0],
+    "stack of solves": lambda w, x: xp.linalg.solve(x[:, None] * w + 9 * np.eye(3), w)[:, 0],
+    "Fourier": lambda w, x: xp.fft.rfft(x * w)[:, 1].imag,
 }
 # Each sums the values that are kept.
 DROPS = {
@@ -83,7 +88,7 @@ def test_missing_rows_do_not_poison(model, drop):
     check_against_clean_data(eager, model, drop)
 
 
-@pytest.mark.parametrize("model, drop", list(zip([*MODELS, "product"], DROPS, strict=True)))
+@pytest.mark.parametrize("model, drop", list(zip(MODELS, itertools.cycle(DROPS))))
 def test_missing_rows_when_compiled_and_at_second_order(model, drop):
     loss = check_against_clean_data(compiled, model, drop)
     expected = numerical_jacobian(lambda w: grad(loss)(w, CLEAN), W)

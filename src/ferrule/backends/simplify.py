@@ -94,6 +94,8 @@ class Simplifier(StagingTrace):
         if (lowering := self.lowering_of(primitive)) is not None:
             types = result_types(primitive, [x.type for x in operands], params)
             return run_lowering(primitive, lowering, operands, params, types)
+        if primitive is ops.select:
+            params = {}  # Only derivatives read them.
         if primitive is ops.update_slice_p and (whole := _two_halves(operands, params)):
             return whole
         if primitive in self.rewrites or isinstance(primitive, ops.Elementwise):
@@ -233,6 +235,18 @@ def add_in_place(x: Array, y: Array) -> Array | None:
 def union_in_place(x: Array, y: Array) -> Array | None:
     """So is the mask of that cotangent, since adding booleans is `or`."""
     return add_in_place(x, y) if x.dtype.kind == "b" else None
+
+
+def any_of_broadcast(x: Array, *, axes: Sequence[int]) -> Array | None:
+    """Repeats change no `any`, so a mask of whole rows is never read at full size."""
+    origin = origin_of(x, ops.broadcast_in_dim_p)
+    if origin is None or x.dtype.kind != "b" or any(lower_bound(x.shape[a]) < 1 for a in axes):
+        return None
+    (small,), placed = origin[0], origin[1]["broadcast_dimensions"]
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    reduced = ops.reduce_max(small, [n for n, axis in enumerate(placed) if axis in axes])
+    places = [kept.index(axis) for axis in placed if axis in kept]
+    return ops.broadcast_in_dim(reduced, [x.shape[axis] for axis in kept], places)
 
 
 def _two_halves(operands: Operands, params: Params) -> list[Array] | None:

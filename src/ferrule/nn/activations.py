@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ferrule import lax
+from ferrule import lax, ops
 from ferrule import numpy as xp
+from ferrule.numpy.promotion import promote
 from ferrule.typing import ArrayLike
 
 if TYPE_CHECKING:
@@ -18,7 +19,13 @@ _EXP_UNDERFLOWS = 750
 
 def floating(x: ArrayLike) -> Array:
     array = xp.asarray(x)
-    return array.astype(xp.result_type(array, 1.0))
+    is_inexact = array.dtype.kind in "fc" and not array.weak
+    return array if is_inexact else array.astype(xp.result_type(array, 1.0))
+
+
+def _level_where(condition: Array, level: int, x: ArrayLike) -> Array:
+    """A `where` on the value of `x` itself, which a NaN passes."""
+    return ops.select(condition, *promote(level, x), local=True)
 
 
 def identity(x: ArrayLike) -> Array:
@@ -28,12 +35,12 @@ def identity(x: ArrayLike) -> Array:
 
 def relu(x: ArrayLike) -> Array:
     """`maximum(x, 0)`, with derivative 0 at 0."""
-    return xp.where(xp.less_equal(x, 0), 0, x)
+    return _level_where(xp.less_equal(x, 0), 0, x)
 
 
 def relu6(x: ArrayLike) -> Array:
     """`clip(x, 0, 6)`, with derivative 0 at both corners."""
-    return xp.where(xp.greater_equal(x, 6), 6, relu(x))
+    return _level_where(xp.greater_equal(x, 6), 6, relu(x))
 
 
 def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Array:
@@ -94,7 +101,7 @@ def soft_sign(x: ArrayLike) -> Array:
 def _gated(x: ArrayLike, gate: Callable[[Array], Array], reach: float) -> Array:
     """`x * gate(x)`. Beyond `reach` the gate is 0 or 1, and its formula is not trusted."""
     x = floating(x)
-    return xp.where(x < -reach, 0, xp.where(x > reach, x, x * gate(x)))
+    return _level_where(x < -reach, 0, xp.where(x > reach, x, x * gate(x)))
 
 
 def silu(x: ArrayLike) -> Array:
@@ -126,7 +133,7 @@ def glu(x: ArrayLike, axis: int = -1) -> Array:
 
 def hard_tanh(x: ArrayLike) -> Array:
     """`clip(x, -1, 1)`, with derivative 1 at both corners."""
-    return xp.where(xp.greater(x, 1), 1, xp.where(xp.less(x, -1), -1, x))
+    return _level_where(xp.greater(x, 1), 1, _level_where(xp.less(x, -1), -1, x))
 
 
 def hard_sigmoid(x: ArrayLike) -> Array:

@@ -8,9 +8,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from ferrule import lax
+from ferrule import lax, ops
 from ferrule import numpy as xp
+from ferrule.core.trace import Tracer
 from ferrule.nn.activations import floating
+from ferrule.numpy.arguments import as_axes
+from ferrule.numpy.reductions import keeping
+from ferrule.ops.logic import with_derivative_of
 from ferrule.typing import ArrayLike, DTypeLike
 
 if TYPE_CHECKING:
@@ -26,28 +30,56 @@ def _widened(x: ArrayLike) -> Array:
 
 
 def _dtype_with(x: ArrayLike, other: ArrayLike | None) -> DTypeLike:
-    given = [] if other is None else [xp.asarray(other) if isinstance(other, Sequence) else other]
-    return xp.result_type(floating(x), *given)
+    if other is None:
+        return floating(x).dtype
+    return xp.result_type(floating(x), xp.asarray(other) if isinstance(other, Sequence) else other)
 
 
-def _scores(x: ArrayLike, where: ArrayLike | None) -> Array:
-    return _widened(x) if where is None else xp.where(where, _widened(x), -xp.inf)
+class _Scores:
+    """Scores less the largest that has a weight, so that `exp` cannot overflow.
+
+    Eager calls are short, and so this binds the primitives directly.
+    """
+
+    def __init__(
+        self, x: ArrayLike, axis: Axis, where: ArrayLike | None, b: ArrayLike | None = None
+    ) -> None:
+        scores = _widened(x) if where is None else xp.where(where, _widened(x), -xp.inf)
+        if b is not None:
+            scores, b = xp.broadcast_arrays(scores, b)
+        self.axes, self.shape = as_axes(axis, scores.ndim), scores.shape
+        # The shift cancels, so it needs no derivative.
+        counted = xp.real(ops.stop_gradient(scores))
+        if b is not None:
+            counted = xp.where(xp.equal(b, 0), -xp.inf, counted)
+        self.largest = ops.reduce_max(counted, self.axes)
+        self.shift = ops.select(ops.is_finite(self.largest), self.largest, 0)
+        shifted = ops.sub(scores, self.spread(ops.convert(self.shift, scores.dtype)))
+        self.absent = ops.eq(scores, -xp.inf)
+        if b is not None:  # a term of weight 0 must not overflow
+            self.absent |= xp.equal(b, 0) & ~xp.isfinite(xp.exp(ops.stop_gradient(shifted)))
+        self.shifted = _unless(self.absent, -xp.inf, shifted)
+        if b is None and self.shifted is not shifted:  # there only the derivatives differ
+            self.shifted = with_derivative_of(shifted, self.shifted)
+
+    def sum(self, x: Array) -> Array:
+        return ops.reduce_sum(x, self.axes)
+
+    def spread(self, reduced: Array) -> Array:
+        kept = [axis for axis in range(len(self.shape)) if axis not in self.axes]
+        return ops.broadcast_in_dim(reduced, self.shape, kept) if kept else reduced
+
+    def tops(self) -> Array:
+        """1 for each largest score, and 0 for the others."""
+        return ops.convert(ops.eq(self.shifted, 0), self.shifted.dtype)
+
+    def excess(self, terms: Array, tops: Array) -> Array:
+        """`sum(terms) - 1`. The `tops` are summed apart, since they would round the rest away."""
+        return ops.add(self.sum(ops.sub(terms, tops)), ops.sub(self.sum(tops), 1))
 
 
-def _unless(absent: Array, x: Array) -> Array:
-    return xp.where(absent, -xp.inf, x)
-
-
-def _shifted(x: Array, axis: Axis, b: ArrayLike | None = None) -> tuple[Array, Array, Array]:
-    """The largest score that has a weight; a finite shift; and the scores less that shift."""
-    counted = xp.real(x) if b is None else _unless(xp.equal(b, 0), xp.real(x))
-    # The shift keeps `exp` from overflowing. It cancels, so it needs no derivative.
-    largest = xp.max(lax.stop_gradient(counted), axis, keepdims=True, initial=-xp.inf)
-    shift = xp.where(xp.isfinite(largest), largest, 0)
-    shifted, absent = x - shift, x == -xp.inf
-    if b is not None:  # a term of weight 0 must not overflow
-        absent = absent | (xp.equal(b, 0) & ~xp.isfinite(xp.exp(lax.stop_gradient(shifted))))
-    return largest, shift, _unless(absent, shifted)
+def _unless(absent: Array, value: float, x: Array) -> Array:
+    return x if ops.surely_none(absent) else ops.select(absent, value, x)
 
 
 def logsumexp(
@@ -59,27 +91,22 @@ def logsumexp(
     where: ArrayLike | None = None,
 ) -> Any:
     """`log(sum(b * exp(a)))`. With `return_sign`, the log of the sum's size, and its sign."""
-    x, dtype = _scores(a, where), _dtype_with(a, b)
-    largest, shift, shifted = _shifted(x, axis, b)
-    terms, top = xp.exp(shifted), (shifted == 0).astype(x.dtype)
-
-    def summed(values: Array) -> Array:
-        return xp.sum(values if b is None else values * b, axis, keepdims=True)
-
-    # The terms at the top are exactly 1, and would round the others away.
-    excess = summed(terms - top) + (summed(top) - 1)
-    if b is None and x.dtype.kind == "f":
-        total, logarithm, empty = 1 + excess, xp.log1p(excess), largest == -xp.inf
-    else:  # the sum may be far below 1
-        total, near = summed(terms), xp.log1p(excess)
-        usual = xp.log(abs(total) if return_sign else total)
-        logarithm = xp.where(abs(excess) < 0.5, xp.real(near) if return_sign else near, usual)
-        empty = xp.all(shifted == -xp.inf, axis, keepdims=True)
+    scores, dtype = _Scores(a, axis, where, b), _dtype_with(a, b)
 
     def finished(values: Array, dtype: DTypeLike) -> Array:
-        return (values if keepdims else xp.squeeze(values, axis)).astype(dtype)
+        return keeping(values, scores.shifted, scores.axes, keepdims).astype(dtype)
 
-    result = _unless(empty, logarithm + shift)
+    terms, tops = ops.exp(scores.shifted), scores.tops()
+    if b is None and terms.dtype.kind == "f" and not return_sign:
+        result = ops.add(ops.log1p(scores.excess(terms, tops)), scores.shift)
+        return finished(_unless(ops.eq(scores.largest, -xp.inf), -xp.inf, result), dtype)
+
+    weights = 1 if b is None else xp.asarray(b).astype(xp.result_type(terms, dtype))
+    total = scores.sum(terms * weights)
+    excess = scores.sum((terms - tops) * weights) + (scores.sum(tops * weights) - 1)
+    near, usual = xp.log1p(excess), xp.log(abs(total) if return_sign else total)
+    logarithm = xp.where(abs(excess) < 0.5, xp.real(near) if return_sign else near, usual)
+    result = _unless(xp.all(scores.absent, scores.axes), -xp.inf, logarithm + scores.shift)
     if return_sign:
         return finished(result, xp.finfo(dtype).dtype), finished(xp.sign(total), dtype)
     return finished(result, dtype)
@@ -110,29 +137,31 @@ def standardize(
         sizes = abs(lax.stop_gradient(centred))
         unit = xp.max(sizes, axis, keepdims=True, initial=0, where=where)
         unit = xp.maximum(unit, xp.sqrt(lax.stop_gradient(xp.abs(epsilon))).astype(unit.dtype))
-        centred, epsilon = centred / unit, epsilon / unit / unit
+        inverse = 1 / xp.maximum(unit, float(xp.finfo(unit.dtype).tiny))
+        centred, epsilon = centred * inverse, epsilon * inverse * inverse
         variance = xp.mean(centred * centred, axis, keepdims=True, where=where)
     return (centred / xp.sqrt(xp.add(variance, epsilon).astype(centred.dtype))).astype(dtype)
 
 
 def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
     """The log of `softmax`; minus infinity for a score that is, and outside `where`."""
-    scores = _scores(x, where)
-    *_, shifted = _shifted(scores, axis)
-    terms, top = xp.exp(shifted), shifted == 0
-    peak, rest = (xp.sum(terms, axis, keepdims=True, where=part) for part in (top, ~top))
-    # A confident class has a formula of its own, since its value and its derivative are both tiny.
-    confident = top & (peak == 1) & (abs(rest) < 1)
-    result = xp.where(confident, -xp.log1p(rest / peak), shifted - xp.log(peak + rest))
-    return _unless(scores == -xp.inf, result).astype(floating(x).dtype)
+    scores = _Scores(x, axis, where)
+    shifted, tops = scores.shifted, scores.tops()
+    if isinstance(shifted, Tracer):
+        # The tiny derivative of a confident class would cancel, unless the shift moves with it.
+        top = scores.sum(ops.mul(shifted, tops))
+        shifted = ops.sub(shifted, scores.spread(with_derivative_of(ops.zeros_like(top), top)))
+    logarithm = ops.log1p(scores.excess(ops.exp(shifted), tops))
+    result = _unless(scores.absent, -xp.inf, ops.sub(shifted, scores.spread(logarithm)))
+    return result.astype(floating(x).dtype)
 
 
 def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
     """`exp(x)` scaled to sum to 1 along `axis`; 0 for a score of -inf, and outside `where`."""
-    scores = _scores(x, where)
-    weights = xp.exp(_shifted(scores, axis)[-1])
-    result = xp.where(scores == -xp.inf, 0, weights / xp.sum(weights, axis, keepdims=True))
-    return result.astype(floating(x).dtype)
+    scores = _Scores(x, axis, where)
+    weights = ops.exp(scores.shifted)
+    result = ops.div(weights, scores.spread(scores.sum(weights)))
+    return _unless(scores.absent, 0, result).astype(floating(x).dtype)
 
 
 def one_hot(

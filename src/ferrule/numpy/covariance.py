@@ -19,6 +19,7 @@ from ferrule.numpy.reductions import sum
 from ferrule.numpy.shapes import with_rank
 from ferrule.numpy.transcendental import sqrt
 from ferrule.ops.checks import checked, shape_error
+from ferrule.ops.linalg.scaling import exponent, ldexp
 
 
 def _variables(a: Any, rowvar: bool) -> Array:
@@ -67,7 +68,11 @@ def cov(
 @numpy_function
 def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Array:
     """Pearson's correlation of each pair of variables."""
-    covariance = cov(x, y, rowvar, dtype=dtype)
+    rows = concatenate([_variables(each, rowvar) for each in (x, y) if each is not None])
+    rows = cast(rows, np.result_type(rows.dtype, FLOAT64) if dtype is None else as_dtype(dtype))
+    # The units of a variable cancel, but their squares could leave the range.
+    largest = ops.reduce_max(abs(ops.stop_gradient(rows)), [1])
+    covariance = cov(ldexp(rows, ops.neg(exponent(largest))), dtype=dtype)
     if not covariance.shape:
         return covariance / covariance
     spread = sqrt(diagonal(covariance).real)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.primitive import Primitive
 from ferrule.core.source import located
-from ferrule.core.types import BOOL, INDEX, as_dtype, real_dtype
+from ferrule.core.types import BOOL, INDEX, as_dtype, is_inexact, real_dtype
 from ferrule.numpy import complex_order
 from ferrule.numpy.arguments import Axis, as_axes, numpy_function, replaced
 from ferrule.numpy.arithmetic import divide, maximum, multiply, squared_magnitude, subtract
@@ -27,8 +27,13 @@ from ferrule.numpy.ufuncs import as_mask
 from ferrule.ops import lengths
 from ferrule.ops.checks import shape_error
 from ferrule.ops.creation import requiring
+from ferrule.ops.linalg.scaling import times
+from ferrule.ops.linalg.stacks import is_finite
+from ferrule.ops.logic import with_derivative_of
 from ferrule.ops.size_checks import conformed, is_symbolic, reconciled
 
+# A sum that overflows is taken again, of terms divided by this.
+_MOST_TERMS = 2.0**40
 _REDUCERS = {
     "add": (ops.reduce_sum, ops.add),
     "mul": (ops.reduce_prod, ops.mul),
@@ -245,8 +250,25 @@ def mean(
     """The average; NaN over no elements."""
     x = to_array(a)
     dtype = inexact_dtype(x.dtype) if dtype is None else as_dtype(dtype)
-    total = sum(x, axis, _working_dtype(dtype), keepdims=keepdims, where=where)
-    return cast(divide(total, _count(x, axis, keepdims, where, total.dtype)), dtype)
+    wide = _working_dtype(dtype)
+    count = _count(x, axis, keepdims, where, wide)
+
+    def averaged(terms: Array) -> Array:
+        return divide(sum(terms, axis, wide, keepdims=keepdims, where=where), count)
+
+    return cast(_within_range(averaged, x), dtype)
+
+
+def _within_range(averaged: Callable[[Array], Array], x: Array) -> Array:
+    """`averaged(x)`, taken again from smaller terms where their sum overflows."""
+    result = averaged(x)
+    if not (is_inexact(x.dtype) and is_inexact(result.dtype)) or x.dtype == np.float16:
+        return result
+    if ops.surely_none(lost := ops.bitwise_not(is_finite(result))):
+        return result
+    shrunk = averaged(times(ops.stop_gradient(x), 1 / _MOST_TERMS))
+    value = ops.except_where(lost, ops.stop_gradient(result), lambda: times(shrunk, _MOST_TERMS))
+    return with_derivative_of(value, result)
 
 
 _mean = mean  # for the functions that have an argument of that name
@@ -285,7 +307,12 @@ def average(
         dtype = np.result_type(inexact_dtype(x.dtype), w.dtype)
         wide = _working_dtype(dtype)
         total = sum(w, axis, wide, keepdims=keepdims)
-        result = divide(sum(multiply(cast(x, wide), w), axis, keepdims=keepdims), total)
+        result = _within_range(
+            lambda terms: divide(
+                sum(multiply(cast(terms, wide), w), axis, keepdims=keepdims), total
+            ),
+            x,
+        )
         result, total = cast(result, dtype), cast(total, dtype)
     return (result, stretch(total, result.shape)) if returned else result
 

@@ -58,6 +58,7 @@ from ferrule.ops.logic import (
     bitwise_or,
     bitwise_xor,
     eq,
+    except_where,
     ge,
     gt,
     is_finite,
@@ -68,6 +69,7 @@ from ferrule.ops.logic import (
     shift_left,
     shift_right,
     stop_gradient,
+    surely_none,
 )
 from ferrule.ops.products import dot_general, dot_general_p
 from ferrule.ops.random_bits import threefry

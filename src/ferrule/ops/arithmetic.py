@@ -35,12 +35,13 @@ mul: Elementwise = Elementwise(
 
 
 def _divide(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    quotient = np.divide(x, y)
     if x.dtype.kind != "c":
-        return quotient
-    # Near the ends of the range NumPy overflows on the way, to an infinity, a NaN or a zero.
-    lost = ~np.isfinite(quotient) | ((quotient == 0) & (x != 0))
-    return np.where(lost, as_impl("div", np.divide)(x, y), quotient) if lost.any() else quotient
+        return np.divide(x, y)
+    try:
+        with np.errstate(over="raise", under="raise"):
+            return np.divide(x, y)
+    except FloatingPointError:  # NumPy left the range, perhaps only on the way
+        return as_impl("div", np.divide)(x, y)
 
 
 div: Elementwise = Elementwise(
@@ -84,7 +85,7 @@ copysign: Elementwise = Elementwise(
 def _unless_beaten(t: Array, beaten: Array, x: Array, y: Array) -> Array:
     """A tie shares the slope equally. The loser is cut off by `select`, and so cannot poison."""
     share = ops.select(ops.eq(x, y), ops.scalar(0.5, t.dtype), 1)
-    return ops.select(beaten, 0, mul(t, share))
+    return ops.select(beaten, 0, mul(t, share), local=True)
 
 
 maximum = Elementwise(

@@ -101,13 +101,20 @@ def _smith(a: Parts, b: Parts) -> Parts:
     turned = ops.mul(first, ratio)
     im = ops.mul(ops.select(upright, ops.sub(second, turned), ops.sub(turned, second)), scale)
     return Parts(
-        *(ops.select(by_zero, ops.div(x, 0), part) for x, part in zip(a, (re, im), strict=True))
+        *(
+            ops.select(by_zero, ops.mul(x, np.inf), part)
+            for x, part in zip(a, (re, im), strict=True)
+        )
     )
 
 
 def _quotient(a: Parts, b: Parts) -> Parts:
-    safe = _smith(*(_scaled(z, _by_size(z, float)) for z in (a, b)))
-    return _scaled(_scaled(safe, _by_size(b, float)), _by_size(a, lambda factor: 1 / factor))
+    """Both are scaled alike: up if there is room, and down if a sum of parts could overflow."""
+    limits, size = np.finfo(a.re.dtype), functools.reduce(ops.add, map(ops.absolute, (*a, *b)))
+    up, top = 2.0 ** (limits.nmant + 3), float(limits.max) / 16
+    if_large = ops.select(ops.gt(size, top), ops.scalar(1 / 16, size.dtype), 1)
+    factor = ops.select(ops.lt(size, top / up), up, if_large)
+    return _smith(_scaled(a, factor), _scaled(b, factor))
 
 
 def _integer_power(x: Parts, *, y: int) -> Parts:

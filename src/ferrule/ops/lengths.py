@@ -14,7 +14,7 @@ from functools import reduce
 import numpy as np
 
 from ferrule import ops
-from ferrule.core.array import Array, HostArray
+from ferrule.core.array import Array
 from ferrule.core.primitive import Builtin, Operands, Tangents
 from ferrule.core.types import Linear, ShapedArray
 from ferrule.ops.checks import require_kind
@@ -40,7 +40,7 @@ def _along_jvp(primals: Operands, tangents: Tangents, *, transposed: bool) -> tu
     out = along_p(*primals, transposed=transposed)
     terms = [] if dt is None else [along_p(at_origin, unit, dt, transposed=transposed)]
     if d_unit is not None:
-        terms.append(ops.select(at_origin, 0, ops.mul(t, d_unit)))
+        terms.append(ops.select(at_origin, 0, ops.mul(t, d_unit), local=True))
         # A tangent that is 0 stays at the origin. A cotangent that is 0 proves nothing, but one
         # that is constant belongs to a multiple of the length, which hides no curvature.
         if not transposed or dt is not None:
@@ -107,43 +107,54 @@ def _undefined_transpose(
 
 
 class _SumOfSquares:
-    """Summed in one pass at three scales, of which the one that stayed in range is kept.
+    """The plain sum, or where that leaves the range, one of scaled components.
 
-    `total(f)` sums `f` of each component.
+    `total(f)` sums `f` of each component. No sum waits for another, so one pass makes all three.
     """
 
     def __init__(self, total: Callable[[Callable[[Array], Array]], Array]) -> None:
-        self._sum = plain = total(_square)
+        plain = total(_square)
         limits = np.finfo(plain.dtype)
         self._shift, self._eps = 2.0 ** (3 * limits.maxexp // 4), float(limits.eps)
-        self._tiny = ops.lt(plain, float(limits.tiny) / self._eps**2)
         self._huge = ops.eq(plain, math.inf)
-        extreme = ops.bitwise_or(self._tiny, self._huge)
-        if isinstance(extreme, HostArray) and not extreme.values.any():
-            return
+        self._extreme = ops.bitwise_or(self._huge, ops.lt(plain, float(limits.tiny) / self._eps**2))
+        least = float(limits.tiny) ** 0.5 * self._shift
 
         def shrunk(x: Array) -> Array:  # squares that underflow are slow, and would not count
-            counts = ops.gt(
-                ops.absolute(ops.stop_gradient(x)), float(limits.tiny) ** 0.5 * self._shift
-            )
-            return _square(ops.mul(ops.select(counts, x, 0), 1 / self._shift))
+            counts = ops.gt(ops.absolute(ops.stop_gradient(x)), least)
+            return _square(ops.mul(ops.select(counts, x, 0, local=True), 1 / self._shift))
 
-        grown = total(lambda x: _square(ops.mul(x, self._shift)))
-        self._sum = ops.select(self._huge, total(shrunk), ops.select(self._tiny, grown, plain))
+        def scaled() -> Array:
+            grown = total(lambda x: _square(ops.mul(x, self._shift)))
+            return ops.select(self._huge, total(shrunk), grown, local=True)
 
-    def _factor(self, if_tiny: float, if_huge: float) -> Array:
-        one = ops.scalar(1, self._sum.dtype)
-        return ops.select(self._huge, if_huge, ops.select(self._tiny, if_tiny, one))
+        self._sum = ops.except_where(self._extreme, plain, scaled)
+
+    def _rescaled(self, x: Array, if_tiny: float, if_huge: float) -> Array:
+        if ops.surely_none(self._extreme):
+            return x
+        factor = ops.select(self._huge, if_huge, ops.scalar(if_tiny, x.dtype))
+        return ops.mul(x, ops.select(self._extreme, factor, 1))
 
     def length(self) -> Array:
-        return ops.mul(ops.sqrt(self._sum), self._factor(1 / self._shift, self._shift))
+        return self._rescaled(ops.sqrt(self._sum), 1 / self._shift, self._shift)
 
     def scaled_length(self) -> tuple[Array, Array, Array]:
         """Whether the length is 0; a scale that keeps it in range; and it, or 1, times that."""
         at_origin = ops.eq(self._sum, 0)
-        root = ops.select(at_origin, 1, ops.sqrt(self._sum))
-        length = ops.mul(root, self._factor(1, self._shift * self._eps))
-        return at_origin, self._factor(self._shift, self._eps), length
+        root = ops.select(at_origin, 1, ops.sqrt(self._sum), local=True)
+        scale = self._rescaled(ops.scalar(1, root.dtype), self._shift, self._eps)
+        return at_origin, scale, self._rescaled(root, 1, self._shift * self._eps)
+
+
+# `x / length`, as a product with one reciprocal. The derivative of that alone could overflow.
+_over_length: Composite = Composite(
+    "over_length",
+    lambda x, length: ops.mul(x, ops.div(1, length)),
+    FLOAT,
+    lambda t, z, x, length: ops.div(t, length),
+    lambda t, z, x, length: ops.mul(t, ops.neg(_over_length(z, length))),
+)
 
 
 def _square(x: Array) -> Array:
@@ -158,7 +169,9 @@ def abs_tangent(t: Array, x: Array) -> Array:
     if x.dtype.kind == "c":
         return hypot_tangent([ops.real(x), ops.imag(x)], [ops.real(t), ops.imag(t)])
     at_origin = ops.eq(x, 0)
-    return along_p(at_origin, ops.select(at_origin, x, ops.sign(x)), t, transposed=False)
+    return along_p(
+        at_origin, ops.select(at_origin, x, ops.sign(x), local=True), t, transposed=False
+    )
 
 
 def hypot_tangent(sides: Operands, tangents: Tangents) -> Array:
@@ -166,11 +179,13 @@ def hypot_tangent(sides: Operands, tangents: Tangents) -> Array:
     at_origin, scale, length = _SumOfSquares(lambda f: ops.add(*map(f, wide))).scaled_length()
 
     def term(x: Array, other: Array, t: Array) -> Array:
-        # Beside one infinite side, the other counts for nothing.
-        alone = ops.bitwise_and(
-            ops.eq(ops.absolute(ops.stop_gradient(x)), math.inf), ops.is_finite(other)
+        def at_infinity() -> Array:  # beside one infinite side, the other counts for nothing
+            return ops.select(ops.is_finite(other), ops.sign(x), math.nan)
+
+        usual = _over_length(ops.mul(x, scale), length)
+        unit = ops.except_where(
+            ops.eq(ops.absolute(ops.stop_gradient(x)), math.inf), usual, at_infinity
         )
-        unit = ops.select(alone, ops.sign(x), ops.div(ops.mul(x, scale), length))
         return along_p(at_origin, ops.convert(unit, t.dtype), t, transposed=False)
 
     given = zip(wide, wide[::-1], tangents, strict=True)
@@ -213,12 +228,10 @@ def _norm_jvp(
     at_origin, scale, length = _squares_over(x, axes).scaled_length()
 
     def spread(reduced: Array) -> Array:
-        return ops.broadcast_in_dim(reduced, x.shape, [a for a in range(x.ndim) if a not in axes])
+        kept = [axis for axis in range(x.ndim) if axis not in axes]
+        return ops.broadcast_in_dim(reduced, x.shape, kept) if reduced.shape else reduced
 
-    # One division serves all the components, but the derivative of `1 / length` may underflow.
-    inverse = ops.div(1, ops.stop_gradient(length))
-    unit = ops.mul(ops.mul(x, spread(scale)), spread(inverse))
-    unit = ops.mul(unit, spread(ops.div(ops.stop_gradient(length), length)))
+    unit = _over_length(ops.mul(x, spread(scale)), spread(length))
     terms = along_p(spread(at_origin), unit, t, transposed=False)
     return norm_p(x, axes=axes), ops.reduce_sum(terms, axes)
 

@@ -50,9 +50,6 @@ def _times_i(z: Array) -> Array:
 
 
 def _sech_squared(x: Array) -> Array:
-    if x.dtype.kind != "c":
-        decay = exp(mul(ops.absolute(x), -2))
-        return div(mul(decay, 4), ops.integer_pow(add(1, decay), y=2))
     far = exp(ops.select(ops.lt(ops.real(x), 0), x, neg(x)))  # where cosh would overflow
     sech = ops.select(ops.gt(ops.absolute(ops.real(x)), 20), add(far, far), div(1, cosh(x)))
     return mul(sech, sech)
@@ -76,7 +73,22 @@ def _times_cube(z: Array, x: Array) -> Array:
     return mul(mul(mul(x, z), z), z)
 
 
-sech_squared = _derivative("sech_squared", _sech_squared, lambda z, x: mul(mul(tanh(x), -2), z))
+def _tanh_curvature(z: Array, x: Array) -> Array:
+    return mul(mul(tanh(x), -2), z)
+
+
+def _logistic_derivative(x: Array) -> Array:
+    decay = exp(neg(ops.absolute(x)))
+    return div(decay, ops.integer_pow(add(1, decay), y=2))
+
+
+logistic_derivative = _derivative(
+    "logistic_derivative", _logistic_derivative, lambda z, x: mul(neg(tanh(mul(x, 0.5))), z)
+)
+tanh_derivative = _derivative(
+    "tanh_derivative", lambda x: mul(_logistic_derivative(mul(x, 2)), 4), _tanh_curvature
+)
+sech_squared = _derivative("sech_squared", _sech_squared, _tanh_curvature)  # of a complex number
 asin_derivative = _derivative("asin_derivative", _asin_derivative, _times_cube)
 acosh_derivative = _derivative(
     "acosh_derivative", _acosh_derivative, lambda z, x: neg(_times_cube(z, x))
@@ -95,6 +107,10 @@ def _tan_derivative(z: Array, x: Array) -> Array:
     return sech_squared(_times_i(x)) if x.dtype.kind == "c" else add(1, mul(z, z))
 
 
+def _tanh_derivative(z: Array, x: Array) -> Array:
+    return sech_squared(x) if x.dtype.kind == "c" else tanh_derivative(x)
+
+
 def _asinh_derivative(z: Array, x: Array) -> Array:
     return asin_derivative(_times_i(x)) if x.dtype.kind == "c" else div(1, hypot(x, 1))
 
@@ -110,9 +126,7 @@ log = Elementwise("log", np.log, INEXACT, lambda t, z, x: div(t, x))
 log2 = _function("log2", np.log2, lambda z, x: div(1 / math.log(2), x))
 log10 = _function("log10", np.log10, lambda z, x: div(1 / math.log(10), x))
 log1p = Elementwise("log1p", as_impl("log1p", np.log1p), INEXACT, lambda t, z, x: div(t, add(1, x)))
-logistic = _function(
-    "logistic", _logistic, lambda z, x: mul(sech_squared(mul(x, 0.5)), 0.25), FLOAT
-)
+logistic = _function("logistic", _logistic, lambda z, x: logistic_derivative(x), FLOAT)
 
 sin: Elementwise = _function("sin", np.sin, lambda z, x: cos(x))
 cos: Elementwise = _function("cos", np.cos, lambda z, x: neg(sin(x)))
@@ -123,7 +137,7 @@ atan = _function("atan", np.arctan, lambda z, x: atan_derivative(x))
 
 sinh: Elementwise = _function("sinh", np.sinh, lambda z, x: cosh(x))
 cosh: Elementwise = _function("cosh", np.cosh, lambda z, x: sinh(x))
-tanh: Elementwise = _function("tanh", np.tanh, lambda z, x: sech_squared(x))
+tanh: Elementwise = _function("tanh", np.tanh, _tanh_derivative)
 asinh = _function("asinh", np.arcsinh, _asinh_derivative)
 acosh = _function("acosh", np.arccosh, lambda z, x: acosh_derivative(x))
 atanh = _function("atanh", np.arctanh, lambda z, x: atanh_derivative(x))
@@ -148,7 +162,7 @@ atan2 = Elementwise(
 def _logaddexp_term(t: Array, x: Array, other: Array) -> Array:
     """An operand of -inf is cut off by `select`, since its own tangent may not be finite."""
     gap = sub(x, other)
-    gap = ops.select(ops.is_finite(gap), gap, ops.stop_gradient(gap))
+    gap = ops.select(ops.is_finite(gap), gap, ops.stop_gradient(gap), local=True)
     return ops.select(ops.eq(x, -math.inf), 0, mul(t, logistic(gap)))
 
 

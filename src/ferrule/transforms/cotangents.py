@@ -10,56 +10,98 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ferrule import ops
-from ferrule.core.array import Array
-from ferrule.core.dims import Shape, Size, lower_bound
+from ferrule.core.array import Array, concrete
+from ferrule.core.dims import Shape, Size, lower_bound, product
+from ferrule.core.trace import EAGER, active_trace, under
 from ferrule.core.types import BOOL, ShapedArray
 from ferrule.ops.windows import Starts, Strides
 
 # Joining is quadratic in the number of boxes, so more are left to the compiled code.
 _MOST_BOXES = 8
+_LARGEST_STATIC = 2**22
+
+
+def can_be_static(*shapes: Shape) -> bool:
+    sizes = map(product, shapes)
+    return all(isinstance(size, int) and size <= _LARGEST_STATIC for size in sizes)
 
 
 class Mask:
-    """Where a cotangent counts: booleans of its shape, or one for all. Computed only if read."""
+    """Where a cotangent counts: booleans of its shape, or one for all. Computed only if read.
 
-    def __init__(self, compute: Callable[..., Array], *sources: Mask, scalar: bool) -> None:
-        self._compute = compute
-        self._sources = sources
-        self._array: Array | None = None
-        self.scalar = scalar
+    It is `static` if it can be computed while tracing: shapes alone decide it, as for a slice.
+    """
+
+    def __init__(
+        self, compute: Callable[..., Array], *sources: Mask, scalar: bool, static: bool = True
+    ) -> None:
+        self._compute, self._sources, self.scalar = compute, sources, scalar
+        self._arrays: dict[bool, Array] = {}
+        self.static: bool = static and all(source.static for source in sources)
+        self._is_coarse: bool = all(source._is_coarse for source in sources)
+        self._coarse: Mask | None = None
+        coarser = [mask for source in sources if (mask := source.coarse)]
+        if not self._is_coarse and len(coarser) == len(sources):
+            self._coarse = Mask(compute, *coarser, scalar=scalar, static=static)
+
+    @property
+    def coarse(self) -> Mask | None:
+        """This mask as if local selects left nothing out. Only that passes a product or a solve."""
+        return self if self._is_coarse else self._coarse
+
+    def coarsely(self, mask: Mask) -> Mask:
+        """Say what this mask leaves out by itself, in case its source has no coarse mask."""
+        self._coarse = self._coarse or mask
+        return self
 
     @property
     def array(self) -> Array:
+        return self._evaluated(early=False)
+
+    def unless_full(self) -> Mask | None:
+        """None if it is known now to hold everywhere."""
+        is_tracing = active_trace.get() is not EAGER
+        if is_tracing and not self.static:
+            return self
+        with under(EAGER):
+            return None if concrete(self._evaluated(is_tracing), "a mask").all() else self
+
+    def _evaluated(self, early: bool) -> Array:
         # A long Python loop makes a chain of masks too deep to follow by recursion.
         pending = [self]
         while pending:
             mask = pending[-1]
-            if missing := [source for source in mask._sources if source._array is None]:
+            if early in mask._arrays:
+                pending.pop()
+            elif missing := [source for source in mask._sources if early not in source._arrays]:
                 pending += missing
-                continue
-            if mask._array is None:
-                mask._array = mask._compute(*(source._array for source in mask._sources))
-                mask._sources = ()
-            pending.pop()
-        assert self._array is not None
-        return self._array
+            else:
+                mask._arrays[early] = mask._compute(*(s._arrays[early] for s in mask._sources))
+                if not mask.static:
+                    mask._sources = ()
+        return self._arrays[early]
 
 
 class Choice(Mask):
     """Where `predicate` equals `side`, within the `outer` mask."""
 
-    def __init__(self, outer: Mask | None, predicate: Array, side: bool) -> None:
+    def __init__(self, outer: Mask | None, predicate: Array, side: bool, local: bool) -> None:
         def compute(*within: Array) -> Array:
             chosen = predicate if side else ops.bitwise_not(predicate)
             return ops.bitwise_and(*within, chosen) if within else chosen
 
         sources = [] if outer is None else [outer]
         scalar = not predicate.shape and all(source.scalar for source in sources)
-        super().__init__(compute, *sources, scalar=scalar)
-        self.outer, self.predicate, self.side = outer, predicate, side
+        super().__init__(compute, *sources, scalar=scalar, static=False)
+        self.outer, self.predicate, self.side, self.local = outer, predicate, side, local
+        if local:
+            self._is_coarse, self._coarse = False, outer and outer.coarse
+        elif self.coarse is None:
+            self._coarse = Choice(None, predicate, side, local)
 
     def has_same_test(self, other: Choice) -> bool:
-        return self.outer is other.outer and self.predicate is other.predicate
+        same = self.outer is other.outer and self.predicate is other.predicate
+        return same and self.local == other.local
 
 
 Box: TypeAlias = tuple[tuple[Size, Size], ...]  # a start and a stop along each axis
@@ -76,7 +118,7 @@ class Windows(Mask):
                 mask = ops.update_slice(mask, inside, [start for start, _ in box])
             return mask
 
-        super().__init__(compute, scalar=False)
+        super().__init__(compute, scalar=False, static=can_be_static(shape))
         self.shape, self.boxes = shape, boxes
 
     @staticmethod
@@ -121,6 +163,10 @@ def _union(a: Mask | None, b: Mask | None) -> Mask | None:
     return Mask(ops.bitwise_or, a, b, scalar=a.scalar and b.scalar)
 
 
+def _locally(local: bool) -> dict[str, bool]:
+    return {"local": True} if local else {}
+
+
 class Cotangent(NamedTuple):
     """`value` where `mask` holds, and zero elsewhere; if `applied`, `value` has those zeros."""
 
@@ -131,7 +177,8 @@ class Cotangent(NamedTuple):
     def apply(self) -> Cotangent:
         if self.mask is None or self.applied:
             return self
-        return Cotangent(ops.select(self.mask.array, self.value, 0), self.mask)
+        value = ops.select(self.mask.array, self.value, 0, **_locally(self.mask.coarse is None))
+        return Cotangent(value, self.mask)
 
 
 Cotangents: TypeAlias = Sequence[Cotangent | None]
@@ -152,7 +199,9 @@ def add(first: Cotangent, second: Cotangent) -> Cotangent:
         if a.side != b.side:  # the two sides of one `where` meet again
             values = (first.value, second.value) if a.side else (second.value, first.value)
             applied = a.outer is None or (first.applied and second.applied)
-            return Cotangent(ops.select(a.predicate, *values), a.outer, applied)
+            return Cotangent(
+                ops.select(a.predicate, *values, **_locally(a.local)), a.outer, applied
+            )
         b = a
     if a is b:
         value = ops.add_any(first.value, second.value)
@@ -165,6 +214,7 @@ class Form(NamedTuple):
 
     mask: ShapedArray | None = None
     applied: bool = True
+    local: bool = False
 
 
 Forms: TypeAlias = Sequence[Form | None]
@@ -181,7 +231,8 @@ def pack(cotangents: Cotangents) -> tuple[list[Array], Forms]:
             forms.append(Form())
         else:
             arrays += [cotangent.value, cotangent.mask.array]
-            forms.append(Form(cotangent.mask.array.type, cotangent.applied))
+            local = cotangent.mask.coarse is None
+            forms.append(Form(cotangent.mask.array.type, cotangent.applied, local))
     return arrays, forms
 
 
@@ -192,7 +243,7 @@ def unpack(arrays: Sequence[Array], forms: Forms) -> Cotangents:
         value = next(remaining)
         if form.mask is None:
             return Cotangent(value)
-        return Cotangent(value, Choice(None, next(remaining), True), form.applied)
+        return Cotangent(value, Choice(None, next(remaining), True, form.local), form.applied)
 
     return [None if form is None else take(form) for form in forms]
 

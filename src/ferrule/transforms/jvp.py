@@ -21,7 +21,7 @@ from ferrule.transforms.flags import Flags, marked, present, spread, without_non
 from ferrule.transforms.higher_order import HigherOrder, cached_on_program
 from ferrule.transforms.messages import ANCHOR, communicates, keep_p, tie_p
 from ferrule.transforms.open_call import OpenCall
-from ferrule.transforms.squares import WATCHED, Derivation, Squares
+from ferrule.transforms.squares import Derivation, Squares, concerns_squares
 from ferrule.transforms.stage import stage_closed
 
 
@@ -132,14 +132,14 @@ class JVPTrace(Trace):
                 tangents = real_zeros(tangents, primals)
             if primitive.multiple_results:
                 return self.pack(*primitive.rules["jvp"](primals, tangents, **params))
-            squares = Squares(self) if primitive in WATCHED else None
+            squares = Squares(self) if concerns_squares(primitive, operands) else None
             smooth = squares.jvp(primitive, operands, params) if squares else None
             out, tangent = smooth or primitive.rules["jvp"](primals, tangents, **params)
             if tangent is None:
                 return [out]
             result = JVPTracer(self, out, tangent)
-            if squares and not smooth:
-                result.derivation = squares.derivation(primitive, operands, params)
+            if squares:
+                result.derivation = squares.derivation(primitive, operands, params, bool(smooth))
             return [result]
         finally:
             active_trace.reset(token)

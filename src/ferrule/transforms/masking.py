@@ -12,7 +12,12 @@ from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape
 from ferrule.core.primitive import Builtin, Params, Primitive
+from ferrule.core.trace import Tracer
 from ferrule.core.types import BOOL, INDEX, Linear
+from ferrule.ops.fourier import fft_p
+from ferrule.ops.linalg.functions import frechet, lyapunov
+from ferrule.ops.linalg.lu import solve_p
+from ferrule.ops.linalg.triangular import triangular_solve_p
 from ferrule.ops.products import free_axes
 from ferrule.ops.shapes import repeated_axes
 from ferrule.transforms.cotangents import (
@@ -21,6 +26,7 @@ from ferrule.transforms.cotangents import (
     Cotangents,
     Mask,
     Windows,
+    can_be_static,
     plain,
     unmasked,
 )
@@ -53,7 +59,8 @@ def _select(
     assert isinstance(predicate, Array)
     results: list[Cotangent | None] = [None]
     for operand, side in zip(sides, (True, False), strict=True):
-        chosen = Cotangent(cotangent.value, Choice(cotangent.mask, predicate, side), applied=False)
+        mask = Choice(cotangent.mask, predicate, side, params.get("local", False))
+        chosen = Cotangent(cotangent.value, mask, applied=False)
         results.append(_for_operand(chosen, operand) if isinstance(operand, Linear) else None)
     return results
 
@@ -64,10 +71,13 @@ def _read(
     """A slice or a gather. Masking its transpose would touch the whole array, so it comes first."""
     rule, shape = primitive.rules["transpose"], operands[0].shape
     value, *others = rule(plain(cotangent), *operands, **params)
-    mask: Mask | None = None
-    if primitive is ops.slice_p and cotangent.mask is None:
-        mask = Windows.of_slice(shape, **params)
-    return [Cotangent(value, mask or _moved(rule, cotangent, operands, params, 0)), *others]
+
+    def mask_from(source: Mask | None) -> Mask:
+        is_window = primitive is ops.slice_p and source is None
+        window = Windows.of_slice(shape, **params) if is_window else None
+        return window or _moved(rule, cotangent._replace(mask=source), operands, params, 0)
+
+    return [Cotangent(value, mask_from(cotangent.mask).coarsely(mask_from(None))), *others]
 
 
 def _update(
@@ -80,7 +90,8 @@ def _update(
     whole, part, *others = rule(plain(cotangent), *operands, **params)
     kept, read = cotangent.mask, None
     if params["combine"] == "set":
-        kept = _moved(rule, cotangent, operands, params, 0)
+        unwritten = _moved(rule, Cotangent(cotangent.value), operands, params, 0)
+        kept = _moved(rule, cotangent, operands, params, 0).coarsely(unwritten)
     if cotangent.mask is not None:
         read = _moved(rule, cotangent, operands, params, 1)
     pairs = (whole, kept), (part, read)
@@ -104,7 +115,10 @@ def _moved(
         return rule(whole, *booleans, **params)[position]
 
     sources = [] if cotangent.mask is None else [cotangent.mask]
-    return Mask(compute, *sources, scalar=not operands[position].shape)
+    static = can_be_static(shape, operands[position].shape) and not any(
+        isinstance(x, Tracer) for x in booleans
+    )
+    return Mask(compute, *sources, scalar=not operands[position].shape, static=static)
 
 
 # --- Operations that pass a mask on
@@ -136,6 +150,7 @@ def _summed(cotangent: Cotangent, axes: Sequence[int], shape: Shape) -> Cotangen
     if mask is not None and not mask.scalar:
         cotangent = cotangent.apply() if axes else cotangent
         mask = Mask(lambda m: ops.reshape(ops.reduce_max(m, axes), shape), mask, scalar=not shape)
+        mask = mask.unless_full() if axes else mask
     value = ops.reshape(ops.reduce_sum(cotangent.value, axes), shape)
     return Cotangent(value, mask, cotangent.applied)
 
@@ -184,8 +199,11 @@ def _product(
     """
     rule, numbers, mask = primitive.rules["transpose"], params["dimension_numbers"], cotangent.mask
     assert mask is not None
+    if not mask.scalar and (mask := mask.coarse) is None:
+        return without_masks(primitive, cotangent, operands, params)
     if mask.scalar:
-        results = rule(cotangent.value, *operands, **params)
+        value = cotangent.value if mask is cotangent.mask else plain(cotangent)
+        results = rule(value, *operands, **params)
         return [None if x is None else Cotangent(x, mask, applied=False) for x in results]
     side = int(isinstance(operands[0], Linear))
     known = operands[side]
@@ -196,17 +214,48 @@ def _product(
     first_column = len(batch[0]) + len(free[0])
     in_result = range(len(batch[0]), first_column), range(first_column, cotangent.value.ndim)
 
-    def rows_used(m: Array, side: int) -> Array:
-        axes = [*batch[side], *free[side]]
+    def rows_used(side: int) -> Mask | None:
+        axes, shape = [*batch[side], *free[side]], shapes[side]
         order = sorted(range(len(axes)), key=axes.__getitem__)
-        used = ops.transpose(ops.reduce_max(m, in_result[1 - side]), order)
-        return ops.broadcast_in_dim(used, shapes[side], sorted(axes))
 
-    cleared = list(operands)
-    cleared[side] = ops.select(rows_used(mask.array, side), known, 0)
-    passed = Mask(lambda m: rows_used(m, 1 - side), mask, scalar=not shapes[1 - side])
+        def compute(m: Array) -> Array:
+            used = ops.transpose(ops.reduce_max(m, in_result[1 - side]), order)
+            return ops.broadcast_in_dim(used, shape, sorted(axes))
+
+        return Mask(compute, mask, scalar=not shape, static=can_be_static(shape)).unless_full()
+
+    cleared, passed = list(operands), rows_used(1 - side)
+    if used := rows_used(side):
+        cleared[side] = ops.select(used.array, known, 0)
     results = rule(plain(cotangent), *cleared, **params)
     return [None if x is None else Cotangent(x, passed) for x in results]
+
+
+def _mixing(axes_of: Callable[[int, Params], Sequence[int]]) -> Through:
+    """For an operation that mixes its linear operand along some axes, as a solve does."""
+
+    def through(
+        primitive: Builtin, cotangent: Cotangent, operands: LinearOperands, params: Params
+    ) -> Cotangents:
+        assert cotangent.mask is not None
+        coarse, rank = cotangent.mask.coarse, cotangent.value.ndim
+        mixed = axes_of(rank, params)
+
+        def masked(value: Array) -> Cotangent:
+            shape, kept = value.shape, [axis for axis in range(rank) if axis not in mixed]
+
+            def compute(m: Array) -> Array:
+                return ops.broadcast_in_dim(ops.reduce_max(m, mixed), shape, kept)
+
+            mask = coarse
+            if mask is not None and not mask.scalar:
+                mask = Mask(compute, mask, scalar=False).unless_full()
+            return Cotangent(value, mask, applied=mask is None)
+
+        results = without_masks(primitive, cotangent, operands, params)
+        return [result and masked(result.value) for result in results]
+
+    return through
 
 
 Through = Callable[[Builtin, Cotangent, LinearOperands, Params], Cotangents]
@@ -224,4 +273,7 @@ _PASSING: dict[str | Primitive, Through] = {
     ops.broadcast_in_dim_p: _broadcast,
     ops.cumsum_p: _running_sum,
     ops.dot_general_p: _product,
+    **dict.fromkeys([solve_p, triangular_solve_p], _mixing(lambda rank, _: [rank - 2])),
+    **dict.fromkeys([frechet, lyapunov], _mixing(lambda rank, _: [rank - 2, rank - 1])),
+    fft_p: _mixing(lambda _, params: params["axes"]),
 }

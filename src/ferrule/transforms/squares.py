@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ferrule import ops
 from ferrule.core.array import Array, HostArray
@@ -19,6 +19,8 @@ from ferrule.core.dims import Shape
 from ferrule.core.primitive import Operands, Params, Primitive
 from ferrule.core.trace import under
 from ferrule.ops.lengths import norm_p
+from ferrule.ops.linalg.stacks import real_part
+from ferrule.ops.logic import with_derivative_of
 from ferrule.transforms.batch import Lanes, run_batched
 
 if TYPE_CHECKING:
@@ -33,7 +35,22 @@ _MOVES = (
 _CHOICES = (ops.select, ops.concatenate_p)
 _EXTREMES = (ops.maximum, ops.minimum)
 _POWERS = (ops.integer_pow, ops.power)
-WATCHED = frozenset((*_LENGTHS, *_SCALINGS, *_MOVES, *_CHOICES, *_EXTREMES, *_POWERS, ops.conj))
+_SUMS = (ops.add, ops.reduce_sum_p, ops.real, with_derivative_of)
+_WATCHED = frozenset(
+    (
+        *_LENGTHS,
+        *_SCALINGS,
+        *_MOVES,
+        *_CHOICES,
+        *_EXTREMES,
+        *_POWERS,
+        *_SUMS,
+        ops.conj,
+        ops.dot_general_p,
+    )
+)
+# These can make a length or a square of values that have no derivation.
+_SOURCES = frozenset((*_LENGTHS, *_POWERS, ops.conj, ops.dot_general_p))
 # A derivation keeps its operands alive, so a long one is forgotten.
 _MOST_STEPS = 32
 
@@ -48,6 +65,17 @@ class Derivation(NamedTuple):
     steps: int
 
 
+# Of a sum of squares, which is never negative and so is its own `abs`.
+_NONNEGATIVE = Derivation(ops.add, (), {}, False, 0)
+
+
+def concerns_squares(primitive: Primitive, operands: Operands) -> bool:
+    """A quick test, which most operations fail."""
+    if primitive in _SOURCES or (primitive is ops.mul and operands[0] is operands[1]):
+        return True
+    return primitive in _WATCHED and any(getattr(x, "derivation", None) for x in operands)
+
+
 class Squares:
     """What one JVP trace knows of lengths and their squares."""
 
@@ -55,14 +83,20 @@ class Squares:
         self.trace = trace
 
     def derivation(
-        self, primitive: Primitive, operands: Operands, params: Params
+        self, primitive: Primitive, operands: Operands, params: Params, is_square: bool
     ) -> Derivation | None:
-        """What the result of a watched operation should remember."""
+        """What the result of a watched operation should remember; `is_square` if `jvp` took it."""
+        if is_square:
+            lengths = operands[:1] if primitive in _POWERS else operands
+            is_positive = primitive is ops.absolute or all(map(self._is_positive_length, lengths))
+            return _NONNEGATIVE if is_positive else None
         earlier = [each for each in map(self.trace.derivation_of, operands) if each]
         if primitive in _LENGTHS:
             is_length = True
         elif primitive is ops.conj or self._as_power(primitive, operands, params):
             is_length = False
+        elif self._adds_squares(primitive, operands, params):
+            return _NONNEGATIVE
         elif earlier and self._keeps_length(primitive, operands, params):
             is_length = True
         else:
@@ -79,7 +113,9 @@ class Squares:
     ) -> tuple[Array, Array] | None:
         """The result and its tangent, if the operation squares a length."""
         if primitive is ops.absolute:
-            return self._abs_of_power(operands[0])
+            return self._abs_of_squares(operands[0])
+        if primitive is ops.dot_general_p and all(map(self._length, operands)):
+            return self._inner_product(*operands, **params)
         if primitive is ops.mul and all(map(self._length, operands)):
             return self._product(*operands)
         if primitive is ops.integer_pow and params["y"] >= 2 and self._length(operands[0]):
@@ -97,6 +133,8 @@ class Squares:
         return derivation if derivation and derivation.is_length else None
 
     def _keeps_length(self, primitive: Primitive, operands: Operands, params: Params) -> bool:
+        if primitive in (*_SUMS, ops.dot_general_p):
+            return False
         if primitive is ops.convert_element_type_p and params["new_dtype"].kind != "f":
             return False
         if primitive in _EXTREMES:
@@ -108,6 +146,37 @@ class Squares:
     def _is_positive_length(self, x: Array) -> bool:
         derivation = self._length(x)
         return derivation is not None and derivation.primitive in (*_LENGTHS, *_EXTREMES)
+
+    def _is_nonnegative(self, x: Array) -> bool:
+        if isinstance(x, HostArray):
+            return not x.shape and bool(x.values.imag == 0 and x.values.real >= 0)
+        made = self.trace.derivation_of(x)
+        if made is None or made.is_length:
+            return False
+        if made.primitive is ops.integer_pow:
+            return x.dtype.kind == "f" and made.params["y"] % 2 == 0
+        return made is _NONNEGATIVE or (
+            made.primitive is ops.mul and self._are_conjugate(*made.operands)
+        )
+
+    def _are_conjugate(self, a: Array, b: Array) -> bool:
+        if a.dtype.kind != "c":
+            return a is b
+        return a is not b and (self._unconjugated(a) is b or a is self._unconjugated(b))
+
+    def _adds_squares(self, primitive: Primitive, operands: Operands, params: Params) -> bool:
+        if primitive is ops.dot_general_p:
+            return _is_inner(*operands, **params) and self._are_conjugate(*operands)
+        if primitive is ops.power:
+            (base, y) = operands
+            return base.dtype.kind == "f" and isinstance(y, HostArray) and not (y.values % 2).any()
+        if primitive is with_derivative_of:
+            operands = operands[1:]
+        elif primitive in _MOVES:
+            operands = operands[:1]
+        elif primitive not in (*_SUMS, ops.mul, ops.div, ops.convert_element_type_p):
+            return False
+        return all(map(self._is_nonnegative, operands))
 
     def _as_power(
         self, primitive: Primitive, operands: Operands, params: Params
@@ -145,7 +214,11 @@ class Squares:
 
     # --- Differentiating
 
-    def _abs_of_power(self, x: Array) -> tuple[Array, Array] | None:
+    def _abs_of_squares(self, x: Array) -> tuple[Array, Array] | None:
+        if self._is_nonnegative(x):
+            (value,), (tangent,) = self.trace.unpack([x])
+            assert tangent is not None
+            return ops.absolute(value), real_part(tangent)
         made = self.trace.derivation_of(x)
         if not made or not (power := self._as_power(*made[:3])):
             return None
@@ -164,6 +237,14 @@ class Squares:
             return out, ops.mul(self._half_square(a), 2)
         (xs, dxs), (ys, dys) = (self._unpacked(each, out.shape) for each in (a, b))
         return out, _inner([*xs, *ys], [*dys, *dxs], out.ndim)
+
+    def _inner_product(self, a: Array, b: Array, **params: Any) -> tuple[Array, Array] | None:
+        if not _is_inner(a, b, **params) or (product := self._product(a, b)) is None:
+            return None
+        (summed, _), (batch, _) = params["dimension_numbers"]
+        tangent = ops.transpose(product[1], [*batch, *summed])
+        out = ops.dot_general_p(*self.trace.unpack([a, b])[0], **params)
+        return out, ops.reduce_sum(tangent, range(len(batch), a.ndim))
 
     def _power(self, base: Array, exponent: Array) -> tuple[Array, Array] | None:
         (x, y), (dx, dy) = self.trace.unpack([base, exponent])
@@ -225,6 +306,13 @@ class Squares:
             ours, theirs = _weights_of_extreme(primitive, *map(ops.stop_gradient, (a, b)))
             return [*through(a, partial(_weighted, ours)), *through(b, partial(_weighted, theirs))]
         return in_place_of(next(n for n, x in enumerate(operands) if self._length(x)), operands)
+
+
+def _is_inner(a: Array, b: Array, *, dimension_numbers: Any) -> bool:
+    """Whether a product pairs each element with the one in the same place, and with no other."""
+    (summed, their_summed), (batch, their_batch) = dimension_numbers
+    alike = (summed, batch) == (their_summed, their_batch)
+    return alike and a.ndim == b.ndim == len(summed) + len(batch)
 
 
 def _weights_of_extreme(primitive: Primitive, length: Array, other: Array) -> list[Array]:

@@ -22,6 +22,7 @@ from ferrule.core.source import at_source
 from ferrule.core.types import ShapedArray, real_dtype
 from ferrule.ops.complex_functions import Parts
 from ferrule.ops.fourier import fft_p
+from ferrule.ops.logic import seldom_p
 from ferrule.ops.native import native_call_p, native_effect_p
 from ferrule.transforms.stage import stage_closed
 
@@ -173,7 +174,7 @@ def _viewing(equation: Equation) -> Primitive:
 
 
 _PART_BY_PART = {
-    *(ops.add, ops.add_any, ops.sub, ops.neg, ops.select, ops.reduce_sum_p),
+    *(ops.add, ops.add_any, ops.sub, ops.neg, ops.select, seldom_p, ops.reduce_sum_p),
     *(ops.broadcast_in_dim_p, ops.reshape_p, ops.transpose_p, ops.rev_p, ops.concatenate_p),
     *(ops.slice_p, ops.update_slice_p, ops.gather_p, ops.scatter_p),
 }

@@ -10,12 +10,14 @@ import numpy as np
 from ferrule import control, ops
 from ferrule.backends.cpu.half_precision import in_single_precision
 from ferrule.backends.cpu.masked_updates import read_in_lanes, updated_in_lanes
+from ferrule.backends.cpu.native.operations import COST
 from ferrule.backends.cpu.product_kinds import packed_p, with_packed_operand
 from ferrule.backends.cpu.recompute import with_fewer_stacks
 from ferrule.backends.cpu.sorting import argsort, end_of_sorted
 from ferrule.backends.simplify import (
     Simplifier,
     add_in_place,
+    any_of_broadcast,
     one_reshape,
     origin_of,
     union_in_place,
@@ -55,6 +57,7 @@ class _CpuSimplifier(Simplifier):
         ops.stop_gradient: lambda x: x,
         ops.add_any: add_in_place,
         ops.bitwise_or: union_in_place,
+        ops.reduce_max_p: any_of_broadcast,
         ops.reshape_p: one_reshape,
         ops.dot_general_p: _packed_product,
         ops.argsort_p: argsort,
@@ -67,7 +70,8 @@ class _CpuSimplifier(Simplifier):
     never_folded = (*Simplifier.never_folded, packed_p)
 
     def lowering_of(self, primitive: Primitive) -> Callable[..., Any] | None:
-        return None if primitive is ops.reserve_p else cpu_lowering(primitive)
+        is_native = isinstance(primitive, ops.Elementwise) and primitive.name in COST
+        return None if is_native or primitive is ops.reserve_p else cpu_lowering(primitive)
 
     def inlines(self, backend: str) -> bool:
         return backend == "cpu"

@@ -164,6 +164,8 @@ class _Equations(Interpreter):
         # Only built-in primitives say how their elements flow; a user's may reuse a name.
         name, built_in = primitive.name, hasattr(primitive, "flow")
         if built_in and len(results) == 1:
+            if name in ("with_derivative_of", "seldom"):  # the plain formula comes last
+                return terms[-1:]
             if name in _UNWRITTEN:
                 return terms[:1]
             shape = results[0].shape

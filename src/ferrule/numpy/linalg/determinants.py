@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.numpy.arguments import numpy_function, require_choice
 from ferrule.numpy.linalg.cofactors import cofactors, scaled_determinant, signed_pivots
 from ferrule.numpy.linalg.operands import as_matrices
 from ferrule.numpy.linalg.solving import inverse_of
-from ferrule.ops.linalg import Factored, factor, scaling, stacks
+from ferrule.ops.linalg import Factored, factor, scaling, stacks, unrolled
 from ferrule.transforms.custom import custom_jvp
 from ferrule.typing import ArrayLike
 
@@ -23,8 +25,17 @@ class SlogdetResult(NamedTuple):
 
 @custom_jvp
 def _det(a: Factored) -> Array:
-    # Adding zero turns the -0 of some singular matrices into 0.
-    return ops.add(ops.convert(scaling.ldexp(*scaled_determinant(a)), a.matrix.dtype), 0)
+    pivots, last, dtype = signed_pivots(a), [a.pivots.ndim - 1], a.matrix.dtype
+    n, sizes = pivots.shape[-1], unrolled.pivot_size(pivots)
+    # No product of pivots within this reach of 1 can leave the range.
+    reach = 2.0 ** ((np.finfo(dtype).maxexp - 4) // max(n, 1) - 1) if isinstance(n, int) else 0.5
+    is_extreme = ops.gt(sizes, reach) | ops.lt(sizes, 1 / reach) | ops.ne(a.scales, 1)
+    product = ops.except_where(
+        ops.reduce_max(is_extreme, last),
+        ops.reduce_prod(pivots, last),
+        lambda: ops.convert(scaling.ldexp(*scaled_determinant(a)), dtype),
+    )
+    return ops.add(product, 0)  # This turns the -0 of some singular matrices into 0.
 
 
 @_det.defjvp

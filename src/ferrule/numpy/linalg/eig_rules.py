@@ -122,7 +122,7 @@ def _eig_jvp(
         return [w, *sides], [dw, *d_sides]
     defective = _defective(frame)
     loose = ties.tied(frame.same) | defective
-    if stacks.surely_none(loose):
+    if ops.surely_none(loose):
         return [w, *sides], [dw, *d_sides]
     if sides:
         mask = stacks.spread(as_row(loose), n * len(sides))

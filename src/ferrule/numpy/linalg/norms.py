@@ -27,10 +27,10 @@ from ferrule.ops.linalg.stacks import require_matrices
 
 
 def _power_norm(sizes: Array, axes: Sequence[int], order: float) -> Array:
-    """Powers beyond the first would widen the range, so they are taken relative to the largest."""
+    """Powers that could leave the range are taken relative to the size that counts most."""
     extreme, initial = (reductions.max, 0) if order > 0 else (reductions.min, math.inf)
     leading = extreme(sizes, axes, keepdims=True, initial=initial)
-    scales = ops.is_finite(leading) & (leading > 0) & (abs(order) > 1)
+    scales = ops.is_finite(leading) & (leading > 0) & (not 0 < order < 1)
     unit = where(scales, ops.stop_gradient(leading), 1)
     total = reductions.sum(power(sizes / unit, order), axes, keepdims=True)
     # At the origin the root has an infinite derivative, and `leading` the kink that is wanted.

@@ -59,7 +59,7 @@ _hermitian_tangents.def_lowering(lambda x: x)
 def _hermitian_jvp(primals: Operands, tangents: Sequence[Array]) -> tuple[Array, Array]:
     (x,), (dx,) = primals, tangents
     fixed = ops.stop_gradient(x)
-    if stacks.surely_none(ops.ne(fixed, stacks.adjoint(fixed))):
+    if ops.surely_none(ops.ne(fixed, stacks.adjoint(fixed))):
         return _hermitian_tangents(x), stacks.hermitian_part(dx)
     is_hermitian = stacks.per_matrix(_is_hermitian(fixed), x.shape)
     return _hermitian_tangents(x), ops.select(is_hermitian, stacks.hermitian_part(dx), dx)

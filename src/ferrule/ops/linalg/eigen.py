@@ -69,7 +69,7 @@ def _eigh_jvp(
     a, complete = stacks.hermitian_from_lower(primals[0]), ops.full(w.shape[:-1], True, BOOL)
     frame = Frame(a, ops.stop_gradient(w), same, complete, v, conjugated(v))
     dv = resolvent(_HERMITIAN, frame, moved)
-    if smooth or stacks.surely_none(tied):
+    if smooth or ops.surely_none(tied):
         return [w, v], [dw, dv]
     loose, exact = stacks.spread(as_row(tied), w.shape[-1]), ties.exactly_tied(w)
     found = ties.ties_of(same, exact, loose, loose, ops.zeros_like(loose), ops.zeros_like(exact))

@@ -95,7 +95,7 @@ def _ldexp(power: Array, x: Array) -> Array:
     return x
 
 
-def times(x: Array, factor: Array) -> Array:
+def times(x: Array, factor: Array | float) -> Array:
     return _on_parts(lambda part: ops.mul(part, factor), x)
 
 
@@ -146,28 +146,34 @@ def normalised(mantissa: Array, power: Array, dtype: np.dtype[Any]) -> tuple[Arr
 
 def row_scales(a: Array) -> Array:
     """A power of 2 for each row, which keeps elimination and substitution within range."""
-    if isinstance(a, HostArray):
-        sizes, reach = abs(a.values).max(-1, initial=0), 2.0 ** (_ordinary_reach(a.dtype) - 1)
-        if ((sizes >= 1 / reach) & (sizes <= reach)).all():
-            return HostArray(np.ones_like(sizes))
-    (largest, smallest), last = _extremes(a), [a.ndim - 1]
-    return _scale(ops.reduce_max(largest, last), ops.reduce_min(smallest, last), a.dtype)
+    last = [a.ndim - 1]
+    if isinstance(a, HostArray) and a.size:
+        sizes, reach = abs(a.values), 2.0 ** (_ordinary_reach(a.dtype) - 1)
+        sums = np.einsum("...j->...", sizes)  # far quicker than a maximum along short rows
+        if a.shape[-1] / reach <= sums.min() and sums.max() <= reach:
+            return HostArray(np.ones_like(sums))
+    bits = _size_bits(a)
+    return _scale(ops.reduce_max(bits, last), ops.reduce_min(_zero_last(bits), last), a.dtype)
 
 
 def row_scale(entries: Sequence[Array]) -> Array:
     """As `row_scales`, for one row that is written out."""
-    largest, smallest = zip(*map(_extremes, entries), strict=True)
-    return _scale(reduce(ops.maximum, largest), reduce(ops.minimum, smallest), entries[0].dtype)
+    bits = list(map(_size_bits, entries))
+    smallest = reduce(ops.minimum, map(_zero_last, bits))
+    return _scale(reduce(ops.maximum, bits), smallest, entries[0].dtype)
 
 
 def _ordinary_reach(dtype: np.dtype[Any]) -> int:
     return np.finfo(dtype).maxexp // 6
 
 
-def _extremes(x: Array) -> tuple[Array, Array]:
-    """Keys for the largest entry, and for the smallest but for zeros, whose key wraps round."""
-    bits = _size_bits(x)
-    return bits, ops.sub(ops.bitcast(bits, np.dtype(f"u{bits.dtype.itemsize}")), 1)
+def _unsigned(bits: Array) -> Array:
+    return ops.bitcast(bits, np.dtype(f"u{bits.dtype.itemsize}"))
+
+
+def _zero_last(bits: Array) -> Array:
+    """A key that rises with the size, but wraps round for 0."""
+    return ops.sub(_unsigned(bits), 1)
 
 
 def _scale(largest: Array, smallest: Array, dtype: np.dtype[Any]) -> Array:
@@ -179,11 +185,16 @@ def _scale(largest: Array, smallest: Array, dtype: np.dtype[Any]) -> Array:
     info = np.finfo(dtype)
     unit = 1 << info.nmant  # in the bits, a factor of 2
     one, reach = (info.maxexp - 1) * unit, _ordinary_reach(dtype) * unit
-    largest = largest & -unit
-    wanted = _clamped(largest, one - reach, one + reach) - largest
-    lowest = ops.minimum(info.nmant * unit - ops.bitcast(smallest, largest.dtype), 0) & -unit
-    scale = ops.bitcast(ops.maximum(wanted, lowest) + one, real_dtype(dtype))
-    return ops.select(largest > 2 * one, math.nan, scale)
+
+    def careful() -> Array:
+        power = ops.bitwise_and(largest, -unit)
+        wanted = ops.sub(_clamped(power, one - reach, one + reach), power)
+        room = ops.minimum(ops.sub(info.nmant * unit, ops.bitcast(smallest, power.dtype)), 0)
+        bits = ops.add(ops.maximum(wanted, ops.bitwise_and(room, -unit)), one)
+        return ops.select(ops.gt(power, 2 * one), math.nan, ops.bitcast(bits, info.dtype))
+
+    is_extreme = ops.gt(_unsigned(ops.sub(largest, one - reach)), 2 * reach)
+    return ops.except_where(is_extreme, ops.full(largest.shape, 1, info.dtype), careful)
 
 
 def scale_rows(scales: Array, x: Array) -> Array:

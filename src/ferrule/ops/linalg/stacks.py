@@ -152,15 +152,15 @@ def identity(shape: Shape, dtype: np.dtype[Any]) -> Array:
 
 
 def lower_part(x: Array, strict: bool = False) -> Array:
-    return ops.select(_where(ops.gt if strict else ops.ge, x.shape), x, 0)
+    return ops.select(_where(ops.gt if strict else ops.ge, x.shape), x, 0, local=True)
 
 
 def upper_part(x: Array, strict: bool = False) -> Array:
-    return ops.select(_where(ops.lt if strict else ops.le, x.shape), x, 0)
+    return ops.select(_where(ops.lt if strict else ops.le, x.shape), x, 0, local=True)
 
 
 def diagonal_part(x: Array) -> Array:
-    return ops.select(on_diagonal(x.shape), x, 0)
+    return ops.select(on_diagonal(x.shape), x, 0, local=True)
 
 
 def diagonal_of(square: Array) -> Array:
@@ -210,11 +210,6 @@ def all_finite(x: Array) -> Array:
 def per_matrix(values: Array, shape: Shape) -> Array:
     """One value for each matrix, repeated over its entries."""
     return ops.broadcast_in_dim(values, shape, range(values.ndim))
-
-
-def surely_none(mask: Array) -> bool:
-    """Whether it is known now that no entry is true, so that eager code can skip a step."""
-    return isinstance(mask, HostArray) and not mask.values.any()
 
 
 def sanitized(x: Array) -> tuple[Array, Array]:

@@ -167,7 +167,7 @@ def _svd_jvp(
         return [s], [ties.first_order_only(tied | (s == 0), s, ds * ops.convert(s != 0, s.dtype))]
 
     small = s <= ties.noise_of(s) * float(np.finfo(s.dtype).eps) ** (-1 / 2)
-    is_plain, y = stacks.surely_none(tied | small), above(u, v)
+    is_plain, y = ops.surely_none(tied | small), above(u, v)
     zero = small if is_plain else _zeros(a, s, same)
     complete, values = ops.full(s.shape[:-1], True, BOOL), ops.select(zero, 0, ops.stop_gradient(s))
     frame = Frame(a, values, same, complete, y, conjugated(y) * 0.5)

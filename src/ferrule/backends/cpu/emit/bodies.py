@@ -26,10 +26,14 @@ class Write(NamedTuple):
 
 
 class Body(NamedTuple):
-    """A `Write` for each of the nest's stores. A "read" is a load with args (guard, address)."""
+    """A `Write` for each of the nest's stores. A "read" is a load with args (guard, address).
+
+    The `usual` nodes leave out the arithmetic that only the rare choice of a "seldom" needs.
+    """
 
     writes: list[Write]
     nodes: list[Expr]
+    usual: list[Expr]
 
 
 def flattened(nest: Nest) -> Body:
@@ -47,7 +51,13 @@ def flattened(nest: Nest) -> Body:
 
 
 def _body(writes: list[Write]) -> Body:
-    return Body(writes, ex.walk(expr for write in writes for expr in write[1:]))
+    roots = [expr for write in writes for expr in write[1:]]
+    nodes = ex.walk(roots)
+    needed = {*roots, *(expr for expr in nodes if expr.op == "read")}
+    for expr in reversed(nodes):
+        if expr in needed:
+            needed.update(expr.args[::2] if expr.op == "seldom" else expr.args)
+    return Body(writes, nodes, [expr for expr in nodes if expr in needed])
 
 
 def substituted(body: Body, replacements: dict[Expr, Expr]) -> Body:

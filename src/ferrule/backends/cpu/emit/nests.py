@@ -102,7 +102,7 @@ class _NestEmitter:
 
     def _level(self, depth: int, values: Values, body: Body) -> None:
         """Emit what lies inside `depth` loops."""
-        values.compute(expr for expr in body.nodes if self._depth(expr) == depth)
+        values.compute(expr for expr in body.usual if self._depth(expr) == depth)
         if depth == len(self.counters):
             self._innermost(values, body)
             return
@@ -199,7 +199,7 @@ class _NestEmitter:
             run(self.general, _ZERO, None if all(used) else constant(used, Type("i1", lanes)))
             return
         whole = trips is not None and trips % lanes == 0
-        one_body = whole or not self.hot or len(self.general.nodes) > _LARGEST_DOUBLED_BODY
+        one_body = whole or not self.hot or len(self.general.usual) > _LARGEST_DOUBLED_BODY
         if one_body and not self.region.limits:
             with f.count(start, stop, lanes) as index:
                 run(self.general, index, None if whole else lanes_before_stop(index))
@@ -218,7 +218,7 @@ class _NestEmitter:
             with f.when(f.compare("icmp slt", here, end)):
                 # The plain body has no guards, so none of it may run outside the region.
                 region = values.nested(vector, here)
-                region.compute(e for e in self.interior.nodes if self._depth(e) <= depth)
+                region.compute(e for e in self.interior.usual if self._depth(e) <= depth)
                 with f.count(here, end, lanes) as index:
                     run(self.interior, index, None, scope=region)
                     advance(index)

@@ -14,6 +14,7 @@ from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.native.builder import Type, Value, constant, scalar_type
+from ferrule.backends.cpu.native.lanes import Lanes, except_where
 from ferrule.backends.cpu.native.operations import COST, LONG_FORMULA, emit_operation, emit_shared
 from ferrule.backends.cpu.passes.vectorize import LARGEST_SHUFFLED_STRIDE
 
@@ -65,6 +66,8 @@ class Values:
             return self._affine(expr)
         if expr.op == "read":
             return self.read(expr.payload, expr.args[1], expr.args[0])
+        if expr.op == "seldom":
+            return self._seldom(expr)
         args = [self.vector(a) if self.lane in expr.counters else self[a] for a in expr.args]
         if expr.op == "nonnegative":
             return f.compare("icmp sge", args[0], constant(0, args[0].type))
@@ -73,6 +76,21 @@ class Values:
         name = "mul" if expr.op == "term" else expr.op
         emit = emit_shared if self.compact and COST.get(name, 1) >= LONG_FORMULA else emit_operation
         return emit(f, name, args, expr.args[-1].dtype, expr.dtype)
+
+    def _seldom(self, expr: Expr) -> Value:
+        """A select that computes its first choice only if some lane takes it."""
+        is_rare, careful, usual = expr.args
+
+        def as_lanes(values: Values, arg: Expr) -> Lanes:
+            return Lanes(self.f, values.vector(arg) if self.lane in expr.counters else values[arg])
+
+        def alternative() -> Lanes:
+            branch = self.nested(is_rare, self[is_rare])
+            branch.compact = True
+            branch.compute(ex.walk([careful], known=self.known))
+            return as_lanes(branch, careful)
+
+        return except_where(as_lanes(self, is_rare), as_lanes(self, usual), alternative).value
 
     def _affine(self, expr: Expr) -> Value:
         f, frame = self.f, self.frame

@@ -20,7 +20,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any, TypeAlias
@@ -366,6 +366,7 @@ _SIMPLIFIERS: dict[str, Callable[..., Expr | None]] = {
     "div": _div,
     "pow": lambda a, b: apply("mul", (a, a), a.dtype) if _is(b, 2) else a if _is(b, 1) else None,
     "select": _select,
+    "seldom": _select,
     "and": _and,
     "lt": lambda a, b: _ordered(a, b, 1),
     "le": lambda a, b: _ordered(a, b, 0),
@@ -379,13 +380,13 @@ _SIMPLIFIERS: dict[str, Callable[..., Expr | None]] = {
 # --- Traversal. Nothing here recurses, since a formula may be thousands of operations deep.
 
 
-def walk(roots: Iterable[Expr]) -> list[Expr]:
-    """Every expression under `roots`, each after its arguments and close to its first use."""
+def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
+    """What is under `roots` and not `known`, each after its arguments and near its first use."""
     seen: dict[Expr, None] = {}
     pending = list(roots)[::-1]
     while pending:
         expr = pending[-1]
-        waiting = [arg for arg in expr.args if arg not in seen]
+        waiting = [arg for arg in expr.args if arg not in seen and arg not in known]
         if waiting:
             pending += waiting[::-1]
         else:

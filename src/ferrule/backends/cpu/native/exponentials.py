@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from .exact import LN2, Rounded, power_of_two, scale, split_for_exponents
-from .lanes import Coefficients, Lanes, multiply_add, polynomial, where
+from .lanes import Coefficients, Lanes, except_where, multiply_add, out_of_line, polynomial, where
 
 # (exp(r) - 1 - r) / r**2 on [-0.3475, 0.3475]
 EXP_SERIES: Coefficients = {
@@ -80,8 +80,23 @@ def logistic(x: Lanes) -> Lanes:
 
 
 def tanh(x: Lanes) -> Lanes:
-    grown = _expm1_moderate(abs(x + x).at_most(_saturation(x)))
+    grown = _expm1_of_twice(x)
     return (grown / (grown + 2)).with_sign_of(x)
+
+
+# These two repeat their functions' instructions, so that LLVM computes the exponential once.
+
+
+def logistic_derivative(x: Lanes) -> Lanes:
+    small = exp_of_negative(x)
+    return small / multiply_add(small, small + 2, 1)
+
+
+def tanh_derivative(x: Lanes) -> Lanes:
+    grown = _expm1_of_twice(x)
+    usual = multiply_add(grown, 4, 4) / multiply_add(grown, grown + 4, 4)
+    is_far = abs(x + x) > _saturation(x)
+    return except_where(is_far, usual, lambda: out_of_line("decay", exp_of_negative, x + x) * 4)
 
 
 def sinh(x: Lanes) -> Lanes:
@@ -132,8 +147,8 @@ def _expm1_near_zero(r: Lanes) -> Lanes:
     return multiply_add(r * r, polynomial(r, EXP_SERIES), r)
 
 
-def _expm1_moderate(x: Lanes) -> Lanes:
-    """`expm1` for an `x` that is far from overflow and underflow."""
-    n, r = reduce(x)
+def _expm1_of_twice(x: Lanes) -> Lanes:
+    """`expm1(2 |x|)`, up to where `tanh` saturates."""
+    n, r = reduce(abs(x + x).at_most(_saturation(x)))
     power = power_of_two(n)
     return multiply_add(power, _expm1_near_zero(r), power - 1)

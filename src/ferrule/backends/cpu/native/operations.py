@@ -109,9 +109,11 @@ _FLOAT: dict[str, Formula] = {
     "exp2": exponentials.exp2,
     "expm1": exponentials.expm1,
     "logistic": exponentials.logistic,
+    "logistic_derivative": exponentials.logistic_derivative,
     "sinh": _shared(exponentials.sinh),
     "cosh": _shared(exponentials.cosh),
     "tanh": exponentials.tanh,
+    "tanh_derivative": exponentials.tanh_derivative,
     "log": logarithms.log,
     "log2": logarithms.log2,
     "log10": logarithms.log10,
@@ -143,14 +145,14 @@ _FORMULAS: dict[tuple[str, int], dict[str, Formula]] = {
     ("f", 8): _FLOAT,
 }
 
-_FOR_EVERY_DTYPE = ("select", "convert", "bitcast")
+_FOR_EVERY_DTYPE = ("select", "seldom", "convert", "bitcast")
 
 _NAMES_BY_COST = {
     2: "max min shift_left shift_right is_finite convert",
     4: "sign",
     8: "div sqrt nextafter",
     20: "exp exp2 log log2 log10 hypot mod rem",
-    25: "expm1 log1p logistic tanh sin cos cosh",
+    25: "expm1 log1p logistic logistic_derivative tanh tanh_derivative sin cos cosh",
     35: "floor_div sinh tan asin acos atan atanh",
     50: "logaddexp atan2 asinh acosh cbrt threefry",
     80: "pow",
@@ -187,7 +189,7 @@ def emit_operation(
     if not supports(name, dtype):
         raise NotImplementedError(f"there is no native code for {name} of {dtype}")
     arguments = [Lanes(function, operand, signed=dtype.kind in "if") for operand in operands]
-    if name == "select":
+    if name in ("select", "seldom"):
         return _select(*arguments).value
     if name == "convert":
         return convert(arguments[0], result_dtype).value
