@@ -14,7 +14,7 @@ import numpy as np
 
 from ferrule import numpy as xp
 from ferrule import ops
-from ferrule.control import fori_loop, while_loop
+from ferrule.control import cond, fori_loop, while_loop
 from ferrule.core.array import Array
 from ferrule.jitting.function import jit
 from ferrule.numpy.arguments import numpy_function, require_choice
@@ -85,12 +85,18 @@ def _exponential(a: Array) -> Array:
     doubtful = is_large(a)
 
     def attempt(number: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
-        latest = _scaled_and_squared(xp.where(number == 0, a, _nudged(a)))
-        return xp.where(number == 0, latest, results[0]), latest
+        return _scaled_and_squared(cond(number == 0, lambda: a, lambda: _nudged(a))), results[0]
 
-    result, again = fori_loop(0, 1 + xp.any(doubtful), attempt, (a, a))
-    is_stable = _norm(result - again) / eps**0.2 <= _norm(result)
-    return stacks.nan_unless(~doubtful | (is_stable & stacks.all_finite(result)), result / ratios)
+    is_repeated = xp.any(doubtful)
+    latest, earlier = fori_loop(0, 1 + is_repeated, attempt, (a, a))
+
+    def checked() -> Array:
+        is_stable = stacks.all_finite(earlier) & (
+            _norm(earlier - latest) <= _norm(earlier) * eps**0.2
+        )
+        return stacks.nan_unless(~doubtful | is_stable, earlier)
+
+    return cond(is_repeated, checked, lambda: latest) * stacks.transposed(ratios)
 
 
 def _balancing_ratios(a: Array, wanted: Array) -> Array:
