@@ -73,6 +73,10 @@ stop_gradient = Elementwise("stop_gradient", lambda x: x, ANY, None)
 
 # `with_derivative_of(value, formula)` is `value`, differentiated and transposed as `formula`.
 with_derivative_of = Composite(
-    "with_derivative_of", lambda value, formula: value, ANY, None, lambda t, *_: t
+    "with_derivative_of",
+    lambda value, formula: ops.broadcast_to(value, value.shape or formula.shape),
+    ANY,
+    None,
+    lambda t, *_: t,
 )
 with_derivative_of.def_transpose(lambda g, value, formula: [None, g], linear=(1,))
