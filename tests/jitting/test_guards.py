@@ -13,10 +13,11 @@ import pytest
 import ferrule
 import ferrule.numpy as xp
 from ferrule import debug, grad, io_callback, jit, pure_callback, tree_util, vmap
+from ferrule.jitting.guards import Guards
 
 PRELUDE = """
-import collections, dataclasses, functools, types
-import numpy as np, scipy.sparse
+import collections, configparser, contextvars, dataclasses, functools, os, threading, types, weakref
+import numpy as np, scipy.sparse, scipy.stats
 import ferrule, ferrule.numpy as xp
 from ferrule import grad, jit, lax, vmap
 """
@@ -128,7 +129,78 @@ CHANGES = {
         "def f(x): return p(x)",
         "p.def_lowering(xp.cos)",
     ),
+    "item called add": ("p = {'add': 2}\ndef f(x): return p['add'] * x", "p['add'] = 3"),
+    "shadowed by a loop": ("k = 2\ndef f(x): return sum([k for k in (1, 2)]) * k * x", "k = 3"),
+    "globals()": ("k = 2\ndef f(x): return globals()['k'] * x", "k = 3"),
+    "eval": ("k = 2\ndef f(x): return eval('k * x')", "k = 3"),
+    "keyword of a partial": (
+        "f = functools.partial(lambda x, k: k * x, k=2)",
+        "f.keywords['k'] = 3",
+    ),
+    "masked": ("a = np.ma.array([1.0, 2.0])\nf = lambda x: a.filled(0) * x", "a[0] = np.ma.masked"),
+    "record": ("a = np.ones(1, [('m', float)]); r = a[0]\nf = lambda x: r['m'] * x", "a['m'] = 3"),
+    "work array": ("w = np.ones(2)\ndef f(x):\n w[0] = 0\n return w * x", "w[1] = 3"),
+    "locked array": (
+        "w = np.ones(10**4); v = w[:]; w.setflags(write=False)\nf = lambda x: w[:2] * x",
+        "v[0] = 3",
+    ),
+    "settings that the trace adds to": (
+        "p = {'k': 2}\ndef f(x): return p.setdefault('j', 1) * p['k'] * x",
+        "p['k'] = 3",
+    ),
+    "UserDict": ("p = collections.UserDict(k=2)\nf = lambda x: p['k'] * x", "p['k'] = 3"),
+    "ChainMap": ("p = collections.ChainMap({}, {'k': 2})\nf = lambda x: p['k'] * x", "p['k'] = 3"),
+    "ConfigParser": (
+        "p = configparser.ConfigParser(); p['a'] = {'k': 2}\nf = lambda x: p.getint('a', 'k') * x",
+        "p['a']['k'] = '3'",
+    ),
+    "environment": ("f = lambda x: int(os.getenv('TEST_K', 2)) * x", "os.environ['TEST_K'] = '3'"),
+    "context": (
+        "v = contextvars.ContextVar('v', default=2)\nf = lambda x: v.get() * x",
+        "v.set(3)",
+    ),
+    "thread's own": ("v = threading.local(); v.k = 2\nf = lambda x: v.k * x", "v.k = 3"),
+    "distribution": (
+        "d = scipy.stats.norm(loc=1)\nf = lambda x: d.mean() * x",
+        "d.kwds['loc'] = 3",
+    ),
+    "coordinates": (
+        "a = scipy.sparse.coo_array(np.eye(2))\nf = lambda x: a.toarray() @ x",
+        "a.row[0] = 1",
+    ),
 }
+OBJECTS = "class P: k = 2\np = P()\n"
+# Each defines g(q), which is given `p`.
+ARGUMENTS = {
+    "new attribute": ("def g(q): return getattr(q, 'j', 2)", "p.j = 3"),
+    "another object": ("def g(q): return q.k", "p = P(); p.k = 3"),
+    "identity": ("first = p\ndef g(q): return q is first", "p = P()"),
+    "None": ("def g(q): return 1 if q is None else 2", "p = None"),
+    "returned": ("def h(q): return q\ndef g(q): return h(q).k", "p.k = 3"),
+    "packed": ("def h(*qs): return qs[0].k\ndef g(q): return h(q)", "p.k = 3"),
+    "captured": ("def g(q): return sum(q.k for _ in range(2))", "p.k = 3"),
+    "locals()": ("def g(q): return locals()['q'].k", "p.k = 3"),
+    "weak": ("r = weakref.ref(p)\ndef g(q): return r().k", "p.k = 3"),
+    "match": ("def g(q):\n match q:\n  case P(k=k): return k", "p.k = 3"),
+    "after a long loop": ("def g(q):\n for _ in range(10**4): pass\n return q.k", "p.k = 3"),
+    "through grad": ("def g(q): return grad(lambda q, y: q.k * y, 1)(q, 1.0)", "p.k = 3"),
+    "another branch of a compiled helper": (
+        "def h(on): return p.k if on else 1\nc = jit(lambda: h(True)); c()\n"
+        "def g(q): return c() * h(False)",
+        "p.k = 3",
+    ),
+    "keyword of a primitive": (
+        "r = ferrule.Primitive('r'); r.def_abstract_eval(lambda x, q: x)\n"
+        "r.def_lowering(lambda x, q: q.k * x)\ndef g(q): return r(1.0, q=q)",
+        "p.k = 3",
+    ),
+    "kept by a callback": (
+        "def g(q): return ferrule.pure_callback(lambda y: q.k * y, np.ones(()), 1.0)",
+        "p = P(); p.k = 3",
+    ),
+}
+for case, (source, change) in ARGUMENTS.items():
+    CHANGES[case] = f"{OBJECTS}{source}\ndef f(x): return g(p) * x", change
 X = np.array([1.0, 2.0])
 
 
@@ -143,12 +215,19 @@ def uncompiled(f, x):
         return np.asarray(f(xp.asarray(x)))
 
 
+@pytest.mark.parametrize("is_observed", [False, True])
 @pytest.mark.parametrize("case", CHANGES)
-def test_a_change_gives_the_new_result(case):
+def test_a_change_gives_the_new_result(case, is_observed, monkeypatch):
+    monkeypatch.setenv("TEST_K", "2")
     source, change = CHANGES[case]
     namespace = defined(source)
     f = namespace["f"]
     compiled, old = jit(f), uncompiled(f, X)
+    if is_observed:  # as every trace but the first is
+        compiled.lower(X)
+        with monkeypatch.context() as patch:
+            patch.setattr(Guards, "hold", lambda self: False)
+            compiled.lower(X)
     assert np.allclose(compiled(X), old) and np.allclose(compiled(X), old)
     exec(change, namespace)
     assert not np.allclose(uncompiled(f, X), old)
@@ -267,6 +346,33 @@ HARMLESS = {
     ),
     "only the shape": ("w = np.ones(2)\ndef g(x): return x / len(w) * w.shape[0]", "w += 1"),
     "own count": ("n = 0\ndef g(x):\n global n; n += 1\n return x", "c(np.ones(3))"),
+    "count that is reset": ("n = [0]\ndef g(x):\n n[0] += 1\n return x", "n[0] = 0"),
+    "item of an argument": (
+        "p = {'k': 2, 'n': 0}\ndef h(q): return q.get('k', 1)\ndef g(x): return h(p) * x",
+        "p['n'] += 1",
+    ),
+    "attribute that another object shares": (
+        "class P: k = 2; t = 0\np = P(); S = collections.namedtuple('S', 't')\n"
+        "def h(q, s): return q.k * s.t\ndef g(x): return h(p, S(x))",
+        "p.t += 1",
+    ),
+    "field of a dataclass": (
+        "@dataclasses.dataclass\nclass P:\n n: int\n def __call__(s, x): return x\ng = P(0)",
+        "g.n += 1",
+    ),
+    "bound by a partial": (
+        "p = {'k': 2, 'n': 0}\ng = functools.partial(lambda x, q: q['k'] * x, q=p)",
+        "p['n'] += 1",
+    ),
+    "state of the same layout": (
+        "u = xp.ones(2)\ndef g(x): return x / len(u) / u.shape[0] + xp.zeros_like(u)",
+        "u = 2 * u",
+    ),
+    "state with the same grid": (
+        "S = collections.namedtuple('S', 'dx t'); s = S(0.1, 0)\ndef g(x): return x / s.dx",
+        "s = s._replace(t=s.t + 1)",
+    ),
+    "other element": ("w = np.ones(3)\ndef g(x): return x * (w[1] - w[0])", "w[2] += 1"),
 }
 
 
@@ -278,6 +384,36 @@ def test_what_was_not_read_may_change(case):
         namespace["c"](X)
         exec(change, namespace)
     assert namespace["traces"].count((2,)) == 1
+
+
+@pytest.mark.skipif(sys.gettrace() is not None, reason="a debugger has Python's hook")
+def test_a_branch_that_is_not_taken_costs_one_trace():
+    traces, params = [], xp.ones(2)
+
+    @jit
+    def step(given=None):
+        traces.append(1)
+        return 2 * (params if given is None else given)
+
+    for _ in range(5):
+        params = step(params)
+    assert (params[0], len(traces)) == (32, 2)
+    assert step()[0] == 64
+
+
+def test_a_static_argument_with_its_own_equality():
+    @dataclasses.dataclass(unsafe_hash=True)
+    class Model:
+        rate: int
+        calls: int = dataclasses.field(default=0, compare=False)
+
+    traces, model = [], Model(2)
+    f = jit(lambda model: traces.append(1) or model.rate, static_argnums=0)
+    for model.calls in range(3):
+        assert f(model) == f(Model(2)) == 2
+    assert len(traces) == 1
+    model.rate = 3
+    assert (f(model), f(Model(2)), f(model)) == (3, 2, 3)
 
 
 def test_what_only_a_callback_reads_may_change():
@@ -327,6 +463,8 @@ PASSED_ON = [
     "def g(x): return vmap(lambda r: r @ x)(w)",
     "h = jit(lambda x: w @ x)\ndef g(x): return h(x) + h(x)",
     "class P:\n def h(s, x): return s.w @ x\np = P(); p.w = w\ndef g(x): return p.h(x)",
+    "w = np.asfortranarray(w)\ndef g(x): return w @ x + w.T @ x",
+    "w = w.astype(int)\ndef g(x): return w @ x",
     "h = ferrule.custom_jvp(lambda x: w @ x); h.defjvps(lambda t, y, x: w @ t)\ng = h",
 ]
 READ_AS_WELL = [
@@ -344,6 +482,8 @@ READ_AS_WELL = [
     "def g(x): return w @ x * float(xp.max(w))",
     "h = jit(lambda x: w.max() * x); h(np.ones(100))\ndef g(x): return w @ x + h(x)",
     "def g(x): return xp.dot(w, x / np.linalg.norm(w))",
+    "import concurrent.futures as futures\ndef h(): return w.max()\n"
+    "def g(x): return w @ x * futures.ThreadPoolExecutor(1).submit(h).result()",
 ]
 
 

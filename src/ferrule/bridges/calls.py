@@ -125,7 +125,8 @@ class Bridged:
                 return program
 
             types = [x.type for x in operands]
-            program, _, guards = trace_guarded(flat, lambda: (self.trace(record, types), []))
+            again = key in self._traced
+            program, _, guards = trace_guarded(flat, lambda: (self.trace(record, types), []), again)
             self._traced[key] = Piece.of(flat.name, program), flat.out_tree, guards
         piece, out_tree, _ = self._traced[key]
         return Call(piece, [x.tensor for x in operands], out_tree)

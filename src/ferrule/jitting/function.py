@@ -23,7 +23,7 @@ from ferrule.core.trace import EAGER, Tracer, active_trace, calls_run_at_once
 from ferrule.core.types import ShapedArray
 from ferrule.core.updates import note_uses, unused_updates
 from ferrule.jitting.guards import Guards, trace_guarded
-from ferrule.jitting.keys import exactly, structure_key
+from ferrule.jitting.keys import StaticKeys, structure_key
 from ferrule.jitting.runner import contiguous, executable_of
 from ferrule.jitting.shapes import match_shapes, parse_shapes
 from ferrule.jitting.stages import Lowered
@@ -82,6 +82,7 @@ class Jitted:
         self._patterns = None if shapes is None else parse_shapes(shapes)
         self._traced: dict[Hashable, Traced] = {}
         self._ready: dict[Hashable, _Prepared] = {}  # by exact shapes
+        self._static_keys = StaticKeys()
         self._choose: Chooser | None = None
 
     def __repr__(self) -> str:
@@ -196,8 +197,7 @@ class Jitted:
                         "frozen dataclass instead; or, if it holds arrays, do not make it static."
                     )
                 ) from None
-        identity = tuple((position, exactly(value)) for position, value in static.items())
-        return FlatFunction(self._function, args, kwargs, static), identity
+        return FlatFunction(self._function, args, kwargs, static), self._static_keys.of(static)
 
     def _trace(
         self,
@@ -216,16 +216,18 @@ class Jitted:
                 inputs = [ShapedArray(s, x.dtype) for s, x in zip(shapes, inputs, strict=True)]
         if self._choose is not None:
             return self._choose(flat, inputs), sizes
-        key = (structure_key(flat.in_tree), static, trace_settings(), *inputs, *weak)
-        traced = self._traced.get(key)
+        rest = (structure_key(flat.in_tree), trace_settings(), *inputs, *weak)
+        traced = self._traced.get((static, rest))
         if traced is None or not traced.guards.hold():
             name = f"jit({flat.name})"
             record = functools.partial(stage, flat, inputs, name, weak, flat.describe_input)
             # A device would have to be sent a borrowed array at every call.
-            traced = Traced(*trace_guarded(flat, record, self.backend == "cpu"), flat.out_tree)
+            guarded = trace_guarded(flat, record, traced is not None, borrow=self.backend == "cpu")
+            traced = Traced(*guarded, flat.out_tree)
             # Tracers that the function closed over will be others by the next call.
             if not traced.closes_over_tracers:
-                self._traced[key] = traced
+                self._traced[static, rest] = traced
+                self._traced[self._static_keys.adopt(flat.static), rest] = traced
         return traced, sizes
 
 

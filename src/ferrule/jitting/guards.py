@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import mmap
 import operator
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from types import BuiltinMethodType, MethodType
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from ferrule.core.array import Array
 from ferrule.core.program import Program
 from ferrule.core.trace import Tracer
-from ferrule.jitting.borrowing import Lender, is_large, note_read
+from ferrule.jitting.borrowing import Lender, is_large, leads_to
+from ferrule.jitting.bytecode import Step
+from ferrule.jitting.hints import Hints
 from ferrule.jitting.keys import exactly, static_parts
-from ferrule.jitting.survey import MISSING, Hints, Reader, Survey
+from ferrule.jitting.observer import Observer, observers
+from ferrule.jitting.readers import MISSING, Reader, reader_of
+from ferrule.jitting.survey import Survey
 from ferrule.transforms.arguments import FlatFunction
 from ferrule.transforms.stage import Borrowed
+
+References: TypeAlias = dict[tuple[int, Hashable], tuple[Reader, object]]
 
 _VALUES = (int, float, complex, str, bytes, np.generic, np.dtype, MethodType, BuiltinMethodType)
 _layout = operator.attrgetter("shape", "strides", "dtype")
@@ -28,21 +36,25 @@ _layout = operator.attrgetter("shape", "strides", "dtype")
 class Guards:
     """What a trace may have read from outside its arguments, as it was then."""
 
-    __slots__ = ("_contents", "_large", "_references")
+    __slots__ = ("_contents", "_large", "_parts", "_reads", "_references")
 
     def __init__(
-        self,
-        references: Sequence[tuple[Reader, object]],
-        contents: Sequence[Callable[[], bool]],
-        large: Sequence[np.ndarray],
+        self, survey: Survey, references: References, contents: Sequence[Collection[object]]
     ) -> None:
-        self._references, self._contents, self._large = references, contents, large
+        self._references = list(references.values())
+        self._contents = list(map(_watcher, contents))
+        self._large, self._reads = list(filter(is_large, contents)), survey.reads
+        # For each object of which only some parts were read, what those were.
+        self._parts: dict[int, list[tuple[Step, object]]] = {key: [] for key in survey.read_in_part}
+        for (owner, step), (_, seen) in references.items():
+            if owner in self._parts and isinstance(step, Step):
+                self._parts[owner].append((step, seen))
 
     def hold(self) -> bool:
         """Whether all is as it was. This runs on every call."""
         try:
             for read, seen in self._references:
-                if read() is not seen and not _is_same(read(), seen):
+                if read() is not seen and not self._agrees(read(), seen):
                     return False
         except (IndexError, ValueError):  # the item, or the variable, is gone
             return False
@@ -51,9 +63,21 @@ class Guards:
                 return False
         return True
 
+    def _agrees(self, value: object, seen: object, enclosing: tuple[int, ...] = ()) -> bool:
+        """Whether the trace could not have told them apart, as when it read only a shape."""
+        if _is_same(value, seen):
+            return True
+        if type(value) is not type(seen) or id(seen) not in self._parts or id(seen) in enclosing:
+            return False
+        return all(
+            (read := reader_of(value, step)) and self._agrees(read(), part, (*enclosing, id(seen)))
+            for step, part in self._parts[id(seen)]
+        )
+
     def pass_on(self) -> None:
-        """Tell any trace that reuses this one which large arrays it has read."""
-        note_read(self._large)
+        """Tell a trace that reuses this one what has been read."""
+        for observer in observers.get()[-1:]:
+            observer.include(self._reads, self._large)
 
 
 def _is_same(value: object, seen: object) -> bool:
@@ -114,13 +138,9 @@ def _watcher(container: Collection[object]) -> Callable[[], bool]:
 def _can_change(container: object) -> bool:
     if not isinstance(container, np.ndarray):
         return not isinstance(container, (tuple, frozenset))
-    if not is_large(container):
-        return True  # comparing is cheap, and a read-only flag can be lifted
-    while isinstance(container, np.ndarray) and not container.flags.writeable:
+    while isinstance(container, np.ndarray):  # its own read-only flag can be lifted
         container = container.base
-    if isinstance(container, (bytes, memoryview, mmap.mmap)):
-        return not memoryview(container).readonly
-    return container is not None
+    return not (isinstance(container, (bytes, mmap.mmap)) and memoryview(container).readonly)
 
 
 class Guarded(NamedTuple):
@@ -132,34 +152,65 @@ class Guarded(NamedTuple):
 
 
 def trace_guarded(
-    call: FlatFunction, record: Callable[[], tuple[Program, list[Array]]], borrow: bool = False
+    call: FlatFunction,
+    record: Callable[[], tuple[Program, list[Array]]],
+    again: bool,
+    borrow: bool = False,
 ) -> Guarded:
-    """Run `record`, which stages `call`. With `borrow`, large arrays become inputs if they can."""
+    """Run `record`, which stages `call`; `again` if the guards of an earlier trace have failed.
 
-    def survey(hints: Hints) -> Survey:
-        return Survey(call.function, call.static, static_parts(call.in_tree), hints)
-
+    With `borrow`, large arrays become inputs if they can.
+    """
+    survey = functools.partial(Survey, call.function, call.static, list(static_parts(call.in_tree)))
     before = survey(Hints())
-    changeable = {key: x for key, x in before.contents.items() if _can_change(x)}
-    was_unchanged = {key: _watcher(x) for key, x in changeable.items() if not is_large(x)}
-    with Lender(before, list(filter(is_large, changeable.values())) if borrow else []) as lender:
+    earlier = {
+        key: (_watcher(x), copy.copy(x) if type(x) in (dict, list) else ())
+        for key, x in before.contents.items()
+        if not isinstance(x, (np.ndarray, tuple))
+    }
+    large = [x for x in before.contents.values() if is_large(x) and _can_change(x)]
+    lender = Lender(large if borrow else [])
+    observer = Observer(before.objects, leads_to(lender.arrays, before.holders))
+    # An observer makes tracing three times slower, so it has to have something to gain.
+    is_observed = again or large or before.has_lost_track
+    with lender, observer if is_observed else contextlib.nullcontext():
         program, captures = record()
-    after = survey(Hints.of(program))
+    after = survey(Hints.of(program), observer if observer.is_complete else None)
 
-    # What the trace itself changes, such as a count of calls, says nothing of the next call.
-    references = []
-    for key, (read, value) in after.references.items():
-        earlier = before.references.get(key, (read, value))[1]
-        filled_in = (earlier is None or earlier is MISSING) and not isinstance(value, Tracer)
-        if filled_in or _is_same(value, earlier):
-            references.append((read, value))
-    passed = [lender.source_of(x) if isinstance(x, Borrowed) else x for x in captures]
-    live = {id(x): x for x in passed if isinstance(x, np.ndarray)}
-    references += [(functools.partial(_layout, x), _layout(x)) for x in live.values()]
-    watched = [
-        x
-        for key, x in after.contents.items()
-        if key not in live and _can_change(x) and (key not in was_unchanged or was_unchanged[key]())
-    ]
-    guards = Guards(references, list(map(_watcher, watched)), list(filter(is_large, watched)))
-    return Guarded(program, passed, guards)
+    # What the trace itself changes, such as a timer, says nothing of the next call.
+    references = _unchanged_references(after.references, before.references)
+    contents = {key: x for key, x in after.contents.items() if _can_change(x)}
+    for key, (is_unchanged, items) in earlier.items():
+        if key in contents and not is_unchanged():
+            references |= _unchanged_items(contents.pop(key), items)
+
+    passed: list[Array | np.ndarray] = list(captures)
+    for place, x in enumerate(captures):
+        if isinstance(x, Borrowed):
+            array, passed[place] = lender.settle(x, observer.arrays_read | after.unobserved)
+            contents[id(array)] = array
+            if isinstance(passed[place], np.ndarray):
+                references[id(array), "layout"] = functools.partial(_layout, array), _layout(array)
+                del contents[id(array)]
+    return Guarded(program, passed, Guards(after, references, list(contents.values())))
+
+
+def _unchanged_references(now: References, earlier: References) -> References:
+    """Those too that the trace has filled in, as it does a lazy attribute."""
+    found: References = {}
+    for key, (read, value) in now.items():
+        seen = earlier[key][1] if key in earlier else value
+        is_filled_in = (seen is None or seen is MISSING) and not isinstance(value, Tracer)
+        if is_filled_in or _is_same(value, seen):
+            found[key] = read, value
+    return found
+
+
+def _unchanged_items(table: Collection[object], earlier: Collection[object]) -> References:
+    """Of a dict or a list that the trace has changed."""
+    found: References = {}
+    for key, seen in earlier.items() if isinstance(earlier, dict) else enumerate(earlier):
+        read = reader_of(table, step := Step("item", key))
+        if read and read() is seen:
+            found[id(table), step] = read, seen
+    return found

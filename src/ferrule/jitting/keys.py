@@ -77,6 +77,30 @@ class _ByEquality:
         )
 
 
+class StaticKeys:
+    """The keys of one function's static arguments.
+
+    An object that a trace was made with stands for itself from then on, since guards watch what
+    the trace read of it. So its other attributes may change, and need no look at each call.
+    """
+
+    def __init__(self) -> None:
+        self._watched: dict[int, object] = {}
+
+    def of(self, static: Mapping[int | str, object]) -> Hashable:
+        return tuple(
+            [
+                (place, None, id(x)) if id(x) in self._watched else (place, exactly(x))
+                for place, x in static.items()
+            ]
+        )
+
+    def adopt(self, static: Mapping[int | str, object]) -> Hashable:
+        """The key of these arguments, now that a trace has been made with them."""
+        self._watched |= {id(x): x for x in static.values() if attributes(x)}
+        return self.of(static)
+
+
 def _nodes(tree: PyTreeDef) -> list[tuple[Any, ...]]:
     """optree shows the order of a dict only in its pickled state, with a record for each node."""
     state: Any = tree.__getstate__()
@@ -89,7 +113,7 @@ def structure_key(tree: PyTreeDef) -> Hashable:
     for kind, arity, data, _, cls, _, _, order in _nodes(tree):
         key += kind, arity
         if order is not None:
-            key += [name if type(name) is str else exactly(name) for name in order]
+            key += order if _PLAIN.issuperset(map(type, order)) else map(exactly, order)
             if type(data) is tuple:  # a defaultdict's factory, and its keys
                 key.append(data[0])
         elif data is not None or cls is not None:
@@ -99,5 +123,5 @@ def structure_key(tree: PyTreeDef) -> Hashable:
 
 def static_parts(tree: PyTreeDef) -> Iterator[object]:
     """The classes of the containers in `tree`, and their static data."""
-    for _, _, data, _, cls, *_ in _nodes(tree):
-        yield from (data, cls)
+    for _, _, data, _, cls, _, _, order in _nodes(tree):
+        yield from (data, cls) if order is None else order
