@@ -84,17 +84,48 @@ def in_an_inner_loop(x):
     return u.sum()
 
 
-LOST_EAGERLY = [in_a_loop, in_a_helper, of_a_slice, of_rows, of_a_view, in_an_inner_loop]
+def in_a_lower_precision(x):
+    u = v = x.astype("float32")
+    v += x
+    return u.sum()
+
+
+def after_an_update_that_it_reads(x):
+    def standardise(a):
+        mean = a.mean()
+        a -= mean
+        a /= a.std()
+        return mean
+
+    u = x * 1
+    return standardise(u) + u.sum()
+
+
+def in_a_procedure(x):
+    def integrate(y):
+        for _ in range(3):
+            rate = xp.sin(y)
+            y += 0.1 * rate
+
+    u = x * 1
+    integrate(u)
+    return u.sum()
+
+
+LOST = [
+    *(in_a_loop, in_a_helper, of_a_slice, of_rows, of_a_view, in_an_inner_loop, several_times),
+    *(under_another_name, in_a_lower_precision, after_an_update_that_it_reads, in_a_procedure),
+]
 
 
 @pytest.mark.parametrize("run", RUNS)
-@pytest.mark.parametrize("f", [*LOST_EAGERLY, under_another_name, several_times, of_an_argument])
+@pytest.mark.parametrize("f", [*LOST, of_an_argument])
 def test_a_lost_update_raises_with_both_lines(f, run):
     with pytest.raises(RuntimeError, match=r"updates.py:\d+: this .= is lost: .*updates.py:\d+"):
         RUNS[run](f)
 
 
-@pytest.mark.parametrize("f", LOST_EAGERLY)
+@pytest.mark.parametrize("f", LOST)
 def test_a_lost_update_raises_in_eager_code(f):
     with pytest.raises(RuntimeError, match="is lost"):
         f(xp.asarray(X))
@@ -166,6 +197,31 @@ def auxiliary(x):
     return grad(f, has_aux=True)(x)[1].sum()
 
 
+def series_of_one_term(x):
+    term, total = x, 0
+    for _ in range(1):
+        total = total + term
+        term *= x
+    return (total + x).sum()
+
+
+def dropped_momentum(x):
+    def leapfrog(q, p):
+        p += q
+        return 2 * q, p
+
+    return leapfrog(x * 1, x)[0].sum()
+
+
+def read_by_a_handler(x):
+    y = x
+    try:
+        y += 1
+        raise KeyError(x.sum())
+    except KeyError:
+        return y.sum()
+
+
 def carried(x):
     def step(i, state):
         state["u"] += 1
@@ -185,6 +241,9 @@ def carried(x):
         (wider, 21),
         (auxiliary, 27),
         (carried, 54),
+        (series_of_one_term, 42),
+        (dropped_momentum, 42),
+        (read_by_a_handler, 27),
     ],
 )
 def test_rebinding_is_left_alone(f, expected, run):

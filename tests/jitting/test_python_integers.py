@@ -14,6 +14,7 @@ FORMULAS = [
     *(f"a {operator} b" for operator in "+ - * // % ** << >> & | ^".split()),  # noqa: SIM905
     *("-a", "abs(a)", "~a", "a**3", "a + 1", "2 - a", "10**-b", "(a > 0) + (b > 0)"),
     *("(a * b + 1) % 2**32", "(a * a * a) & 255", "a * b // 2", "divmod(a, b)[1]"),
+    "round(a.real) * b",
 ]
 
 

@@ -8,9 +8,11 @@ read afterwards, the user meant NumPy's update, and going on would give a wrong 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
+from ferrule.core.liveness import Fate, fate_of
 from ferrule.core.source import Source, current_source
 
 if TYPE_CHECKING:
@@ -33,11 +35,13 @@ class Storage:
 class Update:
     """An augmented assignment at `source`, to an array in `storage`."""
 
-    def __init__(self, source: Source, operator: str, storage: Storage, result: _Result) -> None:
+    def __init__(self, source: Source, operator: str, storage: Storage, fate: Fate) -> None:
         self.source, self.operator = source, operator
-        self.storage, self.of_argument = weakref.ref(storage), storage.is_argument
+        self.storage = weakref.ref(storage)
+        # A result that is passed on may be dropped on purpose, as in `q, _ = leapfrog(q, p)`.
+        self.of_argument = storage.is_argument and fate != "live"
         self.read_at: Source | None = None
-        self._result = weakref.ref(result)
+        self.result: Callable[[], _Result | None] = lambda: None
         self._entry = weakref.ref(self, unused_updates.discard)
         unused_updates.add(self._entry)
         storage.updates.append(self)
@@ -54,7 +58,7 @@ class Update:
 
     def require_kept(self) -> None:
         """Raise if the result is gone unused, while the old array still matters."""
-        if not self.is_unused or self._result() is not None:
+        if not self.is_unused or self.result() is not None:
             return
         if self.read_at is not None:
             old = f"{self.read_at} reads the old values"
@@ -73,17 +77,19 @@ class Update:
 class _Result:
     """Lives as long as the result of `update`, or one that further updates made of it."""
 
-    update: Update
+    def __init__(self, update: Update) -> None:
+        self.update, update.result = update, weakref.ref(self)
 
 
 class History(NamedTuple):
-    """The augmented assignments that led to an array."""
+    """The augmented assignments that led to an array, and the memory that NumPy would update."""
 
     lines: frozenset[Source]
     results: tuple[_Result, ...]
+    origin: Callable[[], Storage | None]
 
 
-_NO_HISTORY = History(frozenset(), ())
+_NO_HISTORY = History(frozenset(), (), lambda: None)
 
 
 def storage_of(x: Array) -> Storage:
@@ -104,16 +110,18 @@ def detach_history(x: Array) -> History:
     return history
 
 
-def record_update(old: Array, new: Array, operator: str, source: Source) -> Update | None:
-    history = getattr(old, "_history", _NO_HISTORY)
+def record_update(old: Array, new: Array, operator: str, frame: FrameType) -> Update | None:
+    """Note the augmented assignment that `frame` is making."""
+    source = Source(frame.f_code.co_filename, frame.f_lineno)
+    fate, history = fate_of(frame.f_code, frame.f_lasti), getattr(old, "_history", _NO_HISTORY)
+    origin = history.origin() or storage_of(old)
     results = tuple(r for r in history.results if r.update.is_unused and r.update.storage())
     update = None
     # A line that feeds itself, as `x += v` in a loop does, need not use its last result.
-    if source not in history.lines:
-        result = _Result()
-        update = result.update = Update(source, operator, storage_of(old), result)
-        results += (result,)
-    new._history = History(history.lines | {source}, results)
+    if fate != "carried" and source not in history.lines:
+        update = Update(source, operator, origin if fate == "dead" else storage_of(old), fate)
+        results += () if fate == "dead" else (_Result(update),)
+    new._history = History(history.lines | {source}, results, weakref.ref(origin))
     return update
 
 

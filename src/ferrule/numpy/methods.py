@@ -12,7 +12,7 @@ from ferrule import numpy as xp
 from ferrule.core.array import Array, copied, is_weak, register_methods, with_weak
 from ferrule.core.dims import Dim
 from ferrule.core.guests import is_guest
-from ferrule.core.source import Source, is_ferrules, located
+from ferrule.core.source import is_ferrules, located
 from ferrule.core.trace import EAGER, active_trace
 from ferrule.core.types import BOOL, INDEX
 from ferrule.core.updates import detach_history, note_uses, record_update
@@ -96,17 +96,29 @@ def _augmented(name: str) -> Callable[..., Any]:
             result = plain(self, other)
         finally:
             self._history = history
-        if result is NotImplemented or result.type != self.type:  # which NumPy cannot do in place
+        if result is NotImplemented or not _fits_in_place(result, self):
             note_uses([self])
             return result
         result = copied(result) if result is self or result is other else result
-        source = Source(caller.f_code.co_filename, caller.f_lineno)
-        update = record_update(self, result, _SYMBOLS[name] + "=", source)
+        update = record_update(self, result, _SYMBOLS[name] + "=", caller)
         if update is not None and (trace := active_trace.get()) is not EAGER:
             trace.updates.append(update)
         return result
 
     return operator
+
+
+def _fits_in_place(result: Array, target: Array) -> bool:
+    """Whether NumPy could have written `result` into `target`."""
+    return result.shape == target.shape and np.can_cast(result.dtype, target.dtype, "same_kind")
+
+
+def _is_python_integer(x: Array) -> bool:
+    return x.weak and x.dtype.kind in "iu"
+
+
+def _round(self: Array, ndigits: int = 0) -> Array:
+    return with_weak(xp.round(self, ndigits), _is_python_integer(self))
 
 
 def _reshape(self: Array, *shape: Any, **options: Any) -> Array:
@@ -141,7 +153,7 @@ register_methods(
         **{name: getattr(xp, name) for name in _METHODS},
         "__divmod__": lambda self, other: (self // other, self % other),
         "__rdivmod__": lambda self, other: (other // self, other % self),
-        "__round__": lambda self, ndigits=0: xp.round(self, ndigits),
+        "__round__": _round,
         "__contains__": _contains,
         "__getitem__": get_item,
         "__array_ufunc__": dispatch.array_ufunc,
@@ -157,7 +169,7 @@ register_methods(
         "at": property(At, doc="Updates by index, as in `x.at[i].set(y)`."),
         "T": property(xp.transpose),
         "mT": property(xp.matrix_transpose),
-        "real": property(xp.real),
+        "real": property(lambda self: self if _is_python_integer(self) else xp.real(self)),
         "imag": property(xp.imag),
         "itemsize": property(lambda self: self.dtype.itemsize),
         "nbytes": property(lambda self: self.size * self.dtype.itemsize),
