@@ -264,12 +264,16 @@ def test_counts_of_any_size():
 
 def test_invalid_arrays_of_parameters_are_marked_and_never_hang():
     def draws(x):
-        return random.gamma(KEY, x), random.poisson(KEY, x), random.binomial(KEY, x, 1.0)
+        return (
+            random.gamma(KEY, x),
+            random.poisson(KEY, x, dtype=float),
+            random.binomial(KEY, x, 1.0),
+        )
 
     for run in (draws, ferrule.jit(draws)):
         gamma, poisson, binomial = run(np.array([np.nan, -1, 0, np.inf, 1e300]))
         np.testing.assert_allclose(gamma, [np.nan, np.nan, np.nan, np.inf, 1e300], 1e-12)
-        assert poisson.tolist() == [-1, -1, 0, -1, 2**63 - 1]
+        np.testing.assert_allclose(poisson, [np.nan, np.nan, 0, np.nan, 1e300], 1e-12)
         np.testing.assert_array_equal(binomial, [np.nan, np.nan, 0, np.nan, 1e300])
 
 
@@ -360,18 +364,13 @@ def test_bad_input(words):
 
 def test_invalid_chances_and_bounds_never_pass_as_draws():
     def draws():
-        logits = np.array([[0, np.nan], [-np.inf, -np.inf], [-np.inf, 0]])
         return (
-            random.categorical(KEY, logits),
-            random.categorical(KEY, logits, shape=(2, 3), replace=False),
             random.uniform(KEY, (2,), minval=np.array([2, -np.inf])),
             random.lognormal(KEY, np.array([-1.0])),
             random.multinomial(KEY, 5, np.array([-0.5, -0.5])),
         )
 
-    for one, two, *floats in (draws(), ferrule.jit(draws)()):
-        assert one.tolist() == [-1, -1, 1]
-        assert two.tolist() == [[-1, -1, 1], [-1, -1, -1]]
+    for floats in (draws(), ferrule.jit(draws)()):
         assert np.isnan(np.concatenate(floats)).all()
     choose = ferrule.jit(lambda p: random.choice(KEY, 3, (2,), False, p))
     for p in ([1.0, 0, 0], [1, np.nan, 1], [1.0, -1, 1]):
@@ -379,6 +378,27 @@ def test_invalid_chances_and_bounds_never_pass_as_draws():
             choose(np.array(p))
     with pytest.raises(ValueError, match="0 <= p <= 1"):
         random.bernoulli(KEY, 1.5)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, ferrule.jit])
+@pytest.mark.parametrize(
+    ("draw", "valid", "invalid"),
+    [
+        (random.poisson, 1, -1),
+        (random.poisson, 1, 1e300),
+        (random.geometric, 1, 0),
+        (random.bernoulli, 2, np.nan),
+        (random.bernoulli, 0, -0.1),
+        (random.categorical, -np.inf, np.nan),
+        (lambda key, x: random.categorical(key, x[1:]), 0, -np.inf),
+        (lambda key, x: random.categorical(key, x, shape=(2,), replace=False), 0, -np.inf),
+    ],
+)
+def test_a_draw_that_cannot_be_nan_raises(draw, valid, invalid, run):
+    draw = run(draw)
+    draw(KEY, np.array([0.5, valid]))
+    with pytest.raises((ValueError, OverflowError), match=r"test_random.py:\d+"):
+        draw(KEY, np.array([0.5, invalid]))
 
 
 def test_extreme_parameters():

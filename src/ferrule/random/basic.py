@@ -65,8 +65,13 @@ def normal(key: Any, shape: Any = (), dtype: Any = None) -> Array:
 
 
 def bernoulli(key: Any, p: Any = 0.5, shape: Any = None) -> Array:
-    """Booleans, each true with probability `p`; of the shape of `p` by default."""
+    """Booleans, each true with probability `p`; of the shape of `p` by default.
+
+    An array may hold ratios above 1, as in Metropolis's test, and those are always true.
+    """
     p = cast(require("bernoulli", "0 <= p <= 1", lambda p: (p >= 0) & (p <= 1), p), FLOAT64)
+    complaint = "bernoulli was given a chance that is negative or NaN. Replace it with where()."
+    p = checked(lambda p: p >= 0, complaint, p)
     shape = p.shape if shape is None else as_shape(shape)
     return uniform(key, shape) < stretch(p, shape)
 

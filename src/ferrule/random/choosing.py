@@ -25,6 +25,10 @@ _UNUSABLE_WEIGHTS = (
     "choice needs finite weights p >= 0, with at least one above 0; without replace, one for each "
     "draw."
 )
+_UNUSABLE_LOGITS = (
+    "categorical needs logits with no NaN, and at least one above -inf; without replace, one for "
+    "each draw. Replace a row that is masked out with where()."
+)
 
 
 def permutation(key: Any, x: Any, axis: int = 0, independent: bool = False) -> Array:
@@ -57,7 +61,7 @@ def categorical(
     """Indices along `axis`, with the probabilities `softmax(logits, axis)`.
 
     `shape` ends with the other axes of `logits`. Without `replace`, the draws along its leading
-    axes all differ. A draw is -1 if a logit is NaN, or no class with any chance is left.
+    axes all differ.
     """
     logits = xp.moveaxis(cast(logits, FLOAT64), axis, -1)
     batch, classes = logits.shape[:-1], logits.shape[-1]
@@ -70,10 +74,13 @@ def categorical(
     key = _if_enough("categorical", key, count, classes, replace)
     # The largest of logits with Gumbel noise is a draw, and those after it are the next draws.
     if replace:
-        return xp.where(valid[..., 0], xp.argmax(scores + gumbel(key, scores.shape), -1), -1)
+        return _provided(valid, xp.argmax(scores + gumbel(key, scores.shape), -1))
     best, chosen = top_k(logits + gumbel(key, (*shape[leading:], classes)), count)
-    chosen = xp.where(valid & (best > -math.inf), chosen, -1)
-    return ops.reshape(xp.moveaxis(chosen, -1, 0), shape)
+    return ops.reshape(xp.moveaxis(_provided(valid & (best > -math.inf), chosen), -1, 0), shape)
+
+
+def _provided(valid: Array, chosen: Array) -> Array:
+    return checked(lambda _, valid: valid, _UNUSABLE_LOGITS, chosen, valid)
 
 
 def choice(

@@ -17,7 +17,7 @@ from ferrule.core.array import Array
 from ferrule.numpy.arguments import as_shape
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import FLOAT64, common_shape
-from ferrule.ops.checks import shape_error
+from ferrule.ops.checks import checked, shape_error
 from ferrule.ops.special.gamma_function import gammaln
 from ferrule.random.arguments import dtype_of_kind, parameters, require
 from ferrule.random.basic import normal
@@ -35,12 +35,15 @@ def _is_amount(x: Array) -> Array:
 
 
 def _as_counts(name: str, counts: Array, valid: Array, dtype: Any, default: Any) -> Array:
-    """Invalid parameters give NaN, or -1 in integers. A count too large for its dtype saturates."""
+    """Invalid parameters give NaN. Integers have no such value, so then this raises."""
     dtype = dtype_of_kind(name, dtype, default, "if")
     if dtype.kind == "f":
         return cast(xp.where(valid, counts, math.nan), dtype)
-    largest = int(np.iinfo(dtype).max)
-    return xp.where(valid, xp.where(counts >= float(largest), largest, cast(counts, dtype)), -1)
+    complaint = f"{name} was given an invalid parameter. To get NaN there, pass dtype=float."
+    counts = checked(lambda _, valid: valid, complaint, counts, valid)
+    complaint = f"a count of {name} does not fit in {dtype}. Pass dtype=float."
+    limit = float(np.iinfo(dtype).max + 1)
+    return cast(checked(lambda x: x < limit, complaint, counts, error=OverflowError), dtype)
 
 
 def _by_inversion(key: Any, chance_of_none: Array, ratio: Callable[[Array], Array]) -> Array:
