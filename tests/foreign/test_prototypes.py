@@ -50,8 +50,11 @@ DECLARATIONS = [
 ONLY_IN_C = [
     ("int F(const double _Complex x[static 1], double *restrict y, long n)", COMPLEX, None),
     ("int F(const float _Complex *x, double *y, long n)", COMPLEX, "operand0"),
+    ("int F(x, y, n) const double *x; double *y; long n;", {}, None),
+    ("int F(x, y, n) const float *x; double *y; long n;", {}, "operand0"),
 ]
 ONLY_IN_CPP = [
+    ("auto F(const float *x, double *y, long n)", {}, "operand0"),
     ("int F(const Two<double, 2> *, double &y, long = 1) noexcept", COMPLEX, None),
     ("int F(const Two<float, 2> *x, double *, long)", COMPLEX, "operand0 is declared as const f"),
 ]
@@ -199,3 +202,14 @@ def test_scratch_is_as_wide_as_it_is_declared():
         normal(999).astype("f4"),
     )
     assert_close([f(x), jit(f)(x)], [x + 1] * 2)
+
+
+def test_old_cpp_is_checked():
+    source = 'extern "C" int f(const float *x, float *y) { *y = *x; return 0; }'
+    with pytest.raises(TypeError, match="does not fit"):
+        foreign.cpp(source, "f", "()->()", flags=["-std=c++98"])
+
+
+def test_a_prototype_that_cannot_be_told_is_refused():
+    with pytest.raises(TypeError, match="could not tell the types"):
+        foreign.c("struct s; int f(struct s *x, double *y) { return 0; }", "f", "()->()")

@@ -50,6 +50,8 @@ _OTHER_SUFFIXES = (".s", ".S", ".f", ".F", ".for", ".f90", ".F90", ".f95", ".f03
 _READS_MORE = re.compile(r"\.incbin|\.include\b|-fplugin|-f(?:auto-)?profile|--coverage")
 # Clang would warn of the linker's flags in a step that does not link.
 _QUIET = "-Wno-unused-command-line-argument"
+# A probe has warnings of its own, and needs C++11.
+_NOT_FOR_PROBES = re.compile(r"-W[^p]|-w$|-pedantic|-fpermissive|-ansi|-std=\w+\+\+(98|03)")
 # What `__TIME__` stands for, in every build of this process.
 _STARTED = str(int(time.time()))
 
@@ -64,13 +66,12 @@ class Unit(NamedTuple):
 
     def compile_probe(self, text: str) -> bytes:
         """The object code of other preprocessed text, or nothing if that does not compile."""
-        command = [x for x in self.command if not re.match("-W[^p]|-w$|-pedantic|-fpermissive", x)]
+        command = [x for x in self.command if not _NOT_FOR_PROBES.match(x)]
         with tempfile.TemporaryDirectory(prefix="ferrule-") as folder:
             source = Path(folder, "probe.ii" if self.is_cpp else "probe.i")
             source.write_bytes(text.encode(errors="surrogateescape"))
-            return _output([*command, "-O0", "-fno-lto", "-c", "-x", "none", str(source)], folder)[
-                0
-            ]
+            command += ["-O0", "-fno-lto", "-c", "-x", "none", str(source)]
+            return _output(command, folder)[0]
 
 
 class Build(NamedTuple):

@@ -1,6 +1,6 @@
 """Finding a function in preprocessed C or C++, and asking the compiler about it.
 
-Each question is that text, cut off after the function and with a probe in it.
+Each question is that text with a probe in it, just before the function.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ferrule.backends.cpu.disk_cache import cached
+from ferrule.core.source import located
 from ferrule.foreign.building import Unit
 from ferrule.foreign.prototypes import Declared, c_probe, cpp_probe, read_table
 
@@ -24,7 +25,7 @@ _OPAQUE = (
 _SCOPE = re.compile(r'\s*(?:extern\s*"C(?:\+\+)?"\s*$|(?:inline\s+)?namespace\b)')
 _RENAMED = "ferrule_function"
 # The ways in which C lets a pointer to const be written through, by GCC's and Clang's names.
-_AS_ERRORS = "".join(
+_AS_ERRORS = "\n#pragma GCC diagnostic push" + "".join(
     f'\n#pragma GCC diagnostic error "-W{warning}"\n'
     for warning in (
         "cast-qual",
@@ -34,6 +35,9 @@ _AS_ERRORS = "".join(
         "implicit-function-declaration",
     )
 )
+_AS_BEFORE = "\n#pragma GCC diagnostic pop\n"
+# Names alone in the brackets, and their declarations after them.
+_OLD_STYLE = re.compile(r"\s*\w+\s*(?:,\s*\w+\s*)*\)\s*(?!__attribute|__asm|asm\b)\w")
 
 
 class Prototype(NamedTuple):
@@ -45,14 +49,14 @@ class Prototype(NamedTuple):
 
 
 class _Function(NamedTuple):
-    """`head` ends at the bracket after the name. `closing` ends the blocks that it lies in."""
+    """`head` ends at the bracket after the name. `after` is all the text from `head` on."""
 
     before: str
     head: str
     parameters: str
     tail: str
     body: str | None
-    closing: str
+    after: str
 
 
 def prototype(units: Sequence[Unit], symbol: str, operands: int, arrays: int) -> Prototype | None:
@@ -70,13 +74,25 @@ def prototype(units: Sequence[Unit], symbol: str, operands: int, arrays: int) ->
 def _ask(unit: Unit, symbol: str, operands: int, arrays: int) -> bytes:
     if (function := _find(unit, symbol)) is None:
         return b""
-    before, head, parameters, tail, body, closing = function
+    before, head, parameters, tail, body, after = function
     names = _names(parameters)
     # Under another name it is not overloaded, nor hidden by a parameter.
     start = _RENAMED.join(head.rsplit(symbol, 1)) + parameters + tail
-    probe = ";" + cpp_probe(_RENAMED, False) if unit.is_cpp else c_probe(_RENAMED, names, arrays)
-    if (types := read_table(unit.compile_probe(before + start + probe + closing))) is None:
-        return b""
+    if unit.is_cpp:  # a result that is `auto` has its type from the body
+        probe = (body if body and re.search(r"\bauto\b", head) else ";") + cpp_probe(
+            _RENAMED, False
+        )
+    else:
+        probe = c_probe(_RENAMED, names, arrays)
+    text = " ".join(_plain(head + parameters + tail).split())
+    if (types := read_table(unit.compile_probe(f"{before}{start}{probe}\n{after}"))) is None:
+        raise TypeError(
+            located(
+                f"the compiler could not tell the types in `{text}`, so the call cannot be "
+                "checked. Give each parameter a name and a complete type, or build a shared "
+                "library and load it with foreign.library."
+            )
+        )
 
     def only_reads(numbers: Sequence[int]) -> bool:
         """Whether the body compiles with these pointers made const."""
@@ -86,14 +102,13 @@ def _ask(unit: Unit, symbol: str, operands: int, arrays: int) -> bytes:
             f"const __typeof__(*{names[n]}) *ferrule_{n} = {names[n]};" for n in numbers
         )
         inner = "".join(f"__typeof__(ferrule_{n}) {names[n]} = ferrule_{n};" for n in numbers)
-        text = f"{before}{_AS_ERRORS}{start}{{{outer}{{{inner}{_plain(body)}}}}}{closing}"
-        return bool(unit.compile_probe(text))
+        copy = f"{start}{{{outer}{{{inner}{_plain(body)}}}}}"
+        return bool(unit.compile_probe(f"{before}{_AS_ERRORS}{copy}{_AS_BEFORE}{after}"))
 
     mutable = [n for n, x in enumerate(types[1 : 1 + operands]) if not x.const]
     written = (
         [n for n in mutable if not only_reads([n])] if mutable and not only_reads(mutable) else []
     )
-    text = " ".join(_plain(head + parameters + tail).split())
     return json.dumps([text, types, written]).encode()
 
 
@@ -112,7 +127,8 @@ def _find(unit: Unit, symbol: str) -> _Function | None:
         if not all(map(_SCOPE.match, scopes)) or re.search(r"\b(static|typedef)\b", _plain(head)):
             continue
         end = _closed(text, token.end(), "()")
-        following = next(_tokens(text, "[{;]", end), None)
+        is_old_style = not unit.is_cpp and _OLD_STYLE.match(text, token.end())
+        following = next(_tokens(text, "[{]" if is_old_style else "[{;]", end), None)
         if following is None:
             break
         at = following.start()
@@ -121,7 +137,7 @@ def _find(unit: Unit, symbol: str) -> _Function | None:
         if linkages[-1:] == ["C"] if unit.is_cpp else body is not None:
             tail = re.sub(r"\btry\s*$", "", text[end - 1 : at])
             parameters = text[token.end() : end - 1]
-            return _Function(text[:start], head, parameters, tail, body, "\n}" * len(blocks))
+            return _Function(text[:start], head, parameters, tail, body, text[start:])
     return None
 
 
