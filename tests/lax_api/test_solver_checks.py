@@ -68,6 +68,8 @@ NO_ROOTS = {
     "waves": (lambda x: xp.cos(x) + 2, 1.0, 1571.0),
     "an asymptote": (xp.exp, 0.0, -30.0),
     "a plateau": (xp.tanh, 2.0, 500.0),
+    "a pole, as bisection finds": (xp.tan, 1.0, np.pi / 2),
+    "close to a pole": (lambda x: 1 / (x - 1), 0.0, 1 + 1e-6),
     "the guess": (lambda x: x - 1, 0.5, 0.5),
     "one step": (lambda x: x * x - 2, 1.0, 1.5),
     "one element": (lambda x: x * x - xp.asarray([1e4, -4], x.dtype), [1, 1], [100, 2.91]),

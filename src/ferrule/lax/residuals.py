@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -19,9 +19,11 @@ from ferrule.core.array import Array
 from ferrule.core.dims import product
 from ferrule.core.primitive import Operands
 from ferrule.flatten_util import ravel_pytree
+from ferrule.numpy.conversion import are_eager
 from ferrule.ops.checks import checked
 from ferrule.transforms.derivatives import jvp
 
+T = TypeVar("T")
 Function: TypeAlias = Callable[[Operands], Operands]
 
 # Rounding may leave a residual of this many epsilons of the terms of its equation.
@@ -45,6 +47,13 @@ class Tolerance(NamedTuple):
 
 def _eps(arrays: Operands) -> float:
     return max(float(np.finfo(x.dtype).eps) for x in arrays)
+
+
+def _unless(is_settled: Array, verdict: T, look_closer: Callable[[], T]) -> T:
+    """A `cond`, which eager code need not trace: that would cost more than most solves."""
+    if are_eager(is_settled):
+        return verdict if is_settled else look_closer()
+    return control.cond(is_settled, lambda: verdict, look_closer)
 
 
 def _noise(like: Array, seed: Array) -> Array:
@@ -90,7 +99,7 @@ def _exceeds(
         is_singular = xp.all(b <= _DOUBLE_EPS * terms, -1) & (length > _length(b, unit) / 10)
         return (length > allowed) & ((unexplained > allowed) | is_singular)
 
-    return control.cond(xp.any(length > allowed), with_rounding, lambda: length > allowed)
+    return _unless(~xp.any(length > allowed), length > allowed, with_rounding)
 
 
 def _unit(b: Array) -> tuple[Array, Array]:
@@ -122,9 +131,8 @@ def verified_solution(
 
     plainly_small = xp.max(b, -1, initial=0) * (tolerance.rtol / xp.sqrt(b.shape[-1]))
     no = xp.zeros(b.shape[:-1], bool)
-    failed, vanishes, undefined = control.cond(
-        xp.all(residual <= plainly_small[..., None]), lambda: (no, no, no), verdicts
-    )
+    is_plain = xp.all(residual <= plainly_small[..., None])
+    failed, vanishes, undefined = _unless(is_plain, (no, no, no), verdicts)
     x = _where(undefined, math.nan, _where(vanishes, 0, x))
     return _provided(~failed, f"{solver} {_NO_SOLUTION}", x)
 
@@ -169,6 +177,8 @@ class _Evidence(NamedTuple):
 
 # Newton's step towards a minimum that is no root leaves over 1/4 of the residual.
 _MOST_CURVATURE = 0.2
+# How far from `x`, relative to its size, `f` is tried for a pole.
+_FARTHEST = 0.01
 
 
 def verified_root(
@@ -236,17 +246,30 @@ def verified_root(
         is_linear &= shift != 0
         return _Evidence(look + 1, accepted, terms, along_x, stretch, is_linear)
 
-    residual, change = evaluate(x, spans * _noise(x, xp.asarray(0)))
+    first_probe = spans * _noise(x, xp.asarray(0))
+    residual, change = evaluate(x, first_probe)
     # An `x` that is not finite speaks for itself.
     is_finite, is_defined = xp.all(xp.isfinite(x)), xp.all(xp.isfinite(residual))
     accepted = ~(is_finite & is_defined & xp.any(beyond_rounding(abs(change))))
     no = xp.asarray(False)
-    seen = control.while_loop(
-        lambda seen: ~seen.accepted & (seen.look < len(_Look)),
-        examine,
-        _Evidence(xp.asarray(0), accepted, abs(change), xp.zeros_like(x), xp.zeros(()), no),
-    )
-    return _provided(seen.accepted, _NO_ROOT, _where(is_finite & ~is_defined, math.nan, root))
+    seen = _Evidence(xp.asarray(0), accepted, abs(change), xp.zeros_like(x), xp.zeros(()), no)
+    if not (are_eager(accepted) and accepted):
+        seen = control.while_loop(lambda s: ~s.accepted & (s.look < len(_Look)), examine, seen)
+    accepted = seen.accepted & ~_is_pole(flat, x, first_probe, residual, change)
+    return _provided(accepted, _NO_ROOT, _where(is_finite & ~is_defined, math.nan, root))
+
+
+def _is_pole(
+    f: Callable[[Array], Array], x: Array, direction: Array, residual: Array, change: Array
+) -> Array:
+    """Bisection ends at a pole as it does at a root, and Newton's step is as short there.
+
+    But a hundred such steps away, `f` has shrunk instead of growing.
+    """
+    steps = xp.where(change != 0, abs(residual) / abs(change), 0)
+    distance = 100 * xp.maximum(xp.max(steps, initial=0), _ROUNDINGS * _eps([x]))
+    value = abs(f(xp.where(distance <= _FARTHEST, x + distance * direction, x)))
+    return xp.any((steps > 0) & (value > 0) & (value < abs(residual) / 10))
 
 
 def _at(look: Array, signs: dict[_Look, Array]) -> Array:
