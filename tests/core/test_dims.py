@@ -118,6 +118,7 @@ Grid = dataclasses.make_dataclass("Grid", ["n"], frozen=True)
         lambda n: n == np.float32(3),
         lambda n: ferrule.ShapeDtypeStruct((n,), float) == ferrule.ShapeDtypeStruct((3,), float),
         lambda n: collections.Counter([n])[3] == 1,
+        lambda n: ferrule.tree_util.tree_map(operator.eq, n, 3),
     ],
 )
 def test_a_size_is_never_taken_to_differ_from_a_value_that_it_may_have(question):

@@ -171,13 +171,14 @@ def _undecided(question: str) -> UndecidedDimensionError:
 def _compares_forms(frame: FrameType | None) -> bool:
     """Whether Ferrule is asking, which means forms; a user means values.
 
-    The `__eq__` or `__hash__` of a container, and a library, only pass a question on.
+    The `__eq__` or `__hash__` of a container, `tree_map` and libraries only pass a question on.
     """
     while frame is not None:
-        if frame.f_code.co_name not in ("__eq__", "__hash__"):
+        module = str(frame.f_globals.get("__name__"))
+        if frame.f_code.co_name not in ("__eq__", "__hash__") and module != "ferrule.tree_util":
             if is_ferrules(frame):
                 return True
-            if str(frame.f_globals.get("__name__")).partition(".")[0] not in _GO_BETWEENS:
+            if module.partition(".")[0] not in _GO_BETWEENS:
                 return False
         frame = frame.f_back
     return False
