@@ -153,6 +153,16 @@ def test_every_kind_of_read_counts(read):
     read(x)
 
 
+def test_waiting_for_a_result_uses_it():
+    def step(y):
+        y += 1
+        return y
+
+    x = xp.asarray(X)
+    step(x).block_until_ready()
+    assert x[0, 0] == 1
+
+
 def residual(x):
     def block(y):
         y += xp.sin(y)

@@ -79,6 +79,7 @@ class Array:
 
     def block_until_ready(self) -> Self:
         """Return the array. Work on the CPU has always finished when a call returns."""
+        note_uses([self])
         return self
 
     @property

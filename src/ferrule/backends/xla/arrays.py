@@ -96,6 +96,7 @@ class DeviceArray(HostArray):
 
     def block_until_ready(self) -> Self:
         """Wait until the device has computed the array, and return it."""
+        super().block_until_ready()
         try:
             self.buffer.block_until_ready()
             if self.status is not None:
