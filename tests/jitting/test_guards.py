@@ -139,6 +139,15 @@ CHANGES = {
     ),
     "masked": ("a = np.ma.array([1.0, 2.0])\nf = lambda x: a.filled(0) * x", "a[0] = np.ma.masked"),
     "record": ("a = np.ones(1, [('m', float)]); r = a[0]\nf = lambda x: r['m'] * x", "a['m'] = 3"),
+    "broadcast": (
+        "a = np.ones(1); w = np.broadcast_to(a, (10**6, 10**6))\nf = lambda x: w[0, :2] * x",
+        "a[0] = 3",
+    ),
+    "beside an archive": (
+        "import io; file = io.BytesIO(); np.savez(file, w=[1, 1]); file.seek(0)\n"
+        "data, k = np.load(file), 2\nf = lambda x: k * data['w'] * x",
+        "k = 3",
+    ),
     "work array": ("w = np.ones(2)\ndef f(x):\n w[0] = 0\n return w * x", "w[1] = 3"),
     "locked array": (
         "w = np.ones(10**4); v = w[:]; w.setflags(write=False)\nf = lambda x: w[:2] * x",
@@ -181,6 +190,7 @@ ARGUMENTS = {
     "captured": ("def g(q): return sum(q.k for _ in range(2))", "p.k = 3"),
     "locals()": ("def g(q): return locals()['q'].k", "p.k = 3"),
     "weak": ("r = weakref.ref(p)\ndef g(q): return r().k", "p.k = 3"),
+    "proxy": ("r = weakref.proxy(p)\ndef g(q): return r.k", "p.k = 3"),
     "match": ("def g(q):\n match q:\n  case P(k=k): return k", "p.k = 3"),
     "after a long loop": ("def g(q):\n for _ in range(10**4): pass\n return q.k", "p.k = 3"),
     "through grad": ("def g(q): return grad(lambda q, y: q.k * y, 1)(q, 1.0)", "p.k = 3"),

@@ -8,7 +8,7 @@ import functools
 import mmap
 import operator
 import weakref
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from types import BuiltinMethodType, MethodType
 from typing import NamedTuple, TypeAlias
 
@@ -20,7 +20,7 @@ from ferrule.core.trace import Tracer
 from ferrule.jitting.borrowing import Lender, is_large, leads_to
 from ferrule.jitting.bytecode import Step
 from ferrule.jitting.hints import Hints
-from ferrule.jitting.keys import exactly, static_parts
+from ferrule.jitting.keys import exactly, instance_dict, static_parts
 from ferrule.jitting.observer import Observer, observers
 from ferrule.jitting.readers import MISSING, Reader, reader_of
 from ferrule.jitting.survey import Survey
@@ -128,7 +128,8 @@ def _watcher(container: Collection[object]) -> Callable[[], bool]:
     """Tells whether `container` still holds what it holds now."""
     if not isinstance(container, np.ndarray):
         return functools.partial(_has_items, container, _items(container))
-    array = container.view(np.ndarray) if type(container) is not np.ndarray else container
+    # A broadcast, or a sliding window, is larger than the memory that it shows.
+    array = np.asarray(min(_bases(container), key=lambda x: x.nbytes))
     snapshot = _snapshots.get(id(array))
     if snapshot is None or not snapshot.is_unchanged():
         snapshot = _snapshots[id(array)] = _Snapshot(array)
@@ -138,9 +139,17 @@ def _watcher(container: Collection[object]) -> Callable[[], bool]:
 def _can_change(container: object) -> bool:
     if not isinstance(container, np.ndarray):
         return not isinstance(container, (tuple, frozenset))
-    while isinstance(container, np.ndarray):  # its own read-only flag can be lifted
-        container = container.base
-    return not (isinstance(container, (bytes, mmap.mmap)) and memoryview(container).readonly)
+    *_, owner = _bases(container)  # an array's own read-only flag can be lifted
+    return not (isinstance(owner.base, (bytes, mmap.mmap)) and memoryview(owner.base).readonly)
+
+
+def _bases(array: np.ndarray) -> Iterator[np.ndarray]:
+    """`array`, and those that it is a view of."""
+    link: object = array
+    while link is not None:
+        if isinstance(link, np.ndarray):
+            yield link
+        link = link.base if isinstance(link, np.ndarray) else instance_dict(link).get("base")
 
 
 class Guarded(NamedTuple):

@@ -57,7 +57,7 @@ class Hints(NamedTuple):
             module = sys.modules.get(cls.__module__)
             file = getattr(module, "__file__", None)
             # Before Python 3.12, `make_dataclass` gives its classes the module `types`.
-            made = cls.__module__ == "types" and hasattr(cls, "__dataclass_fields__")
+            made = cls.__module__ == "types" and "__dataclass_fields__" in vars(cls)
             if made or (self.is_users(file) if file else not is_fixed(module)):
                 classes.append(cls)
         return classes

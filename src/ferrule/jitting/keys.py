@@ -6,6 +6,7 @@ here, and `guards` watches what it holds.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Hashable, Iterator, Mapping
 from decimal import Decimal
 from enum import Enum
@@ -51,13 +52,21 @@ def exactly(value: object, enclosing: tuple[int, ...] = ()) -> Hashable:
 
 def attributes(value: object) -> dict[str, object]:
     """What an instance holds in its `__dict__` and its slots."""
-    kind = type(value)
-    found = dict(vars(value)) if kind.__dictoffset__ else {}
-    for cls in kind.__mro__ if hasattr(kind, "__slots__") else ():
-        for name, slot in vars(cls).items():
-            if isinstance(slot, MemberDescriptorType) and hasattr(value, name):
-                found[name] = getattr(value, name)
+    found = dict(instance_dict(value))
+    for cls in type(value).__mro__:
+        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
+            if isinstance(slot, MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # the slot is empty
+                    found[name] = slot.__get__(value)
     return found
+
+
+def instance_dict(value: object) -> Mapping[str, object]:
+    """`vars(value)`, without asking a `__getattribute__` of its own."""
+    try:
+        return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
+    except AttributeError:  # a class that is written in C may hide it
+        return {}
 
 
 class _ByEquality:

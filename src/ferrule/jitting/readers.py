@@ -22,7 +22,7 @@ from ferrule.core.array import Array
 from ferrule.core.primitive import Builtin
 from ferrule.core.program import Program
 from ferrule.jitting.bytecode import Step
-from ferrule.jitting.keys import attributes
+from ferrule.jitting.keys import attributes, instance_dict
 
 Reader: TypeAlias = Callable[[], object]
 
@@ -87,11 +87,11 @@ def _is_plain_attribute(owner: object, name: str) -> bool:
         return True
     found = inspect.getattr_static(owner, name, MISSING)
     if found is MISSING:
-        has_hook = "__getattr__" in attributes(owner) or hasattr(kind, "__getattr__")
+        has_hook = any("__getattr__" in instance_dict(x) for x in (owner, *kind.__mro__))
         is_usual = isinstance(owner, (type, ModuleType, threading.local))
         return not has_hook and (is_usual or not _redirects(kind))
-    is_held = kind.__dictoffset__ and not isinstance(owner, type) and name in vars(owner)
-    return bool(is_held) or not hasattr(type(found), "__get__") or isinstance(found, _BINDING)
+    is_held = not isinstance(owner, type) and name in instance_dict(owner)
+    return is_held or not hasattr(type(found), "__get__") or isinstance(found, _BINDING)
 
 
 def _redirects(kind: type) -> bool:
@@ -111,6 +111,8 @@ def target_reader(value: object) -> Reader | None:
     """For an object that only leads to another."""
     if isinstance(value, ContextVar):
         return functools.partial(value.get, MISSING)
+    if type(value) in weakref.ProxyTypes:
+        return weakref.ref(value.__repr__.__self__)  # type: ignore[attr-defined]
     if isinstance(value, np.void):  # a record is a view of its array
         return functools.partial(getattr, value, "base")
     if isinstance(value, memoryview):
@@ -162,7 +164,7 @@ def _links(owner: object) -> Iterator[Link]:
         if not name.startswith("__"):
             reader = functools.partial(getattr, owner, name, MISSING)
             yield Link(owner, Step("attribute", name), reader, part)
-    named = {*map(id, held.values()), id(getattr(owner, "__dict__", None))}
+    named = {*map(id, held.values()), id(instance_dict(owner))}
     # The fields of a class that is written in C.
     for part in () if isinstance(owner, (dict, list, tuple)) else gc.get_referents(owner):
         if id(part) not in named and not isinstance(part, SCALARS):

@@ -14,6 +14,7 @@ from __future__ import annotations
 import collections
 import functools
 import importlib.util
+import inspect
 import operator
 import os
 import sys
@@ -35,7 +36,7 @@ from ferrule.core.array import Array
 from ferrule.core.primitive import Primitive
 from ferrule.jitting.bytecode import Read, Step, attribute_names, summary_of
 from ferrule.jitting.hints import Hints
-from ferrule.jitting.keys import attributes
+from ferrule.jitting.keys import attributes, instance_dict
 from ferrule.jitting.observer import Observer, Run
 from ferrule.jitting.readers import (
     ATOMS,
@@ -128,8 +129,8 @@ class Survey:
                 for name in set(names) if reflective else names & self._names:
                     names.remove(name)
                     self._later(self._follow_attribute, owner, name)
-                if reflective and type(owner).__dictoffset__:  # it may gain an attribute
-                    self._watch(owner, "attributes", vars(owner).__len__)
+                if reflective:  # it may gain an attribute
+                    self._watch(owner, "attributes", instance_dict(owner).__len__)
             if not self._pending:
                 return
 
@@ -387,7 +388,9 @@ class Survey:
                 self._escape(part, value)
         if not _holds_data(value, users_classes):
             return
-        if hasattr(type(value), "_version"):  # PyTorch's count of changes in place
+        if inspect.getattr_static(
+            type(value), "_version", None
+        ):  # PyTorch's count of changes in place
             self._watch_attribute(value, "_version")
         for link in library_state(value, self._ends_library_state):
             self._watch(link.owner, link.key, link.reader)
