@@ -146,3 +146,8 @@ def test_a_file_in_memory_is_an_ordinary_array(tmp_path):
     np.save(tmp_path / "x.npy", VALUES)
     mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
     np.testing.assert_array_equal(ferrule.jit(lambda x: x + mapped)(mapped), 2 * VALUES)
+
+
+def test_dlpack_does_not_strip_a_mask():
+    with pytest.raises(TypeError, match="arithmetic of its own"):
+        xp.from_dlpack(np.ma.masked_array(VALUES))

@@ -143,7 +143,7 @@ _IN_HOST = (1, 3, 11)
 @numpy_function
 def from_dlpack(x: Any, /, *, copy: bool | None = None, device: Any = None) -> Array:
     """An array with the values of another library's array, on the device where that is."""
-    if isinstance(x, Array):
+    if isinstance(x, (Array, np.ndarray)):
         return asarray(x, copy=copy)
     if copy is False or not hasattr(x, "__dlpack_device__") or x.__dlpack_device__()[0] in _IN_HOST:
         return asarray(np.from_dlpack(x), copy=copy)
