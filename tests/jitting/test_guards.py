@@ -1,9 +1,11 @@
 """A compiled function follows what it reads from outside itself, with no needless trace."""
 
 import collections
+import concurrent.futures
 import dataclasses
 import functools
 import sys
+import time
 import tracemalloc
 import types
 
@@ -555,6 +557,21 @@ def test_a_debugger_keeps_its_hook():
         sys.settrace(before)
     w[5] = 2
     assert f(1.0) == 10_001
+
+
+def test_threads_that_trace_and_run_the_same_code():
+    w, settings = np.ones(10_000), {"k": 2}
+
+    def model(settings, x):
+        time.sleep(0.001)
+        return settings["k"] * (w * x).sum()
+
+    functions = [jit(lambda x: model(settings, x)) for _ in range(4)]
+    calls = [call for f in functions for call in (f, functools.partial(model, {"k": 2}))]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda call: call(1.0), calls)) == [20_000] * 8
+    settings["k"] = 3
+    assert [f(1.0) for f in functions] == [30_000] * 4
 
 
 def test_a_table_of_another_library():

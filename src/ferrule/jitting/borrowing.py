@@ -14,7 +14,7 @@ import numpy as np
 from ferrule import ops
 from ferrule.core.array import Array, HostArray, lending
 from ferrule.core.trace import active_trace
-from ferrule.jitting.observer import observers
+from ferrule.jitting.observer import current_observer
 from ferrule.transforms.stage import Borrowed, StagingTrace
 
 # Comparing an array of this size takes about as long as the rest of a call.
@@ -72,7 +72,8 @@ class Lender:
         array = value if id(value) in self.arrays else self._transposed_from(value)
         if array is None or (borrowed := self._borrowed(array)) is None:
             return None
-        observers.get()[-1].lent(array)
+        if observer := current_observer():
+            observer.lent(array)
         if value.flags.c_contiguous:
             return borrowed
         return ops.transpose(borrowed, range(value.ndim)[::-1])

@@ -21,7 +21,7 @@ from ferrule.jitting.borrowing import Lender, is_large, leads_to
 from ferrule.jitting.bytecode import Step
 from ferrule.jitting.hints import Hints
 from ferrule.jitting.keys import exactly, instance_dict, static_parts
-from ferrule.jitting.observer import Observer, observers
+from ferrule.jitting.observer import Observer, current_observer
 from ferrule.jitting.readers import MISSING, Reader, reader_of
 from ferrule.jitting.survey import Survey
 from ferrule.transforms.arguments import FlatFunction
@@ -76,7 +76,7 @@ class Guards:
 
     def pass_on(self) -> None:
         """Tell a trace that reuses this one what has been read."""
-        for observer in observers.get()[-1:]:
+        if observer := current_observer():
             observer.include(self._reads, self._large)
 
 
@@ -180,7 +180,7 @@ def trace_guarded(
     large = [x for x in before.contents.values() if is_large(x) and _can_change(x)]
     lender = Lender(large if borrow else [])
     observer = Observer(before.objects, leads_to(lender.arrays, before.holders))
-    # An observer makes tracing three times slower, so it has to have something to gain.
+    # An observer slows tracing several times over, so it has to have something to gain.
     is_observed = again or large or before.has_lost_track
     with lender, observer if is_observed else contextlib.nullcontext():
         program, captures = record()

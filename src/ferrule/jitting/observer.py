@@ -10,28 +10,23 @@ from __future__ import annotations
 import collections
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from contextvars import ContextVar
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from types import CodeType, FrameType, MethodType
-from typing import TypeAlias
 
 import numpy as np
 
-from ferrule.core.source import PACKAGE_FOLDER, is_ferrules
+from ferrule.core.source import is_ferrules
+from ferrule.core.trace import Tracer
+from ferrule.jitting import events
 from ferrule.jitting.bytecode import Read, Step, summary_of
 from ferrule.jitting.hints import Hints
 from ferrule.jitting.readers import ATOMS, CONTAINERS, MISSING, getter_of, reader_of
 
 # Watching makes plain Python a hundred times slower, so it stops in a long loop without
-# operations: each instruction costs one credit, and each call inside Ferrule earns one.
-_FIRST_CREDIT = 20_000
-
-_Hook: TypeAlias = "Callable[[FrameType, str, object], _Hook | None]"
-_NO_HINTS = Hints()
-observers: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
-_credit = 0
+# operations. Each load costs one credit, and one of a traced value earns some.
+_FIRST_CREDIT, _CREDIT_OF_A_TRACER = 5_000, 30
 
 
 @dataclass
@@ -72,25 +67,20 @@ class Observer:
         self.arrays_read: set[int] = set()
         self.is_complete = False
         self._outside, self._leads_to = outside, leads_to
+        self._credit = _FIRST_CREDIT
+        self._records: dict[int, tuple[CodeType, tuple[Run, dict[int, list[Read]]]]] = {}
         self._loads: dict[FrameType, dict[Read, _Load]] = {}
 
     def __enter__(self) -> Observer:
-        global _credit
-        self._token = observers.set((*observers.get(), self))
-        self._hook = sys.gettrace()
-        if self._hook is None:  # or else a debugger, a coverage tool or another observer has it
-            _credit = _FIRST_CREDIT
-            sys._getframe().f_trace_opcodes = True  # or Python 3.12 would report none
-            sys.settrace(_on_call)
+        self._token = events.listeners.set((*events.listeners.get(), self))
+        events.start(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        observers.reset(self._token)
-        self.is_complete = sys.gettrace() is _on_call
-        if self.is_complete and self._hook is None:
-            sys.settrace(None)
+        self.is_complete = events.stop(self) and self._credit >= 0
+        events.listeners.reset(self._token)
         for frame in list(self._loads):
-            self._leave(frame)
+            self.leave(frame)
 
     def include(self, reads: Mapping[CodeType, Iterable[Read]], arrays: Iterable[object]) -> None:
         """A compiled function is called, whose own trace made these reads."""
@@ -113,30 +103,32 @@ class Observer:
         here = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
         return [load for read, load in loads.items() if read.consumer == here]
 
-    def _enter(self, frame: FrameType) -> _Hook:
-        code = frame.f_code
-        run, reads = self.runs[code], summary_of(code).reads
-        run.namespaces[id(frame.f_globals)] = frame.f_globals
-        if _shows_its_reads(code):
-            self._receive(frame, run)
+    def enter(self, frame: FrameType) -> None:
+        if self._credit >= 0:
+            run, _ = self._record_of(frame.f_code)
+            run.namespaces[id(frame.f_globals)] = frame.f_globals
+            if _shows_its_reads(frame.f_code):
+                self._receive(frame, run)
 
-        def on_event(frame: FrameType, event: str, argument: object) -> _Hook | None:
-            global _credit
-            _credit -= 1
-            if _credit < 0 and sys.gettrace() is _on_call:
-                sys.settrace(None)
-            if event == "return":
-                self._leave(frame)
-            elif event == "opcode" and frame.f_lasti in reads:
-                for read in reads[frame.f_lasti]:
-                    self._load(frame, run, read)
-                # Before 3.13, Python now writes this copy back, over what other threads did since.
-                _ = frame.f_locals
-            return frame.f_trace
+    def step(self, frame: FrameType) -> bool:
+        run, reads = self._record_of(frame.f_code)
+        if self._credit < 0 or frame.f_lasti not in reads:
+            return False
+        for read in reads[frame.f_lasti]:
+            self._load(frame, run, read)
+        self._credit -= 1
+        if self._credit < 0:
+            events.stop(self)
+        return True
 
-        frame.f_trace = on_event
-        frame.f_trace_lines, frame.f_trace_opcodes = False, True
-        return on_event
+    def leave(self, frame: FrameType) -> None:
+        for load in self._loads.pop(frame, {}).values():
+            self.arrays_read |= load.arrays
+
+    def _record_of(self, code: CodeType) -> tuple[Run, dict[int, list[Read]]]:
+        if id(code) not in self._records:  # hashing code is slow
+            self._records[id(code)] = code, (self.runs[code], summary_of(code).reads)
+        return self._records[id(code)][1]
 
     def _receive(self, frame: FrameType, run: Run) -> None:
         code, caller = frame.f_code, frame.f_back
@@ -164,6 +156,8 @@ class Observer:
                 run.held.setdefault(read, {})[id(value)] = value
             elif not isinstance(value, ATOMS):
                 run.met_others.add(read)
+            elif isinstance(value, Tracer) and not read.steps:
+                self._credit += _CREDIT_OF_A_TRACER
         if read.is_global and value is MISSING:
             value = frame.f_globals.get(read.name, MISSING)
         value, is_exact = _end_of(read, value) if id(value) in self._outside else (MISSING, False)
@@ -181,21 +175,9 @@ class Observer:
             else:
                 self.arrays_read |= arrays
 
-    def _leave(self, frame: FrameType) -> None:
-        for load in self._loads.pop(frame, {}).values():
-            self.arrays_read |= load.arrays
 
-
-def _on_call(frame: FrameType, event: str, argument: object) -> _Hook | None:
-    """Python calls this at the start of every frame."""
-    global _credit
-    file = frame.f_code.co_filename
-    if file.startswith(PACKAGE_FOLDER):
-        _credit += 1
-        return None
-    if not _NO_HINTS.is_users(file) or is_ferrules(frame) or not observers.get():
-        return None
-    return observers.get()[-1]._enter(frame)
+def current_observer() -> Observer | None:
+    return next((x for x in events.listeners.get()[-1:] if isinstance(x, Observer)), None)
 
 
 def _shows_its_reads(code: CodeType) -> bool:
@@ -216,7 +198,7 @@ def _end_of(read: Read, value: object) -> tuple[object, bool]:
         elif reader := reader_of(value, step):
             value = reader()
         else:
-            is_watched = _NO_HINTS.is_users_function(getter_of(value, step))
+            is_watched = Hints().is_users_function(getter_of(value, step))
             return MISSING if is_watched else value, False
     if isinstance(value, MethodType):
         return value.__self__, read.use != "named"
