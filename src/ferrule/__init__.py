@@ -45,8 +45,8 @@ if TYPE_CHECKING:
     from ferrule.transforms.vmap import vmap
 
 _MODULES = """
-    bridges config debug errors flatten_util foreign interpreters lax mpi nn random science scipy
-    testing tree tree_util typing
+    bridges config custom_derivatives debug errors flatten_util foreign interpreters lax mpi nn
+    random science scipy testing tree tree_util typing
 """.split()  # noqa: SIM905
 _NAMES_BY_HOME = {
     "conveniences": "custom_gradient default_backend device_count devices local_device_count "
@@ -84,12 +84,7 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-def _map_lanes_on_first_use(*arguments: _Any) -> _Any:
-    _load("ferrule.control")  # which puts the real one in this one's place
-    return _hooks.map_lanes(*arguments)
-
-
-_hooks.__dict__.setdefault("map_lanes", _map_lanes_on_first_use)
+_hooks.map_lanes = lambda *operation: _load("ferrule.control.example_loop").map_lanes(*operation)
 
 
 def _end_job_before_first_use(*exception: _Any, report: _Any = _sys.excepthook) -> None:

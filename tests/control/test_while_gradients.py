@@ -1,6 +1,8 @@
 """Reverse mode through loops of unknown length, against Python loops and closed forms."""
 
+import functools
 import gc
+import math
 import weakref
 
 import numpy as np
@@ -19,10 +21,10 @@ from transforms.support import (
 import ferrule
 import ferrule.numpy as fnp
 from ferrule import grad, hessian, jacfwd, jacrev, jit, lax, vmap
-from ferrule.control import reversal
+from ferrule.control import revolve
 from ferrule.interpreters import find_by_value, plant, reap, sow
 from ferrule.jitting.runner import executable_of
-from ferrule.transforms import kept_objects
+from ferrule.ops import stacks
 
 X = np.array([0.3, 0.8])
 W = np.array([[0.9, -0.4], [0.3, 1.1]])
@@ -129,7 +131,7 @@ def test_a_third_derivative_in_reverse_mode():
 
 
 def test_every_count_with_few_checkpoints(monkeypatch):
-    monkeypatch.setattr(reversal, "TO_RUN", reversal.TO_RUN._replace(checkpoints=3, rows=1))
+    monkeypatch.setattr(revolve, "TO_RUN", revolve.TO_RUN._replace(checkpoints=3, rows=1))
 
     def f(x, n):
         return lax.fori_loop(0, n, lambda i, c: c + 0.01 * fnp.sin(c * x + i), x)
@@ -322,7 +324,7 @@ def test_effects_run_once_in_each_lane_that_is_on():
 
 
 @inside_jit_or_not
-def test_effects_without_results_need_no_tape(wrap):
+def test_effects_without_results_need_no_stack(wrap):
     log = []
 
     def test(c):
@@ -338,7 +340,7 @@ def test_effects_without_results_need_no_tape(wrap):
 
     assert wrap(grad(f))(2.0) == 12.0
     assert log == [("test", 2), ("body", 2), ("test", 4), ("body", 4), ("test", 8)]
-    assert not equations(ferrule.make_program(grad(f))(2.0), "tape_push")
+    assert not equations(ferrule.make_program(grad(f))(2.0), "push")
 
 
 @inside_jit_or_not
@@ -354,28 +356,60 @@ def test_a_loop_fed_and_stopped_from_outside(wrap):
     assert wrap(grad(f))(2.0) == 360.0
 
 
-def test_a_tape_goes_with_its_pullback_and_after_an_error():
+def test_a_stack_goes_with_its_pullback_and_after_an_error(monkeypatch):
     def f(x, i):
         return growing(lax.while_loop, x, Recorder()) * x[i]
 
-    gc.collect()
-    before = len(kept_objects._table)
+    freed, release = [], stacks._release
+    monkeypatch.setattr(stacks, "_release", lambda arena: freed.append(release(arena)))
     _, pull = ferrule.vjp(lambda x: jit(f)(x, 0), X)
-    assert len(kept_objects._table) == before + 1
+    gc.collect()
+    assert not freed
     del pull
+    assert len(freed) == 1
     with pytest.raises(IndexError):
         jit(grad(f))(X, 7)
     gc.collect()
-    assert len(kept_objects._table) == before
+    assert len(freed) == 2
 
 
-def test_reverse_mode_over_two_uses_of_a_tape_is_refused():
-    def twice(x):
-        pull = ferrule.vjp(lambda x: growing(lax.while_loop, x, Recorder()), x)[1]
-        return (pull(1.0)[0] * pull(2.0)[0]).sum()
+def test_a_compiled_stack_calls_no_python():
+    def f(x):
+        return growing(lax.while_loop, x, Recorder())
 
-    with pytest.raises(NotImplementedError, match="several uses of one derivative"):
-        grad(twice)(X)
+    text = jit(grad(f)).lower(X).as_text()
+    assert "push" in text and "python push" not in text and "python pop" not in text
+
+
+@pytest.mark.parametrize("wrap", [eager, jit, functools.partial(jit, backend="xla")])
+def test_reverse_mode_over_two_uses_of_a_stack(wrap):
+    def twice(loop, through):
+        def product(x):
+            pull = ferrule.vjp(lambda x: growing(loop, x, through), x)[1]
+            return (pull(1.0)[0] * pull(2.0)[0]).sum()
+
+        return product
+
+    expected = grad(twice(python_while, eager))(X)
+    assert_close(wrap(grad(twice(lax.while_loop, Recorder())))(X), expected)
+
+
+@inside_jit_or_not
+@pytest.mark.parametrize("order", [3, 4])
+def test_any_order_through_a_loop_with_effects(order, wrap):
+    feed = []
+
+    def f(x):
+        def step(c):
+            rate = ferrule.io_callback(lambda: np.float64(feed.pop()), X[0])
+            return c[0] + 1, c[1] * x * rate
+
+        return lax.while_loop(lambda c: c[0] < 5, step, (0, 1.0))[1]
+
+    feed += [1, 2, 3, 4, 5]
+    derivative = functools.reduce(lambda f, _: grad(f), range(order), f)
+    assert_close(wrap(derivative)(2.0), 120 * math.perm(5, order) * 2.0 ** (5 - order))
+    assert not feed
 
 
 @pytest.mark.parametrize("derive", [grad, lambda f: jit(grad(f)), lambda f: grad(jit(f))])
@@ -429,7 +463,7 @@ def test_a_search_meets_no_unwritten_memory(monkeypatch):
     def spoiled(type):
         return fnp.full(type.shape, np.nan if type.dtype.kind == "f" else 0, type.dtype)
 
-    monkeypatch.setattr(reversal, "TO_RUN", reversal.TO_RUN._replace(allocate=spoiled))
+    monkeypatch.setattr(revolve, "TO_RUN", revolve.TO_RUN._replace(allocate=spoiled))
     assert find_by_value(jit(grad(power)), [np.nan])(2.0, 3) == 12.0
 
 

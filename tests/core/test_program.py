@@ -39,7 +39,7 @@ def test_printing():
     )
 
 
-def test_printing_inner_programs_and_effects():
+def test_printing_regions_and_effects():
     body = stage_closed(lambda x: [*log_p(x), x], [SCALAR], "body")
     assert str(stage_closed(lambda x: holder_p(x, body=body), [SCALAR], "test")) == (
         "program(a: float64[]):\n"

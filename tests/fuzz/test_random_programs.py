@@ -10,7 +10,7 @@ from ops.table import ROWS
 import ferrule
 from ferrule import ops
 from ferrule.backends.cpu.lowering import lower, views
-from ferrule.core.program import inner_programs
+from ferrule.core.program import regions
 
 
 @pytest.mark.parametrize("seed", range(200))
@@ -21,7 +21,7 @@ def test_a_random_program(seed):
 def primitives_in(program):
     for equation in program.equations:
         yield equation.primitive.name
-        for inner in inner_programs(equation.params):
+        for inner in regions(equation.params):
             yield from primitives_in(inner)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ferrule
-from ferrule.core.program import inner_programs
+from ferrule.core.program import regions
 from ferrule.core.verify import verify
 
 
@@ -53,7 +53,7 @@ def equations(program, name=None):
     for equation in program.equations:
         if name in (None, equation.primitive.name):
             found.append(equation)
-        for inner in inner_programs(equation.params):
+        for inner in regions(equation.params):
             found += equations(inner, name)
     return found
 

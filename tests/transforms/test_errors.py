@@ -91,7 +91,6 @@ CASES = [
     (lambda: ferrule.checkpoint(bool)(1.0), TypeError, "static_argnums"),
     (lambda: custom_jvp(identity)(1.0), AttributeError, "defjvp"),
     (lambda: custom_vjp(identity)(1.0), AttributeError, "defvjp"),
-    (lambda: custom_jvp(identity).defjvp(max, True), NotImplementedError, "symbolic_zeros"),
     (lambda: with_jvp(max)("a"), TypeError, "nondiff_argnums"),
     (lambda: grad(with_jvp(lambda p, t: t[0]))(1.0), TypeError, "did not return a pair"),
     (lambda: grad(with_jvp(lambda p, t: (p[0], t)))(1.0), TypeError, "must have the structure"),

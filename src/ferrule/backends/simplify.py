@@ -6,11 +6,11 @@ of its own, which hands whatever does not change from step to step up to its par
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, Self
 
 from ferrule import control, ops
-from ferrule.control.joining import share_captures
+from ferrule.control.steps import Loop
 from ferrule.core.array import Array, HostArray, concrete
 from ferrule.core.dims import Dim, Size, lower_bound
 from ferrule.core.evaluate import replay
@@ -23,12 +23,14 @@ from ferrule.core.primitive import (
     result_types,
     run_lowering,
 )
-from ferrule.core.program import Equation, Program, effects_of, inner_programs
+from ferrule.core.program import Program, effects_of, regions
 from ferrule.core.trace import EAGER, under
+from ferrule.core.types import ShapedArray
 from ferrule.ops.native import native_call_p
+from ferrule.ops.sequences import recurrence_p
 from ferrule.transforms.checkpoint import checkpoint_p
 from ferrule.transforms.prune import prune
-from ferrule.transforms.stage import StagedTracer, StagingTrace
+from ferrule.transforms.stage import StagedTracer, StagingTrace, share_captures, stage_closed
 
 # Larger constants are cheaper to compute inside a loop than to read.
 _LARGEST_FOLDED = 64
@@ -117,7 +119,7 @@ class Simplifier(StagingTrace):
             return folded
         # What can raise or hang stays in a loop, which may run no steps.
         may_raise = primitive is ops.check_bounds_p and not self.hoists_checks
-        harmless = not may_raise and not any(inner_programs(params))
+        harmless = not may_raise and not any(regions(params))
         if self._repeats and harmless and not any(map(self._owns, operands)):
             with under(self.parent):
                 return bind_all(primitive, operands, params)
@@ -156,14 +158,6 @@ def _folded(primitive: Primitive, operands: Operands, params: Params) -> list[Ar
 
 def _fails(index: Array, active: Array, size: int) -> bool:
     return bool(concrete(active & (ops.lt(index, -size) | ops.ge(index, size)), "a check").any())
-
-
-def all_equations(program: Program) -> Iterator[Equation]:
-    """Those of its loops, branches and calls too, each before the equation that holds it."""
-    for equation in program.equations:
-        for inner in inner_programs(equation.params):
-            yield from all_equations(inner)
-        yield equation
 
 
 def origin_of(x: Array, primitive: Primitive) -> tuple[Operands, Params] | None:
@@ -298,6 +292,7 @@ def _inner(
 def _scan(
     trace: Simplifier, operands: Operands, *, body: Program, num_consts: int, **params: Any
 ) -> list[Array]:
+    params.pop("checkpoint", None)  # which matters only to a derivative
     (body,), consts = _inner(
         trace, [body], operands[:num_consts], repeats=True, steps=params["length"]
     )
@@ -321,8 +316,22 @@ def _cond(trace: Simplifier, operands: Operands, *, branches: Sequence[Program])
     return trace.record(control.cond_p, [index, *captures], {"branches": tuple(simpler)})
 
 
+def _recurrence(trace: Simplifier, operands: Operands, *, axis: int, reverse: bool) -> list[Array]:
+    """The linear recurrence in the derivative of `cumprod`, as a loop."""
+    (a, b), steps = operands, operands[0].shape[axis]
+    # The first factor has nothing to multiply, and so must not make NaN of an infinity.
+    a = ops.select(ops.eq(ops.iota(a.shape, axis), steps - 1 if reverse else 0), 0, a)
+    rows = [ops.moveaxis(x, axis, 0) for x in (a, b)]
+    row = ShapedArray(rows[0].shape[1:], a.dtype)
+    body = stage_closed(lambda y, a, b: [ops.add(ops.mul(a, y), b)] * 2, [row] * 3, "a scan")
+    loop = Loop(body, steps, reverse, num_consts=0, num_carry=1)
+    _, (ys,) = control.scan_p.run(loop, body, [], [ops.zeros_like(row)], rows)
+    return [ops.moveaxis(ys, 0, axis)]
+
+
 _HOLDERS: dict[Primitive, Callable[..., list[Array]]] = {
     control.scan_p: _scan,
     control.while_p: _while,
     control.cond_p: _cond,
+    recurrence_p: _recurrence,
 }

@@ -19,8 +19,10 @@ from ferrule.backends.cpu.native import link
 from ferrule.backends.cpu.native.builder import I8, I32, I64, PTR, Function, Module, Value, constant
 from ferrule.backends.cpu.passes.memory import ALIGNMENT
 from ferrule.backends.xla.custom_calls.failures import Site
+from ferrule.bridges.tickets import run_on_arrays
 from ferrule.core.program import Program
 from ferrule.jitting.runner import executable_of
+from ferrule.ops.opaque import word_type
 
 _NULL = constant(0, PTR)
 _SPARE_ARENA = Value("@spare_arena", PTR)
@@ -65,8 +67,8 @@ def _natively(program: Program, native: NativeEntry) -> tuple[list[int], object]
 
 
 def _in_python(program: Program) -> tuple[list[int], object]:
-    executable, count = executable_of(program), len(program.inputs)
-    types: list[Any] = [*program.input_types, *program.output_types]
+    count = len(program.inputs)
+    types: list[Any] = list(map(word_type, [*program.input_types, *program.output_types]))
     # An object that a forward pass keeps for the backward pass lives as long as its results do.
     latest: list[np.ndarray] = []
 
@@ -74,7 +76,7 @@ def _in_python(program: Program) -> tuple[list[int], object]:
     def body(buffers: Any, words: int, stream: int) -> int:
         try:
             arrays = [_view(buffers[number], type) for number, type in enumerate(types)]
-            executable(arrays[:count], (), arrays[count:])
+            run_on_arrays(program, arrays[:count], (), arrays[count:])
             latest[:] = arrays[count:]
         except BaseException as error:
             _details[threading.get_ident()] = error

@@ -15,9 +15,11 @@ from jax.interpreters import ad, batching, mlir
 from ferrule.backends.xla.custom_calls import handlers
 from ferrule.bridges.from_xla import call_of
 from ferrule.bridges.pieces import Piece
+from ferrule.bridges.tickets import run_on_arrays
 from ferrule.core.types import ShapedArray, real_dtype
 from ferrule.debug import debug_callback_p
 from ferrule.jitting.runner import contiguous, executable_of
+from ferrule.ops.opaque import word_type
 from ferrule.transforms.flags import marked, spread, unmarked
 
 call_p = core.Primitive("ferrule_call")
@@ -45,7 +47,7 @@ def _in_halves(type: ShapedArray, x64: bool) -> bool:
 
 
 def _jax_type(type: ShapedArray, x64: bool) -> Any:
-    if _in_halves(type, x64):
+    if _in_halves(type := word_type(type), x64):
         return jax.core.ShapedArray((*type.shape, type.dtype.itemsize // 4), np.dtype(np.uint32))
     return jax.core.ShapedArray(type.shape, type.dtype)
 
@@ -142,11 +144,14 @@ def _lower_for_cpu(context: Any, *operands: Any, piece: Piece, x64: bool) -> Seq
 
 def _lower_as_callback(context: Any, *operands: Any, piece: Piece, x64: bool) -> Sequence[Any]:
     """On another device, JAX brings the operands to the host and takes the results back."""
-    executable, token, theirs = executable_of(piece.program), _token(context), context.avals_out
+    token, theirs = _token(context), context.avals_out
+    executable_of(piece.program)  # compiled now, so that a mistake shows while JAX lowers
 
     def run(*values: np.ndarray) -> tuple[np.ndarray, ...]:
-        pairs = zip(values, piece.input_types, strict=True)
-        results, _ = executable([_same_bytes(np.asarray(x), type) for x, type in pairs])
+        pairs = zip(values, map(word_type, piece.input_types), strict=True)
+        results = run_on_arrays(
+            piece.program, [_same_bytes(np.asarray(x), type) for x, type in pairs]
+        )
         return tuple(map(_same_bytes, results, theirs))
 
     results, after, _ = mlir.emit_python_callback(

@@ -15,19 +15,19 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from ferrule import ops
-from ferrule.bridges.repeating import is_dear, repeatable
 from ferrule.control import call_p
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Axes, Operands, Primitive, bind_all
-from ferrule.core.program import Program
+from ferrule.core.program import Program, all_equations
 from ferrule.core.types import ShapedArray, is_inexact
 from ferrule.transforms.batch import batched_type
 from ferrule.transforms.derivatives import Differentiated, LinearMap, linear_transpose
 from ferrule.transforms.flags import Flags, marked, merge, spread, unmarked
 from ferrule.transforms.messages import communicates
-from ferrule.transforms.prune import prune
+from ferrule.transforms.prune import prune, without_unread_effects
+from ferrule.transforms.residuals import Cost, cost_of_program
 from ferrule.transforms.stage import stage_closed
 from ferrule.transforms.vmap import vmap
 
@@ -88,7 +88,7 @@ class Piece:
     @property
     def floating(self) -> list[bool]:
         """Marks the operands that can have a tangent."""
-        return [is_inexact(type.dtype) for type in self.input_types]
+        return [type.dtype.kind in "fc" for type in self.input_types]
 
     @property
     def differentiable(self) -> list[bool]:
@@ -100,7 +100,16 @@ class Piece:
         """The results but for the saved ones, computed anew with no effect repeated."""
         if self._definition is not None:
             return self._definition(*operands)
-        return replay(repeatable(self.program), operands)
+        again = without_unread_effects(self.program, keeps_messages=True)  # all repeat them alike
+        for equation in all_equations(again):
+            if equation.primitive.effect is True:
+                raise NotImplementedError(
+                    f"{equation.source}: this derivative has to run the function again, but that "
+                    f"uses the result of {equation.primitive.name}, an effect that must happen "
+                    "only once. Call it outside the bridged function, and pass its result as an "
+                    "argument."
+                )
+        return replay(again, operands)
 
     def saved(self, results: Sequence[Any]) -> list[Any]:
         return list(results[len(results) - self.num_saved :])
@@ -108,7 +117,7 @@ class Piece:
     @_remembered
     def saving(self, varying: Flags) -> Piece:
         """The forward pass for a derivative by the `varying` operands: this piece, or more."""
-        if self._definition is not None or not is_dear(self.program):
+        if self._definition is not None or cost_of_program(self.program) < Cost.ROUTINE:
             return self
         try:
             return _Saving(self, varying)

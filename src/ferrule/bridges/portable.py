@@ -14,12 +14,13 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from ferrule import control, ops
+from ferrule import ops
 from ferrule.backends.xla import syntax
 from ferrule.backends.xla.builder import current_builder, operation
 from ferrule.backends.xla.emit import Emitter
 from ferrule.backends.xla.status import Check, is_fine
 from ferrule.bridges.unknown_sizes import evaluate, places_of_names
+from ferrule.control import loops
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim, Factor, Shape, Size, maximum
 from ferrule.core.program import Program
@@ -185,7 +186,7 @@ def _running(
         return _STATIC[name](x, axis=axis, reverse=reverse)
     rows = x.swapaxes(0, axis)
     start = ops.full(rows.shape[1:], ops.identity(combine.name, x.dtype), x.dtype)
-    _, totals = control.scan(lambda a, b: (combine(a, b),) * 2, start, rows, reverse=reverse)
+    _, totals = loops.scan(lambda a, b: (combine(a, b),) * 2, start, rows, reverse=reverse)
     return totals.swapaxes(0, axis)
 
 

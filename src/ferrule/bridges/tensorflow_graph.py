@@ -16,12 +16,14 @@ from ferrule.backends.xla.status import STATUS, Check
 from ferrule.bridges.pieces import Piece
 from ferrule.bridges.portable import Portable, portable
 from ferrule.bridges.private import private
+from ferrule.bridges.tickets import run_on_arrays
 from ferrule.bridges.unknown_sizes import evaluate, places_of_names
 from ferrule.core.dims import Factor
 from ferrule.core.errors import UndecidedDimensionError
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray
-from ferrule.jitting.runner import contiguous, executable_of
+from ferrule.jitting.runner import contiguous
+from ferrule.ops.opaque import word_type
 
 # The oldest forms that do all we need, so that as many versions as possible load a saved model.
 _CALL_MODULE_VERSION, _STABLEHLO_VERSION = 9, "1.4.0"
@@ -38,7 +40,7 @@ def run_on_host(piece: Piece, *values: Any) -> list[np.ndarray]:
     operands = [contiguous(np.asarray(x)) for x in values]
     places = places_of_names(piece.input_types).items()
     sizes = tuple((name, operands[number].shape[axis]) for name, ((number, axis), *_) in places)
-    return executable_of(piece.program)(operands, sizes)[0]
+    return run_on_arrays(piece.program, operands, sizes)
 
 
 def add_to_graph(piece: Piece, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -117,7 +119,7 @@ def _call_python(piece: Piece, tensors: Sequence[tf.Tensor], obstacle: str) -> l
         raise ValueError(refusal)
     if hasattr(graph, "mark_as_unsaveable"):
         graph.mark_as_unsaveable(refusal)
-    dtypes = [tf.as_dtype(type.dtype) for type in piece.output_types]
+    dtypes = [tf.as_dtype(word_type(type).dtype) for type in piece.output_types]
     results = tf.numpy_function(
         lambda *values: list(map(np.array, run_on_host(piece, *values))) or None, tensors, dtypes
     )

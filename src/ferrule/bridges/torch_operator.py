@@ -11,7 +11,9 @@ import torch
 
 from ferrule.bridges.pieces import Piece
 from ferrule.bridges.private import private
-from ferrule.jitting.runner import contiguous, executable_of
+from ferrule.bridges.tickets import run_on_arrays
+from ferrule.jitting.runner import contiguous
+from ferrule.ops.opaque import word_type
 
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
 _TORCH_DTYPES = {
@@ -36,7 +38,7 @@ def run(piece: Piece, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 def _compute(piece: Piece, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     results = _empty_results(piece)
     views = [x.numpy() for x in results]
-    executable_of(piece.program)([contiguous(x.numpy(force=True)) for x in tensors], (), views)
+    run_on_arrays(piece.program, [contiguous(x.numpy(force=True)) for x in tensors], (), views)
     # A Python object that is kept for the backward pass lives as long as the view of its ticket.
     for place in piece.saved(range(len(views))):
         results[place] = torch.from_numpy(views[place])
@@ -44,7 +46,7 @@ def _compute(piece: Piece, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor
 
 
 def _empty_results(piece: Piece) -> list[torch.Tensor]:
-    types: Sequence[Any] = piece.output_types
+    types: Sequence[Any] = list(map(word_type, piece.output_types))
     return [torch.empty(t.shape, dtype=_TORCH_DTYPES[t.dtype], device="cpu") for t in types]
 
 

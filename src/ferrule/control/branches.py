@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ferrule import ops
-from ferrule.control.cond_rules import cond_p, followed_by
+from ferrule.control.cond import cond_p, followed_by
 from ferrule.control.eager import runs_as_python
-from ferrule.control.joining import share_captures
 from ferrule.core.array import Array, with_weak
 from ferrule.core.errors import ConcretizationError
 from ferrule.core.program import Program
@@ -26,7 +25,7 @@ from ferrule.transforms.arguments import (
     require_callable,
     strong,
 )
-from ferrule.transforms.stage import stage
+from ferrule.transforms.stage import share_captures, stage
 from ferrule.transforms.weak import adopt, can_adopt
 from ferrule.tree_util import PyTreeDef, format_structure
 

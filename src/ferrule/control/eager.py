@@ -7,12 +7,12 @@ from contextvars import ContextVar
 
 from ferrule.core import hooks
 from ferrule.core.array import Array
+from ferrule.core.dims import Dim
 from ferrule.core.primitive import Operands, Params, Primitive, result_types
-from ferrule.core.program import Equation, Program, Var, inner_programs
+from ferrule.core.program import Equation, Program, Var, regions
 from ferrule.core.source import current_source
-from ferrule.transforms.higher_order import cached_on_program
+from ferrule.transforms.higher_order import HigherOrder, cached_on_program
 from ferrule.transforms.split import is_staging
-from ferrule.transforms.users_vjp import keeps_objects
 
 # Replaying about this many equations takes as long as compiling a small loop.
 _PYTHON_BUDGET = 2000
@@ -35,12 +35,13 @@ def work(program: Program) -> float:
     """The number of equations that one run of `program` executes, at most."""
     total: float = 1
     for equation in program.equations:
-        if keeps_objects(equation.primitive):
-            return math.inf  # only compiled code keeps a pullback's objects from step to step
-        params = equation.params
-        inner = sum(map(work, inner_programs(params)))
-        repeats = math.inf if "cond" in params else params.get("length", 1)
-        total += 1 + (repeats * inner if inner and repeats else 0)
+        total += 1
+        if isinstance(equation.primitive, HigherOrder):
+            inner = sum(map(work, regions(equation.params)))
+            runs = equation.primitive.most_runs(equation.params)
+            total += (
+                (math.inf if isinstance(runs, Dim) else runs) * inner if inner and runs != 0 else 0
+            )
     return total
 
 

@@ -10,11 +10,10 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.control.carry import Body, stage_body
-from ferrule.control.checkpointed import checkpointed
 from ferrule.control.eager import runs_as_python
-from ferrule.control.joining import share_captures
-from ferrule.control.scan_rules import Loop
-from ferrule.control.while_rules import while_p
+from ferrule.control.scan import scan_p
+from ferrule.control.steps import Loop
+from ferrule.control.while_loop import while_p
 from ferrule.core import dims
 from ferrule.core.array import Array, with_weak
 from ferrule.core.dims import Dim, Size
@@ -30,7 +29,7 @@ from ferrule.transforms.arguments import (
     strong,
 )
 from ferrule.transforms.origins import range_of, set_range
-from ferrule.transforms.stage import stage, stage_closed
+from ferrule.transforms.stage import share_captures, stage, stage_closed
 from ferrule.transforms.vmap import vmap
 from ferrule.transforms.weak import adopt
 from ferrule.tree_util import PyTreeDef, format_structure, tree_map
@@ -85,9 +84,8 @@ def _bind_scan(
     reverse: bool,
     checkpoint: bool,
 ) -> tuple[list[Array], list[Array]]:
-    program = checkpointed(body.program) if checkpoint else body.program
-    loop = Loop(program, length, reverse, len(body.captures), len(carry))
-    return loop.run(program, strong(body.captures), strong(carry), xs)
+    loop = Loop(body.program, length, reverse, len(body.captures), len(carry), bool(checkpoint))
+    return scan_p.run(loop, body.program, strong(body.captures), strong(carry), xs)
 
 
 def _check_options(unroll: Any, checkpoint: Any) -> None:

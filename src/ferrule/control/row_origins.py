@@ -1,38 +1,26 @@
 """Saving what a step's residuals come from, so that a further derivative keeps its masks.
 
-The cotangent of a residual that a `where` did not take has a mask, which a stack or a tape drops.
+The cotangent of a residual that a `where` did not take has a mask, which a stack drops.
 The zero that is left would meet the singular slope of whatever computed that residual, and give
 NaN. So the step that reads the residuals does their arithmetic itself.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from ferrule import ops
 from ferrule.control.call import inline_calls
-from ferrule.core.primitive import Builtin
-from ferrule.core.program import Atom, Equation, Program, Var, inner_programs
+from ferrule.core.program import Atom, Program, Var, regions
 from ferrule.core.types import is_inexact
-from ferrule.transforms.higher_order import HigherOrder
 from ferrule.transforms.prune import prune
-from ferrule.transforms.users_vjp import keeps_objects
+from ferrule.transforms.residuals import Cost, cost_of
 
 
 def makes_masks(linear: Program) -> bool:
     """Whether transposing a program gives some cotangent a mask."""
     return any(
         (e.primitive is ops.select and is_inexact(e.outputs[0].type.dtype))
-        or any(map(makes_masks, inner_programs(e.params)))
+        or any(map(makes_masks, regions(e.params)))
         for e in linear.equations
-    )
-
-
-def holds_objects(equations: Sequence[Equation]) -> bool:
-    return any(
-        keeps_objects(e.primitive)
-        or any(holds_objects(inner.equations) for inner in inner_programs(e.params))
-        for e in equations
     )
 
 
@@ -60,9 +48,8 @@ def _safe_to_save(step: Program, num_consts: int) -> dict[Var, None]:
     saved = dict.fromkeys(step.inputs[num_consts:])
     for equation in step.equations:
         primitive = equation.primitive
-        opaque = not isinstance(primitive, (Builtin, HigherOrder))
         moves = primitive is ops.gather_p or getattr(primitive, "flow", None) == "rearranging"
-        whole = opaque or equation.effects or holds_objects([equation])
+        whole = cost_of(equation) >= Cost.FOREIGN
         if whole or (moves and all(x in saved for x in equation.inputs if _has_slope(x))):
             saved.update(dict.fromkeys(equation.outputs))
         else:

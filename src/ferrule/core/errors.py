@@ -17,6 +17,10 @@ class UndecidedDimensionError(ConcretizationError):
     """A question about symbolic sizes whose answer depends on the sizes."""
 
 
+class MissingShapeRuleError(NotImplementedError):
+    """A primitive can run, but cannot be staged."""
+
+
 class PlatformError(NotImplementedError):
     """A primitive has no way to run on the hardware in use."""
 

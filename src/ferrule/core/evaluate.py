@@ -70,7 +70,7 @@ def specialize(value: Any, sizes: Mapping[str, Size]) -> Any:
     if type(value) is dict:
         return {name: specialize(item, sizes) for name, item in value.items()}
     if isinstance(value, DeferredProgram):
-        return DeferredProgram(lambda: specialize(value.program, sizes))
+        return value.map(lambda program: specialize(program, sizes))
     if not isinstance(value, Program):
         return value
     renamed: dict[Atom, Var] = {}

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, overload
 import numpy as np
 
 from ferrule.core.array import Array, HostArray, as_array, is_python_scalar, with_weak
-from ferrule.core.errors import ConcretizationError, PlatformError
+from ferrule.core.errors import ConcretizationError, MissingShapeRuleError, PlatformError
 from ferrule.core.memory import require_room_for
 from ferrule.core.source import at_source, current_source, located, named_scope, replayed_source
 from ferrule.core.trace import EAGER, Tracer, active_trace
@@ -202,7 +202,11 @@ class Primitive:
             if types and not self._gives_view:
                 require_room_for(*types)
             values = run_impl(self, [x._concrete(self.name) for x in operands], params, types)
-            return list(map(HostArray, values, types) if types else map(HostArray, values))
+            if not types:
+                return list(map(HostArray, values))
+            # NumPy gives one opaque element as itself, and not as an array.
+            pairs = zip(values, types, strict=True)
+            return [HostArray(np.asarray(x, type.dtype), type) for x, type in pairs]
         lowering = cpu_lowering(self)
         if lowering is None:
             raise missing_rule(self, "impl", "running it")
@@ -322,7 +326,8 @@ def result_types(
     """The types of the results; raises if the operands do not fit."""
     rule = primitive.rules.get("abstract_eval")
     if rule is None:
-        raise missing_rule(primitive, "abstract_eval", "tracing (jit, grad or a loop)")
+        error = missing_rule(primitive, "abstract_eval", "tracing (jit, grad or a loop)")
+        raise MissingShapeRuleError(*error.args)
     types = as_list(primitive, rule(*operands, **params), "abstract_eval")
     for result in types:
         if not isinstance(result, ShapedArray):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.core.program import Atom, Constant, Equation, Program, Var, inner_programs
+from ferrule.core.program import Atom, Constant, Equation, Program, Var, regions
 
 
 def format_program(program: Program) -> str:
@@ -30,7 +30,7 @@ class _Printer:
         results = ", ".join(map(self._define, equation.outputs))
         nested: list[str] = []
         for name, value in equation.params.items():
-            programs = list(inner_programs({name: value}))
+            programs = list(regions({name: value}))
             for number, inner in enumerate(programs):
                 nested += self.program(name if inner is value else f"{name}[{number}]", inner)
             if not programs:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeGuard
 
 from ferrule.core.array import HostArray
 from ferrule.core.caching import cached_property
@@ -94,7 +94,7 @@ class Program:
     @cached_property
     def depth(self) -> int:
         """How many programs lie one inside another here, this one included."""
-        inner = (p for e in self.equations if e.params for p in inner_programs(e.params))
+        inner = (p for e in self.equations if e.params for p in regions(e.params))
         return 1 + max((program.depth for program in inner), default=0)
 
     def __repr__(self) -> str:
@@ -106,12 +106,17 @@ class Program:
 class DeferredProgram:
     """A derivative rule as a parameter: made on first use, and not run by its equation."""
 
-    def __init__(self, make: Callable[[], Program]) -> None:
+    def __init__(self, make: Callable[..., Program]) -> None:
         self._make = make
+        self._made: dict[tuple[Hashable, ...], Program] = {}
 
-    @cached_property
-    def program(self) -> Program:
-        return self._make()
+    def get(self, *options: Hashable) -> Program:
+        if options not in self._made:
+            self._made[options] = self._make(*options)
+        return self._made[options]
+
+    def map(self, transform: Callable[[Program], Program]) -> DeferredProgram:
+        return DeferredProgram(lambda *options: transform(self.get(*options)))
 
     def __repr__(self) -> str:
         return "<rule>"
@@ -120,19 +125,49 @@ class DeferredProgram:
 _NO_EFFECTS: frozenset[Primitive] = frozenset()
 
 
-def inner_programs(params: Params) -> Iterator[Program]:
-    """The programs that an equation holds: parameters that are one, or a tuple of them."""
+def regions(params: Params) -> Iterator[Program]:
+    """The programs that an equation runs: parameters that are one, or a tuple of them."""
     for value in params.values():
         if isinstance(value, Program):
             yield value
-        elif isinstance(value, tuple) and value and isinstance(value[0], Program):
+        elif _is_several(value):
             yield from value
+
+
+def rebuild(params: Params, transform: Callable[[Program], Program]) -> Params:
+    """`params`, with `transform` applied to each region, and later to each deferred rule."""
+
+    def rebuilt(value: object) -> object:
+        if isinstance(value, DeferredProgram):
+            return value.map(transform)
+        if _is_several(value):
+            return tuple(map(transform, value))
+        return transform(value) if isinstance(value, Program) else value
+
+    return {name: rebuilt(value) for name, value in params.items()}
+
+
+def _is_several(value: object) -> TypeGuard[tuple[Program, ...]]:
+    return isinstance(value, tuple) and bool(value) and isinstance(value[0], Program)
+
+
+def all_equations(program: Program) -> Iterator[Equation]:
+    """Those of `program` and of its regions, at any depth. A shared region is visited once."""
+    pending, seen = [iter(program.equations)], {program}
+    while pending:
+        if (equation := next(pending[-1], None)) is None:
+            pending.pop()
+            continue
+        yield equation
+        inner = [region for region in regions(equation.params) if region not in seen]
+        seen.update(inner)
+        pending += (iter(region.equations) for region in reversed(inner))
 
 
 def effects_of(primitive: Primitive, params: Params) -> frozenset[Primitive]:
     effects = frozenset([primitive]) if primitive.effect else _NO_EFFECTS
     if params:
-        for program in inner_programs(params):
+        for program in regions(params):
             require_depth(program.depth)  # every new equation passes through here
             effects |= program.effects
     return effects

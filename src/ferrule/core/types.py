@@ -19,6 +19,7 @@ _DTYPES: dict[Any, np.dtype[Any]] = {
 
 BOOL = np.dtype(np.bool_)
 INDEX = np.dtype(np.int64)
+OPAQUE = np.dtype(object)  # of the objects in `ops/opaque.py`, which users' arrays never have
 
 
 def as_dtype(dtype: Any) -> np.dtype[Any]:
@@ -35,8 +36,8 @@ def as_dtype(dtype: Any) -> np.dtype[Any]:
 
 
 def is_inexact(dtype: np.dtype[Any]) -> bool:
-    """Whether values of this dtype have derivatives."""
-    return dtype.kind in "fc"
+    """Whether values of this dtype have derivatives. A stack, which is opaque, has."""
+    return dtype.kind in "fcO"
 
 
 def real_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -56,7 +57,7 @@ class ShapedArray:
 
     def __init__(self, shape: Iterable[Size], dtype: Any) -> None:
         self.shape: Shape = tuple(shape)
-        self.dtype: np.dtype[Any] = as_dtype(dtype)
+        self.dtype: np.dtype[Any] = dtype if dtype is OPAQUE else as_dtype(dtype)
         for size in self.shape:
             if type(size) is not int or size < 0:
                 self.shape = _checked_shape(self.shape)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ferrule.core.errors import InvalidProgramError
 from ferrule.core.primitive import result_types
-from ferrule.core.program import Atom, Program, Var, inner_programs
+from ferrule.core.program import Atom, Program, Var, regions
 from ferrule.core.source import at_source
 
 
@@ -29,7 +29,7 @@ def verify(program: Program) -> None:
     for equation in program.equations:
         place = f"{equation.source}: {equation.primitive.name}"
         use(equation.inputs, place)
-        for inner in inner_programs(equation.params):
+        for inner in regions(equation.params):
             verify(inner)
         operands = [atom.type for atom in equation.inputs]
         try:

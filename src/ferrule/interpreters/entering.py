@@ -13,15 +13,14 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ferrule import ops
-from ferrule.control import call_p, cond_p, scan_p, scan_rules, while_p
-from ferrule.control.joining import share_captures
-from ferrule.control.retraced_loop import Retraced, retraced_loop_p
-from ferrule.control.reversal import TO_INTERPRET
+from ferrule.control import call_p, cond_p, scan_p, steps, while_p
+from ferrule.control.revolve import TO_INTERPRET
+from ferrule.control.while_loop import remat_loop_p
 from ferrule.core.array import Array
 from ferrule.core.dims import Size, lower_bound
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Params, Primitive
-from ferrule.core.program import Program, inner_programs
+from ferrule.core.program import Program, regions
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, ShapedArray, is_inexact
 from ferrule.interpreters.markers import listening_for
@@ -32,12 +31,12 @@ from ferrule.transforms.batch import lane_type
 from ferrule.transforms.calls import Call
 from ferrule.transforms.custom_call import CustomCall, custom_jvp_p
 from ferrule.transforms.derived_jvp import real_zeros
-from ferrule.transforms.flags import marked, merge, present, spread, without_none
+from ferrule.transforms.flags import inexact, marked, merge, present, spread, without_none
 from ferrule.transforms.inspection import ShapeDtypeStruct
-from ferrule.transforms.jvp import jvp_program
-from ferrule.transforms.prune import keep_inputs, prune
+from ferrule.transforms.jvp import JVPTrace
+from ferrule.transforms.prune import keep_inputs, prune, without_unread_effects
 from ferrule.transforms.split import split
-from ferrule.transforms.stage import StagingTrace, stage
+from ferrule.transforms.stage import StagingTrace, share_captures, stage
 from ferrule.tree_util import tree_flatten, tree_leaves, tree_map, tree_structure
 
 # A note of a carry that still changes after this many rounds is joined with that of an unknown
@@ -56,7 +55,7 @@ def enter(
         entrance = functools.partial(_enter_call, primitive)
     if entrance is not None:
         return entrance(scope, operands, params) if scope.interpreter.enters(primitive) else None
-    for program in inner_programs(params):
+    for program in regions(params):
         for marker in program.effects.intersection(scope.interpreter.markers):
             raise NotImplementedError(
                 located(
@@ -270,7 +269,7 @@ def _settle(
 
 
 def _enter_scan(scope: Scope, operands: list[Value], params: Params) -> list[Value]:
-    loop = scan_rules.Loop(**params)
+    loop = steps.Loop(**params)
     fixed, carry, rows = loop.inputs(operands)
     body, carry, state = _settle(scope, _replaying(loop.body), fixed, carry, rows, loop.length)
     start, xs, program = tree_leaves((carry, list(state.values()))), tree_leaves(rows), body.program
@@ -284,7 +283,7 @@ def _enter_scan(scope: Scope, operands: list[Value], params: Params) -> list[Val
     carried = [*range(first_y), *range(first_state, first_state + len(start) - first_y)]
     order = carried + sorted(set(range(len(program.outputs))) - set(carried))
     program = Program(program.inputs, program.equations, [program.outputs[i] for i in order])
-    final, ys = loop.run(program, body.captures, start, xs)
+    final, ys = scan_p.run(loop, program, body.captures, start, xs)
     results = dict(zip(order, [*final, *ys], strict=True))
     return body.finish(scope, [results[position] for position in sorted(results)])
 
@@ -329,9 +328,10 @@ def _run_while(
     return body.finish(scope, while_p.run(programs[0], programs[1], captures, start))
 
 
-def _enter_retraced(scope: Scope, operands: list[Value], params: Params) -> list[Value]:
-    loop = Retraced(**params)
-    return scope.interpret(lambda *inputs: loop.as_plain_loops(inputs, TO_INTERPRET), operands)
+def _enter_remat(scope: Scope, operands: list[Value], params: Params) -> list[Value]:
+    return scope.interpret(
+        lambda *inputs: remat_loop_p.as_while_loops(inputs, params, TO_INTERPRET), operands
+    )
 
 
 def _enter_custom(scope: Scope, operands: list[Value], params: Params) -> list[Value]:
@@ -347,7 +347,7 @@ def _enter_custom(scope: Scope, operands: list[Value], params: Params) -> list[V
         primals, tangents = strong(inputs[: len(leaves)]), inputs[len(leaves) :]
         given = real_zeros(marked(tangents, own_inputs), marked(primals, own_inputs))
         with listening_for(before.markers):
-            program = params["rule"].program
+            program = params["rule"].get(tuple(inexact(marked(primals, own_inputs))))
         values = [*captured, *tree.unflatten(primals)]
         returned = _run_rule(before.fork(), program, values, strong(without_none(given)))
         results = returned[: sum(own_outputs)]
@@ -379,7 +379,7 @@ def _enter_solve(
         added = marked(outputs, [not flag for flag in own]) if name == "solve" else []
         program = Program(body.program.inputs, body.program.equations, marked(outputs, own) + added)
         if name == "matvec":  # which must stay linear, to be transposed
-            program = _computing(program, program.outputs)
+            program = without_unread_effects(program)
         return replay(program, [*body.captures, *merge(own_inputs, sides, notes)])
 
     types = [plain(x).type for x in b]
@@ -389,16 +389,6 @@ def _enter_solve(
     results = primitive.bind(*strong(captures), *map(plain, b), **new_params)
     own = _own_arrays(bodies[0].values, len(results))
     return bodies[0].finish(scope, merge(own, results[: sum(own)], results[sum(own) :]))
-
-
-def _computing(program: Program, outputs: Sequence[Any]) -> Program:
-    """The part of `program` that `outputs` need, without the effects that nothing reads."""
-    needed, equations = set(outputs), []
-    for equation in reversed(program.equations):
-        if not needed.isdisjoint(equation.outputs):
-            needed.update(equation.inputs)
-            equations.append(equation)
-    return prune(Program(program.inputs, equations[::-1], outputs))[0]
 
 
 def _own_arrays(values: Sequence[Value], total: int) -> list[bool]:
@@ -423,17 +413,16 @@ def _additions(
     if all(own_outputs):
         return [], []
     outputs = marked(body.program.outputs, [not own for own in own_outputs])
-    program = _computing(body.program, outputs)  # the rule has had the effects
-    nonzero = [False] * len(body.captures) + present(tangents)
-    derived, has_slope = jvp_program(program, nonzero, False)
-    results = replay(derived, [*body.captures, *primals, *strong(without_none(tangents))])
-    return results[: len(outputs)], spread(results[len(outputs) :], has_slope)
+    program = without_unread_effects(Program(body.program.inputs, body.program.equations, outputs))
+    given = spread(strong(without_none(tangents)), present(tangents))
+    with JVPTrace("jvp", False, without_none(given)) as trace:
+        return trace.unpack(replay(program, [*body.captures, *trace.pack(primals, given)]))
 
 
 _ENTRANCES: dict[Primitive, Callable[[Scope, list[Value], Params], list[Value]]] = {
     cond_p: _enter_cond,
     custom_jvp_p: _enter_custom,
-    retraced_loop_p: _enter_retraced,
+    remat_loop_p: _enter_remat,
     scan_p: _enter_scan,
     while_p: _enter_while,
 }

@@ -76,7 +76,7 @@ def _quoted(*lines: object) -> str:
     return '"' + "\\n".join(str(line).translate(escapes) for line in lines) + '"'
 
 
-def _inner_programs(params: dict[str, Any]) -> dict[str, Any]:
+def _regions(params: dict[str, Any]) -> dict[str, Any]:
     programs = {}
     for name, value in params.items():
         if _is_program(value):
@@ -131,14 +131,14 @@ class _Graph:
 
     def _equation(self, equation: Any, operands: list[str]) -> list[str]:
         primitive, params = equation.primitive, equation.params
-        programs = _inner_programs(params)
+        programs = _regions(params)
         if not programs:
             node = self._joining(operands, primitive.name, *(x.type for x in equation.outputs))
             return [node] * len(equation.outputs)
         detail = f"{params['length']} steps" if "length" in params else params.get("name")
         self._open(primitive.name if detail is None else f"{primitive.name}: {detail}")
         if primitive is lax.scan_p or primitive is lax.while_p:
-            results = self._loop(params, operands)
+            results = self._loop(params, operands, primitive is lax.while_p)
         elif list(programs) == ["program"] and len(params["program"].inputs) == len(operands):
             results = self.program(params["program"], operands)
         else:
@@ -152,15 +152,15 @@ class _Graph:
             self.edge(source, node)
         return node
 
-    def _loop(self, params: dict[str, Any], operands: list[str]) -> list[str]:
+    def _loop(self, params: dict[str, Any], operands: list[str], is_while: bool) -> list[str]:
         body, start = params["body"], params["num_consts"]
-        count = params.get("num_carry", len(operands) - start)
+        count = len(operands) - start if is_while else params["num_carry"]
         inputs = operands[:start]
         for number, (source, var) in enumerate(
             zip(operands[start:], body.inputs[start:], strict=True)
         ):
             inputs.append(self._joining([source], "carry" if number < count else "row", var.type))
-        if "cond" in params:
+        if is_while:
             self._joining(self.program(params["cond"], inputs), "go on?")
         results = self.program(body, inputs)
         for result, carry in zip(results[:count], inputs[start:], strict=False):

@@ -12,7 +12,7 @@ from types import FunctionType, MappingProxyType, MethodType
 from typing import NamedTuple
 
 from ferrule.core.primitive import Builtin
-from ferrule.core.program import Program, inner_programs
+from ferrule.core.program import Program, all_equations
 from ferrule.core.source import PACKAGE_FOLDER
 from ferrule.jitting.keys import attributes
 from ferrule.jitting.readers import ATOMS, is_fixed, is_ours
@@ -29,17 +29,12 @@ class Hints(NamedTuple):
     @classmethod
     def of(cls, program: Program) -> Hints:
         files, run_time = set(), collections.defaultdict(set)
-        pending, seen = [program], {program}
-        while pending:
-            for equation in pending.pop().equations:
-                files.add(equation.source.file)
-                if not isinstance(equation.primitive, Builtin):
-                    for value in equation.params.values():
-                        for part in _held_for_later(value, bool(equation.primitive.effect)):
-                            run_time[id(part)].add(equation.source.line)
-                elif equation.params:
-                    pending += (inner := set(inner_programs(equation.params)) - seen)
-                    seen |= inner
+        for equation in all_equations(program):
+            files.add(equation.source.file)
+            if not isinstance(equation.primitive, Builtin):
+                for value in equation.params.values():
+                    for part in _held_for_later(value, bool(equation.primitive.effect)):
+                        run_time[id(part)].add(equation.source.line)
         return cls({package for file in files if (package := _installed_package(file))}, run_time)
 
     def is_users(self, file: str) -> bool:

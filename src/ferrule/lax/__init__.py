@@ -1,7 +1,9 @@
 """Strict, low-level operations under JAX's names: control flow, windows and the primitives."""
 
 from ferrule import ops
-from ferrule.control import cond, cond_p, fori_loop, map, scan, scan_p, switch, while_loop, while_p
+from ferrule.control import cond_p, scan_p, while_p
+from ferrule.control.branches import cond, switch
+from ferrule.control.loops import fori_loop, map, scan, while_loop
 from ferrule.lax import linalg
 from ferrule.lax.arranging import (
     broadcast,

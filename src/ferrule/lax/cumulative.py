@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import control, ops
 from ferrule import numpy as xp
+from ferrule import ops
+from ferrule.control import loops
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim
 from ferrule.core.primitive import Builtin, Operands
@@ -32,7 +33,7 @@ def _running_extreme(operation: ops.Elementwise, ufunc: np.ufunc) -> Builtin:
     def lowering(x: Array, *, axis: int) -> Array:
         rows = ops.moveaxis(x, axis, 0)
         start = ops.full(rows.shape[1:], ops.identity(operation.name, x.dtype), x.dtype)
-        _, best = control.scan(lambda best, row: (operation(best, row),) * 2, start, rows)
+        _, best = loops.scan(lambda best, row: (operation(best, row),) * 2, start, rows)
         return ops.moveaxis(best, 0, axis)
 
     @primitive.def_jvp
@@ -156,5 +157,5 @@ def _in_sequence(combine: Combine, xs: Sequence[Array], axis: int) -> Sequence[A
         return (True, total), [xp.squeeze(x, axis) for x in total]
 
     blank = [xp.zeros(replaced(x.shape, axis % x.ndim, 1), x.dtype) for x in xs]
-    _, totals = control.scan(step, (False, blank), [xp.moveaxis(x, axis, 0) for x in xs])
+    _, totals = loops.scan(step, (False, blank), [xp.moveaxis(x, axis, 0) for x in xs])
     return [xp.moveaxis(x, 0, axis) for x in totals]

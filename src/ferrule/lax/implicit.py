@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ferrule import ops
-from ferrule.backends.simplify import all_equations
-from ferrule.control.joining import share_captures
 from ferrule.core.array import Array, with_weak
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Axes, Operands, Primitive, Tangents
-from ferrule.core.program import Program
+from ferrule.core.program import Program, all_equations
 from ferrule.core.source import located
 from ferrule.core.types import Linear, is_inexact
 from ferrule.lax.residuals import (
@@ -32,7 +30,7 @@ from ferrule.transforms.derivatives import jvp, linear_transpose, linearize
 from ferrule.transforms.inspection import eval_shape
 from ferrule.transforms.messages import communicates
 from ferrule.transforms.pullback import pullback_p
-from ferrule.transforms.stage import stage, stage_closed
+from ferrule.transforms.stage import share_captures, stage, stage_closed
 from ferrule.transforms.vmap import vmap
 from ferrule.transforms.weak import can_adopt
 from ferrule.tree_util import Partial, PyTreeDef, format_structure, tree_leaves, tree_map

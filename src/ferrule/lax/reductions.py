@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ferrule import control, ops
 from ferrule import numpy as xp
+from ferrule import ops
+from ferrule.control import loops
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.lax import elementwise
@@ -74,7 +75,7 @@ def reduce(
         return ops.reshape(x, (dims.product(x.shape[: len(axes)]), dims.product(kept)))
 
     def fold(row: Any) -> Any:
-        return control.scan(lambda total, x: (computation(total, x), None), starts, row)[0]
+        return loops.scan(lambda total, x: (computation(total, x), None), starts, row)[0]
 
     totals = vmap(fold, 1)(tree_map(as_rows, operands))
     return tree_map(lambda total: ops.reshape(total, kept), totals)

@@ -13,8 +13,9 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from ferrule import control, ops
 from ferrule import numpy as xp
+from ferrule import ops
+from ferrule.control import branches, loops
 from ferrule.core.array import Array
 from ferrule.core.dims import product
 from ferrule.core.primitive import Operands
@@ -53,7 +54,7 @@ def _unless(is_settled: Array, verdict: T, look_closer: Callable[[], T]) -> T:
     """A `cond`, which eager code need not trace: that would cost more than most solves."""
     if are_eager(is_settled):
         return verdict if is_settled else look_closer()
-    return control.cond(is_settled, lambda: verdict, look_closer)
+    return branches.cond(is_settled, lambda: verdict, look_closer)
 
 
 def _noise(like: Array, seed: Array) -> Array:
@@ -93,7 +94,7 @@ def _exceeds(
         return xp.maximum(terms, _magnitudes(matvec(varied), rank))
 
     def with_rounding() -> Array:
-        terms = _ROUNDINGS * control.fori_loop(0, _NUM_PROBES, probe, xp.zeros_like(errors))
+        terms = _ROUNDINGS * loops.fori_loop(0, _NUM_PROBES, probe, xp.zeros_like(errors))
         unexplained = _length(xp.maximum(errors - _eps(x) * terms, 0), unit)
         # A singular matrix gives a huge `x`, for which rounding would explain any residual.
         is_singular = xp.all(b <= _DOUBLE_EPS * terms, -1) & (length > _length(b, unit) / 10)
@@ -254,7 +255,7 @@ def verified_root(
     no = xp.asarray(False)
     seen = _Evidence(xp.asarray(0), accepted, abs(change), xp.zeros_like(x), xp.zeros(()), no)
     if not (are_eager(accepted) and accepted):
-        seen = control.while_loop(lambda s: ~s.accepted & (s.look < len(_Look)), examine, seen)
+        seen = loops.while_loop(lambda s: ~s.accepted & (s.look < len(_Look)), examine, seen)
     accepted = seen.accepted & ~_is_pole(flat, x, first_probe, residual, change)
     return _provided(accepted, _NO_ROOT, _where(is_finite & ~is_defined, math.nan, root))
 

@@ -21,7 +21,7 @@ def shape_error(message: str) -> ShapeError:
 
 def require_kind(name: str, x: ShapedArray, kinds: str) -> None:
     if x.dtype.kind not in kinds:
-        allowed = " or ".join(_KIND_NAMES[kind] for kind in kinds)
+        allowed = " or ".join(_KIND_NAMES[kind] for kind in kinds if kind in _KIND_NAMES)
         raise TypeError(
             located(f"{name} takes {allowed} values, not {x.dtype}. Convert them with astype().")
         )

@@ -32,7 +32,7 @@ from ferrule.ops.checks import require_kind, require_same_dtype, shape_error
 Slope: TypeAlias = Callable[..., Array | None] | None
 
 # Sets of dtype kinds, in NumPy's letters.
-ANY = "biufc"
+ANY = "biufcO"
 NUMBER = "iufc"
 ORDERED = "biuf"
 REAL = "iuf"
@@ -89,7 +89,7 @@ class Elementwise(Builtin):
         type = self._type(*[x.type for x in operands], **params)
         require_room_for(type)
         values = _quietly(self.rules["impl"], [x._concrete(self.name) for x in operands], params)
-        return [HostArray(np.asarray(values), type)]
+        return [HostArray(np.asarray(values, type.dtype), type)]
 
     def _type(self, *operands: ShapedArray, **params: Any) -> ShapedArray:
         if len(operands) != len(self.slopes):

@@ -12,7 +12,7 @@ from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.dims import product
 from ferrule.core.primitive import Builtin, Operands
-from ferrule.core.types import INDEX, Linear, ShapedArray, is_inexact
+from ferrule.core.types import INDEX, Linear, ShapedArray
 from ferrule.ops.checks import require_axes, require_kind, shape_error
 from ferrule.ops.elementwise import NUMBER, ORDERED
 from ferrule.ops.shapes import def_linear_jvp, past_batch
@@ -57,7 +57,7 @@ def _reduction(name: str, operation: str, ufunc: np.ufunc, kinds: str) -> Builti
 
     @primitive.def_impl
     def impl(x: np.ndarray, *, axes: tuple[int, ...]) -> np.ndarray:
-        if operation == "add" and is_inexact(x.dtype):
+        if operation == "add" and x.dtype.kind in "fc":
             return _accurate_sum(x, axes)
         return ufunc.reduce(x, axes, x.dtype, initial=identity(operation, x.dtype))
 
@@ -86,7 +86,7 @@ def _over_axes(primitive: Builtin) -> Callable[[Array, Iterable[int]], Array]:
     return reduce
 
 
-reduce_sum_p = _reduction("reduce_sum", "add", np.add, NUMBER)
+reduce_sum_p = _reduction("reduce_sum", "add", np.add, NUMBER + "O")
 reduce_prod_p = _reduction("reduce_prod", "mul", np.multiply, NUMBER)
 reduce_max_p = _reduction("reduce_max", "max", np.maximum, ORDERED)
 reduce_min_p = _reduction("reduce_min", "min", np.minimum, ORDERED)

@@ -24,7 +24,7 @@ from ferrule.transforms.higher_order import (
     Pruned,
     require_types,
 )
-from ferrule.transforms.jvp import JVPTrace, jvp_program
+from ferrule.transforms.jvp import Derivative, JVPTrace
 from ferrule.transforms.prune import keep_inputs, prune
 from ferrule.transforms.sized import Sizes, for_every_size, sized
 from ferrule.transforms.transpose import known_operands, linear_flags, transposed
@@ -50,15 +50,12 @@ class Call(HigherOrder):
         return params["program"].output_types
 
     def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
-        anchors = trace.anchors(params["program"])
-        options = present(tangents), trace.reverse_mode, None, bool(anchors)
+        def derive(program: Program, sizes: Sizes) -> Derivative:
+            derived = trace.derive(program, present(tangents))
+            return derived._replace(program=sized(derived.program, sizes))
 
-        def derive(program: Program, sizes: Sizes) -> tuple[Program, Flags]:
-            program, nonzero = jvp_program(program, *options)
-            return sized(program, sizes), nonzero
-
-        program, nonzero = for_every_size(derive, params["program"])
-        results = self.run(program, [*anchors, *primals, *without_none(tangents)], params)
+        program, captures, nonzero = for_every_size(derive, params["program"])
+        results = self.run(program, [*captures, *primals, *without_none(tangents)], params)
         return results[: len(nonzero)], spread(results[len(nonzero) :], nonzero)
 
     def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:

@@ -19,7 +19,7 @@ from ferrule.transforms.arguments import (
 from ferrule.transforms.calls import Call, replay_program
 from ferrule.transforms.flags import Flags, marked, merge, unmarked
 from ferrule.transforms.higher_order import cached_on_program
-from ferrule.transforms.prune import keep_inputs, prune
+from ferrule.transforms.prune import keep_inputs, prune, repeatable
 from ferrule.transforms.split import SplitTrace, split
 from ferrule.transforms.stage import stage
 
@@ -71,20 +71,13 @@ class _Passes(NamedTuple):
 @cached_on_program
 def _passes(program: Program, unknown: Flags) -> _Passes:
     halves = split(program, unknown)
-    pure = [equation for equation in halves.known.equations if not equation.effects]
-    saved = [var for e in halves.known.equations if e.effects for var in e.outputs]
-    backward, needed = prune(
-        Program(
-            [*halves.known.inputs, *saved, *halves.unknown_inputs],
-            [*pure, *halves.unknown.equations],
-            halves.unknown.outputs,
-        )
+    known, later = halves.known, halves.unknown
+    again, saved = repeatable(Program(known.inputs, known.equations, halves.residuals))
+    inputs, equations = [*again.inputs, *halves.unknown_inputs], again.equations + later.equations
+    backward, needed = prune(Program(inputs, equations, later.outputs))
+    return _Passes(
+        halves.saving(saved), keep_inputs(backward, needed), needed, halves.unknown_outputs
     )
-    start = len(halves.known.inputs)
-    still_saved = marked(saved, needed[start : start + len(saved)])
-    others = needed[:start] + [True] * len(still_saved) + needed[start + len(saved) :]
-    backward = keep_inputs(backward, needed)
-    return _Passes(halves.saving(still_saved), backward, others, halves.unknown_outputs)
 
 
 class _Checkpoint(Call):

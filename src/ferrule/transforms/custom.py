@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from ferrule.core.array import Array, as_array, with_weak
 from ferrule.core.primitive import Operands, Tangents
 from ferrule.core.source import located
 from ferrule.core.trace import Tracer
-from ferrule.core.types import is_inexact
+from ferrule.core.types import ShapedArray, is_inexact
 from ferrule.transforms.arguments import (
     FlatFunction,
     argument_positions,
@@ -28,10 +29,9 @@ from ferrule.transforms.arguments import (
     flatten_arrays,
     function_name,
     require_callable,
-    unsupported,
 )
 from ferrule.transforms.custom_call import CustomCall
-from ferrule.transforms.flags import marked, merge, unmarked
+from ferrule.transforms.flags import marked, merge, present, unmarked
 from ferrule.transforms.pullback import pull_back_later
 from ferrule.tree_util import (
     PyTreeDef,
@@ -41,6 +41,24 @@ from ferrule.tree_util import (
     tree_map,
     tree_structure,
 )
+
+
+class SymbolicZero(ShapedArray):
+    """A tangent or a cotangent that is known to be zero, for a rule that asks to be told."""
+
+    __slots__ = ()
+
+    @property
+    def aval(self) -> ShapedArray:
+        return ShapedArray(self.shape, self.dtype)
+
+
+@dataclass(frozen=True)
+class CustomVJPPrimal:
+    """An argument of a forward rule, and whether it is being differentiated."""
+
+    value: Array
+    perturbed: bool
 
 
 class _Invocation:
@@ -99,7 +117,7 @@ class _Invocation:
                     f"not {format_structure(tree_structure(given))}. Use None for a zero."
                 )
             )
-        return entries
+        return [None if isinstance(entry, SymbolicZero) else entry for entry in entries]
 
 
 def _constant(leaf: Any) -> Any:
@@ -135,6 +153,7 @@ class _CustomDerivative:
             nondiff_argnums = (nondiff_argnums,)
         self.nondiff_argnums = tuple(nondiff_argnums)
         self._origin: object = None
+        self.symbolic_zeros = False
         for name in nondiff_argnames:
             parameters = list(inspect.signature(fun).parameters)
             if name not in parameters:
@@ -160,9 +179,17 @@ class _CustomDerivative:
             return [*results, *tangents]
 
         operands = invocation.flat.arrays("List it in nondiff_argnums.")
-        results = CustomCall(invocation.body, rule, name, self._origin).bind(operands)
+        call = CustomCall(invocation.body, rule, name, self._origin, self.symbolic_zeros)
+        results = call.bind(operands)
         assert invocation.out_tree is not None
         return invocation.out_tree.unflatten(results)
+
+    def _zero_filled(
+        self, tangent: Array | None, like: Array | ShapedArray
+    ) -> Array | SymbolicZero:
+        if tangent is None and self.symbolic_zeros:
+            return SymbolicZero(like.shape, like.dtype)
+        return with_weak(ops.instantiate(tangent, like), isinstance(like, Array) and like.weak)
 
     def _by_position(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         try:
@@ -195,11 +222,12 @@ class custom_jvp(_CustomDerivative):
     """
 
     def defjvp(self, jvp: Callable[..., Any], symbolic_zeros: bool = False) -> Callable[..., Any]:
-        """`jvp(*nondiff, primals, tangents) -> (out, tangent_out)`, linear in `tangents`."""
+        """`jvp(*nondiff, primals, tangents) -> (out, tangent_out)`, linear in `tangents`.
+
+        With `symbolic_zeros`, a tangent that is known to be zero is a `SymbolicZero`.
+        """
         require_callable("defjvp", jvp)
-        if symbolic_zeros:
-            raise unsupported("defjvp", "symbolic_zeros", "Leave it out, and get arrays of zeros.")
-        self.jvp, self._origin = jvp, _code(jvp)
+        self.jvp, self._origin, self.symbolic_zeros = jvp, _code(jvp), symbolic_zeros
         return jvp
 
     def defjvps(self, *jvps: Callable[..., Any] | None) -> None:
@@ -220,13 +248,12 @@ class custom_jvp(_CustomDerivative):
             shares = [rule(tangent, out, *primals) for rule, tangent in pairs if rule is not None]
             return out, tree_map(_total, out, *shares) if shares else None
 
-        self.jvp, self._origin = jvp, tuple(map(_code, jvps))
+        self.jvp, self._origin, self.symbolic_zeros = jvp, tuple(map(_code, jvps)), False
 
     def _rule(
         self, call: _Invocation, primals: Operands, tangents: Tangents
     ) -> tuple[Operands, Tangents]:
-        pairs = zip(tangents, primals, strict=True)
-        filled = [with_weak(ops.instantiate(tangent, x), x.weak) for tangent, x in pairs]
+        filled = list(map(self._zero_filled, tangents, primals))
         returned = self.jvp(*call.static_args, call.arguments(primals), call.arguments(filled))
         out, tangent_out = call.pair(returned, "JVP rule", "out, tangent_out")
         results = call.results(out)
@@ -262,18 +289,20 @@ class custom_vjp(_CustomDerivative):
     ) -> None:
         """`fwd(*args) -> (out, residuals)` and `bwd(*nondiff, residuals, cotangent) -> a tuple`.
 
-        The tuple has a cotangent or None for each differentiable argument.
+        The tuple has a cotangent or None for each differentiable argument. With `symbolic_zeros`,
+        each such leaf reaches `fwd` as a `CustomVJPPrimal`, and a cotangent that is known to be
+        zero reaches `bwd` as a `SymbolicZero`. `optimize_remat` changes nothing.
         """
         require_callable("defvjp", fwd)
         require_callable("defvjp", bwd)
-        if symbolic_zeros or optimize_remat:
-            raise unsupported("defvjp", "symbolic_zeros" if symbolic_zeros else "optimize_remat")
+        self.symbolic_zeros = symbolic_zeros
         self.fwd, self.bwd, self._origin = fwd, bwd, (_code(fwd), _code(bwd))
 
     def _rule(
         self, call: _Invocation, primals: Operands, tangents: Tangents
     ) -> tuple[Operands, Tangents]:
-        args = merge(call.is_static, call.static_args, call.arguments(primals))
+        given = map(CustomVJPPrimal, primals, present(tangents)) if self.symbolic_zeros else primals
+        args = merge(call.is_static, call.static_args, call.arguments(list(given)))
         out, residuals = call.pair(self.fwd(*args), "forward rule", "out, residuals")
         results, out_tree = call.results(out), tree_structure(out)
         result_types = [result.type for result in results]
@@ -294,7 +323,7 @@ class custom_vjp(_CustomDerivative):
 
         def backward(arrays: Operands, cotangents: Tangents) -> Tangents:
             saved = residual_tree.unflatten(merge(is_array, map(with_weak, arrays, weak), others))
-            cotangent = out_tree.unflatten(map(ops.instantiate, cotangents, result_types))
+            cotangent = out_tree.unflatten(map(self._zero_filled, cotangents, result_types))
             shares = self.bwd(*call.static_args, saved, cotangent)
             like = call.arguments(range(len(expected)))
             what = f"what the backward rule of {call.name}() returns"

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 from ferrule import ops
 from ferrule.core.array import Array, HostArray, with_weak
+from ferrule.core.errors import MissingShapeRuleError
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Axes, Operands, Params, Primitive, Tangents, bind_all
 from ferrule.core.program import DeferredProgram, Program, Var, effects_of
@@ -44,6 +45,7 @@ from ferrule.transforms.flags import (
     without_none,
 )
 from ferrule.transforms.higher_order import Batched, LinearOperands, Paired, Pruned
+from ferrule.transforms.host_rules import traced_or_on_host
 from ferrule.transforms.jvp import JVPTrace, JVPTracer
 from ferrule.transforms.messages import communicates
 from ferrule.transforms.open_call import ArrayFunction, OpenCall
@@ -75,6 +77,7 @@ class CustomCall(OpenCall):
     rule: ArrayFunction
     name: str
     origin: object
+    symbolic_zeros: bool = False  # whether the rule must be told which tangents are zero
 
     def wrapped(self, wrap: Callable[[ArrayFunction], ArrayFunction]) -> CustomCall:
         return replace(self, body=wrap(self.body), rule=wrap(self.rule))
@@ -109,8 +112,9 @@ class CustomCall(OpenCall):
         floating = inexact(primals)
         if not Primitive._linear_effects_exist or all(marked(varying, floating)):
             return False
-        with StagingTrace(self.name) as probe, contextlib.suppress(Exception):  # it may need values
-            self.body(*(probe.new_input(x.type, x.weak) for x in primals))
+        with StagingTrace(self.name) as probe, contextlib.suppress(MissingShapeRuleError):
+            inputs = [probe.new_input(x.type, x.weak) for x in primals]
+            traced_or_on_host(lambda: self.body(*inputs), lambda reason: [])
         return any(communicates(equation.effects) for equation in probe.equations)
 
     def _forbid_captured_variables(self, trace: JVPTrace, primals: Operands) -> None:
@@ -128,7 +132,7 @@ class CustomCall(OpenCall):
         body, body_captures = stage(call.body, types, self.name, weak, call._describe_input)
         stage_rule = functools.partial(call._stage_rule, types, weak, body.output_types)
 
-        captures, rule = _close_rule(stage_rule, self.origin, _distinct(body_captures))
+        captures, rule = call._close_rule(stage_rule, _distinct(body_captures))
         params = {
             "program": _taking(captures, body, body_captures),
             "rule": rule,
@@ -155,12 +159,15 @@ class CustomCall(OpenCall):
         weak: Flags,
         result_types: Sequence[ShapedArray],
         nesting: _Nesting,
+        nonzero: Flags | None = None,
     ) -> tuple[Program, list[Array]]:
         """The rule, on primals and the tangents of the floating ones, and what it captures."""
         floating = inexact(types)
 
         def rule(*inputs: Array) -> list[Array]:
             primals, tangents = inputs[: len(types)], spread(inputs[len(types) :], floating)
+            if nonzero is not None and self.symbolic_zeros:
+                tangents = [t if flag else None for t, flag in zip(tangents, nonzero, strict=True)]
             results, tangents = halve(self.rule(*primals, *tangents))
             if [result.type for result in results] != list(result_types):
                 raise TypeError(
@@ -181,30 +188,32 @@ class CustomCall(OpenCall):
         finally:
             _nesting.reset(token)
 
+    def _close_rule(
+        self, stage_rule: Callable[..., tuple[Program, list[Array]]], captures: Operands
+    ) -> tuple[Operands, DeferredProgram]:
+        """The body's `captures` and the rule's, and the rule as a program that takes them."""
+        nesting, alone = _nesting.get(_Nesting()), frozenset([self.origin])
+        is_recursive = self.origin in nesting.origins
+        attempt = nesting._replace(origins=nesting.origins | alone)
+        staged: tuple[Program, list[Array]] | Exception | None = None
+        if not (is_recursive and nesting.probing):
+            try:
+                staged = stage_rule(_Nesting(alone, probing=True) if is_recursive else attempt)
+                captures = _distinct([*captures, *staged[1]])
+            except Exception as error:  # a faulty rule matters only if it is ever needed
+                staged = error
+        if is_recursive or self.symbolic_zeros:
+            return captures, DeferredProgram(
+                lambda nonzero: _taking(captures, *stage_rule(_Nesting(alone), nonzero))
+            )
+        if isinstance(staged, tuple):
+            rule = _taking(captures, *staged)
+            return captures, DeferredProgram(lambda nonzero: rule)
+        assert staged is not None
+        return captures, DeferredProgram(functools.partial(_raise, staged))
 
-def _close_rule(
-    stage_rule: Callable[[_Nesting], tuple[Program, list[Array]]],
-    origin: object,
-    captures: Operands,
-) -> tuple[Operands, DeferredProgram]:
-    """The body's `captures` with the rule's added, and the rule as a program that takes them."""
-    nesting = _nesting.get(_Nesting())
-    alone = frozenset([origin])
-    if origin not in nesting.origins:
-        try:
-            program, own = stage_rule(nesting._replace(origins=nesting.origins | alone))
-        except Exception as error:  # a faulty rule matters only if it is ever needed
-            return captures, DeferredProgram(functools.partial(_raise, error))
-        captures = _distinct([*captures, *own])
-        rule = _taking(captures, program, own)
-        return captures, DeferredProgram(lambda: rule)
-    if not nesting.probing:
-        with contextlib.suppress(Exception):  # it fails again if it is needed
-            captures = _distinct([*captures, *stage_rule(_Nesting(alone, probing=True))[1]])
-    return captures, DeferredProgram(lambda: _taking(captures, *stage_rule(_Nesting(alone))))
 
-
-def _raise(error: Exception) -> Program:
+def _raise(error: Exception, nonzero: Flags) -> Program:
     raise error
 
 
@@ -295,6 +304,8 @@ class _CustomJVP(Call):
     results and then the tangents of the floating ones.
     """
 
+    has_own_derivative = True
+
     def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
         program, count = params["program"], params["num_captures"]
         if any(marked(present(tangents[:count]), prune(program)[1][:count])):
@@ -305,7 +316,7 @@ class _CustomJVP(Call):
             return bind_all(self, primals, params), [None] * len(program.outputs)
         given = marked(tangents[count:], inexact(program.input_types[count:]))
         filled = without_none(real_zeros(tangents[count:], primals[count:]))
-        rule = params["rule"].program
+        rule = params["rule"].get(tuple(present(tangents[count:])))
         returned = replay(rule, [*primals, *filled])
         zero = zero_outputs(rule, [False] * len(primals) + [t is None for t in given], True)
         split_at = len(program.outputs)
@@ -330,7 +341,7 @@ class _CustomJVP(Call):
 
         changes = {
             "program": fully_batched(program, axes),
-            "rule": DeferredProgram(lambda: fully_batched(params["rule"].program, rule_axes)),
+            "rule": params["rule"].map(lambda rule: fully_batched(rule, rule_axes)),
             "num_captures": len(lanes.operands) + count,
         }
         results = bind_all(self, [*lanes.operands, *operands], params | changes)

@@ -34,7 +34,7 @@ from ferrule.transforms.flags import Flags, inexact, marked, present, spread, wi
 from ferrule.transforms.higher_order import LinearOperands
 from ferrule.transforms.inspection import abstract_inputs
 from ferrule.transforms.jvp import JVPTrace
-from ferrule.transforms.messages import ANCHOR, communicates, tied_zeros
+from ferrule.transforms.messages import communicates
 from ferrule.transforms.pullback import replay_linear
 from ferrule.transforms.split import SplitTrace
 from ferrule.transforms.stage import stage
@@ -80,10 +80,9 @@ class Differentiated:
         return chosen[0] if self._single else chosen
 
     def jvp(
-        self, tangents: Tangents, reverse_mode: bool, make_anchor: Callable[[], Array] | None = None
+        self, tangents: Tangents, reverse_mode: bool, roots: Operands = ()
     ) -> tuple[list[Array], Tangents]:
-        make_anchor = make_anchor or (lambda: tied_zeros(ANCHOR, without_none(tangents)))
-        with JVPTrace(self.name, reverse_mode, make_anchor) as trace:
+        with JVPTrace(self.name, reverse_mode, roots or without_none(tangents)) as trace:
             out = self.flat.call(trace.pack(self.primals, tangents))
             if self.has_aux:
                 if not isinstance(out, (tuple, list)) or len(out) != 2:
@@ -106,9 +105,8 @@ class Differentiated:
         floating = inexact(self.primals)
         with SplitTrace(self.name) as trace:
             inputs = [trace.new_input(x.type) for x in marked(self.primals, floating)]
-            results, tangents = self.jvp(
-                spread(inputs, floating), reverse_mode, lambda: trace.new_input(ANCHOR)
-            )
+            roots = inputs or [trace.new_input(ShapedArray((), float))]
+            results, tangents = self.jvp(spread(inputs, floating), reverse_mode, roots)
         if any(map(trace.is_unknown, results)):
             raise TypeError(
                 located(
@@ -158,7 +156,7 @@ class Differentiated:
 class LinearMap(NamedTuple):
     """`program` takes residuals and the tangents of the marked inputs to the marked outputs'.
 
-    If it holds messages, their anchor is one more input.
+    If no input is marked, it takes a zero, for effects on tangents to depend on.
     """
 
     program: Program
@@ -169,8 +167,8 @@ class LinearMap(NamedTuple):
 
     def push(self, residuals: Operands, tangents: Tangents) -> list[Array]:
         given = marked(map(ops.instantiate, tangents, self.input_types), self.inputs)
-        anchors = map(ops.zeros_like, self.program.input_types[len(residuals) + len(given) :])
-        results = spread(replay_linear(self.program, [*residuals, *given, *anchors]), self.outputs)
+        unused = map(ops.zeros_like, self.program.input_types[len(residuals) + len(given) :])
+        results = spread(replay_linear(self.program, [*residuals, *given, *unused]), self.outputs)
         return strong(map(ops.instantiate, results, self.output_types))
 
     def pull(self, residuals: Operands, cotangents: Tangents) -> list[Array]:

@@ -26,8 +26,9 @@ from ferrule.core.types import ShapedArray, is_inexact
 from ferrule.transforms.arguments import conform
 from ferrule.transforms.flags import inexact, marked, present, spread, without_none
 from ferrule.transforms.higher_order import Paired
-from ferrule.transforms.pullback import pull_back_later
-from ferrule.transforms.users_vjp import HostPass, forward_pass, needs_values, results_and_rest
+from ferrule.transforms.host_rules import host_pass, traced_or_on_host
+from ferrule.transforms.rule_results import results_and_rest
+from ferrule.transforms.vjp_rule import jvp_by_vjp_rule
 
 if TYPE_CHECKING:
     from ferrule.transforms.jvp import JVPTrace
@@ -50,16 +51,16 @@ def users_jvp(
     if "abstract_eval" in rules:
         types = result_types(primitive, [x.type for x in primals], params)
     if "vjp" in rules and (trace.reverse_mode or "jvp" not in rules):
-        return _by_pullback(primitive, primals, tangents, params, types)
+        return jvp_by_vjp_rule(primitive, primals, tangents, params, types)
     if "jvp" in rules:
         with in_jvp_rule(primitive) if trace.reverse_mode else contextlib.nullcontext():
-            try:
-                return _by_rule(primitive, primals, tangents, params, types)
-            except Exception as error:
-                # An effect would happen once in the attempt, and again on the host.
-                if types is None or primitive.effect or not needs_values(error):
-                    raise
-                return _by_rule_on_host(primitive, primals, tangents, params, types, error)
+            use = primitive, primals, tangents, params
+            if types is None or primitive.effect:  # which would happen again on the host
+                return _by_rule(*use, types)
+            return traced_or_on_host(
+                functools.partial(_by_rule, *use, types),
+                functools.partial(_by_rule_on_host, *use, types),
+            )
     linear = _linear_operands(primitive, primals)
     perturbed = marked(range(len(primals)), present(tangents))
     if set(perturbed) <= set(linear):
@@ -147,7 +148,7 @@ def _by_rule_on_host(
     tangents: Tangents,
     params: Params,
     types: list[ShapedArray],
-    cause: Exception,
+    reason: str,
 ) -> Paired:
     """For a rule that needs values, as SciPy does. The program calls it when it has them."""
     count, given = len(primals), present(tangents)
@@ -158,8 +159,8 @@ def _by_rule_on_host(
         _, slopes = _by_rule(primitive, arrays[:count], spread(arrays[count:], given), params, None)
         return list(map(ops.instantiate, marked(slopes, floating), types))
 
-    call = HostPass(primitive, "jvp", push, cause)
-    call.def_transpose(functools.partial(_refuse_transpose, primitive.name, str(cause)))
+    call = host_pass(primitive, "jvp", push, reason)
+    call.def_transpose(functools.partial(_refuse_transpose, primitive.name, reason))
     slopes = call(*primals, *without_none(tangents), types=marked(types, floating), params=params)
     return bind_all(primitive, primals, params), spread(slopes, floating)
 
@@ -171,17 +172,3 @@ def _refuse_transpose(name: str, cause: str, /, *arguments: Any, **params: Any) 
             f"Write it with ferrule.numpy, or give {name} a rule with def_vjp. The cause: {cause}"
         )
     )
-
-
-def _by_pullback(
-    primitive: Primitive,
-    primals: Operands,
-    tangents: Tangents,
-    params: Params,
-    types: list[ShapedArray] | None,
-) -> Paired:
-    results, residuals, backward = forward_pass(
-        primitive, primals, present(tangents), params, types
-    )
-    remedy = "give it a rule with def_jvp"
-    return results, pull_back_later(backward, residuals, tangents, results, primitive.name, remedy)

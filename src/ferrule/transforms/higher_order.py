@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 from ferrule.core.array import Array
+from ferrule.core.dims import Size
 from ferrule.core.primitive import Axes, Builtin, Operands, Params, Tangents
 from ferrule.core.program import Program
 from ferrule.core.source import located
@@ -36,6 +37,10 @@ class Pruned(NamedTuple):
 class HigherOrder(Builtin):
     """A primitive with programs among its parameters. Its rules run under the trace's parent."""
 
+    # The parameters that count groups of operands, from the first operand on.
+    operand_groups: tuple[str, ...] = ()
+    has_own_derivative = False  # rather than that of its regions
+
     def __init__(self, name: str) -> None:
         super().__init__(name, multiple_results=True)
         self.def_abstract_eval(lambda *operands, **params: self.types(operands, params))
@@ -43,6 +48,10 @@ class HigherOrder(Builtin):
     def types(self, operands: Sequence[ShapedArray], params: Params) -> list[ShapedArray]:
         """The types of the results; raises if the operands do not fit."""
         raise NotImplementedError
+
+    def most_runs(self, params: Params) -> Size | float:
+        """How often one call may run each of its regions; infinity if there is no bound."""
+        return 1
 
     def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
         """The results and their tangents, None being zero."""

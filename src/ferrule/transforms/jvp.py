@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from ferrule.core.types import is_inexact
 from ferrule.transforms.derived_jvp import real_zeros, users_jvp
 from ferrule.transforms.flags import Flags, marked, present, spread, without_none
 from ferrule.transforms.higher_order import HigherOrder, cached_on_program
-from ferrule.transforms.messages import ANCHOR, communicates, keep_p, tie_p
+from ferrule.transforms.messages import ANCHOR, communicates, keep_p, tie_p, tied_zeros
 from ferrule.transforms.open_call import OpenCall
 from ferrule.transforms.squares import Derivation, Squares, concerns_squares
 from ferrule.transforms.stage import stage_closed
@@ -55,29 +56,44 @@ class JVPTracer(Tracer):
         return f"Traced<{self.primal!r} in {self.owner.name}>"
 
 
+class Derivative(NamedTuple):
+    """`program` takes the `captures`, the primal inputs and then their nonzero tangents.
+
+    It gives the primal outputs, and then the tangents of those that are marked `nonzero`.
+    """
+
+    program: Program
+    captures: list[Array]
+    nonzero: Flags
+
+
 class JVPTrace(Trace):
     """Applies JVP rules. With `reverse_mode`, the tangents' computation will be transposed.
 
-    `make_anchor` is called if there is a message to differentiate; `messages` says why.
+    `roots` are the tangents that it starts from, to which those of messages are tied.
     """
 
     passes_calls_on = True
 
-    def __init__(
-        self, name: str, reverse_mode: bool, make_anchor: Callable[[], Array] | None = None
-    ) -> None:
+    def __init__(self, name: str, reverse_mode: bool, roots: Operands) -> None:
         super().__init__(name)
         self.reverse_mode = reverse_mode
-        self._make_anchor = make_anchor or (lambda: ops.zeros_like(ANCHOR))
+        self._roots = roots
 
     @cached_property
     def _anchor(self) -> Array:
         with under(self.parent):
-            return self._make_anchor()
+            return tied_zeros(ANCHOR, self._roots)
 
-    def anchors(self, *programs: Program) -> list[Array]:
-        """What the JVPs of an equation's programs take before their own inputs."""
-        return [self._anchor] if any(communicates(p.effects) for p in programs) else []
+    def derive(self, program: Program, nonzero: Flags, force: Flags | None = None) -> Derivative:
+        """The JVP of `program` for these tangents. At least the outputs in `force` have one."""
+        anchored = communicates(program.effects)
+        derived, flags = _jvp_program(program, nonzero, self.reverse_mode, force, anchored)
+        return Derivative(derived, [self._anchor] if anchored else [], flags)
+
+    def follows(self, program: Program) -> bool:
+        """Whether `program` must be differentiated even if no tangent of it is wanted."""
+        return communicates(program.effects)
 
     def anchored(self, primals: Operands, tangents: Tangents) -> list[Array | None]:
         """A tangent for each floating operand of a message, none of them a constant."""
@@ -171,24 +187,15 @@ class JVPTrace(Trace):
 
 
 @cached_on_program
-def jvp_program(
-    program: Program,
-    nonzero: Flags,
-    reverse_mode: bool,
-    force: Flags | None = None,
-    anchored: bool = False,
+def _jvp_program(
+    program: Program, nonzero: Flags, reverse_mode: bool, force: Flags | None, anchored: bool
 ) -> tuple[Program, Flags]:
-    """The JVP of `program`, and which of its outputs have a tangent: at least those in `force`.
-
-    It takes the inputs and then their `nonzero` tangents, and gives its outputs likewise. If
-    `anchored`, it takes the anchor of its messages before all those.
-    """
     count = len(program.inputs)
     nonzero_outputs: list[bool] = []
 
     def both(*operands: Array) -> list[Array]:
         inputs = operands[anchored:]
-        with JVPTrace("jvp", reverse_mode, (lambda: operands[0]) if anchored else None) as trace:
+        with JVPTrace("jvp", reverse_mode, operands[:anchored]) as trace:
             tracers = trace.pack(inputs[:count], spread(inputs[count:], nonzero))
             outputs, tangents = trace.unpack(replay(program, tracers))
         for position, forced in enumerate(force or ()):

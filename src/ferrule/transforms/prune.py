@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from ferrule.core.program import Atom, Equation, Program
+import functools
+
+from ferrule.core.program import Atom, Equation, Program, Var, rebuild
 from ferrule.transforms.flags import Flags, marked
 from ferrule.transforms.higher_order import HigherOrder, cached_on_program
+from ferrule.transforms.messages import communicates
 
 
 def prune(program: Program, used_outputs: Flags | None = None) -> tuple[Program, list[bool]]:
@@ -53,3 +56,33 @@ def keep_inputs(program: Program, kept: Flags) -> Program:
 @cached_on_program
 def _keep_inputs(program: Program, kept: Flags) -> Program:
     return Program(marked(program.inputs, kept), program.equations, program.outputs)
+
+
+def without_unread_effects(program: Program, keeps_messages: bool = False) -> Program:
+    """`program` without the effects, at any depth, whose results its outputs do not need."""
+    if not program.effects:
+        return prune(program)[0]
+    inside = functools.partial(without_unread_effects, keeps_messages=keeps_messages)
+    needed: set[Atom] = set(program.outputs)
+    equations = []
+    for equation in reversed(prune(program)[0].equations):
+        stays = keeps_messages and communicates(equation.effects)
+        if stays or not needed.isdisjoint(equation.outputs):
+            params = rebuild(equation.params, inside) if equation.effects else equation.params
+            inputs, outputs = equation.inputs, equation.outputs
+            equations.append(Equation(equation.primitive, inputs, outputs, params, equation.source))
+            needed.update(inputs)
+    return prune(Program(program.inputs, equations[::-1], program.outputs))[0]
+
+
+def repeatable(program: Program) -> tuple[Program, list[Var]]:
+    """A program with no effects that gives the outputs again, and the results of effects it needs.
+
+    It takes those after the inputs of `program`.
+    """
+    quiet = without_unread_effects(program)
+    results = [var for e in quiet.equations if e.effects for var in e.outputs]
+    pure = [equation for equation in quiet.equations if not equation.effects]
+    again, read = prune(Program([*program.inputs, *results], pure, program.outputs))
+    needed = read[len(program.inputs) :]
+    return keep_inputs(again, [True] * len(program.inputs) + needed), marked(results, needed)

@@ -42,8 +42,8 @@ def pull_back_later(
 ) -> list[Array | None]:
     """The tangents of `results`, defined by the rule that takes their cotangents to the operands'.
 
-    `backward(residuals, cotangents)` gets None for an integer result. `remedy` says how the user
-    can give the operation called `name` a forward rule.
+    `backward(residuals, cotangents)` gets None for a cotangent that is known to be zero. `remedy`
+    says how the user can give the operation called `name` a forward rule.
     """
     floating = inexact(results)
     if not any(floating):
@@ -112,7 +112,7 @@ def _filled(shares: Tangents, tangents: Sequence[Array | ShapedArray]) -> list[A
 def _backward_program(operands: Sequence[ShapedArray], params: Params) -> Program:
     backward, count = params["backward"], params["num_residuals"]
     if isinstance(backward, DeferredProgram):
-        return backward.program
+        return backward.get()
     return stage_closed(
         lambda *inputs: _filled(backward(*inputs), operands[count:]),
         [*operands[:count], *params["types"]],
@@ -136,10 +136,11 @@ class _Pullback(HigherOrder):
         backward, count = params["backward"], params["num_residuals"]
         if any(linear_flags(operands[:count])):
             raise ops.not_linear(params["name"])
-        received = _filled(list(map(plain, cotangents)), params["types"])
-        inputs = [*known_operands(operands[:count]), *received]
-        staged = isinstance(backward, DeferredProgram)
-        shares = replay(backward.program, inputs) if staged else backward(*inputs)
+        residuals, received = known_operands(operands[:count]), list(map(plain, cotangents))
+        if isinstance(backward, DeferredProgram):
+            shares = replay(backward.get(), [*residuals, *_filled(received, params["types"])])
+        else:
+            shares = backward(*residuals, *received)
         return [None] * count + list(map(unmasked, shares))
 
     def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:

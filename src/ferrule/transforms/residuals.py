@@ -1,28 +1,61 @@
-"""Choosing what a split program saves. Memory traffic sets the speed of a backward pass.
+"""Choosing between saving a value for the backward pass and computing it again.
 
-A view (a broadcast, reshape, transpose, reversal, slice or conversion) costs nothing to take
-again, so the unknown half redoes it wherever that lets less be saved.
+Memory traffic sets the speed of a backward pass. A view costs nothing to take again, so the unknown
+half redoes it wherever that lets less be saved.
 """
 
 from __future__ import annotations
 
+import enum
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ferrule import ops
-from ferrule.core.program import Atom, Constant, Equation, Program, Var
+from ferrule.core.primitive import Builtin
+from ferrule.core.program import Atom, Constant, Equation, Program, Var, regions
+from ferrule.ops.opaque import has_opaque
 from ferrule.transforms.flags import Flags
-from ferrule.transforms.higher_order import cached_on_program
+from ferrule.transforms.higher_order import HigherOrder, cached_on_program
 from ferrule.transforms.split import Halves, split
 
-_WHOLE_VIEWS = (ops.broadcast_in_dim_p, ops.reshape_p, ops.transpose_p, ops.rev_p, ops.iota_p)
-_VIEWS = (*_WHOLE_VIEWS, ops.slice_p, ops.convert_element_type_p)
+_VIEWS = (
+    *(ops.broadcast_in_dim_p, ops.reshape_p, ops.transpose_p, ops.rev_p, ops.iota_p),
+    *(ops.slice_p, ops.convert_element_type_p),
+)
+
+
+class Cost(enum.IntEnum):
+    """Of computing an equation again."""
+
+    VIEW = enum.auto()  # a broadcast, reshape, transpose, reversal, slice or conversion
+    ARITHMETIC = enum.auto()  # it fuses into the loop that reads it
+    ROUTINE = enum.auto()  # a product, a factorisation or the like
+    FOREIGN = enum.auto()  # a user's primitive, or one that makes a Python object
+    EFFECT = enum.auto()  # it must not run again
+
+
+def cost_of(equation: Equation) -> Cost:
+    primitive = equation.primitive
+    if equation.effects:
+        return Cost.EFFECT
+    if not isinstance(primitive, Builtin) or has_opaque(x.type for x in equation.outputs):
+        return Cost.FOREIGN
+    if isinstance(primitive, HigherOrder):
+        return max([Cost.ARITHMETIC, *map(cost_of_program, regions(equation.params))])
+    if primitive is ops.dot_general_p or primitive.lowerings:
+        return Cost.ROUTINE
+    return Cost.VIEW if primitive in _VIEWS else Cost.ARITHMETIC
+
+
+@cached_on_program
+def cost_of_program(program: Program) -> Cost:
+    return max(map(cost_of, program.equations), default=Cost.VIEW)
 
 
 def save_less(halves: Halves, free: Collection[Atom]) -> Halves:
     """The same split with cheaper residuals, given the variables that cost nothing to save."""
-    views = {e.outputs[0]: e for e in halves.known.equations if e.primitive in _VIEWS}
+    views = {e.outputs[0]: e for e in halves.known.equations if cost_of(e) is Cost.VIEW}
     wanted = _wanted(halves.residuals, views, free)
 
     def at_hand(atom: Atom) -> bool:

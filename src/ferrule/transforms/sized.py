@@ -68,7 +68,7 @@ def for_sizes(program: Program, sizes: Sizes) -> Program:
 def for_every_size(derive: Callable[[Program, Sizes], T], program: Program) -> T:
     """`derive` of the symbolic program behind `program` and its sizes; or else of itself."""
     if isinstance(program, _SizedProgram):
-        # A user's rule may need integers, and any real fault shows again.
-        with contextlib.suppress(Exception):
+        # A user's rule may need integers: Python refuses a symbolic size with a TypeError.
+        with contextlib.suppress(TypeError):
             return derive(program.general, program.sizes)
     return derive(program, ())

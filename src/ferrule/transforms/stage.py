@@ -204,3 +204,18 @@ def stage_closed(
         assert isinstance(capture, Tracer)
         raise escaped(capture)
     return program
+
+
+def share_captures(
+    staged: Sequence[tuple[Program, Sequence[Array]]],
+) -> tuple[list[Program], list[Array]]:
+    """Programs that each start with inputs for everything that any of them captured; and that."""
+    captures = {id(tracer): tracer for _, own in staged for tracer in own}
+    programs = []
+    for program, own in staged:
+        own_vars = dict(zip(map(id, own), program.inputs, strict=False))
+        shared = [own_vars.get(key) or Var(tracer.type) for key, tracer in captures.items()]
+        inputs = (*shared, *program.inputs[len(own) :])
+        same = inputs == program.inputs  # so that what is cached on it still serves
+        programs.append(program if same else Program(inputs, program.equations, program.outputs))
+    return programs, [with_weak(x, False) for x in captures.values()]

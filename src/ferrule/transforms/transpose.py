@@ -15,9 +15,9 @@ from ferrule.core.primitive import (
     run_lowering,
 )
 from ferrule.core.program import Atom, Constant, Equation, Program, Var
-from ferrule.core.source import at_source, located, replayed_source
-from ferrule.core.types import Linear, ShapedArray, is_inexact
-from ferrule.transforms.arguments import conform, strong
+from ferrule.core.source import at_source, replayed_source
+from ferrule.core.types import Linear, is_inexact
+from ferrule.transforms.arguments import strong
 from ferrule.transforms.cotangents import (
     Cotangent,
     Cotangents,
@@ -32,6 +32,7 @@ from ferrule.transforms.cotangents import (
 from ferrule.transforms.flags import Flags, marked, merge, spread, unmarked
 from ferrule.transforms.higher_order import HigherOrder, LinearOperands, cached_on_program
 from ferrule.transforms.masking import transpose_builtin, without_masks
+from ferrule.transforms.rule_results import checked_cotangents
 from ferrule.transforms.split import split
 from ferrule.transforms.stage import stage, stage_closed
 
@@ -189,25 +190,3 @@ def _transpose_users(
         results = primitive.rules["transpose"](received, *arguments, **params)
     rule = f"the def_transpose rule of {primitive.name}"
     return list(map(unmasked, checked_cotangents(rule, results, types, linear)))
-
-
-def checked_cotangents(
-    rule: str, results: Any, types: Sequence[ShapedArray], wanted: Flags
-) -> list[Array | None]:
-    """What a rule of a user's primitive returned for operands of `types`; None where not wanted."""
-    if not isinstance(results, (tuple, list)) or len(results) != len(types):
-        found = f"{len(results)}" if isinstance(results, (tuple, list)) else "no tuple"
-        raise TypeError(
-            located(
-                f"{rule} must return a tuple of {len(types)}, but returned {found}. "
-                "Give a cotangent or None for each operand."
-            )
-        )
-
-    def checked(position: int) -> Array | None:
-        if results[position] is None or not wanted[position]:
-            return None
-        what = f"the cotangent that {rule} gave for operand {position}"
-        return conform(results[position], types[position], lambda: what)
-
-    return list(map(checked, range(len(types))))

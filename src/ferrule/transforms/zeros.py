@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ferrule import ops
 from ferrule.core.primitive import Builtin
-from ferrule.core.program import Atom, Constant, DeferredProgram, Equation, Program, inner_programs
+from ferrule.core.program import Atom, Constant, Equation, Program, regions
 from ferrule.core.types import is_inexact
 from ferrule.transforms.flags import Flags, marked
 from ferrule.transforms.higher_order import HigherOrder, cached_on_program
@@ -39,10 +39,9 @@ def _is_vague(equation: Equation) -> bool:
     So is a function with its own `rule`, whose slope need not be zero where its value always is.
     """
     primitive = equation.primitive
-    if isinstance(equation.params.get("rule"), DeferredProgram):
-        return True
     if isinstance(primitive, HigherOrder):
-        return any(_is_vague(e) for p in inner_programs(equation.params) for e in p.equations)
+        inner = (e for region in regions(equation.params) for e in region.equations)
+        return primitive.has_own_derivative or any(map(_is_vague, inner))
     if isinstance(primitive, Builtin) or primitive.linear_operands is not None:
         return False
     floating = sum(is_inexact(atom.type.dtype) for atom in equation.inputs)

@@ -20,13 +20,14 @@ from ferrule.backends.cpu.passes.repack import repack
 from ferrule.backends.cpu.passes.tile import tile
 from ferrule.backends.cpu.passes.vectorize import choose_layouts, vectorize
 from ferrule.backends.cpu.simplify import simplify
+from ferrule.backends.erasure import erase_opaque
 from ferrule.core.memory import MOST_ELEMENTS, require_countable
 from ferrule.core.nesting import explain_recursion, require_depth
-from ferrule.core.program import Program, inner_programs
+from ferrule.core.program import Program, all_equations
 from ferrule.core.source import at_source
 from ferrule.core.trace import EAGER, under
 
-PROGRAM_PASSES: tuple[Callable[[Program], Program], ...] = (simplify, split_complex)
+PROGRAM_PASSES: tuple[Callable[[Program], Program], ...] = (simplify, erase_opaque, split_complex)
 LOOP_PASSES: tuple[Callable[[Routine], Routine], ...] = (
     merge,
     coalesce,
@@ -57,16 +58,11 @@ def loop_ir(program: Program) -> Routine:
 
 def _require_countable_arrays(program: Program) -> None:
     """An array that is never stored takes no memory, but its indices must not wrap around."""
-    pending, seen = [program], {program}
-    while pending:
-        for equation in pending.pop().equations:
-            for var in equation.outputs:
-                if isinstance(size := var.type.size, int) and size > MOST_ELEMENTS:
-                    with at_source(equation.source):
-                        require_countable(size, f"the array {var.type}")
-            inner = set(inner_programs(equation.params)) - seen
-            pending += inner
-            seen |= inner
+    for equation in all_equations(program):
+        for var in equation.outputs:
+            if isinstance(size := var.type.size, int) and size > MOST_ELEMENTS:
+                with at_source(equation.source):
+                    require_countable(size, f"the array {var.type}")
 
 
 @contextlib.contextmanager

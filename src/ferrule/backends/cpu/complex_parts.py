@@ -17,13 +17,14 @@ from ferrule.backends.cpu.complex_formulas import FORMULAS, Unpacked, unpacked
 from ferrule.backends.cpu.simplify import simplify
 from ferrule.core.array import Array, HostArray
 from ferrule.core.primitive import Params, Primitive, bind_all, result_types, run_impl
-from ferrule.core.program import Atom, Constant, Equation, Program, inner_programs
+from ferrule.core.program import Atom, Constant, Equation, Program, rebuild, regions
 from ferrule.core.source import at_source
 from ferrule.core.types import ShapedArray, real_dtype
 from ferrule.ops.complex_functions import Parts
 from ferrule.ops.fourier import fft_p
 from ferrule.ops.logic import seldom_p
 from ferrule.ops.native import native_call_p, native_effect_p
+from ferrule.transforms.higher_order import HigherOrder
 from ferrule.transforms.stage import stage_closed
 
 
@@ -37,7 +38,7 @@ def _is_complex(atoms: Sequence[Atom]) -> bool:
 
 def _involves_complex(equation: Equation) -> bool:
     direct = _is_complex(equation.inputs + equation.outputs)
-    return direct or any(map(_has_complex, inner_programs(equation.params)))
+    return direct or any(map(_has_complex, regions(equation.params)))
 
 
 def _has_complex(program: Program) -> bool:
@@ -123,7 +124,7 @@ def _apply(equation: Equation, operands: list[Any]) -> Sequence[Array | Parts]:
         return [FORMULAS[primitive](*operands, **params)]
     if primitive is fft_p and fourier.has_fixed_lengths(equation.inputs[0].type.shape, **params):
         return [fourier.transform(*operands, **params)]
-    if any(inner_programs(params)):
+    if any(regions(params)):
         return _paired(
             bind_all(primitive, _apart(operands), _for_parts(equation)), equation.outputs
         )
@@ -137,14 +138,11 @@ def _apply(equation: Equation, operands: list[Any]) -> Sequence[Array | Parts]:
 
 def _for_parts(equation: Equation) -> Params:
     """The parameters of a loop or a branch, once each complex operand counts as two."""
-    params, start = dict(equation.params), 0
-    for name in ("num_consts", "num_carry"):
-        if name in params:
-            operands = equation.inputs[start : start + params[name]]
-            params[name], start = _count_parts(operands), start + len(operands)
-    for name, value in equation.params.items():
-        if programs := tuple(map(_on_parts, inner_programs({name: value}))):
-            params[name] = programs if isinstance(value, tuple) else programs[0]
+    assert isinstance(equation.primitive, HigherOrder)
+    params, start = rebuild(equation.params, _on_parts), 0
+    for name in equation.primitive.operand_groups:
+        operands = equation.inputs[start : start + params[name]]
+        params[name], start = _count_parts(operands), start + len(operands)
     return params
 
 

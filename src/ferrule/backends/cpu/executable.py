@@ -25,6 +25,7 @@ from ferrule.core.source import at_source
 from ferrule.core.types import ShapedArray
 from ferrule.ops.indexing import index_error
 from ferrule.ops.linalg.routines import routine_address
+from ferrule.ops.opaque import Lifetime, has_opaque, word_type
 from ferrule.transforms.sized import MOST_REMEMBERED_SIZES, Sizes
 
 # From this size, results start on a cache line, so that no vector straddles two.
@@ -67,10 +68,12 @@ class Executable:
     """May be called from several threads at once: each call has an arena to itself."""
 
     def __init__(self, program: Program, compilation: Compilation | None = None) -> None:
-        self._output_types = program.output_types
+        self._types = program.input_types, program.output_types
+        self._output_types = list(map(word_type, program.output_types))
         emitted, plan = compilation or compile_to_llvm(program)
         self._constants: list[Any] = [buffer.values for buffer in emitted.constants]
         self._table, self._fallible, self._calls = emitted.table, emitted.fallible, emitted.calls
+        self._has_objects = bool(self._calls) or any(map(has_opaque, self._types))
         self._arena_bytes = ALIGNMENT + plan.shared_bytes
         if emitted.threaded:
             self._arena_bytes += pool.thread_count() * plan.thread_bytes
@@ -84,8 +87,11 @@ class Executable:
         operands: Sequence[np.ndarray],
         sizes: Sizes = (),
         results: list[np.ndarray] | None = None,
+        on_words: bool = False,
     ) -> tuple[list[np.ndarray], list[ShapedArray]]:
         """The results and their types, for contiguous, aligned arrays of the right types."""
+        if self._has_objects and not on_words:
+            return self._with_objects(operands, sizes, results)
         instance = self._instances.get(sizes) or self._instantiate(sizes)
         arena_bytes = instance.arena_bytes
         if results is None:
@@ -111,9 +117,19 @@ class Executable:
             _idle.append(workspace)
         return results, instance.outputs
 
+    def _with_objects(
+        self, operands: Sequence[np.ndarray], sizes: Sizes, results: list[np.ndarray] | None
+    ) -> tuple[list[np.ndarray], list[ShapedArray]]:
+        inputs, outputs = self._types
+        with Lifetime() as lifetime:
+            values, types = self(lifetime.words(operands, inputs), sizes, results, on_words=True)
+            if not has_opaque(outputs):
+                return values, types
+            return lifetime.objects(values, outputs), specialize(outputs, dict(sizes))
+
     def native(self, sizes: Sizes = ()) -> NativeEntry | None:
-        """None if the code calls back into Python."""
-        if self._calls:
+        """None if the code calls back into Python, or takes or gives its objects."""
+        if self._has_objects:
             return None
         instance = self._instantiate(sizes)
         address, error = self._library.address(ENTRY), functools.partial(self._error, instance)

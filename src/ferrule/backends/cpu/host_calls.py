@@ -20,7 +20,6 @@ from ferrule.core.primitive import Builtin, Params, impl_results
 from ferrule.core.source import at_source, replayed_source
 from ferrule.core.trace import EAGER, active_trace
 from ferrule.core.types import ShapedArray
-from ferrule.transforms.kept_objects import Keeper, current_keeper
 
 
 def with_host_calls(
@@ -30,18 +29,12 @@ def with_host_calls(
     sizes: Mapping[str, int],
 ) -> int:
     """Run compiled code that may make `calls`. What one of them raises passes through it."""
-    run, keeper = _Run(calls, sizes), Keeper()
-    tokens = _current_run.set(run), active_trace.set(EAGER), current_keeper.set(keeper)
+    tokens = _current_run.set(_Run(calls, sizes)), active_trace.set(EAGER)
     try:
-        status = entry(arrays)
-        if not status:
-            keeper.hand_over(arrays)
-        return status
+        return entry(arrays)
     finally:
-        keeper.held.clear()
         _current_run.reset(tokens[0])
         active_trace.reset(tokens[1])
-        current_keeper.reset(tokens[2])
 
 
 class _Run(dict[bytes, "_Site"]):

@@ -16,7 +16,7 @@ from ferrule.backends.xla.status import Check
 from ferrule.core.array import Array, HostArray, concrete
 from ferrule.core.memory import require_room_for
 from ferrule.core.source import located
-from ferrule.core.types import ShapedArray
+from ferrule.core.types import OPAQUE, ShapedArray
 
 _DLPACK_CPU = 1
 _call_numbers = itertools.count()
@@ -175,6 +175,8 @@ def buffer_of(x: Any, device: Device) -> Buffer | Unchecked:
     if not isinstance(x, Array):
         require_room_for(values := np.asarray(x))
         return runtime.put(values, device)
+    if x.type.dtype is OPAQUE:  # the executable sends its words
+        return concrete(x, "running compiled code")
     key = id(x)
     if (sent := _sent.get(key)) is not None and sent[0] is device:
         return sent[1]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 from ferrule import ops
+from ferrule.backends.erasure import erase_opaque
 from ferrule.backends.simplify import Simplifier, add_in_place, one_reshape
 from ferrule.backends.xla.builder import Builder, Value
 from ferrule.backends.xla.custom_calls import CustomCalls, takes_run_number, takes_token
@@ -26,7 +27,7 @@ from ferrule.core.primitive import (
     result_types,
     run_lowering,
 )
-from ferrule.core.program import Program, inner_programs
+from ferrule.core.program import Program, regions
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, under
 from ferrule.core.types import INDEX, ShapedArray
@@ -118,7 +119,7 @@ class Emitter(Builder):
     def simplify(self, program: Program, numbers: Iterator[int]) -> None:
         """Make `program` the one to write, and give each of its checks one of `numbers`."""
         with under(EAGER):
-            simplified = _XlaSimplifier(self.platform).simplified(program)
+            simplified = erase_opaque(_XlaSimplifier(self.platform).simplified(program))
         self.program = without_needless_checks(simplified)
         self.checks: dict[Check, int] = dict(zip(checks_in(self.program), numbers, strict=False))
 
@@ -132,7 +133,7 @@ class Emitter(Builder):
 
     def needs_token(self, program: Program) -> bool:
         return any(
-            any(map(self.needs_token, inner_programs(equation.params)))
+            any(map(self.needs_token, regions(equation.params)))
             if in_table(equation.primitive, self.platform)
             else takes_token(equation.primitive, equation.params)
             for equation in program.equations

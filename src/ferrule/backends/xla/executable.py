@@ -7,20 +7,21 @@ import itertools
 import operator
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from ferrule.backends.simplify import all_equations
 from ferrule.backends.xla import runtime
 from ferrule.backends.xla.arrays import CheckTable, DeviceArray, Status, Unchecked, buffer_of
 from ferrule.backends.xla.emit import Emitter
 from ferrule.backends.xla.runtime import Buffer, Device
 from ferrule.backends.xla.status import STATUS, first_failure, must_stop
-from ferrule.core.array import Array, as_array
+from ferrule.core.array import Array, HostArray, as_array
 from ferrule.core.memory import array_bytes, require_countable, require_memory
-from ferrule.core.program import Equation, Program, Var
+from ferrule.core.program import Equation, Program, Var, all_equations, regions
 from ferrule.core.source import Source, at_source, located
-from ferrule.core.types import INDEX
+from ferrule.core.types import INDEX, OPAQUE
+from ferrule.ops.opaque import Lifetime, has_opaque, word_type
 from ferrule.transforms.stage import stage_closed
 
 # A status keeps the checks of each executable that led to it. Past this many, it is read instead.
@@ -39,6 +40,7 @@ class Executable:
         self, program: Program, device: Device, name: str = "program", takes_status: bool = False
     ) -> None:
         self.device, self._types, self._name = device, program.output_types, name
+        self._operand_types, self._words = program.input_types, list(map(word_type, self._types))
         emitter = Emitter(runtime.platform(device), passes_constants=True)
         emitter.simplify(program, _check_numbers)
         takes_status |= bool(emitter.checks)
@@ -50,6 +52,7 @@ class Executable:
         stops = not takes_status and not self._waits and must_stop(emitter.program)
         self._stoppable = emitter.program if stops else None
         self._calls = emitter.custom_calls or None
+        self._has_objects = self._waits or has_opaque([*self._operand_types, *self._types])
         size, self._largest = _largest_result(emitter.program)
         with at_source(self._largest):
             require_countable(8 * size, "the array made here")  # XLA counts bits, and would abort
@@ -69,13 +72,15 @@ class Executable:
         self._execute = runtime.runner(loaded, [x.type for x in results], device)
         self._run_numbers: dict[int, Buffer] | None = None if emitter.run_number is None else {}
 
-    def __call__(self, buffers: list[Buffer | Unchecked]) -> list[Array]:
-        """The results, for operands that are on the device and of the right types."""
+    def __call__(self, buffers: list[Buffer | Unchecked], on_words: bool = False) -> list[Array]:
+        """The results, for what `buffer_of` gives for operands of the right types."""
+        if self._has_objects and not on_words:
+            return self._with_objects(buffers)
         status = None
         try:
             if Unchecked in map(type, buffers):
                 if self._stoppable is not None:
-                    return self._with_status(buffers)
+                    return self._with_status(buffers, on_words)
                 status = self._status_of([x.status for x in buffers if type(x) is Unchecked])
                 buffers = [x.buffer if type(x) is Unchecked else x for x in buffers]
             if self._fine is not None:
@@ -93,7 +98,18 @@ class Executable:
         except runtime.XlaError as error:
             raise self._explain(error) from None
         device, explain = self.device, self._explain
-        return [DeviceArray(x, t, device, explain, status) for x, t in zip(results, self._types)]  # noqa: B905
+        return [DeviceArray(x, t, device, explain, status) for x, t in zip(results, self._words)]  # noqa: B905
+
+    def _with_objects(self, buffers: list[Any]) -> list[Array]:
+        """Opaque values stay on the host, and the device gets their words."""
+        with Lifetime() as lifetime:
+            words = lifetime.words(buffers, self._operand_types)
+            pairs = zip(words, self._operand_types, strict=True)
+            sent = [runtime.put(x, self.device) if t.dtype is OPAQUE else x for x, t in pairs]
+            return [
+                HostArray(lifetime.objects([np.asarray(x)], [t])[0]) if t.dtype is OPAQUE else x
+                for x, t in zip(self(sent, on_words=True), self._types, strict=True)
+            ]
 
     @functools.cached_property
     def _with_status(self) -> Executable:
@@ -167,7 +183,8 @@ def _first_refused(program: Program, device: Device) -> Source | None:
             return True
         return False
 
-    suspects = list(all_equations(program))
+    # A loop is refused for what its body holds, so it is the last suspect.
+    suspects = sorted(all_equations(program), key=lambda e: any(regions(e.params)))
     while len(suspects) > 1:
         first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
         suspects = first if is_refused(first) else second

@@ -11,14 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from ferrule import control, ops
-from ferrule.backends.simplify import all_equations
 from ferrule.backends.xla.custom_calls import takes_token
 from ferrule.backends.xla.lowerings.reducing import extremes_p
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Size
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Operands, Params, Primitive, bind_all, result_types
-from ferrule.core.program import Equation, Program, inner_programs
+from ferrule.core.program import Equation, Program, all_equations, regions
 from ferrule.core.source import Source, at_source, current_source
 from ferrule.core.types import INDEX, ShapedArray
 from ferrule.ops.cuda import cuda_call_p
@@ -98,7 +97,7 @@ class _StatusTrace(StagingTrace):
         if primitive is ops.check_bounds_p:
             self._note(*operands, **params)
         elif primitive in _HOLDERS:
-            inner = list(inner_programs(params))
+            inner = list(regions(params))
             stops = primitive is control.while_p or any(map(must_stop, inner))
             if any(map(checks_in, inner)) or (stops and may_have_failed):
                 results = _HOLDERS[primitive](self, operands, **params)

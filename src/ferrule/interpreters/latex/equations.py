@@ -134,7 +134,7 @@ class _Equations(Interpreter):
             choices = zip(*branches, strict=True)
             made = [Term("switch", values[0].shape, [terms[0], *values]) for values in choices]
         elif primitive is lax.scan_p or primitive is lax.while_p:
-            made = self._loop(terms, params, results)
+            made = self._loop(terms, params, results, primitive is lax.while_p)
         elif primitive is lax.convert_element_type_p and operands[0].array.dtype == bool:
             made = [Term("indicator", terms[0].shape, terms)]
         elif primitive is lax.convert_element_type_p and _widens(operands[0].array, results[0]):
@@ -201,15 +201,17 @@ class _Equations(Interpreter):
         run = self.run(functools.partial(eval_program, program), *map(Noted, arrays, terms))
         return [x.note for x in run.result]
 
-    def _loop(self, terms: list[Term], params: dict[str, Any], results: list[Array]) -> list[Term]:
+    def _loop(
+        self, terms: list[Term], params: dict[str, Any], results: list[Array], is_while: bool
+    ) -> list[Term]:
         """A recurrence: lines for the first carry, for the next one, and for each stacked row."""
         start, outer = params["num_consts"], self.steps
-        count = params.get("num_carry", len(terms) - start)
+        count = len(terms) - start if is_while else params["num_carry"]
         consts, first, xs = terms[:start], terms[start:][:count], terms[start + count :]
         primes = "'" * (len(outer) + any(name in ("t", "T") for name in self.arguments))
         step = "t" + primes
         symbols, steps_taken = [Symbol(stem="c") for _ in first], Symbol("T" + primes)
-        last = escape(str(params["length"])) if "length" in params else steps_taken.text
+        last = steps_taken.text if is_while else escape(str(params["length"]))
         times = ["0", step, step + "+1", last]
         begin, before, after, end = (
             [_term(c, x.shape, (*outer, time)) for c, x in zip(symbols, first, strict=True)]
@@ -226,7 +228,7 @@ class _Equations(Interpreter):
         ys = [_term(Symbol(stem="y"), result.shape, outer) for result in results[count:]]
         for left, right in zip([*after, *map(row, ys)], made, strict=True):
             self.define(left, right)
-        if "cond" in params:
+        if is_while:
             test = self._inside(params["cond"], [*consts, *before])
             self.define(_term(steps_taken, (), outer), Term("first step", (), test, {"step": step}))
             for symbol in symbols:

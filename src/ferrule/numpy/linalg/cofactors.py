@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ferrule import control, ops
+from ferrule import ops
+from ferrule.control import loops
 from ferrule.core.array import Array
 from ferrule.core.primitive import Operands, Tangents
 from ferrule.numpy.linalg.fallback import unless_trusted
@@ -111,7 +112,7 @@ def _diagonalised(a: Array, powers: Array) -> tuple[Array, Array, Array]:
 
     identity, free = stacks.identity(a.shape, a.dtype), ops.full(a.shape[:-1], 1, np.dtype(bool))
     start = ldexp(a, -powers), identity, identity, as_column(free), as_row(free)
-    left, d, right = control.scan(eliminate, start, None, length=n)[1]
+    left, d, right = loops.scan(eliminate, start, None, length=n)[1]
     last = a.ndim - 1
     return (
         ops.moveaxis(left, 0, last - 1),

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from ferrule import control, ops
+from ferrule import ops
+from ferrule.control import branches
 from ferrule.core.array import Array, HostArray
 from ferrule.core.types import ShapedArray
 from ferrule.ops.linalg import stacks
@@ -42,4 +43,4 @@ def _fallback(trusted: Array, *rest: Array, count: int, method: Method) -> list[
     everywhere = ops.reduce_min(trusted, range(trusted.ndim))
     if isinstance(everywhere, HostArray):
         return results if everywhere else mended()
-    return control.cond(everywhere, lambda: results, mended)
+    return branches.cond(everywhere, lambda: results, mended)

@@ -14,7 +14,8 @@ import numpy as np
 
 from ferrule import numpy as xp
 from ferrule import ops
-from ferrule.control import cond, fori_loop, while_loop
+from ferrule.control.branches import cond
+from ferrule.control.loops import fori_loop, while_loop
 from ferrule.core.array import Array
 from ferrule.jitting.function import jit
 from ferrule.numpy.arguments import numpy_function, require_choice

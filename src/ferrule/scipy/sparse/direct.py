@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import enum
 import math
-import weakref
 from typing import Any
 
 import numpy as np
@@ -20,13 +19,13 @@ from ferrule import ops
 from ferrule.core.array import Array
 from ferrule.core.primitive import Operands, Tangents
 from ferrule.core.source import located
-from ferrule.core.types import INDEX, ShapedArray, is_inexact
+from ferrule.core.types import INDEX, OPAQUE, ShapedArray, is_inexact
 from ferrule.errors import require
 from ferrule.ops.checks import require_kind, shape_error
 from ferrule.ops.linalg.stacks import stack_primitive
 from ferrule.ops.linalg.triangular import solver_primitive
+from ferrule.ops.opaque import Opaque, finish_with, free_finished
 from ferrule.scipy.sparse.superlu import HostLU
-from ferrule.transforms import kept_objects
 from ferrule.transforms.vmap import vmap
 
 
@@ -58,11 +57,11 @@ def spsolve(
             "and (n,) or (n, k). For several matrices, use vmap."
         )
     params = {"site": _Site(), "reorder": bool(reorder)}
-    ticket, status = _factorise_p(ops.stop_gradient(data), indices, indptr, **params)
+    factors, status = _factorise_p(ops.stop_gradient(data), indices, indptr, **params)
     data = require(data, status != _Status.MALFORMED.value, _MALFORMED)
     data = require(data, status != _Status.SINGULAR.value, _SINGULAR, np.linalg.LinAlgError)
     columns = b if b.ndim == 2 else b[:, None]
-    x = _solve_p(ticket, data, indices, indptr, columns, transpose=False, last=True, **params)
+    x = _solve_p(factors, data, indices, indptr, columns, transpose=False, last=True, **params)
     return x.reshape(b.shape)
 
 
@@ -162,51 +161,45 @@ def _phases(x: np.ndarray) -> np.ndarray:
     return np.divide(x, abs(x), out=np.ones_like(x), where=x != 0)
 
 
-# --- factorise(data, indices, indptr) -> ticket, status. Both primitives take leading axes.
+# --- factorise(data, indices, indptr) -> factors, status. Both primitives take leading axes.
 
 
 def _factorise_types(data: ShapedArray, *pattern: ShapedArray, **params: Any) -> list[ShapedArray]:
-    return [ShapedArray(data.shape[:-1], INDEX)] * 2
+    return [ShapedArray(data.shape[:-1], dtype) for dtype in (OPAQUE, INDEX)]
 
 
 _factorise_p = stack_primitive("sparse_factorise", _factorise_types, multiple_results=True)
-# So that an eager loop is compiled: only compiled code holds factors from step to step.
-_factorise_p.keeps_objects = True  # type: ignore[attr-defined]
 
 
 @_factorise_p.def_impl
 def _factorise(*matrix: np.ndarray, site: _Site, reorder: bool) -> list[np.ndarray]:
-    kept_objects.begin_forward_pass(site)
+    free_finished(site)
     batch = matrix[0].shape[:-1]
-    tickets, statuses, holders = np.empty(batch, INDEX), np.empty(batch, INDEX), []
+    kept, statuses = np.empty(batch, OPAQUE), np.empty(batch, INDEX)
     for item in np.ndindex(batch):
         data, indices, indptr = (x[item] for x in matrix)
         factors = _Factors(data, indices, indptr, reorder)
-        holders.append(kept_objects.keep(factors))
-        tickets[item], statuses[item] = int(holders[-1]), factors.status.value
-    weakref.finalize(tickets, holders.clear)
-    return [tickets, statuses]
+        kept[item], statuses[item] = Opaque(factors), factors.status.value
+    return [kept, statuses]
 
 
-# --- solve(ticket, data, indices, indptr, columns). After the `last`, the factors may be freed.
+# --- solve(factors, data, indices, indptr, columns). After the `last`, the factors may be freed.
 
 _solve_p = solver_primitive("sparse_solve", reversing="transpose")
 
 
 @_solve_p.def_impl
 def _solve(
-    tickets: np.ndarray,
-    *arrays: np.ndarray,
-    transpose: bool,
-    last: bool,
-    site: _Site,
-    reorder: bool,
+    kept: np.ndarray, *arrays: np.ndarray, transpose: bool, last: bool, site: _Site, reorder: bool
 ) -> np.ndarray:
     x = np.empty_like(arrays[-1], order="C")
-    for item in np.ndindex(tickets.shape):
+    for item in np.ndindex(kept.shape):
         data, indices, indptr, b = (array[item] for array in arrays)
-        factors = kept_objects.fetch(int(tickets[item]), site if last else None)
-        x[item] = (factors or _Factors(data, indices, indptr, reorder)).solve(b, transpose)
+        element = kept[(*item, ...)].item()
+        factors = element.value if element else _Factors(data, indices, indptr, reorder)
+        x[item] = factors.solve(b, transpose)
+        if last and element:
+            finish_with(element, site)
     return x
 
 

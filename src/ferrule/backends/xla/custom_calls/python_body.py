@@ -23,7 +23,6 @@ from ferrule.core.primitive import Builtin, Params, Primitive, impl_results, run
 from ferrule.core.source import Source, at_source, current_source, replayed_source
 from ferrule.core.trace import EAGER, active_trace
 from ferrule.core.types import ShapedArray
-from ferrule.transforms.kept_objects import Keeper, current_keeper
 
 # The status stays this if Ctrl-C stops the callback before it has its guard up.
 _INTERRUPTED = 1
@@ -72,21 +71,20 @@ class PythonCall:
     def __call__(self, pointers: Any) -> int:
         """Gives 0, or the status under which an exception waits."""
         number, *addresses = pointers[: 1 + len(self._types)]
-        if (run := self._runs.active.get(ctypes.c_int64.from_address(number).value)) is None:
+        if (context := self._runs.active.get(ctypes.c_int64.from_address(number).value)) is None:
             return _INTERRUPTED  # Its caller has left, and XLA stops only at a call that fails.
         try:
-            run.context.copy().run(self._run, addresses, run.keeper)
+            context.copy().run(self._run, addresses)
         except BaseException as error:
             status = next(self._statuses)
             self._errors[status] = error
             return status
         return 0
 
-    def _run(self, addresses: list[int], keeper: Keeper) -> None:
+    def _run(self, addresses: list[int]) -> None:
         _inside.set(True)
         active_trace.set(EAGER)
         replayed_source.set(None)
-        current_keeper.set(keeper)
         primitive, count = self._primitive, self._num_operands
         # Copies, since the impl may write to them or keep them, and a traceback keeps its locals.
         operands = [_view(*pair).copy() for pair in zip(addresses[:count], self._types)]  # noqa: B905

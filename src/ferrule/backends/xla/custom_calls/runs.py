@@ -12,12 +12,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
-
-from ferrule.core.types import INDEX
-from ferrule.transforms.kept_objects import Keeper
+from typing import Any
 
 _MARK = re.compile(r"\[ferrule failure (\d+)\]")
 _SECONDS_TO_STOP = 1.0
@@ -26,18 +21,11 @@ _tickets = itertools.count()
 _abandoned: dict[int, tuple[Sequence[Any], object]] = {}
 
 
-class Run(NamedTuple):
-    """One caller's context variables, and what its forward passes keep for backward passes."""
-
-    context: contextvars.Context
-    keeper: Keeper
-
-
 class Runs:
-    """`active` has those whose callers are waiting. A call to Python for any other must fail."""
+    """`active` has the contexts of the callers that wait. A call for any other run must fail."""
 
     def __init__(self) -> None:
-        self.active: dict[int, Run] = {}
+        self.active: dict[int, contextvars.Context] = {}
         self._spare_numbers: list[int] = []
         self._errors: dict[int, BaseException] = {}
         self._lock = threading.Lock()
@@ -54,10 +42,9 @@ class Runs:
         Raises what a call raised. `owner` is kept alive for as long as XLA may make the calls.
         """
         _forget_ended()
-        run = Run(contextvars.copy_context(), Keeper())
         with self._lock:
             number = self._spare_numbers.pop() if self._spare_numbers else next(_tickets)
-            self.active[number] = run
+            self.active[number] = contextvars.copy_context()
         outputs: Sequence[Any] = ()
         has_ended = False
         try:
@@ -71,13 +58,11 @@ class Runs:
                     raise
             else:
                 has_ended = True
-                _hand_over(run.keeper, outputs)
                 return outputs
             has_ended = True
             raise self._errors.pop(ticket)  # out here, XLA's error does not become its context
         finally:
             self._end(number, has_ended)
-            run.keeper.held.clear()
             if not has_ended:
                 _abandon(outputs, owner)
 
@@ -90,13 +75,6 @@ class Runs:
             if not self.active:  # XLA reports one failure, though calls may fail side by side
                 unclaimed, self._errors = self._errors, unclaimed
         unclaimed.clear()  # only now, since a finalizer may call the function again
-
-
-def _hand_over(keeper: Keeper, outputs: Sequence[Any]) -> None:
-    if keeper.held:
-        for output in outputs:
-            if output.dtype == INDEX:
-                keeper.share_with(output, np.asarray(output))
 
 
 def _abandon(outputs: Sequence[Any], owner: object) -> None:

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import control, ops
+from ferrule import ops
 from ferrule.backends.xla import syntax
 from ferrule.backends.xla.builder import current_builder, operation
+from ferrule.control import loops
 from ferrule.core.array import Array
 from ferrule.core.types import BOOL, ShapedArray, real_dtype
 from ferrule.ops.elementwise import common_shape
@@ -187,7 +188,7 @@ def _gcd(x: Array, y: Array) -> Array:
 
     shape, unsigned = x.shape or y.shape, np.dtype(f"u{x.dtype.itemsize}")
     start = tuple(ops.broadcast_to(ops.convert(abs(n), unsigned), shape) for n in (x, y))
-    return ops.convert(control.while_loop(lambda p: (p[1] != 0).any(), step, start)[0], x.dtype)
+    return ops.convert(loops.while_loop(lambda p: (p[1] != 0).any(), step, start)[0], x.dtype)
 
 
 # --- Powers

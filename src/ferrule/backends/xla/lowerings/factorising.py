@@ -10,9 +10,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ferrule import control, ops
+from ferrule import ops
 from ferrule.backends.xla import syntax
 from ferrule.backends.xla.builder import operation
+from ferrule.control import loops
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.primitive import Primitive
@@ -80,7 +81,7 @@ def _lu(a: Array) -> list[Array]:
         rest = where(column > k, a - multipliers * rows(a, k, 1), a)
         return where(row > k, where(column == k, multipliers, rest), a), ops.convert(pivot, INT32)
 
-    factors, pivots = control.scan(eliminate, a, ops.iota((steps,)))
+    factors, pivots = loops.scan(eliminate, a, ops.iota((steps,)))
     return [stacks.nan_unless(finite, factors), ops.moveaxis(pivots, 0, pivots.ndim - 1)]
 
 
@@ -94,7 +95,7 @@ def _swap_rows(pivots: Array, b: Array, *, undo: bool, onward: bool) -> Array:
         ops.convert(ops.moveaxis(pivots, pivots.ndim - 1, 0), INDEX),
     )
     start = as_column(ops.iota(b.shape[:-1], b.ndim - 2))
-    order, _ = control.scan(
+    order, _ = loops.scan(
         lambda x, swap: (_rows_exchanged(x, *swap), None), start, swaps, reverse=undo
     )
     return rows_in_order(b, order[..., 0])
@@ -162,10 +163,8 @@ def qr(a: Array, *, complete: bool, pivoting: bool) -> list[Array]:
         return (a, order), (v, tau)
 
     if steps != 0:
-        (a, order), reflectors = control.scan(clear, (a, order), ops.iota((steps,)))
-        q, _ = control.scan(
-            lambda q, each: (_reflected(q, *each), None), q, reflectors, reverse=True
-        )
+        (a, order), reflectors = loops.scan(clear, (a, order), ops.iota((steps,)))
+        q, _ = loops.scan(lambda q, each: (_reflected(q, *each), None), q, reflectors, reverse=True)
     r = rows(a, 0, inner)
     r = ops.select(stacks.on_diagonal(r.shape), ops.convert(stacks.real_part(r), r.dtype), r)
     factors = [stacks.nan_unless(finite, q), stacks.upper_part(stacks.nan_unless(finite, r))]

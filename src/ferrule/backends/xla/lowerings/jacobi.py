@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import control, ops
+from ferrule import ops
 from ferrule.backends.xla.lowerings.factorising import column_norms, qr, rows_in_order, where
+from ferrule.control import loops
 from ferrule.core.array import Array
 from ferrule.core.types import real_dtype
 from ferrule.ops.linalg import stacks
@@ -60,7 +61,7 @@ def _swept(a: Array, one_round: Callable[[Array], tuple[Any, ...]]) -> tuple[Arr
     def sweep(state: Any) -> Any:
         count, a, v, moved = state
         start = a, v, ops.zeros_like(moved)
-        return count + 1, *control.scan(turn, start, None, length=n - 1)[0]
+        return count + 1, *loops.scan(turn, start, None, length=n - 1)[0]
 
     start = (
         0,
@@ -68,7 +69,7 @@ def _swept(a: Array, one_round: Callable[[Array], tuple[Any, ...]]) -> tuple[Arr
         stacks.identity((*batch, n, n), a.dtype),
         ops.full(tuple(batch), 1, np.dtype(bool)),
     )
-    _, a, v, moved = control.while_loop(lambda s: (s[0] < _MOST_SWEEPS) & s[3].any(), sweep, start)
+    _, a, v, moved = loops.while_loop(lambda s: (s[0] < _MOST_SWEEPS) & s[3].any(), sweep, start)
     return a, v, ~moved
 
 

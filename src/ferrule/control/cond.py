@@ -32,11 +32,11 @@ from ferrule.transforms.higher_order import (
     Pruned,
     require_types,
 )
-from ferrule.transforms.jvp import JVPTrace, jvp_program
+from ferrule.transforms.jvp import JVPTrace
 from ferrule.transforms.prune import keep_inputs, prune
 from ferrule.transforms.residuals import SplitCall, split_call
 from ferrule.transforms.split import SplitTrace, split
-from ferrule.transforms.stage import stage_closed
+from ferrule.transforms.stage import share_captures, stage_closed
 from ferrule.transforms.transpose import known_operands, linear_flags, transposed
 from ferrule.transforms.zeros import zero_outputs
 
@@ -65,11 +65,10 @@ class _Cond(HigherOrder):
         return replay(chosen, strong(operands[1:]))
 
     def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
-        given, mode, branches = present(tangents[1:]), trace.reverse_mode, params["branches"]
-        anchors = trace.anchors(*branches)
-        nonzero = either(*(jvp_program(b, given, mode, None, bool(anchors))[1] for b in branches))
-        derived = [jvp_program(b, given, mode, nonzero, bool(anchors))[0] for b in branches]
-        results = self.run(primals[0], [*anchors, *primals[1:], *without_none(tangents)], derived)
+        given, branches = present(tangents[1:]), params["branches"]
+        nonzero = either(*(trace.derive(branch, given).nonzero for branch in branches))
+        derived, captures = share_captures([trace.derive(b, given, nonzero)[:2] for b in branches])
+        results = self.run(primals[0], [*captures, *primals[1:], *without_none(tangents)], derived)
         return results[: len(nonzero)], spread(results[len(nonzero) :], nonzero)
 
     def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:

@@ -1,40 +1,46 @@
-"""Splitting a loop without stacking its residuals: a `while_loop`, or a checkpointed scan.
+"""Splitting a loop whose residuals fill no array: a `while_loop`, or a checkpointed scan.
 
-The known half runs now. The linear half is a `retraced_loop`, which gets each step's residuals by
+The known half runs now. The linear half is a `remat_loop`, which gets each step's residuals by
 running the known steps again. An effect is never run again: if the residuals need its results, a
-scan stacks those, and a `while_loop`, which has no length to stack by, records them on a tape.
+scan stacks those, and a `while_loop`, which has no length, pushes its residuals on growing stacks.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ferrule import ops
-from ferrule.control import tape
-from ferrule.control.checkpointed import checkpointed
-from ferrule.control.retraced_loop import Retraced, retraced_loop_p
-from ferrule.control.reversal import read_row, write_row
-from ferrule.control.row_origins import holds_objects, makes_masks, split_at_origins
-from ferrule.control.scan_rules import Loop, hoist_residuals, scan_p, split_step, zeroed_if_no_step
+from ferrule.control.remat_loop import Remat, RematLoop
+from ferrule.control.revolve import read_row, write_row
+from ferrule.control.row_origins import makes_masks, split_at_origins
+from ferrule.control.steps import (
+    Loop,
+    as_loop,
+    hoist_residuals,
+    prune_step,
+    split_step,
+    zeroed_if_no_step,
+)
 from ferrule.core.array import Array
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Operands
-from ferrule.core.program import Equation, Program, Var
+from ferrule.core.program import Program, Var
 from ferrule.core.types import INDEX
+from ferrule.ops.opaque import has_opaque
+from ferrule.ops.stacks import STACK, arena_p, pop, push_p
 from ferrule.transforms.batch import batched_type
 from ferrule.transforms.flags import Flags, marked, merge, unmarked
-from ferrule.transforms.prune import keep_inputs, prune
+from ferrule.transforms.prune import keep_inputs, prune, repeatable
 from ferrule.transforms.split import Halves, SplitTrace
 from ferrule.transforms.stage import stage_closed
 
-RunWhile = Callable[[Program, Program, Operands, Operands], list[Array]]
+RunScan = Callable[[Loop, Program, Operands, Operands, Operands], tuple[list[Array], list[Array]]]
 
 
 def split_while(
     trace: SplitTrace,
-    run: RunWhile,
+    remat: RematLoop,
     test: Program,
     halves: Halves,
     known: tuple[Operands, Operands],
@@ -45,51 +51,58 @@ def split_while(
     halves, fixed = hoist_residuals(halves, consts, carry, set(), length=None)
     rows = [var for var in halves.residuals if var not in fixed]
     source, unrepeatable = _repeatable(halves.saving(rows), len(consts), len(carry))
-    # A pullback that is a Python object is dear to make, and calls Python at each step anyway.
-    uses_tape = bool(rows) and (bool(unrepeatable) or holds_objects(source.equations))
-    step, size = halves.saving(rows if uses_tape else ()), len(consts) + len(carry)
+    # A pullback that is a Python object is expensive to make, and calls Python at each step anyway.
+    stacks_rows = bool(unrepeatable) or has_opaque(var.type for var in rows)
+    step, size = halves.saving(rows if stacks_rows else ()), len(consts) + len(carry)
     rows_from = None
-    if uses_tape and makes_masks(halves.unknown):
+    if stacks_rows and makes_masks(halves.unknown):
         step, rows_from = split_at_origins(step, len(consts), len(carry))
-    taped = step.output_types[len(carry) :]
-    ticket = [tape.new_tape()] if uses_tape else []
+    pushed = step.output_types[len(carry) :]
+    arena = [arena_p()] if stacks_rows else []
 
     def own(inputs: Operands) -> Operands:
-        return inputs[len(ticket) :][:size]
+        return inputs[len(arena) :][:size]
 
     def counted(*inputs: Array) -> list[Array]:
-        count, *heads = inputs[len(ticket) + size :]
+        count, *stacks = inputs[len(arena) + size :]
         results = replay(step, own(inputs))
-        heads = tape.push(inputs[0], heads, results[len(carry) :])
-        return [*results[: len(carry)], ops.add(count, 1), *heads]
+        pairs = zip(stacks, results[len(carry) :], strict=True)
+        return [*results[: len(carry)], ops.add(count, 1), *(push_p(inputs[0], *p) for p in pairs)]
 
-    start = [*carry, ops.scalar(0, INDEX), *(ops.zeros_like(tape.HEAD) for _ in taped)]
-    types = [x.type for x in (*ticket, *consts, *start)]
+    start = [*carry, ops.scalar(0, INDEX), *(ops.zeros_like(STACK) for _ in pushed)]
+    types = [x.type for x in (*arena, *consts, *start)]
     going = stage_closed(lambda *inputs: replay(test, own(inputs)), types, "a loop")
-    results = run(going, stage_closed(counted, types, "a loop"), [*ticket, *consts], start)
-    count, *heads = results[len(carry) :]
+    results = remat.run_while(
+        going, stage_closed(counted, types, "a loop"), [*arena, *consts], start
+    )
+    count, *stacks = results[len(carry) :]
     fixed = zeroed_if_no_step(halves, fixed, count)
 
-    def popping(ticket: Array, *inputs: Array) -> list[Array]:
-        popped = tape.pop(ticket, inputs[len(consts) :], taped)
-        rest, values = popped[: len(taped)], popped[len(taped) :]
+    def popping(arena: Array, *inputs: Array) -> list[Array]:
+        popped = [pop(arena, *pair) for pair in zip(inputs[len(consts) :], pushed, strict=True)]
+        values = [value for _, value in popped]
         if rows_from is not None:
             values = replay(rows_from, [*inputs[: len(consts)], *values])
-        return [*rest, *values]
+        return [*(rest for rest, _ in popped), *values]
 
     for_source = [*consts, *carry]
-    if uses_tape:
-        for_source = [*ticket, *consts, *heads]
+    if stacks_rows:
+        for_source = [*arena, *consts, *stacks]
         source = stage_closed(popping, [x.type for x in for_source], "a loop")
     body = _with_inputs(halves.unknown, [*fixed, *halves.unknown_inputs, *rows])
-    loop = Retraced(source, body, len(rows), reverse=uses_tape, length=math.inf)
+    loop = Remat(source, body, len(rows), reverse=stacks_rows, length=math.inf)
     operands = [count, *for_source, *fixed.values(), *linear[0], *linear[1]]
-    later = trace.record(retraced_loop_p, operands, loop._asdict())
+    later = trace.record(remat, operands, loop._asdict())
     return merge(halves.unknown_outputs, later, results)
 
 
 def split_checkpointed_scan(
-    trace: SplitTrace, loop: Loop, operands: Operands, unknown: Flags
+    trace: SplitTrace,
+    run: RunScan,
+    remat: RematLoop,
+    loop: Loop,
+    operands: Operands,
+    unknown: Flags,
 ) -> list[Array]:
     """The results of a scan. Its linear `xs` and `ys` ride in the carry, and are indexed there."""
     halves, unknown = split_step(loop, unknown)
@@ -102,7 +115,7 @@ def split_checkpointed_scan(
         halves.known.inputs, halves.known.equations, [*halves.known.outputs[: len(carry)], *rows]
     )
     again, saved = _repeatable(known, len(consts), len(carry))
-    final, ys = loop.run(checkpointed(halves.saving(saved)), consts, carry, xs)
+    final, ys = run(loop, halves.saving(saved), consts, carry, xs)
     stacks = [*xs, *ys[len(ys) - len(saved) :]]
 
     def source(*inputs: Array) -> list[Array]:
@@ -134,7 +147,7 @@ def split_checkpointed_scan(
         first = ops.scalar(loop.length - 1 if loop.reverse else 0, INDEX)
         for_source = [*stacks, *consts, *carry, first]
         row_types = [*(var.type for var in rows), first.type]
-        retraced = Retraced(
+        linear = Remat(
             stage_closed(source, [x.type for x in for_source], "a loop"),
             stage_closed(body, [*(x.type for x in for_body), *row_types], "a loop"),
             len(row_types),
@@ -142,7 +155,7 @@ def split_checkpointed_scan(
             length=loop.length,
         )
         inputs = [ops.scalar(loop.length, INDEX), *for_source, *for_body]
-        later = trace.record(retraced_loop_p, inputs, retraced._asdict())
+        later = trace.record(remat, inputs, linear._asdict())
     later = [*later[:num_carry], *later[num_carry + len(d_xs) :]]
     return merge(halves.unknown_outputs, later, [*final, *ys])
 
@@ -156,34 +169,11 @@ def _repeatable(step: Program, num_consts: int, num_carry: int) -> tuple[Program
 
     It gives the same rows after its carry. What of the carry no row ever needs stands still.
     """
-    equations = _without_silent_effects(step).equations
-    results = [var for equation in equations if equation.effects for var in equation.outputs]
-    pure = [equation for equation in equations if not equation.effects]
-    loop = Loop(
-        Program([*step.inputs, *results], pure, step.outputs), 0, False, num_consts, num_carry
-    )
-    wanted = [index >= num_carry for index in range(len(step.outputs))]
-    _, read, computed = scan_p.prune(len(loop.body.inputs), wanted, loop._asdict())
+    again, results = repeatable(step)
+    loop = as_loop(again, num_consts, num_carry)
+    _, read, computed = prune_step(loop, [index >= num_carry for index in range(len(step.outputs))])
     carry = loop.inputs(step.inputs)[1]
     outputs = merge(computed, marked(step.outputs, computed), unmarked(carry, computed[:num_carry]))
     needed = read[len(step.inputs) :]
-    program, _ = prune(Program(loop.body.inputs, pure, outputs))
+    program, _ = prune(Program(again.inputs, again.equations, outputs))
     return keep_inputs(program, [*[True] * len(step.inputs), *needed]), marked(results, needed)
-
-
-def _without_silent_effects(program: Program) -> Program:
-    """`program` without the effects that return nothing, such as printing, at any depth."""
-
-    def inside(value: Any) -> Any:
-        if isinstance(value, Program):
-            return _without_silent_effects(value)
-        return tuple(map(inside, value)) if type(value) is tuple else value
-
-    def silenced(e: Equation) -> Equation:
-        params = {name: inside(value) for name, value in e.params.items()}
-        return Equation(e.primitive, e.inputs, e.outputs, params, e.source)
-
-    if not program.effects:
-        return program
-    equations = [silenced(e) if e.effects else e for e in program.equations if e.outputs]
-    return Program(program.inputs, equations, program.outputs)

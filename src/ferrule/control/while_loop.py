@@ -6,12 +6,23 @@ Both programs take the constants and the carry. `cond` gives a boolean, and `bod
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 from ferrule import ops
 from ferrule.control.eager import compile_and_run, python_budget, work
-from ferrule.control.retracing import split_while
-from ferrule.control.scan_rules import Loop, guarding_outputs, scan_p, split_step
+from ferrule.control.remat_loop import RematLoop
+from ferrule.control.remat_split import split_while
+from ferrule.control.steps import (
+    Loop,
+    as_loop,
+    guarding_outputs,
+    jvp_step,
+    split_step,
+    with_grouped_inputs,
+    with_tangents,
+    zero_step,
+)
 from ferrule.core.array import Array
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Axes, Operands, Params, Tangents
@@ -35,7 +46,6 @@ from ferrule.transforms.flags import (
     present,
     spread,
     unmarked,
-    without_none,
 )
 from ferrule.transforms.higher_order import (
     Batched,
@@ -45,14 +55,18 @@ from ferrule.transforms.higher_order import (
     Pruned,
     require_types,
 )
-from ferrule.transforms.jvp import JVPTrace, jvp_program
-from ferrule.transforms.messages import communicates
+from ferrule.transforms.jvp import Derivative, JVPTrace
 from ferrule.transforms.prune import keep_inputs, prune
 from ferrule.transforms.split import SplitTrace, split
-from ferrule.transforms.stage import stage_closed
+from ferrule.transforms.stage import share_captures, stage_closed
 
 
 class _While(HigherOrder):
+    operand_groups = ("num_consts",)
+
+    def most_runs(self, params: Params) -> float:
+        return math.inf
+
     def run(self, cond: Program, body: Program, consts: Operands, carry: Operands) -> list[Array]:
         return self.bind(*consts, *carry, cond=cond, body=body, num_consts=len(consts))
 
@@ -76,36 +90,19 @@ class _While(HigherOrder):
         return compile_and_run(self, [*consts, *carry], params)
 
     def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
-        cond, count = params["cond"], params["num_consts"]
-        d_consts, anchors = without_none(tangents[:count]), trace.anchors(cond, params["body"])
-
-        def derive(program: Program, nonzero: Flags, force: Flags = ()) -> tuple[Program, Flags]:
-            given = [*present(tangents[:count]), *nonzero]
-            return jvp_program(program, given, trace.reverse_mode, force, bool(anchors))
-
-        nonzero = fixpoint(lambda f: derive(params["body"], f, f)[1], present(tangents[count:]))
-        body, _ = derive(params["body"], nonzero, nonzero)
-        pairs = marked(zip(tangents[count:], primals[count:], strict=True), nonzero)
-        d_carry = [ops.instantiate(*pair) for pair in pairs]
-
-        def regrouped(program: Program) -> Program:
-            """The tangents of the constants move to the front, to be constants themselves."""
-            inputs, start = program.inputs, len(anchors) + len(primals)
-            stop = start + len(d_consts)
-            order = [*inputs[start:stop], *inputs[:start], *inputs[stop:]]
-            return Program(order, program.equations, program.outputs)
-
-        if communicates(cond.effects):  # no tangent leaves the test, but a peer may expect one
-            test, _ = derive(cond, nonzero)
+        loop, cond = _as_loop(params), params["cond"]
+        body, captures, nonzero = jvp_step(trace, loop, present(tangents))
+        consts, carry, _ = with_tangents(loop, primals, tangents, nonzero)
+        given = [*present(tangents[: loop.num_consts]), *nonzero]
+        if trace.follows(cond):
+            test = trace.derive(cond, given)
         else:
-            before, after = ([Var(x.type) for x in xs] for xs in (anchors, d_consts + d_carry))
-            test = Program([*before, *cond.inputs, *after], cond.equations, cond.outputs)
-        results = self.run(
-            regrouped(test),
-            regrouped(body),
-            [*d_consts, *anchors, *primals[:count]],
-            [*primals[count:], *d_carry],
+            inputs = [*cond.inputs, *map(Var, marked(cond.input_types, given))]
+            test = Derivative(Program(inputs, cond.equations, cond.outputs), [], [False])
+        (cond, body), captures = share_captures(
+            [(with_grouped_inputs(loop, test, given), test.captures), (body, captures)]
         )
+        results = self.run(cond, body, [*captures, *consts], carry)
         return results[: len(nonzero)], spread(results[len(nonzero) :], nonzero)
 
     def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:
@@ -140,7 +137,7 @@ class _While(HigherOrder):
         if cond.effects:
             with under(trace):
                 return _run_testing_last(cond, body, operands[:count], operands[count:])
-        halves, unknown = split_step(_as_scan(params), unknown)
+        halves, unknown = split_step(_as_loop(params), unknown)
         test = split(cond, unknown)
         if test.unknown_outputs[0]:
             return trace.record(self, operands, params)
@@ -149,7 +146,7 @@ class _While(HigherOrder):
         if not any(halves.unknown_outputs) and not halves.unknown.effects:
             return self.run(test.saving(()), halves.saving(()), *known)
         linear = marked(*groups[0]), marked(*groups[1])
-        return split_while(trace, self.run, test.saving(()), halves, known, linear)
+        return split_while(trace, remat_loop_p, test.saving(()), halves, known, linear)
 
     def transpose(
         self, cotangents: Cotangents, operands: LinearOperands, params: Params
@@ -157,7 +154,7 @@ class _While(HigherOrder):
         raise ops.not_linear("the test of while_loop")  # or `split` would have left no `while`
 
     def zero_results(self, zero: Flags, params: Params) -> Flags:
-        return scan_p.zero_results(zero, _as_scan(params)._asdict())
+        return zero_step(_as_loop(params), zero)
 
     def prune(self, num_operands: int, used: Flags, params: Params) -> Pruned:
         count = params["num_consts"]
@@ -173,11 +170,11 @@ class _While(HigherOrder):
 
 
 while_p = _While("while")
+remat_loop_p = RematLoop(while_p.run)
 
 
-def _as_scan(params: Params) -> Loop:
-    """The body, for the rules that do not ask how many steps there are."""
-    return Loop(params["body"], 0, False, params["num_consts"], len(params["body"].outputs))
+def _as_loop(params: Params) -> Loop:
+    return as_loop(params["body"], params["num_consts"], len(params["body"].outputs))
 
 
 def _run_testing_last(

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from ferrule import ops
 from ferrule.control.call import SavingCall
-from ferrule.control.cond_rules import cond_p
-from ferrule.control.scan_rules import Loop
-from ferrule.core import hooks
+from ferrule.control.cond import cond_p
+from ferrule.control.scan import scan_p
+from ferrule.control.steps import Loop
 from ferrule.core.array import Array
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Axes, Operands, Params, Primitive, bind_all
@@ -34,14 +34,14 @@ class _LaneLoop(SavingCall):
     def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:
         if lanes.columns or not params["program"].effects:
             return super().batch(lanes, operands, axes, params)
-        return _map_lanes(self, list(map(lanes.guard, operands, axes)), axes, params, lanes)
+        return map_lanes(self, list(map(lanes.guard, operands, axes)), axes, params, lanes)
 
 
 lane_loop_p = _LaneLoop("lane_loop")
 lane_loop_p.def_lowering(replay_program)
 
 
-def _map_lanes(
+def map_lanes(
     primitive: Primitive, operands: Operands, axes: Axes, params: Params, lanes: Lanes
 ) -> Batched:
     if primitive.effect == "linear" and takes_batches(primitive):
@@ -65,7 +65,7 @@ def _map_lanes(
     loop = Loop(body, lanes.size, reverse=False, num_consts=len(consts), num_carry=0)
 
     def every_lane(*inputs: Array) -> list[Array]:
-        return loop.run(body, inputs[: len(consts)], [], inputs[len(consts) :])[1]
+        return scan_p.run(loop, body, inputs[: len(consts)], [], inputs[len(consts) :])[1]
 
     inputs = [*consts, *xs, *lanes.operands]
     if once.effects:
@@ -126,6 +126,3 @@ def _zero_where_off(mask: Array, x: Array, axis: int | None) -> Array:
     if axis is None:
         return x
     return ops.select(ops.broadcast_in_dim(mask, x.shape, (axis,)), x, ops.scalar(0, x.dtype))
-
-
-hooks.map_lanes = _map_lanes

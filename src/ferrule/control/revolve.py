@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -20,8 +20,14 @@ from ferrule.core import dims
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Size
 from ferrule.core.primitive import Operands
-from ferrule.core.types import INDEX, ShapedArray, real_dtype
+from ferrule.core.program import Program
+from ferrule.core.types import INDEX, OPAQUE, ShapedArray, real_dtype
+from ferrule.transforms.stage import share_captures, stage
+from ferrule.tree_util import tree_flatten, tree_leaves
 
+T = TypeVar("T")
+# Binds a while loop: `run(cond, body, consts, carry)`.
+RunWhile = Callable[[Program, Program, Operands, Operands], list[Array]]
 Source = Callable[[Operands], tuple[Operands, Operands]]
 Visit = Callable[[Operands, Operands], Operands]
 
@@ -36,6 +42,8 @@ class Budget(NamedTuple):
 
 
 def _reserve(type: ShapedArray) -> Array:
+    if type.dtype is OPAQUE:  # a stray word would be followed as an address
+        return ops.zeros_like(type)
     part = ShapedArray(type.shape, real_dtype(type.dtype))
     room = ops.reserve_p(type=part)
     return room if part == type else ops.make_complex(room, ops.reserve_p(type=part))
@@ -49,21 +57,33 @@ TO_DIFFERENTIATE = Budget(12, 16, 2**16, ops.zeros_like)
 _MOST_REPEATS = 40
 
 
-def _while(test: Callable[[Any], Array], step: Callable[[Any], Any], start: Any) -> Any:
-    from ferrule.control.loops import while_loop  # whose derivative is built on this module
+def _while(run: RunWhile, test: Callable[[T], Array], step: Callable[[T], T], start: T) -> T:
+    """A `while_loop` of strong arrays."""
+    leaves, tree = tree_flatten(start)
+    types, name = [x.type for x in leaves], "a loop"
 
-    return while_loop(test, step, start)
+    def state(arrays: Operands) -> T:
+        return cast(T, tree.unflatten(arrays))
+
+    (cond, body), consts = share_captures(
+        [
+            stage(lambda *xs: [test(state(xs))], types, name),
+            stage(lambda *xs: tree_leaves(step(state(xs))), types, name),
+        ]
+    )
+    return state(run(cond, body, consts, leaves))
 
 
-def _repeat(count: Array, step: Callable[[Array, Any], Any], start: Any) -> Any:
-    def counted(state: Any) -> Any:
+def _repeat(run: RunWhile, count: Array, step: Callable[[Array, T], T], start: T) -> T:
+    def counted(state: tuple[Array, T]) -> tuple[Array, T]:
         return ops.add(state[0], 1), step(*state)
 
-    return _while(lambda state: ops.lt(state[0], count), counted, (ops.scalar(0, INDEX), start))[1]
+    first = ops.scalar(0, INDEX), start
+    return _while(run, lambda state: ops.lt(state[0], count), counted, first)[1]
 
 
 def visit_in_order(
-    count: Array, source: Source, start: Operands, visit: Visit, carry: Operands
+    run: RunWhile, count: Array, source: Source, start: Operands, visit: Visit, carry: Operands
 ) -> list[Array]:
     """`count` times: `state, rows = source(state)`, then `carry = visit(carry, rows)`."""
 
@@ -71,10 +91,11 @@ def visit_in_order(
         state, rows = source(both[0])
         return list(state), list(visit(both[1], rows))
 
-    return _repeat(count, step, (list(start), list(carry)))[1]
+    return _repeat(run, count, step, (list(start), list(carry)))[1]
 
 
 def visit_in_reverse(
+    run: RunWhile,
     count: Array,
     source: Source,
     start: Operands,
@@ -106,13 +127,15 @@ def visit_in_reverse(
             state, rows = source(both[0])
             return list(state), _write_rows(both[1], rows, ops.select(is_last, index, zero))
 
-        state, saved = _repeat(steps, advance, (state, [stack_of(t, block) for t in row_types]))
+        state, saved = _repeat(
+            run, steps, advance, (state, [stack_of(t, block) for t in row_types])
+        )
 
         def go_back(index: Array, carry: Any) -> Any:
             row = ops.sub(ops.sub(steps, 1), index)
             return list(visit(carry, [read_row(stack, row) for stack in saved]))
 
-        carry = _repeat(ops.select(is_last, steps, zero), go_back, carry)
+        carry = _repeat(run, ops.select(is_last, steps, zero), go_back, carry)
         checkpoints = _write_rows(checkpoints, [ops.add(first, steps), *state], ops.add(top, 1))
         top = ops.select(is_last, ops.sub(top, 1), ops.add(top, 1))
         return ops.select(is_last, first, end), top, checkpoints, carry
@@ -120,7 +143,7 @@ def visit_in_reverse(
     bottom = [zero, *start]
     checkpoints = _write_rows([stack_of(x.type, depth + 1) for x in bottom], bottom, zero)
     begin = count, zero, checkpoints, list(carry)
-    return _while(lambda progress: ops.gt(progress[0], 0), round_, begin)[-1]
+    return _while(run, lambda progress: ops.gt(progress[0], 0), round_, begin)[-1]
 
 
 def _layout(

@@ -1,0 +1,96 @@
+"""Turning opaque values into their words, so that no later stage knows of them.
+
+Loops and the operations that only move elements work on words as they are. Stacks are native code,
+and anything else runs on the host, between conversions. The caller runs the result in a `Lifetime`.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ferrule import control, ops
+from ferrule.backends import stacks
+from ferrule.core.array import HostArray
+from ferrule.core.primitive import Builtin, Params, Primitive, run_impl
+from ferrule.core.program import Atom, Constant, Equation, Program, Var, all_equations, rebuild
+from ferrule.core.source import current_source
+from ferrule.core.types import INDEX, OPAQUE, ShapedArray
+from ferrule.ops.native import native_call_p
+from ferrule.ops.opaque import current_lifetime, has_opaque, word_type
+from ferrule.ops.stacks import pop_p, push_p
+
+_LOOPS = (control.scan_p, control.while_p, control.cond_p)
+_MOVING = (
+    *(ops.select, ops.broadcast_in_dim_p, ops.reshape_p, ops.transpose_p, ops.rev_p),
+    *(ops.concatenate_p, ops.slice_p, ops.gather_p, ops.update_slice_p, ops.scatter_p),
+)
+
+
+def erase_opaque(program: Program) -> Program:
+    """For a simplified `program`."""
+    atoms = [*program.inputs, *program.outputs]
+    atoms += (x for e in all_equations(program) for x in (*e.inputs, *e.outputs))
+    return _erased(program) if any(x.type.dtype is OPAQUE for x in atoms) else program
+
+
+def _erased(program: Program) -> Program:
+    words: dict[Atom, Var] = {}
+    equations: list[Equation] = []
+
+    def erased(var: Var) -> Var:
+        return words.setdefault(var, Var(word_type(var.type))) if var.type.dtype is OPAQUE else var
+
+    def read(atom: Atom) -> Atom:
+        if isinstance(atom, Var):
+            return erased(atom)
+        if atom.type.dtype is not OPAQUE:
+            return atom
+        if not atom.array.values.any():
+            return Constant(HostArray(np.zeros(atom.array.values.shape, INDEX)))
+        # A run must hold a constant's objects, as its results may come to.
+        result, give = Var(word_type(atom.type)), Builtin("constant")
+        give.def_impl(lambda: atom.array.values)
+        on_words = _on_words(give, [], [atom.type])
+        equations.append(Equation(on_words, [], [result], {}, current_source()))
+        return result
+
+    inputs = list(map(erased, program.inputs))
+    for equation in program.equations:
+        operands, results = list(map(read, equation.inputs)), list(map(erased, equation.outputs))
+        primitive, params = _operation(equation)
+        equations.append(Equation(primitive, operands, results, params, equation.source))
+    outputs = list(map(read, program.outputs))
+    return Program(inputs, equations, outputs)
+
+
+def _operation(equation: Equation) -> tuple[Primitive, Params]:
+    primitive, params = equation.primitive, equation.params
+    operands, results = [x.type for x in equation.inputs], [x.type for x in equation.outputs]
+    if primitive in _LOOPS:
+        return primitive, rebuild(params, _erased)
+    if primitive in (push_p, pop_p):
+        call = stacks.push_call(operands[2]) if primitive is push_p else stacks.pop_call(results[1])
+        return native_call_p, call | {"results": tuple(map(word_type, call["results"]))}
+    if not has_opaque(operands + results):
+        return primitive, params
+    if "impl" not in primitive.rules or (
+        primitive in _MOVING and params.get("combine", "set") == "set"
+    ):
+        return primitive, params
+    return _on_words(primitive, operands, results), params
+
+
+def _on_words(
+    primitive: Primitive, operands: list[ShapedArray], results: list[ShapedArray]
+) -> Primitive:
+    """`primitive`, with words in place of its opaque operands and results."""
+    wrapper = Primitive(primitive.name, multiple_results=True, effect=bool(primitive.effect))
+    wrapper.def_abstract_eval(lambda *types, **params: list(map(word_type, results)))
+
+    @wrapper.def_impl
+    def impl(*values: np.ndarray, **params: object) -> list[np.ndarray]:
+        lifetime = current_lifetime()
+        given = lifetime.objects(values, operands)
+        return lifetime.words(run_impl(primitive, given, params, None), results)
+
+    return wrapper
