@@ -106,3 +106,13 @@ def test_the_transpose_of_a_complex_solve():
 def test_bad_input(system, error, words):
     with pytest.raises(error, match=f"test_tridiagonal.py.*{words}"):
         tridiagonal_solve(*system)
+
+
+def test_each_call_is_reported_at_its_own_line():
+    system = [0, 1], [1, 1], [1, 0], np.ones(2)
+    with pytest.raises(np.linalg.LinAlgError) as first:
+        tridiagonal_solve(*system)
+    with pytest.raises(np.linalg.LinAlgError) as second:
+        tridiagonal_solve(*system)
+    for error in (first, second):
+        assert f"test_tridiagonal.py:{error.tb.tb_lineno}:" in str(error.value)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -237,15 +237,16 @@ def _enlarged(pivots: Array, near: Array, far: Array, eps: float) -> Array:
     return xp.where(abs(pivots) < least, least * xp.where(pivots == 0, 1, xp.sign(pivots)), pivots)
 
 
-@functools.cache
-def _compiled() -> Any:
+@functools.lru_cache(maxsize=64)
+def _compiled(line: str) -> Callable[..., Array]:
+    """One for each of the user's lines, since a program's errors name the line that traced it."""
     return ferrule.jit(_eliminate, static_argnames=("axis", "perturb"))
 
 
 # Eager code runs this too, and so compiles the loops once for each shape.
 @tridiagonal_solve_p.def_lowering(platform="cpu")
 def _on_cpu(*operands: Array, **params: Any) -> Array:
-    return _compiled()(*operands, **params)
+    return _compiled(located(""))(*operands, **params)
 
 
 @functools.cache
