@@ -256,7 +256,7 @@ ROWS = [
         "betaincinv",
         exact.beta_quantile,
         each(size, size, probability, inside=ends_in_unit),
-        share=0.3,
+        share=0.15,
     ),
     row("i0e i1e i0 i1", scaled_bessels, each(real)),
     row(

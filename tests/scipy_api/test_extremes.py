@@ -54,6 +54,7 @@ VALUES = [
     (stats.binom.cdf, (0, 1e20, 1e-20), math.exp(-1)),
     (stats.binom.logsf, (1999, 2000, 0.5), -2000 * LOG_TWO),
     (stats.nbinom.logsf, (2000, 1, 0.5), -2001 * LOG_TWO),
+    (stats.binom.cdf, (1, 9e7, 1e-8), math.exp((9e7 - 1) * math.log1p(-1e-8)) * (1.9 - 1e-8)),
     (stats.nbinom.sf, (0, 1e-20, 0.5), 1e-20 * LOG_TWO),
     (stats.geom.logcdf, (3, 1e-300), math.log(3e-300)),
     (stats.gamma.logsf, (800.0, 2.0), math.log(801) - 800),
@@ -177,7 +178,7 @@ DERIVATIVES = [
 
 
 def tolerance(arguments):
-    return 2e-6 if any(isinstance(x, F32) for x in arguments) else 1e-9
+    return 2e-6 if any(isinstance(x, F32) for x in arguments) else 1e-10
 
 
 def test_values():

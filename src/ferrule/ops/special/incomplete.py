@@ -154,6 +154,9 @@ def _beta_on_the_host(
     is_mirrored, is_complement = (upper == 1) & (x > 0.001), (upper == 1) & (x <= 0.001)
     if is_mirrored.any():
         a, b, x = (np.where(is_mirrored, *pair) for pair in ((b, a), (a, b), (1 - x, x)))
+    # For whole shapes SciPy raises `1 - x` to the larger one, which magnifies its rounding.
+    if (is_sum := (np.minimum(a, b) < 50) & (a + b > 1000)).any():
+        a, b = (np.where(is_sum, np.nextafter(shape, math.inf), shape) for shape in (a, b))
     value = scipy.betainc(a, b, x)
     value = trusted((value > 1e-200) | (x == 0), value)
     return np.where(is_complement, trusted(value < 0.999, 1 - value), value)

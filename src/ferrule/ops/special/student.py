@@ -164,7 +164,7 @@ def log_upper_tail(x: Array, df: Array) -> Array:
     is_far = x > last
     ratio = select(is_far, 1e24, x * (x / df))
     is_outer, half = ratio > 1, 0.5 * df
-    is_normal = (df > 1000) & (ratio < 0.05)
+    is_normal = (df > 200) & (ratio < 0.05)
     fraction = select(is_outer, 1, ratio) / (1 + ratio)
     shapes = select(is_outer, half, 0.5), select(is_outer, 0.5, half)
     fraction = select(is_normal, math.nan, fraction)

@@ -22,7 +22,7 @@ from ferrule.typing import ArrayLike
 
 
 def _independent_logpdf(offset: Array, variance: Array) -> Array:
-    white = offset * (1 / xp.sqrt(variance))
+    white = offset / xp.sqrt(variance)  # the square of the offset itself may overflow
     return -0.5 * white * white - 0.5 * (xp.log(variance) + math.log(2 * math.pi))
 
 
