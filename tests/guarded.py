@@ -17,12 +17,13 @@ from unittest import mock
 
 import numpy as np
 
-from ferrule.backends.cpu import compiler, executable
+from ferrule.backends.cpu import compiler
 from ferrule.backends.cpu.ir.buffers import Role
 from ferrule.backends.cpu.ir.statements import Tiles, statements_in
-from ferrule.backends.cpu.native import pool
 from ferrule.backends.cpu.passes.memory import ALIGNMENT, MemoryPlan
+from ferrule.backends.cpu.runtime import executable
 from ferrule.core.dims import substitute
+from ferrule.system.threads import thread_count
 
 SIDES = "end", "start"
 _PAGE = mmap.PAGESIZE
@@ -137,7 +138,7 @@ def _executable_class(side, plain=executable.Executable):
                 if number not in self._results:
                     copies[-1][:] = array.reshape(-1).view(np.uint8)
                     pages.protect(start, array.nbytes, mmap.PROT_READ)
-            scratch, own_arena = _guarded_arena(self._plan, sizes, pool.thread_count())
+            scratch, own_arena = _guarded_arena(self._plan, sizes, thread_count())
             status = self._bare_entry((*copies, own_arena, addresses))
             pages.check_margins()
             scratch.check_margins()

@@ -3,8 +3,8 @@
 import contextlib
 from unittest import mock
 
-from ferrule.backends.cpu import executable
-from ferrule.backends.cpu.native import link
+from ferrule.backends.cpu.runtime import executable
+from ferrule.backends.llvm import link
 
 _SSE2 = frozenset({"64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2"})
 _AVX = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "crc32", "avx"}

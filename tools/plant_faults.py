@@ -44,7 +44,7 @@ FAULTS = [
     Fault(
         "A bounds check leaves a loop that may run no steps",
         "simplify.py",
-        "primitive is ops.check_bounds_p and not self.hoists_checks",
+        "primitive is prims.check_bounds_p and not self.hoists_checks",
         "False",
     ),
     Fault(
@@ -55,13 +55,13 @@ FAULTS = [
     ),
     Fault(
         "A merged nest takes a value from the wrong element",
-        "cpu/passes/merge.py",
+        "cpu/passes/fuse.py",
         "store.indices == expr.args[1:] and store.guard",
         "store.guard",
     ),
     Fault(
         "A merged nest reads a sum before it is complete",
-        "cpu/passes/merge.py",
+        "cpu/passes/fuse.py",
         "same_element and store.combine is None",
         "same_element",
     ),

@@ -1,67 +1,44 @@
 """Ferrule: differentiable array programs in which your own kernels are first-class.
 
-Importing it loads arrays and `ferrule.numpy`. All else is loaded when it is first asked for.
+Importing it loads arrays and `ferrule.numpy`. All else is loaded when it is first asked for,
+so type checkers read `__init__.pyi`.
 """
 
 # ruff: noqa: F401
 
 import os as _os
 import sys as _sys
-from typing import TYPE_CHECKING
 from typing import Any as _Any
 
 from ferrule import numpy
 from ferrule.core import hooks as _hooks
 from ferrule.core.array import Array, _unpickle_array
 from ferrule.core.evaluate import eval_program
-from ferrule.core.loading import load as _load
 from ferrule.core.primitive import Primitive
 from ferrule.core.source import named_scope
 from ferrule.core.types import Linear, ShapedArray
-from ferrule.core.version import VERSION as __version__
 from ferrule.jitting import runner as _runner
-
-if TYPE_CHECKING:
-    from ferrule import flatten_util, lax, nn, random, tree, tree_util, typing
-    from ferrule.conveniences import custom_gradient, devices, named_call
-    from ferrule.effects import io_callback
-    from ferrule.foreign import KernelError, primitive, pure_callback
-    from ferrule.jitting.explanation import explain
-    from ferrule.jitting.function import disable_jit, jit
-    from ferrule.jitting.transfer import block_until_ready, device_get, device_put
-    from ferrule.numpy.lenient import lenient_indexing
-    from ferrule.transforms.checkpoint import checkpoint
-    from ferrule.transforms.custom import custom_jvp, custom_vjp
-    from ferrule.transforms.derivatives import (
-        grad,
-        jvp,
-        linear_transpose,
-        linearize,
-        value_and_grad,
-        vjp,
-    )
-    from ferrule.transforms.inspection import ShapeDtypeStruct, eval_shape, make_program
-    from ferrule.transforms.jacobians import hessian, jacfwd, jacrev
-    from ferrule.transforms.vmap import vmap
+from ferrule.system import VERSION as __version__
+from ferrule.system.loading import load as _load
 
 _MODULES = """
     bridges config custom_derivatives debug errors flatten_util foreign interpreters lax mpi nn
-    random science scipy testing tree tree_util typing
+    ops random science scipy testing tree tree_util typing
 """.split()  # noqa: SIM905
 _NAMES_BY_HOME = {
-    "conveniences": "custom_gradient default_backend device_count devices local_device_count "
-    "local_devices named_call",
-    "effects": "io_callback",
+    "callbacks": "io_callback",
     "foreign": "KernelError primitive pure_callback",
     "jitting.explanation": "explain",
     "jitting.function": "disable_jit jit",
-    "jitting.transfer": "block_until_ready device_get device_put",
+    "jitting.transfer": "block_until_ready default_backend device_count device_get device_put "
+    "devices local_device_count local_devices",
     "numpy.lenient": "lenient_indexing",
-    "transforms.checkpoint": "checkpoint",
-    "transforms.custom": "custom_jvp custom_vjp",
+    "transforms.checkpoint": "checkpoint remat",
+    "transforms.custom.functions": "custom_jvp custom_vjp",
+    "transforms.custom.gradient": "custom_gradient",
     "transforms.derivatives": "grad jvp linear_transpose linearize value_and_grad vjp",
-    "transforms.inspection": "ShapeDtypeStruct eval_shape make_program",
-    "transforms.jacobians": "hessian jacfwd jacrev",
+    "transforms.inspection": "ShapeDtypeStruct eval_shape make_program named_call",
+    "transforms.jacobians": "hessian jacfwd jacobian jacrev",
     "transforms.vmap": "vmap",
 }
 _HOMES = {name: home for home, names in _NAMES_BY_HOME.items() for name in names.split()}
@@ -84,7 +61,9 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-_hooks.map_lanes = lambda *operation: _load("ferrule.control.example_loop").map_lanes(*operation)
+_hooks.map_examples = lambda *operation: _load("ferrule.control.example_loop").map_examples(
+    *operation
+)
 
 
 def _end_job_before_first_use(*exception: _Any, report: _Any = _sys.excepthook) -> None:

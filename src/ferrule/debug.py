@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from ferrule.arguments import require_callable, unsupported
+from ferrule.callbacks import PendingCall
 from ferrule.core.primitive import Operands, Primitive, Tangents
 from ferrule.core.source import located
-from ferrule.effects import PendingCall
-from ferrule.transforms.arguments import require_callable, unsupported
 
 __all__ = ["callback", "print"]
 

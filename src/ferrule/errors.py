@@ -8,7 +8,7 @@ from ferrule import numpy as xp
 from ferrule.core.array import Array
 from ferrule.core.errors import ConcretizationError, EscapedTracerError, ShapeError
 from ferrule.core.source import located
-from ferrule.ops.checks import checked, require_kind
+from ferrule.primitives.checks import checked, require_kind
 
 __all__ = ["ConcretizationError", "EscapedTracerError", "ShapeError", "located", "require"]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array, as_array, with_weak
 from ferrule.core.errors import ShapeError
 from ferrule.core.source import located
@@ -40,9 +40,9 @@ def ravel_pytree(pytree: Any) -> tuple[Array, Callable[[Any], Any]]:
             )
         pieces = []
         for start, type in zip(starts, types, strict=False):
-            piece = ops.reshape(ops.slice_axis(vector, 0, start, type.size), type.shape)
-            pieces.append(ops.convert(piece, type.dtype) if len(dtypes) > 1 else piece)
+            piece = prims.reshape(prims.slice_axis(vector, 0, start, type.size), type.shape)
+            pieces.append(prims.convert(piece, type.dtype) if len(dtypes) > 1 else piece)
         return tree.unflatten(pieces)
 
-    vectors = [ops.reshape(ops.convert(array, common), (array.size,)) for array in arrays]
-    return ops.concatenate(vectors, 0) if vectors else ops.full((0,), 0, common), unravel
+    vectors = [prims.reshape(prims.convert(array, common), (array.size,)) for array in arrays]
+    return prims.concatenate(vectors, 0) if vectors else prims.full((0,), 0, common), unravel

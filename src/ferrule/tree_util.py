@@ -14,9 +14,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import optree
 
-from ferrule.core.loading import give_way_to_forks, waiting_forks
 from ferrule.core.nesting import MOST_TREE_LEVELS, this_thread, too_deep
 from ferrule.core.source import located
+from ferrule.system.loading import give_way_to_forks, waiting_forks
 
 __all__ = [
     "DictKey",

@@ -16,7 +16,7 @@ from jax.test_util import check_grads
 import ferrule
 import ferrule.numpy as xp
 from ferrule import bridges
-from ferrule.backends.cpu.executable import Executable
+from ferrule.backends.cpu.runtime.executable import Executable
 from ferrule.bridges import jax_primitive, to_jax
 from ferrule.bridges.private import private
 

@@ -5,13 +5,14 @@ import pytest
 from compiler.structure import Structure, array
 
 import ferrule.numpy as xp
-from ferrule import grad, jit, nn, ops
+from ferrule import grad, jit, nn
+from ferrule import primitives as prims
 from ferrule.backends.cpu.emit.bodies import flattened
 from ferrule.backends.cpu.ir.expressions import expression_pool
 
 
 def careful_root(x):
-    return ops.except_where(x < 0, xp.sqrt(x), lambda: xp.exp(x))
+    return prims.except_where(x < 0, xp.sqrt(x), lambda: xp.exp(x))
 
 
 @pytest.mark.parametrize("size", [1, 5, 3001])

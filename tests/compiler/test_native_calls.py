@@ -7,7 +7,7 @@ import pytest
 
 import ferrule
 from ferrule import ShapedArray, lax
-from ferrule.ops.native import NativeFunction, native_call_p
+from ferrule.primitives.native import NativeFunction, native_call_p
 
 Doubles = ctypes.POINTER(ctypes.c_double)
 

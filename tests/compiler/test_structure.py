@@ -11,7 +11,7 @@ import ferrule
 import ferrule.numpy as xp
 from ferrule import lax
 from ferrule.backends.cpu.ir import statements as st
-from ferrule.backends.cpu.native.link import vector_bytes
+from ferrule.backends.llvm.link import vector_bytes
 from ferrule.core.dims import symbol
 
 

@@ -24,7 +24,7 @@ from ferrule import grad, hessian, jacfwd, jacrev, jit, lax, vmap
 from ferrule.control import revolve
 from ferrule.interpreters import find_by_value, plant, reap, sow
 from ferrule.jitting.runner import executable_of
-from ferrule.ops import stacks
+from ferrule.primitives import stacks
 
 X = np.array([0.3, 0.8])
 W = np.array([[0.9, -0.4], [0.3, 1.1]])

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import ferrule
-from ferrule import Primitive, ShapedArray, ops
+from ferrule import Primitive, ShapedArray
 from ferrule import numpy as xp
+from ferrule import primitives as prims
 from ferrule.core.dims import symbol
 from ferrule.core.errors import InvalidProgramError
 from ferrule.core.program import Equation, Program, Var
@@ -81,12 +82,12 @@ def equation(primitive, inputs, output, **params):
 
 
 INVALID = {
-    "model.py:7: sin uses a .* not set yet": Program([], [equation(ops.sin, [X], Y)], [Y]),
-    "sin sets a .* already set": Program([X], [equation(ops.sin, [X], X)], [X]),
+    "model.py:7: sin uses a .* not set yet": Program([], [equation(prims.sin, [X], Y)], [Y]),
+    "sin sets a .* already set": Program([X], [equation(prims.sin, [X], X)], [X]),
     "the list of inputs sets": Program([X, X], [], []),
     "the list of outputs uses": Program([X], [], [Y]),
-    "declared to give": Program([X], [equation(ops.sin, [X], Z)], [Z]),
-    "do not fit.*one dtype": Program([X, WHOLE], [equation(ops.add, [X, WHOLE], Y)], [Y]),
+    "declared to give": Program([X], [equation(prims.sin, [X], Z)], [Z]),
+    "do not fit.*one dtype": Program([X, WHOLE], [equation(prims.add, [X, WHOLE], Y)], [Y]),
     "outputs uses": Program([X], [equation(holder_p, [], Y, body=Program([], [], [X]))], [Y]),
 }
 
@@ -98,4 +99,4 @@ def test_the_verifier_refuses(words):
 
 
 def test_the_verifier_accepts():
-    verify(Program([X], [equation(ops.sin, [X], Y)], [Y, X, Y]))
+    verify(Program([X], [equation(prims.sin, [X], Y)], [Y, X, Y]))

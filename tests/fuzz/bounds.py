@@ -4,7 +4,7 @@ import numpy as np
 
 from ferrule.backends.cpu.emit.values import Values
 from ferrule.backends.cpu.ir import expressions as ex
-from ferrule.backends.cpu.native.builder import I64, constant
+from ferrule.backends.llvm.builder import I64, constant
 from ferrule.core.dims import product
 
 STRAYS = np.zeros(1, np.int64)

@@ -11,10 +11,11 @@ from fuzz.shrinking import shrink
 from guarded import SIDES, guarded
 from xla.running import QUICKLY
 
-from ferrule.backends.cpu import masked_updates, product_kinds
 from ferrule.backends.cpu.emit import nests, polling, routine
-from ferrule.backends.cpu.native import link
+from ferrule.backends.cpu.library import product_kinds
 from ferrule.backends.cpu.passes import memory, repack, tile
+from ferrule.backends.cpu.rewrites import masked_updates
+from ferrule.backends.llvm import link
 from ferrule.backends.xla import runtime
 
 

@@ -5,10 +5,10 @@ import pytest
 from fuzz import comparisons, running
 from fuzz.judging import Mismatch, judge
 from fuzz.text import Case, Line, Value
-from ops.table import ROWS
+from primitives.table import ROWS
 
 import ferrule
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.backends.cpu.lowering import lower, views
 from ferrule.core.program import regions
 
@@ -65,7 +65,7 @@ def test_a_fault_is_found_and_shrunk_to_the_line_that_shows_it(monkeypatch):
     def forgetful(out, result, x, *, axes):
         return views.rev(out, result, x, axes=())
 
-    monkeypatch.setitem(lower._MOVING, ops.rev_p, forgetful)
+    monkeypatch.setitem(lower._MOVING, prims.rev_p, forgetful)
     cases = map(running.case_for, range(0, 5000, len(comparisons.COMPARISONS)))
     with pytest.raises(Mismatch) as caught:
         for case in cases:

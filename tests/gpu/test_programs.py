@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 import pytest
-from ops.table import ROWS
-from ops.test_table import assert_matches, on_each
+from primitives.table import ROWS
+from primitives.test_table import assert_matches, on_each
 from xla.test_libraries import *  # noqa: F403
 
 import ferrule

@@ -6,7 +6,7 @@ from numpy_api.comparison import assert_same
 from scipy import special
 
 import ferrule
-from ferrule import lax, ops
+from ferrule import lax
 
 RNG = np.random.default_rng(0)
 X, P = RNG.normal(size=(4, 7)), RNG.uniform(0.1, 0.9, (4, 7))
@@ -106,10 +106,10 @@ def rows(x, p, n, i):
     )
 
     ids = IDS + 0 * i
-    yield ops.segment_sum(x, ids, 3), np.stack([X[1], 0 * X[0], X[0] + X[2]])
-    yield ops.segment_prod(x, ids, 2), np.stack([X[1], np.ones(7)])
-    yield ops.segment_max(x[:, 0], IDS), np.array([X[1, 0], -np.inf, X[::2, 0].max()])
-    yield ops.segment_min(n, ids, 1, mode="clip"), N.min(0, keepdims=True)
+    yield ferrule.ops.segment_sum(x, ids, 3), np.stack([X[1], 0 * X[0], X[0] + X[2]])
+    yield ferrule.ops.segment_prod(x, ids, 2), np.stack([X[1], np.ones(7)])
+    yield ferrule.ops.segment_max(x[:, 0], IDS), np.array([X[1, 0], -np.inf, X[::2, 0].max()])
+    yield ferrule.ops.segment_min(n, ids, 1, mode="clip"), N.min(0, keepdims=True)
 
 
 def test_values():
@@ -154,7 +154,7 @@ DIFFERENTIABLE = [
     lambda x: lax.cumlogsumexp(lax.pad(x, -np.inf, [(2, 0, 0), (0, 0, 0)]))[2:],
     lambda x: lax.top_k(x, 2, axis=0)[0],
     lambda x: lax.pad(x, x[0, 0], [(1, -1, 2), (-2, 1, 0)]),
-    lambda x: ops.segment_max(x, IDS)[::2],
+    lambda x: ferrule.ops.segment_max(x, IDS)[::2],
 ]
 
 
@@ -185,9 +185,9 @@ BAD_INPUTS = {
     "between >= 0": lambda: lax.pad(X, 0, [(1, 1)]),
     "of one length": lambda: lax.associative_scan(lax.add, (X, X.T)),
     "Make them the same": lambda: lax.associative_scan(lambda a, b: a.sum(), X),
-    "Pass num_segments": lambda: ferrule.jit(ops.segment_sum)(X, IDS),
-    "one id for each row": lambda: ops.segment_sum(X.T, IDS),
-    "takes integer": lambda: ops.segment_sum(X, IDS / 2),
+    "Pass num_segments": lambda: ferrule.jit(ferrule.ops.segment_sum)(X, IDS),
+    "one id for each row": lambda: ferrule.ops.segment_sum(X.T, IDS),
+    "takes integer": lambda: ferrule.ops.segment_sum(X, IDS / 2),
 }
 
 

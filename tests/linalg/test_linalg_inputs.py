@@ -137,7 +137,7 @@ def test_errors_name_the_cause_and_the_line(call, error, message):
 
 
 def test_importing_loads_neither_scipy_nor_llvm():
-    modules = "ferrule.scipy.linalg, ferrule.numpy.fft, ferrule.backends.cpu.lapack"
+    modules = "ferrule.scipy.linalg, ferrule.numpy.fft, ferrule.backends.cpu.library.lapack"
     script = f"import sys, {modules}; assert not {{'scipy', 'llvmlite'}} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 

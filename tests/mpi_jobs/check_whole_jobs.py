@@ -10,7 +10,7 @@ from ranks import SIZE, WORLD, check, sample
 from threadpoolctl import threadpool_info
 
 from ferrule import grad, jit
-from ferrule.backends.cpu.native.pool import thread_count
+from ferrule.system.threads import thread_count
 
 
 @check

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ferrule.backends.cpu.native import pool
+from ferrule.system.threads import thread_count
 
 SCRIPT = Path(__file__).with_name("on_every_rank.py")
 CHECK_COUNT = sum(x.read_text().count("\n@check\n") for x in SCRIPT.parent.glob("check_*.py"))
@@ -92,4 +92,4 @@ def test_ranks_divide_sixteen_cores(setting, own, threads, monkeypatch):
     monkeypatch.setattr(
         os, "sched_getaffinity", lambda process: set(range(16 if process else own)), raising=False
     )
-    assert pool.thread_count.__wrapped__() == threads
+    assert thread_count.__wrapped__() == threads

@@ -5,9 +5,9 @@ import itertools
 
 import numpy as np
 
-from ferrule.backends.cpu.native import link
-from ferrule.backends.cpu.native.builder import I64, PTR, Module, Type, constant, scalar_type
-from ferrule.backends.cpu.native.operations import emit_operation
+from ferrule.backends.cpu.math.operations import emit_operation
+from ferrule.backends.llvm import link
+from ferrule.backends.llvm.builder import I64, PTR, Module, Type, constant, scalar_type
 
 MAX_LANES = 64
 

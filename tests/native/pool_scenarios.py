@@ -9,8 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from ferrule.backends.cpu.native import link, pool
-from ferrule.backends.cpu.native.builder import I64, PTR, Module
+from ferrule.backends.cpu.runtime import pool
+from ferrule.backends.llvm import link
+from ferrule.backends.llvm.builder import I64, PTR, Module
+from ferrule.system.threads import thread_count
 
 Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 Parallel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
@@ -41,7 +43,7 @@ def each_chunk_runs_once():
 
 
 def every_thread_takes_part():
-    count = pool.thread_count()
+    count = thread_count()
     barrier, met = threading.Barrier(count, timeout=20), []
 
     def meet(frame, chunk, thread):
@@ -67,7 +69,7 @@ def the_share_of_a_stuck_thread_is_stolen():
         else:
             others.release()
 
-    if pool.thread_count() > 1:
+    if thread_count() > 1:
         parallel(Task(task), None, 40)
         assert released == [True] * 39
 
@@ -98,7 +100,7 @@ def a_forked_child_gets_workers():
 
 
 if __name__ == "__main__":
-    assert pool.thread_count() == int(sys.argv[1])
+    assert thread_count() == int(sys.argv[1])
     each_chunk_runs_once()
     sleeping_workers_wake()
     the_share_of_a_stuck_thread_is_stolen()

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from ferrule.backends.cpu.native import link
-from ferrule.backends.cpu.native.builder import (
+from ferrule.backends.llvm import link
+from ferrule.backends.llvm.builder import (
     I64,
     PTR,
     Module,

@@ -5,7 +5,7 @@ import pytest
 import scipy.special
 from native.kernels import assert_identical, run, samples, ulp_errors
 
-from ferrule.backends.cpu.native import link
+from ferrule.backends.llvm import link
 
 _SAME_NAME = "cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh"
 REFERENCES = {

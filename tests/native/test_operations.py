@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from native.kernels import assert_identical, run, samples
 
-from ferrule.backends.cpu.native import link
-from ferrule.backends.cpu.native.builder import Module
-from ferrule.backends.cpu.native.operations import COST, emit_operation, supports
+from ferrule.backends.cpu.math.operations import COST, emit_operation, supports
+from ferrule.backends.llvm import link
+from ferrule.backends.llvm.builder import Module
 
 DTYPES = [np.dtype(code) for code in "?bhiqBHIQefd"]
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from ferrule.backends.cpu.native import pool
+from ferrule.system.threads import thread_count
 
-read_thread_count = pool.thread_count.__wrapped__
+read_thread_count = thread_count.__wrapped__
 
 
 @pytest.mark.parametrize("threads", ["1", "2", "5"])

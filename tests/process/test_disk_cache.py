@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from process.support import run_python
 
-from ferrule.backends.cpu import disk_cache
-from ferrule.backends.cpu.disk_cache import cached
+from ferrule.system import disk_cache
+from ferrule.system.disk_cache import cached
 
 NOBODY = 65534
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")

@@ -8,8 +8,8 @@ from process.support import run_python
 
 import ferrule
 import ferrule.numpy as xp
-from ferrule.backends.cpu import executable
-from ferrule.backends.cpu.native import link
+from ferrule.backends.cpu.runtime import executable
+from ferrule.backends.llvm import link
 
 
 def test_many_calls_and_many_libraries_do_not_grow_the_process():

@@ -13,7 +13,7 @@ import ferrule.numpy as xp
 from ferrule import lax
 from ferrule.backends.cpu.emit.values import Values
 from ferrule.backends.cpu.ir.buffers import Role
-from ferrule.backends.cpu.native.builder import I8
+from ferrule.backends.llvm.builder import I8
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 

@@ -11,6 +11,7 @@ import ferrule
 import ferrule.numpy as xp
 from ferrule import ShapeDtypeStruct, lax
 from ferrule.core import memory
+from ferrule.system.memory import memory_limit
 
 GIB = 2**30
 ROW = np.ones(2**13)  # whose outer product takes 512 MiB
@@ -104,11 +105,11 @@ CGROUPS = [
 def test_the_limit_of_a_container_is_found(groups, files, sixteenths, tmp_path):
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     files |= {"proc/self/cgroup": groups, "proc/meminfo": "MemFree: 1 kB\nSwapTotal:  65536 kB"}
-    assert GIB // 2 < memory.memory_limit.__wrapped__(tmp_path) < math.inf
+    assert GIB // 2 < memory_limit.__wrapped__(tmp_path) < math.inf
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert memory.memory_limit.__wrapped__(tmp_path) == sixteenths * GIB // 16
+    assert memory_limit.__wrapped__(tmp_path) == sixteenths * GIB // 16
 
 
 WRAPPERS = {

@@ -12,14 +12,16 @@ from processors import PROCESSORS, RUNNABLE, compiling_for
 
 import ferrule
 import ferrule.numpy as xp
-from ferrule import lax, ops
+from ferrule import lax
+from ferrule import primitives as prims
 from ferrule.backends.cpu.compiler import compile_to_llvm
-from ferrule.backends.cpu.native import interpreter, link, pool
+from ferrule.backends.cpu.runtime import pool
+from ferrule.backends.llvm import cpython, link
 
 OTHERS = [name for name in PROCESSORS if name != "host"]
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 SUPPLIED = {"ferrule_parallel", "ferrule_host_function", "ferrule_sgemm", "ferrule_dgemm"}
-SUPPLIED |= {"_GLOBAL_OFFSET_TABLE_", *interpreter._SERVICES}
+SUPPLIED |= {"_GLOBAL_OFFSET_TABLE_", *cpython._SERVICES}
 DTYPES = ["bool", "int8", "uint16", "int32", "uint64", "float16", "float32", "float64", "complex64"]
 
 
@@ -47,7 +49,9 @@ def text_of(function, *arguments):
 
 def every_operation(x):
     results = [x.astype(dtype) for dtype in DTYPES if x.dtype.kind != "c"]
-    for primitive in dict.fromkeys(p for p in vars(ops).values() if isinstance(p, ops.Elementwise)):
+    for primitive in dict.fromkeys(
+        p for p in vars(prims).values() if isinstance(p, prims.Elementwise)
+    ):
         params = {"y": 3} if primitive.name == "integer_pow" else {}
         with contextlib.suppress(TypeError):  # if it does not take this dtype
             results.append(primitive(*[x, x[::-1], x][: len(primitive.slopes)], **params))
@@ -69,7 +73,7 @@ def test_the_check_sees_a_missing_symbol():
 
 def test_the_runtime_links(name):
     assert_links(pool.module_text())
-    assert_links(interpreter.module_text())
+    assert_links(cpython.module_text())
 
 
 @pytest.mark.parametrize("name", ["sse2", "avx512", "aarch64"], indirect=True)

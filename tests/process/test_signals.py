@@ -12,9 +12,9 @@ from process.support import run_python
 import ferrule
 import ferrule.numpy as xp
 from ferrule import lax
-from ferrule.backends.cpu import executable
 from ferrule.backends.cpu.emit import polling
-from ferrule.ops.native import NativeFunction, native_effect_p
+from ferrule.backends.cpu.runtime import executable
+from ferrule.primitives.native import NativeFunction, native_effect_p
 
 LONG = 10**15
 VECTOR, MATRIX = np.linspace(0, 1, 2_000_000), np.eye(600)

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import ferrule
 import ferrule.numpy as xp
 from ferrule import grad, jit, lax, vmap
-from ferrule.backends.cpu import executable
+from ferrule.backends.cpu.runtime import executable
 from ferrule.tree_util import tree_leaves
 
 

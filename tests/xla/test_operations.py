@@ -12,13 +12,14 @@ import zlib
 
 import numpy as np
 import pytest
-from ops.table import DTYPES, ROWS, extremes
-from ops.test_table import assert_matches, on_each
+from primitives.table import DTYPES, ROWS, extremes
+from primitives.test_table import assert_matches, on_each
 from xla.running import on_xla, portably
 
 import ferrule
-from ferrule import lax, ops
+from ferrule import lax
 from ferrule import numpy as xp
+from ferrule import primitives as prims
 from ferrule.backends.xla.lowerings import LOWERINGS
 from ferrule.core.primitive import Builtin
 
@@ -31,7 +32,7 @@ NOT_OPERATIONS += " recurrence"
 
 
 def test_no_built_in_primitive_lacks_a_lowering():
-    for package in ("ops", "control", "numpy", "lax", "scipy", "random"):
+    for package in ("primitives", "control", "numpy", "lax", "scipy", "random"):
         path = importlib.import_module(f"ferrule.{package}").__path__
         for module in pkgutil.walk_packages(path, f"ferrule.{package}."):
             importlib.import_module(module.name)
@@ -98,7 +99,7 @@ def check_row(row, cases, *results):
         found, wanted = np.asarray(found), np.asarray(wanted)
         assert_matches(found, wanted, relative=row.extremes and case[-1].dtype.kind != "c")
         # NumPy's own choice between two zeros depends on the processor and the dtype.
-        chooses = row.primitive in (ops.maximum, ops.minimum, ops.nextafter)
+        chooses = row.primitive in (prims.maximum, prims.minimum, prims.nextafter)
         if row.extremes and wanted.dtype.kind == "f" and not chooses:
             zero = wanted == 0
             np.testing.assert_array_equal(np.signbit(found[zero]), np.signbit(wanted[zero]))

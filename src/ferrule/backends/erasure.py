@@ -8,21 +8,22 @@ from __future__ import annotations
 
 import numpy as np
 
-from ferrule import control, ops
+from ferrule import control
+from ferrule import primitives as prims
 from ferrule.backends import stacks
 from ferrule.core.array import HostArray
 from ferrule.core.primitive import Builtin, Params, Primitive, run_impl
 from ferrule.core.program import Atom, Constant, Equation, Program, Var, all_equations, rebuild
 from ferrule.core.source import current_source
 from ferrule.core.types import INDEX, OPAQUE, ShapedArray
-from ferrule.ops.native import native_call_p
-from ferrule.ops.opaque import current_lifetime, has_opaque, word_type
-from ferrule.ops.stacks import pop_p, push_p
+from ferrule.primitives.native import native_call_p
+from ferrule.primitives.opaque import current_lifetime, has_opaque, word_type
+from ferrule.primitives.stacks import pop_p, push_p
 
 _LOOPS = (control.scan_p, control.while_p, control.cond_p)
 _MOVING = (
-    *(ops.select, ops.broadcast_in_dim_p, ops.reshape_p, ops.transpose_p, ops.rev_p),
-    *(ops.concatenate_p, ops.slice_p, ops.gather_p, ops.update_slice_p, ops.scatter_p),
+    *(prims.select, prims.broadcast_in_dim_p, prims.reshape_p, prims.transpose_p, prims.rev_p),
+    *(prims.concatenate_p, prims.slice_p, prims.gather_p, prims.update_slice_p, prims.scatter_p),
 )
 
 

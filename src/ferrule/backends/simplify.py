@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, Self
 
-from ferrule import control, ops
-from ferrule.control.steps import Loop
+from ferrule import control
+from ferrule import primitives as prims
+from ferrule.control.loop_rules import Loop
 from ferrule.core.array import Array, HostArray, concrete
 from ferrule.core.dims import Dim, Size, lower_bound
 from ferrule.core.evaluate import replay
@@ -26,10 +27,10 @@ from ferrule.core.primitive import (
 from ferrule.core.program import Program, effects_of, regions
 from ferrule.core.trace import EAGER, under
 from ferrule.core.types import ShapedArray
-from ferrule.ops.native import native_call_p
-from ferrule.ops.sequences import recurrence_p
+from ferrule.primitives.native import native_call_p
+from ferrule.primitives.sequences import recurrence_p
 from ferrule.transforms.checkpoint import checkpoint_p
-from ferrule.transforms.prune import prune
+from ferrule.transforms.dead_code import dce
 from ferrule.transforms.stage import StagedTracer, StagingTrace, share_captures, stage_closed
 
 # Larger constants are cheaper to compute inside a loop than to read.
@@ -41,7 +42,7 @@ class Simplifier(StagingTrace):
 
     # Each gives a simpler result, or None.
     rewrites: ClassVar[dict[Primitive, Callable[..., Array | None]]]
-    never_folded: ClassVar[tuple[Primitive, ...]] = (ops.broadcast_in_dim_p,)
+    never_folded: ClassVar[tuple[Primitive, ...]] = (prims.broadcast_in_dim_p,)
 
     def __init__(self, repeats: bool = False) -> None:
         super().__init__("the compiler")
@@ -58,11 +59,11 @@ class Simplifier(StagingTrace):
 
     def simplified(self, program: Program) -> Program:
         # What is never used must not be what others are recomputed from.
-        program, _ = prune(program)
+        program, _ = dce(program)
         with self:
             inputs = list(map(self.new_input, program.input_types))
             simpler, _ = self.finish(replay(program, inputs))
-        return prune(simpler)[0]
+        return dce(simpler)[0]
 
     def lowering_of(self, primitive: Primitive) -> Callable[..., Any] | None:
         """The rule that replaces `primitive`, unless the back end is to see it as it is."""
@@ -96,14 +97,14 @@ class Simplifier(StagingTrace):
         if (lowering := self.lowering_of(primitive)) is not None:
             types = result_types(primitive, [x.type for x in operands], params)
             return run_lowering(primitive, lowering, operands, params, types)
-        if primitive is ops.select:
+        if primitive is prims.select:
             params = {}  # Only derivatives read them.
-        if primitive is ops.update_slice_p and (whole := _two_halves(operands, params)):
+        if primitive is prims.update_slice_p and (whole := _two_halves(operands, params)):
             return whole
-        if primitive in self.rewrites or isinstance(primitive, ops.Elementwise):
+        if primitive in self.rewrites or isinstance(primitive, prims.Elementwise):
             rewrite = self.rewrites.get(primitive)
             result = rewrite(*operands, **params) if rewrite else None
-            if result is None and isinstance(primitive, ops.Elementwise):
+            if result is None and isinstance(primitive, prims.Elementwise):
                 result = _before_broadcasting(primitive, operands, params)
             if result is not None:
                 return [result]
@@ -113,25 +114,22 @@ class Simplifier(StagingTrace):
         is_kernel = primitive is native_call_p and not params["function"].harmless
         foreign = is_kernel or not isinstance(primitive, Builtin)
         if foreign or effects_of(primitive, params):
-            return super().process(primitive, operands, params)
+            return super().record(primitive, operands, params)
         foldable = "impl" in primitive.rules and primitive not in self.never_folded
         if foldable and (folded := _folded(primitive, operands, params)):
             return folded
         # What can raise or hang stays in a loop, which may run no steps.
-        may_raise = primitive is ops.check_bounds_p and not self.hoists_checks
+        may_raise = primitive is prims.check_bounds_p and not self.hoists_checks
         harmless = not may_raise and not any(regions(params))
-        if self._repeats and harmless and not any(map(self._owns, operands)):
+        if self._repeats and harmless and not any(map(self.owns, operands)):
             with under(self.parent):
                 return bind_all(primitive, operands, params)
         key = (primitive, *map(self._identity, operands), *params.items())
         if key not in self._shared:
-            results = self._shared[key] = super().process(primitive, operands, params)
+            results = self._shared[key] = super().record(primitive, operands, params)
             for result in results:
                 self.origins[self.atom(result)] = primitive, operands, params
         return self._shared[key]
-
-    def _owns(self, x: Array) -> bool:
-        return isinstance(x, StagedTracer) and x.owner is self
 
     def _identity(self, x: Array) -> Hashable:
         if isinstance(x, HostArray) and x.size <= _LARGEST_FOLDED:
@@ -149,7 +147,9 @@ def _folded(primitive: Primitive, operands: Operands, params: Params) -> list[Ar
         return None
     try:
         with under(EAGER):
-            if primitive is ops.check_bounds_p and _fails(operands[0], operands[1], params["size"]):
+            if primitive is prims.check_bounds_p and _fails(
+                operands[0], operands[1], params["size"]
+            ):
                 return None  # It raises only if it is reached.
             return bind_all(primitive, operands, params)
     except (IndexError, TypeError):
@@ -157,7 +157,9 @@ def _folded(primitive: Primitive, operands: Operands, params: Params) -> list[Ar
 
 
 def _fails(index: Array, active: Array, size: int) -> bool:
-    return bool(concrete(active & (ops.lt(index, -size) | ops.ge(index, size)), "a check").any())
+    return bool(
+        concrete(active & (prims.lt(index, -size) | prims.ge(index, size)), "a check").any()
+    )
 
 
 def origin_of(x: Array, primitive: Primitive) -> tuple[Operands, Params] | None:
@@ -174,7 +176,7 @@ def origin_of(x: Array, primitive: Primitive) -> tuple[Operands, Params] | None:
 
 def _before_broadcasting(primitive: Primitive, operands: Operands, params: Params) -> Array | None:
     """An operation on broadcasts is done once for each value, and then broadcast."""
-    origins = [origin_of(x, ops.broadcast_in_dim_p) for x in operands]
+    origins = [origin_of(x, prims.broadcast_in_dim_p) for x in operands]
     if not any(origins):
         return None
     shape = max((x.shape for x in operands), key=len)
@@ -186,14 +188,14 @@ def _before_broadcasting(primitive: Primitive, operands: Operands, params: Param
     }
     if len(patterns) <= 1 and None not in patterns:
         pattern = patterns.pop() if patterns else None
-        return ops.broadcast_in_dim(
+        return prims.broadcast_in_dim(
             primitive(*small, **params), shape, pattern[1] if pattern else ()
         )
     return None
 
 
 def _is_zero(x: Array) -> bool:
-    origin = origin_of(x, ops.broadcast_in_dim_p)
+    origin = origin_of(x, prims.broadcast_in_dim_p)
     x = origin[0][0] if origin else x
     return isinstance(x, HostArray) and x.size <= _LARGEST_FOLDED and not x.values.any()
 
@@ -202,12 +204,12 @@ def _additions_to_zero(x: Array) -> list[tuple[Primitive, Operands, Params]] | N
     """If `x` is zero but for some windows and scatters, the updates that add them."""
     updates: list[tuple[Primitive, Operands, Params]] = []
     while not _is_zero(x):
-        primitive = ops.update_slice_p if origin_of(x, ops.update_slice_p) else ops.scatter_p
+        primitive = prims.update_slice_p if origin_of(x, prims.update_slice_p) else prims.scatter_p
         origin = origin_of(x, primitive)
         if origin is None:
             return None
         (x, *rest), params = origin
-        sets_zeros = primitive is ops.update_slice_p and _is_zero(x)
+        sets_zeros = primitive is prims.update_slice_p and _is_zero(x)
         if params["combine"] != "add" and not sets_zeros:
             return None
         updates.append((primitive, rest, {**params, "combine": "add"}))
@@ -233,19 +235,19 @@ def union_in_place(x: Array, y: Array) -> Array | None:
 
 def any_of_broadcast(x: Array, *, axes: Sequence[int]) -> Array | None:
     """Repeats change no `any`, so a mask of whole rows is never read at full size."""
-    origin = origin_of(x, ops.broadcast_in_dim_p)
+    origin = origin_of(x, prims.broadcast_in_dim_p)
     if origin is None or x.dtype.kind != "b" or any(lower_bound(x.shape[a]) < 1 for a in axes):
         return None
     (small,), placed = origin[0], origin[1]["broadcast_dimensions"]
     kept = [axis for axis in range(x.ndim) if axis not in axes]
-    reduced = ops.reduce_max(small, [n for n, axis in enumerate(placed) if axis in axes])
+    reduced = prims.reduce_max(small, [n for n, axis in enumerate(placed) if axis in axes])
     places = [kept.index(axis) for axis in placed if axis in kept]
-    return ops.broadcast_in_dim(reduced, [x.shape[axis] for axis in kept], places)
+    return prims.broadcast_in_dim(reduced, [x.shape[axis] for axis in kept], places)
 
 
 def _two_halves(operands: Operands, params: Params) -> list[Array] | None:
     """The cotangent of a roll adds two slices to windows that make up the array: one addition."""
-    if (origin := origin_of(operands[0], ops.update_slice_p)) is None:
+    if (origin := origin_of(operands[0], prims.update_slice_p)) is None:
         return None
     x, updates = origin[0][0], (origin, (operands, params))
     if params["combine"] != "add" or not (origin[1]["combine"] == "add" or _is_zero(x)):
@@ -253,7 +255,7 @@ def _two_halves(operands: Operands, params: Params) -> list[Array] | None:
     if any(len(given) > 2 or any(s != 1 for s in each["strides"]) for given, each in updates):
         return None
     windows = [(given[1], each["starts"]) for given, each in updates]
-    if not all(origin_of(piece, ops.slice_p) for piece, _ in windows):
+    if not all(origin_of(piece, prims.slice_p) for piece, _ in windows):
         return None  # sums over a loop's steps are better added to their windows directly
     for axis, size in enumerate(x.shape):
         for (first, first_at), (second, second_at) in (windows, windows[::-1]):
@@ -261,15 +263,15 @@ def _two_halves(operands: Operands, params: Params) -> list[Array] | None:
             wanted = [(*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in (cut, size - cut)]
             meet = first_at[axis] == 0 and second_at[axis] == cut
             if meet and [first.shape, second.shape] == wanted:
-                return [ops.add(x, ops.concatenate([first, second], axis))]
+                return [prims.add(x, prims.concatenate([first, second], axis))]
     return None
 
 
 def one_reshape(x: Array, *, shape: Any) -> Array | None:
-    if (origin := origin_of(x, ops.reshape_p)) is not None:
-        return ops.reshape(origin[0][0], shape)
-    if (origin := origin_of(x, ops.broadcast_in_dim_p)) is not None and not origin[0][0].shape:
-        return ops.broadcast_to(origin[0][0], shape)
+    if (origin := origin_of(x, prims.reshape_p)) is not None:
+        return prims.reshape(origin[0][0], shape)
+    if (origin := origin_of(x, prims.broadcast_in_dim_p)) is not None and not origin[0][0].shape:
+        return prims.broadcast_to(origin[0][0], shape)
     return None
 
 
@@ -320,13 +322,13 @@ def _recurrence(trace: Simplifier, operands: Operands, *, axis: int, reverse: bo
     """The linear recurrence in the derivative of `cumprod`, as a loop."""
     (a, b), steps = operands, operands[0].shape[axis]
     # The first factor has nothing to multiply, and so must not make NaN of an infinity.
-    a = ops.select(ops.eq(ops.iota(a.shape, axis), steps - 1 if reverse else 0), 0, a)
-    rows = [ops.moveaxis(x, axis, 0) for x in (a, b)]
+    a = prims.select(prims.eq(prims.iota(a.shape, axis), steps - 1 if reverse else 0), 0, a)
+    rows = [prims.moveaxis(x, axis, 0) for x in (a, b)]
     row = ShapedArray(rows[0].shape[1:], a.dtype)
-    body = stage_closed(lambda y, a, b: [ops.add(ops.mul(a, y), b)] * 2, [row] * 3, "a scan")
+    body = stage_closed(lambda y, a, b: [prims.add(prims.mul(a, y), b)] * 2, [row] * 3, "a scan")
     loop = Loop(body, steps, reverse, num_consts=0, num_carry=1)
-    _, (ys,) = control.scan_p.run(loop, body, [], [ops.zeros_like(row)], rows)
-    return [ops.moveaxis(ys, 0, axis)]
+    _, (ys,) = control.scan_p.run(loop, body, [], [prims.zeros_like(row)], rows)
+    return [prims.moveaxis(ys, 0, axis)]
 
 
 _HOLDERS: dict[Primitive, Callable[..., list[Array]]] = {

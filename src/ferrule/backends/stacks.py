@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from ferrule.backends.cpu.native import link
-from ferrule.backends.cpu.native.builder import I32, I64, PTR, Function, Module, Value, constant
+from ferrule.backends.llvm import link
+from ferrule.backends.llvm.builder import I32, I64, PTR, Function, Module, Value, constant
 from ferrule.core.primitive import Params
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, ShapedArray
-from ferrule.ops.native import NativeFunction
-from ferrule.ops.opaque import BYTES, DTYPE, HEADER, PREVIOUS, REST
-from ferrule.ops.stacks import LATEST, RELEASE, STACK
+from ferrule.primitives.native import NativeFunction
+from ferrule.primitives.opaque import BYTES, DTYPE, HEADER, PREVIOUS, REST
+from ferrule.primitives.stacks import LATEST, RELEASE, STACK
 
 _NULL = constant(0, PTR)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable as _Callable
 from typing import Any as _Any
 
-from ferrule.core.loading import load as _load
+from ferrule.system.loading import load as _load
 
 __all__ = ["pytensor_mode", "to_jax", "to_tensorflow", "to_torch"]
 

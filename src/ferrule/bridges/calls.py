@@ -8,17 +8,17 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ferrule.arguments import FlatFunction, function_name, require_callable
 from ferrule.bridges.pieces import Piece
 from ferrule.core.array import Array, as_array, is_weak
 from ferrule.core.errors import ConcretizationError
+from ferrule.core.flags import Flags, marked, merge, unmarked
 from ferrule.core.program import Program
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, under
 from ferrule.core.types import ShapedArray
 from ferrule.jitting.guards import Guards, trace_guarded
 from ferrule.jitting.keys import exactly, structure_key
-from ferrule.transforms.arguments import FlatFunction, function_name, require_callable
-from ferrule.transforms.flags import Flags, marked, merge, unmarked
 from ferrule.transforms.stage import stage
 from ferrule.tree_util import PyTreeDef
 

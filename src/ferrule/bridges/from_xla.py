@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.cpu.executable import NativeEntry
-from ferrule.backends.cpu.native import link
-from ferrule.backends.cpu.native.builder import I8, I32, I64, PTR, Function, Module, Value, constant
 from ferrule.backends.cpu.passes.memory import ALIGNMENT
+from ferrule.backends.cpu.runtime.executable import NativeEntry
+from ferrule.backends.llvm import link
+from ferrule.backends.llvm.builder import I8, I32, I64, PTR, Function, Module, Value, constant
 from ferrule.backends.xla.custom_calls.failures import Site
 from ferrule.bridges.tickets import run_on_arrays
 from ferrule.core.program import Program
 from ferrule.jitting.runner import executable_of
-from ferrule.ops.opaque import word_type
+from ferrule.primitives.opaque import word_type
 
 _NULL = constant(0, PTR)
 _SPARE_ARENA = Value("@spare_arena", PTR)

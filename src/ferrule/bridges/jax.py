@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
+from ferrule.arguments import flatten_arrays, function_name, require_callable, wraps
 from ferrule.bridges.calls import Bridged, Framework, Operand, Unfit, closed_over, lacking
 from ferrule.bridges.jax_primitive import call
 from ferrule.core.array import is_python_scalar
 from ferrule.core.guests import admitting
 from ferrule.core.source import treat_as_library
 from ferrule.core.types import ShapedArray, as_dtype
-from ferrule.transforms.arguments import flatten_arrays, function_name, require_callable, wraps
 from ferrule.tree_util import register_pytree_node, tree_map
 
 treat_as_library(jax)
@@ -29,7 +29,7 @@ def to_jax(f: Callable[..., Any]) -> Callable[..., Any]:
     def inner(*args: Any, **kwargs: Any) -> Any:
         out = _opened(f(*_closed(args), **_closed(kwargs)))
         results, tree = flatten_arrays(out, f"the result of {function_name(f)}()")
-        return tree.unflatten(ops.convert(x, _held_as(x.dtype)) for x in results)
+        return tree.unflatten(prims.convert(x, _held_as(x.dtype)) for x in results)
 
     inner.__name__ = function_name(f)
     framework = Framework("to_jax", _describe, jax.numpy.asarray, _tracing)

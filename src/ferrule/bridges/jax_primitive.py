@@ -16,11 +16,11 @@ from ferrule.backends.xla.custom_calls import handlers
 from ferrule.bridges.from_xla import call_of
 from ferrule.bridges.pieces import Piece
 from ferrule.bridges.tickets import run_on_arrays
+from ferrule.core.flags import marked, spread, unmarked
 from ferrule.core.types import ShapedArray, real_dtype
 from ferrule.debug import debug_callback_p
 from ferrule.jitting.runner import contiguous, executable_of
-from ferrule.ops.opaque import word_type
-from ferrule.transforms.flags import marked, spread, unmarked
+from ferrule.primitives.opaque import word_type
 
 call_p = core.Primitive("ferrule_call")
 call_p.multiple_results = True

@@ -14,19 +14,19 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.control import call_p
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
 from ferrule.core.evaluate import replay
+from ferrule.core.flags import Flags, marked, merge, spread, unmarked
 from ferrule.core.primitive import Axes, Operands, Primitive, bind_all
 from ferrule.core.program import Program, all_equations
 from ferrule.core.types import ShapedArray, is_inexact
 from ferrule.transforms.batch import batched_type
+from ferrule.transforms.dead_code import dce, without_unread_effects
 from ferrule.transforms.derivatives import Differentiated, LinearMap, linear_transpose
-from ferrule.transforms.flags import Flags, marked, merge, spread, unmarked
 from ferrule.transforms.messages import communicates
-from ferrule.transforms.prune import prune, without_unread_effects
 from ferrule.transforms.residuals import Cost, cost_of_program
 from ferrule.transforms.stage import stage_closed
 from ferrule.transforms.vmap import vmap
@@ -79,7 +79,7 @@ class Piece:
 
     @functools.cached_property
     def program(self) -> Program:
-        return prune(stage_closed(self._compute, self.input_types, self.name))[0]
+        return dce(stage_closed(self._compute, self.input_types, self.name))[0]
 
     @property
     def effects(self) -> frozenset[Primitive]:
@@ -254,7 +254,7 @@ class _Push(Piece):
         def recomputing(*inputs: Array) -> list[Array]:
             call = _differentiated(piece.name, piece.definition, inputs[:count], varying)
             results, tangents = call.jvp(inputs[start:], reverse_mode=False)
-            filled = map(ops.instantiate, tangents, results)
+            filled = map(prims.instantiate, tangents, results)
             return marked(filled, piece.differentiable[: len(results)])
 
         super().__init__(
@@ -307,7 +307,7 @@ class _Batched(Piece):
         axes = [*unmarked(self._axes, linear), *[0] * sum(given)]
         shares = self._piece.transposed(linear, given).batched(axes, self._size)
         return [
-            ops.reduce_sum(share, [0]) if axis is None else _first_axis_to(share, axis)
+            prims.reduce_sum(share, [0]) if axis is None else _first_axis_to(share, axis)
             for share, axis in zip(
                 shares._run(inputs, recompute), marked(self._axes, linear), strict=True
             )
@@ -334,4 +334,4 @@ def _within(outer: Flags, inner: Flags) -> list[bool]:
 
 
 def _first_axis_to(x: Array, axis: int) -> Array:
-    return ops.transpose(x, [*range(1, axis + 1), 0, *range(axis + 1, x.ndim)])
+    return prims.transpose(x, [*range(1, axis + 1), 0, *range(axis + 1, x.ndim)])

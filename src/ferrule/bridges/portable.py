@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.backends.xla import syntax
 from ferrule.backends.xla.builder import current_builder, operation
 from ferrule.backends.xla.emit import Emitter
@@ -26,7 +26,7 @@ from ferrule.core.dims import Dim, Factor, Shape, Size, maximum
 from ferrule.core.program import Program
 from ferrule.core.trace import under
 from ferrule.core.types import INDEX, ShapedArray, is_inexact
-from ferrule.ops.windows import Starts, Strides, last_start
+from ferrule.primitives.windows import Starts, Strides, last_start
 
 _INT32 = np.dtype(np.int32)
 _STATIC = Emitter.table
@@ -53,7 +53,7 @@ def portable(program: Program, name: str) -> Portable:
         # Whoever compiles the module may drop the test of its status, as `jit_compile=True` does.
         with under(emitter):
             fine = is_fine(results[-1])
-            results[:-1] = [ops.select(fine, x, _no_value(x.dtype)) for x in results[:-1]]
+            results[:-1] = [prims.select(fine, x, _no_value(x.dtype)) for x in results[:-1]]
     header, body = emitter.module_text(name, results).split(" {\n", 1)
     if places_of_names(program.input_types):
         header += f" attributes {{{_HAS_SYMBOLIC_SIZES} = true}}"
@@ -63,7 +63,7 @@ def portable(program: Program, name: str) -> Portable:
 def _no_value(dtype: np.dtype[Any]) -> Array:
     """NaN, or the integer that is least likely to pass for data."""
     extreme = "max" if dtype.kind == "i" else "min"
-    return ops.scalar(np.nan if is_inexact(dtype) else ops.identity(extreme, dtype), dtype)
+    return prims.scalar(np.nan if is_inexact(dtype) else prims.identity(extreme, dtype), dtype)
 
 
 # --- Sizes as values
@@ -75,7 +75,7 @@ def _is_symbolic(*sizes: Any) -> bool:
 
 def _value(size: Size) -> Array:
     """Written only with operations that XLA folds before it knows the shapes."""
-    return evaluate(size, _factor) if isinstance(size, Dim) else ops.scalar(size, INDEX)
+    return evaluate(size, _factor) if isinstance(size, Dim) else prims.scalar(size, INDEX)
 
 
 def _factor(factor: Factor) -> Array:
@@ -84,21 +84,21 @@ def _factor(factor: Factor) -> Array:
         number, axis = places_of_names([x.type for x in emitter.parameters])[factor.text][0]
         operand, type = emitter.parameters[number], ShapedArray((), _INT32)
         size = operation("get_dimension_size", [operand], type, dimension=syntax.integer(axis))
-        return ops.convert(size, INDEX)
+        return prims.convert(size, INDEX)
     if factor.kind == "condition":
         emitter.conditions[factor] = None
         return _value(0)
     if factor.kind == "positive":
-        return ops.maximum(_value(factor.operands[0]), 0)
+        return prims.maximum(_value(factor.operands[0]), 0)
     a, b = map(_value, factor.operands)
-    safe = ops.maximum(b, 1)
-    below = ops.select(a < 0, a - safe + 1, a)
-    return ops.select(b == 0, 0, operation("divide", [below, safe], a.type))
+    safe = prims.maximum(b, 1)
+    below = prims.select(a < 0, a - safe + 1, a)
+    return prims.select(b == 0, 0, operation("divide", [below, safe], a.type))
 
 
 def _vector(sizes: Sequence[Size | Array]) -> Array:
     values = [size if isinstance(size, Array) else _value(size) for size in sizes]
-    return ops.concatenate([ops.reshape(value, (1,)) for value in values], 0)
+    return prims.concatenate([prims.reshape(value, (1,)) for value in values], 0)
 
 
 # --- The operations that name sizes
@@ -139,7 +139,7 @@ def _with_room(x: Array, spans: Sequence[Size]) -> Array:
     for axis, span in enumerate(spans):
         if (lacking := maximum(span - x.shape[axis], 0)) != 0:
             shape = (*x.shape[:axis], lacking, *x.shape[axis + 1 :])
-            x = ops.concatenate([x, ops.full(shape, 0, x.dtype)], axis)
+            x = prims.concatenate([x, prims.full(shape, 0, x.dtype)], axis)
     return x
 
 
@@ -148,7 +148,7 @@ def _update_slice(
 ) -> Array:
     roomy = _with_room(x, _spans(update.shape, strides))
     updated = _STATIC["update_slice"](roomy, update, *traced, strides=strides, **params)
-    return ops.slice(updated, [0] * x.ndim, x.shape)
+    return prims.slice(updated, [0] * x.ndim, x.shape)
 
 
 def _slice(x: Array, *traced: Array, starts: Starts, sizes: Shape, strides: Strides) -> Array:
@@ -159,10 +159,10 @@ def _slice(x: Array, *traced: Array, starts: Starts, sizes: Shape, strides: Stri
     remaining, zeros = iter(traced), _vector([0] * x.ndim)
     wanted = _vector([next(remaining) if start is None else start for start in starts])
     limits = _vector(list(map(last_start, x.shape, sizes, strides)))
-    corner = ops.maximum(ops.minimum(wanted, limits), zeros)
+    corner = prims.maximum(prims.minimum(wanted, limits), zeros)
     # A start that is not known until the module runs is allowed only with strides of 1.
     steps = (1,) * x.ndim if traced else strides
-    operands = [x, corner, corner + ops.maximum(_vector(spans), zeros), _vector(steps)]
+    operands = [x, corner, corner + prims.maximum(_vector(spans), zeros), _vector(steps)]
     if steps == strides:
         return operation("real_dynamic_slice", operands, ShapedArray(sizes, x.dtype))
     block = operation("real_dynamic_slice", operands, ShapedArray(spans, x.dtype))
@@ -175,22 +175,27 @@ def _gather(x: Array, *indices: Array) -> Array:
     if not _is_symbolic(*rest):
         return _STATIC["gather"](_with_room(x, [1] * len(indices)), *indices)
     rank, shape = indices[0].ndim, indices[0].shape + rest
-    given = [ops.broadcast_in_dim(index, shape, range(rank)) for index in indices]
-    return ops.gather(x, [*given, *(ops.iota(shape, axis) for axis in range(rank, len(shape)))])
+    given = [prims.broadcast_in_dim(index, shape, range(rank)) for index in indices]
+    return prims.gather(x, [*given, *(prims.iota(shape, axis) for axis in range(rank, len(shape)))])
 
 
 def _running(
-    name: str, combine: ops.Elementwise, x: Array, *, axis: int, reverse: bool = False
+    name: str, combine: prims.Elementwise, x: Array, *, axis: int, reverse: bool = False
 ) -> Array:
     if not _is_symbolic(x.shape[axis]):
         return _STATIC[name](x, axis=axis, reverse=reverse)
     rows = x.swapaxes(0, axis)
-    start = ops.full(rows.shape[1:], ops.identity(combine.name, x.dtype), x.dtype)
+    start = prims.full(rows.shape[1:], prims.identity(combine.name, x.dtype), x.dtype)
     _, totals = loops.scan(lambda a, b: (combine(a, b),) * 2, start, rows, reverse=reverse)
     return totals.swapaxes(0, axis)
 
 
-_RUNNING = {"cumsum": ops.add, "cumprod": ops.mul, "cummax": ops.maximum, "cummin": ops.minimum}
+_RUNNING = {
+    "cumsum": prims.add,
+    "cumprod": prims.mul,
+    "cummax": prims.maximum,
+    "cummin": prims.minimum,
+}
 
 
 class _AnySizes(Emitter):

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from ferrule.arguments import wraps
 from ferrule.bridges.calls import Framework, Operand, Unfit, closed_over, lacking
 from ferrule.bridges.pieces import Piece
 from ferrule.bridges.private import private
 from ferrule.bridges.tensorflow_graph import add_to_graph, run_on_host
 from ferrule.bridges.unknown_sizes import UNKNOWN, BridgedWithUnknowns
+from ferrule.core.flags import Flags, marked, spread
 from ferrule.core.guests import admitting
 from ferrule.core.source import at_source, current_source, treat_as_library
 from ferrule.core.types import ShapedArray, as_dtype
-from ferrule.transforms.arguments import wraps
-from ferrule.transforms.flags import Flags, marked, spread
 
 treat_as_library(tf)
 

@@ -23,7 +23,7 @@ from ferrule.core.errors import UndecidedDimensionError
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray
 from ferrule.jitting.runner import contiguous
-from ferrule.ops.opaque import word_type
+from ferrule.primitives.opaque import word_type
 
 # The oldest forms that do all we need, so that as many versions as possible load a saved model.
 _CALL_MODULE_VERSION, _STABLEHLO_VERSION = 9, "1.4.0"

@@ -15,7 +15,7 @@ from ferrule.core.program import Program
 from ferrule.core.source import located
 from ferrule.core.types import OPAQUE
 from ferrule.jitting.runner import executable_of
-from ferrule.ops.opaque import Opaque, Stack, from_words, to_words
+from ferrule.primitives.opaque import Opaque, Stack, from_words, to_words
 from ferrule.transforms.sized import Sizes
 
 

@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from ferrule.arguments import wraps
 from ferrule.bridges import torch_tracing
 from ferrule.bridges.calls import Bridged, Framework, Operand, Unfit, closed_over, lacking
 from ferrule.bridges.pieces import Piece
 from ferrule.bridges.private import private
 from ferrule.bridges.torch_operator import NUMPY_DTYPES, run
+from ferrule.core.flags import marked, merge, present, spread, unmarked, without_none
 from ferrule.core.guests import admitting
 from ferrule.core.source import treat_as_library
 from ferrule.core.types import ShapedArray
-from ferrule.transforms.arguments import wraps
-from ferrule.transforms.flags import marked, merge, present, spread, unmarked, without_none
 
 treat_as_library(torch)
 

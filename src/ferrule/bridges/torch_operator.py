@@ -13,7 +13,7 @@ from ferrule.bridges.pieces import Piece
 from ferrule.bridges.private import private
 from ferrule.bridges.tickets import run_on_arrays
 from ferrule.jitting.runner import contiguous
-from ferrule.ops.opaque import word_type
+from ferrule.primitives.opaque import word_type
 
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
 _TORCH_DTYPES = {

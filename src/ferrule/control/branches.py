@@ -8,23 +8,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ferrule import ops
-from ferrule.control.cond import cond_p, followed_by
-from ferrule.control.eager import runs_as_python
-from ferrule.core.array import Array, with_weak
-from ferrule.core.errors import ConcretizationError
-from ferrule.core.program import Program
-from ferrule.core.source import located
-from ferrule.core.types import INDEX, ShapedArray
-from ferrule.ops.size_checks import conformed, is_symbolic
-from ferrule.transforms.arguments import (
+from ferrule import primitives as prims
+from ferrule.arguments import (
     FlatFunction,
     as_arrays,
     describe_leaf,
     flatten_arrays,
     require_callable,
-    strong,
 )
+from ferrule.control.cond import cond_p, followed_by
+from ferrule.control.eager import runs_as_python
+from ferrule.core.array import Array, strong, with_weak
+from ferrule.core.errors import ConcretizationError
+from ferrule.core.program import Program
+from ferrule.core.source import located
+from ferrule.core.types import INDEX, ShapedArray
+from ferrule.primitives.size_checks import conformed, is_symbolic
 from ferrule.transforms.stage import share_captures, stage
 from ferrule.transforms.weak import adopt, can_adopt
 from ferrule.tree_util import PyTreeDef, format_structure
@@ -41,12 +40,21 @@ def cond(
 ) -> Any:
     """`true_fun(*operands) if pred else false_fun(*operands)`, for a scalar that may be traced.
 
-    Both functions are traced, and must return the same structure, shapes and dtypes.
+    Both functions are traced, and must return the same structure, shapes and dtypes. As in JAX,
+    `cond(pred, x, true_fun, y, false_fun)` gives each function an operand of its own.
     """
+    if (
+        not callable(true_fun)
+        and callable(false_fun)
+        and len(operands) == 2
+        and callable(operands[1])
+    ):
+        x, on_true, y, on_false = true_fun, false_fun, *operands
+        return cond(pred, lambda x, y: on_true(x), lambda x, y: on_false(y), x, y)
     chosen = _scalar(pred, "the predicate of cond", "Choose element by element with where().")
-    chosen = chosen if chosen.dtype.kind == "b" else ops.ne(chosen, 0)
+    chosen = chosen if chosen.dtype.kind == "b" else prims.ne(chosen, 0)
     branches = {"false_fun": false_fun, "true_fun": true_fun}
-    return _branch("cond", ops.convert(chosen, INDEX), branches, _operands(operands, operand))
+    return _branch("cond", prims.convert(chosen, INDEX), branches, _operands(operands, operand))
 
 
 def switch(
@@ -64,8 +72,8 @@ def switch(
     if not named:
         raise ValueError(located("switch has no branch to run. Give it at least one."))
     if number.dtype == np.uint64:  # the upper half would convert to negative numbers
-        number = ops.minimum(number, len(named))
-    return _branch("switch", ops.convert(number, INDEX), named, _operands(operands, operand))
+        number = prims.minimum(number, len(named))
+    return _branch("switch", prims.convert(number, INDEX), named, _operands(operands, operand))
 
 
 def _scalar(value: Any, what: str, fix: str) -> Array:

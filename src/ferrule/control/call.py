@@ -5,27 +5,25 @@ from __future__ import annotations
 import numpy as np
 
 from ferrule.control.eager import jit_disabled, run_compiled
-from ferrule.core.array import Array, HostArray
+from ferrule.core.array import Array, HostArray, strong
 from ferrule.core.evaluate import replay
+from ferrule.core.flags import Flags, marked, merge, unmarked
 from ferrule.core.primitive import Operands, Params, Primitive
 from ferrule.core.program import Program
-from ferrule.transforms.arguments import strong
 from ferrule.transforms.calls import Call
-from ferrule.transforms.flags import Flags, marked, merge, unmarked
-from ferrule.transforms.residuals import SplitCall, split_call
+from ferrule.transforms.residuals import CallHalves, partial_eval_call
 from ferrule.transforms.sized import Sizes, for_every_size, sized
-from ferrule.transforms.split import SplitTrace
 from ferrule.transforms.stage import StagingTrace
 
 
 class SavingCall(Call):
     """A call that splits into two of its kind, the first saving residuals for the second."""
 
-    def split(
-        self, trace: SplitTrace, operands: Operands, unknown: Flags, params: Params
+    def partial_eval(
+        self, trace: StagingTrace, operands: Operands, unknown: Flags, params: Params
     ) -> list[Array]:
-        def derive(program: Program, sizes: Sizes) -> SplitCall:
-            own = split_call(program, unknown)
+        def derive(program: Program, sizes: Sizes) -> CallHalves:
+            own = partial_eval_call(program, unknown)
             return own._replace(known=sized(own.known, sizes), unknown=sized(own.unknown, sizes))
 
         halves = for_every_size(derive, params["program"])

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ferrule import ops
+from ferrule import primitives as prims
+from ferrule.arguments import describe_leaf, flatten_arrays
 from ferrule.core.array import Array, HostArray, with_weak
 from ferrule.core.program import Program
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, ShapedArray
-from ferrule.ops.size_checks import conformed
-from ferrule.transforms.arguments import describe_leaf, flatten_arrays
+from ferrule.primitives.size_checks import conformed
 from ferrule.transforms.origins import operands_of, origin_of, range_of
 from ferrule.transforms.stage import StagedTracer, stage
 from ferrule.transforms.weak import adopt, can_adopt, converted
@@ -87,12 +87,12 @@ def _counted(after: Array, before: Array, start: Array) -> Array:
     if not (after.weak and before.weak and start.type == after.type == ShapedArray((), INDEX)):
         return after
     total, equation = origin_of(after)
-    if equation is None or equation.primitive not in (ops.add, ops.sub):
+    if equation is None or equation.primitive not in (prims.add, prims.sub):
         return after
     first, second = operands_of(total, equation)
-    if equation.primitive is ops.add and isinstance(first, HostArray):
+    if equation.primitive is prims.add and isinstance(first, HostArray):
         first, second = second, first
-    is_carry = isinstance(first, StagedTracer) and first.variable is before.variable
+    is_carry = isinstance(first, StagedTracer) and first.variable is first.owner.atom(before)
     is_slow = max(map(abs, range_of(second))) <= 256 and max(map(abs, range_of(start))) < 2**62
     return with_weak(total, True) if is_carry and is_slow else after
 

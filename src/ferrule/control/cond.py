@@ -5,38 +5,21 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from ferrule import ops
-from ferrule.core.array import Array
+from ferrule import primitives as prims
+from ferrule.core.array import Array, strong
 from ferrule.core.evaluate import replay
-from ferrule.core.primitive import Axes, Operands, Params, Tangents
+from ferrule.core.flags import Flags, either, marked, merge, present, spread, unmarked, without_none
+from ferrule.core.primitive import Axes, Batched, LinearOperands, Operands, Paired, Params, Tangents
 from ferrule.core.program import Program, Var
 from ferrule.core.types import BOOL, INDEX, Linear, ShapedArray, is_inexact
-from ferrule.transforms.arguments import strong
-from ferrule.transforms.batch import Lanes, batch_program, replay_batched, select_lanes
-from ferrule.transforms.cotangents import Cotangent, Cotangents, Form, pack, unpack
-from ferrule.transforms.flags import (
-    Flags,
-    either,
-    marked,
-    merge,
-    present,
-    spread,
-    unmarked,
-    without_none,
-)
-from ferrule.transforms.higher_order import (
-    Batched,
-    HigherOrder,
-    LinearOperands,
-    Paired,
-    Pruned,
-    require_types,
-)
-from ferrule.transforms.jvp import JVPTrace
-from ferrule.transforms.prune import keep_inputs, prune
-from ferrule.transforms.residuals import SplitCall, split_call
-from ferrule.transforms.split import SplitTrace, split
-from ferrule.transforms.stage import share_captures, stage_closed
+from ferrule.primitives.cotangents import Cotangent, Cotangents, Form, pack, unpack
+from ferrule.transforms.batch import batch_program, replay_batched, select_examples
+from ferrule.transforms.dead_code import dce, keep_inputs
+from ferrule.transforms.higher_order import Batch, HigherOrder, Kept, require_types
+from ferrule.transforms.partial_eval import partial_eval
+from ferrule.transforms.residuals import CallHalves, partial_eval_call
+from ferrule.transforms.stage import StagingTrace, share_captures, stage_closed
+from ferrule.transforms.tangents import TangentTrace
 from ferrule.transforms.transpose import known_operands, linear_flags, transposed
 from ferrule.transforms.zeros import zero_outputs
 
@@ -64,37 +47,41 @@ class _Cond(HigherOrder):
         chosen = branches[max(0, min(int(operands[0]), len(branches) - 1))]
         return replay(chosen, strong(operands[1:]))
 
-    def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
+    def jvp(
+        self, trace: TangentTrace, primals: Operands, tangents: Tangents, params: Params
+    ) -> Paired:
         given, branches = present(tangents[1:]), params["branches"]
         nonzero = either(*(trace.derive(branch, given).nonzero for branch in branches))
         derived, captures = share_captures([trace.derive(b, given, nonzero)[:2] for b in branches])
         results = self.run(primals[0], [*captures, *primals[1:], *without_none(tangents)], derived)
         return results[: len(nonzero)], spread(results[len(nonzero) :], nonzero)
 
-    def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:
+    def batch(self, batch: Batch, operands: Operands, axes: Axes, params: Params) -> Batched:
         branches = params["branches"]
         if axes[0] is not None:
-            return _run_every_branch(lanes, operands[0], operands[1:], axes[1:], branches)
-        batched = either(*(present(batch_program(b, axes[1:], lanes)[1]) for b in branches))
-        derived = [batch_program(branch, axes[1:], lanes, batched) for branch in branches]
-        inputs = [*lanes.operands, *operands[1:]]
+            return _run_every_branch(batch, operands[0], operands[1:], axes[1:], branches)
+        batched = either(*(present(batch_program(b, axes[1:], batch)[1]) for b in branches))
+        derived = [batch_program(branch, axes[1:], batch, batched) for branch in branches]
+        inputs = [*batch.operands, *operands[1:]]
         return self.run(operands[0], inputs, [program for program, _ in derived]), derived[0][1]
 
-    def split(
-        self, trace: SplitTrace, operands: Operands, unknown: Flags, params: Params
+    def partial_eval(
+        self, trace: StagingTrace, operands: Operands, unknown: Flags, params: Params
     ) -> list[Array]:
         if unknown[0]:
             return trace.record(self, operands, params)
         (index, *operands), unknown, branches = operands, unknown[1:], params["branches"]
-        unknown_results = either(*(split(branch, unknown).unknown_outputs for branch in branches))
-        parts = [split_call(branch, unknown, unknown_results) for branch in branches]
+        unknown_results = either(
+            *(partial_eval(branch, unknown).unknown_outputs for branch in branches)
+        )
+        parts = [partial_eval_call(branch, unknown, unknown_results) for branch in branches]
         count = unknown_results.count(False)
         slot_types, slots = _share_slots([part.known.output_types[count:] for part in parts])
 
-        def fill_slots(part: SplitCall, own: Sequence[int]) -> Program:
+        def fill_slots(part: CallHalves, own: Sequence[int]) -> Program:
             def fill(results: list[Array]) -> list[Array]:
                 saved = dict(zip(own, results[count:], strict=True))
-                filled = [ops.instantiate(saved.get(i), t) for i, t in enumerate(slot_types)]
+                filled = [prims.instantiate(saved.get(i), t) for i, t in enumerate(slot_types)]
                 return [*results[:count], *filled]
 
             return followed_by(part.known, fill)
@@ -108,7 +95,7 @@ class _Cond(HigherOrder):
         ]
         read = sorted({place for own in places for place in own})
 
-        def read_slots(part: SplitCall, own: Sequence[int]) -> Program:
+        def read_slots(part: CallHalves, own: Sequence[int]) -> Program:
             later = part.unknown
             residuals = dict(zip(own, later.inputs, strict=False))
             inputs = [residuals.get(place) or Var(at_hand[place].type) for place in read]
@@ -122,7 +109,7 @@ class _Cond(HigherOrder):
         self, cotangents: Cotangents, operands: LinearOperands, params: Params
     ) -> Cotangents:
         if isinstance(operands[0], Linear):
-            raise ops.not_linear("the predicate of cond")
+            raise prims.not_linear("the predicate of cond")
         linear = linear_flags(operands[1:])
         types = [ShapedArray(x.shape, x.dtype) for x in marked(operands[1:], linear)]
         arrays, forms = pack(cotangents)
@@ -139,11 +126,11 @@ class _Cond(HigherOrder):
         results = self.run(operands[0], [*known_operands(operands[1:]), *arrays], branches)
         return [None, *spread(unpack(results, joint), linear)]
 
-    def prune(self, num_operands: int, used: Flags, params: Params) -> Pruned:
-        pruned = [prune(branch, used) for branch in params["branches"]]
-        needed = either(*(inputs for _, inputs in pruned))
-        branches = tuple(keep_inputs(branch, needed) for branch, _ in pruned)
-        return Pruned({"branches": branches}, [True, *needed], used)
+    def dce(self, num_operands: int, used: Flags, params: Params) -> Kept:
+        smaller = [dce(branch, used) for branch in params["branches"]]
+        needed = either(*(inputs for _, inputs in smaller))
+        branches = tuple(keep_inputs(branch, needed) for branch, _ in smaller)
+        return Kept({"branches": branches}, [True, *needed], used)
 
     def zero_results(self, zero: Flags, params: Params) -> Flags:
         by_branch = (zero_outputs(branch, zero[1:]) for branch in params["branches"])
@@ -154,26 +141,26 @@ cond_p = _Cond("cond")
 
 
 def _run_every_branch(
-    lanes: Lanes, index: Array, operands: Operands, axes: Axes, branches: Sequence[Program]
+    batch: Batch, index: Array, operands: Operands, axes: Axes, branches: Sequence[Program]
 ) -> Batched:
     """Run each branch on the whole batch, with only the lanes that chose it on."""
-    index = ops.maximum(ops.minimum(index, len(branches) - 1), 0)
-    masks = [ops.eq(index, number) for number in range(len(branches))]
+    index = prims.maximum(prims.minimum(index, len(branches) - 1), 0)
+    masks = [prims.eq(index, number) for number in range(len(branches))]
     if len(masks) > 1:  # so written, the compiler can see that the first takes what the rest leave
-        masks[0] = functools.reduce(ops.bitwise_and, map(ops.bitwise_not, masks[1:]))
+        masks[0] = functools.reduce(prims.bitwise_and, map(prims.bitwise_not, masks[1:]))
     results: list[Array] = []
     for number, (branch, chosen) in enumerate(zip(branches, masks, strict=True)):
-        on = lanes._replace(mask=functools.reduce(ops.bitwise_and, lanes.operands, chosen))
+        on = batch._replace(mask=functools.reduce(prims.bitwise_and, batch.operands, chosen))
         inputs = [_guard_operand(on, x, axis) for x, axis in zip(operands, axes, strict=True)]
         values, value_axes = replay_batched(branch, inputs, axes, on)
-        values = [ops.batch_at(x, a, lanes.size) for x, a in zip(values, value_axes, strict=True)]
-        results = select_lanes(chosen, values, results) if number else values
+        values = [prims.batch_at(x, a, batch.size) for x, a in zip(values, value_axes, strict=True)]
+        results = select_examples(chosen, values, results) if number else values
     return results, [0] * len(results)
 
 
-def _guard_operand(on: Lanes, x: Array, axis: int | None) -> Array:
+def _guard_operand(on: Batch, x: Array, axis: int | None) -> Array:
     """Keeps a branch that no lane takes out of the gradient of an operand that all lanes share."""
-    return ops.select(on.any_on(), x, 0) if axis is None and is_inexact(x.dtype) else x
+    return prims.select(on.any_on(), x, 0) if axis is None and is_inexact(x.dtype) else x
 
 
 def _share_slots(
@@ -204,9 +191,9 @@ def _joint_form(forms: Sequence[Form | None]) -> Form | None:
 def _in_form(cotangent: Cotangent | None, form: Form | None, type: ShapedArray) -> list[Array]:
     if form is None:
         return []
-    value = ops.zeros_like(type) if cotangent is None else cotangent.value
+    value = prims.zeros_like(type) if cotangent is None else cotangent.value
     if form.mask is None:
         return [value]
     if cotangent is None or cotangent.mask is None:
-        return [value, ops.full(form.mask.shape, cotangent is not None, BOOL)]
-    return [value, ops.broadcast_to(cotangent.mask.array, form.mask.shape)]
+        return [value, prims.full(form.mask.shape, cotangent is not None, BOOL)]
+    return [value, prims.broadcast_to(cotangent.mask.array, form.mask.shape)]

@@ -9,10 +9,10 @@ from ferrule.core import hooks
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim
 from ferrule.core.primitive import Operands, Params, Primitive, result_types
-from ferrule.core.program import Equation, Program, Var, regions
+from ferrule.core.program import Equation, Program, Var, cached_on_program, regions
 from ferrule.core.source import current_source
-from ferrule.transforms.higher_order import HigherOrder, cached_on_program
-from ferrule.transforms.split import is_staging
+from ferrule.transforms.higher_order import HigherOrder
+from ferrule.transforms.partial_eval import is_staging
 
 # Replaying about this many equations takes as long as compiling a small loop.
 _PYTHON_BUDGET = 2000

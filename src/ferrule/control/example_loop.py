@@ -7,92 +7,92 @@ is the exception: its peer expects one for the whole batch, so that is sent if a
 
 from __future__ import annotations
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.control.call import SavingCall
 from ferrule.control.cond import cond_p
+from ferrule.control.loop_rules import Loop
 from ferrule.control.scan import scan_p
-from ferrule.control.steps import Loop
 from ferrule.core.array import Array
 from ferrule.core.evaluate import replay
-from ferrule.core.primitive import Axes, Operands, Params, Primitive, bind_all
+from ferrule.core.flags import marked, merge, present, unmarked
+from ferrule.core.primitive import Axes, Batched, Operands, Params, Primitive, bind_all
 from ferrule.core.program import Program
 from ferrule.core.types import BOOL, INDEX, ShapedArray
-from ferrule.transforms.batch import Lanes, lane_type, run_batched, takes_batches
+from ferrule.transforms.batch import example_type, run_batched, takes_batches
 from ferrule.transforms.calls import replay_program
-from ferrule.transforms.flags import marked, merge, present, unmarked
-from ferrule.transforms.higher_order import Batched
+from ferrule.transforms.higher_order import Batch
 from ferrule.transforms.messages import communicates
 from ferrule.transforms.stage import stage_closed
 
 
-class _LaneLoop(SavingCall):
-    """`lane_loop(*operands; program)` holds a loop that runs an effect for each lane.
+class _ExampleLoop(SavingCall):
+    """`example_loop(*operands; program)` holds a loop that runs an effect for each lane.
 
     An outer batch repeats it whole. Batching the scan inside would put the inner lane first.
     """
 
-    def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:
-        if lanes.columns or not params["program"].effects:
-            return super().batch(lanes, operands, axes, params)
-        return map_lanes(self, list(map(lanes.guard, operands, axes)), axes, params, lanes)
+    def batch(self, batch: Batch, operands: Operands, axes: Axes, params: Params) -> Batched:
+        if batch.columns or not params["program"].effects:
+            return super().batch(batch, operands, axes, params)
+        return map_examples(self, list(map(batch.guard, operands, axes)), axes, params, batch)
 
 
-lane_loop_p = _LaneLoop("lane_loop")
-lane_loop_p.def_lowering(replay_program)
+example_loop_p = _ExampleLoop("example_loop")
+example_loop_p.def_lowering(replay_program)
 
 
-def map_lanes(
-    primitive: Primitive, operands: Operands, axes: Axes, params: Params, lanes: Lanes
+def map_examples(
+    primitive: Primitive, operands: Operands, axes: Axes, params: Params, batch: Batch
 ) -> Batched:
     if primitive.effect == "linear" and takes_batches(primitive):
-        return _one_message(primitive, operands, axes, params, lanes)
-    types, batched = list(map(lane_type, operands, axes)), present(axes)
+        return _one_message(primitive, operands, axes, params, batch)
+    types, batched = list(map(example_type, operands, axes)), present(axes)
     once = stage_closed(lambda *xs: bind_all(primitive, xs, params), types, "vmap")
-    shared = lanes.shares_messages if communicates(once.effects) else lanes.columns
+    shared = batch.shares_messages if communicates(once.effects) else batch.columns
     if not any(batched) and (shared or not once.effects):
-        return _run_if(lanes.any_on(), once, operands), [None] * len(once.outputs)
+        return _run_if(batch.any_on(), once, operands), [None] * len(once.outputs)
 
     consts = unmarked(operands, batched)
-    xs = [ops.moveaxis(x, a, 0) for x, a in zip(operands, axes, strict=True) if a is not None]
+    xs = [prims.moveaxis(x, a, 0) for x, a in zip(operands, axes, strict=True) if a is not None]
 
     def lane(*inputs: Array) -> list[Array]:
         own = merge(batched, inputs[len(consts) :], inputs)
-        return replay(once, own) if lanes.mask is None else _run_if(inputs[-1], once, own)
+        return replay(once, own) if batch.mask is None else _run_if(inputs[-1], once, own)
 
-    mask_types = [ShapedArray((), BOOL)] * len(lanes.operands)
-    lane_types = [*unmarked(types, batched), *marked(types, batched), *mask_types]
-    body = stage_closed(lane, lane_types, "vmap")
-    loop = Loop(body, lanes.size, reverse=False, num_consts=len(consts), num_carry=0)
+    mask_types = [ShapedArray((), BOOL)] * len(batch.operands)
+    example_types = [*unmarked(types, batched), *marked(types, batched), *mask_types]
+    body = stage_closed(lane, example_types, "vmap")
+    loop = Loop(body, batch.size, reverse=False, num_consts=len(consts), num_carry=0)
 
     def every_lane(*inputs: Array) -> list[Array]:
         return scan_p.run(loop, body, inputs[: len(consts)], [], inputs[len(consts) :])[1]
 
-    inputs = [*consts, *xs, *lanes.operands]
+    inputs = [*consts, *xs, *batch.operands]
     if once.effects:
         program = stage_closed(every_lane, [x.type for x in inputs], "vmap")
-        results = lane_loop_p.run(program, inputs, {})
+        results = example_loop_p.run(program, inputs, {})
     else:
         results = every_lane(*inputs)
     return results, [0] * len(results)
 
 
 def _run_if(on: Array, program: Program, inputs: Operands) -> list[Array]:
-    return cond_p.run(ops.convert(on, INDEX), inputs, (_skipping(program), program))
+    return cond_p.run(prims.convert(on, INDEX), inputs, (_skipping(program), program))
 
 
 def _skipping(program: Program) -> Program:
     """A program of the same types that does nothing, and gives zeros."""
     return stage_closed(
-        lambda *xs: list(map(ops.zeros_like, program.output_types)), program.input_types, "vmap"
+        lambda *xs: list(map(prims.zeros_like, program.output_types)), program.input_types, "vmap"
     )
 
 
 def _one_message(
-    primitive: Primitive, operands: Operands, axes: Axes, params: Params, lanes: Lanes
+    primitive: Primitive, operands: Operands, axes: Axes, params: Params, batch: Batch
 ) -> Batched:
     """The whole batch in one message, with zeros in the lanes that are off; none if all are.
 
-    If only some are on, a rule `agree_on_lanes(mask, operands, axes, **params)` may first compare
+    If only some are on, a rule `agree_on_mask(mask, operands, axes, **params)` may first compare
     masks with the peer, and gives the operands and axes to send. If all are on, the message is an
     ordinary one, which a peer can match from outside any branch.
     """
@@ -100,29 +100,29 @@ def _one_message(
 
     def send(inputs: Operands, axes: Axes) -> list[Array]:
         results, result_axes[:] = run_batched(
-            lambda *xs: bind_all(primitive, xs, params), inputs, axes, lanes._replace(mask=None)
+            lambda *xs: bind_all(primitive, xs, params), inputs, axes, batch._replace(mask=None)
         )
         return results
 
     def send_some(mask: Array, *inputs: Array) -> list[Array]:
         cleared = [_zero_where_off(mask, x, axis) for x, axis in zip(inputs, axes, strict=True)]
-        if "agree_on_lanes" not in primitive.rules:
+        if "agree_on_mask" not in primitive.rules:
             return send(cleared, axes)
-        return send(*primitive.rules["agree_on_lanes"](mask, cleared, axes, **params))
+        return send(*primitive.rules["agree_on_mask"](mask, cleared, axes, **params))
 
-    assert lanes.mask is not None
-    inputs = [lanes.mask, *operands]
+    assert batch.mask is not None
+    inputs = [batch.mask, *operands]
     types = [x.type for x in inputs]
     some = stage_closed(send_some, types, "vmap")
     every = stage_closed(lambda mask, *xs: send(xs, axes), types, "vmap")
     any_on, all_on = (
-        ops.convert(x, INDEX) for x in (lanes.any_on(), ops.reduce_min(lanes.mask, [0]))
+        prims.convert(x, INDEX) for x in (batch.any_on(), prims.reduce_min(batch.mask, [0]))
     )
-    results = cond_p.run(ops.add(any_on, all_on), inputs, (_skipping(some), some, every))
+    results = cond_p.run(prims.add(any_on, all_on), inputs, (_skipping(some), some, every))
     return results, result_axes
 
 
 def _zero_where_off(mask: Array, x: Array, axis: int | None) -> Array:
     if axis is None:
         return x
-    return ops.select(ops.broadcast_in_dim(mask, x.shape, (axis,)), x, ops.scalar(0, x.dtype))
+    return prims.select(prims.broadcast_in_dim(mask, x.shape, (axis,)), x, prims.scalar(0, x.dtype))

@@ -8,26 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
+from ferrule.arguments import as_arrays, as_count, describe_leaf, flatten_arrays, require_callable
 from ferrule.control.carry import Body, stage_body
 from ferrule.control.eager import runs_as_python
+from ferrule.control.loop_rules import Loop
 from ferrule.control.scan import scan_p
-from ferrule.control.steps import Loop
 from ferrule.control.while_loop import while_p
 from ferrule.core import dims
-from ferrule.core.array import Array, with_weak
+from ferrule.core.array import Array, strong, with_weak
 from ferrule.core.dims import Dim, Size
 from ferrule.core.errors import ConcretizationError, ShapeError
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX, ShapedArray
-from ferrule.transforms.arguments import (
-    as_arrays,
-    as_count,
-    describe_leaf,
-    flatten_arrays,
-    require_callable,
-    strong,
-)
 from ferrule.transforms.origins import range_of, set_range
 from ferrule.transforms.stage import share_captures, stage, stage_closed
 from ferrule.transforms.vmap import vmap
@@ -133,14 +126,14 @@ def _scan_in_python(
 ) -> tuple[Any, list[Array]]:
     rows: list[Any] = [None] * length
     for index in reversed(range(length)) if reverse else range(length):
-        row = [ops.reshape(ops.slice_axis(x, 0, index, 1), x.shape[1:]) for x in xs]
+        row = [prims.reshape(prims.slice_axis(x, 0, index, 1), x.shape[1:]) for x in xs]
         carry, ys = step(_as_carry(carry), *row)
-        rows[index] = [ops.reshape(y, (1, *y.shape)) for y in ys]
+        rows[index] = [prims.reshape(y, (1, *y.shape)) for y in ys]
     stacked = []
     for column in zip(*rows, strict=True):
         # A Python scalar in the first carry is wider than what the later steps make of it.
         dtype = column[0 if reverse else -1].dtype
-        stacked.append(ops.concatenate([ops.convert(y, dtype) for y in column], 0))
+        stacked.append(prims.concatenate([prims.convert(y, dtype) for y in column], 0))
     return _as_carry(carry, weak=False), stacked
 
 
@@ -222,13 +215,13 @@ def fori_loop(
     if runs_as_python() and isinstance(first, int) and isinstance(last, int):
         for index in range(first, last):
             init_val = body_fun(
-                with_weak(ops.scalar(index, start.dtype), weak), _as_carry(init_val)
+                with_weak(prims.scalar(index, start.dtype), weak), _as_carry(init_val)
             )
         return _as_carry(init_val, weak=False)
 
     def step(carry: Any, index: Array) -> tuple[Any, list[Array]]:
         set_range(index, range_of(start)[0], range_of(stop)[1] - 1)
-        return body_fun(with_weak(index, weak), carry), [ops.add(index, 1)]
+        return body_fun(with_weak(index, weak), carry), [prims.add(index, 1)]
 
     body = stage_body("fori_loop", step, init_val, [start.type], "the index of fori_loop")
     state = [*body.carry, start]
@@ -236,7 +229,7 @@ def fori_loop(
         results, _ = _bind_scan(body, state, [], dims.maximum(last - first, 0), False, checkpoint)
     else:
         types = [x.type for x in (stop, *state)]
-        test = stage_closed(lambda end, *carry: [ops.lt(carry[-1], end)], types, "fori_loop")
+        test = stage_closed(lambda end, *carry: [prims.lt(carry[-1], end)], types, "fori_loop")
         programs, consts = share_captures([(test, [stop]), (body.program, body.captures)])
         results = while_p.run(programs[0], programs[1], consts, strong(state))
     return body.tree.unflatten(results[:-1])
@@ -256,7 +249,7 @@ def _bounds(lower: Any, upper: Any) -> tuple[Array, Array, bool]:
     dtypes = [bound.dtype for bound in bounds if not bound.weak]
     dtype = np.result_type(*dtypes or [INDEX])
     dtype = dtype if dtype.kind in "iu" else INDEX
-    start, stop = (ops.convert(adopt(bound, dtype), dtype) for bound in bounds)
+    start, stop = (prims.convert(adopt(bound, dtype), dtype) for bound in bounds)
     return start, stop, not dtypes
 
 
@@ -280,11 +273,12 @@ def map(f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None) -> A
     count, left = length // size, length % size
     covered = count * size
     batches = [
-        ops.reshape(ops.slice_axis(x, 0, 0, covered), (count, size, *x.shape[1:])) for x in arrays
+        prims.reshape(prims.slice_axis(x, 0, 0, covered), (count, size, *x.shape[1:]))
+        for x in arrays
     ]
     stacked = map(vmap(f), tree.unflatten(batches))
-    ys = tree_map(lambda y: ops.reshape(y, (covered, *y.shape[2:])), stacked)
+    ys = tree_map(lambda y: prims.reshape(y, (covered, *y.shape[2:])), stacked)
     if left == 0:
         return ys
-    rest = vmap(f)(tree.unflatten(ops.slice_axis(x, 0, covered, left) for x in arrays))
-    return tree_map(lambda *pieces: ops.concatenate(pieces, 0), ys, rest)
+    rest = vmap(f)(tree.unflatten(prims.slice_axis(x, 0, covered, left) for x in arrays))
+    return tree_map(lambda *pieces: prims.concatenate(pieces, 0), ys, rest)

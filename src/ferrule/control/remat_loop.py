@@ -14,11 +14,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.control import revolve
 from ferrule.control.eager import compile_and_run, python_budget, work
-from ferrule.control.row_origins import makes_masks, split_at_origins
-from ferrule.control.steps import (
+from ferrule.control.loop_rules import (
     Loop,
     as_loop,
     batch_step,
@@ -28,28 +27,29 @@ from ferrule.control.steps import (
     with_tangents,
     zero_step,
 )
-from ferrule.core.array import Array
+from ferrule.control.row_origins import makes_masks, split_at_origins
+from ferrule.core.array import Array, strong
 from ferrule.core.dims import Size
 from ferrule.core.evaluate import replay
-from ferrule.core.primitive import Axes, Operands, Params, Tangents, bind_all
+from ferrule.core.flags import Flags, present, spread
+from ferrule.core.primitive import (
+    Axes,
+    Batched,
+    LinearOperands,
+    Operands,
+    Paired,
+    Params,
+    Tangents,
+    bind_all,
+)
 from ferrule.core.program import Program
 from ferrule.core.trace import under
 from ferrule.core.types import BOOL, INDEX, ShapedArray, is_inexact
-from ferrule.transforms.arguments import strong
-from ferrule.transforms.batch import Lanes, leading_axes, select_lanes
-from ferrule.transforms.cotangents import Cotangents
-from ferrule.transforms.flags import Flags, present, spread
-from ferrule.transforms.higher_order import (
-    Batched,
-    HigherOrder,
-    LinearOperands,
-    Paired,
-    Pruned,
-    require_types,
-)
-from ferrule.transforms.jvp import JVPTrace
-from ferrule.transforms.split import SplitTrace
-from ferrule.transforms.stage import stage_closed
+from ferrule.primitives.cotangents import Cotangents
+from ferrule.transforms.batch import leading_axes, select_examples
+from ferrule.transforms.higher_order import Batch, HigherOrder, Kept, require_types
+from ferrule.transforms.stage import StagingTrace, stage_closed
+from ferrule.transforms.tangents import TangentTrace
 from ferrule.transforms.transpose import known_operands, linear_flags
 
 T = TypeVar("T")
@@ -152,7 +152,9 @@ class RematLoop(HigherOrder):
             saved.append(rows)
         return list(functools.reduce(visit, reversed(saved) if loop.reverse else saved, carry))
 
-    def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
+    def jvp(
+        self, trace: TangentTrace, primals: Operands, tangents: Tangents, params: Params
+    ) -> Paired:
         loop = Remat(**params)
         count, for_source, for_body = loop.inputs(primals)
         _, d_source, d_body = loop.inputs(tangents)
@@ -165,33 +167,33 @@ class RematLoop(HigherOrder):
         results = self.run(loop, count, [*source_consts, *state], [*captures, *consts, *carry])
         return results[: len(in_carry)], spread(results[len(in_carry) :], in_carry)
 
-    def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:
+    def batch(self, batch: Batch, operands: Operands, axes: Axes, params: Params) -> Batched:
         loop = Remat(**params)
-        count, for_source, for_body = loop.inputs(list(map(lanes.guard, operands, axes)))
+        count, for_source, for_body = loop.inputs(list(map(batch.guard, operands, axes)))
         count_axis, source_axes, body_axes = loop.inputs(axes)
-        uneven = count_axis is not None or lanes.mask is not None
+        uneven = count_axis is not None or batch.mask is not None
         if uneven:
-            count = ops.batch_at(count, count_axis, lanes.size)
-            count = count if lanes.mask is None else ops.select(lanes.mask, count, 0)
-            lanes = lanes._replace(mask=ops.gt(count, 0))
+            count = prims.batch_at(count, count_axis, batch.size)
+            count = count if batch.mask is None else prims.select(batch.mask, count, 0)
+            batch = batch._replace(mask=prims.gt(count, 0))
             everything = [True] * loop.consumer.num_carry
-            for_body = _batching_carry(loop.consumer, for_body, body_axes, everything, lanes)
+            for_body = _batching_carry(loop.consumer, for_body, body_axes, everything, batch)
             body_axes[loop.consumer.num_consts :] = leading_axes(everything)
-        source, result_axes = batch_step(loop.producer, source_axes, lanes)
+        source, result_axes = batch_step(loop.producer, source_axes, batch)
         state_axes, row_axes = loop.producer.outputs(result_axes)
-        body, carry_axes = batch_step(loop.consumer, [*body_axes, *row_axes], lanes)
+        body, carry_axes = batch_step(loop.consumer, [*body_axes, *row_axes], batch)
         for_source = _batching_carry(
-            loop.producer, for_source, source_axes, present(state_axes), lanes
+            loop.producer, for_source, source_axes, present(state_axes), batch
         )
-        for_body = _batching_carry(loop.consumer, for_body, body_axes, present(carry_axes), lanes)
+        for_body = _batching_carry(loop.consumer, for_body, body_axes, present(carry_axes), batch)
         loop = loop.with_programs(source, body, loop.num_rows)
         if not uneven:
             return self.run(loop, count, for_source, for_body), carry_axes
         longest = _for_the_longest(loop, count, for_source, for_body, state_axes)
         return self.run(*longest, for_body), carry_axes
 
-    def split(
-        self, trace: SplitTrace, operands: Operands, unknown: Flags, params: Params
+    def partial_eval(
+        self, trace: StagingTrace, operands: Operands, unknown: Flags, params: Params
     ) -> list[Array]:
         loop = Remat(**params)
         with under(trace):
@@ -207,7 +209,7 @@ class RematLoop(HigherOrder):
         loop = Remat(**params)
         count, for_source, for_body = loop.inputs(operands)
         if not isinstance(count, Array) or any(linear_flags(for_source)):
-            raise ops.not_linear("the steps of a loop")
+            raise prims.not_linear("the steps of a loop")
         consts = loop.consumer.inputs(for_body)[0]
         back = transpose_step(loop.consumer, consts, [False] * loop.num_rows, cotangents)
         state = self.run(
@@ -218,15 +220,15 @@ class RematLoop(HigherOrder):
         )
         return [*[None] * (1 + len(for_source)), *back.shares(state)]
 
-    def prune(self, num_operands: int, used: Flags, params: Params) -> Pruned:
+    def dce(self, num_operands: int, used: Flags, params: Params) -> Kept:
         loop = Remat(**params)
         consumer, read, _ = prune_step(loop.consumer, used)
         consts, carry, rows = loop.consumer.inputs(read)
         producer, for_source, _ = prune_step(
             loop.producer, [False] * loop.producer.num_carry + rows
         )
-        pruned = loop.with_programs(producer.body, consumer.body, sum(rows))
-        return Pruned(pruned._asdict(), [True, *for_source, *consts, *carry], carry)
+        smaller = loop.with_programs(producer.body, consumer.body, sum(rows))
+        return Kept(smaller._asdict(), [True, *for_source, *consts, *carry], carry)
 
     def zero_results(self, zero: Flags, params: Params) -> Flags:
         loop = Remat(**params)
@@ -237,10 +239,10 @@ class RematLoop(HigherOrder):
 def _guarding_consts(loop: Remat, operands: Operands, unknown: Flags) -> Operands:
     """Masks the cotangents of residuals that were hoisted out of a loop that then took no step."""
     count, _, for_body = loop.inputs(operands)
-    first, ran = len(operands) - len(for_body), ops.gt(count, 0)
+    first, ran = len(operands) - len(for_body), prims.gt(count, 0)
     consts = range(first, first + loop.consumer.num_consts)
     return [
-        ops.select(ran, x, 0) if position in consts and flag and is_inexact(x.dtype) else x
+        prims.select(ran, x, 0) if position in consts and flag and is_inexact(x.dtype) else x
         for position, (x, flag) in enumerate(zip(operands, unknown, strict=True))
     ]
 
@@ -262,11 +264,11 @@ def _keeping_masks(loop: Remat, operands: Operands) -> tuple[Remat, Operands]:
 
 
 def _batching_carry(
-    loop: Loop, operands: Operands, axes: Axes, batched: Flags, lanes: Lanes
+    loop: Loop, operands: Operands, axes: Axes, batched: Flags, batch: Batch
 ) -> list[Array]:
     consts, carry, _ = loop.inputs(operands)
     triples = zip(carry, loop.inputs(axes)[1], batched, strict=True)
-    return [*consts, *(ops.batch_at(x, a, lanes.size) if flag else x for x, a, flag in triples)]
+    return [*consts, *(prims.batch_at(x, a, batch.size) if flag else x for x, a, flag in triples)]
 
 
 def _for_the_longest(
@@ -277,26 +279,26 @@ def _for_the_longest(
     The programs of `loop` take a mask of the examples first. Each is on for its own count of steps.
     """
     num_state, num_carry = len(state_axes), len(loop.body.outputs)
-    zero = ops.scalar(0, INDEX)
+    zero = prims.scalar(0, INDEX)
 
     def source(counts: Array, *inputs: Array) -> list[Array]:
         *operands, step = inputs
-        on = ops.gt(counts, step)
+        on = prims.gt(counts, step)
         results = replay(loop.source, [on, *operands])
         before = operands[len(operands) - num_state :]
         state = [
-            new if axis is None else select_lanes(on, [new], [old])[0]
+            new if axis is None else select_examples(on, [new], [old])[0]
             for new, old, axis in zip(results, before, state_axes, strict=False)
         ]
-        return [*state, ops.add(step, 1), *results[num_state:], on]
+        return [*state, prims.add(step, 1), *results[num_state:], on]
 
     def body(*inputs: Array) -> list[Array]:
         *operands, on = inputs
         carry = operands[len(for_body) - num_carry : len(for_body)]
-        return select_lanes(on, replay(loop.body, [on, *operands]), carry)
+        return select_examples(on, replay(loop.body, [on, *operands]), carry)
 
     for_source = [counts, *for_source, zero]
-    longest = ops.reduce_max(ops.concatenate([counts, ops.reshape(zero, (1,))], 0), [0])
+    longest = prims.reduce_max(prims.concatenate([counts, prims.reshape(zero, (1,))], 0), [0])
     return (
         loop.with_programs(
             stage_closed(source, [x.type for x in for_source], "vmap"),

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Size
@@ -43,17 +43,17 @@ class Budget(NamedTuple):
 
 def _reserve(type: ShapedArray) -> Array:
     if type.dtype is OPAQUE:  # a stray word would be followed as an address
-        return ops.zeros_like(type)
+        return prims.zeros_like(type)
     part = ShapedArray(type.shape, real_dtype(type.dtype))
-    room = ops.reserve_p(type=part)
-    return room if part == type else ops.make_complex(room, ops.reserve_p(type=part))
+    room = prims.reserve_p(type=part)
+    return room if part == type else prims.make_complex(room, prims.reserve_p(type=part))
 
 
 TO_RUN = Budget(32, 4096, 2**20, _reserve)
 # An interpreter may look at every value, so none is left unwritten.
-TO_INTERPRET = TO_RUN._replace(rows=64, allocate=ops.zeros_like)
+TO_INTERPRET = TO_RUN._replace(rows=64, allocate=prims.zeros_like)
 # A further derivative keeps checkpoints of these checkpoints.
-TO_DIFFERENTIATE = Budget(12, 16, 2**16, ops.zeros_like)
+TO_DIFFERENTIATE = Budget(12, 16, 2**16, prims.zeros_like)
 _MOST_REPEATS = 40
 
 
@@ -76,10 +76,10 @@ def _while(run: RunWhile, test: Callable[[T], Array], step: Callable[[T], T], st
 
 def _repeat(run: RunWhile, count: Array, step: Callable[[Array, T], T], start: T) -> T:
     def counted(state: tuple[Array, T]) -> tuple[Array, T]:
-        return ops.add(state[0], 1), step(*state)
+        return prims.add(state[0], 1), step(*state)
 
-    first = ops.scalar(0, INDEX), start
-    return _while(run, lambda state: ops.lt(state[0], count), counted, first)[1]
+    first = prims.scalar(0, INDEX), start
+    return _while(run, lambda state: prims.lt(state[0], count), counted, first)[1]
 
 
 def visit_in_order(
@@ -107,7 +107,7 @@ def visit_in_reverse(
 ) -> list[Array]:
     """As `visit_in_order`, but `visit` gets the last rows first."""
     depth, block = _layout([x.type for x in start], row_types, most_steps, budget)
-    block_steps, zero = ops.scalar(block, INDEX), ops.scalar(0, INDEX)
+    block_steps, zero = prims.scalar(block, INDEX), prims.scalar(0, INDEX)
 
     def stack_of(type: ShapedArray, size: Size) -> Array:
         return budget.allocate(ShapedArray((size, *type.shape), type.dtype))
@@ -116,34 +116,34 @@ def visit_in_reverse(
         """From the top checkpoint, run on to a new one; or if one block is left, reverse that."""
         end, top, checkpoints, carry = progress
         first, *state = (read_row(stack, top) for stack in checkpoints)
-        left = ops.sub(end, first)
-        blocks = ops.add(ops.floor_div(ops.sub(left, 1), block_steps), 1)
-        is_last = ops.eq(blocks, 1)
-        onwards = ops.mul(_blocks_to_skip(blocks, ops.sub(depth, top), depth), block_steps)
-        steps = ops.select(is_last, left, onwards)
+        left = prims.sub(end, first)
+        blocks = prims.add(prims.floor_div(prims.sub(left, 1), block_steps), 1)
+        is_last = prims.eq(blocks, 1)
+        onwards = prims.mul(_blocks_to_skip(blocks, prims.sub(depth, top), depth), block_steps)
+        steps = prims.select(is_last, left, onwards)
 
         # One loop serves both purposes. Two might round differently, and so take different paths.
         def advance(index: Array, both: Any) -> Any:
             state, rows = source(both[0])
-            return list(state), _write_rows(both[1], rows, ops.select(is_last, index, zero))
+            return list(state), _write_rows(both[1], rows, prims.select(is_last, index, zero))
 
         state, saved = _repeat(
             run, steps, advance, (state, [stack_of(t, block) for t in row_types])
         )
 
         def go_back(index: Array, carry: Any) -> Any:
-            row = ops.sub(ops.sub(steps, 1), index)
+            row = prims.sub(prims.sub(steps, 1), index)
             return list(visit(carry, [read_row(stack, row) for stack in saved]))
 
-        carry = _repeat(run, ops.select(is_last, steps, zero), go_back, carry)
-        checkpoints = _write_rows(checkpoints, [ops.add(first, steps), *state], ops.add(top, 1))
-        top = ops.select(is_last, ops.sub(top, 1), ops.add(top, 1))
-        return ops.select(is_last, first, end), top, checkpoints, carry
+        carry = _repeat(run, prims.select(is_last, steps, zero), go_back, carry)
+        checkpoints = _write_rows(checkpoints, [prims.add(first, steps), *state], prims.add(top, 1))
+        top = prims.select(is_last, prims.sub(top, 1), prims.add(top, 1))
+        return prims.select(is_last, first, end), top, checkpoints, carry
 
     bottom = [zero, *start]
     checkpoints = _write_rows([stack_of(x.type, depth + 1) for x in bottom], bottom, zero)
     begin = count, zero, checkpoints, list(carry)
-    return _while(run, lambda progress: ops.gt(progress[0], 0), round_, begin)[-1]
+    return _while(run, lambda progress: prims.gt(progress[0], 0), round_, begin)[-1]
 
 
 def _layout(
@@ -166,10 +166,12 @@ def _layout(
 def _blocks_to_skip(blocks: Array, free: Array, depth: int) -> Array:
     """Where the next checkpoint goes among `blocks`, with `free` of them, the top one included."""
     table = _reach(depth)
-    reach, with_one_fewer = read_row(table, free), read_row(table, ops.sub(free, 1))
-    too_few = ops.sub(ops.reduce_sum(ops.convert(ops.lt(reach, blocks), INDEX), [0]), 1)
-    best = ops.minimum(read_row(reach, too_few), ops.sub(blocks, read_row(with_one_fewer, too_few)))
-    return ops.select(ops.gt(free, 1), best, ops.sub(blocks, 1))
+    reach, with_one_fewer = read_row(table, free), read_row(table, prims.sub(free, 1))
+    too_few = prims.sub(prims.reduce_sum(prims.convert(prims.lt(reach, blocks), INDEX), [0]), 1)
+    best = prims.minimum(
+        read_row(reach, too_few), prims.sub(blocks, read_row(with_one_fewer, too_few))
+    )
+    return prims.select(prims.gt(free, 1), best, prims.sub(blocks, 1))
 
 
 @functools.cache
@@ -183,12 +185,12 @@ def _reach(depth: int) -> Array:
 
 
 def read_row(stack: Array, index: Array) -> Array:
-    return ops.reshape(ops.slice_axis(stack, 0, index, 1), stack.shape[1:])
+    return prims.reshape(prims.slice_axis(stack, 0, index, 1), stack.shape[1:])
 
 
 def write_row(stack: Array, row: Array, index: Array, combine: Any = "set") -> Array:
-    window = ops.reshape(row, (1, *row.shape))
-    return ops.update_slice(stack, window, [index, *[0] * row.ndim], combine=combine)
+    window = prims.reshape(row, (1, *row.shape))
+    return prims.update_slice(stack, window, [index, *[0] * row.ndim], combine=combine)
 
 
 def _write_rows(stacks: Operands, rows: Operands, index: Array) -> list[Array]:

@@ -7,18 +7,18 @@ NaN. So the step that reads the residuals does their arithmetic itself.
 
 from __future__ import annotations
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.control.call import inline_calls
 from ferrule.core.program import Atom, Program, Var, regions
 from ferrule.core.types import is_inexact
-from ferrule.transforms.prune import prune
+from ferrule.transforms.dead_code import dce
 from ferrule.transforms.residuals import Cost, cost_of
 
 
 def makes_masks(linear: Program) -> bool:
     """Whether transposing a program gives some cotangent a mask."""
     return any(
-        (e.primitive is ops.select and is_inexact(e.outputs[0].type.dtype))
+        (e.primitive is prims.select and is_inexact(e.outputs[0].type.dtype))
         or any(map(makes_masks, regions(e.params)))
         for e in linear.equations
     )
@@ -40,7 +40,7 @@ def split_at_origins(step: Program, num_consts: int, num_carry: int) -> tuple[Pr
     needed -= {var for equation in again for var in equation.outputs}
     origins = [var for var in saved if var in needed]
     saving = Program(step.inputs, step.equations, [*step.outputs[:num_carry], *origins])
-    return prune(saving)[0], prune(Program([*consts, *origins], again[::-1], rows))[0]
+    return dce(saving)[0], dce(Program([*consts, *origins], again[::-1], rows))[0]
 
 
 def _safe_to_save(step: Program, num_consts: int) -> dict[Var, None]:
@@ -48,7 +48,7 @@ def _safe_to_save(step: Program, num_consts: int) -> dict[Var, None]:
     saved = dict.fromkeys(step.inputs[num_consts:])
     for equation in step.equations:
         primitive = equation.primitive
-        moves = primitive is ops.gather_p or getattr(primitive, "flow", None) == "rearranging"
+        moves = primitive is prims.gather_p or getattr(primitive, "flow", None) == "rearranging"
         whole = cost_of(equation) >= Cost.FOREIGN
         if whole or (moves and all(x in saved for x in equation.inputs if _has_slope(x))):
             saved.update(dict.fromkeys(equation.outputs))

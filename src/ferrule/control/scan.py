@@ -11,56 +11,44 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.control.eager import compile_and_run, python_budget, work
-from ferrule.control.remat_split import split_checkpointed_scan
-from ferrule.control.steps import (
+from ferrule.control.loop_rules import (
     Loop,
     batch_step,
     guarding_outputs,
     hoist_residuals,
     jvp_step,
+    partial_eval_step,
     prune_step,
-    split_step,
     transpose_step,
     with_tangents,
     zero_step,
 )
+from ferrule.control.remat_partial_eval import partial_eval_checkpointed
 from ferrule.control.while_loop import remat_loop_p
-from ferrule.core.array import Array, HostArray, concrete
+from ferrule.core.array import Array, HostArray, concrete, strong
 from ferrule.core.dims import Size
 from ferrule.core.evaluate import replay
-from ferrule.core.primitive import Axes, Operands, Params, Tangents, bind_all
+from ferrule.core.flags import Flags, marked, merge, present, spread, unmarked
+from ferrule.core.primitive import (
+    Axes,
+    Batched,
+    LinearOperands,
+    Operands,
+    Paired,
+    Params,
+    Tangents,
+    bind_all,
+)
 from ferrule.core.program import Program, Var
 from ferrule.core.types import ShapedArray
-from ferrule.transforms.arguments import strong
-from ferrule.transforms.batch import Lanes, batched_type, lane_type, leading_axes
-from ferrule.transforms.cotangents import (
-    Cotangent,
-    Cotangents,
-    Forms,
-    Mask,
-    pack,
-    unpack,
-)
-from ferrule.transforms.flags import (
-    Flags,
-    marked,
-    merge,
-    present,
-    spread,
-    unmarked,
-)
-from ferrule.transforms.higher_order import (
-    Batched,
-    HigherOrder,
-    LinearOperands,
-    Paired,
-    Pruned,
-    require_types,
-)
-from ferrule.transforms.jvp import JVPTrace
-from ferrule.transforms.split import Halves, SplitTrace
+from ferrule.primitives.cotangents import Cotangent, Cotangents, Forms, Mask, pack, unpack
+from ferrule.transforms.batch import batched_type, example_type, leading_axes
+from ferrule.transforms.higher_order import Batch, HigherOrder, Kept, require_types
+from ferrule.transforms.partial_eval import Halves
+from ferrule.transforms.stage import StagingTrace
+from ferrule.transforms.tangents import TangentTrace
 from ferrule.transforms.transpose import known_operands, linear_flags
 
 
@@ -103,7 +91,9 @@ class _Scan(HigherOrder):
                 y[step, ...] = concrete(row, "scan")
         return [*carry, *map(HostArray, ys)]
 
-    def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
+    def jvp(
+        self, trace: TangentTrace, primals: Operands, tangents: Tangents, params: Params
+    ) -> Paired:
         loop = Loop(**params)
         body, captures, nonzero = jvp_step(trace, loop, present(tangents))
         consts, carry, xs = with_tangents(loop, primals, tangents, nonzero)
@@ -111,31 +101,31 @@ class _Scan(HigherOrder):
         count, num_ys = loop.num_carry, len(nonzero) - loop.num_carry
         return [*final[:count], *ys[:num_ys]], spread([*final[count:], *ys[num_ys:]], nonzero)
 
-    def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:
+    def batch(self, batch: Batch, operands: Operands, axes: Axes, params: Params) -> Batched:
         loop = Loop(**params)
         const_axes, carry_axes, x_axes = loop.inputs(axes)
-        consts, carry, xs = loop.inputs(list(map(lanes.guard, operands, axes)))
-        xs = [ops.moveaxis(x, 0, 1) if a == 0 else x for x, a in zip(xs, x_axes, strict=True)]
+        consts, carry, xs = loop.inputs(list(map(batch.guard, operands, axes)))
+        xs = [prims.moveaxis(x, 0, 1) if a == 0 else x for x, a in zip(xs, x_axes, strict=True)]
         row_axes = [None if axis is None else max(axis - 1, 0) for axis in x_axes]
-        body, result_axes = batch_step(loop, [*const_axes, *carry_axes, *row_axes], lanes)
+        body, result_axes = batch_step(loop, [*const_axes, *carry_axes, *row_axes], batch)
         batched = present(loop.outputs(result_axes)[0])
-        if lanes.mask is not None:
-            body = guarding_outputs(body, result_axes, lanes)
+        if batch.mask is not None:
+            body = guarding_outputs(body, result_axes, batch)
         carry = [
-            ops.batch_at(x, axis, lanes.size) if flag else x
+            prims.batch_at(x, axis, batch.size) if flag else x
             for x, axis, flag in zip(carry, carry_axes, batched, strict=True)
         ]
-        final, ys = self.run(loop, body, [*lanes.operands, *consts], carry, xs)
+        final, ys = self.run(loop, body, [*batch.operands, *consts], carry, xs)
         y_axes = [None if axis is None else axis + 1 for axis in loop.outputs(result_axes)[1]]
         return [*final, *ys], [*leading_axes(batched), *y_axes]
 
-    def split(
-        self, trace: SplitTrace, operands: Operands, unknown: Flags, params: Params
+    def partial_eval(
+        self, trace: StagingTrace, operands: Operands, unknown: Flags, params: Params
     ) -> list[Array]:
         loop = Loop(**params)
         if loop.checkpoint:
-            return split_checkpointed_scan(trace, self.run, remat_loop_p, loop, operands, unknown)
-        halves, unknown = split_step(loop, unknown)
+            return partial_eval_checkpointed(trace, self.run, remat_loop_p, loop, operands, unknown)
+        halves, unknown = partial_eval_step(loop, unknown)
         groups = list(zip(loop.inputs(operands), loop.inputs(unknown), strict=True))
         halves, results, fixed, stacked = _run_known_half(
             loop, halves, *(unmarked(*group) for group in groups)
@@ -171,9 +161,9 @@ class _Scan(HigherOrder):
         )
         return [*back.shares(state), *_from_rows(stacked, back.x_forms)]
 
-    def prune(self, num_operands: int, used: Flags, params: Params) -> Pruned:
+    def dce(self, num_operands: int, used: Flags, params: Params) -> Kept:
         loop, operands, results = prune_step(Loop(**params), used)
-        return Pruned(loop.params, operands, results)
+        return Kept(loop.params, operands, results)
 
     def zero_results(self, zero: Flags, params: Params) -> Flags:
         return zero_step(Loop(**params), zero)
@@ -205,9 +195,9 @@ def _run_known_half(
 def _as_rows(cotangents: Cotangents, length: Size) -> tuple[list[Array], Forms]:
     """Packed arrays with a row for each step, and the forms of those rows."""
     arrays, forms = pack(cotangents)
-    rows = [x if x.shape else ops.broadcast_to(x, (length,)) for x in arrays]
+    rows = [x if x.shape else prims.broadcast_to(x, (length,)) for x in arrays]
     return rows, [
-        form._replace(mask=lane_type(form.mask, 0)) if form and form.mask else form
+        form._replace(mask=example_type(form.mask, 0)) if form and form.mask else form
         for form in forms
     ]
 
@@ -220,7 +210,7 @@ def _from_rows(stacked: Operands, forms: Forms) -> Cotangents:
         if mask is None:
             return cotangent
         wide = Mask(
-            lambda m: ops.broadcast_in_dim(m, value.shape, range(m.ndim)), mask, scalar=False
+            lambda m: prims.broadcast_in_dim(m, value.shape, range(m.ndim)), mask, scalar=False
         )
         return Cotangent(value, wide)
 

@@ -9,56 +9,34 @@ import functools
 import math
 from collections.abc import Sequence
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.control.eager import compile_and_run, python_budget, work
-from ferrule.control.remat_loop import RematLoop
-from ferrule.control.remat_split import split_while
-from ferrule.control.steps import (
+from ferrule.control.loop_rules import (
     Loop,
     as_loop,
     guarding_outputs,
     jvp_step,
-    split_step,
+    partial_eval_step,
     with_grouped_inputs,
     with_tangents,
     zero_step,
 )
-from ferrule.core.array import Array
+from ferrule.control.remat_loop import RematLoop
+from ferrule.control.remat_partial_eval import partial_eval_while
+from ferrule.core.array import Array, strong
 from ferrule.core.evaluate import replay
-from ferrule.core.primitive import Axes, Operands, Params, Tangents
+from ferrule.core.flags import Flags, either, fixpoint, marked, present, spread, unmarked
+from ferrule.core.primitive import Axes, Batched, LinearOperands, Operands, Paired, Params, Tangents
 from ferrule.core.program import Program, Var
 from ferrule.core.trace import under
 from ferrule.core.types import BOOL, ShapedArray
-from ferrule.transforms.arguments import strong
-from ferrule.transforms.batch import (
-    Lanes,
-    batch_program,
-    leading_axes,
-    replay_batched,
-    select_lanes,
-)
-from ferrule.transforms.cotangents import Cotangents
-from ferrule.transforms.flags import (
-    Flags,
-    either,
-    fixpoint,
-    marked,
-    present,
-    spread,
-    unmarked,
-)
-from ferrule.transforms.higher_order import (
-    Batched,
-    HigherOrder,
-    LinearOperands,
-    Paired,
-    Pruned,
-    require_types,
-)
-from ferrule.transforms.jvp import Derivative, JVPTrace
-from ferrule.transforms.prune import keep_inputs, prune
-from ferrule.transforms.split import SplitTrace, split
-from ferrule.transforms.stage import share_captures, stage_closed
+from ferrule.primitives.cotangents import Cotangents
+from ferrule.transforms.batch import batch_program, leading_axes, replay_batched, select_examples
+from ferrule.transforms.dead_code import dce, keep_inputs
+from ferrule.transforms.higher_order import Batch, HigherOrder, Kept, require_types
+from ferrule.transforms.partial_eval import partial_eval
+from ferrule.transforms.stage import StagingTrace, share_captures, stage_closed
+from ferrule.transforms.tangents import Derivative, TangentTrace
 
 
 class _While(HigherOrder):
@@ -89,7 +67,9 @@ class _While(HigherOrder):
             carry = replay(body, [*consts, *carry])
         return compile_and_run(self, [*consts, *carry], params)
 
-    def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
+    def jvp(
+        self, trace: TangentTrace, primals: Operands, tangents: Tangents, params: Params
+    ) -> Paired:
         loop, cond = _as_loop(params), params["cond"]
         body, captures, nonzero = jvp_step(trace, loop, present(tangents))
         consts, carry, _ = with_tangents(loop, primals, tangents, nonzero)
@@ -105,40 +85,40 @@ class _While(HigherOrder):
         results = self.run(cond, body, [*captures, *consts], carry)
         return results[: len(nonzero)], spread(results[len(nonzero) :], nonzero)
 
-    def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:
+    def batch(self, batch: Batch, operands: Operands, axes: Axes, params: Params) -> Batched:
         cond, body, count = params["cond"], params["body"], params["num_consts"]
 
         def derive(program: Program, batched: Flags, force: Flags = ()) -> tuple[Program, Axes]:
-            return batch_program(program, [*axes[:count], *leading_axes(batched)], lanes, force)
+            return batch_program(program, [*axes[:count], *leading_axes(batched)], batch, force)
 
-        operands = list(map(lanes.guard, operands, axes))
+        operands = list(map(batch.guard, operands, axes))
         batched = fixpoint(lambda f: present(derive(body, f, f)[1]), present(axes[count:]))
         test, (test_axis,) = derive(cond, batched)
         if test_axis is not None:
             batched = [True] * len(batched)
         carry = [
-            ops.batch_at(x, axis, lanes.size) if flag else x
+            prims.batch_at(x, axis, batch.size) if flag else x
             for x, axis, flag in zip(operands[count:], axes[count:], batched, strict=True)
         ]
         if test_axis is not None:
-            results = _run_until_all_stop(lanes, cond, body, operands[:count], axes[:count], carry)
+            results = _run_until_all_stop(batch, cond, body, operands[:count], axes[:count], carry)
         else:
             step, carry_axes = derive(body, batched, batched)
-            if lanes.mask is not None:
-                test = _only_if_any_lane_is_on(test)
-                step = guarding_outputs(step, carry_axes, lanes)
-            results = self.run(test, step, [*lanes.operands, *operands[:count]], carry)
+            if batch.mask is not None:
+                test = _only_if_any_is_on(test)
+                step = guarding_outputs(step, carry_axes, batch)
+            results = self.run(test, step, [*batch.operands, *operands[:count]], carry)
         return results, leading_axes(batched)
 
-    def split(
-        self, trace: SplitTrace, operands: Operands, unknown: Flags, params: Params
+    def partial_eval(
+        self, trace: StagingTrace, operands: Operands, unknown: Flags, params: Params
     ) -> list[Array]:
         cond, body, count = params["cond"], params["body"], params["num_consts"]
         if cond.effects:
             with under(trace):
                 return _run_testing_last(cond, body, operands[:count], operands[count:])
-        halves, unknown = split_step(_as_loop(params), unknown)
-        test = split(cond, unknown)
+        halves, unknown = partial_eval_step(_as_loop(params), unknown)
+        test = partial_eval(cond, unknown)
         if test.unknown_outputs[0]:
             return trace.record(self, operands, params)
         groups = (operands[:count], unknown[:count]), (operands[count:], unknown[count:])
@@ -146,27 +126,29 @@ class _While(HigherOrder):
         if not any(halves.unknown_outputs) and not halves.unknown.effects:
             return self.run(test.saving(()), halves.saving(()), *known)
         linear = marked(*groups[0]), marked(*groups[1])
-        return split_while(trace, remat_loop_p, test.saving(()), halves, known, linear)
+        return partial_eval_while(trace, remat_loop_p, test.saving(()), halves, known, linear)
 
     def transpose(
         self, cotangents: Cotangents, operands: LinearOperands, params: Params
     ) -> Cotangents:
-        raise ops.not_linear("the test of while_loop")  # or `split` would have left no `while`
+        raise prims.not_linear(
+            "the test of while_loop"
+        )  # or `partial_eval` would have left no `while`
 
     def zero_results(self, zero: Flags, params: Params) -> Flags:
         return zero_step(_as_loop(params), zero)
 
-    def prune(self, num_operands: int, used: Flags, params: Params) -> Pruned:
+    def dce(self, num_operands: int, used: Flags, params: Params) -> Kept:
         count = params["num_consts"]
-        cond, tested = prune(params["cond"])
+        cond, tested = dce(params["cond"])
         carry = fixpoint(
-            lambda flags: prune(params["body"], flags)[1][count:], either(used, tested[count:])
+            lambda flags: dce(params["body"], flags)[1][count:], either(used, tested[count:])
         )
-        body, read = prune(params["body"], carry)
+        body, read = dce(params["body"], carry)
         consts = either(tested[:count], read[:count])
         needed = [*consts, *carry]
         programs = {"cond": keep_inputs(cond, needed), "body": keep_inputs(body, needed)}
-        return Pruned({**programs, "num_consts": sum(consts)}, needed, carry)
+        return Kept({**programs, "num_consts": sum(consts)}, needed, carry)
 
 
 while_p = _While("while")
@@ -192,33 +174,33 @@ def _run_testing_last(
     return while_p.run(test, stage_closed(step, types, "a loop"), consts, state)[:-1]
 
 
-def _only_if_any_lane_is_on(test: Program) -> Program:
+def _only_if_any_is_on(test: Program) -> Program:
     def guarded(mask: Array, *inputs: Array) -> list[Array]:
-        return [ops.bitwise_and(replay(test, [mask, *inputs])[0], ops.reduce_max(mask, [0]))]
+        return [prims.bitwise_and(replay(test, [mask, *inputs])[0], prims.reduce_max(mask, [0]))]
 
     return stage_closed(guarded, test.input_types, "vmap")
 
 
 def _run_until_all_stop(
-    lanes: Lanes, cond: Program, body: Program, consts: Operands, const_axes: Axes, carry: Operands
+    batch: Batch, cond: Program, body: Program, consts: Operands, const_axes: Axes, carry: Operands
 ) -> list[Array]:
     """Loop while any lane runs. The carry gains the mask of those that do; the rest hold still."""
     axes = [*const_axes, *[0] * len(carry)]
 
-    def in_lanes(program: Program, inputs: Operands, on: Lanes) -> list[Array]:
+    def in_lanes(program: Program, inputs: Operands, on: Batch) -> list[Array]:
         results, result_axes = replay_batched(program, inputs, axes, on)
-        return [ops.batch_at(x, a, lanes.size) for x, a in zip(results, result_axes, strict=True)]
+        return [prims.batch_at(x, a, batch.size) for x, a in zip(results, result_axes, strict=True)]
 
-    def still_running(inputs: Operands, on: Lanes) -> Array:
-        return functools.reduce(ops.bitwise_and, on.operands, in_lanes(cond, inputs, on)[0])
+    def still_running(inputs: Operands, on: Batch) -> Array:
+        return functools.reduce(prims.bitwise_and, on.operands, in_lanes(cond, inputs, on)[0])
 
     def step(*state: Array) -> list[Array]:
         *inputs, running = state
-        on = lanes._replace(mask=running)
-        advanced = select_lanes(running, in_lanes(body, inputs, on), inputs[len(consts) :])
+        on = batch._replace(mask=running)
+        advanced = select_examples(running, in_lanes(body, inputs, on), inputs[len(consts) :])
         return [*advanced, still_running([*inputs[: len(consts)], *advanced], on)]
 
-    state = [*carry, still_running([*consts, *carry], lanes)]
+    state = [*carry, still_running([*consts, *carry], batch)]
     types = [x.type for x in (*consts, *state)]
-    test = stage_closed(lambda *inputs: [ops.reduce_max(inputs[-1], [0])], types, "vmap")
+    test = stage_closed(lambda *inputs: [prims.reduce_max(inputs[-1], [0])], types, "vmap")
     return while_p.run(test, stage_closed(step, types, "vmap"), consts, state)[:-1]

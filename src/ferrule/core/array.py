@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ferrule.core import hooks
 from ferrule.core.dims import Dim, Shape, Size
@@ -20,7 +21,19 @@ from ferrule.core.updates import History, Storage, note_uses, unused_updates
 
 if TYPE_CHECKING:
 
-    def _binary(self: Array, other: Any, /) -> Any: ...
+    def _unary(self: Array, /) -> Array: ...
+    def _binary(self: Array, other: ArrayLike, /) -> Array: ...
+    def _method(self: Array, /, *args: object, **options: object) -> Array: ...
+
+    class _Place:
+        def set(self, values: ArrayLike, **options: object) -> Array: ...
+        def get(self, **options: object) -> Array: ...
+        def apply(self, func: Callable[[Array], ArrayLike], **options: object) -> Array: ...
+
+        add = subtract = multiply = mul = divide = power = min = max = set
+
+    class _At:
+        def __getitem__(self, index: object) -> _Place: ...
 
 
 class Array:
@@ -160,20 +173,50 @@ class Array:
         return self
 
     if TYPE_CHECKING:
-        # What `register_methods` adds: the rest of NumPy's methods, and these operators.
-        def __getattr__(self, name: str) -> Any: ...
-        def __getitem__(self, index: Any) -> Array: ...
-        def __neg__(self) -> Array: ...
-        def __pos__(self) -> Array: ...
-        def __abs__(self) -> Array: ...
-        def __invert__(self) -> Array: ...
+        # What `register_methods` adds.
+        T: Array
+        mT: Array
+        real: Array
+        imag: Array
+        at: _At
+        itemsize: int
+        nbytes: Size
 
+        def __getitem__(self, index: object) -> Array: ...
+        def __round__(self, ndigits: int = 0) -> Array: ...
+        def __divmod__(self, other: ArrayLike) -> tuple[Array, Array]: ...
+        def __contains__(self, value: ArrayLike) -> bool: ...
+        def __array_namespace__(self, *, api_version: str | None = None) -> Any: ...
+        def astype(self, dtype: DTypeLike | None, **options: object) -> Array: ...
+        def nonzero(self, **options: object) -> tuple[Array, ...]: ...
+
+        all = any = argmax = argmin = argpartition = argsort = choose = clip = compress = _method
+        conj = conjugate = copy = cumprod = cumsum = diagonal = dot = flatten = max = _method
+        mean = min = prod = ptp = ravel = repeat = reshape = round = searchsorted = _method
+        squeeze = std = sum = swapaxes = take = to_device = trace = transpose = var = _method
+        view = _method
+
+        __neg__ = __pos__ = __abs__ = __invert__ = _unary
         __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _binary
         __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = _binary
         __mod__ = __rmod__ = __pow__ = __rpow__ = __matmul__ = __rmatmul__ = _binary
         __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _binary
         __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _binary
-        __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _binary
+        __lt__ = __le__ = __gt__ = __ge__ = _binary
+        __eq__ = __ne__ = _binary  # type: ignore[assignment]
+
+
+# An array or a number. A type checker also lets pass all else that `as_array` takes.
+if TYPE_CHECKING:
+
+    class _HasArray(Protocol):
+        def __array__(self) -> np.ndarray: ...
+
+    ArrayLike: TypeAlias = (
+        Array | complex | np.generic | _HasArray | Dim | list[Any] | tuple[Any, ...] | range
+    )
+else:
+    ArrayLike = Array | np.ndarray | np.generic | bool | int | float | complex
 
 
 def register_methods(methods: dict[str, Any]) -> None:
@@ -322,3 +365,7 @@ def as_array(value: Any) -> Array:
     array = HostArray(values.astype(as_dtype(values.dtype), copy=False))
     array.weak = is_weak(value)
     return array
+
+
+def strong(arrays: Iterable[Array]) -> list[Array]:
+    return [with_weak(array, False) if array.weak else array for array in arrays]

@@ -16,9 +16,9 @@ dimension_as_array: Callable[[Any], Any]
 # that is met outside any trace.
 program_runners: dict[str, Callable[..., Any]] = {}
 
-# `map_lanes(primitive, operands, axes, params, lanes) -> (results, axes)` batches an operation by
-# running it in a loop, once for each lane that is on.
-map_lanes: Callable[..., Any]
+# `map_examples(primitive, operands, axes, params, batch) -> (results, axes)` batches an operation
+# by running it in a loop, once for each example that is on.
+map_examples: Callable[..., Any]
 
 # Settings that change what a function traces to. `jit` keeps a program for each of their values.
 trace_settings: list[ContextVar[Any]] = []

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import resource
 import sys
 import threading
 
-from ferrule.core.daemons import guard_this_thread
 from ferrule.core.source import located
+from ferrule.system.threads import guard_this_thread, stack_bytes
 
 MOST_LEVELS = 500
 MOST_TREE_LEVELS = 1000  # optree's own limit
@@ -17,7 +14,6 @@ MOST_TREE_LEVELS = 1000  # optree's own limit
 SHALLOW = 8
 # About twice what a level, and LLVM beneath them all, were seen to take on CPython 3.11.
 _LEVEL_BYTES, _TREE_LEVEL_BYTES, _RESERVED_BYTES = 8 * 1024, 1024 + 512, 96 * 1024
-_USUAL_STACK_BYTES = 8 * 2**20
 _ADVICE = (
     "A function that calls itself is traced without end if a traced value decides when it stops: "
     "use lax.while_loop, or lax.scan for a long chain."
@@ -29,31 +25,9 @@ class _Stack(threading.local):
 
     def __init__(self) -> None:
         self.exit_guard = guard_this_thread()
-        room = _stack_bytes() - _RESERVED_BYTES
+        room = stack_bytes() - _RESERVED_BYTES
         self.levels = min(MOST_LEVELS, max(SHALLOW, room // _LEVEL_BYTES))
         self.tree_levels = min(MOST_TREE_LEVELS, max(SHALLOW, room // _TREE_LEVEL_BYTES))
-
-
-def _stack_bytes() -> int:
-    """Of the current thread."""
-    if threading.get_ident() == threading.main_thread().ident:
-        size = resource.getrlimit(resource.RLIMIT_STACK)[0]
-        return _USUAL_STACK_BYTES if size == resource.RLIM_INFINITY else size
-    if sys.platform != "linux":
-        return _USUAL_STACK_BYTES
-    libc, attributes, found = _c_library(), (ctypes.c_int64 * 16)(), ctypes.c_size_t()
-    if libc.pthread_getattr_np(ctypes.c_void_p(libc.pthread_self()), attributes):
-        return _USUAL_STACK_BYTES
-    libc.pthread_attr_getstacksize(attributes, ctypes.byref(found))
-    libc.pthread_attr_destroy(attributes)
-    return found.value
-
-
-@functools.cache
-def _c_library() -> ctypes.CDLL:
-    library = ctypes.CDLL(None)
-    library.pthread_self.restype = ctypes.c_void_p
-    return library
 
 
 this_thread = _Stack()

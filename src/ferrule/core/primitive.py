@@ -16,7 +16,7 @@ from ferrule.core.errors import ConcretizationError, MissingShapeRuleError, Plat
 from ferrule.core.memory import require_room_for
 from ferrule.core.source import at_source, current_source, located, named_scope, replayed_source
 from ferrule.core.trace import EAGER, Tracer, active_trace
-from ferrule.core.types import ShapedArray
+from ferrule.core.types import Linear, ShapedArray
 from ferrule.core.updates import note_uses, unused_updates
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -24,6 +24,9 @@ Params: TypeAlias = dict[str, Any]
 Operands: TypeAlias = Sequence[Array]
 Tangents: TypeAlias = Sequence[Array | None]
 Axes: TypeAlias = Sequence[int | None]
+Paired: TypeAlias = tuple[Operands, Tangents]
+Batched: TypeAlias = tuple[Operands, Axes]
+LinearOperands: TypeAlias = Sequence[Array | Linear]
 
 # Set while the lowering of an effect runs, so that the native calls it makes are effects too.
 lowering_an_effect: ContextVar[bool] = ContextVar("lowering_an_effect", default=False)

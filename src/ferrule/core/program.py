@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import keyword
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias, TypeGuard, TypeVar, cast
+
+import numpy as np
 
 from ferrule.core.array import HostArray
 from ferrule.core.caching import cached_property
@@ -11,6 +15,8 @@ from ferrule.core.nesting import require_depth
 from ferrule.core.primitive import Params, Primitive
 from ferrule.core.source import Source
 from ferrule.core.types import ShapedArray
+
+Pass = TypeVar("Pass", bound=Callable[..., Any])
 
 
 class Var:
@@ -98,9 +104,7 @@ class Program:
         return 1 + max((program.depth for program in inner), default=0)
 
     def __repr__(self) -> str:
-        from ferrule.core.printing import format_program
-
-        return format_program(self)
+        return "\n".join(_Printer().program("program", self))
 
 
 class DeferredProgram:
@@ -171,3 +175,66 @@ def effects_of(primitive: Primitive, params: Params) -> frozenset[Primitive]:
             require_depth(program.depth)  # every new equation passes through here
             effects |= program.effects
     return effects
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self._names: dict[Var, str] = {}
+        self._count = 0
+
+    def program(self, title: str, program: Program) -> list[str]:
+        header = f"{title}({', '.join(map(self._define, program.inputs))}):"
+        body = [line for equation in program.equations for line in self._equation(equation)]
+        body.append(f"return {', '.join(map(self._use, program.outputs))}".rstrip())
+        return [header, *_indent(body)]
+
+    def _equation(self, equation: Equation) -> list[str]:
+        arguments = list(map(self._use, equation.inputs))
+        results = ", ".join(map(self._define, equation.outputs))
+        nested: list[str] = []
+        for name, value in equation.params.items():
+            programs = list(regions({name: value}))
+            for number, inner in enumerate(programs):
+                nested += self.program(name if inner is value else f"{name}[{number}]", inner)
+            if not programs:
+                arguments.append(f"{name}={_format_param(value)}")
+        line = f"{results}{' = ' * bool(results)}{equation.primitive.name}({', '.join(arguments)})"
+        notes = ["/".join(equation.source.scopes), "effect" if equation.effects else ""]
+        if any(notes):
+            line += "  # " + ", ".join(filter(None, notes))
+        return [line, *_indent(nested)]
+
+    def _define(self, var: Var) -> str:
+        name = ""
+        while not name or keyword.iskeyword(name) or name in ("inf", "nan"):
+            self._count += 1
+            name, rest = "", self._count
+            while rest:
+                rest, letter = divmod(rest - 1, 26)
+                name = chr(ord("a") + letter) + name
+        self._names[var] = name
+        return f"{name}: {var.type}"
+
+    def _use(self, atom: Atom) -> str:
+        return repr(atom) if isinstance(atom, Constant) else self._names.get(atom, "<undefined>")
+
+
+def _format_param(value: Any) -> str:
+    return str(value) if isinstance(value, np.dtype) else repr(value)
+
+
+def _indent(lines: list[str]) -> list[str]:
+    return ["  " + line for line in lines]
+
+
+def cached_on_program(derive: Pass) -> Pass:
+    """Remember `derive(program, *options)`, so that a call is transformed and compiled once."""
+
+    @functools.wraps(derive)
+    def cached(program: Program, *options: Any) -> Any:
+        key = (derive, *(tuple(x) if isinstance(x, list) else x for x in options))
+        if key not in program.derived:
+            program.derived[key] = derive(program, *options)
+        return program.derived[key]
+
+    return cast(Pass, cached)

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from ferrule.system import PACKAGE_FOLDER
+
 # Frames in these packages lie between the user's line and ours, and are never the cause.
 _library_prefixes: tuple[str, ...] = (
     PACKAGE_FOLDER,

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NoReturn, Protocol, Self
+from typing import Any, NoReturn, Protocol, Self
 
 from ferrule.core.array import Array
 from ferrule.core.errors import EscapedTracerError
@@ -16,8 +16,7 @@ from ferrule.core.nesting import explain_recursion, require_depth
 from ferrule.core.source import Source, current_source, located
 from ferrule.core.updates import Update, storage_of
 
-if TYPE_CHECKING:
-    from ferrule.core.primitive import Params, Primitive
+# A `Primitive` calls its trace and the trace calls it back, so this module cannot name that class.
 
 
 class PythonCall(Protocol):
@@ -47,7 +46,7 @@ class Trace:
         self.updates: list[Update] = []  # the user's augmented assignments
 
     def process(
-        self, primitive: Primitive, operands: Sequence[Array], params: Params
+        self, primitive: Any, operands: Sequence[Array], params: dict[str, Any]
     ) -> list[Array]:
         """Apply `primitive`. An operand that is not this trace's tracer is a constant to it."""
         raise NotImplementedError
@@ -142,7 +141,7 @@ class _EagerTrace(Trace):
         self.name, self.parent, self.ended, self.depth = "eager code", self, False, 0
 
     def process(
-        self, primitive: Primitive, operands: Sequence[Array], params: Params
+        self, primitive: Any, operands: Sequence[Array], params: dict[str, Any]
     ) -> list[Array]:
         for operand in operands:
             if isinstance(operand, Tracer):

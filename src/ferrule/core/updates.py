@@ -10,13 +10,11 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from ferrule.core.liveness import Fate, fate_of
 from ferrule.core.source import Source, current_source
-
-if TYPE_CHECKING:
-    from ferrule.core.array import Array
+from ferrule.core.types import ShapedArray
 
 # The updates whose results are unused so far. While there are none, nothing need be noted.
 unused_updates: set[weakref.ref[Update]] = set()
@@ -89,28 +87,36 @@ class History(NamedTuple):
     origin: Callable[[], Storage | None]
 
 
+class Tracked(Protocol):
+    """An `Array`, which has the last two attributes only once they are needed."""
+
+    type: ShapedArray
+    _history: History
+    _storage: Storage
+
+
 _NO_HISTORY = History(frozenset(), (), lambda: None)
 
 
-def storage_of(x: Array) -> Storage:
+def storage_of(x: Tracked) -> Storage:
     storage = getattr(x, "_storage", None)
     if storage is None:
         storage = x._storage = Storage()
     return storage
 
 
-def mark_view(view: Array, base: Array) -> None:
+def mark_view(view: Tracked, base: Tracked) -> None:
     if view.type.shape:  # NumPy's scalars are copies
         view._storage = storage_of(base)
 
 
-def detach_history(x: Array) -> History:
+def detach_history(x: Tracked) -> History:
     """Take the history off `x`, so that updating it does not count as using it."""
     history, x._history = getattr(x, "_history", _NO_HISTORY), _NO_HISTORY
     return history
 
 
-def record_update(old: Array, new: Array, operator: str, frame: FrameType) -> Update | None:
+def record_update(old: Tracked, new: Tracked, operator: str, frame: FrameType) -> Update | None:
     """Note the augmented assignment that `frame` is making."""
     source = Source(frame.f_code.co_filename, frame.f_lineno)
     fate, history = fate_of(frame.f_code, frame.f_lasti), getattr(old, "_history", _NO_HISTORY)

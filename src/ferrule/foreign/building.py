@@ -21,9 +21,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ferrule.backends.cpu.disk_cache import cached
 from ferrule.core.source import located
 from ferrule.foreign.loading import StaleLibraryError, load_code
+from ferrule.system.disk_cache import cached
 
 
 class Language(NamedTuple):

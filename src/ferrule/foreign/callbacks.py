@@ -8,20 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
+from ferrule.arguments import flatten_arrays, function_name, require_callable, unsupported
+from ferrule.callbacks import checked_results, promised_types
+from ferrule.core.array import strong
 from ferrule.core.caching import cached_property
 from ferrule.core.primitive import Axes, Operands, Primitive, Tangents
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray, is_inexact
-from ferrule.transforms.arguments import (
-    flatten_arrays,
-    function_name,
-    require_callable,
-    strong,
-    unsupported,
-)
 from ferrule.transforms.batch import batched_type
-from ferrule.transforms.callback_results import checked_results, promised_types
 from ferrule.tree_util import PyTreeDef, tree_structure
 
 _IN_A_LOOP = (None, "sequential", "sequential_unrolled")
@@ -123,11 +118,11 @@ _batched_callback_p = _Callback()
 def _batch(
     operands: Operands, axes: Axes, *, types: Sequence[ShapedArray], **params: Any
 ) -> tuple[Any, list[int]]:
-    size, method = ops.batch_size(operands, axes), params["vmap_method"]
+    size, method = prims.batch_size(operands, axes), params["vmap_method"]
     leading = [
         x
         if axis is None and method == "legacy_vectorized"
-        else ops.batch_at(x, axis, 1 if axis is None and method == "expand_dims" else size)
+        else prims.batch_at(x, axis, 1 if axis is None and method == "expand_dims" else size)
         for x, axis in zip(operands, axes, strict=True)
     ]
     batched = tuple(batched_type(type, 0, size) for type in types)

@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from ferrule.arguments import require_callable
 from ferrule.core.primitive import Operands, Params, Primitive
 from ferrule.core.source import located
 from ferrule.foreign.machine_code import MachineKernel, NamedSizes, Source, Symbols
 from ferrule.foreign.nvrtc import CudaSource
 from ferrule.foreign.signatures import Dtypes
-from ferrule.ops.cuda import CudaKernel
-from ferrule.transforms.arguments import require_callable
+from ferrule.primitives.cuda import CudaKernel
 
 # Source is first compiled for this, so that mistakes show at once and on any machine.
 _CHECKED_ON = "sm_90"

@@ -10,21 +10,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ferrule.backends.cpu.native import link
-from ferrule.backends.cpu.native.builder import (
-    I1,
-    I8,
-    I32,
-    I64,
-    PTR,
-    Module,
-    Type,
-    constant,
-    scalar_type,
-)
+from ferrule.backends.llvm import link
+from ferrule.backends.llvm.builder import I1, I8, I32, I64, PTR, Module, Type, constant, scalar_type
 from ferrule.core.dims import Size
 from ferrule.core.types import INDEX, ShapedArray
-from ferrule.ops.native import Pointer
+from ferrule.primitives.native import Pointer
 
 # Up to this size a block is written by a few stores, with no call.
 _MOST_BYTES_INLINE = 128

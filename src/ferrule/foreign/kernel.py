@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.control.eager import compile_and_run, jit_disabled
 from ferrule.core.array import Array, HostArray, is_weak
 from ferrule.core.dims import product
@@ -20,7 +20,7 @@ from ferrule.core.source import located
 from ferrule.foreign.signatures import Dtypes, Signature
 from ferrule.numpy.conversion import Operand, as_operand, cast, to_array
 from ferrule.numpy.promotion import common_dtype
-from ferrule.ops.native import native_call_p, native_effect_p
+from ferrule.primitives.native import native_call_p, native_effect_p
 from ferrule.transforms.weak import can_adopt
 
 # A Python loop over about this many items takes as long as compiling a native one.
@@ -53,13 +53,13 @@ class Kernel(Primitive):
         shapes = [x.shape if isinstance(x, Array) else () for x in given]
         batch, _ = self.signature.match(self.name, shapes, params)
         return [
-            ops.broadcast_to(x, (*batch, *x.shape[x.ndim - len(core) :]))
+            prims.broadcast_to(x, (*batch, *x.shape[x.ndim - len(core) :]))
             for x, core in zip(self._cast(given), self.signature.operands, strict=True)
         ]
 
     def _batch_leading(self, operands: Operands, axes: Axes, /, **params: Any) -> tuple[Any, Any]:
-        size = ops.batch_size(operands, axes)
-        leading = [ops.batch_at(x, axis, size) for x, axis in zip(operands, axes, strict=True)]
+        size = prims.batch_size(operands, axes)
+        leading = [prims.batch_at(x, axis, size) for x, axis in zip(operands, axes, strict=True)]
         results = bind_all(self, leading, params)
         return (results, [0] * len(results)) if self.multiple_results else (results[0], 0)
 

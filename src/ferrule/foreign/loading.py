@@ -23,7 +23,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ferrule.backends.cpu.disk_cache import cache_folder
+from ferrule.system.disk_cache import cache_folder
 
 # A larger library is known by its time stamps, and stays mapped from its file.
 _MOST_BYTES_READ = 32 * 2**20

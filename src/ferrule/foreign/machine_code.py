@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
 from ferrule.core.primitive import Operands, Params, Primitive, bind_all, lowering_an_effect
@@ -29,8 +29,8 @@ from ferrule.foreign.parameters import by_value, parse_parameters, provided_it_f
 from ferrule.foreign.prototypes import Declared, Passed, c_type, require_fit
 from ferrule.foreign.signatures import Dtypes, Signature, parse_dtypes, sized
 from ferrule.numpy.conversion import Operand
-from ferrule.ops.cuda import cuda_call_p, cuda_effect_p
-from ferrule.ops.native import NativeFunction, Pointer
+from ferrule.primitives.cuda import cuda_call_p, cuda_effect_p
+from ferrule.primitives.native import NativeFunction, Pointer
 
 Source: TypeAlias = str | os.PathLike[str]
 Symbols: TypeAlias = str | Mapping[Any, str]
@@ -251,7 +251,9 @@ class MachineKernel(Kernel):
     ) -> Any:
         """XLA prepares the memory: it is asked for results that start as zeros, or as copies."""
         batch, own, zeroed = call["batch"], [*results, *scratch], self._zeroed_arrays()
-        zeros = [ops.zeros_like(ShapedArray((*batch, *own[n].shape), own[n].dtype)) for n in zeroed]
+        zeros = [
+            prims.zeros_like(ShapedArray((*batch, *own[n].shape), own[n].dtype)) for n in zeroed
+        ]
         copied = self._copied[dtypes]
         copies = [ShapedArray(operands[n].shape[len(batch) :], operands[n].dtype) for n in copied]
         starts = [

@@ -20,7 +20,7 @@ from ferrule.core.dims import Dim
 from ferrule.core.primitive import Params
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, ShapedArray
-from ferrule.ops.native import NativeFunction
+from ferrule.primitives.native import NativeFunction
 
 _FLOAT = np.dtype(np.float64)
 # `run_item(operands, params, result_types)` calls the function from Python, and checks its results.

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ferrule.arguments import function_name, require_callable
 from ferrule.core.array import Array, is_weak
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.primitive import Params, Primitive, impl_results
@@ -25,7 +26,6 @@ from ferrule.foreign.signatures import (
 )
 from ferrule.numpy.conversion import Operand
 from ferrule.numpy.promotion import common_dtype
-from ferrule.transforms.arguments import function_name, require_callable
 
 
 def primitive(

@@ -12,13 +12,15 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from ferrule import ops
-from ferrule.control import call_p, cond_p, scan_p, steps, while_p
+from ferrule import primitives as prims
+from ferrule.arguments import flatten_arrays
+from ferrule.control import call_p, cond_p, loop_rules, scan_p, while_p
 from ferrule.control.revolve import TO_INTERPRET
 from ferrule.control.while_loop import remat_loop_p
-from ferrule.core.array import Array
+from ferrule.core.array import Array, strong
 from ferrule.core.dims import Size, lower_bound
 from ferrule.core.evaluate import replay
+from ferrule.core.flags import inexact, marked, merge, present, spread, without_none
 from ferrule.core.primitive import Params, Primitive
 from ferrule.core.program import Program, regions
 from ferrule.core.source import located
@@ -26,17 +28,15 @@ from ferrule.core.types import INDEX, ShapedArray, is_inexact
 from ferrule.interpreters.markers import listening_for
 from ferrule.interpreters.notes import Noted, Outline, Value, note_arrays, plain
 from ferrule.interpreters.tracing import Loop, Scope
-from ferrule.transforms.arguments import flatten_arrays, strong
-from ferrule.transforms.batch import lane_type
+from ferrule.transforms.batch import example_type
 from ferrule.transforms.calls import Call
-from ferrule.transforms.custom_call import CustomCall, custom_jvp_p
-from ferrule.transforms.derived_jvp import real_zeros
-from ferrule.transforms.flags import inexact, marked, merge, present, spread, without_none
+from ferrule.transforms.custom.call import CustomCall, custom_jvp_p
+from ferrule.transforms.dead_code import dce, keep_inputs, without_unread_effects
 from ferrule.transforms.inspection import ShapeDtypeStruct
 from ferrule.transforms.jvp import JVPTrace
-from ferrule.transforms.prune import keep_inputs, prune, without_unread_effects
-from ferrule.transforms.split import split
+from ferrule.transforms.partial_eval import partial_eval
 from ferrule.transforms.stage import StagingTrace, share_captures, stage
+from ferrule.transforms.tangents import real_zeros
 from ferrule.tree_util import tree_flatten, tree_leaves, tree_map, tree_structure
 
 # A note of a carry that still changes after this many rounds is joined with that of an unknown
@@ -111,7 +111,7 @@ def _record(
     leaves, tree = tree_flatten((list(carry), list(state.values()), list(rows)))
     types = [x.type for x in leaves]
     first_row, counted = len(leaves) - len(tree_leaves(rows)), loop and loop.length is not None
-    types[first_row:] = [lane_type(type, 0) for type in types[first_row:]]
+    types[first_row:] = [example_type(type, 0) for type in types[first_row:]]
     inner = scope.fork()
     made: list[Any] = []
 
@@ -269,14 +269,14 @@ def _settle(
 
 
 def _enter_scan(scope: Scope, operands: list[Value], params: Params) -> list[Value]:
-    loop = steps.Loop(**params)
+    loop = loop_rules.Loop(**params)
     fixed, carry, rows = loop.inputs(operands)
     body, carry, state = _settle(scope, _replaying(loop.body), fixed, carry, rows, loop.length)
     start, xs, program = tree_leaves((carry, list(state.values()))), tree_leaves(rows), body.program
-    if prune(program)[1][-1]:
-        xs.append(ops.iota((loop.length,)))
+    if dce(program)[1][-1]:
+        xs.append(prims.iota((loop.length,)))
     else:
-        program = keep_inputs(prune(program)[0], [True] * (len(program.inputs) - 1) + [False])
+        program = keep_inputs(dce(program)[0], [True] * (len(program.inputs) - 1) + [False])
 
     # The state is carried, so it must come before the ys, which it follows in `body`.
     first_y, first_state = len(tree_leaves(carry)), len(tree_leaves(body.values))
@@ -400,7 +400,7 @@ def _own_arrays(values: Sequence[Value], total: int) -> list[bool]:
 def _run_rule(
     scope: Scope, rule: Program, primals: list[Value], tangents: list[Array]
 ) -> list[Array]:
-    halves = split(rule, [False] * len(primals) + [True] * len(tangents))
+    halves = partial_eval(rule, [False] * len(primals) + [True] * len(tangents))
     known = list(map(plain, scope.interpret(_replaying(halves.saving(halves.residuals)), primals)))
     linear = replay(halves.unknown, [*known[len(halves.known.outputs) :], *tangents])
     return merge(halves.unknown_outputs, linear, known)

@@ -7,7 +7,8 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
+from ferrule.arguments import function_name, require_callable, wraps
 from ferrule.core.array import Array, as_array, with_weak
 from ferrule.core.primitive import Primitive, as_list
 from ferrule.core.source import Source, located
@@ -15,7 +16,6 @@ from ferrule.interpreters.markers import Marker, listening_for
 from ferrule.interpreters.notes import Noted, plain
 from ferrule.interpreters.numbers import WatchedNumber, watched
 from ferrule.interpreters.tracing import InterpreterTrace, Loop, Scope, applying
-from ferrule.transforms.arguments import function_name, require_callable, wraps
 from ferrule.tree_util import tree_map
 
 T = TypeVar("T")
@@ -73,7 +73,7 @@ class Interpreter:
 
     def unset(self, key: Hashable, like: Any, construct: str) -> Any:
         """`state[key]` before the "loop" or "branch" that first sets it to types `like`: zeros."""
-        return tree_map(ops.zeros_like, like)
+        return tree_map(prims.zeros_like, like)
 
     def enters(self, primitive: Primitive) -> bool:
         """Whether to go inside this loop, branch or call. If not, `apply` is given it whole."""

@@ -11,16 +11,23 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import hooks
-from ferrule.core.array import Array, as_array, with_weak
-from ferrule.core.primitive import Axes, Operands, Params, Tangents, bind_all
+from ferrule.core.array import Array, as_array, strong, with_weak
+from ferrule.core.primitive import (
+    Axes,
+    Batched,
+    LinearOperands,
+    Operands,
+    Paired,
+    Params,
+    Tangents,
+    bind_all,
+)
 from ferrule.core.types import BOOL, ShapedArray
-from ferrule.transforms.arguments import strong
-from ferrule.transforms.batch import Lanes
-from ferrule.transforms.cotangents import Cotangents
-from ferrule.transforms.higher_order import Batched, HigherOrder, LinearOperands, Paired
-from ferrule.transforms.jvp import JVPTrace
+from ferrule.primitives.cotangents import Cotangents
+from ferrule.transforms.higher_order import Batch, HigherOrder
+from ferrule.transforms.tangents import TangentTrace
 
 listened: ContextVar[frozenset[Marker]] = ContextVar("listened", default=frozenset())
 hooks.trace_settings.append(listened)
@@ -78,12 +85,14 @@ class Marker(HigherOrder):
     __call__ = bind
 
     def _emit(self, arrays: Operands, params: Params) -> list[Array]:
-        return bind_all(self, [*arrays, ops.scalar(True, BOOL)], params | {"masked": False})
+        return bind_all(self, [*arrays, prims.scalar(True, BOOL)], params | {"masked": False})
 
     def types(self, operands: Sequence[ShapedArray], params: Params) -> list[ShapedArray]:
         return list(operands[:-1])
 
-    def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
+    def jvp(
+        self, trace: TangentTrace, primals: Operands, tangents: Tangents, params: Params
+    ) -> Paired:
         results, slopes = bind_all(self, primals, params), list(tangents[:-1])
         if self._derivative is not None and slopes[0] is not None:
             # Reverse mode only transposes this one, and names the cotangent after the value.
@@ -101,16 +110,16 @@ class Marker(HigherOrder):
             shares[0] = share._replace(value=value)
         return shares
 
-    def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:
-        every = self._per_example and not lanes.columns
+    def batch(self, batch: Batch, operands: Operands, axes: Axes, params: Params) -> Batched:
+        every = self._per_example and not batch.columns
         batched = [every or axis is not None for axis in axes]
         moved = [
-            ops.batch_at(x, axis, lanes.size) if flag else x
+            prims.batch_at(x, axis, batch.size) if flag else x
             for x, axis, flag in zip(operands, axes, batched, strict=True)
         ]
-        if every and lanes.mask is not None:
-            mask = ops.broadcast_in_dim(lanes.mask, moved[-1].shape, (0,))
-            moved[-1], params = ops.bitwise_and(moved[-1], mask), params | {"masked": True}
+        if every and batch.mask is not None:
+            mask = prims.broadcast_in_dim(batch.mask, moved[-1].shape, (0,))
+            moved[-1], params = prims.bitwise_and(moved[-1], mask), params | {"masked": True}
         return bind_all(self, moved, params), [0 if flag else None for flag in batched[:-1]]
 
     def zero_results(self, zero: Sequence[bool], params: Params) -> Sequence[bool]:

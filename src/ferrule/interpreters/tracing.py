@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ferrule.arguments import as_arrays
 from ferrule.core.array import Array, with_weak
 from ferrule.core.dims import Size
 from ferrule.core.primitive import Operands, Params, Primitive, result_types
@@ -17,8 +18,7 @@ from ferrule.core.trace import EAGER, PythonCall, Trace, Tracer, escaped, under
 from ferrule.core.types import ShapedArray
 from ferrule.interpreters.markers import Marker, listened, listening_for
 from ferrule.interpreters.notes import Noted, Value, note_arrays, plain
-from ferrule.transforms.arguments import as_arrays
-from ferrule.transforms.custom_call import custom_jvp_p
+from ferrule.transforms.custom.call import custom_jvp_p
 from ferrule.transforms.weak import adopt
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from typing import TypeGuard
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array, HostArray, lending
 from ferrule.core.trace import active_trace
 from ferrule.jitting.observer import current_observer
@@ -76,7 +76,7 @@ class Lender:
             observer.lent(array)
         if value.flags.c_contiguous:
             return borrowed
-        return ops.transpose(borrowed, range(value.ndim)[::-1])
+        return prims.transpose(borrowed, range(value.ndim)[::-1])
 
     def _transposed_from(self, value: np.ndarray) -> np.ndarray | None:
         layout = value.__array_interface__

@@ -14,8 +14,9 @@ from contextvars import ContextVar
 from types import CodeType, FrameType
 from typing import Protocol, TypeAlias
 
-from ferrule.core.source import PACKAGE_FOLDER, is_ferrules
+from ferrule.core.source import is_ferrules
 from ferrule.jitting.hints import Hints
+from ferrule.system import PACKAGE_FOLDER
 
 
 class Listener(Protocol):

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.cpu.profile import LoopReport, profile
+from ferrule.arguments import FlatFunction, require_callable
+from ferrule.backends.cpu.runtime.profile import LoopReport, profile
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, active_trace
 from ferrule.jitting.function import Jitted
 from ferrule.jitting.runner import contiguous
-from ferrule.transforms.arguments import FlatFunction, require_callable
 from ferrule.transforms.stage import stage
 
 _RUNS = 3

@@ -7,51 +7,34 @@ import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import MethodType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from ferrule.arguments import FlatFunction, describe_argument, function_name, require_callable
 from ferrule.control import call_p, jit_disabled
 from ferrule.core import hooks
-from ferrule.core.array import Array, HostArray, as_array, is_weak
-from ferrule.core.loading import load
+from ferrule.core.array import Array, HostArray, as_array, is_weak, strong
 from ferrule.core.nesting import this_thread
 from ferrule.core.primitive import bind_all
 from ferrule.core.program import Program
 from ferrule.core.source import located
-from ferrule.core.trace import EAGER, Tracer, active_trace, calls_run_at_once
+from ferrule.core.trace import EAGER, active_trace, calls_run_at_once
 from ferrule.core.types import ShapedArray
 from ferrule.core.updates import note_uses, unused_updates
-from ferrule.jitting.guards import Guards, trace_guarded
+from ferrule.jitting.guards import trace_guarded
 from ferrule.jitting.keys import StaticKeys, structure_key
 from ferrule.jitting.runner import contiguous, executable_of
 from ferrule.jitting.shapes import match_shapes, parse_shapes
-from ferrule.jitting.stages import Lowered
-from ferrule.transforms.arguments import (
-    FlatFunction,
-    describe_argument,
-    function_name,
-    require_callable,
-    strong,
-)
+from ferrule.jitting.stages import Chooser, Lowered, Traced
+from ferrule.system.loading import load
 from ferrule.transforms.inspection import abstract_inputs
 from ferrule.transforms.sized import MOST_REMEMBERED_SIZES, Sizes, sized
 from ferrule.transforms.stage import stage
 from ferrule.tree_util import PyTreeDef, tree_flatten
 
 if TYPE_CHECKING:
-    from ferrule.backends.cpu.executable import Executable
-
-
-class Traced(NamedTuple):
-    program: Program
-    captures: list[Array | np.ndarray]
-    guards: Guards
-    out_tree: PyTreeDef
-
-    @property
-    def closes_over_tracers(self) -> bool:
-        return any(isinstance(x, Tracer) for x in self.captures)
+    from ferrule.backends.cpu.runtime.executable import Executable
 
 
 class _Prepared(NamedTuple):
@@ -64,8 +47,6 @@ class _Prepared(NamedTuple):
     out_tree: PyTreeDef | None  # a result that is one array has no tree
 
 
-# Gives the program for a call with inputs of these types, in place of tracing.
-Chooser: TypeAlias = Callable[[FlatFunction, list[ShapedArray]], Traced]
 Ready = TypeVar("Ready")
 
 
@@ -272,13 +253,15 @@ def jit(
     donate_argnums: int | Sequence[int] | None = None,
     shapes: Any = None,
     backend: str | None = "cpu",
+    inline: bool = False,
 ) -> Any:
     """Compile `fun` to machine code, once for each set of shapes, dtypes and static arguments.
 
     Static arguments stay Python values, and must be hashable. `shapes` has an entry for each
     positional argument, such as `("n, 3", None)`: one compilation then serves every `n`.
     `backend="xla"` runs on the best device that XLA finds, and leaves the results there.
-    `donate_argnums` is a permission that is never used: arguments stay valid.
+    `donate_argnums` is a permission that is never used: arguments stay valid. A call inside another
+    compiled function is always inlined, whatever `inline` says.
     """
     if fun is None:
         return functools.partial(

@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from ferrule.arguments import FlatFunction
 from ferrule.core.array import Array
 from ferrule.core.program import Program
 from ferrule.core.trace import Tracer
@@ -24,7 +25,6 @@ from ferrule.jitting.keys import exactly, instance_dict, static_parts
 from ferrule.jitting.observer import Observer, current_observer
 from ferrule.jitting.readers import MISSING, Reader, reader_of
 from ferrule.jitting.survey import Survey
-from ferrule.transforms.arguments import FlatFunction
 from ferrule.transforms.stage import Borrowed
 
 References: TypeAlias = dict[tuple[int, Hashable], tuple[Reader, object]]

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from ferrule.core.primitive import Builtin
 from ferrule.core.program import Program, all_equations
-from ferrule.core.source import PACKAGE_FOLDER
 from ferrule.jitting.keys import attributes
 from ferrule.jitting.readers import ATOMS, is_fixed, is_ours
+from ferrule.system import PACKAGE_FOLDER
 
 _NOT_USERS = (PACKAGE_FOLDER, sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 

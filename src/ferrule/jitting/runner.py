@@ -9,19 +9,19 @@ import numpy as np
 
 from ferrule.core import hooks
 from ferrule.core.array import Array, HostArray, concrete
-from ferrule.core.loading import load
 from ferrule.core.memory import require_room_for
 from ferrule.core.program import Program
+from ferrule.system.loading import load
 from ferrule.transforms.sized import for_every_size
 
 if TYPE_CHECKING:
-    from ferrule.backends.cpu.executable import Executable
+    from ferrule.backends.cpu.runtime.executable import Executable
 
 
 def executable_of(program: Program) -> Executable:
     if "cpu executable" not in program.derived:
         # Importing the compiler takes a while, and eager programs never need it.
-        compiled = load("ferrule.backends.cpu.executable").Executable(program)
+        compiled = load("ferrule.backends.cpu.runtime.executable").Executable(program)
         program.derived["cpu executable"] = compiled
     return program.derived["cpu executable"]
 

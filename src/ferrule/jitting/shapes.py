@@ -6,11 +6,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from ferrule.arguments import FlatFunction, broadcast_prefix
 from ferrule.core.dims import Shape, Size, name_of, substitute
 from ferrule.core.errors import ShapeError
 from ferrule.core.size_text import names_in, parse_size, split_sizes
 from ferrule.core.source import located
-from ferrule.transforms.arguments import FlatFunction, broadcast_prefix
 from ferrule.transforms.sized import Sizes
 from ferrule.tree_util import tree_map
 

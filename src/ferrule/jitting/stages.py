@@ -2,27 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
+from ferrule.arguments import FlatFunction
+from ferrule.core.array import Array
+from ferrule.core.program import Program
 from ferrule.core.source import located
-from ferrule.core.trace import EAGER, active_trace
+from ferrule.core.trace import EAGER, Tracer, active_trace
 from ferrule.core.types import ShapedArray
+from ferrule.jitting.guards import Guards
 from ferrule.jitting.keys import structure_key
-from ferrule.transforms.arguments import FlatFunction
 from ferrule.transforms.sized import Sizes
-from ferrule.tree_util import format_structure
-
-if TYPE_CHECKING:
-    from ferrule.jitting.function import Jitted, Traced
+from ferrule.tree_util import PyTreeDef, format_structure
 
 _FIX = "Lower it again for these arguments, or call what jit returned."
+
+
+class Traced(NamedTuple):
+    program: Program
+    captures: list[Array | np.ndarray]
+    guards: Guards
+    out_tree: PyTreeDef
+
+    @property
+    def closes_over_tracers(self) -> bool:
+        return any(isinstance(x, Tracer) for x in self.captures)
+
+
+# Gives the program for a call with inputs of these types, in place of tracing.
+Chooser: TypeAlias = Callable[[FlatFunction, list[ShapedArray]], Traced]
+
+
+class Compiler(Protocol):
+    """What the stages ask of the function that `jit` returned."""
+
+    def _text(self, program: Program, sizes: Sizes, platform: str | None) -> str: ...
+    def _compile(self, program: Program, sizes: Sizes) -> None: ...
+    def _restricted(self, choose: Chooser) -> Callable[..., Any]: ...
 
 
 class Lowered:
     """A function traced for particular arguments, on its way to machine code."""
 
-    def __init__(self, jitted: Jitted, call: FlatFunction, traced: Traced, sizes: Sizes) -> None:
+    def __init__(self, jitted: Compiler, call: FlatFunction, traced: Traced, sizes: Sizes) -> None:
         self._jitted, self._traced, self._sizes = jitted, traced, sizes
         self._name, self._in_tree, self._static = call.name, call.in_tree, call.static
         self._structure = structure_key(call.in_tree)

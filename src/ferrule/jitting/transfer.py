@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ferrule.core.array import Array, HostArray, as_array, with_weak
-from ferrule.core.loading import load
 from ferrule.core.source import located
+from ferrule.system.loading import load
 from ferrule.tree_util import tree_map
 
 
@@ -88,3 +88,16 @@ def block_until_ready(x: Any) -> Any:
     """Wait until every array in `x` has been computed, and return `x`."""
     tree_map(lambda leaf: leaf.block_until_ready() if isinstance(leaf, Array) else leaf, x)
     return x
+
+
+def device_count(backend: str | None = None) -> int:
+    """The length of `devices(backend)`."""
+    return len(devices(backend))
+
+
+def default_backend() -> str:
+    """The platform on which code runs, unless it is given to XLA."""
+    return devices()[0].platform
+
+
+local_devices, local_device_count = devices, device_count

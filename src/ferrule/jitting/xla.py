@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ferrule.arguments import function_name
 from ferrule.backends.xla import runtime
 from ferrule.backends.xla.arrays import DeviceArray, buffer_of
 from ferrule.backends.xla.custom_calls import inside_a_call
@@ -21,7 +22,6 @@ from ferrule.core.trace import EAGER, active_trace, calls_run_at_once, escaped
 from ferrule.core.updates import note_uses, unused_updates
 from ferrule.jitting.function import Jitted, trace_settings
 from ferrule.jitting.keys import structure_key
-from ferrule.transforms.arguments import function_name
 from ferrule.transforms.sized import MOST_REMEMBERED_SIZES, Sizes, for_every_size, for_sizes
 from ferrule.tree_util import PyTreeDef, tree_flatten, tree_unflatten
 

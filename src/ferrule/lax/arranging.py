@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from ferrule import numpy as xp
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
 from ferrule.lax.operations import dynamic_slice, dynamic_update_slice, of_one_dtype
 from ferrule.numpy.arguments import as_axes, as_axis, as_integer, as_length, as_shape, replaced
 from ferrule.numpy.conversion import to_array
-from ferrule.ops.checks import shape_error
-from ferrule.ops.creation import requiring
-from ferrule.ops.size_checks import with_valid_shape
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.creation import requiring
+from ferrule.primitives.size_checks import with_valid_shape
 
 # --- Making
 
@@ -43,7 +43,7 @@ def iota(dtype: Any, size: Any) -> Array:
 def broadcasted_iota(dtype: Any, shape: Any, dimension: int) -> Array:
     """Each element's own position along `dimension`."""
     shape = as_shape(shape)
-    return ops.iota(shape, as_axis(dimension, len(shape))).astype(dtype)
+    return prims.iota(shape, as_axis(dimension, len(shape))).astype(dtype)
 
 
 # --- Shapes
@@ -52,13 +52,15 @@ def broadcasted_iota(dtype: Any, shape: Any, dimension: int) -> Array:
 def broadcast(operand: Any, sizes: Any) -> Array:
     """`operand` repeated along new leading axes of these `sizes`."""
     x = to_array(operand)
-    return ops.broadcast_to(x, (*as_shape(sizes), *x.shape))
+    return prims.broadcast_to(x, (*as_shape(sizes), *x.shape))
 
 
 def broadcast_in_dim(operand: Any, shape: Any, broadcast_dimensions: Sequence[int]) -> Array:
     """`operand` stretched to `shape`, with its axes at the positions `broadcast_dimensions`."""
     shape = as_shape(shape)
-    return ops.broadcast_in_dim(to_array(operand), shape, as_axes(broadcast_dimensions, len(shape)))
+    return prims.broadcast_in_dim(
+        to_array(operand), shape, as_axes(broadcast_dimensions, len(shape))
+    )
 
 
 def reshape(operand: Any, new_sizes: Any, dimensions: Sequence[int] | None = None) -> Array:
@@ -70,7 +72,7 @@ def collapse(operand: Any, start_dimension: int, stop_dimension: int | None = No
     """`operand` with a run of axes merged into one."""
     x = to_array(operand)
     start, stop, _ = builtins.slice(start_dimension, stop_dimension).indices(x.ndim)
-    return ops.reshape(x, (*x.shape[:start], dims.product(x.shape[start:stop]), *x.shape[stop:]))
+    return prims.reshape(x, (*x.shape[:start], dims.product(x.shape[start:stop]), *x.shape[stop:]))
 
 
 def transpose(operand: Any, permutation: Sequence[int]) -> Array:
@@ -106,7 +108,7 @@ def split(operand: Any, sizes: Sequence[Any], axis: int = 0) -> list[Array]:
     if sum(lengths) != x.shape[axis]:
         raise shape_error(f"split needs sizes that add up to {x.shape[axis]}, not {lengths}.")
     starts, x = itertools.accumulate(lengths, initial=0), with_valid_shape(x, lengths)
-    return [ops.slice_axis(x, axis, start, n) for start, n in zip(starts, lengths, strict=False)]
+    return [prims.slice_axis(x, axis, start, n) for start, n in zip(starts, lengths, strict=False)]
 
 
 def pad(operand: Any, padding_value: Any, padding_config: Sequence[Sequence[int]]) -> Array:
@@ -127,8 +129,8 @@ def pad(operand: Any, padding_value: Any, padding_config: Sequence[Sequence[int]
         trimmed.append(starts[-1] - before)
         sizes.append(before + spread + after)
     if tuple(padded) != x.shape:
-        x = ops.update_slice(ops.broadcast_to(value, padded), x, starts, strides)
-    return ops.slice(x, trimmed, sizes)
+        x = prims.update_slice(prims.broadcast_to(value, padded), x, starts, strides)
+    return prims.slice(x, trimmed, sizes)
 
 
 # --- Slices at fixed places
@@ -155,7 +157,7 @@ def slice(
     for slack in slacks:
         x = requiring(x, slack, complaint)
     sizes = [(limit - start + step - 1) // step for start, limit, step, _ in rows]
-    return ops.slice(x, starts, sizes, steps)
+    return prims.slice(x, starts, sizes, steps)
 
 
 def _from_start(index: Any, length: Size) -> Size:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ferrule import numpy as xp
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim, Shape, Size
@@ -24,7 +24,7 @@ from ferrule.lax.arranging import pad
 from ferrule.lax.operations import factors, of_one_dtype
 from ferrule.numpy.arguments import as_integer, as_shape, as_tuple, replaced, require_choice
 from ferrule.numpy.conversion import to_array
-from ferrule.ops.checks import shape_error
+from ferrule.primitives.checks import shape_error
 
 # A longer window is read by a gather, which keeps the program short.
 _MOST_SLICES = 16
@@ -121,7 +121,7 @@ def _offsets(x: Array, axis: int, size: int, stride: int, dilation: int) -> list
     shape = replaced(x.shape, axis, _count(x.shape[axis], size, stride, dilation))
     strides = [stride if each == axis else 1 for each in range(x.ndim)]
     starts = (replaced((0,) * x.ndim, axis, place * dilation) for place in range(size))
-    return [ops.slice(x, start, shape, strides) for start in starts]
+    return [prims.slice(x, start, shape, strides) for start in starts]
 
 
 def _windows(x: Array, axis: int, size: Size, stride: int, dilation: int, position: int) -> Array:
@@ -129,8 +129,10 @@ def _windows(x: Array, axis: int, size: Size, stride: int, dilation: int, positi
     if not isinstance(size, Dim) and 0 < size <= _MOST_SLICES:
         return xp.stack(_offsets(x, axis, size, stride, dilation), position)
     shape = _count(x.shape[axis], size, stride, dilation), size
-    indices = ops.iota(shape, 0) * stride + ops.iota(shape, 1) * dilation
-    return xp.moveaxis(ops.gather(ops.moveaxis(x, axis, 0), [indices]), (0, 1), (axis, position))
+    indices = prims.iota(shape, 0) * stride + prims.iota(shape, 1) * dilation
+    return xp.moveaxis(
+        prims.gather(prims.moveaxis(x, axis, 0), [indices]), (0, 1), (axis, position)
+    )
 
 
 def conv_general_dilated(
@@ -195,28 +197,28 @@ def _as_stencil(
     _, feature, *space = numbers.lhs_spec
     pads = dict(zip(space, geometry.pads, strict=True))
     shifted = [
-        pad(x, ops.scalar(0, x.dtype), [pads.get(axis, (0, 0, 0)) for axis in range(x.ndim)])
+        pad(x, prims.scalar(0, x.dtype), [pads.get(axis, (0, 0, 0)) for axis in range(x.ndim)])
     ]
     for axis, *along in zip(space, *geometry[:3], strict=True):
         shifted = [part for whole in shifted for part in _offsets(whole, axis, *along)]
     shape = len(shifted), *replaced((1,) * x.ndim, feature, x.shape[feature])
-    weights = ops.reshape(xp.moveaxis(ops.transpose(kernel, numbers.rhs_spec), 0, -1), shape)
-    total = functools.reduce(ops.add, map(xp.multiply, shifted, weights))
-    return ops.transpose(total, numbers.lhs_spec)
+    weights = prims.reshape(xp.moveaxis(prims.transpose(kernel, numbers.rhs_spec), 0, -1), shape)
+    total = functools.reduce(prims.add, map(xp.multiply, shifted, weights))
+    return prims.transpose(total, numbers.lhs_spec)
 
 
 def _as_product(x: Array, kernel: Array, geometry: _Geometry) -> Array:
     """From the layouts of `_in_groups`, the result as (batch, feature, *space)."""
     window, strides, dilations, pads = geometry
     rank = len(window)
-    x = pad(x, ops.scalar(0, x.dtype), [(0, 0, 0), (0, 0, 0), *pads, (0, 0, 0)])
+    x = pad(x, prims.scalar(0, x.dtype), [(0, 0, 0), (0, 0, 0), *pads, (0, 0, 0)])
     for axis in reversed(range(rank)):
         x = _windows(x, axis + 2, window[axis], strides[axis], dilations[axis], rank + 2)
     groups, places, depth = x.shape[0], x.shape[1 : rank + 2], dims.product(kernel.shape[1:-1])
-    rows = ops.reshape(x, (groups, dims.product(places), depth))
-    columns = ops.reshape(kernel, (groups, depth, kernel.shape[-1]))
-    products = xp.moveaxis(ops.dot_general(rows, columns, ([2], [1]), ([0], [0])), 0, 1)
-    return xp.moveaxis(ops.reshape(products, (*places, groups * kernel.shape[-1])), -1, 1)
+    rows = prims.reshape(x, (groups, dims.product(places), depth))
+    columns = prims.reshape(kernel, (groups, depth, kernel.shape[-1]))
+    products = xp.moveaxis(prims.dot_general(rows, columns, ([2], [1]), ([0], [0])), 0, 1)
+    return xp.moveaxis(prims.reshape(products, (*places, groups * kernel.shape[-1])), -1, 1)
 
 
 def _suits_overlaps(x: Array, kernel: Array, geometry: _Geometry) -> bool:
@@ -241,19 +243,19 @@ def _as_overlaps(x: Array, kernel: Array, geometry: _Geometry) -> Array:
     """What `_as_product` gives for strides of 1, with no work for the gaps in the input."""
     window, _, dilations, pads = geometry
     rank, groups, features = len(window), x.shape[0], x.shape[-1]
-    rows = ops.reshape(x, (groups, dims.product(x.shape[1:-1]), features))
-    flipped = xp.moveaxis(ops.rev(kernel, range(1, rank + 1)), -2, 1)
-    columns = ops.reshape(flipped, (groups, features, dims.product(flipped.shape[2:])))
-    products = ops.dot_general(rows, columns, ([2], [1]), ([0], [0]))
-    total = ops.reshape(products, (*x.shape[:-1], *flipped.shape[2:]))
+    rows = prims.reshape(x, (groups, dims.product(x.shape[1:-1]), features))
+    flipped = xp.moveaxis(prims.rev(kernel, range(1, rank + 1)), -2, 1)
+    columns = prims.reshape(flipped, (groups, features, dims.product(flipped.shape[2:])))
+    products = prims.dot_general(rows, columns, ([2], [1]), ([0], [0]))
+    total = prims.reshape(products, (*x.shape[:-1], *flipped.shape[2:]))
     edges = []
     for axis, (before, after, gap) in enumerate(pads):
         total = _overlapped(total, axis + 2, gap + 1, dilations[axis], rank + 2)
         reach = (window[axis] - 1) * dilations[axis]
         edges.append((before - reach, after - reach, 0))
-    total = pad(total, ops.scalar(0, x.dtype), [(0, 0, 0), (0, 0, 0), *edges, (0, 0, 0)])
+    total = pad(total, prims.scalar(0, x.dtype), [(0, 0, 0), (0, 0, 0), *edges, (0, 0, 0)])
     total = xp.moveaxis(total, (0, -1), (1, 2))
-    return ops.reshape(total, (x.shape[1], groups * kernel.shape[-1], *total.shape[3:]))
+    return prims.reshape(total, (x.shape[1], groups * kernel.shape[-1], *total.shape[3:]))
 
 
 def _overlapped(x: Array, axis: int, stride: int, dilation: int, position: int) -> Array:
@@ -262,15 +264,15 @@ def _overlapped(x: Array, axis: int, stride: int, dilation: int, position: int) 
     length = (count - 1) * stride + (size - 1) * dilation + 1
     if int(size) > _MOST_SLICES:
         x = xp.moveaxis(x, (axis, position), (0, 1))
-        indices = ops.iota((count, size), 0) * stride + ops.iota((count, size), 1) * dilation
-        zeros = ops.full((length, *x.shape[2:]), 0, x.dtype)
-        return xp.moveaxis(ops.scatter(zeros, x, [indices], "add"), 0, axis)
+        indices = prims.iota((count, size), 0) * stride + prims.iota((count, size), 1) * dilation
+        zeros = prims.full((length, *x.shape[2:]), 0, x.dtype)
+        return xp.moveaxis(prims.scatter(zeros, x, [indices], "add"), 0, axis)
     parts = list(xp.moveaxis(x, position, 0))
-    total = ops.full(replaced(parts[0].shape, axis, length), 0, x.dtype)
+    total = prims.full(replaced(parts[0].shape, axis, length), 0, x.dtype)
     strides = [stride if each == axis else 1 for each in range(total.ndim)]
     for place, part in enumerate(parts):
         start = replaced((0,) * total.ndim, axis, place * dilation)
-        total = ops.update_slice(total, part, start, strides, "add")
+        total = prims.update_slice(total, part, start, strides, "add")
     return total
 
 
@@ -295,14 +297,14 @@ def _in_groups(
     x: Array, kernel: Array, numbers: ConvDimensionNumbers, of_features: int, of_batch: int
 ) -> tuple[Array, Array]:
     """`x` as (group, batch, *space, feature), and the kernel as (group, *window, in, out)."""
-    x, kernel = ops.transpose(x, numbers.lhs_spec), ops.transpose(kernel, numbers.rhs_spec)
+    x, kernel = prims.transpose(x, numbers.lhs_spec), prims.transpose(kernel, numbers.rhs_spec)
     (batch, _, *space), (outputs, inputs, *window) = x.shape, kernel.shape
     groups = of_features * of_batch
     x = xp.moveaxis(
-        ops.reshape(x, (of_batch, batch // of_batch, of_features, inputs, *space)), 2, 0
+        prims.reshape(x, (of_batch, batch // of_batch, of_features, inputs, *space)), 2, 0
     )
-    x = xp.moveaxis(ops.reshape(x, (groups, batch // of_batch, inputs, *space)), 2, -1)
-    kernel = ops.reshape(kernel, (groups, outputs // groups, inputs, *window))
+    x = xp.moveaxis(prims.reshape(x, (groups, batch // of_batch, inputs, *space)), 2, -1)
+    kernel = prims.reshape(kernel, (groups, outputs // groups, inputs, *window))
     return x, xp.moveaxis(kernel, (1, 2), (-1, -2))
 
 
@@ -399,4 +401,4 @@ def reduce_window(
     x = pad(x, start, _padding(padding, x.shape, _spread(window, dilation), strides, base))
     for axis, geometry in enumerate(zip(window, strides, dilation, strict=True)):
         x = functools.reduce(computation, _offsets(x, axis, *geometry))
-    return computation(ops.broadcast_to(start, x.shape), x)
+    return computation(prims.broadcast_to(start, x.shape), x)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ferrule import numpy as xp
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.control import loops
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim
@@ -17,46 +17,46 @@ from ferrule.core.source import located
 from ferrule.lax.arranging import slice_in_dim
 from ferrule.numpy.arguments import as_axis, replaced
 from ferrule.numpy.conversion import to_array
-from ferrule.ops.checks import shape_error
-from ferrule.ops.elementwise import ORDERED
-from ferrule.ops.sequences import along_axis_primitive
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.elementwise import ORDERED
+from ferrule.primitives.sequences import along_axis_primitive
 from ferrule.tree_util import format_structure, tree_flatten
 
 Combine = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
 
 
-def _running_extreme(operation: ops.Elementwise, ufunc: np.ufunc) -> Builtin:
+def _running_extreme(operation: prims.Elementwise, ufunc: np.ufunc) -> Builtin:
     primitive = along_axis_primitive(f"cum{operation.name}", ORDERED)
     primitive.def_impl(lambda x, *, axis: ufunc.accumulate(x, axis))
 
     @primitive.def_lowering
     def lowering(x: Array, *, axis: int) -> Array:
-        rows = ops.moveaxis(x, axis, 0)
-        start = ops.full(rows.shape[1:], ops.identity(operation.name, x.dtype), x.dtype)
+        rows = prims.moveaxis(x, axis, 0)
+        start = prims.full(rows.shape[1:], prims.identity(operation.name, x.dtype), x.dtype)
         _, best = loops.scan(lambda best, row: (operation(best, row),) * 2, start, rows)
-        return ops.moveaxis(best, 0, axis)
+        return prims.moveaxis(best, 0, axis)
 
     @primitive.def_jvp
     def jvp(primals: Operands, tangents: Operands, *, axis: int) -> tuple[Array, Array]:
         # Each result takes the tangent of the latest element that equals it.
         (x,), best = primals, primitive(*primals, axis=axis)
         latest = _cummax_p(
-            ops.select((x == best) | (x != x), ops.iota(x.shape, axis), 0), axis=axis
+            prims.select((x == best) | (x != x), prims.iota(x.shape, axis), 0), axis=axis
         )
         return best, xp.take_along_axis(tangents[0], latest, axis)
 
     return primitive
 
 
-_cummax_p: Builtin = _running_extreme(ops.maximum, np.maximum)
-_cummin_p = _running_extreme(ops.minimum, np.minimum)
+_cummax_p: Builtin = _running_extreme(prims.maximum, np.maximum)
+_cummin_p = _running_extreme(prims.minimum, np.minimum)
 
 
 def _run(primitive: Builtin, operand: Any, axis: int, reverse: bool) -> Array:
     x = to_array(operand)
     axis = as_axis(axis, x.ndim)
     flipped = (axis,) if reverse else ()
-    return ops.rev(primitive(ops.rev(x, flipped), axis=axis), flipped)
+    return prims.rev(primitive(prims.rev(x, flipped), axis=axis), flipped)
 
 
 def cummax(operand: Any, axis: int = 0, reverse: bool = False) -> Array:
@@ -72,18 +72,18 @@ def cummin(operand: Any, axis: int = 0, reverse: bool = False) -> Array:
 def cumsum(operand: Any, axis: int = 0, reverse: bool = False) -> Array:
     """The running sum, in the dtype of `operand`."""
     x = to_array(operand)
-    return ops.cumsum(x, as_axis(axis, x.ndim), bool(reverse))
+    return prims.cumsum(x, as_axis(axis, x.ndim), bool(reverse))
 
 
 def cumprod(operand: Any, axis: int = 0, reverse: bool = False) -> Array:
     """The running product, in the dtype of `operand`."""
     x = to_array(operand)
-    return ops.cumprod(x, as_axis(axis, x.ndim), bool(reverse))
+    return prims.cumprod(x, as_axis(axis, x.ndim), bool(reverse))
 
 
 def cumlogsumexp(operand: Any, axis: int = 0, reverse: bool = False) -> Array:
     """`log(cumsum(exp(operand)))`, without overflow."""
-    return associative_scan(ops.logaddexp, to_array(operand), reverse, axis)
+    return associative_scan(prims.logaddexp, to_array(operand), reverse, axis)
 
 
 def associative_scan(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ferrule import numpy as xp
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.core.types import as_dtype
@@ -17,9 +17,9 @@ from ferrule.lax.operations import of_one_dtype
 from ferrule.numpy.arguments import as_integer
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import align, promote
-from ferrule.ops.checks import require_kind, shape_error
-from ferrule.ops.special import bessel, error_function, gamma_function, incomplete
-from ferrule.ops.special.zeta import hurwitz_zeta
+from ferrule.primitives.checks import require_kind, shape_error
+from ferrule.primitives.special import bessel, error_function, gamma_function, incomplete
+from ferrule.primitives.special.zeta import hurwitz_zeta
 
 
 def _strict(name: str, operation: Callable[..., Array], arity: int = 1) -> Callable[..., Array]:
@@ -35,76 +35,76 @@ def _strict(name: str, operation: Callable[..., Array], arity: int = 1) -> Calla
 
 def _divide(x: Array, y: Array) -> Array:
     """Integers are divided towards zero, as in C."""
-    return ops.floor_div(x - ops.rem(x, y), y) if x.dtype.kind in "iu" else ops.div(x, y)
+    return prims.floor_div(x - prims.rem(x, y), y) if x.dtype.kind in "iu" else prims.div(x, y)
 
 
 def _shift_right_as(kind: str) -> Callable[[Array, Array], Array]:
     def shift(x: Array, distance: Array) -> Array:
         require_kind("a shift", x.type, "iu")
         dtype = np.dtype(f"{kind}{x.dtype.itemsize}")
-        shifted = ops.shift_right(ops.convert(x, dtype), ops.convert(distance, dtype))
-        return ops.convert(shifted, x.dtype)
+        shifted = prims.shift_right(prims.convert(x, dtype), prims.convert(distance, dtype))
+        return prims.convert(shifted, x.dtype)
 
     return shift
 
 
-abs = _strict("abs", ops.absolute)
-acos = _strict("acos", ops.acos)
-acosh = _strict("acosh", ops.acosh)
-asin = _strict("asin", ops.asin)
-asinh = _strict("asinh", ops.asinh)
-atan = _strict("atan", ops.atan)
-atanh = _strict("atanh", ops.atanh)
-bitwise_not = _strict("bitwise_not", ops.bitwise_not)
-cbrt = _strict("cbrt", ops.cbrt)
-ceil = _strict("ceil", ops.ceil)
+abs = _strict("abs", prims.absolute)
+acos = _strict("acos", prims.acos)
+acosh = _strict("acosh", prims.acosh)
+asin = _strict("asin", prims.asin)
+asinh = _strict("asinh", prims.asinh)
+atan = _strict("atan", prims.atan)
+atanh = _strict("atanh", prims.atanh)
+bitwise_not = _strict("bitwise_not", prims.bitwise_not)
+cbrt = _strict("cbrt", prims.cbrt)
+ceil = _strict("ceil", prims.ceil)
 conj = _strict("conj", xp.conj)
-cos = _strict("cos", ops.cos)
-cosh = _strict("cosh", ops.cosh)
-exp = _strict("exp", ops.exp)
-exp2 = _strict("exp2", ops.exp2)
-expm1 = _strict("expm1", ops.expm1)
-floor = _strict("floor", ops.floor)
+cos = _strict("cos", prims.cos)
+cosh = _strict("cosh", prims.cosh)
+exp = _strict("exp", prims.exp)
+exp2 = _strict("exp2", prims.exp2)
+expm1 = _strict("expm1", prims.expm1)
+floor = _strict("floor", prims.floor)
 imag = _strict("imag", xp.imag)
-is_finite = _strict("is_finite", ops.is_finite)
-log = _strict("log", ops.log)
-log1p = _strict("log1p", ops.log1p)
-log2 = _strict("log2", ops.log2)
-logistic = _strict("logistic", ops.logistic)
-neg = _strict("neg", ops.neg)
+is_finite = _strict("is_finite", prims.is_finite)
+log = _strict("log", prims.log)
+log1p = _strict("log1p", prims.log1p)
+log2 = _strict("log2", prims.log2)
+logistic = _strict("logistic", prims.logistic)
+neg = _strict("neg", prims.neg)
 real = _strict("real", xp.real)
-reciprocal = _strict("reciprocal", lambda x: ops.div(1, x))
-rsqrt = _strict("rsqrt", lambda x: ops.div(1, ops.sqrt(x)))
-sign = _strict("sign", ops.sign)
-sin = _strict("sin", ops.sin)
-sinh = _strict("sinh", ops.sinh)
-sqrt = _strict("sqrt", ops.sqrt)
-square = _strict("square", lambda x: ops.mul(x, x))
-tan = _strict("tan", ops.tan)
-tanh = _strict("tanh", ops.tanh)
+reciprocal = _strict("reciprocal", lambda x: prims.div(1, x))
+rsqrt = _strict("rsqrt", lambda x: prims.div(1, prims.sqrt(x)))
+sign = _strict("sign", prims.sign)
+sin = _strict("sin", prims.sin)
+sinh = _strict("sinh", prims.sinh)
+sqrt = _strict("sqrt", prims.sqrt)
+square = _strict("square", lambda x: prims.mul(x, x))
+tan = _strict("tan", prims.tan)
+tanh = _strict("tanh", prims.tanh)
 
-add = _strict("add", ops.add, 2)
-atan2 = _strict("atan2", ops.atan2, 2)
-bitwise_and = _strict("bitwise_and", ops.bitwise_and, 2)
-bitwise_or = _strict("bitwise_or", ops.bitwise_or, 2)
-bitwise_xor = _strict("bitwise_xor", ops.bitwise_xor, 2)
-complex = _strict("complex", ops.make_complex, 2)
+add = _strict("add", prims.add, 2)
+atan2 = _strict("atan2", prims.atan2, 2)
+bitwise_and = _strict("bitwise_and", prims.bitwise_and, 2)
+bitwise_or = _strict("bitwise_or", prims.bitwise_or, 2)
+bitwise_xor = _strict("bitwise_xor", prims.bitwise_xor, 2)
+complex = _strict("complex", prims.make_complex, 2)
 div = _strict("div", _divide, 2)
-eq = _strict("eq", ops.eq, 2)
-ge = _strict("ge", ops.ge, 2)
-gt = _strict("gt", ops.gt, 2)
-le = _strict("le", ops.le, 2)
-lt = _strict("lt", ops.lt, 2)
-max = _strict("max", ops.maximum, 2)
-min = _strict("min", ops.minimum, 2)
-mul = _strict("mul", ops.mul, 2)
-ne = _strict("ne", ops.ne, 2)
-nextafter = _strict("nextafter", ops.nextafter, 2)
-rem = _strict("rem", ops.rem, 2)
-shift_left = _strict("shift_left", ops.shift_left, 2)
+eq = _strict("eq", prims.eq, 2)
+ge = _strict("ge", prims.ge, 2)
+gt = _strict("gt", prims.gt, 2)
+le = _strict("le", prims.le, 2)
+lt = _strict("lt", prims.lt, 2)
+max = _strict("max", prims.maximum, 2)
+min = _strict("min", prims.minimum, 2)
+mul = _strict("mul", prims.mul, 2)
+ne = _strict("ne", prims.ne, 2)
+nextafter = _strict("nextafter", prims.nextafter, 2)
+rem = _strict("rem", prims.rem, 2)
+shift_left = _strict("shift_left", prims.shift_left, 2)
 shift_right_arithmetic = _strict("shift_right_arithmetic", _shift_right_as("i"), 2)
 shift_right_logical = _strict("shift_right_logical", _shift_right_as("u"), 2)
-sub = _strict("sub", ops.sub, 2)
+sub = _strict("sub", prims.sub, 2)
 
 bessel_i0e = _strict("bessel_i0e", bessel.i0e)
 bessel_i1e = _strict("bessel_i1e", bessel.i1e)
@@ -122,12 +122,12 @@ zeta = _strict("zeta", hurwitz_zeta, 2)
 
 def pow(x: Any, y: Any) -> Array:
     """`x ** y`. The exponent of a float may be an integer."""
-    return ops.power(*align([to_array(each) for each in promote(x, y)]))
+    return prims.power(*align([to_array(each) for each in promote(x, y)]))
 
 
 def integer_pow(x: Any, y: int) -> Array:
     """`x ** y` for a fixed integer `y`."""
-    return ops.integer_pow(to_array(x), y=as_integer(y, "the exponent of integer_pow"))
+    return prims.integer_pow(to_array(x), y=as_integer(y, "the exponent of integer_pow"))
 
 
 class RoundingMethod(enum.IntEnum):
@@ -141,9 +141,9 @@ def round(x: Any, rounding_method: RoundingMethod = RoundingMethod.AWAY_FROM_ZER
     """The nearest whole number. Unlike NumPy's, it rounds halves away from zero by default."""
     x = to_array(x)
     if RoundingMethod(rounding_method) is RoundingMethod.TO_NEAREST_EVEN:
-        return ops.rint(x)
-    whole = ops.trunc(x)
-    return ops.select(ops.absolute(x - whole) >= 0.5, whole + ops.copysign(1, x), whole)
+        return prims.rint(x)
+    whole = prims.trunc(x)
+    return prims.select(prims.absolute(x - whole) >= 0.5, whole + prims.copysign(1, x), whole)
 
 
 def clamp(min: Any, x: Any, max: Any) -> Array:
@@ -160,7 +160,7 @@ def select_n(which: Any, *cases: Any) -> Array:
         raise shape_error("select_n has nothing to choose from. Give at least one case.")
     result, *others = of_one_dtype("select_n", *cases)
     for number, case in enumerate(others, 1):
-        result = ops.select(which >= number, case, result)
+        result = prims.select(which >= number, case, result)
     return result
 
 
@@ -171,4 +171,4 @@ def convert_element_type(operand: Any, new_dtype: Any) -> Array:
 
 def bitcast_convert_type(operand: Any, new_dtype: Any) -> Array:
     """The bits of `operand`, read as another real dtype of the same width."""
-    return ops.bitcast(to_array(operand), as_dtype(new_dtype))
+    return prims.bitcast(to_array(operand), as_dtype(new_dtype))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ferrule import numpy as xp
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size
 from ferrule.core.source import located
@@ -20,8 +20,8 @@ from ferrule.lax.operations import if_it_fits, of_one_dtype
 from ferrule.numpy.arguments import as_axes, as_shape, require_choice
 from ferrule.numpy.conversion import to_array
 from ferrule.numpy.lenient import is_lenient
-from ferrule.ops.checks import require_kind, shape_error
-from ferrule.ops.indexing import Combine
+from ferrule.primitives.checks import require_kind, shape_error
+from ferrule.primitives.indexing import Combine
 
 
 class GatherDimensionNumbers(NamedTuple):
@@ -122,8 +122,8 @@ def _places(shape: Shape, starts: Array, sizes: Shape, axes: _Axes, mode: str) -
         starts = xp.clip(starts, None, 2**63 - 1)
     starts = if_it_fits(starts.astype(INDEX), sizes, shape)
     batch = starts.shape[:-1]
-    outside = ops.full(batch, False, BOOL)
-    corners = {axis: ops.iota(batch, partner) for axis, partner in axes.batched.items()}
+    outside = prims.full(batch, False, BOOL)
+    corners = {axis: prims.iota(batch, partner) for axis, partner in axes.batched.items()}
     for axis, start in zip(axes.started, xp.unstack(starts, axis=-1), strict=True):
         last = shape[axis] - sizes[axis]
         if mode == "clip":
@@ -132,7 +132,7 @@ def _places(shape: Shape, starts: Array, sizes: Shape, axes: _Axes, mode: str) -
             outside |= (start < 0) | (start > last)
         else:  # the check would count a small negative start from the end
             misfit = _Misfit(axis, sizes[axis], shape[axis])
-            start = ops.check_bounds(xp.where(start < 0, -last - 2, start), last + 1, misfit)
+            start = prims.check_bounds(xp.where(start < 0, -last - 2, start), last + 1, misfit)
         corners[axis] = start
 
     whole = [axis for axis in axes.window if axis not in corners and sizes[axis] == shape[axis]]
@@ -142,13 +142,13 @@ def _places(shape: Shape, starts: Array, sizes: Shape, axes: _Axes, mode: str) -
     grid = (*batch, *(sizes[axis] for axis in axes.window if axis < count))
 
     def in_each_window(x: Array) -> Array:
-        return ops.broadcast_in_dim(x, grid, range(len(batch)))
+        return prims.broadcast_in_dim(x, grid, range(len(batch)))
 
     places = [in_each_window(outside.astype(INDEX))]
     for axis in range(count):
-        place = in_each_window(corners.get(axis, ops.full(batch, 0, INDEX)))
+        place = in_each_window(corners.get(axis, prims.full(batch, 0, INDEX)))
         if axis in axes.window:
-            place += ops.iota(grid, len(batch) + axes.window.index(axis))
+            place += prims.iota(grid, len(batch) + axes.window.index(axis))
         places.append(place)
     return places
 
@@ -181,7 +181,7 @@ def gather(
     if mode == "fill":
         windows = x[None].at[tuple(places)].get(mode=mode, fill_value=fill_value)
     else:
-        windows = ops.gather(x[None], places)
+        windows = prims.gather(x[None], places)
     return xp.moveaxis(windows, range(starts.ndim - 1, windows.ndim), axes.offsets)
 
 
@@ -208,7 +208,7 @@ def _scattering(name: str, combine: Combine, verb: str) -> Callable[..., Array]:
         extents = dict(zip(axes.window, windows.shape[len(batch) :], strict=True))
         sizes = tuple(extents.get(axis, 1) for axis in range(x.ndim))
         places = _places(x.shape, starts, sizes, axes, _as_mode(name, mode, "drop"))
-        return ops.reshape(ops.scatter(x[None], windows, places, combine), x.shape)
+        return prims.reshape(prims.scatter(x[None], windows, places, combine), x.shape)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"`operand`, with each window that `gather` would read {verb} its update."

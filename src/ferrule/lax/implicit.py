@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ferrule import ops
-from ferrule.core.array import Array, with_weak
+from ferrule import primitives as prims
+from ferrule.arguments import flatten_arrays, require_callable
+from ferrule.core.array import Array, strong, with_weak
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Axes, Operands, Primitive, Tangents
 from ferrule.core.program import Program, all_equations
@@ -23,13 +24,12 @@ from ferrule.lax.residuals import (
     verified_solution,
     verified_symmetry,
 )
-from ferrule.transforms.arguments import flatten_arrays, require_callable, strong
-from ferrule.transforms.closures import as_closure
-from ferrule.transforms.custom import custom_jvp
+from ferrule.transforms.custom.functions import custom_jvp
+from ferrule.transforms.custom.gradient import as_closure
+from ferrule.transforms.custom.pullback import pullback_p
 from ferrule.transforms.derivatives import jvp, linear_transpose, linearize
 from ferrule.transforms.inspection import eval_shape
 from ferrule.transforms.messages import communicates
-from ferrule.transforms.pullback import pullback_p
 from ferrule.transforms.stage import share_captures, stage, stage_closed
 from ferrule.transforms.vmap import vmap
 from ferrule.transforms.weak import can_adopt
@@ -164,7 +164,7 @@ def custom_root(
             ]
             options = _Options("custom_root's tangent_solve", tolerance, transposes_solve=True)
             solution = _bind_solve(programs, change, options)
-        tangent = tree_map(ops.neg, solution)
+        tangent = tree_map(prims.neg, solution)
         return result, type(result)([tangent, None]) if has_aux else tangent
 
     return root(as_closure(*recorded), search, invert, guess)
@@ -227,7 +227,7 @@ def _solve_jvp(
 ) -> tuple[list[Array], list[Array | None]]:
     results = _solve_p(*primals, matvec=matvec, solve=solve, **others)
     (captures, b), (moves, b_moves) = _split(primals, matvec), _split(tangents, matvec)
-    change = list(map(ops.instantiate, b_moves, b))
+    change = list(map(prims.instantiate, b_moves, b))
     if moving := [i for i, move in enumerate(moves) if move is not None]:
 
         def product(*varied: Array) -> list[Array]:
@@ -236,7 +236,7 @@ def _solve_jvp(
             return replay(matvec, [*inputs, *results[: len(b)]])
 
         _, shift = jvp(product, [captures[i] for i in moving], [moves[i] for i in moving])
-        change = list(map(ops.sub, change, shift))
+        change = list(map(prims.sub, change, shift))
     slopes = _solve_p(
         *captures, *change, matvec=matvec, solve=_without_aux(solve, matvec), **others
     )
@@ -257,7 +257,7 @@ def _solve_transpose(
 ) -> list[Array | None]:
     captures, b = _split(operands, matvec)
     if any(isinstance(capture, Linear) for capture in captures):
-        raise ops.not_linear("custom_linear_solve")
+        raise prims.not_linear("custom_linear_solve")
     if adjoint is None and options.transposes_solve:
         adjoint = _transposed(solve)
     if adjoint is None:
@@ -269,7 +269,7 @@ def _solve_transpose(
         adjoint = _if_symmetric(adjoint, matvec, vecmat, options.batch_rank)
     results = _solve_p(
         *captures,
-        *map(ops.instantiate, cotangents, b),
+        *map(prims.instantiate, cotangents, b),
         matvec=vecmat,
         solve=adjoint,
         adjoint=_without_aux(solve, matvec),
@@ -296,11 +296,11 @@ def _if_symmetric(solve: Program, matvec: Program, vecmat: Program, batch_rank: 
 def _solve_batch(
     operands: Operands, axes: Axes, *, options: _Options, **programs: Any
 ) -> tuple[list[Array], list[int]]:
-    size = ops.batch_size(operands, axes)
+    size = prims.batch_size(operands, axes)
     (captures, b), (in_axes, b_axes) = (
         _split(each, programs["matvec"]) for each in (operands, axes)
     )
-    inputs = captures + [ops.batch_at(x, axis, size) for x, axis in zip(b, b_axes, strict=True)]
+    inputs = captures + [prims.batch_at(x, axis, size) for x, axis in zip(b, b_axes, strict=True)]
 
     def batched(program: Program) -> Program:
         function = vmap(lambda *xs: replay(program, xs), (*in_axes, *[0] * len(b)))

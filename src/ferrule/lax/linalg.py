@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.lax.tridiagonal import tridiagonal_solve
 from ferrule.numpy.arguments import as_integer, as_length, as_pair, numpy_function
 from ferrule.numpy.conversion import to_array
 from ferrule.numpy.linalg.operands import as_hermitian, as_matrices, solve_with, stacked_like
-from ferrule.ops import linalg
-from ferrule.ops.checks import require_kind, shape_error
-from ferrule.ops.linalg import stacks
-from ferrule.ops.linalg.triangular import as_more_columns
+from ferrule.primitives import linalg
+from ferrule.primitives.checks import require_kind, shape_error
+from ferrule.primitives.linalg import stacks
+from ferrule.primitives.linalg.triangular import as_more_columns
 
 __all__ = [
     "cholesky",
@@ -91,8 +91,8 @@ def lu_pivots_to_permutation(pivots: Any, permutation_size: Any) -> Array:
             f"pivots of shape {pivots.shape} do not fit {size} rows. Give at most one for each row."
         )
     # LAPACK would follow a pivot outside the matrix.
-    rows = ops.check_bounds(ops.convert(pivots, np.dtype(np.int64)), size, 0)
-    return linalg.permutation_of(ops.convert(rows, stacks.INT32), size)
+    rows = prims.check_bounds(prims.convert(pivots, np.dtype(np.int64)), size, 0)
+    return linalg.permutation_of(prims.convert(rows, stacks.INT32), size)
 
 
 @numpy_function

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Sequence
 from typing import Any
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array, as_array, is_weak, with_weak
 from ferrule.core.dims import Shape, Size
@@ -16,8 +16,8 @@ from ferrule.numpy.arguments import as_shape, as_tuple, check_precision
 from ferrule.numpy.conversion import as_operand, cast, to_array
 from ferrule.numpy.positions import position_of
 from ferrule.numpy.promotion import common_dtype, promote
-from ferrule.ops.checks import require_same_dtype, shape_error
-from ferrule.ops.creation import requiring
+from ferrule.primitives.checks import require_same_dtype, shape_error
+from ferrule.primitives.creation import requiring
 from ferrule.tree_util import tree_map
 
 
@@ -32,8 +32,10 @@ def of_one_dtype(name: str, *values: Any) -> list[Array]:
 
 
 def select(pred: Any, on_true: Any, on_false: Any) -> Array:
-    """`on_true` where `pred` holds and `on_false` elsewhere. Each is a scalar or of one shape."""
-    return ops.select(to_array(pred), *of_one_dtype("select", on_true, on_false))
+    """`on_true` where `pred` is nonzero, else `on_false`. Each is a scalar or of one shape."""
+    chosen = to_array(pred)
+    chosen = prims.ne(chosen, 0) if chosen.dtype.kind in "iu" else chosen
+    return prims.select(chosen, *of_one_dtype("select", on_true, on_false))
 
 
 def stop_gradient(x: Any) -> Any:
@@ -41,7 +43,7 @@ def stop_gradient(x: Any) -> Any:
 
     def stopped(leaf: Any) -> Array:
         array = as_array(leaf)
-        return with_weak(ops.stop_gradient(array), array.weak)
+        return with_weak(prims.stop_gradient(array), array.weak)
 
     return tree_map(stopped, x)
 
@@ -77,14 +79,14 @@ def dynamic_slice(operand: Any, start_indices: Sequence[Any], slice_sizes: Seque
     """A window of fixed size whose starts may be traced. It is moved as needed to fit."""
     x, sizes = to_array(operand), as_shape(slice_sizes)
     starts = _clamped_starts("dynamic_slice", start_indices, sizes, x.shape)
-    return if_it_fits(ops.slice(x, starts, sizes), sizes, x.shape)
+    return if_it_fits(prims.slice(x, starts, sizes), sizes, x.shape)
 
 
 def dynamic_update_slice(operand: Any, update: Any, start_indices: Sequence[Any]) -> Array:
     """`operand` with `update` written at starts that may be traced, moved as needed to fit."""
     x, update = of_one_dtype("dynamic_update_slice", operand, update)
     starts = _clamped_starts("dynamic_update_slice", start_indices, update.shape, x.shape)
-    return ops.update_slice(x, if_it_fits(update, update.shape, x.shape), starts)
+    return prims.update_slice(x, if_it_fits(update, update.shape, x.shape), starts)
 
 
 def if_it_fits(window: Array, sizes: Sequence[Any], shape: Sequence[Any]) -> Array:
@@ -108,7 +110,7 @@ def factors(name: str, lhs: Any, rhs: Any, precision: Any, result_dtype: Any) ->
     check_precision(name, precision)
     if result_dtype is None:
         return of_one_dtype(name, lhs, rhs)
-    dtype = common_dtype(as_operand(lhs), as_operand(rhs), ops.scalar(0, as_dtype(result_dtype)))
+    dtype = common_dtype(as_operand(lhs), as_operand(rhs), prims.scalar(0, as_dtype(result_dtype)))
     return [cast(lhs, dtype), cast(rhs, dtype)]
 
 
@@ -125,7 +127,7 @@ def dot_general(
     always computed in the full precision of their dtype, which meets any `precision` asked for.
     """
     left, right = factors("dot_general", lhs, rhs, precision, preferred_element_type)
-    product = ops.dot_general(left, right, *dimension_numbers)
+    product = prims.dot_general(left, right, *dimension_numbers)
     return product if preferred_element_type is None else product.astype(preferred_element_type)
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from ferrule import numpy as xp
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.numpy.arguments import as_axis, as_length
 from ferrule.numpy.conversion import to_array
-from ferrule.ops.checks import shape_error
-from ferrule.ops.creation import requiring
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.creation import requiring
 
 
 def sort(operand: Any, dimension: int = -1, is_stable: bool = True, num_keys: int = 1) -> Any:
@@ -48,7 +48,7 @@ def top_k(operand: Any, k: Any, *, axis: int = -1) -> tuple[Array, Array]:
     complaint = f"top_k cannot take {k} of {length} elements. Give k from 0 to {length}."
     order = xp.argsort(x, axis, descending=True)
     order = requiring(requiring(order, k, complaint), length - k, complaint)
-    indices = ops.slice_axis(order, axis, 0, k)
+    indices = prims.slice_axis(order, axis, 0, k)
     return xp.take_along_axis(x, indices, axis), indices
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ferrule import numpy as xp
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.control import loops
 from ferrule.core import dims
 from ferrule.core.array import Array
@@ -21,25 +21,25 @@ from ferrule.tree_util import tree_map
 def reduce_sum(operand: Any, axes: Sequence[int]) -> Array:
     """The sum over `axes`."""
     x = to_array(operand)
-    return ops.reduce_sum(x, sorted(as_axes(axes, x.ndim)))
+    return prims.reduce_sum(x, sorted(as_axes(axes, x.ndim)))
 
 
 def reduce_prod(operand: Any, axes: Sequence[int]) -> Array:
     """The product over `axes`."""
     x = to_array(operand)
-    return ops.reduce_prod(x, sorted(as_axes(axes, x.ndim)))
+    return prims.reduce_prod(x, sorted(as_axes(axes, x.ndim)))
 
 
 def reduce_max(operand: Any, axes: Sequence[int]) -> Array:
     """The maximum over `axes`."""
     x = to_array(operand)
-    return ops.reduce_max(x, sorted(as_axes(axes, x.ndim)))
+    return prims.reduce_max(x, sorted(as_axes(axes, x.ndim)))
 
 
 def reduce_min(operand: Any, axes: Sequence[int]) -> Array:
     """The minimum over `axes`."""
     x = to_array(operand)
-    return ops.reduce_min(x, sorted(as_axes(axes, x.ndim)))
+    return prims.reduce_min(x, sorted(as_axes(axes, x.ndim)))
 
 
 def reduce_and(operand: Any, axes: Sequence[int]) -> Array:
@@ -72,10 +72,10 @@ def reduce(
         axes = as_axes(dimensions, x.ndim)
         x = xp.moveaxis(x, axes, range(len(axes)))
         kept = x.shape[len(axes) :]
-        return ops.reshape(x, (dims.product(x.shape[: len(axes)]), dims.product(kept)))
+        return prims.reshape(x, (dims.product(x.shape[: len(axes)]), dims.product(kept)))
 
     def fold(row: Any) -> Any:
         return loops.scan(lambda total, x: (computation(total, x), None), starts, row)[0]
 
     totals = vmap(fold, 1)(tree_map(as_rows, operands))
-    return tree_map(lambda total: ops.reshape(total, kept), totals)
+    return tree_map(lambda total: prims.reshape(total, kept), totals)

@@ -14,14 +14,14 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from ferrule import numpy as xp
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.control import branches, loops
 from ferrule.core.array import Array
 from ferrule.core.dims import product
 from ferrule.core.primitive import Operands
 from ferrule.flatten_util import ravel_pytree
 from ferrule.numpy.conversion import are_eager
-from ferrule.ops.checks import checked
+from ferrule.primitives.checks import checked
 from ferrule.transforms.derivatives import jvp
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ def _unless(is_settled: Array, verdict: T, look_closer: Callable[[], T]) -> T:
 def _noise(like: Array, seed: Array) -> Array:
     """Values of either sign, from 1/2 to 1 in size."""
     counters = xp.arange(like.size).astype(np.uint64).reshape(like.shape)
-    unit = (ops.threefry(xp.astype(seed, np.uint64), counters) >> 40) * 2.0**-24 - 0.5
+    unit = (prims.threefry(xp.astype(seed, np.uint64), counters) >> 40) * 2.0**-24 - 0.5
     return (unit + xp.copysign(0.5, unit)).astype(like.real.dtype)
 
 
@@ -80,7 +80,7 @@ def _length(magnitudes: Array, unit: Array) -> Array:
 def _where(chosen: Array, value: float, arrays: Operands) -> list[Array]:
     """`arrays`, with `value` in all of each system that is `chosen`."""
     axes = range(chosen.ndim)
-    return [xp.where(ops.broadcast_in_dim(chosen, x.shape, axes), value, x) for x in arrays]
+    return [xp.where(prims.broadcast_in_dim(chosen, x.shape, axes), value, x) for x in arrays]
 
 
 def _exceeds(
@@ -117,7 +117,7 @@ def verified_solution(
     solver: str, matvec: Function, side: Operands, x: Operands, tolerance: Tolerance, rank: int
 ) -> list[Array]:
     """`x`, provided that it solves `matvec(x) = side`; NaN if the system holds NaN."""
-    b, residual = _magnitudes(side, rank), _magnitudes([*map(ops.sub, matvec(x), side)], rank)
+    b, residual = _magnitudes(side, rank), _magnitudes([*map(prims.sub, matvec(x), side)], rank)
 
     def verdicts() -> tuple[Array, Array, Array]:
         unit, is_zero = _unit(b)
@@ -143,7 +143,7 @@ def verified_symmetry(
 ) -> list[Array]:
     """`x`, provided that it solves the transposed system about as well as that of `matvec`."""
     b, image = _magnitudes(side, rank), matvec(x)
-    residual, gap = (_magnitudes([*map(ops.sub, image, v)], rank) for v in (side, vecmat(x)))
+    residual, gap = (_magnitudes([*map(prims.sub, image, v)], rank) for v in (side, vecmat(x)))
     unit, _ = _unit(b)
     allowed = 10 * _length(residual, unit) + math.sqrt(_eps(x)) * _length(b, unit)
     return _provided(~_exceeds(matvec, x, b, gap, allowed, unit), _NOT_SYMMETRIC, x)

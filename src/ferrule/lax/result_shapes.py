@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape
 from ferrule.lax.convolution import conv_general_dilated, conv_transpose, reduce_window
@@ -53,5 +53,5 @@ def reduce_window_shape_tuple(
     """The shape of what `reduce_window` gives."""
     geometry = window_strides, padding, base_dilation, window_dilation
     return _result_shape(
-        lambda x: reduce_window(x, 0.0, ops.add, window_dimensions, *geometry), operand_shape
+        lambda x: reduce_window(x, 0.0, prims.add, window_dimensions, *geometry), operand_shape
     )

@@ -14,17 +14,8 @@ from functools import cache
 
 import numpy as np
 
-from ferrule.backends.cpu.native import link
-from ferrule.backends.cpu.native.builder import (
-    I32,
-    I64,
-    PTR,
-    Function,
-    Module,
-    Type,
-    Value,
-    constant,
-)
+from ferrule.backends.llvm import link
+from ferrule.backends.llvm.builder import I32, I64, PTR, Function, Module, Type, Value, constant
 from ferrule.mpi.library import MPI, derivative_tags
 
 

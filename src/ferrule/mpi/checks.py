@@ -5,7 +5,9 @@ from __future__ import annotations
 import operator
 from typing import Any, NoReturn
 
-from ferrule import ops
+from ferrule import lax
+from ferrule import primitives as prims
+from ferrule.callbacks import io_callback
 from ferrule.core.array import Array, with_weak
 from ferrule.core.errors import ConcretizationError, ShapeError
 from ferrule.core.primitive import Operands, Primitive
@@ -60,7 +62,7 @@ def payload(name: str, x: Any) -> Array:
 
 def template(name: str, like: Any) -> Array:
     """An array whose values are never read, and which may be given as a `ShapeDtypeStruct`."""
-    return payload(name, ops.zeros_like(like) if isinstance(like, ShapedArray) else like)
+    return payload(name, prims.zeros_like(like) if isinstance(like, ShapedArray) else like)
 
 
 def require_rows(name: str, x: Array, comm: MPI.Comm) -> None:
@@ -152,5 +154,20 @@ def _no_derivative(primals: Operands, tangents: Operands, *, name: str) -> NoRet
         located(
             f"{name} has a derivative only for MPI.SUM, PROD, MAX and MIN. Pass it "
             "lax.stop_gradient of the array, or wrap it in custom_jvp or custom_vjp."
+        )
+    )
+
+
+def raise_if_masks_differ(differ: Array) -> None:
+    """One message serves the examples that are on. Were the peer's others, they would get zeros."""
+    lax.cond(differ, lambda: io_callback(_complain, None), lambda: None)
+
+
+def _complain() -> NoReturn:
+    raise ValueError(
+        located(
+            "under vmap, this message is in a cond or while_loop that different examples reach on "
+            "different ranks. Make the ranks agree on the predicate, as allreduce does; or move "
+            "the message outside, or use lax.map in place of vmap."
         )
     )

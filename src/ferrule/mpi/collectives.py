@@ -13,13 +13,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.primitive import Axes, Operands, Primitive
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray
+from ferrule.mpi.checks import raise_if_masks_differ
 from ferrule.mpi.exchange import exchange
-from ferrule.mpi.lanes import raise_if_lanes_differ
 from ferrule.mpi.library import DATATYPES, MPI, operator_name, private_tag
 from ferrule.mpi.native import call_adapter, int32, int64, pointer_to
 from ferrule.transforms.derivatives import jvp
@@ -33,19 +33,21 @@ def _has_rows(where: Rows, comm: MPI.Comm, root: int) -> bool:
     return where == "everywhere" or (where == "root" and comm.rank == root)
 
 
-def _agree_on_lanes(
+def _agree_on_mask(
     mask: Array, operands: Operands, axes: Axes, *, comm: MPI.Comm, **others: Any
 ) -> tuple[Operands, Axes]:
-    on_and_off = ops.reshape(ops.concatenate([mask, ops.bitwise_not(mask)], 0), (2, mask.size))
+    on_and_off = prims.reshape(
+        prims.concatenate([mask, prims.bitwise_not(mask)], 0), (2, mask.size)
+    )
     somewhere = allreduce_p(on_and_off, comm=comm, op=MPI.LOR, root=0)
-    raise_if_lanes_differ(ops.reduce_max(ops.reduce_min(somewhere, [0]), [0]))
+    raise_if_masks_differ(prims.reduce_max(prims.reduce_min(somewhere, [0]), [0]))
     return operands, axes
 
 
 def _collective(name: str, rows_in: Rows = "nowhere", rows_out: Rows = "nowhere") -> Primitive:
     """The primitive that calls `MPI_<name>`, with every rule but its transpose."""
     primitive = Primitive(f"mpi_{name.lower()}", effect="linear")
-    primitive.rules["agree_on_lanes"] = _agree_on_lanes
+    primitive.rules["agree_on_mask"] = _agree_on_mask
 
     def part_of(x: Array | ShapedArray, comm: MPI.Comm, root: int) -> ShapedArray:
         return ShapedArray(x.shape[_has_rows(rows_in, comm, root) :], x.dtype)
@@ -59,7 +61,7 @@ def _collective(name: str, rows_in: Rows = "nowhere", rows_out: Rows = "nowhere"
     def batch(operands: Operands, axes: Axes, **params: Any) -> tuple[Array, int]:
         comm, root, axis = params["comm"], params["root"], axes[0]
         assert axis is not None
-        x = ops.moveaxis(operands[0], axis, int(_has_rows(rows_in, comm, root)))
+        x = prims.moveaxis(operands[0], axis, int(_has_rows(rows_in, comm, root)))
         return primitive(x, **params), int(_has_rows(rows_out, comm, root))
 
     @primitive.def_lowering
@@ -71,7 +73,7 @@ def _collective(name: str, rows_in: Rows = "nowhere", rows_out: Rows = "nowhere"
         type = result_type(x.type, comm=comm, op=op, root=root)
         (result,) = call_adapter(name, [x], [type], values, ((0, 0),) * (name == "Bcast"))
         unwritten = name in ("Reduce", "Gather") and comm.rank != root
-        return decode(ops.zeros_like(type) if unwritten else result)
+        return decode(prims.zeros_like(type) if unwritten else result)
 
     return primitive
 
@@ -79,7 +81,7 @@ def _collective(name: str, rows_in: Rows = "nowhere", rows_out: Rows = "nowhere"
 def _encoded(x: Array, op: MPI.Op) -> tuple[Array, Callable[[Array], Array]]:
     """`x` in a form that every MPI reduces as NumPy would, and the way back from that form."""
     if op == MPI.SUM and x.dtype.itemsize < 4:  # Open MPI saturates these in part of an array
-        return ops.convert(x, np.dtype(np.int32)), lambda total: ops.convert(total, x.dtype)
+        return prims.convert(x, np.dtype(np.int32)), lambda total: prims.convert(total, x.dtype)
     if op not in (MPI.MAX, MPI.MIN) or x.dtype.kind != "f":
         return x, lambda result: result
 
@@ -88,11 +90,11 @@ def _encoded(x: Array, op: MPI.Op) -> tuple[Array, Callable[[Array], Array]]:
     limits = np.iinfo(f"i{x.dtype.itemsize}")
 
     def flipped(bits: Array) -> Array:
-        return ops.select(ops.lt(bits, 0), ops.bitwise_xor(bits, limits.max), bits)
+        return prims.select(prims.lt(bits, 0), prims.bitwise_xor(bits, limits.max), bits)
 
-    keys = flipped(ops.bitcast(x, limits.dtype))
-    keys = ops.select(ops.ne(x, x), limits.max if op == MPI.MAX else limits.min, keys)
-    return keys, lambda extreme: ops.bitcast(flipped(extreme), x.dtype)
+    keys = flipped(prims.bitcast(x, limits.dtype))
+    keys = prims.select(prims.ne(x, x), limits.max if op == MPI.MAX else limits.min, keys)
+    return keys, lambda extreme: prims.bitcast(flipped(extreme), x.dtype)
 
 
 allreduce_p = _collective("Allreduce")
@@ -163,22 +165,24 @@ def _reduction_jvp(
     if op != MPI.PROD and primitive is not scan_p:
         extreme = out if primitive is allreduce_p else bcast_p(out, **summing)
         wins = _winners(x, extreme)
-        ties = ops.convert(allreduce_p(ops.convert(wins, np.dtype(np.int32)), **summing), x.dtype)
-        return out, primitive(ops.div(ops.select(wins, tangent, 0), ties), **summing)
+        ties = prims.convert(
+            allreduce_p(prims.convert(wins, np.dtype(np.int32)), **summing), x.dtype
+        )
+        return out, primitive(prims.div(prims.select(wins, tangent, 0), ties), **summing)
 
     # Each rank differentiates the reduction of everyone's rows, which holds at zeros and ties too.
     count = comm.rank + 1 if primitive is scan_p else comm.size
-    rows, slopes = (ops.slice_axis(allgather_p(y, **summing), 0, 0, count) for y in (x, tangent))
-    local: Callable[..., Array] = ops.reduce_prod
+    rows, slopes = (prims.slice_axis(allgather_p(y, **summing), 0, 0, count) for y in (x, tangent))
+    local: Callable[..., Array] = prims.reduce_prod
     if op != MPI.PROD:
-        local = ops.reduce_max if op == MPI.MAX else ops.reduce_min
+        local = prims.reduce_max if op == MPI.MAX else prims.reduce_min
     return out, jvp(lambda rows: local(rows, [0]), (rows,), (slopes,))[1]
 
 
 def _winners(x: Array, extreme: Array) -> Array:
     """Where this rank supplied the result, as it did if both are NaN."""
-    return ops.bitwise_or(
-        ops.eq(x, extreme), ops.bitwise_and(ops.ne(x, x), ops.ne(extreme, extreme))
+    return prims.bitwise_or(
+        prims.eq(x, extreme), prims.bitwise_and(prims.ne(x, x), prims.ne(extreme, extreme))
     )
 
 

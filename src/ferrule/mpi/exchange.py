@@ -17,20 +17,28 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array, HostArray
-from ferrule.core.primitive import Axes, Operands, Params, Tangents, bind_all
+from ferrule.core.flags import Flags, marked, merge, present, spread, unmarked, without_none
+from ferrule.core.primitive import (
+    Axes,
+    Batched,
+    LinearOperands,
+    Operands,
+    Paired,
+    Params,
+    Tangents,
+    bind_all,
+)
 from ferrule.core.types import Linear, ShapedArray, is_inexact
-from ferrule.mpi.lanes import raise_if_lanes_differ
+from ferrule.mpi.checks import raise_if_masks_differ
 from ferrule.mpi.library import DATATYPES, MPI, derivative_tags, peer_count
 from ferrule.mpi.native import call_adapter, int32, int64, pointer_to
-from ferrule.transforms.batch import Lanes
-from ferrule.transforms.cotangents import Cotangents, plain, unmasked
-from ferrule.transforms.flags import Flags, marked, merge, present, spread, unmarked, without_none
-from ferrule.transforms.higher_order import Batched, HigherOrder, LinearOperands, Paired
-from ferrule.transforms.jvp import JVPTrace
+from ferrule.primitives.cotangents import Cotangents, plain, unmasked
+from ferrule.transforms.higher_order import Batch, HigherOrder
 from ferrule.transforms.messages import tie_p, tied_zeros
-from ferrule.transforms.split import SplitTrace
+from ferrule.transforms.stage import StagingTrace
+from ferrule.transforms.tangents import TangentTrace
 
 T = TypeVar("T")
 _ROUTE = ShapedArray((4,), np.int32)
@@ -66,7 +74,9 @@ class _Exchange(HigherOrder):
     def types(self, operands: Sequence[ShapedArray], params: Params) -> list[ShapedArray]:
         return [_ROUTE, *_directions(operands, params)[1]]
 
-    def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
+    def jvp(
+        self, trace: TangentTrace, primals: Operands, tangents: Tangents, params: Params
+    ) -> Paired:
         (sent, likes), (d_sent, d_likes) = (
             _directions(primals, params),
             _directions(tangents, params),
@@ -77,8 +87,8 @@ class _Exchange(HigherOrder):
         count = 1 + len(likes)
         return results[:count], [None, *spread(results[count:], present(d_likes))]
 
-    def split(
-        self, trace: SplitTrace, operands: Operands, unknown: Flags, params: Params
+    def partial_eval(
+        self, trace: StagingTrace, operands: Operands, unknown: Flags, params: Params
     ) -> list[Array]:
         groups = list(zip(_directions(operands, params), _directions(unknown, params), strict=True))
         (sent, likes), (d_sent, d_likes) = ([f(*g) for g in groups] for f in (unmarked, marked))
@@ -92,17 +102,17 @@ class _Exchange(HigherOrder):
     ) -> Cotangents:
         route, (sent, likes) = operands[0], _directions(operands, params)
         assert isinstance(route, Array)
-        back = ops.concatenate([ops.slice_axis(route, 0, start, 2) for start in (2, 0)], 0)
-        returning = list(map(ops.instantiate, map(plain, cotangents[1:]), map(_type, likes)))
+        back = prims.concatenate([prims.slice_axis(route, 0, start, 2) for start in (2, 0)], 0)
+        returning = list(map(prims.instantiate, map(plain, cotangents[1:]), map(_type, likes)))
         expected = [tied_zeros(_type(x), returning) for x in sent]
         _, *shares = _bind(back, returning, expected, params)
         return [None, *map(unmasked, shares), *[None] * len(likes)]
 
-    def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:
+    def batch(self, batch: Batch, operands: Operands, axes: Axes, params: Params) -> Batched:
         route = operands[0] if axes[0] is None else _common_route(operands[0], axes[0])
-        batched = [axis is not None or not lanes.shares_messages for axis in axes]
+        batched = [axis is not None or not batch.shares_messages for axis in axes]
         whole = [
-            ops.batch_at(x, axis, lanes.size) if flag else x
+            prims.batch_at(x, axis, batch.size) if flag else x
             for x, axis, flag in zip(operands[1:], axes[1:], batched[1:], strict=True)
         ]
         results = bind_all(self, [route, *whole], params)
@@ -118,32 +128,32 @@ def _type(x: Array | Linear) -> ShapedArray:
 
 def _common_route(routes: Array, axis: int) -> Array:
     """A batched branch saves its route once for each lane. Those that are off hold zeros."""
-    highest, lowest = ops.reduce_max(routes, [axis]), ops.reduce_min(routes, [axis])
-    return ops.select(ops.gt(highest, 0), highest, lowest)
+    highest, lowest = prims.reduce_max(routes, [axis]), prims.reduce_min(routes, [axis])
+    return prims.select(prims.gt(highest, 0), highest, lowest)
 
 
-def _agree_on_lanes(mask: Array, operands: Operands, axes: Axes, **params: Any) -> Batched:
+def _agree_on_mask(mask: Array, operands: Operands, axes: Axes, **params: Any) -> Batched:
     """The mask goes ahead, and the message follows on the route that it matched."""
     route = operands[0] if axes[0] is None else _common_route(operands[0], axes[0])
     sent, likes = ([mask] if direction else [] for direction in _directions(operands, params))
     route, *arrived = _bind(route, sent, likes, params | {"status": None})
     if arrived:
-        has_peer = ops.ne(ops.reshape(ops.slice_axis(route, 0, 2, 1), ()), MPI.PROC_NULL)
-        differ = ops.reduce_max(ops.ne(arrived[0], mask), [0])
-        raise_if_lanes_differ(ops.bitwise_and(has_peer, differ))
+        has_peer = prims.ne(prims.reshape(prims.slice_axis(route, 0, 2, 1), ()), MPI.PROC_NULL)
+        differ = prims.reduce_max(prims.ne(arrived[0], mask), [0])
+        raise_if_masks_differ(prims.bitwise_and(has_peer, differ))
     return [route, *operands[1:]], [None, *axes[1:]]
 
 
 exchange_p = _Exchange("mpi_exchange")
 exchange_p.effect = "linear"
-exchange_p.rules["agree_on_lanes"] = _agree_on_lanes
+exchange_p.rules["agree_on_mask"] = _agree_on_mask
 
 
 @exchange_p.def_lowering
 def _lower(*operands: Array, **params: Any) -> list[Array]:
     (sent, likes), comm = _directions(operands, params), params["comm"]
-    flat = [ops.reshape(x, (x.size,)) for x in sent]
-    outgoing = ops.concatenate(flat, 0) if sent else HostArray(np.empty(0, np.uint8))
+    flat = [prims.reshape(x, (x.size,)) for x in sent]
+    outgoing = prims.concatenate(flat, 0) if sent else HostArray(np.empty(0, np.uint8))
     *starts, total = itertools.accumulate((like.size for like in likes), initial=0)
     incoming = ShapedArray((total,), likes[0].dtype if likes else np.uint8)
     values = [
@@ -158,5 +168,5 @@ def _lower(*operands: Array, **params: Any) -> list[Array]:
     pieces = zip(likes, starts, strict=True)
     return [
         route,
-        *(ops.reshape(ops.slice_axis(arrived, 0, n, x.size), x.shape) for x, n in pieces),
+        *(prims.reshape(prims.slice_axis(arrived, 0, n, x.size), x.shape) for x, n in pieces),
     ]

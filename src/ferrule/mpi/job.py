@@ -8,8 +8,8 @@ import sys
 import time
 from typing import Any
 
-from ferrule.backends.cpu.native.pool import ranks_on_this_machine, thread_count
 from ferrule.mpi.library import MPI
+from ferrule.system.threads import ranks_on_this_machine, thread_count
 
 _BLAS_SETTINGS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 

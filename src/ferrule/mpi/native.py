@@ -17,7 +17,7 @@ from ferrule.core.types import ShapedArray
 from ferrule.mpi import adapters
 from ferrule.mpi.adapters import Failure
 from ferrule.mpi.library import MPI
-from ferrule.ops.native import NativeFunction, Pointer, native_effect_p
+from ferrule.primitives.native import NativeFunction, Pointer, native_effect_p
 
 
 def call_adapter(

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from ferrule.core.loading import load as _load
 from ferrule.nn import initializers
 from ferrule.nn.activations import (
     celu,
@@ -33,6 +32,7 @@ from ferrule.nn.activations import (
 )
 from ferrule.nn.normalising import log_softmax, logmeanexp, logsumexp, one_hot, softmax, standardize
 from ferrule.nn.optimizers import Adam
+from ferrule.system.loading import load as _load
 
 if TYPE_CHECKING:
     from ferrule.nn.layers import Dense, Dropout, Sequential

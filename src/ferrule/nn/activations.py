@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ferrule import lax, ops
+from ferrule import lax
 from ferrule import numpy as xp
+from ferrule import primitives as prims
 from ferrule.numpy.promotion import promote
 from ferrule.typing import ArrayLike
 
@@ -25,7 +26,7 @@ def floating(x: ArrayLike) -> Array:
 
 def _level_where(condition: Array, level: int, x: ArrayLike) -> Array:
     """A `where` on the value of `x` itself, which a NaN passes."""
-    return ops.select(condition, *promote(level, x), local=True)
+    return prims.select(condition, *promote(level, x), local=True)
 
 
 def identity(x: ArrayLike) -> Array:

@@ -8,13 +8,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from ferrule import lax, ops
+from ferrule import lax
 from ferrule import numpy as xp
+from ferrule import primitives as prims
 from ferrule.core.trace import Tracer
 from ferrule.nn.activations import floating
 from ferrule.numpy.arguments import as_axes
 from ferrule.numpy.reductions import keeping
-from ferrule.ops.logic import with_derivative_of
+from ferrule.primitives.logic import with_derivative_of
 from ferrule.typing import ArrayLike, DTypeLike
 
 if TYPE_CHECKING:
@@ -49,37 +50,37 @@ class _Scores:
             scores, b = xp.broadcast_arrays(scores, b)
         self.axes, self.shape = as_axes(axis, scores.ndim), scores.shape
         # The shift cancels, so it needs no derivative.
-        counted = xp.real(ops.stop_gradient(scores))
+        counted = xp.real(prims.stop_gradient(scores))
         if b is not None:
             counted = xp.where(xp.equal(b, 0), -xp.inf, counted)
-        self.largest = ops.reduce_max(counted, self.axes)
-        self.shift = ops.select(ops.is_finite(self.largest), self.largest, 0)
-        shifted = ops.sub(scores, self.spread(ops.convert(self.shift, scores.dtype)))
-        self.absent = ops.eq(scores, -xp.inf)
+        self.largest = prims.reduce_max(counted, self.axes)
+        self.shift = prims.select(prims.is_finite(self.largest), self.largest, 0)
+        shifted = prims.sub(scores, self.spread(prims.convert(self.shift, scores.dtype)))
+        self.absent = prims.eq(scores, -xp.inf)
         if b is not None:  # a term of weight 0 must not overflow
-            self.absent |= xp.equal(b, 0) & ~xp.isfinite(xp.exp(ops.stop_gradient(shifted)))
+            self.absent |= xp.equal(b, 0) & ~xp.isfinite(xp.exp(prims.stop_gradient(shifted)))
         self.shifted = _unless(self.absent, -xp.inf, shifted)
         if b is None and self.shifted is not shifted:  # there only the derivatives differ
             self.shifted = with_derivative_of(shifted, self.shifted)
 
     def sum(self, x: Array) -> Array:
-        return ops.reduce_sum(x, self.axes)
+        return prims.reduce_sum(x, self.axes)
 
     def spread(self, reduced: Array) -> Array:
         kept = [axis for axis in range(len(self.shape)) if axis not in self.axes]
-        return ops.broadcast_in_dim(reduced, self.shape, kept) if kept else reduced
+        return prims.broadcast_in_dim(reduced, self.shape, kept) if kept else reduced
 
     def tops(self) -> Array:
         """1 for each largest score, and 0 for the others."""
-        return ops.convert(ops.eq(self.shifted, 0), self.shifted.dtype)
+        return prims.convert(prims.eq(self.shifted, 0), self.shifted.dtype)
 
     def excess(self, terms: Array, tops: Array) -> Array:
         """`sum(terms) - 1`. The `tops` are summed apart, since they would round the rest away."""
-        return ops.add(self.sum(ops.sub(terms, tops)), ops.sub(self.sum(tops), 1))
+        return prims.add(self.sum(prims.sub(terms, tops)), prims.sub(self.sum(tops), 1))
 
 
 def _unless(absent: Array, value: float, x: Array) -> Array:
-    return x if ops.surely_none(absent) else ops.select(absent, value, x)
+    return x if prims.surely_none(absent) else prims.select(absent, value, x)
 
 
 def logsumexp(
@@ -96,10 +97,10 @@ def logsumexp(
     def finished(values: Array, dtype: DTypeLike) -> Array:
         return keeping(values, scores.shifted, scores.axes, keepdims).astype(dtype)
 
-    terms, tops = ops.exp(scores.shifted), scores.tops()
+    terms, tops = prims.exp(scores.shifted), scores.tops()
     if b is None and terms.dtype.kind == "f" and not return_sign:
-        result = ops.add(ops.log1p(scores.excess(terms, tops)), scores.shift)
-        return finished(_unless(ops.eq(scores.largest, -xp.inf), -xp.inf, result), dtype)
+        result = prims.add(prims.log1p(scores.excess(terms, tops)), scores.shift)
+        return finished(_unless(prims.eq(scores.largest, -xp.inf), -xp.inf, result), dtype)
 
     weights = 1 if b is None else xp.asarray(b).astype(xp.result_type(terms, dtype))
     total = scores.sum(terms * weights)
@@ -149,18 +150,18 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -
     shifted, tops = scores.shifted, scores.tops()
     if isinstance(shifted, Tracer):
         # The tiny derivative of a confident class would cancel, unless the shift moves with it.
-        top = scores.sum(ops.mul(shifted, tops))
-        shifted = ops.sub(shifted, scores.spread(with_derivative_of(ops.zeros_like(top), top)))
-    logarithm = ops.log1p(scores.excess(ops.exp(shifted), tops))
-    result = _unless(scores.absent, -xp.inf, ops.sub(shifted, scores.spread(logarithm)))
+        top = scores.sum(prims.mul(shifted, tops))
+        shifted = prims.sub(shifted, scores.spread(with_derivative_of(prims.zeros_like(top), top)))
+    logarithm = prims.log1p(scores.excess(prims.exp(shifted), tops))
+    result = _unless(scores.absent, -xp.inf, prims.sub(shifted, scores.spread(logarithm)))
     return result.astype(floating(x).dtype)
 
 
 def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
     """`exp(x)` scaled to sum to 1 along `axis`; 0 for a score of -inf, and outside `where`."""
     scores = _Scores(x, axis, where)
-    weights = ops.exp(scores.shifted)
-    result = ops.div(weights, scores.spread(scores.sum(weights)))
+    weights = prims.exp(scores.shifted)
+    result = prims.div(weights, scores.spread(scores.sum(weights)))
     return _unless(scores.absent, 0, result).astype(floating(x).dtype)
 
 

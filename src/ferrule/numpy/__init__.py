@@ -1,4 +1,4 @@
-"""NumPy's functions on Ferrule's arrays: ordinary Python over the primitives in `ferrule.ops`.
+"""NumPy's functions on Ferrule's arrays: ordinary Python over the primitives.
 
 Results, dtypes and signatures are those of NumPy 2.
 """
@@ -6,7 +6,7 @@ Results, dtypes and signatures are those of NumPy 2.
 # With a line for each name, this file would be a thousand lines long.
 # isort: skip_file
 # fmt: off
-from ferrule.core.loading import load as _load
+from ferrule.system.loading import load as _load
 import typing as _typing
 
 from numpy import (

@@ -16,7 +16,7 @@ from ferrule.core.errors import ConcretizationError
 from ferrule.core.source import located
 from ferrule.core.updates import mark_view
 from ferrule.numpy.computed_sizes import computed_size
-from ferrule.ops.checks import shape_error
+from ferrule.primitives.checks import shape_error
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Axis: TypeAlias = int | Sequence[int] | None

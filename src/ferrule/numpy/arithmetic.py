@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array, is_python_scalar
 from ferrule.core.source import located
 from ferrule.core.types import real_dtype
@@ -19,52 +19,56 @@ from ferrule.numpy.conversion import as_operand, cast, to_array
 from ferrule.numpy.promotion import FLOAT64, align, precision_of, promote, ufunc_dtypes
 from ferrule.numpy.python_integers import keeping_large_integers
 from ferrule.numpy.ufuncs import binary, elementwise, only_for, prepare, unary
-from ferrule.ops.checks import checked
+from ferrule.primitives.checks import checked
 from ferrule.transforms.origins import range_of
 
 # Repeated multiplication loses a little accuracy with each step, so higher powers use pow.
 _LARGEST_MULTIPLIED_POWER = 64
 
-add = binary(np.add, ops.add)
-subtract = binary(np.subtract, ops.sub)
-multiply = binary(np.multiply, ops.mul)
-divide = binary(np.divide, ops.div)
-floor_divide = binary(np.floor_divide, ops.floor_div)
-remainder = binary(np.remainder, ops.mod)
-fmod = binary(np.fmod, ops.rem)
-negative = unary(np.negative, ops.neg)
+add = binary(np.add, prims.add)
+subtract = binary(np.subtract, prims.sub)
+multiply = binary(np.multiply, prims.mul)
+divide = binary(np.divide, prims.div)
+floor_divide = binary(np.floor_divide, prims.floor_div)
+remainder = binary(np.remainder, prims.mod)
+fmod = binary(np.fmod, prims.rem)
+negative = unary(np.negative, prims.neg)
 positive = unary(np.positive, lambda x: x)
-absolute = unary(np.absolute, only_for("ifc", ops.absolute))
-fabs = unary(np.fabs, ops.absolute)
-sign = unary(np.sign, ops.sign)
-copysign = binary(np.copysign, ops.copysign)
-nextafter = binary(np.nextafter, ops.nextafter)
-square = unary(np.square, lambda x: ops.integer_pow(x, y=2))
-float_power = binary(np.float_power, ops.power)
+absolute = unary(np.absolute, only_for("ifc", prims.absolute))
+fabs = unary(np.fabs, prims.absolute)
+sign = unary(np.sign, prims.sign)
+copysign = binary(np.copysign, prims.copysign)
+nextafter = binary(np.nextafter, prims.nextafter)
+square = unary(np.square, lambda x: prims.integer_pow(x, y=2))
+float_power = binary(np.float_power, prims.power)
 maximum = binary(np.maximum, complex_order.maximum)
 minimum = binary(np.minimum, complex_order.minimum)
-floor = unary(np.floor, only_for("f", ops.floor))
-ceil = unary(np.ceil, only_for("f", ops.ceil))
-trunc = unary(np.trunc, only_for("f", ops.trunc))
-conjugate = unary(np.conjugate, only_for("c", ops.conj))
+floor = unary(np.floor, only_for("f", prims.floor))
+ceil = unary(np.ceil, only_for("f", prims.ceil))
+trunc = unary(np.trunc, only_for("f", prims.trunc))
+conjugate = unary(np.conjugate, only_for("c", prims.conj))
 
 
 def _rint(x: Array) -> Array:
     if x.dtype.kind == "c":
-        return ops.make_complex(ops.rint(ops.real(x)), ops.rint(ops.imag(x)))
-    return ops.rint(x)
+        return prims.make_complex(prims.rint(prims.real(x)), prims.rint(prims.imag(x)))
+    return prims.rint(x)
 
 
 def _reciprocal(x: Array) -> Array:
-    return ops.div(1, x) if x.dtype.kind in "fc" else ops.select(ops.eq(ops.absolute(x), 1), x, 0)
+    return (
+        prims.div(1, x)
+        if x.dtype.kind in "fc"
+        else prims.select(prims.eq(prims.absolute(x), 1), x, 0)
+    )
 
 
 def _heaviside(x: Array, at_zero: Array) -> Array:
-    return ops.select(ops.eq(x, 0), at_zero, ops.maximum(ops.sign(x), 0))
+    return prims.select(prims.eq(x, 0), at_zero, prims.maximum(prims.sign(x), 0))
 
 
 def _unless_nan(x: Array, otherwise: Array) -> Array:
-    return ops.select(ops.ne(x, x), otherwise, x)
+    return prims.select(prims.ne(x, x), otherwise, x)
 
 
 rint = unary(np.rint, _rint)
@@ -82,15 +86,15 @@ def power(x1: Any, x2: Any, /) -> Array:
     if is_python_scalar(exponent) and not isinstance(exponent, complex):
         dtype, _ = ufunc_dtypes(np.power, precision_of(base), precision_of(exponent))
         if exponent == 0.5:
-            return ops.sqrt(cast(base, dtype))
+            return prims.sqrt(cast(base, dtype))
         allowed = exponent >= 0 or dtype.kind in "fc"
         if allowed and abs(exponent) <= _LARGEST_MULTIPLIED_POWER and exponent == int(exponent):
-            return ops.integer_pow(cast(base, dtype), y=int(exponent))
+            return prims.integer_pow(cast(base, dtype), y=int(exponent))
     base, exponent = prepare(np.power, base, exponent)
     if base.dtype.kind == "i" and (exponent.shape or range_of(exponent)[0] < 0):
         message = "an integer to a negative power is not an integer. Make the base a float."
-        exponent = checked(lambda y: ops.ge(y, 0), message, exponent)
-    return ops.power(*align([base, exponent]))
+        exponent = checked(lambda y: prims.ge(y, 0), message, exponent)
+    return prims.power(*align([base, exponent]))
 
 
 @elementwise
@@ -103,15 +107,15 @@ def divmod(x1: Any, x2: Any, /) -> tuple[Array, Array]:
 def modf(x: Any, /) -> tuple[Array, Array]:
     """The fractional and whole parts, each with the sign of `x`."""
     (x,) = prepare(np.modf, as_operand(x))
-    whole = ops.trunc(x)
-    fraction = ops.select(ops.eq(ops.absolute(x), math.inf), 0, ops.sub(x, whole))
-    return ops.select(ops.eq(fraction, 0), _signed_zero(fraction, x), fraction), whole
+    whole = prims.trunc(x)
+    fraction = prims.select(prims.eq(prims.absolute(x), math.inf), 0, prims.sub(x, whole))
+    return prims.select(prims.eq(fraction, 0), _signed_zero(fraction, x), fraction), whole
 
 
 def _signed_zero(zero: Array, like: Array) -> Array:
     """`zero` with the sign of `like`, and with its own slope still."""
-    constant = ops.stop_gradient(zero)
-    return ops.sub(ops.copysign(constant, like), ops.sub(constant, zero))
+    constant = prims.stop_gradient(zero)
+    return prims.sub(prims.copysign(constant, like), prims.sub(constant, zero))
 
 
 @numpy_function
@@ -123,7 +127,7 @@ def round(a: Any, decimals: int = 0, out: None = None) -> Array:
     if decimals == 0:
         return rint(x)
     if x.dtype.kind == "c":
-        return ops.make_complex(round(ops.real(x), decimals), round(ops.imag(x), decimals))
+        return prims.make_complex(round(prims.real(x), decimals), round(prims.imag(x), decimals))
     scale = 10.0 ** builtins.min(abs(decimals), 308)
     if decimals > 0:
         return divide(rint(multiply(x, scale)), scale)
@@ -167,21 +171,21 @@ def clip(
 def real(val: Any) -> Array:
     """The real part."""
     x = to_array(val)
-    return ops.real(x) if x.dtype.kind == "c" else x
+    return prims.real(x) if x.dtype.kind == "c" else x
 
 
 @numpy_function
 def imag(val: Any) -> Array:
     """The imaginary part."""
     x = to_array(val)
-    return ops.imag(x) if x.dtype.kind == "c" else ops.zeros_like(x)
+    return prims.imag(x) if x.dtype.kind == "c" else prims.zeros_like(x)
 
 
 def squared_magnitude(x: Array) -> Array:
     """`abs(x) ** 2`, smooth at zero."""
     if x.dtype.kind == "c":
-        return ops.add(squared_magnitude(ops.real(x)), squared_magnitude(ops.imag(x)))
-    return ops.integer_pow(x, y=2)
+        return prims.add(squared_magnitude(prims.real(x)), squared_magnitude(prims.imag(x)))
+    return prims.integer_pow(x, y=2)
 
 
 @numpy_function
@@ -194,15 +198,15 @@ def nan_to_num(
     x = to_array(x)
     if x.dtype.kind == "c":
         parts = (nan_to_num(part, True, nan, posinf, neginf) for part in (real(x), imag(x)))
-        return ops.make_complex(*parts)
+        return prims.make_complex(*parts)
     if x.dtype.kind != "f":
         return x
     largest = float(np.finfo(real_dtype(x.dtype)).max)
     result = x
     for found, replacement in (
-        (ops.ne(x, x), nan),
-        (ops.eq(x, math.inf), largest if posinf is None else posinf),
-        (ops.eq(x, -math.inf), -largest if neginf is None else neginf),
+        (prims.ne(x, x), nan),
+        (prims.eq(x, math.inf), largest if posinf is None else posinf),
+        (prims.eq(x, -math.inf), -largest if neginf is None else neginf),
     ):
-        result = ops.select(*align([found, cast(replacement, x.dtype), result]))
+        result = prims.select(*align([found, cast(replacement, x.dtype), result]))
     return result

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX, as_dtype, is_inexact, real_dtype
@@ -18,33 +18,33 @@ from ferrule.numpy.promotion import FLOAT64
 from ferrule.numpy.reductions import sum
 from ferrule.numpy.shapes import along, moveaxis
 from ferrule.numpy.ufuncs import binary, elementwise, prepare, unary
-from ferrule.ops.checks import shape_error
+from ferrule.primitives.checks import shape_error
 
 _UINT8, _UINT64, _INT32 = np.dtype(np.uint8), np.dtype(np.uint64), np.dtype(np.int32)
 _MANTISSA_BITS, _EXPONENT_BIAS = 52, 1023
 
-_gcd = ops.Elementwise("gcd", np.gcd, "iu", None, None)
+_gcd = prims.Elementwise("gcd", np.gcd, "iu", None, None)
 
 
 def _lcm(x: Array, y: Array) -> Array:
-    return ops.mul(ops.floor_div(ops.absolute(x), _gcd(x, y)), ops.absolute(y))
+    return prims.mul(prims.floor_div(prims.absolute(x), _gcd(x, y)), prims.absolute(y))
 
 
 def _bitwise_count(x: Array) -> Array:
     # Neighbouring counts are added in fields of 2, 4 and 8 bits; a product then sums the bytes.
     wide = cast(x, _UINT64)
-    counts = ops.select(ops.lt(x, 0), ops.neg(wide), wide) if x.dtype.kind == "i" else wide
+    counts = prims.select(prims.lt(x, 0), prims.neg(wide), wide) if x.dtype.kind == "i" else wide
     for width in (1, 2, 4):
         fields = (2**64 - 1) // (2**width + 1)
-        upper = ops.bitwise_and(ops.shift_right(counts, width), fields)
-        counts = ops.add(ops.bitwise_and(counts, fields), upper)
-    return cast(ops.shift_right(ops.mul(counts, (2**64 - 1) // 255), 56), _UINT8)
+        upper = prims.bitwise_and(prims.shift_right(counts, width), fields)
+        counts = prims.add(prims.bitwise_and(counts, fields), upper)
+    return cast(prims.shift_right(prims.mul(counts, (2**64 - 1) // 255), 56), _UINT8)
 
 
 def _spacing(x: Array) -> Array:
-    x = ops.stop_gradient(x)
-    away = ops.select(ops.lt(x, 0), ops.scalar(-math.inf, x.dtype), math.inf)
-    return ops.sub(ops.nextafter(x, away), x)
+    x = prims.stop_gradient(x)
+    away = prims.select(prims.lt(x, 0), prims.scalar(-math.inf, x.dtype), math.inf)
+    return prims.sub(prims.nextafter(x, away), x)
 
 
 gcd = binary(np.gcd, _gcd)
@@ -55,21 +55,21 @@ spacing = unary(np.spacing, _spacing)
 
 def _scaled(x: Array, exponent: Array) -> Array:
     """`x * 2**exponent` in float64, in two steps, since the power itself may be out of range."""
-    half = ops.shift_right(exponent, 1)
-    for part in (half, ops.sub(exponent, half)):
-        bits = ops.shift_left(ops.add(part, _EXPONENT_BIAS), _MANTISSA_BITS)
-        x = ops.mul(x, ops.bitcast(bits, FLOAT64))
+    half = prims.shift_right(exponent, 1)
+    for part in (half, prims.sub(exponent, half)):
+        bits = prims.shift_left(prims.add(part, _EXPONENT_BIAS), _MANTISSA_BITS)
+        x = prims.mul(x, prims.bitcast(bits, FLOAT64))
     return x
 
 
 def _exponent(x: Array) -> Array:
     """The power of two that brings a float64 into [0.5, 1); 0 where there is none."""
-    size = ops.absolute(ops.stop_gradient(x))
-    small = ops.lt(size, 1)  # scaled up first, so that no subnormal is left
-    bits = ops.bitcast(ops.select(small, ops.mul(size, 2.0**64), size), INDEX)
-    bias = ops.select(small, _EXPONENT_BIAS + 63, _EXPONENT_BIAS - 1)
-    exponent = ops.sub(ops.shift_right(bits, _MANTISSA_BITS), bias)
-    return ops.select(ops.bitwise_and(ops.is_finite(size), ops.gt(size, 0)), exponent, 0)
+    size = prims.absolute(prims.stop_gradient(x))
+    small = prims.lt(size, 1)  # scaled up first, so that no subnormal is left
+    bits = prims.bitcast(prims.select(small, prims.mul(size, 2.0**64), size), INDEX)
+    bias = prims.select(small, _EXPONENT_BIAS + 63, _EXPONENT_BIAS - 1)
+    exponent = prims.sub(prims.shift_right(bits, _MANTISSA_BITS), bias)
+    return prims.select(prims.bitwise_and(prims.is_finite(size), prims.gt(size, 0)), exponent, 0)
 
 
 @elementwise
@@ -78,16 +78,16 @@ def frexp(x: Any, /) -> tuple[Array, Array]:
     (x,) = prepare(np.frexp, as_operand(x))
     wide = cast(x, FLOAT64)
     exponent = _exponent(wide)
-    return cast(_scaled(wide, ops.neg(exponent)), x.dtype), cast(exponent, _INT32)
+    return cast(_scaled(wide, prims.neg(exponent)), x.dtype), cast(exponent, _INT32)
 
 
 def _ldexp(x: Array, power: Array) -> Array:
     # Starting from the mantissa, only the last multiplication rounds.
     wide, limit = cast(x, FLOAT64), 2 * (_EXPONENT_BIAS - 1)
     exponent = _exponent(wide)
-    power = ops.maximum(ops.minimum(cast(power, INDEX), 2 * limit), -2 * limit)
-    total = ops.maximum(ops.minimum(ops.add(exponent, power), limit), -limit)
-    return cast(_scaled(_scaled(wide, ops.neg(exponent)), total), x.dtype)
+    power = prims.maximum(prims.minimum(cast(power, INDEX), 2 * limit), -2 * limit)
+    total = prims.maximum(prims.minimum(prims.add(exponent, power), limit), -limit)
+    return cast(_scaled(_scaled(wide, prims.neg(exponent)), total), x.dtype)
 
 
 ldexp = binary(np.ldexp, _ldexp)
@@ -108,8 +108,8 @@ def packbits(a: Any, /, axis: int | None = None, bitorder: str = "big") -> Array
         )
     bits = cast(cast(moveaxis(x, axis, -1), BOOL), _UINT8)
     lines, count = bits.shape[:-1], (bits.shape[-1] + 7) // 8
-    bits = ops.update_slice(ops.full((*lines, 8 * count), 0, _UINT8), bits, [0] * x.ndim)
-    placed = ops.reshape(bits, (*lines, count, 8)) << _bit_places("packbits", bitorder)
+    bits = prims.update_slice(prims.full((*lines, 8 * count), 0, _UINT8), bits, [0] * x.ndim)
+    placed = prims.reshape(bits, (*lines, count, 8)) << _bit_places("packbits", bitorder)
     return moveaxis(sum(placed, -1, _UINT8), -1, axis)
 
 
@@ -123,9 +123,9 @@ def unpackbits(
         raise TypeError(located(f"unpackbits takes uint8, not {x.dtype}. Use astype()."))
     bits = (moveaxis(x, axis, -1)[..., None] >> _bit_places("unpackbits", bitorder)) & 1
     lines = bits.shape[:-2]
-    bits = ops.reshape(bits, (*lines, 8 * x.shape[axis]))[..., :count]
+    bits = prims.reshape(bits, (*lines, 8 * x.shape[axis]))[..., :count]
     if count is not None and count > 0:
-        bits = ops.update_slice(ops.full((*lines, count), 0, _UINT8), bits, [0] * x.ndim)
+        bits = prims.update_slice(prims.full((*lines, count), 0, _UINT8), bits, [0] * x.ndim)
     return moveaxis(bits, -1, axis)
 
 
@@ -136,15 +136,15 @@ def view(x: Any, dtype: Any = None) -> Array:
     if (dtype := x.dtype if dtype is None else as_dtype(dtype)) == x.dtype:
         return x
     if dtype.itemsize == x.dtype.itemsize and {dtype.kind, x.dtype.kind} <= set("iuf"):
-        return ops.bitcast(x, dtype)
+        return prims.bitcast(x, dtype)
     if not x.shape or (x.shape[-1] * x.dtype.itemsize) % dtype.itemsize != 0:
         raise shape_error(f"{x.type} cannot be read as {dtype}. Give it a last axis that divides.")
     if x.dtype.kind == "c":
-        parts = stack([ops.real(x), ops.imag(x)], -1)
-        return view(ops.reshape(parts, (*x.shape[:-1], 2 * x.shape[-1])), dtype)
+        parts = stack([prims.real(x), prims.imag(x)], -1)
+        return view(prims.reshape(parts, (*x.shape[:-1], 2 * x.shape[-1])), dtype)
     if dtype.kind == "c":
         pairs = view(x, real_dtype(dtype))
-        return ops.make_complex(pairs[..., ::2], pairs[..., 1::2])
+        return prims.make_complex(pairs[..., ::2], pairs[..., 1::2])
     if x.dtype == BOOL:
         return view(cast(x, _UINT8), dtype)
     if dtype == BOOL:
@@ -154,9 +154,9 @@ def view(x: Any, dtype: Any = None) -> Array:
     source, target = np.dtype(f"u{x.dtype.itemsize}"), np.dtype(f"u{dtype.itemsize}")
     wide, narrow = sorted((source, target), key=lambda each: -each.itemsize)
     shifts = np.arange(0, 8 * wide.itemsize, 8 * narrow.itemsize, dtype=wide)
-    bits = ops.bitcast(x, source)
+    bits = prims.bitcast(x, source)
     if source == wide:
-        bits = ops.reshape(cast(bits[..., None] >> shifts, target), shape)
+        bits = prims.reshape(cast(bits[..., None] >> shifts, target), shape)
     else:
-        bits = (ops.reshape(bits, (*shape, len(shifts))) << shifts).sum(-1, target)
-    return ops.bitcast(bits, dtype)
+        bits = (prims.reshape(bits, (*shape, len(shifts))) << shifts).sum(-1, target)
+    return prims.bitcast(bits, dtype)

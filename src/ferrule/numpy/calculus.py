@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.source import located
@@ -20,9 +20,9 @@ from ferrule.numpy.reductions import cumsum, sum
 from ferrule.numpy.searching import searchsorted
 from ferrule.numpy.shapes import moveaxis, ravel
 from ferrule.numpy.sorting import argsort
-from ferrule.ops.checks import checked, shape_error
-from ferrule.ops.creation import requiring
-from ferrule.ops.size_checks import conformed, with_size
+from ferrule.primitives.checks import checked, shape_error
+from ferrule.primitives.creation import requiring
+from ferrule.primitives.size_checks import conformed, with_size
 
 
 def _even_slopes(f: Array, h: Any, order: int) -> list[Array]:
@@ -130,7 +130,9 @@ def interp(
 
     Outside, the result is `left` or `right`: by default the nearest value, or "extrapolate".
     """
-    x, knots, values = (promote(to_array(each), ops.scalar(0, FLOAT64))[0] for each in (x, xp, fp))
+    x, knots, values = (
+        promote(to_array(each), prims.scalar(0, FLOAT64))[0] for each in (x, xp, fp)
+    )
     values = conformed(values, knots.shape)
     if knots.ndim != 1 or knots.shape != values.shape or "c" in (x.dtype.kind, knots.dtype.kind):
         raise shape_error(
@@ -150,7 +152,7 @@ def interp(
     last = knots.shape[0] - 1
     lower = clip(searchsorted(knots, x, "right") - 1, 0, dims.maximum(last - 1, 0))
     x0, x1, f0, f1 = (
-        ops.gather(each, [i])
+        prims.gather(each, [i])
         for each in (knots, values)
         for i in (lower, clip(lower + 1, None, last))
     )

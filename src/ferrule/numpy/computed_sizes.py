@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Size
@@ -35,33 +35,33 @@ def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _ON_SIZES: dict[Primitive, Callable[..., Any]] = {
-    ops.dimension_p: lambda *, size: size,
-    ops.neg: _elementwise(operator.neg, 1),
-    ops.absolute: _elementwise(abs, 1),
-    ops.add: _elementwise(operator.add),
-    ops.sub: _elementwise(operator.sub),
-    ops.mul: _elementwise(operator.mul),
-    ops.floor_div: _elementwise(operator.floordiv),
-    ops.mod: _elementwise(operator.mod),
-    ops.maximum: _elementwise(dims.maximum),
-    ops.minimum: _elementwise(dims.minimum),
-    ops.integer_pow: lambda x, *, y: _elementwise(lambda n: dims.product([n] * y), 1)(x),
-    ops.reduce_sum_p: _reduction(operator.add),
-    ops.reduce_prod_p: _reduction(operator.mul),
-    ops.reduce_max_p: _reduction(dims.maximum),
-    ops.reduce_min_p: _reduction(dims.minimum),
+    prims.dimension_p: lambda *, size: size,
+    prims.neg: _elementwise(operator.neg, 1),
+    prims.absolute: _elementwise(abs, 1),
+    prims.add: _elementwise(operator.add),
+    prims.sub: _elementwise(operator.sub),
+    prims.mul: _elementwise(operator.mul),
+    prims.floor_div: _elementwise(operator.floordiv),
+    prims.mod: _elementwise(operator.mod),
+    prims.maximum: _elementwise(dims.maximum),
+    prims.minimum: _elementwise(dims.minimum),
+    prims.integer_pow: lambda x, *, y: _elementwise(lambda n: dims.product([n] * y), 1)(x),
+    prims.reduce_sum_p: _reduction(operator.add),
+    prims.reduce_prod_p: _reduction(operator.mul),
+    prims.reduce_max_p: _reduction(dims.maximum),
+    prims.reduce_min_p: _reduction(dims.minimum),
 }
 _ON_SIZES |= {
     primitive: primitive.rules["impl"]  # these work on arrays of objects as they are
     for primitive in (
-        ops.cumprod_p,
-        ops.cumsum_p,
-        ops.broadcast_in_dim_p,
-        ops.concatenate_p,
-        ops.reshape_p,
-        ops.rev_p,
-        ops.slice_p,
-        ops.transpose_p,
+        prims.cumprod_p,
+        prims.cumsum_p,
+        prims.broadcast_in_dim_p,
+        prims.concatenate_p,
+        prims.reshape_p,
+        prims.rev_p,
+        prims.slice_p,
+        prims.transpose_p,
     )
 }
 

@@ -7,7 +7,7 @@ import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim, Size
 from ferrule.core.source import located
@@ -17,8 +17,8 @@ from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.matrices import diagonal
 from ferrule.numpy.promotion import promote
 from ferrule.numpy.reductions import sum
-from ferrule.ops.checks import shape_error
-from ferrule.ops.size_checks import conformed, is_symbolic
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.size_checks import conformed, is_symbolic
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 _FIRST_SPARE_LETTER = 0x4E00  # the axes under an ellipsis get letters that no user can write
@@ -68,7 +68,7 @@ def einsum(
     if len(terms) > 1:
         raise ValueError(located(f"the path {optimize} leaves out an operand. Add a step for it."))
     result = _summed(terms[0], output)
-    return ops.transpose(result.array, [result.letters.index(letter) for letter in output])
+    return prims.transpose(result.array, [result.letters.index(letter) for letter in output])
 
 
 def _separate(operands: Sequence[Any]) -> tuple[str, Sequence[Any]]:
@@ -142,7 +142,7 @@ def _simplified(term: _Term, sizes: dict[str, Size]) -> _Term:
             x = diagonal(x, 0, first, letters.index(letter, first + 1))
             letters = letters.replace(letter, "", 2) + letter
     letters = "".join(c for c, size in zip(letters, x.shape, strict=True) if size == sizes[c])
-    return _Term(ops.reshape(x, [sizes[letter] for letter in letters]), letters)
+    return _Term(prims.reshape(x, [sizes[letter] for letter in letters]), letters)
 
 
 def _order(
@@ -187,5 +187,5 @@ def _contract(left: _Term, right: _Term, needed: str) -> _Term:
     def axes(letters: Sequence[str]) -> list[list[int]]:
         return [[term.letters.index(letter) for letter in letters] for term in (left, right)]
 
-    product = ops.dot_general(left.array, right.array, axes(summed), axes(batch))
+    product = prims.dot_general(left.array, right.array, axes(summed), axes(batch))
     return _Term(product, "".join(batch + free))

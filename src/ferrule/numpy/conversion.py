@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import (
     Array,
     HostArray,
@@ -19,12 +19,12 @@ from ferrule.core.array import (
 )
 from ferrule.core.dims import Dim
 from ferrule.core.guests import guest_types
-from ferrule.core.loading import load as load_module
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, Tracer, active_trace
 from ferrule.core.types import as_dtype
 from ferrule.numpy.arguments import numpy_function
-from ferrule.ops.checks import shape_error
+from ferrule.primitives.checks import shape_error
+from ferrule.system.loading import load as load_module
 from ferrule.transforms.weak import converted
 
 # An array, or a Python number or symbolic size that has yet to be given a dtype.
@@ -65,9 +65,9 @@ def cast(value: Any, dtype: np.dtype[Any]) -> Array:
     if isinstance(value, Dim):
         return converted(as_array(value), dtype)
     if not is_python_scalar(value):
-        return ops.convert(to_array(value), dtype)
+        return prims.convert(to_array(value), dtype)
     try:
-        return ops.scalar(value, dtype)
+        return prims.scalar(value, dtype)
     except (OverflowError, TypeError, ValueError) as error:
         message = f"{value!r:.40} does not fit in {dtype}. Use a wider dtype, with astype()."
         raise type(error)(located(message)) from None
@@ -99,7 +99,7 @@ def _from_list(items: Any, dtype: np.dtype[Any] | None) -> Array:
             "array. Give rows of one shape, or join them with concatenate()."
         )
     common = as_dtype(np.result_type(*{row.dtype for row in rows}))
-    return ops.concatenate([ops.reshape(cast(row, common), (1, *row.shape)) for row in rows], 0)
+    return prims.concatenate([prims.reshape(cast(row, common), (1, *row.shape)) for row in rows], 0)
 
 
 @numpy_function
@@ -120,13 +120,13 @@ def array(
     """As `asarray`, with leading axes added until there are `ndmin`."""
     result = asarray(object, dtype, copy=copy)
     result = copied(result) if copy and result is object else result
-    return ops.reshape(result, (1,) * (ndmin - result.ndim) + result.shape)
+    return prims.reshape(result, (1,) * (ndmin - result.ndim) + result.shape)
 
 
 @numpy_function
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:
     """`x` converted to `dtype`. A real dtype keeps only the real part."""
-    result = ops.convert(to_array(x), as_dtype(dtype))
+    result = prims.convert(to_array(x), as_dtype(dtype))
     return copied(result) if copy and result is x else result
 
 

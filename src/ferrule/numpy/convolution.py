@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Dim, Size
@@ -17,8 +17,8 @@ from ferrule.numpy.arguments import check_precision, numpy_function, require_cho
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import promote
 from ferrule.numpy.shapes import with_rank
-from ferrule.ops.checks import shape_error
-from ferrule.ops.creation import requiring
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.creation import requiring
 
 # Up to this length, a kernel is a sum of shifted copies, which fuses with its neighbours.
 _LONGEST_UNROLLED = 16
@@ -57,28 +57,28 @@ def _convolution_type(x: ShapedArray, k: ShapedArray, *, start: Size, size: Size
 def _convolution_lowering(x: Array, k: Array, *, start: Size, size: Size) -> Array:
     (length,), (width,) = x.shape, k.shape
     margin = width - 1 - start
-    padded = ops.update_slice(ops.full((size + width - 1,), 0, x.dtype), x, [margin])
-    taps = ops.rev(k, [0])
+    padded = prims.update_slice(prims.full((size + width - 1,), 0, x.dtype), x, [margin])
+    taps = prims.rev(k, [0])
 
     def sums(first: Size, count: Size, guarded: bool) -> Array:
-        places = ops.iota((count, width), 0) + ops.iota((count, width), 1) + first
-        terms = ops.gather(padded, [places]) * taps
+        places = prims.iota((count, width), 0) + prims.iota((count, width), 1) + first
+        terms = prims.gather(padded, [places]) * taps
         if guarded:
-            terms = ops.select((places >= margin) & (places < margin + length), terms, 0)
+            terms = prims.select((places >= margin) & (places < margin + length), terms, 0)
         return terms.sum(1, x.dtype)
 
     # Zeros of padding must not meet an infinity or a NaN in the kernel.
     safe = not is_inexact(x.dtype) or (isinstance(k, HostArray) and np.isfinite(k.values).all())
     if isinstance(width, int) and width <= _LONGEST_UNROLLED:
-        shifted = (ops.slice_axis(padded, 0, j, size) * taps[j] for j in range(width))
-        result = functools.reduce(ops.add, shifted)
+        shifted = (prims.slice_axis(padded, 0, j, size) * taps[j] for j in range(width))
+        result = functools.reduce(prims.add, shifted)
     elif safe or dims.lower_bound(size - 4 * width) >= 0:
         result = sums(0, size, guarded=False)
     else:
         return sums(0, size, guarded=True)
     for first, count in ((0, margin), (length - start, start + size - length)):
         if count != 0 and not safe:
-            result = ops.update_slice(result, sums(first, count, guarded=True), [first])
+            result = prims.update_slice(result, sums(first, count, guarded=True), [first])
     return result
 
 
@@ -86,7 +86,7 @@ def _convolution_jvp(primals: Operands, tangents: Tangents, **part: Size) -> tup
     (x, k), (dx, dk) = primals, tangents
     pairs = [(a, b) for a, b in ((dx, k), (x, dk)) if a is not None and b is not None]
     shares = [_convolution(a, b, **part) for a, b in pairs]
-    return _convolution(x, k, **part), functools.reduce(ops.add_any, shares)
+    return _convolution(x, k, **part), functools.reduce(prims.add_any, shares)
 
 
 _convolution.def_jvp(_convolution_jvp, symbolic_zeros=True)
@@ -97,12 +97,12 @@ def _convolution_transpose(
     cotangent: Array, x: Any, k: Any, *, start: Size, size: Size
 ) -> tuple[Array | None, Array | None]:
     if isinstance(x, Linear) and isinstance(k, Linear):
-        raise ops.not_linear("convolve")
+        raise prims.not_linear("convolve")
     if isinstance(k, Linear):
         part = {"start": x.shape[0] - 1 - start, "size": k.shape[0]}
-        return None, _convolution(ops.rev(x, [0]), cotangent, **part)
+        return None, _convolution(prims.rev(x, [0]), cotangent, **part)
     part = {"start": k.shape[0] - 1 - start, "size": x.shape[0]}
-    return _convolution(cotangent, ops.rev(k, [0]), **part), None
+    return _convolution(cotangent, prims.rev(k, [0]), **part), None
 
 
 def _vectors(name: str, a: Any, v: Any, precision: Any, dtype: Any) -> list[Array]:
@@ -152,4 +152,6 @@ def correlate(
     x, k = _vectors("correlate", a, v, precision, preferred_element_type)
     # NumPy centres an even kernel the other way if the first vector is the shorter.
     late = dims.minimum(dims.maximum(k.shape[0] - x.shape[0], 0), 1)
-    return _convolve("correlate", x, (ops.conj(k) if k.dtype.kind == "c" else k)[::-1], mode, late)
+    return _convolve(
+        "correlate", x, (prims.conj(k) if k.dtype.kind == "c" else k)[::-1], mode, late
+    )

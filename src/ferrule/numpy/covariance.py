@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.types import as_dtype, real_dtype
 from ferrule.numpy.arguments import numpy_function
@@ -18,8 +18,8 @@ from ferrule.numpy.promotion import FLOAT64, stretch
 from ferrule.numpy.reductions import sum
 from ferrule.numpy.shapes import with_rank
 from ferrule.numpy.transcendental import sqrt
-from ferrule.ops.checks import checked, shape_error
-from ferrule.ops.linalg.scaling import exponent, ldexp
+from ferrule.primitives.checks import checked, shape_error
+from ferrule.primitives.linalg.scaling import exponent, ldexp
 
 
 def _variables(a: Any, rowvar: bool) -> Array:
@@ -71,19 +71,19 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
     rows = concatenate([_variables(each, rowvar) for each in (x, y) if each is not None])
     rows = cast(rows, np.result_type(rows.dtype, FLOAT64) if dtype is None else as_dtype(dtype))
     # The units of a variable cancel, but their squares could leave the range.
-    largest = ops.reduce_max(abs(ops.stop_gradient(rows)), [1])
-    covariance = cov(ldexp(rows, ops.neg(exponent(largest))), dtype=dtype)
+    largest = prims.reduce_max(abs(prims.stop_gradient(rows)), [1])
+    covariance = cov(ldexp(rows, prims.neg(exponent(largest))), dtype=dtype)
     if not covariance.shape:
         return covariance / covariance
     spread = sqrt(diagonal(covariance).real)
     result = covariance / spread[:, None] / spread
     if result.dtype.kind == "c":
-        return ops.make_complex(_within_one(result.real), _within_one(result.imag))
+        return prims.make_complex(_within_one(result.real), _within_one(result.imag))
     return _within_one(result)
 
 
 def _within_one(x: Array) -> Array:
     """Clips only rounding errors, so the derivatives stay those of `x`."""
-    fixed = ops.stop_gradient(x)
+    fixed = prims.stop_gradient(x)
     clipped = clip(fixed, -1, 1)
-    return ops.select(ops.is_finite(fixed), x - (fixed - clipped), clipped)
+    return prims.select(prims.is_finite(fixed), x - (fixed - clipped), clipped)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Dim, Size
@@ -23,8 +23,8 @@ from ferrule.numpy.logic import equal, greater, where
 from ferrule.numpy.promotion import FLOAT64, common_shape, promote_inexact, stretch
 from ferrule.numpy.shapes import moveaxis, ravel
 from ferrule.numpy.transcendental import log10
-from ferrule.ops.checks import checked
-from ferrule.ops.size_checks import with_valid_shape
+from ferrule.primitives.checks import checked
+from ferrule.primitives.size_checks import with_valid_shape
 
 # Arithmetic on sizes and multiples of one part in this many is exact in floating point.
 _FINEST_FRACTION = 2**10
@@ -47,13 +47,13 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) 
 @numpy_function
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
     """An array of zeros, float64 unless `dtype` is given."""
-    return _filled(ops.full(as_shape(shape), 0, as_dtype(dtype)))
+    return _filled(prims.full(as_shape(shape), 0, as_dtype(dtype)))
 
 
 @numpy_function
 def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
     """An array of ones, float64 unless `dtype` is given."""
-    return _filled(ops.full(as_shape(shape), 1, as_dtype(dtype)))
+    return _filled(prims.full(as_shape(shape), 1, as_dtype(dtype)))
 
 
 @numpy_function
@@ -152,7 +152,7 @@ def arange(
     if dtype.kind in "iu" and natural == FLOAT64:
         start, step = int(start), int(start + step) - int(start)
         natural = dtype if start >= 2**63 and step > 0 else INDEX
-    values = cast(ops.iota((dims.maximum(count, 0),)), natural)
+    values = cast(prims.iota((dims.maximum(count, 0),)), natural)
     values = values if step == 1 else multiply(values, step)
     return cast(values if start == 0 else add(values, start), dtype)
 
@@ -177,7 +177,7 @@ def linspace(
     shape = (num, *common_shape(start.shape, stop.shape))
     intervals = num - 1 if endpoint else num
     step = divide(subtract(stop, start), dims.maximum(intervals, 1))
-    position = ops.iota(shape)
+    position = prims.iota(shape)
     values = add(multiply(cast(position, start.dtype), step), start)
     if endpoint:  # rounding must not move the last value
         values = where(equal(position, dims.maximum(intervals, 1)), stop, values)
@@ -210,13 +210,13 @@ def geomspace(
     start: Any, stop: Any, num: Any = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0
 ) -> Array:
     """`num` values from `start` to `stop`, each a constant multiple of the one before."""
-    start, stop, _ = promote_inexact(start, stop, ops.scalar(0, FLOAT64))
+    start, stop, _ = promote_inexact(start, stop, prims.scalar(0, FLOAT64))
     complaint = "a geometric sequence cannot include 0. Use linspace()."
     start, stop = (checked(lambda end: end != 0, complaint, end) for end in (start, stop))
     turn = sign(start)
     first, last = (log10(divide(end, turn)) for end in (start, stop))
     values = multiply(turn, logspace(first, last, num, endpoint))
-    position = ops.iota(values.shape)
+    position = prims.iota(values.shape)
     if endpoint:  # rounding must not move either end
         values = where(equal(position, values.shape[0] - 1), stop, values)
     values = moveaxis(where(equal(position, 0), start, values), 0, axis)
@@ -235,7 +235,7 @@ def meshgrid(
         axes[:2] = axes[:2][::-1]
     shape = [vectors[axis].size for axis in axes]
     return tuple(
-        ops.broadcast_in_dim(
+        prims.broadcast_in_dim(
             vector, [1 if sparse and a != axis else n for a, n in enumerate(shape)], (axis,)
         )
         for vector, axis in zip(vectors, axes, strict=True)

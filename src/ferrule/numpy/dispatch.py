@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from ferrule.core.array import Array
-from ferrule.core.loading import load
 from ferrule.core.source import located
 from ferrule.core.trace import Tracer
+from ferrule.system.loading import load
 
 # NumPy calls these for `ndarray * x`, which should be an `Array` just as `x * ndarray` is.
 _OPERATORS = frozenset(

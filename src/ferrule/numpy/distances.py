@@ -10,7 +10,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Dim, Size
@@ -26,12 +26,12 @@ _MOST_FACTORS = 12
 _UNKNOWN = "?"  # no name in shapes= can have it
 
 # For each axis of a value, the `vmap` whose lanes lie along it.
-Lanes = tuple[Hashable, ...]
+Batch = tuple[Hashable, ...]
 
 
 def distance(start: Array, stop: Array) -> Size | None:
     """`stop - start`, for two integer scalars; None if it depends on traced values."""
-    difference = ops.sub(ops.convert(stop, INDEX), ops.convert(start, INDEX))
+    difference = prims.sub(prims.convert(stop, INDEX), prims.convert(start, INDEX))
     form = _Reader().polynomial(difference, (), _MOST_DEPTH)
     return None if _UNKNOWN in str(form) else form
 
@@ -50,43 +50,43 @@ class _Reader:
         self._variables: dict[Hashable, int] = {}
         self._numbers: dict[Hashable, int] = {}
 
-    def polynomial(self, x: Array, lanes: Lanes, depth: int) -> Size:
+    def polynomial(self, x: Array, batch: Batch, depth: int) -> Size:
         x, equation = origin_of(x)
         if isinstance(x, self._batched):
-            return self.polynomial(x.value, (*lanes[: x.axis], x.owner, *lanes[x.axis :]), depth)
+            return self.polynomial(x.value, (*batch[: x.axis], x.owner, *batch[x.axis :]), depth)
         if isinstance(x, HostArray) and x.size and np.all(x.values == x.values.flat[0]):
             return int(x.values.flat[0])
-        key = (self._number(x, depth), lanes)
+        key = (self._number(x, depth), batch)
         if key not in self._polynomials:
-            form = self._expanded(x, equation, lanes, depth - 1) if equation and depth else None
+            form = self._expanded(x, equation, batch, depth - 1) if equation and depth else None
             unknown = dims.symbol(f"{_UNKNOWN}{len(self._polynomials)}")
             self._polynomials[key] = unknown if form is None else form
         return self._polynomials[key]
 
-    def _expanded(self, x: Array, equation: Equation, lanes: Lanes, depth: int) -> Size | None:
+    def _expanded(self, x: Array, equation: Equation, batch: Batch, depth: int) -> Size | None:
         primitive, params, operands = equation.primitive, equation.params, operands_of(x, equation)
-        if primitive is ops.dimension_p:
+        if primitive is prims.dimension_p:
             return params["size"]
-        if primitive is ops.broadcast_in_dim_p:
-            kept = tuple(lanes[axis] for axis in params["broadcast_dimensions"])
+        if primitive is prims.broadcast_in_dim_p:
+            kept = tuple(batch[axis] for axis in params["broadcast_dimensions"])
             return self.polynomial(operands[0], kept, depth)
-        if primitive is ops.transpose_p:
+        if primitive is prims.transpose_p:
             order = params["permutation"]
-            moved = tuple(lanes[order.index(axis)] for axis in range(x.ndim))
+            moved = tuple(batch[order.index(axis)] for axis in range(x.ndim))
             return self.polynomial(operands[0], moved, depth)
-        if primitive is ops.convert_element_type_p:
+        if primitive is prims.convert_element_type_p:
             source = operands[0].dtype
             widens = source.kind in "iu" and source.itemsize <= x.dtype.itemsize
-            return self.polynomial(operands[0], lanes, depth) if widens else None
-        if primitive not in (ops.add, ops.sub, ops.mul, ops.neg):
+            return self.polynomial(operands[0], batch, depth) if widens else None
+        if primitive not in (prims.add, prims.sub, prims.mul, prims.neg):
             return None
-        a, *rest = (self.polynomial(y, lanes if y.shape else (), depth) for y in operands)
-        if primitive is ops.neg:
+        a, *rest = (self.polynomial(y, batch if y.shape else (), depth) for y in operands)
+        if primitive is prims.neg:
             return -a
         (b,) = rest
-        if primitive is ops.mul:
+        if primitive is prims.mul:
             return a * b if min(_factor_count(a), _factor_count(b)) == 0 or _small(a, b) else None
-        return a + b if primitive is ops.add else a - b
+        return a + b if primitive is prims.add else a - b
 
     def _number(self, x: Array, depth: int) -> int:
         """The same for values that are computed in the same way, as in `x[s[0]:s[0] + 3]`."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.source import located
@@ -32,8 +32,8 @@ from ferrule.numpy.promotion import stretch
 from ferrule.numpy.reductions import cumsum
 from ferrule.numpy.shapes import along, moveaxis, ravel, with_rank
 from ferrule.numpy.sorting import argsort
-from ferrule.ops.checks import shape_error
-from ferrule.ops.creation import requiring
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.creation import requiring
 
 
 def _known_index(name: str, obj: Any) -> Any:
@@ -53,12 +53,14 @@ def delete(
     if not isinstance(obj, slice) and (index := to_array(obj)).dtype.kind in "iu":
         if not index.shape:
             gone = position_of(index, length, axis, None)
-            places = ops.iota((dims.maximum(length - 1, 0),))
+            places = prims.iota((dims.maximum(length - 1, 0),))
             return take(x, places + (places >= gone), axis, mode="raise")
         if assume_unique_indices:
-            kept = ops.full((length,), True, BOOL).at[index].set(False, mode="raise")
+            kept = prims.full((length,), True, BOOL).at[index].set(False, mode="raise")
             return take(x, true_positions(kept, length - index.size, "delete")[0], axis)
-    kept = ops.full((length,), True, BOOL).at[_known_index("delete", obj)].set(False, mode="raise")
+    kept = (
+        prims.full((length,), True, BOOL).at[_known_index("delete", obj)].set(False, mode="raise")
+    )
     return take(x, true_positions(kept, None, "delete")[0], axis)
 
 
@@ -67,7 +69,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Array:
     """`arr` with `values` put in before the places `obj` along `axis`."""
     x, axis = along(arr, axis)
     length, new = x.shape[axis], with_rank(cast(values, x.dtype), x.ndim)
-    places = ops.iota((length,))[obj] if isinstance(obj, slice) else to_array(obj)
+    places = prims.iota((length,))[obj] if isinstance(obj, slice) else to_array(obj)
     if places.dtype == BOOL or places.size == 0:
         places = true_positions(places, None, "insert")[0]
     if places.ndim > 1 or places.dtype.kind not in "iu":
@@ -77,11 +79,11 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Array:
     count = new.shape[axis] if places.size == 1 else places.size
     places = stretch(cast(places, INDEX), (count,))
     places = where(places < 0, where(places < -length, places - 1, places + length), places)
-    places = ops.check_bounds(places, length + 1, axis)
+    places = prims.check_bounds(places, length + 1, axis)
     # Each new slice moves up by the number that go in before it.
     targets = places + argsort(argsort(places))
-    is_new = ops.full((length + count,), False, BOOL).at[targets].set(True)
-    sources = (cumsum(~is_new) - 1).at[targets].set(length + ops.iota((count,)))
+    is_new = prims.full((length + count,), False, BOOL).at[targets].set(True)
+    sources = (cumsum(~is_new) - 1).at[targets].set(length + prims.iota((count,)))
     return take(concatenate([x, stretch(new, replaced(x.shape, axis, count))], axis), sources, axis)
 
 
@@ -89,7 +91,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Array:
 def resize(a: Any, new_shape: Any) -> Array:
     """An array of `new_shape`, filled with the elements of `a` over and over."""
     x, shape = ravel(a), ShapedArray(as_shape(new_shape), BOOL).shape
-    return ops.reshape(ops.gather(x, [ops.iota((dims.product(shape),)) % x.size]), shape)
+    return prims.reshape(prims.gather(x, [prims.iota((dims.product(shape),)) % x.size]), shape)
 
 
 @numpy_function
@@ -147,7 +149,7 @@ def put(a: Any, ind: Any, v: Any, mode: str | None = None, *, inplace: bool = Tr
         return x
     if mode in ("wrap", "clip"):
         index, mode = index % x.size if mode == "wrap" else index.clip(0, x.size - 1), None
-    return ops.reshape(ravel(x).at[index].set(resize(values, index.shape), mode=mode), x.shape)
+    return prims.reshape(ravel(x).at[index].set(resize(values, index.shape), mode=mode), x.shape)
 
 
 @numpy_function
@@ -169,10 +171,11 @@ def put_along_axis(
             "Give them as many axes."
         )
     lines = [
-        ops.iota(tuple(n if b == a else 1 for b in range(x.ndim)), a) for a, n in enumerate(x.shape)
+        prims.iota(tuple(n if b == a else 1 for b in range(x.ndim)), a)
+        for a, n in enumerate(x.shape)
     ]
     updated = x.at[(*lines[:axis], index, *lines[axis + 1 :])].set(values, mode=mode)
-    return ops.reshape(updated, to_array(arr).shape)
+    return prims.reshape(updated, to_array(arr).shape)
 
 
 @numpy_function
@@ -183,7 +186,7 @@ def place(arr: Any, mask: Any, vals: Any, *, inplace: bool = True) -> Array:
     values = ravel(cast(vals, x.dtype))
     values = requiring(values, values.size - 1, "place has no values. Give it one or more.")
     turn = (cumsum(chosen) - 1) % values.size
-    return where(ops.reshape(chosen, x.shape), ops.reshape(values[turn], x.shape), x)
+    return where(prims.reshape(chosen, x.shape), prims.reshape(values[turn], x.shape), x)
 
 
 @numpy_function
@@ -195,4 +198,4 @@ def fill_diagonal(a: Any, val: Any, wrap: bool = False, *, inplace: bool = True)
         raise shape_error(f"shape {x.shape} has no main diagonal. Give a matrix, or equal axes.")
     stride = 1 + sum(dims.product(x.shape[first:]) for first in range(1, x.ndim))
     count = -(-x.size // stride) if wrap else dims.minimum(x.shape[0], x.shape[1])
-    return put(x, ops.iota((count,)) * stride, val, inplace=False)
+    return put(x, prims.iota((count,)) * stride, val, inplace=False)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape
@@ -31,20 +31,22 @@ from ferrule.numpy.promotion import FLOAT64, promote, promote_inexact
 from ferrule.numpy.reductions import max, min, sum
 from ferrule.numpy.searching import searchsorted
 from ferrule.numpy.shapes import ravel
-from ferrule.ops.checks import checked, shape_error
-from ferrule.ops.size_checks import conformed, with_valid_shape
+from ferrule.primitives.checks import checked, shape_error
+from ferrule.primitives.size_checks import conformed, with_valid_shape
 
 
 def _tally(name: str, shape: Shape, places: Sequence[Array], weights: Any) -> Array:
     """The count or total weight at each place; those outside `shape` are left out."""
-    amounts = ops.full(places[0].shape, 1, INDEX) if weights is None else to_array(weights)
+    amounts = prims.full(places[0].shape, 1, INDEX) if weights is None else to_array(weights)
     if (amounts := conformed(amounts, places[0].shape)).shape != places[0].shape:
         raise shape_error(
             f"{name} has weights of shape {amounts.shape} for values of shape {places[0].shape}. "
             "Give one weight for each value."
         )
     amounts = cast(amounts, INDEX) if amounts.dtype == BOOL else amounts
-    return ops.scatter(with_valid_shape(ops.full(shape, 0, amounts.dtype)), amounts, places, "add")
+    return prims.scatter(
+        with_valid_shape(prims.full(shape, 0, amounts.dtype)), amounts, places, "add"
+    )
 
 
 def _negative_value(value: int) -> Exception:
@@ -65,9 +67,9 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0, *, length: Any 
         seen = known(values, "bincount", "Or pass length= for a fixed one.")
         length = builtins.max(int(seen.max()) + 1 if seen.size else 0, minlength)
     values = cast(values, INDEX)
-    zero = ops.check_bounds(min(values, initial=0) - 1, 1, _negative_value)
+    zero = prims.check_bounds(min(values, initial=0) - 1, 1, _negative_value)
     if weights is not None:
-        weights = promote(to_array(weights), ops.scalar(0, FLOAT64))[0]
+        weights = promote(to_array(weights), prims.scalar(0, FLOAT64))[0]
     return _tally("bincount", (as_length(length, "length"),), [values + zero], weights)
 
 
@@ -91,7 +93,7 @@ def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any 
         raise ValueError(located(f"a histogram cannot have {count} bins. Ask for 1 or more."))
     if range is None:
         range = (0, 1) if x.size == 0 else (min(x), max(x))
-    low, high, _ = promote_inexact(*as_pair(range, "range"), ops.scalar(0, x.dtype))
+    low, high, _ = promote_inexact(*as_pair(range, "range"), prims.scalar(0, x.dtype))
     low = checked(
         lambda low, high: (-math.inf < low) & (low <= high) & (high < math.inf),
         "bins cannot run over a range that falls or is not finite. Give a finite, rising range=.",
@@ -115,7 +117,7 @@ def _histogram(
         return counts
     result = counts / sum(counts)
     for axis, each in enumerate(edges):
-        result = result / ops.broadcast_in_dim(diff(each), counts.shape, (axis,))
+        result = result / prims.broadcast_in_dim(diff(each), counts.shape, (axis,))
     return result
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
@@ -30,8 +30,8 @@ from ferrule.numpy.joining import concatenate, stack
 from ferrule.numpy.logic import where
 from ferrule.numpy.occurrences import flatnonzero, nonzero
 from ferrule.numpy.promotion import promote
-from ferrule.ops.checks import shape_error
-from ferrule.ops.size_checks import is_symbolic
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.size_checks import is_symbolic
 
 
 def _range_of(entry: Any) -> Array:
@@ -82,7 +82,7 @@ class _Joiner:
             spare = max(rank - x.ndim, 0)
             before = place if place >= 0 else place + spare + 1
             pieces.append(
-                ops.reshape(x, (*[1] * min(before, spare), *x.shape, *[1] * (spare - before)))
+                prims.reshape(x, (*[1] * min(before, spare), *x.shape, *[1] * (spare - before)))
             )
         return concatenate(pieces, axis)
 
@@ -140,7 +140,7 @@ def _triangle_indices(n: Any, k: Any, m: Any, lower: bool) -> tuple[Array, ...]:
         require_memory(int(rows * columns + 2 * INDEX.itemsize * count), "indexing this triangle")
         in_numpy: Any = np.tril_indices if lower else np.triu_indices
         return tuple(map(to_array, in_numpy(rows, k, columns)))
-    below = ops.iota((rows, columns), 1) <= ops.iota((rows, columns), 0) + edge
+    below = prims.iota((rows, columns), 1) <= prims.iota((rows, columns), 0) + edge
     return nonzero(below if lower else ~below, size=count)
 
 
@@ -173,7 +173,7 @@ def triu_indices_from(arr: Any, k: int = 0) -> tuple[Array, ...]:
 @numpy_function
 def mask_indices(n: Any, mask_func: Callable[..., Any], k: int = 0) -> tuple[Array, ...]:
     """The indices of an n by n matrix that `mask_func(matrix, k)` keeps."""
-    return nonzero(mask_func(ops.full(as_shape((n, n)), 1, INDEX), k))
+    return nonzero(mask_func(prims.full(as_shape((n, n)), 1, INDEX), k))
 
 
 @dataclass(frozen=True)
@@ -194,7 +194,7 @@ def _integers(name: str, value: Any) -> Array:
 
 
 def _inside(index: Array, size: Size) -> Array:
-    return ops.check_bounds(where(index < 0, size, index), size, _Outside(size))
+    return prims.check_bounds(where(index < 0, size, index), size, _Outside(size))
 
 
 @numpy_function

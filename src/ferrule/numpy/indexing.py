@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-import ferrule
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Shape
 from ferrule.core.source import located
@@ -24,7 +23,8 @@ from ferrule.numpy.positions import position_of
 from ferrule.numpy.promotion import common_dtype, common_shape, inexact_dtype, stretch
 from ferrule.numpy.selections import COMBINERS, Points, Update, Window
 from ferrule.numpy.subscripts import are_adjacent, entries_of, is_mask, selection_of
-from ferrule.ops.checks import shape_error
+from ferrule.primitives.checks import shape_error
+from ferrule.system.loading import load
 
 _REFUSALS = (IndexError, OverflowError, TypeError, ValueError)
 
@@ -42,7 +42,7 @@ def _default_fill(dtype: np.dtype[Any]) -> Any:
     """The value that is least likely to pass for data."""
     if is_inexact(dtype):
         return np.nan
-    return ops.identity("max" if dtype.kind == "i" else "min", dtype)
+    return prims.identity("max" if dtype.kind == "i" else "min", dtype)
 
 
 def get_item(x: Array, index: Any) -> Array:
@@ -93,14 +93,14 @@ def _filled(result: Array, selection: Window | Points, mode: str | None, fill_va
     if isinstance(selection, Window):  # a traced index of this mode gives points
         return result
     fill = cast(_default_fill(result.dtype) if fill_value is None else fill_value, result.dtype)
-    return ops.select(selection.in_range(), result, stretch(fill, result.shape))
+    return prims.select(selection.in_range(), result, stretch(fill, result.shape))
 
 
 def _fitted(values: Array, shape: Shape) -> Array:
     """`values` broadcast to `shape`; as in NumPy, spare leading axes of size 1 are dropped."""
     spare = max(values.ndim - len(shape), 0)
     if all(size == 1 for size in values.shape[:spare]):
-        values = ops.reshape(values, values.shape[spare:])
+        values = prims.reshape(values, values.shape[spare:])
     return stretch(values, shape)
 
 
@@ -133,11 +133,11 @@ def _update(x: Array, index: Any, values: Array, combine: Update, mode: str | No
             place = len(others) - later
             values = _fitted(values, (*others[:place], 1, *others[place:]))
             other_axes = [*range(first), *range(first + mask.ndim, len(whole.shape))]
-            new = ops.broadcast_in_dim(ops.reshape(values, others), whole.shape, other_axes)
-            chosen = ops.broadcast_in_dim(mask, whole.shape, range(first, first + mask.ndim))
+            new = prims.broadcast_in_dim(prims.reshape(values, others), whole.shape, other_axes)
+            chosen = prims.broadcast_in_dim(mask, whole.shape, range(first, first + mask.ndim))
             old = whole.read(x)
             new = new if combine == "set" else COMBINERS[combine](old, new)
-            return whole.update(x, ops.select(chosen, new, old), "set")
+            return whole.update(x, prims.select(chosen, new, old), "set")
     selection = selection_of(entries, x.shape, mode)
     return selection.update(x, _fitted(values, selection.shape), combine)
 
@@ -146,18 +146,18 @@ def _repeatedly(step: Callable[[Array], Array], x: Array, times: Array | None) -
     """`step`, a function of scalars, applied to each element so many `times`; None is once."""
 
     def repeated(value: Array, count: Array) -> Array:
-        return ferrule.lax.fori_loop(0, count, lambda _, y: step(y), value)
+        return load("ferrule.control.loops").fori_loop(0, count, lambda _, y: step(y), value)
 
     if times is None:
-        return ferrule.vmap(step)(x.ravel()).reshape(x.shape)
-    return ferrule.vmap(repeated)(x.ravel(), times.ravel()).reshape(x.shape)
+        return load("ferrule.transforms.vmap").vmap(step)(x.ravel()).reshape(x.shape)
+    return load("ferrule.transforms.vmap").vmap(repeated)(x.ravel(), times.ravel()).reshape(x.shape)
 
 
 def _apply(x: Array, index: Any, step: Callable[[Array], Array], mode: str | None) -> Array:
     entries = entries_of(index, x.shape)
 
     def hits() -> Array:
-        return _update(ops.full(x.shape, 0, INDEX), index, to_array(1), "add", mode)
+        return _update(prims.full(x.shape, 0, INDEX), index, to_array(1), "add", mode)
 
     if any(map(is_mask, entries)):  # what it selects has no shape if it is traced
         return _repeatedly(step, x, hits())
@@ -271,7 +271,7 @@ class Place:
             )
         if name in ("min", "max") and needed != dtype and dtype.kind in "iu":
             # A value that cannot win must not wrap around to one that does.
-            values = COMBINERS[name](cast(values, needed), ops.identity(name, dtype))
+            values = COMBINERS[name](cast(values, needed), prims.identity(name, dtype))
         return to_array(cast(values, dtype))
 
 
@@ -307,13 +307,13 @@ def take(
     require_choice("take", "mode", mode, (None, "raise", "wrap", "clip", "fill"))
     x, indices = to_array(a), _as_indices(indices)
     if axis is None:
-        x, axis = ops.reshape(x, (x.size,)), 0
+        x, axis = prims.reshape(x, (x.size,)), 0
     axis = as_axis(axis, x.ndim)
     if mode == "wrap" and indices.dtype.kind in "iu":
         indices = cast(indices, indices.dtype if indices.dtype == np.uint64 else INDEX)
-        indices = ops.mod(indices, x.shape[axis])
+        indices = prims.mod(indices, x.shape[axis])
     elif mode == "clip":
-        indices = ops.maximum(indices, 0)
+        indices = prims.maximum(indices, 0)
     index = (*[slice(None)] * axis, indices)
     return read(x, index, None if mode == "wrap" else _as_mode(mode, "fill"), fill_value)
 
@@ -325,7 +325,7 @@ def take_along_axis(
     """For each line along `axis`, the elements at that line's own `indices`."""
     x, indices = to_array(arr), to_array(indices)
     if axis is None:
-        x, axis = ops.reshape(x, (x.size,)), 0
+        x, axis = prims.reshape(x, (x.size,)), 0
     axis = as_axis(axis, x.ndim)
     if indices.ndim != x.ndim:
         raise shape_error(
@@ -340,7 +340,7 @@ def take_along_axis(
     positions = [
         position_of(indices, size, axis, mode)
         if other == axis
-        else ops.broadcast_in_dim(ops.iota((size,)), shape, (other,))
+        else prims.broadcast_in_dim(prims.iota((size,)), shape, (other,))
         for other, size in enumerate(x.shape)
     ]
     points = Points(x.shape, [stretch(cast(p, INDEX), shape) for p in positions], shape)

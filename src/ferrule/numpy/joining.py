@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim, Size
@@ -38,8 +38,8 @@ from ferrule.numpy.shapes import (
     ravel,
     with_rank,
 )
-from ferrule.ops.checks import checked, shape_error
-from ferrule.ops.size_checks import is_symbolic, reconciled, with_size, with_valid_shape
+from ferrule.primitives.checks import checked, shape_error
+from ferrule.primitives.size_checks import is_symbolic, reconciled, with_size, with_valid_shape
 
 
 def _pieces(name: str, arrays: Iterable[Any]) -> list[Array]:
@@ -66,7 +66,7 @@ def concatenate(
     axis = as_axis(axis, pieces[0].ndim)
     if is_symbolic(*(x.shape for x in pieces)):
         pieces = reconciled(pieces, axis)
-    return ops.concatenate([cast(x, target) for x in pieces], axis)
+    return prims.concatenate([cast(x, target) for x in pieces], axis)
 
 
 @numpy_function
@@ -107,7 +107,7 @@ def dstack(tup: Any) -> Array:
 def column_stack(tup: Any) -> Array:
     """Vectors as columns, and matrices as they are, side by side."""
     pieces = _pieces("column_stack", tup)
-    return concatenate([x if x.ndim > 1 else ops.reshape(x, (x.size, 1)) for x in pieces], 1)
+    return concatenate([x if x.ndim > 1 else prims.reshape(x, (x.size, 1)) for x in pieces], 1)
 
 
 @numpy_function
@@ -133,7 +133,7 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array
         raise ValueError(located(f"an array cannot be cut into {count} parts. Ask for 1 or more."))
     each, extra = x.shape[axis] // count, x.shape[axis] % count
     ends = [part * each + dims.minimum(part, extra) for part in range(count)] + [x.shape[axis]]
-    return [ops.slice_axis(x, axis, a, b - a) for a, b in itertools.pairwise(ends)]
+    return [prims.slice_axis(x, axis, a, b - a) for a, b in itertools.pairwise(ends)]
 
 
 @numpy_function
@@ -188,8 +188,8 @@ def tile(A: Any, reps: Any) -> Array:
     counts = as_shape(reps)
     x = with_rank(to_array(A), len(counts))
     pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, x.shape, strict=True))
-    spread = ops.broadcast_in_dim(x, [n for pair in pairs for n in pair], range(1, 2 * x.ndim, 2))
-    return with_valid_shape(ops.reshape(spread, [count * size for count, size in pairs]), counts)
+    spread = prims.broadcast_in_dim(x, [n for pair in pairs for n in pair], range(1, 2 * x.ndim, 2))
+    return with_valid_shape(prims.reshape(spread, [count * size for count, size in pairs]), counts)
 
 
 @numpy_function
@@ -209,10 +209,10 @@ def repeat(
             raise TypeError(located("repeat needs whole numbers as counts. Use astype(int)."))
         each = checked(lambda n: n >= 0, "repeat has a negative count. Give 0 or more.", each)
         each = stretch(cast(each, INDEX), (length,))
-        starts = ops.sub(ops.cumsum(each, 0), each)
-        blank = ops.full(as_shape(total_repeat_length), 0, INDEX)
-        begun = ops.scatter(blank, ops.full((length,), 1, INDEX), [starts], "add")
-        return take(x, ops.sub(ops.cumsum(begun, 0), 1), axis, mode="raise")
+        starts = prims.sub(prims.cumsum(each, 0), each)
+        blank = prims.full(as_shape(total_repeat_length), 0, INDEX)
+        begun = prims.scatter(blank, prims.full((length,), 1, INDEX), [starts], "add")
+        return take(x, prims.sub(prims.cumsum(begun, 0), 1), axis, mode="raise")
     count: Size
     if isinstance(repeats, Dim) or not is_sequence(repeats):
         count = as_length(repeats, "repeats")
@@ -228,8 +228,8 @@ def repeat(
             return take(x, np.repeat(np.arange(counts.size), counts.astype(np.int64)), axis)
         count = int(counts[0])
     kept = [each for each in range(x.ndim + 1) if each != axis + 1]
-    spread = ops.broadcast_in_dim(x, replaced(x.shape, axis, length, count), kept)
-    return with_valid_shape(ops.reshape(spread, replaced(x.shape, axis, length * count)), [count])
+    spread = prims.broadcast_in_dim(x, replaced(x.shape, axis, length, count), kept)
+    return with_valid_shape(prims.reshape(spread, replaced(x.shape, axis, length * count)), [count])
 
 
 @numpy_function
@@ -243,8 +243,8 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
     axis = as_axis(axis, x.ndim)
     edge = replaced(x.shape, axis, 1)
     pieces = [to_array(piece) for piece in (prepend, x, append) if piece is not None]
-    x = concatenate([p if p.shape else ops.broadcast_to(p, edge) for p in pieces], axis)
-    difference = not_equal if x.dtype.kind == "b" else ops.sub
+    x = concatenate([p if p.shape else prims.broadcast_to(p, edge) for p in pieces], axis)
+    difference = not_equal if x.dtype.kind == "b" else prims.sub
     for _ in range(n):
         x = difference(_between(x, axis, 1, None), _between(x, axis, None, -1))
     return x

@@ -19,7 +19,7 @@ def lenient_indexing(fun: Callable[..., Any]) -> Callable[..., Any]:
     `x[i]` reads the nearest element, `take` and `take_along_axis` fill, and a write is dropped.
     This holds in every function that `fun` calls, compiled ones included.
     """
-    from ferrule.transforms.arguments import require_callable  # too slow to load with arrays
+    from ferrule.arguments import require_callable  # too slow to load with arrays
 
     require_callable("lenient_indexing", fun)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX
@@ -30,7 +30,7 @@ def _is_integer(x: Operand) -> bool:
 def _compare_integers(compare: Callable[..., Array], x: Operand, y: Operand) -> Array:
     """Exact, even where no dtype holds both operands."""
     if isinstance(x, int) and isinstance(y, int):
-        return compare(ops.scalar((x > y) - (x < y), INDEX), 0)
+        return compare(prims.scalar((x > y) - (x < y), INDEX), 0)
     if isinstance(x, int):
         return _compare_integers(lambda a, b: compare(b, a), y, x)
     x = to_array(x)
@@ -38,7 +38,7 @@ def _compare_integers(compare: Callable[..., Array], x: Operand, y: Operand) -> 
         limits = np.iinfo(INDEX if x.dtype == BOOL else x.dtype)
         if limits.min <= y <= limits.max:
             return compare(*promote(x, y))
-        return ops.broadcast_to(_compare_integers(compare, 0, y), x.shape)
+        return prims.broadcast_to(_compare_integers(compare, 0, y), x.shape)
     x, y = align([x, to_array(y)])
     if x.dtype == y.dtype:
         return compare(x, y)
@@ -47,7 +47,7 @@ def _compare_integers(compare: Callable[..., Array], x: Operand, y: Operand) -> 
     # uint64 meets a signed dtype, whose negative values lie below all of the other's.
     signed, if_negative = (x, (-1, 0)) if x.dtype.kind == "i" else (y, (0, -1))
     as_unsigned = compare(cast(x, _UINT64), cast(y, _UINT64))
-    return ops.select(ops.lt(signed, 0), _compare_integers(compare, *if_negative), as_unsigned)
+    return prims.select(prims.lt(signed, 0), _compare_integers(compare, *if_negative), as_unsigned)
 
 
 def _comparison(
@@ -62,19 +62,19 @@ def _comparison(
     return named(function, name)
 
 
-equal = _comparison("equal", ops.eq)
-not_equal = _comparison("not_equal", ops.ne)
-less = _comparison("less", ops.lt, complex_order.lt)
-less_equal = _comparison("less_equal", ops.le, complex_order.le)
-greater = _comparison("greater", ops.gt, complex_order.gt)
-greater_equal = _comparison("greater_equal", ops.ge, complex_order.ge)
+equal = _comparison("equal", prims.eq)
+not_equal = _comparison("not_equal", prims.ne)
+less = _comparison("less", prims.lt, complex_order.lt)
+less_equal = _comparison("less_equal", prims.le, complex_order.le)
+greater = _comparison("greater", prims.gt, complex_order.gt)
+greater_equal = _comparison("greater_equal", prims.ge, complex_order.ge)
 
-bitwise_and = binary(np.bitwise_and, ops.bitwise_and)
-bitwise_or = binary(np.bitwise_or, ops.bitwise_or)
-bitwise_xor = binary(np.bitwise_xor, ops.bitwise_xor)
-invert = unary(np.invert, ops.bitwise_not)
-left_shift = binary(np.left_shift, ops.shift_left)
-right_shift = binary(np.right_shift, ops.shift_right)
+bitwise_and = binary(np.bitwise_and, prims.bitwise_and)
+bitwise_or = binary(np.bitwise_or, prims.bitwise_or)
+bitwise_xor = binary(np.bitwise_xor, prims.bitwise_xor)
+invert = unary(np.invert, prims.bitwise_not)
+left_shift = binary(np.left_shift, prims.shift_left)
+right_shift = binary(np.right_shift, prims.shift_right)
 
 
 def _logical(name: str, operation: Callable[..., Array]) -> Callable[..., Array]:
@@ -84,28 +84,30 @@ def _logical(name: str, operation: Callable[..., Array]) -> Callable[..., Array]
     return named(function, name)
 
 
-logical_and = _logical("logical_and", ops.bitwise_and)
-logical_or = _logical("logical_or", ops.bitwise_or)
-logical_xor = _logical("logical_xor", ops.bitwise_xor)
-logical_not = unary(np.logical_not, lambda x: ops.bitwise_not(cast(x, BOOL)))
+logical_and = _logical("logical_and", prims.bitwise_and)
+logical_or = _logical("logical_or", prims.bitwise_or)
+logical_xor = _logical("logical_xor", prims.bitwise_xor)
+logical_not = unary(np.logical_not, lambda x: prims.bitwise_not(cast(x, BOOL)))
 
 
 def _in_either_part(test: Callable[[Array], Array], x: Array) -> Array:
     if x.dtype.kind == "c":
-        return ops.bitwise_or(test(ops.real(x)), test(ops.imag(x)))
-    return test(x) if x.dtype.kind == "f" else ops.full(x.shape, False, BOOL)
+        return prims.bitwise_or(test(prims.real(x)), test(prims.imag(x)))
+    return test(x) if x.dtype.kind == "f" else prims.full(x.shape, False, BOOL)
 
 
 def _isfinite(x: Array) -> Array:
     if x.dtype.kind == "c":
-        return ops.bitwise_and(ops.is_finite(ops.real(x)), ops.is_finite(ops.imag(x)))
-    return ops.is_finite(x) if x.dtype.kind == "f" else ops.full(x.shape, True, BOOL)
+        return prims.bitwise_and(prims.is_finite(prims.real(x)), prims.is_finite(prims.imag(x)))
+    return prims.is_finite(x) if x.dtype.kind == "f" else prims.full(x.shape, True, BOOL)
 
 
 isfinite = unary(np.isfinite, _isfinite)
-isnan = unary(np.isnan, lambda x: _in_either_part(lambda p: ops.ne(p, p), x))
-isinf = unary(np.isinf, lambda x: _in_either_part(lambda p: ops.eq(ops.absolute(p), math.inf), x))
-signbit = unary(np.signbit, lambda x: ops.lt(ops.copysign(1, x), 0))
+isnan = unary(np.isnan, lambda x: _in_either_part(lambda p: prims.ne(p, p), x))
+isinf = unary(
+    np.isinf, lambda x: _in_either_part(lambda p: prims.eq(prims.absolute(p), math.inf), x)
+)
+signbit = unary(np.signbit, lambda x: prims.lt(prims.copysign(1, x), 0))
 
 
 @numpy_function
@@ -143,7 +145,7 @@ def where(
         raise ValueError(located("where with x and y keeps their shape. Drop size and fill_value."))
     if x is None or y is None:
         raise ValueError(located("where was given only one of x and y. Give both, or neither."))
-    return ops.select(*align([cast(condition, BOOL), *promote(x, y)]))
+    return prims.select(*align([cast(condition, BOOL), *promote(x, y)]))
 
 
 @numpy_function

@@ -7,8 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import ferrule
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size
 from ferrule.core.primitive import Operands
@@ -19,7 +18,8 @@ from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.logic import where
 from ferrule.numpy.promotion import common_shape, stretch
 from ferrule.numpy.shapes import expand_dims, moveaxis
-from ferrule.ops.checks import shape_error
+from ferrule.primitives.checks import shape_error
+from ferrule.system.loading import load
 
 _CORE = r"\((?:\w+(?:,\w+)*)?\)"
 _SIGNATURE = re.compile(rf"{_CORE}(?:,{_CORE})*->{_CORE}(?:,{_CORE})*")
@@ -104,12 +104,12 @@ def _over_leading_axes(
     shape = common_shape(*leading)
     leading = [(1,) * (len(shape) - len(own)) + own for own in leading]
     for axis in reversed(range(len(shape))):
-        function = ferrule.vmap(
+        function = load("ferrule.transforms.vmap").vmap(
             function, tuple(0 if own[axis] == shape[axis] else None for own in leading)
         )
     kept = ([n for n, full in zip(own, shape, strict=True) if n == full] for own in leading)
     return function(
-        *(ops.reshape(x, (*own, *end)) for x, own, end in zip(arrays, kept, ends, strict=True))
+        *(prims.reshape(x, (*own, *end)) for x, own, end in zip(arrays, kept, ends, strict=True))
     )
 
 

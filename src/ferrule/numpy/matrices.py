@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
@@ -14,14 +14,14 @@ from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.logic import equal, less_equal, where
 from ferrule.numpy.reductions import sum
 from ferrule.numpy.shapes import moveaxis, ravel
-from ferrule.ops.checks import shape_error
-from ferrule.ops.size_checks import with_valid_shape
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.size_checks import with_valid_shape
 
 
 def _diagonal_numbers(rows: Size, columns: Size | None) -> Array:
     """For each entry of a matrix, how far above the main diagonal it lies."""
     shape = as_shape((rows, rows if columns is None else columns))
-    return with_valid_shape(ops.sub(ops.iota(shape, 1), ops.iota(shape, 0)))
+    return with_valid_shape(prims.sub(prims.iota(shape, 1), prims.iota(shape, 0)))
 
 
 @numpy_function
@@ -52,14 +52,14 @@ def _lower_mask(x: Array, k: Any) -> Array:
 def tril(m: Any, k: Any = 0) -> Array:
     """Each matrix with zeros above the diagonal `k`."""
     x = to_array(m)
-    return where(_lower_mask(x, k), x, ops.scalar(0, x.dtype))
+    return where(_lower_mask(x, k), x, prims.scalar(0, x.dtype))
 
 
 @numpy_function
 def triu(m: Any, k: Any = 0) -> Array:
     """Each matrix with zeros below the diagonal `k`."""
     x = to_array(m)
-    return where(_lower_mask(x, k - 1), ops.scalar(0, x.dtype), x)
+    return where(_lower_mask(x, k - 1), prims.scalar(0, x.dtype), x)
 
 
 @numpy_function
@@ -72,12 +72,12 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     count = dims.maximum(dims.minimum(rows - row, columns - column), 0)
     if isinstance(columns, int):  # in the flattened matrix, a diagonal is a strided slice
         start = 0 if count == 0 else row * columns + column
-        flat = ops.reshape(x, (*batch, rows * columns))
+        flat = prims.reshape(x, (*batch, rows * columns))
         starts, strides = [*[0] * len(batch), start], [*[1] * len(batch), columns + 1]
-        return ops.slice(flat, starts, (*batch, count), strides)
-    steps = ops.iota((count,))
-    picked = ops.gather(
-        moveaxis(x, (-2, -1), (0, 1)), [ops.add(steps, row), ops.add(steps, column)]
+        return prims.slice(flat, starts, (*batch, count), strides)
+    steps = prims.iota((count,))
+    picked = prims.gather(
+        moveaxis(x, (-2, -1), (0, 1)), [prims.add(steps, row), prims.add(steps, column)]
     )
     return moveaxis(picked, 0, -1)
 
@@ -87,8 +87,8 @@ def diagflat(v: Any, k: Size = 0) -> Array:
     """A square matrix with the elements of `v` on the diagonal `k`."""
     x, k = ravel(v), as_length(k, "k")
     side = x.size + dims.maximum(k, -k)
-    by_column = ops.update_slice(ops.full((side,), 0, x.dtype), x, [dims.maximum(k, 0)])
-    return where(eye(side, k=k, dtype=bool), by_column, ops.scalar(0, x.dtype))
+    by_column = prims.update_slice(prims.full((side,), 0, x.dtype), x, [dims.maximum(k, 0)])
+    return where(eye(side, k=k, dtype=bool), by_column, prims.scalar(0, x.dtype))
 
 
 @numpy_function

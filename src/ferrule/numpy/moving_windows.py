@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.dims import Size
 from ferrule.core.source import located
@@ -32,24 +32,24 @@ def moving_span(
     size = (dims.maximum(width if step > 0 else -width, 0) + abs(step) - 1) // abs(step)
     if size == 0:
         return Span(0, 0)
-    start, stop = ops.convert(start, INDEX), ops.convert(stop, INDEX)
+    start, stop = prims.convert(start, INDEX), prims.convert(stop, INDEX)
     if mode is not None:
-        from_end = ops.bitwise_and(ops.lt(start, 0), ops.lt(stop, 0))
-        first = ops.select(from_end, ops.add(start, length), start)
-        positions = ops.add(first, ops.mul(ops.iota((size,)), step))
+        from_end = prims.bitwise_and(prims.lt(start, 0), prims.lt(stop, 0))
+        first = prims.select(from_end, prims.add(start, length), start)
+        positions = prims.add(first, prims.mul(prims.iota((size,)), step))
         if mode == "clip":
-            positions = ops.maximum(ops.minimum(positions, length - 1), 0)
+            positions = prims.maximum(prims.minimum(positions, length - 1), 0)
         return Span(0, size, step, positions)
     extent = (size - 1) * abs(step) + 1
     if dims.upper_bound(length - extent) < 0:
         raise _misfit(f"of {extent} elements", length, axis)
-    lowest = start if step > 0 else ops.sub(start, extent - 1)
+    lowest = start if step > 0 else prims.sub(start, extent - 1)
     # Counted from the end, a window is known by its last element, as an index is by itself.
-    place = ops.select(ops.lt(lowest, 0), ops.add(lowest, extent - 1), lowest)
-    straddles = ops.ne(ops.lt(start, 0), ops.lt(stop, 0))
-    place = ops.select(straddles, ops.sub(ops.minimum(lowest, _FAR // 4), _FAR), place)
+    place = prims.select(prims.lt(lowest, 0), prims.add(lowest, extent - 1), lowest)
+    straddles = prims.ne(prims.lt(start, 0), prims.lt(stop, 0))
+    place = prims.select(straddles, prims.sub(prims.minimum(lowest, _FAR // 4), _FAR), place)
     room = dims.maximum(length - extent + 1, 0)
-    return Span(ops.check_bounds(place, room, _WindowComplaint(axis, length, extent)), size, step)
+    return Span(prims.check_bounds(place, room, _WindowComplaint(axis, length, extent)), size, step)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, is_inexact
@@ -20,7 +20,7 @@ from ferrule.numpy.ufuncs import as_mask
 
 def _replaced(a: Any, neutral: Any) -> Array:
     x = to_array(a)
-    return ops.select(isnan(x), neutral, x) if is_inexact(x.dtype) else x
+    return prims.select(isnan(x), neutral, x) if is_inexact(x.dtype) else x
 
 
 def _counted(x: Array, where: Any) -> Array:
@@ -81,16 +81,16 @@ def _extreme(
     result = reduce(_replaced(x, worst), axis, None, keepdims, initial, where)
     if initial is not None or not is_inexact(x.dtype):
         return result
-    return ops.select(reductions.all(isnan(x), axis, keepdims=keepdims), math.nan, result)
+    return prims.select(reductions.all(isnan(x), axis, keepdims=keepdims), math.nan, result)
 
 
 def _position(extreme: Callable[..., Array], a: Any, axis: int | None, keepdims: bool) -> Array:
     x = to_array(a)
     wins = x == extreme(x, axis, keepdims=True)
     found = reductions.any(wins, axis, keepdims=keepdims)
-    return ops.add(
+    return prims.add(
         reductions.argmax(wins, axis, keepdims=keepdims),
-        ops.check_bounds(cast(~found, INDEX), 1, _only_nan),
+        prims.check_bounds(cast(~found, INDEX), 1, _only_nan),
     )
 
 
@@ -173,7 +173,7 @@ def _spread(
     enough = reductions.sum(counted, axis, keepdims=keepdims) > (
         ddof if correction is None else correction
     )
-    return ops.select(enough, result, math.nan) if is_inexact(x.dtype) else result
+    return prims.select(enough, result, math.nan) if is_inexact(x.dtype) else result
 
 
 @numpy_function

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array, concrete
 from ferrule.core.errors import ConcretizationError
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX
 from ferrule.numpy.arguments import as_length, as_tuple, numpy_function
 from ferrule.numpy.conversion import cast, to_array
-from ferrule.ops.checks import shape_error
-from ferrule.ops.size_checks import with_valid_shape
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.size_checks import with_valid_shape
 
 
 def known(x: Array, name: str, remedy: str = "Or pass size= for a fixed length.") -> np.ndarray:
@@ -30,14 +30,14 @@ def known(x: Array, name: str, remedy: str = "Or pass size= for a fixed length."
 
 def true_positions(mask: Array, size: Any, name: str) -> tuple[Array, Array | None]:
     """The first `size` flat positions at which `mask` holds, then zeros; and which were found."""
-    mask = ops.reshape(cast(mask, BOOL), (mask.size,))
+    mask = prims.reshape(cast(mask, BOOL), (mask.size,))
     if size is None:
         return to_array(np.flatnonzero(known(mask, name))), None
     size, ones = as_length(size, "size"), cast(mask, INDEX)
-    slots = ops.select(mask, ops.sub(ops.cumsum(ones, 0), 1), -1)  # a scatter drops the -1s
-    empty = with_valid_shape(ops.full((size,), 0, INDEX))
-    positions = ops.scatter(empty, ops.iota(mask.shape), [slots], "set")
-    return positions, ops.lt(ops.iota((size,)), ops.reduce_sum(ones, [0]))
+    slots = prims.select(mask, prims.sub(prims.cumsum(ones, 0), 1), -1)  # a scatter drops the -1s
+    empty = with_valid_shape(prims.full((size,), 0, INDEX))
+    positions = prims.scatter(empty, prims.iota(mask.shape), [slots], "set")
+    return positions, prims.lt(prims.iota((size,)), prims.reduce_sum(ones, [0]))
 
 
 def _coordinates(name: str, x: Array, size: Any, fill_value: Any) -> list[Array]:
@@ -51,9 +51,9 @@ def _coordinates(name: str, x: Array, size: Any, fill_value: Any) -> list[Array]
     for axis in reversed(range(x.ndim)):
         index = rest
         if axis:
-            index, rest = ops.mod(rest, x.shape[axis]), ops.floor_div(rest, x.shape[axis])
+            index, rest = prims.mod(rest, x.shape[axis]), prims.floor_div(rest, x.shape[axis])
         fill = cast(fills[axis % len(fills)], INDEX)
-        coordinates.append(index if found is None else ops.select(found, index, fill))
+        coordinates.append(index if found is None else prims.select(found, index, fill))
     return coordinates[::-1]
 
 
@@ -70,13 +70,13 @@ def nonzero(a: Any, *, size: Any = None, fill_value: Any = None) -> tuple[Array,
 def flatnonzero(a: Any, *, size: Any = None, fill_value: Any = None) -> Array:
     """`nonzero` of the flattened array."""
     x = to_array(a)
-    return _coordinates("flatnonzero", ops.reshape(x, (x.size,)), size, fill_value)[0]
+    return _coordinates("flatnonzero", prims.reshape(x, (x.size,)), size, fill_value)[0]
 
 
 @numpy_function
 def argwhere(a: Any, *, size: Any = None, fill_value: Any = None) -> Array:
     """A row of indices for each element that is not zero."""
     x = to_array(a)
-    columns = _coordinates("argwhere", ops.reshape(x, x.shape or (1,)), size, fill_value)
-    table = ops.concatenate([ops.reshape(c, (c.size, 1)) for c in columns], 1)
-    return ops.slice_axis(table, 1, 0, x.ndim)
+    columns = _coordinates("argwhere", prims.reshape(x, x.shape or (1,)), size, fill_value)
+    table = prims.concatenate([prims.reshape(c, (c.size, 1)) for c in columns], 1)
+    return prims.slice_axis(table, 1, 0, x.ndim)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
@@ -26,9 +26,9 @@ from ferrule.numpy.creation import linspace
 from ferrule.numpy.indexing import take
 from ferrule.numpy.logic import where
 from ferrule.numpy.quantiles import median
-from ferrule.ops.checks import shape_error
-from ferrule.ops.creation import requiring
-from ferrule.ops.size_checks import with_valid_shape
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.creation import requiring
+from ferrule.primitives.size_checks import with_valid_shape
 
 _STATISTICS: dict[str, Callable[..., Array]] = {
     "maximum": reductions.max,
@@ -129,14 +129,14 @@ def _pair_per_axis(name: str, given: Any, rank: int) -> list[tuple[Any, ...]]:
 def _pad_constant(x: Array, widths: list[tuple[Size, Size]], constants: Any) -> Array:
     if not isinstance(constants, (tuple, list)) and not getattr(constants, "ndim", 0):
         shape = [before + n + after for n, (before, after) in zip(x.shape, widths, strict=True)]
-        border = ops.broadcast_to(cast(constants, x.dtype), shape)
-        return ops.update_slice(border, x, [before for before, _ in widths])
+        border = prims.broadcast_to(cast(constants, x.dtype), shape)
+        return prims.update_slice(border, x, [before for before, _ in widths])
     for axis, values in enumerate(_pair_per_axis("constant_values", constants, x.ndim)):
         before, after = (
-            ops.broadcast_to(cast(value, x.dtype), replaced(x.shape, axis, width))
+            prims.broadcast_to(cast(value, x.dtype), replaced(x.shape, axis, width))
             for value, width in zip(values, widths[axis], strict=True)
         )
-        x = ops.concatenate([before, x, after], axis)
+        x = prims.concatenate([before, x, after], axis)
     return x
 
 
@@ -145,7 +145,7 @@ def _pad_with_ramps(x: Array, axis: int, widths: tuple[Size, Size], ends: tuple[
         linspace(end, take(x, edge, axis), width, endpoint=False, dtype=x.dtype, axis=axis)
         for end, edge, width in zip(ends, (0, -1), widths, strict=True)
     )
-    return ops.concatenate([before, x, ops.rev(after, [axis])], axis)
+    return prims.concatenate([before, x, prims.rev(after, [axis])], axis)
 
 
 def _pad_with_statistic(
@@ -159,18 +159,18 @@ def _pad_with_statistic(
     for at_start, width, length in zip((True, False), widths, lengths, strict=True):
         count = whole if length is None else dims.minimum(as_length(length, "stat_length"), whole)
         value = statistic(
-            ops.slice_axis(x, axis, 0 if at_start else whole - count, count), axis, keepdims=True
+            prims.slice_axis(x, axis, 0 if at_start else whole - count, count), axis, keepdims=True
         )
         value = rint(value) if is_inexact(value.dtype) and x.dtype.kind in "iu" else value
-        borders.append(ops.broadcast_to(cast(value, x.dtype), replaced(x.shape, axis, width)))
-    return ops.concatenate([borders[0], x, borders[1]], axis)
+        borders.append(prims.broadcast_to(cast(value, x.dtype), replaced(x.shape, axis, width)))
+    return prims.concatenate([borders[0], x, borders[1]], axis)
 
 
 def _pad_odd(x: Array, axis: int, before: Size, after: Size, mode: str) -> Array:
     """Two reflections, through the two ends, move the array along and raise it by a step."""
     length, even = x.shape[axis], _pad_from_itself(x, axis, before, after, mode)
     first, last = (take(x, [edge], axis) for edge in (0, -1))
-    positions = ops.iota(even.shape, axis) - before
+    positions = prims.iota(even.shape, axis) - before
     turns = positions // (length if mode == "symmetric" else dims.maximum(length - 1, 1))
     # Each end is left out of the places that it does not reach, since it may be infinite or NaN.
     lifts = (
@@ -186,28 +186,28 @@ def _pad_from_itself(x: Array, axis: int, before: Size, after: Size, mode: str) 
     skipped = int(mode == "reflect")
     needed = 1 if mode == "edge" else dims.maximum(before, after) + skipped
     if dims.lower_bound(length - needed) < 0:
-        positions = ops.sub(ops.iota((before + length + after,)), before)
+        positions = prims.sub(prims.iota((before + length + after,)), before)
         return take(x, folded(positions, length, mode), axis, mode="raise")
 
     def border(width: Size, at_start: bool) -> Array:
         if mode == "edge":
-            edge = ops.slice_axis(x, axis, 0 if at_start else length - 1, 1)
-            return ops.broadcast_to(edge, replaced(x.shape, axis, width))
+            edge = prims.slice_axis(x, axis, 0 if at_start else length - 1, 1)
+            return prims.broadcast_to(edge, replaced(x.shape, axis, width))
         if mode == "wrap":
-            return ops.slice_axis(x, axis, length - width if at_start else 0, width)
+            return prims.slice_axis(x, axis, length - width if at_start else 0, width)
         start = skipped if at_start else length - skipped - width
-        return ops.rev(ops.slice_axis(x, axis, start, width), [axis])
+        return prims.rev(prims.slice_axis(x, axis, start, width), [axis])
 
     pieces = [border(before, True), x, border(after, False)]
-    return ops.concatenate([piece for piece in pieces if piece.shape[axis] != 0], axis)
+    return prims.concatenate([piece for piece in pieces if piece.shape[axis] != 0], axis)
 
 
 def folded(positions: Array, length: Size, mode: str) -> Array:
     """`positions` brought into the axis, for a border that may be wider than the array."""
     if mode == "edge":
-        return ops.maximum(ops.minimum(positions, length - 1), 0)
+        return prims.maximum(prims.minimum(positions, length - 1), 0)
     if mode == "wrap":
-        return ops.mod(positions, length)
+        return prims.mod(positions, length)
     period = 2 * length if mode == "symmetric" else dims.maximum(2 * length - 2, 1)
-    phase = ops.mod(positions, period)
-    return ops.minimum(phase, ops.sub(period - (mode == "symmetric"), phase))
+    phase = prims.mod(positions, period)
+    return prims.minimum(phase, prims.sub(period - (mode == "symmetric"), phase))

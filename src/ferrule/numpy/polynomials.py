@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-import ferrule
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim
@@ -25,8 +24,9 @@ from ferrule.numpy.matrices import eye
 from ferrule.numpy.promotion import FLOAT64, common_shape, promote, promote_inexact, stretch
 from ferrule.numpy.reductions import sum
 from ferrule.numpy.shapes import with_rank
-from ferrule.ops.checks import shape_error
-from ferrule.ops.creation import requiring
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.creation import requiring
+from ferrule.system.loading import load
 
 _LONGEST_UNROLLED = 32
 
@@ -49,22 +49,24 @@ def polyval(p: Any, x: Any) -> Array:
     """The polynomial at each of `x`, by Horner's rule."""
     coefficients, x = promote(to_array(p), x)
     count = coefficients.shape[as_axis(0, coefficients.ndim)]
-    total = ops.full(common_shape(x.shape, coefficients.shape[1:]), 0, x.dtype)
+    total = prims.full(common_shape(x.shape, coefficients.shape[1:]), 0, x.dtype)
     if isinstance(count, Dim) or count > _LONGEST_UNROLLED:
-        return ferrule.lax.scan(lambda total, c: (total * x + c, None), total, coefficients)[0]
+        return load("ferrule.control.loops").scan(
+            lambda total, c: (total * x + c, None), total, coefficients
+        )[0]
     return functools.reduce(lambda total, c: total * x + c, coefficients, total)
 
 
 @numpy_function
 def polyadd(a1: Any, a2: Any) -> Array:
     """The sum of two polynomials."""
-    return ops.add(*_of_one_length("polyadd", a1, a2))
+    return prims.add(*_of_one_length("polyadd", a1, a2))
 
 
 @numpy_function
 def polysub(a1: Any, a2: Any) -> Array:
     """The difference of two polynomials."""
-    return ops.sub(*_of_one_length("polysub", a1, a2))
+    return prims.sub(*_of_one_length("polysub", a1, a2))
 
 
 def _of_one_length(name: str, a1: Any, a2: Any) -> list[Array]:
@@ -117,7 +119,7 @@ def vander(x: Any, N: Any = None, increasing: bool = False) -> Array:
         raise shape_error(f"vander takes a vector, not shape {x.shape}. Use ravel() or vmap.")
     x = cast(x, np.result_type(x.dtype, INDEX))
     shape = (x.size, x.size if N is None else as_length(N, "N"))
-    powers = ops.cumprod(where(ops.iota(shape, 1) == 0, 1, x[:, None]), 1)
+    powers = prims.cumprod(where(prims.iota(shape, 1) == 0, 1, x[:, None]), 1)
     return powers if increasing else powers[:, ::-1]
 
 
@@ -128,8 +130,12 @@ def poly(seq_of_zeros: Any) -> Array:
     Complex roots give complex coefficients, even if they come in conjugate pairs.
     """
     (given,) = promote_inexact(with_rank(to_array(seq_of_zeros), 1))
-    found = ferrule.numpy.linalg.eigvals(given) if given.ndim == 2 else _coefficients("poly", given)
-    result = ops.full((1,), 1, found.dtype)
+    found = (
+        load("ferrule.numpy.linalg").eigvals(given)
+        if given.ndim == 2
+        else _coefficients("poly", given)
+    )
+    result = prims.full((1,), 1, found.dtype)
     for root in found:
         zero = zeros(1, found.dtype)
         result = concatenate([result, zero]) - root * concatenate([zero, result])
@@ -143,7 +149,9 @@ def roots(p: Any, *, strip_zeros: bool = True) -> Array:
     x = trim_zeros(x, "f") if strip_zeros else x
     if (degree := len(x) - 1) < 1:
         return zeros(0, np.result_type(x.dtype, np.complex64))
-    return ferrule.numpy.linalg.eigvals(eye(degree, k=-1, dtype=x.dtype).at[0].set(-x[1:] / x[0]))
+    return load("ferrule.numpy.linalg").eigvals(
+        eye(degree, k=-1, dtype=x.dtype).at[0].set(-x[1:] / x[0])
+    )
 
 
 @numpy_function
@@ -163,16 +171,18 @@ def polyfit(
         w = stretch(to_array(w), x.shape)
         design, y = design * w[:, None], y * w[per_row]
     # Columns of one length are better conditioned.
-    scale = ferrule.numpy.linalg.norm(design, axis=0)
+    scale = load("ferrule.numpy.linalg").norm(design, axis=0)
     design = design / scale
     rcond = x.size * float(np.finfo(x.dtype).eps) if rcond is None else rcond
-    solution, residuals, rank, singular = ferrule.numpy.linalg.lstsq(design, y, rcond)
+    solution, residuals, rank, singular = load("ferrule.numpy.linalg").lstsq(design, y, rcond)
     coefficients = solution / scale[per_row]
     if full:
         return coefficients, residuals, rank, singular, rcond
     if not cov:
         return coefficients
-    covariance = (ferrule.numpy.linalg.inv(design.T @ design) / (scale[:, None] * scale))[per_row]
+    covariance = (load("ferrule.numpy.linalg").inv(design.T @ design) / (scale[:, None] * scale))[
+        per_row
+    ]
     if cov == "unscaled":
         return coefficients, covariance
     misfit = sum(abs(design @ solution - y) ** 2, 0)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array, HostArray, concrete
 from ferrule.core.dims import Dim, Size
@@ -18,8 +18,8 @@ from ferrule.numpy.arguments import as_integer, as_length
 from ferrule.numpy.computed_sizes import computed_size
 from ferrule.numpy.moving_windows import moving_span
 from ferrule.numpy.selections import Span
-from ferrule.ops.creation import requiring
-from ferrule.ops.indexing import index_error
+from ferrule.primitives.creation import requiring
+from ferrule.primitives.indexing import index_error
 
 _LARGEST_INDEX = 2**63 - 1
 
@@ -91,20 +91,20 @@ def position_of(index: Size | Array, length: Size, axis: int, mode: str | None) 
             if mode is None and isinstance(length, int):
                 raise index_error(index, index, length, axis)
             index = max(-_LARGEST_INDEX, min(index, _LARGEST_INDEX))
-        index = ops.scalar(index, INDEX)
+        index = prims.scalar(index, INDEX)
     if mode is None and isinstance(index, HostArray) and not isinstance(length, Dim):
         return _checked_now(index, length, axis)
     if index.dtype == np.uint64:  # converted as it is, a huge value would turn negative
-        index = ops.minimum(index, _LARGEST_INDEX)
-    index = ops.convert(index, INDEX)
+        index = prims.minimum(index, _LARGEST_INDEX)
+    index = prims.convert(index, INDEX)
     if mode is None or (mode == "clip" and length == 0):
-        return ops.check_bounds(index, length, axis)
-    index = ops.select(ops.lt(index, 0), ops.add(index, length), index)
+        return prims.check_bounds(index, length, axis)
+    index = prims.select(prims.lt(index, 0), prims.add(index, length), index)
     if mode != "clip":
         return index
     complaint = f'axis {axis} is empty, so it has no nearest element. Use mode="fill" or "drop".'
     index = requiring(index, length - dims.minimum(index.size, 1), complaint)
-    return ops.maximum(ops.minimum(index, length - 1), 0)
+    return prims.maximum(prims.minimum(index, length - 1), 0)
 
 
 def _checked_now(index: HostArray, length: int, axis: int) -> Array:

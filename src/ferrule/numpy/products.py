@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.types import as_dtype
@@ -22,8 +22,8 @@ from ferrule.numpy.indexing import read
 from ferrule.numpy.joining import stack
 from ferrule.numpy.promotion import common_shape, promote
 from ferrule.numpy.shapes import expand_dims, moveaxis, ravel, squeeze, with_rank
-from ferrule.ops.checks import shape_error
-from ferrule.ops.size_checks import conformed, is_symbolic, with_size
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.size_checks import conformed, is_symbolic, with_size
 
 
 def _factors(a: Any, b: Any, precision: Any = None, dtype: Any = None) -> list[Array]:
@@ -40,7 +40,7 @@ def _lined_up(a: Array, b: Array, axis: int) -> Array:
 
 
 def _conjugated(x: Array) -> Array:
-    return ops.conj(x) if x.dtype.kind == "c" else x
+    return prims.conj(x) if x.dtype.kind == "c" else x
 
 
 @numpy_function
@@ -59,13 +59,13 @@ def matmul(
             f"columns of {b.shape[summed[1][0]]}. Transpose or reshape one of them."
         )
     if a.ndim == 1 or b.ndim <= 2:
-        return ops.dot_general(a, b, summed)
+        return prims.dot_general(a, b, summed)
     if a.ndim == 2:  # one large product, with no copies of `a`
-        return moveaxis(ops.dot_general(a, b, summed), 0, -2)
+        return moveaxis(prims.dot_general(a, b, summed), 0, -2)
     batch = common_shape(a.shape[:-2], b.shape[:-2])
-    a, b = (ops.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
+    a, b = (prims.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
     leading = range(len(batch))
-    return ops.dot_general(a, b, ([len(batch) + 1], [len(batch)]), (leading, leading))
+    return prims.dot_general(a, b, ([len(batch) + 1], [len(batch)]), (leading, leading))
 
 
 @numpy_function
@@ -77,7 +77,7 @@ def dot(
     if not a.shape or not b.shape:
         return multiply(a, b)
     axis = max(b.ndim - 2, 0)
-    return ops.dot_general(_lined_up(a, b, axis), b, ([a.ndim - 1], [axis]))
+    return prims.dot_general(_lined_up(a, b, axis), b, ([a.ndim - 1], [axis]))
 
 
 @numpy_function
@@ -86,7 +86,7 @@ def inner(a: Any, b: Any, /, *, precision: Any = None, preferred_element_type: A
     a, b = _factors(a, b, precision, preferred_element_type)
     if not a.shape or not b.shape:
         return multiply(a, b)
-    return ops.dot_general(_lined_up(a, b, -1), b, ([a.ndim - 1], [b.ndim - 1]))
+    return prims.dot_general(_lined_up(a, b, -1), b, ([a.ndim - 1], [b.ndim - 1]))
 
 
 @numpy_function
@@ -109,9 +109,9 @@ def vecdot(
     """Inner products along `axis`, the first operand conjugated; the other axes broadcast."""
     a, b = (moveaxis(x, axis, -1) for x in _factors(x1, x2, precision, preferred_element_type))
     batch = common_shape(a.shape[:-1], b.shape[:-1])
-    a, b = (ops.broadcast_to(x, batch + x.shape[-1:]) for x in (_conjugated(a), b))
+    a, b = (prims.broadcast_to(x, batch + x.shape[-1:]) for x in (_conjugated(a), b))
     leading, last = range(len(batch)), [len(batch)]
-    return ops.dot_general(a, b, (last, last), (leading, leading))
+    return prims.dot_general(a, b, (last, last), (leading, leading))
 
 
 @numpy_function
@@ -132,7 +132,7 @@ def vecmat(x1: Any, x2: Any, /) -> Array:
 def outer(a: Any, b: Any, out: None = None) -> Array:
     """Every element of `a` times every element of `b`, as a matrix."""
     column = ravel(a)
-    return multiply(ops.reshape(column, (column.size, 1)), ravel(b))
+    return multiply(prims.reshape(column, (column.size, 1)), ravel(b))
 
 
 @numpy_function
@@ -145,7 +145,7 @@ def tensordot(
         count = as_integer(axes, "axes")
         axes = range(-count, 0), range(count)
     ours, theirs = as_pair(axes, "axes")
-    return ops.dot_general(a, b, (as_axes(ours, a.ndim), as_axes(theirs, b.ndim)))
+    return prims.dot_general(a, b, (as_axes(ours, a.ndim), as_axes(theirs, b.ndim)))
 
 
 @numpy_function
@@ -155,9 +155,9 @@ def kron(a: Any, b: Any) -> Array:
     a, b = with_rank(a, b.ndim), with_rank(b, a.ndim)
     pairs = list(zip(a.shape, b.shape, strict=True))
     blocks = [size for pair in pairs for size in pair]
-    a = ops.broadcast_in_dim(a, blocks, range(0, len(blocks), 2))
-    b = ops.broadcast_in_dim(b, blocks, range(1, len(blocks), 2))
-    return ops.reshape(ops.mul(a, b), [m * n for m, n in pairs])
+    a = prims.broadcast_in_dim(a, blocks, range(0, len(blocks), 2))
+    b = prims.broadcast_in_dim(b, blocks, range(1, len(blocks), 2))
+    return prims.reshape(prims.mul(a, b), [m * n for m, n in pairs])
 
 
 @numpy_function

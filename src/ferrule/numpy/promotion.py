@@ -8,14 +8,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim, Shape, Size
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, as_dtype, is_inexact
 from ferrule.numpy.conversion import Operand, as_operand, cast
-from ferrule.ops.checks import shape_error
-from ferrule.ops.size_checks import conformed, is_symbolic, reconciled
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.size_checks import conformed, is_symbolic, reconciled
 
 # What promotion sees of an operand: its dtype or, if it is weak, `int`, `float` or `complex`.
 Precision: TypeAlias = Any
@@ -97,7 +97,7 @@ def align(arrays: Sequence[Array]) -> Sequence[Array]:
     if is_symbolic(*shapes):
         arrays = reconciled(arrays, broadcasting=True)
     shape = common_shape(*(x.shape for x in arrays))
-    return [ops.broadcast_to(x, shape) if x.shape else x for x in arrays]
+    return [prims.broadcast_to(x, shape) if x.shape else x for x in arrays]
 
 
 def stretch(x: Array, shape: Shape) -> Array:
@@ -109,4 +109,4 @@ def stretch(x: Array, shape: Shape) -> Array:
         )
     if is_symbolic(x.shape, shape):
         x = conformed(x, shape, broadcasting=True)
-    return ops.broadcast_to(x, shape)
+    return prims.broadcast_to(x, shape)

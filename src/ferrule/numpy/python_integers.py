@@ -14,13 +14,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array, as_array, is_weak, with_weak
 from ferrule.core.dims import Dim, lower_bound, upper_bound
 from ferrule.core.types import INDEX
 from ferrule.numpy.conversion import cast
 from ferrule.numpy.promotion import FLOAT64, UINT64
-from ferrule.ops.checks import checked
+from ferrule.primitives.checks import checked
 from ferrule.transforms.origins import Range, low_bits, range_of, set_low_bits, set_range
 
 Number: TypeAlias = Array | Dim | complex
@@ -43,7 +43,7 @@ def keeping_large_integers(ufunc: np.ufunc, function: Callable[..., Array]) -> C
             return function(x1, x2)
         widen = cast if ufunc in _DIVIDING else _low_bits
         result = function(*(with_weak(widen(x, UINT64), False) for x in (x1, x2)))
-        return ops.convert(result, INDEX) if _fits_int64(ufunc, x1, x2) else result
+        return prims.convert(result, INDEX) if _fits_int64(ufunc, x1, x2) else result
 
     return extended
 
@@ -63,7 +63,7 @@ def _is_small(x: Any) -> bool:
 def _low_bits(x: Any, dtype: np.dtype[Any]) -> Array:
     if isinstance(x, int) and not -(2**63) <= x < 2**64:
         return cast(x, dtype)  # which says that it does not fit
-    return ops.convert(as_array(dtype.type(x % 2**64) if isinstance(x, int) else x), dtype)
+    return prims.convert(as_array(dtype.type(x % 2**64) if isinstance(x, int) else x), dtype)
 
 
 def _fits_int64(ufunc: np.ufunc, a: Any, b: Any) -> bool:
@@ -87,10 +87,12 @@ def as_python(name: str, function: Callable[..., Array], *operands: Number) -> A
         first = low_bits(first)  # as in a hash, or a seed's arithmetic
     if name in ("floordiv", "mod") and ranges[1][0] <= 0 <= ranges[1][1]:
         message = "a Python integer is divided by zero. Choose another divisor with where()."
-        rest = [checked(lambda b: ops.ne(b, 0), message, as_array(*rest), error=ZeroDivisionError)]
+        rest = [
+            checked(lambda b: prims.ne(b, 0), message, as_array(*rest), error=ZeroDivisionError)
+        ]
     if name in ("lshift", "rshift") and ranges[1][0] < 0:
         message = "a Python integer is shifted by a negative count. Shift it the other way."
-        rest = [checked(lambda b: ops.ge(b, 0), message, as_array(*rest))]
+        rest = [checked(lambda b: prims.ge(b, 0), message, as_array(*rest))]
     result = wrapped = function(first, *rest)
     if wrapped.dtype.kind in "iu":
         result = _unless_overflowing(name, wrapped, [first, *rest], ranges)
@@ -156,26 +158,28 @@ def _result_range(name: str, a: Range, b: Range = (0, 0)) -> Range | None:
 
 # The operators that can overflow, on floats.
 _ESTIMATES: dict[str, Callable[..., Array]] = {
-    "add": ops.add,
-    "sub": ops.sub,
-    "mul": ops.mul,
-    "pow": ops.power,
-    "neg": ops.neg,
-    "abs": ops.absolute,
-    "floordiv": ops.div,
-    "lshift": lambda a, b: ops.mul(a, ops.power(2.0, ops.minimum(b, 128.0))),
+    "add": prims.add,
+    "sub": prims.sub,
+    "mul": prims.mul,
+    "pow": prims.power,
+    "neg": prims.neg,
+    "abs": prims.absolute,
+    "floordiv": prims.div,
+    "lshift": lambda a, b: prims.mul(a, prims.power(2.0, prims.minimum(b, 128.0))),
 }
 
 
 def _fits(name: str, result: Array, *operands: Array) -> Array:
-    floats = [ops.convert(x, FLOAT64) for x in operands]
+    floats = [prims.convert(x, FLOAT64) for x in operands]
     if name in ("or", "xor", "invert"):  # beside a uint64, the result cannot be negative
-        return ops.ge(ops.minimum(*floats) if floats[1:] else ops.sub(-1.0, *floats), 0.0)
+        return prims.ge(prims.minimum(*floats) if floats[1:] else prims.sub(-1.0, *floats), 0.0)
     # A result that has wrapped around is off by at least 2**64, and the estimate by far less.
-    error = ops.absolute(ops.sub(_ESTIMATES[name](*floats), ops.convert(result, FLOAT64)))
-    wrong = ops.gt(error, 2.0**62)
+    error = prims.absolute(prims.sub(_ESTIMATES[name](*floats), prims.convert(result, FLOAT64)))
+    wrong = prims.gt(error, 2.0**62)
     if name not in ("pow", "lshift") and all(x.dtype == INDEX for x in (result, *operands)):
         # This lets the compiler drop the check where it knows the operands to be small.
-        small = [side for x in operands for side in (ops.lt(x, 2**31), ops.gt(x, -(2**31)))]
-        wrong = ops.bitwise_and(ops.bitwise_not(functools.reduce(ops.bitwise_and, small)), wrong)
-    return ops.bitwise_not(wrong)
+        small = [side for x in operands for side in (prims.lt(x, 2**31), prims.gt(x, -(2**31)))]
+        wrong = prims.bitwise_and(
+            prims.bitwise_not(functools.reduce(prims.bitwise_and, small)), wrong
+        )
+    return prims.bitwise_not(wrong)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, is_inexact
@@ -18,8 +18,8 @@ from ferrule.numpy.promotion import FLOAT64, common_dtype, inexact_dtype
 from ferrule.numpy.reductions import any, cumsum, spread_weights, sum
 from ferrule.numpy.shapes import merged_last
 from ferrule.numpy.sorting import argsort
-from ferrule.ops.checks import checked
-from ferrule.ops.creation import requiring
+from ferrule.primitives.checks import checked
+from ferrule.primitives.creation import requiring
 
 # Hyndman and Fan's continuous estimates: the k-th of n stands for (k - a) / (n + 1 - a - b).
 _PLOTTING_POSITIONS = {
@@ -64,8 +64,8 @@ def _place(method: str, n: Any, q: Array) -> Array:
 def _along_lines(lines: Array, places: Array) -> Array:
     """From each line along the last axis, the element at its own place; zero if there is none."""
     first = places.ndim - (lines.ndim - 1)
-    return ops.gather(
-        lines, [*(ops.iota(places.shape, a) for a in range(first, places.ndim)), places]
+    return prims.gather(
+        lines, [*(prims.iota(places.shape, a) for a in range(first, places.ndim)), places]
     )
 
 
@@ -77,7 +77,9 @@ def _weighted_place(weights: Any, x: Array, axes: Sequence[int], order: Array, q
         w,
     )
     w = merged_last(where(isnan(x), 0, w), axes)
-    running = cumsum(ops.gather(w, [*(ops.iota(w.shape, a) for a in range(w.ndim - 1)), order]), -1)
+    running = cumsum(
+        prims.gather(w, [*(prims.iota(w.shape, a) for a in range(w.ndim - 1)), order]), -1
+    )
     share = running / running[..., -1:]
     return cast(sum((share < q[..., None]) | (share == 0), -1), FLOAT64)
 
@@ -99,8 +101,8 @@ def _quantile(
     lines = merged_last(x, axes)
     order = argsort(lines)
     shape = (*q.shape, *lines.shape[:-1])
-    q = ops.broadcast_in_dim(q, shape, range(q.ndim))
-    count = sum(~isnan(lines), -1) if skip else ops.scalar(lines.shape[-1], INDEX)
+    q = prims.broadcast_in_dim(q, shape, range(q.ndim))
+    count = sum(~isnan(lines), -1) if skip else prims.scalar(lines.shape[-1], INDEX)
     if weights is None:
         place = _place(method, count, q)
     else:
@@ -124,7 +126,7 @@ def _quantile(
         valid = count > 0
         result = where(valid if skip else valid & ~any(isnan(lines), -1), result, math.nan)
     kept = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
-    return ops.reshape(result, (*shape[: q.ndim - lines.ndim + 1], *kept)) if keepdims else result
+    return prims.reshape(result, (*shape[: q.ndim - lines.ndim + 1], *kept)) if keepdims else result
 
 
 def _between(low: Array, high: Array, share: Array) -> Array:
@@ -132,7 +134,7 @@ def _between(low: Array, high: Array, share: Array) -> Array:
     gap = high - low
     mixed = where(share < 0.5, low + gap * share, high - gap * (1 - share))
     return where(
-        ops.is_finite(gap),
+        prims.is_finite(gap),
         mixed,
         where(share < 1, low, 0) * (1 - share) + where(share > 0, high, 0) * share,
     )

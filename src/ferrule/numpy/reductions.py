@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.primitive import Primitive
@@ -24,21 +24,21 @@ from ferrule.numpy.promotion import inexact_dtype, stretch
 from ferrule.numpy.shapes import along, merged_last, with_rank
 from ferrule.numpy.transcendental import sqrt
 from ferrule.numpy.ufuncs import as_mask
-from ferrule.ops import lengths
-from ferrule.ops.checks import shape_error
-from ferrule.ops.creation import requiring
-from ferrule.ops.linalg.scaling import times
-from ferrule.ops.linalg.stacks import is_finite
-from ferrule.ops.logic import with_derivative_of
-from ferrule.ops.size_checks import conformed, is_symbolic, reconciled
+from ferrule.primitives import lengths
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.creation import requiring
+from ferrule.primitives.linalg.scaling import times
+from ferrule.primitives.linalg.stacks import is_finite
+from ferrule.primitives.logic import with_derivative_of
+from ferrule.primitives.size_checks import conformed, is_symbolic, reconciled
 
 # A sum that overflows is taken again, of terms divided by this.
 _MOST_TERMS = 2.0**40
 _REDUCERS = {
-    "add": (ops.reduce_sum, ops.add),
-    "mul": (ops.reduce_prod, ops.mul),
-    "max": (ops.reduce_max, ops.maximum),
-    "min": (ops.reduce_min, ops.minimum),
+    "add": (prims.reduce_sum, prims.add),
+    "mul": (prims.reduce_prod, prims.mul),
+    "max": (prims.reduce_max, prims.maximum),
+    "min": (prims.reduce_min, prims.minimum),
 }
 
 
@@ -50,7 +50,7 @@ def _mask(where: Any, x: Array) -> Array | None:
 def keeping(result: Array, x: Array, axes: Sequence[int], keepdims: bool) -> Array:
     if not keepdims:
         return result
-    return ops.reshape(result, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
+    return prims.reshape(result, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
 
 
 def _reduce(
@@ -61,7 +61,7 @@ def _reduce(
         operation = {"add": "max", "mul": "min"}.get(operation, operation)
     reduce, combine = _REDUCERS[operation]
     if (mask := _mask(where, x)) is not None:
-        x = ops.select(mask, x, ops.identity(operation, dtype))
+        x = prims.select(mask, x, prims.identity(operation, dtype))
     result = reduce(cast(x, _working_dtype(dtype)), axes)
     if initial is not None:
         result = combine(result, stretch(cast(initial, result.dtype), ()))
@@ -135,10 +135,10 @@ def _complex_extreme(name: str, x: Array, axes: Sequence[int], initial: Any, whe
         lines = merged_last(_unless_empty(x, name, x, axes, "Pass initial=."), axes)
     else:
         first, mask = cast(initial, x.dtype), _mask(where, x)
-        lines = merged_last(x if mask is None else ops.select(mask, x, first), axes)
-        lines = ops.concatenate([stretch(first, (*lines.shape[:-1], 1)), lines], lines.ndim - 1)
+        lines = merged_last(x if mask is None else prims.select(mask, x, first), axes)
+        lines = prims.concatenate([stretch(first, (*lines.shape[:-1], 1)), lines], lines.ndim - 1)
     best = (argmax if name == "max" else argmin)(lines, -1, keepdims=True)
-    return ops.reshape(take_along_axis(lines, best), lines.shape[:-1])
+    return prims.reshape(take_along_axis(lines, best), lines.shape[:-1])
 
 
 @numpy_function
@@ -264,10 +264,12 @@ def _within_range(averaged: Callable[[Array], Array], x: Array) -> Array:
     result = averaged(x)
     if not (is_inexact(x.dtype) and is_inexact(result.dtype)) or x.dtype == np.float16:
         return result
-    if ops.surely_none(lost := ops.bitwise_not(is_finite(result))):
+    if prims.surely_none(lost := prims.bitwise_not(is_finite(result))):
         return result
-    shrunk = averaged(times(ops.stop_gradient(x), 1 / _MOST_TERMS))
-    value = ops.except_where(lost, ops.stop_gradient(result), lambda: times(shrunk, _MOST_TERMS))
+    shrunk = averaged(times(prims.stop_gradient(x), 1 / _MOST_TERMS))
+    value = prims.except_where(
+        lost, prims.stop_gradient(result), lambda: times(shrunk, _MOST_TERMS)
+    )
     return with_derivative_of(value, result)
 
 
@@ -285,7 +287,7 @@ def spread_weights(w: Array, x: Array, axes: Sequence[int]) -> Array:
             "Give them its shape, or the shape of the axes named by axis=."
         )
     order = sorted(range(w.ndim), key=axes.__getitem__)
-    return ops.broadcast_in_dim(ops.transpose(w, order), x.shape, sorted(axes))
+    return prims.broadcast_in_dim(prims.transpose(w, order), x.shape, sorted(axes))
 
 
 @numpy_function
@@ -337,7 +339,7 @@ def _deviations(
     x = cast(x, np.result_type(inexact_dtype(x.dtype), _working_dtype(dtype)))
     distances = subtract(x, _mean(x, axis, keepdims=True, where=where) if mean is None else mean)
     if (mask := _mask(where, distances)) is not None:
-        distances = ops.select(mask, distances, 0)
+        distances = prims.select(mask, distances, 0)
     count = cast(_count(x, axis, keepdims, where, x.dtype), real_dtype(distances.dtype))
     return distances, maximum(subtract(count, ddof), 0), real_dtype(dtype)
 
@@ -385,7 +387,7 @@ def _position(primitive: Primitive, a: Any, axis: int | None, keepdims: bool) ->
     x = to_array(a)
     line, line_axis = along(x, axis)
     if x.dtype.kind == "c":
-        line = complex_order.ranking(line, [line_axis], primitive is ops.argmax_p)
+        line = complex_order.ranking(line, [line_axis], primitive is prims.argmax_p)
     found = primitive(line, axis=line_axis)
     found = _unless_empty(found, primitive.name, line, [line_axis], "Check the size first.")
     return keeping(found, x, as_axes(axis, x.ndim), keepdims)
@@ -394,25 +396,25 @@ def _position(primitive: Primitive, a: Any, axis: int | None, keepdims: bool) ->
 @numpy_function
 def argmax(a: Any, axis: int | None = None, out: None = None, *, keepdims: bool = False) -> Array:
     """The position of the first largest element, or of the first NaN."""
-    return _position(ops.argmax_p, a, axis, keepdims)
+    return _position(prims.argmax_p, a, axis, keepdims)
 
 
 @numpy_function
 def argmin(a: Any, axis: int | None = None, out: None = None, *, keepdims: bool = False) -> Array:
     """The position of the first smallest element, or of the first NaN."""
-    return _position(ops.argmin_p, a, axis, keepdims)
+    return _position(prims.argmin_p, a, axis, keepdims)
 
 
 @numpy_function
 def cumsum(a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
     """The running sum along `axis`, or of the flattened array."""
-    return ops.cumsum(*along(with_rank(_accumulated(a, dtype), 1), axis))
+    return prims.cumsum(*along(with_rank(_accumulated(a, dtype), 1), axis))
 
 
 @numpy_function
 def cumprod(a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
     """The running product along `axis`, or of the flattened array."""
-    return ops.cumprod(*along(with_rank(_accumulated(a, dtype), 1), axis))
+    return prims.cumprod(*along(with_rank(_accumulated(a, dtype), 1), axis))
 
 
 def _cumulative(running: Array, x: Array, axis: int | None, first: int | None) -> Array:
@@ -421,8 +423,8 @@ def _cumulative(running: Array, x: Array, axis: int | None, first: int | None) -
     if first is None:
         return running
     running, axis = along(running, axis)
-    start = ops.full(replaced(running.shape, axis, 1), first, running.dtype)
-    return ops.concatenate([start, running], axis)
+    start = prims.full(replaced(running.shape, axis, 1), first, running.dtype)
+    return prims.concatenate([start, running], axis)
 
 
 @numpy_function

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-import ferrule
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, is_inexact
@@ -21,7 +20,8 @@ from ferrule.numpy.occurrences import true_positions
 from ferrule.numpy.promotion import promote, stretch
 from ferrule.numpy.reductions import all, any
 from ferrule.numpy.shapes import along, broadcast_arrays, ravel
-from ferrule.ops.checks import checked, shape_error
+from ferrule.primitives.checks import checked, shape_error
+from ferrule.system.loading import load
 
 # Up to this length, comparing with every element vectorises, and is quicker than bisecting.
 _LONGEST_COMPARED = 8
@@ -51,7 +51,7 @@ def searchsorted(
     if are_eager(table, values):
         order: Any = side
         return to_array(np.searchsorted(np.asarray(table), np.asarray(values), order))
-    table, values = ops.stop_gradient(table), ops.stop_gradient(values)
+    table, values = prims.stop_gradient(table), prims.stop_gradient(values)
     (length,) = table.shape
 
     def passes(element: Array) -> Array:
@@ -59,9 +59,9 @@ def searchsorted(
 
     def probe(low: Array, width: Any) -> Array:
         # From a choice, unlike a product, the compiler can tell that each probe is in range.
-        return ops.select(passes(ops.gather(table, [low + (width - 1)])), low + width, low)
+        return prims.select(passes(prims.gather(table, [low + (width - 1)])), low + width, low)
 
-    low = ops.full(values.shape, 0, INDEX)
+    low = prims.full(values.shape, 0, INDEX)
     if isinstance(length, int) and length <= _LONGEST_COMPARED:
         return builtins.sum((cast(passes(element), INDEX) for element in table), low)
     # The answer lies from `low` to `low + span`, a range that shrinks alike for every value.
@@ -69,10 +69,10 @@ def searchsorted(
         while length:
             low, length = probe(low, (length + 1) // 2), length // 2
         return low
-    return ferrule.lax.while_loop(
+    return load("ferrule.control.loops").while_loop(
         lambda state: state[1] > 0,
         lambda state: (probe(state[0], (state[1] + 1) // 2), state[1] // 2),
-        (low, ops.scalar(length, INDEX)),
+        (low, prims.scalar(length, INDEX)),
     )[0]
 
 
@@ -96,7 +96,7 @@ def _chosen(name: str, mask: Array, x: Array, axis: int, size: Any, fill_value: 
     positions, found = true_positions(mask, size, name)
     if found is None:
         return take(x, positions, axis, mode="raise")
-    positions = ops.select(found, positions, x.shape[axis])
+    positions = prims.select(found, positions, x.shape[axis])
     return take(x, positions, axis, mode="fill", fill_value=fill_value)
 
 

@@ -10,19 +10,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size
-from ferrule.ops.indexing import Combine
+from ferrule.primitives.indexing import Combine
 
 Update: TypeAlias = Combine | Literal["div", "pow"]
 COMBINERS = {
-    "add": ops.add,
-    "mul": ops.mul,
-    "div": ops.div,
-    "pow": ops.power,
-    "min": ops.minimum,
-    "max": ops.maximum,
+    "add": prims.add,
+    "mul": prims.mul,
+    "div": prims.div,
+    "pow": prims.power,
+    "min": prims.minimum,
+    "max": prims.maximum,
 }
 
 
@@ -48,24 +48,24 @@ class Window:
 
     def read(self, x: Array) -> Array:
         starts, sizes, strides, backwards = self._layout()
-        window = self._checked(x) if sizes == x.shape else ops.slice(x, starts, sizes, strides)
-        return ops.reshape(ops.rev(window, backwards), self.shape)
+        window = self._checked(x) if sizes == x.shape else prims.slice(x, starts, sizes, strides)
+        return prims.reshape(prims.rev(window, backwards), self.shape)
 
     def update(self, x: Array, values: Array, combine: Update) -> Array:
         starts, sizes, strides, backwards = self._layout()
-        values = ops.rev(ops.reshape(values, sizes), backwards)
+        values = prims.rev(prims.reshape(values, sizes), backwards)
         if sizes == x.shape:
             return self._checked(values if combine == "set" else COMBINERS[combine](x, values))
         if combine == "set" or combine == "add":
-            return ops.update_slice(x, values, starts, strides, combine)
-        combined = COMBINERS[combine](ops.slice(x, starts, sizes, strides), values)
-        return ops.update_slice(x, combined, starts, strides)
+            return prims.update_slice(x, values, starts, strides, combine)
+        combined = COMBINERS[combine](prims.slice(x, starts, sizes, strides), values)
+        return prims.update_slice(x, combined, starts, strides)
 
     def _checked(self, whole: Array) -> Array:
         """A window of everything has no use for a traced start, whose check would be dropped."""
         for span in self.spans:
             if isinstance(span.lowest, Array):
-                whole = ops.select(ops.eq(span.lowest, 0), whole, 0)
+                whole = prims.select(prims.eq(span.lowest, 0), whole, 0)
         return whole
 
     def _layout(self) -> tuple[list[Size | Array], Shape, list[int], list[int]]:
@@ -86,27 +86,29 @@ class Points:
     shape: Shape
 
     def read(self, x: Array) -> Array:
-        return ops.reshape(ops.gather(ops.reshape(x, self.operand_shape), self.indices), self.shape)
+        return prims.reshape(
+            prims.gather(prims.reshape(x, self.operand_shape), self.indices), self.shape
+        )
 
     def update(self, x: Array, values: Array, combine: Update) -> Array:
         if combine == "div" or combine == "pow":
             # Repeats of these come to one, with the product of their values.
-            ones = ops.full(self.shape, 1, x.dtype)
+            ones = prims.full(self.shape, 1, x.dtype)
             old, x = self.read(x), self.update(self.update(x, ones, "set"), values, "mul")
             return self.update(x, COMBINERS[combine](old, self.read(x)), "set")
-        values = ops.reshape(values, self._gathered_shape())
-        updated = ops.scatter(ops.reshape(x, self.operand_shape), values, self.indices, combine)
-        return ops.reshape(updated, x.shape)
+        values = prims.reshape(values, self._gathered_shape())
+        updated = prims.scatter(prims.reshape(x, self.operand_shape), values, self.indices, combine)
+        return prims.reshape(updated, x.shape)
 
     def in_range(self) -> Array:
         """Which elements of the result come from inside the operand."""
         inside = None
         for index, size in zip(self.indices, self.operand_shape, strict=False):
-            fits = ops.bitwise_and(ops.ge(index, 0), ops.lt(index, size))
-            inside = fits if inside is None else ops.bitwise_and(inside, fits)
+            fits = prims.bitwise_and(prims.ge(index, 0), prims.lt(index, size))
+            inside = fits if inside is None else prims.bitwise_and(inside, fits)
         assert inside is not None
-        spread = ops.broadcast_in_dim(inside, self._gathered_shape(), range(inside.ndim))
-        return ops.reshape(spread, self.shape)
+        spread = prims.broadcast_in_dim(inside, self._gathered_shape(), range(inside.ndim))
+        return prims.reshape(spread, self.shape)
 
     def _gathered_shape(self) -> Shape:
         return self.indices[0].shape + self.operand_shape[len(self.indices) :]

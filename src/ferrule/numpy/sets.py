@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import Any, NamedTuple
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.types import BOOL, INDEX
@@ -45,7 +45,7 @@ def _run_starts(ordered: Array, equal_nan: bool = True) -> Array:
     differs = later != earlier
     if equal_nan:
         differs &= ~(isnan(later) & isnan(earlier))
-    first = ops.full(ordered[:1].shape[:1], True, BOOL)
+    first = prims.full(ordered[:1].shape[:1], True, BOOL)
     return concatenate([first, any(differs, tuple(range(1, ordered.ndim)))])
 
 
@@ -56,26 +56,26 @@ def _kept(name: str, items: Array, keep: Array, size: Any, fill_value: Any) -> A
     if found is None:
         return result
     fill = result[:1] if fill_value is None else cast(fill_value, result.dtype)
-    return where(ops.broadcast_in_dim(found, result.shape, (0,)), result, fill)
+    return where(prims.broadcast_in_dim(found, result.shape, (0,)), result, fill)
 
 
 def _unique(a: Any, axis: int | None, equal_nan: bool, size: Any, fill_value: Any) -> UniqueAll:
     items, place = along(a, axis)
     items = moveaxis(items, place, 0)
     count = items.shape[0]
-    keys = ops.reshape(items, (count, dims.product(items.shape[1:]))).T
-    order = lexsort(keys[::-1]) if keys.shape[0] != 0 else ops.iota((count,))
+    keys = prims.reshape(items, (count, dims.product(items.shape[1:]))).T
+    order = lexsort(keys[::-1]) if keys.shape[0] != 0 else prims.iota((count,))
     ordered = items[order]
     starts = _run_starts(ordered, equal_nan and items.ndim == 1)
     values = _kept("unique", ordered, starts, size, fill_value)
     numbers = cumsum(starts) - 1
-    inverse = ops.scatter(ops.zeros_like(order), numbers, [order], "set", unique=True)
-    no_counts = ops.full(values.shape[:1], 0, INDEX)
+    inverse = prims.scatter(prims.zeros_like(order), numbers, [order], "set", unique=True)
+    no_counts = prims.full(values.shape[:1], 0, INDEX)
     return UniqueAll(
         moveaxis(values, 0, place),
         _kept("unique", order, starts, size, None),
-        ops.reshape(inverse, to_array(a).shape) if axis is None else inverse,
-        ops.scatter(no_counts, ops.full((count,), 1, INDEX), [numbers], "add"),
+        prims.reshape(inverse, to_array(a).shape) if axis is None else inverse,
+        prims.scatter(no_counts, prims.full((count,), 1, INDEX), [numbers], "add"),
     )
 
 
@@ -146,7 +146,7 @@ def isin(
     else:
         table = sort(table)
         places = searchsorted(table, x)
-    found = (places < table.shape[0]) & (ops.gather(table, [places]) == x)
+    found = (places < table.shape[0]) & (prims.gather(table, [places]) == x)
     return ~found if invert else found
 
 
@@ -174,7 +174,7 @@ def intersect1d(
     if not return_indices:
         return values
     other = argsort(y)
-    in_other = ops.gather(other, [searchsorted(y[other], values)])
+    in_other = prims.gather(other, [searchsorted(y[other], values)])
     return values, _kept("intersect1d", order, keep, size, None), in_other
 
 

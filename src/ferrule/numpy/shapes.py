@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size
@@ -25,9 +25,9 @@ from ferrule.numpy.arguments import (
 )
 from ferrule.numpy.conversion import to_array
 from ferrule.numpy.promotion import align, common_shape, stretch
-from ferrule.ops.checks import shape_error
-from ferrule.ops.creation import requiring
-from ferrule.ops.size_checks import with_size, with_valid_shape
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.creation import requiring
+from ferrule.primitives.size_checks import with_size, with_valid_shape
 
 
 def shape(a: Any) -> Shape:
@@ -63,8 +63,8 @@ def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None
         return transpose(reshape(transpose(x), sizes[::-1]))
     count = dims.product(sizes)
     if count != x.size and not dims.never_equal(count, x.size):  # as in x.reshape(-1, 2)
-        x = with_size(ops.reshape(x, (x.size,)), 0, count)
-    return with_valid_shape(ops.reshape(x, sizes))
+        x = with_size(prims.reshape(x, (x.size,)), 0, count)
+    return with_valid_shape(prims.reshape(x, sizes))
 
 
 @numpy_function
@@ -84,14 +84,14 @@ def merged_last(x: Array, axes: Sequence[int]) -> Array:
     """`x` with these axes joined into one, after the others."""
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     sizes = [*(x.shape[axis] for axis in kept), dims.product(x.shape[axis] for axis in axes)]
-    return ops.reshape(ops.transpose(x, [*kept, *sorted(axes)]), sizes)
+    return prims.reshape(prims.transpose(x, [*kept, *sorted(axes)]), sizes)
 
 
 @numpy_function
 def transpose(a: Any, axes: Axis = None) -> Array:
     """The axes in the order given, or reversed."""
     x = to_array(a)
-    return ops.transpose(x, range(x.ndim)[::-1] if axes is None else as_axes(axes, x.ndim))
+    return prims.transpose(x, range(x.ndim)[::-1] if axes is None else as_axes(axes, x.ndim))
 
 
 @numpy_function
@@ -101,7 +101,7 @@ def swapaxes(a: Any, axis1: int, axis2: int) -> Array:
     order = list(range(x.ndim))
     first, second = as_axis(axis1, x.ndim), as_axis(axis2, x.ndim)
     order[first], order[second] = second, first
-    return ops.transpose(x, order)
+    return prims.transpose(x, order)
 
 
 @numpy_function
@@ -120,7 +120,7 @@ def moveaxis(a: Any, source: Axis, destination: Axis) -> Array:
     order = [axis for axis in range(x.ndim) if axis not in sources]
     for place, axis in sorted(zip(destinations, sources, strict=True)):
         order.insert(place, axis)
-    return ops.transpose(x, order)
+    return prims.transpose(x, order)
 
 
 @numpy_function
@@ -129,7 +129,7 @@ def rollaxis(a: Any, axis: int, start: int = 0) -> Array:
     x, start = to_array(a), as_integer(start, "start")
     axis = as_axis(axis, x.ndim)
     start = start if start == x.ndim else as_axis(start, x.ndim)
-    return ops.moveaxis(x, axis, start - (axis < start))
+    return prims.moveaxis(x, axis, start - (axis < start))
 
 
 @numpy_function
@@ -145,7 +145,7 @@ def squeeze(a: Any, axis: Axis = None) -> Array:
             f"axis {axis} of an array of shape {x.shape} cannot be squeezed. "
             "Name only axes of size 1, or pick an element by indexing."
         )
-    result = ops.reshape(x, [n for each, n in enumerate(x.shape) if each not in removed])
+    result = prims.reshape(x, [n for each, n in enumerate(x.shape) if each not in removed])
     for kept in result.shape if axis is None else ():
         complaint = f"squeeze was traced to keep the axis of size {kept}. Name those to remove."
         result = requiring(result, abs(kept - 1) - 1, complaint)
@@ -158,7 +158,7 @@ def expand_dims(a: Any, axis: Axis = 0) -> Array:
     x, places = to_array(a), as_tuple(axis)
     rank = x.ndim + len(places)
     added, sizes = as_axes(places, rank), iter(x.shape)
-    return ops.reshape(x, [1 if each in added else next(sizes) for each in range(rank)])
+    return prims.reshape(x, [1 if each in added else next(sizes) for each in range(rank)])
 
 
 def _one_or_all(arrays: list[Array]) -> Any:
@@ -167,7 +167,7 @@ def _one_or_all(arrays: list[Array]) -> Any:
 
 def with_rank(x: Array, rank: int) -> Array:
     """`x` with leading axes of size 1 added until it has at least `rank`."""
-    return ops.reshape(x, (1,) * (rank - x.ndim) + x.shape)
+    return prims.reshape(x, (1,) * (rank - x.ndim) + x.shape)
 
 
 @numpy_function
@@ -204,14 +204,14 @@ def broadcast_arrays(*args: Any) -> tuple[Array, ...]:
     """The arrays, each broadcast to their common shape."""
     arrays = align(list(map(to_array, args)))
     common = common_shape(*(x.shape for x in arrays))
-    return tuple(ops.broadcast_to(x, common) for x in arrays)
+    return tuple(prims.broadcast_to(x, common) for x in arrays)
 
 
 @numpy_function
 def flip(m: Any, axis: Axis = None) -> Array:
     """The elements in reverse order along `axis`, or along every axis."""
     x = to_array(m)
-    return ops.rev(x, sorted(as_axes(axis, x.ndim)))
+    return prims.rev(x, sorted(as_axes(axis, x.ndim)))
 
 
 @numpy_function
@@ -241,7 +241,7 @@ def roll(a: Any, shift: Any, axis: Axis = None) -> Array:
     """The elements moved along `axis`, those that leave one end entering at the other."""
     x = to_array(a)
     if axis is None:
-        return ops.reshape(roll(ravel(x), shift, 0), x.shape)
+        return prims.reshape(roll(ravel(x), shift, 0), x.shape)
     shifts, axes = as_tuple(shift), as_tuple(axis)
     (count,) = common_shape((len(shifts),), (len(axes),))
     for n in range(count):
@@ -254,8 +254,8 @@ def _roll_axis(x: Array, shift: Any, axis: int) -> Array:
     if length == 0:
         return x
     if isinstance(shift, Tracer) and shift.dtype.kind in "iu":
-        start = ops.sub(length, ops.mod(ops.convert(shift, INDEX), length))
-        return ops.slice_axis(ops.concatenate([x, x], axis), axis, start, length)
+        start = prims.sub(length, prims.mod(prims.convert(shift, INDEX), length))
+        return prims.slice_axis(prims.concatenate([x, x], axis), axis, start, length)
     shift = as_length(shift, "a shift")
     if isinstance(length, int) or shift not in (0, 1, -1):
         moved = dims.minimum(dims.maximum(shift % length, 0), length)  # 0 if the axis is empty
@@ -264,5 +264,5 @@ def _roll_axis(x: Array, shift: Any, axis: int) -> Array:
     if moved == 0:
         return x
     kept = length - moved
-    pieces = ops.slice_axis(x, axis, kept, moved), ops.slice_axis(x, axis, 0, kept)
-    return ops.concatenate(pieces, axis)
+    pieces = prims.slice_axis(x, axis, kept, moved), prims.slice_axis(x, axis, 0, kept)
+    return prims.concatenate(pieces, axis)

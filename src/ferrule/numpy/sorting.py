@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.source import located
@@ -14,7 +14,7 @@ from ferrule.numpy.arguments import as_integer, as_tuple, numpy_function, requir
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.indexing import take_along_axis
 from ferrule.numpy.shapes import along
-from ferrule.ops.checks import shape_error
+from ferrule.primitives.checks import shape_error
 
 # A stable sort is a valid answer for each of them.
 _KINDS = (None, "quicksort", "mergesort", "heapsort", "stable")
@@ -33,9 +33,9 @@ def argsort(
     require_choice("sort", "kind", kind, _KINDS)
     x, axis = along(a, axis)
     if not descending:
-        return ops.argsort_p(x, axis=axis)
-    from_the_end = ops.argsort_p(ops.rev(x, [axis]), axis=axis)
-    return ops.sub(x.shape[axis] - 1, ops.rev(from_the_end, [axis]))
+        return prims.argsort_p(x, axis=axis)
+    from_the_end = prims.argsort_p(prims.rev(x, [axis]), axis=axis)
+    return prims.sub(x.shape[axis] - 1, prims.rev(from_the_end, [axis]))
 
 
 @numpy_function
@@ -50,7 +50,7 @@ def sort(
     """`a` in order along `axis`, or flattened if that is None."""
     x, axis = along(a, axis)
     order = argsort(x, axis, kind, descending=descending)
-    return ops.gather(x, [order if n == axis else ops.iota(x.shape, n) for n in range(x.ndim)])
+    return prims.gather(x, [order if n == axis else prims.iota(x.shape, n) for n in range(x.ndim)])
 
 
 @numpy_function

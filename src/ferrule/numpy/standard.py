@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-import ferrule
 from ferrule.core.array import Array
 from ferrule.core.types import INDEX
 from ferrule.numpy.arguments import refuse, require_choice
 from ferrule.numpy.data_types import isdtype
 from ferrule.numpy.promotion import FLOAT64
+from ferrule.system.loading import load
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _DTYPE_NAMES = """
@@ -45,10 +45,10 @@ class NamespaceInfo:
 def array_namespace(self: Array, /, *, api_version: str | None = None) -> Any:
     """`ferrule.numpy`."""
     require_choice("Array", "api_version", api_version, (None, *API_VERSIONS))
-    return ferrule.numpy
+    return load("ferrule.numpy")
 
 
 def to_device(self: Array, device: Any, /, *, stream: Any = None) -> Array:
-    """`ferrule.device_put(self, device)`."""
+    """`load("ferrule.jitting.transfer").device_put(self, device)`."""
     require_choice("to_device", "stream", stream, (None,))
-    return ferrule.device_put(self, device)
+    return load("ferrule.jitting.transfer").device_put(self, device)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array, HostArray, concrete
 from ferrule.core.dims import Dim, Shape, Size
 from ferrule.core.errors import ConcretizationError, ShapeError
@@ -19,7 +19,7 @@ from ferrule.numpy.conversion import to_array
 from ferrule.numpy.positions import position_of, span_of
 from ferrule.numpy.promotion import common_shape
 from ferrule.numpy.selections import Points, Span, Window
-from ferrule.ops.size_checks import conformed
+from ferrule.primitives.size_checks import conformed
 
 
 def is_mask(entry: Any) -> bool:
@@ -54,7 +54,7 @@ def _as_entry(entry: Any) -> Any:
     if array.dtype.kind in "biu":
         return array
     if array.size == 0 and not isinstance(entry, (Array, np.ndarray)):
-        return ops.convert(array, INDEX)  # an empty list has no dtype of its own
+        return prims.convert(array, INDEX)  # an empty list has no dtype of its own
     raise _not_an_index(array.type)
 
 
@@ -178,9 +178,9 @@ def _points(
         if isinstance(pick, Span):
             index, axes = _positions_in(pick), [next(span_axes)]
         else:
-            index = pick if isinstance(pick, Array) else ops.scalar(pick, INDEX)
+            index = pick if isinstance(pick, Array) else prims.scalar(pick, INDEX)
             axes = list(range(end - index.ndim, end))
-        indices.append(ops.broadcast_in_dim(index, index_shape, axes))
+        indices.append(prims.broadcast_in_dim(index, index_shape, axes))
     return Points(shape, indices, result_shape)
 
 
@@ -193,9 +193,9 @@ def _is_whole(pick: Any, length: Size) -> bool:
 def _positions_in(span: Span) -> Array:
     if span.positions is not None:
         return span.positions
-    positions = ops.iota((span.size,))
+    positions = prims.iota((span.size,))
     if span.step != 1:
-        positions = ops.mul(positions, abs(span.step))
+        positions = prims.mul(positions, abs(span.step))
     if isinstance(span.lowest, Array) or span.lowest != 0:
-        positions = ops.add(positions, span.lowest)
-    return ops.rev(positions, [0] if span.step < 0 else [])
+        positions = prims.add(positions, span.lowest)
+    return prims.rev(positions, [0] if span.step < 0 else [])

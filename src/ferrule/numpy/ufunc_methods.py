@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-import ferrule
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.numpy import nan_reductions, reductions
@@ -17,7 +16,8 @@ from ferrule.numpy.conversion import asarray, cast, to_array
 from ferrule.numpy.joining import concatenate
 from ferrule.numpy.promotion import stretch
 from ferrule.numpy.shapes import merged_last, moveaxis
-from ferrule.ops.creation import requiring
+from ferrule.primitives.creation import requiring
+from ferrule.system.loading import load
 
 _REDUCTIONS: dict[str, Callable[..., Array]] = {
     "add": reductions.sum,
@@ -44,7 +44,9 @@ def _running(function: Callable[..., Array], rows: Array) -> Array:
     if rows.shape[0] == 0:
         return rows
     first = rows.at[0].get(mode="fill")
-    _, rest = ferrule.lax.scan(lambda total, row: (function(total, row),) * 2, first, rows[1:])
+    _, rest = load("ferrule.control.loops").scan(
+        lambda total, row: (function(total, row),) * 2, first, rows[1:]
+    )
     return concatenate([rows[:1], rest])
 
 
@@ -56,7 +58,7 @@ def give_methods(function: Any) -> None:
     def outer(A: Any, B: Any, /, *, dtype: Any = None) -> Array:
         """The function of every element of `A` with every element of `B`."""
         a, b = to_array(A), to_array(B)
-        return function(ops.reshape(a, a.shape + (1,) * b.ndim), b, dtype=dtype)
+        return function(prims.reshape(a, a.shape + (1,) * b.ndim), b, dtype=dtype)
 
     def accumulate(array: Any, axis: int = 0, dtype: Any = None, out: None = None) -> Array:
         """The running result along `axis`."""

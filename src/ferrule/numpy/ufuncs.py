@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, as_dtype
@@ -65,7 +65,7 @@ def elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
         if (mask := as_mask(where)) is None:
             return result
         results = result if ufunc.nout > 1 else [result]
-        kept = tuple(ops.select(*align([mask, x]), 0) for x in results)
+        kept = tuple(prims.select(*align([mask, x]), 0) for x in results)
         return kept if ufunc.nout > 1 else kept[0]
 
     return numpy_function(function, with_keywords)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ferrule import numpy as xp
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array, is_python_scalar
 from ferrule.core.source import located
@@ -16,7 +16,7 @@ from ferrule.core.types import real_dtype
 from ferrule.numpy.arguments import as_shape
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import FLOAT64, stretch
-from ferrule.ops.checks import checked
+from ferrule.primitives.checks import checked
 from ferrule.random.arguments import dtype_of_kind, float_dtype, require, require_ordered
 from ferrule.random.keys import SECOND_DRAW, UINT32, UINT64, draw, to_unit
 
@@ -55,13 +55,13 @@ def normal(key: Any, shape: Any = (), dtype: Any = None) -> Array:
         tail = 1 - to_unit(words, FLOAT64)
         turn = to_unit(draw(key, shape, SECOND_DRAW), FLOAT64)
     else:
-        tail = (ops.convert(ops.convert(words, UINT32), _FLOAT32) + 0.5) * 2.0**-32
+        tail = (prims.convert(prims.convert(words, UINT32), _FLOAT32) + 0.5) * 2.0**-32
         turn = to_unit(words, _FLOAT32)
     angle = 2 * math.pi * turn
     if dtype.kind == "c":
-        radius = ops.sqrt(-ops.log(tail))
-        return ops.make_complex(radius * ops.cos(angle), radius * ops.sin(angle))
-    return ops.convert(ops.sqrt(-2 * ops.log(tail)) * ops.cos(angle), dtype)
+        radius = prims.sqrt(-prims.log(tail))
+        return prims.make_complex(radius * prims.cos(angle), radius * prims.sin(angle))
+    return prims.convert(prims.sqrt(-2 * prims.log(tail)) * prims.cos(angle), dtype)
 
 
 def bernoulli(key: Any, p: Any = 0.5, shape: Any = None) -> Array:

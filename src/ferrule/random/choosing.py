@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from ferrule import numpy as xp
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim
@@ -14,9 +14,9 @@ from ferrule.lax import top_k
 from ferrule.numpy.arguments import as_axis, as_length, as_shape
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import FLOAT64, stretch
-from ferrule.ops.checks import checked, shape_error
-from ferrule.ops.creation import requiring
-from ferrule.ops.size_checks import with_size
+from ferrule.primitives.checks import checked, shape_error
+from ferrule.primitives.creation import requiring
+from ferrule.primitives.size_checks import with_size
 from ferrule.random.basic import randint
 from ferrule.random.continuous import gumbel
 from ferrule.random.keys import draw, key_data, open_unit
@@ -76,7 +76,7 @@ def categorical(
     if replace:
         return _provided(valid, xp.argmax(scores + gumbel(key, scores.shape), -1))
     best, chosen = top_k(logits + gumbel(key, (*shape[leading:], classes)), count)
-    return ops.reshape(xp.moveaxis(_provided(valid & (best > -math.inf), chosen), -1, 0), shape)
+    return prims.reshape(xp.moveaxis(_provided(valid & (best > -math.inf), chosen), -1, 0), shape)
 
 
 def _provided(valid: Array, chosen: Array) -> Array:
@@ -101,7 +101,7 @@ def _positions(key: Any, length: Any, shape: Any, replace: bool, p: Any) -> Arra
     if p is None:
         if replace:
             return randint(key, shape, 0, length)
-        return ops.reshape(with_size(permutation(key, length)[:count], 0, count), shape)
+        return prims.reshape(with_size(permutation(key, length)[:count], 0, count), shape)
     weights = cast(p, FLOAT64)
     if weights.shape != (length,):
         raise shape_error(

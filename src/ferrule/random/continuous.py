@@ -13,8 +13,8 @@ from ferrule.core.array import Array
 from ferrule.numpy.arguments import as_length, as_shape, require_choice
 from ferrule.numpy.conversion import cast
 from ferrule.numpy.promotion import FLOAT64, common_shape, stretch
-from ferrule.ops.checks import shape_error
-from ferrule.ops.special.error_function import erfcx, log_ndtr, ndtri
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.special.error_function import erfcx, log_ndtr, ndtri
 from ferrule.random.arguments import (
     as_floats,
     dtype_of_kind,

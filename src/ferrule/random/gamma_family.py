@@ -14,14 +14,14 @@ from ferrule import numpy as xp
 from ferrule.core.array import Array
 from ferrule.numpy.arguments import as_length, as_shape
 from ferrule.numpy.conversion import to_array
-from ferrule.ops.checks import shape_error
-from ferrule.ops.special.incomplete import log_quantile_slope
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.special.incomplete import log_quantile_slope
 from ferrule.random.arguments import as_floats, positive
 from ferrule.random.basic import normal, uniform
 from ferrule.random.continuous import exponential
 from ferrule.random.keys import split
 from ferrule.random.rejection import until_accepted
-from ferrule.transforms.custom import custom_jvp
+from ferrule.transforms.custom.functions import custom_jvp
 
 # Below this shape a draw is 0 and has slope 0, while the slope of its logarithm may overflow.
 _TINY = 1e-140

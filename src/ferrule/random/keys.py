@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ferrule import numpy as xp
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape
@@ -37,20 +37,20 @@ def _packed(key: Any) -> Array:
                 "random.key(seed); for several keys, pick one or use vmap."
             )
         )
-    words = ops.convert(key, UINT64)
+    words = prims.convert(key, UINT64)
     return (words[0] << 32) | words[1]
 
 
 def _unpacked(keys: Array) -> Array:
-    return ops.convert(xp.stack([keys >> 32, keys], axis=-1), UINT32)
+    return prims.convert(xp.stack([keys >> 32, keys], axis=-1), UINT32)
 
 
 def draw(key: Any, shape: Shape, first_counter: int = _FIRST_DRAW) -> Array:
     """64 random bits for each element."""
-    counters = ops.convert(ops.iota((dims.product(shape),)), UINT64)
+    counters = prims.convert(prims.iota((dims.product(shape),)), UINT64)
     if first_counter:
         counters = counters + first_counter
-    return ops.threefry(_packed(key), ops.reshape(counters, shape))
+    return prims.threefry(_packed(key), prims.reshape(counters, shape))
 
 
 def _as_word(name: str, value: Any) -> Array:
@@ -62,7 +62,7 @@ def _as_word(name: str, value: Any) -> Array:
         raise TypeError(
             located(f"{name} takes one integer, not {x.type}. Use int(), or vmap for several.")
         )
-    return ops.convert(x, UINT64)
+    return prims.convert(x, UINT64)
 
 
 def key(seed: Any) -> Array:
@@ -82,20 +82,20 @@ def split(key: Any, num: Any = 2) -> Array:
 
 def fold_in(key: Any, data: Any) -> Array:
     """A new key for each value of the integer `data`, such as the number of a step."""
-    return _unpacked(ops.threefry(draw(key, (), _FOLD_IN), _as_word("fold_in", data)))
+    return _unpacked(prims.threefry(draw(key, (), _FOLD_IN), _as_word("fold_in", data)))
 
 
 def bits(key: Any, shape: Any = (), dtype: Any = None) -> Array:
     """Unsigned integers whose bits are all random; uint64 by default."""
     dtype = dtype_of_kind("bits", dtype, UINT64, "u")
-    return ops.convert(draw(key, as_shape(shape)), dtype)
+    return prims.convert(draw(key, as_shape(shape)), dtype)
 
 
 def to_unit(words: Array, dtype: np.dtype[Any]) -> Array:
     """Floats in [0, 1): the top bits of `words` as the fraction of a float in [1, 2), less 1."""
     unsigned = np.dtype(f"u{dtype.itemsize}")
-    fraction = ops.convert(words >> (64 - np.finfo(dtype).nmant), unsigned)
-    return ops.bitcast(fraction | int(np.ones((), dtype).view(unsigned)), dtype) - 1
+    fraction = prims.convert(words >> (64 - np.finfo(dtype).nmant), unsigned)
+    return prims.bitcast(fraction | int(np.ones((), dtype).view(unsigned)), dtype) - 1
 
 
 def open_unit(key: Any, shape: Shape, first_counter: int = _FIRST_DRAW) -> Array:

@@ -13,7 +13,7 @@ from ferrule.numpy.arguments import require_choice
 from ferrule.numpy.conversion import cast
 from ferrule.numpy.padding import folded
 from ferrule.numpy.promotion import FLOAT64, promote_inexact
-from ferrule.ops.checks import shape_error
+from ferrule.primitives.checks import shape_error
 
 __all__ = ["map_coordinates"]
 

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ferrule import lax, ops
+from ferrule import lax
 from ferrule import numpy as xp
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size
@@ -26,9 +27,9 @@ from ferrule.numpy.arguments import (
 )
 from ferrule.numpy.conversion import to_array
 from ferrule.numpy.promotion import common_shape, promote, promote_inexact
-from ferrule.ops.checks import shape_error
-from ferrule.ops.creation import requiring
-from ferrule.ops.linalg.stacks import conjugated
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.creation import requiring
+from ferrule.primitives.linalg.stacks import conjugated
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve"]
 
@@ -63,7 +64,7 @@ def _larger_first(name: str, x: Array, y: Array, axes: Sequence[int]) -> tuple[A
 
 def _middle(full: Array, shape: Shape) -> Array:
     starts = [(whole - kept) // 2 for whole, kept in zip(full.shape, shape, strict=True)]
-    return ops.slice(full, starts, shape)
+    return prims.slice(full, starts, shape)
 
 
 def _where_covered(x: Array, kernel: Array) -> Array:
@@ -76,8 +77,8 @@ def _where_covered(x: Array, kernel: Array) -> Array:
     count = kernel.shape[axis]
 
     def add_row(row: Array, total: Array) -> Array:
-        band = ops.slice_axis(x, axis, count - 1 - row, shape[axis])
-        return total + _where_covered(band, ops.slice_axis(kernel, axis, to_array(row), 1))
+        band = prims.slice_axis(x, axis, count - 1 - row, shape[axis])
+        return total + _where_covered(band, prims.slice_axis(kernel, axis, to_array(row), 1))
 
     return lax.fori_loop(0, count, add_row, xp.zeros(shape, x.dtype))
 
@@ -124,7 +125,7 @@ def _by_fft(name: str, x: Array, y: Array, mode: str, axes: Sequence[int]) -> Ar
     lengths = [_fast_length(full[axis], real) for axis in axes]
     padded = back(forward(x, lengths, axes) * forward(y, lengths, axes), lengths, axes)
     shape = {"full": full, "same": x.shape, "valid": valid}[mode]
-    return _middle(ops.slice(padded, [0] * x.ndim, full), shape)
+    return _middle(prims.slice(padded, [0] * x.ndim, full), shape)
 
 
 def _convolution(name: str, x: Array, y: Array, mode: str, method: str) -> Array:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from ferrule import nn, ops
+from ferrule import nn
 from ferrule import numpy as xp
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.nn import logsumexp
 from ferrule.numpy.arguments import Axis, as_integer, numpy_function
 from ferrule.numpy.promotion import align, promote_inexact
-from ferrule.ops.checks import require_kind
-from ferrule.ops.special import (
+from ferrule.primitives.checks import require_kind
+from ferrule.primitives.special import (
     bessel,
     error_function,
     gamma_function,
@@ -23,9 +24,9 @@ from ferrule.ops.special import (
     logarithms,
     quantiles,
 )
-from ferrule.ops.special.building import FLOAT64
-from ferrule.ops.special.densities import log_binomial_coefficient
-from ferrule.ops.special.zeta import hurwitz_zeta
+from ferrule.primitives.special.building import FLOAT64
+from ferrule.primitives.special.densities import log_binomial_coefficient
+from ferrule.primitives.special.zeta import hurwitz_zeta
 from ferrule.typing import ArrayLike
 
 __all__ = [
@@ -105,11 +106,11 @@ def _published(operation: Callable[..., Array], name: str, arity: int) -> Callab
     return numpy_function(function)
 
 
-def _public(primitive: ops.Elementwise) -> Callable[..., Array]:
+def _public(primitive: prims.Elementwise) -> Callable[..., Array]:
     return _published(primitive, primitive.name, len(primitive.slopes))
 
 
-def _of_order(primitive: ops.Elementwise, order: int) -> Callable[..., Array]:
+def _of_order(primitive: prims.Elementwise, order: int) -> Callable[..., Array]:
     return _published(lambda x: primitive(order, x), f"{primitive.name[0]}{order}", 1)
 
 
@@ -144,7 +145,7 @@ y0, y1 = _of_order(bessel.yv, 0), _of_order(bessel.yv, 1)
 exp1, expi = _public(bessel.exp1), _public(bessel.expi)
 hyp1f1, hyp2f1 = _public(hypergeometric.hyp1f1), _public(hypergeometric.hyp2f1)
 
-expit = _published(ops.logistic, "expit", 1)
+expit = _published(prims.logistic, "expit", 1)
 log_expit = _published(nn.log_sigmoid, "log_expit", 1)
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ferrule.arguments import FlatFunction, require_callable
 from ferrule.core.array import as_array
+from ferrule.core.flags import marked, merge, unmarked
 from ferrule.core.source import located
 from ferrule.core.types import is_inexact
 from ferrule.testing import numerics
-from ferrule.transforms.arguments import FlatFunction, require_callable
 from ferrule.transforms.derivatives import jvp, vjp
-from ferrule.transforms.flags import marked, merge, unmarked
 
 _MODES = {"fwd": "forward mode (jvp)", "rev": "reverse mode (vjp)"}
 FlatMap = Callable[..., Sequence[Any]]

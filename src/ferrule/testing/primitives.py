@@ -285,7 +285,7 @@ class _Checker:
         # A size that no axis has, so that one axis cannot pass for another.
         taken = {size for x in (*self.operands, *self.results) for size in x.shape}
         size = next(n for n in range(2, len(taken) + 3) if n not in taken)
-        lanes = [self._lane(lane) for lane in range(size)]
+        batch = [self._lane(lane) for lane in range(size)]
         first, last = [0] * len(self.operands), [x.ndim for x in self.operands]
         mixed = [axis * (n % 2) for n, axis in enumerate(last)]
         patterns = {
@@ -294,7 +294,7 @@ class _Checker:
             for batched in reversed(self.groups(range(len(self.operands))))
         }
         for axes in patterns:
-            self._check_batch(lanes, axes)
+            self._check_batch(batch, axes)
 
     def _lane(self, lane: int) -> list[np.ndarray]:
         """Operands near the example's. Integers may be indices, so they vary only if they must."""
@@ -307,10 +307,10 @@ class _Checker:
             for x in self.operands
         ]
 
-    def _check_batch(self, lanes: Sequence[Arrays], axes: Sequence[int | None]) -> None:
+    def _check_batch(self, batch: Sequence[Arrays], axes: Sequence[int | None]) -> None:
         batched = [n for n, axis in enumerate(axes) if axis is not None]
-        rows = [self.run(*self.with_values(batched, [lane[n] for n in batched])) for lane in lanes]
-        stacks = [np.stack([lane[n] for lane in lanes], axes[n] or 0) for n in batched]
+        rows = [self.run(*self.with_values(batched, [lane[n] for n in batched])) for lane in batch]
+        stacks = [np.stack([lane[n] for lane in batch], axes[n] or 0) for n in batched]
         rule = "the def_batching rule"
         with self.blaming(rule):
             found = vmap(self.bind, tuple(axes))(*self.with_values(batched, stacks))

@@ -8,16 +8,18 @@ puts no NaN into the gradient of what the lanes share.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import hooks
-from ferrule.core.array import Array, as_array
+from ferrule.core.array import Array, as_array, strong
 from ferrule.core.dims import Size
 from ferrule.core.errors import ConcretizationError
 from ferrule.core.evaluate import replay
+from ferrule.core.flags import Flags
 from ferrule.core.primitive import (
     Axes,
+    Batched,
     Builtin,
     Operands,
     Params,
@@ -27,47 +29,16 @@ from ferrule.core.primitive import (
     result_types,
     run_lowering,
 )
-from ferrule.core.program import Program, effects_of
+from ferrule.core.program import Program, cached_on_program, effects_of
 from ferrule.core.source import located
 from ferrule.core.trace import Trace, Tracer, active_trace, escaped, under
-from ferrule.core.types import BOOL, ShapedArray, is_inexact
-from ferrule.transforms.arguments import strong
-from ferrule.transforms.flags import Flags
-from ferrule.transforms.higher_order import Batched, HigherOrder, cached_on_program
+from ferrule.core.types import BOOL, ShapedArray
+from ferrule.transforms.higher_order import Batch, HigherOrder
 from ferrule.transforms.messages import communicates
 from ferrule.transforms.stage import stage_closed
 
 
-class Lanes(NamedTuple):
-    """A batch of `size` lanes, of which those in `mask` are on; with no mask, all are.
-
-    Lanes that are the `columns` of one Jacobian share a single run of each unbatched effect. A
-    message is batched whatever its operands are, since its peer's may be, unless the lanes
-    `shares_messages`: in `jacfwd` the primal ones are batched on no process, and tangents on all.
-    """
-
-    size: Size
-    mask: Array | None = None
-    columns: bool = False
-    shares_messages: bool = False
-
-    @property
-    def operands(self) -> list[Array]:
-        """What a program batched for these lanes takes before its own inputs."""
-        return [] if self.mask is None else [self.mask]
-
-    def any_on(self) -> Array:
-        assert self.mask is not None
-        return ops.reduce_max(self.mask, [0])
-
-    def guard(self, x: Array, axis: int | None) -> Array:
-        """`x` with zeros in the lanes that are off, which also masks its cotangent."""
-        if self.mask is None or axis is None or not is_inexact(x.dtype):
-            return x
-        return ops.select(ops.broadcast_in_dim(self.mask, x.shape, (axis,)), x, 0)
-
-
-def lane_type(x: Array | ShapedArray, axis: int | None) -> ShapedArray:
+def example_type(x: Array | ShapedArray, axis: int | None) -> ShapedArray:
     return ShapedArray([n for a, n in enumerate(x.shape) if a != axis], x.dtype)
 
 
@@ -81,10 +52,10 @@ def leading_axes(batched: Flags) -> list[int | None]:
     return [0 if flag else None for flag in batched]
 
 
-def select_lanes(chosen: Array, on_true: Operands, on_false: Operands) -> list[Array]:
+def select_examples(chosen: Array, on_true: Operands, on_false: Operands) -> list[Array]:
     """Choose lane by lane between arrays that are batched along axis 0."""
     return [
-        ops.select(ops.broadcast_in_dim(chosen, x.shape, (0,)), x, y)
+        prims.select(prims.broadcast_in_dim(chosen, x.shape, (0,)), x, y)
         for x, y in zip(on_true, on_false, strict=True)
     ]
 
@@ -96,7 +67,7 @@ class BatchTracer(Tracer):
 
     def __init__(self, trace: Trace, value: Array, axis: int) -> None:
         self.owner, self.value, self.axis = trace, value, axis
-        self.type, self.weak = lane_type(value, axis), False
+        self.type, self.weak = example_type(value, axis), False
 
     def _concrete(self, purpose: str) -> NoReturn:
         if self.owner.ended:
@@ -115,9 +86,9 @@ class BatchTrace(Trace):
 
     passes_calls_on = True
 
-    def __init__(self, name: str, lanes: Lanes) -> None:
+    def __init__(self, name: str, batch: Batch) -> None:
         super().__init__(name)
-        self.lanes = lanes
+        self.batch = batch
 
     def pack(self, values: Operands, axes: Axes) -> list[Array]:
         pairs = zip(values, axes, strict=True)
@@ -139,58 +110,58 @@ class BatchTrace(Trace):
         values, axes = self.unpack(operands)
         token = active_trace.set(self.parent)
         try:
-            if axes.count(None) == len(axes) and not self._sees_lanes(primitive, params):
+            if axes.count(None) == len(axes) and not self._sees_batch(primitive, params):
                 return self.parent.process(primitive, values, params)
             if primitive.effect == "linear":
-                return self.pack(*_batch_message(self.lanes, primitive, values, axes, params))
+                return self.pack(*_batch_message(self.batch, primitive, values, axes, params))
             if isinstance(primitive, HigherOrder):
-                return self.pack(*primitive.batch(self.lanes, values, axes, params))
+                return self.pack(*primitive.batch(self.batch, values, axes, params))
             if not isinstance(primitive, Builtin):
                 return self.pack(*self._batch_users(primitive, values, axes, params))
             # Checked here, a mistake is reported in the shapes that the user's function sees.
             result_types(primitive, [operand.type for operand in operands], params)
-            return self.pack(*_batch_builtin(self.lanes, primitive, values, axes, params))
+            return self.pack(*_batch_builtin(self.batch, primitive, values, axes, params))
         finally:
             active_trace.reset(token)
 
-    def _sees_lanes(self, primitive: Primitive, params: Params) -> bool:
+    def _sees_batch(self, primitive: Primitive, params: Params) -> bool:
         """Whether the lanes matter to an operation even if none of its operands is batched."""
         if isinstance(primitive, Builtin) and not isinstance(primitive, HigherOrder):
-            return primitive is ops.check_bounds_p and self.lanes.mask is not None
-        if self.lanes.mask is not None:
+            return primitive is prims.check_bounds_p and self.batch.mask is not None
+        if self.batch.mask is not None:
             return True
         effects = effects_of(primitive, params)
-        if communicates(effects) and not self.lanes.shares_messages:
+        if communicates(effects) and not self.batch.shares_messages:
             return True
-        return not self.lanes.columns and bool(effects)
+        return not self.batch.columns and bool(effects)
 
     def _batch_users(
         self, primitive: Primitive, operands: Operands, axes: Axes, params: Params
     ) -> Batched:
-        lanes = self.lanes
-        if lanes.mask is None and any(axis is not None for axis in axes):
+        batch = self.batch
+        if batch.mask is None and any(axis is not None for axis in axes):
             if "batching" in primitive.rules:
-                return _run_users_rule(lanes.size, primitive, operands, axes, params)
+                return _run_users_rule(batch.size, primitive, operands, axes, params)
             # Batching the general lowering would pass over a platform's own.
             if primitive.lowerings.keys() == {None} and not primitive.effect:
                 lowering, tracers = primitive.lowerings[None], self.pack(operands, axes)
-                expected = _lane_results(primitive, operands, axes, params)
+                expected = _example_results(primitive, operands, axes, params)
                 with under(self):
                     return self.unpack(run_lowering(primitive, lowering, tracers, params, expected))
-        guarded = list(map(lanes.guard, operands, axes))
-        return hooks.map_lanes(primitive, guarded, axes, params, lanes)
+        guarded = list(map(batch.guard, operands, axes))
+        return hooks.map_examples(primitive, guarded, axes, params, batch)
 
 
 def _batch_message(
-    lanes: Lanes, primitive: Primitive, operands: Operands, axes: Axes, params: Params
+    batch: Batch, primitive: Primitive, operands: Operands, axes: Axes, params: Params
 ) -> Batched:
     """One message for all the lanes, if the primitive can take a batch."""
-    if lanes.mask is None and isinstance(primitive, HigherOrder):
-        return primitive.batch(lanes, operands, axes, params)
-    if lanes.mask is not None or not takes_batches(primitive):
-        return hooks.map_lanes(primitive, operands, axes, params, lanes)
-    whole = [ops.batch_at(x, axis, lanes.size) for x, axis in zip(operands, axes, strict=True)]
-    return _run_users_rule(lanes.size, primitive, whole, [0] * len(whole), params)
+    if batch.mask is None and isinstance(primitive, HigherOrder):
+        return primitive.batch(batch, operands, axes, params)
+    if batch.mask is not None or not takes_batches(primitive):
+        return hooks.map_examples(primitive, operands, axes, params, batch)
+    whole = [prims.batch_at(x, axis, batch.size) for x, axis in zip(operands, axes, strict=True)]
+    return _run_users_rule(batch.size, primitive, whole, [0] * len(whole), params)
 
 
 def takes_batches(primitive: Primitive) -> bool:
@@ -198,45 +169,45 @@ def takes_batches(primitive: Primitive) -> bool:
 
 
 def _batch_builtin(
-    lanes: Lanes, primitive: Builtin, operands: Operands, axes: Axes, params: Params
+    batch: Batch, primitive: Builtin, operands: Operands, axes: Axes, params: Params
 ) -> Batched:
-    if lanes.mask is not None:
-        if primitive is ops.check_bounds_p:
-            return _check_lanes_that_are_on(lanes, operands, axes, params)
-        gathers = primitive is ops.slice_p and any(axis is not None for axis in axes[1:])
-        if gathers or (primitive.flow is None and primitive is not ops.broadcast_in_dim_p):
-            operands = list(map(lanes.guard, operands, axes))  # this transpose drops masks
+    if batch.mask is not None:
+        if primitive is prims.check_bounds_p:
+            return _check_examples_that_are_on(batch, operands, axes, params)
+        gathers = primitive is prims.slice_p and any(axis is not None for axis in axes[1:])
+        if gathers or (primitive.flow is None and primitive is not prims.broadcast_in_dim_p):
+            operands = list(map(batch.guard, operands, axes))  # this transpose drops masks
     results, result_axes = primitive.rules["batching"](operands, axes, **params)
     return (results, result_axes) if primitive.multiple_results else ([results], [result_axes])
 
 
-def _check_lanes_that_are_on(
-    lanes: Lanes, operands: Operands, axes: Axes, params: Params
+def _check_examples_that_are_on(
+    batch: Batch, operands: Operands, axes: Axes, params: Params
 ) -> Batched:
-    assert lanes.mask is not None
+    assert batch.mask is not None
     if all(axis is None for axis in axes):
         index, active = operands
-        active = ops.bitwise_and(active, lanes.any_on())
-        return [ops.check_bounds_p(index, active, **params)], [None]
+        active = prims.bitwise_and(active, batch.any_on())
+        return [prims.check_bounds_p(index, active, **params)], [None]
 
     def check(index: Array, active: Array, on: Array) -> list[Array]:
-        return [ops.check_bounds_p(index, ops.bitwise_and(active, on), **params)]
+        return [prims.check_bounds_p(index, prims.bitwise_and(active, on), **params)]
 
-    return run_batched(check, [*operands, lanes.mask], [*axes, 0], Lanes(lanes.size))
+    return run_batched(check, [*operands, batch.mask], [*axes, 0], Batch(batch.size))
 
 
-def _lane_results(
+def _example_results(
     primitive: Primitive, operands: Operands, axes: Axes, params: Params
 ) -> list[ShapedArray] | None:
     if "abstract_eval" not in primitive.rules:
         return None
-    return result_types(primitive, list(map(lane_type, operands, axes)), params)
+    return result_types(primitive, list(map(example_type, operands, axes)), params)
 
 
 def _run_users_rule(
     size: Size, primitive: Primitive, operands: Operands, axes: Axes, params: Params
 ) -> Batched:
-    expected = _lane_results(primitive, operands, axes, params)
+    expected = _example_results(primitive, operands, axes, params)
     returned = primitive.rules["batching"](tuple(operands), tuple(axes), **params)
 
     def mistake(what: str) -> TypeError:
@@ -259,7 +230,9 @@ def _run_users_rule(
                 raise mistake(f"gave the axis {axis!r} for a result of shape {x.shape}")
             result_axes[position] = axis % x.ndim
     if expected is not None:
-        check_results(primitive, "batching", list(map(lane_type, results, result_axes)), expected)
+        check_results(
+            primitive, "batching", list(map(example_type, results, result_axes)), expected
+        )
     return results, result_axes
 
 
@@ -267,49 +240,49 @@ def run_batched(
     function: Callable[..., Sequence[Array]],
     operands: Operands,
     axes: Axes,
-    lanes: Lanes,
+    batch: Batch,
     name: str = "vmap",
 ) -> tuple[list[Array], list[int | None]]:
     """The results of `function` in all the lanes, and their batch axes."""
-    with BatchTrace(name, lanes) as trace:
+    with BatchTrace(name, batch) as trace:
         return trace.unpack(function(*trace.pack(operands, axes)))
 
 
 def replay_batched(
-    program: Program, operands: Operands, axes: Axes, lanes: Lanes
+    program: Program, operands: Operands, axes: Axes, batch: Batch
 ) -> tuple[list[Array], list[int | None]]:
-    return run_batched(lambda *inputs: replay(program, inputs), operands, axes, lanes)
+    return run_batched(lambda *inputs: replay(program, inputs), operands, axes, batch)
 
 
 def batch_program(
-    program: Program, axes: Axes, lanes: Lanes, force: Flags | None = None
+    program: Program, axes: Axes, batch: Batch, force: Flags | None = None
 ) -> tuple[Program, Axes]:
     """`program` for `lanes.operands` and inputs batched along `axes`, and its outputs' axes.
 
     The outputs marked in `force` are batched along axis 0.
     """
     forced = list(force or [False] * len(program.outputs))
-    masked = lanes.mask is not None
-    return _batch_program(program, list(axes), lanes._replace(mask=None), masked, forced)
+    masked = batch.mask is not None
+    return _batch_program(program, list(axes), batch._replace(mask=None), masked, forced)
 
 
 @cached_on_program
 def _batch_program(
-    program: Program, axes: Axes, lanes: Lanes, masked: bool, force: Flags
+    program: Program, axes: Axes, batch: Batch, masked: bool, force: Flags
 ) -> tuple[Program, Axes]:
     result_axes: list[Any] = []
 
     def batched(*inputs: Array) -> list[Array]:
-        inner = lanes._replace(mask=inputs[0]) if masked else lanes
+        inner = batch._replace(mask=inputs[0]) if masked else batch
         results, result_axes[:] = replay_batched(program, inputs[masked:], axes, inner)
         for position, forced in enumerate(force):
             if forced:
-                results[position] = ops.batch_at(
-                    results[position], result_axes[position], lanes.size
+                results[position] = prims.batch_at(
+                    results[position], result_axes[position], batch.size
                 )
                 result_axes[position] = 0
         return results
 
-    types = [batched_type(t, a, lanes.size) for t, a in zip(program.input_types, axes, strict=True)]
-    mask_types = [ShapedArray((lanes.size,), BOOL)] * masked
+    types = [batched_type(t, a, batch.size) for t, a in zip(program.input_types, axes, strict=True)]
+    mask_types = [ShapedArray((batch.size,), BOOL)] * masked
     return stage_closed(batched, [*mask_types, *types], "vmap"), result_axes

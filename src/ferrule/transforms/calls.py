@@ -10,23 +10,25 @@ from collections.abc import Sequence
 from ferrule.core.array import Array
 from ferrule.core.dims import symbol
 from ferrule.core.evaluate import replay
-from ferrule.core.primitive import Axes, Operands, Params, Tangents, bind_all
+from ferrule.core.flags import Flags, present, spread, without_none
+from ferrule.core.primitive import (
+    Axes,
+    Batched,
+    LinearOperands,
+    Operands,
+    Paired,
+    Params,
+    Tangents,
+    bind_all,
+)
 from ferrule.core.program import Program
 from ferrule.core.types import ShapedArray
-from ferrule.transforms.batch import Lanes, batch_program
-from ferrule.transforms.cotangents import Cotangents, Form, Forms, pack, unpack
-from ferrule.transforms.flags import Flags, present, spread, without_none
-from ferrule.transforms.higher_order import (
-    Batched,
-    HigherOrder,
-    LinearOperands,
-    Paired,
-    Pruned,
-    require_types,
-)
-from ferrule.transforms.jvp import Derivative, JVPTrace
-from ferrule.transforms.prune import keep_inputs, prune
+from ferrule.primitives.cotangents import Cotangents, Form, Forms, pack, unpack
+from ferrule.transforms.batch import batch_program
+from ferrule.transforms.dead_code import dce, keep_inputs
+from ferrule.transforms.higher_order import Batch, HigherOrder, Kept, require_types
 from ferrule.transforms.sized import Sizes, for_every_size, sized
+from ferrule.transforms.tangents import Derivative, TangentTrace
 from ferrule.transforms.transpose import known_operands, linear_flags, transposed
 from ferrule.transforms.zeros import zero_outputs
 
@@ -49,7 +51,9 @@ class Call(HigherOrder):
         require_types(f"the operands of this {self.name}", operands, params["program"].input_types)
         return params["program"].output_types
 
-    def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
+    def jvp(
+        self, trace: TangentTrace, primals: Operands, tangents: Tangents, params: Params
+    ) -> Paired:
         def derive(program: Program, sizes: Sizes) -> Derivative:
             derived = trace.derive(program, present(tangents))
             return derived._replace(program=sized(derived.program, sizes))
@@ -58,17 +62,17 @@ class Call(HigherOrder):
         results = self.run(program, [*captures, *primals, *without_none(tangents)], params)
         return results[: len(nonzero)], spread(results[len(nonzero) :], nonzero)
 
-    def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:
+    def batch(self, batch: Batch, operands: Operands, axes: Axes, params: Params) -> Batched:
         def derive(program: Program, sizes: Sizes) -> tuple[Program, Axes]:
-            size = lanes.size
+            size = batch.size
             if sizes:  # the batch becomes one more, under a name that no user can write
                 name = f"batch#{len(sizes)}"
                 size, sizes = symbol(name), (*sizes, (name, size))
-            program, result_axes = batch_program(program, axes, lanes._replace(size=size))
+            program, result_axes = batch_program(program, axes, batch._replace(size=size))
             return sized(program, sizes), result_axes
 
         program, result_axes = for_every_size(derive, params["program"])
-        return self.run(program, [*lanes.operands, *operands], params), result_axes
+        return self.run(program, [*batch.operands, *operands], params), result_axes
 
     def transpose(
         self, cotangents: Cotangents, operands: LinearOperands, params: Params
@@ -85,9 +89,9 @@ class Call(HigherOrder):
         results = self.run(program, [*known_operands(operands), *arrays], params)
         return spread(unpack(results, result_forms), linear)
 
-    def prune(self, num_operands: int, used: Flags, params: Params) -> Pruned:
-        program, needed = prune(params["program"], used)
-        return Pruned(params | {"program": keep_inputs(program, needed)}, needed, used)
+    def dce(self, num_operands: int, used: Flags, params: Params) -> Kept:
+        program, needed = dce(params["program"], used)
+        return Kept(params | {"program": keep_inputs(program, needed)}, needed, used)
 
     def zero_results(self, zero: Flags, params: Params) -> Flags:
         return zero_outputs(params["program"], zero)

@@ -5,23 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ferrule.core.array import Array
+from ferrule.arguments import FlatFunction, argument_positions, require_callable, unsupported, wraps
+from ferrule.core.array import Array, strong
+from ferrule.core.flags import Flags, marked, merge, unmarked
 from ferrule.core.primitive import Operands, Params
-from ferrule.core.program import Program
-from ferrule.transforms.arguments import (
-    FlatFunction,
-    argument_positions,
-    require_callable,
-    strong,
-    unsupported,
-    wraps,
-)
+from ferrule.core.program import Program, cached_on_program
 from ferrule.transforms.calls import Call, replay_program
-from ferrule.transforms.flags import Flags, marked, merge, unmarked
-from ferrule.transforms.higher_order import cached_on_program
-from ferrule.transforms.prune import keep_inputs, prune, repeatable
-from ferrule.transforms.split import SplitTrace, split
-from ferrule.transforms.stage import stage
+from ferrule.transforms.dead_code import dce, keep_inputs, repeatable
+from ferrule.transforms.partial_eval import partial_eval
+from ferrule.transforms.stage import StagingTrace, stage
 
 
 def checkpoint(
@@ -56,6 +48,9 @@ def checkpoint(
     return checkpointed
 
 
+remat = checkpoint
+
+
 class _Passes(NamedTuple):
     """`forward` gives the known outputs, then the results of its effects.
 
@@ -70,11 +65,11 @@ class _Passes(NamedTuple):
 
 @cached_on_program
 def _passes(program: Program, unknown: Flags) -> _Passes:
-    halves = split(program, unknown)
+    halves = partial_eval(program, unknown)
     known, later = halves.known, halves.unknown
     again, saved = repeatable(Program(known.inputs, known.equations, halves.residuals))
     inputs, equations = [*again.inputs, *halves.unknown_inputs], again.equations + later.equations
-    backward, needed = prune(Program(inputs, equations, later.outputs))
+    backward, needed = dce(Program(inputs, equations, later.outputs))
     return _Passes(
         halves.saving(saved), keep_inputs(backward, needed), needed, halves.unknown_outputs
     )
@@ -83,8 +78,8 @@ def _passes(program: Program, unknown: Flags) -> _Passes:
 class _Checkpoint(Call):
     """`checkpoint(*operands; program, recomputed)`; `recomputed` marks the backward pass's copy."""
 
-    def split(
-        self, trace: SplitTrace, operands: Operands, unknown: Flags, params: Params
+    def partial_eval(
+        self, trace: StagingTrace, operands: Operands, unknown: Flags, params: Params
     ) -> list[Array]:
         forward, backward, needed, unknown_outputs = _passes(params["program"], unknown)
         known = unmarked(operands, unknown)

@@ -11,34 +11,32 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ferrule import ops
-from ferrule.core.array import Array, HostArray, as_array
-from ferrule.core.evaluate import replay
-from ferrule.core.primitive import Operands, Tangents
-from ferrule.core.program import Program
-from ferrule.core.source import located
-from ferrule.core.types import Linear, ShapedArray, is_inexact
-from ferrule.transforms.arguments import (
+from ferrule import primitives as prims
+from ferrule.arguments import (
     FlatFunction,
     argument_positions,
-    conform,
     describe_leaf,
     flatten_arrays,
     require_callable,
-    strong,
     unsupported,
     wraps,
 )
-from ferrule.transforms.cotangents import plain, unmasked
-from ferrule.transforms.flags import Flags, inexact, marked, present, spread, without_none
-from ferrule.transforms.higher_order import LinearOperands
+from ferrule.core.array import Array, HostArray, as_array, strong
+from ferrule.core.evaluate import replay
+from ferrule.core.flags import Flags, inexact, marked, present, spread, without_none
+from ferrule.core.primitive import LinearOperands, Operands, Tangents
+from ferrule.core.program import Program
+from ferrule.core.source import located
+from ferrule.core.types import Linear, ShapedArray, is_inexact
+from ferrule.primitives.cotangents import plain, unmasked
+from ferrule.transforms.custom.pullback import replay_linear
 from ferrule.transforms.inspection import abstract_inputs
 from ferrule.transforms.jvp import JVPTrace
 from ferrule.transforms.messages import communicates
-from ferrule.transforms.pullback import replay_linear
-from ferrule.transforms.split import SplitTrace
+from ferrule.transforms.partial_eval import PartialEvalTrace
+from ferrule.transforms.rule_results import conform
 from ferrule.transforms.stage import stage
-from ferrule.transforms.transpose import split_and_transpose, transpose
+from ferrule.transforms.transpose import transpose, transpose_linear_part
 from ferrule.transforms.zeros import zero_outputs
 from ferrule.tree_util import Partial, PyTreeDef, format_structure, tree_flatten, tree_structure
 
@@ -103,11 +101,11 @@ class Differentiated:
     def linearize(self, reverse_mode: bool) -> tuple[list[Array], LinearMap, list[Array]]:
         """The results, the map from tangents to theirs, and its residuals."""
         floating = inexact(self.primals)
-        with SplitTrace(self.name) as trace:
+        with PartialEvalTrace(self.name) as trace:
             inputs = [trace.new_input(x.type) for x in marked(self.primals, floating)]
             roots = inputs or [trace.new_input(ShapedArray((), float))]
             results, tangents = self.jvp(spread(inputs, floating), reverse_mode, roots)
-        if any(map(trace.is_unknown, results)):
+        if any(map(trace.owns, results)):
             raise TypeError(
                 located(
                     f"in {self.name}, a JVP rule computes its primal result from the tangents. "
@@ -166,15 +164,15 @@ class LinearMap(NamedTuple):
     outputs: Flags
 
     def push(self, residuals: Operands, tangents: Tangents) -> list[Array]:
-        given = marked(map(ops.instantiate, tangents, self.input_types), self.inputs)
-        unused = map(ops.zeros_like, self.program.input_types[len(residuals) + len(given) :])
+        given = marked(map(prims.instantiate, tangents, self.input_types), self.inputs)
+        unused = map(prims.zeros_like, self.program.input_types[len(residuals) + len(given) :])
         results = spread(replay_linear(self.program, [*residuals, *given, *unused]), self.outputs)
-        return strong(map(ops.instantiate, results, self.output_types))
+        return strong(map(prims.instantiate, results, self.output_types))
 
     def pull(self, residuals: Operands, cotangents: Tangents) -> list[Array]:
         given = list(map(unmasked, marked(cotangents, self.outputs)))
         shares = spread(map(plain, transpose(self.program, residuals, given)), self.inputs)
-        return strong(map(ops.instantiate, shares, self.input_types))
+        return strong(map(prims.instantiate, shares, self.input_types))
 
 
 def _given_derivatives(
@@ -223,7 +221,7 @@ def jvp(
     results, slopes = call.jvp(given, reverse_mode=False)
     unflatten = call.out_tree.unflatten
     return call.with_aux(
-        unflatten(results), unflatten(strong(map(ops.instantiate, slopes, results)))
+        unflatten(results), unflatten(strong(map(prims.instantiate, slopes, results)))
     )
 
 
@@ -284,7 +282,7 @@ def value_and_grad(
                 )
             )
         call.require_reverse_results(results, holomorphic)
-        gradient = call.by_argument(linear.pull(residuals, [ops.scalar(1, results[0].dtype)]))
+        gradient = call.by_argument(linear.pull(residuals, [prims.scalar(1, results[0].dtype)]))
         return (results[0], call.aux) if has_aux else results[0], gradient
 
     return value_and_gradient
@@ -343,8 +341,8 @@ def linear_transpose(
 
     def by_rules(captures: Operands, given: Tangents) -> list[Array]:
         operands: LinearOperands = [*captures, *(Linear(type.shape, type.dtype) for type in types)]
-        shares = split_and_transpose(program, operands, list(map(unmasked, given)))
-        return list(map(ops.instantiate, map(plain, shares[len(captures) :]), types))
+        shares = transpose_linear_part(program, operands, list(map(unmasked, given)))
+        return list(map(prims.instantiate, map(plain, shares[len(captures) :]), types))
 
     def transposed(captures: Operands, cotangent: Any) -> Any:
         given = _given_derivatives(cotangent, out_tree, program.output_types, "the cotangent")
@@ -352,7 +350,7 @@ def linear_transpose(
             return in_tree.unflatten(by_rules(captures, given))
         stage(lambda: by_rules(captures, given), [], name)  # only to raise if it is not linear
         # Only a forward pass can tell which messages match, and what constants they bring.
-        zeros = list(map(ops.zeros_like, types))
+        zeros = list(map(prims.zeros_like, types))
         call = Differentiated(name, lambda *xs: replay(program, [*captures, *xs]), zeros, False)
         _, linear, residuals = call.linearize(reverse_mode=True)
         return in_tree.unflatten(linear.pull(residuals, given))

@@ -2,31 +2,60 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
-from ferrule.core.primitive import Axes, Builtin, Operands, Params, Tangents
-from ferrule.core.program import Program
+from ferrule.core.flags import Flags
+from ferrule.core.primitive import (
+    Axes,
+    Batched,
+    Builtin,
+    LinearOperands,
+    Operands,
+    Paired,
+    Params,
+    Tangents,
+)
 from ferrule.core.source import located
-from ferrule.core.types import Linear, ShapedArray
-from ferrule.transforms.flags import Flags
-
-if TYPE_CHECKING:
-    from ferrule.transforms.batch import Lanes
-    from ferrule.transforms.cotangents import Cotangents
-    from ferrule.transforms.jvp import JVPTrace
-    from ferrule.transforms.split import SplitTrace
-
-Pass = TypeVar("Pass", bound=Callable[..., Any])
-Paired: TypeAlias = tuple[Operands, Tangents]
-Batched: TypeAlias = tuple[Operands, Axes]
-LinearOperands: TypeAlias = Sequence[Array | Linear]
+from ferrule.core.types import ShapedArray, is_inexact
+from ferrule.primitives.cotangents import Cotangents
+from ferrule.transforms.stage import StagingTrace
+from ferrule.transforms.tangents import TangentTrace
 
 
-class Pruned(NamedTuple):
+class Batch(NamedTuple):
+    """A batch of `size` lanes, of which those in `mask` are on; with no mask, all are.
+
+    Lanes that are the `columns` of one Jacobian share a single run of each unbatched effect. A
+    message is batched whatever its operands are, since its peer's may be, unless the lanes
+    `shares_messages`: in `jacfwd` the primal ones are batched on no process, and tangents on all.
+    """
+
+    size: Size
+    mask: Array | None = None
+    columns: bool = False
+    shares_messages: bool = False
+
+    @property
+    def operands(self) -> list[Array]:
+        """What a program batched for these lanes takes before its own inputs."""
+        return [] if self.mask is None else [self.mask]
+
+    def any_on(self) -> Array:
+        assert self.mask is not None
+        return prims.reduce_max(self.mask, [0])
+
+    def guard(self, x: Array, axis: int | None) -> Array:
+        """`x` with zeros in the lanes that are off, which also masks its cotangent."""
+        if self.mask is None or axis is None or not is_inexact(x.dtype):
+            return x
+        return prims.select(prims.broadcast_in_dim(self.mask, x.shape, (axis,)), x, 0)
+
+
+class Kept(NamedTuple):
     """An equation's new parameters, and which of its operands and results it keeps."""
 
     params: Params
@@ -53,29 +82,31 @@ class HigherOrder(Builtin):
         """How often one call may run each of its regions; infinity if there is no bound."""
         return 1
 
-    def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
+    def jvp(
+        self, trace: TangentTrace, primals: Operands, tangents: Tangents, params: Params
+    ) -> Paired:
         """The results and their tangents, None being zero."""
         raise NotImplementedError
 
-    def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:
+    def batch(self, batch: Batch, operands: Operands, axes: Axes, params: Params) -> Batched:
         """The results and their batch axes. Perhaps no operand is batched."""
         raise NotImplementedError
 
     def transpose(
         self, cotangents: Cotangents, operands: LinearOperands, params: Params
     ) -> Cotangents:
-        """A cotangent or None for each operand of an equation that `split` found unknown."""
+        """A cotangent or None for each operand of an equation that `partial_eval` found unknown."""
         raise NotImplementedError
 
-    def split(
-        self, trace: SplitTrace, operands: Operands, unknown: Flags, params: Params
+    def partial_eval(
+        self, trace: StagingTrace, operands: Operands, unknown: Flags, params: Params
     ) -> list[Array]:
         """Compute now what the known operands decide, and record the rest in `trace`."""
         return trace.record(self, operands, params)
 
-    def prune(self, num_operands: int, used: Flags, params: Params) -> Pruned:
+    def dce(self, num_operands: int, used: Flags, params: Params) -> Kept:
         """Drop what the `used` results and the effects do not need."""
-        return Pruned(params, [True] * num_operands, [True] * len(used))
+        return Kept(params, [True] * num_operands, [True] * len(used))
 
     def zero_results(self, zero: Flags, params: Params) -> Flags | None:
         """Which results are surely zero if the marked operands are; None if none is known to be."""
@@ -90,16 +121,3 @@ def require_types(what: str, found: Sequence[ShapedArray], expected: Sequence[Sh
                 f"not ({', '.join(map(str, found))})."
             )
         )
-
-
-def cached_on_program(derive: Pass) -> Pass:
-    """Remember `derive(program, *options)`, so that a call is transformed and compiled once."""
-
-    @functools.wraps(derive)
-    def cached(program: Program, *options: Any) -> Any:
-        key = (derive, *(tuple(x) if isinstance(x, list) else x for x in options))
-        if key not in program.derived:
-            program.derived[key] = derive(program, *options)
-        return program.derived[key]
-
-    return cast(Pass, cached)

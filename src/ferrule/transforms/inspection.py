@@ -7,17 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.core.array import Array
-from ferrule.core.program import Program
-from ferrule.core.trace import Tracer, escaped
-from ferrule.core.types import ShapedArray
-from ferrule.transforms.arguments import (
+from ferrule.arguments import (
     FlatFunction,
     argument_positions,
     as_arrays,
+    function_name,
     require_callable,
     wraps,
 )
+from ferrule.core.array import Array
+from ferrule.core.program import Program
+from ferrule.core.source import named_scope
+from ferrule.core.trace import Tracer, escaped
+from ferrule.core.types import ShapedArray
 from ferrule.transforms.stage import stage
 
 
@@ -75,3 +77,15 @@ def make_program(
         return both if return_shape else both[0]
 
     return record
+
+
+def named_call(fun: Callable[..., Any], *, name: str | None = None) -> Callable[..., Any]:
+    """`fun`, run inside a `named_scope` of its own name or of `name`."""
+    require_callable("named_call", fun)
+
+    @wraps(fun)
+    def labelled(*args: Any, **keywords: Any) -> Any:
+        with named_scope(function_name(fun) if name is None else name):
+            return fun(*args, **keywords)
+
+    return labelled

@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ferrule import ops
+from ferrule import primitives as prims
+from ferrule.arguments import require_callable, wraps
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
 from ferrule.core.primitive import Operands
-from ferrule.transforms.arguments import require_callable, wraps
-from ferrule.transforms.batch import Lanes, run_batched
+from ferrule.transforms.batch import run_batched
 from ferrule.transforms.derivatives import Differentiated
+from ferrule.transforms.higher_order import Batch
 
 
 def jacfwd(
@@ -28,7 +29,7 @@ def jacfwd(
     require_callable("jacfwd", fun)
 
     @wraps(fun)
-    def jacobian(*args: Any, **kwargs: Any) -> Any:
+    def derivative(*args: Any, **kwargs: Any) -> Any:
         call = Differentiated("jacfwd", fun, args, has_aux, kwargs, argnums)
         if holomorphic:
             call.require_inputs("c", "With holomorphic=True, pass complex values.")
@@ -40,16 +41,16 @@ def jacfwd(
             results, slopes = call.jvp(tangents, reverse_mode=False)
             if holomorphic:
                 call.require_results(results, "c", "With holomorphic=True, return complex values.")
-            return list(map(ops.instantiate, slopes, results))
+            return list(map(prims.instantiate, slopes, results))
 
         rows = []
         for columns in _over_basis(column, call.primals, call.name, forward=True):
-            last = ops.moveaxis(columns, 0, columns.ndim - 1)
+            last = prims.moveaxis(columns, 0, columns.ndim - 1)
             rows.append(call.by_argument(_blocks(last, last.ndim - 1, call.primals)))
         result = call.out_tree.unflatten(rows)
         return (result, call.aux) if has_aux else result
 
-    return jacobian
+    return derivative
 
 
 def jacrev(
@@ -63,7 +64,7 @@ def jacrev(
     require_callable("jacrev", fun)
 
     @wraps(fun)
-    def jacobian(*args: Any, **kwargs: Any) -> Any:
+    def derivative(*args: Any, **kwargs: Any) -> Any:
         call = Differentiated("jacrev", fun, args, has_aux, kwargs, argnums)
         call.require_reverse_inputs(holomorphic, allow_int)
         results, linear, residuals = call.linearize(reverse_mode=True)
@@ -76,7 +77,10 @@ def jacrev(
         )
         return (result, call.aux) if has_aux else result
 
-    return jacobian
+    return derivative
+
+
+jacobian = jacrev
 
 
 def hessian(
@@ -101,17 +105,17 @@ def _over_basis(
     basis = []
     for leaf, start in zip(leaves, starts, strict=True):
         shape = (total, leaf.size)
-        ones = ops.eq(ops.iota(shape, 0), ops.add(ops.iota(shape, 1), start))
-        basis.append(ops.reshape(ops.convert(ones, leaf.dtype), (total, *leaf.shape)))
-    lanes = Lanes(total, columns=True, shares_messages=forward)
-    results, axes = run_batched(function, basis, [0] * len(basis), lanes, name)
-    return [ops.batch_at(x, axis, total) for x, axis in zip(results, axes, strict=True)]
+        ones = prims.eq(prims.iota(shape, 0), prims.add(prims.iota(shape, 1), start))
+        basis.append(prims.reshape(prims.convert(ones, leaf.dtype), (total, *leaf.shape)))
+    batch = Batch(total, columns=True, shares_messages=forward)
+    results, axes = run_batched(function, basis, [0] * len(basis), batch, name)
+    return [prims.batch_at(x, axis, total) for x, axis in zip(results, axes, strict=True)]
 
 
 def _blocks(x: Array, axis: int, leaves: Operands) -> list[Array]:
     """`x` cut along `axis` into a block for each leaf, in which that axis has the leaf's shape."""
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     return [
-        ops.reshape(ops.slice_axis(x, axis, start, leaf.size), (*before, *leaf.shape, *after))
+        prims.reshape(prims.slice_axis(x, axis, start, leaf.size), (*before, *leaf.shape, *after))
         for leaf, start in zip(leaves, _offsets(leaves), strict=False)
     ]

@@ -1,137 +1,23 @@
-"""Forward mode: carrying a tangent beside each value. A tangent of None is zero."""
+"""Forward mode: the trace that applies each primitive's JVP rule."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
-
-import numpy as np
-
-from ferrule import ops
-from ferrule.core.array import Array, with_weak
-from ferrule.core.caching import cached_property
-from ferrule.core.errors import ConcretizationError
-from ferrule.core.evaluate import replay
+from ferrule.core.array import Array
+from ferrule.core.flags import present
 from ferrule.core.primitive import Builtin, Operands, Params, Primitive, Tangents
-from ferrule.core.program import Program, effects_of
+from ferrule.core.program import effects_of
 from ferrule.core.source import located
-from ferrule.core.trace import PythonCall, Trace, Tracer, active_trace, escaped, under
+from ferrule.core.trace import PythonCall, active_trace
 from ferrule.core.types import is_inexact
-from ferrule.transforms.derived_jvp import real_zeros, users_jvp
-from ferrule.transforms.flags import Flags, marked, present, spread, without_none
-from ferrule.transforms.higher_order import HigherOrder, cached_on_program
-from ferrule.transforms.messages import ANCHOR, communicates, keep_p, tie_p, tied_zeros
+from ferrule.transforms.custom.primitive_jvp import users_jvp
+from ferrule.transforms.higher_order import HigherOrder
+from ferrule.transforms.messages import communicates
 from ferrule.transforms.open_call import OpenCall
-from ferrule.transforms.squares import Derivation, Squares, concerns_squares
-from ferrule.transforms.stage import stage_closed
+from ferrule.transforms.squares import Squares, concerns_squares
+from ferrule.transforms.tangents import JVPTracer, TangentTrace, real_zeros
 
 
-class JVPTracer(Tracer):
-    """A value with a tangent that is not known to be zero."""
-
-    __slots__ = ("derivation", "primal", "tangent")
-
-    def __init__(self, trace: Trace, primal: Array, tangent: Array) -> None:
-        self.owner, self.tangent, self.type, self.weak = trace, tangent, primal.type, primal.weak
-        self.primal = with_weak(primal, False) if primal.weak else primal
-        self.derivation: Derivation | None = None
-
-    def _concrete(self, purpose: str) -> np.ndarray:
-        if self.owner.ended:
-            raise escaped(self)
-        return self.primal._concrete(purpose)
-
-    def _constant(self, purpose: str) -> np.ndarray:
-        if self.owner.ended:
-            raise escaped(self)
-        raise ConcretizationError(
-            located(
-                f"{purpose} would lose the derivative of a {self.type} that {self.owner.name} is "
-                "differentiating. Use ferrule.numpy instead, or lax.stop_gradient if the value is "
-                "meant as a constant."
-            )
-        )
-
-    def __repr__(self) -> str:
-        return f"Traced<{self.primal!r} in {self.owner.name}>"
-
-
-class Derivative(NamedTuple):
-    """`program` takes the `captures`, the primal inputs and then their nonzero tangents.
-
-    It gives the primal outputs, and then the tangents of those that are marked `nonzero`.
-    """
-
-    program: Program
-    captures: list[Array]
-    nonzero: Flags
-
-
-class JVPTrace(Trace):
-    """Applies JVP rules. With `reverse_mode`, the tangents' computation will be transposed.
-
-    `roots` are the tangents that it starts from, to which those of messages are tied.
-    """
-
-    passes_calls_on = True
-
-    def __init__(self, name: str, reverse_mode: bool, roots: Operands) -> None:
-        super().__init__(name)
-        self.reverse_mode = reverse_mode
-        self._roots = roots
-
-    @cached_property
-    def _anchor(self) -> Array:
-        with under(self.parent):
-            return tied_zeros(ANCHOR, self._roots)
-
-    def derive(self, program: Program, nonzero: Flags, force: Flags | None = None) -> Derivative:
-        """The JVP of `program` for these tangents. At least the outputs in `force` have one."""
-        anchored = communicates(program.effects)
-        derived, flags = _jvp_program(program, nonzero, self.reverse_mode, force, anchored)
-        return Derivative(derived, [self._anchor] if anchored else [], flags)
-
-    def follows(self, program: Program) -> bool:
-        """Whether `program` must be differentiated even if no tangent of it is wanted."""
-        return communicates(program.effects)
-
-    def anchored(self, primals: Operands, tangents: Tangents) -> list[Array | None]:
-        """A tangent for each floating operand of a message, none of them a constant."""
-        filled = real_zeros(tangents, primals)
-        return [None if t is None else tie_p.bind(t, self._anchor) for t in filled]
-
-    def keep(self, tangents: Tangents) -> None:
-        """Have the backward pass reach whatever made these tangents, even if nothing uses them."""
-        for tangent in without_none(tangents) if self.reverse_mode else ():
-            keep_p.bind(tangent)
-
-    def pack(self, primals: Operands, tangents: Tangents) -> list[Array]:
-        pairs = zip(primals, tangents, strict=True)
-        return [x if tangent is None else JVPTracer(self, x, tangent) for x, tangent in pairs]
-
-    def unpack(self, arrays: Operands) -> tuple[list[Array], list[Array | None]]:
-        """Strong primals, and tangents."""
-        primals: list[Array] = []
-        tangents: list[Array | None] = []
-        for x in arrays:
-            if type(x) is JVPTracer and x.owner is self:
-                primals.append(x.primal)
-                tangents.append(x.tangent)
-            else:
-                primals.append(with_weak(x, False) if x.weak else x)
-                tangents.append(None)
-        return primals, tangents
-
-    def derivation_of(self, x: Array) -> Derivation | None:
-        return x.derivation if type(x) is JVPTracer and x.owner is self else None
-
-    def differentiate(
-        self, function: Callable[..., Sequence[Array]], primals: Operands, tangents: Tangents
-    ) -> tuple[list[Array], list[Array | None]]:
-        """The results of `function`, and their tangents."""
-        with under(self):
-            return self.unpack(function(*self.pack(primals, tangents)))
-
+class JVPTrace(TangentTrace):
     def process(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
         primals, tangents = self.unpack(operands)
         token = active_trace.set(self.parent)
@@ -184,25 +70,3 @@ class JVPTrace(Trace):
     def process_call(self, call: PythonCall, operands: Operands) -> list[Array]:
         assert isinstance(call, OpenCall)
         return call.jvp(self, operands)
-
-
-@cached_on_program
-def _jvp_program(
-    program: Program, nonzero: Flags, reverse_mode: bool, force: Flags | None, anchored: bool
-) -> tuple[Program, Flags]:
-    count = len(program.inputs)
-    nonzero_outputs: list[bool] = []
-
-    def both(*operands: Array) -> list[Array]:
-        inputs = operands[anchored:]
-        with JVPTrace("jvp", reverse_mode, operands[:anchored]) as trace:
-            tracers = trace.pack(inputs[:count], spread(inputs[count:], nonzero))
-            outputs, tangents = trace.unpack(replay(program, tracers))
-        for position, forced in enumerate(force or ()):
-            if forced:
-                tangents[position] = ops.instantiate(tangents[position], outputs[position])
-        nonzero_outputs[:] = present(tangents)
-        return [*outputs, *without_none(tangents)]
-
-    types = [*program.input_types, *marked(program.input_types, nonzero)]
-    return stage_closed(both, [ANCHOR] * anchored + types, "jvp"), nonzero_outputs

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.primitive import Axes, Builtin, Operands, Primitive, Tangents
 from ferrule.core.types import Linear, ShapedArray
@@ -32,7 +32,7 @@ tie_p.def_lowering(lambda x, *anchors: x)
 
 
 def tied_zeros(like: Array | ShapedArray, anchors: Operands) -> Array:
-    return tie_p.bind(ops.zeros_like(like), *anchors)
+    return tie_p.bind(prims.zeros_like(like), *anchors)
 
 
 def _tie_jvp(primals: Operands, tangents: Tangents) -> tuple[Array, Array | None]:
@@ -49,7 +49,7 @@ tie_p.def_transpose(_tie_transpose, linear=(0,))
 
 @tie_p.def_batching
 def _tie_batch(operands: Operands, axes: Axes) -> tuple[Array, int]:
-    x = ops.batch_at(operands[0], axes[0], ops.batch_size(operands, axes))
+    x = prims.batch_at(operands[0], axes[0], prims.batch_size(operands, axes))
     return tie_p.bind(x, *operands[1:]), 0
 
 
@@ -59,5 +59,5 @@ keep_p = Primitive("keep", multiple_results=True)
 keep_p.effect = "linear"  # set apart, since it alone is no reason to look for messages
 keep_p.def_abstract_eval(lambda tangent: [])
 keep_p.def_lowering(lambda tangent: [])
-keep_p.def_transpose(lambda cotangents, tangent: (ops.zeros_like(tangent),))
+keep_p.def_transpose(lambda cotangents, tangent: (prims.zeros_like(tangent),))
 keep_p.def_batching(lambda operands, axes: (keep_p.bind(*operands), []))

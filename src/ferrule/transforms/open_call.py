@@ -7,15 +7,13 @@ can branch on values. Any other trace has them staged, with what they captured a
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from ferrule.core.array import Array
 from ferrule.core.primitive import Operands
 from ferrule.core.trace import active_trace
-
-if TYPE_CHECKING:
-    from ferrule.transforms.jvp import JVPTrace
-    from ferrule.transforms.split import SplitTrace
+from ferrule.transforms.stage import StagingTrace
+from ferrule.transforms.tangents import TangentTrace
 
 # Every function that an open call holds maps arrays to a list of them, with None for a zero.
 ArrayFunction: TypeAlias = Callable[..., list[Any]]
@@ -37,8 +35,8 @@ class OpenCall:
     def run(self, operands: Operands) -> list[Array]:
         return self.stage(operands)
 
-    def jvp(self, trace: JVPTrace, operands: Operands) -> list[Array]:
+    def jvp(self, trace: TangentTrace, operands: Operands) -> list[Array]:
         return self.stage(operands)
 
-    def split(self, trace: SplitTrace, operands: Operands) -> list[Array]:
+    def partial_eval(self, trace: StagingTrace, operands: Operands) -> list[Array]:
         return self.stage(operands)

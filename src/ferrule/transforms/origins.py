@@ -6,7 +6,7 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array, HostArray
 from ferrule.core.program import Constant, Equation
 from ferrule.core.trace import Tracer
@@ -38,11 +38,11 @@ def origin_of(x: Array) -> tuple[Array, Equation | None]:
     This looks through `checked`, which changes no value.
     """
     equation = _equation_of(x := _innermost(x))
-    if equation is not None and equation.primitive is ops.select:
+    if equation is not None and equation.primitive is prims.select:
         passed, value, _ = operands_of(x, equation)
         test = _equation_of(passed)
-        check = test and test.primitive is ops.eq and _equation_of(operands_of(x, test)[0])
-        is_check = check and check.primitive is ops.check_bounds_p and check.params["size"] == 1
+        check = test and test.primitive is prims.eq and _equation_of(operands_of(x, test)[0])
+        is_check = check and check.primitive is prims.check_bounds_p and check.params["size"] == 1
         if is_check and value.type == x.type:
             return origin_of(value)
     return x, equation

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from ferrule.core.array import Array
-from ferrule.core.primitive import Axes, Operands, Params, Tangents, bind_all
+from ferrule.core.primitive import (
+    Axes,
+    Batched,
+    LinearOperands,
+    Operands,
+    Paired,
+    Params,
+    Tangents,
+    bind_all,
+)
 from ferrule.core.types import ShapedArray, is_inexact
-from ferrule.transforms.batch import Lanes, batched_type
-from ferrule.transforms.cotangents import Cotangents
-from ferrule.transforms.higher_order import Batched, HigherOrder, LinearOperands, Paired
-
-if TYPE_CHECKING:
-    from ferrule.transforms.jvp import JVPTrace
+from ferrule.primitives.cotangents import Cotangents
+from ferrule.transforms.batch import batched_type
+from ferrule.transforms.higher_order import Batch, HigherOrder
+from ferrule.transforms.tangents import TangentTrace
 
 
 class _Refusal(HigherOrder):
@@ -22,13 +29,15 @@ class _Refusal(HigherOrder):
     def types(self, operands: Sequence[ShapedArray], params: Params) -> list[ShapedArray]:
         return list(params["types"])
 
-    def jvp(self, trace: JVPTrace, primals: Operands, tangents: Tangents, params: Params) -> Paired:
+    def jvp(
+        self, trace: TangentTrace, primals: Operands, tangents: Tangents, params: Params
+    ) -> Paired:
         given = [tangent for tangent in tangents if tangent is not None]
         results, slopes = bind_all(self, primals, params), bind_all(self, given, params)
         return results, [slope if is_inexact(slope.dtype) else None for slope in slopes]
 
-    def batch(self, lanes: Lanes, operands: Operands, axes: Axes, params: Params) -> Batched:
-        types = tuple(batched_type(type, 0, lanes.size) for type in params["types"])
+    def batch(self, batch: Batch, operands: Operands, axes: Axes, params: Params) -> Batched:
+        types = tuple(batched_type(type, 0, batch.size) for type in params["types"])
         return bind_all(self, operands, params | {"types": types}), [0] * len(types)
 
     def transpose(

@@ -11,17 +11,17 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ferrule import ops
+from ferrule import primitives as prims
+from ferrule.core.flags import Flags
 from ferrule.core.primitive import Builtin
-from ferrule.core.program import Atom, Constant, Equation, Program, Var, regions
-from ferrule.ops.opaque import has_opaque
-from ferrule.transforms.flags import Flags
-from ferrule.transforms.higher_order import HigherOrder, cached_on_program
-from ferrule.transforms.split import Halves, split
+from ferrule.core.program import Atom, Constant, Equation, Program, Var, cached_on_program, regions
+from ferrule.primitives.opaque import has_opaque
+from ferrule.transforms.higher_order import HigherOrder
+from ferrule.transforms.partial_eval import Halves, partial_eval
 
 _VIEWS = (
-    *(ops.broadcast_in_dim_p, ops.reshape_p, ops.transpose_p, ops.rev_p, ops.iota_p),
-    *(ops.slice_p, ops.convert_element_type_p),
+    *(prims.broadcast_in_dim_p, prims.reshape_p, prims.transpose_p, prims.rev_p, prims.iota_p),
+    *(prims.slice_p, prims.convert_element_type_p),
 )
 
 
@@ -43,7 +43,7 @@ def cost_of(equation: Equation) -> Cost:
         return Cost.FOREIGN
     if isinstance(primitive, HigherOrder):
         return max([Cost.ARITHMETIC, *map(cost_of_program, regions(equation.params))])
-    if primitive is ops.dot_general_p or primitive.lowerings:
+    if primitive is prims.dot_general_p or primitive.lowerings:
         return Cost.ROUTINE
     return Cost.VIEW if primitive in _VIEWS else Cost.ARITHMETIC
 
@@ -94,7 +94,7 @@ def _wanted(
         if var not in wanted or var in free or not view.inputs:
             continue
         source = view.inputs[0]
-        if view.primitive is not ops.slice_p:
+        if view.primitive is not prims.slice_p:
             if source.type.dtype.itemsize <= var.type.dtype.itemsize:
                 wanted.add(source)
         elif isinstance(part := var.type.size, int) and isinstance(whole := source.type.size, int):
@@ -104,7 +104,7 @@ def _wanted(
     return wanted
 
 
-class SplitCall(NamedTuple):
+class CallHalves(NamedTuple):
     """A program that runs once, in two. `known` gives its share of the outputs, then residuals.
 
     `sources` says where each residual is among the inputs and then the outputs of `known`.
@@ -117,9 +117,9 @@ class SplitCall(NamedTuple):
 
 
 @cached_on_program
-def split_call(program: Program, unknown: Flags, force: Flags | None = None) -> SplitCall:
-    """As `split`, saving nothing that the caller has anyway as an operand or a result."""
-    halves = split(program, unknown, force)
+def partial_eval_call(program: Program, unknown: Flags, force: Flags | None = None) -> CallHalves:
+    """As `partial_eval`, saving nothing that the caller has anyway as an operand or a result."""
+    halves = partial_eval(program, unknown, force)
     free = {*halves.known.inputs, *halves.known.outputs}
     halves = save_less(halves, free)
     known = halves.saving(var for var in halves.residuals if var not in free)
@@ -127,4 +127,4 @@ def split_call(program: Program, unknown: Flags, force: Flags | None = None) -> 
     for place, atom in enumerate((*known.inputs, *known.outputs)):
         places.setdefault(atom, place)
     sources = [places[var] for var in halves.residuals]
-    return SplitCall(known, halves.unknown, sources, halves.unknown_outputs)
+    return CallHalves(known, halves.unknown, sources, halves.unknown_outputs)

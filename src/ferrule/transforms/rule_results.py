@@ -1,16 +1,16 @@
-"""Checking what the derivative rules of a user's primitive return."""
+"""Checking what users' derivative rules and callbacks return."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ferrule.core.array import Array
+from ferrule.arguments import as_arrays
+from ferrule.core.array import Array, strong
+from ferrule.core.flags import Flags
 from ferrule.core.primitive import Primitive, as_list, check_results
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray
-from ferrule.transforms.arguments import as_arrays, conform, strong
-from ferrule.transforms.flags import Flags
 from ferrule.transforms.weak import adopt
 
 
@@ -58,3 +58,14 @@ def checked_cotangents(
         return conform(results[position], types[position], lambda: what)
 
     return list(map(checked, range(len(types))))
+
+
+def conform(value: Any, like: Array | ShapedArray, what: Callable[[], str]) -> Array:
+    """A derivative that the user supplied, which must have the type of what it belongs to."""
+    (array,) = as_arrays([value], lambda _: what(), "Give an array.")
+    array = adopt(array, like.dtype)
+    if array.shape != like.shape or array.dtype != like.dtype:
+        fix = "Convert it with astype()." if array.shape == like.shape else "Give it that shape."
+        expected = ShapedArray(like.shape, like.dtype)
+        raise TypeError(located(f"{what()} is {array.type}, but must be {expected}. {fix}"))
+    return array

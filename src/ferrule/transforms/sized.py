@@ -15,7 +15,7 @@ from ferrule.core.caching import cached_property
 from ferrule.core.evaluate import specialize
 from ferrule.core.program import Program
 from ferrule.core.types import ShapedArray
-from ferrule.transforms.prune import prune
+from ferrule.transforms.dead_code import dce
 
 T = TypeVar("T")
 Sizes: TypeAlias = tuple[tuple[str, Any], ...]
@@ -62,7 +62,7 @@ def sized(program: Program, sizes: Sizes) -> Program:
 
 def for_sizes(program: Program, sizes: Sizes) -> Program:
     """`program` with its names replaced. What is never used makes no demands of the sizes."""
-    return specialize(prune(program)[0], dict(sizes)) if sizes else program
+    return specialize(dce(program)[0], dict(sizes)) if sizes else program
 
 
 def for_every_size(derive: Callable[[Program, Sizes], T], program: Program) -> T:

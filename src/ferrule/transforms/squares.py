@@ -11,31 +11,30 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Shape
 from ferrule.core.primitive import Operands, Params, Primitive
 from ferrule.core.trace import under
-from ferrule.ops.lengths import norm_p
-from ferrule.ops.linalg.stacks import real_part
-from ferrule.ops.logic import with_derivative_of
-from ferrule.transforms.batch import Lanes, run_batched
+from ferrule.primitives.lengths import norm_p
+from ferrule.primitives.linalg.stacks import real_part
+from ferrule.primitives.logic import with_derivative_of
+from ferrule.transforms.batch import run_batched
+from ferrule.transforms.higher_order import Batch
+from ferrule.transforms.tangents import Derivation, TangentTrace
 
-if TYPE_CHECKING:
-    from ferrule.transforms.jvp import JVPTrace
-
-_LENGTHS = (ops.absolute, ops.hypot, norm_p)
-_SCALINGS = (ops.mul, ops.div, ops.neg, ops.convert_element_type_p)
+_LENGTHS = (prims.absolute, prims.hypot, norm_p)
+_SCALINGS = (prims.mul, prims.div, prims.neg, prims.convert_element_type_p)
 _MOVES = (
-    *(ops.broadcast_in_dim_p, ops.reshape_p, ops.transpose_p, ops.rev_p),
-    *(ops.slice_p, ops.gather_p),
+    *(prims.broadcast_in_dim_p, prims.reshape_p, prims.transpose_p, prims.rev_p),
+    *(prims.slice_p, prims.gather_p),
 )
-_CHOICES = (ops.select, ops.concatenate_p)
-_EXTREMES = (ops.maximum, ops.minimum)
-_POWERS = (ops.integer_pow, ops.power)
-_SUMS = (ops.add, ops.reduce_sum_p, ops.real, with_derivative_of)
+_CHOICES = (prims.select, prims.concatenate_p)
+_EXTREMES = (prims.maximum, prims.minimum)
+_POWERS = (prims.integer_pow, prims.power)
+_SUMS = (prims.add, prims.reduce_sum_p, prims.real, with_derivative_of)
 _WATCHED = frozenset(
     (
         *_LENGTHS,
@@ -45,33 +44,23 @@ _WATCHED = frozenset(
         *_EXTREMES,
         *_POWERS,
         *_SUMS,
-        ops.conj,
-        ops.dot_general_p,
+        prims.conj,
+        prims.dot_general_p,
     )
 )
 # These can make a length or a square of values that have no derivation.
-_SOURCES = frozenset((*_LENGTHS, *_POWERS, ops.conj, ops.dot_general_p))
+_SOURCES = frozenset((*_LENGTHS, *_POWERS, prims.conj, prims.dot_general_p))
 # A derivation keeps its operands alive, so a long one is forgotten.
 _MOST_STEPS = 32
 
 
-class Derivation(NamedTuple):
-    """The operation that made a value. If `is_length`, the value has `_components`."""
-
-    primitive: Primitive
-    operands: Operands
-    params: Params
-    is_length: bool
-    steps: int
-
-
 # Of a sum of squares, which is never negative and so is its own `abs`.
-_NONNEGATIVE = Derivation(ops.add, (), {}, False, 0)
+_NONNEGATIVE = Derivation(prims.add, (), {}, False, 0)
 
 
 def concerns_squares(primitive: Primitive, operands: Operands) -> bool:
     """A quick test, which most operations fail."""
-    if primitive in _SOURCES or (primitive is ops.mul and operands[0] is operands[1]):
+    if primitive in _SOURCES or (primitive is prims.mul and operands[0] is operands[1]):
         return True
     return primitive in _WATCHED and any(getattr(x, "derivation", None) for x in operands)
 
@@ -79,7 +68,7 @@ def concerns_squares(primitive: Primitive, operands: Operands) -> bool:
 class Squares:
     """What one JVP trace knows of lengths and their squares."""
 
-    def __init__(self, trace: JVPTrace) -> None:
+    def __init__(self, trace: TangentTrace) -> None:
         self.trace = trace
 
     def derivation(
@@ -88,12 +77,12 @@ class Squares:
         """What the result of a watched operation should remember; `is_square` if `jvp` took it."""
         if is_square:
             lengths = operands[:1] if primitive in _POWERS else operands
-            is_positive = primitive is ops.absolute or all(map(self._is_positive_length, lengths))
+            is_positive = primitive is prims.absolute or all(map(self._is_positive_length, lengths))
             return _NONNEGATIVE if is_positive else None
         earlier = [each for each in map(self.trace.derivation_of, operands) if each]
         if primitive in _LENGTHS:
             is_length = True
-        elif primitive is ops.conj or self._as_power(primitive, operands, params):
+        elif primitive is prims.conj or self._as_power(primitive, operands, params):
             is_length = False
         elif self._adds_squares(primitive, operands, params):
             return _NONNEGATIVE
@@ -112,17 +101,17 @@ class Squares:
         self, primitive: Primitive, operands: Operands, params: Params
     ) -> tuple[Array, Array] | None:
         """The result and its tangent, if the operation squares a length."""
-        if primitive is ops.absolute:
+        if primitive is prims.absolute:
             return self._abs_of_squares(operands[0])
-        if primitive is ops.dot_general_p and all(map(self._length, operands)):
+        if primitive is prims.dot_general_p and all(map(self._length, operands)):
             return self._inner_product(*operands, **params)
-        if primitive is ops.mul and all(map(self._length, operands)):
+        if primitive is prims.mul and all(map(self._length, operands)):
             return self._product(*operands)
-        if primitive is ops.integer_pow and params["y"] >= 2 and self._length(operands[0]):
+        if primitive is prims.integer_pow and params["y"] >= 2 and self._length(operands[0]):
             (x,), y = self.trace.unpack(operands)[0], params["y"]
-            factor = y if y == 2 else ops.mul(y, ops.integer_pow(x, y=y - 2))
-            return ops.integer_pow(x, y=y), ops.mul(self._half_square(operands[0]), factor)
-        if primitive is ops.power and self._length(operands[0]):
+            factor = y if y == 2 else prims.mul(y, prims.integer_pow(x, y=y - 2))
+            return prims.integer_pow(x, y=y), prims.mul(self._half_square(operands[0]), factor)
+        if primitive is prims.power and self._length(operands[0]):
             return self._power(*operands)
         return None
 
@@ -133,13 +122,13 @@ class Squares:
         return derivation if derivation and derivation.is_length else None
 
     def _keeps_length(self, primitive: Primitive, operands: Operands, params: Params) -> bool:
-        if primitive in (*_SUMS, ops.dot_general_p):
+        if primitive in (*_SUMS, prims.dot_general_p):
             return False
-        if primitive is ops.convert_element_type_p and params["new_dtype"].kind != "f":
+        if primitive is prims.convert_element_type_p and params["new_dtype"].kind != "f":
             return False
         if primitive in _EXTREMES:
             return any(map(self._is_positive_length, operands))
-        if primitive is ops.mul or primitive in _CHOICES:
+        if primitive is prims.mul or primitive in _CHOICES:
             return any(map(self._length, operands))
         return primitive not in _POWERS and self._length(operands[0]) is not None
 
@@ -153,10 +142,10 @@ class Squares:
         made = self.trace.derivation_of(x)
         if made is None or made.is_length:
             return False
-        if made.primitive is ops.integer_pow:
+        if made.primitive is prims.integer_pow:
             return x.dtype.kind == "f" and made.params["y"] % 2 == 0
         return made is _NONNEGATIVE or (
-            made.primitive is ops.mul and self._are_conjugate(*made.operands)
+            made.primitive is prims.mul and self._are_conjugate(*made.operands)
         )
 
     def _are_conjugate(self, a: Array, b: Array) -> bool:
@@ -165,16 +154,16 @@ class Squares:
         return a is not b and (self._unconjugated(a) is b or a is self._unconjugated(b))
 
     def _adds_squares(self, primitive: Primitive, operands: Operands, params: Params) -> bool:
-        if primitive is ops.dot_general_p:
+        if primitive is prims.dot_general_p:
             return _is_inner(*operands, **params) and self._are_conjugate(*operands)
-        if primitive is ops.power:
+        if primitive is prims.power:
             (base, y) = operands
             return base.dtype.kind == "f" and isinstance(y, HostArray) and not (y.values % 2).any()
         if primitive is with_derivative_of:
             operands = operands[1:]
         elif primitive in _MOVES:
             operands = operands[:1]
-        elif primitive not in (*_SUMS, ops.mul, ops.div, ops.convert_element_type_p):
+        elif primitive not in (*_SUMS, prims.mul, prims.div, prims.convert_element_type_p):
             return False
         return all(map(self._is_nonnegative, operands))
 
@@ -182,9 +171,9 @@ class Squares:
         self, primitive: Primitive, operands: Operands, params: Params
     ) -> tuple[Array, int] | None:
         """`x` and `y`, if the result has the modulus of `x ** y`, for `y` of 2 or more."""
-        if primitive is ops.integer_pow:
+        if primitive is prims.integer_pow:
             return (operands[0], params["y"]) if params["y"] >= 2 else None
-        if primitive is not ops.mul:
+        if primitive is not prims.mul:
             return None
         a, b = operands
         if a.dtype.kind == "c":
@@ -193,7 +182,7 @@ class Squares:
 
     def _unconjugated(self, x: Array) -> Array:
         made = self.trace.derivation_of(x)
-        return made.operands[0] if made and made.primitive is ops.conj else x
+        return made.operands[0] if made and made.primitive is prims.conj else x
 
     def _unscaled(self, x: Array) -> Array:
         while (made := self._length(x)) and made.primitive in _SCALINGS:
@@ -218,23 +207,23 @@ class Squares:
         if self._is_nonnegative(x):
             (value,), (tangent,) = self.trace.unpack([x])
             assert tangent is not None
-            return ops.absolute(value), real_part(tangent)
+            return prims.absolute(value), real_part(tangent)
         made = self.trace.derivation_of(x)
         if not made or not (power := self._as_power(*made[:3])):
             return None
         base, y = power
         _, (tangent,) = self.trace.differentiate(
-            lambda: [ops.integer_pow(ops.absolute(base), y=y)], [], []
+            lambda: [prims.integer_pow(prims.absolute(base), y=y)], [], []
         )
         assert tangent is not None
-        return ops.absolute(*self.trace.unpack([x])[0]), tangent
+        return prims.absolute(*self.trace.unpack([x])[0]), tangent
 
     def _product(self, a: Array, b: Array) -> tuple[Array, Array] | None:
         if not self._are_equal(self._unscaled(a), self._unscaled(b)):
             return None
-        out = ops.mul(*self.trace.unpack([a, b])[0])
+        out = prims.mul(*self.trace.unpack([a, b])[0])
         if a is b:
-            return out, ops.mul(self._half_square(a), 2)
+            return out, prims.mul(self._half_square(a), 2)
         (xs, dxs), (ys, dys) = (self._unpacked(each, out.shape) for each in (a, b))
         return out, _inner([*xs, *ys], [*dys, *dxs], out.ndim)
 
@@ -242,9 +231,9 @@ class Squares:
         if not _is_inner(a, b, **params) or (product := self._product(a, b)) is None:
             return None
         (summed, _), (batch, _) = params["dimension_numbers"]
-        tangent = ops.transpose(product[1], [*batch, *summed])
-        out = ops.dot_general_p(*self.trace.unpack([a, b])[0], **params)
-        return out, ops.reduce_sum(tangent, range(len(batch), a.ndim))
+        tangent = prims.transpose(product[1], [*batch, *summed])
+        out = prims.dot_general_p(*self.trace.unpack([a, b])[0], **params)
+        return out, prims.reduce_sum(tangent, range(len(batch), a.ndim))
 
     def _power(self, base: Array, exponent: Array) -> tuple[Array, Array] | None:
         (x, y), (dx, dy) = self.trace.unpack([base, exponent])
@@ -252,16 +241,18 @@ class Squares:
         smooth = y._concrete("power") >= 2 if is_known else None
         if smooth is not None and not smooth.any():
             return None
-        out, by_exponent = ops.power.rules["jvp"]([x, y], [None, dy])
-        half_square = ops.broadcast_to(self._half_square(base), out.shape)
-        factor = ops.mul(y, ops.power(x, ops.sub(y, 2)))
-        steep = ops.bitwise_and(ops.eq(x, 0), ops.lt(y, 3))  # but the half square vanishes faster
-        tangent = ops.mul(half_square, ops.select(steep, ops.stop_gradient(factor), factor))
+        out, by_exponent = prims.power.rules["jvp"]([x, y], [None, dy])
+        half_square = prims.broadcast_to(self._half_square(base), out.shape)
+        factor = prims.mul(y, prims.power(x, prims.sub(y, 2)))
+        steep = prims.bitwise_and(
+            prims.eq(x, 0), prims.lt(y, 3)
+        )  # but the half square vanishes faster
+        tangent = prims.mul(half_square, prims.select(steep, prims.stop_gradient(factor), factor))
         if smooth is None or not smooth.all():
-            tangent = ops.select(
-                ops.ge(y, 2), tangent, ops.power.rules["jvp"]([x, y], [dx, None])[1]
+            tangent = prims.select(
+                prims.ge(y, 2), tangent, prims.power.rules["jvp"]([x, y], [dx, None])[1]
             )
-        return out, tangent if by_exponent is None else ops.add_any(tangent, by_exponent)
+        return out, tangent if by_exponent is None else prims.add_any(tangent, by_exponent)
 
     def _half_square(self, x: Array) -> Array:
         """The tangent of `x * x / 2`."""
@@ -277,7 +268,7 @@ class Squares:
         parts = [x] if made is None else self._components_of(*made[:3], x.shape)
         if x.shape == shape:
             return parts
-        return [_for_each(lambda w: ops.broadcast_to(w, shape), part, x.ndim) for part in parts]
+        return [_for_each(lambda w: prims.broadcast_to(w, shape), part, x.ndim) for part in parts]
 
     def _components_of(
         self, primitive: Primitive, operands: Operands, params: Params, shape: Shape
@@ -290,20 +281,20 @@ class Squares:
             return through(operands[position], lambda w: primitive(*before, w, *after, **params))
 
         first = operands[0]
-        if primitive is ops.absolute and first.dtype.kind == "c":
-            return [ops.real(first), ops.imag(first)]
-        if primitive in (ops.absolute, ops.hypot):
+        if primitive is prims.absolute and first.dtype.kind == "c":
+            return [prims.real(first), prims.imag(first)]
+        if primitive in (prims.absolute, prims.hypot):
             return [part for x in operands for part in self._components(x, shape)]
         if primitive is norm_p:
             order = [*params["axes"], *(a for a in range(first.ndim) if a not in params["axes"])]
-            return through(first, lambda w: ops.transpose(w, order))
+            return through(first, lambda w: prims.transpose(w, order))
         if primitive in _CHOICES:
             values = [n for n, x in enumerate(operands) if x.dtype.kind == "f"]
-            zeros = [ops.zeros_like(x) if n in values else x for n, x in enumerate(operands)]
+            zeros = [prims.zeros_like(x) if n in values else x for n, x in enumerate(operands)]
             return [part for position in values for part in in_place_of(position, zeros)]
         if primitive in _EXTREMES:
             a, b = operands if self._is_positive_length(first) else operands[::-1]
-            ours, theirs = _weights_of_extreme(primitive, *map(ops.stop_gradient, (a, b)))
+            ours, theirs = _weights_of_extreme(primitive, *map(prims.stop_gradient, (a, b)))
             return [*through(a, partial(_weighted, ours)), *through(b, partial(_weighted, theirs))]
         return in_place_of(next(n for n, x in enumerate(operands) if self._length(x)), operands)
 
@@ -317,17 +308,17 @@ def _is_inner(a: Array, b: Array, *, dimension_numbers: Any) -> bool:
 
 def _weights_of_extreme(primitive: Primitive, length: Array, other: Array) -> list[Array]:
     """The roots of the operands' parts in the derivative. A length is above 0 but at one point."""
-    tie = ops.bitwise_and(ops.eq(length, other), ops.ne(other, 0))
-    larger = ops.bitwise_not(ops.lt(length, other))
-    wins = larger if primitive is ops.maximum else ops.bitwise_not(larger)
+    tie = prims.bitwise_and(prims.eq(length, other), prims.ne(other, 0))
+    larger = prims.bitwise_not(prims.lt(length, other))
+    wins = larger if primitive is prims.maximum else prims.bitwise_not(larger)
     return [
-        ops.select(tie, math.sqrt(0.5), ops.convert(each, length.dtype))
-        for each in (wins, ops.bitwise_not(wins))
+        prims.select(tie, math.sqrt(0.5), prims.convert(each, length.dtype))
+        for each in (wins, prims.bitwise_not(wins))
     ]
 
 
 def _weighted(weight: Array, x: Array) -> Array:
-    return ops.select(ops.eq(weight, 0), 0, ops.mul(x, weight))
+    return prims.select(prims.eq(weight, 0), 0, prims.mul(x, weight))
 
 
 def _for_each(step: Callable[[Array], Array], components: Array, rank: int) -> Array:
@@ -336,12 +327,12 @@ def _for_each(step: Callable[[Array], Array], components: Array, rank: int) -> A
         return step(components)
     size = components.shape[0]
     (result,), (axis,) = run_batched(
-        lambda w: [_for_each(step, w, rank)], [components], [0], Lanes(size)
+        lambda w: [_for_each(step, w, rank)], [components], [0], Batch(size)
     )
-    return ops.batch_at(result, axis, size)
+    return prims.batch_at(result, axis, size)
 
 
 def _inner(values: Operands, tangents: Sequence[Array | None], rank: int) -> Array:
     """The sum of each value times its tangent, and over the leading axes."""
-    products = [ops.mul(t, x) for x, t in zip(values, tangents, strict=True) if t is not None]
-    return reduce(ops.add_any, (ops.reduce_sum(x, range(x.ndim - rank)) for x in products))
+    products = [prims.mul(t, x) for x, t in zip(values, tangents, strict=True) if t is not None]
+    return reduce(prims.add_any, (prims.reduce_sum(x, range(x.ndim - rank)) for x in products))

@@ -18,7 +18,7 @@ from ferrule.core.source import at_source, current_source, located
 from ferrule.core.trace import EAGER, Trace, Tracer, escaped, mark_arguments, under
 from ferrule.core.types import ShapedArray
 from ferrule.core.updates import note_uses
-from ferrule.ops.creation import dimension_p
+from ferrule.primitives.creation import dimension_p
 
 
 class StagedTracer(Tracer):
@@ -117,6 +117,14 @@ class StagingTrace(Trace):
         return atom
 
     def process(
+        self, primitive: Primitive, operands: Sequence[Array], params: Params
+    ) -> list[Array]:
+        return self.record(primitive, operands, params)
+
+    def owns(self, array: Array | None) -> bool:
+        return type(array) is StagedTracer and array.owner is self
+
+    def record(
         self, primitive: Primitive, operands: Sequence[Array], params: Params
     ) -> list[Array]:
         types = result_types(primitive, [operand.type for operand in operands], params)

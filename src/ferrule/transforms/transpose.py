@@ -5,20 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ferrule import ops
-from ferrule.core.array import Array
+from ferrule import primitives as prims
+from ferrule.core.array import Array, strong
 from ferrule.core.evaluate import replay
+from ferrule.core.flags import Flags, marked, merge, spread, unmarked
 from ferrule.core.primitive import (
     Builtin,
+    LinearOperands,
     bind_all,
     missing_rule,
     run_lowering,
 )
-from ferrule.core.program import Atom, Constant, Equation, Program, Var
+from ferrule.core.program import Atom, Constant, Equation, Program, Var, cached_on_program
 from ferrule.core.source import at_source, replayed_source
 from ferrule.core.types import Linear, is_inexact
-from ferrule.transforms.arguments import strong
-from ferrule.transforms.cotangents import (
+from ferrule.primitives.cotangents import (
     Cotangent,
     Cotangents,
     Forms,
@@ -29,11 +30,10 @@ from ferrule.transforms.cotangents import (
     unmasked,
     unpack,
 )
-from ferrule.transforms.flags import Flags, marked, merge, spread, unmarked
-from ferrule.transforms.higher_order import HigherOrder, LinearOperands, cached_on_program
-from ferrule.transforms.masking import transpose_builtin, without_masks
+from ferrule.primitives.masking import transpose_builtin, without_masks
+from ferrule.transforms.higher_order import HigherOrder
+from ferrule.transforms.partial_eval import partial_eval
 from ferrule.transforms.rule_results import checked_cotangents
-from ferrule.transforms.split import split
 from ferrule.transforms.stage import stage, stage_closed
 
 
@@ -42,7 +42,7 @@ def transpose(
 ) -> Cotangents:
     """The cotangents of the linear inputs of `program`, which follow its `known_inputs`.
 
-    An equation that reads a linear value must give only linear ones, as `split` arranges.
+    An equation that reads a linear value must give only linear ones, as `partial_eval` arranges.
     """
     known: dict[Atom, Array] = dict(zip(program.inputs, known_inputs, strict=False))
     pending: dict[Atom, Cotangent] = {}
@@ -85,12 +85,12 @@ def transpose(
     return [pending.get(var) for var in program.inputs[len(known_inputs) :]]
 
 
-def split_and_transpose(
+def transpose_linear_part(
     program: Program, operands: LinearOperands, cotangents: Cotangents
 ) -> Cotangents:
     """A cotangent or None for each operand of any program that is linear in the `Linear` ones."""
     linear = linear_flags(operands)
-    halves = split(program, linear)
+    halves = partial_eval(program, linear)
     saved = replay(halves.saving(halves.residuals), known_operands(operands))
     residuals = saved[len(halves.known.outputs) :]
     results = transpose(halves.unknown, residuals, marked(cotangents, halves.unknown_outputs))
@@ -133,7 +133,7 @@ def _updates_of_inputs(program: Program) -> set[Atom]:
     traced: set[Atom] = set()
     for equation in program.equations:
         if (
-            equation.primitive in (ops.update_slice_p, ops.scatter_p)
+            equation.primitive in (prims.update_slice_p, prims.scatter_p)
             and equation.inputs[0] in arrays
         ):
             arrays.update(equation.outputs)
@@ -149,11 +149,11 @@ def _transpose_equation(
     if isinstance(primitive, HigherOrder):
         return primitive.transpose(cotangents, operands, params)
     if any(isinstance(x, Linear) and not is_inexact(x.dtype) for x in operands):
-        raise ops.not_linear(primitive.name)
+        raise prims.not_linear(primitive.name)
     if not isinstance(primitive, Builtin):
         return _transpose_users(equation, cotangents, operands)
     if "transpose" not in primitive.rules:
-        raise ops.not_linear(primitive.name)
+        raise prims.not_linear(primitive.name)
     assert cotangents[0] is not None
     if in_place and params["combine"] == "set" and cotangents[0].mask is None:
         return without_masks(primitive, cotangents[0], operands, params)
@@ -176,12 +176,12 @@ def _transpose_users(
             types,
             primitive.name,
         )
-        return split_and_transpose(program, [*captures, *operands], cotangents)[len(captures) :]
+        return transpose_linear_part(program, [*captures, *operands], cotangents)[len(captures) :]
     allowed = primitive.linear_operands
     if allowed is not None and not set(marked(range(len(linear)), linear)) <= set(allowed):
-        raise ops.not_linear(primitive.name)
+        raise prims.not_linear(primitive.name)
     values = [
-        ops.instantiate(plain(cotangent), type) if is_inexact(type.dtype) else None
+        prims.instantiate(plain(cotangent), type) if is_inexact(type.dtype) else None
         for cotangent, type in zip(cotangents, result_types, strict=True)
     ]
     arguments = merge(linear, marked(operands, linear), strong(known_operands(operands)))

@@ -7,15 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
-from ferrule.core.array import Array
-from ferrule.core.dims import Size
-from ferrule.core.errors import ConcretizationError, ShapeError
-from ferrule.core.evaluate import replay
-from ferrule.core.source import located
-from ferrule.core.trace import EAGER, Tracer, active_trace, escaped
-from ferrule.ops.size_checks import conformed
-from ferrule.transforms.arguments import (
+from ferrule import primitives as prims
+from ferrule.arguments import (
     FlatFunction,
     as_arrays,
     as_count,
@@ -25,8 +18,16 @@ from ferrule.transforms.arguments import (
     unsupported,
     wraps,
 )
-from ferrule.transforms.batch import Lanes, run_batched
-from ferrule.transforms.flags import marked, merge, present, unmarked
+from ferrule.core.array import Array
+from ferrule.core.dims import Size
+from ferrule.core.errors import ConcretizationError, ShapeError
+from ferrule.core.evaluate import replay
+from ferrule.core.flags import marked, merge, present, unmarked
+from ferrule.core.source import located
+from ferrule.core.trace import EAGER, Tracer, active_trace, escaped
+from ferrule.primitives.size_checks import conformed
+from ferrule.transforms.batch import run_batched
+from ferrule.transforms.higher_order import Batch
 from ferrule.transforms.stage import stage
 from ferrule.tree_util import PyTreeDef, format_structure, tree_leaves
 
@@ -78,7 +79,7 @@ def vmap(
                 lambda *tracers: flat(*merge(is_mapped, tracers, shared)),
                 operands,
                 axes,
-                Lanes(size),
+                Batch(size),
                 f"vmap({flat.name})",
             )
             wanted = _axis_of_each_leaf("out_axes", out_axes, flat.out_tree, "the result")
@@ -167,7 +168,7 @@ def _placed(
         return x
     rank = x.ndim + (found is None)
     if wanted is not None and -rank <= wanted < rank:
-        return ops.batch_at(x, found, size, int(wanted) % rank)
+        return prims.batch_at(x, found, size, int(wanted) % rank)
     problem = "differs between examples" if wanted is None else f"has {rank} axes with the batch"
     raise ValueError(
         located(

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array, with_weak
 from ferrule.core.source import located
 from ferrule.core.types import INDEX
-from ferrule.ops.checks import checked
+from ferrule.primitives.checks import checked
 from ferrule.transforms.origins import range_of
 
 _KIND_RANKS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
@@ -34,7 +34,7 @@ def converted(x: Array, dtype: np.dtype) -> Array:
         (low, high), limits = range_of(x), np.iinfo(dtype)
         if low < limits.min or high > limits.max:
             x = _narrowed(x, dtype)
-    return ops.convert(x, dtype)
+    return prims.convert(x, dtype)
 
 
 def _narrowed(x: Array, dtype: np.dtype) -> Array:
@@ -43,16 +43,18 @@ def _narrowed(x: Array, dtype: np.dtype) -> Array:
             f"a Python integer of 2**63 or more does not fit in {dtype}. "
             "Pass it as np.uint64, or as a float."
         )
-        x = checked(lambda x: ops.ge(x, 0), message, ops.convert(x, INDEX), error=OverflowError)
+        x = checked(lambda x: prims.ge(x, 0), message, prims.convert(x, INDEX), error=OverflowError)
     if dtype == INDEX:
         return x
     if dtype == np.uint64:
-        return ops.add(x, ops.check_bounds(ops.sub(ops.minimum(x, 0), 1), 1, _Overflow(dtype, 1)))
+        return prims.add(
+            x, prims.check_bounds(prims.sub(prims.minimum(x, 0), 1), 1, _Overflow(dtype, 1))
+        )
     # A bounds check accepts a range that is centred on 0, and wraps its negative half around.
     half = 2 ** (8 * dtype.itemsize - 1)
     shift = half if dtype.kind == "u" else 0
-    wrapped = ops.check_bounds(ops.sub(x, shift), half, _Overflow(dtype, shift))
-    return ops.add(wrapped, ops.select(ops.lt(x, shift), shift - half, shift))
+    wrapped = prims.check_bounds(prims.sub(x, shift), half, _Overflow(dtype, shift))
+    return prims.add(wrapped, prims.select(prims.lt(x, shift), shift - half, shift))
 
 
 @dataclass(frozen=True)

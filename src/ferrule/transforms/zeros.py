@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ferrule import ops
+from ferrule import primitives as prims
+from ferrule.core.flags import Flags, marked
 from ferrule.core.primitive import Builtin
-from ferrule.core.program import Atom, Constant, Equation, Program, regions
+from ferrule.core.program import Atom, Constant, Equation, Program, cached_on_program, regions
 from ferrule.core.types import is_inexact
-from ferrule.transforms.flags import Flags, marked
-from ferrule.transforms.higher_order import HigherOrder, cached_on_program
+from ferrule.transforms.higher_order import HigherOrder
 
 
 @cached_on_program
@@ -50,11 +50,13 @@ def _is_vague(equation: Equation) -> bool:
 
 def _gives_zero(equation: Equation, zero: Flags) -> bool:
     primitive = equation.primitive
-    if primitive in (ops.mul, ops.dot_general_p):
+    if primitive in (prims.mul, prims.dot_general_p):
         return True
-    if primitive is ops.div or (primitive is ops.scatter_p and equation.params["combine"] == "mul"):
+    if primitive is prims.div or (
+        primitive is prims.scatter_p and equation.params["combine"] == "mul"
+    ):
         return zero[0]
-    if primitive is ops.select:
+    if primitive is prims.select:
         return zero[1] and zero[2]
     if primitive.linear_operands is not None:
         return all(zero[position] for position in primitive.linear_operands)

@@ -13,7 +13,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 from jaxlib.xla_client import DeviceList
 from linalg.test_values import OURS, evaluate, operands
-from ops.table import ROWS
+from primitives.table import ROWS
 from science.definitions import CASES
 from xla.running import on_xla
 from xla.test_cuda_kernels import X, adding, running_sum

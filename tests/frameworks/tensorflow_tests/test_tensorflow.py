@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from bridged import ROWS, X
-from ops import table
-from ops.test_table import assert_matches
+from primitives import table
+from primitives.test_table import assert_matches
 
 import ferrule
 import ferrule.numpy as xp

@@ -6,20 +6,19 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ferrule.backends.cpu import lapack  # noqa: F401  (it attaches a lowering)
-from ferrule.backends.cpu.complex_parts import split_complex
 from ferrule.backends.cpu.emit.routine import Emitted, emit_routine
 from ferrule.backends.cpu.ir.expressions import expression_pool
 from ferrule.backends.cpu.ir.printing import format_routine
 from ferrule.backends.cpu.ir.statements import Routine
 from ferrule.backends.cpu.lowering.lower import lower
 from ferrule.backends.cpu.passes.coalesce import coalesce
+from ferrule.backends.cpu.passes.fuse import merge
 from ferrule.backends.cpu.passes.memory import MemoryPlan, plan_memory, swap_copies
-from ferrule.backends.cpu.passes.merge import merge
 from ferrule.backends.cpu.passes.repack import repack
 from ferrule.backends.cpu.passes.tile import tile
 from ferrule.backends.cpu.passes.vectorize import choose_layouts, vectorize
-from ferrule.backends.cpu.simplify import simplify
+from ferrule.backends.cpu.rewrites.complex_parts import split_complex
+from ferrule.backends.cpu.rewrites.simplify import simplify
 from ferrule.backends.erasure import erase_opaque
 from ferrule.core.memory import MOST_ELEMENTS, require_countable
 from ferrule.core.nesting import explain_recursion, require_depth

@@ -6,18 +6,18 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
-from ferrule import ops
+from ferrule import primitives as prims
+from ferrule.backends.cpu.library.lapack import lower_lapack
 from ferrule.backends.erasure import erase_opaque
 from ferrule.backends.simplify import Simplifier, add_in_place, one_reshape
 from ferrule.backends.xla.builder import Builder, Value
 from ferrule.backends.xla.custom_calls import CustomCalls, takes_run_number, takes_token
 from ferrule.backends.xla.lowerings import LOWERINGS, control_flow, in_table
 from ferrule.backends.xla.ranges import without_needless_checks
+from ferrule.backends.xla.slice_updates import without_update
 from ferrule.backends.xla.status import Check, checks_in, with_status
-from ferrule.backends.xla.windows import without_update
 from ferrule.core.array import Array
 from ferrule.core.evaluate import replay
-from ferrule.core.loading import load
 from ferrule.core.primitive import (
     Builtin,
     Operands,
@@ -31,7 +31,7 @@ from ferrule.core.program import Program, regions
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, under
 from ferrule.core.types import INDEX, ShapedArray
-from ferrule.ops.linalg.routines import lapack_p
+from ferrule.primitives.linalg.routines import lapack_p
 
 
 class NeedsHostError(NotImplementedError):
@@ -60,7 +60,7 @@ def stablehlo_text(program: Program, platform: str | None = None, name: str = "p
 def _lowering_of(primitive: Primitive, platform: str | None) -> Callable[..., Any] | None:
     """The rule in Ferrule's operations that replaces `primitive`, if one does."""
     if primitive is lapack_p and platform is not None:
-        load("ferrule.backends.cpu.lapack")  # which attaches a lowering
+        return lower_lapack
     rules = primitive.lowerings
     if platform is not None and platform in rules:
         return rules[platform]
@@ -79,10 +79,10 @@ def _name_for_users(primitive: Primitive, params: Params) -> str:
 
 class _XlaSimplifier(Simplifier):
     rewrites: ClassVar[dict[Primitive, Callable[..., Array | None]]] = {
-        ops.stop_gradient: lambda x: x,
-        ops.add_any: add_in_place,
-        ops.reshape_p: one_reshape,
-        ops.update_slice_p: without_update,
+        prims.stop_gradient: lambda x: x,
+        prims.add_any: add_in_place,
+        prims.reshape_p: one_reshape,
+        prims.update_slice_p: without_update,
     }
 
     def __init__(self, platform: str | None, repeats: bool = False) -> None:
@@ -158,8 +158,8 @@ class Emitter(Builder):
         rule = self.table[primitive.name]
         if primitive.multiple_results:
             return rule(*operands, **params)
-        if types[0].size == 0 and primitive is not ops.broadcast_in_dim_p:
-            return [ops.zeros_like(types[0])]
+        if types[0].size == 0 and primitive is not prims.broadcast_in_dim_p:
+            return [prims.zeros_like(types[0])]
         result = rule(*operands, **params)
         assert result.type == types[0], f"{primitive.name} gave {result.type}, not {types[0]}"
         return [result]

@@ -21,7 +21,7 @@ from ferrule.core.memory import array_bytes, require_countable, require_memory
 from ferrule.core.program import Equation, Program, Var, all_equations, regions
 from ferrule.core.source import Source, at_source, located
 from ferrule.core.types import INDEX, OPAQUE
-from ferrule.ops.opaque import Lifetime, has_opaque, word_type
+from ferrule.primitives.opaque import Lifetime, has_opaque, word_type
 from ferrule.transforms.stage import stage_closed
 
 # A status keeps the checks of each executable that led to it. Past this many, it is read instead.

@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from ferrule import control, ops
+from ferrule import control
+from ferrule import primitives as prims
 from ferrule.backends.xla.status import checks_in
 from ferrule.core.primitive import Params, Primitive
 from ferrule.core.program import Atom, Constant, Equation, Program
@@ -31,7 +32,7 @@ def without_needless_checks(program: Program, given: Mapping[Atom, Range] | None
         primitive, params = equation.primitive, equation.params
         inputs = [unchecked.get(atom, atom) for atom in equation.inputs]
         known = [_range_of(atom, ranges) for atom in inputs]
-        if primitive is ops.check_bounds_p:
+        if primitive is prims.check_bounds_p:
             (lowest, highest), size, (result,) = known[0], params["size"], equation.outputs
             fits = isinstance(size, int) and lowest >= 0 and highest < size
             if fits and inputs[0].type == result.type:
@@ -75,7 +76,7 @@ def _counter(scan: Params, number: int, start: Range) -> Range:
     body, length = scan["body"], scan["length"]
     carry, after = body.inputs[scan["num_consts"] + number], body.outputs[number]
     maker = next((e for e in body.equations if e.outputs == (after,)), None)
-    if not (maker and maker.primitive is ops.add and maker.inputs[0] is carry):
+    if not (maker and maker.primitive is prims.add and maker.inputs[0] is carry):
         return _ANY
     return _unless_wrapping(
         _sum(start, _product(_positions(length), _range_of(maker.inputs[1], {})))
@@ -101,17 +102,17 @@ def _positions(size: Any) -> Range:
 
 # Each takes an equation and the ranges of its operands.
 _RULES: dict[Primitive, Callable[..., Range]] = {
-    ops.add: lambda _, a, b: _sum(a, b),
-    ops.sub: lambda _, a, b: _sum(a, (-b[1], -b[0])),
-    ops.mul: lambda _, a, b: _product(a, b),
-    ops.mod: lambda _, a, b: (0, b[1] - 1) if b[0] > 0 else _ANY,
-    ops.minimum: lambda _, a, b: (min(a[0], b[0]), min(a[1], b[1])),
-    ops.maximum: lambda _, a, b: (max(a[0], b[0]), max(a[1], b[1])),
-    ops.select: lambda _, chosen, a, b: (min(a[0], b[0]), max(a[1], b[1])),
-    ops.iota_p: lambda e: _positions(e.params["size"]),
-    ops.argsort_p: lambda e, _: _positions(e.inputs[0].type.shape[e.params["axis"]]),
+    prims.add: lambda _, a, b: _sum(a, b),
+    prims.sub: lambda _, a, b: _sum(a, (-b[1], -b[0])),
+    prims.mul: lambda _, a, b: _product(a, b),
+    prims.mod: lambda _, a, b: (0, b[1] - 1) if b[0] > 0 else _ANY,
+    prims.minimum: lambda _, a, b: (min(a[0], b[0]), min(a[1], b[1])),
+    prims.maximum: lambda _, a, b: (max(a[0], b[0]), max(a[1], b[1])),
+    prims.select: lambda _, chosen, a, b: (min(a[0], b[0]), max(a[1], b[1])),
+    prims.iota_p: lambda e: _positions(e.params["size"]),
+    prims.argsort_p: lambda e, _: _positions(e.inputs[0].type.shape[e.params["axis"]]),
     **dict.fromkeys(
-        (ops.broadcast_in_dim_p, ops.reshape_p, ops.transpose_p, ops.rev_p, ops.slice_p),
+        (prims.broadcast_in_dim_p, prims.reshape_p, prims.transpose_p, prims.rev_p, prims.slice_p),
         lambda _, x, *starts: x,
     ),
 }

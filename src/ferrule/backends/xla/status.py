@@ -10,7 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from ferrule import control, ops
+from ferrule import control
+from ferrule import primitives as prims
 from ferrule.backends.xla.custom_calls import takes_token
 from ferrule.backends.xla.lowerings.reducing import extremes_p
 from ferrule.core.array import Array, HostArray
@@ -20,8 +21,8 @@ from ferrule.core.primitive import Operands, Params, Primitive, bind_all, result
 from ferrule.core.program import Equation, Program, all_equations, regions
 from ferrule.core.source import Source, at_source, current_source
 from ferrule.core.types import INDEX, ShapedArray
-from ferrule.ops.cuda import cuda_call_p
-from ferrule.ops.indexing import Subject, index_error
+from ferrule.primitives.cuda import cuda_call_p
+from ferrule.primitives.indexing import Subject, index_error
 from ferrule.transforms.stage import StagingTrace, stage_closed
 
 T = TypeVar("T")
@@ -40,7 +41,7 @@ class Check(NamedTuple):
 
 
 def checks_in(program: Program) -> list[Check]:
-    found = (e for e in all_equations(program) if e.primitive is ops.check_bounds_p)
+    found = (e for e in all_equations(program) if e.primitive is prims.check_bounds_p)
     return list(dict.fromkeys(Check(e.source, e.params["size"], e.params["axis"]) for e in found))
 
 
@@ -68,20 +69,20 @@ def with_status(program: Program, numbers: dict[Check, int], takes_status: bool)
             given = trace.new_input(STATUS)
             trace.status = [_element(given, 0), _element(given, 1)]
         results = replay(program, operands)
-        status = ops.concatenate([ops.reshape(x, (1,)) for x in trace.status], 0)
+        status = prims.concatenate([prims.reshape(x, (1,)) for x in trace.status], 0)
         return trace.finish([*results, status])[0]
 
 
 def is_fine(status: Array) -> Array:
-    return ops.eq(_element(status, 0), 0)
+    return prims.eq(_element(status, 0), 0)
 
 
 def first_failure(earlier: Array, later: Array) -> Array:
-    return ops.select(is_fine(earlier), later, earlier)
+    return prims.select(is_fine(earlier), later, earlier)
 
 
 def _element(vector: Array, position: int) -> Array:
-    return ops.reshape(ops.slice(vector, [position], (1,)), ())
+    return prims.reshape(prims.slice(vector, [position], (1,)), ())
 
 
 class _StatusTrace(StagingTrace):
@@ -90,11 +91,11 @@ class _StatusTrace(StagingTrace):
     def __init__(self, numbers: dict[Check, int]) -> None:
         super().__init__("the XLA back end")
         self._numbers = numbers
-        self.status: list[Array] = [ops.scalar(0, INDEX)] * 2
+        self.status: list[Array] = [prims.scalar(0, INDEX)] * 2
 
     def process(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
         may_have_failed = not isinstance(self.status[0], HostArray)
-        if primitive is ops.check_bounds_p:
+        if primitive is prims.check_bounds_p:
             self._note(*operands, **params)
         elif primitive in _HOLDERS:
             inner = list(regions(params))
@@ -112,19 +113,19 @@ class _StatusTrace(StagingTrace):
 
     def _note(self, index: Array, active: Array, *, size: Size, axis: Subject) -> None:
         lowest, highest = (
-            ops.select(active, index, ops.scalar(ops.identity(combine, INDEX), INDEX))
+            prims.select(active, index, prims.scalar(prims.identity(combine, INDEX), INDEX))
             for combine in ("min", "max")
         )
         if lowest.shape:
             lowest, highest = extremes_p(lowest, highest)
-        too_high = ops.ge(highest, size)
-        number = ops.scalar(self._numbers[Check(current_source(), size, axis)], INDEX)
+        too_high = prims.ge(highest, size)
+        number = prims.scalar(self._numbers[Check(current_source(), size, axis)], INDEX)
         own = [
-            ops.select(too_high | ops.lt(lowest, -size), number, 0),
-            ops.select(too_high, highest, lowest) if index.shape else index,
+            prims.select(too_high | prims.lt(lowest, -size), number, 0),
+            prims.select(too_high, highest, lowest) if index.shape else index,
         ]
-        fine = ops.eq(self.status[0], 0)
-        self.status = [ops.select(fine, *pair) for pair in zip(own, self.status, strict=True)]
+        fine = prims.eq(self.status[0], 0)
+        self.status = [prims.select(fine, *pair) for pair in zip(own, self.status, strict=True)]
 
     def _unless_failed(
         self, primitive: Primitive, operands: Operands, params: Params
@@ -132,10 +133,10 @@ class _StatusTrace(StagingTrace):
         types = [x.type for x in operands]
         blanks = result_types(primitive, types, params)
         branches = (
-            stage_closed(lambda *_: list(map(ops.zeros_like, blanks)), types, self.name),
+            stage_closed(lambda *_: list(map(prims.zeros_like, blanks)), types, self.name),
             stage_closed(lambda *xs: bind_all(primitive, xs, params), types, self.name),
         )
-        index = ops.convert(ops.eq(self.status[0], 0), INDEX)
+        index = prims.convert(prims.eq(self.status[0], 0), INDEX)
         return self._record(control.cond_p, [index, *operands], branches=branches)
 
     def _threaded(self, program: Program) -> Program:
@@ -169,7 +170,7 @@ class _StatusTrace(StagingTrace):
             start: Operands,
         ) -> list[Array]:
             types = [x.type for x in start]
-            cond = stage_closed(lambda *xs: [going(xs) & ops.eq(xs[-2], 0)], types, self.name)
+            cond = stage_closed(lambda *xs: [going(xs) & prims.eq(xs[-2], 0)], types, self.name)
             body = stage_closed(lambda *xs: advance(xs), types, self.name)
             return self._record(control.while_p, start, cond=cond, body=body, num_consts=num_consts)
 

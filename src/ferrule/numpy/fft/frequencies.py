@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.dims import Size, upper_bound
 from ferrule.core.source import located
@@ -30,9 +30,9 @@ def _in_cycles(steps: Array, n: Size, d: Any, dtype: Any) -> Array:
 def fftfreq(n: Any, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Array:
     """The frequencies of `fft`, in cycles per unit, for `n` samples that lie `d` apart."""
     n = _count(n)
-    steps = ops.iota((n,))
+    steps = prims.iota((n,))
     return _in_cycles(
-        ops.select(ops.lt(steps, (n + 1) // 2), steps, ops.sub(steps, n)), n, d, dtype
+        prims.select(prims.lt(steps, (n + 1) // 2), steps, prims.sub(steps, n)), n, d, dtype
     )
 
 
@@ -40,7 +40,7 @@ def fftfreq(n: Any, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> A
 def rfftfreq(n: Any, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Array:
     """The frequencies of `rfft`, in cycles per unit, for `n` samples that lie `d` apart."""
     n = _count(n)
-    return _in_cycles(ops.iota((n // 2 + 1,)), n, d, dtype)
+    return _in_cycles(prims.iota((n // 2 + 1,)), n, d, dtype)
 
 
 def _rolled_halfway(x: Any, axes: Axis, direction: int) -> Array:

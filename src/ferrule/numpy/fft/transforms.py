@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Size, upper_bound
@@ -26,19 +26,19 @@ from ferrule.numpy.arguments import (
 )
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import inexact_dtype
-from ferrule.ops.creation import requiring
-from ferrule.ops.fourier import fft_p
-from ferrule.ops.linalg.stacks import conjugated
+from ferrule.primitives.creation import requiring
+from ferrule.primitives.fourier import fft_p
+from ferrule.primitives.linalg.stacks import conjugated
 
 _FORWARD_SCALINGS = {None: 0, "backward": 0, "ortho": 0.5, "forward": 1}
 
 
 def _with_length(x: Array, axis: int, length: Size) -> Array:
-    kept = ops.slice_axis(x, axis, 0, dims.minimum(length, x.shape[axis]))
+    kept = prims.slice_axis(x, axis, 0, dims.minimum(length, x.shape[axis]))
     if kept.shape[axis] == length:
         return kept
-    zeros = ops.full(replaced(x.shape, axis, length), 0, x.dtype)
-    return ops.update_slice(zeros, kept, [0] * x.ndim)
+    zeros = prims.full(replaced(x.shape, axis, length), 0, x.dtype)
+    return prims.update_slice(zeros, kept, [0] * x.ndim)
 
 
 def _axes_and_lengths(
@@ -218,4 +218,4 @@ def ihfft(
     a: Any, n: Any = None, axis: int = -1, norm: str | None = None, out: None = None
 ) -> Array:
     """The inverse of `hfft`."""
-    return ops.conj(_transform("ihfft", a, [n], [axis], norm, real=True, hermitian=True))
+    return prims.conj(_transform("ihfft", a, [n], [axis], norm, real=True, hermitian=True))

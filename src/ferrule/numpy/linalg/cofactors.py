@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.control import loops
 from ferrule.core.array import Array
 from ferrule.core.primitive import Operands, Tangents
@@ -19,10 +19,10 @@ from ferrule.numpy.linalg.fallback import unless_trusted
 from ferrule.numpy.linalg.solving import inverse_of
 from ferrule.numpy.logic import where
 from ferrule.numpy.matrices import diagonal
-from ferrule.ops.linalg import Factored, factor, scaling, stacks, unrolled
-from ferrule.ops.linalg.scaling import ldexp
-from ferrule.ops.linalg.stacks import as_column, as_row, per_matrix, transposed
-from ferrule.transforms.custom import custom_jvp
+from ferrule.primitives.linalg import Factored, factor, scaling, stacks, unrolled
+from ferrule.primitives.linalg.scaling import ldexp
+from ferrule.primitives.linalg.stacks import as_column, as_row, per_matrix, transposed
+from ferrule.transforms.custom.functions import custom_jvp
 
 # Below the exponent of any product.
 _LOWEST = -(2**40)
@@ -31,13 +31,13 @@ _LOWEST = -(2**40)
 def signed_pivots(a: Factored) -> Array:
     """The pivots, negated for each swap of rows."""
     entries = diagonal(a.factors, 0, -2, -1)
-    return ops.select(a.pivots == ops.iota(a.pivots.shape[-1:]), entries, ops.neg(entries))
+    return prims.select(a.pivots == prims.iota(a.pivots.shape[-1:]), entries, prims.neg(entries))
 
 
 def scaled_determinant(a: Factored) -> tuple[Array, Array]:
     """A mantissa in double precision, and an exponent."""
     mantissa, power = scaling.product(signed_pivots(a))
-    return mantissa, power - ops.reduce_sum(scaling.exponent(a.scales), [power.ndim])
+    return mantissa, power - prims.reduce_sum(scaling.exponent(a.scales), [power.ndim])
 
 
 def cofactors(a: Factored) -> Array:
@@ -81,19 +81,19 @@ def _diagonalised(a: Array, powers: Array) -> tuple[Array, Array, Array]:
     `left @ right` has determinant 1. Each pivot is the largest entry before scaling, so that the
     rounding errors of a large row never reach the results for a small one.
     """
-    n, positions = a.shape[-1], ops.iota(a.shape[-1:])
+    n, positions = a.shape[-1], prims.iota(a.shape[-1:])
 
     def pick(x: Array, chosen: Array, axis: int) -> Array:
         return where(chosen, x, 0).sum(axis, keepdims=True)
 
     def position_of_largest(vectors: Array) -> Array:
-        return ops.argmax_p(vectors, axis=a.ndim - 2)[..., None, None]
+        return prims.argmax_p(vectors, axis=a.ndim - 2)[..., None, None]
 
     def eliminate(state: Any, _: None) -> tuple[Any, Any]:
         x, left, right, free_rows, free_columns = state
         sizes = where(x == 0, _LOWEST, scaling.exponent(x) + powers)
         sizes = where(free_rows & free_columns, sizes, _LOWEST - 1)
-        i = position_of_largest(ops.reduce_max(sizes, [a.ndim - 1]))
+        i = position_of_largest(prims.reduce_max(sizes, [a.ndim - 1]))
         is_row = as_column(positions) == i
         j = position_of_largest(pick(sizes, is_row, -2)[..., 0, :])
         is_column = positions == j
@@ -105,19 +105,19 @@ def _diagonalised(a: Array, powers: Array) -> tuple[Array, Array, Array]:
         passed = pick(as_column(positions) < i, free_rows, -2) + pick(
             positions < j, free_columns, -1
         )
-        sign = ops.convert(1 - 2 * (passed % 2), x.dtype)
+        sign = prims.convert(1 - 2 * (passed % 2), x.dtype)
         first, last = pick(left, is_row, -2), pick(right, is_column, -1)
         state = x - down * row, left - down * first, right - last * across, free_rows, free_columns
         return state, ((sign * first)[..., 0, :], (sign * pivot)[..., 0, 0], last[..., 0])
 
-    identity, free = stacks.identity(a.shape, a.dtype), ops.full(a.shape[:-1], 1, np.dtype(bool))
+    identity, free = stacks.identity(a.shape, a.dtype), prims.full(a.shape[:-1], 1, np.dtype(bool))
     start = ldexp(a, -powers), identity, identity, as_column(free), as_row(free)
     left, d, right = loops.scan(eliminate, start, None, length=n)[1]
     last = a.ndim - 1
     return (
-        ops.moveaxis(left, 0, last - 1),
-        ops.moveaxis(d, 0, last - 1),
-        ops.moveaxis(right, 0, last),
+        prims.moveaxis(left, 0, last - 1),
+        prims.moveaxis(d, 0, last - 1),
+        prims.moveaxis(right, 0, last),
     )
 
 
@@ -125,14 +125,14 @@ def _products_without(d: Array, pairs: bool) -> tuple[Array, Array]:
     """The products of `d` without each entry or each of their `pairs`, and a common exponent."""
     nonzero = where(d == 0, 1, d)
     whole, whole_power = scaling.normalised(*scaling.product(nonzero), d.dtype)
-    (mantissas, powers), zeros = scaling.frexp(nonzero), ops.convert(d == 0, whole_power.dtype)
+    (mantissas, powers), zeros = scaling.frexp(nonzero), prims.convert(d == 0, whole_power.dtype)
     count = zeros.sum(-1)
     if pairs:
         mantissas = as_row(mantissas) * as_column(mantissas)
         powers, zeros = (as_row(x) + as_column(x) for x in (powers, zeros))
         zeros = where(stacks.on_diagonal(zeros.shape), -1, zeros)
     powers = where(zeros == per_matrix(count, zeros.shape), -powers, _LOWEST)
-    common = ops.maximum(ops.reduce_max(powers, range(count.ndim, powers.ndim)), _LOWEST // 2)
+    common = prims.maximum(prims.reduce_max(powers, range(count.ndim, powers.ndim)), _LOWEST // 2)
     products = per_matrix(whole, powers.shape) / mantissas
     return ldexp(products, powers - per_matrix(common, powers.shape)), whole_power + common
 
@@ -194,15 +194,15 @@ def _condition(a: Array, inverse: Array) -> Array:
 
 
 def _hessian_of(factored: Factored) -> list[Array]:
-    a = Factored(*map(ops.stop_gradient, factored))
+    a = Factored(*map(prims.stop_gradient, factored))
     shape, dtype = a.matrix.shape, a.matrix.dtype
     (mantissa, power), inverse = scaling.normalised(*scaled_determinant(a), dtype), inverse_of(a)
     size = scaling.exponent(stacks.largest_entry(inverse))
     usual = _Hessian(
         ldexp(inverse, -size),
         stacks.identity(shape, dtype),
-        ops.select(stacks.on_diagonal(shape), 0, per_matrix(mantissa, shape)),
-        ops.full(shape, 0, power.dtype),
+        prims.select(stacks.on_diagonal(shape), 0, per_matrix(mantissa, shape)),
+        prims.full(shape, 0, power.dtype),
         per_matrix(power + 2 * size, shape),
     )
     trusted = _condition(a.matrix, inverse) < float(np.finfo(dtype).eps) ** (-1 / 3)
@@ -232,7 +232,7 @@ def _det_hessian_jvp(primals: Operands, tangents: Tangents) -> tuple[Array, Arra
         a = factor(fixed[0])
         inverse = inverse_of(a)
         trusted = _condition(a.matrix, inverse) < float(np.finfo(e.dtype).eps) ** (-1 / 3)
-        f = (inverse * stacks.nan_unless(trusted, ops.full(e.shape, 1, e.dtype))) @ e
+        f = (inverse * stacks.nan_unless(trusted, prims.full(e.shape, 1, e.dtype))) @ e
         for c, g in (det_hessian_p(*fixed, da), f), (_cofactors(a), -inverse @ da @ f):
             terms.append(c * per_matrix(stacks.diagonal_of(g).sum(-1), c.shape) - c @ transposed(g))
-    return det_hessian_p(*primals), reduce(ops.add_any, terms)
+    return det_hessian_p(*primals), reduce(prims.add_any, terms)

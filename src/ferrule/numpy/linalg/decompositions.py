@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.numpy.arguments import numpy_function, require_choice
 from ferrule.numpy.indexing import take_along_axis
 from ferrule.numpy.linalg import eig_rules as eig_rules
 from ferrule.numpy.linalg.operands import as_hermitian, as_matrices
 from ferrule.numpy.sorting import argsort
-from ferrule.ops import linalg
-from ferrule.ops.linalg import stacks
+from ferrule.primitives import linalg
+from ferrule.primitives.linalg import stacks
 
 
 class EigResult(NamedTuple):
@@ -115,7 +115,7 @@ def _hermitian_svd(x: Array, compute_uv: bool) -> Any:
     if not compute_uv:
         return abs(values)
     u = take_along_axis(vectors[0], stacks.as_row(order), -1)
-    signs = ops.select(values < 0, ops.scalar(-1, values.dtype), 1)
+    signs = prims.select(values < 0, prims.scalar(-1, values.dtype), 1)
     return SVDResult(u, values * signs, stacks.adjoint(u * stacks.as_row(signs)))
 
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.numpy.arguments import numpy_function, require_choice
 from ferrule.numpy.linalg.cofactors import cofactors, scaled_determinant, signed_pivots
 from ferrule.numpy.linalg.operands import as_matrices
 from ferrule.numpy.linalg.solving import inverse_of
-from ferrule.ops.linalg import Factored, factor, scaling, stacks, unrolled
-from ferrule.transforms.custom import custom_jvp
+from ferrule.primitives.linalg import Factored, factor, scaling, stacks, unrolled
+from ferrule.transforms.custom.functions import custom_jvp
 from ferrule.typing import ArrayLike
 
 
@@ -29,13 +29,13 @@ def _det(a: Factored) -> Array:
     n, sizes = pivots.shape[-1], unrolled.pivot_size(pivots)
     # No product of pivots within this reach of 1 can leave the range.
     reach = 2.0 ** ((np.finfo(dtype).maxexp - 4) // max(n, 1) - 1) if isinstance(n, int) else 0.5
-    is_extreme = ops.gt(sizes, reach) | ops.lt(sizes, 1 / reach) | ops.ne(a.scales, 1)
-    product = ops.except_where(
-        ops.reduce_max(is_extreme, last),
-        ops.reduce_prod(pivots, last),
-        lambda: ops.convert(scaling.ldexp(*scaled_determinant(a)), dtype),
+    is_extreme = prims.gt(sizes, reach) | prims.lt(sizes, 1 / reach) | prims.ne(a.scales, 1)
+    product = prims.except_where(
+        prims.reduce_max(is_extreme, last),
+        prims.reduce_prod(pivots, last),
+        lambda: prims.convert(scaling.ldexp(*scaled_determinant(a)), dtype),
     )
-    return ops.add(product, 0)  # This turns the -0 of some singular matrices into 0.
+    return prims.add(product, 0)  # This turns the -0 of some singular matrices into 0.
 
 
 @_det.defjvp
@@ -52,9 +52,9 @@ def det(a: ArrayLike) -> Array:
 @custom_jvp
 def _slogdet(a: Factored) -> SlogdetResult:
     pivots, last = signed_pivots(a), [a.pivots.ndim - 1]
-    sign = ops.add(ops.reduce_prod(ops.sign(pivots), last), 0)
-    logs = ops.reduce_sum(ops.log(ops.absolute(pivots)), last)
-    scaled_by = ops.convert(ops.reduce_sum(scaling.exponent(a.scales), last), logs.dtype)
+    sign = prims.add(prims.reduce_prod(prims.sign(pivots), last), 0)
+    logs = prims.reduce_sum(prims.log(prims.absolute(pivots)), last)
+    scaled_by = prims.convert(prims.reduce_sum(scaling.exponent(a.scales), last), logs.dtype)
     return SlogdetResult(sign, logs - scaled_by * math.log(2))
 
 
@@ -65,8 +65,8 @@ def _slogdet_jvp(
     result = _slogdet(*primals)
     dlog = stacks.matrix_sums(stacks.transposed(inverse_of(*primals)) * tangents[0].matrix)
     if dlog.dtype.kind != "c":
-        return result, SlogdetResult(ops.zeros_like(dlog), dlog)
-    return result, SlogdetResult(result.sign * 1j * ops.imag(dlog), ops.real(dlog))
+        return result, SlogdetResult(prims.zeros_like(dlog), dlog)
+    return result, SlogdetResult(result.sign * 1j * prims.imag(dlog), prims.real(dlog))
 
 
 @numpy_function

@@ -7,24 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.primitive import Operands, Tangents
 from ferrule.core.types import BOOL, ShapedArray
 from ferrule.numpy.linalg.fallback import unless_trusted
 from ferrule.numpy.linalg.solving import inverse_of
 from ferrule.numpy.logic import where
-from ferrule.ops.linalg import factor, schur, stacks, ties
-from ferrule.ops.linalg.eigen import eig_p
-from ferrule.ops.linalg.resolvent import (
+from ferrule.primitives.linalg import factor, schur, stacks, ties
+from ferrule.primitives.linalg.eigen import eig_p
+from ferrule.primitives.linalg.resolvent import (
     Frame,
     by_expansion,
     eigenproblem,
     inside_clusters,
     resolvent,
 )
-from ferrule.ops.linalg.schur import sylvester
-from ferrule.ops.linalg.stacks import above, adjoint, as_column, as_row, rows, transposed
+from ferrule.primitives.linalg.schur import sylvester
+from ferrule.primitives.linalg.stacks import above, adjoint, as_column, as_row, rows, transposed
 
 # --- The resolvent
 
@@ -61,16 +61,16 @@ _dual_p = stacks.stack_primitive("dual_vectors", _dual_types, multiple_results=T
 
 
 def _from_left_vectors(a: Array, v: Array, dual: Array, accurate: Array) -> list[Array]:
-    left = ops.conj(eig_p(a, left=True, right=True, smooth=True)[1])
+    left = prims.conj(eig_p(a, left=True, right=True, smooth=True)[1])
     return [where(as_row(accurate), dual, left / (left * v).sum(-2, keepdims=True))]
 
 
 @_dual_p.def_lowering
 def _dual(given: Array, w: Array, v: Array) -> list[Array]:
-    a, eps = ops.convert(given, w.dtype), float(np.finfo(w.dtype).eps)
+    a, eps = prims.convert(given, w.dtype), float(np.finfo(w.dtype).eps)
 
     def longest(x: Array) -> Array:
-        return ops.reduce_max(abs(x), [x.ndim - 2])
+        return prims.reduce_max(abs(x), [x.ndim - 2])
 
     dual = transposed(inverse_of(factor(v)))
     residual = longest(transposed(a) @ dual - dual * as_row(w)) / longest(dual)
@@ -78,7 +78,7 @@ def _dual(given: Array, w: Array, v: Array) -> list[Array]:
     (dual,) = unless_trusted(accurate.all(-1), [dual], _from_left_vectors, given, v, dual, accurate)
     # Rounding parts the eigenvalues of a Jordan block, but by no more than their own errors.
     errors = (abs(dual) * (abs(a) * stacks.noise_level(a.dtype) @ abs(v))).sum(-2)
-    errors = where(ops.is_finite(errors), errors, 0) + ties.noise_of(w)
+    errors = where(prims.is_finite(errors), errors, 0) + ties.noise_of(w)
     gaps = abs(as_row(w) - as_column(w))
     same = (gaps <= as_row(errors)) & (gaps <= as_column(errors)) | stacks.on_diagonal(a.shape)
     doubtful = ~accurate | (longest(dual) > eps ** (-1 / 3))
@@ -88,14 +88,14 @@ def _dual(given: Array, w: Array, v: Array) -> list[Array]:
 
 
 def _frame(a: Array, w: Array, v: Array) -> Frame:
-    same, complete, dual = _dual_p(a, ops.stop_gradient(w), v)
-    return Frame(ops.convert(a, w.dtype), ops.stop_gradient(w), same, complete, v, dual)
+    same, complete, dual = _dual_p(a, prims.stop_gradient(w), v)
+    return Frame(prims.convert(a, w.dtype), prims.stop_gradient(w), same, complete, v, dual)
 
 
 @stacks.symbolic_jvp(_dual_p)
 def _dual_jvp(primals: Operands, tangents: Sequence[Array]) -> tuple[list[Array], Tangents]:
     frame, (da, _, dv) = _frame(*primals), tangents
-    moved = transposed(ops.convert(da, dv.dtype)) @ frame.dual
+    moved = transposed(prims.convert(da, dv.dtype)) @ frame.dual
     d_dual = resolvent(_GENERAL, frame.flipped(_GENERAL), moved)
     d_dual = d_dual - frame.dual @ transposed(frame.blocks(dv))
     return [frame.same, frame.complete, frame.dual], [None, None, d_dual]
@@ -109,12 +109,12 @@ def _eig_jvp(
     primals: Operands, tangents: Sequence[Array], *, left: bool, right: bool, smooth: bool
 ) -> tuple[list[Array], Any]:
     w, *sides = eig_p(*primals, left=left, right=True, smooth=True)
-    frame, da = _frame(primals[0], w, sides[-1]), ops.convert(tangents[0], w.dtype)
+    frame, da = _frame(primals[0], w, sides[-1]), prims.convert(tangents[0], w.dtype)
     moved = da @ frame.v
     dw, d_sides = (frame.dual * moved).sum(-2), []
     if left:
-        turn = resolvent(_GENERAL, frame.flipped(_GENERAL), transposed(da) @ ops.conj(sides[0]))
-        d_sides.append(_normalised(sides[0], ops.conj(turn)))
+        turn = resolvent(_GENERAL, frame.flipped(_GENERAL), transposed(da) @ prims.conj(sides[0]))
+        d_sides.append(_normalised(sides[0], prims.conj(turn)))
     if right:
         d_sides.append(_normalised(frame.v, resolvent(_GENERAL, frame, moved)))
     sides, n = sides[: left + right], w.shape[-1]
@@ -122,7 +122,7 @@ def _eig_jvp(
         return [w, *sides], [dw, *d_sides]
     defective = _defective(frame)
     loose = ties.tied(frame.same) | defective
-    if ops.surely_none(loose):
+    if prims.surely_none(loose):
         return [w, *sides], [dw, *d_sides]
     if sides:
         mask = stacks.spread(as_row(loose), n * len(sides))
@@ -136,12 +136,12 @@ def _eig_jvp(
 
 def _normalised(v: Array, dv: Array) -> Array:
     """Tangents that keep LAPACK's choice of scale: unit length, and the largest component real."""
-    stretch = ops.real((ops.conj(v) * dv).sum(-2))
-    fixed = ops.stop_gradient(v)
-    sizes = ops.select(ops.eq(ops.imag(fixed), 0), ops.absolute(ops.real(fixed)), 0)
+    stretch = prims.real((prims.conj(v) * dv).sum(-2))
+    fixed = prims.stop_gradient(v)
+    sizes = prims.select(prims.eq(prims.imag(fixed), 0), prims.absolute(prims.real(fixed)), 0)
     axis = v.ndim - 2
-    positions = ops.iota(v.shape, axis)
-    tied = sizes == as_row(ops.reduce_max(sizes, [axis]))
-    chosen = positions == as_row(ops.reduce_max(ops.select(tied, positions, 0), [axis]))
-    anchor, drift = (ops.select(chosen, x, 0).sum(-2) for x in (ops.real(v), ops.imag(dv)))
-    return dv - v * as_row(ops.make_complex(stretch, drift / anchor))
+    positions = prims.iota(v.shape, axis)
+    tied = sizes == as_row(prims.reduce_max(sizes, [axis]))
+    chosen = positions == as_row(prims.reduce_max(prims.select(tied, positions, 0), [axis]))
+    anchor, drift = (prims.select(chosen, x, 0).sum(-2) for x in (prims.real(v), prims.imag(dv)))
+    return dv - v * as_row(prims.make_complex(stretch, drift / anchor))

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.control import branches
 from ferrule.core.array import Array, HostArray
 from ferrule.core.types import ShapedArray
-from ferrule.ops.linalg import stacks
+from ferrule.primitives.linalg import stacks
 
 Method: TypeAlias = Callable[..., Sequence[Array]]
 
@@ -38,9 +38,9 @@ def _fallback(trusted: Array, *rest: Array, count: int, method: Method) -> list[
 
     def mended() -> list[Array]:
         pairs = zip(results, method(*operands), strict=True)
-        return [ops.select(stacks.per_matrix(trusted, x.shape), x, y) for x, y in pairs]
+        return [prims.select(stacks.per_matrix(trusted, x.shape), x, y) for x, y in pairs]
 
-    everywhere = ops.reduce_min(trusted, range(trusted.ndim))
+    everywhere = prims.reduce_min(trusted, range(trusted.ndim))
     if isinstance(everywhere, HostArray):
         return results if everywhere else mended()
     return branches.cond(everywhere, lambda: results, mended)

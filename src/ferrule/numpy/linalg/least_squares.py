@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.source import located
@@ -22,11 +22,11 @@ from ferrule.numpy.linalg.decompositions import svd
 from ferrule.numpy.linalg.operands import as_floating, as_hermitian, as_matrices
 from ferrule.numpy.logic import where
 from ferrule.numpy.shapes import with_rank
-from ferrule.ops.checks import checked, shape_error
-from ferrule.ops.linalg import scaling, stacks
-from ferrule.ops.linalg.stacks import adjoint, as_column
-from ferrule.ops.linalg.svd import svd_p
-from ferrule.transforms.custom import custom_jvp
+from ferrule.primitives.checks import checked, shape_error
+from ferrule.primitives.linalg import scaling, stacks
+from ferrule.primitives.linalg.stacks import adjoint, as_column
+from ferrule.primitives.linalg.svd import svd_p
+from ferrule.transforms.custom.functions import custom_jvp
 
 
 class _Truncated(NamedTuple):
@@ -41,7 +41,7 @@ class _Truncated(NamedTuple):
 
 def _rounding_level(a: Array) -> Any:
     """The part of the largest singular value that rounding alone can give to another."""
-    return ops.scalar(dims.maximum(*a.shape[-2:]), np.dtype(float)) * float(np.finfo(a.dtype).eps)
+    return prims.scalar(dims.maximum(*a.shape[-2:]), np.dtype(float)) * float(np.finfo(a.dtype).eps)
 
 
 def _cutoff(s: Array, ratio: Any) -> Array:
@@ -56,7 +56,7 @@ def _normalised(a: Array) -> tuple[Array, Array]:
 
 
 def _truncated(a: Array, rtol: Any, hermitian: bool = False) -> _Truncated:
-    u, s, vh = svd(ops.stop_gradient(a), full_matrices=False, hermitian=hermitian)
+    u, s, vh = svd(prims.stop_gradient(a), full_matrices=False, hermitian=hermitian)
     cutoff = _cutoff(s, _rounding_level(a) if rtol is None else rtol)
     return _Truncated(a, u, s, vh, ~(s <= cutoff))
 
@@ -122,9 +122,9 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any =
     """How many singular values exceed `tol`, or `rtol` times the largest, as in `pinv`."""
     _one_tolerance("matrix_rank", tol=tol, rtol=rtol)
     x = as_matrices("matrix_rank", with_rank(to_array(A), 2))
-    x, power = _normalised(ops.stop_gradient(stacks.lower_part(x) if hermitian else x))
+    x, power = _normalised(prims.stop_gradient(stacks.lower_part(x) if hermitian else x))
     s = checked(
-        ops.is_finite,
+        prims.is_finite,
         "a matrix that holds NaN or an infinity has no rank. Replace those entries first.",
         svd(x, compute_uv=False, hermitian=hermitian),
         error=np.linalg.LinAlgError,
@@ -172,10 +172,10 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Array, Array, Array, Array
     truncated = _truncated(unit, rcond)
     x = _least_squares(truncated, sides)
     residuals = reductions.sum(squared_magnitude(sides - unit @ x), -2)
-    x = scaling.ldexp(x, ops.broadcast_to(-power, x.shape[:-2]))
+    x = scaling.ldexp(x, prims.broadcast_to(-power, x.shape[:-2]))
     rank = where(stacks.all_finite(a), reductions.sum(truncated.kept, -1), -1)
     s = scaling.ldexp(_spectrum(truncated), power)
-    return ops.reshape(x, x.shape[:-1]) if b.ndim == 1 else x, residuals, rank, s
+    return prims.reshape(x, x.shape[:-1]) if b.ndim == 1 else x, residuals, rank, s
 
 
 @custom_jvp

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.numpy import reductions
@@ -21,17 +21,17 @@ from ferrule.numpy.linalg.solving import inv
 from ferrule.numpy.logic import isnan, where
 from ferrule.numpy.promotion import promote_inexact
 from ferrule.numpy.shapes import expand_dims, moveaxis, squeeze
-from ferrule.ops import lengths
-from ferrule.ops.checks import shape_error
-from ferrule.ops.linalg.stacks import require_matrices
+from ferrule.primitives import lengths
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.linalg.stacks import require_matrices
 
 
 def _power_norm(sizes: Array, axes: Sequence[int], order: float) -> Array:
     """Powers that could leave the range are taken relative to the size that counts most."""
     extreme, initial = (reductions.max, 0) if order > 0 else (reductions.min, math.inf)
     leading = extreme(sizes, axes, keepdims=True, initial=initial)
-    scales = ops.is_finite(leading) & (leading > 0) & (not 0 < order < 1)
-    unit = where(scales, ops.stop_gradient(leading), 1)
+    scales = prims.is_finite(leading) & (leading > 0) & (not 0 < order < 1)
+    unit = where(scales, prims.stop_gradient(leading), 1)
     total = reductions.sum(power(sizes / unit, order), axes, keepdims=True)
     # At the origin the root has an infinite derivative, and `leading` the kink that is wanted.
     return where(leading == 0, leading, power(total, 1 / order) * unit)

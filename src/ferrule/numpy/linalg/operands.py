@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.primitive import Operands
 from ferrule.core.source import located
 from ferrule.numpy.conversion import to_array
 from ferrule.numpy.promotion import common_shape, promote_inexact
-from ferrule.ops.checks import shape_error
-from ferrule.ops.linalg import stacks
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.linalg import stacks
 
 
 def as_floating(name: str, *values: Any) -> list[Array]:
@@ -46,7 +46,7 @@ def as_hermitian(name: str, a: Any, lower: bool, symmetrize: bool | None) -> Arr
 
 def _is_hermitian(x: Array) -> Array:
     """Up to rounding, which is judged in each row by its largest entry."""
-    sizes = ops.reduce_max(abs(x), [x.ndim - 1]) * float(np.finfo(x.dtype).eps) ** 0.6
+    sizes = prims.reduce_max(abs(x), [x.ndim - 1]) * float(np.finfo(x.dtype).eps) ** 0.6
     allowed = stacks.per_matrix(sizes, x.shape)
     return (abs(x - stacks.adjoint(x)) <= allowed).all((-2, -1))
 
@@ -58,11 +58,11 @@ _hermitian_tangents.def_lowering(lambda x: x)
 @stacks.symbolic_jvp(_hermitian_tangents)
 def _hermitian_jvp(primals: Operands, tangents: Sequence[Array]) -> tuple[Array, Array]:
     (x,), (dx,) = primals, tangents
-    fixed = ops.stop_gradient(x)
-    if ops.surely_none(ops.ne(fixed, stacks.adjoint(fixed))):
+    fixed = prims.stop_gradient(x)
+    if prims.surely_none(prims.ne(fixed, stacks.adjoint(fixed))):
         return _hermitian_tangents(x), stacks.hermitian_part(dx)
     is_hermitian = stacks.per_matrix(_is_hermitian(fixed), x.shape)
-    return _hermitian_tangents(x), ops.select(is_hermitian, stacks.hermitian_part(dx), dx)
+    return _hermitian_tangents(x), prims.select(is_hermitian, stacks.hermitian_part(dx), dx)
 
 
 def solve_with(
@@ -79,10 +79,10 @@ def solve_with(
             "for a stack of vectors, pass b[..., None]."
         )
     batch = common_shape(a.shape[:-2], sides.shape[:-2])
-    x = solver(a, ops.broadcast_to(sides, batch + sides.shape[-2:]))
-    return ops.reshape(x, x.shape[:-1]) if vectors else x
+    x = solver(a, prims.broadcast_to(sides, batch + sides.shape[-2:]))
+    return prims.reshape(x, x.shape[:-1]) if vectors else x
 
 
 def stacked_like(a: Array, b: Array) -> Array:
     """The matrices `a`, repeated along the leading axes of `b`."""
-    return ops.broadcast_to(a, b.shape[:-2] + a.shape[-2:])
+    return prims.broadcast_to(a, b.shape[:-2] + a.shape[-2:])

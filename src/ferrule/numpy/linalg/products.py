@@ -10,7 +10,7 @@ from ferrule.core.array import Array
 from ferrule.numpy import matrices, products
 from ferrule.numpy.arguments import numpy_function
 from ferrule.numpy.conversion import to_array
-from ferrule.ops.checks import shape_error
+from ferrule.primitives.checks import shape_error
 
 # What a symbolic size counts as when the cheapest order of a chain is chosen.
 _NOMINAL_SIZE = 1000

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.dims import product
 from ferrule.core.source import located
@@ -12,9 +12,9 @@ from ferrule.numpy.arguments import Axis, as_axes, as_integer, numpy_function
 from ferrule.numpy.conversion import to_array
 from ferrule.numpy.linalg.operands import as_matrices, solve_with
 from ferrule.numpy.shapes import moveaxis, ravel
-from ferrule.ops import linalg
-from ferrule.ops.checks import shape_error
-from ferrule.ops.linalg import stacks
+from ferrule.primitives import linalg
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.linalg import stacks
 
 
 def inverse_of(a: linalg.Factored) -> Array:
@@ -65,7 +65,7 @@ def tensorsolve(a: Any, b: Any, axes: Axis = None) -> Array:
             f"tensorsolve has shapes {a.shape} and {b.shape}, which make no square system. "
             "Give as many unknowns as equations."
         )
-    return ops.reshape(solve(ops.reshape(a, (b.size, b.size)), ravel(b)), shape)
+    return prims.reshape(solve(prims.reshape(a, (b.size, b.size)), ravel(b)), shape)
 
 
 @numpy_function
@@ -75,5 +75,7 @@ def tensorinv(a: Any, ind: int = 2) -> Array:
     if ind < 1:
         raise ValueError(located(f"tensorinv was given ind={ind}. Give a positive number of axes."))
     first, rest = a.shape[:ind], a.shape[ind:]
-    square = as_matrices("tensorinv", ops.reshape(a, (product(first), product(rest))), square=True)
-    return ops.reshape(inv(square), rest + first)
+    square = as_matrices(
+        "tensorinv", prims.reshape(a, (product(first), product(rest))), square=True
+    )
+    return prims.reshape(inv(square), rest + first)

@@ -7,22 +7,23 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ferrule import lax, ops
+from ferrule import lax
 from ferrule import numpy as xp
+from ferrule import primitives as prims
+from ferrule.arguments import describe_leaf, require_callable
 from ferrule.control.call import inline_calls
-from ferrule.core.array import Array
+from ferrule.core.array import Array, strong
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Primitive, bind_all
 from ferrule.core.program import Atom, Constant, Program
 from ferrule.core.source import at_source, located
 from ferrule.core.types import ShapedArray, is_inexact
 from ferrule.flatten_util import ravel_pytree
-from ferrule.ops.checks import require_kind, shape_error
+from ferrule.primitives.checks import require_kind, shape_error
 from ferrule.scipy.integrate.solving import Probing, Problem, Solver, is_differentiated
 from ferrule.scipy.integrate.stepping import Clock, Limits, Status
-from ferrule.transforms.arguments import describe_leaf, require_callable, strong
 from ferrule.transforms.higher_order import HigherOrder
-from ferrule.transforms.split import split
+from ferrule.transforms.partial_eval import partial_eval
 from ferrule.transforms.stage import stage
 from ferrule.transforms.vmap import vmap
 from ferrule.tree_util import format_structure, tree_flatten, tree_structure
@@ -82,7 +83,7 @@ def _with_markers_outside(program: Program, consts: list[Array]) -> tuple[Progra
         return {p for p in program.effects if isinstance(p, HigherOrder) and p.effect is True}
 
     if markers(program):
-        halves = split(program, [False] * len(consts) + [True, True], [True])
+        halves = partial_eval(program, [False] * len(consts) + [True, True], [True])
         if not markers(halves.unknown) and markers(halves.known) == halves.known.effects:
             return halves.unknown, replay(halves.saving(halves.residuals), strong(consts))
     return program, consts
@@ -101,15 +102,15 @@ def _replay_at(program: Program, operands: list[Array], time: Array) -> Array:
 
     def read(atom: Atom, wide: bool = False) -> Array:
         x = atom.array if isinstance(atom, Constant) else values[atom]
-        return ops.convert(x, time.dtype if wide and x.dtype.kind == "f" else atom.type.dtype)
+        return prims.convert(x, time.dtype if wide and x.dtype.kind == "f" else atom.type.dtype)
 
     for equation in program.equations:
         primitive, atoms = equation.primitive, equation.inputs
         if not of_state.isdisjoint(atoms):
             of_state.update(equation.outputs)
         wide = (
-            isinstance(primitive, ops.Elementwise)
-            and primitive not in (ops.bitcast_convert_type_p, ops.nextafter)
+            isinstance(primitive, prims.Elementwise)
+            and primitive not in (prims.bitcast_convert_type_p, prims.nextafter)
             and of_state.isdisjoint(atoms)
             and all(x.type.dtype.kind != "c" for x in atoms)
             and any(x in values and values[x].dtype != x.type.dtype for x in atoms)
@@ -181,7 +182,7 @@ def _unless_failed(ys: Array, statuses: Array) -> Array:
     interval = xp.sum(statuses == Status.FINE)
     is_fine = status == Status.FINE
     for cause in _FAILURES:
-        zero = ops.check_bounds(xp.where(status == cause, interval + 1, 0), 1, _Failure(cause))
+        zero = prims.check_bounds(xp.where(status == cause, interval + 1, 0), 1, _Failure(cause))
         is_fine &= zero == 0
     return ys * xp.where(is_fine, 1.0, math.nan).astype(ys.real.dtype)
 

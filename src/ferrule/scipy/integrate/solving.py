@@ -19,15 +19,15 @@ from ferrule import lax
 from ferrule import numpy as xp
 from ferrule.core.array import Array
 from ferrule.core.errors import ConcretizationError
+from ferrule.core.flags import marked, merge, unmarked
 from ferrule.core.source import located
 from ferrule.core.types import is_inexact
 from ferrule.jitting.function import jit
 from ferrule.scipy.integrate import stepping
 from ferrule.scipy.integrate.jumps import Step, crosses_moving_jump
 from ferrule.scipy.integrate.stepping import Clock, Limits, Pace, Status
-from ferrule.transforms.custom import custom_jvp
+from ferrule.transforms.custom.functions import custom_jvp
 from ferrule.transforms.derivatives import jvp
-from ferrule.transforms.flags import marked, merge, unmarked
 from ferrule.tree_util import tree_map
 
 _HIGHEST_ORDER = 4

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.source import located
@@ -12,8 +12,8 @@ from ferrule.lax import linalg as lax_linalg
 from ferrule.numpy import linalg as numpy_linalg
 from ferrule.numpy.arguments import as_integer, as_pair, numpy_function, refuse, require_choice
 from ferrule.numpy.linalg.operands import as_floating, as_hermitian, as_matrices
-from ferrule.ops import linalg
-from ferrule.ops.linalg import stacks
+from ferrule.primitives import linalg
+from ferrule.primitives.linalg import stacks
 
 
 @numpy_function
@@ -48,7 +48,7 @@ def lu(
     *batch, m, n = factors.shape
     k = dims.minimum(m, n)
     lower = stacks.columns(factors, 0, k)
-    lower = ops.select(stacks.on_diagonal(lower.shape), 1, stacks.lower_part(lower))
+    lower = prims.select(stacks.on_diagonal(lower.shape), 1, stacks.lower_part(lower))
     upper = stacks.upper_part(stacks.rows(factors, 0, k))
     if permute_l:
         return linalg.swap_rows(pivots, lower, undo=True), upper

@@ -13,19 +13,19 @@ from typing import Any
 import numpy as np
 
 from ferrule import numpy as xp
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.control.branches import cond
 from ferrule.control.loops import fori_loop, while_loop
 from ferrule.core.array import Array
 from ferrule.jitting.function import jit
 from ferrule.numpy.arguments import numpy_function, require_choice
 from ferrule.numpy.linalg.operands import as_floating, as_matrices
-from ferrule.ops import linalg
-from ferrule.ops.checks import shape_error
-from ferrule.ops.linalg import scaling, stacks, ties
-from ferrule.ops.linalg.functions import by_doubling
-from ferrule.ops.linalg.stacks import adjoint, as_column, as_row, per_matrix
-from ferrule.transforms.custom import custom_jvp
+from ferrule.primitives import linalg
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.linalg import scaling, stacks, ties
+from ferrule.primitives.linalg.functions import by_doubling
+from ferrule.primitives.linalg.stacks import adjoint, as_column, as_row, per_matrix
+from ferrule.transforms.custom.functions import custom_jvp
 
 
 def _compiled(algorithm: Callable[..., Array]) -> Callable[..., Array]:
@@ -37,7 +37,7 @@ def _compiled(algorithm: Callable[..., Array]) -> Callable[..., Array]:
         finite, operands = zip(*map(stacks.sanitized, operands), strict=True)
         if 0 in operands[0].shape:
             return operands[0]
-        return stacks.nan_unless(functools.reduce(ops.bitwise_and, finite), algorithm(*operands))
+        return stacks.nan_unless(functools.reduce(prims.bitwise_and, finite), algorithm(*operands))
 
     return compiled
 
@@ -63,7 +63,7 @@ def _identity(like: Array) -> Array:
 
 
 def _where(chosen: Array, x: Array, y: Array) -> Array:
-    return ops.select(per_matrix(chosen, x.shape), x, y)
+    return prims.select(per_matrix(chosen, x.shape), x, y)
 
 
 # --- The exponential, by scaling and squaring
@@ -135,8 +135,8 @@ def _scaled_and_squared(a: Array) -> Array:
     powers += [powers[2] @ powers[1]]
 
     def in_square(coefficients: list[float]) -> Array:
-        low = sum(map(ops.mul, powers[1:], coefficients[1:4]), powers[0] * coefficients[0])
-        high = list(map(ops.mul, powers[1:], coefficients[4:]))
+        low = sum(map(prims.mul, powers[1:], coefficients[1:4]), powers[0] * coefficients[0])
+        high = list(map(prims.mul, powers[1:], coefficients[4:]))
         return low + powers[3] @ sum(high[1:], high[0]) if high else low
 
     even, odd = in_square(c[::2]), a @ in_square(c[1::2])
@@ -338,7 +338,7 @@ def _isometry_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
     u = _isometry(a)
     p = stacks.hermitian_part(adjoint(u) @ a)
     # At a singular matrix `u` jumps, unless it is real and square and has only a sign to choose.
-    s = linalg.eigh(ops.stop_gradient(p))[0]
+    s = linalg.eigh(prims.stop_gradient(p))[0]
     allowed = (xp.asarray(a.shape[-2] - a.shape[-1]) == 0) & (a.dtype.kind != "c")
     jumps = xp.sum(s <= ties.noise_of(s), -1) > allowed
     da = da * stacks.nan_unless(~jumps, xp.ones_like(a))

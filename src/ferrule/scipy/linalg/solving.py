@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.core.types import INDEX
@@ -14,9 +14,9 @@ from ferrule.numpy.arguments import numpy_function, require_choice
 from ferrule.numpy.conversion import to_array
 from ferrule.numpy.linalg.operands import as_hermitian, solve_with
 from ferrule.numpy.linalg.solving import solve_by_lu
-from ferrule.ops import linalg
-from ferrule.ops.checks import require_kind, shape_error
-from ferrule.ops.linalg import stacks
+from ferrule.primitives import linalg
+from ferrule.primitives.checks import require_kind, shape_error
+from ferrule.primitives.linalg import stacks
 
 _TRANSPOSES = {0: "N", 1: "T", 2: "C", "N": "N", "T": "T", "C": "C"}
 _STRUCTURES = {
@@ -105,8 +105,8 @@ def lu_solve(
                 f"{factors.shape}. Pass all that lu_factor returned."
             )
         # LAPACK would follow a pivot outside the matrix.
-        rows = ops.check_bounds(ops.convert(pivots, INDEX), factors.shape[-1], 0)
-        rows = ops.broadcast_to(ops.convert(rows, stacks.INT32), b.shape[:-1])
+        rows = prims.check_bounds(prims.convert(pivots, INDEX), factors.shape[-1], 0)
+        rows = prims.broadcast_to(prims.convert(rows, stacks.INT32), b.shape[:-1])
         if trans in (0, "N"):
             b = linalg.swap_rows(rows, b, onward=False)
             return _divided(factors, _divided(factors, b, True, unit=True), False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
 from ferrule.numpy.arguments import as_length, numpy_function
@@ -13,7 +13,7 @@ from ferrule.numpy.creation import zeros_like
 from ferrule.numpy.joining import concatenate
 from ferrule.numpy.promotion import common_shape, promote
 from ferrule.numpy.shapes import flip, moveaxis, with_rank
-from ferrule.ops.linalg import stacks
+from ferrule.primitives.linalg import stacks
 
 
 @numpy_function
@@ -22,12 +22,12 @@ def block_diag(*arrs: Any) -> Array:
     blocks = [with_rank(x, 2) for x in promote(*map(to_array, arrs or [[]]))]
     batch = common_shape(*(x.shape[:-2] for x in blocks))
     height, width = (sum(x.shape[axis] for x in blocks) for axis in (-2, -1))
-    result = ops.full((*batch, height, width), 0, blocks[0].dtype)
+    result = prims.full((*batch, height, width), 0, blocks[0].dtype)
     row: Size = 0
     column: Size = 0
     for block in blocks:
-        stack = ops.broadcast_to(block, batch + block.shape[-2:])
-        result = ops.update_slice(result, stack, [*(0 for _ in batch), row, column])
+        stack = prims.broadcast_to(block, batch + block.shape[-2:])
+        result = prims.update_slice(result, stack, [*(0 for _ in batch), row, column])
         row, column = row + block.shape[-2], column + block.shape[-1]
     return result
 
@@ -35,13 +35,13 @@ def block_diag(*arrs: Any) -> Array:
 def _vectors(*values: Any) -> list[Array]:
     arrays = [with_rank(x, 1) for x in promote(*map(to_array, values))]
     batch = common_shape(*(x.shape[:-1] for x in arrays))
-    return [ops.broadcast_to(x, batch + x.shape[-1:]) for x in arrays]
+    return [prims.broadcast_to(x, batch + x.shape[-1:]) for x in arrays]
 
 
 def _by_antidiagonals(values: Array, shape: tuple[Size, Size]) -> Array:
     """The matrices whose entry `[i, j]` is `values[..., i + j]`."""
-    positions = ops.add(ops.iota(shape, 0), ops.iota(shape, 1))
-    return moveaxis(ops.gather(moveaxis(values, -1, 0), [positions]), (0, 1), (-2, -1))
+    positions = prims.add(prims.iota(shape, 0), prims.iota(shape, 1))
+    return moveaxis(prims.gather(moveaxis(values, -1, 0), [positions]), (0, 1), (-2, -1))
 
 
 @numpy_function
@@ -69,4 +69,4 @@ def circulant(c: Any) -> Array:
 def hilbert(n: Any) -> Array:
     """The matrix of `1 / (i + j + 1)`."""
     shape = (as_length(n, "n"),) * 2
-    return 1 / (ops.iota(shape, 0) + ops.iota(shape, 1) + 1)
+    return 1 / (prims.iota(shape, 0) + prims.iota(shape, 1) + 1)

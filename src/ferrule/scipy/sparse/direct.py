@@ -15,16 +15,16 @@ from typing import Any
 import numpy as np
 
 from ferrule import numpy as xp
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.primitive import Operands, Tangents
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, OPAQUE, ShapedArray, is_inexact
 from ferrule.errors import require
-from ferrule.ops.checks import require_kind, shape_error
-from ferrule.ops.linalg.stacks import stack_primitive
-from ferrule.ops.linalg.triangular import solver_primitive
-from ferrule.ops.opaque import Opaque, finish_with, free_finished
+from ferrule.primitives.checks import require_kind, shape_error
+from ferrule.primitives.linalg.stacks import stack_primitive
+from ferrule.primitives.linalg.triangular import solver_primitive
+from ferrule.primitives.opaque import Opaque, finish_with, free_finished
 from ferrule.scipy.sparse.superlu import HostLU
 from ferrule.transforms.vmap import vmap
 
@@ -57,7 +57,7 @@ def spsolve(
             "and (n,) or (n, k). For several matrices, use vmap."
         )
     params = {"site": _Site(), "reorder": bool(reorder)}
-    factors, status = _factorise_p(ops.stop_gradient(data), indices, indptr, **params)
+    factors, status = _factorise_p(prims.stop_gradient(data), indices, indptr, **params)
     data = require(data, status != _Status.MALFORMED.value, _MALFORMED)
     data = require(data, status != _Status.SINGULAR.value, _SINGULAR, np.linalg.LinAlgError)
     columns = b if b.ndim == 2 else b[:, None]
@@ -220,5 +220,5 @@ def _product(*operands: Array, transpose: bool) -> Array:
         return vmap(lambda *item: _product(*item, transpose=transpose))(*operands)
     rows = xp.cumsum(xp.zeros(data.shape, INDEX).at[indptr[1:]].add(1, mode="drop"))
     sources, targets = (rows, columns) if transpose else (columns, rows)
-    terms = data[:, None] * ops.gather(x, [sources])
-    return ops.scatter(xp.zeros_like(x), terms, [targets], "add")
+    terms = data[:, None] * prims.gather(x, [sources])
+    return prims.scatter(xp.zeros_like(x), terms, [targets], "add")

@@ -11,15 +11,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ferrule import lax, ops
+from ferrule import lax
 from ferrule import numpy as xp
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.core.types import INDEX
 from ferrule.lax.implicit import promoted_by
 from ferrule.numpy.arguments import as_integer
 from ferrule.numpy.promotion import FLOAT64
-from ferrule.ops.checks import checked, require_kind, shape_error
+from ferrule.primitives.checks import checked, require_kind, shape_error
 from ferrule.scipy.sparse import methods
 from ferrule.scipy.sparse.direct import spsolve
 from ferrule.scipy.sparse.methods import Method, Operator, length, plus
@@ -73,13 +74,13 @@ def _largest(x: Any) -> Array:
 def _exponent(size: Array) -> Array:
     """That of the power of 2 next below `size`; 0 if it is 0 or not finite."""
     usable = xp.where((size > 0) & (size < math.inf), size.astype(FLOAT64), 1)
-    return (ops.bitcast(usable, INDEX) >> _FRACTION_BITS) - _EXPONENT_BIAS
+    return (prims.bitcast(usable, INDEX) >> _FRACTION_BITS) - _EXPONENT_BIAS
 
 
 def _power(exponent: Array) -> Array:
     """`2**exponent`, in far fewer operations to compile than `ldexp` takes."""
     biased = xp.clip(exponent + _EXPONENT_BIAS, 1, 2 * _EXPONENT_BIAS)
-    return ops.bitcast(biased << _FRACTION_BITS, FLOAT64)
+    return prims.bitcast(biased << _FRACTION_BITS, FLOAT64)
 
 
 def _times(x: Any, factor: Array) -> Any:
@@ -170,7 +171,7 @@ class _Solver:
         accepted = converged | ((self.tol == 0) & (self.atol == 0) & xp.isfinite(left))
         # As elsewhere, NaN in the problem gives NaN. Only a problem that is finite raises.
         failed = ~accepted & xp.isfinite(_largest(image)) & xp.isfinite(size)
-        zero = ops.check_bounds(
+        zero = prims.check_bounds(
             xp.where(failed, steps + 1, 0).astype(INDEX), 1, _Failure(self.name)
         )
         x = _scaling(of_side - of_A)(x)

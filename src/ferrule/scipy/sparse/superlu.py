@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import atexit
 import functools
-import os
 import queue
 import threading
 import weakref
@@ -18,6 +17,8 @@ from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
+
+from ferrule.system.loading import after_fork
 
 
 class HostLU:
@@ -106,4 +107,4 @@ class _Keeper:
 
 _main = _Main()
 _keeper = functools.cache(_Keeper)  # two threads may each start one, which does no harm
-os.register_at_fork(after_in_child=_keeper.cache_clear)
+after_fork(_keeper.cache_clear)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
-from ferrule.ops import select
-from ferrule.ops.special import bessel, quantiles, student
-from ferrule.ops.special.building import patched, polynomial
-from ferrule.ops.special.densities import beta_density, gamma_density, gamma_term
-from ferrule.ops.special.gamma_function import log_factorial
-from ferrule.ops.special.incomplete import beta_tails, gamma_tails
-from ferrule.ops.special.logarithms import power
+from ferrule.primitives import select
+from ferrule.primitives.special import bessel, quantiles, student
+from ferrule.primitives.special.building import patched, polynomial
+from ferrule.primitives.special.densities import beta_density, gamma_density, gamma_term
+from ferrule.primitives.special.gamma_function import log_factorial
+from ferrule.primitives.special.incomplete import beta_tails, gamma_tails
+from ferrule.primitives.special.logarithms import power
 from ferrule.scipy.stats.distribution import (
     Condition,
     Distribution,
@@ -132,10 +132,10 @@ class _Symmetric(Distribution):
 
     def logcdf(self, x: Array, shape: Array) -> Array:
         def central() -> Array:
-            return ops.log(0.5 + self.central_mass(x, shape))
+            return prims.log(0.5 + self.central_mass(x, shape))
 
         log = self.log_tail(abs(x), shape)
-        value = select(x < 0, log, ops.log1p(-exponential(log)))
+        value = select(x < 0, log, prims.log1p(-exponential(log)))
         return patched(value, self.is_central(x, shape), central)
 
 
@@ -176,7 +176,7 @@ class GeneralisedNormal(_Symmetric):
 
     def central_mass(self, x: Array, shape: Array) -> Array:
         series = [1 / (math.factorial(k) * (1 + k * shape)) for k in range(8)]
-        peak = 0.5 * ops.exp(-log_factorial(1 / shape))
+        peak = 0.5 * prims.exp(-log_factorial(1 / shape))
         return x * peak * polynomial(series, -self._power(x, shape))
 
     def log_tail(self, x: Array, shape: Array) -> Array:
@@ -191,5 +191,7 @@ class VonMises(Distribution):
 
     def logpdf(self, x: Array, kappa: Array) -> Array:
         # i0e has a kink at 0, which is the edge of the range of kappa.
-        scaled = patched(bessel.i0e(kappa), kappa == 0, lambda: bessel.i0(kappa) * ops.exp(-kappa))
-        return -2 * kappa * ops.sin(x / 2) ** 2 - ops.log(2 * math.pi * scaled)
+        scaled = patched(
+            bessel.i0e(kappa), kappa == 0, lambda: bessel.i0(kappa) * prims.exp(-kappa)
+        )
+        return -2 * kappa * prims.sin(x / 2) ** 2 - prims.log(2 * math.pi * scaled)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
-from ferrule.ops import select
-from ferrule.ops.special import densities
-from ferrule.ops.special.building import patched
-from ferrule.ops.special.incomplete import beta_tails, gamma_tails
-from ferrule.ops.special.logarithms import xlog1py, xlogy
+from ferrule.primitives import select
+from ferrule.primitives.special import densities
+from ferrule.primitives.special.building import patched
+from ferrule.primitives.special.incomplete import beta_tails, gamma_tails
+from ferrule.primitives.special.logarithms import xlog1py, xlogy
 from ferrule.scipy.stats.distribution import (
     EVERY_FUNCTION,
     Condition,
@@ -22,7 +22,7 @@ from ferrule.scipy.stats.distribution import (
 
 
 def _is_count(n: Array) -> Array:
-    return (n >= 0) & (n == ops.floor(n))
+    return (n >= 0) & (n == prims.floor(n))
 
 
 class Bernoulli(Distribution):
@@ -48,10 +48,10 @@ class Bernoulli(Distribution):
         return select(k != k, k, p)
 
     def logcdf(self, k: Array, p: Array) -> Array:
-        return ops.log1p(-self.sf(k, p))
+        return prims.log1p(-self.sf(k, p))
 
     def logsf(self, k: Array, p: Array) -> Array:
-        return ops.log(self.sf(k, p))
+        return prims.log(self.sf(k, p))
 
 
 class Binomial(FromTails):
@@ -135,7 +135,7 @@ class Geometric(Distribution):
         return (p > 0) & (p <= 1)
 
     def logpmf(self, k: Array, p: Array) -> Array:
-        return xlog1py(k - 1, -p) + ops.log(p)
+        return xlog1py(k - 1, -p) + prims.log(p)
 
     def pmf(self, k: Array, p: Array) -> Array:
         return p * self.sf(k - 1, p)
@@ -151,8 +151,10 @@ class Geometric(Distribution):
         return patched(complement(self.logsf(k, p)), p > 0.5, lambda: 1 - (1 - p) ** k)
 
     def logcdf(self, k: Array, p: Array) -> Array:
-        value = log_cdf_of_hazard(-self.logsf(k, p), lambda: ops.log(k) + ops.log(-ops.log1p(-p)))
-        return patched(value, p > 0.5, lambda: ops.log1p(-((1 - p) ** k)))
+        value = log_cdf_of_hazard(
+            -self.logsf(k, p), lambda: prims.log(k) + prims.log(-prims.log1p(-p))
+        )
+        return patched(value, p > 0.5, lambda: prims.log1p(-((1 - p) ** k)))
 
 
 class Poisson(FromTails):

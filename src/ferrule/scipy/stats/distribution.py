@@ -14,15 +14,15 @@ from types import ModuleType
 from typing import Any, ClassVar, TypeAlias
 
 from ferrule import numpy as xp
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array, with_weak
 from ferrule.core.source import located
 from ferrule.numpy.promotion import align, promote_inexact
-from ferrule.ops import select
-from ferrule.ops.checks import require_kind
-from ferrule.ops.special.building import FLOAT64, Formula, patched, polynomial
-from ferrule.ops.special.incomplete import Tails
-from ferrule.ops.special.logarithms import log_complement
+from ferrule.primitives import select
+from ferrule.primitives.checks import require_kind
+from ferrule.primitives.special.building import FLOAT64, Formula, patched, polynomial
+from ferrule.primitives.special.incomplete import Tails
+from ferrule.primitives.special.logarithms import log_complement
 from ferrule.typing import ArrayLike
 
 Condition: TypeAlias = Array | bool
@@ -100,17 +100,17 @@ BUT_LOGCDF = tuple(name for name in EVERY_FUNCTION if name != "logcdf")
 
 
 def is_whole(x: Array) -> Array:
-    return x - ops.floor(x) == 0
+    return x - prims.floor(x) == 0
 
 
 def exponential(log: Array) -> Array:
     """`exp`, with no derivative where it is 0, however steep its argument is there."""
-    return select(log < -800, 0, ops.exp(log))
+    return select(log < -800, 0, prims.exp(log))
 
 
 def complement(log: Array) -> Array:
     """`1 - exponential(log)`."""
-    return select(log < -800, 1, -ops.expm1(log))
+    return select(log < -800, 1, -prims.expm1(log))
 
 
 def log_cdf_of_hazard(hazard: Array, log_hazard: Callable[[], Array]) -> Array:
@@ -173,7 +173,7 @@ def _beyond_ends(
         if name == ("logcdf" if outwards < 0 else "logsf"):
             is_smooth = False
         elif isinstance(end, Array):
-            is_smooth = is_smooth & ops.is_finite(end)
+            is_smooth = is_smooth & prims.is_finite(end)
         return past if is_smooth is True else past | ((x == end) & xp.logical_not(is_smooth))
 
     smooth = distribution.smooth_ends(*shapes)
@@ -188,7 +188,7 @@ def _held_at_rough_ends(
     for end, is_smooth in zip(*ends, strict=True):
         if is_smooth is not True:
             is_rough = (x == end) & xp.logical_not(is_smooth)
-            density = xp.where(is_rough, ops.stop_gradient(density), density)
+            density = xp.where(is_rough, prims.stop_gradient(density), density)
     return density
 
 
@@ -211,7 +211,7 @@ def _evaluate(
     x = offset if scale is None else offset / scale
     left, right = _beyond_ends(distribution, name, x, shapes)
     if name == "pdf":
-        log_factor = ops.scalar(0, x.dtype) if scale is None else -xp.log(scale)
+        log_factor = prims.scalar(0, x.dtype) if scale is None else -xp.log(scale)
         value = formula(*align([x, *shapes, log_factor]))
         value = _held_at_rough_ends(distribution, value, x, shapes)
     else:
@@ -251,11 +251,11 @@ def _public_function(
         require_kind(f"{label}.{name}", arrays[0].type, "f")
         dtype = arrays[0].dtype
         if name not in distribution.narrow or dtype.itemsize < 4:
-            arrays = [ops.convert(x, FLOAT64) for x in arrays]
+            arrays = [prims.convert(x, FLOAT64) for x in arrays]
         named = dict(zip(given, arrays, strict=True))
         placing = {each: named.pop(each) for each in defaults if each in named}
         value = _evaluate(distribution, name, formula, list(named.values()), **placing)
-        return with_weak(ops.convert(value, dtype), False)
+        return with_weak(prims.convert(value, dtype), False)
 
     function.__signature__ = signature  # type: ignore[attr-defined]
     return function

@@ -6,12 +6,13 @@ import math
 from collections.abc import Iterable
 from typing import ClassVar
 
-from ferrule import nn, ops
+from ferrule import nn
+from ferrule import primitives as prims
 from ferrule.core.array import Array
-from ferrule.ops import select
-from ferrule.ops.special import student
-from ferrule.ops.special.building import patched
-from ferrule.ops.special.logarithms import elementary, power, xlogy
+from ferrule.primitives import select
+from ferrule.primitives.special import student
+from ferrule.primitives.special.building import patched
+from ferrule.primitives.special.logarithms import elementary, power, xlogy
 from ferrule.scipy import special
 from ferrule.scipy.stats.distribution import (
     BUT_LOGCDF,
@@ -41,10 +42,10 @@ class Uniform(Distribution):
         return 1 - x
 
     def logcdf(self, x: Array) -> Array:
-        return ops.log(x)
+        return prims.log(x)
 
     def logsf(self, x: Array) -> Array:
-        return ops.log1p(-x)
+        return prims.log1p(-x)
 
     def ppf(self, q: Array) -> Array:
         return q
@@ -58,16 +59,16 @@ class Laplace(Distribution):
         return -abs(x) - _LOG_TWO
 
     def logcdf(self, x: Array) -> Array:
-        return select(x < 0, x - _LOG_TWO, ops.log1p(-0.5 * ops.exp(-x)))
+        return select(x < 0, x - _LOG_TWO, prims.log1p(-0.5 * prims.exp(-x)))
 
     def ppf(self, q: Array) -> Array:
-        return select(q < 0.5, ops.log(2 * q), -ops.log(2 * (1 - q)))
+        return select(q < 0.5, prims.log(2 * q), -prims.log(2 * (1 - q)))
 
 
 _logistic_logpdf = elementary(
     "logistic_logpdf",
-    lambda x: -abs(x) - 2 * ops.log1p(ops.exp(-abs(x))),
-    lambda z, x: ops.tanh(-0.5 * x),
+    lambda x: -abs(x) - 2 * prims.log1p(prims.exp(-abs(x))),
+    lambda z, x: prims.tanh(-0.5 * x),
 )
 
 
@@ -79,7 +80,7 @@ class Logistic(Distribution):
         return _logistic_logpdf(x)
 
     def cdf(self, x: Array) -> Array:
-        return ops.logistic(x)
+        return prims.logistic(x)
 
     def logcdf(self, x: Array) -> Array:
         return nn.log_sigmoid(x)
@@ -96,16 +97,18 @@ class Cauchy(Distribution):
         return student.log_kernel(x, 1) - _LOG_PI
 
     def cdf(self, x: Array) -> Array:
-        return ops.atan2(1, -x) / math.pi
+        return prims.atan2(1, -x) / math.pi
 
     def logcdf(self, x: Array) -> Array:
         tail = self.cdf(select(x < 0, x, -x))
-        value = select(x < 0, ops.log(tail), ops.log1p(-tail))
-        return patched(value, x < -1e9, lambda: -ops.log(-x) - _LOG_PI)
+        value = select(x < 0, prims.log(tail), prims.log1p(-tail))
+        return patched(value, x < -1e9, lambda: -prims.log(-x) - _LOG_PI)
 
     def ppf(self, q: Array) -> Array:
-        tail = 1 / ops.tan(math.pi * ops.minimum(q, 1 - q))
-        return select(abs(q - 0.5) < 0.25, ops.tan(math.pi * (q - 0.5)), ops.sign(q - 0.5) * tail)
+        tail = 1 / prims.tan(math.pi * prims.minimum(q, 1 - q))
+        return select(
+            abs(q - 0.5) < 0.25, prims.tan(math.pi * (q - 0.5)), prims.sign(q - 0.5) * tail
+        )
 
 
 class _ByHazard(Distribution):
@@ -137,13 +140,13 @@ class Exponential(_ByHazard):
         return -x
 
     def log_hazard(self, x: Array, *shapes: Array) -> Array:
-        return ops.log(x)
+        return prims.log(x)
 
     def ppf(self, q: Array) -> Array:
-        return -ops.log1p(-q)
+        return -prims.log1p(-q)
 
     def isf(self, q: Array) -> Array:
-        return -ops.log(q)
+        return -prims.log(q)
 
 
 class Pareto(_ByHazard):
@@ -155,23 +158,23 @@ class Pareto(_ByHazard):
         return shapes[0] < math.inf, True
 
     def logpdf(self, x: Array, b: Array) -> Array:
-        return ops.log(b) - (b + 1) * ops.log(x)
+        return prims.log(b) - (b + 1) * prims.log(x)
 
     def pdf(self, x: Array, b: Array, log_factor: Array) -> Array:
-        return b * exponential(log_factor - (b + 1) * ops.log(x))
+        return b * exponential(log_factor - (b + 1) * prims.log(x))
 
     def logsf(self, x: Array, *shapes: Array) -> Array:
-        return -shapes[0] * ops.log(x)
+        return -shapes[0] * prims.log(x)
 
     def log_hazard(self, x: Array, *shapes: Array) -> Array:
-        return ops.log(shapes[0]) + ops.log(ops.log(x))
+        return prims.log(shapes[0]) + prims.log(prims.log(x))
 
     def ppf(self, q: Array, b: Array) -> Array:
-        return ops.exp(-ops.log1p(-q) / b)
+        return prims.exp(-prims.log1p(-q) / b)
 
 
 _gumbel_logpdf = elementary(
-    "gumbel_logpdf", lambda x: x - ops.expm1(x) - 1, lambda z, x: -ops.expm1(x)
+    "gumbel_logpdf", lambda x: x - prims.expm1(x) - 1, lambda z, x: -prims.expm1(x)
 )
 
 
@@ -179,9 +182,9 @@ def _gumbel_pdf(z: Array, x: Array) -> Array:
     return exponential(_gumbel_logpdf(x))
 
 
-_gumbel_cdf = elementary("gumbel_cdf", lambda x: -ops.expm1(-ops.exp(x)), _gumbel_pdf)
+_gumbel_cdf = elementary("gumbel_cdf", lambda x: -prims.expm1(-prims.exp(x)), _gumbel_pdf)
 _gumbel_sf = elementary(
-    "gumbel_sf", lambda x: ops.exp(-ops.exp(x)), lambda z, x: -_gumbel_pdf(z, x)
+    "gumbel_sf", lambda x: prims.exp(-prims.exp(x)), lambda z, x: -_gumbel_pdf(z, x)
 )
 
 
@@ -194,36 +197,36 @@ class Weibull(_ByHazard):
         return is_whole(shapes[0]), True
 
     def logpdf(self, x: Array, c: Array) -> Array:
-        return ops.log(c) + xlogy(c - 1, x) - power(x, c)
+        return prims.log(c) + xlogy(c - 1, x) - power(x, c)
 
     def pdf(self, x: Array, c: Array, log_factor: Array) -> Array:
         def near_zero() -> Array:  # a power has derivatives at 0, which its logarithm lacks
-            return x ** (c - 1) * ops.exp(log_factor - power(x, c))
+            return x ** (c - 1) * prims.exp(log_factor - power(x, c))
 
-        log = ops.log(x)
+        log = prims.log(x)
         value = exponential(_gumbel_logpdf(c * log) - log + log_factor)
         return c * patched(value, self._is_near_zero(x, c), near_zero)
 
     def _is_near_zero(self, x: Array, c: Array) -> Array:
-        return (c * ops.log(x) < -2) & ((c < 8) | (x == 0))
+        return (c * prims.log(x) < -2) & ((c < 8) | (x == 0))
 
     def cdf(self, *operands: Array) -> Array:
         x, c = operands
-        value = _gumbel_cdf(c * ops.log(x))
+        value = _gumbel_cdf(c * prims.log(x))
         return patched(value, self._is_near_zero(x, c), lambda: complement(-power(x, c)))
 
     def sf(self, x: Array, c: Array) -> Array:
-        value = _gumbel_sf(c * ops.log(x))
-        return patched(value, self._is_near_zero(x, c), lambda: ops.exp(-power(x, c)))
+        value = _gumbel_sf(c * prims.log(x))
+        return patched(value, self._is_near_zero(x, c), lambda: prims.exp(-power(x, c)))
 
     def logsf(self, x: Array, *shapes: Array) -> Array:
         return -power(x, shapes[0])
 
     def log_hazard(self, x: Array, *shapes: Array) -> Array:
-        return shapes[0] * ops.log(x)
+        return shapes[0] * prims.log(x)
 
     def ppf(self, q: Array, c: Array) -> Array:
-        return (-ops.log1p(-q)) ** (1 / c)
+        return (-prims.log1p(-q)) ** (1 / c)
 
 
 class LeftGumbel(_ByHazard):
@@ -239,13 +242,13 @@ class LeftGumbel(_ByHazard):
         return _gumbel_sf(x)
 
     def logsf(self, x: Array, *shapes: Array) -> Array:
-        return -ops.exp(x)
+        return -prims.exp(x)
 
     def log_hazard(self, x: Array, *shapes: Array) -> Array:
         return x
 
     def ppf(self, q: Array) -> Array:
-        return ops.log(-ops.log1p(-q))
+        return prims.log(-prims.log1p(-q))
 
 
 class RightGumbel(Distribution):
@@ -261,10 +264,10 @@ class RightGumbel(Distribution):
         return _gumbel_cdf(-x)
 
     def logcdf(self, x: Array) -> Array:
-        return -ops.exp(-x)
+        return -prims.exp(-x)
 
     def logsf(self, x: Array) -> Array:
         return LeftGumbel().logcdf(-x)
 
     def ppf(self, q: Array) -> Array:
-        return -ops.log(-ops.log(q))
+        return -prims.log(-prims.log(q))

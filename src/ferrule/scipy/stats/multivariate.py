@@ -6,16 +6,17 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ferrule import lax, ops
+from ferrule import lax
 from ferrule import numpy as xp
+from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.numpy.promotion import align, promote_inexact
-from ferrule.ops.checks import require_kind, shape_error
-from ferrule.ops.special.building import FLOAT64, patched
-from ferrule.ops.special.densities import gamma_density, poisson_mass
-from ferrule.ops.special.gamma_function import log_factorial
-from ferrule.ops.special.gamma_ratios import log_rising
-from ferrule.ops.special.logarithms import elementary
+from ferrule.primitives.checks import require_kind, shape_error
+from ferrule.primitives.special.building import FLOAT64, patched
+from ferrule.primitives.special.densities import gamma_density, poisson_mass
+from ferrule.primitives.special.gamma_function import log_factorial
+from ferrule.primitives.special.gamma_ratios import log_rising
+from ferrule.primitives.special.logarithms import elementary
 from ferrule.scipy import special
 from ferrule.scipy.stats.distribution import exponential
 from ferrule.typing import ArrayLike
@@ -62,7 +63,7 @@ def normal_pdf(x: ArrayLike, mean: ArrayLike = 0.0, cov: ArrayLike = 1.0) -> Arr
 
 # The first operand, with the derivatives of the second
 _with_derivatives_of = elementary(
-    "with_derivatives_of", lambda value, model: value, None, lambda z, *_: ops.scalar(1, z.dtype)
+    "with_derivatives_of", lambda value, model: value, None, lambda z, *_: prims.scalar(1, z.dtype)
 )
 
 
@@ -115,9 +116,9 @@ def _dirichlet(x: ArrayLike, alpha: ArrayLike, in_logs: bool) -> Array:
     shapes = xp.expand_dims(alpha, tuple(range(1, x.ndim)))
 
     # The shares are those of independent gamma variables, given their sum.
-    fixed, total = ops.stop_gradient(shapes), ops.stop_gradient(xp.sum(alpha))
+    fixed, total = prims.stop_gradient(shapes), prims.stop_gradient(xp.sum(alpha))
     scale = xp.maximum(total, 1)
-    log = xp.sum(gamma_density.log(*align([fixed, scale * ops.stop_gradient(x)])), 0)
+    log = xp.sum(gamma_density.log(*align([fixed, scale * prims.stop_gradient(x)])), 0)
     log = log - gamma_density.log(total, scale) + (x.shape[0] - 1) * xp.log(scale)
 
     # The largest shape may be nearly the total, and the density vanishes with each small one.
@@ -125,13 +126,15 @@ def _dirichlet(x: ArrayLike, alpha: ArrayLike, in_logs: bool) -> Array:
     largest, rest = (xp.sum(xp.where(chosen, alpha, 0)) for chosen in (is_largest, ~is_largest))
     is_factor = (alpha < 1) & ~is_largest & (not in_logs)
     factors = xp.where(is_factor, alpha, 1)
-    gammas = xp.where(is_factor, log_factorial(alpha) - xp.log(ops.stop_gradient(alpha)), 0)
+    gammas = xp.where(is_factor, log_factorial(alpha) - xp.log(prims.stop_gradient(alpha)), 0)
     gammas = xp.where(is_factor | is_largest, gammas, special.gammaln(alpha))
     product = _Product(log, x, shapes - 1, log_rising(largest, rest) - xp.sum(gammas), 0)
     if in_logs:
         value = xp.where(inside, product.logarithm(), -math.inf)
     else:
-        value = xp.where(inside, product.value() * xp.prod(factors / ops.stop_gradient(factors)), 0)
+        value = xp.where(
+            inside, product.value() * xp.prod(factors / prims.stop_gradient(factors)), 0
+        )
     return xp.where(xp.all(alpha > 0), value, math.nan).astype(dtype)
 
 
@@ -152,7 +155,7 @@ def _multinomial(
     dtype, (x, n, p) = x.dtype, (each.astype(FLOAT64) for each in operands)
     inside = xp.all((x >= 0) & (x == xp.floor(x)), -1) & (xp.sum(x, -1).astype(dtype) == n)
     # The counts are independent Poisson variables, given their sum.
-    counts, total, shares = map(ops.stop_gradient, (x, n, p))
+    counts, total, shares = map(prims.stop_gradient, (x, n, p))
     log = xp.sum(poisson_mass.log(*align([counts, total[..., None] * shares])), -1)
     constant = log_factorial(n) - xp.sum(log_factorial(x), -1)
     value = function(_Product(log - poisson_mass.log(total, total), p, x, constant, -1))

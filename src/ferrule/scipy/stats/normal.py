@@ -5,13 +5,20 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.core.array import Array
-from ferrule.ops import select
-from ferrule.ops.special.building import patched
-from ferrule.ops.special.error_function import erf, erfc, log_ndtr, log_scaled_ndtr, ndtr, ndtri
-from ferrule.ops.special.gamma_function import LOG_ROOT_TWO_PI
-from ferrule.ops.special.logarithms import elementary, half_square_difference
+from ferrule.primitives import select
+from ferrule.primitives.special.building import patched
+from ferrule.primitives.special.error_function import (
+    erf,
+    erfc,
+    log_ndtr,
+    log_scaled_ndtr,
+    ndtr,
+    ndtri,
+)
+from ferrule.primitives.special.gamma_function import LOG_ROOT_TWO_PI
+from ferrule.primitives.special.logarithms import elementary, half_square_difference
 from ferrule.scipy.stats.distribution import (
     BUT_LOGCDF,
     EVERY_FUNCTION,
@@ -53,22 +60,22 @@ class HalfNormal(Distribution):
         return erfc(x * math.sqrt(0.5))
 
     def logcdf(self, x: Array) -> Array:
-        return select(x < 1, ops.log(self.cdf(x)), ops.log1p(-self.sf(x)))
+        return select(x < 1, prims.log(self.cdf(x)), prims.log1p(-self.sf(x)))
 
     def logsf(self, x: Array) -> Array:
-        return select(x < 1, ops.log1p(-self.cdf(x)), log_ndtr(-x) + math.log(2))
+        return select(x < 1, prims.log1p(-self.cdf(x)), log_ndtr(-x) + math.log(2))
 
 
 def _lognormal(x: Array, s: Array) -> Array:
-    log = ops.log(x)
-    return -0.5 * (log / s) ** 2 - log - (ops.log(s) + LOG_ROOT_TWO_PI)
+    log = prims.log(x)
+    return -0.5 * (log / s) ** 2 - log - (prims.log(s) + LOG_ROOT_TWO_PI)
 
 
 _lognormal_logpdf = elementary(
     "lognormal_logpdf",
     _lognormal,
-    lambda z, x, s: -(ops.log(x) / s * (1 / s) + 1) / x,
-    lambda z, x, s: ((ops.log(x) / s) ** 2 - 1) / s,
+    lambda z, x, s: -(prims.log(x) / s * (1 / s) + 1) / x,
+    lambda z, x, s: ((prims.log(x) / s) ** 2 - 1) / s,
 )
 
 
@@ -85,19 +92,19 @@ class LogNormal(Distribution):
         return select(x == 0, -math.inf, _lognormal_logpdf(x, s))
 
     def cdf(self, x: Array, s: Array) -> Array:
-        return ndtr(ops.log(x) / s)
+        return ndtr(prims.log(x) / s)
 
     def sf(self, x: Array, s: Array) -> Array:
-        return ndtr(-ops.log(x) / s)
+        return ndtr(-prims.log(x) / s)
 
     def logcdf(self, x: Array, s: Array) -> Array:
-        return log_ndtr(ops.log(x) / s)
+        return log_ndtr(prims.log(x) / s)
 
     def logsf(self, x: Array, s: Array) -> Array:
-        return log_ndtr(-ops.log(x) / s)
+        return log_ndtr(-prims.log(x) / s)
 
     def ppf(self, q: Array, s: Array) -> Array:
-        return ops.exp(s * ndtri(q))
+        return prims.exp(s * ndtri(q))
 
 
 class _Mass(NamedTuple):
@@ -123,9 +130,9 @@ def _mass_between(a: Array, b: Array) -> _Mass:
         return series + (p * p * (p - 15 * q) + 15 * q * q * (3 * p - q)) * (1 / 5040)
 
     leading = patched(upper, is_narrow, lambda: half * (high - 0.5 * half) - LOG_ROOT_TWO_PI)
-    rest = patched(select(low == -math.inf, 0, -ops.exp(gap)), is_narrow, about_the_middle)
+    rest = patched(select(low == -math.inf, 0, -prims.exp(gap)), is_narrow, about_the_middle)
     factor, anchor = select(is_narrow, width, 1), select(is_narrow, high, anchor)
-    return _Mass(factor, leading + ops.log1p(rest), anchor)
+    return _Mass(factor, leading + prims.log1p(rest), anchor)
 
 
 class TruncatedNormal(Distribution):
@@ -141,14 +148,14 @@ class TruncatedNormal(Distribution):
 
     def logpdf(self, x: Array, a: Array, b: Array) -> Array:
         mass = _mass_between(a, b)
-        constant = mass.log_rest + ops.log(mass.factor) + LOG_ROOT_TWO_PI
+        constant = mass.log_rest + prims.log(mass.factor) + LOG_ROOT_TWO_PI
         return -half_square_difference(x, mass.anchor) - constant
 
     def _tail(self, lower: bool, in_logs: bool, x: Array, a: Array, b: Array) -> Array:
         """The smaller tail is a ratio of masses, and the other is its complement."""
-        mode = ops.minimum(ops.maximum(a, 0), b)
+        mode = prims.minimum(prims.maximum(a, 0), b)
         reach = 1.4 / (1 + abs(mode))
-        is_lower = 2 * (x - mode) < ops.maximum(a - mode, -reach) + ops.minimum(b - mode, reach)
+        is_lower = 2 * (x - mode) < prims.maximum(a - mode, -reach) + prims.minimum(b - mode, reach)
         if in_logs:  # far out, the outer tail is nearly exponential, which a complement would hide
             is_lower = is_lower | (mode < -30) if lower else is_lower & (mode < 30)
         part = _mass_between(select(is_lower, a, x), select(is_lower, x, b))
@@ -157,7 +164,7 @@ class TruncatedNormal(Distribution):
         factor = part.factor / whole.factor
         ratio = factor * exponential(log)
         if in_logs:
-            return select(is_lower == lower, ops.log(factor) + log, ops.log1p(-ratio))
+            return select(is_lower == lower, prims.log(factor) + log, prims.log1p(-ratio))
         return select(is_lower == lower, ratio, 1 - ratio)
 
     def cdf(self, x: Array, a: Array, b: Array) -> Array:

@@ -9,12 +9,12 @@ import numpy as np
 
 from ferrule.backends.cpu.emit.frame import Frame, record, stored_type
 from ferrule.backends.cpu.ir.statements import HostCall, Matrix, NativeCall, Place, Product
-from ferrule.backends.cpu.native.builder import I8, I32, I64, PTR, Type, Value, constant
-from ferrule.backends.cpu.native.interpreter import LEAST_ALLOWANCE
+from ferrule.backends.llvm.builder import I8, I32, I64, PTR, Type, Value, constant
+from ferrule.backends.llvm.cpython import LEAST_ALLOWANCE
 from ferrule.core.dims import Dim, Size, maximum
 from ferrule.core.source import at_source
-from ferrule.ops.linalg.routines import within_32_bits
-from ferrule.ops.native import Pointer
+from ferrule.primitives.linalg.routines import within_32_bits
+from ferrule.primitives.native import Pointer
 
 # The symbol of the Python function that takes every host call.
 HOST_FUNCTION = "ferrule_host_function"

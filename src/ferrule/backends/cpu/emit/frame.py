@@ -12,7 +12,7 @@ from ferrule.backends.cpu.emit.polling import Poller
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.expressions import Expr
-from ferrule.backends.cpu.native.builder import I64, PTR, Function, Value, constant, scalar_type
+from ferrule.backends.llvm.builder import I64, PTR, Function, Value, constant, scalar_type
 from ferrule.core.dims import Dim, Size
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ferrule.backends.cpu.native.builder import I32, PTR, Function, Type, Value, constant
 from ferrule.backends.cpu.passes.vectorize import LARGEST_SHUFFLED_STRIDE
+from ferrule.backends.llvm.builder import I32, PTR, Function, Type, Value, constant
 
 # The widest vector is four registers of sixteen lanes.
 _MOST_WORDS_READ = 64 * LARGEST_SHUFFLED_STRIDE

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.backends.cpu.emit import bodies
 from ferrule.backends.cpu.emit.bodies import Body, Region, Write
 from ferrule.backends.cpu.emit.frame import Frame
@@ -16,10 +16,10 @@ from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.statements import Nest
-from ferrule.backends.cpu.native.builder import I64, Type, Value, constant, scalar_type
-from ferrule.backends.cpu.native.operations import COST, LONG_FORMULA
+from ferrule.backends.cpu.math.operations import COST, LONG_FORMULA
 from ferrule.backends.cpu.passes.cost import work
 from ferrule.backends.cpu.passes.vectorize import transposed_counter
+from ferrule.backends.llvm.builder import I64, Type, Value, constant, scalar_type
 from ferrule.core.dims import Size, product
 
 _ZERO = constant(0, I64)
@@ -115,7 +115,7 @@ class _NestEmitter:
             store = self.nest.stores[number]
             type = Type(scalar_type(store.buffer.dtype), self.lanes)
             self._accumulators[number] = self.f.alloca(type)
-            identity = ops.identity(store.combine or "", store.buffer.dtype)
+            identity = prims.identity(store.combine or "", store.buffer.dtype)
             self.f.store(constant(identity, type), self._accumulators[number])
         counter = self.counters[depth]
         with self._stretch(depth, values) as (scope, start, stop):

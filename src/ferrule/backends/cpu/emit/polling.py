@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ferrule.backends.cpu.native.builder import I64, Function, Value, constant
-from ferrule.backends.cpu.native.interpreter import LEAST_ALLOWANCE, has_raised
+from ferrule.backends.llvm.builder import I64, Function, Value, constant
+from ferrule.backends.llvm.cpython import LEAST_ALLOWANCE, has_raised
 from ferrule.core.dims import Dim, Size
 
 # A nest with more work than this is cut into strips, and counts each.

@@ -15,21 +15,11 @@ from ferrule.backends.cpu.emit.frame import Frame, stored_type
 from ferrule.backends.cpu.emit.nests import emit_nest
 from ferrule.backends.cpu.ir import statements as st
 from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
-from ferrule.backends.cpu.native.builder import (
-    I8,
-    I32,
-    I64,
-    PTR,
-    Function,
-    Module,
-    Type,
-    Value,
-    constant,
-)
-from ferrule.backends.cpu.native.clocks import ticks
 from ferrule.backends.cpu.passes.cost import arithmetic_cost, work
 from ferrule.backends.cpu.passes.liveness import count_touches
 from ferrule.backends.cpu.passes.memory import ALIGNMENT, MemoryPlan
+from ferrule.backends.llvm.builder import I8, I32, I64, PTR, Function, Module, Type, Value, constant
+from ferrule.backends.llvm.clocks import ticks
 from ferrule.core.dims import Dim, Size, product
 from ferrule.core.memory import require_countable
 

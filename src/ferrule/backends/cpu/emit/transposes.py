@@ -10,8 +10,8 @@ from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.statements import Nest
-from ferrule.backends.cpu.native.builder import I64, Function, Type, Value, constant
 from ferrule.backends.cpu.passes.vectorize import BLOCK_SIDE
+from ferrule.backends.llvm.builder import I64, Function, Type, Value, constant
 
 
 def emit_transpose(frame: Frame, nest: Nest, across: Expr) -> None:

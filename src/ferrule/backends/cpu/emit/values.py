@@ -13,10 +13,10 @@ from ferrule.backends.cpu.emit.frame import Frame, stored_type
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.expressions import Expr
-from ferrule.backends.cpu.native.builder import Type, Value, constant, scalar_type
-from ferrule.backends.cpu.native.lanes import Lanes, except_where
-from ferrule.backends.cpu.native.operations import COST, LONG_FORMULA, emit_operation, emit_shared
+from ferrule.backends.cpu.math.lanes import Lanes, except_where
+from ferrule.backends.cpu.math.operations import COST, LONG_FORMULA, emit_operation, emit_shared
 from ferrule.backends.cpu.passes.vectorize import LARGEST_SHUFFLED_STRIDE
+from ferrule.backends.llvm.builder import Type, Value, constant, scalar_type
 
 
 class Values:

@@ -16,6 +16,8 @@ from ferrule.core.errors import ShapeError
 # A buffer this small lives on the stack, where LLVM keeps it in registers if it can.
 _STACK_BYTES = 512
 _NOMINAL_SIZE = 4096
+# Smaller rows are scalar code, for which memory is not the limit.
+LEAST_VECTOR_ROW = 64
 
 
 class Role(enum.Enum):

@@ -27,7 +27,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.core import dims
 from ferrule.core.dims import Size
@@ -36,7 +36,7 @@ from ferrule.core.types import BOOL, INDEX
 Bounds: TypeAlias = "tuple[Size, Size] | None"
 Indices: TypeAlias = "tuple[Expr, ...]"
 
-_IMPLS = {p.name: p.rules["impl"] for p in vars(ops).values() if isinstance(p, ops.Elementwise)}
+_IMPLS = {p.name: p.rules["impl"] for p in vars(prims).values() if isinstance(p, prims.Elementwise)}
 # Marks a remainder by the length of an axis. Were that 0, the guard of any access would fail.
 _OF_AN_INDEX = "of an index"
 _by_age = attrgetter("serial")

@@ -13,7 +13,7 @@ from ferrule.core.caching import cached_property
 from ferrule.core.dims import Size
 from ferrule.core.primitive import Params, Primitive
 from ferrule.core.source import Source
-from ferrule.ops.native import NativeFunction
+from ferrule.primitives.native import NativeFunction
 
 Block: TypeAlias = "tuple[Statement, ...]"
 Renaming: TypeAlias = Mapping[Buffer, Buffer]

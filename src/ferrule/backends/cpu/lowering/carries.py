@@ -11,12 +11,12 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.expressions import Indices
 from ferrule.backends.cpu.lowering.uses import Uses
 from ferrule.backends.cpu.lowering.views import in_window
-from ferrule.backends.cpu.native.operations import supports
+from ferrule.backends.cpu.math.operations import supports
 from ferrule.core.dims import Shape
 from ferrule.core.program import Atom, Constant, Equation, Program, Var
 from ferrule.core.types import INDEX, ShapedArray
@@ -28,7 +28,7 @@ def increments(body: Program, carries: Sequence[Var]) -> dict[int, int]:
     found = {}
     for position, carry in enumerate(carries):
         equation = producers.get(body.outputs[position])
-        if equation and equation.primitive is ops.add and carry in equation.inputs:
+        if equation and equation.primitive is prims.add and carry in equation.inputs:
             other = equation.inputs[equation.inputs[0] is carry]
             if isinstance(other, Constant) and carry.type == other.type == ShapedArray((), INDEX):
                 found[position] = int(other.array)
@@ -85,7 +85,7 @@ class Totals:
                 pending += [(operand, place, equation) for operand, place in parts]
             elif consumer is None:
                 return
-            elif equation and equation.primitive in (ops.reduce_sum_p, ops.dot_general_p):
+            elif equation and equation.primitive in (prims.reduce_sum_p, prims.dot_general_p):
                 direct[equation] = destination
             else:
                 terms[consumer].append((atom, destination))
@@ -99,15 +99,17 @@ def _summands(equation: Equation, whole: Destination) -> list[tuple[Atom, Destin
     """The operands that add up to the equation's result, if that is all it does."""
     primitive, inputs, params = equation.primitive, equation.inputs, equation.params
     shape = equation.outputs[0].type.shape if equation.outputs else ()
-    if primitive is ops.add_any and inputs[0].type == inputs[1].type:
+    if primitive is prims.add_any and inputs[0].type == inputs[1].type:
         return [(operand, whole) for operand in inputs]
-    if primitive is ops.update_slice_p and params["combine"] == "add" and len(inputs) == 2:
+    if primitive is prims.update_slice_p and params["combine"] == "add" and len(inputs) == 2:
         origin = list(map(ex.size, params["starts"]))
         window = whole._replace(
             place=lambda at: whole.indices(in_window(at, origin, params["strides"]))
         )
         return [(inputs[0], whole), (inputs[1], window)]
-    if primitive is ops.reshape_p and _long_axes(old := inputs[0].type.shape) == _long_axes(shape):
+    if primitive is prims.reshape_p and _long_axes(old := inputs[0].type.shape) == _long_axes(
+        shape
+    ):
 
         def place(at: Indices) -> Indices:
             long = (index for index, size in zip(at, old, strict=True) if size != 1)

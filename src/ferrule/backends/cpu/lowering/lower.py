@@ -6,28 +6,28 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from ferrule import control, ops
+from ferrule import control
+from ferrule import primitives as prims
 from ferrule.backends.cpu.ir import building
 from ferrule.backends.cpu.ir import expressions as ex
-from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
+from ferrule.backends.cpu.ir.buffers import LEAST_VECTOR_ROW, Buffer, Role, nominal
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.statements import Branch, HostCall, Loop, Nest, Routine, While
+from ferrule.backends.cpu.library.product_kinds import packed_p
 from ferrule.backends.cpu.lowering import carries as carry_kinds
 from ferrule.backends.cpu.lowering import products, reductions, updates, views
 from ferrule.backends.cpu.lowering.carries import Destination, Totals
 from ferrule.backends.cpu.lowering.native_calls import native_call
 from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory, of_constant, of_scalar
 from ferrule.backends.cpu.lowering.uses import Uses, updates_last
-from ferrule.backends.cpu.native.operations import supports
-from ferrule.backends.cpu.product_kinds import packed_p
-from ferrule.backends.cpu.recompute import LEAST_VECTOR_ROW
+from ferrule.backends.cpu.math.operations import supports
 from ferrule.core.dims import Size, product
 from ferrule.core.primitive import Primitive, missing_rule
 from ferrule.core.program import Atom, Constant, Equation, Program, Var
 from ferrule.core.source import at_source
 from ferrule.core.types import INDEX, ShapedArray
-from ferrule.ops.native import native_call_p, native_effect_p
-from ferrule.transforms.prune import prune
+from ferrule.primitives.native import native_call_p, native_effect_p
+from ferrule.transforms.dead_code import dce
 
 # Evaluating a tensor recurses into its operands, so long chains are cut. Merging rejoins them.
 _MOST_DEPTH = 40
@@ -42,28 +42,28 @@ def _reduction(
 
 # Each is `rule(writer, result_type, *operands, **params) -> tensor`.
 _MOVING: dict[Primitive, Callable[..., Tensor]] = {
-    ops.iota_p: views.iota,
-    ops.dimension_p: views.dimension,
-    ops.reserve_p: lambda out, result, *, type: in_memory(Buffer(result.shape, result.dtype)),
-    ops.broadcast_in_dim_p: views.broadcast,
-    ops.reshape_p: views.reshape,
-    ops.transpose_p: views.transpose,
-    ops.rev_p: views.rev,
-    ops.concatenate_p: views.concatenate,
-    ops.slice_p: views.slice,
-    ops.gather_p: views.gather,
+    prims.iota_p: views.iota,
+    prims.dimension_p: views.dimension,
+    prims.reserve_p: lambda out, result, *, type: in_memory(Buffer(result.shape, result.dtype)),
+    prims.broadcast_in_dim_p: views.broadcast,
+    prims.reshape_p: views.reshape,
+    prims.transpose_p: views.transpose,
+    prims.rev_p: views.rev,
+    prims.concatenate_p: views.concatenate,
+    prims.slice_p: views.slice,
+    prims.gather_p: views.gather,
     packed_p: products.packed,
-    ops.check_bounds_p: reductions.check_bounds,
+    prims.check_bounds_p: reductions.check_bounds,
 }
 _COMPUTING: dict[Primitive, Callable[..., Any]] = {
-    ops.integer_pow: views.integer_pow,
-    ops.update_slice_p: updates.update_slice,
-    ops.scatter_p: updates.scatter,
-    ops.dot_general_p: products.dot_general,
-    ops.reduce_sum_p: partial(_reduction, "add"),
-    ops.reduce_prod_p: partial(_reduction, "mul"),
-    ops.reduce_max_p: partial(_reduction, "max"),
-    ops.reduce_min_p: partial(_reduction, "min"),
+    prims.integer_pow: views.integer_pow,
+    prims.update_slice_p: updates.update_slice,
+    prims.scatter_p: updates.scatter,
+    prims.dot_general_p: products.dot_general,
+    prims.reduce_sum_p: partial(_reduction, "add"),
+    prims.reduce_prod_p: partial(_reduction, "mul"),
+    prims.reduce_max_p: partial(_reduction, "max"),
+    prims.reduce_min_p: partial(_reduction, "min"),
 }
 
 
@@ -82,14 +82,14 @@ def _without_final_reshapes(program: Program) -> Program:
     """A result has the same bytes before a reshape, so it is written in the earlier shape."""
     earlier: dict[Atom, Atom] = {}
     for equation in program.equations:
-        if equation.primitive in (ops.reshape_p, ops.broadcast_in_dim_p):
+        if equation.primitive in (prims.reshape_p, prims.broadcast_in_dim_p):
             (operand,), (result,) = equation.inputs, equation.outputs
             if operand.type.size == result.type.size:
                 earlier[result] = earlier.get(operand, operand)
     if earlier.keys().isdisjoint(program.outputs):
         return program
     outputs = [earlier.get(atom, atom) for atom in program.outputs]
-    return prune(Program(program.inputs, program.equations, outputs))[0]
+    return dce(Program(program.inputs, program.equations, outputs))[0]
 
 
 class _Block(Writer):
@@ -118,7 +118,7 @@ class _Block(Writer):
 
         def add_directly(equation: Equation, to: Destination) -> None:
             operands, params = list(map(read, equation.inputs)), equation.params
-            if equation.primitive is ops.reduce_sum_p:
+            if equation.primitive is prims.reduce_sum_p:
                 add_to_total(operands[0], to, params["axes"])
                 return
             total = None if to.place else self.buffer_of(values[to.carry])
@@ -164,8 +164,8 @@ class _Block(Writer):
         if primitive in _COMPUTING:
             if params.get("combine") == "set" or supports("add", types[0].dtype):
                 return [_COMPUTING[primitive](self, types[0], *operands, **params)]
-        elif isinstance(primitive, ops.Elementwise):
-            name = "add" if primitive is ops.add_any else primitive.name
+        elif isinstance(primitive, prims.Elementwise):
+            name = "add" if primitive is prims.add_any else primitive.name
             if supports(name, operands[-1].dtype) and (
                 name != "convert" or supports(name, types[0].dtype)
             ):

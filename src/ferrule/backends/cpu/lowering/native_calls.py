@@ -13,7 +13,7 @@ from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory
 from ferrule.core.dims import Shape, product
 from ferrule.core.source import current_source
 from ferrule.core.types import ShapedArray
-from ferrule.ops.native import NativeFunction
+from ferrule.primitives.native import NativeFunction
 
 
 def native_call(

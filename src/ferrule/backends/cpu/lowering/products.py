@@ -9,15 +9,15 @@ from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer, nominal
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.ir.statements import Loop, Matrix, Nest, Product, Statement
+from ferrule.backends.cpu.library.product_kinds import BLAS_INDEX_LIMIT, Kind, kind_of, sides
 from ferrule.backends.cpu.lowering import views
 from ferrule.backends.cpu.lowering.reductions import accumulate, reduce
 from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory
-from ferrule.backends.cpu.product_kinds import BLAS_INDEX_LIMIT, Kind, kind_of, sides
 from ferrule.core import dims
 from ferrule.core.dims import Size, product
 from ferrule.core.source import current_source
 from ferrule.core.types import ShapedArray
-from ferrule.ops.products import DimensionNumbers, free_axes
+from ferrule.primitives.products import DimensionNumbers, free_axes
 
 _SHORT_SUM = 4
 

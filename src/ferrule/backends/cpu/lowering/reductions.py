@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.backends.cpu.ir import building
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer
@@ -27,7 +27,7 @@ def reduce(
     if not short and not building.unrolled_axes(x.shape).issuperset(axes):
         buffer = Buffer(shape, x.dtype)
         if any(x.shape[axis] == 0 for axis in axes):
-            nothing = ex.constant(ops.identity(combine, x.dtype), x.dtype)
+            nothing = ex.constant(prims.identity(combine, x.dtype), x.dtype)
             return Tensor(shape, x.dtype, lambda at: nothing)
         accumulate(out, buffer, combine, x, axes, fresh=True)
         return in_memory(buffer)
@@ -77,7 +77,7 @@ def check_bounds(
         return bool(value.bounds) and ex.within(ex.scaled(value, 1, size), 2 * size) is ex.true()
 
     def extreme(combine: str) -> Buffer:
-        ignored = ex.constant(ops.identity(combine, INDEX), INDEX)
+        ignored = ex.constant(prims.identity(combine, INDEX), INDEX)
 
         def element(at: Indices) -> Expr:
             return ex.select(active.at(at), index.at(at), ignored)

@@ -16,7 +16,7 @@ from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory
 from ferrule.backends.cpu.lowering.views import in_window, window_origin
 from ferrule.core.dims import Dim, Shape, product, when_large
 from ferrule.core.types import ShapedArray
-from ferrule.ops.windows import Starts, Strides
+from ferrule.primitives.windows import Starts, Strides
 
 
 def covers_most(shape: Shape, window: Shape, strides: Strides) -> bool:

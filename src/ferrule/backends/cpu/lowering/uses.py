@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ferrule import control, ops
-from ferrule.backends.cpu.ir.buffers import nominal
+from ferrule import control
+from ferrule import primitives as prims
+from ferrule.backends.cpu.ir.buffers import LEAST_VECTOR_ROW, nominal
 from ferrule.backends.cpu.lowering.updates import covers_most
-from ferrule.backends.cpu.recompute import LEAST_VECTOR_ROW
 from ferrule.core.dims import product
 from ferrule.core.program import Atom, Equation, Program, Var
 
@@ -44,7 +44,7 @@ class Uses:
     def _formula(self, use: Equation, var: Var) -> Var | Equation | None:
         """What reads each element of `var` once through `use`: a formula, or a scan's steps."""
         if (
-            isinstance(use.primitive, ops.Elementwise)
+            isinstance(use.primitive, prims.Elementwise)
             and use.outputs[0].type.shape == var.type.shape
         ):
             return self._root[use.outputs[0]]
@@ -66,7 +66,7 @@ class Uses:
         Reading later would keep the old array alive, and force a copy of all of it.
         """
         return (
-            equation.primitive in (ops.slice_p, ops.gather_p)
+            equation.primitive in (prims.slice_p, prims.gather_p)
             and equation.inputs[0] in self._overwritten
             and 2 * nominal(equation.outputs[0].type.size) <= nominal(equation.inputs[0].type.size)
         )
@@ -89,7 +89,7 @@ def updates_last(equations: Sequence[Equation]) -> Iterator[Equation]:
 
 
 def _works_in_place(equation: Equation) -> bool:
-    if equation.primitive is ops.update_slice_p:
+    if equation.primitive is prims.update_slice_p:
         whole, window = (atom.type.shape for atom in equation.inputs[:2])
         return not covers_most(whole, window, equation.params["strides"])
-    return equation.primitive is ops.scatter_p
+    return equation.primitive is prims.scatter_p

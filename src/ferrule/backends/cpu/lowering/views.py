@@ -12,11 +12,11 @@ from ferrule.backends.cpu.ir.buffers import Buffer, nominal
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.ir.statements import Nest
 from ferrule.backends.cpu.lowering.tensors import CHEAP, Tensor, Writer, in_memory, of_scalar
-from ferrule.backends.cpu.native.operations import COST
+from ferrule.backends.cpu.math.operations import COST
 from ferrule.core.dims import Shape, Size, product
 from ferrule.core.types import INDEX, ShapedArray
-from ferrule.ops.shapes import inverse_permutation, repeated_axes
-from ferrule.ops.windows import Starts, Strides, last_start
+from ferrule.primitives.shapes import inverse_permutation, repeated_axes
+from ferrule.primitives.windows import Starts, Strides, last_start
 
 _GATHER_COST = 8
 _MOST_FUSED_PIECES = 3

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.statements import Loop, NativeCall, Nest, Product, Statement
-from ferrule.backends.cpu.native.operations import COST
+from ferrule.backends.cpu.math.operations import COST
 from ferrule.core.dims import product
 
 _FREE = frozenset(["constant", "counter", "affine", "load", "nonnegative"])

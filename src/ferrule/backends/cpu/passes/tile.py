@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.backends.cpu.ir import building
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
@@ -35,10 +35,10 @@ from ferrule.backends.cpu.ir.statements import (
     renamed,
     statements_in,
 )
+from ferrule.backends.cpu.library.product_kinds import PANEL_ROW_BYTES
 from ferrule.backends.cpu.passes.cost import work
 from ferrule.backends.cpu.passes.liveness import can_swap, count_touches, live_after
 from ferrule.backends.cpu.passes.vectorize import BLOCK_SIDE, transposed_counter
-from ferrule.backends.cpu.product_kinds import PANEL_ROW_BYTES
 from ferrule.core import dims
 from ferrule.core.dims import Size, product
 
@@ -368,7 +368,7 @@ def _tiled(plan: _Plan) -> list[Statement]:
         assert combine is not None and total.order is not None
         order = (0, *(axis + 1 for axis in total.order))
         partials = Buffer((plan.chunks, *total.shape), total.dtype, order=order)
-        identity = ex.constant(ops.identity(combine, total.dtype), total.dtype)
+        identity = ex.constant(prims.identity(combine, total.dtype), total.dtype)
         before.append(building.fill(own, lambda at, identity=identity: identity))  # type: ignore[misc]
         counters, points = building.space_of(total.shape)
         saves = (building.store(partials, (chunk, *at), ex.load(own, at)) for at in points)

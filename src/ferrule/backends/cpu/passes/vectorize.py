@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer, nominal
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
@@ -26,8 +26,8 @@ from ferrule.backends.cpu.ir.statements import (
     map_nests,
     statements_in,
 )
-from ferrule.backends.cpu.native.link import vector_bytes
 from ferrule.backends.cpu.passes.cost import arithmetic_cost, is_a_long_chain
+from ferrule.backends.llvm.link import vector_bytes
 from ferrule.core.dims import product
 
 # Up to this stride, whole vectors are loaded and shuffled; past it, lanes are gathered.
@@ -291,7 +291,7 @@ def _with_start(nest: Nest, tile: int | None) -> list[Nest]:
         if store.fresh and _register_depth(nest, chosen_by) > len(chosen_by):
             assert store.combine is not None
             dtype = store.buffer.dtype
-            identity = ex.constant(ops.identity(store.combine, dtype), dtype)
+            identity = ex.constant(prims.identity(store.combine, dtype), dtype)
             start = store._replace(value=identity, combine=None, fresh=False)
             starts.setdefault(chosen_by, []).append(start)
             store = store._replace(fresh=False)

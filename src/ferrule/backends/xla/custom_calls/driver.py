@@ -10,7 +10,7 @@ import ctypes
 import threading
 from typing import Any
 
-from ferrule.backends.cpu.native.builder import I32, PTR, Function, Value
+from ferrule.backends.llvm.builder import I32, PTR, Function, Value
 from ferrule.core.source import located
 
 _FUNCTIONS = (

@@ -10,7 +10,7 @@ import ctypes
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
-from ferrule.backends.cpu.native.builder import I32, I64, PTR, Function, Type, Value, constant
+from ferrule.backends.llvm.builder import I32, I64, PTR, Function, Type, Value, constant
 
 # The oldest version that has all that is used, which every supported XLA accepts.
 API_VERSION = (0, 1)

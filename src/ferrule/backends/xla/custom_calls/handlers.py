@@ -24,8 +24,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ferrule.backends.cpu.native import link
-from ferrule.backends.cpu.native.builder import I8, I32, I64, PTR, Function, Module, Value, constant
+from ferrule.backends.llvm import link
+from ferrule.backends.llvm.builder import I8, I32, I64, PTR, Function, Module, Value, constant
 from ferrule.backends.xla.custom_calls import driver, failures, frames
 from ferrule.backends.xla.custom_calls.frames import (
     NULL,

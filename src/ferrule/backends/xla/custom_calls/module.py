@@ -17,8 +17,8 @@ from ferrule.backends.xla.syntax import TOKEN, integers, quoted, record, tensor_
 from ferrule.core.primitive import Builtin, Params, Primitive, no_way_to_run
 from ferrule.core.source import Source, at_source, current_source, located
 from ferrule.core.types import ShapedArray
-from ferrule.ops.cuda import CudaKernel, cuda_call_p, cuda_effect_p
-from ferrule.ops.native import Pointer, native_call_p, native_effect_p
+from ferrule.primitives.cuda import CudaKernel, cuda_call_p, cuda_effect_p
+from ferrule.primitives.native import Pointer, native_call_p, native_effect_p
 
 _NATIVE, _CUDA = (native_call_p, native_effect_p), (cuda_call_p, cuda_effect_p)
 # A launch may come after its module is dropped, so the word that holds its kernel is never freed.

@@ -13,25 +13,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ferrule.backends.cpu.native import interpreter, link, pool
-from ferrule.backends.cpu.native.builder import (
-    I32,
-    I64,
-    PTR,
-    Function,
-    Module,
-    Type,
-    Value,
-    constant,
-)
+from ferrule.backends.cpu.runtime import pool
+from ferrule.backends.llvm import cpython, link
+from ferrule.backends.llvm.builder import I32, I64, PTR, Function, Module, Type, Value, constant
 from ferrule.backends.xla.custom_calls import driver
 from ferrule.backends.xla.custom_calls.frames import differs, item, variable
 from ferrule.core.memory import array_bytes
 from ferrule.core.types import ShapedArray
-from ferrule.ops.native import Pointer
+from ferrule.primitives.native import Pointer
+from ferrule.system.threads import thread_count
 
 _CACHE_LINE = 64
-_HEADER_WORDS = interpreter.RAISED + 1
+_HEADER_WORDS = cpython.RAISED + 1
 _CHUNKS_FOR_EACH_THREAD = 4
 
 
@@ -55,7 +48,7 @@ def on_each_item(
 ) -> Body:
     """A `native_call`. `arrays` are the types of its operands and then of its results."""
     count = math.prod(batch)
-    threads = pool.thread_count() if parallel and count > 1 else 1
+    threads = thread_count() if parallel and count > 1 else 1
     chunks = min(count, threads * _CHUNKS_FOR_EACH_THREAD) if threads > 1 else 1
     steps = [array_bytes(x) // max(count, 1) for x in arrays]
     rooms = [-(-array_bytes(x) // _CACHE_LINE) * _CACHE_LINE for x in scratch]

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.cpu.native import link
-from ferrule.backends.cpu.native.builder import I32, I64, Function, constant
+from ferrule.backends.llvm import link
+from ferrule.backends.llvm.builder import I32, I64, Function, constant
 from ferrule.backends.xla.custom_calls.frames import variable
 from ferrule.backends.xla.custom_calls.native_bodies import Body, load_body
 from ferrule.backends.xla.custom_calls.runs import Runs

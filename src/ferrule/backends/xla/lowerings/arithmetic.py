@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.backends.xla import syntax
 from ferrule.backends.xla.builder import current_builder, operation
 from ferrule.control import loops
 from ferrule.core.array import Array
 from ferrule.core.types import BOOL, ShapedArray, real_dtype
-from ferrule.ops.elementwise import common_shape
-from ferrule.ops.random_bits import threefry_rounds
+from ferrule.primitives.elementwise import common_shape
+from ferrule.primitives.random_bits import threefry_rounds
 
 Rule = Callable[..., Array]
 FLOAT32, UINT32, UINT64 = np.dtype(np.float32), np.dtype(np.uint32), np.dtype(np.uint64)
@@ -25,7 +25,7 @@ def elementwise(name: str, *operands: Array, dtype: Any = None, **attributes: st
     """StableHLO's own operation, whose operands must all have the shape of its result."""
     shape = common_shape(name, [x.type for x in operands])
     result = ShapedArray(shape, operands[-1].dtype if dtype is None else dtype)
-    return operation(name, [ops.broadcast_to(x, shape) for x in operands], result, **attributes)
+    return operation(name, [prims.broadcast_to(x, shape) for x in operands], result, **attributes)
 
 
 def direct(name: str, on_booleans: str | None = None) -> Rule:
@@ -42,8 +42,8 @@ def widening_halves(rule: Rule) -> Rule:
     def widened(*operands: Array, **params: Any) -> Array:
         if operands[0].dtype != np.float16:
             return rule(*operands, **params)
-        result = rule(*(ops.convert(x, FLOAT32) for x in operands), **params)
-        return ops.convert(result, operands[0].dtype)
+        result = rule(*(prims.convert(x, FLOAT32) for x in operands), **params)
+        return prims.convert(result, operands[0].dtype)
 
     return widened
 
@@ -61,7 +61,7 @@ def may_lose_nan(x: Array) -> bool:
 def _extreme(name: str, on_booleans: str, beats: Rule) -> Rule:
     def rule(x: Array, y: Array) -> Array:
         if may_lose_nan(x):
-            return ops.select(beats(x, y) | (x != x), x, y)
+            return prims.select(beats(x, y) | (x != x), x, y)
         return direct(name, on_booleans)(x, y)
 
     return rule
@@ -76,11 +76,11 @@ def _part(name: str) -> Rule:
 
 def _convert(x: Array, *, new_dtype: np.dtype[Any]) -> Array:
     if new_dtype == BOOL:
-        return ops.ne(x, False if x.dtype == BOOL else 0)
+        return prims.ne(x, False if x.dtype == BOOL else 0)
     if new_dtype.kind == "c" and x.dtype.kind != "c":
-        return ops.make_complex(ops.convert(x, real_dtype(new_dtype)), 0)
+        return prims.make_complex(prims.convert(x, real_dtype(new_dtype)), 0)
     if x.dtype.kind == "f" and new_dtype.kind in "iu":
-        return _to_integer(ops.convert(x, np.promote_types(x.dtype, FLOAT32)), new_dtype)
+        return _to_integer(prims.convert(x, np.promote_types(x.dtype, FLOAT32)), new_dtype)
     return elementwise("convert", x, dtype=new_dtype)
 
 
@@ -88,23 +88,25 @@ def _to_integer(x: Array, dtype: np.dtype[Any]) -> Array:
     """As on x86: NaN and whatever is out of range become the most negative int32 or int64."""
     bits = 32 if np.can_cast(dtype, np.int32) else 64
     signed, limit = np.dtype(f"int{bits}"), 2 ** (bits - 1)
-    fits = ops.lt(ops.absolute(x), float(limit))
-    whole = ops.convert(ops.select(fits, elementwise("convert", x, dtype=signed), -limit), dtype)
+    fits = prims.lt(prims.absolute(x), float(limit))
+    whole = prims.convert(
+        prims.select(fits, elementwise("convert", x, dtype=signed), -limit), dtype
+    )
     if dtype != UINT64:
         return whole
-    upper_half = ops.ge(x, float(limit)) & ops.lt(x, 2.0 * limit)
-    return ops.select(upper_half, elementwise("convert", x, dtype=dtype), whole)
+    upper_half = prims.ge(x, float(limit)) & prims.lt(x, 2.0 * limit)
+    return prims.select(upper_half, elementwise("convert", x, dtype=dtype), whole)
 
 
 def _complex(re: Array, im: Array) -> Array:
     dtype = np.promote_types(re.dtype, np.complex64)
-    parts = (ops.convert(part, real_dtype(dtype)) for part in (re, im))
+    parts = (prims.convert(part, real_dtype(dtype)) for part in (re, im))
     return elementwise("complex", *parts, dtype=dtype)
 
 
 def bits_of(x: Array) -> Array:
     """A float as a signed integer of its width."""
-    return ops.bitcast(x, np.dtype(f"i{x.dtype.itemsize}"))
+    return prims.bitcast(x, np.dtype(f"i{x.dtype.itemsize}"))
 
 
 def magnitude_bits(x: Array) -> Array:
@@ -114,7 +116,7 @@ def magnitude_bits(x: Array) -> Array:
 
 def rank_of(x: Array) -> Array:
     """Integers in the order of these floats, with neighbours 1 apart and both zeros at 0."""
-    return ops.select(bits_of(x) < 0, -magnitude_bits(x), magnitude_bits(x))
+    return prims.select(bits_of(x) < 0, -magnitude_bits(x), magnitude_bits(x))
 
 
 # --- Signs and neighbours
@@ -122,33 +124,33 @@ def rank_of(x: Array) -> Array:
 
 def _abs(x: Array) -> Array:
     if x.dtype.kind == "c":
-        return ops.hypot(ops.real(x), ops.imag(x))
+        return prims.hypot(prims.real(x), prims.imag(x))
     return x if x.dtype.kind == "u" else elementwise("abs", x)
 
 
 def _sign(x: Array) -> Array:
     if x.dtype.kind == "u":
-        return ops.minimum(x, 1)
-    return ops.select(ops.eq(x, 0), 0, elementwise("sign", x))
+        return prims.minimum(x, 1)
+    return prims.select(prims.eq(x, 0), 0, elementwise("sign", x))
 
 
 def _copysign(x: Array, y: Array) -> Array:
     sign = bits_of(y)
-    return ops.bitcast(magnitude_bits(x) | (sign & np.iinfo(sign.dtype).min), x.dtype)
+    return prims.bitcast(magnitude_bits(x) | (sign & np.iinfo(sign.dtype).min), x.dtype)
 
 
 def _nextafter(x: Array, y: Array) -> Array:
     start, goal = rank_of(x), rank_of(y)
-    rank = ops.select(start < goal, start + 1, start - 1)
-    moved = ops.copysign(ops.bitcast(abs(rank), x.dtype), ops.select(start == 0, y, x))
-    return ops.select((x != x) | (y != y), np.nan, ops.select(start == goal, y, moved))
+    rank = prims.select(start < goal, start + 1, start - 1)
+    moved = prims.copysign(prims.bitcast(abs(rank), x.dtype), prims.select(start == 0, y, x))
+    return prims.select((x != x) | (y != y), np.nan, prims.select(start == goal, y, moved))
 
 
 # --- Division. NumPy's integers give 0 for a zero divisor, and wrap around at the most negative.
 
 
 def _safe_divisor(y: Array) -> Array:
-    return ops.select((y == 0) | (y == -1) if y.dtype.kind == "i" else y == 0, 1, y)
+    return prims.select((y == 0) | (y == -1) if y.dtype.kind == "i" else y == 0, 1, y)
 
 
 def _rem(x: Array, y: Array) -> Array:
@@ -161,34 +163,38 @@ def _rounded_up(remainder: Array, y: Array) -> Array:
 
 
 def _mod(x: Array, y: Array) -> Array:
-    remainder = ops.rem(x, y)
+    remainder = prims.rem(x, y)
     if x.dtype.kind == "u":
         return remainder
-    result = ops.select(_rounded_up(remainder, y), remainder + y, remainder)
-    return ops.copysign(result, y) if x.dtype.kind == "f" else result
+    result = prims.select(_rounded_up(remainder, y), remainder + y, remainder)
+    return prims.copysign(result, y) if x.dtype.kind == "f" else result
 
 
 def _floor_div(x: Array, y: Array) -> Array:
     if x.dtype.kind == "f":
-        remainder = ops.rem(x, y)
-        nearly = (x - remainder) / y - ops.convert(_rounded_up(remainder, y), x.dtype)
-        whole = ops.select(nearly - ops.floor(nearly) > 0.5, ops.ceil(nearly), ops.floor(nearly))
-        return ops.select(y == 0, x / y, ops.select(nearly == 0, ops.copysign(0, x / y), whole))
+        remainder = prims.rem(x, y)
+        nearly = (x - remainder) / y - prims.convert(_rounded_up(remainder, y), x.dtype)
+        whole = prims.select(
+            nearly - prims.floor(nearly) > 0.5, prims.ceil(nearly), prims.floor(nearly)
+        )
+        return prims.select(
+            y == 0, x / y, prims.select(nearly == 0, prims.copysign(0, x / y), whole)
+        )
     quotient = elementwise("divide", x, _safe_divisor(y))
     if x.dtype.kind == "i":
-        floored = quotient - ops.convert(_rounded_up(ops.rem(x, y), y), x.dtype)
-        quotient = ops.select(y == -1, -x, floored)
-    return ops.select(y == 0, 0, quotient)
+        floored = quotient - prims.convert(_rounded_up(prims.rem(x, y), y), x.dtype)
+        quotient = prims.select(y == -1, -x, floored)
+    return prims.select(y == 0, 0, quotient)
 
 
 def _gcd(x: Array, y: Array) -> Array:
     def step(pair: tuple[Array, Array]) -> tuple[Array, Array]:
         a, b = pair
-        return ops.select(b == 0, a, b), ops.rem(a, b)
+        return prims.select(b == 0, a, b), prims.rem(a, b)
 
     shape, unsigned = x.shape or y.shape, np.dtype(f"u{x.dtype.itemsize}")
-    start = tuple(ops.broadcast_to(ops.convert(abs(n), unsigned), shape) for n in (x, y))
-    return ops.convert(loops.while_loop(lambda p: (p[1] != 0).any(), step, start)[0], x.dtype)
+    start = tuple(prims.broadcast_to(prims.convert(abs(n), unsigned), shape) for n in (x, y))
+    return prims.convert(loops.while_loop(lambda p: (p[1] != 0).any(), step, start)[0], x.dtype)
 
 
 # --- Powers
@@ -196,26 +202,26 @@ def _gcd(x: Array, y: Array) -> Array:
 
 def _integer_pow(x: Array, *, y: int) -> Array:
     if y == 0:
-        return ops.full(x.shape, 1, x.dtype)
+        return prims.full(x.shape, 1, x.dtype)
     if y < 0 and x.dtype.kind in "iu":
-        return ops.select((x == 1) | (x == -1), x if y % 2 else 1, ops.scalar(0, x.dtype))
+        return prims.select((x == 1) | (x == -1), x if y % 2 else 1, prims.scalar(0, x.dtype))
     if y < 0:
-        return ops.div(1, _integer_pow(x, y=-y))
+        return prims.div(1, _integer_pow(x, y=-y))
     if y == 1:
         return x
-    even = _integer_pow(ops.mul(x, x), y=y // 2)
-    return ops.mul(even, x) if y % 2 else even
+    even = _integer_pow(prims.mul(x, x), y=y // 2)
+    return prims.mul(even, x) if y % 2 else even
 
 
 def _pow(x: Array, y: Array) -> Array:
     if x.dtype.kind in "fc":
         return elementwise("power", x, y)
     # XLA's own reads only the low bits of an integer exponent.
-    result, square = ops.scalar(1, x.dtype), x
+    result, square = prims.scalar(1, x.dtype), x
     for bit in range(8 * x.dtype.itemsize):
-        result = ops.select(((y >> bit) & 1) == 1, result * square, result)
+        result = prims.select(((y >> bit) & 1) == 1, result * square, result)
         square = square * square
-    return ops.select((y < 0) & (abs(x) != 1), 0, result)
+    return prims.select((y < 0) & (abs(x) != 1), 0, result)
 
 
 # --- Bits
@@ -226,8 +232,8 @@ def _shift_right(x: Array, y: Array) -> Array:
 
 
 def _threefry(key: Array, counter: Array) -> Array:
-    words = [(ops.convert(x >> 32, UINT32), ops.convert(x, UINT32)) for x in (key, counter)]
-    high, low = (ops.convert(word, UINT64) for word in threefry_rounds(*words))
+    words = [(prims.convert(x >> 32, UINT32), prims.convert(x, UINT32)) for x in (key, counter)]
+    high, low = (prims.convert(word, UINT64) for word in threefry_rounds(*words))
     return (high << 32) | low
 
 
@@ -238,12 +244,12 @@ LOWERINGS: dict[str, Rule] = {
     "sub": direct("subtract"),
     "mul": direct("multiply", on_booleans="and"),
     "div": direct("divide"),
-    "max": _extreme("maximum", "or", ops.gt),
-    "min": _extreme("minimum", "and", ops.lt),
+    "max": _extreme("maximum", "or", prims.gt),
+    "min": _extreme("minimum", "and", prims.lt),
     "floor": direct("floor"),
     "ceil": direct("ceil"),
     "round": direct("round_nearest_even"),
-    "trunc": lambda x: ops.select(x < 0, ops.ceil(x), ops.floor(x)),
+    "trunc": lambda x: prims.select(x < 0, prims.ceil(x), prims.floor(x)),
     "abs": _abs,
     "sign": _sign,
     "copysign": _copysign,
@@ -264,6 +270,6 @@ LOWERINGS: dict[str, Rule] = {
     "bitcast": lambda x, *, new_dtype: elementwise("bitcast_convert", x, dtype=new_dtype),
     "real": _part("real"),
     "imag": _part("imag"),
-    "conj": lambda z: ops.make_complex(ops.real(z), ops.neg(ops.imag(z))),
+    "conj": lambda z: prims.make_complex(prims.real(z), prims.neg(prims.imag(z))),
     "complex": _complex,
 }

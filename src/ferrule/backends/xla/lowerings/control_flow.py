@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.backends.xla.builder import current_builder
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
@@ -68,31 +68,33 @@ def _scan(
 ) -> Sequence[Array]:
     consts, rest = operands[:num_consts], operands[num_consts:]
     start, xs = rest[:num_carry], rest[num_carry:]
-    blanks = [ops.full((length, *y.shape), 0, y.dtype) for y in body.output_types[num_carry:]]
+    blanks = [prims.full((length, *y.shape), 0, y.dtype) for y in body.output_types[num_carry:]]
     if length == 0:
         return [*start, *blanks]
 
     def step(count: Array, *state: Array) -> list[Array]:
-        row = ops.sub(length - 1, count) if reverse else count
-        rows = [ops.reshape(ops.slice_axis(x, 0, row, 1), x.shape[1:]) for x in xs]
+        row = prims.sub(length - 1, count) if reverse else count
+        rows = [prims.reshape(prims.slice_axis(x, 0, row, 1), x.shape[1:]) for x in xs]
         results = replay(body, [*consts, *state[:num_carry], *rows])
         stacks = [
-            ops.update_slice(stack, ops.reshape(y, (1, *y.shape)), [row, *[0] * y.ndim])
+            prims.update_slice(stack, prims.reshape(y, (1, *y.shape)), [row, *[0] * y.ndim])
             for stack, y in zip(state[num_carry:], results[num_carry:], strict=True)
         ]
-        return [ops.add(count, 1), *results[:num_carry], *stacks]
+        return [prims.add(count, 1), *results[:num_carry], *stacks]
 
     def test(count: Array, *state: Array) -> list[Array]:
-        return [ops.lt(count, length)]
+        return [prims.lt(count, length)]
 
-    state = [ops.scalar(0, INDEX), *start, *blanks]
+    state = [prims.scalar(0, INDEX), *start, *blanks]
     return _loop(test, step, state, current_builder().needs_token(body))[1:]
 
 
 def _cond(index: Array, *operands: Array, branches: Sequence[Program]) -> Sequence[Array]:
     builder = current_builder()
     ordered = any(map(builder.needs_token, branches))
-    chosen = ops.convert(ops.maximum(ops.minimum(index, len(branches) - 1), 0), np.dtype(np.int32))
+    chosen = prims.convert(
+        prims.maximum(prims.minimum(index, len(branches) - 1), 0), np.dtype(np.int32)
+    )
     regions = [
         builder.region([], functools.partial(replay, branch, operands), gives_token=ordered)
         for branch in branches

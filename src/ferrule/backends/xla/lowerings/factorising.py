@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.backends.xla import syntax
 from ferrule.backends.xla.builder import operation
 from ferrule.control import loops
@@ -18,10 +18,18 @@ from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.primitive import Primitive
 from ferrule.core.types import INDEX
-from ferrule.ops.linalg import stacks, unrolled
-from ferrule.ops.linalg.lu import lu_p, scaled_lu, solve_from_factors
-from ferrule.ops.linalg.stacks import INT32, adjoint, as_column, as_row, columns, rows, transposed
-from ferrule.ops.linalg.triangular import cholesky_p, triangular_solve_p
+from ferrule.primitives.linalg import stacks, unrolled
+from ferrule.primitives.linalg.lu import lu_p, scaled_lu, solve_from_factors
+from ferrule.primitives.linalg.stacks import (
+    INT32,
+    adjoint,
+    as_column,
+    as_row,
+    columns,
+    rows,
+    transposed,
+)
+from ferrule.primitives.linalg.triangular import cholesky_p, triangular_solve_p
 
 
 def _unless_tiny(primitive: Primitive, rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,21 +48,23 @@ def where(condition: Array, x: Any, y: Any) -> Array:
     shapes = [(1,) * (rank - each.ndim) + each.shape for each in arrays]
     shape = [next((n for n in sizes if n != 1), 1) for sizes in zip(*shapes, strict=True)]
     stretched = (
-        ops.broadcast_to(v, shape) if isinstance(v, Array) else v for v in (condition, x, y)
+        prims.broadcast_to(v, shape) if isinstance(v, Array) else v for v in (condition, x, y)
     )
-    return ops.select(*stretched)
+    return prims.select(*stretched)
 
 
 def column_norms(x: Array) -> Array:
     """As a row. Scaling keeps the squares from overflowing or vanishing."""
     sizes = abs(x)
-    largest = as_row(ops.reduce_max(sizes, [x.ndim - 2]))
-    scaled = sizes / ops.select(largest > 0, largest, 1)
-    return ops.select(largest > 0, largest, 0) * ops.sqrt((scaled * scaled).sum(-2, keepdims=True))
+    largest = as_row(prims.reduce_max(sizes, [x.ndim - 2]))
+    scaled = sizes / prims.select(largest > 0, largest, 1)
+    return prims.select(largest > 0, largest, 0) * prims.sqrt(
+        (scaled * scaled).sum(-2, keepdims=True)
+    )
 
 
 def _row_numbers(x: Array) -> Array:
-    return as_column(ops.iota(x.shape[-2:-1]))
+    return as_column(prims.iota(x.shape[-2:-1]))
 
 
 def _rows_exchanged(x: Array, k: Array, other: Array) -> Array:
@@ -70,19 +80,19 @@ def _rows_exchanged(x: Array, k: Array, other: Array) -> Array:
 def _lu(a: Array) -> list[Array]:
     steps, row = dims.minimum(*a.shape[-2:]), _row_numbers(a)
     finite, a = stacks.sanitized(a)
-    column = ops.iota(a.shape[-1:])
+    column = prims.iota(a.shape[-1:])
 
     def eliminate(a: Array, k: Array) -> tuple[Array, Array]:
         sizes = where(row >= k, unrolled.pivot_size(columns(a, k, 1)), -1)
-        pivot = ops.argmax_p(sizes[..., 0], axis=a.ndim - 2)
+        pivot = prims.argmax_p(sizes[..., 0], axis=a.ndim - 2)
         a = _rows_exchanged(a, k, pivot)
         diagonal = rows(columns(a, k, 1), k, 1)
-        multipliers = columns(a, k, 1) / ops.select(diagonal == 0, 1, diagonal)
+        multipliers = columns(a, k, 1) / prims.select(diagonal == 0, 1, diagonal)
         rest = where(column > k, a - multipliers * rows(a, k, 1), a)
-        return where(row > k, where(column == k, multipliers, rest), a), ops.convert(pivot, INT32)
+        return where(row > k, where(column == k, multipliers, rest), a), prims.convert(pivot, INT32)
 
-    factors, pivots = loops.scan(eliminate, a, ops.iota((steps,)))
-    return [stacks.nan_unless(finite, factors), ops.moveaxis(pivots, 0, pivots.ndim - 1)]
+    factors, pivots = loops.scan(eliminate, a, prims.iota((steps,)))
+    return [stacks.nan_unless(finite, factors), prims.moveaxis(pivots, 0, pivots.ndim - 1)]
 
 
 def _swap_rows(pivots: Array, b: Array, *, undo: bool, onward: bool) -> Array:
@@ -91,10 +101,10 @@ def _swap_rows(pivots: Array, b: Array, *, undo: bool, onward: bool) -> Array:
     if unrolled.is_tiny(b, columns=False):
         return unrolled.swap_rows(pivots, b, undo=undo, onward=onward)[0]
     swaps = (
-        ops.iota(pivots.shape[-1:]),
-        ops.convert(ops.moveaxis(pivots, pivots.ndim - 1, 0), INDEX),
+        prims.iota(pivots.shape[-1:]),
+        prims.convert(prims.moveaxis(pivots, pivots.ndim - 1, 0), INDEX),
     )
-    start = as_column(ops.iota(b.shape[:-1], b.ndim - 2))
+    start = as_column(prims.iota(b.shape[:-1], b.ndim - 2))
     order, _ = loops.scan(
         lambda x, swap: (_rows_exchanged(x, *swap), None), start, swaps, reverse=undo
     )
@@ -102,7 +112,9 @@ def _swap_rows(pivots: Array, b: Array, *, undo: bool, onward: bool) -> Array:
 
 
 def rows_in_order(x: Array, order: Array) -> Array:
-    return ops.gather(x, [*(ops.iota(order.shape, axis) for axis in range(order.ndim - 1)), order])
+    return prims.gather(
+        x, [*(prims.iota(order.shape, axis) for axis in range(order.ndim - 1)), order]
+    )
 
 
 # --- Triangles, for which StableHLO has operations
@@ -123,7 +135,7 @@ def _triangular_solve(a: Array, b: Array, *, lower: bool, transpose: bool, unit:
 def _cholesky(a: Array) -> Array:
     whole = stacks.hermitian_from_lower(a)
     factor = stacks.lower_part(operation("cholesky", [whole], a.type, lower=syntax.boolean(True)))
-    positive = ops.reduce_min(stacks.diagonal_of(stacks.real_part(factor)) > 0, [a.ndim - 2])
+    positive = prims.reduce_min(stacks.diagonal_of(stacks.real_part(factor)) > 0, [a.ndim - 2])
     return stacks.lower_part(stacks.nan_unless(positive & stacks.sanitized(factor)[0], factor))
 
 
@@ -135,9 +147,11 @@ def _reflector(x: Array, k: Array) -> tuple[Array, Array]:
     row, head = _row_numbers(x), rows(x, k, 1)
     tail = column_norms(where(row > k, x, 0))
     is_clear = (tail == 0) & (head == stacks.real_part(head))
-    length = -ops.copysign(ops.hypot(abs(head), tail), stacks.real_part(head))
-    v = where(row > k, x / ops.select(is_clear, 1, head - length), ops.convert(row == k, x.dtype))
-    return v, ops.select(is_clear, 0, (length - head) / length)
+    length = -prims.copysign(prims.hypot(abs(head), tail), stacks.real_part(head))
+    v = where(
+        row > k, x / prims.select(is_clear, 1, head - length), prims.convert(row == k, x.dtype)
+    )
+    return v, prims.select(is_clear, 0, (length - head) / length)
 
 
 def _reflected(x: Array, v: Array, tau: Array) -> Array:
@@ -149,13 +163,13 @@ def qr(a: Array, *, complete: bool, pivoting: bool) -> list[Array]:
     steps = dims.minimum(m, n)
     inner = m if complete else steps
     finite, a = stacks.sanitized(a)
-    q, order = stacks.identity((*batch, m, inner), a.dtype), ops.iota((*batch, n, 1), len(batch))
+    q, order = stacks.identity((*batch, m, inner), a.dtype), prims.iota((*batch, n, 1), len(batch))
 
     def clear(state: tuple[Array, Array], k: Array) -> tuple[Any, Any]:
         a, order = state
         if pivoting:
             lengths = column_norms(where(_row_numbers(a) >= k, a, 0))[..., 0, :]
-            longest = ops.argmax_p(where(ops.iota((n,)) >= k, lengths, -1), axis=len(batch))
+            longest = prims.argmax_p(where(prims.iota((n,)) >= k, lengths, -1), axis=len(batch))
             a = transposed(_rows_exchanged(transposed(a), k, longest))
             order = _rows_exchanged(order, k, longest)
         v, tau = _reflector(columns(a, k, 1), k)
@@ -163,19 +177,19 @@ def qr(a: Array, *, complete: bool, pivoting: bool) -> list[Array]:
         return (a, order), (v, tau)
 
     if steps != 0:
-        (a, order), reflectors = loops.scan(clear, (a, order), ops.iota((steps,)))
+        (a, order), reflectors = loops.scan(clear, (a, order), prims.iota((steps,)))
         q, _ = loops.scan(lambda q, each: (_reflected(q, *each), None), q, reflectors, reverse=True)
     r = rows(a, 0, inner)
-    r = ops.select(stacks.on_diagonal(r.shape), ops.convert(stacks.real_part(r), r.dtype), r)
+    r = prims.select(stacks.on_diagonal(r.shape), prims.convert(stacks.real_part(r), r.dtype), r)
     factors = [stacks.nan_unless(finite, q), stacks.upper_part(stacks.nan_unless(finite, r))]
-    return [*factors, ops.convert(order[..., 0], INT32)] if pivoting else factors
+    return [*factors, prims.convert(order[..., 0], INT32)] if pivoting else factors
 
 
 def _lu_of_any_shape(a: Array, *, scaled: bool = False) -> list[Array]:
     if scaled:
         return scaled_lu(a)
     if 0 in a.shape[-2:]:
-        return [a, ops.full((*a.shape[:-2], 0), 0, INT32)]
+        return [a, prims.full((*a.shape[:-2], 0), 0, INT32)]
     return _lu(a)
 
 

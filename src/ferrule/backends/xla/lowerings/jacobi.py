@@ -12,13 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.backends.xla.lowerings.factorising import column_norms, qr, rows_in_order, where
 from ferrule.control import loops
 from ferrule.core.array import Array
 from ferrule.core.types import real_dtype
-from ferrule.ops.linalg import stacks
-from ferrule.ops.linalg.stacks import adjoint, as_row, beside, columns, conjugated, transposed
+from ferrule.primitives.linalg import stacks
+from ferrule.primitives.linalg.stacks import (
+    adjoint,
+    as_row,
+    beside,
+    columns,
+    conjugated,
+    transposed,
+)
 
 _MOST_SWEEPS = 60
 
@@ -30,11 +37,11 @@ def _halves(x: Array) -> tuple[Array, Array]:
 
 def _rotation(left: Array, right: Array, coupling: Array, needed: Array) -> tuple[Array, Array]:
     """The cosine and sine that make `[[left, coupling], [conj(coupling), right]]` diagonal."""
-    size = ops.select(needed, abs(coupling), 1)
+    size = prims.select(needed, abs(coupling), 1)
     cotangent = (right - left) / (2 * size)
-    tangent = ops.copysign(1, cotangent) / (abs(cotangent) + ops.hypot(1, cotangent))
-    tangent = ops.select(needed, tangent, 0)
-    cosine = 1 / ops.sqrt(1 + tangent * tangent)
+    tangent = prims.copysign(1, cotangent) / (abs(cotangent) + prims.hypot(1, cotangent))
+    tangent = prims.select(needed, tangent, 0)
+    cosine = 1 / prims.sqrt(1 + tangent * tangent)
     return as_row(cosine), as_row(tangent * cosine * (coupling / size))
 
 
@@ -60,14 +67,14 @@ def _swept(a: Array, one_round: Callable[[Array], tuple[Any, ...]]) -> tuple[Arr
 
     def sweep(state: Any) -> Any:
         count, a, v, moved = state
-        start = a, v, ops.zeros_like(moved)
+        start = a, v, prims.zeros_like(moved)
         return count + 1, *loops.scan(turn, start, None, length=n - 1)[0]
 
     start = (
         0,
         a,
         stacks.identity((*batch, n, n), a.dtype),
-        ops.full(tuple(batch), 1, np.dtype(bool)),
+        prims.full(tuple(batch), 1, np.dtype(bool)),
     )
     _, a, v, moved = loops.while_loop(lambda s: (s[0] < _MOST_SWEEPS) & s[3].any(), sweep, start)
     return a, v, ~moved
@@ -76,16 +83,18 @@ def _swept(a: Array, one_round: Callable[[Array], tuple[Any, ...]]) -> tuple[Arr
 def _normalised(a: Array) -> tuple[Array, Array, Array]:
     """Which matrices are finite; each divided by its largest entry; and those entries."""
     finite, a = stacks.sanitized(a)
-    largest = ops.reduce_max(abs(a), [a.ndim - 2, a.ndim - 1])
-    largest = ops.select(largest > 0, largest, 1)[..., None]
+    largest = prims.reduce_max(abs(a), [a.ndim - 2, a.ndim - 1])
+    largest = prims.select(largest > 0, largest, 1)[..., None]
     scale = as_row(largest)
-    scaled = ops.make_complex(a.real / scale, a.imag / scale) if a.dtype.kind == "c" else a / scale
+    scaled = (
+        prims.make_complex(a.real / scale, a.imag / scale) if a.dtype.kind == "c" else a / scale
+    )
     return finite, scaled, largest
 
 
 def _in_order(values: Array, keys: Array, *matrices: Array) -> list[Array]:
     """`values`, and the columns of each matrix, in the order of `keys`."""
-    order = ops.argsort_p(keys, axis=keys.ndim - 1)
+    order = prims.argsort_p(keys, axis=keys.ndim - 1)
     moved = [transposed(rows_in_order(transposed(x), order)) for x in matrices]
     return [rows_in_order(values, order), *moved]
 
@@ -93,14 +102,14 @@ def _in_order(values: Array, keys: Array, *matrices: Array) -> list[Array]:
 def _eigh(a: Array, *, vectors: bool, smooth: bool) -> list[Array]:
     n = a.shape[-1]
     if n == 0:
-        return [ops.full(a.shape[:-1], 0, real_dtype(a.dtype)), a][: 1 + vectors]
+        return [prims.full(a.shape[:-1], 0, real_dtype(a.dtype)), a][: 1 + vectors]
     finite, a, scale = _normalised(stacks.hermitian_from_lower(a))
     even, eps = n + n % 2, float(np.finfo(a.dtype).eps)
 
     def one_round(a: Array) -> tuple[Any, ...]:
         left, right = _halves(stacks.diagonal_of(stacks.real_part(a)))
         coupling = stacks.diagonal_of(stacks.rows(_halves(a)[1], 0, even // 2))
-        needed = abs(coupling) > 4 * eps * ops.maximum(ops.sqrt(abs(left * right)), 1 / 16)
+        needed = abs(coupling) > 4 * eps * prims.maximum(prims.sqrt(abs(left * right)), 1 / 16)
         rotation = _rotation(left, right, coupling, needed)
         turned = _turned_and_reseated(adjoint(_turned_and_reseated(a, *rotation)), *rotation)
         return stacks.hermitian_part(turned), rotation, needed  # no rotation removes the other part
@@ -118,7 +127,7 @@ def _svd(a: Array, *, vectors: str, smooth: bool) -> list[Array]:
         return [s, *map(adjoint, reversed(sides))]
     if n == 0:
         s, u = (
-            ops.full((*batch, 0), 0, real_dtype(a.dtype)),
+            prims.full((*batch, 0), 0, real_dtype(a.dtype)),
             stacks.identity((*batch, m, m), a.dtype),
         )
         return [s] if vectors == "none" else [s, u if vectors == "complete" else a, u[..., :0, :0]]
@@ -129,8 +138,8 @@ def _svd(a: Array, *, vectors: str, smooth: bool) -> list[Array]:
         p, q = _halves(a)
         left, right = _halves(stacks.real_part(conjugated(a) * a).sum(-2))
         coupling = (conjugated(p) * q).sum(-2)
-        skew = abs(coupling) > 2 * eps * m**0.5 * ops.sqrt(left) * ops.sqrt(right)
-        needed = skew & (ops.minimum(left, right) > eps**4)  # a shorter column is only noise
+        skew = abs(coupling) > 2 * eps * m**0.5 * prims.sqrt(left) * prims.sqrt(right)
+        needed = skew & (prims.minimum(left, right) > eps**4)  # a shorter column is only noise
         rotation = _rotation(left, right, coupling, needed)
         return _turned_and_reseated(a, *rotation), rotation, needed
 

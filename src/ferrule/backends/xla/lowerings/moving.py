@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.backends.xla import syntax
 from ferrule.backends.xla.builder import current_builder, operation, scalar_region
 from ferrule.backends.xla.lowerings.arithmetic import Rule
@@ -19,8 +19,8 @@ from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size, product
 from ferrule.core.primitive import Builtin, Operands
 from ferrule.core.types import BOOL, INDEX, ShapedArray
-from ferrule.ops.indexing import Combine
-from ferrule.ops.windows import Starts, Strides, last_start
+from ferrule.primitives.indexing import Combine
+from ferrule.primitives.windows import Starts, Strides, last_start
 
 
 def _iota(*, size: Size) -> Array:
@@ -40,7 +40,7 @@ def _transpose(x: Array, *, permutation: Sequence[int]) -> Array:
 
 
 def _concatenate(*pieces: Array, axis: int) -> Array:
-    result = ops.concatenate_p.rules["abstract_eval"](*(x.type for x in pieces), axis=axis)
+    result = prims.concatenate_p.rules["abstract_eval"](*(x.type for x in pieces), axis=axis)
     return operation("concatenate", pieces, result, dimension=syntax.integer(axis))
 
 
@@ -53,7 +53,7 @@ def _extents(sizes: Shape, strides: Strides) -> Shape:
 
 def _corner(traced: Operands, starts: Starts) -> list[Array]:
     remaining = iter(traced)
-    return [next(remaining) if start is None else ops.scalar(start, INDEX) for start in starts]
+    return [next(remaining) if start is None else prims.scalar(start, INDEX) for start in starts]
 
 
 def _slice(x: Array, *traced: Array, starts: Starts, sizes: Shape, strides: Strides) -> Array:
@@ -61,7 +61,7 @@ def _slice(x: Array, *traced: Array, starts: Starts, sizes: Shape, strides: Stri
     if traced:
         operands, block = [x, *_corner(traced, starts)], ShapedArray(extents, x.dtype)
         x = operation("dynamic_slice", operands, block, slice_sizes=syntax.integers(extents))
-        return ops.slice(x, [0] * x.ndim, sizes, strides)
+        return prims.slice(x, [0] * x.ndim, sizes, strides)
     # A start that was symbolic has not been checked, and is clamped as a traced one is.
     limits = map(last_start, x.shape, sizes, strides)
     corner = [max(0, min(int(a or 0), int(b))) for a, b in zip(starts, limits, strict=True)]
@@ -96,7 +96,7 @@ def _pad(x: Array, fill: Array, *, shape: Shape, starts: Shape, strides: Strides
 def _spread(x: Array, strides: Strides) -> Array:
     """`x` with zeros between its elements, so that they are `strides` apart."""
     window = {"shape": _extents(x.shape, strides), "starts": (0,) * x.ndim, "strides": strides}
-    return pad_p(x, ops.scalar(0, x.dtype), **window)
+    return pad_p(x, prims.scalar(0, x.dtype), **window)
 
 
 def _update_slice(
@@ -104,13 +104,13 @@ def _update_slice(
 ) -> Array:
     if update.size == 0:
         return x
-    read = functools.partial(ops.slice_p, x, *traced, starts=starts)
+    read = functools.partial(prims.slice_p, x, *traced, starts=starts)
     if combine == "add":
-        update = ops.add(read(sizes=update.shape, strides=strides), update)
+        update = prims.add(read(sizes=update.shape, strides=strides), update)
     if (extents := _extents(update.shape, strides)) != update.shape:
-        written = _spread(ops.full(update.shape, True, BOOL), strides)
+        written = _spread(prims.full(update.shape, True, BOOL), strides)
         between = read(sizes=extents, strides=(1,) * x.ndim)
-        update = ops.select(written, _spread(update, strides), between)
+        update = prims.select(written, _spread(update, strides), between)
     return operation("dynamic_update_slice", [x, update, *_corner(traced, starts)], x.type)
 
 
@@ -119,24 +119,24 @@ def _update_slice(
 
 def _check_bounds(index: Array, active: Array, *, size: Size, axis: Any) -> Array:
     """Only the position. What fails is noted in the program's status, before this."""
-    position = ops.select(ops.lt(index, 0), ops.add(index, size), index)
-    return ops.broadcast_to(position, index.shape or active.shape)
+    position = prims.select(prims.lt(index, 0), prims.add(index, size), index)
+    return prims.broadcast_to(position, index.shape or active.shape)
 
 
 def _positions(shape: Shape, indices: Operands) -> Array:
     """The indices stacked on a last axis, and small enough for devices that count in 32 bits."""
     columns = [
-        ops.reshape(ops.maximum(ops.minimum(index, size), -1), (*index.shape, 1))
+        prims.reshape(prims.maximum(prims.minimum(index, size), -1), (*index.shape, 1))
         for index, size in zip(indices, shape, strict=False)
     ]
-    return ops.concatenate(columns, indices[0].ndim)
+    return prims.concatenate(columns, indices[0].ndim)
 
 
 def _gather(x: Array, *indices: Array) -> Array:
     count, rank = len(indices), indices[0].ndim
     result = ShapedArray(indices[0].shape + x.shape[count:], x.dtype)
     if x.size == 0:
-        return ops.zeros_like(result)
+        return prims.zeros_like(result)
     numbers = syntax.record(
         "gather",
         offset_dims=range(rank, result.ndim),
@@ -151,9 +151,9 @@ def _gather(x: Array, *indices: Array) -> Array:
         dimension_numbers=numbers,
         slice_sizes=syntax.integers((1,) * count + x.shape[count:]),
     )
-    fits = [ops.ge(i, 0) & ops.lt(i, size) for i, size in zip(indices, x.shape, strict=False)]
-    inside = functools.reduce(ops.bitwise_and, fits)
-    return ops.select(ops.broadcast_in_dim(inside, result.shape, range(rank)), nearest, 0)
+    fits = [prims.ge(i, 0) & prims.lt(i, size) for i, size in zip(indices, x.shape, strict=False)]
+    inside = functools.reduce(prims.bitwise_and, fits)
+    return prims.select(prims.broadcast_in_dim(inside, result.shape, range(rank)), nearest, 0)
 
 
 def _extreme(on_reals: Rule, beats: Rule) -> Rule:
@@ -162,28 +162,28 @@ def _extreme(on_reals: Rule, beats: Rule) -> Rule:
     def combine(old: Array, new: Array) -> Array:
         if old.dtype.kind != "c":
             return on_reals(old, new)
-        wins = ops.select(
+        wins = prims.select(
             new.real == old.real, beats(new.imag, old.imag), beats(new.real, old.real)
         )
-        return ops.select((old == old) & (wins | (new != new)), new, old)
+        return prims.select((old == old) & (wins | (new != new)), new, old)
 
     return combine
 
 
 _COMBINERS: dict[str, Rule] = {
     "set": lambda old, new: new,
-    "add": ops.add,
-    "mul": ops.mul,
-    "min": _extreme(ops.minimum, ops.lt),
-    "max": _extreme(ops.maximum, ops.gt),
+    "add": prims.add,
+    "mul": prims.mul,
+    "min": _extreme(prims.minimum, prims.lt),
+    "max": _extreme(prims.maximum, prims.gt),
 }
 
 
 def _last_of_repeats(shape: Shape, indices: Operands) -> list[Array]:
     """`indices`, with all but the last of each repeated position moved out of range."""
-    order = ops.reshape(ops.iota((product(indices[0].shape),)), indices[0].shape)
-    latest = ops.scatter(ops.full(shape[: len(indices)], 0, INDEX), order, indices, "max")
-    return [ops.select(ops.gather(latest, indices) == order, indices[0], -1), *indices[1:]]
+    order = prims.reshape(prims.iota((product(indices[0].shape),)), indices[0].shape)
+    latest = prims.scatter(prims.full(shape[: len(indices)], 0, INDEX), order, indices, "max")
+    return [prims.select(prims.gather(latest, indices) == order, indices[0], -1), *indices[1:]]
 
 
 def _scatter(x: Array, update: Array, *given: Array, combine: Combine, unique: bool) -> Array:
@@ -211,7 +211,7 @@ def _scatter(x: Array, update: Array, *given: Array, combine: Combine, unique: b
 
 LOWERINGS: dict[str, Callable[..., Any]] = {
     "iota": _iota,
-    "dimension": lambda *, size: ops.scalar(int(size), INDEX),
+    "dimension": lambda *, size: prims.scalar(int(size), INDEX),
     "broadcast_in_dim": _broadcast,
     "reshape": lambda x, *, shape: operation("reshape", [x], ShapedArray(shape, x.dtype)),
     "transpose": _transpose,

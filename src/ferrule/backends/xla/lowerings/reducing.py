@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
+from ferrule import primitives as prims
 from ferrule.backends.xla import syntax
 from ferrule.backends.xla.builder import current_builder, operation, scalar_region
 from ferrule.backends.xla.lowerings.arithmetic import (
@@ -25,16 +25,16 @@ from ferrule.core.array import Array
 from ferrule.core.dims import Size
 from ferrule.core.primitive import Builtin
 from ferrule.core.types import INDEX, ShapedArray, real_dtype
-from ferrule.ops.products import DimensionNumbers
-from ferrule.ops.shapes import inverse_permutation
+from ferrule.primitives.products import DimensionNumbers
+from ferrule.primitives.shapes import inverse_permutation
 
 
-def _start(combine: ops.Elementwise, x: Array) -> Array:
-    return ops.scalar(ops.identity(combine.name, x.dtype), x.dtype)
+def _start(combine: prims.Elementwise, x: Array) -> Array:
+    return prims.scalar(prims.identity(combine.name, x.dtype), x.dtype)
 
 
 def _reduce(
-    combine: ops.Elementwise, x: Array, *, axes: Sequence[int], body: Rule | None = None
+    combine: prims.Elementwise, x: Array, *, axes: Sequence[int], body: Rule | None = None
 ) -> Array:
     kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
     return operation(
@@ -50,11 +50,11 @@ def _reduce(
 _LEAST_FOR_TWO_PASSES = 4096
 
 
-def _extreme(combine: ops.Elementwise, x: Array, *, axes: Sequence[int]) -> Array:
+def _extreme(combine: prims.Elementwise, x: Array, *, axes: Sequence[int]) -> Array:
     if not may_lose_nan(x) or dims.upper_bound(x.size) < _LEAST_FOR_TWO_PASSES:
         return _reduce(combine, x, axes=axes)
     plain = _reduce(combine, x, axes=axes, body=direct(f"{combine.name}imum"))
-    return ops.select(ops.reduce_max(x != x, axes), np.nan, plain)
+    return prims.select(prims.reduce_max(x != x, axes), np.nan, plain)
 
 
 # `extremes(a, b)` gives the least of the integers `a` and the greatest of `b`. XLA makes one loop
@@ -65,13 +65,15 @@ extremes_p.def_abstract_eval(lambda a, b: [ShapedArray((), a.dtype)] * 2)
 
 def _extremes(a: Array, b: Array) -> Sequence[Array]:
     builder, scalar = current_builder(), ShapedArray((), a.dtype)
-    body = builder.region([scalar] * 4, lambda p, q, r, s: [ops.minimum(p, r), ops.maximum(q, s)])
-    operands = [a, b, _start(ops.minimum, a), _start(ops.maximum, b)]
+    body = builder.region(
+        [scalar] * 4, lambda p, q, r, s: [prims.minimum(p, r), prims.maximum(q, s)]
+    )
+    operands = [a, b, _start(prims.minimum, a), _start(prims.maximum, b)]
     axes = syntax.integers(range(a.ndim))
     return builder.operation("reduce", operands, [scalar] * 2, body, dimensions=axes)
 
 
-def _running(combine: ops.Elementwise, x: Array, *, axis: int, reverse: bool = False) -> Array:
+def _running(combine: prims.Elementwise, x: Array, *, axis: int, reverse: bool = False) -> Array:
     """A window as long as the axis. XLA knows this form, and computes it as a tree."""
     window, padding = [1] * x.ndim, np.zeros((x.ndim, 2), INDEX)
     window[axis] = int(x.shape[axis])
@@ -89,9 +91,9 @@ def _running(combine: ops.Elementwise, x: Array, *, axis: int, reverse: bool = F
 def _dot(left: Array, right: Array, *, dimension_numbers: DimensionNumbers) -> Array:
     summed, batch = dimension_numbers
     if left.dtype.kind in "biu" and left.dtype.itemsize < 4:  # few devices multiply these
-        a, b = (ops.convert(x, np.dtype(np.int32)) for x in (left, right))
-        return ops.convert(ops.dot_general(a, b, summed, batch), left.dtype)
-    result = ops.dot_general_p.rules["abstract_eval"](
+        a, b = (prims.convert(x, np.dtype(np.int32)) for x in (left, right))
+        return prims.convert(prims.dot_general(a, b, summed, batch), left.dtype)
+    result = prims.dot_general_p.rules["abstract_eval"](
         left.type, right.type, dimension_numbers=dimension_numbers
     )
     numbers = syntax.record(
@@ -125,18 +127,18 @@ def _sort_keys(x: Array) -> list[Array]:
     if x.dtype.kind != "f":
         return [x]
     rank = rank_of(x)
-    return [ops.select(x != x, np.iinfo(rank.dtype).max, rank)]
+    return [prims.select(x != x, np.iinfo(rank.dtype).max, rank)]
 
 
 def _precedes(*pairs: Array) -> Array:
     first, second, *rest = pairs
     if len(rest) == 2:  # only the positions are left
-        return ops.lt(first, second)
-    return ops.select(ops.eq(first, second), _precedes(*rest), ops.lt(first, second))
+        return prims.lt(first, second)
+    return prims.select(prims.eq(first, second), _precedes(*rest), prims.lt(first, second))
 
 
 def _argsort(x: Array, *, axis: int) -> Array:
-    operands = [*_sort_keys(x), ops.iota(x.shape, axis)]
+    operands = [*_sort_keys(x), prims.iota(x.shape, axis)]
     return current_builder().operation(
         "sort",
         operands,
@@ -154,7 +156,7 @@ _MOST_FFT_AXES = 3
 
 def _transformed(x: Array, kind: str, axes: Sequence[int], real_length: Size = 0) -> Array:
     order = [*(axis for axis in range(x.ndim) if axis not in axes), *axes]
-    x = ops.transpose(x, order)
+    x = prims.transpose(x, order)
     lengths, result = x.shape[-len(axes) :], x.type
     if kind == "RFFT":
         result = ShapedArray((*x.shape[:-1], real_length // 2 + 1), np.result_type(x.dtype, 1j))
@@ -163,20 +165,20 @@ def _transformed(x: Array, kind: str, axes: Sequence[int], real_length: Size = 0
         result = ShapedArray((*x.shape[:-1], real_length), real_dtype(x.dtype))
     attributes = {"fft_type": syntax.enumerator("fft_type", kind)}
     y = operation("fft", [x], result, **attributes, fft_length=syntax.integers(lengths))
-    return ops.transpose(y, inverse_permutation(order))
+    return prims.transpose(y, inverse_permutation(order))
 
 
 def _half_spectrum(x: Array, axis: int, length: Size) -> Array:
     """`x` as a real signal's spectrum can be: real at the frequencies that are their own mirror."""
-    frequency = ops.iota(x.shape, axis)
-    own_mirror = ops.eq(frequency, 0) | ops.eq(2 * frequency, length)
-    return ops.make_complex(x.real, ops.select(own_mirror, 0, x.imag))
+    frequency = prims.iota(x.shape, axis)
+    own_mirror = prims.eq(frequency, 0) | prims.eq(2 * frequency, length)
+    return prims.make_complex(x.real, prims.select(own_mirror, 0, x.imag))
 
 
 def _fft(
     x: Array, *, axes: Sequence[int], inverse: bool, real_length: Size | None, scaling: float
 ) -> Array:
-    x = ops.convert(x, np.promote_types(x.dtype, FLOAT32))
+    x = prims.convert(x, np.promote_types(x.dtype, FLOAT32))
     complex_axes = axes if real_length is None else axes[:-1]
     points = math.prod(int(x.shape[axis]) for axis in complex_axes) * int(real_length or 1)
     if real_length is not None and not inverse:
@@ -188,23 +190,25 @@ def _fft(
     if inverse == scaling:
         return x
     factor = float(points) ** (inverse - scaling)
-    return x * factor if x.dtype.kind == "f" else ops.make_complex(x.real * factor, x.imag * factor)
+    return (
+        x * factor if x.dtype.kind == "f" else prims.make_complex(x.real * factor, x.imag * factor)
+    )
 
 
-def _along_axes(rule: Any, combine: ops.Elementwise) -> Rule:
+def _along_axes(rule: Any, combine: prims.Elementwise) -> Rule:
     return widening_halves(functools.partial(rule, combine))
 
 
 LOWERINGS: dict[str, Callable[..., Any]] = {
     "extremes": _extremes,
-    "reduce_sum": _along_axes(_reduce, ops.add),
-    "reduce_prod": _along_axes(_reduce, ops.mul),
-    "reduce_max": _along_axes(_extreme, ops.maximum),
-    "reduce_min": _along_axes(_extreme, ops.minimum),
-    "cumsum": _along_axes(_running, ops.add),
-    "cumprod": _along_axes(_running, ops.mul),
-    "cummax": _along_axes(_running, ops.maximum),
-    "cummin": _along_axes(_running, ops.minimum),
+    "reduce_sum": _along_axes(_reduce, prims.add),
+    "reduce_prod": _along_axes(_reduce, prims.mul),
+    "reduce_max": _along_axes(_extreme, prims.maximum),
+    "reduce_min": _along_axes(_extreme, prims.minimum),
+    "cumsum": _along_axes(_running, prims.add),
+    "cumprod": _along_axes(_running, prims.mul),
+    "cummax": _along_axes(_running, prims.maximum),
+    "cummin": _along_axes(_running, prims.minimum),
     "dot_general": widening_halves(_dot),
     "argsort": _argsort,
     "fft": _fft,

@@ -6,11 +6,11 @@ Their formulas are the ones that fill in for SciPy at extreme arguments.
 from __future__ import annotations
 
 from ferrule.backends.xla.lowerings.arithmetic import Rule
-from ferrule.ops.special.bessel import exp1, expi
-from ferrule.ops.special.error_function import dawsn
-from ferrule.ops.special.gamma_function import gamma, polygamma, riemann_zeta
-from ferrule.ops.special.incomplete import beta_tails, gamma_tails
-from ferrule.ops.special.zeta import hurwitz_zeta
+from ferrule.primitives.special.bessel import exp1, expi
+from ferrule.primitives.special.error_function import dawsn
+from ferrule.primitives.special.gamma_function import gamma, polygamma, riemann_zeta
+from ferrule.primitives.special.incomplete import beta_tails, gamma_tails
+from ferrule.primitives.special.zeta import hurwitz_zeta
 
 _TAILS = [
     primitive

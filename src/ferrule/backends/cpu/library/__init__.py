@@ -1,0 +1,1 @@
+"""Operations that run as prepared routines: products, the FFT, sorting and LAPACK."""

@@ -1,0 +1,1 @@
+"""Elementwise operations as inline vector code."""

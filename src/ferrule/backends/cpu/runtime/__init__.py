@@ -1,0 +1,1 @@
+"""Running compiled code: its Python side, calls back to the host, and the pool of threads."""

@@ -1,0 +1,116 @@
+"""A program compiled with a clock around each of its loops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ferrule.backends.cpu.compiler import Compilation, loop_ir
+from ferrule.backends.cpu.emit.routine import emit_routine
+from ferrule.backends.cpu.ir import statements as st
+from ferrule.backends.cpu.ir.buffers import Role
+from ferrule.backends.cpu.ir.expressions import expression_pool
+from ferrule.backends.cpu.passes.memory import plan_memory
+from ferrule.backends.cpu.runtime.executable import Executable
+from ferrule.core.program import Program
+from ferrule.core.source import Source
+from ferrule.system.threads import thread_count
+
+
+class LoopReport(NamedTuple):
+    """One loop. `scratch_bytes` is what it writes to the arena; `share`, its part of the time."""
+
+    description: str
+    sources: tuple[str, ...]
+    vector_width: int
+    threads: int
+    scratch_bytes: int
+    share: float
+
+
+class _Site(NamedTuple):
+    statement: st.Statement
+    repeats: tuple[str, ...]
+    tiles: st.Tiles | None
+
+
+def profile(program: Program, operands: Sequence[np.ndarray], runs: int) -> list[LoopReport]:
+    with expression_pool():
+        routine = loop_ir(program)
+        sites = list(_sites(routine.body, (), None))
+        timed = dict.fromkeys(s for site in sites for s in (site.statement, site.tiles) if s)
+        # A cache line for each clock, since several threads add to them.
+        ticks = np.zeros((len(timed), 8), np.int64)
+        clocks = {statement: row.ctypes.data for statement, row in zip(timed, ticks, strict=True)}
+        plan = plan_memory(routine)
+        executable = Executable(program, Compilation(emit_routine(routine, plan, clocks), plan))
+    for run in range(runs + 1):
+        ticks *= run != 1  # the first run only warms up
+        executable(operands)
+    spent = dict(zip(timed, map(float, ticks[:, 0]), strict=True))
+    # Threads overlap, so loops that share tiles divide the time that passed among them.
+    busy = dict.fromkeys(timed, 0.0)
+    for site in sites:
+        busy[site.tiles or site.statement] += spent[site.statement]
+    times = [
+        spent[s.statement] * spent[s.tiles or s.statement] / (busy[s.tiles or s.statement] or 1)
+        for s in sites
+    ]
+    total = sum(times) or 1
+    return [_report(site, time / total) for site, time in zip(sites, times, strict=True)]
+
+
+def _sites(block: st.Block, repeats: tuple[str, ...], tiles: st.Tiles | None) -> Iterator[_Site]:
+    """What is worth a clock. A loop around scalar code is timed whole."""
+    for statement in block:
+        inside = [s for b in statement.blocks for s in st.statements_in(b) if _takes_time(s)]
+        if not inside:
+            if _takes_time(statement) or isinstance(statement, (st.Loop, st.While)):
+                yield _Site(statement, repeats, tiles)
+            continue
+        looping = isinstance(statement, (st.Loop, st.While))
+        further = (*repeats, _steps(statement)) if looping else repeats
+        for inner in statement.blocks:
+            yield from _sites(
+                inner, further, statement if isinstance(statement, st.Tiles) else tiles
+            )
+
+
+def _takes_time(statement: st.Statement) -> bool:
+    if isinstance(statement, st.Nest):
+        return bool(statement.counters)
+    return isinstance(statement, (st.Product, st.HostCall, st.NativeCall))
+
+
+def _steps(loop: st.Statement) -> str:
+    return f"{loop.counter.extent} steps" if isinstance(loop, st.Loop) else "a while loop"
+
+
+def _report(site: _Site, share: float) -> LoopReport:
+    statement = site.statement
+    sources: list[Source] = [s for nest in st.nests_in([statement]) for s in nest.sources]
+    width = 1
+    match statement:
+        case st.Nest():
+            kind = "product" if statement.rows else "scatter" if statement.scatters else "loop"
+            text = f"{kind} {' x '.join(str(c.extent) for c in statement.counters)}"
+            width = statement.lanes
+        case st.Product():
+            text, sources = f"BLAS {' x '.join(map(str, statement.sizes))}", [statement.source]
+        case st.HostCall():
+            text, sources = f"Python {statement.primitive.name}", [statement.source]
+        case st.NativeCall():
+            text, sources = f"native {statement.function.name}", [statement.source]
+        case _:
+            text = f"scalar code in {_steps(statement)}"
+    in_arena = (b for b in statement.writes if b.role is Role.SCRATCH and not b.on_stack)
+    return LoopReport(
+        description=" in ".join([text, *reversed(site.repeats)]),
+        sources=tuple(dict.fromkeys(map(str, sorted(sources)))),
+        vector_width=width,
+        threads=min(thread_count(), int(site.tiles.chunk.extent)) if site.tiles else 1,
+        scratch_bytes=sum(int(buffer.bytes) for buffer in in_arena),
+        share=share,
+    )

@@ -1,0 +1,1 @@
+"""What every maker of machine code shares: LLVM's text, its linker, and CPython's ABI."""

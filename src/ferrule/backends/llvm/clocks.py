@@ -1,0 +1,26 @@
+"""Reading the time in machine code."""
+
+from __future__ import annotations
+
+import sys
+import time
+
+from ferrule.backends.llvm import link
+from ferrule.backends.llvm.builder import I32, I64, Function, Value, constant
+
+# Linux has one that moves only every few milliseconds, and takes a fifth of the time to read.
+COARSE = 6 if sys.platform == "linux" else time.CLOCK_MONOTONIC
+
+
+def ticks(f: Function) -> Value:
+    """The cheapest fine clock there is, in a unit of its own."""
+    if link.host().triple.startswith("x86_64"):
+        return f.call("llvm.readcyclecounter", I64)
+    return nanoseconds(f)
+
+
+def nanoseconds(f: Function, clock: int = time.CLOCK_MONOTONIC) -> Value:
+    timespec = f.alloca(I64, 2)
+    f.call("clock_gettime", I32, constant(clock, I32), timespec)
+    whole_seconds = f.binary("mul", f.load(timespec, I64), constant(10**9, I64))
+    return f.binary("add", whole_seconds, f.load(f.offset(timespec, "i64", 1), I64))

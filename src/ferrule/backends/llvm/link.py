@@ -1,0 +1,180 @@
+"""Turns LLVM IR into machine code for this processor, and loads that code into the process.
+
+The two steps are separate so that object code can be cached on disk. llvmlite is slow to import,
+so it is imported by the first call that needs it.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+from ferrule.system import disk_cache
+from ferrule.system.loading import fork_lock
+
+T = TypeVar("T")
+
+_lock = fork_lock  # A child must not inherit LLVM halfway through another thread's compilation.
+_library_numbers = itertools.count()
+_loaded: dict[int, tuple[Any, Any]] = {}  # by number, each library's tracker and linker
+_dropped: list[int] = []
+# A linker keeps some 9 KB for each library that it ever held, so it is replaced now and then.
+_LIBRARIES_PER_LINKER = 32
+
+
+class Processor(NamedTuple):
+    """What code is compiled for, in LLVM's terms."""
+
+    triple: str
+    name: str
+    features: frozenset[str]
+
+    @property
+    def has_fma(self) -> bool:
+        """Whether a multiplication and an addition can share one rounding."""
+        return "fma" in self.features or self.triple.startswith(("aarch64", "arm64"))
+
+
+class Library:
+    """Loaded machine code. Its addresses are valid until this object is dropped."""
+
+    def __init__(self, number: int, addresses: Mapping[str, int]) -> None:
+        self._addresses = addresses
+        # As Python exits, other threads may still be running the code.
+        weakref.finalize(self, _drop, number).atexit = False
+
+    def address(self, name: str) -> int:
+        return self._addresses[name]
+
+
+def _drop(number: int) -> None:
+    """This may run anywhere, so it waits for nothing. If LLVM is busy, the next load frees it."""
+    _dropped.append(number)
+    if _lock.acquire(blocking=False):
+        try:
+            _free_dropped()
+        finally:
+            _lock.release()
+
+
+def _free_dropped() -> None:
+    while _dropped:
+        tracker, _linker_outlives_it = _loaded.pop(_dropped.pop())
+        tracker.close()
+
+
+def once(make: Callable[[], T]) -> Callable[[], T]:
+    """Like `cache`, but threads that ask at the same time do not each make one."""
+    made: list[T] = []
+
+    @functools.wraps(make)
+    def get() -> T:
+        if not made:
+            with _lock:
+                if not made:
+                    made.append(make())
+        return made[0]
+
+    return get
+
+
+@once
+def host() -> Processor:
+    llvm = _llvm()
+    features = frozenset(name for name, has in llvm.get_host_cpu_features().items() if has)
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def _host_signature() -> str:
+    """Everything besides the IR that object code depends on, for the key of a cache."""
+    triple, name, features = host()
+    return " ".join([str(_llvm().llvm_version_info), triple, name, *sorted(features)])
+
+
+def vector_bytes() -> int:
+    """The size of the host's widest vector register."""
+    features = host().features
+    return 64 if "avx512f" in features else 32 if "avx" in features else 16
+
+
+def compile_object(text: str, optimize: bool = True) -> bytes:
+    """Compile a module for the host. Without `optimize`, slower code comes sooner."""
+    description = f"{_host_signature()} {optimize}\n{text}"
+    return disk_cache.cached(description, lambda: _compile(text, optimize))
+
+
+def _compile(text: str, optimize: bool) -> bytes:
+    with _lock:
+        llvm, machine = _llvm(), _target_machine(host(), optimize)
+        # A context never frees its constants, so each module gets its own.
+        with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+            module.triple = machine.triple
+            module.data_layout = str(machine.target_data)
+            module.verify()
+            if optimize:
+                _run_passes(module, machine)
+            return machine.emit_object(module)
+
+
+def load(object_bytes: bytes, imports: Mapping[str, int], exports: Sequence[str]) -> Library:
+    """Link object code. A symbol comes from `imports` or else from the process, as libm's do."""
+    with _lock:
+        _free_dropped()
+        builder = _llvm().JITLibraryBuilder().add_object_img(object_bytes).add_current_process()
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        for name in exports:
+            builder.export_symbol(name)
+        number = next(_library_numbers)
+        linker = _linker(number // _LIBRARIES_PER_LINKER)
+        tracker = builder.link(linker, f"ferrule{number}")
+        _loaded[number] = tracker, linker
+        return Library(number, {name: tracker[name] for name in exports})
+
+
+def _run_passes(module: Any, machine: Any) -> None:
+    """The IR arrives fused and vectorised, so little of LLVM's own pipeline would pay."""
+    llvm = _llvm()
+    with (
+        llvm.create_pipeline_tuning_options(speed_level=1) as options,
+        llvm.create_pass_builder(machine, options) as builder,
+        llvm.create_new_module_pass_manager() as passes,
+    ):
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, builder)
+
+
+@once
+def _llvm() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding
+
+
+@cache
+def _target_machine(processor: Processor, optimize: bool) -> Any:
+    known = processor.features
+    if processor.triple == _llvm().get_process_triple():
+        # A virtual machine may lack features that its processor's name implies.
+        known = known.union(_llvm().get_host_cpu_features())
+    flags = ",".join(("+" if name in processor.features else "-") + name for name in sorted(known))
+    target = _llvm().Target.from_triple(processor.triple)
+    return target.create_target_machine(
+        processor.name, flags, opt=2 if optimize else 0, reloc="pic", codemodel="default"
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """JITLink keeps a library in one piece of memory.
+
+    The default linker maps code and constants apart, and aborts if they land over 2 GiB apart.
+    """
+    return _llvm().create_lljit_compiler(use_jit_link=True)

@@ -1,3 +1,0 @@
-"""The version, which the build reads from here."""
-
-VERSION = "0.1.0"

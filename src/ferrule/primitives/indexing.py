@@ -1,0 +1,259 @@
+"""Reading and writing by arrays of indices, and the check that they are in range.
+
+`gather` and `scatter` take one int64 array for each of the operand's leading axes, all of one
+shape. They never fail: out of range, a read gives zero and a write is dropped. Raising is the job
+of `check_bounds`, an equation of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from ferrule import primitives as prims
+from ferrule.core.array import Array
+from ferrule.core.dims import Shape, Size, product
+from ferrule.core.primitive import Axes, Builtin, Operands, Tangents
+from ferrule.core.source import located
+from ferrule.core.types import BOOL, INDEX, Linear, ShapedArray
+from ferrule.primitives.checks import require_indices, require_same_dtype, shape_error
+from ferrule.primitives.elementwise import common_shape, def_elementwise_batching
+from ferrule.primitives.shapes import batch_at, batch_size, def_linear_jvp
+
+Combine: TypeAlias = Literal["set", "add", "mul", "min", "max"]
+
+# --- check_bounds(index, active): only where `active` is true can it raise
+
+check_bounds_p = Builtin("check_bounds")
+def_elementwise_batching(check_bounds_p)
+
+# The number of the axis that is indexed; or, for a check of something other than an index, a
+# hashable function that makes the error from the offending value.
+Subject: TypeAlias = int | Callable[[int], Exception]
+
+
+def check_bounds(index: Array, size: Size, axis: Subject) -> Array:
+    """`index` counted from the start of an axis of `size`; raises IndexError if it is outside."""
+    return check_bounds_p(index, prims.scalar(True, BOOL), size=size, axis=axis)
+
+
+def index_error(lowest: int, highest: int, size: int, axis: Subject) -> Exception:
+    """The error for indices from `lowest` to `highest`, not all of which are in range."""
+    offender = highest if highest >= size else lowest
+    if callable(axis):
+        return axis(offender)
+    return IndexError(
+        located(
+            f"index {offender} is out of range for axis {axis}, which has size {size}. To allow "
+            'it, use .at[] with mode="clip", "fill" or "drop", or ferrule.lenient_indexing(f).'
+        )
+    )
+
+
+@check_bounds_p.def_impl
+def _check_bounds(index: np.ndarray, active: np.ndarray, *, size: int, axis: Subject) -> np.ndarray:
+    index, active = np.broadcast_arrays(index, active)
+    checked = index[active]
+    if checked.size and (checked.min() < -size or checked.max() >= size):
+        raise index_error(int(checked.min()), int(checked.max()), size, axis)
+    return np.where(index < 0, index + size, index)
+
+
+@check_bounds_p.def_abstract_eval
+def _check_bounds_type(
+    index: ShapedArray, active: ShapedArray, *, size: Size, axis: Subject
+) -> ShapedArray:
+    require_indices("check_bounds", [index])
+    return ShapedArray(common_shape("check_bounds", (index, active)), INDEX)
+
+
+# --- gather: the result's shape is that of the indices, then the operand's other axes
+
+gather_p = Builtin("gather")
+def_linear_jvp(gather_p)
+
+
+def gather(x: Array, indices: Operands) -> Array:
+    return gather_p(x, *indices)
+
+
+def _in_range(shape: Shape, indices: Sequence[np.ndarray]) -> np.ndarray:
+    inside = [(i >= 0) & (i < size) for i, size in zip(indices, shape, strict=False)]
+    return np.logical_and.reduce(inside)
+
+
+@gather_p.def_impl
+def _gather(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+    inside = _in_range(x.shape, indices)
+    if inside.all():
+        return x[indices]
+    result = np.zeros(inside.shape + x.shape[len(indices) :], x.dtype)
+    result[inside] = x[tuple(index[inside] for index in indices)]
+    return result
+
+
+@gather_p.def_abstract_eval
+def _gather_type(x: ShapedArray, *indices: ShapedArray) -> ShapedArray:
+    require_indices("gather", indices)
+    if not 0 < len(indices) <= x.ndim:
+        raise shape_error(
+            f"an array of shape {x.shape} cannot take {len(indices)} indices. "
+            "Give at least one, and at most one for each axis."
+        )
+    return ShapedArray(indices[0].shape + x.shape[len(indices) :], x.dtype)
+
+
+@gather_p.def_transpose
+def _gather_transpose(cotangent: Array, x: Linear, *indices: Array) -> list[Array | None]:
+    zeros = prims.full(x.shape, 0, cotangent.dtype)
+    return [scatter(zeros, cotangent, indices, "add")] + [None] * len(indices)
+
+
+@gather_p.def_batching
+def _gather_batch(operands: Operands, axes: Axes) -> tuple[Array, int]:
+    (x, *indices), (axis, *index_axes) = operands, axes
+    if axis is not None and all(a is None for a in index_axes):
+        return gather(prims.moveaxis(x, axis, len(indices)), indices), indices[0].ndim
+    size = batch_size(operands, axes)
+    indices = [batch_at(index, a, size) for index, a in zip(indices, index_axes, strict=True)]
+    if axis is None:
+        return gather(x, indices), 0
+    return gather(prims.moveaxis(x, axis, 0), [prims.iota(indices[0].shape), *indices]), 0
+
+
+# --- scatter: updates apply in row-major order, so under "set" the last of a repeat stays
+
+scatter_p = Builtin("scatter")
+_UFUNCS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+
+
+def scatter(
+    x: Array, update: Array, indices: Operands, combine: Combine, unique: bool = False
+) -> Array:
+    """`x` with `update` combined into it. `unique` promises that no position repeats."""
+    return scatter_p(x, update, *indices, combine=combine, unique=unique)
+
+
+@scatter_p.def_impl
+def _scatter(
+    x: np.ndarray, update: np.ndarray, *indices: np.ndarray, combine: Combine, unique: bool
+) -> np.ndarray:
+    inside = _in_range(x.shape, indices)
+    positions = tuple(index[inside] for index in indices)
+    result = x.copy()
+    if combine == "set":
+        result[positions] = update[inside]
+    else:
+        _UFUNCS[combine].at(result, positions, update[inside])
+    return result
+
+
+@scatter_p.def_abstract_eval
+def _scatter_type(
+    x: ShapedArray, update: ShapedArray, *indices: ShapedArray, combine: Combine, unique: bool
+) -> ShapedArray:
+    require_same_dtype("scatter", (x, update))
+    selected = _gather_type(x, *indices)
+    if update.shape != selected.shape:
+        raise shape_error(
+            f"the indices select an array of shape {selected.shape}, but the update has shape "
+            f"{update.shape}. Broadcast it first."
+        )
+    return x
+
+
+def _scatter_jvp(
+    primals: Operands, tangents: Tangents, *, combine: Combine, unique: bool
+) -> tuple[Array, Array]:
+    x, update, *indices = primals
+    out = scatter(x, update, indices, combine, unique)
+    dx, d_update = map(prims.instantiate, tangents[:2], primals[:2])
+    if combine in ("set", "add"):
+        return out, scatter(dx, d_update, indices, combine, unique)
+    if combine == "mul":
+        dx = prims.mul(dx, scatter(prims.full(x.shape, 1, x.dtype), update, indices, "mul"))
+        if tangents[1] is None:
+            return out, dx
+        slope = prims.mul(gather(x, indices), _product_of_others(x, update, indices))
+        return out, scatter(dx, prims.mul(d_update, slope), indices, "add")
+    x_wins, update_wins = prims.eq(x, out), prims.eq(update, gather(out, indices))
+    ties = scatter(
+        prims.convert(x_wins, x.dtype), prims.convert(update_wins, x.dtype), indices, "add"
+    )
+    total = scatter(
+        prims.select(x_wins, dx, 0), prims.select(update_wins, d_update, 0), indices, "add"
+    )
+    return out, prims.div(total, ties)
+
+
+scatter_p.def_jvp(_scatter_jvp, symbolic_zeros=True)
+
+
+def _product_of_others(x: Array, update: Array, indices: Operands) -> Array:
+    """For each update, the product of the others at its position, without dividing by zero."""
+
+    def per_position(values: Array, combine: Combine) -> Array:
+        start = prims.full(x.shape, combine == "mul", values.dtype)
+        return gather(scatter(start, values, indices, combine), indices)
+
+    def over_others(values: Array) -> Array:
+        return prims.sub(per_position(values, "add"), values)
+
+    is_zero = prims.eq(update, 0)
+    nonzero, zero = prims.select(is_zero, 1, update), prims.select(is_zero, update, 0)
+    # The product of other zeros is kept as a polynomial in them, for higher derivatives.
+    count, total = over_others(prims.convert(is_zero, INDEX)), over_others(zero)
+    pair = prims.mul(prims.sub(prims.mul(total, total), over_others(prims.mul(zero, zero))), 0.5)
+    zeros = prims.select(prims.eq(count, 1), total, prims.select(prims.eq(count, 2), pair, 0))
+    zeros = prims.select(prims.eq(count, 0), 1, zeros)
+    return prims.mul(prims.div(per_position(nonzero, "mul"), nonzero), zeros)
+
+
+@scatter_p.def_transpose
+def _scatter_transpose(
+    cotangent: Array,
+    x: Array | Linear,
+    update: Array | Linear,
+    *indices: Array,
+    combine: Combine,
+    unique: bool,
+) -> list[Array | None]:
+    results: list[Array | None] = [None] * (2 + len(indices))
+    if combine == "mul" and not isinstance(update, Linear):
+        results[0] = scatter(cotangent, update, indices, "mul", unique)
+        return results
+    if combine not in ("set", "add"):
+        raise prims.not_linear(f".at[].{combine}")
+    if isinstance(update, Linear):
+        read = gather(cotangent, indices)
+        if combine == "set" and not unique and indices[0].shape:
+            read = prims.select(_written_last(x.shape, update.shape, indices), read, 0)
+        results[1] = read
+    if isinstance(x, Linear):
+        results[0] = cotangent
+        if combine == "set":
+            zeros = prims.full(update.shape, 0, cotangent.dtype)
+            results[0] = scatter(cotangent, zeros, indices, "set", unique)
+    return results
+
+
+def _written_last(shape: Shape, update_shape: Shape, indices: Operands) -> Array:
+    order = prims.reshape(prims.iota((product(indices[0].shape),)), indices[0].shape)
+    last = gather(
+        scatter(prims.full(shape[: len(indices)], 0, INDEX), order, indices, "set"), indices
+    )
+    return prims.broadcast_in_dim(prims.eq(last, order), update_shape, range(order.ndim))
+
+
+@scatter_p.def_batching
+def _scatter_batch(operands: Operands, axes: Axes, **params: Any) -> tuple[Array, int]:
+    size = batch_size(operands, axes)
+    if all(axis is None for axis in axes[2:]):
+        indices = operands[2:]
+        x = batch_at(operands[0], axes[0], size, len(indices))
+        update = batch_at(operands[1], axes[1], size, indices[0].ndim)
+        return scatter_p(x, update, *indices, **params), len(indices)
+    x, update, *indices = (batch_at(a, axis, size) for a, axis in zip(operands, axes, strict=True))
+    return scatter_p(x, update, prims.iota(indices[0].shape), *indices, **params), 0

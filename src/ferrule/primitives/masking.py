@@ -1,0 +1,280 @@
+"""How the mask of a cotangent passes back through each built-in operation, and where one starts.
+
+A mask may always hold in more places than it must: that only gives up protection from NaN.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ferrule import primitives as prims
+from ferrule.core.array import Array
+from ferrule.core.dims import Shape
+from ferrule.core.primitive import Builtin, LinearOperands, Params, Primitive
+from ferrule.core.trace import Tracer
+from ferrule.core.types import BOOL, INDEX, Linear
+from ferrule.primitives.cotangents import (
+    Choice,
+    Cotangent,
+    Cotangents,
+    Mask,
+    Windows,
+    can_be_static,
+    plain,
+    unmasked,
+)
+from ferrule.primitives.fourier import fft_p
+from ferrule.primitives.linalg.functions import frechet, lyapunov
+from ferrule.primitives.linalg.lu import solve_p
+from ferrule.primitives.linalg.triangular import triangular_solve_p
+from ferrule.primitives.products import free_axes
+from ferrule.primitives.shapes import repeated_axes
+
+
+def transpose_builtin(
+    primitive: Builtin, cotangent: Cotangent, operands: LinearOperands, params: Params
+) -> Cotangents:
+    """The primitive's transpose rule, with a mask for each cotangent that can have one."""
+    if primitive in _MAKING:
+        return _MAKING[primitive](primitive, cotangent, operands, params)
+    through = _PASSING.get(primitive.flow or primitive) if cotangent.mask else None
+    return (through or without_masks)(primitive, cotangent, operands, params)
+
+
+def without_masks(
+    primitive: Builtin, cotangent: Cotangent, operands: LinearOperands, params: Params
+) -> Cotangents:
+    return list(map(unmasked, primitive.rules["transpose"](plain(cotangent), *operands, **params)))
+
+
+# --- Operations that leave elements out
+
+
+def _select(
+    primitive: Builtin, cotangent: Cotangent, operands: LinearOperands, params: Params
+) -> Cotangents:
+    predicate, *sides = operands
+    assert isinstance(predicate, Array)
+    results: list[Cotangent | None] = [None]
+    for operand, side in zip(sides, (True, False), strict=True):
+        mask = Choice(cotangent.mask, predicate, side, params.get("local", False))
+        chosen = Cotangent(cotangent.value, mask, applied=False)
+        results.append(_for_operand(chosen, operand) if isinstance(operand, Linear) else None)
+    return results
+
+
+def _read(
+    primitive: Builtin, cotangent: Cotangent, operands: LinearOperands, params: Params
+) -> Cotangents:
+    """A slice or a gather. Masking its transpose would touch the whole array, so it comes first."""
+    rule, shape = primitive.rules["transpose"], operands[0].shape
+    value, *others = rule(plain(cotangent), *operands, **params)
+
+    def mask_from(source: Mask | None) -> Mask:
+        is_window = primitive is prims.slice_p and source is None
+        window = Windows.of_slice(shape, **params) if is_window else None
+        return window or _moved(rule, cotangent._replace(mask=source), operands, params, 0)
+
+    return [Cotangent(value, mask_from(cotangent.mask).coarsely(mask_from(None))), *others]
+
+
+def _update(
+    primitive: Builtin, cotangent: Cotangent, operands: LinearOperands, params: Params
+) -> Cotangents:
+    """An update of a window, or a scatter. What it overwrites is left out."""
+    if params["combine"] not in ("set", "add"):
+        return without_masks(primitive, cotangent, operands, params)
+    rule = primitive.rules["transpose"]
+    whole, part, *others = rule(plain(cotangent), *operands, **params)
+    kept, read = cotangent.mask, None
+    if params["combine"] == "set":
+        unwritten = _moved(rule, Cotangent(cotangent.value), operands, params, 0)
+        kept = _moved(rule, cotangent, operands, params, 0).coarsely(unwritten)
+    if cotangent.mask is not None:
+        read = _moved(rule, cotangent, operands, params, 1)
+    pairs = (whole, kept), (part, read)
+    return [*(None if x is None else Cotangent(x, mask) for x, mask in pairs), *others]
+
+
+def _moved(
+    rule: Callable[..., Any],
+    cotangent: Cotangent,
+    operands: LinearOperands,
+    params: Params,
+    position: int,
+) -> Mask:
+    """The mask for the operand at `position`, by a transpose rule that works on booleans too."""
+    shape = cotangent.value.shape
+    # Of the other floating operands a rule needs only the shapes, and their values can be freed.
+    booleans = [Linear(x.shape, BOOL) if x.dtype.kind in "fc" else x for x in operands]
+
+    def compute(*mask: Array) -> Array:
+        whole = prims.broadcast_to(mask[0], shape) if mask else prims.full(shape, True, BOOL)
+        return rule(whole, *booleans, **params)[position]
+
+    sources = [] if cotangent.mask is None else [cotangent.mask]
+    static = can_be_static(shape, operands[position].shape) and not any(
+        isinstance(x, Tracer) for x in booleans
+    )
+    return Mask(compute, *sources, scalar=not operands[position].shape, static=static)
+
+
+# --- Operations that pass a mask on
+
+
+def _elementwise(
+    primitive: Builtin, cotangent: Cotangent, operands: LinearOperands, params: Params
+) -> Cotangents:
+    value, mask, applied = cotangent
+    # A scalar operand is shown at full size, so that the mask can be applied before the sum.
+    widened = [Linear(value.shape, x.dtype) if isinstance(x, Linear) else x for x in operands]
+    keeps_zeros = all(isinstance(x, Linear) for x in operands)
+    results = primitive.rules["transpose"](value, *widened, **params)
+    return [
+        None
+        if result is None
+        else _for_operand(Cotangent(result, mask, applied and (keeps_zeros or result is value)), x)
+        for result, x in zip(results, operands, strict=True)
+    ]
+
+
+def _for_operand(cotangent: Cotangent, operand: Array | Linear) -> Cotangent:
+    return cotangent if operand.shape else _summed(cotangent, range(cotangent.value.ndim), ())
+
+
+def _summed(cotangent: Cotangent, axes: Sequence[int], shape: Shape) -> Cotangent:
+    """The sum over `axes`, in `shape`, which counts wherever any of its terms does."""
+    mask = cotangent.mask
+    if mask is not None and not mask.scalar:
+        cotangent = cotangent.apply() if axes else cotangent
+        mask = Mask(
+            lambda m: prims.reshape(prims.reduce_max(m, axes), shape), mask, scalar=not shape
+        )
+        mask = mask.unless_full() if axes else mask
+    value = prims.reshape(prims.reduce_sum(cotangent.value, axes), shape)
+    return Cotangent(value, mask, cotangent.applied)
+
+
+def _broadcast(
+    primitive: Builtin, cotangent: Cotangent, operands: LinearOperands, params: Params
+) -> Cotangents:
+    shape = operands[0].shape
+    return [_summed(cotangent, repeated_axes(shape, **params), shape)]
+
+
+def _rearranging(
+    primitive: Builtin, cotangent: Cotangent, operands: LinearOperands, params: Params
+) -> Cotangents:
+    rule, (value, mask, applied) = primitive.rules["transpose"], cotangent
+    assert mask is not None
+    return [
+        None
+        if result is None
+        else Cotangent(
+            result, mask if mask.scalar else _moved(rule, cotangent, operands, params, n), applied
+        )
+        for n, result in enumerate(rule(value, *operands, **params))
+    ]
+
+
+def _running_sum(
+    primitive: Builtin, cotangent: Cotangent, operands: LinearOperands, params: Params
+) -> Cotangents:
+    rule, mask = primitive.rules["transpose"], cotangent.mask
+    assert mask is not None
+
+    def reached(m: Array) -> Array:
+        return prims.gt(rule(prims.convert(m, INDEX), *operands, **params)[0], 0)
+
+    (value,) = rule(plain(cotangent), *operands, **params)
+    return [Cotangent(value, mask if mask.scalar else Mask(reached, mask, scalar=False))]
+
+
+def _product(
+    primitive: Builtin, cotangent: Cotangent, operands: LinearOperands, params: Params
+) -> Cotangents:
+    """A row of the known operand that reaches no result in the mask is replaced by zeros.
+
+    If a row reaches some, a NaN in it has spoilt those results already.
+    """
+    rule, numbers, mask = primitive.rules["transpose"], params["dimension_numbers"], cotangent.mask
+    assert mask is not None
+    if not mask.scalar and (mask := mask.coarse) is None:
+        return without_masks(primitive, cotangent, operands, params)
+    if mask.scalar:
+        value = cotangent.value if mask is cotangent.mask else plain(cotangent)
+        results = rule(value, *operands, **params)
+        return [None if x is None else Cotangent(x, mask, applied=False) for x in results]
+    side = int(isinstance(operands[0], Linear))
+    known = operands[side]
+    if not isinstance(known, Array):
+        raise prims.not_linear("a product")
+    shapes, batch = [x.shape for x in operands], numbers[1]
+    free = [free_axes(len(shape), n, numbers) for n, shape in enumerate(shapes)]
+    first_column = len(batch[0]) + len(free[0])
+    in_result = range(len(batch[0]), first_column), range(first_column, cotangent.value.ndim)
+
+    def rows_used(side: int) -> Mask | None:
+        axes, shape = [*batch[side], *free[side]], shapes[side]
+        order = sorted(range(len(axes)), key=axes.__getitem__)
+
+        def compute(m: Array) -> Array:
+            used = prims.transpose(prims.reduce_max(m, in_result[1 - side]), order)
+            return prims.broadcast_in_dim(used, shape, sorted(axes))
+
+        return Mask(compute, mask, scalar=not shape, static=can_be_static(shape)).unless_full()
+
+    cleared, passed = list(operands), rows_used(1 - side)
+    if used := rows_used(side):
+        cleared[side] = prims.select(used.array, known, 0)
+    results = rule(plain(cotangent), *cleared, **params)
+    return [None if x is None else Cotangent(x, passed) for x in results]
+
+
+def _mixing(axes_of: Callable[[int, Params], Sequence[int]]) -> Through:
+    """For an operation that mixes its linear operand along some axes, as a solve does."""
+
+    def through(
+        primitive: Builtin, cotangent: Cotangent, operands: LinearOperands, params: Params
+    ) -> Cotangents:
+        assert cotangent.mask is not None
+        coarse, rank = cotangent.mask.coarse, cotangent.value.ndim
+        mixed = axes_of(rank, params)
+
+        def masked(value: Array) -> Cotangent:
+            shape, kept = value.shape, [axis for axis in range(rank) if axis not in mixed]
+
+            def compute(m: Array) -> Array:
+                return prims.broadcast_in_dim(prims.reduce_max(m, mixed), shape, kept)
+
+            mask = coarse
+            if mask is not None and not mask.scalar:
+                mask = Mask(compute, mask, scalar=False).unless_full()
+            return Cotangent(value, mask, applied=mask is None)
+
+        results = without_masks(primitive, cotangent, operands, params)
+        return [result and masked(result.value) for result in results]
+
+    return through
+
+
+Through = Callable[[Builtin, Cotangent, LinearOperands, Params], Cotangents]
+_MAKING: dict[Primitive, Through] = {
+    prims.select: _select,
+    prims.slice_p: _read,
+    prims.gather_p: _read,
+    prims.update_slice_p: _update,
+    prims.scatter_p: _update,
+}
+# By a primitive's `flow`, or else by itself.
+_PASSING: dict[str | Primitive, Through] = {
+    "elementwise": _elementwise,
+    "rearranging": _rearranging,
+    prims.broadcast_in_dim_p: _broadcast,
+    prims.cumsum_p: _running_sum,
+    prims.dot_general_p: _product,
+    **dict.fromkeys([solve_p, triangular_solve_p], _mixing(lambda rank, _: [rank - 2])),
+    **dict.fromkeys([frechet, lyapunov], _mixing(lambda rank, _: [rank - 2, rank - 1])),
+    fft_p: _mixing(lambda _, params: params["axes"]),
+}

@@ -1,0 +1,6 @@
+"""All that asks the operating system: threads, forks, cores, memory and the disk."""
+
+import os
+
+VERSION = "0.1.0"  # the build reads it from here
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep

@@ -1,0 +1,1 @@
+"""Derivatives that users supply, for a function or for a primitive."""

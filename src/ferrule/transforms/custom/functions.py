@@ -1,0 +1,338 @@
+"""`custom_jvp` and `custom_vjp`: functions whose derivatives their authors supply.
+
+Both become one kind of call. A `custom_vjp` is a `custom_jvp` whose rule runs the forward function
+and leaves the backward one in an opaque linear operation.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ferrule import primitives as prims
+from ferrule.arguments import (
+    FlatFunction,
+    argument_positions,
+    broadcast_prefix,
+    describe_leaf,
+    flatten_arrays,
+    function_name,
+    require_callable,
+)
+from ferrule.core.array import Array, as_array, with_weak
+from ferrule.core.flags import marked, merge, present, unmarked
+from ferrule.core.primitive import Operands, Tangents
+from ferrule.core.source import located
+from ferrule.core.trace import Tracer
+from ferrule.core.types import ShapedArray, is_inexact
+from ferrule.transforms.custom.call import CustomCall
+from ferrule.transforms.custom.pullback import pull_back_later
+from ferrule.transforms.rule_results import conform
+from ferrule.tree_util import (
+    PyTreeDef,
+    format_structure,
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_structure,
+)
+
+
+class SymbolicZero(ShapedArray):
+    """A tangent or a cotangent that is known to be zero, for a rule that asks to be told."""
+
+    __slots__ = ()
+
+    @property
+    def aval(self) -> ShapedArray:
+        return ShapedArray(self.shape, self.dtype)
+
+
+@dataclass(frozen=True)
+class CustomVJPPrimal:
+    """An argument of a forward rule, and whether it is being differentiated."""
+
+    value: Array
+    perturbed: bool
+
+
+class _Invocation:
+    """One call of a function with a custom derivative, between trees and flat arrays."""
+
+    def __init__(
+        self, function: Callable[..., Any], args: list[Any], static: Sequence[int]
+    ) -> None:
+        for position in static:
+            if any(isinstance(leaf, Tracer) for leaf in tree_leaves(args[position])):
+                args[position] = tree_map(_constant, args[position])
+        self.flat = FlatFunction(function, args, {}, static)
+        self.name = self.flat.name
+        self.is_static = [position in static for position in range(len(args))]
+        self.static_args = marked(args, self.is_static)
+        self.out_tree: PyTreeDef | None = None
+
+    def arguments(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
+        """The differentiable arguments with these leaves."""
+        return tuple(unmarked(self.flat.in_tree.unflatten(leaves)[0], self.is_static))
+
+    def body(self, *leaves: Array) -> list[Array]:
+        return self.results(self.flat.call(leaves))
+
+    def results(self, value: Any) -> list[Array]:
+        """The leaves of the result, whether the body or a rule computed it."""
+        arrays, tree = flatten_arrays(value, f"the result of {self.name}()")
+        if self.out_tree is not None and tree != self.out_tree:
+            raise TypeError(
+                located(
+                    f"{self.name}() returns {format_structure(self.out_tree)}, but its rule "
+                    f"computes {format_structure(tree)}. Give both the same structure."
+                )
+            )
+        self.out_tree = tree
+        return arrays
+
+    def pair(self, returned: Any, rule: str, parts: str) -> Sequence[Any]:
+        if not isinstance(returned, (tuple, list)) or len(returned) != 2:
+            raise TypeError(
+                located(f"the {rule} of {self.name}() did not return a pair. Return ({parts}).")
+            )
+        return returned
+
+    def derivatives(self, given: Any, like: Any, what: str) -> list[Any]:
+        """An entry of `given` for each leaf of `like`. None stands for a whole tree of zeros."""
+        try:
+            entries = broadcast_prefix(given, like)
+            fits = len(tree_leaves(given)) == sum(entry is not None for entry in entries)
+        except ValueError:
+            fits = False
+        if not fits:
+            raise TypeError(
+                located(
+                    f"{what} must have the structure {format_structure(tree_structure(like))}, "
+                    f"not {format_structure(tree_structure(given))}. Use None for a zero."
+                )
+            )
+        return [None if isinstance(entry, SymbolicZero) else entry for entry in entries]
+
+
+def _constant(leaf: Any) -> Any:
+    return with_weak(prims.stop_gradient(leaf), leaf.weak) if isinstance(leaf, Tracer) else leaf
+
+
+def _snapshot(residual: Any) -> Any:
+    """A solver may reuse its NumPy buffer before the backward rule reads it."""
+    changeable = type(residual) is np.ndarray and residual.flags.writeable
+    return residual.copy("K") if changeable else residual
+
+
+def _code(function: Any) -> object:
+    """The source code behind a callable, which every closure made from it shares."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(inspect.unwrap(function), "__code__", type(function))
+
+
+class _CustomDerivative:
+    """Calls `fun` as one operation, whose derivative a subclass's `_rule` gives."""
+
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        nondiff_argnums: int | Sequence[int] = (),
+        nondiff_argnames: Sequence[str] = (),
+    ) -> None:
+        require_callable(type(self).__name__, fun)
+        functools.update_wrapper(self, fun, updated=())
+        self.fun = fun
+        if isinstance(nondiff_argnums, int):
+            nondiff_argnums = (nondiff_argnums,)
+        self.nondiff_argnums = tuple(nondiff_argnums)
+        self._origin: object = None
+        self.symbolic_zeros = False
+        for name in nondiff_argnames:
+            parameters = list(inspect.signature(fun).parameters)
+            if name not in parameters:
+                raise ValueError(
+                    located(
+                        f"{function_name(fun)}() has no argument {name!r}. Name one of its own."
+                    )
+                )
+            self.nondiff_argnums += (parameters.index(name),)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        name = function_name(self.fun)
+        if self._origin is None:
+            method = type(self).__name__.replace("custom_", "def")
+            raise AttributeError(located(f"{name}() has no rule yet. Give it one with {method}."))
+        positional = self._by_position(args, kwargs)
+        static = argument_positions("nondiff_argnums", self.nondiff_argnums, len(positional))
+        invocation = _Invocation(self.fun, positional, static)
+
+        def rule(*inputs: Any) -> list[Any]:
+            count = len(inputs) // 2
+            results, tangents = self._rule(invocation, inputs[:count], inputs[count:])
+            return [*results, *tangents]
+
+        operands = invocation.flat.arrays("List it in nondiff_argnums.")
+        call = CustomCall(invocation.body, rule, name, self._origin, self.symbolic_zeros)
+        results = call.bind(operands)
+        assert invocation.out_tree is not None
+        return invocation.out_tree.unflatten(results)
+
+    def _zero_filled(
+        self, tangent: Array | None, like: Array | ShapedArray
+    ) -> Array | SymbolicZero:
+        if tangent is None and self.symbolic_zeros:
+            return SymbolicZero(like.shape, like.dtype)
+        return with_weak(prims.instantiate(tangent, like), isinstance(like, Array) and like.weak)
+
+    def _by_position(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        try:
+            signature = inspect.signature(self.fun)
+        except ValueError:
+            if kwargs:
+                raise
+            return list(args)
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        if keywords := sorted(set(bound.kwargs) & set(kwargs)):
+            raise TypeError(
+                located(
+                    f"{function_name(self.fun)}() has a custom derivative, whose rule gets its "
+                    f"arguments by position, but {keywords[0]} is keyword-only. Make it positional."
+                )
+            )
+        return list(bound.args)
+
+    def _rule(
+        self, call: _Invocation, primals: Operands, tangents: Tangents
+    ) -> tuple[Operands, Tangents]:
+        raise NotImplementedError
+
+
+class custom_jvp(_CustomDerivative):
+    """Decorates a function that gets its derivative from `defjvp` or `defjvps`, in both modes.
+
+    The arguments in `nondiff_argnums` may be any Python values, and come first in the rule.
+    """
+
+    def defjvp(self, jvp: Callable[..., Any], symbolic_zeros: bool = False) -> Callable[..., Any]:
+        """`jvp(*nondiff, primals, tangents) -> (out, tangent_out)`, linear in `tangents`.
+
+        With `symbolic_zeros`, a tangent that is known to be zero is a `SymbolicZero`.
+        """
+        require_callable("defjvp", jvp)
+        self.jvp, self._origin, self.symbolic_zeros = jvp, _code(jvp), symbolic_zeros
+        return jvp
+
+    def defjvps(self, *jvps: Callable[..., Any] | None) -> None:
+        """For each argument, None or `jvp(tangent, out, *primals)`: its share of `tangent_out`."""
+        if self.nondiff_argnums:
+            raise TypeError(located("defjvps does not work with nondiff_argnums. Use defjvp."))
+
+        def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+            if len(jvps) != len(primals):
+                raise TypeError(
+                    located(
+                        f"defjvps of {function_name(self.fun)}() was given {len(jvps)} rules for "
+                        f"{len(primals)} arguments. Give a rule or None for each."
+                    )
+                )
+            out = self(*primals)
+            pairs = zip(jvps, tangents, strict=True)
+            shares = [rule(tangent, out, *primals) for rule, tangent in pairs if rule is not None]
+            return out, tree_map(_total, out, *shares) if shares else None
+
+        self.jvp, self._origin, self.symbolic_zeros = jvp, tuple(map(_code, jvps)), False
+
+    def _rule(
+        self, call: _Invocation, primals: Operands, tangents: Tangents
+    ) -> tuple[Operands, Tangents]:
+        filled = list(map(self._zero_filled, tangents, primals))
+        returned = self.jvp(*call.static_args, call.arguments(primals), call.arguments(filled))
+        out, tangent_out = call.pair(returned, "JVP rule", "out, tangent_out")
+        results = call.results(out)
+        what = f"the tangent from the JVP rule of {call.name}()"
+        slopes = call.derivatives(tangent_out, out, what)
+        describe = functools.partial(describe_leaf, what, tree_structure(out))
+        return results, [
+            conform(slope, result, functools.partial(describe, index))
+            if slope is not None and is_inexact(result.dtype)
+            else None
+            for index, (slope, result) in enumerate(zip(slopes, results, strict=True))
+        ]
+
+
+def _total(out: Array, *shares: Any) -> Array:
+    arrays = [prims.convert(as_array(share), out.dtype) for share in shares]
+    return functools.reduce(prims.add_any, (prims.broadcast_to(x, out.shape) for x in arrays))
+
+
+class custom_vjp(_CustomDerivative):
+    """Decorates a function that gets its derivative from `defvjp`.
+
+    Forward mode works too, where the backward rule is linear in its cotangent. The arguments in
+    `nondiff_argnums` may be any Python values, and come first in the backward rule.
+    """
+
+    def defvjp(
+        self,
+        fwd: Callable[..., Any],
+        bwd: Callable[..., Any],
+        symbolic_zeros: bool = False,
+        optimize_remat: bool = False,
+    ) -> None:
+        """`fwd(*args) -> (out, residuals)` and `bwd(*nondiff, residuals, cotangent) -> a tuple`.
+
+        The tuple has a cotangent or None for each differentiable argument. With `symbolic_zeros`,
+        each such leaf reaches `fwd` as a `CustomVJPPrimal`, and a cotangent that is known to be
+        zero reaches `bwd` as a `SymbolicZero`. `optimize_remat` changes nothing.
+        """
+        require_callable("defvjp", fwd)
+        require_callable("defvjp", bwd)
+        self.symbolic_zeros = symbolic_zeros
+        self.fwd, self.bwd, self._origin = fwd, bwd, (_code(fwd), _code(bwd))
+
+    def _rule(
+        self, call: _Invocation, primals: Operands, tangents: Tangents
+    ) -> tuple[Operands, Tangents]:
+        given = map(CustomVJPPrimal, primals, present(tangents)) if self.symbolic_zeros else primals
+        args = merge(call.is_static, call.static_args, call.arguments(list(given)))
+        out, residuals = call.pair(self.fwd(*args), "forward rule", "out, residuals")
+        results, out_tree = call.results(out), tree_structure(out)
+        result_types = [result.type for result in results]
+        expected = [(x.type, x.weak) for x in primals]
+        leaves, residual_tree = tree_flatten(residuals)
+        is_array = [isinstance(leaf, Array) for leaf in leaves]
+        others = list(map(_snapshot, unmarked(leaves, is_array)))
+        weak = [x.weak for x in marked(leaves, is_array)]
+
+        def checked(index: int, share: Any) -> Array | None:
+            type, is_weak = expected[index]
+            if share is None or not is_inexact(type.dtype):
+                return None
+            if is_weak and isinstance(share, Array):  # it has the precision of its partner
+                share = with_weak(share, True)
+            what = "the cotangent that the backward rule gave for "
+            return conform(share, type, lambda: what + call.flat.describe_input(index))
+
+        def backward(arrays: Operands, cotangents: Tangents) -> Tangents:
+            saved = residual_tree.unflatten(merge(is_array, map(with_weak, arrays, weak), others))
+            cotangent = out_tree.unflatten(map(self._zero_filled, cotangents, result_types))
+            shares = self.bwd(*call.static_args, saved, cotangent)
+            like = call.arguments(range(len(expected)))
+            what = f"what the backward rule of {call.name}() returns"
+            if not isinstance(shares, (tuple, list)):
+                raise TypeError(
+                    located(f"{what} must be a tuple, with a cotangent for each argument: (g,).")
+                )
+            entries = call.derivatives(tuple(shares), like, what)
+            return [checked(index, share) for index, share in enumerate(entries)]
+
+        saved, remedy = marked(leaves, is_array), "define the function with custom_jvp"
+        return results, pull_back_later(backward, saved, tangents, results, call.name, remedy)
