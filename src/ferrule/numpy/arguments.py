@@ -6,7 +6,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, SupportsIndex, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -19,7 +19,12 @@ from ferrule.numpy.computed_sizes import computed_size
 from ferrule.primitives.checks import shape_error
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Axis: TypeAlias = int | Sequence[int] | None
+
+# Arguments as users give them. `as_length`, `as_shape` and `as_axes` check and convert them.
+SizeLike: TypeAlias = SupportsIndex | Dim
+ShapeLike: TypeAlias = SizeLike | Sequence[SizeLike]
+Ints: TypeAlias = int | Sequence[int]  # one axis or several, or a number for each axis
+Axis: TypeAlias = Ints | None  # None is every axis
 
 # Values of unsupported keywords that ask for nothing but what happens anyway.
 _HARMLESS: dict[str, tuple[Any, ...]] = {
