@@ -34,6 +34,7 @@ nav:
       - cuda.md
       - primitives.md
       - interpreters.md
+      - extending.md
   - Science:
       - science.md
       - fenics.md

@@ -1,0 +1,25 @@
+"""What a package that adds primitives, interpreters or native calls needs beyond the public API.
+
+`ferrule.mpi`, `foreign`, `science`, `bridges` and `interpreters` use nothing else.
+"""
+
+from ferrule.core.dims import Size
+from ferrule.core.primitive import Axes, Operands, Params, Tangents
+from ferrule.core.program import Equation, Program, rebuild, regions
+from ferrule.core.source import at_source, current_source
+from ferrule.extend import llvm
+
+__all__ = [
+    "Axes",
+    "Equation",
+    "Operands",
+    "Params",
+    "Program",
+    "Size",
+    "Tangents",
+    "at_source",
+    "current_source",
+    "llvm",
+    "rebuild",
+    "regions",
+]

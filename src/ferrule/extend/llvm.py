@@ -1,0 +1,51 @@
+"""Writing a small function in LLVM IR, and loading it as machine code. No C compiler is needed.
+
+Importing this does not load LLVM; the first `load` does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ferrule.backends.llvm import link
+from ferrule.backends.llvm.builder import (
+    I1,
+    I8,
+    I32,
+    I64,
+    PTR,
+    Function,
+    Module,
+    Type,
+    Value,
+    constant,
+    scalar_type,
+)
+from ferrule.backends.llvm.link import Library
+
+__all__ = [
+    "I1",
+    "I8",
+    "I32",
+    "I64",
+    "PTR",
+    "Function",
+    "Library",
+    "Module",
+    "Type",
+    "Value",
+    "constant",
+    "load",
+    "scalar_type",
+]
+
+
+def load(
+    module: Module, exports: Sequence[str], imports: Mapping[str, int] | None = None
+) -> Library:
+    """`module` as machine code, in which `.address(name)` finds each of the `exports`.
+
+    A symbol that it uses is at its address in `imports`, or else in the process, as C's are.
+    The object code is cached on disk.
+    """
+    return link.load(link.compile_object(module.text()), imports or {}, exports)
