@@ -113,6 +113,11 @@ def moderate(rng):
     return round(x) + (kind < 0.25) * sign(rng) * small(rng) if kind < 0.4 else x
 
 
+def bessel_i(order, x):
+    """It is even in a whole order, and mpmath 1.3 does not converge at a large negative one."""
+    return mpmath.besseli(abs(order) if mpmath.isint(order) else order, x)
+
+
 def bessel_row(name, function):
     def reachable(order, x):  # mpmath takes very long in between
         return x < 1000 or x > 10 * order**2
@@ -271,7 +276,7 @@ ROWS = [
     ),
     bessel_row("jv", mpmath.besselj),
     bessel_row("yv", mpmath.bessely),
-    bessel_row("iv", mpmath.besseli),
+    bessel_row("iv", bessel_i),
     bessel_row("kv", mpmath.besselk),
     row("exp1", mpmath.e1, each(size)),
     row("expi", mpmath.ei, each(real)),
