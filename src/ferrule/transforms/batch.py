@@ -141,7 +141,7 @@ class BatchTrace(Trace):
         batch = self.batch
         if batch.mask is None and any(axis is not None for axis in axes):
             if "batching" in primitive.rules:
-                return _run_users_rule(batch.size, primitive, operands, axes, params)
+                return run_batching_rule(batch.size, primitive, operands, axes, params)
             # Batching the general lowering would pass over a platform's own.
             if primitive.lowerings.keys() == {None} and not primitive.effect:
                 lowering, tracers = primitive.lowerings[None], self.pack(operands, axes)
@@ -161,7 +161,7 @@ def _batch_message(
     if batch.mask is not None or not takes_batches(primitive):
         return hooks.map_examples(primitive, operands, axes, params, batch)
     whole = [prims.batch_at(x, axis, batch.size) for x, axis in zip(operands, axes, strict=True)]
-    return _run_users_rule(batch.size, primitive, whole, [0] * len(whole), params)
+    return run_batching_rule(batch.size, primitive, whole, [0] * len(whole), params)
 
 
 def takes_batches(primitive: Primitive) -> bool:
@@ -204,7 +204,7 @@ def _example_results(
     return result_types(primitive, list(map(example_type, operands, axes)), params)
 
 
-def _run_users_rule(
+def run_batching_rule(
     size: Size, primitive: Primitive, operands: Operands, axes: Axes, params: Params
 ) -> Batched:
     expected = _example_results(primitive, operands, axes, params)
