@@ -8,7 +8,8 @@ from ferrule import numpy as xp
 from ferrule.core.array import Array
 from ferrule.core.errors import ConcretizationError, EscapedTracerError, ShapeError
 from ferrule.core.source import located
-from ferrule.primitives.checks import checked, require_kind
+from ferrule.primitives.checks import require_kind
+from ferrule.primitives.value_checks import checked
 
 __all__ = ["ConcretizationError", "EscapedTracerError", "ShapeError", "located", "require"]
 

@@ -11,8 +11,7 @@ from ferrule.core.array import Array, as_array
 from ferrule.core.errors import ConcretizationError
 from ferrule.core.source import located
 from ferrule.core.types import INDEX
-from ferrule.primitives.checks import require_kind, shape_error
-from ferrule.primitives.elementwise import INTEGER, ORDERED
+from ferrule.primitives.checks import INTEGER, ORDERED, require_kind, shape_error
 from ferrule.primitives.indexing import Combine
 
 

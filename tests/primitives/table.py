@@ -70,7 +70,7 @@ MASK = np.arange(22).reshape(2, 11) % 3 == 0
 
 def each(primitive, reference, *operands, note=""):
     """A row for an elementwise primitive, over all the dtypes that it takes."""
-    operands = operands or (X,) * len(primitive.slopes)
+    operands = operands or (X,) * primitive.arity
     kinds = primitive.kinds.replace("O", "")  # opaque objects have tests of their own
     return Row(primitive, primitive, reference, operands, kinds, note, not note)
 

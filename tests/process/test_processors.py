@@ -54,7 +54,7 @@ def every_operation(x):
     ):
         params = {"y": 3} if primitive.name == "integer_pow" else {}
         with contextlib.suppress(TypeError):  # if it does not take this dtype
-            results.append(primitive(*[x, x[::-1], x][: len(primitive.slopes)], **params))
+            results.append(primitive(*[x, x[::-1], x][: primitive.arity], **params))
     assert len(results) > 10
     return results
 

@@ -14,8 +14,8 @@ from ferrule.core.dims import Dim
 from ferrule.core.source import located
 from ferrule.core.types import INDEX
 from ferrule.foreign.signatures import parse_dtype
-from ferrule.primitives.creation import requiring
 from ferrule.primitives.native import Pointer
+from ferrule.primitives.size_checks import requiring
 
 
 class Handle:

@@ -16,8 +16,7 @@ from ferrule.lax.operations import dynamic_slice, dynamic_update_slice, of_one_d
 from ferrule.numpy.arguments import as_axes, as_axis, as_integer, as_length, as_shape, replaced
 from ferrule.numpy.conversion import to_array
 from ferrule.primitives.checks import shape_error
-from ferrule.primitives.creation import requiring
-from ferrule.primitives.size_checks import with_valid_shape
+from ferrule.primitives.size_checks import requiring, with_valid_shape
 
 # --- Making
 

@@ -17,8 +17,7 @@ from ferrule.core.source import located
 from ferrule.lax.arranging import slice_in_dim
 from ferrule.numpy.arguments import as_axis, replaced
 from ferrule.numpy.conversion import to_array
-from ferrule.primitives.checks import shape_error
-from ferrule.primitives.elementwise import ORDERED
+from ferrule.primitives.checks import ORDERED, shape_error
 from ferrule.primitives.sequences import along_axis_primitive
 from ferrule.tree_util import format_structure, tree_flatten
 

@@ -17,7 +17,7 @@ from ferrule.numpy.conversion import as_operand, cast, to_array
 from ferrule.numpy.positions import position_of
 from ferrule.numpy.promotion import common_dtype, promote
 from ferrule.primitives.checks import require_same_dtype, shape_error
-from ferrule.primitives.creation import requiring
+from ferrule.primitives.size_checks import requiring
 from ferrule.tree_util import tree_map
 
 

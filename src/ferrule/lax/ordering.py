@@ -10,7 +10,7 @@ from ferrule.core.array import Array
 from ferrule.numpy.arguments import as_axis, as_length
 from ferrule.numpy.conversion import to_array
 from ferrule.primitives.checks import shape_error
-from ferrule.primitives.creation import requiring
+from ferrule.primitives.size_checks import requiring
 
 
 def sort(operand: Any, dimension: int = -1, is_stable: bool = True, num_keys: int = 1) -> Any:

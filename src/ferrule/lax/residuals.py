@@ -21,7 +21,7 @@ from ferrule.core.dims import product
 from ferrule.core.primitive import Operands
 from ferrule.flatten_util import ravel_pytree
 from ferrule.numpy.conversion import are_eager
-from ferrule.primitives.checks import checked
+from ferrule.primitives.value_checks import checked
 from ferrule.transforms.derivatives import jvp
 
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from ferrule.numpy.conversion import as_operand, cast, to_array
 from ferrule.numpy.promotion import FLOAT64, align, precision_of, promote, ufunc_dtypes
 from ferrule.numpy.python_integers import keeping_large_integers
 from ferrule.numpy.ufuncs import binary, elementwise, only_for, prepare, unary
-from ferrule.primitives.checks import checked
+from ferrule.primitives.value_checks import checked
 from ferrule.transforms.origins import range_of
 
 # Repeated multiplication loses a little accuracy with each step, so higher powers use pow.

@@ -20,9 +20,9 @@ from ferrule.numpy.reductions import cumsum, sum
 from ferrule.numpy.searching import searchsorted
 from ferrule.numpy.shapes import moveaxis, ravel
 from ferrule.numpy.sorting import argsort
-from ferrule.primitives.checks import checked, shape_error
-from ferrule.primitives.creation import requiring
-from ferrule.primitives.size_checks import conformed, with_size
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.size_checks import conformed, requiring, with_size
+from ferrule.primitives.value_checks import checked
 
 
 def _even_slopes(f: Array, h: Any, order: int) -> list[Array]:

@@ -18,7 +18,7 @@ from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import promote
 from ferrule.numpy.shapes import with_rank
 from ferrule.primitives.checks import shape_error
-from ferrule.primitives.creation import requiring
+from ferrule.primitives.size_checks import requiring
 
 # Up to this length, a kernel is a sum of shifted copies, which fuses with its neighbours.
 _LONGEST_UNROLLED = 16

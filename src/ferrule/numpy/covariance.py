@@ -18,8 +18,9 @@ from ferrule.numpy.promotion import FLOAT64, stretch
 from ferrule.numpy.reductions import sum
 from ferrule.numpy.shapes import with_rank
 from ferrule.numpy.transcendental import sqrt
-from ferrule.primitives.checks import checked, shape_error
+from ferrule.primitives.checks import shape_error
 from ferrule.primitives.linalg.scaling import exponent, ldexp
+from ferrule.primitives.value_checks import checked
 
 
 def _variables(a: Any, rowvar: bool) -> Array:

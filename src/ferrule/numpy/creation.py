@@ -23,8 +23,8 @@ from ferrule.numpy.logic import equal, greater, where
 from ferrule.numpy.promotion import FLOAT64, common_shape, promote_inexact, stretch
 from ferrule.numpy.shapes import moveaxis, ravel
 from ferrule.numpy.transcendental import log10
-from ferrule.primitives.checks import checked
 from ferrule.primitives.size_checks import with_valid_shape
+from ferrule.primitives.value_checks import checked
 
 # Arithmetic on sizes and multiples of one part in this many is exact in floating point.
 _FINEST_FRACTION = 2**10

@@ -33,7 +33,7 @@ from ferrule.numpy.reductions import cumsum
 from ferrule.numpy.shapes import along, moveaxis, ravel, with_rank
 from ferrule.numpy.sorting import argsort
 from ferrule.primitives.checks import shape_error
-from ferrule.primitives.creation import requiring
+from ferrule.primitives.size_checks import requiring
 
 
 def _known_index(name: str, obj: Any) -> Any:

@@ -31,8 +31,9 @@ from ferrule.numpy.promotion import FLOAT64, promote, promote_inexact
 from ferrule.numpy.reductions import max, min, sum
 from ferrule.numpy.searching import searchsorted
 from ferrule.numpy.shapes import ravel
-from ferrule.primitives.checks import checked, shape_error
+from ferrule.primitives.checks import shape_error
 from ferrule.primitives.size_checks import conformed, with_valid_shape
+from ferrule.primitives.value_checks import checked
 
 
 def _tally(name: str, shape: Shape, places: Sequence[Array], weights: Any) -> Array:

@@ -38,8 +38,9 @@ from ferrule.numpy.shapes import (
     ravel,
     with_rank,
 )
-from ferrule.primitives.checks import checked, shape_error
+from ferrule.primitives.checks import shape_error
 from ferrule.primitives.size_checks import is_symbolic, reconciled, with_size, with_valid_shape
+from ferrule.primitives.value_checks import checked
 
 
 def _pieces(name: str, arrays: Iterable[Any]) -> list[Array]:

@@ -27,8 +27,7 @@ from ferrule.numpy.indexing import take
 from ferrule.numpy.logic import where
 from ferrule.numpy.quantiles import median
 from ferrule.primitives.checks import shape_error
-from ferrule.primitives.creation import requiring
-from ferrule.primitives.size_checks import with_valid_shape
+from ferrule.primitives.size_checks import requiring, with_valid_shape
 
 _STATISTICS: dict[str, Callable[..., Array]] = {
     "maximum": reductions.max,

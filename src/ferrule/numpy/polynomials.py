@@ -25,7 +25,7 @@ from ferrule.numpy.promotion import FLOAT64, common_shape, promote, promote_inex
 from ferrule.numpy.reductions import sum
 from ferrule.numpy.shapes import with_rank
 from ferrule.primitives.checks import shape_error
-from ferrule.primitives.creation import requiring
+from ferrule.primitives.size_checks import requiring
 from ferrule.system.loading import load
 
 _LONGEST_UNROLLED = 32

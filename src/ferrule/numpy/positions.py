@@ -18,8 +18,8 @@ from ferrule.numpy.arguments import as_integer, as_length
 from ferrule.numpy.computed_sizes import computed_size
 from ferrule.numpy.moving_windows import moving_span
 from ferrule.numpy.selections import Span
-from ferrule.primitives.creation import requiring
-from ferrule.primitives.indexing import index_error
+from ferrule.primitives.size_checks import requiring
+from ferrule.primitives.value_checks import index_error
 
 _LARGEST_INDEX = 2**63 - 1
 

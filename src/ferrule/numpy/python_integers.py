@@ -20,7 +20,7 @@ from ferrule.core.dims import Dim, lower_bound, upper_bound
 from ferrule.core.types import INDEX
 from ferrule.numpy.conversion import cast
 from ferrule.numpy.promotion import FLOAT64, UINT64
-from ferrule.primitives.checks import checked
+from ferrule.primitives.value_checks import checked
 from ferrule.transforms.origins import Range, low_bits, range_of, set_low_bits, set_range
 
 Number: TypeAlias = Array | Dim | complex

@@ -18,8 +18,8 @@ from ferrule.numpy.promotion import FLOAT64, common_dtype, inexact_dtype
 from ferrule.numpy.reductions import any, cumsum, spread_weights, sum
 from ferrule.numpy.shapes import merged_last
 from ferrule.numpy.sorting import argsort
-from ferrule.primitives.checks import checked
-from ferrule.primitives.creation import requiring
+from ferrule.primitives.size_checks import requiring
+from ferrule.primitives.value_checks import checked
 
 # Hyndman and Fan's continuous estimates: the k-th of n stands for (k - a) / (n + 1 - a - b).
 _PLOTTING_POSITIONS = {

@@ -26,11 +26,10 @@ from ferrule.numpy.transcendental import sqrt
 from ferrule.numpy.ufuncs import as_mask
 from ferrule.primitives import lengths
 from ferrule.primitives.checks import shape_error
-from ferrule.primitives.creation import requiring
 from ferrule.primitives.linalg.scaling import times
 from ferrule.primitives.linalg.stacks import is_finite
 from ferrule.primitives.logic import with_derivative_of
-from ferrule.primitives.size_checks import conformed, is_symbolic, reconciled
+from ferrule.primitives.size_checks import conformed, is_symbolic, reconciled, requiring
 
 # A sum that overflows is taken again, of terms divided by this.
 _MOST_TERMS = 2.0**40

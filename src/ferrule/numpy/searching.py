@@ -20,7 +20,8 @@ from ferrule.numpy.occurrences import true_positions
 from ferrule.numpy.promotion import promote, stretch
 from ferrule.numpy.reductions import all, any
 from ferrule.numpy.shapes import along, broadcast_arrays, ravel
-from ferrule.primitives.checks import checked, shape_error
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.value_checks import checked
 from ferrule.system.loading import load
 
 # Up to this length, comparing with every element vectorises, and is quicker than bisecting.

@@ -26,8 +26,7 @@ from ferrule.numpy.arguments import (
 from ferrule.numpy.conversion import to_array
 from ferrule.numpy.promotion import align, common_shape, stretch
 from ferrule.primitives.checks import shape_error
-from ferrule.primitives.creation import requiring
-from ferrule.primitives.size_checks import with_size, with_valid_shape
+from ferrule.primitives.size_checks import requiring, with_size, with_valid_shape
 
 
 def shape(a: Any) -> Shape:

@@ -16,7 +16,7 @@ from ferrule.numpy.conversion import asarray, cast, to_array
 from ferrule.numpy.joining import concatenate
 from ferrule.numpy.promotion import stretch
 from ferrule.numpy.shapes import merged_last, moveaxis
-from ferrule.primitives.creation import requiring
+from ferrule.primitives.size_checks import requiring
 from ferrule.system.loading import load
 
 _REDUCTIONS: dict[str, Callable[..., Array]] = {

@@ -1,18 +1,22 @@
 """The built-in primitives, one family a file, each with all its rules beside it.
 
-These operations are strict: they neither promote dtypes nor broadcast, except scalars. The
-families' rules need one another, so they call through this package: `ops.mul(x, y)`. An
+These operations are strict: they neither promote dtypes nor broadcast, except scalars. An
 elementwise primitive is called directly; the others have a function that skips needless work.
+
+Rules are written in other primitives, so each family imports only from those before it:
+
+    checks, shapes, broadcasting, elementwise, creation, logic, arithmetic, conversion, indexing,
+    windows, sequences, reductions, products, lengths, transcendental, value_checks, size_checks
+
+The other files follow those. This one only gathers names for the layers above, `linalg` and
+`special` among them, which write `prims.mul(x, y)`.
 """
 
 # ruff: noqa: F401
 
 from ferrule.primitives.arithmetic import (
-    absolute,
     add,
-    add_any,
     ceil,
-    copysign,
     div,
     floor,
     floor_div,
@@ -23,42 +27,41 @@ from ferrule.primitives.arithmetic import (
     mul,
     neg,
     nextafter,
-    power,
     rem,
     rint,
-    sign,
+    sqrt,
     sub,
     trunc,
+)
+from ferrule.primitives.broadcasting import (
+    batch_at,
+    batch_size,
+    broadcast_in_dim,
+    broadcast_in_dim_p,
+    broadcast_to,
+    reduce_sum,
+    reduce_sum_p,
 )
 from ferrule.primitives.conversion import (
     bitcast,
     bitcast_convert_type_p,
     conj,
     convert,
-    convert_element_type_p,
     imag,
     make_complex,
-    real,
 )
-from ferrule.primitives.creation import (
+from ferrule.primitives.creation import full, instantiate, iota, iota_p, reserve_p, zeros_like
+from ferrule.primitives.elementwise import (
+    Elementwise,
+    add_any,
+    convert_element_type_p,
     dimension_p,
-    full,
-    instantiate,
-    iota,
-    iota_p,
-    reserve_p,
+    not_linear,
+    real,
     scalar,
-    zeros_like,
 )
-from ferrule.primitives.elementwise import Elementwise, not_linear
-from ferrule.primitives.indexing import (
-    check_bounds,
-    check_bounds_p,
-    gather,
-    gather_p,
-    scatter,
-    scatter_p,
-)
+from ferrule.primitives.indexing import gather, gather_p, scatter, scatter_p
+from ferrule.primitives.lengths import absolute, copysign, hypot, sign
 from ferrule.primitives.logic import (
     bitwise_and,
     bitwise_not,
@@ -90,18 +93,9 @@ from ferrule.primitives.reductions import (
     reduce_min_p,
     reduce_prod,
     reduce_prod_p,
-    reduce_sum,
-    reduce_sum_p,
 )
 from ferrule.primitives.sequences import argsort_p, cumprod, cumprod_p, cumsum, cumsum_p, shifted
 from ferrule.primitives.shapes import (
-    batch_at,
-    batch_size,
-    broadcast_in_dim,
-    broadcast_in_dim_p,
-    broadcast_to,
-    concatenate,
-    concatenate_p,
     moveaxis,
     reshape,
     reshape_p,
@@ -124,17 +118,25 @@ from ferrule.primitives.transcendental import (
     exp,
     exp2,
     expm1,
-    hypot,
     log,
     log1p,
     log2,
     log10,
     logaddexp,
     logistic,
+    power,
     sin,
     sinh,
-    sqrt,
     tan,
     tanh,
 )
-from ferrule.primitives.windows import slice, slice_axis, slice_p, update_slice, update_slice_p
+from ferrule.primitives.value_checks import check_bounds, check_bounds_p
+from ferrule.primitives.windows import (
+    concatenate,
+    concatenate_p,
+    slice,
+    slice_axis,
+    slice_p,
+    update_slice,
+    update_slice_p,
+)

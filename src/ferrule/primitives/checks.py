@@ -1,16 +1,22 @@
-"""Checks that many operations share: of types, while tracing, and of values, when they run."""
+"""Checks of the shapes and dtypes of operands, which many type rules have in common."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from ferrule import primitives as prims
-from ferrule.core.array import Array, HostArray, concrete, with_weak
 from ferrule.core.errors import ShapeError
 from ferrule.core.source import located
-from ferrule.core.trace import EAGER, under
 from ferrule.core.types import INDEX, ShapedArray
+
+# Sets of dtype kinds, in NumPy's letters.
+ANY = "biufcO"
+NUMBER = "iufc"
+ORDERED = "biuf"
+REAL = "iuf"
+INEXACT = "fc"
+FLOAT = "f"
+INTEGER = "iu"
+BITS = "biu"
 
 _KIND_NAMES = {"b": "boolean", "i": "integer", "u": "unsigned", "f": "real", "c": "complex"}
 
@@ -50,33 +56,3 @@ def require_indices(name: str, indices: Sequence[ShapedArray], scalars: bool = F
             f"{name} needs int64 indices, each of shape {shape}, but was given "
             f"{', '.join(map(str, indices))}. Convert and broadcast them first."
         )
-
-
-def checked(
-    holds: Callable[..., Array],
-    message: str,
-    x: Array,
-    *others: Array,
-    error: type[Exception] = ValueError,
-) -> Array:
-    """`x`, provided that all of `holds(x, *others)` is true; otherwise `error(message)` is raised.
-
-    Compiled code makes the check too, on any back end, if it uses the result or its derivative.
-    """
-    if all(isinstance(each, HostArray) for each in (x, *others)):
-        with under(EAGER):
-            if concrete(holds(x, *others), "a check").all():
-                return x
-    fails = prims.bitwise_not(holds(x, *others))
-    failed = prims.convert(prims.reduce_max(fails, range(fails.ndim)), INDEX)
-    zero = prims.check_bounds(failed, 1, _Complaint(message, error))
-    return with_weak(prims.select(prims.eq(zero, 0), x, prims.scalar(0, x.dtype)), x.weak)
-
-
-@dataclass(frozen=True)
-class _Complaint:
-    message: str
-    error: type[Exception]
-
-    def __call__(self, index: int) -> Exception:
-        return self.error(located(self.message))

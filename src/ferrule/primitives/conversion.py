@@ -1,4 +1,4 @@
-"""Changes of dtype, and the parts of complex numbers.
+"""Changes of dtype, and the parts of complex numbers. `elementwise` has the two that it binds.
 
 Transposes pair a cotangent with a tangent by `real(g * t)`, with no conjugate, as JAX's do.
 """
@@ -9,33 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.source import located
-from ferrule.core.types import complex_dtype, is_inexact, real_dtype
-from ferrule.primitives.elementwise import ANY, FLOAT, REAL, Elementwise
+from ferrule.core.types import complex_dtype, real_dtype
+from ferrule.primitives.arithmetic import neg
+from ferrule.primitives.checks import FLOAT, REAL
+from ferrule.primitives.elementwise import Elementwise, convert_element_type_p, real
+from ferrule.primitives.logic import ne
 
 
 def convert(x: Array, dtype: np.dtype[Any]) -> Array:
     """`x.astype(dtype)`. A real dtype keeps only the real part."""
     if x.dtype.kind == "c" and dtype.kind != "c":
-        x = prims.ne(x, 0) if dtype.kind == "b" else real(x)
+        x = ne(x, 0) if dtype.kind == "b" else real(x)
     return x if x.dtype == dtype else convert_element_type_p(x, new_dtype=dtype)
-
-
-def _converted_dtype(dtype: np.dtype[Any], *, new_dtype: np.dtype[Any]) -> np.dtype[Any]:
-    if dtype.kind == "c" and new_dtype.kind != "c":
-        raise TypeError(located(f"{dtype} does not convert to {new_dtype}. Take real() first."))
-    return new_dtype
-
-
-convert_element_type_p = Elementwise(
-    "convert",
-    lambda x, *, new_dtype: x.astype(new_dtype),
-    ANY,
-    lambda t, z, x, *, new_dtype: convert(t, new_dtype) if is_inexact(new_dtype) else None,
-    result=_converted_dtype,
-).linear(lambda g, x: convert(g, x.dtype))
 
 
 def bitcast(x: Array, dtype: np.dtype[Any]) -> Array:
@@ -62,13 +49,9 @@ def _make_complex(re: np.ndarray, im: np.ndarray) -> np.ndarray:
     return result
 
 
-real: Elementwise = Elementwise(
-    "real", np.real, "c", lambda t, z, x: real(t), result=real_dtype
-).linear(lambda g, x: make_complex(g, 0))
-
 imag: Elementwise = Elementwise(
     "imag", np.imag, "c", lambda t, z, x: imag(t), result=real_dtype
-).linear(lambda g, x: make_complex(0, prims.neg(g)))
+).linear(lambda g, x: make_complex(0, neg(g)))
 
 conj: Elementwise = Elementwise("conj", np.conj, "c", lambda t, z, x: conj(t)).linear(
     lambda g, x: conj(g)
@@ -81,6 +64,4 @@ make_complex: Elementwise = Elementwise(
     lambda t, z, re, im: make_complex(t, 0),
     lambda t, z, re, im: make_complex(0, t),
     result=complex_dtype,
-).linear(
-    lambda g, re, im: convert(g, re.dtype), lambda g, re, im: convert(prims.neg(imag(g)), im.dtype)
-)
+).linear(lambda g, re, im: convert(g, re.dtype), lambda g, re, im: convert(neg(imag(g)), im.dtype))

@@ -9,12 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from ferrule import primitives as prims
 from ferrule.core.array import Array, concrete
 from ferrule.core.dims import Shape, Size, lower_bound, product
 from ferrule.core.trace import EAGER, active_trace, under
 from ferrule.core.types import BOOL, ShapedArray
-from ferrule.primitives.windows import Starts, Strides
+from ferrule.primitives.creation import full
+from ferrule.primitives.elementwise import add_any
+from ferrule.primitives.logic import bitwise_and, bitwise_not, bitwise_or, select
+from ferrule.primitives.windows import Starts, Strides, update_slice
 
 # Joining is quadratic in the number of boxes, so more are left to the compiled code.
 _MOST_BOXES = 8
@@ -87,8 +89,8 @@ class Choice(Mask):
 
     def __init__(self, outer: Mask | None, predicate: Array, side: bool, local: bool) -> None:
         def compute(*within: Array) -> Array:
-            chosen = predicate if side else prims.bitwise_not(predicate)
-            return prims.bitwise_and(*within, chosen) if within else chosen
+            chosen = predicate if side else bitwise_not(predicate)
+            return bitwise_and(*within, chosen) if within else chosen
 
         sources = [] if outer is None else [outer]
         scalar = not predicate.shape and all(source.scalar for source in sources)
@@ -112,10 +114,10 @@ class Windows(Mask):
 
     def __init__(self, shape: Shape, boxes: Sequence[Box]) -> None:
         def compute() -> Array:
-            mask = prims.full(shape, False, BOOL)
+            mask = full(shape, False, BOOL)
             for box in boxes:
-                inside = prims.full(tuple(stop - start for start, stop in box), True, BOOL)
-                mask = prims.update_slice(mask, inside, [start for start, _ in box])
+                inside = full(tuple(stop - start for start, stop in box), True, BOOL)
+                mask = update_slice(mask, inside, [start for start, _ in box])
             return mask
 
         super().__init__(compute, scalar=False, static=can_be_static(shape))
@@ -160,7 +162,7 @@ def _union(a: Mask | None, b: Mask | None) -> Mask | None:
         return None
     if isinstance(a, Windows) and isinstance(b, Windows) and len(a.boxes) < _MOST_BOXES:
         return a.union(b)
-    return Mask(prims.bitwise_or, a, b, scalar=a.scalar and b.scalar)
+    return Mask(bitwise_or, a, b, scalar=a.scalar and b.scalar)
 
 
 def _locally(local: bool) -> dict[str, bool]:
@@ -177,7 +179,7 @@ class Cotangent(NamedTuple):
     def apply(self) -> Cotangent:
         if self.mask is None or self.applied:
             return self
-        value = prims.select(self.mask.array, self.value, 0, **_locally(self.mask.coarse is None))
+        value = select(self.mask.array, self.value, 0, **_locally(self.mask.coarse is None))
         return Cotangent(value, self.mask)
 
 
@@ -199,14 +201,12 @@ def add(first: Cotangent, second: Cotangent) -> Cotangent:
         if a.side != b.side:  # the two sides of one `where` meet again
             values = (first.value, second.value) if a.side else (second.value, first.value)
             applied = a.outer is None or (first.applied and second.applied)
-            return Cotangent(
-                prims.select(a.predicate, *values, **_locally(a.local)), a.outer, applied
-            )
+            return Cotangent(select(a.predicate, *values, **_locally(a.local)), a.outer, applied)
         b = a
     if a is b:
-        value = prims.add_any(first.value, second.value)
+        value = add_any(first.value, second.value)
         return Cotangent(value, a, first.applied and second.applied)
-    return Cotangent(prims.add_any(first.apply().value, second.apply().value), _union(a, b))
+    return Cotangent(add_any(first.apply().value, second.apply().value), _union(a, b))
 
 
 class Form(NamedTuple):

@@ -1,6 +1,7 @@
-"""What all elementwise operations share, so that each differs only by a row of data.
+"""What all elementwise operations have in common, so that each differs only by a row of data.
 
 Operands have one dtype, and either one shape or none: a scalar stands for an array full of it.
+In a row, `t` is a tangent, `g` a cotangent and `z` the result.
 """
 
 from __future__ import annotations
@@ -11,8 +12,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ferrule import primitives as prims
-from ferrule.core.array import Array, HostArray, as_array, is_python_scalar
+from ferrule.core import hooks
+from ferrule.core.array import Array, HostArray, as_array, is_python_scalar, with_weak
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.memory import require_room_for
 from ferrule.core.primitive import (
@@ -25,25 +26,19 @@ from ferrule.core.primitive import (
     untransposable_rule,
 )
 from ferrule.core.source import located
-from ferrule.core.types import Linear, ShapedArray
-from ferrule.primitives.checks import require_kind, require_same_dtype, shape_error
+from ferrule.core.types import INDEX, Linear, ShapedArray, is_inexact, real_dtype
+from ferrule.primitives.broadcasting import batch_at, broadcast_in_dim, broadcast_to, reduce_sum
+from ferrule.primitives.checks import ANY, require_kind, require_same_dtype, shape_error
 
-# (tangent, result, *operands, **params) -> that tangent's share of the result's; None if none.
-Slope: TypeAlias = Callable[..., Array | None] | None
-
-# Sets of dtype kinds, in NumPy's letters.
-ANY = "biufcO"
-NUMBER = "iufc"
-ORDERED = "biuf"
-REAL = "iuf"
-INEXACT = "fc"
-FLOAT = "f"
-INTEGER = "iu"
-BITS = "biu"
+# (tangent, result, *operands, **params) -> what that operand's tangent adds to the result's.
+# None, in place of the rule or from it, is zero.
+TangentRule: TypeAlias = Callable[..., Array | None] | None
+# One number, known while tracing.
+Constant: TypeAlias = complex | Dim | np.generic | np.ndarray
 
 
 class Elementwise(Builtin):
-    """An operation on operands of the dtype `kinds`, with one of `slopes` for each of them.
+    """An operation on operands of the dtype `kinds`, with one of `tangent_rules` for each.
 
     `result` maps the operands' dtype, and any parameters, to the result's. The first `predicates`
     operands are boolean instead. A Python number takes the dtype of the other operands.
@@ -54,18 +49,19 @@ class Elementwise(Builtin):
         name: str,
         impl: Callable[..., Any],
         kinds: str,
-        *slopes: Slope,
+        *tangent_rules: TangentRule,
         result: Callable[..., np.dtype[Any]] | None = None,
         predicates: int = 0,
     ) -> None:
         super().__init__(name, flow="elementwise")
-        self.kinds, self.slopes, self.result, self.predicates = kinds, slopes, result, predicates
+        self.kinds, self.result, self.predicates = kinds, result, predicates
+        self.tangent_rules, self.arity = tangent_rules, len(tangent_rules)
         self.def_impl(impl)
         self.def_abstract_eval(self._type)
         self.def_jvp(self._jvp, symbolic_zeros=True)
         def_elementwise_batching(self)
 
-    def bind(self, *operands: Any, **params: Any) -> Array:
+    def bind(self, *operands: Any, **params: object) -> Array:
         for operand in operands:
             if not isinstance(operand, Array):
                 return bind_all(self, self._as_arrays(operands), params)[0]
@@ -79,8 +75,7 @@ class Elementwise(Builtin):
         like = next((x for x in values if isinstance(x, Array)), None)
         dtype = (as_array(values[0]) if like is None else like).dtype
         converted = [
-            x if isinstance(x, Array) or _outranks(x, dtype) else prims.scalar(x, dtype)
-            for x in values
+            x if isinstance(x, Array) or _outranks(x, dtype) else scalar(x, dtype) for x in values
         ]
         return list(map(as_array, arrays[: self.predicates] + converted))
 
@@ -91,10 +86,10 @@ class Elementwise(Builtin):
         values = _quietly(self.rules["impl"], [x._concrete(self.name) for x in operands], params)
         return [HostArray(np.asarray(values, type.dtype), type)]
 
-    def _type(self, *operands: ShapedArray, **params: Any) -> ShapedArray:
-        if len(operands) != len(self.slopes):
+    def _type(self, *operands: ShapedArray, **params: object) -> ShapedArray:
+        if len(operands) != self.arity:
             raise TypeError(
-                located(f"{self.name} takes {len(self.slopes)} operands, not {len(operands)}.")
+                located(f"{self.name} takes {self.arity} operands, not {len(operands)}.")
             )
         like = operands[-1]
         if self.result is None and like.dtype.kind in self.kinds and len(operands) <= 2:
@@ -112,16 +107,16 @@ class Elementwise(Builtin):
         return ShapedArray(shape, self.result(like.dtype, **params))
 
     def _jvp(
-        self, primals: Operands, tangents: Tangents, **params: Any
+        self, primals: Operands, tangents: Tangents, **params: object
     ) -> tuple[Array, Array | None]:
         out = self.bind(*primals, **params)
-        shares = [
-            slope(prims.broadcast_to(tangent, out.shape), out, *primals, **params)
-            for slope, tangent in zip(self.slopes, tangents, strict=True)
-            if slope is not None and tangent is not None
+        terms = [
+            rule(broadcast_to(tangent, out.shape), out, *primals, **params)
+            for rule, tangent in zip(self.tangent_rules, tangents, strict=True)
+            if rule is not None and tangent is not None
         ]
-        nonzero = [share for share in shares if share is not None]
-        return out, reduce(prims.add_any, nonzero) if nonzero else None
+        nonzero = [term for term in terms if term is not None]
+        return out, reduce(add_any, nonzero) if nonzero else None
 
     def linear(self, *transposes: Callable[..., Array] | None, jointly: bool = True) -> Elementwise:
         """Give the transpose `(cotangent, *operands) -> cotangent` for each linear operand.
@@ -129,7 +124,9 @@ class Elementwise(Builtin):
         Unless `jointly`, the operation is linear in only one of them at a time.
         """
 
-        def transpose(cotangent: Array, *operands: Any, **params: Any) -> list[Array | None]:
+        def transpose(
+            cotangent: Array, *operands: Array | Linear, **params: object
+        ) -> list[Array | None]:
             results: list[Array | None] = []
             for operand, rule in zip(operands, transposes, strict=True):
                 if not isinstance(operand, Linear):
@@ -137,10 +134,8 @@ class Elementwise(Builtin):
                     continue
                 if rule is None or (not jointly and all(isinstance(x, Linear) for x in operands)):
                     raise not_linear(self.name)
-                share = rule(cotangent, *operands)
-                results.append(
-                    share if operand.shape else prims.reduce_sum(share, range(share.ndim))
-                )
+                whole = rule(cotangent, *operands)
+                results.append(whole if operand.shape else reduce_sum(whole, range(whole.ndim)))
             return results
 
         self.def_transpose(transpose)
@@ -151,9 +146,14 @@ class Composite(Elementwise):
     """A `formula` of other operations, which has more accurate derivatives of its own."""
 
     def __init__(
-        self, name: str, formula: Callable[..., Array], kinds: str, *slopes: Slope, **options: Any
+        self,
+        name: str,
+        formula: Callable[..., Array],
+        kinds: str,
+        *tangent_rules: TangentRule,
+        **options: Any,
     ) -> None:
-        super().__init__(name, formula, kinds, *slopes, **options)
+        super().__init__(name, formula, kinds, *tangent_rules, **options)
         self.def_lowering(self.rules.pop("impl"))
 
     def _evaluate(self, operands: Operands, params: Params) -> list[Array]:
@@ -165,7 +165,7 @@ def _quietly(impl: Callable[..., Any], values: list[np.ndarray], params: Params)
     return impl(*values, **params)
 
 
-def _outranks(number: Any, dtype: np.dtype[Any]) -> bool:
+def _outranks(number: object, dtype: np.dtype[Any]) -> bool:
     """Whether `dtype` is of too narrow a kind to hold a Python number."""
     if isinstance(number, complex):
         return dtype.kind != "c"
@@ -195,7 +195,7 @@ def common_shape(name: str, operands: Sequence[ShapedArray]) -> Shape:
 
 
 def def_elementwise_batching(primitive: Builtin) -> None:
-    def batch(operands: Operands, axes: Axes, **params: Any) -> tuple[Array, int]:
+    def batch(operands: Operands, axes: Axes, **params: object) -> tuple[Array, int]:
         pairs = list(zip(operands, axes, strict=True))
         # The widest batched operand keeps its batch axis where it is, which saves a transpose.
         batched = [(x, axis) for x, axis in pairs if axis is not None]
@@ -205,11 +205,63 @@ def def_elementwise_batching(primitive: Builtin) -> None:
         shape = max([widest.shape, *unbatched], key=len)
 
         def aligned(x: Array, axis: int | None) -> Array:
-            if x.ndim == (axis is not None):  # a scalar in each lane
-                return x if axis is None else prims.broadcast_in_dim(x, shape, (target,))
-            return prims.batch_at(x, axis, size, target)
+            if x.ndim == (axis is not None):  # a scalar in each example
+                return x if axis is None else broadcast_in_dim(x, shape, (target,))
+            return batch_at(x, axis, size, target)
 
         arrays = [aligned(x, axis) for x, axis in pairs]
         return primitive.bind(*arrays, **params), target
 
     primitive.def_batching(batch)
+
+
+# --- The operations that `Elementwise` itself binds: to sum tangents, and to make a scalar operand
+
+
+def unchanged(t: Array, *others: object) -> Array:
+    return t
+
+
+# The sum of two derivatives. The sign of a zero means nothing there, so a compiler may skip zeros.
+add_any = Elementwise("add_any", np.add, ANY, unchanged, unchanged).linear(unchanged, unchanged)
+
+
+def scalar(value: Constant, dtype: np.dtype[Any]) -> Array:
+    """A Python number or a symbolic size as a strong scalar."""
+    if isinstance(value, Dim):
+        return _converted(dimension_p.bind(size=value), dtype)
+    with np.errstate(over="ignore"):
+        return HostArray(np.array(value, dtype))
+
+
+# The value of a symbolic size.
+dimension_p = Builtin("dimension")
+dimension_p.def_impl(lambda *, size: np.array(size, INDEX))
+dimension_p.def_abstract_eval(lambda *, size: ShapedArray((), INDEX))
+hooks.dimension_as_array = lambda size: with_weak(dimension_p.bind(size=size), True)
+
+
+def _converted(x: Array, dtype: np.dtype[Any]) -> Array:
+    if x.dtype.kind == "c" and dtype.kind != "c":
+        x = real(x)
+    return x if x.dtype == dtype else convert_element_type_p(x, new_dtype=dtype)
+
+
+def _converted_dtype(dtype: np.dtype[Any], *, new_dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if dtype.kind == "c" and new_dtype.kind != "c":
+        raise TypeError(located(f"{dtype} does not convert to {new_dtype}. Take real() first."))
+    return new_dtype
+
+
+convert_element_type_p = Elementwise(
+    "convert",
+    lambda x, *, new_dtype: x.astype(new_dtype),
+    ANY,
+    lambda t, z, x, *, new_dtype: _converted(t, new_dtype) if is_inexact(new_dtype) else None,
+    result=_converted_dtype,
+).linear(lambda g, x: _converted(g, x.dtype))
+
+# The transpose of a conversion from real to complex.
+real: Elementwise = Elementwise(
+    "real", np.real, "c", lambda t, z, x: real(t), result=real_dtype
+).linear(lambda g, x: _converted(g, x.dtype))

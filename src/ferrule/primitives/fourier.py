@@ -12,12 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
 from ferrule.core.primitive import Builtin, Operands
 from ferrule.core.types import Linear, ShapedArray, complex_dtype, real_dtype
+from ferrule.primitives.arithmetic import div, mul, neg
+from ferrule.primitives.broadcasting import broadcast_in_dim
 from ferrule.primitives.checks import require_axes, require_kind
+from ferrule.primitives.conversion import imag, make_complex
+from ferrule.primitives.creation import iota
+from ferrule.primitives.elementwise import real, scalar
+from ferrule.primitives.logic import bitwise_or, eq, select
 from ferrule.primitives.shapes import def_linear_jvp, past_batch
 from ferrule.system.loading import load
 
@@ -56,10 +61,10 @@ def _fft_type(
 
 def _multiplicities(spectrum: Array, axis: int, length: Size) -> Array:
     """How many frequencies of the whole spectrum each entry stands for: itself, and its mirror."""
-    frequency = prims.iota((spectrum.shape[axis],))
-    own_mirror = prims.bitwise_or(prims.eq(frequency, 0), prims.eq(prims.mul(frequency, 2), length))
-    counts = prims.select(own_mirror, prims.scalar(1, real_dtype(spectrum.dtype)), 2)
-    return prims.broadcast_in_dim(counts, spectrum.shape, (axis,))
+    frequency = iota((spectrum.shape[axis],))
+    own_mirror = bitwise_or(eq(frequency, 0), eq(mul(frequency, 2), length))
+    counts = select(own_mirror, scalar(1, real_dtype(spectrum.dtype)), 2)
+    return broadcast_in_dim(counts, spectrum.shape, (axis,))
 
 
 @fft_p.def_transpose
@@ -70,14 +75,12 @@ def _fft_transpose(cotangent: Array, x: Linear, *, inverse: bool, **params: Any)
     if inverse:
         spectrum = fft_p(cotangent, inverse=False, **params)
         return (_scaled_conjugate(spectrum, _multiplicities(spectrum, axis, length)),)
-    halved = _scaled_conjugate(cotangent, prims.div(1, _multiplicities(cotangent, axis, length)))
+    halved = _scaled_conjugate(cotangent, div(1, _multiplicities(cotangent, axis, length)))
     return (fft_p(halved, inverse=True, **params),)
 
 
 def _scaled_conjugate(z: Array, factors: Array) -> Array:
-    return prims.make_complex(
-        prims.mul(prims.real(z), factors), prims.mul(prims.neg(prims.imag(z)), factors)
-    )
+    return make_complex(mul(real(z), factors), mul(neg(imag(z)), factors))
 
 
 @fft_p.def_batching

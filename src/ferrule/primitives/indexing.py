@@ -1,73 +1,31 @@
-"""Reading and writing by arrays of indices, and the check that they are in range.
+"""Reading and writing by arrays of indices.
 
 `gather` and `scatter` take one int64 array for each of the operand's leading axes, all of one
 shape. They never fail: out of range, a read gives zero and a write is dropped. Raising is the job
-of `check_bounds`, an equation of its own.
+of `value_checks.check_bounds`, an equation of its own.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from ferrule import primitives as prims
 from ferrule.core.array import Array
-from ferrule.core.dims import Shape, Size, product
+from ferrule.core.dims import Shape, product
 from ferrule.core.primitive import Axes, Builtin, Operands, Tangents
-from ferrule.core.source import located
-from ferrule.core.types import BOOL, INDEX, Linear, ShapedArray
+from ferrule.core.types import INDEX, Linear, ShapedArray
+from ferrule.primitives.arithmetic import div, mul, sub
+from ferrule.primitives.broadcasting import batch_at, batch_size, broadcast_in_dim
 from ferrule.primitives.checks import require_indices, require_same_dtype, shape_error
-from ferrule.primitives.elementwise import common_shape, def_elementwise_batching
-from ferrule.primitives.shapes import batch_at, batch_size, def_linear_jvp
+from ferrule.primitives.conversion import convert
+from ferrule.primitives.creation import full, instantiate, iota
+from ferrule.primitives.elementwise import not_linear
+from ferrule.primitives.logic import eq, select
+from ferrule.primitives.shapes import def_linear_jvp, moveaxis, reshape
 
 Combine: TypeAlias = Literal["set", "add", "mul", "min", "max"]
-
-# --- check_bounds(index, active): only where `active` is true can it raise
-
-check_bounds_p = Builtin("check_bounds")
-def_elementwise_batching(check_bounds_p)
-
-# The number of the axis that is indexed; or, for a check of something other than an index, a
-# hashable function that makes the error from the offending value.
-Subject: TypeAlias = int | Callable[[int], Exception]
-
-
-def check_bounds(index: Array, size: Size, axis: Subject) -> Array:
-    """`index` counted from the start of an axis of `size`; raises IndexError if it is outside."""
-    return check_bounds_p(index, prims.scalar(True, BOOL), size=size, axis=axis)
-
-
-def index_error(lowest: int, highest: int, size: int, axis: Subject) -> Exception:
-    """The error for indices from `lowest` to `highest`, not all of which are in range."""
-    offender = highest if highest >= size else lowest
-    if callable(axis):
-        return axis(offender)
-    return IndexError(
-        located(
-            f"index {offender} is out of range for axis {axis}, which has size {size}. To allow "
-            'it, use .at[] with mode="clip", "fill" or "drop", or ferrule.lenient_indexing(f).'
-        )
-    )
-
-
-@check_bounds_p.def_impl
-def _check_bounds(index: np.ndarray, active: np.ndarray, *, size: int, axis: Subject) -> np.ndarray:
-    index, active = np.broadcast_arrays(index, active)
-    checked = index[active]
-    if checked.size and (checked.min() < -size or checked.max() >= size):
-        raise index_error(int(checked.min()), int(checked.max()), size, axis)
-    return np.where(index < 0, index + size, index)
-
-
-@check_bounds_p.def_abstract_eval
-def _check_bounds_type(
-    index: ShapedArray, active: ShapedArray, *, size: Size, axis: Subject
-) -> ShapedArray:
-    require_indices("check_bounds", [index])
-    return ShapedArray(common_shape("check_bounds", (index, active)), INDEX)
-
 
 # --- gather: the result's shape is that of the indices, then the operand's other axes
 
@@ -107,7 +65,7 @@ def _gather_type(x: ShapedArray, *indices: ShapedArray) -> ShapedArray:
 
 @gather_p.def_transpose
 def _gather_transpose(cotangent: Array, x: Linear, *indices: Array) -> list[Array | None]:
-    zeros = prims.full(x.shape, 0, cotangent.dtype)
+    zeros = full(x.shape, 0, cotangent.dtype)
     return [scatter(zeros, cotangent, indices, "add")] + [None] * len(indices)
 
 
@@ -115,12 +73,12 @@ def _gather_transpose(cotangent: Array, x: Linear, *indices: Array) -> list[Arra
 def _gather_batch(operands: Operands, axes: Axes) -> tuple[Array, int]:
     (x, *indices), (axis, *index_axes) = operands, axes
     if axis is not None and all(a is None for a in index_axes):
-        return gather(prims.moveaxis(x, axis, len(indices)), indices), indices[0].ndim
+        return gather(moveaxis(x, axis, len(indices)), indices), indices[0].ndim
     size = batch_size(operands, axes)
     indices = [batch_at(index, a, size) for index, a in zip(indices, index_axes, strict=True)]
     if axis is None:
         return gather(x, indices), 0
-    return gather(prims.moveaxis(x, axis, 0), [prims.iota(indices[0].shape), *indices]), 0
+    return gather(moveaxis(x, axis, 0), [iota(indices[0].shape), *indices]), 0
 
 
 # --- scatter: updates apply in row-major order, so under "set" the last of a repeat stays
@@ -169,23 +127,19 @@ def _scatter_jvp(
 ) -> tuple[Array, Array]:
     x, update, *indices = primals
     out = scatter(x, update, indices, combine, unique)
-    dx, d_update = map(prims.instantiate, tangents[:2], primals[:2])
+    dx, d_update = map(instantiate, tangents[:2], primals[:2])
     if combine in ("set", "add"):
         return out, scatter(dx, d_update, indices, combine, unique)
     if combine == "mul":
-        dx = prims.mul(dx, scatter(prims.full(x.shape, 1, x.dtype), update, indices, "mul"))
+        dx = mul(dx, scatter(full(x.shape, 1, x.dtype), update, indices, "mul"))
         if tangents[1] is None:
             return out, dx
-        slope = prims.mul(gather(x, indices), _product_of_others(x, update, indices))
-        return out, scatter(dx, prims.mul(d_update, slope), indices, "add")
-    x_wins, update_wins = prims.eq(x, out), prims.eq(update, gather(out, indices))
-    ties = scatter(
-        prims.convert(x_wins, x.dtype), prims.convert(update_wins, x.dtype), indices, "add"
-    )
-    total = scatter(
-        prims.select(x_wins, dx, 0), prims.select(update_wins, d_update, 0), indices, "add"
-    )
-    return out, prims.div(total, ties)
+        derivative = mul(gather(x, indices), _product_of_others(x, update, indices))
+        return out, scatter(dx, mul(d_update, derivative), indices, "add")
+    x_wins, update_wins = eq(x, out), eq(update, gather(out, indices))
+    ties = scatter(convert(x_wins, x.dtype), convert(update_wins, x.dtype), indices, "add")
+    total = scatter(select(x_wins, dx, 0), select(update_wins, d_update, 0), indices, "add")
+    return out, div(total, ties)
 
 
 scatter_p.def_jvp(_scatter_jvp, symbolic_zeros=True)
@@ -195,20 +149,20 @@ def _product_of_others(x: Array, update: Array, indices: Operands) -> Array:
     """For each update, the product of the others at its position, without dividing by zero."""
 
     def per_position(values: Array, combine: Combine) -> Array:
-        start = prims.full(x.shape, combine == "mul", values.dtype)
+        start = full(x.shape, combine == "mul", values.dtype)
         return gather(scatter(start, values, indices, combine), indices)
 
     def over_others(values: Array) -> Array:
-        return prims.sub(per_position(values, "add"), values)
+        return sub(per_position(values, "add"), values)
 
-    is_zero = prims.eq(update, 0)
-    nonzero, zero = prims.select(is_zero, 1, update), prims.select(is_zero, update, 0)
+    is_zero = eq(update, 0)
+    nonzero, zero = select(is_zero, 1, update), select(is_zero, update, 0)
     # The product of other zeros is kept as a polynomial in them, for higher derivatives.
-    count, total = over_others(prims.convert(is_zero, INDEX)), over_others(zero)
-    pair = prims.mul(prims.sub(prims.mul(total, total), over_others(prims.mul(zero, zero))), 0.5)
-    zeros = prims.select(prims.eq(count, 1), total, prims.select(prims.eq(count, 2), pair, 0))
-    zeros = prims.select(prims.eq(count, 0), 1, zeros)
-    return prims.mul(prims.div(per_position(nonzero, "mul"), nonzero), zeros)
+    count, total = over_others(convert(is_zero, INDEX)), over_others(zero)
+    pair = mul(sub(mul(total, total), over_others(mul(zero, zero))), 0.5)
+    zeros = select(eq(count, 1), total, select(eq(count, 2), pair, 0))
+    zeros = select(eq(count, 0), 1, zeros)
+    return mul(div(per_position(nonzero, "mul"), nonzero), zeros)
 
 
 @scatter_p.def_transpose
@@ -225,26 +179,24 @@ def _scatter_transpose(
         results[0] = scatter(cotangent, update, indices, "mul", unique)
         return results
     if combine not in ("set", "add"):
-        raise prims.not_linear(f".at[].{combine}")
+        raise not_linear(f".at[].{combine}")
     if isinstance(update, Linear):
         read = gather(cotangent, indices)
         if combine == "set" and not unique and indices[0].shape:
-            read = prims.select(_written_last(x.shape, update.shape, indices), read, 0)
+            read = select(_written_last(x.shape, update.shape, indices), read, 0)
         results[1] = read
     if isinstance(x, Linear):
         results[0] = cotangent
         if combine == "set":
-            zeros = prims.full(update.shape, 0, cotangent.dtype)
+            zeros = full(update.shape, 0, cotangent.dtype)
             results[0] = scatter(cotangent, zeros, indices, "set", unique)
     return results
 
 
 def _written_last(shape: Shape, update_shape: Shape, indices: Operands) -> Array:
-    order = prims.reshape(prims.iota((product(indices[0].shape),)), indices[0].shape)
-    last = gather(
-        scatter(prims.full(shape[: len(indices)], 0, INDEX), order, indices, "set"), indices
-    )
-    return prims.broadcast_in_dim(prims.eq(last, order), update_shape, range(order.ndim))
+    order = reshape(iota((product(indices[0].shape),)), indices[0].shape)
+    last = gather(scatter(full(shape[: len(indices)], 0, INDEX), order, indices, "set"), indices)
+    return broadcast_in_dim(eq(last, order), update_shape, range(order.ndim))
 
 
 @scatter_p.def_batching
@@ -256,4 +208,4 @@ def _scatter_batch(operands: Operands, axes: Axes, **params: Any) -> tuple[Array
         update = batch_at(operands[1], axes[1], size, indices[0].ndim)
         return scatter_p(x, update, *indices, **params), len(indices)
     x, update, *indices = (batch_at(a, axis, size) for a, axis in zip(operands, axes, strict=True))
-    return scatter_p(x, update, prims.iota(indices[0].shape), *indices, **params), 0
+    return scatter_p(x, update, iota(indices[0].shape), *indices, **params), 0

@@ -7,19 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import primitives as prims
 from ferrule.core.array import Array, HostArray
 from ferrule.core.primitive import Operands, Tangents
 from ferrule.core.types import BOOL
-from ferrule.primitives.elementwise import (
-    ANY,
-    BITS,
-    FLOAT,
-    INTEGER,
-    ORDERED,
-    Composite,
-    Elementwise,
-)
+from ferrule.primitives.broadcasting import broadcast_to
+from ferrule.primitives.checks import ANY, BITS, FLOAT, INTEGER, ORDERED
+from ferrule.primitives.elementwise import Composite, Elementwise
 
 
 def _comparison(name: str, impl: Callable[..., Any], kinds: str) -> Elementwise:
@@ -54,7 +47,7 @@ select: Elementwise = Elementwise(
 
 def _select_jvp(primals: Operands, tangents: Tangents, **local: bool) -> tuple[Array, Array]:
     out = select(*primals, **local)
-    on_true, on_false = (0 if t is None else prims.broadcast_to(t, out.shape) for t in tangents[1:])
+    on_true, on_false = (0 if t is None else broadcast_to(t, out.shape) for t in tangents[1:])
     return out, select(primals[0], on_true, on_false, **local)
 
 
@@ -82,7 +75,7 @@ stop_gradient = Elementwise("stop_gradient", lambda x: x, ANY, None)
 # `with_derivative_of(value, formula)` is `value`, differentiated and transposed as `formula`.
 with_derivative_of = Composite(
     "with_derivative_of",
-    lambda value, formula: prims.broadcast_to(value, value.shape or formula.shape),
+    lambda value, formula: broadcast_to(value, value.shape or formula.shape),
     ANY,
     None,
     lambda t, *_: t,

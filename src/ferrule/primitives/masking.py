@@ -8,12 +8,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape
 from ferrule.core.primitive import Builtin, LinearOperands, Params, Primitive
 from ferrule.core.trace import Tracer
 from ferrule.core.types import BOOL, INDEX, Linear
+from ferrule.primitives.broadcasting import (
+    broadcast_in_dim,
+    broadcast_in_dim_p,
+    broadcast_to,
+    reduce_sum,
+    repeated_axes,
+)
+from ferrule.primitives.conversion import convert
 from ferrule.primitives.cotangents import (
     Choice,
     Cotangent,
@@ -24,12 +31,19 @@ from ferrule.primitives.cotangents import (
     plain,
     unmasked,
 )
+from ferrule.primitives.creation import full
+from ferrule.primitives.elementwise import not_linear
 from ferrule.primitives.fourier import fft_p
+from ferrule.primitives.indexing import gather_p, scatter_p
 from ferrule.primitives.linalg.functions import frechet, lyapunov
 from ferrule.primitives.linalg.lu import solve_p
 from ferrule.primitives.linalg.triangular import triangular_solve_p
-from ferrule.primitives.products import free_axes
-from ferrule.primitives.shapes import repeated_axes
+from ferrule.primitives.logic import gt, select
+from ferrule.primitives.products import dot_general_p, free_axes
+from ferrule.primitives.reductions import reduce_max
+from ferrule.primitives.sequences import cumsum_p
+from ferrule.primitives.shapes import reshape, transpose
+from ferrule.primitives.windows import slice_p, update_slice_p
 
 
 def transpose_builtin(
@@ -72,7 +86,7 @@ def _read(
     value, *others = rule(plain(cotangent), *operands, **params)
 
     def mask_from(source: Mask | None) -> Mask:
-        is_window = primitive is prims.slice_p and source is None
+        is_window = primitive is slice_p and source is None
         window = Windows.of_slice(shape, **params) if is_window else None
         return window or _moved(rule, cotangent._replace(mask=source), operands, params, 0)
 
@@ -110,7 +124,7 @@ def _moved(
     booleans = [Linear(x.shape, BOOL) if x.dtype.kind in "fc" else x for x in operands]
 
     def compute(*mask: Array) -> Array:
-        whole = prims.broadcast_to(mask[0], shape) if mask else prims.full(shape, True, BOOL)
+        whole = broadcast_to(mask[0], shape) if mask else full(shape, True, BOOL)
         return rule(whole, *booleans, **params)[position]
 
     sources = [] if cotangent.mask is None else [cotangent.mask]
@@ -148,11 +162,9 @@ def _summed(cotangent: Cotangent, axes: Sequence[int], shape: Shape) -> Cotangen
     mask = cotangent.mask
     if mask is not None and not mask.scalar:
         cotangent = cotangent.apply() if axes else cotangent
-        mask = Mask(
-            lambda m: prims.reshape(prims.reduce_max(m, axes), shape), mask, scalar=not shape
-        )
+        mask = Mask(lambda m: reshape(reduce_max(m, axes), shape), mask, scalar=not shape)
         mask = mask.unless_full() if axes else mask
-    value = prims.reshape(prims.reduce_sum(cotangent.value, axes), shape)
+    value = reshape(reduce_sum(cotangent.value, axes), shape)
     return Cotangent(value, mask, cotangent.applied)
 
 
@@ -185,7 +197,7 @@ def _running_sum(
     assert mask is not None
 
     def reached(m: Array) -> Array:
-        return prims.gt(rule(prims.convert(m, INDEX), *operands, **params)[0], 0)
+        return gt(rule(convert(m, INDEX), *operands, **params)[0], 0)
 
     (value,) = rule(plain(cotangent), *operands, **params)
     return [Cotangent(value, mask if mask.scalar else Mask(reached, mask, scalar=False))]
@@ -209,7 +221,7 @@ def _product(
     side = int(isinstance(operands[0], Linear))
     known = operands[side]
     if not isinstance(known, Array):
-        raise prims.not_linear("a product")
+        raise not_linear("a product")
     shapes, batch = [x.shape for x in operands], numbers[1]
     free = [free_axes(len(shape), n, numbers) for n, shape in enumerate(shapes)]
     first_column = len(batch[0]) + len(free[0])
@@ -220,14 +232,14 @@ def _product(
         order = sorted(range(len(axes)), key=axes.__getitem__)
 
         def compute(m: Array) -> Array:
-            used = prims.transpose(prims.reduce_max(m, in_result[1 - side]), order)
-            return prims.broadcast_in_dim(used, shape, sorted(axes))
+            used = transpose(reduce_max(m, in_result[1 - side]), order)
+            return broadcast_in_dim(used, shape, sorted(axes))
 
         return Mask(compute, mask, scalar=not shape, static=can_be_static(shape)).unless_full()
 
     cleared, passed = list(operands), rows_used(1 - side)
     if used := rows_used(side):
-        cleared[side] = prims.select(used.array, known, 0)
+        cleared[side] = select(used.array, known, 0)
     results = rule(plain(cotangent), *cleared, **params)
     return [None if x is None else Cotangent(x, passed) for x in results]
 
@@ -246,7 +258,7 @@ def _mixing(axes_of: Callable[[int, Params], Sequence[int]]) -> Through:
             shape, kept = value.shape, [axis for axis in range(rank) if axis not in mixed]
 
             def compute(m: Array) -> Array:
-                return prims.broadcast_in_dim(prims.reduce_max(m, mixed), shape, kept)
+                return broadcast_in_dim(reduce_max(m, mixed), shape, kept)
 
             mask = coarse
             if mask is not None and not mask.scalar:
@@ -261,19 +273,19 @@ def _mixing(axes_of: Callable[[int, Params], Sequence[int]]) -> Through:
 
 Through = Callable[[Builtin, Cotangent, LinearOperands, Params], Cotangents]
 _MAKING: dict[Primitive, Through] = {
-    prims.select: _select,
-    prims.slice_p: _read,
-    prims.gather_p: _read,
-    prims.update_slice_p: _update,
-    prims.scatter_p: _update,
+    select: _select,
+    slice_p: _read,
+    gather_p: _read,
+    update_slice_p: _update,
+    scatter_p: _update,
 }
 # By a primitive's `flow`, or else by itself.
 _PASSING: dict[str | Primitive, Through] = {
     "elementwise": _elementwise,
     "rearranging": _rearranging,
-    prims.broadcast_in_dim_p: _broadcast,
-    prims.cumsum_p: _running_sum,
-    prims.dot_general_p: _product,
+    broadcast_in_dim_p: _broadcast,
+    cumsum_p: _running_sum,
+    dot_general_p: _product,
     **dict.fromkeys([solve_p, triangular_solve_p], _mixing(lambda rank, _: [rank - 2])),
     **dict.fromkeys([frechet, lyapunov], _mixing(lambda rank, _: [rank - 2, rank - 1])),
     fft_p: _mixing(lambda _, params: params["axes"]),

@@ -13,12 +13,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.primitive import Axes, Builtin, Operands, Tangents
 from ferrule.core.types import Linear, ShapedArray
 from ferrule.primitives.checks import require_axes, require_same_dtype, shape_error
-from ferrule.primitives.shapes import inverse_permutation, past_batch
+from ferrule.primitives.elementwise import add_any, not_linear
+from ferrule.primitives.shapes import inverse_permutation, past_batch, transpose
 
 AxisPairs: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
 DimensionNumbers: TypeAlias = tuple[AxisPairs, AxisPairs]
@@ -81,12 +81,12 @@ def _dot_jvp(
 ) -> tuple[Array, Array]:
     left, right = primals
     out = dot_general(left, right, *dimension_numbers)
-    shares = [
+    terms = [
         dot_general(a, b, *dimension_numbers)
         for a, b in ((tangents[0], right), (left, tangents[1]))
         if a is not None and b is not None
     ]
-    return out, reduce(prims.add_any, shares)
+    return out, reduce(add_any, terms)
 
 
 dot_general_p.def_jvp(_dot_jvp, symbolic_zeros=True)
@@ -99,7 +99,7 @@ def _dot_transpose(
     side = 0 if isinstance(operands[0], Linear) else 1
     known = operands[1 - side]
     if isinstance(known, Linear):
-        raise prims.not_linear("a product")
+        raise not_linear("a product")
     summed, batch = dimension_numbers
     free = [free_axes(x.ndim, i, dimension_numbers) for i, x in enumerate(operands)]
     # The operand's summed axes come back in the order that the known operand holds them.
@@ -109,11 +109,11 @@ def _dot_transpose(
     if side == 0:
         pairs = range(first_right, cotangent.ndim), free[1]
         result = dot_general(cotangent, known, pairs, (leading, batch[1]))
-        return prims.transpose(result, inverse_permutation([*batch[0], *free[0], *restored])), None
+        return transpose(result, inverse_permutation([*batch[0], *free[0], *restored])), None
     result = dot_general(
         known, cotangent, (free[0], range(len(leading), first_right)), (batch[0], leading)
     )
-    return None, prims.transpose(result, inverse_permutation([*batch[1], *restored, *free[1]]))
+    return None, transpose(result, inverse_permutation([*batch[1], *restored, *free[1]]))
 
 
 @dot_general_p.def_batching

@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.dims import maximum
 from ferrule.core.primitive import Axes, Builtin, Operands, Tangents
 from ferrule.core.types import INDEX, Linear, ShapedArray
-from ferrule.primitives.checks import require_axes, require_kind
-from ferrule.primitives.elementwise import ANY, NUMBER
-from ferrule.primitives.shapes import batch_at, batch_size, def_linear_jvp
+from ferrule.primitives.arithmetic import mul
+from ferrule.primitives.broadcasting import batch_at, batch_size
+from ferrule.primitives.checks import ANY, NUMBER, require_axes, require_kind
+from ferrule.primitives.creation import full, instantiate
+from ferrule.primitives.elementwise import add_any, not_linear
+from ferrule.primitives.shapes import def_linear_jvp
+from ferrule.primitives.windows import slice_axis, update_slice
 
 
 def along_axis_primitive(name: str, kinds: str, dtype: np.dtype[Any] | None = None) -> Builtin:
@@ -65,8 +68,8 @@ def shifted(x: Array, axis: int, distance: int, reverse: bool, fill: int) -> Arr
     size = maximum(length - distance, 0)
     source, target = (length - size, 0) if reverse else (0, length - size)
     starts = [target if a == axis else 0 for a in range(x.ndim)]
-    kept = prims.slice_axis(x, axis, source, size)
-    return prims.update_slice(prims.full(x.shape, fill, x.dtype), kept, starts)
+    kept = slice_axis(x, axis, source, size)
+    return update_slice(full(x.shape, fill, x.dtype), kept, starts)
 
 
 @cumsum_p.def_transpose
@@ -81,7 +84,7 @@ def _cumprod_jvp(
     # The product rule, step by step: it never divides, so zeros are safe.
     (x,), (tangent,) = primals, tangents
     out = cumprod(x, axis, reverse)
-    terms = prims.mul(tangent, shifted(out, axis, 1, reverse, fill=1))
+    terms = mul(tangent, shifted(out, axis, 1, reverse, fill=1))
     return out, recurrence_p(x, terms, axis=axis, reverse=reverse)
 
 
@@ -108,9 +111,9 @@ def _recurrence_jvp(
     primals: Operands, tangents: Tangents, *, axis: int, reverse: bool
 ) -> tuple[Array, Array]:
     out = recurrence_p(*primals, axis=axis, reverse=reverse)
-    terms = prims.instantiate(tangents[1], out)
+    terms = instantiate(tangents[1], out)
     if tangents[0] is not None:
-        terms = prims.add_any(terms, prims.mul(tangents[0], shifted(out, axis, 1, reverse, fill=0)))
+        terms = add_any(terms, mul(tangents[0], shifted(out, axis, 1, reverse, fill=0)))
     return out, recurrence_p(primals[0], terms, axis=axis, reverse=reverse)
 
 
@@ -122,7 +125,7 @@ def _recurrence_transpose(
     cotangent: Array, a: Array | Linear, b: Linear, *, axis: int, reverse: bool
 ) -> tuple[None, Array]:
     if isinstance(a, Linear):
-        raise prims.not_linear("cumprod")
+        raise not_linear("cumprod")
     following = shifted(a, axis, 1, not reverse, fill=0)
     return None, recurrence_p(following, cotangent, axis=axis, reverse=not reverse)
 

@@ -9,11 +9,31 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim, Size
-from ferrule.primitives.creation import requiring
+from ferrule.core.errors import ShapeError
+from ferrule.core.source import located
+from ferrule.core.types import is_inexact
+from ferrule.primitives.conversion import convert
+from ferrule.primitives.elementwise import dimension_p
+from ferrule.primitives.logic import bitwise_xor, eq, select
+from ferrule.primitives.windows import slice_axis
+
+
+def requiring(x: Array, slack: Size, complaint: str) -> Array:
+    """`x`, provided that `slack` is not negative; otherwise the `complaint` is raised.
+
+    A symbolic `slack` is checked before a compiled function starts, if it makes any use of `x`.
+    """
+    if dims.lower_bound(slack) >= 0:
+        return x
+    if dims.upper_bound(slack) < 0:
+        raise ShapeError(located(complaint))
+    zero = dimension_p.bind(size=dims.condition(slack, located(complaint)))
+    if is_inexact(x.dtype):
+        return select(eq(zero, 0), x, math.nan)
+    return bitwise_xor(x, convert(zero, x.dtype))
 
 
 def with_valid_shape(x: Array, sizes: Sequence[Size] | None = None) -> Array:
@@ -30,7 +50,7 @@ def with_size(x: Array, axis: int, size: Size) -> Array:
     if own == size:
         return x
     complaint = f"the sizes {own} and {size} must be equal here. Pass arrays for which they are."
-    return requiring(prims.slice_axis(x, axis, 0, size), -abs(own - size), complaint)
+    return requiring(slice_axis(x, axis, 0, size), -abs(own - size), complaint)
 
 
 def reconciled(

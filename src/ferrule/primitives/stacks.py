@@ -14,10 +14,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ferrule import primitives as prims
 from ferrule.core.array import Array, HostArray
 from ferrule.core.primitive import Operands, Primitive, Tangents
 from ferrule.core.types import INDEX, OPAQUE, Linear, ShapedArray, is_inexact
+from ferrule.primitives.creation import instantiate
 from ferrule.primitives.opaque import Stack, as_opaque
 
 STACK = ShapedArray((), OPAQUE)
@@ -71,7 +71,7 @@ def _push_jvp(primals: Operands, tangents: Tangents) -> tuple[Array, Array | Non
     arena, stack, row = primals
     if not is_inexact(row.dtype):
         return push_p(*primals), None
-    return push_p(*primals), push_p(arena, *map(prims.instantiate, tangents[1:], (stack, row)))
+    return push_p(*primals), push_p(arena, *map(instantiate, tangents[1:], (stack, row)))
 
 
 @pop_p.def_jvp(symbolic_zeros=True)

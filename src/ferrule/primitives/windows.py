@@ -1,4 +1,4 @@
-"""Reading and updating a regular window of an array.
+"""Reading and updating a regular window of an array, and joining arrays end to end.
 
 Along each axis a window has a start, a size and a positive stride. A start of None is given by
 the next scalar operand instead, and is clamped so that the window fits.
@@ -12,13 +12,17 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size, upper_bound
 from ferrule.core.primitive import Axes, Builtin, Operands, Tangents
 from ferrule.core.types import INDEX, Linear, ShapedArray
-from ferrule.primitives.checks import require_indices, require_same_dtype, shape_error
-from ferrule.primitives.shapes import batch_at, batch_size, def_linear_jvp
+from ferrule.primitives.arithmetic import add, maximum, minimum, mul
+from ferrule.primitives.broadcasting import batch_at, batch_size, broadcast_in_dim
+from ferrule.primitives.checks import require_axes, require_indices, require_same_dtype, shape_error
+from ferrule.primitives.creation import full, instantiate, iota
+from ferrule.primitives.elementwise import scalar
+from ferrule.primitives.indexing import gather, scatter
+from ferrule.primitives.shapes import def_linear_jvp, moveaxis
 
 Starts: TypeAlias = "tuple[Size | None, ...]"
 Strides: TypeAlias = tuple[int, ...]
@@ -121,12 +125,10 @@ def _window_indices(
     for axis, (start, stride) in enumerate(zip(starts[:rank], strides, strict=False)):
         if isinstance(start, Array):
             limit = last_start(shape[axis], sizes[axis], stride)
-            first = prims.broadcast_in_dim(
-                prims.maximum(prims.minimum(start, limit), 0), batched, (0,)
-            )
+            first = broadcast_in_dim(maximum(minimum(start, limit), 0), batched, (0,))
         else:
-            first = prims.scalar(start, INDEX)
-        indices.append(prims.add(first, prims.mul(prims.iota(batched, axis + 1), stride)))
+            first = scalar(start, INDEX)
+        indices.append(add(first, mul(iota(batched, axis + 1), stride)))
     return indices
 
 
@@ -145,7 +147,7 @@ def _slice_type(x: ShapedArray, *traced: ShapedArray, **window: Any) -> ShapedAr
 def _slice_transpose(
     cotangent: Array, x: Linear, *traced: Array, starts: Starts, sizes: Shape, strides: Strides
 ) -> list[Array | None]:
-    zeros = prims.full(x.shape, 0, cotangent.dtype)
+    zeros = full(x.shape, 0, cotangent.dtype)
     return [update_slice(zeros, cotangent, _merge(traced, starts), strides)] + [None] * len(traced)
 
 
@@ -159,11 +161,13 @@ def _slice_batch(
         every = _insert(_merge(traced, starts), axis, 0)
         return slice(x, every, _insert(sizes, axis, size), _insert(strides, axis, 1)), axis
     every = _merge([batch_at(s, a, size) for s, a in zip(traced, start_axes, strict=True)], starts)
-    if axis is None:  # were `x` broadcast, each lane would have a cotangent as large as all of it
-        return prims.gather(x, _window_indices(x.shape, size, every, sizes, strides)), 0
-    x = prims.moveaxis(x, axis, 0)
+    if (
+        axis is None
+    ):  # were `x` broadcast, each example would have a cotangent as large as all of it
+        return gather(x, _window_indices(x.shape, size, every, sizes, strides)), 0
+    x = moveaxis(x, axis, 0)
     indices = _window_indices(x.shape[1:], size, every, sizes, strides)
-    return prims.gather(x, [prims.iota(indices[0].shape), *indices]), 0
+    return gather(x, [iota(indices[0].shape), *indices]), 0
 
 
 def _insert(items: Sequence[Any], position: int, item: Any) -> list[Any]:
@@ -203,7 +207,7 @@ def _update_slice_jvp(primals: Operands, tangents: Tangents, **params: Any) -> t
     out = update_slice_p(*primals, **params)
     if params["combine"] == "add" and tangents[0] is not None and tangents[1] is None:
         return out, tangents[0]
-    filled = map(prims.instantiate, tangents[:2], primals[:2])
+    filled = map(instantiate, tangents[:2], primals[:2])
     return out, update_slice_p(*filled, *primals[2:], **params)
 
 
@@ -227,7 +231,7 @@ def _update_slice_transpose(
     if isinstance(x, Linear):
         results[0] = cotangent
         if combine == "set":
-            zeros = prims.full(update.shape, 0, cotangent.dtype)
+            zeros = full(update.shape, 0, cotangent.dtype)
             results[0] = update_slice(cotangent, zeros, every, strides)
     return results
 
@@ -249,6 +253,61 @@ def _update_slice_batch(
         return update_slice(x, update, every, _insert(strides, axis, 1), combine), axis
     x, update, *traced = (batch_at(a, axis, size) for a, axis in zip(operands, axes, strict=True))
     indices = _window_indices(x.shape[1:], size, _merge(traced, starts), update.shape[1:], strides)
-    return prims.scatter(
-        x, update, [prims.iota(indices[0].shape), *indices], combine, unique=True
-    ), 0
+    return scatter(x, update, [iota(indices[0].shape), *indices], combine, unique=True), 0
+
+
+# --- concatenate
+
+concatenate_p = Builtin("concatenate", flow="rearranging")
+
+
+def concatenate(pieces: Operands, axis: int) -> Array:
+    return pieces[0] if len(pieces) == 1 else concatenate_p(*pieces, axis=axis)
+
+
+@concatenate_p.def_impl
+def _concatenate(*pieces: np.ndarray, axis: int) -> np.ndarray:
+    return np.concatenate(pieces, axis)
+
+
+@concatenate_p.def_abstract_eval
+def _concatenate_type(*pieces: ShapedArray, axis: int) -> ShapedArray:
+    require_same_dtype("concatenate", pieces)
+    require_axes("concatenate", pieces[0], [axis])
+    before, after = pieces[0].shape[:axis], pieces[0].shape[axis + 1 :]
+    for piece in pieces:
+        if piece.ndim <= axis or piece.shape != (*before, piece.shape[axis], *after):
+            raise shape_error(
+                f"arrays of shapes {pieces[0].shape} and {piece.shape} cannot be joined along "
+                f"axis {axis}. Make their other axes match."
+            )
+    length = sum(piece.shape[axis] for piece in pieces)
+    return ShapedArray((*before, length, *after), pieces[0].dtype)
+
+
+def _concatenate_jvp(primals: Operands, tangents: Tangents, *, axis: int) -> tuple[Array, Array]:
+    filled = list(map(instantiate, tangents, primals))
+    return concatenate(primals, axis), concatenate(filled, axis)
+
+
+concatenate_p.def_jvp(_concatenate_jvp, symbolic_zeros=True)
+
+
+@concatenate_p.def_transpose
+def _concatenate_transpose(
+    cotangent: Array, *pieces: Array | Linear, axis: int
+) -> list[Array | None]:
+    cotangents: list[Array | None] = []
+    start: Size = 0
+    for piece in pieces:
+        size, linear = piece.shape[axis], isinstance(piece, Linear)
+        cotangents.append(slice_axis(cotangent, axis, start, size) if linear else None)
+        start += size
+    return cotangents
+
+
+@concatenate_p.def_batching
+def _concatenate_batch(operands: Operands, axes: Axes, *, axis: int) -> tuple[Array, int]:
+    size = batch_size(operands, axes)
+    pieces = [batch_at(x, a, size) for x, a in zip(operands, axes, strict=True)]
+    return concatenate(pieces, axis + 1), 0

@@ -15,7 +15,8 @@ from ferrule.core.types import as_dtype
 from ferrule.numpy.arguments import as_shape
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import FLOAT64, common_shape, stretch
-from ferrule.primitives.checks import checked, require_kind
+from ferrule.primitives.checks import require_kind
+from ferrule.primitives.value_checks import checked
 from ferrule.typing import ArrayLike
 
 

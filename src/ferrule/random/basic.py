@@ -16,7 +16,7 @@ from ferrule.core.types import real_dtype
 from ferrule.numpy.arguments import as_shape
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import FLOAT64, stretch
-from ferrule.primitives.checks import checked
+from ferrule.primitives.value_checks import checked
 from ferrule.random.arguments import dtype_of_kind, float_dtype, require, require_ordered
 from ferrule.random.keys import SECOND_DRAW, UINT32, UINT64, draw, to_unit
 

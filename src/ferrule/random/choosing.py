@@ -14,9 +14,9 @@ from ferrule.lax import top_k
 from ferrule.numpy.arguments import as_axis, as_length, as_shape
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import FLOAT64, stretch
-from ferrule.primitives.checks import checked, shape_error
-from ferrule.primitives.creation import requiring
-from ferrule.primitives.size_checks import with_size
+from ferrule.primitives.checks import shape_error
+from ferrule.primitives.size_checks import requiring, with_size
+from ferrule.primitives.value_checks import checked
 from ferrule.random.basic import randint
 from ferrule.random.continuous import gumbel
 from ferrule.random.keys import draw, key_data, open_unit

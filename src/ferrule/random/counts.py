@@ -17,8 +17,9 @@ from ferrule.core.array import Array
 from ferrule.numpy.arguments import as_shape
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import FLOAT64, common_shape
-from ferrule.primitives.checks import checked, shape_error
+from ferrule.primitives.checks import shape_error
 from ferrule.primitives.special.gamma_function import gammaln
+from ferrule.primitives.value_checks import checked
 from ferrule.random.arguments import dtype_of_kind, parameters, require
 from ferrule.random.basic import normal
 from ferrule.random.continuous import exponential

@@ -28,8 +28,8 @@ from ferrule.numpy.arguments import (
 from ferrule.numpy.conversion import to_array
 from ferrule.numpy.promotion import common_shape, promote, promote_inexact
 from ferrule.primitives.checks import shape_error
-from ferrule.primitives.creation import requiring
 from ferrule.primitives.linalg.stacks import conjugated
+from ferrule.primitives.size_checks import requiring
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve"]
 

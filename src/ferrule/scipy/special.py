@@ -107,7 +107,7 @@ def _published(operation: Callable[..., Array], name: str, arity: int) -> Callab
 
 
 def _public(primitive: prims.Elementwise) -> Callable[..., Array]:
-    return _published(primitive, primitive.name, len(primitive.slopes))
+    return _published(primitive, primitive.name, primitive.arity)
 
 
 def _of_order(primitive: prims.Elementwise, order: int) -> Callable[..., Array]:

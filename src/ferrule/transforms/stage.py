@@ -18,7 +18,7 @@ from ferrule.core.source import at_source, current_source, located
 from ferrule.core.trace import EAGER, Trace, Tracer, escaped, mark_arguments, under
 from ferrule.core.types import ShapedArray
 from ferrule.core.updates import note_uses
-from ferrule.primitives.creation import dimension_p
+from ferrule.primitives.elementwise import dimension_p
 
 
 class StagedTracer(Tracer):

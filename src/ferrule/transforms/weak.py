@@ -10,7 +10,7 @@ from ferrule import primitives as prims
 from ferrule.core.array import Array, with_weak
 from ferrule.core.source import located
 from ferrule.core.types import INDEX
-from ferrule.primitives.checks import checked
+from ferrule.primitives.value_checks import checked
 from ferrule.transforms.origins import range_of
 
 _KIND_RANKS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}

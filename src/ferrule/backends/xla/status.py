@@ -22,7 +22,7 @@ from ferrule.core.program import Equation, Program, all_equations, regions
 from ferrule.core.source import Source, at_source, current_source
 from ferrule.core.types import INDEX, ShapedArray
 from ferrule.primitives.cuda import cuda_call_p
-from ferrule.primitives.indexing import Subject, index_error
+from ferrule.primitives.value_checks import Subject, index_error
 from ferrule.transforms.stage import StagingTrace, stage_closed
 
 T = TypeVar("T")

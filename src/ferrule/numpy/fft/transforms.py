@@ -26,9 +26,9 @@ from ferrule.numpy.arguments import (
 )
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import inexact_dtype
-from ferrule.primitives.creation import requiring
 from ferrule.primitives.fourier import fft_p
 from ferrule.primitives.linalg.stacks import conjugated
+from ferrule.primitives.size_checks import requiring
 
 _FORWARD_SCALINGS = {None: 0, "backward": 0, "ortho": 0.5, "forward": 1}
 

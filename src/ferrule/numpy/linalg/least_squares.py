@@ -22,10 +22,11 @@ from ferrule.numpy.linalg.decompositions import svd
 from ferrule.numpy.linalg.operands import as_floating, as_hermitian, as_matrices
 from ferrule.numpy.logic import where
 from ferrule.numpy.shapes import with_rank
-from ferrule.primitives.checks import checked, shape_error
+from ferrule.primitives.checks import shape_error
 from ferrule.primitives.linalg import scaling, stacks
 from ferrule.primitives.linalg.stacks import adjoint, as_column
 from ferrule.primitives.linalg.svd import svd_p
+from ferrule.primitives.value_checks import checked
 from ferrule.transforms.custom.functions import custom_jvp
 
 

@@ -16,6 +16,7 @@ from ferrule import primitives as prims
 from ferrule.core.array import Array, HostArray
 from ferrule.core.primitive import Operands, Tangents
 from ferrule.core.types import INDEX, real_dtype
+from ferrule.primitives.arithmetic import numpy_ldexp
 from ferrule.primitives.linalg import stacks
 
 
@@ -77,13 +78,7 @@ def ldexp(x: Array, power: Array) -> Array:
     return ldexp_p(stacks.per_matrix(power, x.shape), x)
 
 
-@ldexp_p.def_impl
-def _host_ldexp(power: np.ndarray, x: np.ndarray) -> np.ndarray:
-    if x.dtype.kind != "c":
-        return np.ldexp(x, power)
-    result = np.empty_like(x)
-    result.real, result.imag = np.ldexp(x.real, power), np.ldexp(x.imag, power)
-    return result
+ldexp_p.def_impl(lambda power, x: numpy_ldexp(x, power))
 
 
 @ldexp_p.def_lowering

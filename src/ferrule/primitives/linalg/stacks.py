@@ -15,8 +15,8 @@ from ferrule.core.memory import require_memory
 from ferrule.core.primitive import Axes, Builtin, Operands
 from ferrule.core.trace import EAGER, active_trace
 from ferrule.core.types import Linear, ShapedArray
-from ferrule.primitives.checks import shape_error
-from ferrule.primitives.elementwise import INEXACT, Elementwise
+from ferrule.primitives.checks import INEXACT, shape_error
+from ferrule.primitives.elementwise import Elementwise
 
 INT32 = np.dtype(np.int32)
 

@@ -18,7 +18,8 @@ import numpy as np
 from ferrule import primitives as prims
 from ferrule.core.array import Array, HostArray
 from ferrule.core.primitive import Operands, Tangents
-from ferrule.primitives.elementwise import INEXACT, Elementwise, Slope
+from ferrule.primitives.checks import INEXACT
+from ferrule.primitives.elementwise import Elementwise, TangentRule
 from ferrule.primitives.linalg import stacks
 from ferrule.primitives.linalg.stacks import above, adjoint, as_column, as_row, rows, transposed
 
@@ -122,9 +123,9 @@ def _tied_jvp(primals: Operands, tangents: Sequence[Array]) -> tuple[Array, Arra
     return _marked(ties._replace(wild=ties.lost & on_vectors), primals[-1], tangents[-1], False)
 
 
-def _identity(name: str, *slopes: Slope) -> Elementwise:
+def _identity(name: str, *rules: TangentRule) -> Elementwise:
     """It gives its last operand. The first is a mask, which only its derivatives read."""
-    primitive = Elementwise(name, lambda *xs: xs[-1], INEXACT, None, *slopes, predicates=1)
+    primitive = Elementwise(name, lambda *xs: xs[-1], INEXACT, None, *rules, predicates=1)
     primitive.def_lowering(lambda *xs: xs[-1])
     return primitive
 

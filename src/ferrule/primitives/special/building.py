@@ -13,7 +13,8 @@ from ferrule.core.array import Array, HostArray, as_array
 from ferrule.core.primitive import Operands, Tangents
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, under
-from ferrule.primitives.elementwise import FLOAT, Elementwise
+from ferrule.primitives.checks import FLOAT
+from ferrule.primitives.elementwise import Elementwise
 from ferrule.system.loading import load
 
 Formula: TypeAlias = Callable[..., Array]

@@ -9,7 +9,8 @@ import numpy as np
 from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.primitives import Elementwise, select
-from ferrule.primitives.elementwise import FLOAT, Composite
+from ferrule.primitives.checks import FLOAT
+from ferrule.primitives.elementwise import Composite
 from ferrule.primitives.special.building import Derivative, Formula, Special, polynomial
 
 

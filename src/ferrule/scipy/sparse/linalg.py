@@ -20,7 +20,8 @@ from ferrule.core.types import INDEX
 from ferrule.lax.implicit import promoted_by
 from ferrule.numpy.arguments import as_integer
 from ferrule.numpy.promotion import FLOAT64
-from ferrule.primitives.checks import checked, require_kind, shape_error
+from ferrule.primitives.checks import require_kind, shape_error
+from ferrule.primitives.value_checks import checked
 from ferrule.scipy.sparse import methods
 from ferrule.scipy.sparse.direct import spsolve
 from ferrule.scipy.sparse.methods import Method, Operator, length, plus

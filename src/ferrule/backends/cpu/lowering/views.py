@@ -15,7 +15,8 @@ from ferrule.backends.cpu.lowering.tensors import CHEAP, Tensor, Writer, in_memo
 from ferrule.backends.cpu.math.operations import COST
 from ferrule.core.dims import Shape, Size, product
 from ferrule.core.types import INDEX, ShapedArray
-from ferrule.primitives.shapes import inverse_permutation, repeated_axes
+from ferrule.primitives.broadcasting import repeated_axes
+from ferrule.primitives.shapes import inverse_permutation
 from ferrule.primitives.windows import Starts, Strides, last_start
 
 _GATHER_COST = 8

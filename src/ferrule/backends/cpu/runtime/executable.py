@@ -24,9 +24,9 @@ from ferrule.core.memory import array_bytes, require_countable, require_memory
 from ferrule.core.program import Program
 from ferrule.core.source import at_source
 from ferrule.core.types import ShapedArray
-from ferrule.primitives.indexing import index_error
 from ferrule.primitives.linalg.routines import routine_address
 from ferrule.primitives.opaque import Lifetime, has_opaque, word_type
+from ferrule.primitives.value_checks import index_error
 from ferrule.system.threads import thread_count
 from ferrule.transforms.sized import MOST_REMEMBERED_SIZES, Sizes
 

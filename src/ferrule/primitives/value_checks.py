@@ -1,0 +1,98 @@
+"""Checks that raise when a program runs: of indices, and of any condition on values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from ferrule.core.array import Array, HostArray, concrete, with_weak
+from ferrule.core.dims import Size
+from ferrule.core.primitive import Builtin
+from ferrule.core.source import located
+from ferrule.core.trace import EAGER, under
+from ferrule.core.types import BOOL, INDEX, ShapedArray
+from ferrule.primitives.checks import require_indices
+from ferrule.primitives.conversion import convert
+from ferrule.primitives.elementwise import common_shape, def_elementwise_batching, scalar
+from ferrule.primitives.logic import bitwise_not, eq, select
+from ferrule.primitives.reductions import reduce_max
+
+# --- check_bounds(index, active): only where `active` is true can it raise
+
+check_bounds_p = Builtin("check_bounds")
+def_elementwise_batching(check_bounds_p)
+
+# The number of the axis that is indexed; or, for a check of something other than an index, a
+# hashable function that makes the error from the offending value.
+Subject: TypeAlias = int | Callable[[int], Exception]
+
+
+def check_bounds(index: Array, size: Size, axis: Subject) -> Array:
+    """`index` counted from the start of an axis of `size`; raises IndexError if it is outside."""
+    return check_bounds_p(index, scalar(True, BOOL), size=size, axis=axis)
+
+
+def index_error(lowest: int, highest: int, size: int, axis: Subject) -> Exception:
+    """The error for indices from `lowest` to `highest`, not all of which are in range."""
+    offender = highest if highest >= size else lowest
+    if callable(axis):
+        return axis(offender)
+    return IndexError(
+        located(
+            f"index {offender} is out of range for axis {axis}, which has size {size}. To allow "
+            'it, use .at[] with mode="clip", "fill" or "drop", or ferrule.lenient_indexing(f).'
+        )
+    )
+
+
+@check_bounds_p.def_impl
+def _check_bounds(index: np.ndarray, active: np.ndarray, *, size: int, axis: Subject) -> np.ndarray:
+    index, active = np.broadcast_arrays(index, active)
+    checked = index[active]
+    if checked.size and (checked.min() < -size or checked.max() >= size):
+        raise index_error(int(checked.min()), int(checked.max()), size, axis)
+    return np.where(index < 0, index + size, index)
+
+
+@check_bounds_p.def_abstract_eval
+def _check_bounds_type(
+    index: ShapedArray, active: ShapedArray, *, size: Size, axis: Subject
+) -> ShapedArray:
+    require_indices("check_bounds", [index])
+    return ShapedArray(common_shape("check_bounds", (index, active)), INDEX)
+
+
+# --- Other conditions, as a check that an index is 0
+
+
+def checked(
+    holds: Callable[..., Array],
+    message: str,
+    x: Array,
+    *others: Array,
+    error: type[Exception] = ValueError,
+) -> Array:
+    """`x`, provided that all of `holds(x, *others)` is true; otherwise `error(message)` is raised.
+
+    Compiled code makes the check too, on any back end, if it uses the result or its derivative.
+    """
+    if all(isinstance(each, HostArray) for each in (x, *others)):
+        with under(EAGER):
+            if concrete(holds(x, *others), "a check").all():
+                return x
+    fails = bitwise_not(holds(x, *others))
+    failed = convert(reduce_max(fails, range(fails.ndim)), INDEX)
+    zero = check_bounds(failed, 1, _Complaint(message, error))
+    return with_weak(select(eq(zero, 0), x, scalar(0, x.dtype)), x.weak)
+
+
+@dataclass(frozen=True)
+class _Complaint:
+    message: str
+    error: type[Exception]
+
+    def __call__(self, index: int) -> Exception:
+        return self.error(located(self.message))
