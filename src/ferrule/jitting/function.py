@@ -7,7 +7,19 @@ import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import MethodType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    NamedTuple,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 import numpy as np
 
@@ -48,15 +60,18 @@ class _Prepared(NamedTuple):
 
 
 Ready = TypeVar("Ready")
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+T = TypeVar("T")
 
 
-class Jitted:
+class Jitted(Generic[P, R]):
     """What `jit` returns."""
 
     backend = "cpu"
 
     def __init__(
-        self, function: Callable[..., Any], static: frozenset[int | str], shapes: Any
+        self, function: Callable[..., Any], static: frozenset[int | str], shapes: object
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._static, self._shapes = function, static, shapes
@@ -69,7 +84,11 @@ class Jitted:
     def __repr__(self) -> str:
         return f"jit({function_name(self._function)})"
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., R]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., R]:
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
@@ -81,7 +100,7 @@ class Jitted:
         )
         return name if found is self else (type(self), (self._function, self._static, self._shapes))
 
-    def lower(self, *args: Any, **kwargs: Any) -> Lowered:
+    def lower(self, *args: object, **kwargs: object) -> Lowered:
         """Trace for these arguments, which may be `ShapeDtypeStruct`s, without running."""
         flat, static = self._flatten(args, kwargs)
         traced, sizes = self._trace(flat, static, *abstract_inputs(flat), symbolic=True)
@@ -101,7 +120,7 @@ class Jitted:
             raise ValueError(located(f'only XLA compiles for {platform}. Pass jit backend="xla".'))
         return load("ferrule.backends.cpu.compiler").loop_ir_text(program)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, /, *args: object, **kwargs: object) -> Any:
         if jit_disabled.get():
             return self._function(*args, **kwargs)
         key = None
@@ -145,6 +164,13 @@ class Jitted:
             results, types = executable(captures + operands, sizes)
             return traced.out_tree.unflatten(map(HostArray, results, types))
         return self._bind(traced, sizes, arrays, flat.name)
+
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+
+    else:
+        __call__ = _call
 
     def _remember(self, table: dict[Hashable, Ready], key: Hashable, ready: Ready) -> None:
         if self._patterns is not None and len(table) >= MOST_REMEMBERED_SIZES:
@@ -244,6 +270,23 @@ def _host_operands(leaves: Iterable[Any]) -> tuple[list[np.ndarray] | None, list
     return operands, signature
 
 
+class _Options(TypedDict, total=False):
+    static_argnums: int | Sequence[int] | None
+    static_argnames: str | Iterable[str] | None
+    donate_argnums: int | Sequence[int] | None
+    shapes: object
+    backend: str | None
+    inline: bool
+
+
+class _Decorator(Protocol):
+    def __call__(self, fun: Callable[P, T], /) -> Jitted[P, T]: ...
+
+
+@overload
+def jit(fun: Callable[P, T], /, **options: Unpack[_Options]) -> Jitted[P, T]: ...
+@overload
+def jit(fun: None = None, /, **options: Unpack[_Options]) -> _Decorator: ...
 def jit(
     fun: Callable[..., Any] | None = None,
     /,
@@ -251,7 +294,7 @@ def jit(
     static_argnums: int | Sequence[int] | None = None,
     static_argnames: str | Iterable[str] | None = None,
     donate_argnums: int | Sequence[int] | None = None,
-    shapes: Any = None,
+    shapes: object = None,
     backend: str | None = "cpu",
     inline: bool = False,
 ) -> Any:
