@@ -54,13 +54,13 @@ FAULTS = [
         "*(_row(x, step) for x in xs)",
     ),
     Fault(
-        "A merged nest takes a value from the wrong element",
+        "A fused nest takes a value from the wrong element",
         "cpu/passes/fuse.py",
         "store.indices == expr.args[1:] and store.guard",
         "store.guard",
     ),
     Fault(
-        "A merged nest reads a sum before it is complete",
+        "A fused nest reads a sum before it is complete",
         "cpu/passes/fuse.py",
         "same_element and store.combine is None",
         "same_element",
@@ -84,9 +84,9 @@ FAULTS = [
         "self.axes | other.axes",
     ),
     Fault(
-        "Each tile starts its chunk's sum anew",
+        "Each tile starts its chunk's sum at zero",
         "cpu/passes/tile.py",
-        "s._replace(fresh=False) if s.buffer in reduced else s for s",
+        "s._replace(initialises=False) if s.buffer in reduced else s for s",
         "s for s",
     ),
     Fault(

@@ -1,7 +1,7 @@
-"""The first stage: a program with calls inlined, constants folded and equal operations shared.
+"""The first stage: inlining, constant folding and common-subexpression elimination.
 
 It is a staging trace that looks at each operation before recording it. A loop's body gets a trace
-of its own, which hands whatever does not change from step to step up to its parent.
+of its own, which hoists loop invariants by handing them to its parent.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ class Simplifier(StagingTrace):
         self._shared, self.origins = {}, {}
 
     def simplified(self, program: Program) -> Program:
-        # What is never used must not be what others are recomputed from.
+        # Dead code goes first, or a live value might be rematerialised from a dead one.
         program, _ = dce(program)
         with self:
             inputs = list(map(self.new_input, program.input_types))

@@ -323,7 +323,7 @@ def copied(array: Array) -> Array:
     return array._with_weak(True)._with_weak(False) if array.type.shape else array
 
 
-# While `jit` traces, gives what stands for a NumPy array that each call can pass anew.
+# While `jit` traces, gives what stands for a NumPy array that is passed at each call.
 lending: ContextVar[Callable[[np.ndarray], Array | None] | None] = ContextVar(
     "lending", default=None
 )

@@ -1,6 +1,6 @@
 """Machine code kept on disk, so that another process need not compile it again.
 
-The cache is disposable: whatever goes wrong with it, the code is compiled anew. An entry is named
+The cache is disposable: whatever goes wrong with it, the code is compiled again. An entry is named
 by a digest of all that it depends on, and starts with a digest of its own contents.
 
 Whoever can write an entry can run code in this process. So the folder and the entry are checked

@@ -12,7 +12,7 @@ from ferrule.backends.cpu.ir.printing import format_routine
 from ferrule.backends.cpu.ir.statements import Routine
 from ferrule.backends.cpu.lowering.lower import lower
 from ferrule.backends.cpu.passes.coalesce import coalesce
-from ferrule.backends.cpu.passes.fuse import merge
+from ferrule.backends.cpu.passes.fuse import fuse
 from ferrule.backends.cpu.passes.memory import MemoryPlan, plan_memory, swap_copies
 from ferrule.backends.cpu.passes.repack import repack
 from ferrule.backends.cpu.passes.tile import tile
@@ -28,7 +28,7 @@ from ferrule.core.trace import EAGER, under
 
 PROGRAM_PASSES: tuple[Callable[[Program], Program], ...] = (simplify, erase_opaque, split_complex)
 LOOP_PASSES: tuple[Callable[[Routine], Routine], ...] = (
-    merge,
+    fuse,
     coalesce,
     choose_layouts,
     repack,

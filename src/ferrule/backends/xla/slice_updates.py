@@ -15,7 +15,7 @@ from ferrule.core.array import Array
 from ferrule.core.primitive import Params
 from ferrule.primitives.size_checks import is_symbolic
 
-# A window of under this share of a large array is cheaper to add in place than to pad and add.
+# A window of under this fraction of a large array is cheaper to add in place than to pad and add.
 _LEAST_PADDED_SHARE, _LARGE = 1 / 2, 1024
 _MOST_TILE_WRITES = 16
 

@@ -152,7 +152,7 @@ class _NestEmitter:
         for number, (store, write) in enumerate(zip(self.nest.stores, body.writes, strict=True)):
             if number in self._accumulators:
                 self._accumulate(values, self._accumulators[number], write, store.combine or "")
-            elif self.nest.scatters or (store.combine and not store.fresh):
+            elif self.nest.scatters or (store.combine and not store.initialises):
                 values.write(write, values[write.value], store.combine)
             else:
                 plain.append((write, values[write.value]))
@@ -176,7 +176,7 @@ class _NestEmitter:
         total = self.f.load(self._accumulators.pop(number), Type(scalar_type(dtype), self.lanes))
         if self.lane not in write.address.counters:
             total = values.across_lanes(store.combine, total, dtype)
-        values.write(write, total, None if store.fresh else store.combine)
+        values.write(write, total, None if store.initialises else store.combine)
 
     def _vector_loop(self, depth: int, values: Values, start: Value, stop: Value) -> None:
         """Whole vectors in the largest region take the plain body; all others the masked one."""

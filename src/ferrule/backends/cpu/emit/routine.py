@@ -249,7 +249,7 @@ class _RoutineEmitter:
             self._blame(frame, check)
 
     def _native_calls(self, frame: Frame, call: st.NativeCall, statement: st.Statement) -> None:
-        """`statement` is the call itself, or the tiles that share out its batch."""
+        """`statement` is the call itself, or the tiles that divide its batch among threads."""
         f = frame.function
         f.store(constant(0, I64), frame.header)
         if isinstance(statement, st.Tiles):

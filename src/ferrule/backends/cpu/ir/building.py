@@ -63,9 +63,13 @@ def space_of(shape: Shape, unrolled: Collection[int] | None = None) -> Space:
 
 
 def store(
-    buffer: Buffer, indices: Indices, value: Expr, combine: str | None = None, fresh: bool = False
+    buffer: Buffer,
+    indices: Indices,
+    value: Expr,
+    combine: str | None = None,
+    initialises: bool = False,
 ) -> Store:
-    return Store(buffer, indices, value, ex.in_range(buffer, indices), combine, fresh)
+    return Store(buffer, indices, value, ex.in_range(buffer, indices), combine, initialises)
 
 
 def fill(buffer: Buffer, element: Callable[[Indices], Expr], *sources: Source) -> Nest:

@@ -386,9 +386,9 @@ def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
     pending = list(roots)[::-1]
     while pending:
         expr = pending[-1]
-        waiting = [arg for arg in expr.args if arg not in seen and arg not in known]
-        if waiting:
-            pending += waiting[::-1]
+        unseen = [arg for arg in expr.args if arg not in seen and arg not in known]
+        if unseen:
+            pending += unseen[::-1]
         else:
             seen[pending.pop()] = None
     return list(seen)

@@ -125,7 +125,9 @@ class _Printer:
         for store in nest.stores:
             sign = _INFIX.get(store.combine or "", store.combine or "")
             target = self._element(store.buffer, store.indices, store.guard)
-            lines.append(f"{target} {sign}= {self._texts[store.value]}" + "  # anew" * store.fresh)
+            start = "zero" if store.combine == "add" else "identity"
+            note = f"  # {start}-initialised" * store.initialises
+            lines.append(f"{target} {sign}= {self._texts[store.value]}{note}")
         for counter in reversed(nest.counters):
             span = "tile" if counter is nest.tiled else f"range({counter.extent})"
             lanes = f", {nest.lanes} lanes" if counter is nest.vector else ""

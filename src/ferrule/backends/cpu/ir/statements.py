@@ -73,7 +73,7 @@ class Statement:
 class Store(NamedTuple):
     """`buffer[indices] = value`, or `combine`d into it ("add", "mul", "min" or "max").
 
-    A `fresh` store combines into a buffer that is taken to start at the identity.
+    A store that `initialises` takes the buffer to start at the identity: zero, for a sum.
     """
 
     buffer: Buffer
@@ -81,7 +81,7 @@ class Store(NamedTuple):
     value: Expr
     guard: Expr
     combine: str | None = None
-    fresh: bool = False
+    initialises: bool = False
 
     @property
     def counters(self) -> frozenset[Expr]:

@@ -33,7 +33,7 @@ from ferrule.core.types import INDEX, ShapedArray, real_dtype
 from ferrule.primitives.linalg.routines import MARGIN_SHIFT, Argument, routine_address
 from ferrule.primitives.native import NativeFunction, native_call_p
 
-# Up to this size LAPACK uses one thread, so ours can share out a stack without fighting its own.
+# Up to this size LAPACK uses one thread, so ours can divide a stack without competing with it.
 _LARGEST_SHARED_OUT = 32
 # These details are given when the adapter is called, so one adapter serves every size.
 _SIZED = ("integer", "result", "scratch")

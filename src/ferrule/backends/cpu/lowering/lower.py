@@ -29,7 +29,7 @@ from ferrule.core.types import INDEX, ShapedArray
 from ferrule.primitives.native import native_call_p, native_effect_p
 from ferrule.transforms.dead_code import dce
 
-# Evaluating a tensor recurses into its operands, so long chains are cut. Merging rejoins them.
+# Evaluating a tensor recurses into its operands, so long chains are cut. Fusion rejoins them.
 _MOST_DEPTH = 40
 _LARGE_ARRAY = 4096
 
@@ -114,7 +114,7 @@ class _Block(Writer):
 
         def add_to_total(term: Tensor, to: Destination, axes: Sequence[int] = ()) -> None:
             total = self.buffer_of(values[to.carry])
-            reductions.accumulate(self, total, "add", term, axes, fresh=False, place=to.place)
+            reductions.accumulate(self, total, "add", term, axes, initialises=False, place=to.place)
 
         def add_directly(equation: Equation, to: Destination) -> None:
             operands, params = list(map(read, equation.inputs)), equation.params
@@ -180,7 +180,7 @@ class _Block(Writer):
         return list(map(in_memory, outputs))
 
     def _invariants(self, consts: Sequence[Tensor]) -> list[Tensor]:
-        """A loop reads these at every step, so little more than views stays unstored.
+        """Store what a loop reads at every step, unless it is a view or nearly as cheap.
 
         One operation on a large array is cheaper to repeat than a second large array is to read.
         """
@@ -196,8 +196,8 @@ class _Block(Writer):
         ]
         # Plain copies come last: by then their sources are free to be swapped away.
         changed.sort(key=lambda pair: pair[1].buffer is not None)
-        fresh = [self.copy_of(result) for _, result in changed]
-        for (carry, _), buffer in zip(changed, fresh, strict=True):
+        copies = [self.copy_of(result) for _, result in changed]
+        for (carry, _), buffer in zip(changed, copies, strict=True):
             self.add(building.copy(self.buffer_of(carry), buffer))
 
     def _scan(
@@ -268,7 +268,7 @@ class _Block(Writer):
         selector = self.copy_of(of_scalar(ex.clamp(index.at(()), len(branches) - 1)))
         targets = [Buffer(type.shape, type.dtype) for type in types]
         inputs = [
-            self.stored(x) if _is_kept_or_mended(position, branches) else x
+            self.stored(x) if _passes_through(position, branches) else x
             for position, x in enumerate(operands)
         ]
         cases = []
@@ -281,7 +281,7 @@ class _Block(Writer):
         return list(map(in_memory, targets))
 
 
-def _is_kept_or_mended(position: int, branches: Sequence[Program]) -> bool:
+def _passes_through(position: int, branches: Sequence[Program]) -> bool:
     """Whether a branch returns this operand as it is, and every other one reads it.
 
     It is computed in any case. Stored before the branch, it can be the result with no copy.

@@ -78,7 +78,7 @@ def dot_general(
         return reduce(out, "add", terms, axes, short)
     target = total or Buffer(result.shape, result.dtype)
     if kind is Kind.REDUCTION:
-        accumulate(out, target, "add", terms, axes, fresh=False)
+        accumulate(out, target, "add", terms, axes, initialises=False)
         return None
     # The loop over vectors of columns goes outside the rows, which then share its part of `right`.
     target.keep_row_major()
@@ -88,7 +88,7 @@ def dot_general(
         counters[rank - 1],
     )
     order = (*(c for c in counters[:rank] if c not in (row, column)), column, row, *counters[rank:])
-    store = building.store(target, at[:rank], terms.at(at), "add", fresh=total is None)
+    store = building.store(target, at[:rank], terms.at(at), "add", initialises=total is None)
     panel = column if kind is Kind.PANELS else None
     out.add(Nest(order, (store,), (current_source(),), rows=row, panel=panel))
     return None if total else in_memory(target)

@@ -29,7 +29,7 @@ def reduce(
         if any(x.shape[axis] == 0 for axis in axes):
             nothing = ex.constant(prims.identity(combine, x.dtype), x.dtype)
             return Tensor(shape, x.dtype, lambda at: nothing)
-        accumulate(out, buffer, combine, x, axes, fresh=True)
+        accumulate(out, buffer, combine, x, axes, initialises=True)
         return in_memory(buffer)
     positions = list(itertools.product(*(range(int(x.shape[axis])) for axis in axes)))
 
@@ -52,7 +52,7 @@ def accumulate(
     combine: str,
     x: Tensor,
     axes: Sequence[int],
-    fresh: bool,
+    initialises: bool,
     place: Callable[[Indices], Indices] | None = None,
 ) -> None:
     """Combine `x` over `axes` into `target`, or into the part of it that `place` maps to."""
@@ -61,7 +61,9 @@ def accumulate(
     for at in points:
         kept = tuple(index for axis, index in enumerate(at) if axis not in axes)
         terms.setdefault(place(kept) if place else kept, []).append(x.at(at))
-    stores = (building.store(target, at, _fold(combine, terms[at]), combine, fresh) for at in terms)
+    stores = (
+        building.store(target, at, _fold(combine, terms[at]), combine, initialises) for at in terms
+    )
     out.add(Nest(counters, tuple(stores), (*x.sources, current_source())))
 
 

@@ -21,7 +21,7 @@ from ferrule.core.source import Source
 from ferrule.core.types import INDEX
 
 # Costs are per element, with a load or an addition as 1. Up to this one, computing a value again
-# is no dearer than storing it and reading it back.
+# costs no more than storing it and reading it back.
 CHEAP = 4
 _MOST_SOURCES = 4
 

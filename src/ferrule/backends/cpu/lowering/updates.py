@@ -26,7 +26,7 @@ def covers_most(shape: Shape, window: Shape, strides: Strides) -> bool:
     if any(stride != 1 and size != 1 for stride, size in zip(strides, window, strict=True)):
         return False
     if any(isinstance(when_large(shape[axis] - window[axis]), Dim) for axis in looped):
-        return False  # the window may be any share of the array
+        return False  # the window may be any fraction of the array
     whole, part = (nominal(product(sizes[a] for a in looped)) for sizes in (shape, window))
     return 2 * part > whole
 

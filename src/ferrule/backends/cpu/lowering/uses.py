@@ -74,18 +74,18 @@ class Uses:
 
 def updates_last(equations: Sequence[Equation]) -> Iterator[Equation]:
     """Each update in place waits until it is needed, so that reads of the old array come first."""
-    waiting: dict[Atom, Equation] = {}
+    delayed: dict[Atom, Equation] = {}
     for equation in equations:
         if _works_in_place(equation):
-            waiting[equation.outputs[0]] = equation
+            delayed[equation.outputs[0]] = equation
             continue
         chain = [equation]
         while chain:
-            if needed := next((x for x in chain[-1].inputs if x in waiting), None):
-                chain.append(waiting.pop(needed))
+            if needed := next((x for x in chain[-1].inputs if x in delayed), None):
+                chain.append(delayed.pop(needed))
             else:
                 yield chain.pop()
-    yield from waiting.values()
+    yield from delayed.values()
 
 
 def _works_in_place(equation: Equation) -> bool:

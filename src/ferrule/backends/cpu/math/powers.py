@@ -108,7 +108,7 @@ def _precise_log(x: Lanes) -> tuple[Lanes, Lanes]:
     two_thirds, two_thirds_low = split_constant(Fraction(2, 3), precision, precision)
     cubic, rest = product(cube, two_thirds)
     rest = multiply_add(cube_error, two_thirds, rest)
-    # The slope of 2 atanh(s) is 2 + 2 s**2 + 2 s**4 + ...
+    # The derivative of 2 atanh(s) is 2 + 2 s**2 + 2 s**4 + ...
     rest = multiply_add(s_error, multiply_add(multiply_add(square, square, square), 2, 2), rest)
 
     ln2_high, ln2_low = split_for_exponents(LN2, x)

@@ -1,4 +1,4 @@
-"""Removing copies by giving source and target the same memory.
+"""Copy coalescing: removing copies by giving source and target the same memory.
 
 This is how updates and loop carries come to be in place, and results to be computed where they are
 returned. As in a register allocator, two buffers may be one unless either is written while the
@@ -87,7 +87,9 @@ def _may_overwrite(statement: Statement, target: Buffer, source: Buffer) -> bool
     if not isinstance(statement, Nest) or statement.scatters:
         return False
     stores = [store for store in statement.stores if store.buffer is target]
-    if any(store.fresh or not store.counters.issuperset(statement.counters) for store in stores):
+    if any(
+        store.initialises or not store.counters.issuperset(statement.counters) for store in stores
+    ):
         return False
     written = {store.indices for store in stores}
     return all(load.args[1:] in written for load in statement.loads if load.payload is source)

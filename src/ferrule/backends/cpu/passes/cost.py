@@ -31,7 +31,7 @@ def work(statement: Statement) -> int:
 
 
 def is_a_long_chain(nest: Nest) -> bool:
-    """Whether its operations mostly wait for each other, and leave the processor's units idle."""
+    """Whether its operations mostly depend on each other, so that latency limits its speed."""
     if any(expr.op == "nonnegative" for expr in nest.nodes):
         return False  # edges are masked, and would grow with the vector
     depths: dict[Expr, int] = {}

@@ -1,6 +1,6 @@
-"""Merging nests that run over the same elements, so that values pass between them in registers.
+"""Loop fusion: joining nests over the same elements, so that values pass in registers.
 
-Lowering stores whatever is dear and used twice. This pass takes most of those stores away again,
+Lowering stores whatever is expensive and used twice. This pass removes most of those stores,
 and makes one sweep of sibling loops and sibling reductions that read the same data.
 """
 
@@ -28,20 +28,20 @@ _MOST_ATTEMPTS = 3
 _MOST_NODES = 600
 
 
-def merge(routine: Routine) -> Routine:
-    return _without_dead_stores(replace(routine, body=_merge_block(routine.body)))
+def fuse(routine: Routine) -> Routine:
+    return _without_dead_stores(replace(routine, body=_fuse_block(routine.body)))
 
 
-def _merge_block(block: Block) -> Block:
+def _fuse_block(block: Block) -> Block:
     done: list[Statement] = []
     for statement in block:
-        if not (_mergeable(statement) and _merge_into_earlier(done, statement)):
-            done.append(map_blocks(statement, _merge_block))
+        if not (_fusible(statement) and _fuse_into_earlier(done, statement)):
+            done.append(map_blocks(statement, _fuse_block))
     return tuple(done)
 
 
-def _mergeable(statement: Statement) -> bool:
-    # Copies wait for the pass that removes them. LLVM joins scalar code by itself.
+def _fusible(statement: Statement) -> bool:
+    # Copies are left to `coalesce`, which removes them. Scalar code has no loop to fuse.
     return (
         isinstance(statement, Nest)
         and bool(statement.counters)
@@ -79,20 +79,20 @@ def _claimed(statement: Statement) -> frozenset[Buffer]:
     )
 
 
-def _merge_into_earlier(done: list[Statement], nest: Statement) -> bool:
+def _fuse_into_earlier(done: list[Statement], nest: Statement) -> bool:
     assert isinstance(nest, Nest)
     attempts = 0
     for position in range(len(done) - 1, max(len(done) - _LOOK_BACK, 0) - 1, -1):
         earlier = done[position]
-        if not _mergeable(earlier) or earlier.touches.isdisjoint(nest.touches):
+        if not _fusible(earlier) or earlier.touches.isdisjoint(nest.touches):
             continue
         assert isinstance(earlier, Nest)
         counters = _matching_counters(earlier, nest)
         if counters is None or len(earlier.nodes) + len(nest.nodes) > _MOST_NODES:
             continue
         around = _around(earlier, done[position + 1 :], nest)
-        if around and (merged := _merged(earlier, nest, counters)) is not None:
-            done[position:] = [*around[0], merged, *around[1]]
+        if around and (fused := _fused(earlier, nest, counters)) is not None:
+            done[position:] = [*around[0], fused, *around[1]]
             return True
         if (attempts := attempts + 1) == _MOST_ATTEMPTS:
             break
@@ -148,7 +148,7 @@ def _disjoint(a: Indices, b: Indices) -> bool:
     return any(i.is_constant and j.is_constant and i is not j for i, j in zip(a, b, strict=True))
 
 
-def _merged(earlier: Nest, later: Nest, counters: dict[Expr, Expr]) -> Nest | None:
+def _fused(earlier: Nest, later: Nest, counters: dict[Expr, Expr]) -> Nest | None:
     if not later.writes.isdisjoint(earlier.reads):
         return None
     written: dict[Buffer, list[Store]] = {}

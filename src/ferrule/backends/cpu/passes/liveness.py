@@ -1,4 +1,4 @@
-"""When each buffer's contents matter.
+"""Liveness: when each buffer's contents may still be read.
 
 A buffer belongs to the innermost block that holds all its uses. It is born at the first statement
 there that touches it, so it never carries anything from one run of that block to the next.

@@ -89,7 +89,7 @@ class _Use(NamedTuple):
 def _uses(
     nest: Nest, counter: Expr | None, may_start: Callable[[Buffer], bool]
 ) -> Iterator[tuple[Buffer, _Use]]:
-    """A fresh store counts as accumulating only if it `may_start` the buffer's one sum."""
+    """A store that initialises counts as accumulating only if it `may_start` the buffer's sum."""
 
     def axes(indices: Indices) -> frozenset[tuple[int, Size, Size]]:
         return frozenset(
@@ -101,7 +101,7 @@ def _uses(
     for load in nest.loads:
         yield load.payload, _Use(axes(load.args[1:]), None, False, False)
     for s in nest.stores:
-        combine = s.combine if not s.fresh or may_start(s.buffer) else None
+        combine = s.combine if not s.initialises or may_start(s.buffer) else None
         yield s.buffer, _Use(axes(s.indices), combine, counter is not None, counter is None)
 
 
@@ -115,7 +115,8 @@ class _Group:
     counters: dict[Nest, Expr | None] = field(default_factory=dict)
     uses: dict[Buffer, _Use] = field(default_factory=dict)
     work: int = 0
-    # Statements among the members that must go before them, and how many were looked at in all.
+    # Statements that lay between the members move before the group, or after it. `consumed`
+    # counts those and the members.
     hoisted: list[Statement] = field(default_factory=list)
     deferred: list[Statement] = field(default_factory=list)
     consumed: int = 1
@@ -149,7 +150,8 @@ class _Group:
             return False
         if not any(counters.values()) or 4 * partials > total:
             return False
-        # Small statements do not get to make a large nest share out its sums.
+        # Adding a large reduction to a small group would force partial sums on it, which cost more
+        # than the shared tiles save.
         outweighs = self.members and isinstance(statement, Nest) and total > 8 * self.work
         if outweighs and any(u.is_reduced and not b.on_stack for b, u in changed.items()):
             return False
@@ -190,35 +192,35 @@ class _Plan(NamedTuple):
 
 class _Tiler:
     def __init__(self, routine: Routine) -> None:
-        # Statements that were deep in a group along this extent, for which there was no plan.
+        # Grouping these along this extent has failed already. Trying again would be quadratic.
         self._hopeless: set[tuple[Statement, Size]] = set()
         self._touches = count_touches(routine.body)
         self._live = live_after(routine, frozenset(self._touches))
 
     def block(self, block: Sequence[Statement], least_work: int) -> Block:
         done: list[Statement] = []
-        waiting = list(block)
+        remaining = list(block)
         if any(isinstance(statement, Product) for statement in block):
             least_work = _LEAST_WORK_BESIDE_BLAS
         small: set[Statement] = set()
-        while waiting:
-            if isinstance(call := waiting[0], NativeCall) and call.parallel and call.counters:
-                done.append(_shared_out(call))
-                del waiting[0]
+        while remaining:
+            if isinstance(call := remaining[0], NativeCall) and call.parallel and call.counters:
+                done.append(_across_threads(call))
+                del remaining[0]
                 continue
-            groups = [] if waiting[0] in small else list(self._groups(waiting))
+            groups = [] if remaining[0] in small else list(self._groups(remaining))
             plans = [plan for group in groups if (plan := self._plan(group, least_work))]
             if not plans:
                 self._hopeless.update(
                     (m, g.extent) for g in groups for m in g.members[1:-_MOST_SKIPPED]
                 )
                 small.update(m for g in groups if g.work < least_work for m in g.members[1:])
-                done.append(map_blocks(waiting.pop(0), lambda b: self.block(b, _LEAST_WORK)))
+                done.append(map_blocks(remaining.pop(0), lambda b: self.block(b, _LEAST_WORK)))
                 continue
             plan = max(plans, key=lambda plan: plan.benefit)
             done += self.block(plan.group.hoisted, least_work)
             done += _tiled(plan)
-            waiting[: plan.group.consumed] = plan.group.deferred
+            remaining[: plan.group.consumed] = plan.group.deferred
         return tuple(done)
 
     def _groups(self, statements: Sequence[Statement]) -> Iterator[_Group]:
@@ -319,14 +321,14 @@ class _Tiler:
             limit = max(2, most) if partials > _LEAST_WORK else _MOST_CHUNKS // 4
             chunks = dims.minimum((group.extent + rows - 1) // rows, limit)
         saved = sum(_elements(buffer) for buffer in shrunk)
-        # Few tiles share out badly, and large ones fall out of cache.
+        # Few tiles divide unevenly among threads, and large ones fall out of cache.
         fit = min(1, extent / size / 8) ** 0.1 * min(1, 8 * _TILE_BYTES / (size * row_bytes)) ** 0.1
-        if broken_runs:  # which is worth it only to keep something in cache
+        if broken_runs:  # cutting contiguous runs pays only if a temporary then stays in cache
             fit *= 0.7 if shrunk else 0.4
         return _Plan(group, size, chunks, shrunk, (group.work + saved) * fit)
 
 
-def _shared_out(call: NativeCall) -> Tiles:
+def _across_threads(call: NativeCall) -> Tiles:
     """The items of a batch are independent, and nothing is known of what one costs."""
     longest = max(call.counters, key=lambda counter: nominal(counter.extent))
     chunk = ex.counter(dims.minimum(longest.extent, _MOST_CHUNKS // 4))
@@ -344,16 +346,18 @@ def _tiled(plan: _Plan) -> list[Statement]:
     for buffer, axis in plan.shrunk.items():
         buffer.window = axis, plan.size
     reduced = {buffer: _like(buffer) for buffer, use in group.uses.items() if use.is_reduced}
-    fresh = {s.buffer for nest in group.counters for s in nest.stores if s.fresh}
+    started = {s.buffer for nest in group.counters for s in nest.stores if s.initialises}
 
     def in_tile(nest: Nest) -> list[Nest]:
-        stores = tuple(s._replace(fresh=False) if s.buffer in reduced else s for s in nest.stores)
+        stores = tuple(
+            s._replace(initialises=False) if s.buffer in reduced else s for s in nest.stores
+        )
         return [replace(nest, stores=stores, tiled=group.counters[nest])]
 
     body: list[Statement] = []
     private = {*plan.shrunk, *reduced.values()}
     for member in group.members:
-        # A loop's small state, such as the time, is worked out anew in every tile.
+        # A loop's small state, such as the time, is recomputed in every tile.
         repeated = {
             b: _like(b) for b, use in group.uses.items() if use.written_whole and b in member.writes
         }
@@ -374,7 +378,7 @@ def _tiled(plan: _Plan) -> list[Statement]:
         saves = (building.store(partials, (chunk, *at), ex.load(own, at)) for at in points)
         after.append(Nest(counters, tuple(saves)))
         sums = (
-            building.store(total, at, ex.load(partials, (chunk, *at)), combine, total in fresh)
+            building.store(total, at, ex.load(partials, (chunk, *at)), combine, total in started)
             for at in points
         )
         combined.append(Nest((chunk, *counters), tuple(sums)))

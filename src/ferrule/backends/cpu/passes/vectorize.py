@@ -288,13 +288,13 @@ def _with_start(nest: Nest, tile: int | None) -> list[Nest]:
     stores = []
     for store in nest.stores:
         chosen_by = store.counters.intersection(nest.counters)
-        if store.fresh and _register_depth(nest, chosen_by) > len(chosen_by):
+        if store.initialises and _register_depth(nest, chosen_by) > len(chosen_by):
             assert store.combine is not None
             dtype = store.buffer.dtype
             identity = ex.constant(prims.identity(store.combine, dtype), dtype)
-            start = store._replace(value=identity, combine=None, fresh=False)
+            start = store._replace(value=identity, combine=None, initialises=False)
             starts.setdefault(chosen_by, []).append(start)
-            store = store._replace(fresh=False)
+            store = store._replace(initialises=False)
         stores.append(store)
     if not starts:
         return [nest]

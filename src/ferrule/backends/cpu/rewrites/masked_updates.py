@@ -1,8 +1,8 @@
-"""Updates in only some lanes of a batch, done in place.
+"""Updates of only some examples of a batch, done in place.
 
-Under `vmap`, a loop or a branch updates an array in every lane and then selects, lane by lane,
-between the new array and the old. That costs the whole array at each step, however little changed.
-Here the lanes that are off have their writes dropped instead.
+Under `vmap`, a loop or a branch updates an array for every example and then selects, example by
+example, between the new array and the old. That costs the whole array at each step, however little
+changed. Here the examples that are off have their writes dropped instead.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _DEEPEST_MASK = 5
 # Scattering is scalar code and selecting is not, so the array must be this many times the part.
 _LEAST_SAVING = 8
 
-# The lanes in which each of these masks has this value.
+# The examples in which each of these masks has this value.
 _Conditions: TypeAlias = tuple[tuple[Array, bool], ...]
 
 
@@ -32,7 +32,7 @@ class _Version(NamedTuple):
     updates: tuple[tuple[Operands, Params, _Conditions], ...]
 
 
-def _lanes_of(mask: Array) -> Array | None:
+def _per_example(mask: Array) -> Array | None:
     """What `mask` repeats, if it varies along its first axes alone."""
     if (origin := origin_of(mask, prims.broadcast_in_dim_p)) is None:
         return None
@@ -58,7 +58,7 @@ class _Search:
         self._steps_left = _MOST_STEPS
 
     def versions(self, x: Array, conditions: _Conditions) -> list[_Version]:
-        """`x` and what it was before, latest first, in the lanes that meet `conditions`."""
+        """`x` and what it was before, latest first, in the examples that meet `conditions`."""
         found = [_Version(x, ())]
         while self._steps_left > 0 and (earlier := self._before(found[-1].array, conditions)):
             found.append(_Version(earlier.array, earlier.updates + found[-1].updates))
@@ -76,7 +76,7 @@ class _Search:
 
     def before_select(self, operands: Operands, conditions: _Conditions) -> _Version | None:
         mask, on_true, on_false = operands
-        if (batch := _lanes_of(mask)) is None:
+        if (batch := _per_example(mask)) is None:
             return None
         choices = (on_true, True), (on_false, False)
         for x, value in choices:
@@ -97,7 +97,7 @@ def masked_update(mask: Array, on_true: Array, on_false: Array) -> Array | None:
         return None
     result = version.array
     for (update, *indices), params, conditions in version.updates:
-        # The last index is the one to spoil: the first is the lane's number, which tiling goes by.
+        # The last index is put out of range. The first numbers the examples, and tiling needs it.
         last = indices[-1]
         for batch, value in conditions:
             is_set = prims.gather(batch, indices[: batch.ndim])
@@ -107,14 +107,14 @@ def masked_update(mask: Array, on_true: Array, on_false: Array) -> Array | None:
 
 
 def masked_read(x: Array, *indices: Array) -> Array | None:
-    """What `gather` gives, if it reads a little of an array that is zeroed in some lanes.
+    """What `gather` gives, if it reads a little of an array that is zeroed in some examples.
 
     The read is then seen to be of the array itself, and is done before that is overwritten.
     """
     if (origin := origin_of(x, prims.select)) is None:
         return None
     mask, source, fill = origin[0]
-    batch = _lanes_of(mask)
+    batch = _per_example(mask)
     is_zero = isinstance(fill, HostArray) and not fill.shape and not any(fill.values.tobytes())
     if batch is None or not is_zero or batch.ndim > len(indices) or source.shape != x.shape:
         return None

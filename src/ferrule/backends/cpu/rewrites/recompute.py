@@ -1,4 +1,4 @@
-"""Stacking less in a scan, where a result is a cheap formula of others that are stacked anyway.
+"""Rematerialisation in a scan: a result that is a cheap formula of others is not stacked.
 
 The derivative of a loop saves many arrays at each step, most of them a few operations apart. Such
 an array is computed after the loop instead, from whole stacks. That fuses into the backward loop,

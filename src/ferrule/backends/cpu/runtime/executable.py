@@ -171,7 +171,7 @@ class Executable:
 
 
 def _machine_code(text: str, threaded: bool, products: frozenset[str]) -> link.Library:
-    """Arrays are not part of the text, so a loop traced anew over new data finds its code here."""
+    """Arrays are not part of the text, so a loop traced again over new data finds its code here."""
     load = _load_and_keep if len(text) <= _LONGEST_KEPT_TEXT else _load
     return load(text, threaded, products)
 
