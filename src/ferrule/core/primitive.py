@@ -44,6 +44,10 @@ class Primitive:
     batched even where its operands are constants, and transposed even if its result is unused.
     """
 
+    #: Whether it is one of Ferrule's own operations, which its `name` then identifies.
+    builtin = False
+    #: Whether it is a built-in that maps the elements at one index to a result at that index.
+    elementwise = False
     _linear_effects_exist = False  # until one does, nothing need be searched for messages
     _gives_view = False
 
@@ -234,6 +238,7 @@ class Builtin(Primitive):
     ) -> None:
         super().__init__(name, multiple_results)
         self.flow, self._gives_view = flow, gives_view
+        self.builtin, self.elementwise = True, flow == "elementwise"
 
 
 def _snapshot(value: Any) -> Any:

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ferrule import Array, ShapedArray, tree_util
-from ferrule.core.source import located
+from ferrule.errors import located
 
 T = TypeVar("T")
 
 
 def call(
-    f: Callable[..., Any], what: str, given: Mapping[str, Any], keywords: Mapping[str, Any]
+    f: Callable[..., Any], what: str, given: Mapping[str, object], keywords: Mapping[str, object]
 ) -> Any:
     """Call a user's function with the values `given`. If it cannot take them, say what it must."""
     try:
@@ -28,10 +28,11 @@ def call(
         raise TypeError(located(f"{what} must take ({parameters}), but {error}.")) from None
 
 
-def with_most_traced(describe: Callable[[dict[int, Any]], T], leaves: Sequence[Any]) -> T:
+def with_most_traced(describe: Callable[[dict[int, Any]], T], leaves: Sequence[object]) -> T:
     """`describe(traced)`, where `traced` has the arrays and numbers among `leaves`, by position.
 
-    If the function needs some numbers as they are, the integers are left out, and then all.
+    A function that needs a number where it is given an array raises `TypeError`. It is then tried
+    without the integers, and at last without any number; that attempt's error is the user's own.
     """
     kinds = (np.ndarray, Array, ShapedArray), (float, complex, np.inexact), (int, np.integer)
 
@@ -46,7 +47,9 @@ def with_most_traced(describe: Callable[[dict[int, Any]], T], leaves: Sequence[A
     return describe(traced(1))
 
 
-def leaf_names(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
+def leaf_names(
+    f: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]
+) -> list[str]:
     """A name such as `x` or `layer.w` for each leaf of `(args, kwargs)`."""
     try:
         parameters = list(inspect.signature(f).parameters.values())
@@ -56,7 +59,7 @@ def leaf_names(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, 
     rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "arg")
     names += [f"{rest}{number}" for number in range(len(args) - len(names))]
 
-    def name(path: Any) -> str:
+    def name(path: Sequence[Any]) -> str:
         by_position = path[0].idx == 0
         argument = names[path[1].idx] if by_position else path[1].key
         return ".".join([argument, *(tree_util.keystr((key,), simple=True) for key in path[2:])])

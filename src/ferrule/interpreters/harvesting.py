@@ -6,15 +6,17 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
 from ferrule import Array, Primitive, io_callback, lax, tree_util
 from ferrule import numpy as xp
-from ferrule.core.source import located
-from ferrule.interpreters.interpreter import Interpreter
-from ferrule.interpreters.markers import Marker
+from ferrule.errors import located
+from ferrule.extend import Interpreter, Marker, Params
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _MODES = ("strict", "clobber", "append")
 _OTHER_MODES = 'Use mode="append" to keep every value, or mode="clobber" for the last.'
@@ -23,7 +25,7 @@ _TWICE = f"twice in strict mode. Give each value its own name. {_OTHER_MODES}"
 _sow_p = Marker("sow", per_example=True)
 
 
-def sow(x: Any, *, tag: Hashable, name: Hashable, mode: str = "strict") -> Any:
+def sow(x: T, *, tag: Hashable, name: Hashable, mode: str = "strict") -> T:
     """`x`, a tree of arrays, which a harvest of this `tag` can read or replace by its `name`.
 
     Sowing a name again raises in "strict" mode, keeps the last value in "clobber" mode, and
@@ -36,7 +38,8 @@ def sow(x: Any, *, tag: Hashable, name: Hashable, mode: str = "strict") -> Any:
     if not _sow_p.heard:
         return x
     leaves, tree = tree_util.tree_flatten(x)
-    return tree.unflatten(_sow_p.mark(*leaves, tag=tag, name=name, mode=mode, tree=tree))
+    marked = _sow_p.mark(*leaves, tag=tag, name=name, mode=mode, tree=tree)
+    return tree_util.tree_unflatten(tree, marked)
 
 
 class _Site(NamedTuple):
@@ -50,7 +53,7 @@ class _Site(NamedTuple):
 
     @property
     def block(self) -> tuple[int, ...]:
-        """The same for the sites in one body of one loop."""
+        """Identifies the loop body that it is in."""
         return tuple(map(id, self.loops))
 
 
@@ -72,7 +75,7 @@ class _Harvest(Interpreter):
         self.tag, self.plants, self.reaps = tag, plants, reaps
         self.modes: dict[Hashable, str] = {}
 
-    def apply(self, primitive: Primitive, operands: list[Array], params: dict[str, Any]) -> Any:
+    def apply(self, primitive: Primitive, operands: list[Array], params: Params) -> list[Array]:
         if primitive is not _sow_p or params["tag"] != self.tag:
             return super().apply(primitive, operands, params)
         name, mode, masked = params["name"], params["mode"], params["masked"]
@@ -137,7 +140,7 @@ class _Harvest(Interpreter):
             lax.cond(again, lambda: io_callback(fail, None), lambda: None)
         self.state[key] = reached | self.state.get(key, False)
 
-    def unset(self, key: Hashable, like: Any, construct: str) -> Any:
+    def unset(self, key: Hashable, like: object, construct: str) -> Any:
         if construct == "branch" and like is not None and not isinstance(key, _Reached):
             raise ValueError(
                 located(
@@ -188,7 +191,7 @@ def _stacked(name: Hashable, entries: Sequence[tuple[_Site, Any]]) -> Any:
     return pieces[0] if len(pieces) == 1 else combined(xp.concatenate, pieces, 0)
 
 
-def _where_reached(reached: Array, value: Any, earlier: Any) -> Any:
+def _where_reached(reached: Array, value: object, earlier: object) -> Any:
     def choose(new: Array, old: Array) -> Array:
         return xp.where(reached.reshape(reached.shape + (1,) * (new.ndim - reached.ndim)), new, old)
 
@@ -196,11 +199,11 @@ def _where_reached(reached: Array, value: Any, earlier: Any) -> Any:
     return tree_util.tree_map(choose, value, earlier)
 
 
-def _described(tree: Any) -> str:
+def _described(tree: object) -> str:
     return str(tree_util.tree_map(lambda x: f"{x.dtype}{list(x.shape)}", tree)).replace("'", "")
 
 
-def _map_planted(fit: Callable[..., Array], name: Hashable, planted: Any, like: Any) -> Any:
+def _map_planted(fit: Callable[..., Array], name: Hashable, planted: Any, like: object) -> Any:
     """`fit(array, old)` for each leaf of `like`, and its planted array in the same dtype."""
     sown, tree = tree_util.tree_flatten(like)
     try:
@@ -226,7 +229,7 @@ def _map_planted(fit: Callable[..., Array], name: Hashable, planted: Any, like: 
     )
 
 
-def _wrong_shape(name: Hashable, found: Any, expected: str) -> ValueError:
+def _wrong_shape(name: Hashable, found: object, expected: str) -> ValueError:
     return ValueError(
         located(
             f"the value planted for {name!r} has shape {found}, but what is sown there has "
@@ -235,7 +238,7 @@ def _wrong_shape(name: Hashable, found: Any, expected: str) -> ValueError:
     )
 
 
-def _planted(name: Hashable, planted: Any, like: Any, batch_axes: int = 0) -> Any:
+def _planted(name: Hashable, planted: object, like: object, batch_axes: int = 0) -> Any:
     """What replaces `like`. One example's worth may serve all those of a `vmap`."""
 
     def whole(array: Array, old: Array) -> Array:
@@ -246,7 +249,7 @@ def _planted(name: Hashable, planted: Any, like: Any, batch_axes: int = 0) -> An
     return _map_planted(whole, name, planted, like)
 
 
-def _planted_row(name: Hashable, planted: Any, like: Any, position: Sequence[Any]) -> Any:
+def _planted_row(name: Hashable, planted: object, like: object, position: Sequence[Any]) -> Any:
     """What replaces `like` in append mode: the entry of `planted` at `position`."""
 
     def entry(array: Array, old: Array) -> Array:
@@ -267,7 +270,7 @@ def _harvesting(f: Callable[..., Any], tag: Hashable, reaps: bool) -> Callable[.
     if not callable(f):
         raise TypeError(located(f"a harvest takes a function, not {f!r:.60}. Do not call it."))
 
-    def harvested(plants: Mapping[Hashable, Any], /, *args: Any, **kwargs: Any) -> Any:
+    def harvested(plants: Mapping[Hashable, Any], /, *args: object, **kwargs: object) -> Any:
         if not isinstance(plants, Mapping):
             raise TypeError(
                 located(
@@ -306,23 +309,23 @@ def harvest(f: Callable[..., Any], *, tag: Hashable) -> Callable[..., Any]:
     return _harvesting(f, tag, reaps=True)
 
 
-def plant(f: Callable[..., Any], *, tag: Hashable) -> Callable[..., Any]:
+def plant(f: Callable[..., T], *, tag: Hashable) -> Callable[..., T]:
     """A function `(plants, *args) -> out`, in which `plants[name]` replaces what `f` sows."""
     harvested = _harvesting(f, tag, reaps=False)
 
     @functools.wraps(harvested)
-    def planted(plants: Mapping[Hashable, Any], /, *args: Any, **kwargs: Any) -> Any:
+    def planted(plants: Mapping[Hashable, Any], /, *args: object, **kwargs: object) -> Any:
         return harvested(plants, *args, **kwargs)[0]
 
     return planted
 
 
-def reap(f: Callable[..., Any], *, tag: Hashable) -> Callable[..., Any]:
+def reap(f: Callable[P, object], *, tag: Hashable) -> Callable[P, dict[Hashable, Any]]:
     """A function of the arguments of `f` that gives what it sows, as a dict by name."""
     harvested = _harvesting(f, tag, reaps=True)
 
     @functools.wraps(f, updated=())
-    def reaped(*args: Any, **kwargs: Any) -> Any:
+    def reaped(*args: P.args, **kwargs: P.kwargs) -> dict[Hashable, Any]:
         return harvested({}, *args, **kwargs)[1]
 
     return reaped

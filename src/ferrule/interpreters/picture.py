@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ferrule import lax, make_program, tree_util
-from ferrule.core.source import located
+from ferrule.errors import located
+from ferrule.extend import Equation, Params, Program
 from ferrule.interpreters.arguments import leaf_names, with_most_traced
 
 
@@ -29,10 +30,12 @@ class Dot(str):
         printer.text(str(self))
 
 
-def to_dot(f: Any, /, *args: Any, **kwargs: Any) -> Dot:
+def to_dot(f: Callable[..., object] | Program, /, *args: object, **kwargs: object) -> Dot:
     """The data flow of `f` for these arguments, or of a program from `make_program`."""
-    is_program = _is_program(f) and not args and not kwargs
-    program, names = (f, []) if is_program else _traced(f, args, kwargs)
+    if isinstance(f, Program) and not args and not kwargs:
+        program, names = f, list[str]()
+    else:
+        program, names = _traced(f, args, kwargs)
     names = ["input"] * (len(program.inputs) - len(names)) + names
     graph = _Graph()
     inputs = [
@@ -46,14 +49,16 @@ def to_dot(f: Any, /, *args: Any, **kwargs: Any) -> Dot:
     return Dot("\n".join(["digraph {", *("  " + x for x in (*lines, *graph.edges)), "}"]))
 
 
-def _traced(f: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, list[str]]:
+def _traced(
+    f: object, args: Sequence[object], kwargs: dict[str, object]
+) -> tuple[Program, list[str]]:
     """The program of a call, and the names of the arguments that are its inputs."""
     if not callable(f):
         raise TypeError(located(f"to_dot takes a function, not {f!r:.60}. Do not call it."))
     leaves, tree = tree_util.tree_flatten((args, kwargs))
     names = leaf_names(f, args, kwargs)
 
-    def record(traced: dict[int, Any]) -> tuple[Any, list[str]]:
+    def record(traced: dict[int, Any]) -> tuple[Program, list[str]]:
         def run(inputs: dict[int, Any]) -> Any:
             given: Any = tree.unflatten([inputs.get(n, leaf) for n, leaf in enumerate(leaves)])
             return f(*given[0], **given[1])
@@ -66,31 +71,27 @@ def _traced(f: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, l
 _END = ', style="rounded,filled", fillcolor="#dbe9f6"'
 
 
-def _is_program(value: Any) -> bool:
-    return not callable(value) and all(hasattr(value, x) for x in ("inputs", "equations"))
-
-
 def _quoted(*lines: object) -> str:
     """A label that shows these lines as they are."""
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;", "\n": "\\n", "\0": ""})
     return '"' + "\\n".join(str(line).translate(escapes) for line in lines) + '"'
 
 
-def _regions(params: dict[str, Any]) -> dict[str, Any]:
+def _regions(params: Params) -> dict[str, Program]:
     programs = {}
     for name, value in params.items():
-        if _is_program(value):
+        if isinstance(value, Program):
             programs[name] = value
         elif isinstance(value, tuple):
             label = "branch" if name == "branches" else name
-            programs |= {f"{label} {i}": x for i, x in enumerate(value) if _is_program(x)}
+            programs |= {f"{label} {i}": x for i, x in enumerate(value) if isinstance(x, Program)}
     return programs
 
 
 class _Graph:
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.edges: list[str] = []  # kept outside the boxes, which would draw their ends in
+        self.edges: list[str] = []  # written last: inside a box, Graphviz moves both ends there
         self._numbers = itertools.count()
         self._depth = 0
 
@@ -114,7 +115,7 @@ class _Graph:
         self._depth -= 1
         self._write("}")
 
-    def program(self, program: Any, inputs: Sequence[str]) -> list[str]:
+    def program(self, program: Program, inputs: Sequence[str]) -> list[str]:
         """Draw a program whose inputs are these nodes, and give the nodes of its outputs."""
         nodes = dict(zip(program.inputs, inputs, strict=True))
 
@@ -129,13 +130,13 @@ class _Graph:
             nodes.update(zip(equation.outputs, results, strict=True))
         return list(map(read, program.outputs))
 
-    def _equation(self, equation: Any, operands: list[str]) -> list[str]:
+    def _equation(self, equation: Equation, operands: list[str]) -> list[str]:
         primitive, params = equation.primitive, equation.params
         programs = _regions(params)
         if not programs:
             node = self._joining(operands, primitive.name, *(x.type for x in equation.outputs))
             return [node] * len(equation.outputs)
-        detail = f"{params['length']} steps" if "length" in params else params.get("name")
+        detail = f"{params['length']} steps" if primitive is lax.scan_p else params.get("name")
         self._open(primitive.name if detail is None else f"{primitive.name}: {detail}")
         if primitive is lax.scan_p or primitive is lax.while_p:
             results = self._loop(params, operands, primitive is lax.while_p)
@@ -152,7 +153,7 @@ class _Graph:
             self.edge(source, node)
         return node
 
-    def _loop(self, params: dict[str, Any], operands: list[str], is_while: bool) -> list[str]:
+    def _loop(self, params: Params, operands: list[str], is_while: bool) -> list[str]:
         body, start = params["body"], params["num_consts"]
         count = len(operands) - start if is_while else params["num_carry"]
         inputs = operands[:start]
@@ -168,7 +169,7 @@ class _Graph:
         return results[:count] + [self._joining([y], "stack") for y in results[count:]]
 
     def _alternatives(
-        self, equation: Any, programs: dict[str, Any], operands: list[str]
+        self, equation: Equation, programs: dict[str, Program], operands: list[str]
     ) -> list[str]:
         """A box for each program, and a node for the operation that uses what they give."""
         is_cond = equation.primitive is lax.cond_p

@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from ferrule import Array, Primitive
-from ferrule.core.source import located
+from ferrule.errors import located
+from ferrule.extend import Interpreter, Params
 from ferrule.interpreters.arguments import call
-from ferrule.interpreters.interpreter import Interpreter
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Callback = Callable[[Primitive, list[Array], Params], object]
 
 
 class _Intercept(Interpreter):
     name = "intercept"
 
-    def __init__(self, callback: Callable[..., Any]) -> None:
+    def __init__(self, callback: Callback) -> None:
         self.callback = callback
 
-    def apply(self, primitive: Primitive, operands: list[Array], params: dict[str, Any]) -> Any:
+    def apply(self, primitive: Primitive, operands: list[Array], params: Params) -> list[Array]:
         given = {"primitive": primitive, "operands": operands, "params": params}
         result = call(self.callback, "the callback of intercept", given, {})
         return result if primitive.multiple_results else [result]
 
 
-def intercept(f: Callable[..., Any], callback: Callable[..., Any]) -> Callable[..., Any]:
+def intercept(f: Callable[P, T], callback: Callback) -> Callable[P, T]:
     """`f`, with `callback(primitive, operands, params)` giving the result of each operation.
 
     `primitive.bind(*operands, **params)` is the usual result.
@@ -44,7 +48,7 @@ class _Rewrite(Interpreter):
     def enters(self, primitive: Primitive) -> bool:
         return primitive not in self.rules
 
-    def apply(self, primitive: Primitive, operands: list[Array], params: dict[str, Any]) -> Any:
+    def apply(self, primitive: Primitive, operands: list[Array], params: Params) -> list[Array]:
         if primitive not in self.rules:
             return super().apply(primitive, operands, params)
         given = {f"x{number}": x for number, x in enumerate(operands)}
@@ -52,9 +56,7 @@ class _Rewrite(Interpreter):
         return result if primitive.multiple_results else [result]
 
 
-def rewrite(
-    f: Callable[..., Any], rules: Mapping[Primitive, Callable[..., Any]]
-) -> Callable[..., Any]:
+def rewrite(f: Callable[P, T], rules: Mapping[Primitive, Callable[..., Any]]) -> Callable[P, T]:
     """`f`, with `rules[primitive](*operands, **params)` in place of each of those primitives.
 
     A rule must keep the type of the result. What it computes is not rewritten again.

@@ -9,15 +9,18 @@ from __future__ import annotations
 import functools
 import linecache
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from ferrule import Array, Primitive, lax
 from ferrule import numpy as xp
-from ferrule.core.source import located
-from ferrule.interpreters.interpreter import Interpreter
+from ferrule.errors import located
+from ferrule.extend import Interpreter, Params, Source
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class FoundValue(Exception):
@@ -27,12 +30,12 @@ class FoundValue(Exception):
     holds the value, and the user's line as `source`.
     """
 
-    value: Any
+    value: np.generic
     primitive: Primitive
     operands: list[np.ndarray]
-    params: dict[str, Any]
+    params: Params
     result: np.ndarray
-    source: Any
+    source: Source
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker process must be able to send it, and a primitive cannot be pickled.
@@ -53,8 +56,8 @@ def _report(
 
 def _found(
     primitive: Primitive,
-    params: dict[str, Any],
-    source: Any,
+    params: Params,
+    source: Source,
     hits: np.ndarray,
     result: np.ndarray,
     operands: list[np.ndarray],
@@ -92,7 +95,7 @@ class _Search(Interpreter):
     def __init__(self, values: Sequence[complex]) -> None:
         self.values = values
 
-    def apply(self, primitive: Primitive, operands: list[Array], params: dict[str, Any]) -> Any:
+    def apply(self, primitive: Primitive, operands: list[Array], params: Params) -> list[Array]:
         results = super().apply(primitive, operands, params)
         describe = functools.partial(_found, primitive, params, self.source)
 
@@ -107,13 +110,13 @@ class _Search(Interpreter):
         return results
 
 
-def find_by_value(f: Callable[..., Any], values: Any) -> Callable[..., Any]:
+def find_by_value(f: Callable[P, T], values: complex | Collection[complex]) -> Callable[P, T]:
     """`f`, raising `FoundValue` at the first operation whose result holds one of `values`.
 
     To search a backward pass too, write `find_by_value(grad(f), values)`.
     """
-    listed = list(values) if isinstance(values, (set, frozenset, list, tuple)) else values
-    if np.asarray(listed).dtype.kind not in "iufc":
+    listed = np.asarray(list(values) if isinstance(values, (set, frozenset)) else values)
+    if listed.dtype.kind not in "iufc":
         raise TypeError(
             located(f"find_by_value looks for numbers, not {values!r:.60}. Write [np.nan, np.inf].")
         )

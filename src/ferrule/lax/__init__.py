@@ -129,7 +129,7 @@ from ferrule.lax.gathering import (
     scatter_min,
     scatter_mul,
 )
-from ferrule.lax.implicit import custom_linear_solve, custom_root
+from ferrule.lax.implicit import custom_linear_solve, custom_root, linear_solve_p
 from ferrule.lax.operations import (
     Precision,
     batch_matmul,
@@ -366,6 +366,7 @@ __all__ = [
     "le_p",
     "lgamma",
     "linalg",
+    "linear_solve_p",
     "log",
     "log1p",
     "log1p_p",

@@ -13,7 +13,7 @@ from ferrule import primitives as prims
 from ferrule.arguments import flatten_arrays, require_callable
 from ferrule.core.array import Array, strong, with_weak
 from ferrule.core.evaluate import replay
-from ferrule.core.primitive import Axes, Operands, Primitive, Tangents
+from ferrule.core.primitive import Axes, Operands, Tangents
 from ferrule.core.program import Program, all_equations
 from ferrule.core.source import located
 from ferrule.core.types import Linear, is_inexact
@@ -28,6 +28,7 @@ from ferrule.transforms.custom.functions import custom_jvp
 from ferrule.transforms.custom.gradient import as_closure
 from ferrule.transforms.custom.pullback import pullback_p
 from ferrule.transforms.derivatives import jvp, linear_transpose, linearize
+from ferrule.transforms.higher_order import Solver
 from ferrule.transforms.inspection import eval_shape
 from ferrule.transforms.messages import communicates
 from ferrule.transforms.stage import share_captures, stage, stage_closed
@@ -182,11 +183,11 @@ class _Options(NamedTuple):
     batch_rank: int = 0
 
 
-_solve_p = Primitive("custom_linear_solve", multiple_results=True)
-_solve_p.def_abstract_eval(lambda *types, solve, **others: list(solve.output_types))
+linear_solve_p = Solver("custom_linear_solve", product="matvec", solution="solve")
+linear_solve_p.def_abstract_eval(lambda *types, solve, **others: list(solve.output_types))
 
 
-@_solve_p.def_lowering
+@linear_solve_p.def_lowering
 def _solve(
     *operands: Array, matvec: Program, solve: Program, adjoint: Program | None, options: _Options
 ) -> list[Array]:
@@ -225,7 +226,7 @@ def _without_aux(solve: Program, matvec: Program) -> Program:
 def _solve_jvp(
     primals: Operands, tangents: Tangents, *, matvec: Program, solve: Program, **others: Any
 ) -> tuple[list[Array], list[Array | None]]:
-    results = _solve_p(*primals, matvec=matvec, solve=solve, **others)
+    results = linear_solve_p(*primals, matvec=matvec, solve=solve, **others)
     (captures, b), (moves, b_moves) = _split(primals, matvec), _split(tangents, matvec)
     change = list(map(prims.instantiate, b_moves, b))
     if moving := [i for i, move in enumerate(moves) if move is not None]:
@@ -237,16 +238,16 @@ def _solve_jvp(
 
         _, shift = jvp(product, [captures[i] for i in moving], [moves[i] for i in moving])
         change = list(map(prims.sub, change, shift))
-    slopes = _solve_p(
+    slopes = linear_solve_p(
         *captures, *change, matvec=matvec, solve=_without_aux(solve, matvec), **others
     )
     return results, slopes + [None] * (len(results) - len(b))
 
 
-_solve_p.def_jvp(_solve_jvp, symbolic_zeros=True)
+linear_solve_p.def_jvp(_solve_jvp, symbolic_zeros=True)
 
 
-@_solve_p.def_transpose
+@linear_solve_p.def_transpose
 def _solve_transpose(
     cotangents: Tangents,
     *operands: Any,
@@ -267,7 +268,7 @@ def _solve_transpose(
     vecmat = _transposed(matvec)
     if options.symmetric:
         adjoint = _if_symmetric(adjoint, matvec, vecmat, options.batch_rank)
-    results = _solve_p(
+    results = linear_solve_p(
         *captures,
         *map(prims.instantiate, cotangents, b),
         matvec=vecmat,
@@ -292,7 +293,7 @@ def _if_symmetric(solve: Program, matvec: Program, vecmat: Program, batch_rank: 
     return stage_closed(verified, solve.input_types, "a transposed solve")
 
 
-@_solve_p.def_batching
+@linear_solve_p.def_batching
 def _solve_batch(
     operands: Operands, axes: Axes, *, options: _Options, **programs: Any
 ) -> tuple[list[Array], list[int]]:
@@ -308,7 +309,7 @@ def _solve_batch(
 
     programs = {name: program and batched(program) for name, program in programs.items()}
     options = options._replace(batch_rank=options.batch_rank + 1)
-    results = _solve_p(*inputs, options=options, **programs)
+    results = linear_solve_p(*inputs, options=options, **programs)
     return results, [0] * len(results)
 
 
@@ -355,5 +356,7 @@ def _bind_solve(
     (matvec, solve, *rest), captures = share_captures([each[:2] for each in recorded])
     adjoint = _without_aux(rest[0], matvec) if rest else None
     operands = strong([*captures, *tree_leaves(b)])
-    results = _solve_p(*operands, matvec=matvec, solve=solve, adjoint=adjoint, options=options)
+    results = linear_solve_p(
+        *operands, matvec=matvec, solve=solve, adjoint=adjoint, options=options
+    )
     return recorded[1][2].unflatten(results)

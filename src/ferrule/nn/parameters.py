@@ -17,7 +17,8 @@ import numpy as np
 from ferrule import Array, Primitive, ShapedArray, eval_shape, random, tree_util
 from ferrule import numpy as xp
 from ferrule.errors import EscapedTracerError, located
-from ferrule.interpreters import Interpreter, Marker
+from ferrule.interpreting.interpreter import Interpreter
+from ferrule.interpreting.markers import Marker
 from ferrule.nn.naming import Names, Path
 
 Initializer: TypeAlias = Callable[[Array, tuple[int, ...]], Any]

@@ -17,6 +17,7 @@ from ferrule.core.primitive import (
     Operands,
     Paired,
     Params,
+    Primitive,
     Tangents,
 )
 from ferrule.core.source import located
@@ -111,6 +112,18 @@ class HigherOrder(Builtin):
     def zero_results(self, zero: Flags, params: Params) -> Flags | None:
         """Which results are surely zero if the marked operands are; None if none is known to be."""
         return None
+
+
+class Solver(Primitive):
+    """Finds the arrays that a linear map takes to its last operands; the others are captures.
+
+    Each of its regions takes operands like its own. `product` names the one that is the map, and
+    `solution` the one that gives the results. Any others serve only its derivatives.
+    """
+
+    def __init__(self, name: str, product: str, solution: str) -> None:
+        super().__init__(name, multiple_results=True)
+        self.product, self.solution = product, solution
 
 
 def require_types(what: str, found: Sequence[ShapedArray], expected: Sequence[ShapedArray]) -> None:

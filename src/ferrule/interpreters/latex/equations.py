@@ -14,25 +14,24 @@ import numpy as np
 
 from ferrule import Array, Primitive, ShapedArray, eval_program, eval_shape, lax, tree_util
 from ferrule import numpy as xp
-from ferrule.core.source import located
+from ferrule.errors import located
+from ferrule.extend import Interpreter, Marker, Noted, Params, Program
 from ferrule.interpreters.arguments import leaf_names, with_most_traced
-from ferrule.interpreters.interpreter import Interpreter
-from ferrule.interpreters.latex.indices import Index, Line, Symbol, Term, Writer, has_form
+from ferrule.interpreters.latex.indices import Index, Line, Shape, Symbol, Term, Writer, has_form
 from ferrule.interpreters.latex.notation import escape, name_of
 from ferrule.interpreters.latex.tidying import is_random, tidied
-from ferrule.interpreters.markers import Marker
-from ferrule.interpreters.notes import Noted
 
-# A term with more parts than this gets a line of its own, so that sharing cannot blow lines up.
+# A term with more parts than this gets a line of its own, since a term that is used twice is
+# written twice.
 _LARGEST_TERM = 40
-# So does a choice with more than these, since cases inside other formulas are hard to read.
+# So does a choice with more parts than this, since cases inside other formulas are hard to read.
 _LARGEST_INNER_CHOICE = 8
 # For values that we name: parts of formulas, constants, carries, stacked rows and draws.
 _LETTERS = {"u": "uvw", "C": "CDE", "c": "cs", "y": "yz", "r": (r"\xi", r"\eta", r"\zeta")}
 _UNWRITTEN = ("stop_gradient", "check_bounds")
 
 
-def _derivative(params: dict[str, Any], backward: bool) -> dict[str, Any]:
+def _derivative(params: Params, backward: bool) -> Params:
     if backward:
         return params | {"name": r"\delta " + params["name"], "is_alias": False}
     return params | {"name": "d" + params["name"]}
@@ -41,7 +40,7 @@ def _derivative(params: dict[str, Any], backward: bool) -> dict[str, Any]:
 _tex_var_p = Marker("tex_var", derivative=_derivative)
 
 
-def tex_var(x: Any, name: str, is_alias: bool = False, depends_on: Any = ()) -> Any:
+def tex_var(x: Any, name: str, is_alias: bool = False, depends_on: object = ()) -> Any:
     """`x`, which `to_latex` calls by the LaTeX `name` and gives a line, unless it `is_alias`.
 
     The arrays in `depends_on` are shown as its arguments, as in `h(x, t)`.
@@ -62,7 +61,7 @@ class Latex(str):
         return f"$$\n{self}\n$$"
 
 
-def _term(symbol: Symbol, shape: Any, steps: Sequence[str] = ()) -> Term:
+def _term(symbol: Symbol, shape: Shape, steps: Sequence[str] = ()) -> Term:
     return Term("symbol", tuple(shape), (), {"symbol": symbol, "steps": tuple(steps)})
 
 
@@ -121,10 +120,9 @@ class _Equations(Interpreter):
         return Term("reshape", term.shape, [self._named(squeezed)])
 
     def enters(self, primitive: Primitive) -> bool:
-        control = primitive in (lax.cond_p, lax.scan_p, lax.while_p)
-        return not control and primitive.name != "custom_linear_solve"
+        return primitive not in (lax.cond_p, lax.scan_p, lax.while_p, lax.linear_solve_p)
 
-    def apply(self, primitive: Primitive, operands: list[Noted], params: dict[str, Any]) -> Any:
+    def apply(self, primitive: Primitive, operands: list[Noted], params: Params) -> list[Noted]:
         results = super().apply(primitive, operands, params)
         terms = [x.note for x in operands]
         if primitive is _tex_var_p:
@@ -139,19 +137,23 @@ class _Equations(Interpreter):
             made = [Term("indicator", terms[0].shape, terms)]
         elif primitive is lax.convert_element_type_p and _widens(operands[0].array, results[0]):
             made = terms
-        elif primitive.name == "bitcast" and results[0].dtype.kind == "f" and is_random(terms[0]):
+        elif (
+            primitive is lax.bitcast_convert_type_p
+            and results[0].dtype.kind == "f"
+            and is_random(terms[0])
+        ):
             made = [self._uniform(terms[0].shape)]
         else:
             made = self._operation(primitive, terms, params, results)
         made = [self._named(term) if term.size > _LARGEST_TERM else term for term in made]
         return list(map(Noted, results, made))
 
-    def _uniform(self, shape: Any) -> Term:
+    def _uniform(self, shape: Shape) -> Term:
         """Random bits become a float from 1 to 2, and all the real samplers start from that."""
         draw = self.define(_term(Symbol(stem="r"), shape, self.steps), Term("uniform", shape))
         return Term("add", shape, [draw, self.note(xp.ones(()))])
 
-    def _variable(self, value: Term, others: list[Term], params: dict[str, Any]) -> Term:
+    def _variable(self, value: Term, others: list[Term], params: Params) -> Term:
         symbol = Symbol(params["name"], arguments=list(map(self._named, others)))
         term = _term(symbol, value.shape, self.steps)
         if not params["is_alias"]:
@@ -159,11 +161,10 @@ class _Equations(Interpreter):
         return term
 
     def _operation(
-        self, primitive: Primitive, terms: list[Term], params: dict[str, Any], results: list[Array]
+        self, primitive: Primitive, terms: list[Term], params: Params, results: list[Array]
     ) -> list[Term]:
-        # Only built-in primitives say how their elements flow; a user's may reuse a name.
-        name, built_in = primitive.name, hasattr(primitive, "flow")
-        if built_in and len(results) == 1:
+        name = primitive.name
+        if primitive.builtin and len(results) == 1:
             if name in ("with_derivative_of", "seldom"):  # the plain formula comes last
                 return terms[-1:]
             if name in _UNWRITTEN:
@@ -175,7 +176,7 @@ class _Equations(Interpreter):
                 term = Term(name, shape, terms, params)
                 return [self._with_small_operands(tidied(term))]
         terms = list(map(self._without_large_choice, terms))
-        if getattr(primitive, "flow", None) != "elementwise":
+        if not primitive.elementwise:
             terms = [self._named(term) if term.shape else term for term in terms]
         suffixes = [f"_{{{n}}}" if len(results) > 1 else "" for n in range(len(results))]
         return [
@@ -184,25 +185,30 @@ class _Equations(Interpreter):
         ]
 
     def _function(
-        self, primitive: Primitive, terms: list[Term], params: Any, shape: Any, suffix: str = ""
+        self,
+        primitive: Primitive,
+        terms: list[Term],
+        params: Params,
+        shape: Shape,
+        suffix: str = "",
     ) -> Term:
         shown = (int, float, str, tuple, np.dtype)
         options = [f"{key}={x}" for key, x in params.items() if isinstance(x, shown)]
         details = {
             "name": rf"\operatorname{{{escape(primitive.name)}}}{suffix}",
             "options": [rf"\mathrm{{{escape(text)}}}" for text in options if len(text) < 40],
-            "elementwise": getattr(primitive, "flow", None) == "elementwise",
+            "elementwise": primitive.elementwise,
         }
         return Term("function", shape, terms, details | {"primitive": primitive})
 
-    def _inside(self, program: Any, terms: Sequence[Term]) -> list[Term]:
+    def _inside(self, program: Program, terms: Sequence[Term]) -> list[Term]:
         """The terms of an inner program's outputs, given those of its inputs."""
         arrays = [xp.zeros(var.type.shape, var.type.dtype) for var in program.inputs]
         run = self.run(functools.partial(eval_program, program), *map(Noted, arrays, terms))
         return [x.note for x in run.result]
 
     def _loop(
-        self, terms: list[Term], params: dict[str, Any], results: list[Array], is_while: bool
+        self, terms: list[Term], params: Params, results: list[Array], is_while: bool
     ) -> list[Term]:
         """A recurrence: lines for the first carry, for the next one, and for each stacked row."""
         start, outer = params["num_consts"], self.steps
@@ -272,7 +278,7 @@ def _result_name(f: Callable[..., Any]) -> str:
     return "f" if re.search("[<>]", name) else name
 
 
-def to_latex(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Latex:
+def to_latex(f: Callable[..., Any], /, *args: object, **kwargs: object) -> Latex:
     """What `f` computes from arguments like these, as equations in index notation.
 
     There is a line for each `tex_var` and each result. An argument may be a `ShapeDtypeStruct`.

@@ -12,8 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ferrule.extend import Params, Size
 from ferrule.interpreters.latex import notation as tex
 from ferrule.interpreters.latex.notation import Formula, Level
+
+Shape = tuple[Size, ...]
 
 
 @dataclass(eq=False)
@@ -31,7 +34,7 @@ class Term:
     """An array of `shape`: the result of the operation called `kind`, or a "symbol" or "number"."""
 
     kind: str
-    shape: tuple[Any, ...]
+    shape: Shape
     operands: Sequence[Term] = ()
     params: dict[str, Any] = field(default_factory=dict)
 
@@ -113,13 +116,13 @@ class Writer(NamedTuple):
         return _ELEMENTWISE[term.kind](*(self.write(x, at) for x in term.operands))
 
 
-def has_form(name: str, operands: Sequence[Term], shape: Any, params: dict[str, Any]) -> bool:
+def has_form(name: str, operands: Sequence[Term], shape: Shape, params: Params) -> bool:
     """Whether the built-in primitive called `name` can be written in index notation here."""
     if name == "reshape":
         return [n for n in operands[0].shape if n != 1] == [n for n in shape if n != 1]
     if name == "slice":
         return all(start is None or isinstance(start, int) for start in params["starts"])
-    if name == "solve":  # of a stack of matrices; that of one is made apart
+    if name == "solve":  # of a stack of matrices: `equations` builds the term for a single one
         return False
     if name == "rev":
         return all(isinstance(size, int) for size in shape)

@@ -1,7 +1,7 @@
 """Terms as a person would write them, where the program says the same thing in another way.
 
-The library guards some formulas against overflow or a singular slope, which does not belong in an
-equation.
+The library guards some formulas against overflow or an infinite derivative. Such guards do not
+belong in an equation.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ def tidied(term: Term) -> Term:
 def is_random(term: Term) -> bool:
     """Whether `term` is the generator's bits, perhaps shifted, masked or converted."""
     term = term.unnamed
-    if term.kind == "function" and term.params["primitive"].name == "threefry":
+    primitive = term.params.get("primitive")
+    if primitive is not None and primitive.builtin and primitive.name == "threefry":
         return True
     return term.kind in ("function", "or", "reshape", "slice") and any(
         map(is_random, term.operands)

@@ -10,12 +10,13 @@ import numpy as np
 from ferrule import primitives as prims
 from ferrule.arguments import function_name, require_callable, wraps
 from ferrule.core.array import Array, as_array, with_weak
-from ferrule.core.primitive import Primitive, as_list
+from ferrule.core.primitive import Params, Primitive, as_list
 from ferrule.core.source import Source, located
-from ferrule.interpreters.markers import Marker, listening_for
-from ferrule.interpreters.notes import Noted, plain
-from ferrule.interpreters.numbers import WatchedNumber, watched
-from ferrule.interpreters.tracing import InterpreterTrace, Loop, Scope, applying
+from ferrule.interpreting.entering import enter
+from ferrule.interpreting.markers import Marker, listening_for
+from ferrule.interpreting.notes import Noted, plain
+from ferrule.interpreting.numbers import WatchedNumber, watched
+from ferrule.interpreting.tracing import InterpreterTrace, Loop, Scope, applying
 from ferrule.tree_util import tree_map
 
 T = TypeVar("T")
@@ -32,10 +33,10 @@ class Run(NamedTuple):
 class _Shadowable(Generic[T]):
     """A property that gives way if a subclass has an attribute of its own by that name."""
 
-    def __init__(self, read: Callable[[Any], T]) -> None:
+    def __init__(self, read: Callable[[Interpreter], T]) -> None:
         self._read, self.__doc__ = read, read.__doc__
 
-    def __get__(self, instance: Any, owner: Any = None) -> T:
+    def __get__(self, instance: Interpreter | None, owner: type | None = None) -> T:
         return cast(T, self) if instance is None else self._read(instance)
 
 
@@ -55,8 +56,8 @@ class Interpreter:
     #: or an argument that has none. Operands, and the function's results, are then `Noted`.
     note: Any = None
 
-    def apply(self, primitive: Primitive, operands: list[Any], params: dict[str, Any]) -> list[Any]:
-        """A list of the results of one operation. As it stands, the usual arrays."""
+    def apply(self, primitive: Primitive, operands: list[Any], params: Params) -> list[Any]:
+        """A list of the results of one operation. By default, the usual arrays."""
         return as_list(primitive, primitive.bind(*map(plain, operands), **params))
 
     def join(self, first: Any, second: Any) -> Any:
@@ -71,8 +72,11 @@ class Interpreter:
             )
         )
 
-    def unset(self, key: Hashable, like: Any, construct: str) -> Any:
-        """`state[key]` before the "loop" or "branch" that first sets it to types `like`: zeros."""
+    def unset(self, key: Hashable, like: object, construct: str) -> Any:
+        """`state[key]` before the "loop" or "branch" that first sets it. By default, zeros.
+
+        `like` has the structure, shapes and dtypes that it is set to.
+        """
         return tree_map(prims.zeros_like, like)
 
     def enters(self, primitive: Primitive) -> bool:
@@ -119,18 +123,18 @@ class Interpreter:
         require_callable(self.name, function)
 
         @wraps(function)
-        def interpreted(*args: Any, **kwargs: Any) -> Any:
+        def interpreted(*args: object, **kwargs: object) -> Any:
             return self.run(function, *args, **kwargs).result
 
         return interpreted
 
-    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Run:
+    def run(self, function: Callable[..., Any], /, *args: object, **kwargs: object) -> Run:
         """Interpret one call. NumPy's arrays become Ferrule's, and numbers stay numbers."""
         require_callable(self.name, function)
-        scope = Scope(self, f"{self.name}({function_name(function)})")
+        scope = Scope(self, f"{self.name}({function_name(function)})", enter)
         trace, keeps_notes = InterpreterTrace(scope), self.note is not None
 
-        def entering(leaf: Any) -> Any:
+        def entering(leaf: object) -> object:
             if isinstance(leaf, Noted):
                 return trace.pack(Noted(as_array(leaf.array), leaf.note))
             if isinstance(leaf, (float, complex, np.inexact)):
@@ -140,7 +144,7 @@ class Interpreter:
             array = as_array(leaf)
             return trace.pack(Noted(array, self.note(array)) if keeps_notes else array)
 
-        def leaving(leaf: Any) -> Any:
+        def leaving(leaf: object) -> object:
             if not (_is_numeric(leaf) if keeps_notes else isinstance(leaf, (Array, WatchedNumber))):
                 return leaf
             array = as_array(leaf)
@@ -156,7 +160,7 @@ class Interpreter:
         return Run(tree_map(leaving, result), scope.state, scope.collected)
 
 
-def _is_numeric(leaf: Any) -> bool:
+def _is_numeric(leaf: object) -> bool:
     if isinstance(leaf, (np.ndarray, np.generic)):
         return leaf.dtype.kind in "biufc"
     return isinstance(leaf, (Array, int, float, complex)) and not isinstance(leaf, bool)

@@ -24,7 +24,7 @@ class Noted:
     note: Any
 
 
-# What an interpreter's `apply` takes and gives: either throughout.
+# What `apply` takes and gives: `Noted` if the interpreter keeps notes, and otherwise arrays.
 Value: TypeAlias = Array | Noted
 
 
@@ -40,7 +40,7 @@ def note_arrays(value: Value) -> list[Array]:
 class Outline:
     """A note with `...` in place of each Ferrule array."""
 
-    def __init__(self, note: Any) -> None:
+    def __init__(self, note: object) -> None:
         leaves, self.tree = tree_flatten(note)
         self.leaves = [... if isinstance(leaf, Array) else leaf for leaf in leaves]
         self.num_arrays = sum(leaf is ... for leaf in self.leaves)
@@ -49,7 +49,7 @@ class Outline:
     def note(self) -> Any:
         return self.tree.unflatten(self.leaves)
 
-    def filled(self, arrays: Iterable[Any]) -> Any:
+    def filled(self, arrays: Iterable[object]) -> Any:
         remaining = iter(arrays)
         return self.tree.unflatten([next(remaining) if x is ... else x for x in self.leaves])
 
@@ -62,8 +62,8 @@ class Outline:
         return hash(self.tree)
 
 
-def _same(first: Any, second: Any) -> bool:
-    """Equality that also serves NumPy arrays, and under which NaN settles."""
+def _same(first: object, second: object) -> bool:
+    """Equality that also serves NumPy arrays, and under which NaN equals NaN."""
     if first is second:
         return True
     numeric = (float, np.floating, np.ndarray)
@@ -72,7 +72,7 @@ def _same(first: Any, second: Any) -> bool:
     return bool(np.all(first == second))
 
 
-def _unflatten(outline: Outline, children: Sequence[Any]) -> Noted:
+def _unflatten(outline: Outline, children: Sequence[object]) -> Noted:
     return Noted(children[0], outline.filled(children[1:]))
 
 

@@ -2,21 +2,21 @@
 
 The function may need the number itself, as a static argument or a size, and yet an interpreter
 should see `x * x`. So it gets a true float, whose arithmetic is interpreted and gives another.
-In the body of a loop, branch or `jit` no number could come of that, so operators are Python's own.
+In the body of a loop, branch or `jit` the result would be traced, so operators are Python's own.
 """
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 
 from ferrule.core.array import Array, as_array
 from ferrule.core.trace import EAGER, Trace, active_trace
-from ferrule.interpreters.tracing import InterpreterTrace
+from ferrule.interpreting.tracing import InterpreterTrace
 from ferrule.transforms.stage import StagingTrace
 
 T = TypeVar("T", bound=Trace)
@@ -29,32 +29,34 @@ class WatchedNumber:
 
     number: Any
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return type(self.number), (self.number,)
 
     def __getattr__(self, name: str) -> Any:
         """`x.shape` and `x.sum()` work, as on a number that any other transformation is given."""
         return getattr(self.number if name.startswith("_") else as_array(self.number), name)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **options: object
+    ) -> Any:
         # An array that NumPy is to write into must stay NumPy's.
         interpreters = [] if "out" in options else _in_force(InterpreterTrace)
         operands = _operands(inputs, next(iter(interpreters), None))
         return getattr(ufunc, method)(*operands, **options)
 
 
-def watched(number: Any) -> Any:
+def watched(number: complex | np.inexact[Any]) -> WatchedNumber:
     """A float or complex `number`, as one whose arithmetic an interpreter sees."""
     if isinstance(number, WatchedNumber):
         return number
-    base: Any = type(number)
+    base: type = type(number)
     result = _watched_type(base)(number)
     result.number = number
     return result
 
 
 @functools.cache
-def _watched_type(base: Any) -> type:
+def _watched_type(base: type) -> type:
     methods = {"__neg__": _method(operator.neg), "__abs__": _method(operator.abs)}
     for name in _OPERATORS:
         methods[f"__{name}__"] = _method(getattr(operator, name))
@@ -65,7 +67,7 @@ def _watched_type(base: Any) -> type:
 
 
 def _method(operation: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    def method(*given: Any) -> Any:
+    def method(*given: object) -> Any:
         numeric = all(isinstance(x, (int, float, complex, np.number, np.ndarray)) for x in given)
         trace = _interpreter_at_hand() if numeric else None
         result = operation(*_operands(given[::-1] if reflected else given, trace))
@@ -75,8 +77,8 @@ def _method(operation: Callable[..., Any], reflected: bool = False) -> Callable[
     return method
 
 
-def _operands(given: tuple[Any, ...], trace: InterpreterTrace | None) -> list[Any]:
-    def operand(x: Any) -> Any:
+def _operands(given: Sequence[object], trace: InterpreterTrace | None) -> list[Any]:
+    def operand(x: object) -> object:
         if not isinstance(x, WatchedNumber):
             return x
         return x.number if trace is None else trace.pack(as_array(x.number))
@@ -84,11 +86,11 @@ def _operands(given: tuple[Any, ...], trace: InterpreterTrace | None) -> list[An
     return list(map(operand, given))
 
 
-def _as_number(x: Array) -> Any:
+def _as_number(x: Array) -> Array | WatchedNumber:
     if x.shape:
         return x
     try:
-        value = np.asarray(x)[()]
+        value = np.asarray(x).flat[0]
     except TypeError:  # a rule has mixed in a traced value
         return x
     return watched(value.item() if x.weak else value)

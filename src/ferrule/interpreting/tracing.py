@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -16,13 +16,26 @@ from ferrule.core.primitive import Operands, Params, Primitive, result_types
 from ferrule.core.source import Source, at_source, current_source, located
 from ferrule.core.trace import EAGER, PythonCall, Trace, Tracer, escaped, under
 from ferrule.core.types import ShapedArray
-from ferrule.interpreters.markers import Marker, listened, listening_for
-from ferrule.interpreters.notes import Noted, Value, note_arrays, plain
+from ferrule.interpreting.markers import Marker, listened, listening_for
+from ferrule.interpreting.notes import Noted, Value, note_arrays, plain
 from ferrule.transforms.custom.call import custom_jvp_p
 from ferrule.transforms.weak import adopt
 
-if TYPE_CHECKING:
-    from ferrule.interpreters.interpreter import Interpreter
+# Gives the results of an operation that holds programs, or None if that is for `apply`.
+Enter: TypeAlias = "Callable[[Scope, Primitive, list[Value], Params], list[Value] | None]"
+
+
+class Hooks(Protocol):
+    """What the trace asks of an `Interpreter`, which explains each of them."""
+
+    check_types: bool
+    markers: Sequence[Marker]
+    note: Any
+
+    def apply(self, primitive: Primitive, operands: list[Value], params: Params) -> object: ...
+    def join(self, first: object, second: object) -> object: ...
+    def unset(self, key: Hashable, like: object, construct: str) -> object: ...
+    def enters(self, primitive: Primitive) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -37,8 +50,9 @@ class Loop:
 class Scope:
     """What one run of an interpreter has done so far, along one path through the program."""
 
-    interpreter: Interpreter
+    interpreter: Hooks
     name: str
+    enter: Enter
     outer_markers: frozenset[Marker] = field(default_factory=listened.get)
     state: dict[Hashable, Any] = field(default_factory=dict)
     collected: list[tuple[Hashable, Any]] = field(default_factory=list)
@@ -51,7 +65,7 @@ class Scope:
     def fork(self) -> Scope:
         return replace(self, state=dict(self.state), collected=list(self.collected))
 
-    def interpret(self, function: Callable[..., Sequence[Array]], values: Any) -> list[Value]:
+    def interpret(self, function: Callable[..., Operands], values: Sequence[Value]) -> list[Value]:
         """Run a flat `function` in this scope."""
         with InterpreterTrace(self) as trace, listening_for(self.markers):
             results = function(*map(trace.pack, values))
@@ -65,7 +79,7 @@ applying: ContextVar[tuple[Scope, Source]] = ContextVar("applying")
 class NotedTracer(Tracer):
     """An array with a note.
 
-    With no notes only concrete arrays are wrapped, or `np.sin(x)` would go straight to NumPy.
+    An interpreter that keeps no notes still wraps concrete arrays, so that it sees `np.sin(x)`.
     """
 
     __slots__ = ("noted",)
@@ -123,12 +137,10 @@ class InterpreterTrace(Trace):
         return array if make_note is None else Noted(array, make_note(array))
 
     def process(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
-        from ferrule.interpreters.entering import enter  # which runs bodies under this class
-
         scope, source = self.scope, current_source()
         with under(self.parent), at_source(source), listening_for(scope.outer_markers):
             values = list(map(self.unpack, operands))
-            results = enter(scope, primitive, values, params)
+            results = scope.enter(scope, primitive, values, params)
             if results is None:
                 token = applying.set((scope, source))
                 try:
@@ -139,7 +151,7 @@ class InterpreterTrace(Trace):
             return list(map(self.pack, results))
 
     def process_call(self, call: PythonCall, operands: Operands) -> list[Array]:
-        # With nothing further out to differentiate it, a function may stay Python and see values.
+        # If nothing further out can differentiate the call, its Python may branch on values.
         outer = self.parent
         while isinstance(outer, InterpreterTrace):
             outer = outer.parent
@@ -148,7 +160,7 @@ class InterpreterTrace(Trace):
         return call.stage(operands)
 
     def _checked(
-        self, returned: Any, primitive: Primitive, operands: Operands, params: Params
+        self, returned: object, primitive: Primitive, operands: Operands, params: Params
     ) -> list[Value]:
         if not isinstance(returned, (list, tuple)):
             raise TypeError(

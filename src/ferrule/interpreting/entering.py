@@ -1,8 +1,8 @@
 """Taking an interpreter into calls, loops, branches and functions with custom derivatives.
 
-Each inner program is replayed under the interpreter and recorded anew, and the equation is bound
-with the new program. What that reads from outside is captured. What it adds (notes, changed
-state, collected values) leaves as extra results, and in a loop returns as extra carry.
+Each inner program is replayed under the interpreter and recorded, and the equation is bound with
+the new program. What that reads from outside is captured. What the interpreter adds (notes,
+changed state, collected values) becomes extra results, and in a loop extra carry.
 """
 
 from __future__ import annotations
@@ -21,17 +21,18 @@ from ferrule.core.array import Array, strong
 from ferrule.core.dims import Size, lower_bound
 from ferrule.core.evaluate import replay
 from ferrule.core.flags import inexact, marked, merge, present, spread, without_none
-from ferrule.core.primitive import Params, Primitive
+from ferrule.core.primitive import Params, Primitive, Tangents
 from ferrule.core.program import Program, regions
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, ShapedArray, is_inexact
-from ferrule.interpreters.markers import listening_for
-from ferrule.interpreters.notes import Noted, Outline, Value, note_arrays, plain
-from ferrule.interpreters.tracing import Loop, Scope
+from ferrule.interpreting.markers import listening_for
+from ferrule.interpreting.notes import Noted, Outline, Value, note_arrays, plain
+from ferrule.interpreting.tracing import Loop, Scope
 from ferrule.transforms.batch import example_type
 from ferrule.transforms.calls import Call
 from ferrule.transforms.custom.call import CustomCall, custom_jvp_p
 from ferrule.transforms.dead_code import dce, keep_inputs, without_unread_effects
+from ferrule.transforms.higher_order import Solver
 from ferrule.transforms.inspection import ShapeDtypeStruct
 from ferrule.transforms.jvp import JVPTrace
 from ferrule.transforms.partial_eval import partial_eval
@@ -63,16 +64,15 @@ def enter(
                     "may be run again for a derivative, or not at all. Move it outside."
                 )
             )
-    is_solve = primitive.name == "custom_linear_solve" and "matvec" in params
-    if is_solve and scope.interpreter.enters(primitive):
+    if isinstance(primitive, Solver) and scope.interpreter.enters(primitive):
         return _enter_solve(primitive, scope, operands, params)
     return None
 
 
 class _Body(NamedTuple):
-    """A program recorded under an interpreter. It returns the arrays of the next three fields.
+    """A program recorded under an interpreter, which returns `values`, `state` and `collected`.
 
-    Those hold the tracers that it returned, whose types and notes are still good.
+    Their tracers belong to a trace that has ended, so only their types and notes may be read.
     """
 
     program: Program
@@ -86,7 +86,7 @@ class _Body(NamedTuple):
         return self.values, list(self.state.values()), [tree for _, tree in self.collected]
 
     def finish(self, scope: Scope, results: Sequence[Array]) -> list[Value]:
-        """Give `scope` its share of the equation's results, and return the rest."""
+        """Give `scope` the state and the collected values among `results`, and return the rest."""
         outputs: Any = tree_structure(self.outputs).unflatten(results)
         values, state, collected = outputs
         scope.state.update(zip(self.state, state, strict=True))
@@ -136,23 +136,25 @@ def _replaying(program: Program) -> Function:
     return lambda *inputs: replay(program, inputs)
 
 
-def _as_arrays(value: Any, key: Hashable) -> Any:
+def _as_arrays(value: object, key: Hashable) -> Any:
     arrays, tree = flatten_arrays(value, f"the interpreter's entry {key!r}")
     return tree.unflatten(strong(arrays))
 
 
-def _types(tree: Any) -> Any:
+def _types(tree: object) -> Any:
     return tree_map(lambda x: ShapeDtypeStruct(x.shape, x.dtype), tree)
 
 
-def _entry(scope: Scope, key: Hashable, like: Any, construct: str) -> Any:
+def _entry(scope: Scope, key: Hashable, like: object, construct: str) -> Any:
     """An entry of the state as it is before a loop or a branch that makes it `like`."""
     known = key in scope.state
     entry = scope.state[key] if known else scope.interpreter.unset(key, _types(like), construct)
     return _as_arrays(entry, key)
 
 
-def _require_alike(scope: Scope, key: Hashable, first: Any, second: Any, construct: str) -> None:
+def _require_alike(
+    scope: Scope, key: Hashable, first: object, second: object, construct: str
+) -> None:
     if tree_flatten(_types(first)) != tree_flatten(_types(second)):
         one, other = (tree_map(lambda x: str(x.type), tree) for tree in (first, second))
         raise TypeError(
@@ -351,9 +353,12 @@ def _enter_custom(scope: Scope, operands: list[Value], params: Params) -> list[V
         values = [*captured, *tree.unflatten(primals)]
         returned = _run_rule(before.fork(), program, values, strong(without_none(given)))
         results = returned[: sum(own_outputs)]
-        slopes = spread(returned[len(results) :], [is_inexact(x.dtype) for x in results])
-        added, added_slopes = _additions(body, own_outputs, primals, tangents)
-        return [*merge(own_outputs, results, added), *merge(own_outputs, slopes, added_slopes)]
+        derivatives = spread(returned[len(results) :], [is_inexact(x.dtype) for x in results])
+        added, added_tangents = _additions(body, own_outputs, primals, tangents)
+        return [
+            *merge(own_outputs, results, added),
+            *merge(own_outputs, derivatives, added_tangents),
+        ]
 
     def run(*inputs: Array) -> list[Array]:
         return replay(body.program, [*body.captures, *strong(inputs)])
@@ -363,12 +368,13 @@ def _enter_custom(scope: Scope, operands: list[Value], params: Params) -> list[V
 
 
 def _enter_solve(
-    primitive: Primitive, scope: Scope, operands: list[Value], params: Params
+    primitive: Solver, scope: Scope, operands: list[Value], params: Params
 ) -> list[Value]:
-    """A new linear solve. What the interpreter adds leaves with its aux, and has no derivative."""
-    count = len(operands) - len(params["matvec"].outputs)
+    """A new linear solve. What the interpreter adds follows its results, with no derivative."""
+    count = len(operands) - len(params[primitive.product].outputs)
     captured, b = operands[:count], operands[count:]
-    names = [name for name in ("solve", "matvec", "adjoint") if params[name] is not None]
+    held = [name for name, value in params.items() if isinstance(value, Program)]
+    names = list(dict.fromkeys([primitive.solution, *held]))
     bodies = [_record(scope, _replaying(params[name]), captured, b) for name in names]
     own_inputs = _own_arrays(b, len(tree_leaves(b)))
     notes = [array for x in b for array in note_arrays(x)]
@@ -376,9 +382,9 @@ def _enter_solve(
     def run(name: str, body: _Body, *sides: Array) -> list[Array]:
         outputs = body.program.outputs
         own = _own_arrays(body.values, len(outputs))
-        added = marked(outputs, [not flag for flag in own]) if name == "solve" else []
+        added = marked(outputs, [not flag for flag in own]) if name == names[0] else []
         program = Program(body.program.inputs, body.program.equations, marked(outputs, own) + added)
-        if name == "matvec":  # which must stay linear, to be transposed
+        if name == primitive.product:  # which must stay linear, to be transposed
             program = without_unread_effects(program)
         return replay(program, [*body.captures, *merge(own_inputs, sides, notes)])
 
@@ -407,9 +413,9 @@ def _run_rule(
 
 
 def _additions(
-    body: _Body, own_outputs: Sequence[bool], primals: list[Array], tangents: Sequence[Any]
+    body: _Body, own_outputs: Sequence[bool], primals: list[Array], tangents: Tangents
 ) -> tuple[list[Array], list[Any]]:
-    """What an interpreter adds to a function is unknown to its rule, so the body must give it."""
+    """The results that the interpreter added, and their tangents: the rule knows of neither."""
     if all(own_outputs):
         return [], []
     outputs = marked(body.program.outputs, [not own for own in own_outputs])

@@ -13,7 +13,7 @@ from typing import Any
 
 from ferrule import primitives as prims
 from ferrule.core import hooks
-from ferrule.core.array import Array, as_array, strong, with_weak
+from ferrule.core.array import Array, ArrayLike, as_array, strong, with_weak
 from ferrule.core.primitive import (
     Axes,
     Batched,
@@ -60,17 +60,17 @@ class Marker(HigherOrder):
         derivative: Callable[[Params, bool], Params] | None = None,
     ) -> None:
         super().__init__(name)
-        self.effect = True
+        self.effect, self.builtin = True, False
         self._per_example, self._derivative = per_example, derivative
         self.def_impl(lambda *operands, **params: operands[:-1])
         self.def_lowering(lambda *operands, **params: operands[:-1])
 
     @property
     def heard(self) -> bool:
-        """Whether an interpreter is listening. `jit` traces apart for each answer."""
+        """Whether an interpreter is listening. `jit` keeps a separate trace for each answer."""
         return self in listened.get()
 
-    def mark(self, *arrays: Any, **params: Any) -> list[Any]:
+    def mark(self, *arrays: ArrayLike, **params: object) -> list[Any]:
         """`arrays`, or what an interpreter puts in their place."""
         if not self.heard:
             return list(arrays)
@@ -78,7 +78,7 @@ class Marker(HigherOrder):
         results = self._emit(strong(given), params)
         return [with_weak(x, like.weak) for x, like in zip(results, given, strict=True)]
 
-    def bind(self, *operands: Any, **params: Any) -> list[Array]:
+    def bind(self, /, *operands: Any, **params: object) -> list[Array]:
         """Pass a marker on to the interpreters further out, if any of them listens."""
         return super().bind(*operands, **params) if self.heard else list(operands[:-1])
 
@@ -93,22 +93,22 @@ class Marker(HigherOrder):
     def jvp(
         self, trace: TangentTrace, primals: Operands, tangents: Tangents, params: Params
     ) -> Paired:
-        results, slopes = bind_all(self, primals, params), list(tangents[:-1])
-        if self._derivative is not None and slopes[0] is not None:
-            # Reverse mode only transposes this one, and names the cotangent after the value.
+        results, derivatives = bind_all(self, primals, params), list(tangents[:-1])
+        if self._derivative is not None and derivatives[0] is not None:
+            # Reverse mode never runs this marker: `transpose` derives its parameters from these.
             own = params if trace.reverse_mode else self._derivative(params, False)
-            slopes[:1] = self._emit([slopes[0]], own)
-        return results, slopes
+            derivatives[:1] = self._emit([derivatives[0]], own)
+        return results, derivatives
 
     def transpose(
         self, cotangents: Cotangents, operands: LinearOperands, params: Params
     ) -> Cotangents:
-        shares = [*cotangents, None]
-        if self._derivative is not None and shares[0] is not None:
-            share = shares[0].apply()
-            (value,) = self._emit([share.value], self._derivative(params, True))
-            shares[0] = share._replace(value=value)
-        return shares
+        pulled = [*cotangents, None]
+        if self._derivative is not None and pulled[0] is not None:
+            cotangent = pulled[0].apply()
+            (value,) = self._emit([cotangent.value], self._derivative(params, True))
+            pulled[0] = cotangent._replace(value=value)
+        return pulled
 
     def batch(self, batch: Batch, operands: Operands, axes: Axes, params: Params) -> Batched:
         every = self._per_example and not batch.columns
