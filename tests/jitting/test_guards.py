@@ -319,6 +319,21 @@ def test_an_installed_package_counts_if_it_makes_operations(tmp_path):
         assert f(1.0) == namespace["k"]
 
 
+def test_reflection_sees_a_librarys_numbers_and_does_not_search_the_library(tmp_path):
+    def module(name, **attributes):
+        made = types.ModuleType(name)
+        vars(made).update(attributes, __file__=str(tmp_path / "site-packages" / f"{name}.py"))
+        return made
+
+    internals = module("internals", calls=0)
+    library, name, traces = module("library", k=2, internals=internals), "k", []
+    f = jit(lambda x: traces.append(1) or getattr(library, name) * x)
+    for library.k in (2, 3):
+        for internals.calls in range(3):
+            assert f(1.0) == library.k
+    assert len(traces) == 2
+
+
 def test_a_corrected_rule_reaches_the_derivative_of_a_compiled_function():
     square = ferrule.primitive("()->()")(lambda x: x * x)
     square.def_jvp(lambda p, t: (square(*p), p[0] * t[0]))

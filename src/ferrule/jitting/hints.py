@@ -8,12 +8,12 @@ import os
 import sys
 import sysconfig
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from types import FunctionType, MappingProxyType, MethodType
+from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import NamedTuple
 
 from ferrule.core.primitive import Builtin
 from ferrule.core.program import Program, all_equations
-from ferrule.jitting.keys import attributes
+from ferrule.jitting.keys import attributes, instance_dict
 from ferrule.jitting.readers import ATOMS, is_fixed, is_ours
 from ferrule.system import PACKAGE_FOLDER
 
@@ -44,6 +44,15 @@ class Hints(NamedTuple):
 
     def is_users_function(self, value: object) -> bool:
         return isinstance(value, FunctionType) and self.is_users(value.__code__.co_filename)
+
+    def is_librarys(self, value: object) -> bool:
+        """Whether a module, class or instance is of an installed package that is not surveyed."""
+        if not isinstance(value, ModuleType):
+            if self.users_classes(value):
+                return False
+            value = sys.modules.get((value if isinstance(value, type) else type(value)).__module__)
+        package = _installed_package(instance_dict(value).get("__file__") or "")
+        return package is not None and package not in self.packages
 
     def users_classes(self, value: object) -> list[type]:
         """The user's among the bases of a class, or of an instance's class."""

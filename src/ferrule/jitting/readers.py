@@ -13,6 +13,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
+from itertools import chain, islice
 from types import FunctionType, MappingProxyType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -40,7 +41,7 @@ _BINDING = (FunctionType, staticmethod, classmethod, MemberDescriptorType)
 
 # How far to look into a library's object: to the options of a pipeline's stage, and to the
 # columns of a data frame. Further in, there is mostly the library's own bookkeeping.
-_DEEPEST_SCALAR, _DEEPEST_ARRAY, _MOST_PARTS = 4, 7, 1000
+_DEEPEST_SCALAR, _DEEPEST_ARRAY, _MOST_LINKS = 4, 7, 1000
 
 
 def is_ours(value: object) -> bool:
@@ -135,9 +136,10 @@ def library_state(root: object, is_leaf: Callable[[object], bool]) -> Iterator[L
     Its code is not surveyed, so any of those may be read.
     """
     found: dict[int, Link | None] = {id(root): None}  # each part's link, until it is given
-    level = [root]
+    level, allowance = [root], _MOST_LINKS
     for depth in range(1, _DEEPEST_ARRAY + 1):
-        links = [link for owner in level for link in _links(owner)][: _MOST_PARTS - len(found)]
+        links = list(islice(chain.from_iterable(map(_links, level)), allowance))
+        allowance -= len(links)
         level = []
         for link in links:
             part = link.part
@@ -155,8 +157,8 @@ def library_state(root: object, is_leaf: Callable[[object], bool]) -> Iterator[L
 
 def _links(owner: object) -> Iterator[Link]:
     if isinstance(owner, (dict, list, tuple)):
-        keys = list(owner) if isinstance(owner, dict) else range(len(owner))
-        for key in keys[:_MOST_PARTS]:
+        keys = owner if isinstance(owner, dict) else range(len(owner))
+        for key in list(islice(keys, _MOST_LINKS)):
             if reader := reader_of(owner, step := Step("item", key)):
                 yield Link(owner, step, reader, reader())
     held = attributes(owner)

@@ -126,13 +126,24 @@ class Survey:
                 self._pending.pop()()
             reflective = self._reflective or "__dict__" in self._names
             for owner, names in self._open:
-                for name in set(names) if reflective else names & self._names:
+                for name in names & self._names:
                     names.remove(name)
                     self._later(self._follow_attribute, owner, name)
-                if reflective:  # it may gain an attribute
-                    self._watch(owner, "attributes", instance_dict(owner).__len__)
+                if reflective and self._is_new((id(owner), "reflected"), owner):
+                    self._reflect(owner, names)
             if not self._pending:
                 return
+
+    def _reflect(self, owner: object, names: set[str]) -> None:
+        """Any of `names` may be read from `owner`, and it may gain more."""
+        self._watch(owner, "attributes", instance_dict(owner).__len__)
+        # All the attributes of a library's module or object would lead through the whole library.
+        is_librarys = self._hints.is_librarys(owner)
+        held = instance_dict(owner)
+        for name in list(names):
+            if not is_librarys or isinstance(held.get(name), (*SCALARS, np.ndarray, Array)):
+                names.remove(name)
+                self._later(self._follow_attribute, owner, name)
 
     def _later(self, action: Callable[..., None], *arguments: object) -> None:
         self._pending.append(functools.partial(action, *arguments))
@@ -404,6 +415,9 @@ class Survey:
 
     def _ends_library_state(self, value: object) -> bool:
         if isinstance(value, (type, ModuleType)):
+            return False
+        # A library's own method is only a link: as a callback, it may lead to a whole application.
+        if isinstance(value, MethodType) and not self._hints.is_users_function(value.__func__):
             return False
         is_data = isinstance(value, (np.ndarray, Array))
         return is_data or _is_function(value) or bool(self._hints.users_classes(value))
