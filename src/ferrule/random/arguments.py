@@ -7,20 +7,22 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ferrule import numpy as xp
-from ferrule.core.array import Array, as_array, is_weak
+from ferrule.core.array import Array, ArrayLike, as_array, is_weak
 from ferrule.core.source import located
 from ferrule.core.types import as_dtype
-from ferrule.numpy.arguments import as_shape
+from ferrule.numpy.arguments import ShapeLike, as_shape
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import FLOAT64, common_shape, stretch
 from ferrule.primitives.checks import require_kind
 from ferrule.primitives.value_checks import checked
-from ferrule.typing import ArrayLike
 
 
-def dtype_of_kind(name: str, dtype: Any, default: Any, kinds: str) -> np.dtype[Any]:
+def dtype_of_kind(
+    name: str, dtype: DTypeLike | None, default: DTypeLike, kinds: str
+) -> np.dtype[Any]:
     dtype = as_dtype(default if dtype is None else dtype)
     if dtype.kind not in kinds:
         raise TypeError(
@@ -29,22 +31,22 @@ def dtype_of_kind(name: str, dtype: Any, default: Any, kinds: str) -> np.dtype[A
     return dtype
 
 
-def require_ordered(name: str, ordered: bool, minval: Any, maxval: Any) -> None:
+def require_ordered(name: str, ordered: bool, minval: object, maxval: object) -> None:
     if not ordered:
         raise ValueError(
             located(f"{name} has nothing to draw from [{minval}, {maxval}). Raise maxval.")
         )
 
 
-def float_dtype(name: str, dtype: Any) -> np.dtype[Any]:
+def float_dtype(name: str, dtype: DTypeLike | None) -> np.dtype[Any]:
     return dtype_of_kind(name, dtype, FLOAT64, "f")
 
 
-def as_floats(name: str, values: Array, dtype: Any) -> Array:
+def as_floats(name: str, values: Array, dtype: DTypeLike | None) -> Array:
     return cast(values, float_dtype(name, dtype))
 
 
-def parameters(name: str, shape: Any, *values: Any) -> list[Array]:
+def parameters(name: str, shape: ShapeLike | None, *values: ArrayLike) -> list[Array]:
     """`values` as float64s of `shape`, or if that is None, of the shape that they share."""
     arrays = list(map(to_array, values))
     for x in arrays:
@@ -53,8 +55,11 @@ def parameters(name: str, shape: Any, *values: Any) -> list[Array]:
     return [stretch(cast(x, FLOAT64), shape) for x in arrays]
 
 
-def require(name: str, wanted: str, holds: Callable[..., Any], *values: ArrayLike) -> ArrayLike:
-    """The first of `values`. Python numbers must be valid, also as arguments of compiled code."""
+def require(name: str, wanted: str, holds: Callable[..., Array], *values: ArrayLike) -> ArrayLike:
+    """The first of `values`. If all are Python numbers, traced or not, they must satisfy `holds`.
+
+    Arrays are not checked: a sampler gives NaN for their invalid elements.
+    """
     if all(isinstance(value, (int, float)) for value in values):
         if not holds(*values):
             found = " and ".join(map(str, values))
@@ -66,7 +71,7 @@ def require(name: str, wanted: str, holds: Callable[..., Any], *values: ArrayLik
     return values[0]
 
 
-def positive(name: str, shape: Any, *values: Any) -> list[Array]:
+def positive(name: str, shape: ShapeLike | None, *values: ArrayLike) -> list[Array]:
     """As `parameters`, with NaN in place of each element that is not positive."""
     given = [require(name, "positive parameters", lambda x: x > 0, value) for value in values]
     return [xp.where(x > 0, x, math.nan) for x in parameters(name, shape, *given)]

@@ -6,14 +6,15 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ferrule import numpy as xp
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array, is_python_scalar
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.source import located
 from ferrule.core.types import real_dtype
-from ferrule.numpy.arguments import as_shape
+from ferrule.numpy.arguments import ShapeLike, as_shape
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import FLOAT64, stretch
 from ferrule.primitives.value_checks import checked
@@ -29,24 +30,28 @@ def _is_range(low: Array, high: Array) -> Array:
 
 
 def uniform(
-    key: Any, shape: Any = (), dtype: Any = None, minval: Any = 0.0, maxval: Any = 1.0
+    key: ArrayLike,
+    shape: ShapeLike = (),
+    dtype: DTypeLike | None = None,
+    minval: ArrayLike = 0.0,
+    maxval: ArrayLike = 1.0,
 ) -> Array:
     """Floats from `minval` up to but never reaching `maxval`; float64 by default."""
     dtype, shape = float_dtype("uniform", dtype), as_shape(shape)
     unit = to_unit(draw(key, shape), dtype)
-    if is_python_scalar(minval) and is_python_scalar(maxval):
+    if isinstance(minval, (int, float)) and isinstance(maxval, (int, float)):
         require_ordered("uniform", not maxval < minval, minval, maxval)
         if (minval, maxval) == (0, 1):
             return unit
     minval = require("uniform", "finite bounds in rising order", _is_range, minval, maxval)
     low, high = cast(minval, dtype), cast(maxval, dtype)
-    # Weighing the bounds cannot overflow as their difference can, but may round onto either.
+    # `high - low` could overflow. A weighted mean cannot, but may round onto either bound.
     values = stretch(low, shape) * (1 - unit) + stretch(high, shape) * unit
     values = xp.where(values >= high, xp.nextafter(high, -math.inf), values)
     return xp.where(_is_range(low, high), xp.where(values < low, low, values), math.nan)
 
 
-def normal(key: Any, shape: Any = (), dtype: Any = None) -> Array:
+def normal(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike | None = None) -> Array:
     """Normal values of mean 0 and variance 1, real or complex; float64 by default."""
     dtype, shape = dtype_of_kind("normal", dtype, FLOAT64, "fc"), as_shape(shape)
     # Box and Muller's transform. In single precision, one draw has bits enough for both numbers.
@@ -64,7 +69,7 @@ def normal(key: Any, shape: Any = (), dtype: Any = None) -> Array:
     return prims.convert(prims.sqrt(-2 * prims.log(tail)) * prims.cos(angle), dtype)
 
 
-def bernoulli(key: Any, p: Any = 0.5, shape: Any = None) -> Array:
+def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: ShapeLike | None = None) -> Array:
     """Booleans, each true with probability `p`; of the shape of `p` by default.
 
     An array may hold ratios above 1, as in Metropolis's test, and those are always true.
@@ -84,7 +89,7 @@ def _high_product(a: Array, b: Array) -> Array:
     return a_high * b_high + (first >> 32) + (second >> 32)
 
 
-def _integer_bound(bound: Any, less: int, dtype: np.dtype[Any]) -> Array:
+def _integer_bound(bound: ArrayLike, less: int, dtype: np.dtype[Any]) -> Array:
     """`bound - less` in `dtype`. A Python integer must fit; an array is clipped to fit."""
     if isinstance(bound, int):
         return cast(bound - less, dtype)
@@ -96,7 +101,13 @@ def _integer_bound(bound: Any, less: int, dtype: np.dtype[Any]) -> Array:
     return cast(xp.clip(lowered, int(limits.min), int(limits.max)), dtype)
 
 
-def randint(key: Any, shape: Any, minval: Any, maxval: Any, dtype: Any = None) -> Array:
+def randint(
+    key: ArrayLike,
+    shape: ShapeLike,
+    minval: ArrayLike,
+    maxval: ArrayLike,
+    dtype: DTypeLike | None = None,
+) -> Array:
     """Integers from `minval` up to but not including `maxval`; int64 by default."""
     dtype, shape = dtype_of_kind("randint", dtype, np.int64, "iu"), as_shape(shape)
     if isinstance(minval, int) and isinstance(maxval, int):
@@ -116,7 +127,7 @@ def randint(key: Any, shape: Any, minval: Any, maxval: Any, dtype: Any = None) -
     return first + cast(offset, dtype)
 
 
-def rademacher(key: Any, shape: Any = (), dtype: Any = None) -> Array:
+def rademacher(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike | None = None) -> Array:
     """1 or -1, with equal chances; int64 by default."""
     dtype = dtype_of_kind("rademacher", dtype, np.int64, "if")
     return cast(xp.where(bernoulli(key, 0.5, shape), 1, -1), dtype)

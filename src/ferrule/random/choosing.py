@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from ferrule import numpy as xp
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array
-from ferrule.core.dims import Dim
+from ferrule.core.array import Array, ArrayLike
+from ferrule.core.dims import Dim, Size
 from ferrule.lax import top_k
-from ferrule.numpy.arguments import as_axis, as_length, as_shape
+from ferrule.numpy.arguments import ShapeLike, as_axis, as_length, as_shape
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import FLOAT64, stretch
 from ferrule.primitives.checks import shape_error
@@ -31,7 +30,7 @@ _UNUSABLE_LOGITS = (
 )
 
 
-def permutation(key: Any, x: Any, axis: int = 0, independent: bool = False) -> Array:
+def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0, independent: bool = False) -> Array:
     """`x` shuffled along `axis`, or `arange(x)` shuffled if it is an integer.
 
     With `independent`, each line along `axis` is shuffled in a way of its own.
@@ -45,7 +44,7 @@ def permutation(key: Any, x: Any, axis: int = 0, independent: bool = False) -> A
     return xp.take(x, permutation(key, x.shape[axis]), axis)
 
 
-def _if_enough(name: str, key: Any, count: Any, available: Any, replace: bool) -> Array:
+def _if_enough(name: str, key: ArrayLike, count: Size, available: Size, replace: bool) -> Array:
     """`key`, provided that `count` things can be drawn from so many."""
     complaint = (
         f"{name} cannot draw {count} from {available} things. Give it more to choose from"
@@ -56,7 +55,11 @@ def _if_enough(name: str, key: Any, count: Any, available: Any, replace: bool) -
 
 
 def categorical(
-    key: Any, logits: Any, axis: int = -1, shape: Any = None, replace: bool = True
+    key: ArrayLike,
+    logits: ArrayLike,
+    axis: int = -1,
+    shape: ShapeLike | None = None,
+    replace: bool = True,
 ) -> Array:
     """Indices along `axis`, with the probabilities `softmax(logits, axis)`.
 
@@ -72,7 +75,7 @@ def categorical(
     leading = len(shape) - len(batch)
     count = dims.product(shape[:leading])
     key = _if_enough("categorical", key, count, classes, replace)
-    # The largest of logits with Gumbel noise is a draw, and those after it are the next draws.
+    # The Gumbel-max trick: the `k` largest of the noisy logits are `k` draws without replacement.
     if replace:
         return _provided(valid, xp.argmax(scores + gumbel(key, scores.shape), -1))
     best, chosen = top_k(logits + gumbel(key, (*shape[leading:], classes)), count)
@@ -84,7 +87,12 @@ def _provided(valid: Array, chosen: Array) -> Array:
 
 
 def choice(
-    key: Any, a: Any, shape: Any = (), replace: bool = True, p: Any = None, axis: int = 0
+    key: ArrayLike,
+    a: ArrayLike,
+    shape: ShapeLike = (),
+    replace: bool = True,
+    p: ArrayLike | None = None,
+    axis: int = 0,
 ) -> Array:
     """Items of `a` along `axis`, or of `arange(a)`, with chances in proportion to `p`."""
     if isinstance(a, (int, Dim)) or not (a := to_array(a)).shape:
@@ -92,7 +100,9 @@ def choice(
     return xp.take(a, _positions(key, a.shape[as_axis(axis, a.ndim)], shape, replace, p), axis)
 
 
-def _positions(key: Any, length: Any, shape: Any, replace: bool, p: Any) -> Array:
+def _positions(
+    key: ArrayLike, length: Size, shape: ShapeLike, replace: bool, p: ArrayLike | None
+) -> Array:
     shape = as_shape(shape)
     count = dims.product(shape)
     key = _if_enough("choice", key, count, length, replace)

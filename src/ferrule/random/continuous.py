@@ -6,11 +6,12 @@ Each is worked out in float64 and then rounded, so a narrower dtype keeps the ta
 from __future__ import annotations
 
 import math
-from typing import Any
+
+from numpy.typing import DTypeLike
 
 from ferrule import numpy as xp
-from ferrule.core.array import Array
-from ferrule.numpy.arguments import as_length, as_shape, require_choice
+from ferrule.core.array import Array, ArrayLike
+from ferrule.numpy.arguments import ShapeLike, SizeLike, as_length, as_shape, require_choice
 from ferrule.numpy.conversion import cast
 from ferrule.numpy.promotion import FLOAT64, common_shape, stretch
 from ferrule.primitives.checks import shape_error
@@ -27,39 +28,44 @@ from ferrule.random.basic import normal
 from ferrule.random.keys import open_unit
 
 
-def exponential(key: Any, shape: Any = (), dtype: Any = None) -> Array:
+def exponential(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike | None = None) -> Array:
     """Exponential values of mean 1."""
     return as_floats("exponential", -xp.log(open_unit(key, as_shape(shape))), dtype)
 
 
-def gumbel(key: Any, shape: Any = (), dtype: Any = None) -> Array:
+def gumbel(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike | None = None) -> Array:
     """Values with the distribution function `exp(-exp(-x))`."""
     return as_floats("gumbel", -xp.log(exponential(key, shape)), dtype)
 
 
-def laplace(key: Any, shape: Any = (), dtype: Any = None) -> Array:
+def laplace(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike | None = None) -> Array:
     """Values with the density `exp(-abs(x)) / 2`."""
     u = 2 * open_unit(key, as_shape(shape)) - 1
     return as_floats("laplace", xp.copysign(xp.log1p(-abs(u)), u), dtype)
 
 
-def logistic(key: Any, shape: Any = (), dtype: Any = None) -> Array:
+def logistic(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike | None = None) -> Array:
     """Values whose distribution function is the sigmoid."""
     u = open_unit(key, as_shape(shape))
     return as_floats("logistic", xp.log(u / (1 - u)), dtype)
 
 
-def cauchy(key: Any, shape: Any = (), dtype: Any = None) -> Array:
+def cauchy(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike | None = None) -> Array:
     """Values with the density `1 / (pi * (1 + x**2))`."""
     return as_floats("cauchy", xp.tan(math.pi * (open_unit(key, as_shape(shape)) - 0.5)), dtype)
 
 
-def maxwell(key: Any, shape: Any = (), dtype: Any = None) -> Array:
+def maxwell(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike | None = None) -> Array:
     """The lengths of normal vectors in three dimensions."""
     return as_floats("maxwell", xp.sqrt(xp.sum(normal(key, (3, *as_shape(shape))) ** 2, 0)), dtype)
 
 
-def lognormal(key: Any, sigma: Any = 1.0, shape: Any = None, dtype: Any = None) -> Array:
+def lognormal(
+    key: ArrayLike,
+    sigma: ArrayLike = 1.0,
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> Array:
     """Values whose logarithm is normal, with mean 0 and standard deviation `sigma`."""
     sigma = require("lognormal", "sigma >= 0", lambda spread: spread >= 0, sigma)
     (sigma,) = parameters("lognormal", shape, sigma)
@@ -67,20 +73,28 @@ def lognormal(key: Any, sigma: Any = 1.0, shape: Any = None, dtype: Any = None) 
     return as_floats("lognormal", xp.exp(sigma * normal(key, sigma.shape)), dtype)
 
 
-def pareto(key: Any, b: Any, shape: Any = None, dtype: Any = None) -> Array:
+def pareto(
+    key: ArrayLike, b: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike | None = None
+) -> Array:
     """Values from 1 up, with the density `b / x**(b + 1)`."""
     (b,) = positive("pareto", shape, b)
     return as_floats("pareto", xp.exp(exponential(key, b.shape) / b), dtype)
 
 
-def rayleigh(key: Any, scale: Any, shape: Any = None, dtype: Any = None) -> Array:
+def rayleigh(
+    key: ArrayLike, scale: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike | None = None
+) -> Array:
     """The lengths of normal vectors in two dimensions, times `scale`."""
     (scale,) = positive("rayleigh", shape, scale)
     return as_floats("rayleigh", scale * xp.sqrt(2 * exponential(key, scale.shape)), dtype)
 
 
 def weibull_min(
-    key: Any, scale: Any, concentration: Any, shape: Any = None, dtype: Any = None
+    key: ArrayLike,
+    scale: ArrayLike,
+    concentration: ArrayLike,
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Array:
     """Values with the survival function `exp(-(x / scale)**concentration)`."""
     scale, power = positive("weibull_min", shape, scale, concentration)
@@ -88,7 +102,12 @@ def weibull_min(
 
 
 def triangular(
-    key: Any, left: Any, mode: Any, right: Any, shape: Any = None, dtype: Any = None
+    key: ArrayLike,
+    left: ArrayLike,
+    mode: ArrayLike,
+    right: ArrayLike,
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Array:
     """Values whose density rises from `left` to `mode` and falls to `right`."""
     left = require(
@@ -119,7 +138,11 @@ def _normal_quantile(log_p: Array) -> Array:
 
 
 def truncated_normal(
-    key: Any, lower: Any, upper: Any, shape: Any = None, dtype: Any = None
+    key: ArrayLike,
+    lower: ArrayLike,
+    upper: ArrayLike,
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Array:
     """Normal values strictly between `lower` and `upper`, however far out in a tail those lie."""
     lower = require("truncated_normal", "lower < upper", lambda a, b: a < b, lower, upper)
@@ -141,7 +164,12 @@ def truncated_normal(
 
 
 def multivariate_normal(
-    key: Any, mean: Any, cov: Any, shape: Any = None, dtype: Any = None, method: str = "cholesky"
+    key: ArrayLike,
+    mean: ArrayLike,
+    cov: ArrayLike,
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike | None = None,
+    method: str = "cholesky",
 ) -> Array:
     """Normal vectors along a last axis after `shape`. A singular `cov` needs "svd" or "eigh"."""
     require_choice("multivariate_normal", "method", method, ("cholesky", "svd", "eigh"))
@@ -164,7 +192,13 @@ def multivariate_normal(
     return as_floats("multivariate_normal", stretch(values, noise.shape), dtype)
 
 
-def orthogonal(key: Any, n: Any, shape: Any = (), dtype: Any = None, m: Any = None) -> Array:
+def orthogonal(
+    key: ArrayLike,
+    n: SizeLike,
+    shape: ShapeLike = (),
+    dtype: DTypeLike | None = None,
+    m: SizeLike | None = None,
+) -> Array:
     """Uniformly drawn `n` by `m` matrices, whose rows or columns, the fewer, are orthonormal."""
     dtype = dtype_of_kind("orthogonal", dtype, FLOAT64, "fc")
     n, m = as_length(n), as_length(n if m is None else m)

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ferrule import lax
 from ferrule import numpy as xp
-from ferrule.core.array import Array
-from ferrule.numpy.arguments import as_shape
+from ferrule.core.array import Array, ArrayLike
+from ferrule.numpy.arguments import ShapeLike, as_shape
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import FLOAT64, common_shape
 from ferrule.primitives.checks import shape_error
@@ -35,7 +35,9 @@ def _is_amount(x: Array) -> Array:
     return (x >= 0) & (x < math.inf)
 
 
-def _as_counts(name: str, counts: Array, valid: Array, dtype: Any, default: Any) -> Array:
+def _as_counts(
+    name: str, counts: Array, valid: Array, dtype: DTypeLike | None, default: DTypeLike
+) -> Array:
     """Invalid parameters give NaN. Integers have no such value, so then this raises."""
     dtype = dtype_of_kind(name, dtype, default, "if")
     if dtype.kind == "f":
@@ -47,7 +49,7 @@ def _as_counts(name: str, counts: Array, valid: Array, dtype: Any, default: Any)
     return cast(checked(lambda x: x < limit, complaint, counts, error=OverflowError), dtype)
 
 
-def _by_inversion(key: Any, chance_of_none: Array, ratio: Callable[[Array], Array]) -> Array:
+def _by_inversion(key: ArrayLike, chance_of_none: Array, ratio: Callable[[Array], Array]) -> Array:
     """Walk up the distribution function; `ratio(k)` is the chance of `k` over that of `k - 1`."""
 
     def going(state: tuple[Array, ...]) -> Array:
@@ -60,7 +62,7 @@ def _by_inversion(key: Any, chance_of_none: Array, ratio: Callable[[Array], Arra
         return k + 1, xp.where(moving, k, counts), xp.where(moving, chance, 0), left - chance
 
     left = open_unit(key, chance_of_none.shape) - chance_of_none
-    start = xp.asarray(1.0), xp.zeros_like(left), chance_of_none, left
+    start: tuple[Array, ...] = xp.asarray(1.0), xp.zeros_like(left), chance_of_none, left
     return repeat_while(lambda state: xp.any(going(state)), step, start)[1]
 
 
@@ -72,13 +74,13 @@ def _log_factorial_ratio(m: Array, gap: Array) -> Array:
 
 
 def _by_rejection(
-    key: Any,
+    key: ArrayLike,
     hat: tuple[Array, Array, Array, Array],
     variance: Array,
-    highest: Any,
+    highest: ArrayLike,
     log_chance: Callable[[Array], Array],
 ) -> Array:
-    """`hat` shapes a curve that lies above `exp(log_chance(k))`."""
+    """`hat` holds the parameters of Hörmann's envelope, which lies above `exp(log_chance(k))`."""
     a, b, centre, height = hat
     huge = variance > _HUGE_VARIANCE
 
@@ -93,7 +95,9 @@ def _by_rejection(
     return xp.where(huge, limit, until_accepted(key, propose, a))
 
 
-def poisson(key: Any, lam: Any, shape: Any = None, dtype: Any = None) -> Array:
+def poisson(
+    key: ArrayLike, lam: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike | None = None
+) -> Array:
     """Poisson counts of mean `lam`; int64 by default."""
     lam = require("poisson", "a finite lam >= 0", _is_amount, lam)
     (lam,) = lax.stop_gradient(parameters("poisson", shape, lam))
@@ -121,7 +125,13 @@ def poisson(key: Any, lam: Any, shape: Any = None, dtype: Any = None) -> Array:
     return _as_counts("poisson", xp.where(is_large, many, few), valid, dtype, np.int64)
 
 
-def binomial(key: Any, n: Any, p: Any, shape: Any = None, dtype: Any = None) -> Array:
+def binomial(
+    key: ArrayLike,
+    n: ArrayLike,
+    p: ArrayLike,
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> Array:
     """The successes in `n` trials of chance `p`; float64 by default, as in JAX."""
     n = require("binomial", "a finite n >= 0", _is_amount, n)
     p = require("binomial", "0 <= p <= 1", lambda p: (p >= 0) & (p <= 1), p)
@@ -146,7 +156,9 @@ def binomial(key: Any, n: Any, p: Any, shape: Any = None, dtype: Any = None) -> 
     return _as_counts("binomial", xp.where(p > 0.5, n - counts, counts), valid, dtype, FLOAT64)
 
 
-def geometric(key: Any, p: Any, shape: Any = None, dtype: Any = None) -> Array:
+def geometric(
+    key: ArrayLike, p: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike | None = None
+) -> Array:
     """The number of trials of chance `p` up to and including the first success."""
     p = require("geometric", "0 < p <= 1", lambda p: (p > 0) & (p <= 1), p)
     (p,) = parameters("geometric", shape, p)
@@ -154,7 +166,14 @@ def geometric(key: Any, p: Any, shape: Any = None, dtype: Any = None) -> Array:
     return _as_counts("geometric", trials, (p > 0) & (p <= 1), dtype, np.int64)
 
 
-def multinomial(key: Any, n: Any, p: Any, *, shape: Any = None, dtype: Any = None) -> Array:
+def multinomial(
+    key: ArrayLike,
+    n: ArrayLike,
+    p: ArrayLike,
+    *,
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> Array:
     """How `n` trials fall into the classes along the last axis of `p`; `shape` includes that."""
     n, p = to_array(n), to_array(p)
     if not p.shape:
@@ -168,7 +187,7 @@ def multinomial(key: Any, n: Any, p: Any, *, shape: Any = None, dtype: Any = Non
         count = binomial(row[0], left, row[1])
         return left - count, count
 
-    shares = xp.where(remaining == 0, 0, chances / remaining)
-    left, counts = lax.scan(step, xp.floor(n), (split(key, shape[-1]), shares))
+    conditional = xp.where(remaining == 0, 0, chances / remaining)
+    left, counts = lax.scan(step, xp.floor(n), (split(key, shape[-1]), conditional))
     valid = ((left == 0) & xp.all(p >= 0, -1))[..., None]
     return _as_counts("multinomial", xp.moveaxis(counts, 0, -1), valid, dtype, FLOAT64)

@@ -1,28 +1,34 @@
-"""Drawing again until a proposal is accepted, in a way that no transformation changes."""
+"""Rejection sampling, with the same draws in eager code and under `jit` and `vmap`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 from ferrule import lax
 from ferrule import numpy as xp
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.jitting.function import disable_jit
 from ferrule.random.keys import fold_in
 
+State = TypeVar("State")
 
-def repeat_while(test: Callable[[Any], Array], step: Callable[[Any], Any], state: Any) -> Any:
-    """`while_loop`. It takes few steps, so eager code runs them rather than wait for a compiler."""
+
+def repeat_while(
+    test: Callable[[State], Array], step: Callable[[State], State], state: State
+) -> State:
+    """A `while_loop` that eager code runs in Python, since it is too short to repay compiling."""
     with disable_jit():
         return lax.while_loop(test, step, state)
 
 
-def until_accepted(key: Any, propose: Callable[[Array], tuple[Array, Array]], like: Array) -> Array:
+def until_accepted(
+    key: ArrayLike, propose: Callable[[Array], tuple[Array, Array]], like: Array
+) -> Array:
     """For each element of `like`, the first value of `propose(key) -> (value, rejected)` to pass.
 
-    Round `r` has the key `fold_in(key, r)`, so no element depends on the luck of another. A test
-    that meets NaN must not reject, or the loop would never end.
+    Round `r` has the key `fold_in(key, r)`, so no element depends on how many rounds another
+    takes. A test that meets NaN must not reject, or the loop would never end.
     """
 
     def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
