@@ -11,20 +11,13 @@ from ferrule.lax.arranging import (
     broadcasted_iota,
     collapse,
     concatenate,
-    dynamic_index_in_dim,
-    dynamic_slice_in_dim,
-    dynamic_update_index_in_dim,
-    dynamic_update_slice_in_dim,
     expand_dims,
     full,
     full_like,
-    index_in_dim,
     iota,
     pad,
     reshape,
     rev,
-    slice,
-    slice_in_dim,
     split,
     squeeze,
     transpose,
@@ -104,6 +97,7 @@ from ferrule.lax.elementwise import (
     rem,
     round,
     rsqrt,
+    select,
     select_n,
     shift_left,
     shift_right_arithmetic,
@@ -113,6 +107,7 @@ from ferrule.lax.elementwise import (
     sinh,
     sqrt,
     square,
+    stop_gradient,
     sub,
     tan,
     tanh,
@@ -130,17 +125,8 @@ from ferrule.lax.gathering import (
     scatter_mul,
 )
 from ferrule.lax.implicit import custom_linear_solve, custom_root, linear_solve_p
-from ferrule.lax.operations import (
-    Precision,
-    batch_matmul,
-    dot,
-    dot_general,
-    dynamic_slice,
-    dynamic_update_slice,
-    select,
-    stop_gradient,
-)
 from ferrule.lax.ordering import argmax, argmin, sort, sort_key_val, top_k
+from ferrule.lax.products import Precision, batch_matmul, dot, dot_general
 from ferrule.lax.reductions import (
     reduce,
     reduce_and,
@@ -154,6 +140,17 @@ from ferrule.lax.result_shapes import (
     conv_general_shape_tuple,
     conv_transpose_shape_tuple,
     reduce_window_shape_tuple,
+)
+from ferrule.lax.slicing import (
+    dynamic_index_in_dim,
+    dynamic_slice,
+    dynamic_slice_in_dim,
+    dynamic_update_index_in_dim,
+    dynamic_update_slice,
+    dynamic_update_slice_in_dim,
+    index_in_dim,
+    slice,
+    slice_in_dim,
 )
 from ferrule.numpy import broadcast_shapes
 

@@ -12,17 +12,27 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
+
+from numpy.typing import DTypeLike
 
 from ferrule import numpy as xp
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.dims import Dim, Shape, Size
 from ferrule.core.source import located
 from ferrule.lax.arranging import pad
-from ferrule.lax.operations import factors, of_one_dtype
-from ferrule.numpy.arguments import as_integer, as_shape, as_tuple, replaced, require_choice
+from ferrule.lax.elementwise import of_one_dtype
+from ferrule.lax.products import PrecisionLike, factors
+from ferrule.numpy.arguments import (
+    SizeLike,
+    as_integer,
+    as_shape,
+    as_tuple,
+    replaced,
+    require_choice,
+)
 from ferrule.numpy.conversion import to_array
 from ferrule.primitives.checks import shape_error
 
@@ -32,14 +42,19 @@ MOST_TERMS = 49  # of a stencil, which likewise keeps the program short
 # The cost of laying out one element of a row, and of adding one of an overlap, in multiplications.
 _COPY_COST, _OVERLAP_COST = 8, 32
 
+# "VALID", "SAME" or "SAME_LOWER"; or `(before, after)` for each spatial axis.
+Padding: TypeAlias = str | Sequence[Sequence[SizeLike]]
+# Of the input, the kernel and the result: strings like "NHWC", or `ConvDimensionNumbers`.
+Layouts: TypeAlias = Sequence[str] | Sequence[Sequence[int]]
+
 
 class _Geometry(NamedTuple):
     """How windows slide, with an entry for each spatial axis."""
 
-    window: Sequence[Any]
+    window: Sequence[Size]
     strides: Sequence[int]
     dilations: Sequence[int]
-    pads: Sequence[Any]
+    pads: Sequence[Shape]  # each `(before, after, between)`, as `pad` takes them
 
 
 class ConvDimensionNumbers(NamedTuple):
@@ -54,13 +69,14 @@ class ConvDimensionNumbers(NamedTuple):
 
 
 def conv_dimension_numbers(
-    lhs_shape: Shape, rhs_shape: Shape, dimension_numbers: Any
+    lhs_shape: Shape, rhs_shape: Shape, dimension_numbers: Layouts | None
 ) -> ConvDimensionNumbers:
     """The axes named by layouts like `("NHWC", "HWIO", "NHWC")`; None is `"NCHW", "OIHW"`."""
     axes = list(range(len(lhs_shape)))
-    specs = [axes] * 3 if dimension_numbers is None else list(dimension_numbers)
-    if len(specs) == 3 and all(isinstance(layout, str) for layout in dimension_numbers or [0]):
-        lhs, rhs, out = dimension_numbers
+    given = [axes] * 3 if dimension_numbers is None else dimension_numbers
+    specs = [spec for spec in given if not isinstance(spec, str)]
+    if len(given) == 3 and not specs:
+        lhs, rhs, out = map(str, given)
         spatial = "".join(letter for letter in rhs if letter not in "OI")
         specs = [
             [layout.find(letter) for letter in first + spatial] if len(layout) == len(axes) else []
@@ -74,7 +90,7 @@ def conv_dimension_numbers(
     return ConvDimensionNumbers(*map(tuple, specs))
 
 
-def _steps(what: str, given: Any, rank: int) -> tuple[int, ...]:
+def _steps(what: str, given: Sequence[int] | None, rank: int) -> tuple[int, ...]:
     steps = (1,) * rank if given is None else tuple(as_integer(n, what) for n in as_tuple(given))
     if len(steps) != rank or any(step < 1 for step in steps):
         raise shape_error(f"{what} is {steps}. Give {rank} positive integers, one for each axis.")
@@ -100,8 +116,8 @@ def padtype_to_pads(
 
 
 def _padding(
-    padding: Any, shape: Shape, spans: Shape, strides: Sequence[int], dilations: Sequence[int]
-) -> list[Any]:
+    padding: Padding, shape: Shape, spans: Shape, strides: Sequence[int], dilations: Sequence[int]
+) -> list[Shape]:
     """What `pad` needs for each axis, to dilate an array of `shape` and pad it."""
     if isinstance(padding, str):
         padding = padtype_to_pads(_spread(shape, dilations), spans, strides, padding)
@@ -136,21 +152,21 @@ def _windows(x: Array, axis: int, size: Size, stride: int, dilation: int, positi
 
 
 def conv_general_dilated(
-    lhs: Any,
-    rhs: Any,
+    lhs: ArrayLike,
+    rhs: ArrayLike,
     window_strides: Sequence[int],
-    padding: Any,
+    padding: Padding,
     lhs_dilation: Sequence[int] | None = None,
     rhs_dilation: Sequence[int] | None = None,
-    dimension_numbers: Any = None,
+    dimension_numbers: Layouts | None = None,
     feature_group_count: int = 1,
     batch_group_count: int = 1,
-    precision: Any = None,
-    preferred_element_type: Any = None,
+    precision: PrecisionLike | None = None,
+    preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """The correlation of `lhs` with the kernel `rhs`, which is not flipped, in any dimension.
 
-    The features, or else the batch, may be cut into groups, each with its share of the kernels.
+    The features, or else the batch, may be cut into groups, each with its own kernels.
     """
     x, kernel = factors("a convolution", lhs, rhs, precision, preferred_element_type)
     numbers = conv_dimension_numbers(x.shape, kernel.shape, dimension_numbers)
@@ -174,7 +190,7 @@ def conv_general_dilated(
     geometry = _Geometry(window, strides, kernel_dilation, pads)
     places = dims.product(window)
     is_depthwise = inputs == batch_group_count == 1 and outputs == feature_group_count
-    # A product would keep a narrow dtype's sum in a wider one.
+    # A stencil sums in the operands' dtype, so narrow ones go to a product, which widens its sum.
     if (
         is_depthwise
         and x.dtype.itemsize >= 4
@@ -193,14 +209,16 @@ def conv_general_dilated(
 def _as_stencil(
     x: Array, kernel: Array, numbers: ConvDimensionNumbers, geometry: _Geometry
 ) -> Array:
-    """Each feature by its own kernel, as (batch, feature, *space), worked in the layout of `x`."""
+    """A depthwise convolution as (batch, feature, *space), computed in the layout of `x`."""
     _, feature, *space = numbers.lhs_spec
     pads = dict(zip(space, geometry.pads, strict=True))
     shifted = [
         pad(x, prims.scalar(0, x.dtype), [pads.get(axis, (0, 0, 0)) for axis in range(x.ndim)])
     ]
-    for axis, *along in zip(space, *geometry[:3], strict=True):
-        shifted = [part for whole in shifted for part in _offsets(whole, axis, *along)]
+    for axis, size, stride, dilation in zip(space, *geometry[:3], strict=True):
+        shifted = [
+            part for whole in shifted for part in _offsets(whole, axis, int(size), stride, dilation)
+        ]
     shape = len(shifted), *replaced((1,) * x.ndim, feature, x.shape[feature])
     weights = prims.reshape(xp.moveaxis(prims.transpose(kernel, numbers.rhs_spec), 0, -1), shape)
     total = functools.reduce(prims.add, map(xp.multiply, shifted, weights))
@@ -224,7 +242,7 @@ def _as_product(x: Array, kernel: Array, geometry: _Geometry) -> Array:
 def _suits_overlaps(x: Array, kernel: Array, geometry: _Geometry) -> bool:
     window, strides, dilations, pads = geometry
     spread = math.prod(gap + 1 for _, _, gap in pads)
-    # As in a stencil, a narrow dtype's sum would not be kept in a wider one.
+    # Overlaps are summed in the operands' dtype, so narrow ones would lose digits.
     if spread == 1 or set(strides) != {1} or x.dtype.itemsize < 4:
         return False
     counts = [
@@ -309,12 +327,12 @@ def _in_groups(
 
 
 def conv(
-    lhs: Any,
-    rhs: Any,
+    lhs: ArrayLike,
+    rhs: ArrayLike,
     window_strides: Sequence[int],
-    padding: Any,
-    precision: Any = None,
-    preferred_element_type: Any = None,
+    padding: Padding,
+    precision: PrecisionLike | None = None,
+    preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """`conv_general_dilated` in the layouts "NCHW" and "OIHW", without dilation."""
     return conv_with_general_padding(
@@ -323,14 +341,14 @@ def conv(
 
 
 def conv_with_general_padding(
-    lhs: Any,
-    rhs: Any,
+    lhs: ArrayLike,
+    rhs: ArrayLike,
     window_strides: Sequence[int],
-    padding: Any,
+    padding: Padding,
     lhs_dilation: Sequence[int] | None,
     rhs_dilation: Sequence[int] | None,
-    precision: Any = None,
-    preferred_element_type: Any = None,
+    precision: PrecisionLike | None = None,
+    preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """`conv_general_dilated` in the layouts "NCHW" and "OIHW"."""
     geometry = window_strides, padding, lhs_dilation, rhs_dilation
@@ -347,15 +365,15 @@ def _transposed_padding(span: Size, stride: int, padding: str) -> tuple[Size, Si
 
 
 def conv_transpose(
-    lhs: Any,
-    rhs: Any,
+    lhs: ArrayLike,
+    rhs: ArrayLike,
     strides: Sequence[int],
-    padding: Any,
+    padding: Padding,
     rhs_dilation: Sequence[int] | None = None,
-    dimension_numbers: Any = None,
+    dimension_numbers: Layouts | None = None,
     transpose_kernel: bool = False,
-    precision: Any = None,
-    preferred_element_type: Any = None,
+    precision: PrecisionLike | None = None,
+    preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """A convolution of `lhs` spread out by `strides`; the layouts default to "NHWC" and "HWIO".
 
@@ -380,12 +398,12 @@ def conv_transpose(
 
 
 def reduce_window(
-    operand: Any,
-    init_value: Any,
+    operand: ArrayLike,
+    init_value: ArrayLike,
     computation: Callable[[Array, Array], Array],
     window_dimensions: Sequence[int],
     window_strides: Sequence[int] | None = None,
-    padding: Any = "VALID",
+    padding: Padding = "VALID",
     base_dilation: Sequence[int] | None = None,
     window_dilation: Sequence[int] | None = None,
 ) -> Array:

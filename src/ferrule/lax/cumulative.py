@@ -10,11 +10,11 @@ import numpy as np
 from ferrule import numpy as xp
 from ferrule import primitives as prims
 from ferrule.control import loops
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.dims import Dim
 from ferrule.core.primitive import Builtin, Operands
 from ferrule.core.source import located
-from ferrule.lax.arranging import slice_in_dim
+from ferrule.lax.slicing import slice_in_dim
 from ferrule.numpy.arguments import as_axis, replaced
 from ferrule.numpy.conversion import to_array
 from ferrule.primitives.checks import ORDERED, shape_error
@@ -51,42 +51,42 @@ _cummax_p: Builtin = _running_extreme(prims.maximum, np.maximum)
 _cummin_p = _running_extreme(prims.minimum, np.minimum)
 
 
-def _run(primitive: Builtin, operand: Any, axis: int, reverse: bool) -> Array:
+def _run(primitive: Builtin, operand: ArrayLike, axis: int, reverse: bool) -> Array:
     x = to_array(operand)
     axis = as_axis(axis, x.ndim)
     flipped = (axis,) if reverse else ()
     return prims.rev(primitive(prims.rev(x, flipped), axis=axis), flipped)
 
 
-def cummax(operand: Any, axis: int = 0, reverse: bool = False) -> Array:
-    """The running maximum. Of equal elements, the latest takes the slope."""
+def cummax(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Array:
+    """The running maximum. Of equal elements, the derivative is the latest's."""
     return _run(_cummax_p, operand, axis, reverse)
 
 
-def cummin(operand: Any, axis: int = 0, reverse: bool = False) -> Array:
-    """The running minimum. Of equal elements, the latest takes the slope."""
+def cummin(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Array:
+    """The running minimum. Of equal elements, the derivative is the latest's."""
     return _run(_cummin_p, operand, axis, reverse)
 
 
-def cumsum(operand: Any, axis: int = 0, reverse: bool = False) -> Array:
+def cumsum(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Array:
     """The running sum, in the dtype of `operand`."""
     x = to_array(operand)
     return prims.cumsum(x, as_axis(axis, x.ndim), bool(reverse))
 
 
-def cumprod(operand: Any, axis: int = 0, reverse: bool = False) -> Array:
+def cumprod(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Array:
     """The running product, in the dtype of `operand`."""
     x = to_array(operand)
     return prims.cumprod(x, as_axis(axis, x.ndim), bool(reverse))
 
 
-def cumlogsumexp(operand: Any, axis: int = 0, reverse: bool = False) -> Array:
+def cumlogsumexp(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Array:
     """`log(cumsum(exp(operand)))`, without overflow."""
     return associative_scan(prims.logaddexp, to_array(operand), reverse, axis)
 
 
 def associative_scan(
-    fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = False, axis: int = 0
+    fn: Callable[[Any, Any], Any], elems: object, reverse: bool = False, axis: int = 0
 ) -> Any:
     """`a, fn(a, b), fn(fn(a, b), c), ...` along `axis` of a tree of arrays.
 
@@ -146,7 +146,9 @@ def _by_halves(combine: Combine, xs: Sequence[Array], axis: int) -> Sequence[Arr
 def _in_sequence(combine: Combine, xs: Sequence[Array], axis: int) -> Sequence[Array]:
     """A plain loop, for a symbolic length, which cannot be halved a known number of times."""
 
-    def step(carry: Any, row: Sequence[Array]) -> tuple[Any, list[Array]]:
+    def step(
+        carry: tuple[Array, Sequence[Array]], row: Sequence[Array]
+    ) -> tuple[object, list[Array]]:
         started, total = carry
         combined = combine(total, [xp.expand_dims(x, axis) for x in row])
         total = [

@@ -2,28 +2,52 @@
 
 from __future__ import annotations
 
+import builtins
 import enum
 from collections.abc import Callable
-from typing import Any
+from typing import Literal, TypeVar, overload
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ferrule import numpy as xp
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike, as_array, is_weak, with_weak
 from ferrule.core.source import located
 from ferrule.core.types import as_dtype
-from ferrule.lax.operations import of_one_dtype
 from ferrule.numpy.arguments import as_integer
-from ferrule.numpy.conversion import cast, to_array
-from ferrule.numpy.promotion import align, promote
-from ferrule.primitives.checks import require_kind, shape_error
+from ferrule.numpy.conversion import as_operand, cast, to_array
+from ferrule.numpy.promotion import align, common_dtype, promote
+from ferrule.primitives.checks import require_kind, require_same_dtype, shape_error
 from ferrule.primitives.special import bessel, error_function, gamma_function, incomplete
 from ferrule.primitives.special.zeta import hurwitz_zeta
+from ferrule.tree_util import tree_map
+
+Tree = TypeVar("Tree")
 
 
+def of_one_dtype(name: str, *values: ArrayLike) -> list[Array]:
+    """`values` as arrays, of which only the weak may change their dtype."""
+    operands = list(map(as_operand, values))
+    strong = [to_array(x).type for x in operands if not is_weak(x)]
+    require_same_dtype(name, strong)
+    if strong and common_dtype(*operands) != strong[0].dtype:
+        require_same_dtype(name, [to_array(x).type for x in operands])
+    return [to_array(x) for x in promote(*operands)]
+
+
+@overload
+def _strict(name: str, operation: Callable[..., Array]) -> Callable[[ArrayLike], Array]: ...
+@overload
+def _strict(
+    name: str, operation: Callable[..., Array], arity: Literal[2]
+) -> Callable[[ArrayLike, ArrayLike], Array]: ...
+@overload
+def _strict(
+    name: str, operation: Callable[..., Array], arity: Literal[3]
+) -> Callable[[ArrayLike, ArrayLike, ArrayLike], Array]: ...
 def _strict(name: str, operation: Callable[..., Array], arity: int = 1) -> Callable[..., Array]:
-    def function(*operands: Any) -> Array:
+    def function(*operands: ArrayLike) -> Array:
         if len(operands) != arity:
             raise TypeError(located(f"lax.{name} takes {arity} operands, not {len(operands)}."))
         return operation(*align(of_one_dtype(name, *operands)))
@@ -120,12 +144,12 @@ polygamma = _strict("polygamma", gamma_function.polygamma, 2)
 zeta = _strict("zeta", hurwitz_zeta, 2)
 
 
-def pow(x: Any, y: Any) -> Array:
+def pow(x: ArrayLike, y: ArrayLike) -> Array:
     """`x ** y`. The exponent of a float may be an integer."""
     return prims.power(*align([to_array(each) for each in promote(x, y)]))
 
 
-def integer_pow(x: Any, y: int) -> Array:
+def integer_pow(x: ArrayLike, y: int) -> Array:
     """`x ** y` for a fixed integer `y`."""
     return prims.integer_pow(to_array(x), y=as_integer(y, "the exponent of integer_pow"))
 
@@ -137,7 +161,7 @@ class RoundingMethod(enum.IntEnum):
     TO_NEAREST_EVEN = 1
 
 
-def round(x: Any, rounding_method: RoundingMethod = RoundingMethod.AWAY_FROM_ZERO) -> Array:
+def round(x: ArrayLike, rounding_method: RoundingMethod = RoundingMethod.AWAY_FROM_ZERO) -> Array:
     """The nearest whole number. Unlike NumPy's, it rounds halves away from zero by default."""
     x = to_array(x)
     if RoundingMethod(rounding_method) is RoundingMethod.TO_NEAREST_EVEN:
@@ -146,13 +170,20 @@ def round(x: Any, rounding_method: RoundingMethod = RoundingMethod.AWAY_FROM_ZER
     return prims.select(prims.absolute(x - whole) >= 0.5, whole + prims.copysign(1, x), whole)
 
 
-def clamp(min: Any, x: Any, max: Any) -> Array:
+def clamp(min: ArrayLike, x: ArrayLike, max: ArrayLike) -> Array:
     """`x`, limited to lie from `min` to `max`."""
     low, x, high = of_one_dtype("clamp", min, x, max)
     return xp.minimum(xp.maximum(x, low), high)
 
 
-def select_n(which: Any, *cases: Any) -> Array:
+def select(pred: ArrayLike, on_true: ArrayLike, on_false: ArrayLike) -> Array:
+    """`on_true` where `pred` is nonzero, else `on_false`. Each is a scalar or of one shape."""
+    chosen = to_array(pred)
+    chosen = prims.ne(chosen, 0) if chosen.dtype.kind in "iu" else chosen
+    return prims.select(chosen, *of_one_dtype("select", on_true, on_false))
+
+
+def select_n(which: ArrayLike, *cases: ArrayLike) -> Array:
     """At each element, the case that `which` numbers; false is 0. It is clamped to the cases."""
     which = to_array(which)
     require_kind("select_n, as its choice,", which.type, "biu")
@@ -164,11 +195,25 @@ def select_n(which: Any, *cases: Any) -> Array:
     return result
 
 
-def convert_element_type(operand: Any, new_dtype: Any) -> Array:
+def convert_element_type(operand: ArrayLike, new_dtype: DTypeLike) -> Array:
     """`operand` converted to `new_dtype`."""
     return to_array(cast(operand, as_dtype(new_dtype)))
 
 
-def bitcast_convert_type(operand: Any, new_dtype: Any) -> Array:
+def bitcast_convert_type(operand: ArrayLike, new_dtype: DTypeLike) -> Array:
     """The bits of `operand`, read as another real dtype of the same width."""
     return prims.bitcast(to_array(operand), as_dtype(new_dtype))
+
+
+@overload
+def stop_gradient(x: Array | np.ndarray | np.generic | builtins.complex) -> Array: ...
+@overload
+def stop_gradient(x: Tree) -> Tree: ...
+def stop_gradient(x: object) -> object:
+    """The tree `x`, as a constant to every derivative."""
+
+    def stopped(leaf: ArrayLike) -> Array:
+        array = as_array(leaf)
+        return with_weak(prims.stop_gradient(array), array.weak)
+
+    return tree_map(stopped, x)

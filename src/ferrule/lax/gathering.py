@@ -8,16 +8,17 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ferrule import numpy as xp
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.dims import Shape, Size
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX
-from ferrule.lax.operations import if_it_fits, of_one_dtype
-from ferrule.numpy.arguments import as_axes, as_shape, require_choice
+from ferrule.lax.elementwise import of_one_dtype
+from ferrule.lax.slicing import if_it_fits
+from ferrule.numpy.arguments import ShapeLike, as_axes, as_shape, require_choice
 from ferrule.numpy.conversion import to_array
 from ferrule.numpy.lenient import is_lenient
 from ferrule.primitives.checks import require_kind, shape_error
@@ -61,7 +62,9 @@ class _Axes(NamedTuple):
     batched: dict[int, int]  # from an axis of the operand to one of the starts
 
 
-def _checked_axes(name: str, numbers: Any, x: Array, starts: Array) -> _Axes:
+def _checked_axes(
+    name: str, numbers: GatherDimensionNumbers | ScatterDimensionNumbers, x: Array, starts: Array
+) -> _Axes:
     if not isinstance(numbers, (GatherDimensionNumbers, ScatterDimensionNumbers)):
         kind = "Gather" if name == "gather" else "Scatter"
         raise TypeError(located(f"{name} needs a {kind}DimensionNumbers, not {numbers!r:.60}."))
@@ -154,15 +157,15 @@ def _places(shape: Shape, starts: Array, sizes: Shape, axes: _Axes, mode: str) -
 
 
 def gather(
-    operand: Any,
-    start_indices: Any,
+    operand: ArrayLike,
+    start_indices: ArrayLike,
     dimension_numbers: GatherDimensionNumbers,
-    slice_sizes: Sequence[Any],
+    slice_sizes: ShapeLike,
     *,
     unique_indices: bool = False,
     indices_are_sorted: bool = False,
     mode: str | None = None,
-    fill_value: Any = None,
+    fill_value: ArrayLike | None = None,
 ) -> Array:
     """The window of `slice_sizes` at each row of `start_indices`, none counted from the end.
 
@@ -187,9 +190,9 @@ def gather(
 
 def _scattering(name: str, combine: Combine, verb: str) -> Callable[..., Array]:
     def function(
-        operand: Any,
-        scatter_indices: Any,
-        updates: Any,
+        operand: ArrayLike,
+        scatter_indices: ArrayLike,
+        updates: ArrayLike,
         dimension_numbers: ScatterDimensionNumbers,
         *,
         indices_are_sorted: bool = False,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -36,13 +36,16 @@ from ferrule.transforms.vmap import vmap
 from ferrule.transforms.weak import can_adopt
 from ferrule.tree_util import Partial, PyTreeDef, format_structure, tree_leaves, tree_map
 
+T = TypeVar("T")
+
 _DEFAULT_RTOL = 0.01
 
 
-def promoted_by(function: Callable[[Any], Any], tree: Any, what: str, weak_only: bool) -> Any:
-    """`tree` as strong floats, of the dtypes that `function` makes of it where they may change.
+def promoted_by(function: Callable[[Any], Any], tree: object, what: str, weak_only: bool) -> Any:
+    """`tree` as strong floats, promoted to the dtypes of `function(tree)`.
 
-    Python numbers and integers always may. Any misfit that remains is for `_record` to report.
+    With `weak_only`, only Python numbers and integers are promoted. `_record` reports any mismatch
+    that remains.
     """
     leaves, structure = flatten_arrays(tree, what)
     loose = [x.weak or not is_inexact(x.dtype) or not weak_only for x in leaves]
@@ -58,13 +61,13 @@ def promoted_by(function: Callable[[Any], Any], tree: Any, what: str, weak_only:
 
 
 def _record(
-    name: str, function: Callable[..., Any], args: Sequence[Any], has_aux: bool = False
+    name: str, function: Callable[..., Any], args: Sequence[object], has_aux: bool = False
 ) -> tuple[Program, list[Array], PyTreeDef]:
     """`function`, which gives a tree like its last argument, as a program and its captures."""
     leaves, in_tree = flatten_arrays(tuple(args), f"the arguments of {name}")
     out_trees = []
 
-    def describe(value: Any) -> str:
+    def describe(value: object) -> str:
         arrays, tree = flatten_arrays(value, f"the result of {name}")
         return f"{format_structure(tree)} of {', '.join(str(x.type) for x in arrays)}"
 
@@ -96,17 +99,21 @@ def _as_tolerance(rtol: float, atol: float, function: Program) -> Tolerance | No
 
 # --- Roots
 
+_RootOperands: TypeAlias = tuple[Partial, Partial, Partial, object]
 
-def _closed(name: str, function: Callable[..., Any], *args: Any, has_aux: bool = False) -> Partial:
+
+def _closed(
+    name: str, function: Callable[..., Any], *args: object, has_aux: bool = False
+) -> Partial:
     """`function` as a tree, whose leaves are the traced values that it closes over."""
     return as_closure(*_record(name, function, args, has_aux))
 
 
 def _has_jvp(program: Program) -> bool:
-    """False if it relies on a backward rule, which may serve only reverse mode."""
+    """False if it holds a `custom_vjp` or `def_vjp` rule, which may serve only reverse mode."""
 
     def pushed(*inputs: Array) -> list[Array]:
-        captures, x = _split(inputs, program)
+        captures, x = _captures_and_rest(inputs, program)
         return jvp(_applied(program, captures), [x], [x])[1]
 
     staged = stage_closed(pushed, program.input_types, "the function of custom_root")
@@ -115,7 +122,7 @@ def _has_jvp(program: Program) -> bool:
 
 def custom_root(
     f: Callable[[Any], Any],
-    initial_guess: Any,
+    initial_guess: object,
     solve: Callable[..., Any],
     tangent_solve: Callable[..., Any],
     has_aux: bool = False,
@@ -140,7 +147,7 @@ def custom_root(
     )
 
     @custom_jvp
-    def root(residual: Partial, search: Partial, invert: Partial, guess: Any) -> Any:
+    def root(residual: Partial, search: Partial, invert: Partial, guess: object) -> Any:
         result = search(guess)
         if tolerance is None:
             return result
@@ -152,7 +159,9 @@ def custom_root(
         return type(result)([x, result[1]]) if has_aux else x
 
     @root.defjvp
-    def implicit_derivative(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    def implicit_derivative(
+        primals: _RootOperands, tangents: _RootOperands
+    ) -> tuple[object, object]:
         result, (residual, _, invert, _) = root(*primals), primals
         x = result[0] if has_aux else result
         _, change = jvp(lambda residual: residual(x), primals[:1], tangents[:1])
@@ -179,7 +188,7 @@ class _Options(NamedTuple):
     solver: str  # as errors name it
     tolerance: Tolerance | None
     symmetric: bool = False
-    transposes_solve: bool = False  # in place of an `adjoint`, when reverse mode needs one
+    transposes_solve: bool = False  # whether reverse mode may transpose `solve` for an `adjoint`
     batch_rank: int = 0
 
 
@@ -191,7 +200,7 @@ linear_solve_p.def_abstract_eval(lambda *types, solve, **others: list(solve.outp
 def _solve(
     *operands: Array, matvec: Program, solve: Program, adjoint: Program | None, options: _Options
 ) -> list[Array]:
-    (captures, b), results = _split(operands, matvec), replay(solve, operands)
+    (captures, b), results = _captures_and_rest(operands, matvec), replay(solve, operands)
     if options.tolerance is not None:
         product, x = _applied(matvec, captures), results[: len(b)]
         results[: len(b)] = verified_solution(
@@ -208,13 +217,13 @@ def _transposed(program: Program) -> Program:
     """For a program that is linear in its last operands, and gives arrays like them."""
 
     def backwards(*inputs: Array) -> list[Array]:
-        captures, y = _split(inputs, program)
+        captures, y = _captures_and_rest(inputs, program)
         return linear_transpose(_applied(program, captures), y)(y)[0]
 
     return stage_closed(backwards, program.input_types, "a transposed product")
 
 
-def _split(operands: Sequence[Any], matvec: Program) -> tuple[list[Any], list[Any]]:
+def _captures_and_rest(operands: Sequence[T], matvec: Program) -> tuple[list[T], list[T]]:
     count = len(operands) - len(matvec.outputs)
     return list(operands[:count]), list(operands[count:])
 
@@ -227,21 +236,24 @@ def _solve_jvp(
     primals: Operands, tangents: Tangents, *, matvec: Program, solve: Program, **others: Any
 ) -> tuple[list[Array], list[Array | None]]:
     results = linear_solve_p(*primals, matvec=matvec, solve=solve, **others)
-    (captures, b), (moves, b_moves) = _split(primals, matvec), _split(tangents, matvec)
-    change = list(map(prims.instantiate, b_moves, b))
-    if moving := [i for i, move in enumerate(moves) if move is not None]:
+    (captures, b), (d_captures, d_b) = (
+        _captures_and_rest(primals, matvec),
+        _captures_and_rest(tangents, matvec),
+    )
+    change = list(map(prims.instantiate, d_b, b))
+    if varying := {i: tangent for i, tangent in enumerate(d_captures) if tangent is not None}:
 
         def product(*varied: Array) -> list[Array]:
-            chosen = dict(zip(moving, varied, strict=True))
+            chosen = dict(zip(varying, varied, strict=True))
             inputs = [chosen.get(i, capture) for i, capture in enumerate(captures)]
             return replay(matvec, [*inputs, *results[: len(b)]])
 
-        _, shift = jvp(product, [captures[i] for i in moving], [moves[i] for i in moving])
+        _, shift = jvp(product, [captures[i] for i in varying], list(varying.values()))
         change = list(map(prims.sub, change, shift))
-    slopes = linear_solve_p(
+    d_x = linear_solve_p(
         *captures, *change, matvec=matvec, solve=_without_aux(solve, matvec), **others
     )
-    return results, slopes + [None] * (len(results) - len(b))
+    return results, d_x + [None] * (len(results) - len(b))
 
 
 linear_solve_p.def_jvp(_solve_jvp, symbolic_zeros=True)
@@ -250,13 +262,13 @@ linear_solve_p.def_jvp(_solve_jvp, symbolic_zeros=True)
 @linear_solve_p.def_transpose
 def _solve_transpose(
     cotangents: Tangents,
-    *operands: Any,
+    *operands: Array | Linear,
     matvec: Program,
     solve: Program,
     adjoint: Program | None,
     options: _Options,
 ) -> list[Array | None]:
-    captures, b = _split(operands, matvec)
+    captures, b = _captures_and_rest(operands, matvec)
     if any(isinstance(capture, Linear) for capture in captures):
         raise prims.not_linear("custom_linear_solve")
     if adjoint is None and options.transposes_solve:
@@ -281,10 +293,10 @@ def _solve_transpose(
 
 
 def _if_symmetric(solve: Program, matvec: Program, vecmat: Program, batch_rank: int) -> Program:
-    """`solve`, which takes `matvec` for `vecmat`, with a check that it may."""
+    """`solve` as the transposed solve, with a check that `matvec` is symmetric enough for that."""
 
     def verified(*inputs: Array) -> list[Array]:
-        captures, b = _split(inputs, matvec)
+        captures, b = _captures_and_rest(inputs, matvec)
         forwards, backwards = _applied(matvec, captures), _applied(vecmat, captures)
         return verified_symmetry(forwards, backwards, b, replay(solve, inputs), batch_rank)
 
@@ -295,27 +307,32 @@ def _if_symmetric(solve: Program, matvec: Program, vecmat: Program, batch_rank: 
 
 @linear_solve_p.def_batching
 def _solve_batch(
-    operands: Operands, axes: Axes, *, options: _Options, **programs: Any
+    operands: Operands,
+    axes: Axes,
+    *,
+    matvec: Program,
+    solve: Program,
+    adjoint: Program | None,
+    options: _Options,
 ) -> tuple[list[Array], list[int]]:
     size = prims.batch_size(operands, axes)
-    (captures, b), (in_axes, b_axes) = (
-        _split(each, programs["matvec"]) for each in (operands, axes)
-    )
+    captures, b = _captures_and_rest(operands, matvec)
+    in_axes, b_axes = _captures_and_rest(axes, matvec)
     inputs = captures + [prims.batch_at(x, axis, size) for x, axis in zip(b, b_axes, strict=True)]
 
     def batched(program: Program) -> Program:
         function = vmap(lambda *xs: replay(program, xs), (*in_axes, *[0] * len(b)))
         return stage_closed(function, [x.type for x in inputs], "a solve")
 
-    programs = {name: program and batched(program) for name, program in programs.items()}
+    matvec, solve, adjoint = batched(matvec), batched(solve), adjoint and batched(adjoint)
     options = options._replace(batch_rank=options.batch_rank + 1)
-    results = linear_solve_p(*inputs, options=options, **programs)
+    results = linear_solve_p(*inputs, matvec=matvec, solve=solve, adjoint=adjoint, options=options)
     return results, [0] * len(results)
 
 
 def custom_linear_solve(
     matvec: Callable[[Any], Any],
-    b: Any,
+    b: object,
     solve: Callable[..., Any],
     transpose_solve: Callable[..., Any] | None = None,
     symmetric: bool = False,
@@ -333,7 +350,7 @@ def custom_linear_solve(
         require_callable("custom_linear_solve", function)
     b = promoted_by(matvec, b, "b", weak_only=True)
 
-    def vecmat(y: Any) -> Any:
+    def vecmat(y: object) -> Any:
         return matvec(y) if symmetric else linear_transpose(matvec, y)(y)[0]
 
     recorded = [
@@ -350,7 +367,7 @@ def custom_linear_solve(
 
 
 def _bind_solve(
-    recorded: Sequence[tuple[Program, list[Array], PyTreeDef]], b: Any, options: _Options
+    recorded: Sequence[tuple[Program, list[Array], PyTreeDef]], b: object, options: _Options
 ) -> Any:
     """`recorded` has the product, the solve, and perhaps the transposed solve."""
     (matvec, solve, *rest), captures = share_captures([each[:2] for each in recorded])

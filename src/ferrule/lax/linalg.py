@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
+from ferrule.core.dims import Size
 from ferrule.core.source import located
 from ferrule.lax.tridiagonal import tridiagonal_solve
-from ferrule.numpy.arguments import as_integer, as_length, as_pair, numpy_function
+from ferrule.numpy.arguments import SizeLike, as_integer, as_length, as_pair, numpy_function
 from ferrule.numpy.conversion import to_array
 from ferrule.numpy.linalg.operands import as_hermitian, as_matrices, solve_with, stacked_like
 from ferrule.primitives import linalg
@@ -33,8 +34,8 @@ __all__ = [
 
 @numpy_function
 def triangular_solve(
-    a: Any,
-    b: Any,
+    a: ArrayLike,
+    b: ArrayLike,
     *,
     left_side: bool = False,
     lower: bool = False,
@@ -68,13 +69,13 @@ def triangular_solve(
 
 
 @numpy_function
-def cholesky(x: Any, *, symmetrize_input: bool = True) -> Array:
+def cholesky(x: ArrayLike, *, symmetrize_input: bool = True) -> Array:
     """The lower Cholesky factor of the Hermitian part of `x`, or else from its lower triangle."""
     return linalg.cholesky_p(as_hermitian("cholesky", x, True, symmetrize_input))
 
 
 @numpy_function
-def lu(x: Any) -> tuple[Array, Array, Array]:
+def lu(x: ArrayLike) -> tuple[Array, Array, Array]:
     """Both factors in one matrix, the row swaps, and the order of the rows: `x[order] = l @ u`."""
     x = as_matrices("lu", x)
     factors, pivots = linalg.lu_p(x)
@@ -82,7 +83,7 @@ def lu(x: Any) -> tuple[Array, Array, Array]:
 
 
 @numpy_function
-def lu_pivots_to_permutation(pivots: Any, permutation_size: Any) -> Array:
+def lu_pivots_to_permutation(pivots: ArrayLike, permutation_size: SizeLike) -> Array:
     """The order of `permutation_size` rows after swapping each row `k` with row `pivots[k]`."""
     pivots, size = to_array(pivots), as_length(permutation_size, "permutation_size")
     require_kind("lu_pivots_to_permutation", pivots.type, "iu")
@@ -96,12 +97,12 @@ def lu_pivots_to_permutation(pivots: Any, permutation_size: Any) -> Array:
 
 
 @numpy_function
-def qr(x: Any, *, pivoting: bool = False, full_matrices: bool = True) -> tuple[Array, ...]:
+def qr(x: ArrayLike, *, pivoting: bool = False, full_matrices: bool = True) -> tuple[Array, ...]:
     """`q` and `r`; with `pivoting`, also the `order` for which `x[:, order] = q @ r`."""
     return tuple(linalg.qr(as_matrices("qr", x), bool(full_matrices), bool(pivoting)))
 
 
-def index_range(name: str, subset: Any, count: Any) -> slice:
+def index_range(name: str, subset: tuple[int, int] | None, count: Size) -> slice:
     if subset is None:
         return slice(None)
     start, stop = (as_integer(n, "an index") for n in as_pair(subset, "subset_by_index"))
@@ -117,7 +118,7 @@ def index_range(name: str, subset: Any, count: Any) -> slice:
 
 @numpy_function
 def eigh(
-    x: Any,
+    x: ArrayLike,
     *,
     lower: bool = True,
     symmetrize_input: bool = True,
@@ -132,7 +133,7 @@ def eigh(
 
 @numpy_function
 def eig(
-    x: Any,
+    x: ArrayLike,
     *,
     compute_left_eigenvectors: bool = True,
     compute_right_eigenvectors: bool = True,
@@ -145,7 +146,7 @@ def eig(
 
 @numpy_function
 def svd(
-    x: Any,
+    x: ArrayLike,
     *,
     full_matrices: bool = True,
     compute_uv: bool = True,

@@ -2,24 +2,40 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import overload
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 from ferrule import numpy as xp
 from ferrule import primitives as prims
-from ferrule.core.array import Array
-from ferrule.numpy.arguments import as_axis, as_length
+from ferrule.core.array import Array, ArrayLike
+from ferrule.numpy.arguments import SizeLike, as_axis, as_length
 from ferrule.numpy.conversion import to_array
 from ferrule.primitives.checks import shape_error
 from ferrule.primitives.size_checks import requiring
 
 
-def sort(operand: Any, dimension: int = -1, is_stable: bool = True, num_keys: int = 1) -> Any:
+@overload
+def sort(
+    operand: Sequence[ArrayLike], dimension: int = ..., is_stable: bool = ..., num_keys: int = ...
+) -> tuple[Array, ...]: ...
+@overload
+def sort(
+    operand: Array | np.ndarray, dimension: int = ..., is_stable: bool = ..., num_keys: int = ...
+) -> Array: ...
+def sort(
+    operand: Sequence[ArrayLike] | Array | np.ndarray,
+    dimension: int = -1,
+    is_stable: bool = True,
+    num_keys: int = 1,
+) -> Array | tuple[Array, ...]:
     """An array sorted; or a sequence of them, in the order that sorts the first `num_keys`.
 
     The sort is always stable, and NaN goes last.
     """
-    several = isinstance(operand, (tuple, list))
-    arrays = [to_array(x) for x in (operand if several else [operand])]
+    arrays = [to_array(x) for x in (operand if isinstance(operand, (tuple, list)) else [operand])]
     if not 1 <= num_keys <= len(arrays) or any(x.shape != arrays[0].shape for x in arrays):
         raise shape_error(
             f"sort was given arrays of shapes {[x.shape for x in arrays]} and num_keys={num_keys}. "
@@ -27,17 +43,18 @@ def sort(operand: Any, dimension: int = -1, is_stable: bool = True, num_keys: in
         )
     order = xp.lexsort(arrays[:num_keys][::-1], dimension)
     results = tuple(xp.take_along_axis(x, order, dimension) for x in arrays)
-    return results if several else results[0]
+    return results if isinstance(operand, (tuple, list)) else results[0]
 
 
 def sort_key_val(
-    keys: Any, values: Any, dimension: int = -1, is_stable: bool = True
+    keys: ArrayLike, values: ArrayLike, dimension: int = -1, is_stable: bool = True
 ) -> tuple[Array, Array]:
     """`keys` sorted, and `values` in the same order."""
-    return sort((keys, values), dimension, is_stable)
+    keys, values = sort((keys, values), dimension, is_stable)
+    return keys, values
 
 
-def top_k(operand: Any, k: Any, *, axis: int = -1) -> tuple[Array, Array]:
+def top_k(operand: ArrayLike, k: SizeLike, *, axis: int = -1) -> tuple[Array, Array]:
     """The `k` largest elements, largest first, and their indices. NaN is the largest.
 
     Of equal elements, the earlier comes first.
@@ -52,11 +69,11 @@ def top_k(operand: Any, k: Any, *, axis: int = -1) -> tuple[Array, Array]:
     return xp.take_along_axis(x, indices, axis), indices
 
 
-def argmax(operand: Any, axis: int, index_dtype: Any) -> Array:
+def argmax(operand: ArrayLike, axis: int, index_dtype: DTypeLike) -> Array:
     """The index of the first largest element along `axis`."""
     return xp.argmax(operand, axis).astype(index_dtype)
 
 
-def argmin(operand: Any, axis: int, index_dtype: Any) -> Array:
+def argmin(operand: ArrayLike, axis: int, index_dtype: DTypeLike) -> Array:
     """The index of the first smallest element along `axis`."""
     return xp.argmin(operand, axis).astype(index_dtype)

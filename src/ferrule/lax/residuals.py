@@ -1,4 +1,4 @@
-"""Judging what a user's solver returned by its residual, in a way that no change of units sways.
+"""Judging what a user's solver returned by its residual, by tests that do not depend on units.
 
 A residual is compared with the size of the terms of its own equation, `abs(J) @ abs(x)`. Only
 products with the Jacobian `J` are at hand, so that size is estimated from a few random ones.
@@ -51,7 +51,7 @@ def _eps(arrays: Operands) -> float:
 
 
 def _unless(is_settled: Array, verdict: T, look_closer: Callable[[], T]) -> T:
-    """A `cond`, which eager code need not trace: that would cost more than most solves."""
+    """A `cond` that eager code takes in Python, since tracing would cost more than most solves."""
     if are_eager(is_settled):
         return verdict if is_settled else look_closer()
     return branches.cond(is_settled, lambda: verdict, look_closer)
@@ -122,11 +122,11 @@ def verified_solution(
     def verdicts() -> tuple[Array, Array, Array]:
         unit, is_zero = _unit(b)
         allowed = xp.maximum(tolerance.rtol * _length(b, unit), tolerance.atol / unit)
-        # An `x` that is not finite speaks for itself.
+        # An `x` that is not finite is returned as it is: nobody will take it for a solution.
         is_finite = xp.all(xp.isfinite(_magnitudes(x, rank)), -1)
         is_defined = xp.all(xp.isfinite(residual), -1)
         judged = xp.where((is_finite & is_defined & ~is_zero)[..., None], residual, 0)
-        # No residual is small beside a side of zeros, but its solution is known.
+        # A right-hand side of zeros admits no relative test, but its solution is zero.
         vanishes = is_zero & xp.any(residual > 0, -1)
         return _exceeds(matvec, x, b, judged, allowed, unit), vanishes, is_finite & ~is_defined
 
@@ -153,9 +153,9 @@ def verified_symmetry(
 
 
 class _Look(enum.IntEnum):
-    """Where `f` is evaluated in turn, if the residual is more than rounding, until it is accepted.
+    """The points at which `f` is tried, in turn, until a residual above rounding is accepted.
 
-    They share one loop so that `f` is compiled only once for them all.
+    They are the steps of one loop, so that `f` is compiled only once for them all.
     """
 
     GUESS = 0
@@ -249,7 +249,7 @@ def verified_root(
 
     first_probe = spans * _noise(x, xp.asarray(0))
     residual, change = evaluate(x, first_probe)
-    # An `x` that is not finite speaks for itself.
+    # An `x` that is not finite is returned as it is: nobody will take it for a root.
     is_finite, is_defined = xp.all(xp.isfinite(x)), xp.all(xp.isfinite(residual))
     accepted = ~(is_finite & is_defined & xp.any(beyond_rounding(abs(change))))
     no = xp.asarray(False)
@@ -265,7 +265,7 @@ def _is_pole(
 ) -> Array:
     """Bisection ends at a pole as it does at a root, and Newton's step is as short there.
 
-    But a hundred such steps away, `f` has shrunk instead of growing.
+    But a hundred such steps from a pole `f` is smaller, and from a root it is larger.
     """
     steps = xp.where(change != 0, abs(residual) / abs(change), 0)
     distance = 100 * xp.maximum(xp.max(steps, initial=0), _ROUNDINGS * _eps([x]))

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape
-from ferrule.lax.convolution import conv_general_dilated, conv_transpose, reduce_window
-from ferrule.numpy.arguments import as_shape
+from ferrule.lax.convolution import (
+    Layouts,
+    Padding,
+    conv_general_dilated,
+    conv_transpose,
+    reduce_window,
+)
+from ferrule.numpy.arguments import ShapeLike, as_shape
 from ferrule.transforms.inspection import ShapeDtypeStruct, eval_shape
 
 
-def _result_shape(function: Callable[..., Array], operand: Any, *others: Any) -> Shape:
+def _result_shape(function: Callable[..., Array], operand: ShapeLike, *others: ShapeLike) -> Shape:
     """By tracing `function`, so that the two cannot disagree. The batch size may be -1, unknown."""
     shape = as_shape(operand)
 
     def traced(unknown: int) -> Shape:
-        shapes = [[unknown if size == -1 else size for size in shape], *others]
+        shapes = [[unknown if size == -1 else size for size in shape], *map(as_shape, others)]
         return eval_shape(function, *(ShapeDtypeStruct(each, float) for each in shapes)).shape
 
     if -1 not in shape:
@@ -27,7 +32,11 @@ def _result_shape(function: Callable[..., Array], operand: Any, *others: Any) ->
 
 
 def conv_general_shape_tuple(
-    lhs_shape: Any, rhs_shape: Any, window_strides: Any, padding: Any, dimension_numbers: Any
+    lhs_shape: ShapeLike,
+    rhs_shape: ShapeLike,
+    window_strides: Sequence[int],
+    padding: Padding,
+    dimension_numbers: Layouts | None,
 ) -> Shape:
     """The shape of what `conv_general_dilated` gives."""
     geometry = window_strides, padding, None, None, dimension_numbers
@@ -35,7 +44,11 @@ def conv_general_shape_tuple(
 
 
 def conv_transpose_shape_tuple(
-    lhs_shape: Any, rhs_shape: Any, window_strides: Any, padding: Any, dimension_numbers: Any
+    lhs_shape: ShapeLike,
+    rhs_shape: ShapeLike,
+    window_strides: Sequence[int],
+    padding: Padding,
+    dimension_numbers: Layouts | None,
 ) -> Shape:
     """The shape of what `conv_transpose` gives."""
     geometry = window_strides, padding, None, dimension_numbers
@@ -43,10 +56,10 @@ def conv_transpose_shape_tuple(
 
 
 def reduce_window_shape_tuple(
-    operand_shape: Any,
+    operand_shape: ShapeLike,
     window_dimensions: Sequence[int],
     window_strides: Sequence[int],
-    padding: Any,
+    padding: Padding,
     base_dilation: Sequence[int] | None = None,
     window_dilation: Sequence[int] | None = None,
 ) -> Shape:

@@ -8,7 +8,7 @@ template <typename T> struct Row {
     T first, second, third, side;
 };
 
-template <typename T> __device__ T share(T noise, T of) {
+template <typename T> __device__ T fraction(T noise, T of) {
     return noise >= fabs(of) ? 1 : noise / fabs(of);
 }
 
@@ -37,8 +37,8 @@ __device__ void solve(int64_t batch, const T *dl, const T *d, const T *du, const
         const T factor = rest.first / done.first, taken = factor * done.second;
         left = {rest.second - taken, rest.third - factor * done.third, 0,
                 rest.side - factor * done.side};
-        error = share(fmin(fabs(rest.second), fabs(taken)) * (drift + 2 * eps), left.first);
-        drift = share(fabs(swap ? rest.second : taken) * (drift + 2 * eps), left.first);
+        error = fraction(fmin(fabs(rest.second), fabs(taken)) * (drift + 2 * eps), left.first);
+        drift = fraction(fabs(swap ? rest.second : taken) * (drift + 2 * eps), left.first);
         is_singular |= was_doubtful && error >= doubtful;
         pivots[at] = done.first, near[at] = done.second, far[at] = done.third, x[at] = done.side;
     }

@@ -11,21 +11,32 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
-import ferrule
-from ferrule import Array, Linear, Primitive, ShapedArray
 from ferrule import numpy as xp
-from ferrule.errors import ShapeError, located, require
+from ferrule.control.branches import cond
+from ferrule.control.loops import scan
+from ferrule.core.array import Array, ArrayLike
+from ferrule.core.errors import ShapeError
+from ferrule.core.primitive import Axes, Operands, Primitive, Tangents
+from ferrule.core.source import Source, current_source, located
+from ferrule.core.types import Linear, ShapedArray
+from ferrule.errors import require
+from ferrule.jitting.function import jit
+from ferrule.lax.arranging import pad
+
+_Row: TypeAlias = Sequence[Array]  # what a step of the elimination carries, reads or writes
 
 _THREADS = 128
-# An error that has grown this far is no longer linear, and may seem to shrink again.
+# Beyond this relative error, its first-order estimate fails and may even shrink again.
 _DOUBTFUL = 1 / 16
 
 
-def tridiagonal_solve(dl: Any, d: Any, du: Any, b: Any, *, perturb_singular: bool = False) -> Array:
+def tridiagonal_solve(
+    dl: ArrayLike, d: ArrayLike, du: ArrayLike, b: ArrayLike, *, perturb_singular: bool = False
+) -> Array:
     """The `x` for which `dl[i] * x[i - 1] + d[i] * x[i] + du[i] * x[i + 1] = b[i]`.
 
     The diagonals have shape `(..., m)`; `dl[..., 0]` and `du[..., -1]` are not read. `b` holds
@@ -52,13 +63,13 @@ def tridiagonal_solve(dl: Any, d: Any, du: Any, b: Any, *, perturb_singular: boo
     return _solve(*diagonals, b, axis=-1 if vectors else -2, perturb=bool(perturb_singular))
 
 
-def _solve(*operands: Array, **params: Any) -> Array:
+def _solve(*operands: Array, axis: int, perturb: bool) -> Array:
     b = xp.broadcast_arrays(*operands)[-1]
     diagonals = (x[(None,) * (b.ndim - x.ndim)] for x in xp.broadcast_arrays(*operands[:-1]))
-    return tridiagonal_solve_p(*diagonals, b, **params)
+    return tridiagonal_solve_p(*diagonals, b, axis=axis, perturb=perturb)
 
 
-def _in_one_dtype(*operands: Any) -> list[Array]:
+def _in_one_dtype(*operands: ArrayLike) -> list[Array]:
     arrays = list(map(xp.asarray, operands))
     dtypes = {x.dtype.name for x in arrays if x.dtype.kind in "fc"} or {"float64"}
     if len(dtypes) > 1 or "float16" in dtypes:
@@ -75,7 +86,7 @@ tridiagonal_solve_p = Primitive("tridiagonal_solve")
 
 
 @tridiagonal_solve_p.def_abstract_eval
-def _type(*operands: ShapedArray, **params: Any) -> ShapedArray:
+def _type(*operands: ShapedArray, axis: int, perturb: bool) -> ShapedArray:
     return operands[-1]
 
 
@@ -92,12 +103,12 @@ def _next(x: Array, axis: int = 0, beyond: float = 0) -> Array:
 def _shifted(x: Array, axis: int, by: int, fill: float) -> Array:
     widths = [(0, 0, 0)] * x.ndim
     widths[axis] = by, -by, 0
-    return ferrule.lax.pad(x, xp.asarray(fill, x.dtype), widths)
+    return pad(x, xp.asarray(fill, x.dtype), widths)
 
 
 @tridiagonal_solve_p.def_jvp(symbolic_zeros=True)
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
-    x, axis = tridiagonal_solve_p(*primals, **params), params["axis"]
+def _jvp(primals: Operands, tangents: Tangents, *, axis: int, perturb: bool) -> tuple[Array, Array]:
+    x = tridiagonal_solve_p(*primals, axis=axis, perturb=perturb)
     lower, middle, upper, side = tangents
     # Shifting a corner out and back drops it, even if it is NaN.
     changes = [
@@ -107,26 +118,24 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tu
         None if upper is None else -_next(_previous(upper, axis) * x, axis),
     ]
     change = functools.reduce(xp.add, (each for each in changes if each is not None))
-    return x, tridiagonal_solve_p(*primals[:3], change, **params)
+    return x, tridiagonal_solve_p(*primals[:3], change, axis=axis, perturb=perturb)
 
 
 @tridiagonal_solve_p.def_transpose(linear=(3,))
 def _transpose(
-    cotangent: Array, dl: Array, d: Array, du: Array, b: Linear, **params: Any
+    cotangent: Array, dl: Array, d: Array, du: Array, b: Linear, *, axis: int, perturb: bool
 ) -> tuple[Array | None, ...]:
     if any(isinstance(x, Linear) for x in (dl, d, du)):
         raise TypeError(located("tridiagonal_solve is linear only in b. Use vjp for the rest."))
-    diagonals = _previous(du, params["axis"]), d, _next(dl, params["axis"])
-    return None, None, None, tridiagonal_solve_p(*diagonals, cotangent, **params)
+    diagonals = _previous(du, axis), d, _next(dl, axis)
+    return None, None, None, tridiagonal_solve_p(*diagonals, cotangent, axis=axis, perturb=perturb)
 
 
 @tridiagonal_solve_p.def_batching
-def _batch(
-    operands: Sequence[Array], axes: Sequence[int | None], **params: Any
-) -> tuple[Array, int]:
+def _batch(operands: Operands, axes: Axes, *, axis: int, perturb: bool) -> tuple[Array, int]:
     pairs = zip(operands, axes, strict=True)
-    leading = (x[None] if axis is None else xp.moveaxis(x, axis, 0) for x, axis in pairs)
-    return _solve(*leading, **params), 0
+    leading = (x[None] if at is None else xp.moveaxis(x, at, 0) for x, at in pairs)
+    return _solve(*leading, axis=axis, perturb=perturb), 0
 
 
 def _unless_singular(x: Array, singular: Array) -> Array:
@@ -153,7 +162,7 @@ def _eliminate(*operands: Array, axis: int, perturb: bool) -> Array:
         careful = xp.moveaxis(_with_exchanges(*system, perturb=False), 0, axis)
         return xp.where(xp.expand_dims(unsafe, axis), careful, x)
 
-    return ferrule.lax.cond(unsafe.any(), mended, lambda: x)
+    return cond(unsafe.any(), mended, lambda: x)
 
 
 def _is_empty(x: Array) -> bool:
@@ -164,7 +173,7 @@ def _without_exchanges(dl: Array, d: Array, du: Array, b: Array) -> tuple[Array,
     """The Thomas algorithm, which is faster; and the systems for which it is not safe."""
     most_roundings = float(xp.finfo(d.dtype).eps) ** -0.75
 
-    def down(carry: Any, row: Any) -> Any:
+    def down(carry: _Row, row: _Row) -> tuple[_Row, _Row]:
         (ratio, y, roundings), (lower, middle, upper, side) = carry, row
         taken = lower * ratio
         pivot = middle - taken
@@ -175,25 +184,25 @@ def _without_exchanges(dl: Array, d: Array, du: Array, b: Array) -> tuple[Array,
         reduced = [upper * inverse, (side - lower * y) * inverse]
         return (*reduced, xp.where(safe, roundings, math.nan)), reduced
 
-    def up(x: Array, row: Any) -> Any:
+    def up(x: Array, row: _Row) -> tuple[Array, Array]:
         x = row[1] - row[0] * x
         return x, x
 
     zeros = tuple(xp.zeros(x.shape[1:], x.dtype) for x in (d, b, d.real))
     rows = _previous(_next(dl)), d, _next(_previous(du)), b
-    (*_, roundings), reduced = ferrule.lax.scan(down, zeros, rows)
-    return ferrule.lax.scan(up, zeros[1], reduced, reverse=True)[1], xp.isnan(roundings)
+    (*_, roundings), reduced = scan(down, zeros, rows)
+    return scan(up, zeros[1], reduced, reverse=True)[1], xp.isnan(roundings)
 
 
 def _with_exchanges(dl: Array, d: Array, du: Array, b: Array, *, perturb: bool) -> Array:
     """Partial pivoting. tridiagonal.cu follows this step for step."""
     eps = float(xp.finfo(d.dtype).eps)
 
-    def down(carry: Any, row: Any) -> Any:
+    def down(carry: _Row, row: _Row) -> tuple[_Row, _Row]:
         # What is left of one row is `p * x[i] + q * x[i + 1] = y`. Of that and the next row, the
         # one that starts with the larger number is finished, and clears the other's start.
         (p, q, y, error, drift, singular), (lower, middle, upper, side) = carry, row
-        # A lost `p` does no harm unless it is alone in its row or its column.
+        # A `p` that is all rounding error does no harm unless it is alone in its row or its column.
         singular |= (error >= 1) & ((lower == 0) | (q == 0))
         was_doubtful = error >= _DOUBTFUL
         swap = abs(lower) > abs(p)
@@ -208,11 +217,11 @@ def _with_exchanges(dl: Array, d: Array, du: Array, b: Array, *, perturb: bool) 
             x * (drift + 2 * eps) for x in (xp.minimum(kept, taken), xp.where(swap, kept, taken))
         ]
         error, drift = (xp.where(noise >= abs(p), 1, noise / abs(p)) for noise in noises)
-        # The determinant is a combination of any two in succession, so it is lost if both are.
+        # The determinant combines any two successive `p`, so it is mere noise if both are.
         singular |= was_doubtful & (error >= _DOUBTFUL)
         return (p, q, y, error, drift, singular), done
 
-    def up(carry: Any, row: Any) -> Any:
+    def up(carry: _Row, row: _Row) -> tuple[_Row, Array]:
         (first, second), (pivot, near, far, y) = carry, row
         x = (y - near * first - far * second) / pivot
         return (x, first), x
@@ -223,10 +232,10 @@ def _with_exchanges(dl: Array, d: Array, du: Array, b: Array, *, perturb: bool) 
     start = p, q, y, error, error, xp.zeros(p.shape, bool)
     # A row of the identity comes last, to finish the one before it.
     rows = _next(dl), _next(d, beyond=1), _next(du), _next(b)
-    (*_, singular), (pivots, *reduced) = ferrule.lax.scan(down, start, rows)
+    (*_, singular), (pivots, *reduced) = scan(down, start, rows)
     if perturb:
         pivots = _enlarged(pivots, reduced[0], reduced[1], eps)
-    _, x = ferrule.lax.scan(up, (xp.zeros_like(y),) * 2, (pivots, *reduced), reverse=True)
+    _, x = scan(up, (xp.zeros_like(y),) * 2, (pivots, *reduced), reverse=True)
     return x if perturb else _unless_singular(x, singular)
 
 
@@ -238,20 +247,22 @@ def _enlarged(pivots: Array, near: Array, far: Array, eps: float) -> Array:
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled(line: str) -> Callable[..., Array]:
+def _compiled(line: Source) -> Callable[..., Array]:
     """One for each of the user's lines, since a program's errors name the line that traced it."""
-    return ferrule.jit(_eliminate, static_argnames=("axis", "perturb"))
+    return jit(_eliminate, static_argnames=("axis", "perturb"))
 
 
 # Eager code runs this too, and so compiles the loops once for each shape.
 @tridiagonal_solve_p.def_lowering(platform="cpu")
-def _on_cpu(*operands: Array, **params: Any) -> Array:
-    return _compiled(located(""))(*operands, **params)
+def _on_cpu(*operands: Array, axis: int, perturb: bool) -> Array:
+    return _compiled(current_source())(*operands, axis=axis, perturb=perturb)
 
 
 @functools.cache
 def cuda_kernel() -> Primitive:
-    return ferrule.foreign.cuda(
+    from ferrule.foreign.cuda_kernels import cuda  # slow to import, and only a GPU needs it
+
+    return cuda(
         Path(__file__).with_suffix(".cu"),
         {"float32": "tridiagonal_f32", "float64": "tridiagonal_f64"},
         "(n,m),(n,m),(n,m),(n,m)->(n,m),(m)",
