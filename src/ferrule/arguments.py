@@ -6,7 +6,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from ferrule.core.dims import Dim, Size, as_size, upper_bound
 from ferrule.core.source import located
 from ferrule.core.trace import mark_arguments
 from ferrule.tree_util import PyTreeDef, keystr, leaf_paths, tree_flatten, tree_leaves
+
+P = ParamSpec("P")  # the parameters of a function, which its transformations keep
+R = TypeVar("R")
 
 _ARRAY_LIKE = (Array, np.ndarray, np.generic, int, float, complex, Dim)
 
@@ -35,7 +38,7 @@ def require_callable(transformation: str, function: Any) -> None:
         )
 
 
-def wraps(function: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def wraps(function: Callable[P, object]) -> Callable[[Callable[..., R]], Callable[P, R]]:
     """`functools.wraps` without the attributes, which would speak for the wrong function."""
     return functools.wraps(function, updated=())
 
@@ -68,6 +71,11 @@ def flatten_arrays(value: Any, whole: str) -> tuple[list[Array], PyTreeDef]:
     leaves, tree = tree_flatten(value)
     fix = "Use arrays and numbers, in tuples, lists, dicts or classes registered with tree_util."
     return as_arrays(leaves, functools.partial(describe_leaf, whole, tree), fix), tree
+
+
+def unflatten(tree: PyTreeDef, leaves: Iterable[object]) -> Any:
+    """`tree.unflatten(leaves)`, whose type only the caller knows."""
+    return tree.unflatten(leaves)
 
 
 def describe_argument(function: Callable[..., Any], key: int | str) -> str:
@@ -154,7 +162,7 @@ class FlatFunction:
     def call(self, leaves: Iterable[Any]) -> Any:
         """What the function returns for arguments with these leaves."""
         mark_arguments(leaves := list(leaves))
-        dynamic: Any = self.in_tree.unflatten(leaves)
+        dynamic = unflatten(self.in_tree, leaves)
         args, kwargs = _replaced(dynamic[0], dynamic[1], self.static)
         return self.function(*args, **kwargs)
 

@@ -11,6 +11,7 @@ import numpy as np
 from ferrule import primitives as prims
 from ferrule.arguments import (
     FlatFunction,
+    R,
     as_arrays,
     describe_leaf,
     flatten_arrays,
@@ -18,7 +19,7 @@ from ferrule.arguments import (
 )
 from ferrule.control.cond import cond_p, followed_by
 from ferrule.control.eager import runs_as_python
-from ferrule.core.array import Array, strong, with_weak
+from ferrule.core.array import Array, ArrayLike, strong, with_weak
 from ferrule.core.errors import ConcretizationError
 from ferrule.core.program import Program
 from ferrule.core.source import located
@@ -28,38 +29,37 @@ from ferrule.transforms.stage import share_captures, stage
 from ferrule.transforms.weak import adopt, can_adopt
 from ferrule.tree_util import PyTreeDef, format_structure
 
-_NOT_GIVEN: Any = object()
+_NOT_GIVEN = object()
 
 
 def cond(
-    pred: Any,
-    true_fun: Callable[..., Any],
-    false_fun: Callable[..., Any],
+    pred: ArrayLike,
+    true_fun: Callable[..., R] | ArrayLike,
+    false_fun: Callable[..., R],
     *operands: Any,
-    operand: Any = _NOT_GIVEN,
-) -> Any:
+    operand: object = _NOT_GIVEN,
+) -> R:
     """`true_fun(*operands) if pred else false_fun(*operands)`, for a scalar that may be traced.
 
     Both functions are traced, and must return the same structure, shapes and dtypes. As in JAX,
     `cond(pred, x, true_fun, y, false_fun)` gives each function an operand of its own.
     """
-    if (
-        not callable(true_fun)
-        and callable(false_fun)
-        and len(operands) == 2
-        and callable(operands[1])
-    ):
+    if len(operands) == 2 and not callable(true_fun) and callable(operands[1]):
         x, on_true, y, on_false = true_fun, false_fun, *operands
+        require_callable("cond", on_true)
         return cond(pred, lambda x, y: on_true(x), lambda x, y: on_false(y), x, y)
     chosen = _scalar(pred, "the predicate of cond", "Choose element by element with where().")
     chosen = chosen if chosen.dtype.kind == "b" else prims.ne(chosen, 0)
-    branches = {"false_fun": false_fun, "true_fun": true_fun}
+    branches: dict[str, Any] = {"false_fun": false_fun, "true_fun": true_fun}
     return _branch("cond", prims.convert(chosen, INDEX), branches, _operands(operands, operand))
 
 
 def switch(
-    index: Any, branches: Sequence[Callable[..., Any]], *operands: Any, operand: Any = _NOT_GIVEN
-) -> Any:
+    index: ArrayLike,
+    branches: Sequence[Callable[..., R]],
+    *operands: object,
+    operand: object = _NOT_GIVEN,
+) -> R:
     """`branches[index](*operands)`, for an integer that may be traced and is clamped into range."""
     number = _scalar(index, "the index of switch", "Map over an array of them with vmap.")
     if number.dtype.kind not in "iu":
@@ -76,14 +76,14 @@ def switch(
     return _branch("switch", prims.convert(number, INDEX), named, _operands(operands, operand))
 
 
-def _scalar(value: Any, what: str, fix: str) -> Array:
+def _scalar(value: ArrayLike, what: str, fix: str) -> Array:
     (array,) = as_arrays([value], lambda _: what, "Pass a scalar.")
     if array.shape:
         raise TypeError(located(f"{what} must be a scalar, but has shape {array.shape}. {fix}"))
     return array
 
 
-def _operands(operands: tuple[Any, ...], operand: Any) -> tuple[Any, ...]:
+def _operands(operands: tuple[Any, ...], operand: object) -> tuple[Any, ...]:
     if operand is _NOT_GIVEN:
         return operands
     if operands:

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.arguments import as_arrays, as_count, describe_leaf, flatten_arrays, require_callable
+from ferrule.arguments import (
+    as_arrays,
+    as_count,
+    describe_leaf,
+    flatten_arrays,
+    require_callable,
+    unflatten,
+)
 from ferrule.control.carry import Body, stage_body
 from ferrule.control.eager import runs_as_python
 from ferrule.control.loop_rules import Loop
 from ferrule.control.scan import scan_p
 from ferrule.control.while_loop import while_p
 from ferrule.core import dims
-from ferrule.core.array import Array, strong, with_weak
+from ferrule.core.array import Array, ArrayLike, strong, with_weak
 from ferrule.core.dims import Dim, Size
 from ferrule.core.errors import ConcretizationError, ShapeError
 from ferrule.core.source import located
@@ -27,17 +34,21 @@ from ferrule.transforms.vmap import vmap
 from ferrule.transforms.weak import adopt
 from ferrule.tree_util import PyTreeDef, format_structure, tree_map
 
+# A carry may start as a Python number, which the body sees as an array.
+Carry = TypeVar("Carry")
+Y = TypeVar("Y")
+
 
 def scan(
-    f: Callable[[Any, Any], tuple[Any, Any]],
-    init: Any,
-    xs: Any = None,
+    f: Callable[[Carry, Any], tuple[Carry, Y]],
+    init: Carry | complex,
+    xs: object = None,
     length: Size | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
     *,
     checkpoint: bool = False,
-) -> tuple[Any, Any]:
+) -> tuple[Carry, Y]:
     """Run `carry, y = f(carry, x)` for each row `x` of `xs`; give the last carry and every `y`.
 
     With `reverse` the rows are visited last to first, and each `y` still lies beside its `x`.
@@ -62,11 +73,11 @@ def scan(
 
     if runs_as_python() and steps != 0:
         final, ys = _scan_in_python(step, init, arrays, int(steps), reverse)
-        return final, y_trees[-1].unflatten(ys)
+        return final, unflatten(y_trees[-1], ys)
     rows = [ShapedArray(x.shape[1:], x.dtype) for x in arrays]
     body = stage_body("scan", step, init, rows, "a row of the xs of scan")
     carry, ys = _bind_scan(body, body.carry, arrays, steps, bool(reverse), checkpoint)
-    return body.tree.unflatten(carry), y_trees[-1].unflatten(ys)
+    return unflatten(body.tree, carry), unflatten(y_trees[-1], ys)
 
 
 def _bind_scan(
@@ -81,7 +92,7 @@ def _bind_scan(
     return scan_p.run(loop, body.program, strong(body.captures), strong(carry), xs)
 
 
-def _check_options(unroll: Any, checkpoint: Any) -> None:
+def _check_options(unroll: int, checkpoint: bool) -> None:
     if not isinstance(checkpoint, (bool, np.bool_)):
         raise TypeError(located(f"checkpoint must be True or False, not {checkpoint!r}."))
     if not isinstance(unroll, (int, np.integer)) or unroll < 0:
@@ -115,7 +126,7 @@ def _common_length(
     return steps
 
 
-def _as_carry(value: Any, weak: bool = True) -> Any:
+def _as_carry(value: object, weak: bool = True) -> Any:
     """A tree with arrays for leaves, as a staged loop passes it; or if not `weak`, returns it."""
     leaves, tree = flatten_arrays(value, "the carry")
     return tree.unflatten(leaves if weak else strong(leaves))
@@ -138,8 +149,10 @@ def _scan_in_python(
 
 
 def while_loop(
-    cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any
-) -> Any:
+    cond_fun: Callable[[Carry], ArrayLike],
+    body_fun: Callable[[Carry], Carry],
+    init_val: Carry | complex,
+) -> Carry:
     """Run `val = body_fun(val)` while `cond_fun(val)`, and give the last `val`.
 
     Reverse mode needs no bound on the steps: it keeps a few carries, and runs steps again.
@@ -149,21 +162,21 @@ def while_loop(
     if not runs_as_python():
         return _staged_while(cond_fun, body_fun, init_val)
     while True:
-        init_val = _as_carry(init_val)
-        running = _test(cond_fun, init_val)
+        carry = _as_carry(init_val)
+        running = _test(cond_fun, carry)
         try:
             if not running:
                 return _as_carry(init_val, weak=False)
         except ConcretizationError:
             break
-        init_val = body_fun(init_val)
+        init_val = body_fun(carry)
 
     # vmap has batched the test, so the rest is staged, starting from the answer that it gave.
     def step(state: Any) -> Any:
         value = body_fun(state[1])
         return _test(cond_fun, value), value
 
-    return _staged_while(lambda state: state[0], step, (running, init_val))[1]
+    return _staged_while(lambda state: state[0], step, (running, carry))[1]
 
 
 def _staged_while(
@@ -195,14 +208,14 @@ def _test(cond_fun: Callable[[Any], Any], carry: Any) -> Array:
 
 
 def fori_loop(
-    lower: Any,
-    upper: Any,
-    body_fun: Callable[[Any, Any], Any],
-    init_val: Any,
+    lower: ArrayLike,
+    upper: ArrayLike,
+    body_fun: Callable[[Array, Carry], Carry],
+    init_val: Carry | complex,
     *,
     unroll: int | bool | None = None,
     checkpoint: bool = False,
-) -> Any:
+) -> Carry:
     """Run `val = body_fun(i, val)` for `i` in `range(lower, upper)`, and give the last `val`.
 
     With bounds that are known when it is traced this is a `scan`, and otherwise a `while_loop`.
@@ -232,10 +245,10 @@ def fori_loop(
         test = stage_closed(lambda end, *carry: [prims.lt(carry[-1], end)], types, "fori_loop")
         programs, consts = share_captures([(test, [stop]), (body.program, body.captures)])
         results = while_p.run(programs[0], programs[1], consts, strong(state))
-    return body.tree.unflatten(results[:-1])
+    return unflatten(body.tree, results[:-1])
 
 
-def _bounds(lower: Any, upper: Any) -> tuple[Array, Array, bool]:
+def _bounds(lower: ArrayLike, upper: ArrayLike) -> tuple[Array, Array, bool]:
     """The bounds as strong scalars of one dtype, and whether both were weak."""
     bounds = as_arrays([lower, upper], lambda _: "a bound of fori_loop", "Pass an integer.")
     for bound in bounds:
@@ -253,14 +266,14 @@ def _bounds(lower: Any, upper: Any) -> tuple[Array, Array, bool]:
     return start, stop, not dtypes
 
 
-def _known(bound: Any, array: Array) -> Size | None:
+def _known(bound: ArrayLike, array: Array) -> Size | None:
     try:
         return bound if isinstance(bound, (int, Dim)) else operator.index(array)
     except ConcretizationError:
         return None
 
 
-def map(f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None) -> Any:
+def map(f: Callable[[Any], Y], xs: object, *, batch_size: int | None = None) -> Y:
     """`f` of each row of `xs`, stacked. Unlike `vmap`, it takes one row or one batch at a time."""
     require_callable("map", f)
     arrays, tree = flatten_arrays(xs, "xs")

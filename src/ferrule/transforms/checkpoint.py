@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ferrule.arguments import FlatFunction, argument_positions, require_callable, unsupported, wraps
+from ferrule.arguments import (
+    FlatFunction,
+    P,
+    R,
+    argument_positions,
+    require_callable,
+    unsupported,
+    wraps,
+)
 from ferrule.core.array import Array, strong
 from ferrule.core.flags import Flags, marked, merge, unmarked
 from ferrule.core.primitive import Operands, Params
@@ -17,12 +25,12 @@ from ferrule.transforms.stage import StagingTrace, stage
 
 
 def checkpoint(
-    fun: Callable[..., Any],
+    fun: Callable[P, R],
     *,
     prevent_cse: bool = True,
     policy: None = None,
     static_argnums: int | Sequence[int] = (),
-) -> Callable[..., Any]:
+) -> Callable[P, R]:
     """`fun`, with its intermediate values recomputed in the backward pass instead of saved.
 
     An effect in `fun` still runs once: its results are saved. The recomputation is never merged

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 from ferrule import primitives as prims
 from ferrule.arguments import (
     FlatFunction,
+    P,
+    R,
     argument_positions,
     describe_leaf,
     flatten_arrays,
@@ -256,13 +258,13 @@ def vjp(
 
 
 def value_and_grad(
-    fun: Callable[..., Any],
+    fun: Callable[P, R],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
     reduce_axes: Sequence[Any] = (),
-) -> Callable[..., Any]:
+) -> Callable[P, tuple[R, Any]]:
     """As `grad`, giving `(value, gradient)`; with `has_aux`, `((value, aux), gradient)`."""
     require_callable("grad", fun)
     if reduce_axes:
@@ -289,18 +291,19 @@ def value_and_grad(
 
 
 def grad(
-    fun: Callable[..., Any],
+    fun: Callable[P, object],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
     reduce_axes: Sequence[Any] = (),
-) -> Callable[..., Any]:
+) -> Callable[P, Any]:
     """The gradient of `fun`, which returns a real scalar, by the arguments at `argnums`.
 
     With `has_aux`, `fun` returns `(scalar, aux)` and the result is `(gradient, aux)`. With
     `holomorphic`, it is the complex derivative of a complex function.
     """
+    both: Callable[..., Any]
     both = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int, reduce_axes)
 
     @wraps(fun)

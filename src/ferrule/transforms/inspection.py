@@ -9,6 +9,8 @@ import numpy as np
 
 from ferrule.arguments import (
     FlatFunction,
+    P,
+    R,
     argument_positions,
     as_arrays,
     function_name,
@@ -79,7 +81,7 @@ def make_program(
     return record
 
 
-def named_call(fun: Callable[..., Any], *, name: str | None = None) -> Callable[..., Any]:
+def named_call(fun: Callable[P, R], *, name: str | None = None) -> Callable[P, R]:
     """`fun`, run inside a `named_scope` of its own name or of `name`."""
     require_callable("named_call", fun)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ferrule import primitives as prims
-from ferrule.arguments import require_callable, wraps
+from ferrule.arguments import P, require_callable, wraps
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
 from ferrule.core.primitive import Operands
@@ -17,11 +17,11 @@ from ferrule.transforms.higher_order import Batch
 
 
 def jacfwd(
-    fun: Callable[..., Any],
+    fun: Callable[P, object],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
-) -> Callable[..., Any]:
+) -> Callable[P, Any]:
     """The Jacobian of `fun`, a column at a time, which suits few inputs and many outputs.
 
     Each leaf of the result becomes a tree like the arguments, of shapes `out.shape + arg.shape`.
@@ -54,12 +54,12 @@ def jacfwd(
 
 
 def jacrev(
-    fun: Callable[..., Any],
+    fun: Callable[P, object],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
-) -> Callable[..., Any]:
+) -> Callable[P, Any]:
     """As `jacfwd`, a row at a time, which suits many inputs and few outputs."""
     require_callable("jacrev", fun)
 
@@ -84,11 +84,11 @@ jacobian = jacrev
 
 
 def hessian(
-    fun: Callable[..., Any],
+    fun: Callable[P, object],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
-) -> Callable[..., Any]:
+) -> Callable[P, Any]:
     """The second derivatives of `fun`, by forward mode over reverse mode."""
     return jacfwd(jacrev(fun, argnums, has_aux, holomorphic), argnums, has_aux, holomorphic)
 

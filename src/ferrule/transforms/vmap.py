@@ -10,6 +10,8 @@ import numpy as np
 from ferrule import primitives as prims
 from ferrule.arguments import (
     FlatFunction,
+    P,
+    R,
     as_arrays,
     as_count,
     broadcast_prefix,
@@ -33,13 +35,13 @@ from ferrule.tree_util import PyTreeDef, format_structure, tree_leaves
 
 
 def vmap(
-    fun: Callable[..., Any],
+    fun: Callable[P, R],
     in_axes: Any = 0,
     out_axes: Any = 0,
     axis_name: None = None,
     axis_size: Size | None = None,
     spmd_axis_name: None = None,
-) -> Callable[..., Any]:
+) -> Callable[P, R]:
     """`fun` mapped over an axis of its arguments, with each operation applied to the whole batch.
 
     `in_axes` gives the axis of each positional argument, or None for one that all examples share;

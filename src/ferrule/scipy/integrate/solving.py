@@ -165,9 +165,8 @@ class Solver:
                 route = _extended(route, step, course)
                 return after, course, fastest, t + step, route, accepted & lands
 
-            y, course, fastest, _, route, arrived = lax.while_loop(
-                going, try_step, (*start, bounds[0], _setting_out(start[1]), False)
-            )
+            first: Any = (*start, bounds[0], _setting_out(start[1]), False)
+            y, course, fastest, _, route, arrived = lax.while_loop(going, try_step, first)
             pace = stepping.on_stopping(course.pace, arrived)
             return (y, course._replace(pace=pace), fastest), Solution(y, pace.status, route)
 

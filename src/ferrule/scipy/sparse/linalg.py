@@ -161,9 +161,8 @@ class _Solver:
 
         x, r = self._start(A, side, of_A - of_side)
         state, step = self.method(A, M, r, enough)
-        steps, x, r, _ = lax.while_loop(
-            going, lambda carry: (carry[0] + 1, *step(*carry[1:])), (0, x, r, state)
-        )
+        start: tuple[Any, ...] = 0, x, r, state
+        steps, x, r, _ = lax.while_loop(going, lambda c: (c[0] + 1, *step(*c[1:])), start)
         # The running residual drifts from the true one: a little by rounding, and far if `A` is
         # singular.
         left = length(plus(side, -1, A(x)))

@@ -10,19 +10,22 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
 from ferrule import primitives as prims
 from ferrule.arguments import (
     FlatFunction,
+    P,
+    R,
     argument_positions,
     broadcast_prefix,
     describe_leaf,
     flatten_arrays,
     function_name,
     require_callable,
+    unflatten,
 )
 from ferrule.core.array import Array, as_array, with_weak
 from ferrule.core.flags import marked, merge, present, unmarked
@@ -137,12 +140,12 @@ def _code(function: Any) -> object:
     return getattr(inspect.unwrap(function), "__code__", type(function))
 
 
-class _CustomDerivative:
+class _CustomDerivative(Generic[P, R]):
     """Calls `fun` as one operation, whose derivative a subclass's `_rule` gives."""
 
     def __init__(
         self,
-        fun: Callable[..., Any],
+        fun: Callable[P, R],
         nondiff_argnums: int | Sequence[int] = (),
         nondiff_argnames: Sequence[str] = (),
     ) -> None:
@@ -164,7 +167,7 @@ class _CustomDerivative:
                 )
             self.nondiff_argnums += (parameters.index(name),)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         name = function_name(self.fun)
         if self._origin is None:
             method = type(self).__name__.replace("custom_", "def")
@@ -182,7 +185,7 @@ class _CustomDerivative:
         call = CustomCall(invocation.body, rule, name, self._origin, self.symbolic_zeros)
         results = call.bind(operands)
         assert invocation.out_tree is not None
-        return invocation.out_tree.unflatten(results)
+        return unflatten(invocation.out_tree, results)
 
     def _zero_filled(
         self, tangent: Array | None, like: Array | ShapedArray
@@ -215,7 +218,7 @@ class _CustomDerivative:
         raise NotImplementedError
 
 
-class custom_jvp(_CustomDerivative):
+class custom_jvp(_CustomDerivative[P, R]):
     """Decorates a function that gets its derivative from `defjvp` or `defjvps`, in both modes.
 
     The arguments in `nondiff_argnums` may be any Python values, and come first in the rule.
@@ -234,6 +237,7 @@ class custom_jvp(_CustomDerivative):
         """For each argument, None or `jvp(tangent, out, *primals)`: its share of `tangent_out`."""
         if self.nondiff_argnums:
             raise TypeError(located("defjvps does not work with nondiff_argnums. Use defjvp."))
+        function: Callable[..., R] = self
 
         def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
             if len(jvps) != len(primals):
@@ -243,7 +247,7 @@ class custom_jvp(_CustomDerivative):
                         f"{len(primals)} arguments. Give a rule or None for each."
                     )
                 )
-            out = self(*primals)
+            out = function(*primals)
             pairs = zip(jvps, tangents, strict=True)
             shares = [rule(tangent, out, *primals) for rule, tangent in pairs if rule is not None]
             return out, tree_map(_total, out, *shares) if shares else None
@@ -273,7 +277,7 @@ def _total(out: Array, *shares: Any) -> Array:
     return functools.reduce(prims.add_any, (prims.broadcast_to(x, out.shape) for x in arrays))
 
 
-class custom_vjp(_CustomDerivative):
+class custom_vjp(_CustomDerivative[P, R]):
     """Decorates a function that gets its derivative from `defvjp`.
 
     Forward mode works too, where the backward rule is linear in its cotangent. The arguments in

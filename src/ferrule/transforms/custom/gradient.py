@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ferrule.arguments import flatten_arrays, function_name, require_callable
+from ferrule.arguments import R, flatten_arrays, function_name, require_callable
 from ferrule.core.array import Array, as_array
 from ferrule.core.evaluate import replay
 from ferrule.core.program import Program
@@ -17,7 +17,7 @@ from ferrule.transforms.stage import stage
 from ferrule.tree_util import Partial, PyTreeDef, tree_flatten, tree_leaves, tree_structure
 
 
-def custom_gradient(fun: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:
+def custom_gradient(fun: Callable[..., tuple[R, Callable[..., object]]]) -> Callable[..., R]:
     """Decorate a function that returns `(value, pullback)`; callers get only the value.
 
     `pullback(cotangent)` gives a cotangent for each argument, and may use the function's locals.

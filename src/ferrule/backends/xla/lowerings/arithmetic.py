@@ -188,7 +188,7 @@ def _floor_div(x: Array, y: Array) -> Array:
 
 
 def _gcd(x: Array, y: Array) -> Array:
-    def step(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(pair: tuple[Array, ...]) -> tuple[Array, ...]:
         a, b = pair
         return prims.select(b == 0, a, b), prims.rem(a, b)
 
