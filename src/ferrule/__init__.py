@@ -26,8 +26,8 @@ _MODULES = """
     nn ops random science scipy testing tree tree_util typing
 """.split()  # noqa: SIM905
 _NAMES_BY_HOME = {
-    "callbacks": "io_callback",
-    "foreign": "KernelError primitive pure_callback",
+    "callbacks": "io_callback pure_callback",
+    "foreign": "KernelError primitive",
     "jitting.explanation": "explain",
     "jitting.function": "disable_jit jit",
     "jitting.transfer": "block_until_ready default_backend device_count device_get device_put "

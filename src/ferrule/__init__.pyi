@@ -20,6 +20,7 @@ from ferrule import tree as tree
 from ferrule import tree_util as tree_util
 from ferrule import typing as typing
 from ferrule.callbacks import io_callback as io_callback
+from ferrule.callbacks import pure_callback as pure_callback
 from ferrule.core.array import Array as Array
 from ferrule.core.evaluate import eval_program as eval_program
 from ferrule.core.primitive import Primitive as Primitive
@@ -28,7 +29,6 @@ from ferrule.core.types import Linear as Linear
 from ferrule.core.types import ShapedArray as ShapedArray
 from ferrule.foreign import KernelError as KernelError
 from ferrule.foreign import primitive as primitive
-from ferrule.foreign import pure_callback as pure_callback
 from ferrule.jitting.explanation import explain as explain
 from ferrule.jitting.function import disable_jit as disable_jit
 from ferrule.jitting.function import jit as jit

@@ -1,40 +1,56 @@
-"""Calling Python from a program for what it does: once each time it is reached, and in order."""
+"""Calling Python from a program, on trees of NumPy arrays: as an effect, or as a pure function."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NoReturn, TypeAlias, get_args
 
 import numpy as np
 
-from ferrule.arguments import describe_leaf, function_name, require_callable, unsupported
+from ferrule import primitives as prims
+from ferrule.arguments import (
+    describe_leaf,
+    flatten_arrays,
+    function_name,
+    require_callable,
+    unsupported,
+)
 from ferrule.core.array import Array, as_array, strong
+from ferrule.core.caching import cached_property
 from ferrule.core.dims import Dim
-from ferrule.core.flags import marked, merge, spread, unmarked, without_none
-from ferrule.core.primitive import Operands, Primitive, Tangents
+from ferrule.core.flags import inexact, marked, merge, spread, unmarked, without_none
+from ferrule.core.primitive import Axes, Batched, Operands, Paired, Primitive, Tangents
 from ferrule.core.source import located
-from ferrule.core.types import ShapedArray, is_inexact
+from ferrule.core.types import ShapedArray
+from ferrule.transforms.batch import batched_type
 from ferrule.transforms.refusal import refused
 from ferrule.transforms.rule_results import conform
-from ferrule.tree_util import PyTreeDef, format_structure, tree_flatten
+from ferrule.tree_util import PyTreeDef, format_structure, tree_flatten, tree_structure
+
+_InALoop: TypeAlias = Literal[None, "sequential", "sequential_unrolled"]
+_InOneCall: TypeAlias = Literal["expand_dims", "broadcast_all", "legacy_vectorized"]
+Types: TypeAlias = Sequence[ShapedArray]
 
 
-@dataclass(frozen=True, eq=False)
 class PendingCall:
-    """A call of `function` that lacks only the values of its arrays."""
+    """A call of `function` on `(args, kwargs)` that lacks only the values of its arrays."""
 
-    function: Callable[..., Any]
-    tree: PyTreeDef
-    is_array: Sequence[bool]
-    other_leaves: Sequence[Any]
+    def __init__(
+        self,
+        function: Callable[..., object],
+        tree: PyTreeDef,
+        is_array: Sequence[bool],
+        other_leaves: Sequence[object] = (),
+    ) -> None:
+        self._function, self._tree = function, tree
+        self._is_array, self._other_leaves = is_array, other_leaves
 
     @classmethod
     def of(
-        cls, function: Callable[..., Any], arguments: Any, keep_numbers: bool = False
+        cls, function: Callable[..., object], arguments: object, keep_numbers: bool = False
     ) -> tuple[PendingCall, list[Array]]:
-        """The call on `(args, kwargs)`, and its arrays. Text and other objects pass as they are."""
+        """The call, and its arrays. Text and other objects pass as they are."""
         leaves, tree = tree_flatten(arguments)
         numbers = () if keep_numbers else (int, float, complex, np.number, np.bool_)
         is_array = [
@@ -45,21 +61,28 @@ class PendingCall:
         call = cls(function, tree, is_array, unmarked(leaves, is_array))
         return call, strong(map(as_array, marked(leaves, is_array)))
 
-    def __call__(self, values: Sequence[np.ndarray]) -> Any:
-        arguments: Any = self.tree.unflatten(merge(self.is_array, values, self.other_leaves))
-        return self.function(*arguments[0], **arguments[1])
+    @cached_property
+    def _takes_only_arrays(self) -> bool:
+        flat = tree_structure(((0,) * len(self._is_array), {}))
+        return not self._other_leaves and self._tree == flat
+
+    def __call__(self, values: Sequence[np.ndarray]) -> object:
+        if self._takes_only_arrays:
+            return self._function(*values)
+        arguments: Any = self._tree.unflatten(merge(self._is_array, values, self._other_leaves))
+        return self._function(*arguments[0], **arguments[1])
 
     def __repr__(self) -> str:
-        return function_name(self.function)
+        return function_name(self._function)
 
 
 def io_callback(
-    callback: Callable[..., Any],
-    result_shape_dtypes: Any,
-    *args: Any,
+    callback: Callable[..., object],
+    result_shape_dtypes: object,
+    *args: object,
     sharding: None = None,
     ordered: bool = False,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> Any:
     """`callback(*args, **kwargs)` on NumPy arrays, with results like `result_shape_dtypes`.
 
@@ -67,45 +90,77 @@ def io_callback(
     order whatever `ordered` says. Under `vmap` it runs once for each example. Its results have no
     derivative by its arguments.
     """
-    require_callable("io_callback", callback)
-    if sharding is not None:
-        raise unsupported("io_callback", "sharding")
-    types, out_tree = promised_types("io_callback", result_shape_dtypes)
+    types, tree = _promised_types("io_callback", callback, result_shape_dtypes, sharding)
     call, operands = PendingCall.of(callback, (args, kwargs))
-    return out_tree.unflatten(io_callback_p(*operands, call=call, types=types, tree=out_tree))
+    return tree.unflatten(io_callback_p(*operands, call=call, types=types, tree=tree))
 
 
-io_callback_p = Primitive("io_callback", multiple_results=True, effect=True)
-io_callback_p.def_abstract_eval(lambda *operands, call, types, tree: list(types))
+def pure_callback(
+    callback: Callable[..., object],
+    result_shape_dtypes: object,
+    *args: object,
+    sharding: None = None,
+    vmap_method: _InALoop | _InOneCall = None,
+    **kwargs: object,
+) -> Any:
+    """`callback(*args, **kwargs)` on NumPy arrays, with results like `result_shape_dtypes`.
+
+    A call whose results are unused may be dropped. `vmap` calls it once an example, unless
+    `vmap_method` says that it takes a leading batch axis: an unbatched argument is then repeated
+    ("broadcast_all"), given an axis of 1 ("expand_dims") or left alone ("legacy_vectorized").
+    """
+    types, tree = _promised_types("pure_callback", callback, result_shape_dtypes, sharding)
+    if vmap_method not in tuple(_PURE_CALLBACKS):
+        choices = ", ".join(map(repr, _PURE_CALLBACKS))
+        raise ValueError(located(f"vmap_method cannot be {vmap_method!r}. Use one of {choices}."))
+    operands, in_tree = flatten_arrays((args, kwargs), "the arguments of pure_callback")
+    call = PendingCall(callback, in_tree, [True] * len(operands))
+    primitive = _PURE_CALLBACKS[vmap_method]
+    return tree.unflatten(primitive(*strong(operands), call=call, types=types, tree=tree))
 
 
-@io_callback_p.def_impl
-def _run(
-    *values: np.ndarray, call: PendingCall, types: Sequence[ShapedArray], tree: PyTreeDef
-) -> list[Array]:
-    return checked_results("io_callback", call, call(values), types, tree)
+def _callback_primitive(name: str, effect: bool) -> Primitive:
+    """`primitive(*operands; call, types, tree)`, where `tree` is the structure of the results."""
+    primitive = Primitive(name, multiple_results=True, effect=effect)
+    primitive.def_abstract_eval(lambda *operands, call, types, tree: list(types))
+
+    @primitive.def_impl
+    def run(*values: np.ndarray, call: PendingCall, types: Types, tree: PyTreeDef) -> object:
+        returned = call(values)
+        if (
+            (type(returned) is np.ndarray or isinstance(returned, np.generic))
+            and tree.is_leaf()
+            and returned.shape == types[0].shape
+            and returned.dtype == types[0].dtype
+        ):
+            return [returned]
+        return _checked_results(name, call, returned, types, tree)
+
+    return primitive
 
 
-def _jvp(primals: Operands, tangents: Tangents, **params: Any) -> tuple[Operands, Tangents]:
+io_callback_p = _callback_primitive("io_callback", effect=True)
+
+
+@io_callback_p.def_jvp(symbolic_zeros=True)
+def _io_jvp(
+    primals: Operands, tangents: Tangents, *, call: PendingCall, types: Types, tree: PyTreeDef
+) -> Paired:
     def error() -> Exception:
         return NotImplementedError(
             located(
-                f"io_callback has no derivative, but that of {params['call']}() is needed. Pass "
+                f"io_callback has no derivative, but that of {call}() is needed. Pass "
                 "it lax.stop_gradient of its arguments, or wrap it in custom_jvp or custom_vjp."
             )
         )
 
-    results = io_callback_p(*primals, **params)
-    floating = [is_inexact(result.dtype) for result in results]
-    slopes = refused(without_none(tangents), marked(params["types"], floating), error)
-    return results, spread(slopes, floating)
-
-
-io_callback_p.def_jvp(_jvp, symbolic_zeros=True)
+    results, floating = io_callback_p(*primals, call=call, types=types, tree=tree), inexact(types)
+    stand_ins = refused(without_none(tangents), marked(types, floating), error)
+    return results, spread(stand_ins, floating)
 
 
 @io_callback_p.def_transpose
-def _transpose(cotangents: Tangents, *operands: Any, call: PendingCall, **others: Any) -> Tangents:
+def _io_transpose(*arguments: object, call: PendingCall, **others: object) -> NoReturn:
     raise TypeError(
         located(
             f"io_callback passes a tangent to {call}(), but reverse mode never computes tangents. "
@@ -114,9 +169,50 @@ def _transpose(cotangents: Tangents, *operands: Any, call: PendingCall, **others
     )
 
 
-def promised_types(
-    caller: str, result_shape_dtypes: Any
-) -> tuple[tuple[ShapedArray, ...], PyTreeDef]:
+def _pure_callback_primitive(vmap_method: str | None) -> Primitive:
+    primitive = _callback_primitive("pure_callback", effect=False)
+
+    @primitive.def_jvp(symbolic_zeros=True)
+    def jvp(primals: Operands, tangents: Tangents, *, types: Types, **others: object) -> Paired:
+        if not any(inexact(types)):
+            return primitive(*primals, types=types, **others), [None] * len(types)
+        raise NotImplementedError(
+            located(
+                f"differentiation (jvp or grad) needs a rule that pure_callback of "
+                f"{others['call']} does not have. Wrap it in custom_jvp or custom_vjp, or make "
+                "it a ferrule.primitive and give that one with def_jvp or def_vjp."
+            )
+        )
+
+    def batch(operands: Operands, axes: Axes, *, types: Types, **others: object) -> Batched:
+        size = prims.batch_size(operands, axes)
+        repeats = 1 if vmap_method == "expand_dims" else size
+        leading = [
+            x
+            if axis is None and vmap_method == "legacy_vectorized"
+            else prims.batch_at(x, axis, repeats)
+            for x, axis in zip(operands, axes, strict=True)
+        ]
+        batched = tuple(batched_type(type, 0, size) for type in types)
+        return primitive(*leading, types=batched, **others), [0] * len(types)
+
+    if vmap_method in get_args(_InOneCall):
+        primitive.def_batching(batch)
+    return primitive
+
+
+_PURE_CALLBACKS = {
+    method: _pure_callback_primitive(method) for method in get_args(_InALoop) + get_args(_InOneCall)
+}
+
+
+def _promised_types(
+    caller: str, callback: object, result_shape_dtypes: object, sharding: None
+) -> tuple[Types, PyTreeDef]:
+    """The types and the structure of the results; raises if an argument is wrong."""
+    require_callable(caller, callback)
+    if sharding is not None:
+        raise unsupported(caller, "sharding")
     likes, tree = tree_flatten(result_shape_dtypes)
     if not all(hasattr(like, "shape") and hasattr(like, "dtype") for like in likes):
         raise TypeError(
@@ -128,10 +224,10 @@ def promised_types(
     return tuple(ShapedArray(like.shape, like.dtype) for like in likes), tree
 
 
-def checked_results(
-    caller: str, callback: object, returned: Any, types: Sequence[ShapedArray], tree: PyTreeDef
+def _checked_results(
+    caller: str, callback: PendingCall, returned: Any, types: Types, tree: PyTreeDef
 ) -> list[Array]:
-    """The leaves of what `callback` has `returned`, which must fit `promised_types`."""
+    """The leaves of what `callback` has `returned`, which must fit `types` and `tree`."""
     whole = f"what the callback {callback} of {caller} returned"
     try:
         results: list[Any] = tree.flatten_up_to(returned)

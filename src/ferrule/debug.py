@@ -19,11 +19,11 @@ __all__ = ["callback", "print"]
 
 
 def callback(
-    callback: Callable[..., Any] | None = None,
-    *args: Any,
+    callback: Callable[..., object] | None = None,
+    *args: object,
     ordered: bool = False,
     partitioned: bool = False,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> Any:
     """Call `callback(*args, **kwargs)` with NumPy arrays, each time the program gets here.
 
@@ -45,11 +45,11 @@ _callback = callback
 
 def print(
     fmt: str | None = None,
-    *args: Any,
+    *args: object,
     ordered: bool = False,
     partitioned: bool = False,
     skip_format_check: bool = False,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> Any:
     """Print `fmt.format(*args, **kwargs)`, each time the program gets here, as `callback` would."""
     if partitioned:
@@ -66,7 +66,7 @@ def print(
     if not skip_format_check:
         _FormatCheck().check(fmt, args, kwargs)
 
-    def show(*values: Any, **named: Any) -> None:
+    def show(*values: object, **named: object) -> None:
         # One write, so that the lines of several processes do not mix.
         builtins.print(fmt.format(*values, **named) + "\n", end="", flush=True)
 
@@ -78,7 +78,7 @@ def print(
 class _FormatCheck(string.Formatter):
     """Matches the fields of a format with its arguments, whose values are not known yet."""
 
-    def check(self, fmt: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def check(self, fmt: str, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         self._used: set[int | str] = set()
         try:
             self.vformat(fmt, args, kwargs)
@@ -97,12 +97,14 @@ class _FormatCheck(string.Formatter):
                 )
             )
 
-    def get_field(self, field_name: str, args: Any, kwargs: Any) -> tuple[str, int | str]:
+    def get_field(
+        self, field_name: str, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> tuple[str, int | str]:
         _, key = super().get_field(field_name.partition(".")[0].partition("[")[0], args, kwargs)
         self._used.add(key)
         return "", key
 
-    def format_field(self, value: Any, format_spec: str) -> str:
+    def format_field(self, value: object, format_spec: str) -> str:
         return ""
 
 
@@ -116,14 +118,12 @@ def _run(*values: np.ndarray, call: PendingCall) -> list[np.ndarray]:
     return []
 
 
+@debug_callback_p.def_jvp(symbolic_zeros=True)
 def _jvp(primals: Operands, tangents: Tangents, *, call: PendingCall) -> tuple[Operands, Tangents]:
     return debug_callback_p(*primals, call=call), []
 
 
-debug_callback_p.def_jvp(_jvp, symbolic_zeros=True)
-
-
 @debug_callback_p.def_transpose
-def _transpose(cotangents: Tangents, *operands: Any, call: PendingCall) -> Tangents:
+def _transpose(cotangents: Tangents, *operands: object, call: PendingCall) -> Tangents:
     """A transposed program never computes the values that the callback was to show."""
     return [None] * len(operands)

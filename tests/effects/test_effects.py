@@ -74,14 +74,14 @@ NESTINGS = {
 
 @both_ways
 @pytest.mark.parametrize("name", NESTINGS)
-def test_nested_batches_put_the_outer_lane_first(run, name):
+def test_nested_batches_put_the_outer_example_first(run, name):
     log = Log()
     run(NESTINGS[name](lambda x: log.debug(x) or x**2))(np.arange(8.0).reshape(2, 4))
     assert log == list(range(8))
 
 
 @both_ways
-def test_nested_lanes_that_are_off_or_share_an_operand(run):
+def test_nested_examples_that_are_off_or_share_an_operand(run):
     log = Log()
 
     def f(row, column):

@@ -9,7 +9,7 @@ from foreign.support import assert_close, normal
 
 import ferrule
 from ferrule import foreign, grad, jit, lax, vmap
-from ferrule.foreign import entry
+from ferrule.extend import entry
 
 X = normal(3, 4)
 TYPES = """

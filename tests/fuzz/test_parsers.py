@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import ferrule
-from ferrule.foreign.signatures import Signature, parse_dtypes, sized
+from ferrule.core.dims import substitute
+from ferrule.extend import Kernel, Signature
+from ferrule.foreign.dtypes import parse_dtypes
 
 SIZES = {"n": 7, "m": 3, "k_1": 12}
 SIGNS = ["+", "-", "*", "//", "%", "min", "max"]
@@ -44,8 +46,8 @@ def test_sizes_in_a_signature_mean_what_python_would_make_of_them():
     choose = random.Random(0)
     for _ in range(300):
         text = expression(choose)
-        (core,) = Signature(f"(n,m,k_1)->({text})").results
-        assert sized(core, SIZES) == (eval(text, dict(SIZES)),), text
+        ((size,),) = Signature(f"(n,m,k_1)->({text})").results
+        assert substitute(size, SIZES) == eval(text, dict(SIZES)), text
 
 
 def test_sizes_in_shapes_mean_what_python_would_make_of_them():
@@ -65,7 +67,8 @@ def use_signature(text):
 
 
 def use_dtypes(text):
-    parse_dtypes(text, Signature("(n),(n)->()"))
+    signature = Signature("(n),(n)->()")
+    Kernel("dot", signature, [parse_dtypes(text, signature)])
 
 
 def use_shapes(text):

@@ -44,7 +44,7 @@ def gradients_through_while_loops():
 
 
 @check
-def loops_and_lanes():
+def loops_and_batched_branches():
     def halve(x):
         return lax.while_loop(lambda y: mpi.allreduce(y, MPI.MAX) > 1, lambda y: shift(y) / 2, x)
 
@@ -58,10 +58,10 @@ def loops_and_lanes():
         close(run(grad(halve))(8.0), 0.125)
         close(run(vmap(grad(halve)))(starts), [1.0, 0.5, 0.125])
         close(run(grad(lambda x: vmap(halve)(x).sum()))(starts), [1.0, 0.5, 0.125])
-        slopes = run(vmap(grad(some)))(X[RANK], on)
-        close(slopes, np.where(on, 2 * X[RANK], np.cos(X[RANK])))
+        derivatives = run(vmap(grad(some)))(X[RANK], on)
+        close(derivatives, np.where(on, 2 * X[RANK], np.cos(X[RANK])))
         run(vmap(lambda on: lax.cond(on, lambda: mpi.send(1.0, RIGHT), lambda: None)))(on & False)
-        close(run(grad(lambda x: vmap(some)(x, on).sum()))(X[RANK]), slopes)
+        close(run(grad(lambda x: vmap(some)(x, on).sum()))(X[RANK]), derivatives)
         close(run(vmap(vmap(some), (0, None)))(X, on), np.where(on, X**2, np.sin(X)))
         if SIZE > 1:
             with pytest.raises(ValueError, match=r"check_control_flow.py:\d+: under vmap"):

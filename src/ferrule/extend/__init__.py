@@ -3,30 +3,43 @@
 `ferrule.mpi`, `foreign`, `science`, `bridges` and `interpreters` use nothing else.
 """
 
-from ferrule.core.dims import Size
+from ferrule.arguments import function_name, require_callable
+from ferrule.core.dims import Dim, Size
 from ferrule.core.primitive import Axes, Operands, Params, Tangents
-from ferrule.core.program import Equation, Program, rebuild, regions
+from ferrule.core.program import Equation, Program
 from ferrule.core.source import Source, at_source, current_source
-from ferrule.extend import llvm
+from ferrule.extend import llvm, native
+from ferrule.extend.kernels import Dtypes, Kernel, def_leading_batch, require_size
+from ferrule.extend.messages import Message, tie
+from ferrule.extend.signatures import Signature
 from ferrule.interpreting.interpreter import Interpreter
 from ferrule.interpreting.markers import Marker
 from ferrule.interpreting.notes import Noted
 
 __all__ = [
     "Axes",
+    "Dim",
+    "Dtypes",
     "Equation",
     "Interpreter",
+    "Kernel",
     "Marker",
+    "Message",
     "Noted",
     "Operands",
     "Params",
     "Program",
+    "Signature",
     "Size",
     "Source",
     "Tangents",
     "at_source",
     "current_source",
+    "def_leading_batch",
+    "function_name",
     "llvm",
-    "rebuild",
-    "regions",
+    "native",
+    "require_callable",
+    "require_size",
+    "tie",
 ]

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 
 from ferrule.backends.llvm import link
 from ferrule.backends.llvm.builder import (
-    I1,
     I8,
     I32,
     I64,
@@ -19,12 +18,10 @@ from ferrule.backends.llvm.builder import (
     Type,
     Value,
     constant,
-    scalar_type,
 )
 from ferrule.backends.llvm.link import Library
 
 __all__ = [
-    "I1",
     "I8",
     "I32",
     "I64",
@@ -36,7 +33,6 @@ __all__ = [
     "Value",
     "constant",
     "load",
-    "scalar_type",
 ]
 
 

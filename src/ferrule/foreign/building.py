@@ -21,9 +21,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ferrule.core.source import located
-from ferrule.foreign.loading import StaleLibraryError, load_code
-from ferrule.system.disk_cache import cached
+from ferrule.errors import located
+from ferrule.extend.native import cached, load_library
 
 
 class Language(NamedTuple):
@@ -119,12 +118,7 @@ def build(language: Language, source: str | os.PathLike[str], flags: Sequence[st
         raise RuntimeError(
             located(f"{compiler[0]} could not compile this {language.name} kernel:\n{log}")
         )
-    try:
-        return Build(load_code(code), units)
-    except OSError as error:
-        fix = '. Define what is missing, or link it with flags=["-lname", "-Wl,-rpath,folder"].'
-        fix *= not isinstance(error, StaleLibraryError)
-        raise OSError(located(f"the kernel compiled, but cannot be loaded: {error}{fix}")) from None
+    return Build(load_library(code), units)
 
 
 def checked_flags(flags: Sequence[str]) -> list[str]:

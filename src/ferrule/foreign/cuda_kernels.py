@@ -9,18 +9,17 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Unpack
 
 import numpy as np
 
-from ferrule.arguments import require_callable
-from ferrule.core.primitive import Operands, Params, Primitive
-from ferrule.core.source import located
-from ferrule.foreign.machine_code import MachineKernel, NamedSizes, Source, Symbols
+from ferrule import Array, Primitive
+from ferrule.errors import located
+from ferrule.extend import Dtypes, Size, native, require_callable
+from ferrule.foreign.dtypes import Symbols
+from ferrule.foreign.machine_code import Call, MachineKernel, Options, Source
 from ferrule.foreign.nvrtc import CudaSource
-from ferrule.foreign.signatures import Dtypes
-from ferrule.primitives.cuda import CudaKernel
 
 # Source is first compiled for this, so that mistakes show at once and on any machine.
 _CHECKED_ON = "sm_90"
@@ -38,7 +37,7 @@ def cuda(
     *,
     launch: Callable[..., Any],
     flags: Sequence[str] = (),
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Primitive:
     """A primitive that launches the `__global__` function `symbol` in CUDA `source`.
 
@@ -72,19 +71,20 @@ class _CudaKernel(MachineKernel):
             text = f"void {symbol}({', '.join(map(str, declared[1:]))})"
             self._adopt(dtypes, declared, text, [n for n, x in enumerate(operands) if not x.const])
             shape = functools.partial(_launch_shape, symbol, launch)
-            self._kernels[dtypes] = CudaKernel(symbol, functools.partial(code, symbol), shape)
+            self._kernels[dtypes] = native.CudaKernel(
+                symbol, functools.partial(code, symbol), shape
+            )
 
     def cubin(self, architecture: str = _CHECKED_ON) -> bytes:
         """The machine code of the whole source. Making it needs no GPU."""
         return self._build(architecture).cubin
 
-    def _call(self, operands: Operands, dtypes: Dtypes, sizes: NamedSizes, **call: Any) -> Any:
-        kernel = self._kernels[dtypes]
-        return self._call_on_stream(operands, dtypes, function=kernel, sizes=sizes, **call)
+    def _call(self, dtypes: Dtypes, sizes: Mapping[str, Size], call: Call) -> list[Array]:
+        return native.call_cuda(self._kernels[dtypes], sizes=sizes, **call)
 
 
 def _launch_shape(
-    symbol: str, launch: Callable[..., Any], count: int, sizes: Params
+    symbol: str, launch: Callable[..., Any], count: int, sizes: Mapping[str, int]
 ) -> tuple[int, ...]:
     returned = launch(count, **sizes)
 
@@ -109,8 +109,8 @@ def _launch_shape(
     return shape
 
 
-def _three(sizes: Any) -> tuple[int, ...]:
-    listed = tuple(map(operator.index, sizes if np.ndim(sizes) else [sizes]))
+def _three(sizes: int | Sequence[int]) -> tuple[int, ...]:
+    listed = tuple(map(operator.index, np.atleast_1d(sizes)))
     if not 1 <= len(listed) <= 3:
         raise ValueError(listed)
     return (*listed, 1, 1)[:3]

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ferrule.core.source import located
+from ferrule.errors import located
+from ferrule.extend.native import cached
 from ferrule.foreign.building import Unit
 from ferrule.foreign.prototypes import Declared, c_probe, cpp_probe, read_table
-from ferrule.system.disk_cache import cached
 
 _DIRECTIVE = r"^[ \t]*#.*"
 # In these, brackets mean nothing. A quote after a digit separates thousands.

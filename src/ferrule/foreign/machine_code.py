@@ -10,35 +10,54 @@ import ctypes
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
-from ferrule import primitives as prims
-from ferrule.core.array import Array
-from ferrule.core.dims import Size
-from ferrule.core.primitive import Operands, Params, Primitive, bind_all, lowering_an_effect
-from ferrule.core.source import located
-from ferrule.core.types import INDEX, ShapedArray, is_inexact
+from ferrule import Array, Primitive, ShapedArray
+from ferrule.errors import located
+from ferrule.extend import Dim, Dtypes, Kernel, Operands, Params, Signature, Size, native
 from ferrule.foreign.building import CPP, Build, C, build
 from ferrule.foreign.declarations import prototype
-from ferrule.foreign.entry import with_prepared_memory
-from ferrule.foreign.kernel import Kernel, cast_safely
-from ferrule.foreign.loading import StaleLibraryError, load_file, system_library
+from ferrule.foreign.dtypes import Symbols, symbols_by_dtypes
 from ferrule.foreign.parameters import by_value, parse_parameters, provided_it_fits
 from ferrule.foreign.prototypes import Declared, Passed, c_type, require_fit
-from ferrule.foreign.signatures import Dtypes, Signature, parse_dtypes, sized
-from ferrule.numpy.conversion import Operand
-from ferrule.primitives.cuda import cuda_call_p, cuda_effect_p
-from ferrule.primitives.native import NativeFunction, Pointer
+from ferrule.typing import DTypeLike
 
 Source: TypeAlias = str | os.PathLike[str]
-Symbols: TypeAlias = str | Mapping[Any, str]
-NamedSizes: TypeAlias = tuple[tuple[str, Size], ...]
 
 # The status that stands for a C++ exception.
 _THREW = -(2**31)
-_INT = np.dtype(np.int32)
+_SIZE = np.dtype(np.int64)
+
+
+class Options(TypedDict, total=False):
+    """What every kernel of machine code takes. `library` describes them."""
+
+    dtype: DTypeLike | None
+    params: Mapping[str, DTypeLike] | None
+    scratch: str
+    aliases: Mapping[int, int] | None
+    zeroed: bool
+    parallel: bool
+    effect: bool
+
+
+class _LibraryOptions(Options, total=False):
+    platform: Literal["cpu", "cuda"] | None
+
+
+class Call(TypedDict):
+    """What `native.call` and `native.call_cuda` both take."""
+
+    operands: Operands
+    results: list[ShapedArray]
+    arguments: list[native.Argument]
+    batch: tuple[Size, ...]
+    scratch: list[ShapedArray]
+    aliases: Mapping[int, int]
+    zeroed: bool
+    copied: Sequence[int]
 
 
 class KernelError(RuntimeError):
@@ -49,7 +68,12 @@ class KernelError(RuntimeError):
 
 
 def c(
-    source: Source, symbol: Symbols, signature: str, *, flags: Sequence[str] = (), **options: Any
+    source: Source,
+    symbol: Symbols,
+    signature: str,
+    *,
+    flags: Sequence[str] = (),
+    **options: Unpack[Options],
 ) -> Primitive:
     """A primitive that calls the function `symbol` in C `source`, which is text or a `Path`.
 
@@ -62,7 +86,12 @@ def c(
 
 
 def cpp(
-    source: Source, symbol: Symbols, signature: str, *, flags: Sequence[str] = (), **options: Any
+    source: Source,
+    symbol: Symbols,
+    signature: str,
+    *,
+    flags: Sequence[str] = (),
+    **options: Unpack[Options],
 ) -> Primitive:
     """As `c`, for an `extern "C"` function built with `CXX`. An exception raises `KernelError`."""
     kernel = _HostKernel(symbol, signature, **options)
@@ -71,7 +100,9 @@ def cpp(
     return kernel
 
 
-def library(path: Source, symbol: Symbols, signature: str, **options: Any) -> Primitive:
+def library(
+    path: Source, symbol: Symbols, signature: str, **options: Unpack[_LibraryOptions]
+) -> Primitive:
     """A primitive that calls the function `symbol` in the shared library at `path`.
 
     `symbol` may map each dtype to its own function. The options are:
@@ -91,22 +122,9 @@ def library(path: Source, symbol: Symbols, signature: str, **options: Any) -> Pr
             located(f'a library cannot be called on platform={platform!r}. Use "cpu" or "cuda".')
         )
     kernel = (_Launcher if platform == "cuda" else _HostKernel)(symbol, signature, **options)
-    # The loader looks for a bare name only among the system's libraries.
-    name = os.path.abspath(path) if os.path.isfile(path) else os.fspath(path)
-    try:
-        loaded = load_file(name)
-    except StaleLibraryError as error:
-        raise OSError(located(f"the library {name} cannot be loaded: {error}")) from None
-    except OSError as error:
-        kind = OSError if os.path.isfile(path) else FileNotFoundError
-        raise kind(
-            located(
-                f"the library {name} cannot be loaded: {str(error).removeprefix(name + ': ')}. "
-                "Give the path of a shared library built for this machine."
-            )
-        ) from None
+    loaded = native.load_library(os.fspath(path))
     hint = 'Export it under that name: bind(c) in Fortran, extern "C" in C++, no_mangle in Rust.'
-    kernel.link(loaded, f"the library {name}", hint)
+    kernel.link(loaded, f"the library {os.fspath(path)}", hint)
     return kernel
 
 
@@ -121,14 +139,14 @@ class MachineKernel(Kernel):
         symbol: Symbols,
         signature: str,
         *,
-        dtype: Any = None,
-        params: Mapping[str, Any] | None = None,
+        dtype: DTypeLike | None = None,
+        params: Mapping[str, DTypeLike] | None = None,
         scratch: str = "",
         aliases: Mapping[int, int] | None = None,
         zeroed: bool = True,
         parallel: bool = False,
         effect: bool = False,
-        **unknown: Any,
+        **unknown: object,
     ) -> None:
         if unknown:
             raise TypeError(
@@ -138,8 +156,8 @@ class MachineKernel(Kernel):
                 )
             )
         parsed = Signature(signature, scratch or "")
-        self._symbols = _by_dtypes(symbol, dtype, parsed)
-        super().__init__("/".join(self._symbols.values()), parsed, effect)
+        self._symbols = symbols_by_dtypes(symbol, dtype, parsed)
+        super().__init__("/".join(self._symbols.values()), parsed, self._symbols, effect=effect)
         self._params = parse_parameters(params)
         if repeated := set(self._params) & set(parsed.names):
             raise ValueError(
@@ -148,13 +166,12 @@ class MachineKernel(Kernel):
                     "Leave it out of params: every size is passed already."
                 )
             )
-        self._aliases = _checked_aliases(aliases or {}, parsed, list(self._symbols))
+        self._aliases = _checked_aliases(aliases or {}, parsed, self.dtypes)
         self._parallel = bool(parallel) and not effect
         self._zeroed = bool(zeroed)
         # What a prototype may change: the dtypes of scratch, and the operands that are copied.
         self._scratch = {x: [_widest(x)] * len(parsed.scratch) for x in self._symbols}
         self._copied: dict[Dtypes, list[int]] = {x: [] for x in self._symbols}
-        self.def_abstract_eval(self._types)
         self.def_lowering(self._lower, platform=self.platform)
 
     def _adopt(
@@ -162,45 +179,27 @@ class MachineKernel(Kernel):
     ) -> None:
         """Raise unless the function's prototype fits, and give it the memory that it expects."""
         on_device, scratch = self.platform == "cuda", self._scratch[dtypes]
-        passed = [Passed("value", "batch", INDEX)] * on_device
+        passed = [Passed("value", "batch", _SIZE)] * on_device
         passed += [Passed("operand", f"operand{n}", x) for n, x in enumerate(dtypes.operands)]
         passed += [Passed("result", f"result{n}", x) for n, x in enumerate(dtypes.results)]
         first_scratch = 1 + len(passed)
         passed += [Passed("scratch", f"scratch{n}", x) for n, x in enumerate(scratch)]
-        values = dict.fromkeys(self.signature.names, INDEX) | self._params
+        values = dict.fromkeys(self.signature.names, _SIZE) | self._params
         passed += [Passed("value", name, dtype) for name, dtype in values.items()]
-        require_fit(self._symbols[dtypes], self.signature.text, passed, declared, text, on_device)
+        require_fit(self._symbols[dtypes], str(self.signature), passed, declared, text, on_device)
         for n, found in enumerate(declared[first_scratch:][: len(scratch)]):
             if found.size > scratch[n].itemsize:
                 scratch[n] = np.dtype(np.float64 if found.size <= 8 else np.complex128)
-        self._copied[dtypes] = sorted(set(written) - {operand for _, operand in self._aliases})
+        self._copied[dtypes] = sorted(set(written) - set(self._aliases.values()))
 
-    def _zeroed_arrays(self) -> list[int]:
-        """Their numbers among the results and then the scratch."""
-        count = len(self.signature.results + self.signature.scratch) * self._zeroed
-        return [n for n in range(count) if n not in dict(self._aliases)]
+    def check_call(self, operands: list[Array], params: Params) -> list[Array]:
+        self._by_value(params)
+        for name, dtype in self._params.items():
+            if operands and dtype is not None and isinstance(params[name], Dim):
+                operands[0] = provided_it_fits(operands[0], self.name, name, dtype, params[name])
+        return operands
 
-    def _cast(self, operands: Sequence[Operand]) -> list[Array]:
-        return cast_safely(self.name, operands, list(self._symbols))
-
-    def _prepare(self, operands: Sequence[Any], params: Params) -> list[Array]:
-        arrays = super()._prepare(operands, params)
-        self._values(params)
-        for name, dtype in self._params.items() if arrays else ():
-            arrays[0] = provided_it_fits(arrays[0], self.name, name, dtype, params[name])
-        return arrays
-
-    def _runs_natively(self) -> bool:
-        return self.platform == "cpu" and "impl" not in self.rules
-
-    def _dtypes(self, operands: Sequence[Array | ShapedArray]) -> Dtypes:
-        found = tuple(x.dtype for x in operands)
-        for dtypes in self._symbols:
-            if dtypes.operands == found:
-                return dtypes
-        raise TypeError(located(f"{self.name} has no function for ({', '.join(map(str, found))})."))
-
-    def _values(self, params: Params) -> list[Any]:
+    def _by_value(self, params: Params) -> list[native.Argument]:
         expected = [*self.signature.keywords, *self._params]
         if set(params) != set(expected):
             raise TypeError(
@@ -213,61 +212,24 @@ class MachineKernel(Kernel):
             by_value(self.name, name, dtype, params[name]) for name, dtype in self._params.items()
         ]
 
-    def _types(self, /, *operands: ShapedArray, **params: Any) -> Any:
-        batch, sizes = self.signature.match(self.name, [x.shape for x in operands], params)
-        self._values(params)
-        pairs = zip(self.signature.results, self._dtypes(operands).results, strict=True)
-        types = [ShapedArray((*batch, *sized(core, sizes)), dtype) for core, dtype in pairs]
-        return types if self.multiple_results else types[0]
-
-    def _lower(self, /, *operands: Array, **params: Any) -> Any:
-        signature, dtypes = self.signature, self._dtypes(operands)
-        batch, sizes = signature.match(self.name, [x.shape for x in operands], params)
-        results = zip(signature.results, dtypes.results, strict=True)
-        scratch = zip(signature.scratch, self._scratch[dtypes], strict=True)
-        return self._call(
-            operands,
-            dtypes,
-            tuple((name, sizes[name]) for name in signature.names),
-            batch=batch,
-            results=tuple(ShapedArray(sized(core, sizes), dtype) for core, dtype in results),
-            scratch=tuple(ShapedArray(sized(core, sizes), dtype) for core, dtype in scratch),
-            values=(*((INDEX, sizes[name]) for name in signature.names), *self._values(params)),
+    def _lower(self, /, *operands: Array, **params: object) -> Array | list[Array]:
+        dtypes = self.dtypes_of(operands)
+        match = self.signature.match(self.name, [x.shape for x in operands], params)
+        call = Call(
+            operands=operands,
+            results=list(map(ShapedArray, match.results, dtypes.results)),
+            arguments=[*((_SIZE, size) for size in match.sizes.values()), *self._by_value(params)],
+            batch=match.batch,
+            scratch=list(map(ShapedArray, match.scratch, self._scratch[dtypes])),
             aliases=self._aliases,
+            zeroed=self._zeroed,
+            copied=self._copied[dtypes],
         )
+        results = self._call(dtypes, match.sizes, call)
+        return results if self.multiple_results else results[0]
 
-    def _call(self, operands: Operands, dtypes: Dtypes, sizes: NamedSizes, **call: Any) -> Any:
+    def _call(self, dtypes: Dtypes, sizes: Mapping[str, Size], call: Call) -> list[Array]:
         raise NotImplementedError
-
-    def _call_on_stream(
-        self,
-        operands: Operands,
-        dtypes: Dtypes,
-        *,
-        results: Sequence[ShapedArray],
-        scratch: Sequence[ShapedArray],
-        aliases: Sequence[tuple[int, int]],
-        **call: Any,
-    ) -> Any:
-        """XLA prepares the memory: it is asked for results that start as zeros, or as copies."""
-        batch, own, zeroed = call["batch"], [*results, *scratch], self._zeroed_arrays()
-        zeros = [
-            prims.zeros_like(ShapedArray((*batch, *own[n].shape), own[n].dtype)) for n in zeroed
-        ]
-        copied = self._copied[dtypes]
-        copies = [ShapedArray(operands[n].shape[len(batch) :], operands[n].dtype) for n in copied]
-        starts = [
-            (n, len(zeros) + operand) for n, operand in (*aliases, *enumerate(copied, len(own)))
-        ]
-        call |= {
-            "results": (*own, *copies),
-            "aliases": (*zip(zeroed, range(len(zeros)), strict=True), *starts),
-            "passed": range(len(zeros), len(zeros) + len(operands) + len(own)),
-            "written": tuple(n for n in range(len(results)) if n not in dict(aliases)),
-        }
-        primitive = cuda_effect_p if lowering_an_effect.get() else cuda_call_p
-        outputs = bind_all(primitive, [*zeros, *operands], call)
-        return outputs[: len(results)] if self.multiple_results else outputs[0]
 
 
 class _LinkedKernel(MachineKernel):
@@ -278,22 +240,22 @@ class _LinkedKernel(MachineKernel):
 
     def link(self, loaded: ctypes.CDLL, where: str, hint: str) -> None:
         self.library, self._addresses = loaded, {}
-        is_system = os.path.basename(loaded._name).startswith(("libc.", "libm."))
         for dtypes, symbol in self._symbols.items():
-            address = self._addresses[dtypes] = _address(loaded, symbol)
-            # The loader also looks in what a library links to, where `gamma` or `index` may be.
-            if not address or (address == _address(system_library(), symbol) and not is_system):
+            if (address := native.address_of(loaded, symbol)) is None:
                 raise LookupError(located(f"{where} has no symbol {symbol!r}. {hint}"))
+            self._addresses[dtypes] = address
+
+    def _function(self, dtypes: Dtypes, guard: int | None = None) -> native.NativeFunction:
+        symbol = self._symbols[dtypes]
+        error = functools.partial(_failure, symbol, guard is not None)
+        return native.NativeFunction(symbol, guard or self._addresses[dtypes], error, self.library)
 
 
 class _Launcher(_LinkedKernel):
     platform = "cuda"
 
-    def _call(self, operands: Operands, dtypes: Dtypes, sizes: NamedSizes, **call: Any) -> Any:
-        symbol = self._symbols[dtypes]
-        error = functools.partial(_failure, symbol, False)
-        function = NativeFunction(symbol, self._addresses[dtypes], error, self.library)
-        return self._call_on_stream(operands, dtypes, function=function, sizes=sizes, **call)
+    def _call(self, dtypes: Dtypes, sizes: Mapping[str, Size], call: Call) -> list[Array]:
+        return native.call_cuda(self._function(dtypes), **call)
 
 
 class _HostKernel(_LinkedKernel):
@@ -309,33 +271,22 @@ class _HostKernel(_LinkedKernel):
 
     def catch_exceptions(self) -> None:
         types = ["void*"] * self._num_arrays() + ["int64_t"] * len(self.signature.names)
-        types += ["void*" if x is None else c_type(_promoted(x)) for x in self._params.values()]
+        for dtype in self._params.values():
+            # Anything narrower than an int arrives as an int.
+            types += ["void*" if dtype is None else "int" if dtype.itemsize < 4 else c_type(dtype)]
         self._guard = _guard(tuple(types))
 
     def _num_arrays(self) -> int:
         return len(self.signature.operands + self.signature.results + self.signature.scratch)
 
-    def _call(self, operands: Operands, dtypes: Dtypes, sizes: NamedSizes, **call: Any) -> Any:
-        symbol, address = self._symbols[dtypes], self._addresses[dtypes]
-        values = tuple(
-            x if isinstance(x, Pointer) else (_promoted(x[0]), x[1]) for x in call["values"]
-        )
+    def _call(self, dtypes: Dtypes, sizes: Mapping[str, Size], call: Call) -> list[Array]:
         if self._guard is not None:
-            address, values = self._guard, (*values, Pointer(address))
-        zeroed, copied = [len(operands) + n for n in self._zeroed_arrays()], self._copied[dtypes]
-        if zeroed or copied:
-            items = [ShapedArray(x.shape[len(call["batch"]) :], x.dtype) for x in operands]
-            arrays = [*items, *call["results"], *call["scratch"]]
-            address, values = with_prepared_memory(address, arrays, values, zeroed, copied)
-            call["scratch"] += tuple(items[n] for n in copied)
-        error = functools.partial(_failure, symbol, self._guard is not None)
-        function = NativeFunction(symbol, address, error, self.library)
-        call |= {"function": function, "values": values, "parallel": self._parallel}
-        return self._call_natively(operands, **call)
+            call["arguments"].append(native.Pointer(self._addresses[dtypes]))
+        return native.call(self._function(dtypes, self._guard), parallel=self._parallel, **call)
 
 
 @functools.cache
-def _guard(types: tuple[str, ...]) -> int:
+def _guard(types: tuple[str, ...]) -> int | None:
     """C++ that makes the call and catches: an exception cannot unwind through compiled code."""
     declared = "".join(f"{type} a{n}, " for n, type in enumerate(types))
     passed = ", ".join(f"a{n}" for n in range(len(types)))
@@ -343,34 +294,12 @@ def _guard(types: tuple[str, ...]) -> int:
         f'#include <stdint.h>\nextern "C" int guard({declared}int (*f)({", ".join(types)})) '
         f"{{ try {{ return f({passed}); }} catch (...) {{ return {_THREW}; }} }}"
     )
-    return _address(build(CPP, source, ()).library, "guard")
-
-
-def _by_dtypes(symbol: Symbols, dtype: Any, signature: Signature) -> dict[Dtypes, str]:
-    if isinstance(symbol, str):
-        return {parse_dtypes("float64" if dtype is None else dtype, signature): symbol}
-    if not (symbol and isinstance(symbol, Mapping)) or not all(
-        isinstance(name, str) for name in symbol.values()
-    ):
-        raise TypeError(
-            located(
-                f"{symbol!r:.60} is not a symbol. Give the function's name, or one for each "
-                'dtype, as in {"float32": "f32", "float64": "f64"}.'
-            )
-        )
-    if dtype is not None:
-        raise TypeError(
-            located(
-                "the keys of a dict of symbols are the dtypes, so dtype= has no meaning with one. "
-                'Leave it out; a key may be as full as "int32,float32->float32".'
-            )
-        )
-    return {parse_dtypes(key, signature): name for key, name in symbol.items()}
+    return native.address_of(build(CPP, source, ()).library, "guard")
 
 
 def _checked_aliases(
     aliases: Mapping[int, int], signature: Signature, choices: Sequence[Dtypes]
-) -> tuple[tuple[int, int], ...]:
+) -> dict[int, int]:
     def fits(result: int, operand: int) -> bool:
         return (
             result in range(len(signature.results))
@@ -386,30 +315,17 @@ def _checked_aliases(
     ):
         raise ValueError(
             located(
-                f"aliases={aliases!r} does not fit {signature.text}. Map the number of a result to "
+                f"aliases={aliases!r} does not fit {signature}. Map the number of a result to "
                 "that of an operand with the same core shape and dtype, and use each operand once."
             )
         )
-    return tuple(aliases.items())
+    return dict(aliases)
 
 
 def _widest(dtypes: Dtypes) -> np.dtype[Any]:
     """The dtype of scratch arrays, in which a value of any of the kernel's own types has room."""
-    every = (*dtypes.results, *dtypes.operands, *[INDEX] * (not any(dtypes)))
-    return max(every, key=lambda dtype: (dtype.itemsize, is_inexact(dtype)))
-
-
-def _promoted(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """C passes anything narrower than an int as an int."""
-    return _INT if dtype.itemsize < _INT.itemsize else dtype
-
-
-def _address(loaded: ctypes.CDLL, symbol: str) -> int:
-    """0 if there is no such symbol."""
-    try:
-        return ctypes.cast(loaded[symbol], ctypes.c_void_p).value or 0
-    except AttributeError:
-        return 0
+    every = (*dtypes.results, *dtypes.operands, *[_SIZE] * (not any(dtypes)))
+    return max(every, key=lambda dtype: (dtype.itemsize, dtype.kind in "fc"))
 
 
 def _failure(symbol: str, guarded: bool, status: int) -> KernelError:

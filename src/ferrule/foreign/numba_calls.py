@@ -10,21 +10,24 @@ from __future__ import annotations
 import ctypes
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numba
 import numpy as np
+from numba.core.base import BaseContext
+from numba.core.dispatcher import Dispatcher
 from numba.extending import intrinsic
 
-from ferrule.core.dims import Dim
-from ferrule.core.primitive import Params
-from ferrule.core.source import located
-from ferrule.core.types import INDEX, ShapedArray
-from ferrule.primitives.native import NativeFunction
+from ferrule import ShapedArray
+from ferrule.errors import located
+from ferrule.extend import Dim, Params
+from ferrule.extend.native import Argument, NativeFunction
 
-_FLOAT = np.dtype(np.float64)
+_FLOAT, _INTEGER = np.dtype(np.float64), np.dtype(np.int64)
 # `run_item(operands, params, result_types)` calls the function from Python, and checks its results.
-RunItem = Callable[[Sequence[Any], Params, Sequence[ShapedArray]], Sequence[Any]]
+RunItem: TypeAlias = Callable[
+    [Sequence[np.ndarray], Params, Sequence[ShapedArray]], Sequence[np.ndarray]
+]
 
 
 class _Block(NamedTuple):
@@ -41,13 +44,13 @@ class _Layout(NamedTuple):
     results: tuple[_Block, ...]
     several: bool
     numbers: tuple[tuple[str, np.dtype[Any]], ...]
-    constants: tuple[tuple[str, Any], ...]
+    constants: tuple[tuple[str, object], ...]
 
 
 class Adapters:
     """The adapters of one function, compiled as they are needed."""
 
-    def __init__(self, function: Any, name: str, run_item: RunItem) -> None:
+    def __init__(self, function: Dispatcher, name: str, run_item: RunItem) -> None:
         self._function, self._name, self._run_item = function, name, run_item
         self._compiled: dict[Hashable, NativeFunction] = {}
         self._errors: dict[int, BaseException] = {}
@@ -59,10 +62,10 @@ class Adapters:
         results: Sequence[ShapedArray],
         several: bool,
         params: Params,
-    ) -> tuple[NativeFunction, tuple[Any, ...]]:
+    ) -> tuple[NativeFunction, list[Argument]]:
         """The function to call for one item of these types, and what to pass it by value."""
         numbers = {
-            name: _FLOAT if type(value) is float else INDEX
+            name: _FLOAT if type(value) is float else _INTEGER
             for name, value in params.items()
             if type(value) in (float, Dim) or (type(value) is int and abs(value) < 2**63)
         }
@@ -77,19 +80,19 @@ class Adapters:
         key = *layout[:-1], *((name, id(value)) for name, value in layout.constants)
         if key not in self._compiled:
             self._compiled[key] = self._compile(layout)
-        sizes = [(INDEX, size) for x in (*operands, *results) for size in x.shape]
-        return self._compiled[key], (*sizes, *((d, params[name]) for name, d in numbers.items()))
+        sizes = [(_INTEGER, size) for x in (*operands, *results) for size in x.shape]
+        return self._compiled[key], [*sizes, *((d, params[name]) for name, d in numbers.items())]
 
     def _compile(self, layout: _Layout) -> NativeFunction:
         blocks = layout.operands + layout.results
-        by_value = [INDEX] * sum(block.rank for block in blocks) + [d for _, d in layout.numbers]
+        by_value = [_INTEGER] * sum(block.rank for block in blocks) + [d for _, d in layout.numbers]
         in_python = ctypes.CFUNCTYPE(
             ctypes.c_int32,
             *[ctypes.c_void_p] * len(blocks),
             *map(np.ctypeslib.as_ctypes_type, by_value),
         )(lambda *arguments: self._from_python(layout, arguments))
         returned, copies = self._return_type(layout)
-        scope = {
+        scope: dict[str, Any] = {
             "function": self._function,
             "in_python": in_python,
             "carray": numba.carray,
@@ -102,12 +105,12 @@ class Adapters:
         adapter = numba.cfunc(numba.int32(*types))(scope["adapter"])
         return NativeFunction(self._name, adapter.address or 0, self._error, (adapter, scope))
 
-    def _return_type(self, layout: _Layout) -> tuple[Any, bool]:
+    def _return_type(self, layout: _Layout) -> tuple[numba.types.Type, bool]:
         """What the function returns, and whether it needs operands that it can write to."""
         keywords = {name: numba.from_dtype(dtype) for name, dtype in layout.numbers}
         keywords |= {name: numba.typeof(value) for name, value in layout.constants}
 
-        def resolve(readonly: bool) -> Any:
+        def resolve(readonly: bool) -> numba.types.Type:
             operands = [
                 numba.types.Array(numba.from_dtype(dtype), rank, "C", readonly)
                 if rank
@@ -127,11 +130,11 @@ class Adapters:
 
         try:
             return resolve(readonly=True), False
-        except Exception:  # Numba refuses a write in many ways, and any real fault shows again
+        except Exception:  # Numba's compiler refuses a write in many ways; other faults show again
             return resolve(readonly=False), True
 
     def _from_python(self, layout: _Layout, arguments: Sequence[Any]) -> int:
-        """Run one item; gives 0, or the status under which its exception waits."""
+        """Run one item; gives 0, or the status under which its exception is kept."""
         try:
             blocks = layout.operands + layout.results
             values = iter(arguments[len(blocks) :])
@@ -161,18 +164,20 @@ def _view(address: int | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> 
 
 
 @intrinsic
-def _read_only(context: Any, array: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _read_only(context: object, array: numba.types.Array) -> object:
+    def generate(
+        context: BaseContext, builder: object, signature: object, arguments: Sequence[object]
+    ) -> object:
         context.nrt.incref(builder, array, arguments[0])
         return arguments[0]
 
     return array.copy(readonly=True)(array), generate
 
 
-def _fits(returned: Any, layout: _Layout) -> bool:
+def _fits(returned: numba.types.Type, layout: _Layout) -> bool:
     """Whether results of this Numba type are sure to pass eager code's checks, but for sizes."""
 
-    def fits(type: Any, block: _Block) -> bool:
+    def fits(type: numba.types.Type, block: _Block) -> bool:
         if isinstance(type, numba.types.Array):
             return type.ndim == block.rank and type.dtype == numba.from_dtype(block.dtype)
         if block.rank or not isinstance(type, (numba.types.Number, numba.types.Boolean)):

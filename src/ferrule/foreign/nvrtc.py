@@ -17,10 +17,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ferrule.core.source import located
+from ferrule.errors import located
+from ferrule.extend.native import cached
 from ferrule.foreign.building import CUDA, checked_flags, read_source
 from ferrule.foreign.prototypes import Declared, cpp_probe, read_table
-from ferrule.system.disk_cache import cached
 
 _INTEGERS = "#pragma once\n" + "".join(
     f"typedef signed {type} int{bits}_t; typedef unsigned {type} uint{bits}_t;\n"

@@ -5,17 +5,16 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import numpy as np
 
-from ferrule.core.array import Array, HostArray
-from ferrule.core.dims import Dim
-from ferrule.core.source import located
-from ferrule.core.types import INDEX
-from ferrule.foreign.signatures import parse_dtype
-from ferrule.primitives.native import Pointer
-from ferrule.primitives.size_checks import requiring
+from ferrule import Array
+from ferrule.errors import located
+from ferrule.extend import Dim, require_size
+from ferrule.extend.native import Argument, Pointer
+from ferrule.foreign.dtypes import parse_dtype
+from ferrule.typing import DTypeLike
 
 
 class Handle:
@@ -26,7 +25,11 @@ class Handle:
 
     __slots__ = ("__weakref__", "_address")
 
-    def __init__(self, address: Any, free: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self,
+        address: int | np.integer | ctypes.c_void_p | ctypes._Pointer[Any],
+        free: Callable[[Any], object] | None = None,
+    ) -> None:
         if isinstance(address, (ctypes.c_void_p, ctypes._Pointer)):
             address = ctypes.cast(address, ctypes.c_void_p).value or 0
         if not isinstance(address, (int, np.integer)) or not 0 <= address < 2**63:
@@ -52,7 +55,7 @@ class Handle:
     def __copy__(self) -> Handle:
         return self
 
-    def __deepcopy__(self, memo: Any) -> Handle:
+    def __deepcopy__(self, memo: object) -> Handle:
         return self
 
     def __reduce__(self) -> NoReturn:
@@ -61,18 +64,18 @@ class Handle:
         )
 
 
-def _as_argument(address: int, free: Any) -> Any:
+def _as_argument(address: int, free: Callable[[Any], object]) -> object:
     if not isinstance(free, ctypes._CFuncPtr):  # type: ignore[attr-defined]
         return address
     if not free.argtypes:
         return ctypes.c_void_p(address)  # left to itself, ctypes would cut it down to a C int
-    declared: Any = free.argtypes[0]
+    declared = free.argtypes[0]
     if issubclass(declared, (ctypes._Pointer, ctypes.c_char_p)):
-        return ctypes.cast(address, cast(Any, declared))
+        return ctypes.cast(address, declared)
     return address
 
 
-def parse_parameters(params: Mapping[str, Any] | None) -> dict[str, np.dtype[Any] | None]:
+def parse_parameters(params: Mapping[str, DTypeLike] | None) -> dict[str, np.dtype[Any] | None]:
     """The dtype of each parameter, in order; None for a pointer."""
     if params is not None and not isinstance(params, Mapping):
         raise TypeError(located(f'params must be a dict such as {{"eps": "float64"}}: {params!r}.'))
@@ -89,17 +92,17 @@ def parse_parameters(params: Mapping[str, Any] | None) -> dict[str, np.dtype[Any
     return parsed
 
 
-def provided_it_fits(x: Array, kernel: str, name: str, dtype: Any, value: Any) -> Array:
+def provided_it_fits(x: Array, kernel: str, name: str, dtype: np.dtype[Any], value: Dim) -> Array:
     """`x`, on the condition that a parameter which is a symbolic size turns out to fit."""
-    if not isinstance(value, Dim) or dtype == INDEX:
+    if dtype == np.int64:
         return x
     limits = np.iinfo(dtype)
     complaint = f"the parameter {name} of {kernel} is {dtype}, in which {value} does not fit."
-    x = requiring(x, value - int(limits.min), complaint)
-    return requiring(x, min(int(limits.max), np.iinfo(INDEX).max) - value, complaint)
+    x = require_size(x, value - int(limits.min), complaint)
+    return require_size(x, min(int(limits.max), np.iinfo(np.int64).max) - value, complaint)
 
 
-def by_value(kernel: str, name: str, dtype: np.dtype[Any] | None, value: Any) -> Any:
+def by_value(kernel: str, name: str, dtype: np.dtype[Any] | None, value: object) -> Argument:
     """A parameter as a native call takes it; raises unless it converts without changing kind."""
     if dtype is None:
         if isinstance(value, Handle):
@@ -112,7 +115,7 @@ def by_value(kernel: str, name: str, dtype: np.dtype[Any] | None, value: Any) ->
         )
     if isinstance(value, Dim) and dtype.kind in "iu":
         return dtype, value
-    if isinstance(value, (HostArray, np.ndarray, np.generic)) and not value.shape:
+    if isinstance(value, (Array, np.ndarray, np.generic)) and not value.shape:
         value = value.item()
     if dtype.kind == "f" and isinstance(value, (int, float)):
         with np.errstate(over="ignore"):

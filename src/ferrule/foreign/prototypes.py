@@ -12,8 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ferrule.core.source import located
-from ferrule.core.types import real_dtype
+from ferrule.errors import located
 
 # A table starts with this, and then the number of words.
 _MARK = b"ferrule:declared"
@@ -59,7 +58,7 @@ class Passed(NamedTuple):
 
 def c_type(dtype: np.dtype[Any]) -> str:
     if dtype.kind == "c":
-        return f"{c_type(real_dtype(dtype))} complex"
+        return f"{c_type(np.finfo(dtype).dtype)} complex"
     names = {"bool": "bool", "float16": "_Float16", "float32": "float", "float64": "double"}
     return names.get(dtype.name, f"{dtype}_t")
 
@@ -103,7 +102,8 @@ def _fits(passed: Passed, found: Declared, on_device: bool) -> bool:
         return found.size == (dtype.itemsize if dtype is not None and passed.role == "value" else 8)
     if dtype is None:
         return found.pointer or (found.kind in "is" and found.size == 8)
-    kind, size = "f" if dtype.kind in "fc" else "i", real_dtype(dtype).itemsize
+    kind = "f" if dtype.kind in "fc" else "i"
+    size = dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
     if found.pointer != (passed.role != "value"):
         return False
     if passed.role == "value":

@@ -6,33 +6,32 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
-from ferrule.arguments import function_name, require_callable
-from ferrule.core.array import Array, is_weak
-from ferrule.core.dims import Dim, Shape
-from ferrule.core.primitive import Params, Primitive, impl_results
-from ferrule.core.source import located
-from ferrule.core.types import ShapedArray
-from ferrule.foreign.kernel import Kernel, cast_one, cast_safely
-from ferrule.foreign.signatures import (
+from ferrule import Array, Primitive, ShapedArray
+from ferrule.errors import located
+from ferrule.extend import (
+    Dim,
+    Kernel,
+    Params,
     Signature,
-    names_each_dtype,
-    parse_dtype,
-    parse_dtypes,
-    sized,
+    Size,
+    def_leading_batch,
+    function_name,
+    native,
+    require_callable,
 )
-from ferrule.numpy.conversion import Operand
-from ferrule.numpy.promotion import common_dtype
+from ferrule.foreign.dtypes import names_each_dtype, parse_dtype, parse_dtypes
+from ferrule.typing import DTypeLike
 
 
 def primitive(
     signature: str | None = None,
     *,
     out: Callable[..., Any] | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     vectorized: bool = False,
     effect: bool = False,
 ) -> Callable[[Callable[..., Any]], Primitive]:
@@ -66,15 +65,15 @@ class _PythonKernel(Kernel):
         function: Callable[..., Any],
         signature: Signature | None,
         out: Callable[..., Any] | None,
-        dtype: Any,
+        dtype: DTypeLike | None,
         vectorized: bool,
         effect: bool,
     ) -> None:
-        super().__init__(function_name(function), signature, effect)
+        each = [parse_dtypes(dtype, signature)] if names_each_dtype(dtype) else []
+        super().__init__(function_name(function), signature, each, effect=effect)
         self.__doc__, self.__wrapped__ = function.__doc__, function
-        self._out: Any = out
-        self._each = parse_dtypes(dtype, signature) if names_each_dtype(dtype) else None
-        self._dtype = None if dtype is None or self._each else parse_dtype(dtype)
+        self._out = out
+        self._dtype = None if dtype is None or each else parse_dtype(dtype)
         # The number of axes that the first operand has in a call for one item; None if any will do.
         by_items = signature is not None and signature.operands and not vectorized
         self._item_rank = len(signature.operands[0]) if signature and by_items else None
@@ -83,9 +82,9 @@ class _PythonKernel(Kernel):
         if self._dtype is not None:
             self._call = functools.partial(self._widening, self._call, self._dtype)
         self.def_impl(self._run)
-        self.def_abstract_eval(self._abstract_eval)
+        self.def_abstract_eval(self._shape_rule)
         if vectorized:
-            self.def_batching(self._batch_leading)
+            def_leading_batch(self)
         # Whoever made a Numba function has imported Numba.
         numba = sys.modules.get("numba.core.registry")
         self._adapters = None
@@ -95,49 +94,35 @@ class _PythonKernel(Kernel):
             self._adapters = Adapters(function, self.name, self._one_item)
             self.def_lowering(self._lower, platform="cpu")
 
-    def _describe(self, kind: str) -> str:
-        own = kind == "impl" and self.rules["impl"] == self._run
-        return f"the kernel {self.name}" if own else super()._describe(kind)
-
-    def _promise(self) -> str:
+    def describe_types(self) -> str:
         if self.signature is None:
             return "its shape rule (out=)"
-        given = self._each is not None or self._dtype is not None
+        given = self.dtypes or self._dtype is not None
         dtype = "the dtype= given" if given else "the operands' dtype unless dtype= is given"
-        return f"its signature {self.signature.text}, in {dtype},"
+        return f"its signature {self.signature}, in {dtype},"
 
-    def _runs_natively(self) -> bool:
+    def runs_natively(self) -> bool:
         return self._adapters is not None and self._item_rank is not None
 
-    def _cast(self, operands: Sequence[Operand]) -> list[Array]:
-        if self._each is not None:
-            return cast_safely(self.name, operands, [self._each])
-        # Only a Python number is converted, and only if it would otherwise widen the result.
-        common = common_dtype(False, *operands)
-        return [
-            cast_one(x, common if is_weak(x) and np.result_type(own, common) != common else own)
-            for x, own in zip(operands, map(common_dtype, operands), strict=True)
-        ]
-
-    def _prepare(self, operands: Sequence[Any], params: Params) -> list[Array]:
-        arrays = super()._prepare(operands, params)
+    def check_call(self, operands: list[Array], params: Params) -> list[Array]:
         if self.signature is None:  # only the shape rule can tell whether there are several results
-            self._types([x.type for x in arrays], params)
-        return arrays
+            self._types(_types_of(operands), params)
+        return operands
 
-    def _abstract_eval(self, /, *operands: ShapedArray, **params: Any) -> Any:
+    def _shape_rule(self, /, *operands: ShapedArray, **params: object) -> object:
         types = self._types(operands, params)
         return types if self.multiple_results else types[0]
 
     def _types(self, operands: Sequence[ShapedArray], params: Params) -> list[ShapedArray]:
         if self.signature is None:
+            assert self._out is not None
             returned = self._out(*operands, **params)
             self.multiple_results = isinstance(returned, (list, tuple)) and not _is_shape(returned)
             results = list(returned) if self.multiple_results else [returned]
         else:
-            batch, sizes = self.signature.match(self.name, [x.shape for x in operands], params)
-            results = [(*batch, *sized(core, sizes)) for core in self.signature.results]
-        given = self._each.results if self._each else [self._dtype] * len(results)
+            match = self.signature.match(self.name, [x.shape for x in operands], params)
+            results = [(*match.batch, *core) for core in match.results]
+        given = self.dtypes[0].results if self.dtypes else [self._dtype] * len(results)
         if len(given) != len(results):
             raise TypeError(
                 located(
@@ -148,7 +133,7 @@ class _PythonKernel(Kernel):
         return [self._type(*pair, operands) for pair in zip(results, given, strict=True)]
 
     def _type(
-        self, result: Any, dtype: np.dtype[Any] | None, operands: Sequence[ShapedArray]
+        self, result: object, dtype: np.dtype[Any] | None, operands: Sequence[ShapedArray]
     ) -> ShapedArray:
         if isinstance(result, ShapedArray):
             return ShapedArray(result.shape, result.dtype if dtype is None else dtype)
@@ -164,11 +149,16 @@ class _PythonKernel(Kernel):
         return ShapedArray(result, dtype)
 
     def _widening(
-        self, function: Callable[..., Any], dtype: np.dtype[Any], /, *operands: Any, **params: Any
-    ) -> Any:
+        self,
+        function: Callable[..., object],
+        dtype: np.dtype[Any],
+        /,
+        *operands: np.ndarray,
+        **params: object,
+    ) -> object:
         """Narrow operands give narrow results through no fault of the function's, so cast those."""
 
-        def widened(result: Any) -> Any:
+        def widened(result: object) -> object:
             if isinstance(result, (np.ndarray, np.generic)) and result.dtype != dtype and operands:
                 common = np.result_type(*(x.dtype for x in operands))
                 if result.dtype == common and np.can_cast(common, dtype):
@@ -176,20 +166,21 @@ class _PythonKernel(Kernel):
             return result
 
         returned = function(*operands, **params)
-        several = self.multiple_results and isinstance(returned, (list, tuple))
-        return list(map(widened, returned)) if several else widened(returned)
+        if self.multiple_results and isinstance(returned, (list, tuple)):
+            return list(map(widened, returned))
+        return widened(returned)
 
-    def _batch(self, operands: Sequence[Any]) -> Shape:
+    def _batch(self, operands: Sequence[Array | np.ndarray]) -> tuple[Size, ...]:
         """The axes over which the function is called item by item."""
         if self._item_rank is None:
             return ()
         return operands[0].shape[: operands[0].ndim - self._item_rank]
 
-    def _run(self, /, *operands: np.ndarray, **params: Any) -> Any:
+    def _run(self, /, *operands: np.ndarray, **params: object) -> object:
         if self._item_rank is None or operands[0].ndim == self._item_rank:
             return self._call(*operands, **params)
         batch: Any = self._batch(operands)
-        types: Any = self._types([ShapedArray(x.shape, x.dtype) for x in operands], params)
+        types: Any = self._types(_types_of(operands), params)
         items = [ShapedArray(type.shape[len(batch) :], type.dtype) for type in types]
         outputs = [np.empty(type.shape, type.dtype) for type in types]
         for index in itertools.product(*map(range, batch)):
@@ -199,38 +190,36 @@ class _PythonKernel(Kernel):
         return outputs if self.multiple_results else outputs[0]
 
     def _one_item(
-        self, operands: Sequence[Any], params: Params, types: Sequence[ShapedArray]
-    ) -> Sequence[Any]:
-        returned = self._call(*operands, **params)
+        self, operands: Sequence[np.ndarray], params: Params, types: Sequence[ShapedArray]
+    ) -> Sequence[np.ndarray]:
+        returned: Any = self._call(*operands, **params)
         if not self.multiple_results and type(returned) in (np.ndarray, types[0].dtype.type):
             fits = returned.shape == types[0].shape and returned.dtype == types[0].dtype
             if fits:
                 return [returned]
-        return impl_results(self, returned, types)
+        return self.checked_results(returned, types)
 
-    def _lower(self, /, *operands: Array, **params: Any) -> Any:
+    def _lower(self, /, *operands: Array, **params: object) -> Array | list[Array]:
         assert self._adapters is not None
-        batch, types = self._batch(operands), [x.type for x in operands]
+        batch, types = self._batch(operands), _types_of(operands)
         given, results = (
             tuple(ShapedArray(x.shape[len(batch) :], x.dtype) for x in side)
             for side in (types, self._types(types, params))
         )
-        function, values = self._adapters.find(given, results, self.multiple_results, params)
-        return self._call_natively(
-            operands,
-            function=function,
-            batch=batch,
-            results=results,
-            scratch=(),
-            values=values,
-            aliases=(),
-            parallel=False,
-        )
+        function, arguments = self._adapters.find(given, results, self.multiple_results, params)
+        outputs = native.call(function, operands, results, arguments, batch=batch, zeroed=False)
+        return outputs if self.multiple_results else outputs[0]
 
 
-def _with_scalars(function: Callable[..., Any], /, *operands: np.ndarray, **params: Any) -> Any:
+def _types_of(arrays: Sequence[Array | np.ndarray]) -> list[ShapedArray]:
+    return [ShapedArray(x.shape, x.dtype) for x in arrays]
+
+
+def _with_scalars(
+    function: Callable[..., Any], /, *operands: np.ndarray, **params: object
+) -> object:
     return function(*[x if x.ndim else x[()] for x in operands], **params)
 
 
-def _is_shape(value: Any) -> bool:
+def _is_shape(value: object) -> TypeGuard[tuple[Size, ...]]:
     return isinstance(value, tuple) and all(isinstance(n, (int, np.integer, Dim)) for n in value)

@@ -14,8 +14,8 @@ from functools import cache
 
 import numpy as np
 
-from ferrule.backends.llvm import link
-from ferrule.backends.llvm.builder import I32, I64, PTR, Function, Module, Type, Value, constant
+from ferrule.extend import llvm
+from ferrule.extend.llvm import I32, I64, PTR, Function, Module, Type, Value, constant
 from ferrule.mpi.library import MPI, derivative_tags
 
 
@@ -68,7 +68,7 @@ def address(name: str) -> int:
 
 
 @cache
-def _library() -> link.Library:
+def _library() -> llvm.Library:
     module = Module()
     _write_agreement(module)
     for name in _COLLECTIVES:
@@ -85,7 +85,7 @@ def _library() -> link.Library:
         module.declare(f"@{name} = external global i8")
         imports[name] = MPI._addressof(holder)
     exports = [f"ferrule_{name}" for name in (*_COLLECTIVES, "Barrier", "Exchange")]
-    return link.load(link.compile_object(module.text()), imports, exports)
+    return llvm.load(module, exports, imports)
 
 
 def _int(number: int) -> Value:
@@ -286,7 +286,7 @@ def _write_receive(module: Module) -> str:
 
 
 def _pass_over_derivatives(f: Function, peers: Value, comm: Value, status: Value) -> None:
-    """Leave in `status` a waiting message that is no derivative, given one that may be."""
+    """Leave in `status` a pending message that is no derivative, given one that may be."""
     flag, any_tag = f.alloca(I32), _int(MPI.ANY_TAG)
 
     def is_users() -> Value:

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, NoReturn
+from typing import NoReturn, SupportsIndex
 
-from ferrule import lax
-from ferrule import primitives as prims
-from ferrule.callbacks import io_callback
-from ferrule.core.array import Array, with_weak
-from ferrule.core.errors import ConcretizationError, ShapeError
-from ferrule.core.primitive import Operands, Primitive
-from ferrule.core.source import located
-from ferrule.core.types import ShapedArray, is_inexact
+from ferrule import Array, Primitive, ShapedArray, io_callback, lax
+from ferrule import numpy as xp
+from ferrule.errors import ConcretizationError, ShapeError, located
+from ferrule.extend import Operands, tie
 from ferrule.mpi.library import (
     DATATYPES,
     MPI,
@@ -21,10 +17,10 @@ from ferrule.mpi.library import (
     peer_count,
     private_tag,
 )
-from ferrule.numpy import asarray
+from ferrule.typing import ArrayLike
 
 
-def communicator(name: str, comm: Any, collective: bool = True) -> MPI.Comm:
+def communicator(name: str, comm: MPI.Comm | None, collective: bool = True) -> MPI.Comm:
     comm = MPI.COMM_WORLD if comm is None else comm
     if not isinstance(comm, MPI.Comm):
         raise TypeError(
@@ -48,8 +44,10 @@ def communicator(name: str, comm: Any, collective: bool = True) -> MPI.Comm:
     return comm
 
 
-def payload(name: str, x: Any) -> Array:
-    array = with_weak(asarray(x), False)
+def payload(name: str, x: ArrayLike | ShapedArray) -> Array:
+    if isinstance(x, ShapedArray):
+        raise TypeError(located(f"{name} sends from this rank, so it needs values. Pass an array."))
+    array = xp.asarray(x)
     if array.dtype not in DATATYPES:
         raise TypeError(
             located(
@@ -60,9 +58,12 @@ def payload(name: str, x: Any) -> Array:
     return array
 
 
-def template(name: str, like: Any) -> Array:
-    """An array whose values are never read, and which may be given as a `ShapeDtypeStruct`."""
-    return payload(name, prims.zeros_like(like) if isinstance(like, ShapedArray) else like)
+def template(name: str, like: ArrayLike | ShapedArray) -> Array:
+    """Zeros in place of an array whose values are never read. They are batched if it is."""
+    if isinstance(like, ShapedArray):
+        return payload(name, xp.zeros(like.shape, like.dtype))
+    like = payload(name, like)
+    return tie(xp.zeros(like.shape, like.dtype), like)
 
 
 def require_rows(name: str, x: Array, comm: MPI.Comm) -> None:
@@ -75,7 +76,7 @@ def require_rows(name: str, x: Array, comm: MPI.Comm) -> None:
         )
 
 
-def _integer(name: str, option: str, value: Any) -> int:
+def _integer(name: str, option: str, value: SupportsIndex) -> int:
     try:
         return operator.index(value)
     except ConcretizationError:
@@ -91,7 +92,7 @@ def _integer(name: str, option: str, value: Any) -> int:
         ) from None
 
 
-def rank(name: str, option: str, value: Any, comm: MPI.Comm, *wildcards: str) -> int:
+def rank(name: str, option: str, value: SupportsIndex, comm: MPI.Comm, *wildcards: str) -> int:
     number, count = _integer(name, option, value), peer_count(comm)
     if not 0 <= number < count and all(number != getattr(MPI, w) for w in wildcards):
         others = "".join(f", or MPI.{wildcard}" for wildcard in wildcards)
@@ -104,7 +105,7 @@ def rank(name: str, option: str, value: Any, comm: MPI.Comm, *wildcards: str) ->
     return number
 
 
-def tag(name: str, option: str, value: Any, receiving: bool) -> int:
+def tag(name: str, option: str, value: SupportsIndex, receiving: bool) -> int:
     number = _integer(name, option, value)
     if not 0 <= number < private_tag() and not (receiving and number == MPI.ANY_TAG):
         raise ValueError(
@@ -116,7 +117,7 @@ def tag(name: str, option: str, value: Any, receiving: bool) -> int:
     return number
 
 
-def status(name: str, value: Any) -> MPI.Status | None:
+def status(name: str, value: MPI.Status | None) -> MPI.Status | None:
     if value is not None and not isinstance(value, MPI.Status):
         raise TypeError(
             located(f"status of {name} must be an MPI.Status() or None, not {value!r:.60}.")
@@ -124,7 +125,7 @@ def status(name: str, value: Any) -> MPI.Status | None:
     return value
 
 
-def reducible(name: str, x: Any, op: Any) -> Array:
+def reducible(name: str, x: ArrayLike, op: MPI.Op) -> Array:
     """The operand of a reduction. If `op` has no derivative, differentiating by it raises."""
     array = payload(name, x)
     if not isinstance(op, MPI.Op):
@@ -138,7 +139,7 @@ def reducible(name: str, x: Any, op: Any) -> Array:
                 "defined for it. Convert it with astype(), or choose another operator."
             )
         )
-    if operator_name(op) is None and is_inexact(array.dtype):
+    if operator_name(op) is None and array.dtype.kind in "fc":
         return _constant_p(array, name=name)
     return array
 
@@ -159,7 +160,7 @@ def _no_derivative(primals: Operands, tangents: Operands, *, name: str) -> NoRet
 
 
 def raise_if_masks_differ(differ: Array) -> None:
-    """One message serves the examples that are on. Were the peer's others, they would get zeros."""
+    """One message serves the active examples, so one that is active only here would get zeros."""
     lax.cond(differ, lambda: io_callback(_complain, None), lambda: None)
 
 

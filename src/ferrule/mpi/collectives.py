@@ -9,45 +9,44 @@ from __future__ import annotations
 import functools
 import zlib
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal, TypedDict, Unpack
 
 import numpy as np
 
-from ferrule import primitives as prims
-from ferrule.core.array import Array
-from ferrule.core.primitive import Axes, Operands, Primitive
-from ferrule.core.source import located
-from ferrule.core.types import ShapedArray
-from ferrule.mpi.checks import raise_if_masks_differ
+from ferrule import Array, Linear, Primitive, ShapedArray, jvp, lax
+from ferrule import numpy as xp
+from ferrule.errors import located
+from ferrule.extend import Axes, Message, Operands
+from ferrule.mpi.checks import raise_if_masks_differ, template
 from ferrule.mpi.exchange import exchange
 from ferrule.mpi.library import DATATYPES, MPI, operator_name, private_tag
 from ferrule.mpi.native import call_adapter, int32, int64, pointer_to
-from ferrule.transforms.derivatives import jvp
 
 Rows = Literal["nowhere", "root", "everywhere"]
 
 _REDUCING = ("Allreduce", "Reduce", "Scan", "Reduce_scatter_block")
 
 
+class _Params(TypedDict):
+    comm: MPI.Comm
+    op: MPI.Op
+    root: int
+
+
 def _has_rows(where: Rows, comm: MPI.Comm, root: int) -> bool:
     return where == "everywhere" or (where == "root" and comm.rank == root)
 
 
-def _agree_on_mask(
-    mask: Array, operands: Operands, axes: Axes, *, comm: MPI.Comm, **others: Any
-) -> tuple[Operands, Axes]:
-    on_and_off = prims.reshape(
-        prims.concatenate([mask, prims.bitwise_not(mask)], 0), (2, mask.size)
-    )
-    somewhere = allreduce_p(on_and_off, comm=comm, op=MPI.LOR, root=0)
-    raise_if_masks_differ(prims.reduce_max(prims.reduce_min(somewhere, [0]), [0]))
-    return operands, axes
+def _compare_masks(mask: Array, x: Array, *, comm: MPI.Comm, **others: object) -> list[Array]:
+    active, inactive = allreduce_p(xp.stack([mask, ~mask]), comm=comm, op=MPI.LOR, root=0)
+    raise_if_masks_differ(xp.any(active & inactive))
+    return []
 
 
 def _collective(name: str, rows_in: Rows = "nowhere", rows_out: Rows = "nowhere") -> Primitive:
     """The primitive that calls `MPI_<name>`, with every rule but its transpose."""
-    primitive = Primitive(f"mpi_{name.lower()}", effect="linear")
-    primitive.rules["agree_on_mask"] = _agree_on_mask
+    primitive = Message(f"mpi_{name.lower()}")
+    primitive.def_mask_check(_compare_masks)
 
     def part_of(x: Array | ShapedArray, comm: MPI.Comm, root: int) -> ShapedArray:
         return ShapedArray(x.shape[_has_rows(rows_in, comm, root) :], x.dtype)
@@ -58,22 +57,21 @@ def _collective(name: str, rows_in: Rows = "nowhere", rows_out: Rows = "nowhere"
         return ShapedArray((*rows, *part_of(x, comm, root).shape), x.dtype)
 
     @primitive.def_batching
-    def batch(operands: Operands, axes: Axes, **params: Any) -> tuple[Array, int]:
-        comm, root, axis = params["comm"], params["root"], axes[0]
-        assert axis is not None
-        x = prims.moveaxis(operands[0], axis, int(_has_rows(rows_in, comm, root)))
+    def batch(operands: Operands, axes: Axes, **params: Unpack[_Params]) -> tuple[Array, int]:
+        comm, root = params["comm"], params["root"]
+        x = xp.moveaxis(operands[0], 0, int(_has_rows(rows_in, comm, root)))
         return primitive(x, **params), int(_has_rows(rows_out, comm, root))
 
     @primitive.def_lowering
     def lower(x: Array, *, comm: MPI.Comm, op: MPI.Op, root: int) -> Array:
         purpose = zlib.crc32(f"{name} {x.dtype} {operator_name(op)} {root}".encode())
         x, decode = _encoded(x, op) if name in _REDUCING else (x, lambda result: result)
-        handles = map(pointer_to, (comm, DATATYPES[x.dtype], op))
-        values = [*handles, int64(part_of(x, comm, root).size), int64(purpose), int32(root)]
-        type = result_type(x.type, comm=comm, op=op, root=root)
-        (result,) = call_adapter(name, [x], [type], values, ((0, 0),) * (name == "Bcast"))
+        handles = pointer_to(comm), pointer_to(DATATYPES[x.dtype]), pointer_to(op)
+        arguments = [*handles, int64(part_of(x, comm, root).size), int64(purpose), int32(root)]
+        type = result_type(ShapedArray(x.shape, x.dtype), comm=comm, op=op, root=root)
+        (result,) = call_adapter(name, [x], [type], arguments, {0: 0} if name == "Bcast" else {})
         unwritten = name in ("Reduce", "Gather") and comm.rank != root
-        return decode(prims.zeros_like(type) if unwritten else result)
+        return decode(xp.zeros_like(result) if unwritten else result)
 
     return primitive
 
@@ -81,7 +79,7 @@ def _collective(name: str, rows_in: Rows = "nowhere", rows_out: Rows = "nowhere"
 def _encoded(x: Array, op: MPI.Op) -> tuple[Array, Callable[[Array], Array]]:
     """`x` in a form that every MPI reduces as NumPy would, and the way back from that form."""
     if op == MPI.SUM and x.dtype.itemsize < 4:  # Open MPI saturates these in part of an array
-        return prims.convert(x, np.dtype(np.int32)), lambda total: prims.convert(total, x.dtype)
+        return x.astype(np.int32), lambda total: total.astype(x.dtype)
     if op not in (MPI.MAX, MPI.MIN) or x.dtype.kind != "f":
         return x, lambda result: result
 
@@ -90,11 +88,11 @@ def _encoded(x: Array, op: MPI.Op) -> tuple[Array, Callable[[Array], Array]]:
     limits = np.iinfo(f"i{x.dtype.itemsize}")
 
     def flipped(bits: Array) -> Array:
-        return prims.select(prims.lt(bits, 0), prims.bitwise_xor(bits, limits.max), bits)
+        return xp.where(bits < 0, bits ^ limits.max, bits)
 
-    keys = flipped(prims.bitcast(x, limits.dtype))
-    keys = prims.select(prims.ne(x, x), limits.max if op == MPI.MAX else limits.min, keys)
-    return keys, lambda extreme: prims.bitcast(flipped(extreme), x.dtype)
+    keys = flipped(lax.bitcast_convert_type(x, limits.dtype))
+    keys = xp.where(x != x, limits.max if op == MPI.MAX else limits.min, keys)
+    return keys, lambda extreme: lax.bitcast_convert_type(flipped(extreme), x.dtype)
 
 
 allreduce_p = _collective("Allreduce")
@@ -113,7 +111,9 @@ def _def_transposes(first: Primitive, second: Primitive) -> None:
         primitive.def_transpose(functools.partial(_transpose, other))
 
 
-def _transpose(other: Primitive, cotangent: Array, x: Any, **params: Any) -> tuple[Array]:
+def _transpose(
+    other: Primitive, cotangent: Array, x: Linear, **params: Unpack[_Params]
+) -> tuple[Array]:
     _require_sum(params["op"])
     return (other(cotangent, **params),)
 
@@ -136,7 +136,7 @@ _def_transposes(alltoall_p, alltoall_p)
 
 
 @scan_p.def_transpose
-def _scan_transpose(cotangent: Array, x: Any, **params: Any) -> tuple[Array]:
+def _scan_transpose(cotangent: Array, x: Linear, **params: Unpack[_Params]) -> tuple[Array]:
     """A scan from the last rank down. Subtracting a prefix from the total would lose digits."""
     _require_sum(params["op"])
     comm = params["comm"]
@@ -144,7 +144,7 @@ def _scan_transpose(cotangent: Array, x: Any, **params: Any) -> tuple[Array]:
     route = (opposite, private_tag(), opposite, private_tag())
 
     def mirrored(y: Array) -> Array:
-        return exchange(y, y, route, comm, derivative=True)[0]
+        return exchange(y, template("scan", y), route, comm, derivative=True)[0]
 
     return (mirrored(scan_p(mirrored(cotangent), **params)),)
 
@@ -153,7 +153,7 @@ def _scan_transpose(cotangent: Array, x: Any, **params: Any) -> tuple[Array]:
 
 
 def _reduction_jvp(
-    primitive: Primitive, primals: Operands, tangents: Operands, **params: Any
+    primitive: Primitive, primals: Operands, tangents: Operands, **params: Unpack[_Params]
 ) -> tuple[Array, Array | None]:
     (x,), (tangent,), op, comm = primals, tangents, params["op"], params["comm"]
     out = primitive(x, **params)
@@ -164,26 +164,15 @@ def _reduction_jvp(
     summing = params | {"op": MPI.SUM}
     if op != MPI.PROD and primitive is not scan_p:
         extreme = out if primitive is allreduce_p else bcast_p(out, **summing)
-        wins = _winners(x, extreme)
-        ties = prims.convert(
-            allreduce_p(prims.convert(wins, np.dtype(np.int32)), **summing), x.dtype
-        )
-        return out, primitive(prims.div(prims.select(wins, tangent, 0), ties), **summing)
+        wins = (x == extreme) | (xp.isnan(x) & xp.isnan(extreme))
+        ties = allreduce_p(wins.astype(np.int32), **summing).astype(x.dtype)
+        return out, primitive(xp.where(wins, tangent, 0) / ties, **summing)
 
     # Each rank differentiates the reduction of everyone's rows, which holds at zeros and ties too.
     count = comm.rank + 1 if primitive is scan_p else comm.size
-    rows, slopes = (prims.slice_axis(allgather_p(y, **summing), 0, 0, count) for y in (x, tangent))
-    local: Callable[..., Array] = prims.reduce_prod
-    if op != MPI.PROD:
-        local = prims.reduce_max if op == MPI.MAX else prims.reduce_min
-    return out, jvp(lambda rows: local(rows, [0]), (rows,), (slopes,))[1]
-
-
-def _winners(x: Array, extreme: Array) -> Array:
-    """Where this rank supplied the result, as it did if both are NaN."""
-    return prims.bitwise_or(
-        prims.eq(x, extreme), prims.bitwise_and(prims.ne(x, x), prims.ne(extreme, extreme))
-    )
+    rows, row_tangents = (allgather_p(y, **summing)[:count] for y in (x, tangent))
+    local = xp.prod if op == MPI.PROD else xp.max if op == MPI.MAX else xp.min
+    return out, jvp(lambda rows: local(rows, axis=0), (rows,), (row_tangents,))[1]
 
 
 for _reduction in (allreduce_p, reduce_p, scan_p):

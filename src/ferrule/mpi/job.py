@@ -6,10 +6,10 @@ import contextlib
 import os
 import sys
 import time
-from typing import Any
+from types import TracebackType
 
+from ferrule.extend.native import ranks_on_this_machine, thread_count
 from ferrule.mpi.library import MPI
-from ferrule.system.threads import ranks_on_this_machine, thread_count
 
 _BLAS_SETTINGS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
@@ -27,9 +27,11 @@ def _abort_on_uncaught_exceptions() -> None:
     """Otherwise the failed rank waits in `MPI_Finalize` for ranks that are waiting for it."""
     report = sys.excepthook
 
-    def report_and_abort(*exception: Any) -> None:
+    def report_and_abort(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
         try:
-            report(*exception)
+            report(kind, error, traceback)
         finally:
             if MPI.Is_initialized() and not MPI.Is_finalized() and MPI.COMM_WORLD.size > 1:
                 with contextlib.suppress(OSError, ValueError):

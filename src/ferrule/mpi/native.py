@@ -2,54 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 
-from ferrule.core.array import Array
-from ferrule.core.dims import Size
-from ferrule.core.errors import ShapeError
-from ferrule.core.primitive import Operands
-from ferrule.core.source import located
-from ferrule.core.types import ShapedArray
+from ferrule import Array, ShapedArray
+from ferrule.errors import ShapeError, located
+from ferrule.extend import Operands, Size, native
+from ferrule.extend.native import Argument, NativeFunction, Pointer
 from ferrule.mpi import adapters
 from ferrule.mpi.adapters import Failure
 from ferrule.mpi.library import MPI
-from ferrule.primitives.native import NativeFunction, Pointer, native_effect_p
 
 
 def call_adapter(
     name: str,
     operands: Operands,
     results: Sequence[ShapedArray],
-    values: Sequence[Any],
-    aliases: tuple[tuple[int, int], ...] = (),
+    arguments: Sequence[Argument],
+    aliases: Mapping[int, int] | None = None,
 ) -> list[Array]:
-    return native_effect_p.bind(
-        *operands,
-        function=_function(name),
-        batch=(),
-        results=tuple(results),
-        scratch=(),
-        values=tuple(values),
-        aliases=aliases,
-        parallel=False,
-    )
+    return native.call(_function(name), operands, results, arguments, aliases=aliases, zeroed=False)
 
 
-def pointer_to(holder: Any) -> Pointer:
+def pointer_to(holder: MPI.Comm | MPI.Datatype | MPI.Op | MPI.Status | None) -> Pointer:
     """To the handle or status inside an object of mpi4py's; null for None."""
     return Pointer(0 if holder is None else MPI._addressof(holder), holder)
 
 
-def int32(number: int) -> tuple[np.dtype[Any], int]:
-    return np.dtype(np.int32), int(number)
+def int32(number: int) -> Argument:
+    return np.int32, int(number)
 
 
-def int64(size: Size) -> tuple[np.dtype[Any], Size]:
-    return np.dtype(np.int64), size
+def int64(size: Size) -> Argument:
+    return np.int64, size
 
 
 @cache

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from ferrule.core.array import Array
-from ferrule.core.primitive import Primitive
+from ferrule import Array, Primitive, ShapedArray
 from ferrule.mpi import checks, collectives
 from ferrule.mpi.exchange import exchange
 from ferrule.mpi.library import MPI
-from ferrule.transforms.messages import tied_zeros
+from ferrule.typing import ArrayLike
 
 Comm: TypeAlias = "MPI.Comm | None"
+# An array of which some rank reads only the shape and dtype.
+Like: TypeAlias = ArrayLike | ShapedArray
 
 
-def allreduce(x: Any, op: MPI.Op, *, comm: Comm = None) -> Array:
+def allreduce(x: ArrayLike, op: MPI.Op, *, comm: Comm = None) -> Array:
     """Every rank's `x` combined by `op`, element by element, on every rank."""
     comm = checks.communicator("allreduce", comm)
     return _run(collectives.allreduce_p, checks.reducible("allreduce", x, op), comm, op=op)
 
 
-def reduce(x: Any, op: MPI.Op, root: int, *, comm: Comm = None) -> Array:
+def reduce(x: ArrayLike, op: MPI.Op, root: int, *, comm: Comm = None) -> Array:
     """On `root`, every rank's `x` combined by `op`. The other ranks get their own `x` back."""
     comm = checks.communicator("reduce", comm)
     root, x = checks.rank("reduce", "root", root, comm), checks.reducible("reduce", x, op)
@@ -28,21 +29,21 @@ def reduce(x: Any, op: MPI.Op, root: int, *, comm: Comm = None) -> Array:
     return combined if comm.rank == root else x
 
 
-def scan(x: Any, op: MPI.Op, *, comm: Comm = None) -> Array:
+def scan(x: ArrayLike, op: MPI.Op, *, comm: Comm = None) -> Array:
     """The `x` of the ranks from 0 up to and including this one, combined by `op`."""
     comm = checks.communicator("scan", comm)
     return _run(collectives.scan_p, checks.reducible("scan", x, op), comm, op=op)
 
 
-def bcast(x: Any, root: int, *, comm: Comm = None) -> Array:
+def bcast(x: Like, root: int, *, comm: Comm = None) -> Array:
     """The `x` of `root`, on every rank. Elsewhere `x` gives only the shape and dtype."""
     comm = checks.communicator("bcast", comm)
     root = checks.rank("bcast", "root", root, comm)
-    x = checks.payload("bcast", x) if comm.rank == root else _unread("bcast", x)
+    x = (checks.payload if comm.rank == root else checks.template)("bcast", x)
     return _run(collectives.bcast_p, x, comm, root)
 
 
-def gather(x: Any, root: int, *, comm: Comm = None) -> Array:
+def gather(x: ArrayLike, root: int, *, comm: Comm = None) -> Array:
     """On `root`, every rank's `x` along a new leading axis. The others get their own `x` back."""
     comm = checks.communicator("gather", comm)
     root, x = checks.rank("gather", "root", root, comm), checks.payload("gather", x)
@@ -50,7 +51,7 @@ def gather(x: Any, root: int, *, comm: Comm = None) -> Array:
     return rows if comm.rank == root else x
 
 
-def scatter(x: Any, root: int, *, comm: Comm = None) -> Array:
+def scatter(x: Like, root: int, *, comm: Comm = None) -> Array:
     """This rank's row of the `x` of `root`. Elsewhere `x` gives only a row's shape and dtype."""
     comm = checks.communicator("scatter", comm)
     root = checks.rank("scatter", "root", root, comm)
@@ -58,17 +59,17 @@ def scatter(x: Any, root: int, *, comm: Comm = None) -> Array:
         x = checks.payload("scatter", x)
         checks.require_rows("scatter", x, comm)
     else:
-        x = _unread("scatter", x)
+        x = checks.template("scatter", x)
     return _run(collectives.scatter_p, x, comm, root)
 
 
-def allgather(x: Any, *, comm: Comm = None) -> Array:
+def allgather(x: ArrayLike, *, comm: Comm = None) -> Array:
     """Every rank's `x` along a new leading axis, on every rank."""
     comm = checks.communicator("allgather", comm)
     return _run(collectives.allgather_p, checks.payload("allgather", x), comm)
 
 
-def alltoall(x: Any, *, comm: Comm = None) -> Array:
+def alltoall(x: ArrayLike, *, comm: Comm = None) -> Array:
     """Row `i` of `x` goes to rank `i`, and row `i` of the result comes from it."""
     comm, x = checks.communicator("alltoall", comm), checks.payload("alltoall", x)
     checks.require_rows("alltoall", x, comm)
@@ -80,7 +81,7 @@ def barrier(*, comm: Comm = None) -> None:
     collectives.barrier_p(comm=checks.communicator("barrier", comm, collective=False))
 
 
-def send(x: Any, dest: int, *, tag: int = 0, comm: Comm = None) -> None:
+def send(x: ArrayLike, dest: int, *, tag: int = 0, comm: Comm = None) -> None:
     """Send `x` to the rank `dest`, which may not return until that rank receives it."""
     comm = checks.communicator("send", comm, collective=False)
     dest = checks.rank("send", "dest", dest, comm, "PROC_NULL")
@@ -89,7 +90,7 @@ def send(x: Any, dest: int, *, tag: int = 0, comm: Comm = None) -> None:
 
 
 def recv(
-    x: Any,
+    x: Like,
     source: int = MPI.ANY_SOURCE,
     *,
     tag: int = MPI.ANY_TAG,
@@ -107,8 +108,8 @@ def recv(
 
 
 def sendrecv(
-    sendbuf: Any,
-    recvbuf: Any,
+    sendbuf: ArrayLike,
+    recvbuf: Like,
     source: int,
     dest: int,
     *,
@@ -133,8 +134,3 @@ def _run(
     primitive: Primitive, x: Array, comm: MPI.Comm, root: int = 0, op: MPI.Op = MPI.SUM
 ) -> Array:
     return primitive(x, comm=comm, op=op, root=root)
-
-
-def _unread(name: str, like: Any) -> Array:
-    like = checks.template(name, like)
-    return tied_zeros(like, [like])

@@ -1,8 +1,8 @@
 """Routines of science with every transformation, written on Ferrule's public names alone."""
 
 import importlib as _importlib
+from types import ModuleType as _ModuleType
 from typing import TYPE_CHECKING
-from typing import Any as _Any
 
 from ferrule.science.advection import superbee_flux
 from ferrule.science.spiking import lif
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 __all__ = ["fenics", "lif", "superbee_flux"]
 
 
-def __getattr__(name: str) -> _Any:
+def __getattr__(name: str) -> _ModuleType:
     if name == "fenics":
         return _importlib.import_module("ferrule.science.fenics")
     raise AttributeError(f"module 'ferrule.science' has no attribute {name!r}")

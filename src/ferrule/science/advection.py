@@ -10,17 +10,23 @@ import functools
 import math
 import numbers
 from pathlib import Path
-from typing import Any
 
 import ferrule
 from ferrule import Array, Primitive, lax
 from ferrule import numpy as xp
 from ferrule.errors import ShapeError, located
-from ferrule.science.operands import broadcast, def_leading_batch, in_one_precision, threads
+from ferrule.extend import def_leading_batch
+from ferrule.science.operands import broadcast, in_one_precision, threads
+from ferrule.typing import ArrayLike
 
 
 def superbee_flux(
-    q: Any, velocity: Any, dx: Any, dt: Any, axis: int = -1, mask: Any = None
+    q: ArrayLike,
+    velocity: ArrayLike,
+    dx: ArrayLike,
+    dt: ArrayLike,
+    axis: int = -1,
+    mask: ArrayLike | None = None,
 ) -> Array:
     """The flux of `q` from each cell `i` along `axis` into cell `i + 1`, over a step of `dt`.
 

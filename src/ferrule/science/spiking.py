@@ -1,4 +1,4 @@
-"""Leaky integrate-and-fire neurons, with a surrogate for the slope of a spike.
+"""Leaky integrate-and-fire neurons, with a surrogate for the derivative of a spike.
 
 Two primitives loop over time: the simulation, and the linear recurrence that a small change of
 the membrane follows. Whatever lies between them, the user's surrogate included, is ordinary array
@@ -10,29 +10,32 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 import ferrule
 from ferrule import Array, Linear, Primitive, ShapedArray, lax
 from ferrule import numpy as xp
 from ferrule.errors import ShapeError, located, require
-from ferrule.science.operands import broadcast, def_leading_batch, in_one_precision, threads
+from ferrule.extend import Operands, Size, def_leading_batch
+from ferrule.science.operands import broadcast, in_one_precision, threads
+from ferrule.typing import ArrayLike
 
-Surrogate: TypeAlias = Callable[[Array, Array], Any]
+T = TypeVar("T")
+Surrogate: TypeAlias = Callable[[Array, Array], ArrayLike]
 
 _NOT_POSITIVE = "lif needs a threshold above 0. Learn its logarithm to keep it there."
 
 
 def lif(
-    current: Any,
-    v0: Any,
-    decay: Any,
-    threshold: Any = 1.0,
-    subtract: Any = None,
-    floor: Any = None,
-    max_spikes: Any = 1,
+    current: ArrayLike,
+    v0: ArrayLike,
+    decay: ArrayLike,
+    threshold: ArrayLike = 1.0,
+    subtract: ArrayLike | None = None,
+    floor: ArrayLike | None = None,
+    max_spikes: ArrayLike = 1,
     surrogate: Surrogate | None = None,
 ) -> tuple[Array, Array]:
     """The spikes and the membrane potential at each step of `current`, whose last axis is time.
@@ -77,7 +80,7 @@ def fast_sigmoid(v: Array, threshold: Array) -> Array:
     return threshold / (threshold + 10 * abs(v - threshold)) ** 2
 
 
-def _neurons(current: Array, values: dict[str, Array]) -> tuple[Any, ...]:
+def _neurons(current: Array, values: dict[str, Array]) -> tuple[Size, ...]:
     shape = current.shape[:-1]
     for name, x in values.items():
         try:
@@ -100,7 +103,9 @@ def _whole(count: Array) -> Array:
 # --- The derivative
 
 
-def _differentiable(surrogate: Surrogate, floored: bool, single: bool) -> Callable[..., Any]:
+def _differentiable(
+    surrogate: Surrogate, floored: bool, single: bool
+) -> Callable[..., tuple[Array, Array]]:
     # Not `def_jvp`, because a surrogate may close over traced values, which a parameter may not.
     @ferrule.custom_jvp
     def simulate(*operands: Array) -> tuple[Array, Array]:
@@ -108,42 +113,47 @@ def _differentiable(surrogate: Surrogate, floored: bool, single: bool) -> Callab
         return spikes, v
 
     @simulate.defjvp
-    def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
+    def jvp(primals: Operands, tangents: Operands) -> tuple[Operands, Operands]:
         spikes, v = simulate(*primals)
-        slope = ferrule.vmap(_checked(surrogate), (-1, None), -1)(v, primals[3])
+        ds_dv = ferrule.vmap(_checked(surrogate), (-1, None), -1)(v, primals[3])
         current, d_current = primals[0], tangents[0]
         v0, decay, _, subtract, floor, _ = (x[..., None] for x in primals[1:])
         d_v0, d_decay, d_threshold, d_subtract, d_floor, _ = (x[..., None] for x in tangents[1:])
 
-        # Each step gives dv = gain * (the dv before) + push.
+        # The tangent follows dv[t] = gain[t] * dv[t - 1] + push[t].
         after_reset = _delayed(v0, v - subtract * spikes)
-        d_reset = subtract * slope * d_threshold - spikes * d_subtract
-        gain = decay * _delayed(xp.ones_like(v0), 1 - subtract * slope)
+        d_reset = subtract * ds_dv * d_threshold - spikes * d_subtract
+        gain = decay * _delayed(xp.ones_like(v0), 1 - subtract * ds_dv)
         push = d_current + d_decay * after_reset + decay * _delayed(d_v0, d_reset)
         if floored:
-            # As with `maximum`, the two sides of a tie share the slope.
+            # As with `maximum`, the two sides of a tie share the derivative.
             tied = decay * after_reset + current >= floor
             free = xp.where(v > floor, 1, xp.where(tied, 0.5, 0)).astype(v.dtype)
             gain, push = free * gain, free * push + (1 - free) * d_floor
         dv = recur_p(gain, push, reverse=False)
-        return (spikes, v), (slope * (dv - d_threshold), dv)
+        return (spikes, v), (ds_dv * (dv - d_threshold), dv)
 
     return simulate
 
 
 def _checked(surrogate: Surrogate) -> Surrogate:
-    def slope(v: Array, threshold: Array) -> Array:
+    def derivative(v: Array, threshold: Array) -> Array:
         value = xp.asarray(surrogate(v, threshold)).astype(v.dtype)
-        return broadcast("lif", "slope from the surrogate", value, v.shape, "neuron")
+        return broadcast("lif", "derivative from the surrogate", value, v.shape, "neuron")
 
-    return slope
+    return derivative
 
 
 def _delayed(first: Array, x: Array) -> Array:
     return xp.concatenate([first, x], axis=-1)[..., : x.shape[-1]]
 
 
-def _over_time(step: Any, start: Any, rows: Sequence[Array], reverse: bool = False) -> Any:
+def _over_time(
+    step: Callable[[Array, Operands], tuple[Array, T]],
+    start: Array,
+    rows: Operands,
+    reverse: bool = False,
+) -> T:
     _, results = lax.scan(step, start, [xp.moveaxis(x, -1, 0) for x in rows], reverse=reverse)
     return ferrule.tree.map(lambda x: xp.moveaxis(x, 0, -1), results)
 
@@ -163,7 +173,7 @@ def _simulate_types(current: ShapedArray, *others: ShapedArray, **flags: bool) -
 def _simulate(current: Array, *per_neuron: Array, floored: bool, single: bool) -> list[Array]:
     v0, decay, threshold, subtract, floor, max_spikes = per_neuron
 
-    def step(after_reset: Array, row: Sequence[Array]) -> Any:
+    def step(after_reset: Array, row: Operands) -> tuple[Array, list[Array]]:
         v = decay * after_reset + row[0]
         v = xp.maximum(v, floor) if floored else v
         # The first form needs no division. Like `//`, it gives NaN unless `v` is finite.
@@ -196,7 +206,7 @@ def _transpose(cotangent: Array, gain: Array, push: Linear, *, reverse: bool) ->
 
 @recur_p.def_lowering
 def _recur(gain: Array, push: Array, *, reverse: bool) -> Array:
-    def step(carried: Array, row: Sequence[Array]) -> tuple[Array, Array]:
+    def step(carried: Array, row: Operands) -> tuple[Array, Array]:
         x = (carried if reverse else row[0] * carried) + row[1]
         return row[0] * x if reverse else x, x
 

@@ -7,18 +7,22 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ferrule import Array
+
+if TYPE_CHECKING:
+    import ufl
+    from dolfinx import fem
 
 __all__ = ["assemble", "solve"]
 
 
 def solve(
-    residual: Any,
-    u: Any,
-    controls: Sequence[Any],
-    bcs: Sequence[Any] = (),
+    residual: ufl.Form,
+    u: fem.Function,
+    controls: Sequence[fem.Function | fem.Constant],
+    bcs: Sequence[fem.DirichletBC] = (),
     *,
     rtol: float | None = None,
     atol: float = 0.0,
@@ -40,7 +44,9 @@ def solve(
     return solver(residual, u, controls, bcs, rtol, atol, max_iterations, cache_bytes)
 
 
-def assemble(form: Any, controls: Sequence[Any]) -> Callable[..., Array]:
+def assemble(
+    form: ufl.Form, controls: Sequence[fem.Function | fem.Constant]
+) -> Callable[..., Array]:
     """A function of an array for each control, which gives `form` as a scalar or a vector.
 
     If a coefficient that is not in `controls` changes, later calls raise.

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from dolfinx import fem
 
 import ferrule.numpy as xp
 from ferrule import Array
-from ferrule.science.fenics.slots import values_of
+from ferrule.science.fenics.slots import Coefficient, values_of
 
 
 class Boundary:
@@ -18,7 +18,9 @@ class Boundary:
     Their values are entries of one table: the `constants`, and then the `used` controls.
     """
 
-    def __init__(self, bcs: Sequence[Any], u: Any, controls: Sequence[Any]) -> None:
+    def __init__(
+        self, bcs: Sequence[fem.DirichletBC], u: fem.Function, controls: Sequence[Coefficient]
+    ) -> None:
         owners = [_owner(bc, controls) for bc in bcs]
         self.used = sorted({owner for owner in owners if owner is not None})
         self._sizes = [values_of(controls[number]).size for number in self.used]
@@ -47,18 +49,19 @@ class Boundary:
         table = np.concatenate([self.constants, *(controls[n].ravel() for n in self.used)])
         return table[self._sources]
 
-    def changes(self, tangents: Sequence[Array | None]) -> Array | None:
-        """How the fixed entries change with the controls; None if they do not."""
-        moves = [tangents[number] for number in self.used]
-        if all(move is None for move in moves):
+    def tangent(self, tangents: Sequence[Array | None]) -> Array | None:
+        """That of the fixed entries, given those of the controls; None if it is zero."""
+        given = [tangents[number] for number in self.used]
+        if all(t is None for t in given):
             return None
         table = [xp.zeros_like(self.constants)]
-        for move, size in zip(moves, self._sizes, strict=True):
-            table.append(xp.zeros(size, self.constants.dtype) if move is None else xp.ravel(move))
+        for tangent, size in zip(given, self._sizes, strict=True):
+            zeros = xp.zeros(size, self.constants.dtype)
+            table.append(zeros if tangent is None else xp.ravel(tangent))
         return xp.concatenate(table)[self._sources]
 
 
-def _owner(bc: Any, controls: Sequence[Any]) -> int | None:
+def _owner(bc: fem.DirichletBC, controls: Sequence[Coefficient]) -> int | None:
     """The number of the control whose values `bc` reads, itself or through `control.sub(i)`."""
     for number, control in enumerate(controls):
         if np.may_share_memory(values_of(bc.g), values_of(control)):
@@ -66,7 +69,7 @@ def _owner(bc: Any, controls: Sequence[Any]) -> int | None:
     return None
 
 
-def _entries_read(bc: Any, like: np.ndarray) -> np.ndarray:
+def _entries_read(bc: fem.DirichletBC, like: np.ndarray) -> np.ndarray:
     """For each entry that `bc` sets, which entry of its value it reads.
 
     DOLFINx does not tell, so the condition is applied once to the numbers 0, 1, 2 and so on.

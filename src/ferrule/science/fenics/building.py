@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from numbers import Integral as Integer
 from numbers import Real
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import ufl
@@ -24,10 +24,13 @@ from ferrule.science.fenics.newton import Settings
 from ferrule.science.fenics.primitives import evaluate, solve_p
 from ferrule.science.fenics.problem import Problem
 from ferrule.science.fenics.quadrature import with_fixed_quadrature
-from ferrule.science.fenics.slots import DOLFINX_LOCK, Slot, copy_of, values_of
+from ferrule.science.fenics.slots import DOLFINX_LOCK, Coefficient, Slot, copy_of, values_of
+from ferrule.typing import ArrayLike
+
+Number = TypeVar("Number", bound=float)
 
 
-def assembler(form: Any, controls: Sequence[Any]) -> Callable[..., Array]:
+def assembler(form: ufl.Form, controls: Sequence[Coefficient]) -> Callable[..., Array]:
     with DOLFINX_LOCK:
         checks.require_form(form, "the form", ranks=(0, 1))
         mesh = FixedMesh(form)
@@ -35,7 +38,7 @@ def assembler(form: Any, controls: Sequence[Any]) -> Callable[..., Array]:
         _require_used(controls, form)
         integral = _integral(form, "the form", dict(zip(controls, slots, strict=True)), mesh)
 
-    def assemble(*arrays: Any) -> Array:
+    def assemble(*arrays: ArrayLike) -> Array:
         values = checks.fitted_controls(arrays, slots, mesh.dtype)
         return evaluate(integral, dict(zip(slots, values, strict=True)))
 
@@ -43,10 +46,10 @@ def assembler(form: Any, controls: Sequence[Any]) -> Callable[..., Array]:
 
 
 def solver(
-    residual: Any,
-    u: Any,
-    controls: Sequence[Any],
-    bcs: Sequence[Any],
+    residual: ufl.Form,
+    u: fem.Function,
+    controls: Sequence[Coefficient],
+    bcs: Sequence[fem.DirichletBC],
     rtol: float | None,
     atol: float,
     max_iterations: int,
@@ -72,7 +75,7 @@ def solver(
         problem = Problem(integral, unknown, slots, boundary, settings, cache)
         start = values_of(u).copy()
 
-    def solve(*arrays: Any, guess: Any = None) -> Array:
+    def solve(*arrays: ArrayLike, guess: ArrayLike | None = None) -> Array:
         values = checks.fitted_controls(arrays, slots, mesh.dtype)
         first = xp.asarray(start) if guess is None else guess
         return solve_p(checks.fitted(first, unknown, "guess", mesh.dtype), *values, problem=problem)
@@ -80,14 +83,16 @@ def solver(
     return solve
 
 
-def _option(value: Any, name: str, kind: type) -> Any:
-    if not (isinstance(value, kind) and value >= 0):  # type: ignore[operator]
+def _option(value: Number, name: str, kind: type) -> Number:
+    if not (isinstance(value, kind) and value >= 0):
         wanted = "an integer" if kind is Integer else "a number"
         raise ValueError(located(f"{name} must be {wanted} that is not negative, not {value!r}."))
     return value
 
 
-def _controls(controls: Any, mesh: FixedMesh) -> tuple[list[Any], list[Slot]]:
+def _controls(
+    controls: Sequence[Coefficient], mesh: FixedMesh
+) -> tuple[list[Coefficient], list[Slot]]:
     controls = checks.listed(controls, "controls", (fem.Function, fem.Constant))
     slots = []
     for number, control in enumerate(controls):
@@ -100,11 +105,13 @@ def _controls(controls: Any, mesh: FixedMesh) -> tuple[list[Any], list[Slot]]:
     return controls, slots
 
 
-def _shares_values(coefficient: Any, others: Sequence[Any]) -> bool:
+def _shares_values(coefficient: Coefficient, others: Sequence[Coefficient]) -> bool:
     return any(np.may_share_memory(values_of(coefficient), values_of(x)) for x in others)
 
 
-def _require_used(controls: Sequence[Any], form: Any, elsewhere: Sequence[int] = ()) -> None:
+def _require_used(
+    controls: Sequence[Coefficient], form: ufl.Form, elsewhere: Sequence[int] = ()
+) -> None:
     used = {*form.coefficients(), *form.constants()}
     for number, control in enumerate(controls):
         if control not in used and number not in elsewhere and not _shares_values(control, [*used]):
@@ -117,7 +124,9 @@ def _require_used(controls: Sequence[Any], form: Any, elsewhere: Sequence[int] =
             )
 
 
-def _unknown(u: Any, residual: Any, controls: Sequence[Any], mesh: FixedMesh) -> Slot:
+def _unknown(
+    u: fem.Function, residual: ufl.Form, controls: Sequence[Coefficient], mesh: FixedMesh
+) -> Slot:
     if not isinstance(u, fem.Function):
         raise TypeError(
             located(f"u must be a DOLFINx Function, not {type(u).__name__}. Use fem.Function(V).")
@@ -140,7 +149,12 @@ def _unknown(u: Any, residual: Any, controls: Sequence[Any], mesh: FixedMesh) ->
     return Slot.like(u)
 
 
-def _boundary(bcs: Any, u: Any, controls: Sequence[Any], mesh: FixedMesh) -> Boundary:
+def _boundary(
+    bcs: Sequence[fem.DirichletBC] | None,
+    u: fem.Function,
+    controls: Sequence[Coefficient],
+    mesh: FixedMesh,
+) -> Boundary:
     bcs = checks.listed(() if bcs is None else bcs, "bcs", (fem.DirichletBC,))
     for number, bc in enumerate(bcs):
         if not u.function_space._cpp_object.contains(bc.function_space):
@@ -159,7 +173,9 @@ def _boundary(bcs: Any, u: Any, controls: Sequence[Any], mesh: FixedMesh) -> Bou
     return Boundary(bcs, u, controls)
 
 
-def _integral(form: Any, name: str, variables: dict[Any, Slot], mesh: FixedMesh) -> Integral:
+def _integral(
+    form: ufl.Form, name: str, variables: dict[Coefficient, Slot], mesh: FixedMesh
+) -> Integral:
     """`form` with slots for the `variables` and its test function, and copies of the rest."""
     replacements = {variable: slot.symbol for variable, slot in variables.items()}
     for coefficient in (*form.coefficients(), *form.constants()):
@@ -176,7 +192,9 @@ def _integral(form: Any, name: str, variables: dict[Any, Slot], mesh: FixedMesh)
     return Integral(symbolic, list(variables.values()), output, mesh)
 
 
-def _frozen(coefficient: Any, name: str, variables: Sequence[Any], mesh: FixedMesh) -> Any:
+def _frozen(
+    coefficient: Coefficient, name: str, variables: Sequence[Coefficient], mesh: FixedMesh
+) -> Coefficient:
     if not isinstance(coefficient, (fem.Function, fem.Constant)):
         raise TypeError(
             located(f"{name} has a UFL symbol with no values. Use fem.Function or fem.Constant.")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import ufl
@@ -13,7 +13,10 @@ from ufl.algorithms.check_arities import ArityMismatch, check_form_arity
 import ferrule.numpy as xp
 from ferrule import Array
 from ferrule.errors import ShapeError, located
-from ferrule.science.fenics.slots import Slot, values_of
+from ferrule.science.fenics.slots import Coefficient, Slot, values_of
+from ferrule.typing import ArrayLike
+
+T = TypeVar("T")
 
 _RANKS = ["no test function", "a test function", "a test and a trial function"]
 
@@ -24,7 +27,7 @@ class FixedMesh:
     So must the values of the coefficients on it that are not controls.
     """
 
-    def __init__(self, form: Any) -> None:
+    def __init__(self, form: ufl.Form) -> None:
         domains = {
             *form.ufl_domains(),
             *(x.ufl_function_space().ufl_domain() for x in _fields(form)),
@@ -46,9 +49,9 @@ class FixedMesh:
             )
         self._points = self._mesh.geometry.x.copy()
         self.dtype: np.dtype[Any] = self._points.dtype
-        self._watched: list[tuple[Any, bytes, str]] = []
+        self._watched: list[tuple[Coefficient, bytes, str]] = []
 
-    def watch(self, coefficient: Any, name: str) -> None:
+    def watch(self, coefficient: Coefficient, name: str) -> None:
         self._watched.append((coefficient, values_of(coefficient).tobytes(), name))
 
     def require_unchanged(self) -> None:
@@ -69,7 +72,7 @@ class FixedMesh:
                 )
             )
 
-    def require_dtype(self, coefficient: Any, name: str) -> None:
+    def require_dtype(self, coefficient: Coefficient, name: str) -> None:
         if (dtype := values_of(coefficient).dtype) != self.dtype:
             raise TypeError(
                 located(
@@ -79,17 +82,17 @@ class FixedMesh:
             )
 
 
-def _fields(form: Any) -> list[Any]:
+def _fields(form: ufl.Form) -> list[ufl.Argument | ufl.Coefficient]:
     return [*form.arguments(), *form.coefficients()]
 
 
-def describe(coefficient: Any) -> str:
+def describe(coefficient: Coefficient) -> str:
     if isinstance(coefficient, fem.Function):
         return "a Function" if coefficient.name == "f" else f"the Function {coefficient.name!r}"
     return "a Constant"
 
 
-def require_form(form: Any, name: str, ranks: Sequence[int]) -> None:
+def require_form(form: ufl.Form, name: str, ranks: Sequence[int]) -> None:
     if not isinstance(form, ufl.Form):
         raise TypeError(
             located(
@@ -112,7 +115,7 @@ def require_form(form: Any, name: str, ranks: Sequence[int]) -> None:
         raise ValueError(located(f"{name} has rank {len(numbers)}, but must have {wanted}. {fix}"))
 
 
-def require_linear_in_test_function(form: Any, name: str) -> None:
+def require_linear_in_test_function(form: ufl.Form, name: str) -> None:
     try:
         check_form_arity(form, form.arguments())
     except ArityMismatch as error:
@@ -121,7 +124,7 @@ def require_linear_in_test_function(form: Any, name: str) -> None:
         ) from error
 
 
-def require_whole(function: Any, name: str) -> None:
+def require_whole(function: Coefficient, name: str) -> None:
     if isinstance(function, fem.Function) and len(function.function_space.component()):
         raise ValueError(
             located(
@@ -131,7 +134,7 @@ def require_whole(function: Any, name: str) -> None:
         )
 
 
-def listed(items: Any, name: str, kinds: tuple[type, ...]) -> list[Any]:
+def listed(items: Iterable[T], name: str, kinds: tuple[type, ...]) -> list[T]:
     wanted = " or ".join(kind.__name__ for kind in kinds)
     # A UFL expression can be iterated over too, by its components.
     if isinstance(items, ufl.classes.Expr) or not np.iterable(items):
@@ -158,7 +161,7 @@ def require_finite(array: np.ndarray, name: str) -> None:
         )
 
 
-def fitted(array: Any, slot: Slot, name: str, dtype: np.dtype[Any]) -> Array:
+def fitted(array: ArrayLike, slot: Slot, name: str, dtype: np.dtype[Any]) -> Array:
     """`array` as the values of `slot`."""
     if isinstance(array, ufl.classes.Expr):
         raise TypeError(
@@ -181,7 +184,7 @@ def fitted(array: Any, slot: Slot, name: str, dtype: np.dtype[Any]) -> Array:
 
 
 def fitted_controls(
-    arrays: Sequence[Any], slots: Sequence[Slot], dtype: np.dtype[Any]
+    arrays: Sequence[ArrayLike], slots: Sequence[Slot], dtype: np.dtype[Any]
 ) -> list[Array]:
     if len(arrays) != len(slots):
         raise TypeError(

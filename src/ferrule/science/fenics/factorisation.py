@@ -76,7 +76,11 @@ class Factors:
     """
 
     def __init__(
-        self, jacobian: scipy.sparse.csr_array, free: np.ndarray, fixed: np.ndarray, dtype: Any
+        self,
+        jacobian: scipy.sparse.csr_array,
+        free: np.ndarray,
+        fixed: np.ndarray,
+        dtype: np.dtype[Any],
     ) -> None:
         self._free, self._fixed = free, fixed
         rows = jacobian[self._free]
@@ -107,7 +111,9 @@ class Factors:
         return error / np.abs(u[self._free] / self._column_scale).max(initial=0)
 
 
-def _scaled(matrix: scipy.sparse.csr_array) -> tuple[Any, np.ndarray, np.ndarray]:
+def _scaled(
+    matrix: scipy.sparse.csr_array,
+) -> tuple[scipy.sparse.csc_array, np.ndarray, np.ndarray]:
     """`matrix` with about 1 as the largest entry of each row and column; and their factors."""
     size = matrix.shape[0]
     rows, columns = np.repeat(np.arange(size), np.diff(matrix.indptr)), matrix.indices

@@ -9,23 +9,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import scipy.sparse
 import ufl
-from dolfinx import fem
+from dolfinx import fem, la
 from ufl.algorithms import expand_derivatives
 
 from ferrule.science.fenics.checks import FixedMesh, require_finite
-from ferrule.science.fenics.slots import DOLFINX_LOCK, Slot, values_of
+from ferrule.science.fenics.slots import DOLFINX_LOCK, Coefficient, Slot, values_of
 
 
 class Integral:
     """`form` as a function of those `slots` that it reads: a scalar, or an array like `output`."""
 
     def __init__(
-        self, form: Any, slots: Sequence[Slot], output: Slot | None, mesh: FixedMesh
+        self, form: ufl.Form, slots: Sequence[Slot], output: Slot | None, mesh: FixedMesh
     ) -> None:
         self.form, self.output, self.mesh = form, output, mesh
         symbols = set(form.coefficients())
@@ -73,7 +72,7 @@ class Integral:
 class Derivative:
     """A derivative of an integral, which is linear in `direction`, and in the output if any."""
 
-    def __init__(self, of: Integral, form: Any, direction: Slot) -> None:
+    def __init__(self, of: Integral, form: ufl.Form, direction: Slot) -> None:
         slots = [*of.slots, direction]
         self.direction = direction
         self.forward = Integral(form, slots, of.output, of.mesh)
@@ -100,7 +99,7 @@ class Matrix:
             derivative.forward, [derivative.forward.output, derivative.direction]
         )
         self.inputs = self._compiled.inputs
-        self._storage: Any = None
+        self._storage: la.MatrixCSR | None = None
 
     def assemble(self, arrays: Sequence[np.ndarray]) -> scipy.sparse.csr_array:
         with DOLFINX_LOCK:
@@ -121,10 +120,10 @@ class Compiled:
     def __init__(self, integral: Integral, arguments: Sequence[Slot]) -> None:
         self.inputs = [slot for slot in integral.slots if slot not in arguments]
         self._symbolic, self._mesh, self._arguments = integral.form, integral.mesh, arguments
-        self._holders: list[Any] = []
-        self._form: Any = None
+        self._holders: list[Coefficient] = []
+        self._form: fem.Form | None = None
 
-    def given(self, arrays: Sequence[np.ndarray]) -> Any:
+    def given(self, arrays: Sequence[np.ndarray]) -> fem.Form:
         """DOLFINx's form, loaded with `arrays`. The caller holds the lock while it uses it."""
         self._mesh.require_unchanged()
         if self._form is None:

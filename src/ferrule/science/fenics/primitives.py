@@ -5,7 +5,7 @@
     fem_linear_solve  a solve with dF/du or its transpose, each the transpose of the other
 
 Each has an `impl`, a shape rule and a JVP. Ferrule derives reverse mode from the transposes, calls
-the `impl` from compiled code, and batches by a loop, whose lanes share factors through the cache.
+the `impl` from compiled code, and batches by a loop. Examples reuse factors through the cache.
 """
 
 from __future__ import annotations
@@ -19,20 +19,20 @@ import numpy as np
 import ferrule.numpy as xp
 from ferrule import Array, Linear, Primitive, ShapedArray
 from ferrule.errors import located
+from ferrule.extend import Operands, Tangents
 from ferrule.science.fenics.integrals import Integral
 from ferrule.science.fenics.problem import Problem
 from ferrule.science.fenics.slots import Slot
 
 Values: TypeAlias = Mapping[Any, Any]  # an array for each slot
-Tangents: TypeAlias = Sequence[Array | None]
 
 
 def evaluate(integral: Integral, values: Values) -> Array:
     return assemble_p(*(values[slot] for slot in integral.inputs), integral=integral)
 
 
-def _change(integral: Integral, values: Values, tangents: Values) -> Array | None:
-    """How `integral` changes when its inputs do; None if it does not."""
+def _tangent(integral: Integral, values: Values, tangents: Values) -> Array | None:
+    """That of `integral`, given those of its inputs; None if it is zero."""
     terms = [
         evaluate(derivative.forward, {**values, derivative.direction: tangents[slot]})
         for slot in integral.inputs
@@ -41,7 +41,7 @@ def _change(integral: Integral, values: Values, tangents: Values) -> Array | Non
     return functools.reduce(xp.add, terms) if terms else None
 
 
-def _by_slot(slots: Sequence[Slot], arrays: Sequence[Any]) -> dict[Any, Any]:
+def _by_slot(slots: Sequence[Slot], arrays: Sequence[object]) -> dict[Any, Any]:
     return dict(zip(slots, arrays, strict=True))
 
 
@@ -54,17 +54,19 @@ assemble_p.def_abstract_eval(lambda *_, integral: ShapedArray(integral.shape, in
 
 @assemble_p.def_jvp(symbolic_zeros=True)
 def _assemble_jvp(
-    primals: Sequence[Array], tangents: Tangents, *, integral: Integral
+    primals: Operands, tangents: Tangents, *, integral: Integral
 ) -> tuple[Array, Array | None]:
-    values, moves = _by_slot(integral.inputs, primals), _by_slot(integral.inputs, tangents)
-    return evaluate(integral, values), _change(integral, values, moves)
+    values, by_input = _by_slot(integral.inputs, primals), _by_slot(integral.inputs, tangents)
+    return evaluate(integral, values), _tangent(integral, values, by_input)
 
 
 @assemble_p.def_transpose
-def _assemble_transpose(cotangent: Array, *operands: Any, integral: Integral) -> Tangents:
+def _assemble_transpose(
+    cotangent: Array, *operands: Array | Linear, integral: Integral
+) -> Tangents:
     values = _by_slot(integral.inputs, operands) | {integral.output: cotangent}
 
-    def share(slot: Slot) -> Array | None:
+    def cotangent_of(slot: Slot) -> Array | None:
         if not isinstance(values[slot], Linear) or not (derivative := integral.derivative(slot)):
             return None
         if any(isinstance(values[other], Linear) for other in derivative.transposed.inputs):
@@ -72,7 +74,7 @@ def _assemble_transpose(cotangent: Array, *operands: Any, integral: Integral) ->
         result = evaluate(derivative.transposed, values)
         return cotangent * result if integral.output is None else result
 
-    return tuple(map(share, integral.inputs))
+    return tuple(map(cotangent_of, integral.inputs))
 
 
 # --- fem_solve(guess, *controls)
@@ -84,12 +86,12 @@ solve_p.def_abstract_eval(lambda guess, *controls, problem: guess)
 
 @solve_p.def_jvp(symbolic_zeros=True)
 def _solve_jvp(
-    primals: Sequence[Array], tangents: Tangents, *, problem: Problem
+    primals: Operands, tangents: Tangents, *, problem: Problem
 ) -> tuple[Array, Array | None]:
     u = solve_p(*primals, problem=problem)
     values = _by_slot([problem.unknown, *problem.controls], [u, *primals[1:]])
-    inside = _change(problem.residual, values, _by_slot(problem.controls, tangents[1:]))
-    edge = problem.boundary.changes(tangents[1:])
+    inside = _tangent(problem.residual, values, _by_slot(problem.controls, tangents[1:]))
+    edge = problem.boundary.tangent(tangents[1:])
     if inside is None and edge is None:
         return u, None
     b = xp.zeros_like(u) if inside is None else -_in_free_rows(inside, problem)
@@ -118,17 +120,17 @@ def _linear_solve(
 
 @linear_solve_p.def_jvp(symbolic_zeros=True)
 def _linear_solve_jvp(
-    primals: Sequence[Array], tangents: Tangents, *, problem: Problem, transposed: bool
+    primals: Operands, tangents: Tangents, *, problem: Problem, transposed: bool
 ) -> tuple[Array, Array | None]:
     """A x = b gives A dx = db - dA x."""
     slots, jacobian = problem.matrix.inputs, problem.jacobian
-    values, moves = _by_slot(slots, primals[1:]), _by_slot(slots, tangents[1:])
+    values, by_input = _by_slot(slots, primals[1:]), _by_slot(slots, tangents[1:])
     x = linear_solve_p(*primals, problem=problem, transposed=transposed)
     if transposed:
         values[problem.residual.output] = _in_free_rows(x, problem)
-        shift = _change(jacobian.transposed, values, moves)
+        shift = _tangent(jacobian.transposed, values, by_input)
     else:
-        shift = _change(jacobian.forward, values | {jacobian.direction: x}, moves)
+        shift = _tangent(jacobian.forward, values | {jacobian.direction: x}, by_input)
         shift = None if shift is None else _in_free_rows(shift, problem)
     b = tangents[0]
     if shift is not None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
+from dolfinx import fem
 
 from ferrule.errors import located
 from ferrule.science.fenics.boundary import Boundary
@@ -88,7 +88,7 @@ class Problem:
         return Factors(jacobian, self._free, self.boundary.fixed, self.residual.mesh.dtype)
 
 
-def _fields(space: Any) -> list[np.ndarray | slice]:
+def _fields(space: fem.FunctionSpace) -> list[np.ndarray | slice]:
     """The entries of each part of a mixed space. The components of a vector are one field."""
     if not space.ufl_element().is_mixed:
         return [slice(None)]

@@ -6,8 +6,6 @@ exact, as for `exp(k)`, the gradient would then belong to a slightly different p
 
 from __future__ import annotations
 
-from typing import Any
-
 import ufl
 from ufl.algorithms import extract_elements
 from ufl.algorithms.apply_integral_scaling import apply_integral_scaling
@@ -17,7 +15,7 @@ from ufl.algorithms.domain_analysis import group_form_integrals
 from ferrule.errors import located
 
 
-def with_fixed_quadrature(form: Any) -> Any:
+def with_fixed_quadrature(form: ufl.Form) -> ufl.Form:
     """An expanded form, with the rule that DOLFINx would choose written into each integral."""
     tags = _subdomain_data(form)
     grouped = group_form_integrals(form, form.ufl_domains(), do_append_everywhere_integrals=False)
@@ -34,7 +32,7 @@ def with_fixed_quadrature(form: Any) -> Any:
     )
 
 
-def _rule(integral: Any) -> dict[str, Any]:
+def _rule(integral: ufl.Integral) -> dict[str, object]:
     for element in extract_elements(integral):
         if element.has_custom_quadrature:
             points, weights = element.custom_quadrature()
@@ -50,9 +48,9 @@ def _rule(integral: Any) -> dict[str, Any]:
     return {"quadrature_degree": int(degree)}
 
 
-def _subdomain_data(form: Any) -> dict[str, Any]:
+def _subdomain_data(form: ufl.Form) -> dict[str, object]:
     """The mesh tags of each type of integral. DOLFINx reads them from whichever comes first."""
-    tags: dict[str, Any] = {}
+    tags: dict[str, object] = {}
     for integral in form.integrals():
         kind, data = integral.integral_type(), integral.subdomain_data()
         if data is not None and tags.setdefault(kind, data) is not data:

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import basix.ufl
 import numpy as np
 import ufl
 from dolfinx import fem
 
+Coefficient: TypeAlias = "fem.Function | fem.Constant"
+
 # DOLFINx reads its input from Functions and compiles through files, so threads take turns.
 DOLFINX_LOCK = threading.RLock()
 
 
-def values_of(coefficient: Any) -> np.ndarray:
+def values_of(coefficient: Coefficient) -> np.ndarray:
     """A view of the values of a `Function` or a `Constant`, or of the C++ object behind one."""
     return coefficient.x.array if hasattr(coefficient, "x") else coefficient.value
 
 
-def copy_of(coefficient: Any) -> Any:
+def copy_of(coefficient: Coefficient) -> Coefficient:
     if isinstance(coefficient, fem.Function):
         return coefficient.copy()
     return fem.Constant(coefficient.ufl_domain(), np.array(coefficient.value))
@@ -34,21 +36,21 @@ class Slot:
     coefficient. It becomes a `Constant` again when the form is compiled.
     """
 
-    space: Any
+    space: ufl.FunctionSpace
     shape: tuple[int, ...]
     name: str | None = None
-    symbol: Any = field(init=False)
+    symbol: ufl.Coefficient = field(init=False)
 
     def __post_init__(self) -> None:
         self.symbol = ufl.Coefficient(self.space)
 
     @classmethod
-    def in_space(cls, space: Any, name: str | None = None) -> Slot:
+    def in_space(cls, space: fem.FunctionSpace, name: str | None = None) -> Slot:
         dofs = space.dofmap
         return cls(space, (dofs.index_map.size_local * dofs.index_map_bs,), name)
 
     @classmethod
-    def like(cls, coefficient: Any, name: str | None = None) -> Slot:
+    def like(cls, coefficient: Coefficient, name: str | None = None) -> Slot:
         if isinstance(coefficient, fem.Function):
             return cls.in_space(coefficient.function_space, name)
         domain, shape = coefficient.ufl_domain(), coefficient.ufl_shape
@@ -63,7 +65,7 @@ class Slot:
         """A new slot, for a change in this one."""
         return Slot(self.space, self.shape)
 
-    def new_holder(self, dtype: np.dtype[Any]) -> Any:
+    def new_holder(self, dtype: np.dtype[Any]) -> Coefficient:
         """A `Function` or `Constant`, through which a compiled form reads this slot."""
         if self.is_constant:
             return fem.Constant(self.space.ufl_domain(), np.zeros(self.shape, dtype))

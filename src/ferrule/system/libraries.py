@@ -2,7 +2,7 @@
 
 The system's loader never reads a file twice: it answers with whatever it has loaded under that
 name. So the version of each library is recorded. One that has changed is loaded from a copy, and
-one that has changed under a kernel which links to it is an error.
+one that has changed since it was loaded is an error for new code that links to it.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ class StaleLibraryError(OSError):
 
 
 @functools.cache
-def system_library() -> ctypes.CDLL:
+def _system_library() -> ctypes.CDLL:
     """C's mathematical library, and through it the rest of C's."""
     return ctypes.CDLL("libm.so.6" if platform.libc_ver()[0] == "glibc" else None)
 
@@ -82,6 +82,23 @@ def load_code(code: bytes, folder: Path | None = None) -> ctypes.CDLL:
         return _copies[digest]
 
 
+def address_of(library: ctypes.CDLL, symbol: str) -> int | None:
+    """Of a function or a variable in `library`, or in one that it links to; None if there is none.
+
+    C's own, such as `gamma` or `index`, count only if it is C's library that is asked.
+    """
+    address = _address(library, symbol)
+    is_system = os.path.basename(library._name or "libc.").startswith(("libc.", "libm."))
+    return address if is_system or address != _address(_system_library(), symbol) else None
+
+
+def _address(library: ctypes.CDLL, symbol: str) -> int | None:
+    try:
+        return ctypes.cast(library[symbol], ctypes.c_void_p).value
+    except AttributeError:
+        return None
+
+
 def _can_run(folder: Path) -> bool:
     return os.access(folder, os.W_OK) and not os.statvfs(folder).f_flag & getattr(
         os, "ST_NOEXEC", 0
@@ -91,11 +108,11 @@ def _can_run(folder: Path) -> bool:
 def _open(name: str) -> ctypes.CDLL:
     """Load it, but undo what -ffast-math does on loading: flush all of our subnormals to zero."""
     environment = ctypes.create_string_buffer(256)  # room for any platform's fenv_t
-    system_library().fegetenv(environment)
+    _system_library().fegetenv(environment)
     try:
         return ctypes.CDLL(name)
     finally:
-        system_library().fesetenv(environment)
+        _system_library().fesetenv(environment)
 
 
 def _open_and_record(path: str, libraries: dict[str, str]) -> ctypes.CDLL:
@@ -164,7 +181,7 @@ def _found_by_loader(name: str) -> str:
     if not _MAPS.exists():
         return name
     link_map = ctypes.POINTER(ctypes.c_char_p)()  # its second word is the file's name
-    system_library().dlinfo(ctypes.c_void_p(library._handle), 2, ctypes.byref(link_map))
+    _system_library().dlinfo(ctypes.c_void_p(library._handle), 2, ctypes.byref(link_map))
     return os.fsdecode(link_map[1])
 
 
@@ -186,7 +203,7 @@ def _detach(path: str) -> None:
     """Move a library that was just loaded into memory of its own, at the same addresses.
 
     Copying a new build over its file would otherwise change the running code. Loading a copy in
-    the first place would part its variables from those that other users of the file see.
+    the first place would give it other variables than other users of the file see.
     """
     path, size = os.path.realpath(path), os.path.getsize(path)
     if size > _MOST_BYTES_READ:
@@ -205,7 +222,7 @@ def _detach(path: str) -> None:
         if copy == word(-1).value:
             raise MemoryError
         ctypes.memmove(copy, start, length)
-        if system_library().mprotect(word(copy), word(length), access) == 0:
+        if _system_library().mprotect(word(copy), word(length), access) == 0:
             _c_function("mremap", *[word] * 5)(copy, length, length, _REMAP_IN_PLACE_OF, start)
 
 

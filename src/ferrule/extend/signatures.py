@@ -1,9 +1,9 @@
-"""Gufunc signatures such as "(m,n),(n)->(m)", and the lists of dtypes that go with them."""
+"""Gufunc signatures such as "(m,n),(n)->(m)"."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,10 +11,16 @@ from ferrule.core.dims import Dim, Shape, Size, name_of, substitute
 from ferrule.core.errors import ShapeError
 from ferrule.core.size_text import names_in, parse_size, split_sizes
 from ferrule.core.source import located
-from ferrule.core.types import as_dtype
 from ferrule.numpy.promotion import common_shape
 
-Sizes: TypeAlias = Mapping[str, Size]
+
+class Match(NamedTuple):
+    """What a call makes of a signature. `results` and `scratch` are the shapes of one item."""
+
+    batch: Shape
+    sizes: dict[str, Size]
+    results: list[Shape]
+    scratch: list[Shape]
 
 
 class Signature:
@@ -28,22 +34,23 @@ class Signature:
             raise ValueError(
                 located(f'{text!r:.60} is not a signature. Write one such as "(m,n),(n)->(m)".')
             )
-        self.text = text
+        self._text = text
         self.operands, self.results = map(_parse_shapes, text.split("->"))
         self.scratch = _parse_shapes(scratch)
         self.names = tuple(names_in(f"{text} {scratch}"))
         given = {name_of(size) for shape in self.operands for size in shape}
         self.keywords = tuple(name for name in self.names if name not in given)
 
-    def match(
-        self, kernel: str, shapes: Sequence[Shape], params: Mapping[str, Any]
-    ) -> tuple[Shape, Sizes]:
-        """The shape of the batch and the value of each name; raises if `shapes` do not fit."""
+    def __str__(self) -> str:
+        return self._text
+
+    def match(self, kernel: str, shapes: Sequence[Shape], params: Mapping[str, object]) -> Match:
+        """The `batch`, `sizes`, `results` and `scratch` of a call; raises if it does not fit."""
 
         def misfit(reason: str) -> ShapeError:
             return ShapeError(
                 located(
-                    f"{kernel} has the signature {self.text}, which operands of shapes "
+                    f"{kernel} has the signature {self}, which operands of shapes "
                     f"{', '.join(map(str, shapes))} do not fit: {reason}."
                 )
             )
@@ -51,7 +58,7 @@ class Signature:
         if len(shapes) != len(self.operands):
             raise TypeError(
                 located(
-                    f"{kernel} has the signature {self.text}, so it takes {len(self.operands)} "
+                    f"{kernel} has the signature {self}, so it takes {len(self.operands)} "
                     f"operands, but was given {len(shapes)}. Pass anything else by keyword."
                 )
             )
@@ -66,17 +73,20 @@ class Signature:
                 if (name := name_of(declared)) is not None:
                     sizes.setdefault(name, size)
         for position, (found, core) in enumerate(zip(cores, self.operands, strict=True)):
-            if found != (expected := sized(core, sizes)):
+            if found != (expected := _sized(core, sizes)):
                 raise misfit(f"operand {position} must end in {expected}, not {found}")
-        for core in self.results + self.scratch:
-            if any(isinstance(size, int) and size < 0 for size in sized(core, sizes)):
-                raise misfit(f"{core} would be {sized(core, sizes)}")
+        own = [_sized(core, sizes) for core in self.results + self.scratch]
+        for core, shape in zip(self.results + self.scratch, own, strict=True):
+            if any(isinstance(size, int) and size < 0 for size in shape):
+                raise misfit(f"{core} would be {shape}")
         try:
-            return common_shape(*leading), sizes
+            batch = common_shape(*leading)
         except ShapeError:
             raise misfit("their leading axes do not broadcast together") from None
+        count = len(self.results)
+        return Match(batch, {name: sizes[name] for name in self.names}, own[:count], own[count:])
 
-    def _keyword(self, kernel: str, name: str, params: Mapping[str, Any]) -> Size:
+    def _keyword(self, kernel: str, name: str, params: Mapping[str, object]) -> Size:
         size = params.get(name)
         if isinstance(size, (int, np.integer)) and not isinstance(size, bool) and size >= 0:
             return int(size)
@@ -85,13 +95,13 @@ class Signature:
         found = f"is {size!r:.40}" if name in params else "is missing"
         raise TypeError(
             located(
-                f"no operand of {kernel} gives the size {name} in {self.text}, and the keyword "
+                f"no operand of {kernel} gives the size {name} in {self}, and the keyword "
                 f"{name} {found}. Pass {name}= as a Python integer, from 0 up."
             )
         )
 
 
-def sized(core: Shape, sizes: Sizes) -> Shape:
+def _sized(core: Shape, sizes: Mapping[str, Size]) -> Shape:
     """A core shape with its names replaced by their values."""
     return tuple(substitute(size, sizes) for size in core)
 
@@ -122,51 +132,3 @@ def _groups(text: str) -> list[str]:
     if outline != ",".join(["()"] * len(groups)):
         raise ValueError(text)
     return groups
-
-
-class Dtypes(NamedTuple):
-    """One dtype for each operand and each result."""
-
-    operands: tuple[np.dtype[Any], ...]
-    results: tuple[np.dtype[Any], ...]
-
-
-def names_each_dtype(dtype: Any) -> bool:
-    return isinstance(dtype, str) and "->" in dtype
-
-
-def parse_dtypes(dtype: Any, signature: Signature | None) -> Dtypes:
-    """From text such as "int32,float64->float64" or, given a signature, one dtype for all."""
-    if not names_each_dtype(dtype):
-        assert signature is not None
-        one = (parse_dtype(dtype),)
-        return Dtypes(one * len(signature.operands), one * len(signature.results))
-    operands, results = (
-        tuple(parse_dtype(name.strip()) for name in side.split(",")) if side.strip() else ()
-        for side in dtype.split("->", 1)
-    )
-    if signature is not None and (
-        len(operands) != len(signature.operands) or len(results) != len(signature.results)
-    ):
-        raise ValueError(
-            located(
-                f"dtype={dtype!r} does not fit the signature {signature.text}. "
-                "Give one dtype for each operand and each result."
-            )
-        )
-    return Dtypes(operands, results)
-
-
-def parse_dtype(dtype: Any) -> np.dtype[Any]:
-    try:
-        parsed = np.dtype(dtype)
-    except (TypeError, ValueError, SyntaxError):
-        parsed = None
-    if parsed is None or parsed.names:
-        raise TypeError(
-            located(
-                f'{dtype!r:.60} is not a dtype. Write one such as "float64", or one for each '
-                'operand and result, as in "int32,float64->float64".'
-            )
-        )
-    return as_dtype(parsed)

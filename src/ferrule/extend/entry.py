@@ -1,20 +1,24 @@
-"""A small function in front of a host kernel, which prepares the memory of each item.
+"""A small function in front of a native one, which prepares the memory of each item.
 
 It zeroes results and scratch, since generated adjoints add into them, and copies the operands that
-the kernel may write to. Eager code and both back ends then make one and the same call.
+the function may write to. Eager code and both back ends then make one and the same call.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from ferrule.backends.llvm import link
 from ferrule.backends.llvm.builder import I1, I8, I32, I64, PTR, Module, Type, constant, scalar_type
-from ferrule.core.dims import Size
+from ferrule.core.dims import Dim, Size
 from ferrule.core.types import INDEX, ShapedArray
 from ferrule.primitives.native import Pointer
+
+ByValue: TypeAlias = Pointer | tuple[np.dtype[Any], float | Dim]
 
 # Up to this size a block is written by a few stores, with no call.
 _MOST_BYTES_INLINE = 128
@@ -23,10 +27,10 @@ _MOST_BYTES_INLINE = 128
 def with_prepared_memory(
     address: int,
     arrays: Sequence[ShapedArray],
-    values: Sequence[Any],
+    values: Sequence[ByValue],
     zeroed: Sequence[int],
-    copied: Sequence[int],
-) -> tuple[int, tuple[Any, ...]]:
+    copied: Collection[int],
+) -> tuple[int, tuple[ByValue, ...]]:
     """The function to call in place of the one at `address`, and its values.
 
     `arrays` are the types of one item, which `zeroed` and `copied` number. After their pointers, it

@@ -1,0 +1,191 @@
+"""Calling machine code from a lowering, with no Python in between, and loading that code."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import os
+from collections.abc import Collection, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ferrule import primitives as prims
+from ferrule.core.array import Array
+from ferrule.core.dims import Dim, Shape, Size
+from ferrule.core.primitive import Operands, bind_all, lowering_an_effect
+from ferrule.core.source import located
+from ferrule.core.types import ShapedArray
+from ferrule.extend.entry import ByValue, with_prepared_memory
+from ferrule.primitives.cuda import CudaKernel, cuda_call_p, cuda_effect_p
+from ferrule.primitives.native import NativeFunction, Pointer, native_call_p, native_effect_p
+from ferrule.system import libraries
+from ferrule.system.disk_cache import cached
+from ferrule.system.libraries import address_of
+from ferrule.system.threads import ranks_on_this_machine, thread_count
+
+__all__ = [
+    "Argument",
+    "CudaKernel",
+    "NativeFunction",
+    "Pointer",
+    "address_of",
+    "cached",
+    "call",
+    "call_cuda",
+    "load_library",
+    "ranks_on_this_machine",
+    "thread_count",
+]
+
+# What a function takes by value: an address, or a number or a size in a dtype.
+Argument: TypeAlias = Pointer | tuple[DTypeLike, float | Dim]
+
+_INT = np.dtype(np.int32)
+
+
+def call(
+    function: NativeFunction,
+    operands: Operands,
+    results: Sequence[ShapedArray],
+    arguments: Sequence[Argument] = (),
+    *,
+    batch: Shape = (),
+    scratch: Sequence[ShapedArray] = (),
+    aliases: Mapping[int, int] | None = None,
+    zeroed: bool = True,
+    copied: Collection[int] = (),
+    parallel: bool = False,
+) -> list[Array]:
+    """The results of calling `function` once for each item of a batch.
+
+    It takes a pointer for each operand, result and scratch array, and then the `arguments`. It
+    returns an `int`, and any but 0 is an error. Every operand starts with the axes `batch`, and
+    `results` and `scratch` are the types of one item. In the lowering of an effect, the call
+    is an effect too.
+
+    - `aliases`: `{result: operand}`, for a result that starts as that operand.
+    - `zeroed`: whether the other results and the scratch start as zeros.
+    - `copied`: the operands that the function may write to, of which it gets copies.
+    - `parallel`: whether the items may run on several threads.
+    """
+    aliases = aliases or {}
+    # C passes anything narrower than an int as an int.
+    values = tuple(
+        x if isinstance(x, Pointer) or x[0].itemsize >= _INT.itemsize else (_INT, x[1])
+        for x in _by_value(function.name, arguments)
+    )
+    own = [*results, *scratch]
+    zeros = [len(operands) + n for n in range(len(own)) if zeroed and n not in aliases]
+    if zeros or copied:
+        items = _item_types(operands, batch)
+        address, values = with_prepared_memory(function.address, items + own, values, zeros, copied)
+        function = dataclasses.replace(function, address=address)
+        scratch = [*scratch, *(items[n] for n in copied)]
+    params = {
+        "function": function,
+        "batch": tuple(batch),
+        "results": tuple(results),
+        "scratch": tuple(scratch),
+        "values": values,
+        "aliases": tuple(aliases.items()),
+        "parallel": parallel,
+    }
+    primitive = native_effect_p if lowering_an_effect.get() else native_call_p
+    return bind_all(primitive, operands, params)
+
+
+def call_cuda(
+    function: CudaKernel | NativeFunction,
+    operands: Operands,
+    results: Sequence[ShapedArray],
+    arguments: Sequence[Argument] = (),
+    *,
+    batch: Shape = (),
+    scratch: Sequence[ShapedArray] = (),
+    aliases: Mapping[int, int] | None = None,
+    zeroed: bool = True,
+    copied: Collection[int] = (),
+    sizes: Mapping[str, Size] | None = None,
+) -> list[Array]:
+    """As `call`, but once for the whole batch, on the stream of XLA's GPU.
+
+    The function takes the number of items first, and its pointers are to device memory for them
+    all. A `NativeFunction` is a launcher, which runs on the host and takes the stream before that.
+    `sizes` are for the launch rule of a `CudaKernel`.
+    """
+    # XLA prepares the memory: it is asked for results that start as zeros, or as copies.
+    aliases, own, items = aliases or {}, [*results, *scratch], _item_types(operands, batch)
+    cleared = [n for n in range(len(own)) if zeroed and n not in aliases]
+    zeros = [prims.full((*batch, *own[n].shape), 0, own[n].dtype) for n in cleared]
+    starts = [(n, len(zeros) + x) for n, x in (*aliases.items(), *enumerate(copied, len(own)))]
+    params = {
+        "function": function,
+        "batch": tuple(batch),
+        "sizes": tuple((sizes or {}).items()),
+        "results": (*own, *(items[n] for n in copied)),
+        "values": _by_value(function.name, arguments),
+        "aliases": (*zip(cleared, range(len(zeros)), strict=True), *starts),
+        "passed": range(len(zeros), len(zeros) + len(operands) + len(own)),
+        "written": tuple(n for n in range(len(results)) if n not in aliases),
+    }
+    primitive = cuda_effect_p if lowering_an_effect.get() else cuda_call_p
+    return bind_all(primitive, [*zeros, *operands], params)[: len(results)]
+
+
+def _item_types(operands: Operands, batch: Shape) -> list[ShapedArray]:
+    return [ShapedArray(x.shape[len(batch) :], x.dtype) for x in operands]
+
+
+def _by_value(name: str, arguments: Sequence[Argument]) -> tuple[ByValue, ...]:
+    """Raises for a number that would arrive as another."""
+    values = [x if isinstance(x, Pointer) else (np.dtype(x[0]), x[1]) for x in arguments]
+    for position, value in enumerate(values):
+        if not isinstance(value, Pointer) and not _fits(*value):
+            raise TypeError(
+                located(
+                    f"argument {position} of {name} is {value[1]!r:.40}, which cannot be passed by "
+                    f"value as {value[0]}. Give a Python number that fits in a bool, an integer, "
+                    "float32 or float64."
+                )
+            )
+    return tuple(values)
+
+
+def _fits(dtype: np.dtype, number: object) -> bool:
+    if dtype.kind == "f":
+        return dtype.itemsize > 2 and isinstance(number, (int, float))
+    if dtype.kind not in "biu" or not isinstance(number, int):
+        return dtype.kind in "iu" and isinstance(number, Dim)
+    count = 2 if dtype.kind == "b" else 1 << 8 * dtype.itemsize
+    return 0 <= number + count // 2 * (dtype.kind == "i") < count
+
+
+def load_library(library: str | os.PathLike[str] | bytes) -> ctypes.CDLL:
+    """A shared library, from its path, its name or its contents.
+
+    Unlike `ctypes.CDLL`, this gives the build that is on disk now, beside any older one.
+    """
+    source: str | bytes
+    if isinstance(library, bytes):
+        source, what = library, "the library was built, but"
+        fix = 'Define what is missing, or link it with the flags "-lname", "-Wl,-rpath,folder".'
+    else:
+        # The loader looks for a bare name only among the system's libraries.
+        source = os.path.abspath(library) if os.path.isfile(library) else os.fspath(library)
+        what = f"the library {source}"
+        fix = "Give the path of a shared library built for this machine."
+    try:
+        return (
+            libraries.load_code(source)
+            if isinstance(source, bytes)
+            else libraries.load_file(source)
+        )
+    except libraries.StaleLibraryError as error:
+        raise OSError(located(f"{what} cannot be loaded: {error}")) from None
+    except OSError as error:
+        is_missing = isinstance(source, str) and not os.path.isfile(source)
+        reason = str(error).removeprefix(f"{source}: ") if isinstance(source, str) else error
+        kind = FileNotFoundError if is_missing else OSError
+        raise kind(located(f"{what} cannot be loaded: {reason}. {fix}")) from None

@@ -1,0 +1,116 @@
+"""The manual's three extensions under every transformation, against NumPy or plain code."""
+
+import numpy as np
+import pytest
+from manual import ROOT, examples
+
+import ferrule
+import ferrule.numpy as xp
+from ferrule import ShapedArray, extend, grad, jacfwd, jacrev, jit, lax, vmap
+from ferrule.errors import ShapeError
+from ferrule.extend import native
+
+X = np.array([0.5, -1.0, 0.25])
+ROWS = np.stack([X, 2 * X + 1])
+RUNS = {"eager": lambda f: f, "cpu": jit, "xla": lambda f: jit(f, backend="xla")}
+TRANSFORMED = {
+    "value": lambda f: (f, X),
+    "vmap": lambda f: (vmap(f, 1, 1), ROWS.T),
+    "jacfwd": lambda f: (jacfwd(f), X),
+    "jacrev": lambda f: (jacrev(f), X),
+    "grad of grad": lambda f: (grad(lambda x: grad(lambda y: (f(y) ** 2).sum())(x)[0]), X),
+    "grad of a scan": lambda f: (grad(lambda rows: lax.map(f, rows).sum()), ROWS),
+    "batched branch": lambda f: (vmap(lambda x: lax.cond(x[0] > 1, f, xp.cos, x)), ROWS),
+}
+every_way = pytest.mark.parametrize("run", RUNS.values(), ids=RUNS)
+
+
+@pytest.fixture(scope="module")
+def manual():
+    namespace = {"__name__": "example"}
+    for code in examples(ROOT / "docs" / "extending.md"):
+        exec(code, namespace)
+    return namespace
+
+
+@every_way
+@pytest.mark.parametrize("transform", TRANSFORMED.values(), ids=TRANSFORMED)
+@pytest.mark.parametrize(
+    ("name", "plain"),
+    [
+        ("running_sum", xp.cumsum),
+        ("eighth_power", lambda x: x**8),
+        ("through_the_queue", lambda x: 2 * xp.sin(x)),
+    ],
+)
+def test_an_extension_transforms_as_plain_code_does(manual, name, plain, transform, run):
+    (f, x), (expected, _) = transform(manual[name]), transform(plain)
+    np.testing.assert_allclose(run(f)(x), expected(x), atol=1e-12)
+    assert not manual["queue"]
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_status_is_raised_at_the_users_line(manual, run):
+    # Eagerly, the innermost line that is not Ferrule's is in the manual's lowering.
+    file = "<string>" if run == "eager" else "test_extensions.py"
+    with pytest.raises(ValueError, match=rf"{file}:\d+: running_sum met a NaN"):
+        np.asarray(RUNS[run](lambda x: manual["running_sum"](x))(X * np.nan))
+
+
+def test_a_kernel_casts_its_operands_and_takes_symbolic_sizes(manual):
+    summed = jit(manual["running_sum"], shapes=["m, n"])
+    for rows in (np.arange(6).reshape(2, 3), np.arange(4).reshape(1, 4)):
+        np.testing.assert_array_equal(summed(rows), rows.cumsum(axis=1, dtype=float), strict=True)
+    with pytest.raises(ShapeError, match="operand 0 needs the axes"):
+        manual["running_sum"](1.0)
+
+
+@pytest.mark.parametrize(
+    "argument", [(np.int8, 128), (np.uint64, -1), (np.int64, 1.5), (np.complex64, 1), (bool, 2)]
+)
+def test_an_argument_that_would_arrive_as_another_number_raises(manual, argument):
+    with pytest.raises(TypeError, match="cannot be passed by value"):
+        native.call(manual["function"], [xp.asarray(X)], [ShapedArray((3,), float)], [argument])
+
+
+@every_way
+def test_the_effects_of_a_held_program_run_though_its_result_is_unused(manual, run):
+    seen = []
+
+    def step(x):
+        ferrule.debug.callback(lambda x: seen.append(float(x)), x)
+        return x + 1
+
+    def f(x):
+        manual["iterate"](step, x, 2)
+        return x
+
+    np.asarray(run(f)(xp.asarray(1.0)))
+    assert seen == [1, 2]
+    np.asarray(run(grad(f))(5.0))
+    assert seen[2:] == [5, 6]
+    np.asarray(run(vmap(f))(np.array([10.0, 20.0])))
+    assert sorted(seen[4:]) == [10, 11, 20, 21]
+
+
+def test_a_message_is_not_taken_for_a_built_in():
+    assert not extend.Message("sin").builtin
+
+
+@every_way
+def test_what_a_message_returns_is_checked(run):
+    short = extend.Message("short")
+    short.def_impl(lambda like: like[:1])
+    short.def_abstract_eval(lambda like: like)
+    with pytest.raises(TypeError, match="def_impl rule of short returned"):
+        np.asarray(run(short)(X))
+
+
+@pytest.mark.parametrize(("transform", "rule"), [(vmap, "batching"), (jacrev, "transpose")])
+def test_a_message_names_the_rule_that_it_lacks(transform, rule):
+    echo = extend.Message("echo")
+    echo.def_impl(lambda x: x)
+    echo.def_abstract_eval(lambda x: x)
+    echo.def_jvp(lambda primals, tangents: (echo(*primals), echo(*tangents)))
+    with pytest.raises(NotImplementedError, match=f"def_{rule}"):
+        transform(echo)(X)
