@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import Protocol, SupportsIndex
 
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array, as_array
+from ferrule.core.array import Array, ArrayLike, as_array
+from ferrule.core.dims import Dim
 from ferrule.core.errors import ConcretizationError
 from ferrule.core.source import located
 from ferrule.core.types import INDEX
@@ -24,11 +24,24 @@ def _count_segments(name: str, ids: Array) -> int:
         ) from None
 
 
-def _segment_reduction(name: str, combine: Combine, result: str) -> Callable[..., Array]:
+class _SegmentReduction(Protocol):
+    def __call__(
+        self,
+        data: ArrayLike,
+        segment_ids: ArrayLike,
+        num_segments: SupportsIndex | Dim | None = None,
+        indices_are_sorted: bool = False,
+        unique_indices: bool = False,
+        *,
+        mode: str | None = None,
+    ) -> Array: ...
+
+
+def _segment_reduction(name: str, combine: Combine, result: str) -> _SegmentReduction:
     def reduction(
-        data: Any,
-        segment_ids: Any,
-        num_segments: Any = None,
+        data: ArrayLike,
+        segment_ids: ArrayLike,
+        num_segments: SupportsIndex | Dim | None = None,
         indices_are_sorted: bool = False,
         unique_indices: bool = False,
         *,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeAlias, TypeGuard
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -286,7 +286,7 @@ def _unpickle_array(version: int, values: np.ndarray) -> Array:
 _unpickle_array.__module__ = "ferrule"
 
 
-def is_python_scalar(value: Any) -> bool:
+def is_python_scalar(value: Any) -> TypeGuard[complex]:
     # NumPy's float64 and complex128 subclass Python's, and are strong.
     return isinstance(value, (int, float, complex)) and not isinstance(value, np.generic)
 

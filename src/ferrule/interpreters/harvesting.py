@@ -207,7 +207,8 @@ def _map_planted(fit: Callable[..., Array], name: Hashable, planted: Any, like: 
     """`fit(array, old)` for each leaf of `like`, and its planted array in the same dtype."""
     sown, tree = tree_util.tree_flatten(like)
     try:
-        arrays = list(map(xp.asarray, tree.flatten_up_to(planted)))
+        leaves: list[Any] = tree.flatten_up_to(planted)
+        arrays = list(map(xp.asarray, leaves))
     except (TypeError, ValueError) as error:
         raise TypeError(
             located(

@@ -35,7 +35,7 @@ def sort(
 
     The sort is always stable, and NaN goes last.
     """
-    arrays = [to_array(x) for x in (operand if isinstance(operand, (tuple, list)) else [operand])]
+    arrays = [to_array(x) for x in (operand if isinstance(operand, Sequence) else [operand])]
     if not 1 <= num_keys <= len(arrays) or any(x.shape != arrays[0].shape for x in arrays):
         raise shape_error(
             f"sort was given arrays of shapes {[x.shape for x in arrays]} and num_keys={num_keys}. "
@@ -43,7 +43,7 @@ def sort(
         )
     order = xp.lexsort(arrays[:num_keys][::-1], dimension)
     results = tuple(xp.take_along_axis(x, order, dimension) for x in arrays)
-    return results if isinstance(operand, (tuple, list)) else results[0]
+    return results if isinstance(operand, Sequence) else results[0]
 
 
 def sort_key_val(

@@ -6,7 +6,8 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, SupportsIndex, TypeAlias, TypeVar, cast
+from enum import Enum
+from typing import Any, SupportsIndex, TypeAlias, TypeGuard, TypeVar, cast
 
 import numpy as np
 
@@ -24,7 +25,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 SizeLike: TypeAlias = SupportsIndex | Dim
 ShapeLike: TypeAlias = SizeLike | Sequence[SizeLike]
 Ints: TypeAlias = int | Sequence[int]  # one axis or several, or a number for each axis
-Axis: TypeAlias = Ints | None  # None is every axis
+Axis: TypeAlias = SupportsIndex | Sequence[SupportsIndex] | None  # None is every axis
+PrecisionLike: TypeAlias = str | Enum | Sequence[str | Enum] | None  # or one for each operand
 
 # Values of unsupported keywords that ask for nothing but what happens anyway.
 _HARMLESS: dict[str, tuple[Any, ...]] = {
@@ -51,7 +53,7 @@ _GIVING_VIEWS = """
 """.split()  # noqa: SIM905
 
 
-def _parameter_names(function: Any) -> list[str]:
+def _parameter_names(function: Callable[..., object]) -> list[str]:
     """For hundreds of functions, `inspect.signature` would take a third of the import's time."""
     if hasattr(function, "__wrapped__") or not hasattr(function, "__code__") or vars(function):
         return list(inspect.signature(function).parameters)
@@ -85,7 +87,7 @@ def numpy_function(function: Function, with_keywords: Callable[..., Any] | None 
     return cast(Function, checked)
 
 
-def refuse(name: str, keyword: str, value: Any) -> None:
+def refuse(name: str, keyword: str, value: object) -> None:
     """Raise, unless `value` is what the unsupported `keyword` means when it is left out."""
     if keyword == "device":
         value = getattr(value, "platform", value)
@@ -95,7 +97,7 @@ def refuse(name: str, keyword: str, value: Any) -> None:
     raise TypeError(located(f"{name} does not support this use of {keyword}=. {remedy}"))
 
 
-def require_choice(name: str, keyword: str, value: Any, choices: Sequence[Any]) -> None:
+def require_choice(name: str, keyword: str, value: object, choices: Sequence[str | None]) -> None:
     if not isinstance(value, (str, type(None))) or value not in choices:
         raise ValueError(
             located(
@@ -105,7 +107,7 @@ def require_choice(name: str, keyword: str, value: Any, choices: Sequence[Any]) 
         )
 
 
-def check_precision(name: str, precision: Any) -> None:
+def check_precision(name: str, precision: PrecisionLike) -> None:
     """JAX's `precision=` sets a floor, which products in the operands' own dtype always meet."""
     floors = (None, "default", "high", "highest", "fastest", "bfloat16", "tensorfloat32", "float32")
     for each in as_tuple(precision):
@@ -115,7 +117,7 @@ def check_precision(name: str, precision: Any) -> None:
         )
 
 
-def as_integer(value: Any, what: str) -> int:
+def as_integer(value: object, what: str) -> int:
     """`value` as a Python integer; `what` names it in the error."""
     if not hasattr(value, "__index__") or (isinstance(value, np.ndarray) and value.ndim):
         raise TypeError(
@@ -124,7 +126,7 @@ def as_integer(value: Any, what: str) -> int:
     return operator.index(value)
 
 
-def as_length(value: Any, what: str = "a size") -> Size:
+def as_length(value: object, what: str = "a size") -> Size:
     """As `as_integer`, letting symbolic sizes through."""
     try:
         return value if isinstance(value, Dim) else as_integer(value, what)
@@ -134,26 +136,26 @@ def as_length(value: Any, what: str = "a size") -> Size:
         return size
 
 
-def is_sequence(value: Any) -> bool:
+def is_sequence(value: object) -> TypeGuard[list[Any] | tuple[Any, ...] | range | Array]:
     return isinstance(value, (tuple, list, range)) or getattr(value, "ndim", 0) > 0
 
 
-def as_tuple(value: Any) -> tuple[Any, ...]:
+def as_tuple(value: object) -> tuple[Any, ...]:
     """The items of an argument that may be one thing or several."""
     return tuple(value) if is_sequence(value) else (value,)
 
 
-def as_pair(value: Any, what: str) -> tuple[Any, ...]:
+def as_pair(value: object, what: str) -> tuple[Any, ...]:
     if len(items := as_tuple(value)) != 2:
         raise ValueError(located(f"{what} is {value!r:.40}, which is not a pair. Give two items."))
     return items
 
 
-def as_shape(shape: Any) -> Shape:
+def as_shape(shape: ShapeLike) -> Shape:
     return tuple(map(as_length, as_tuple(shape)))
 
 
-def as_axis(axis: Any, rank: int) -> int:
+def as_axis(axis: SupportsIndex, rank: int) -> int:
     """`axis` counted from the first of `rank` axes."""
     axis = as_integer(axis, "an axis")
     if not -rank <= axis < rank:
@@ -164,7 +166,7 @@ def as_axis(axis: Any, rank: int) -> int:
     return axis % rank
 
 
-def as_axes(axis: Any, rank: int) -> tuple[int, ...]:
+def as_axes(axis: Axis, rank: int) -> tuple[int, ...]:
     """Distinct axes, in the order given; None is all of them."""
     if axis is None:
         return tuple(range(rank))

@@ -5,12 +5,11 @@ from __future__ import annotations
 import builtins
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array, is_python_scalar
+from ferrule.core.array import Array, ArrayLike, is_python_scalar
 from ferrule.core.source import located
 from ferrule.core.types import real_dtype
 from ferrule.numpy import complex_order
@@ -18,7 +17,7 @@ from ferrule.numpy.arguments import as_integer, numpy_function
 from ferrule.numpy.conversion import as_operand, cast, to_array
 from ferrule.numpy.promotion import FLOAT64, align, precision_of, promote, ufunc_dtypes
 from ferrule.numpy.python_integers import keeping_large_integers
-from ferrule.numpy.ufuncs import binary, elementwise, only_for, prepare, unary
+from ferrule.numpy.ufuncs import binary, binary_ufunc, elementwise, only_for, prepare, unary
 from ferrule.primitives.value_checks import checked
 from ferrule.transforms.origins import range_of
 
@@ -78,9 +77,9 @@ fmax = binary(np.fmax, lambda x, y: complex_order.maximum(_unless_nan(x, y), _un
 fmin = binary(np.fmin, lambda x, y: complex_order.minimum(_unless_nan(x, y), _unless_nan(y, x)))
 
 
-@elementwise
+@binary_ufunc
 @functools.partial(keeping_large_integers, np.power)
-def power(x1: Any, x2: Any, /) -> Array:
+def power(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 ** x2`. A whole-number Python exponent multiplies, and 0.5 takes the square root."""
     base, exponent = as_operand(x1), as_operand(x2)
     if is_python_scalar(exponent) and not isinstance(exponent, complex):
@@ -98,13 +97,13 @@ def power(x1: Any, x2: Any, /) -> Array:
 
 
 @elementwise
-def divmod(x1: Any, x2: Any, /) -> tuple[Array, Array]:
+def divmod(x1: ArrayLike, x2: ArrayLike, /) -> tuple[Array, Array]:
     """`(x1 // x2, x1 % x2)`."""
     return floor_divide(x1, x2), remainder(x1, x2)
 
 
 @elementwise
-def modf(x: Any, /) -> tuple[Array, Array]:
+def modf(x: ArrayLike, /) -> tuple[Array, Array]:
     """The fractional and whole parts, each with the sign of `x`."""
     (x,) = prepare(np.modf, as_operand(x))
     whole = prims.trunc(x)
@@ -119,7 +118,7 @@ def _signed_zero(zero: Array, like: Array) -> Array:
 
 
 @numpy_function
-def round(a: Any, decimals: int = 0, out: None = None) -> Array:
+def round(a: ArrayLike, decimals: int = 0, out: None = None) -> Array:
     """`a` rounded to `decimals` places; a half goes to the even neighbour."""
     x, decimals = to_array(a), as_integer(decimals, "decimals")
     if x.dtype.kind in "iu":
@@ -135,20 +134,20 @@ def round(a: Any, decimals: int = 0, out: None = None) -> Array:
 
 
 @numpy_function
-def fix(x: Any, out: None = None) -> Array:
+def fix(x: ArrayLike, out: None = None) -> Array:
     """`x` rounded towards zero."""
     return trunc(x)
 
 
 @numpy_function
 def clip(
-    a: Any,
-    min: Any = None,
-    max: Any = None,
+    a: ArrayLike,
+    min: ArrayLike | None = None,
+    max: ArrayLike | None = None,
     out: None = None,
     *,
-    a_min: Any = None,
-    a_max: Any = None,
+    a_min: ArrayLike | None = None,
+    a_max: ArrayLike | None = None,
 ) -> Array:
     """`a` held between two bounds, either of which may be None."""
     if (a_min is not None and min is not None) or (a_max is not None and max is not None):
@@ -168,14 +167,14 @@ def clip(
 
 
 @numpy_function
-def real(val: Any) -> Array:
+def real(val: ArrayLike) -> Array:
     """The real part."""
     x = to_array(val)
     return prims.real(x) if x.dtype.kind == "c" else x
 
 
 @numpy_function
-def imag(val: Any) -> Array:
+def imag(val: ArrayLike) -> Array:
     """The imaginary part."""
     x = to_array(val)
     return prims.imag(x) if x.dtype.kind == "c" else prims.zeros_like(x)
@@ -190,7 +189,11 @@ def squared_magnitude(x: Array) -> Array:
 
 @numpy_function
 def nan_to_num(
-    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+    x: ArrayLike,
+    copy: bool = True,
+    nan: ArrayLike = 0.0,
+    posinf: ArrayLike | None = None,
+    neginf: ArrayLike | None = None,
 ) -> Array:
     """`x` with NaN replaced, and infinities too: by default, by the largest finite values."""
     if not copy:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX, as_dtype, is_inexact, real_dtype
 from ferrule.numpy.arguments import numpy_function, require_choice
@@ -73,7 +73,7 @@ def _exponent(x: Array) -> Array:
 
 
 @elementwise
-def frexp(x: Any, /) -> tuple[Array, Array]:
+def frexp(x: ArrayLike, /) -> tuple[Array, Array]:
     """The mantissa, of magnitude in [0.5, 1), and the exponent: `x = mantissa * 2**exponent`."""
     (x,) = prepare(np.frexp, as_operand(x))
     wide = cast(x, FLOAT64)
@@ -99,7 +99,7 @@ def _bit_places(name: str, bitorder: str) -> np.ndarray:
 
 
 @numpy_function
-def packbits(a: Any, /, axis: int | None = None, bitorder: str = "big") -> Array:
+def packbits(a: ArrayLike, /, axis: int | None = None, bitorder: str = "big") -> Array:
     """Each eight truth values along `axis` as one byte, the last one filled with zeros."""
     x, axis = along(a, axis)
     if is_inexact(x.dtype):
@@ -115,7 +115,7 @@ def packbits(a: Any, /, axis: int | None = None, bitorder: str = "big") -> Array
 
 @numpy_function
 def unpackbits(
-    a: Any, /, axis: int | None = None, count: int | None = None, bitorder: str = "big"
+    a: ArrayLike, /, axis: int | None = None, count: int | None = None, bitorder: str = "big"
 ) -> Array:
     """Each byte along `axis` as eight zeros and ones, cut or filled to `count`."""
     x, axis = along(a, axis)
@@ -130,7 +130,7 @@ def unpackbits(
 
 
 @numpy_function
-def view(x: Any, dtype: Any = None) -> Array:
+def view(x: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     """The bytes of `x` read as `dtype`; the last axis changes length if their widths differ."""
     x = to_array(x)
     if (dtype := x.dtype if dtype is None else as_dtype(dtype)) == x.dtype:

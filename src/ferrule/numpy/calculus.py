@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Literal, overload
 
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.source import located
 from ferrule.core.types import is_inexact
 from ferrule.numpy.arguments import Axis, as_axes, as_axis, numpy_function, require_choice
 from ferrule.numpy.arithmetic import absolute, clip
-from ferrule.numpy.conversion import as_operand, cast, to_array
+from ferrule.numpy.conversion import Operand, as_operand, cast, to_array
 from ferrule.numpy.joining import concatenate, diff
 from ferrule.numpy.logic import isfinite, isinf, isnan, where
 from ferrule.numpy.promotion import FLOAT64, promote, promote_inexact
@@ -25,7 +25,7 @@ from ferrule.primitives.size_checks import conformed, requiring, with_size
 from ferrule.primitives.value_checks import checked
 
 
-def _even_slopes(f: Array, h: Any, order: int) -> list[Array]:
+def _even_slopes(f: Array, h: Operand, order: int) -> list[Array]:
     inside = (f[2:] - f[:-2]) / (2 * h)
     if order == 1:
         return [(f[1] - f[0]) / h, inside, (f[-1] - f[-2]) / h]
@@ -44,11 +44,11 @@ def _uneven_slopes(f: Array, x: Array, order: int) -> list[Array]:
     return [chord[0] - bend[0] * h[0], inside, chord[-1] + bend[-1] * h[-1]]
 
 
-def _gradient_along(f: Array, axis: int, spacing: Any, order: int) -> Array:
+def _gradient_along(f: Array, axis: int, spacing: Operand, order: int) -> Array:
     lines, length = moveaxis(f, axis, 0), f.shape[axis]
     complaint = f"gradient needs {order + 1} points along axis {axis} of {f.shape}. Give it more."
     lines = requiring(lines, length - order - 1, complaint)
-    if not getattr(spacing, "shape", ()):
+    if not isinstance(spacing, Array) or not spacing.shape:
         first, inside, last = _even_slopes(lines, spacing, order)
     elif (spacing := conformed(spacing, (length,))).shape == (length,):
         first, inside, last = _uneven_slopes(lines, promote_inexact(spacing)[0], order)
@@ -61,8 +61,14 @@ def _gradient_along(f: Array, axis: int, spacing: Any, order: int) -> Array:
     return moveaxis(cast(slopes, f.dtype), 0, axis)
 
 
+@overload
+def gradient(f: ArrayLike, *varargs: ArrayLike, axis: int, edge_order: int = 1) -> Array: ...
+@overload
+def gradient(f: ArrayLike, *varargs: ArrayLike, axis: Axis = None, edge_order: int = 1) -> Any: ...
 @numpy_function
-def gradient(f: Any, *varargs: Any, axis: Axis = None, edge_order: int = 1) -> Any:
+def gradient(
+    f: ArrayLike, *varargs: ArrayLike, axis: Axis = None, edge_order: int = 1
+) -> Array | tuple[Array, ...]:
     """The slope along each axis, by central differences; `varargs` are spacings or coordinates."""
     (values,) = promote_inexact(to_array(f))
     axes, spacings = as_axes(axis, values.ndim), list(map(as_operand, varargs or [1.0]))
@@ -83,7 +89,9 @@ def gradient(f: Any, *varargs: Any, axis: Axis = None, edge_order: int = 1) -> A
 
 
 @numpy_function
-def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Array:
+def trapezoid(
+    y: ArrayLike, x: ArrayLike | None = None, dx: ArrayLike = 1.0, axis: int = -1
+) -> Array:
     """The integral along `axis` of straight lines between the points."""
     values = to_array(y)
     axis = as_axis(axis, values.ndim)
@@ -98,7 +106,9 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Array:
 
 
 @numpy_function
-def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Array:
+def ediff1d(
+    ary: ArrayLike, to_end: ArrayLike | None = None, to_begin: ArrayLike | None = None
+) -> Array:
     """The differences between neighbours in the flattened array, with values before and after."""
     x = ravel(ary)
     pieces = (to_begin, x[1:] - x[:-1], to_end)
@@ -106,7 +116,13 @@ def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Array:
 
 
 @numpy_function
-def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * math.pi) -> Array:
+def unwrap(
+    p: ArrayLike,
+    discont: ArrayLike | None = None,
+    axis: int = -1,
+    *,
+    period: float | Array = 2 * math.pi,
+) -> Array:
     """`p` with whole periods added, so that no step along `axis` exceeds half of one."""
     x = moveaxis(promote(to_array(p), period)[0], axis, -1)
     whole = not is_inexact(x.dtype)
@@ -124,7 +140,12 @@ def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * mat
 
 @numpy_function
 def interp(
-    x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
+    x: ArrayLike,
+    xp: ArrayLike,
+    fp: ArrayLike,
+    left: ArrayLike | Literal["extrapolate"] | None = None,
+    right: ArrayLike | Literal["extrapolate"] | None = None,
+    period: ArrayLike | None = None,
 ) -> Array:
     """Straight lines through the points `(xp, fp)`, at `x`; `xp` must rise.
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import string
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
+
+from numpy.typing import DTypeLike
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.dims import Dim, Size
 from ferrule.core.source import located
 from ferrule.core.types import as_dtype
-from ferrule.numpy.arguments import as_integer, check_precision, numpy_function
+from ferrule.numpy.arguments import PrecisionLike, as_integer, check_precision, numpy_function
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.matrices import diagonal
 from ferrule.numpy.promotion import promote
@@ -24,6 +26,9 @@ _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 _FIRST_SPARE_LETTER = 0x4E00  # the axes under an ellipsis get letters that no user can write
 _ASSUMED_SYMBOLIC_SIZE = 1000  # steers the order of the products, never their result
 
+# How to order the products: the name of one of opt_einsum's strategies, or a path.
+Strategy: TypeAlias = bool | str | Sequence[str | Sequence[int]]
+
 
 class _Term(NamedTuple):
     """An array, and a letter for each of its axes."""
@@ -34,11 +39,11 @@ class _Term(NamedTuple):
 
 @numpy_function
 def einsum(
-    *operands: Any,
-    optimize: Any = "auto",
-    dtype: Any = None,
-    precision: Any = None,
-    preferred_element_type: Any = None,
+    *operands: str | ArrayLike,
+    optimize: Strategy = "auto",
+    dtype: DTypeLike | None = None,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """A product in index notation, such as `einsum("ij,jk->ik", a, b)`.
 
@@ -146,7 +151,7 @@ def _simplified(term: _Term, sizes: dict[str, Size]) -> _Term:
 
 
 def _order(
-    inputs: Sequence[str], output: str, sizes: dict[str, Size], optimize: Any
+    inputs: Sequence[str], output: str, sizes: dict[str, Size], optimize: Strategy
 ) -> Sequence[Sequence[int]]:
     """Which terms to multiply at each step; their product joins the end of the list."""
     if len(inputs) <= 2 or optimize is False:
@@ -159,7 +164,9 @@ def _order(
 
 
 @functools.lru_cache(maxsize=256)
-def _best_path(subscripts: str, shapes: Any, optimize: Any) -> Sequence[Sequence[int]]:
+def _best_path(
+    subscripts: str, shapes: tuple[tuple[int, ...], ...], optimize: Strategy
+) -> Sequence[Sequence[int]]:
     import opt_einsum
 
     try:

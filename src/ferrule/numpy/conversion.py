@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Sequence
+from os import PathLike
+from typing import IO, Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ferrule import primitives as prims
 from ferrule.core.array import (
     Array,
+    ArrayLike,
     HostArray,
     as_array,
     copied,
@@ -28,19 +32,19 @@ from ferrule.system.loading import load as load_module
 from ferrule.transforms.weak import converted
 
 # An array, or a Python number or symbolic size that has yet to be given a dtype.
-Operand: TypeAlias = Any
+Operand: TypeAlias = Array | Dim | complex
 
 # What NumPy cannot read from a list, or would read wrongly and in silence.
 _CONVERTED_ONE_BY_ONE = (Tracer, Dim, type(None), str, bytes)
 
 
-def as_operand(value: Any) -> Operand:
+def as_operand(value: ArrayLike) -> Operand:
     if isinstance(value, (Array, Dim)) or is_python_scalar(value):
         return value
     return to_array(value)
 
 
-def to_array(value: Any) -> Array:
+def to_array(value: ArrayLike) -> Array:
     """A strong array of `value`, which may be nested lists that hold traced values."""
     if isinstance(value, Array):
         return with_weak(value, False) if value.weak else as_array(value)
@@ -54,7 +58,7 @@ def are_eager(*arrays: Array) -> bool:
     return active_trace.get() is EAGER and all(isinstance(x, HostArray) for x in arrays)
 
 
-def cast(value: Any, dtype: np.dtype[Any]) -> Array:
+def cast(value: ArrayLike, dtype: np.dtype[Any]) -> Array:
     """`value` in `dtype`. A Python number, or what stands for one, must fit."""
     if isinstance(value, Array):
         return value if value.type.dtype == dtype else converted(value, dtype)
@@ -73,14 +77,14 @@ def cast(value: Any, dtype: np.dtype[Any]) -> Array:
         raise type(error)(located(message)) from None
 
 
-def _leaf_types(items: Any) -> set[type]:
+def _leaf_types(items: Sequence[Any]) -> set[type]:
     types = set(map(type, items))
     if nested := {each for each in types if issubclass(each, (list, tuple))}:
         return (types - nested).union(*(_leaf_types(x) for x in items if type(x) in nested))
     return types
 
 
-def _from_list(items: Any, dtype: np.dtype[Any] | None) -> Array:
+def _from_list(items: Sequence[Any], dtype: np.dtype[Any] | None) -> Array:
     # Subclasses of NumPy's array are looked at too, since NumPy would drop a mask or a unit.
     kinds = _leaf_types(items) - {np.ndarray}
     one_by_one = (*_CONVERTED_ONE_BY_ONE, np.ndarray, *guest_types.get())
@@ -103,7 +107,9 @@ def _from_list(items: Any, dtype: np.dtype[Any] | None) -> Array:
 
 
 @numpy_function
-def asarray(a: Any, dtype: Any = None, *, copy: bool | None = None, device: Any = None) -> Array:
+def asarray(
+    a: ArrayLike, dtype: DTypeLike | None = None, *, copy: bool | None = None, device: object = None
+) -> Array:
     """An array of `a`. Anything but an `Array` is copied, so later changes do not reach it."""
     result = to_array(a) if dtype is None else cast(a, as_dtype(dtype))
     if copy is False and not (isinstance(a, Array) and a.dtype == result.dtype):
@@ -115,7 +121,12 @@ def asarray(a: Any, dtype: Any = None, *, copy: bool | None = None, device: Any 
 
 @numpy_function
 def array(
-    object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0, device: Any = None
+    object: ArrayLike,
+    dtype: DTypeLike | None = None,
+    *,
+    copy: bool | None = True,
+    ndmin: int = 0,
+    device: object = None,
 ) -> Array:
     """As `asarray`, with leading axes added until there are `ndmin`."""
     result = asarray(object, dtype, copy=copy)
@@ -124,14 +135,16 @@ def array(
 
 
 @numpy_function
-def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:
+def astype(
+    x: ArrayLike, dtype: DTypeLike | None, /, *, copy: bool = True, device: object = None
+) -> Array:
     """`x` converted to `dtype`. A real dtype keeps only the real part."""
     result = prims.convert(to_array(x), as_dtype(dtype))
     return copied(result) if copy and result is x else result
 
 
 @numpy_function
-def copy(a: Any) -> Array:
+def copy(a: ArrayLike) -> Array:
     """An array with the values of `a`. Arrays are immutable, so the two share their memory."""
     return array(a)
 
@@ -141,7 +154,7 @@ _IN_HOST = (1, 3, 11)
 
 
 @numpy_function
-def from_dlpack(x: Any, /, *, copy: bool | None = None, device: Any = None) -> Array:
+def from_dlpack(x: Any, /, *, copy: bool | None = None, device: object = None) -> Array:
     """An array with the values of another library's array, on the device where that is."""
     if isinstance(x, (Array, np.ndarray)):
         return asarray(x, copy=copy)
@@ -151,19 +164,19 @@ def from_dlpack(x: Any, /, *, copy: bool | None = None, device: Any = None) -> A
 
 
 @numpy_function
-def ascontiguousarray(a: Any, dtype: Any = None) -> Array:
+def ascontiguousarray(a: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     """`asarray`, with at least one axis. Memory order is the compiler's concern."""
     return array(a, dtype, ndmin=1)
 
 
 @numpy_function
-def frombuffer(buffer: Any, dtype: Any = float, count: int = -1, offset: int = 0) -> Array:
+def frombuffer(buffer: Any, dtype: DTypeLike = float, count: int = -1, offset: int = 0) -> Array:
     """A vector of the values that these bytes encode."""
     return to_array(np.frombuffer(buffer, dtype, count, offset))
 
 
 @numpy_function
-def fromiter(iter: Any, dtype: Any, count: int = -1) -> Array:
+def fromiter(iter: Iterable[ArrayLike], dtype: DTypeLike, count: int = -1) -> Array:
     """A vector of the items of an iterable: the first `count`, or all."""
     items = list(iter if count < 0 else itertools.islice(iter, count))
     if len(items) < count:
@@ -172,7 +185,7 @@ def fromiter(iter: Any, dtype: Any, count: int = -1) -> Array:
 
 
 @numpy_function
-def load(file: Any) -> Any:
+def load(file: str | PathLike[str] | IO[bytes]) -> Any:
     """The array in a .npy file, or a dictionary of those in a .npz file."""
     found = np.load(file, allow_pickle=False)
     if isinstance(found, np.ndarray):

@@ -6,14 +6,15 @@ import functools
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array, HostArray
+from ferrule.core.array import Array, ArrayLike, HostArray
 from ferrule.core.dims import Dim, Size
 from ferrule.core.primitive import Operands, Primitive, Tangents
 from ferrule.core.types import Linear, ShapedArray, as_dtype, is_inexact
-from ferrule.numpy.arguments import check_precision, numpy_function, require_choice
+from ferrule.numpy.arguments import PrecisionLike, check_precision, numpy_function, require_choice
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.promotion import promote
 from ferrule.numpy.shapes import with_rank
@@ -94,18 +95,20 @@ _convolution.def_jvp(_convolution_jvp, symbolic_zeros=True)
 
 @_convolution.def_transpose
 def _convolution_transpose(
-    cotangent: Array, x: Any, k: Any, *, start: Size, size: Size
+    cotangent: Array, x: Array | Linear, k: Array | Linear, *, start: Size, size: Size
 ) -> tuple[Array | None, Array | None]:
-    if isinstance(x, Linear) and isinstance(k, Linear):
-        raise prims.not_linear("convolve")
     if isinstance(k, Linear):
+        if isinstance(x, Linear):
+            raise prims.not_linear("convolve")
         part = {"start": x.shape[0] - 1 - start, "size": k.shape[0]}
         return None, _convolution(prims.rev(x, [0]), cotangent, **part)
     part = {"start": k.shape[0] - 1 - start, "size": x.shape[0]}
     return _convolution(cotangent, prims.rev(k, [0]), **part), None
 
 
-def _vectors(name: str, a: Any, v: Any, precision: Any, dtype: Any) -> list[Array]:
+def _vectors(
+    name: str, a: ArrayLike, v: ArrayLike, precision: PrecisionLike, dtype: DTypeLike | None
+) -> list[Array]:
     check_precision(name, precision)
     vectors = []
     for x in promote(to_array(a), to_array(v)):
@@ -132,7 +135,12 @@ def _convolve(name: str, x: Array, k: Array, mode: str, late: Size = 0) -> Array
 
 @numpy_function
 def convolve(
-    a: Any, v: Any, mode: str = "full", *, precision: Any = None, preferred_element_type: Any = None
+    a: ArrayLike,
+    v: ArrayLike,
+    mode: str = "full",
+    *,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """The convolution: wherever the vectors overlap, as long as the longer, or only in full."""
     x, k = _vectors("convolve", a, v, precision, preferred_element_type)
@@ -141,12 +149,12 @@ def convolve(
 
 @numpy_function
 def correlate(
-    a: Any,
-    v: Any,
+    a: ArrayLike,
+    v: ArrayLike,
     mode: str = "valid",
     *,
-    precision: Any = None,
-    preferred_element_type: Any = None,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """`sum(a[i + j] * conj(v[j]))` for each shift `i`."""
     x, k = _vectors("correlate", a, v, precision, preferred_element_type)

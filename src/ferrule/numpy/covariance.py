@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.types import as_dtype, real_dtype
 from ferrule.numpy.arguments import numpy_function
 from ferrule.numpy.arithmetic import clip, maximum
@@ -23,7 +22,7 @@ from ferrule.primitives.linalg.scaling import exponent, ldexp
 from ferrule.primitives.value_checks import checked
 
 
-def _variables(a: Any, rowvar: bool) -> Array:
+def _variables(a: ArrayLike, rowvar: bool) -> Array:
     """A row for each variable."""
     x = to_array(a)
     if x.ndim > 2:
@@ -31,7 +30,7 @@ def _variables(a: Any, rowvar: bool) -> Array:
     return with_rank(x if rowvar else x.T, 2)
 
 
-def _weights(given: Any, x: Array) -> Array:
+def _weights(given: ArrayLike, x: Array) -> Array:
     w = cast(given, real_dtype(x.dtype))
     if w.shape != x.shape[1:]:
         raise shape_error(f"cov has {x.shape[1]} observations. Give each one weight, from 0 up.")
@@ -40,15 +39,15 @@ def _weights(given: Any, x: Array) -> Array:
 
 @numpy_function
 def cov(
-    m: Any,
-    y: Any = None,
+    m: ArrayLike,
+    y: ArrayLike | None = None,
     rowvar: bool = True,
     bias: bool = False,
-    ddof: Any = None,
-    fweights: Any = None,
-    aweights: Any = None,
+    ddof: float | Array | None = None,
+    fweights: ArrayLike | None = None,
+    aweights: ArrayLike | None = None,
     *,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
 ) -> Array:
     """The covariance of each pair of variables, which are rows unless `rowvar` is false."""
     x = concatenate([_variables(each, rowvar) for each in (m, y) if each is not None])
@@ -67,7 +66,9 @@ def cov(
 
 
 @numpy_function
-def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Array:
+def corrcoef(
+    x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True, *, dtype: DTypeLike | None = None
+) -> Array:
     """Pearson's correlation of each pair of variables."""
     rows = concatenate([_variables(each, rowvar) for each in (x, y) if each is not None])
     rows = cast(rows, np.result_type(rows.dtype, FLOAT64) if dtype is None else as_dtype(dtype))

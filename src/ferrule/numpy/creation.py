@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array, HostArray
+from ferrule.core.array import Array, ArrayLike, HostArray
 from ferrule.core.dims import Dim, Size
 from ferrule.core.errors import ConcretizationError, UndecidedDimensionError
 from ferrule.core.memory import require_room_for
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, ShapedArray, as_dtype
-from ferrule.numpy.arguments import as_length, as_shape, numpy_function, require_choice
+from ferrule.numpy.arguments import (
+    ShapeLike,
+    SizeLike,
+    as_length,
+    as_shape,
+    numpy_function,
+    require_choice,
+)
 from ferrule.numpy.arithmetic import add, divide, floor, multiply, power, sign, subtract
 from ferrule.numpy.computed_sizes import computed_size
 from ferrule.numpy.conversion import cast, to_array
@@ -38,33 +46,44 @@ def _filled(x: Array) -> Array:
 
 
 @numpy_function
-def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Array:
+def full(
+    shape: ShapeLike,
+    fill_value: ArrayLike,
+    dtype: DTypeLike | None = None,
+    *,
+    device: object = None,
+) -> Array:
     """An array of `fill_value`, which is broadcast if it is an array."""
     value = to_array(fill_value) if dtype is None else cast(fill_value, as_dtype(dtype))
     return _filled(stretch(value, as_shape(shape)))
 
 
 @numpy_function
-def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
+def zeros(shape: ShapeLike, dtype: DTypeLike | None = None, *, device: object = None) -> Array:
     """An array of zeros, float64 unless `dtype` is given."""
     return _filled(prims.full(as_shape(shape), 0, as_dtype(dtype)))
 
 
 @numpy_function
-def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
+def ones(shape: ShapeLike, dtype: DTypeLike | None = None, *, device: object = None) -> Array:
     """An array of ones, float64 unless `dtype` is given."""
     return _filled(prims.full(as_shape(shape), 1, as_dtype(dtype)))
 
 
 @numpy_function
-def empty(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
+def empty(shape: ShapeLike, dtype: DTypeLike | None = None, *, device: object = None) -> Array:
     """Zeros: no array is ever left uninitialised."""
     return zeros(shape, dtype)
 
 
 @numpy_function
 def full_like(
-    a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None, device: Any = None
+    a: ArrayLike | ShapedArray,
+    fill_value: ArrayLike,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: ShapeLike | None = None,
+    device: object = None,
 ) -> Array:
     """`full`, with the shape and dtype of `a` unless others are given."""
     like = a if isinstance(a, (np.ndarray, ShapedArray)) else to_array(a)
@@ -74,26 +93,43 @@ def full_like(
 
 
 @numpy_function
-def zeros_like(a: Any, dtype: Any = None, *, shape: Any = None, device: Any = None) -> Array:
+def zeros_like(
+    a: ArrayLike | ShapedArray,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: ShapeLike | None = None,
+    device: object = None,
+) -> Array:
     """Zeros, with the shape and dtype of `a` unless others are given."""
     return full_like(a, 0, dtype, shape=shape)
 
 
 @numpy_function
-def ones_like(a: Any, dtype: Any = None, *, shape: Any = None, device: Any = None) -> Array:
+def ones_like(
+    a: ArrayLike | ShapedArray,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: ShapeLike | None = None,
+    device: object = None,
+) -> Array:
     """Ones, with the shape and dtype of `a` unless others are given."""
     return full_like(a, 1, dtype, shape=shape)
 
 
 @numpy_function
 def empty_like(
-    prototype: Any, /, dtype: Any = None, *, shape: Any = None, device: Any = None
+    prototype: ArrayLike | ShapedArray,
+    /,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: ShapeLike | None = None,
+    device: object = None,
 ) -> Array:
     """`zeros_like`: no array is ever left uninitialised."""
     return full_like(prototype, 0, dtype, shape=shape)
 
 
-def _range_argument(value: Any) -> Any:
+def _range_argument(value: ArrayLike) -> Any:
     """An argument of `arange` as a Python number or a symbolic size."""
     if isinstance(value, (int, Dim)):
         return value
@@ -110,10 +146,10 @@ def _range_argument(value: Any) -> Any:
         ) from None
 
 
-def _symbolic_count(start: Any, stop: Any, step: Any) -> Size:
+def _symbolic_count(start: float | Dim, stop: float | Dim, step: float | Dim) -> Size:
     """The length of a range of sizes and floats, which are scaled until all are whole."""
     given = (start, stop, step)
-    ratios = [value.as_integer_ratio() if type(value) is float else (value, 1) for value in given]
+    ratios = [x.as_integer_ratio() if isinstance(x, float) else (x, 1) for x in given]
     if (scale := max(below for _, below in ratios)) > _FINEST_FRACTION:
         raise UndecidedDimensionError(
             located(
@@ -121,17 +157,24 @@ def _symbolic_count(start: Any, stop: Any, step: Any) -> Size:
                 "Write start + step * arange(length), or use linspace()."
             )
         )
-    start, stop, step = (above * (scale // below) for above, below in ratios)
-    return -((start - stop) // step)
+    first, last, stride = (above * (scale // below) for above, below in ratios)
+    return -((first - last) // stride)
 
 
 @numpy_function
 def arange(
-    start: Any = None, stop: Any = None, step: Any = None, dtype: Any = None, *, device: Any = None
+    start: ArrayLike | None = None,
+    stop: ArrayLike | None = None,
+    step: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    *,
+    device: object = None,
 ) -> Array:
     """`start`, `start + step` and so on, short of `stop`. One argument is the stop."""
     if stop is None:
         start, stop = None, start
+    if stop is None:
+        raise TypeError(located("None is not an array or a number. Give a stop, as in arange(5)."))
     given = (0 if start is None else start, stop, 1 if step is None else step)
     start, stop, step = map(_range_argument, given)
     if step == 0:
@@ -157,18 +200,54 @@ def arange(
     return cast(values if start == 0 else add(values, start), dtype)
 
 
-@numpy_function
+@overload
 def linspace(
-    start: Any,
-    stop: Any,
-    num: Any = 50,
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: SizeLike = 50,
     endpoint: bool = True,
-    retstep: bool = False,
-    dtype: Any = None,
+    retstep: Literal[False] = False,
+    dtype: DTypeLike | None = None,
     axis: int = 0,
     *,
-    device: Any = None,
-) -> Any:
+    device: object = None,
+) -> Array: ...
+@overload
+def linspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: SizeLike = 50,
+    endpoint: bool = True,
+    *,
+    retstep: Literal[True],
+    dtype: DTypeLike | None = None,
+    axis: int = 0,
+    device: object = None,
+) -> tuple[Array, Array]: ...
+@overload
+def linspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: SizeLike = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: DTypeLike | None = None,
+    axis: int = 0,
+    *,
+    device: object = None,
+) -> Array | tuple[Array, Array]: ...
+@numpy_function
+def linspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: SizeLike = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: DTypeLike | None = None,
+    axis: int = 0,
+    *,
+    device: object = None,
+) -> Array | tuple[Array, Array]:
     """`num` evenly spaced values from `start` to `stop`; with `retstep`, the spacing too."""
     num = as_length(num, "num")
     if dims.upper_bound(num) < 0:
@@ -190,12 +269,12 @@ def linspace(
 
 @numpy_function
 def logspace(
-    start: Any,
-    stop: Any,
-    num: Any = 50,
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: SizeLike = 50,
     endpoint: bool = True,
-    base: Any = 10.0,
-    dtype: Any = None,
+    base: ArrayLike = 10.0,
+    dtype: DTypeLike | None = None,
     axis: int = 0,
 ) -> Array:
     """`base ** linspace(start, stop, num)`."""
@@ -207,7 +286,12 @@ def logspace(
 
 @numpy_function
 def geomspace(
-    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: SizeLike = 50,
+    endpoint: bool = True,
+    dtype: DTypeLike | None = None,
+    axis: int = 0,
 ) -> Array:
     """`num` values from `start` to `stop`, each a constant multiple of the one before."""
     start, stop, _ = promote_inexact(start, stop, prims.scalar(0, FLOAT64))
@@ -225,7 +309,7 @@ def geomspace(
 
 @numpy_function
 def meshgrid(
-    *xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy"
+    *xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: str = "xy"
 ) -> tuple[Array, ...]:
     """Each vector spread over the grid of them all; "xy" exchanges the first two axes."""
     require_choice("meshgrid", "indexing", indexing, ("xy", "ij"))
@@ -242,8 +326,18 @@ def meshgrid(
     )
 
 
+@overload
+def indices(
+    dimensions: ShapeLike, dtype: DTypeLike = int, sparse: Literal[False] = False
+) -> Array: ...
+@overload
+def indices(
+    dimensions: ShapeLike, dtype: DTypeLike = int, sparse: bool = False
+) -> Array | tuple[Array, ...]: ...
 @numpy_function
-def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
+def indices(
+    dimensions: ShapeLike, dtype: DTypeLike = int, sparse: bool = False
+) -> Array | tuple[Array, ...]:
     """For each axis of a grid, every element's position along it."""
     shape = as_shape(dimensions)
     grids = meshgrid(*(arange(n, dtype=dtype) for n in shape), sparse=sparse, indexing="ij")

@@ -6,7 +6,7 @@ values, and gives its usual result.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ _OPERATORS = frozenset(
 )
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def _leaves(value: object) -> Iterator[Any]:
     if isinstance(value, (list, tuple)):
         for item in value:
             yield from _leaves(item)
@@ -33,7 +33,7 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _any_traced(args: Any, keywords: dict[str, Any]) -> bool:
+def _any_traced(args: Sequence[object], keywords: dict[str, Any]) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in _leaves([args, list(keywords.values())]))
 
 
@@ -44,8 +44,10 @@ def _counterpart(module: str | None, name: str) -> Callable[..., Any] | None:
     return getattr(namespace, name) if name in namespace.__all__ else None
 
 
-def _in_numpy(function: Callable[..., Any], name: str, args: Any, keywords: dict[str, Any]) -> Any:
-    def values(x: Any) -> Any:
+def _in_numpy(
+    function: Callable[..., Any], name: str, args: Sequence[object], keywords: dict[str, Any]
+) -> Any:
+    def values(x: object) -> Any:
         if isinstance(x, Array):
             return x._constant(f"{name}, which ferrule.numpy does not have,").view()
         if isinstance(x, (list, tuple)) and any(isinstance(leaf, Array) for leaf in _leaves(x)):
@@ -55,7 +57,7 @@ def _in_numpy(function: Callable[..., Any], name: str, args: Any, keywords: dict
     return function(*values(args), **{keyword: values(x) for keyword, x in keywords.items()})
 
 
-def array_ufunc(self: Array, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+def array_ufunc(self: Array, ufunc: np.ufunc, method: str, *inputs: object, **keywords: Any) -> Any:
     written = [*keywords.get("out", ()), *(inputs[:1] if method == "at" else ())]
     if any(isinstance(x, Array) for x in written):
         raise TypeError(
@@ -76,7 +78,11 @@ def array_ufunc(self: Array, ufunc: np.ufunc, method: str, *inputs: Any, **keywo
 
 
 def array_function(
-    self: Array, function: Callable[..., Any], types: Any, args: Any, keywords: dict[str, Any]
+    self: Array,
+    function: Callable[..., Any],
+    types: Iterable[type],
+    args: Sequence[object],
+    keywords: dict[str, Any],
 ) -> Any:
     ours = _counterpart(function.__module__, function.__name__)
     if ours is not None and _any_traced(args, keywords):

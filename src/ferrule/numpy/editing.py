@@ -11,11 +11,12 @@ import numpy as np
 
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX, ShapedArray
 from ferrule.numpy.arguments import (
     Axis,
+    ShapeLike,
     as_axes,
     as_shape,
     numpy_function,
@@ -36,7 +37,7 @@ from ferrule.primitives.checks import shape_error
 from ferrule.primitives.size_checks import requiring
 
 
-def _known_index(name: str, obj: Any) -> Any:
+def _known_index(name: str, obj: ArrayLike | slice) -> Any:
     if isinstance(obj, slice):
         return obj
     index = known(to_array(obj), name, "Or change one place at a time.")
@@ -45,7 +46,11 @@ def _known_index(name: str, obj: Any) -> Any:
 
 @numpy_function
 def delete(
-    arr: Any, obj: Any, axis: int | None = None, *, assume_unique_indices: bool = False
+    arr: ArrayLike,
+    obj: ArrayLike | slice,
+    axis: int | None = None,
+    *,
+    assume_unique_indices: bool = False,
 ) -> Array:
     """`arr` without the slices `obj` along `axis`. Several traced ones must be distinct."""
     x, axis = along(arr, axis)
@@ -65,7 +70,9 @@ def delete(
 
 
 @numpy_function
-def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Array:
+def insert(
+    arr: ArrayLike, obj: ArrayLike | slice, values: ArrayLike, axis: int | None = None
+) -> Array:
     """`arr` with `values` put in before the places `obj` along `axis`."""
     x, axis = along(arr, axis)
     length, new = x.shape[axis], with_rank(cast(values, x.dtype), x.ndim)
@@ -88,14 +95,14 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Array:
 
 
 @numpy_function
-def resize(a: Any, new_shape: Any) -> Array:
+def resize(a: ArrayLike, new_shape: ShapeLike) -> Array:
     """An array of `new_shape`, filled with the elements of `a` over and over."""
     x, shape = ravel(a), ShapedArray(as_shape(new_shape), BOOL).shape
     return prims.reshape(prims.gather(x, [prims.iota((dims.product(shape),)) % x.size]), shape)
 
 
 @numpy_function
-def trim_zeros(filt: Any, trim: str = "fb", axis: Axis = None) -> Array:
+def trim_zeros(filt: ArrayLike, trim: str = "fb", axis: Axis = None) -> Array:
     """`filt` without the zeros at its front ("f"), its back ("b") or both."""
     require_choice("trim_zeros", "trim", trim.lower(), ("fb", "bf", "f", "b"))
     x = to_array(filt)
@@ -108,7 +115,7 @@ def trim_zeros(filt: Any, trim: str = "fb", axis: Axis = None) -> Array:
     return x[tuple(window)]
 
 
-def _nesting(item: Any) -> int:
+def _nesting(item: ArrayLike) -> int:
     if isinstance(item, tuple) or (isinstance(item, list) and not item):
         raise TypeError(located("block cannot use a tuple or an empty list. Use lists of arrays."))
     if not isinstance(item, list):
@@ -119,11 +126,11 @@ def _nesting(item: Any) -> int:
 
 
 @numpy_function
-def block(arrays: Any) -> Array:
+def block(arrays: ArrayLike) -> Array:
     """One array from nested lists of them; the innermost lists run along the last axis."""
 
-    def joined(item: Any, depth: int) -> Array:
-        if depth == 0:
+    def joined(item: ArrayLike, depth: int) -> Array:
+        if not isinstance(item, list):
             return to_array(item)
         pieces = [joined(each, depth - 1) for each in item]
         rank = max(depth, *(x.ndim for x in pieces))
@@ -140,7 +147,9 @@ def _require_copy(name: str, inplace: bool) -> None:
 
 
 @numpy_function
-def put(a: Any, ind: Any, v: Any, mode: str | None = None, *, inplace: bool = True) -> Array:
+def put(
+    a: ArrayLike, ind: ArrayLike, v: ArrayLike, mode: str | None = None, *, inplace: bool = True
+) -> Array:
     """`a` with the values `v`, repeated as needed, at the flat positions `ind`."""
     _require_copy("put", inplace)
     require_choice("put", "mode", mode, (None, "raise", "wrap", "clip"))
@@ -154,9 +163,9 @@ def put(a: Any, ind: Any, v: Any, mode: str | None = None, *, inplace: bool = Tr
 
 @numpy_function
 def put_along_axis(
-    arr: Any,
-    indices: Any,
-    values: Any,
+    arr: ArrayLike,
+    indices: ArrayLike,
+    values: ArrayLike,
     axis: int | None,
     inplace: bool = True,
     *,
@@ -179,7 +188,7 @@ def put_along_axis(
 
 
 @numpy_function
-def place(arr: Any, mask: Any, vals: Any, *, inplace: bool = True) -> Array:
+def place(arr: ArrayLike, mask: ArrayLike, vals: ArrayLike, *, inplace: bool = True) -> Array:
     """`arr` with the values `vals`, in turn and repeated as needed, where `mask` holds."""
     _require_copy("place", inplace)
     x, chosen = to_array(arr), cast(mask, BOOL)
@@ -190,7 +199,9 @@ def place(arr: Any, mask: Any, vals: Any, *, inplace: bool = True) -> Array:
 
 
 @numpy_function
-def fill_diagonal(a: Any, val: Any, wrap: bool = False, *, inplace: bool = True) -> Array:
+def fill_diagonal(
+    a: ArrayLike, val: ArrayLike, wrap: bool = False, *, inplace: bool = True
+) -> Array:
     """`a` with `val` along its main diagonal; with `wrap`, again and again down a tall matrix."""
     _require_copy("fill_diagonal", inplace)
     x = to_array(a)

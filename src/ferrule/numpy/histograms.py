@@ -11,11 +11,12 @@ import numpy as np
 
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.dims import Shape
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX
 from ferrule.numpy.arguments import (
+    SizeLike,
     as_integer,
     as_length,
     as_pair,
@@ -36,7 +37,7 @@ from ferrule.primitives.size_checks import conformed, with_valid_shape
 from ferrule.primitives.value_checks import checked
 
 
-def _tally(name: str, shape: Shape, places: Sequence[Array], weights: Any) -> Array:
+def _tally(name: str, shape: Shape, places: Sequence[Array], weights: ArrayLike | None) -> Array:
     """The count or total weight at each place; those outside `shape` are left out."""
     amounts = prims.full(places[0].shape, 1, INDEX) if weights is None else to_array(weights)
     if (amounts := conformed(amounts, places[0].shape)).shape != places[0].shape:
@@ -55,7 +56,14 @@ def _negative_value(value: int) -> Exception:
 
 
 @numpy_function
-def bincount(x: Any, /, weights: Any = None, minlength: int = 0, *, length: Any = None) -> Array:
+def bincount(
+    x: ArrayLike,
+    /,
+    weights: ArrayLike | None = None,
+    minlength: int = 0,
+    *,
+    length: SizeLike | None = None,
+) -> Array:
     """How often each integer from 0 up occurs. With `length`, larger ones are left out."""
     values = to_array(x)
     if values.ndim != 1 or (values.dtype.kind not in "biu" and values.size != 0):
@@ -75,15 +83,20 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0, *, length: Any 
 
 
 @numpy_function
-def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> Array:
+def histogram_bin_edges(
+    a: ArrayLike,
+    bins: ArrayLike | str = 10,
+    range: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+) -> Array:
     """The edges of `bins` equal bins over `range`, or over the data; or the edges given."""
     x = ravel(a)
     if x.dtype.kind == "c":
         raise TypeError(located("complex numbers cannot be binned. Use histogram2d on the parts."))
     if isinstance(bins, str):  # a rule for the number of bins
         values = known(x, "histogram", "Or give the number of bins.")
-        rule: Any = bins
-        return to_array(np.histogram_bin_edges(values, rule, range, weights))
+        options: dict[str, Any] = {"bins": bins, "range": range, "weights": weights}
+        return to_array(np.histogram_bin_edges(values, **options))
     if is_sequence(bins):
         edges = to_array(bins)
         complaint = "the edges of the bins must be one rising vector. Sort them."
@@ -106,7 +119,11 @@ def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any 
 
 
 def _histogram(
-    name: str, columns: Sequence[Array], edges: Sequence[Array], weights: Any, density: bool
+    name: str,
+    columns: Sequence[Array],
+    edges: Sequence[Array],
+    weights: ArrayLike | None,
+    density: bool,
 ) -> Array:
     # The last bin includes its upper edge.
     places = [
@@ -124,7 +141,11 @@ def _histogram(
 
 @numpy_function
 def histogram(
-    a: Any, bins: Any = 10, range: Any = None, density: bool = False, weights: Any = None
+    a: ArrayLike,
+    bins: ArrayLike | str = 10,
+    range: ArrayLike | None = None,
+    density: bool = False,
+    weights: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
     """How many values, or how much weight, each bin holds; and the edges of the bins."""
     x, edges = to_array(a), histogram_bin_edges(a, bins, range, weights)
@@ -133,7 +154,11 @@ def histogram(
 
 @numpy_function
 def histogramdd(
-    sample: Any, bins: Any = 10, range: Any = None, density: bool = False, weights: Any = None
+    sample: ArrayLike,
+    bins: ArrayLike | str = 10,
+    range: ArrayLike | None = None,
+    density: bool = False,
+    weights: ArrayLike | None = None,
 ) -> tuple[Array, list[Array]]:
     """`histogram` of points: the rows of an array, or a sequence of coordinates."""
     points = to_array(sample)
@@ -143,9 +168,8 @@ def histogramdd(
         )
     by_axis = points if isinstance(sample, (list, tuple)) else points.T
     columns = [points] if points.ndim == 1 else list(by_axis)
-    several = is_sequence(bins)
-    every_bins = list(bins) if several else [bins] * len(columns)
-    ranges = [None] * len(columns) if range is None else list(range)
+    every_bins = as_tuple(bins) if is_sequence(bins) else (bins,) * len(columns)
+    ranges = (None,) * len(columns) if range is None else as_tuple(range)
     if not len(every_bins) == len(ranges) == len(columns):
         raise shape_error(f"the points have {len(columns)} axes. Give bins and a range for each.")
     edges = list(map(histogram_bin_edges, columns, every_bins, ranges))
@@ -154,7 +178,12 @@ def histogramdd(
 
 @numpy_function
 def histogram2d(
-    x: Any, y: Any, bins: Any = 10, range: Any = None, density: bool = False, weights: Any = None
+    x: ArrayLike,
+    y: ArrayLike,
+    bins: ArrayLike | str = 10,
+    range: ArrayLike | None = None,
+    density: bool = False,
+    weights: ArrayLike | None = None,
 ) -> tuple[Array, Array, Array]:
     """`histogram` of points in the plane, with the edges along each axis."""
     if len(as_tuple(bins)) > 2:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.dims import Size
 from ferrule.core.memory import require_memory
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX
 from ferrule.numpy.arguments import (
+    ShapeLike,
+    SizeLike,
     as_integer,
     as_length,
     as_pair,
@@ -34,7 +37,7 @@ from ferrule.primitives.checks import shape_error
 from ferrule.primitives.size_checks import is_symbolic
 
 
-def _range_of(entry: Any) -> Array:
+def _range_of(entry: object) -> Array:
     """A slice as values. An imaginary step is a number of points, the stop included."""
     if not isinstance(entry, slice):
         raise TypeError(located(f"a grid cannot use {entry!r:.40}. Write start:stop:step."))
@@ -50,7 +53,7 @@ class _Grid:
     def __init__(self, sparse: bool) -> None:
         self._sparse = sparse
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: slice | tuple[slice, ...]) -> Any:
         if not isinstance(index, tuple):
             return _range_of(index)
         grids = meshgrid(*promote(*map(_range_of, index)), sparse=self._sparse, indexing="ij")
@@ -67,10 +70,11 @@ class _Joiner:
     def __init__(self, *layout: int) -> None:
         self._layout = layout
 
-    def __getitem__(self, index: Any) -> Array:
+    def __getitem__(self, index: ArrayLike | slice) -> Array:
         items, layout = list(index) if isinstance(index, tuple) else [index], self._layout
-        if items and isinstance(items[0], str):
-            if not re.fullmatch(r" *-?\d+( *, *-?\d+){0,2} *", directive := items.pop(0)):
+        if items and isinstance(directive := items[0], str):
+            del items[0]
+            if not re.fullmatch(r" *-?\d+( *, *-?\d+){0,2} *", directive):
                 raise ValueError(
                     located(f'{directive!r} is not supported. Write "axis,rank,place".')
                 )
@@ -92,7 +96,7 @@ r_, c_ = _Joiner(0, 1, -1), _Joiner(-1, 2, 0)
 
 
 @numpy_function
-def ix_(*args: Any) -> tuple[Array, ...]:
+def ix_(*args: ArrayLike) -> tuple[Array, ...]:
     """Vectors of indices, shaped so that together they index every combination."""
     vectors = list(map(to_array, args))
     if any(x.ndim != 1 for x in vectors):
@@ -102,19 +106,21 @@ def ix_(*args: Any) -> tuple[Array, ...]:
 
 
 @numpy_function
-def fromfunction(function: Callable[..., Any], shape: Any, *, dtype: Any = float) -> Any:
+def fromfunction(
+    function: Callable[..., Any], shape: ShapeLike, *, dtype: DTypeLike = float
+) -> Any:
     """`function` of the arrays of each element's position along each axis."""
     return function(*indices(shape, dtype))
 
 
 @numpy_function
-def diag_indices(n: Any, ndim: int = 2) -> tuple[Array, ...]:
+def diag_indices(n: SizeLike, ndim: int = 2) -> tuple[Array, ...]:
     """The indices of the main diagonal of an array of `ndim` axes of size `n`."""
     return (arange(as_length(n, "n")),) * as_integer(ndim, "ndim")
 
 
 @numpy_function
-def diag_indices_from(arr: Any) -> tuple[Array, ...]:
+def diag_indices_from(arr: ArrayLike) -> tuple[Array, ...]:
     """The indices of the main diagonal of `arr`."""
     shape = to_array(arr).shape
     if len(shape) < 2 or len(set(shape)) > 1:
@@ -122,7 +128,9 @@ def diag_indices_from(arr: Any) -> tuple[Array, ...]:
     return diag_indices(shape[0], len(shape))
 
 
-def _triangle_indices(n: Any, k: Any, m: Any, lower: bool) -> tuple[Array, ...]:
+def _triangle_indices(
+    n: SizeLike, k: SizeLike, m: SizeLike | None, lower: bool
+) -> tuple[Array, ...]:
     rows, columns = as_length(n, "n"), as_length(n if m is None else m, "m")
     k = as_length(k, "k")
 
@@ -145,33 +153,33 @@ def _triangle_indices(n: Any, k: Any, m: Any, lower: bool) -> tuple[Array, ...]:
 
 
 @numpy_function
-def tril_indices(n: Any, k: int = 0, m: Any = None) -> tuple[Array, ...]:
+def tril_indices(n: SizeLike, k: int = 0, m: SizeLike | None = None) -> tuple[Array, ...]:
     """The indices on and below the diagonal `k` of an n by m matrix."""
     return _triangle_indices(n, k, m, lower=True)
 
 
 @numpy_function
-def triu_indices(n: Any, k: int = 0, m: Any = None) -> tuple[Array, ...]:
+def triu_indices(n: SizeLike, k: int = 0, m: SizeLike | None = None) -> tuple[Array, ...]:
     """The indices on and above the diagonal `k` of an n by m matrix."""
     return _triangle_indices(n, k, m, lower=False)
 
 
 @numpy_function
-def tril_indices_from(arr: Any, k: int = 0) -> tuple[Array, ...]:
+def tril_indices_from(arr: ArrayLike, k: int = 0) -> tuple[Array, ...]:
     """`tril_indices` for the shape of the matrix `arr`."""
     rows, columns = as_pair(to_array(arr).shape, "the shape of the matrix")
     return tril_indices(rows, k, columns)
 
 
 @numpy_function
-def triu_indices_from(arr: Any, k: int = 0) -> tuple[Array, ...]:
+def triu_indices_from(arr: ArrayLike, k: int = 0) -> tuple[Array, ...]:
     """`triu_indices` for the shape of the matrix `arr`."""
     rows, columns = as_pair(to_array(arr).shape, "the shape of the matrix")
     return triu_indices(rows, k, columns)
 
 
 @numpy_function
-def mask_indices(n: Any, mask_func: Callable[..., Any], k: int = 0) -> tuple[Array, ...]:
+def mask_indices(n: SizeLike, mask_func: Callable[..., Any], k: int = 0) -> tuple[Array, ...]:
     """The indices of an n by n matrix that `mask_func(matrix, k)` keeps."""
     return nonzero(mask_func(prims.full(as_shape((n, n)), 1, INDEX), k))
 
@@ -186,7 +194,7 @@ class _Outside:
         )
 
 
-def _integers(name: str, value: Any) -> Array:
+def _integers(name: str, value: ArrayLike) -> Array:
     x = to_array(value)
     if x.dtype.kind not in "biu":
         raise TypeError(located(f"{name} takes integers, not {x.dtype}. Use astype(int)."))
@@ -198,7 +206,7 @@ def _inside(index: Array, size: Size) -> Array:
 
 
 @numpy_function
-def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Array, ...]:
+def unravel_index(indices: ArrayLike, shape: ShapeLike, order: str = "C") -> tuple[Array, ...]:
     """For positions in a flattened array of `shape`, the index along each axis."""
     require_choice("unravel_index", "order", order, ("C", "F"))
     direction, sizes = -1 if order == "C" else 1, as_shape(shape)
@@ -210,7 +218,12 @@ def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Array, ..
 
 
 @numpy_function
-def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: str = "C") -> Array:
+def ravel_multi_index(
+    multi_index: Iterable[ArrayLike],
+    dims: ShapeLike,
+    mode: str | Sequence[str] = "raise",
+    order: str = "C",
+) -> Array:
     """For an index along each axis of the shape `dims`, the position in the flattened array."""
     require_choice("ravel_multi_index", "order", order, ("C", "F"))
     sizes, given = as_shape(dims), [_integers("ravel_multi_index", x) for x in multi_index]

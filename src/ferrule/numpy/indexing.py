@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array, HostArray
+from ferrule.core.array import Array, ArrayLike, HostArray
 from ferrule.core.dims import Shape
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, active_trace
@@ -45,7 +45,7 @@ def _default_fill(dtype: np.dtype[Any]) -> Any:
     return prims.identity("max" if dtype.kind == "i" else "min", dtype)
 
 
-def get_item(x: Array, index: Any) -> Array:
+def get_item(x: Array, index: object) -> Array:
     """`x[index]`. Outside any trace NumPy does it directly, and we only explain its refusals."""
     result: Array | None = None
     if isinstance(x, HostArray) and active_trace.get() is EAGER:
@@ -60,17 +60,17 @@ def get_item(x: Array, index: Any) -> Array:
     return result
 
 
-def _is_basic(entry: Any) -> bool:
+def _is_basic(entry: object) -> bool:
     """Whether NumPy gives a view for it."""
     return not isinstance(entry, (list, tuple)) and not getattr(entry, "ndim", 0)
 
 
-def _plain(index: Any) -> Any:
+def _plain(index: object) -> Any:
     """An index that NumPy reads just as we do; raises TypeError for any other."""
     return tuple(map(_plain_entry, index)) if type(index) is tuple else _plain_entry(index)
 
 
-def _plain_entry(entry: Any) -> Any:
+def _plain_entry(entry: object) -> Any:
     kind = type(entry)
     if kind is int or kind is slice or entry is None or entry is Ellipsis or kind is np.int64:
         return entry
@@ -80,12 +80,16 @@ def _plain_entry(entry: Any) -> Any:
     raise TypeError
 
 
-def read(x: Array, index: Any, mode: str | None = None, fill_value: Any = None) -> Array:
+def read(
+    x: Array, index: object, mode: str | None = None, fill_value: ArrayLike | None = None
+) -> Array:
     selection = selection_of(entries_of(index, x.shape), x.shape, mode)
     return _filled(selection.read(to_array(x)), selection, mode, fill_value)
 
 
-def _filled(result: Array, selection: Window | Points, mode: str | None, fill_value: Any) -> Array:
+def _filled(
+    result: Array, selection: Window | Points, mode: str | None, fill_value: ArrayLike | None
+) -> Array:
     if mode not in ("fill", "drop"):
         if fill_value is not None:
             raise ValueError(located('fill_value is used only with mode="fill". Pass that too.'))
@@ -108,12 +112,12 @@ def _result_axes(entries: Sequence[Any]) -> int:
     return sum(entry is None or isinstance(entry, slice) for entry in entries)
 
 
-def _is_array(entry: Any) -> bool:
+def _is_array(entry: object) -> bool:
     """Whether `entry` is a mask, or lists any number of positions."""
     return isinstance(entry, Array) and (entry.ndim > 0 or is_mask(entry))
 
 
-def _update(x: Array, index: Any, values: Array, combine: Update, mode: str | None) -> Array:
+def _update(x: Array, index: object, values: Array, combine: Update, mode: str | None) -> Array:
     if combine == "set" and are_eager(x, values):
         with contextlib.suppress(*_REFUSALS):
             plain, result = _plain(index), np.array(x)
@@ -153,7 +157,7 @@ def _repeatedly(step: Callable[[Array], Array], x: Array, times: Array | None) -
     return load("ferrule.transforms.vmap").vmap(repeated)(x.ravel(), times.ravel()).reshape(x.shape)
 
 
-def _apply(x: Array, index: Any, step: Callable[[Array], Array], mode: str | None) -> Array:
+def _apply(x: Array, index: object, step: Callable[[Array], Array], mode: str | None) -> Array:
     entries = entries_of(index, x.shape)
 
     def hits() -> Array:
@@ -174,7 +178,7 @@ class At:
     def __init__(self, array: Array) -> None:
         self._array = array
 
-    def __getitem__(self, index: Any) -> Place:
+    def __getitem__(self, index: object) -> Place:
         return Place(to_array(self._array), index)
 
 
@@ -189,49 +193,51 @@ class Place:
 
     __slots__ = ("_array", "_index")
 
-    def __init__(self, array: Array, index: Any) -> None:
+    def __init__(self, array: Array, index: object) -> None:
         self._array, self._index = array, index
 
     def __repr__(self) -> str:
         return f"<{self._array.type}.at[{self._index!r}]: call get(), set(), add() or the like>"
 
-    def get(self, *, mode: str | None = None, fill_value: Any = None, **promises: bool) -> Array:
+    def get(
+        self, *, mode: str | None = None, fill_value: ArrayLike | None = None, **promises: bool
+    ) -> Array:
         """`x[index]`."""
         _check_promises("get", promises)
         mode = _as_mode(mode, "clip" if fill_value is None else "fill")
         return read(self._array, self._index, mode, fill_value)
 
-    def set(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
+    def set(self, values: ArrayLike, *, mode: str | None = None, **promises: bool) -> Array:
         """`x[index] = values`."""
         return self._update(self._values("set", values, promises), "set", mode)
 
-    def add(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
+    def add(self, values: ArrayLike, *, mode: str | None = None, **promises: bool) -> Array:
         """`x[index] += values`."""
         return self._update(self._values("add", values, promises), "add", mode)
 
-    def subtract(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
+    def subtract(self, values: ArrayLike, *, mode: str | None = None, **promises: bool) -> Array:
         """`x[index] -= values`."""
         return self._update(negative(self._values("subtract", values, promises)), "add", mode)
 
-    def multiply(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
+    def multiply(self, values: ArrayLike, *, mode: str | None = None, **promises: bool) -> Array:
         """`x[index] *= values`."""
         return self._update(self._values("multiply", values, promises), "mul", mode)
 
     mul = multiply
 
-    def divide(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
+    def divide(self, values: ArrayLike, *, mode: str | None = None, **promises: bool) -> Array:
         """`x[index] /= values`."""
         return self._update(self._values("divide", values, promises), "div", mode)
 
-    def power(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
+    def power(self, values: ArrayLike, *, mode: str | None = None, **promises: bool) -> Array:
         """`x[index] **= values`."""
         return self._update(self._values("power", values, promises), "pow", mode)
 
-    def min(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
+    def min(self, values: ArrayLike, *, mode: str | None = None, **promises: bool) -> Array:
         """`x[index] = minimum(x[index], values)`."""
         return self._update(self._values("min", values, promises), "min", mode)
 
-    def max(self, values: Any, *, mode: str | None = None, **promises: bool) -> Array:
+    def max(self, values: ArrayLike, *, mode: str | None = None, **promises: bool) -> Array:
         """`x[index] = maximum(x[index], values)`."""
         return self._update(self._values("max", values, promises), "max", mode)
 
@@ -255,7 +261,7 @@ class Place:
     def _update(self, values: Array, combine: Update, mode: str | None) -> Array:
         return _update(self._array, self._index, values, combine, _as_mode(mode, "drop"))
 
-    def _values(self, name: str, values: Any, promises: dict[str, bool]) -> Array:
+    def _values(self, name: str, values: ArrayLike, promises: dict[str, bool]) -> Array:
         """`values` in the array's dtype. Only `set` may drop fractions, as assignment does."""
         _check_promises(name, promises)
         dtype, values = self._array.dtype, as_operand(values)
@@ -280,7 +286,7 @@ def _check_promises(name: str, promises: dict[str, bool]) -> None:
         refuse(f".at[].{name}", keyword, promises[keyword])
 
 
-def _as_indices(indices: Any) -> Any:
+def _as_indices(indices: ArrayLike) -> Any:
     """An argument that lists positions, in which booleans are 0 and 1 and not a mask."""
     if isinstance(indices, (list, tuple)) and not indices:
         return to_array(np.zeros(0, INDEX))
@@ -290,14 +296,14 @@ def _as_indices(indices: Any) -> Any:
 
 @numpy_function
 def take(
-    a: Any,
-    indices: Any,
+    a: ArrayLike,
+    indices: ArrayLike,
     axis: int | None = None,
     out: None = None,
     mode: str | None = None,
     unique_indices: bool = False,
     indices_are_sorted: bool = False,
-    fill_value: Any = None,
+    fill_value: ArrayLike | None = None,
 ) -> Array:
     """The elements at `indices` along `axis`, or of the flattened array.
 
@@ -320,7 +326,11 @@ def take(
 
 @numpy_function
 def take_along_axis(
-    arr: Any, indices: Any, axis: int | None = -1, mode: str | None = None, fill_value: Any = None
+    arr: ArrayLike,
+    indices: ArrayLike,
+    axis: int | None = -1,
+    mode: str | None = None,
+    fill_value: ArrayLike | None = None,
 ) -> Array:
     """For each line along `axis`, the elements at that line's own `indices`."""
     x, indices = to_array(arr), to_array(indices)

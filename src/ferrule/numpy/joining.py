@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.dims import Dim, Size
 from ferrule.core.memory import require_memory
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, as_dtype
 from ferrule.numpy.arguments import (
+    ShapeLike,
+    SizeLike,
     as_axis,
     as_integer,
     as_length,
@@ -43,7 +45,7 @@ from ferrule.primitives.size_checks import is_symbolic, reconciled, with_size, w
 from ferrule.primitives.value_checks import checked
 
 
-def _pieces(name: str, arrays: Iterable[Any]) -> list[Array]:
+def _pieces(name: str, arrays: Iterable[ArrayLike]) -> list[Array]:
     pieces = list(map(to_array, arrays))
     if not pieces:
         raise ValueError(located(f"{name} was given no arrays. Give it at least one."))
@@ -52,7 +54,12 @@ def _pieces(name: str, arrays: Iterable[Any]) -> list[Array]:
 
 @numpy_function
 def concatenate(
-    arrays: Any, /, axis: int | None = 0, out: None = None, *, dtype: Any = None
+    arrays: Iterable[ArrayLike],
+    /,
+    axis: int | None = 0,
+    out: None = None,
+    *,
+    dtype: DTypeLike | None = None,
 ) -> Array:
     """The arrays end to end along an axis that they have, or flattened if `axis` is None."""
     pieces = _pieces("concatenate", arrays)
@@ -71,7 +78,9 @@ def concatenate(
 
 
 @numpy_function
-def stack(arrays: Any, axis: int = 0, out: None = None, *, dtype: Any = None) -> Array:
+def stack(
+    arrays: Iterable[ArrayLike], axis: int = 0, out: None = None, *, dtype: DTypeLike | None = None
+) -> Array:
     """Arrays of one shape, side by side along a new axis."""
     pieces = _pieces("stack", arrays)
     if is_symbolic(*(x.shape for x in pieces)):
@@ -86,43 +95,43 @@ def stack(arrays: Any, axis: int = 0, out: None = None, *, dtype: Any = None) ->
 
 
 @numpy_function
-def vstack(tup: Any, *, dtype: Any = None) -> Array:
+def vstack(tup: Iterable[ArrayLike], *, dtype: DTypeLike | None = None) -> Array:
     """The arrays as rows, one below another."""
     return concatenate(map(atleast_2d, tup), 0, dtype=dtype)
 
 
 @numpy_function
-def hstack(tup: Any, *, dtype: Any = None) -> Array:
+def hstack(tup: Iterable[ArrayLike], *, dtype: DTypeLike | None = None) -> Array:
     """The arrays side by side: along the second axis, or the only one."""
     pieces = _pieces("hstack", map(atleast_1d, tup))
     return concatenate(pieces, int(pieces[0].ndim > 1), dtype=dtype)
 
 
 @numpy_function
-def dstack(tup: Any) -> Array:
+def dstack(tup: Iterable[ArrayLike]) -> Array:
     """The arrays joined along the third axis."""
     return concatenate(map(atleast_3d, tup), 2)
 
 
 @numpy_function
-def column_stack(tup: Any) -> Array:
+def column_stack(tup: Iterable[ArrayLike]) -> Array:
     """Vectors as columns, and matrices as they are, side by side."""
     pieces = _pieces("column_stack", tup)
     return concatenate([x if x.ndim > 1 else prims.reshape(x, (x.size, 1)) for x in pieces], 1)
 
 
 @numpy_function
-def append(arr: Any, values: Any, axis: int | None = None) -> Array:
+def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Array:
     """`arr` followed by `values`."""
     return concatenate([arr, values], axis)
 
 
-def _between(x: Array, axis: int, start: Any, stop: Any) -> Array:
+def _between(x: Array, axis: int, start: ArrayLike | None, stop: ArrayLike | None) -> Array:
     return read(x, (*[slice(None)] * axis, slice(start, stop)))
 
 
 @numpy_function
-def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+def array_split(ary: ArrayLike, indices_or_sections: ArrayLike, axis: int = 0) -> list[Array]:
     """`ary` cut at these indices, or into this many parts, of which the first may be longer."""
     x = to_array(ary)
     axis = as_axis(axis, x.ndim)
@@ -138,7 +147,7 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array
 
 
 @numpy_function
-def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+def split(ary: ArrayLike, indices_or_sections: ArrayLike, axis: int = 0) -> list[Array]:
     """`ary` cut at these indices, or into this many equal parts."""
     x = to_array(ary)
     axis = as_axis(axis, x.ndim)
@@ -155,7 +164,7 @@ def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
 
 
 @numpy_function
-def vsplit(ary: Any, indices_or_sections: Any) -> list[Array]:
+def vsplit(ary: ArrayLike, indices_or_sections: ArrayLike) -> list[Array]:
     """`split` between rows."""
     x = to_array(ary)
     as_axis(1, x.ndim)
@@ -163,20 +172,20 @@ def vsplit(ary: Any, indices_or_sections: Any) -> list[Array]:
 
 
 @numpy_function
-def hsplit(ary: Any, indices_or_sections: Any) -> list[Array]:
+def hsplit(ary: ArrayLike, indices_or_sections: ArrayLike) -> list[Array]:
     """`split` between columns, or along the only axis."""
     x = to_array(ary)
     return split(x, indices_or_sections, int(x.ndim > 1))
 
 
 @numpy_function
-def dsplit(ary: Any, indices_or_sections: Any) -> list[Array]:
+def dsplit(ary: ArrayLike, indices_or_sections: ArrayLike) -> list[Array]:
     """`split` along the third axis."""
     return split(ary, indices_or_sections, 2)
 
 
 @numpy_function
-def unstack(x: Any, /, *, axis: int = 0) -> tuple[Array, ...]:
+def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Array, ...]:
     """The arrays that `stack` would join along `axis` to make `x`."""
     x = to_array(x)
     axis = as_axis(axis, x.ndim)
@@ -184,7 +193,7 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[Array, ...]:
 
 
 @numpy_function
-def tile(A: Any, reps: Any) -> Array:
+def tile(A: ArrayLike, reps: ShapeLike) -> Array:
     """The whole of `A` repeated along each axis."""
     counts = as_shape(reps)
     x = with_rank(to_array(A), len(counts))
@@ -195,7 +204,11 @@ def tile(A: Any, reps: Any) -> Array:
 
 @numpy_function
 def repeat(
-    a: Any, repeats: Any, axis: int | None = None, *, total_repeat_length: Any = None
+    a: ArrayLike,
+    repeats: ArrayLike,
+    axis: int | None = None,
+    *,
+    total_repeat_length: SizeLike | None = None,
 ) -> Array:
     """Each element repeated: all equally, or each by its own count.
 
@@ -234,7 +247,13 @@ def repeat(
 
 
 @numpy_function
-def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Array:
+def diff(
+    a: ArrayLike,
+    n: int = 1,
+    axis: int = -1,
+    prepend: ArrayLike | None = None,
+    append: ArrayLike | None = None,
+) -> Array:
     """The differences between neighbours along `axis`, taken `n` times."""
     x, n = to_array(a), as_integer(n, "n")
     if n < 0:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 from ferrule.core import hooks
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 is_lenient: ContextVar[bool] = ContextVar("lenient_indexing", default=False)
 hooks.trace_settings.append(is_lenient)
 
 
-def lenient_indexing(fun: Callable[..., Any]) -> Callable[..., Any]:
+def lenient_indexing(fun: Callable[P, R]) -> Callable[P, R]:
     """`fun`, in which an index out of range raises nothing, unless its `mode` asks for that.
 
     `x[i]` reads the nearest element, `take` and `take_along_axis` fill, and a write is dropped.
@@ -24,7 +27,7 @@ def lenient_indexing(fun: Callable[..., Any]) -> Callable[..., Any]:
     require_callable("lenient_indexing", fun)
 
     @functools.wraps(fun, updated=())
-    def lenient(*args: Any, **kwargs: Any) -> Any:
+    def lenient(*args: P.args, **kwargs: P.kwargs) -> R:
         token = is_lenient.set(True)
         try:
             return fun(*args, **kwargs)

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import overload
 
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX
 from ferrule.numpy import complex_order
-from ferrule.numpy.arguments import numpy_function
+from ferrule.numpy.arguments import SizeLike, numpy_function
 from ferrule.numpy.arithmetic import absolute, add, imag, multiply, subtract
 from ferrule.numpy.conversion import Operand, as_operand, cast, to_array
 from ferrule.numpy.occurrences import nonzero
 from ferrule.numpy.promotion import align, common_dtype, promote, promote_inexact
-from ferrule.numpy.ufuncs import binary, named, unary
+from ferrule.numpy.ufuncs import BinaryUfunc, binary, binary_ufunc, unary
 
 _UINT64 = np.dtype(np.uint64)
 
@@ -52,14 +52,14 @@ def _compare_integers(compare: Callable[..., Array], x: Operand, y: Operand) -> 
 
 def _comparison(
     name: str, compare: Callable[..., Array], of_complex: Callable[..., Array] | None = None
-) -> Callable[..., Array]:
-    def function(x1: Any, x2: Any, /) -> Array:
+) -> BinaryUfunc:
+    def function(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         x, y = as_operand(x1), as_operand(x2)
         if _is_integer(x) and _is_integer(y):
             return _compare_integers(compare, x, y)
         return (of_complex or compare)(*align(promote(x, y)))
 
-    return named(function, name)
+    return binary_ufunc(function, name)
 
 
 equal = _comparison("equal", prims.eq)
@@ -77,11 +77,11 @@ left_shift = binary(np.left_shift, prims.shift_left)
 right_shift = binary(np.right_shift, prims.shift_right)
 
 
-def _logical(name: str, operation: Callable[..., Array]) -> Callable[..., Array]:
-    def function(x1: Any, x2: Any, /) -> Array:
+def _logical(name: str, operation: Callable[..., Array]) -> BinaryUfunc:
+    def function(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         return operation(*align([cast(x1, BOOL), cast(x2, BOOL)]))
 
-    return named(function, name)
+    return binary_ufunc(function, name)
 
 
 logical_and = _logical("logical_and", prims.bitwise_and)
@@ -111,19 +111,25 @@ signbit = unary(np.signbit, lambda x: prims.lt(prims.copysign(1, x), 0))
 
 
 @numpy_function
-def isposinf(x: Any, out: None = None) -> Array:
+def isposinf(x: ArrayLike, out: None = None) -> Array:
     """Where a real `x` is plus infinity."""
     return logical_and(isinf(x), logical_not(signbit(x)))
 
 
 @numpy_function
-def isneginf(x: Any, out: None = None) -> Array:
+def isneginf(x: ArrayLike, out: None = None) -> Array:
     """Where a real `x` is minus infinity."""
     return logical_and(isinf(x), signbit(x))
 
 
 @numpy_function
-def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
+def isclose(
+    a: ArrayLike,
+    b: ArrayLike,
+    rtol: ArrayLike = 1e-5,
+    atol: ArrayLike = 1e-8,
+    equal_nan: bool = False,
+) -> Array:
     """Where `abs(a - b) <= atol + rtol * abs(b)`, or the two are the same infinity."""
     x, y = promote_inexact(a, b)
     near = less_equal(absolute(subtract(x, y)), add(atol, multiply(rtol, absolute(y))))
@@ -131,10 +137,22 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
     return logical_or(close, logical_and(isnan(x), isnan(y))) if equal_nan else close
 
 
+@overload
+def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /) -> Array: ...
+@overload
+def where(
+    condition: ArrayLike, /, *, size: SizeLike | None = None, fill_value: ArrayLike | None = None
+) -> tuple[Array, ...]: ...
 @numpy_function
 def where(
-    condition: Any, x: Any = None, y: Any = None, /, *, size: Any = None, fill_value: Any = None
-) -> Any:
+    condition: ArrayLike,
+    x: ArrayLike | None = None,
+    y: ArrayLike | None = None,
+    /,
+    *,
+    size: SizeLike | None = None,
+    fill_value: ArrayLike | None = None,
+) -> Array | tuple[Array, ...]:
     """`x` where `condition` holds and `y` elsewhere; the other side cannot poison a gradient.
 
     With only a condition, it is `nonzero(condition, size=size, fill_value=fill_value)`.
@@ -149,7 +167,11 @@ def where(
 
 
 @numpy_function
-def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Array:
+def select(
+    condlist: Sequence[ArrayLike] | Array,
+    choicelist: Sequence[ArrayLike] | Array,
+    default: ArrayLike = 0,
+) -> Array:
     """The choice that goes with the first condition to hold, or else `default`."""
     if len(condlist) != len(choicelist) or len(condlist) == 0:
         raise ValueError(
@@ -165,12 +187,12 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
 
 
 @numpy_function
-def iscomplex(x: Any) -> Array:
+def iscomplex(x: ArrayLike) -> Array:
     """Where the imaginary part is not zero."""
     return not_equal(imag(x), 0)
 
 
 @numpy_function
-def isreal(x: Any) -> Array:
+def isreal(x: ArrayLike) -> Array:
     """Where the imaginary part is zero."""
     return equal(imag(x), 0)

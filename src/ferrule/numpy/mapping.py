@@ -5,21 +5,25 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
+
+from numpy.typing import DTypeLike
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.dims import Shape, Size
 from ferrule.core.primitive import Operands
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, as_dtype
-from ferrule.numpy.arguments import as_axis, as_tuple, numpy_function
+from ferrule.numpy.arguments import Ints, as_axis, as_tuple, numpy_function
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.logic import where
 from ferrule.numpy.promotion import common_shape, stretch
 from ferrule.numpy.shapes import expand_dims, moveaxis
 from ferrule.primitives.checks import shape_error
 from ferrule.system.loading import load
+
+Piece: TypeAlias = Callable[..., ArrayLike] | ArrayLike
 
 _CORE = r"\((?:\w+(?:,\w+)*)?\)"
 _SIGNATURE = re.compile(rf"{_CORE}(?:,{_CORE})*->{_CORE}(?:,{_CORE})*")
@@ -53,7 +57,7 @@ def _check_cores(
 def vectorize(
     pyfunc: Callable[..., Any] | None = None,
     *,
-    otypes: Any = None,
+    otypes: Iterable[DTypeLike] | None = None,
     excluded: Iterable[int | str] | None = None,
     signature: str | None = None,
 ) -> Any:
@@ -114,7 +118,7 @@ def _over_leading_axes(
 
 
 @numpy_function
-def apply_over_axes(func: Callable[..., Any], a: Any, axes: Any) -> Array:
+def apply_over_axes(func: Callable[..., Any], a: ArrayLike, axes: Ints) -> Array:
     """`func(a, axis)` for each of `axes` in turn, each axis being kept."""
     x = to_array(a)
     for axis in (as_axis(each, x.ndim) for each in as_tuple(axes)):
@@ -126,7 +130,7 @@ def apply_over_axes(func: Callable[..., Any], a: Any, axes: Any) -> Array:
 
 
 def apply_along_axis(
-    func1d: Callable[..., Any], axis: int, arr: Any, *args: Any, **kwargs: Any
+    func1d: Callable[..., Any], axis: int, arr: ArrayLike, *args: Any, **kwargs: Any
 ) -> Array:
     """`func1d` of each line along `axis`, whose place the axes of its result take."""
     x = to_array(arr)
@@ -139,11 +143,15 @@ def apply_along_axis(
     return moveaxis(result, added, range(axis, axis + len(added)))
 
 
-def piecewise(x: Any, condlist: Any, funclist: Sequence[Any], *args: Any, **kw: Any) -> Array:
+def piecewise(
+    x: ArrayLike, condlist: ArrayLike, funclist: Sequence[Piece], *args: Any, **kw: Any
+) -> Array:
     """Each elementwise function or constant where its condition holds; one more for elsewhere."""
     x = to_array(x)
-    alone = not isinstance(condlist, (list, tuple)) and to_array(condlist).ndim <= x.ndim
-    conditions = [cast(each, BOOL) for each in ([condlist] if alone else condlist)]
+    if not isinstance(condlist, (list, tuple)):
+        stacked = to_array(condlist)
+        condlist = [stacked] if stacked.ndim <= x.ndim else list(stacked)
+    conditions = [cast(each, BOOL) for each in condlist]
     if len(funclist) - len(conditions) not in (0, 1):
         raise ValueError(
             located(
@@ -152,7 +160,7 @@ def piecewise(x: Any, condlist: Any, funclist: Sequence[Any], *args: Any, **kw: 
             )
         )
 
-    def value(piece: Any) -> Array:
+    def value(piece: Piece) -> Array:
         return stretch(cast(piece(x, *args, **kw) if callable(piece) else piece, x.dtype), x.shape)
 
     result = value(funclist[-1] if len(funclist) > len(conditions) else 0)

@@ -8,60 +8,88 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import numpy as xp
-from ferrule.core.array import Array, copied, is_weak, register_methods, with_weak
+from ferrule.core.array import Array, ArrayLike, copied, is_weak, register_methods, with_weak
 from ferrule.core.dims import Dim
 from ferrule.core.guests import is_guest
 from ferrule.core.source import is_ferrules, located
 from ferrule.core.trace import EAGER, active_trace
 from ferrule.core.types import BOOL, INDEX
 from ferrule.core.updates import detach_history, note_uses, record_update
-from ferrule.numpy import dispatch, standard
-from ferrule.numpy.bits import view
-from ferrule.numpy.indexing import At, get_item
+from ferrule.numpy import (
+    arithmetic,
+    bits,
+    conversion,
+    dispatch,
+    indexing,
+    joining,
+    logic,
+    matrices,
+    occurrences,
+    products,
+    reductions,
+    searching,
+    shapes,
+    sorting,
+    standard,
+)
 from ferrule.numpy.python_integers import as_python
 from ferrule.numpy.ufunc_methods import give_methods
+from ferrule.numpy.ufuncs import binary_ufuncs
 
 # Anything else is given the chance to handle the operator itself.
 _OPERAND_TYPES = (Array, float, int, np.ndarray, np.generic, complex, Dim, list, tuple)
 
-_UNARY = {"neg": xp.negative, "pos": xp.positive, "abs": xp.absolute, "invert": xp.invert}
-_COMPARISONS = {
-    "eq": xp.equal,
-    "ne": xp.not_equal,
-    "lt": xp.less,
-    "le": xp.less_equal,
-    "gt": xp.greater,
-    "ge": xp.greater_equal,
+_UNARY = {
+    "neg": arithmetic.negative,
+    "pos": arithmetic.positive,
+    "abs": arithmetic.absolute,
+    "invert": logic.invert,
 }
-_BINARY: dict[str, Callable[..., Any]] = {
-    "add": xp.add,
-    "sub": xp.subtract,
-    "mul": xp.multiply,
-    "truediv": xp.divide,
-    "floordiv": xp.floor_divide,
-    "mod": xp.remainder,
-    "pow": xp.power,
-    "matmul": xp.matmul,
-    "and": xp.bitwise_and,
-    "or": xp.bitwise_or,
-    "xor": xp.bitwise_xor,
-    "lshift": xp.left_shift,
-    "rshift": xp.right_shift,
+_COMPARISONS = {
+    "eq": logic.equal,
+    "ne": logic.not_equal,
+    "lt": logic.less,
+    "le": logic.less_equal,
+    "gt": logic.greater,
+    "ge": logic.greater_equal,
+}
+_BINARY: dict[str, Callable[..., Array]] = {
+    "add": arithmetic.add,
+    "sub": arithmetic.subtract,
+    "mul": arithmetic.multiply,
+    "truediv": arithmetic.divide,
+    "floordiv": arithmetic.floor_divide,
+    "mod": arithmetic.remainder,
+    "pow": arithmetic.power,
+    "matmul": products.matmul,
+    "and": logic.bitwise_and,
+    "or": logic.bitwise_or,
+    "xor": logic.bitwise_xor,
+    "lshift": logic.left_shift,
+    "rshift": logic.right_shift,
 }
 _SYMBOLS = dict(zip(_BINARY, "+ - * / // % ** @ & | ^ << >>".split(), strict=True))  # noqa: SIM905
-_METHODS = """
-    all any argmax argmin argpartition argsort astype choose clip conj conjugate copy cumprod cumsum
-    diagonal dot max mean min nonzero prod ptp ravel repeat round searchsorted squeeze std sum
-    swapaxes take trace var
-""".split()  # noqa: SIM905
+# The functions that are also methods, by the module that defines them.
+_METHODS = {
+    arithmetic: "clip conjugate round",
+    conversion: "astype copy",
+    indexing: "take",
+    joining: "repeat",
+    matrices: "diagonal trace",
+    occurrences: "nonzero",
+    products: "dot",
+    reductions: "all any argmax argmin cumprod cumsum max mean min prod ptp std sum var",
+    searching: "choose searchsorted",
+    shapes: "ravel squeeze swapaxes",
+    sorting: "argpartition argsort",
+}
 
 
 def _unary(name: str, function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda self: as_python(name, function, self) if self.weak else function(self)
 
 
-def _is_foreign_array(value: Any) -> bool:
+def _is_foreign_array(value: object) -> bool:
     """One of the array API standard, such as JAX's, or a tensor inside a bridged function."""
     return hasattr(type(value), "__array_namespace__") or is_guest(value)
 
@@ -118,30 +146,30 @@ def _is_python_integer(x: Array) -> bool:
 
 
 def _round(self: Array, ndigits: int = 0) -> Array:
-    return with_weak(xp.round(self, ndigits), _is_python_integer(self))
+    return with_weak(arithmetic.round(self, ndigits), _is_python_integer(self))
 
 
 def _reshape(self: Array, *shape: Any, **options: Any) -> Array:
     """The same elements in another shape, given as a tuple or as separate sizes."""
-    return xp.reshape(self, shape[0] if len(shape) == 1 else shape, **options)
+    return shapes.reshape(self, shape[0] if len(shape) == 1 else shape, **options)
 
 
 def _transpose(self: Array, *axes: Any) -> Array:
     """The axes reversed, or in an order given as a tuple or as separate numbers."""
-    return xp.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+    return shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
 
-def _sort(self: Array, *args: Any, **options: Any) -> Array:
+def _sort(self: Array, *args: object, **options: object) -> Array:
     raise TypeError(located("arrays are immutable, so x.sort() cannot work. Write x = sort(x)."))
 
 
-def _compress(self: Array, condition: Any, *args: Any, **options: Any) -> Array:
+def _compress(self: Array, condition: ArrayLike, *args: Any, **options: Any) -> Array:
     """The slices along an axis at which `condition` holds."""
-    return xp.compress(condition, self, *args, **options)
+    return searching.compress(condition, self, *args, **options)
 
 
-def _contains(self: Array, value: Any) -> bool:
-    return bool(xp.any(xp.equal(self, value)))
+def _contains(self: Array, value: ArrayLike) -> bool:
+    return bool(reductions.any(logic.equal(self, value)))
 
 
 register_methods(
@@ -150,33 +178,32 @@ register_methods(
         **{f"__{name}__": _binary(name, f) for name, f in (_BINARY | _COMPARISONS).items()},
         **{f"__r{name}__": _binary(name, f, reflected=True) for name, f in _BINARY.items()},
         **{f"__i{name}__": _augmented(name) for name in _BINARY},
-        **{name: getattr(xp, name) for name in _METHODS},
+        **{n: getattr(module, n) for module, names in _METHODS.items() for n in names.split()},
+        "conj": arithmetic.conjugate,
         "__divmod__": lambda self, other: (self // other, self % other),
         "__rdivmod__": lambda self, other: (other // self, other % self),
         "__round__": _round,
         "__contains__": _contains,
-        "__getitem__": get_item,
+        "__getitem__": indexing.get_item,
         "__array_ufunc__": dispatch.array_ufunc,
         "__array_function__": dispatch.array_function,
         "__array_namespace__": standard.array_namespace,
         "to_device": standard.to_device,
-        "view": view,
+        "view": bits.view,
         "compress": _compress,
         "reshape": _reshape,
         "transpose": _transpose,
-        "flatten": lambda a, order="C": copied(xp.ravel(a, order)),
+        "flatten": lambda a, order="C": copied(shapes.ravel(a, order)),
         "sort": _sort,
-        "at": property(At, doc="Updates by index, as in `x.at[i].set(y)`."),
-        "T": property(xp.transpose),
-        "mT": property(xp.matrix_transpose),
-        "real": property(lambda self: self if _is_python_integer(self) else xp.real(self)),
-        "imag": property(xp.imag),
+        "at": property(indexing.At, doc="Updates by index, as in `x.at[i].set(y)`."),
+        "T": property(shapes.transpose),
+        "mT": property(shapes.matrix_transpose),
+        "real": property(lambda self: self if _is_python_integer(self) else arithmetic.real(self)),
+        "imag": property(arithmetic.imag),
         "itemsize": property(lambda self: self.dtype.itemsize),
         "nbytes": property(lambda self: self.size * self.dtype.itemsize),
     }
 )
 
-for _name in dir(xp):
-    _ufunc = getattr(np, _name, None)
-    if isinstance(_ufunc, np.ufunc) and (_ufunc.nin, _ufunc.nout, _ufunc.signature) == (2, 1, None):
-        give_methods(getattr(xp, _name))
+for _ufunc in binary_ufuncs:
+    give_methods(_ufunc)

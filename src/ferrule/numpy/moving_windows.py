@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from ferrule import primitives as prims
 from ferrule.core import dims
+from ferrule.core.array import ArrayLike
 from ferrule.core.dims import Size
 from ferrule.core.source import located
 from ferrule.core.types import INDEX
@@ -19,7 +19,12 @@ _FAR = 2**62
 
 
 def moving_span(
-    start: Any, stop: Any, step: int, length: Size, axis: int, mode: str | None
+    start: ArrayLike | None,
+    stop: ArrayLike | None,
+    step: int,
+    length: Size,
+    axis: int,
+    mode: str | None,
 ) -> Span | None:
     """The positions from `start` to `stop`; None if their number depends on traced values."""
     if start is None or stop is None:

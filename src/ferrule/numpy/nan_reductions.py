@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+
+from numpy.typing import DTypeLike
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, is_inexact
 from ferrule.numpy import reductions
@@ -18,52 +19,56 @@ from ferrule.numpy.promotion import stretch
 from ferrule.numpy.ufuncs import as_mask
 
 
-def _replaced(a: Any, neutral: Any) -> Array:
+def _replaced(a: ArrayLike, neutral: float) -> Array:
     x = to_array(a)
     return prims.select(isnan(x), neutral, x) if is_inexact(x.dtype) else x
 
 
-def _counted(x: Array, where: Any) -> Array:
+def _counted(x: Array, where: ArrayLike | None) -> Array:
     mask = as_mask(where)
     return ~isnan(x) if mask is None else ~isnan(x) & stretch(mask, x.shape)
 
 
 @numpy_function
 def nansum(
-    a: Any,
+    a: ArrayLike,
     axis: Axis = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     out: None = None,
     keepdims: bool = False,
-    initial: Any = None,
-    where: Any = None,
+    initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
 ) -> Array:
     """`sum`, taking NaN as 0."""
     return reductions.sum(_replaced(a, 0), axis, dtype, None, keepdims, initial, where)
 
 
 @numpy_function
-def nancumsum(a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
+def nancumsum(
+    a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None, out: None = None
+) -> Array:
     """`cumsum`, taking NaN as 0."""
     return reductions.cumsum(_replaced(a, 0), axis, dtype)
 
 
 @numpy_function
 def nanprod(
-    a: Any,
+    a: ArrayLike,
     axis: Axis = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     out: None = None,
     keepdims: bool = False,
-    initial: Any = None,
-    where: Any = None,
+    initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
 ) -> Array:
     """`prod`, taking NaN as 1."""
     return reductions.prod(_replaced(a, 1), axis, dtype, None, keepdims, initial, where)
 
 
 @numpy_function
-def nancumprod(a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
+def nancumprod(
+    a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None, out: None = None
+) -> Array:
     """`cumprod`, taking NaN as 1."""
     return reductions.cumprod(_replaced(a, 1), axis, dtype)
 
@@ -71,11 +76,11 @@ def nancumprod(a: Any, axis: int | None = None, dtype: Any = None, out: None = N
 def _extreme(
     reduce: Callable[..., Array],
     worst: float,
-    a: Any,
+    a: ArrayLike,
     axis: Axis,
     keepdims: bool,
-    initial: Any,
-    where: Any,
+    initial: ArrayLike | None,
+    where: ArrayLike | None,
 ) -> Array:
     x = to_array(a)
     result = reduce(_replaced(x, worst), axis, None, keepdims, initial, where)
@@ -84,7 +89,9 @@ def _extreme(
     return prims.select(reductions.all(isnan(x), axis, keepdims=keepdims), math.nan, result)
 
 
-def _position(extreme: Callable[..., Array], a: Any, axis: int | None, keepdims: bool) -> Array:
+def _position(
+    extreme: Callable[..., Array], a: ArrayLike, axis: int | None, keepdims: bool
+) -> Array:
     x = to_array(a)
     wins = x == extreme(x, axis, keepdims=True)
     found = reductions.any(wins, axis, keepdims=keepdims)
@@ -100,12 +107,12 @@ def _only_nan(_: int) -> Exception:
 
 @numpy_function
 def nanmax(
-    a: Any,
+    a: ArrayLike,
     axis: Axis = None,
     out: None = None,
     keepdims: bool = False,
-    initial: Any = None,
-    where: Any = None,
+    initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
 ) -> Array:
     """`max`, ignoring NaN unless there is nothing else."""
     return _extreme(reductions.max, -math.inf, a, axis, keepdims, initial, where)
@@ -113,7 +120,7 @@ def nanmax(
 
 @numpy_function
 def nanargmax(
-    a: Any, axis: int | None = None, out: None = None, *, keepdims: bool = False
+    a: ArrayLike, axis: int | None = None, out: None = None, *, keepdims: bool = False
 ) -> Array:
     """`argmax`, ignoring NaN; raises ValueError if there is nothing else."""
     return _position(nanmax, a, axis, keepdims)
@@ -121,12 +128,12 @@ def nanargmax(
 
 @numpy_function
 def nanmin(
-    a: Any,
+    a: ArrayLike,
     axis: Axis = None,
     out: None = None,
     keepdims: bool = False,
-    initial: Any = None,
-    where: Any = None,
+    initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
 ) -> Array:
     """`min`, ignoring NaN unless there is nothing else."""
     return _extreme(reductions.min, math.inf, a, axis, keepdims, initial, where)
@@ -134,7 +141,7 @@ def nanmin(
 
 @numpy_function
 def nanargmin(
-    a: Any, axis: int | None = None, out: None = None, *, keepdims: bool = False
+    a: ArrayLike, axis: int | None = None, out: None = None, *, keepdims: bool = False
 ) -> Array:
     """`argmin`, ignoring NaN; raises ValueError if there is nothing else."""
     return _position(nanmin, a, axis, keepdims)
@@ -142,13 +149,13 @@ def nanargmin(
 
 @numpy_function
 def nanmean(
-    a: Any,
+    a: ArrayLike,
     axis: Axis = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     out: None = None,
     keepdims: bool = False,
     *,
-    where: Any = None,
+    where: ArrayLike | None = None,
 ) -> Array:
     """`mean`, ignoring NaN."""
     x = to_array(a)
@@ -157,14 +164,14 @@ def nanmean(
 
 def _spread(
     measure: Callable[..., Array],
-    a: Any,
+    a: ArrayLike,
     axis: Axis,
-    dtype: Any,
-    ddof: Any,
+    dtype: DTypeLike | None,
+    ddof: ArrayLike,
     keepdims: bool,
-    where: Any,
-    mean: Any,
-    correction: Any,
+    where: ArrayLike | None,
+    mean: ArrayLike | None,
+    correction: ArrayLike | None,
 ) -> Array:
     x = to_array(a)
     counted = _counted(x, where)
@@ -178,16 +185,16 @@ def _spread(
 
 @numpy_function
 def nanvar(
-    a: Any,
+    a: ArrayLike,
     axis: Axis = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     out: None = None,
-    ddof: Any = 0,
+    ddof: ArrayLike = 0,
     keepdims: bool = False,
     *,
-    where: Any = None,
-    mean: Any = None,
-    correction: Any = None,
+    where: ArrayLike | None = None,
+    mean: ArrayLike | None = None,
+    correction: ArrayLike | None = None,
 ) -> Array:
     """`var`, ignoring NaN."""
     return _spread(reductions.var, a, axis, dtype, ddof, keepdims, where, mean, correction)
@@ -195,16 +202,16 @@ def nanvar(
 
 @numpy_function
 def nanstd(
-    a: Any,
+    a: ArrayLike,
     axis: Axis = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     out: None = None,
-    ddof: Any = 0,
+    ddof: ArrayLike = 0,
     keepdims: bool = False,
     *,
-    where: Any = None,
-    mean: Any = None,
-    correction: Any = None,
+    where: ArrayLike | None = None,
+    mean: ArrayLike | None = None,
+    correction: ArrayLike | None = None,
 ) -> Array:
     """`std`, ignoring NaN."""
     return _spread(reductions.std, a, axis, dtype, ddof, keepdims, where, mean, correction)

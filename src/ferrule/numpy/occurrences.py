@@ -5,16 +5,14 @@ How many there are depends on values, so under `jit` or `vmap` the caller gives 
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array, concrete
+from ferrule.core.array import Array, ArrayLike, concrete
 from ferrule.core.errors import ConcretizationError
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX
-from ferrule.numpy.arguments import as_length, as_tuple, numpy_function
+from ferrule.numpy.arguments import SizeLike, as_length, as_tuple, numpy_function
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.primitives.checks import shape_error
 from ferrule.primitives.size_checks import with_valid_shape
@@ -28,7 +26,7 @@ def known(x: Array, name: str, remedy: str = "Or pass size= for a fixed length."
         raise ConcretizationError(f"{error} {remedy}") from None
 
 
-def true_positions(mask: Array, size: Any, name: str) -> tuple[Array, Array | None]:
+def true_positions(mask: Array, size: SizeLike | None, name: str) -> tuple[Array, Array | None]:
     """The first `size` flat positions at which `mask` holds, then zeros; and which were found."""
     mask = prims.reshape(cast(mask, BOOL), (mask.size,))
     if size is None:
@@ -40,7 +38,9 @@ def true_positions(mask: Array, size: Any, name: str) -> tuple[Array, Array | No
     return positions, prims.lt(prims.iota((size,)), prims.reduce_sum(ones, [0]))
 
 
-def _coordinates(name: str, x: Array, size: Any, fill_value: Any) -> list[Array]:
+def _coordinates(
+    name: str, x: Array, size: SizeLike | None, fill_value: ArrayLike | None
+) -> list[Array]:
     if size is None and fill_value is not None:
         raise ValueError(located(f"{name} uses fill_value only with size=. Pass that too."))
     fills = as_tuple(0 if fill_value is None else fill_value)
@@ -58,7 +58,9 @@ def _coordinates(name: str, x: Array, size: Any, fill_value: Any) -> list[Array]
 
 
 @numpy_function
-def nonzero(a: Any, *, size: Any = None, fill_value: Any = None) -> tuple[Array, ...]:
+def nonzero(
+    a: ArrayLike, *, size: SizeLike | None = None, fill_value: ArrayLike | None = None
+) -> tuple[Array, ...]:
     """For each axis, the indices of the elements that are not zero, cut or filled to `size`."""
     x = to_array(a)
     if not x.shape:
@@ -67,14 +69,18 @@ def nonzero(a: Any, *, size: Any = None, fill_value: Any = None) -> tuple[Array,
 
 
 @numpy_function
-def flatnonzero(a: Any, *, size: Any = None, fill_value: Any = None) -> Array:
+def flatnonzero(
+    a: ArrayLike, *, size: SizeLike | None = None, fill_value: ArrayLike | None = None
+) -> Array:
     """`nonzero` of the flattened array."""
     x = to_array(a)
     return _coordinates("flatnonzero", prims.reshape(x, (x.size,)), size, fill_value)[0]
 
 
 @numpy_function
-def argwhere(a: Any, *, size: Any = None, fill_value: Any = None) -> Array:
+def argwhere(
+    a: ArrayLike, *, size: SizeLike | None = None, fill_value: ArrayLike | None = None
+) -> Array:
     """A row of indices for each element that is not zero."""
     x = to_array(a)
     columns = _coordinates("argwhere", prims.reshape(x, x.shape or (1,)), size, fill_value)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.dims import Size
 from ferrule.core.source import located
 from ferrule.core.types import is_inexact
@@ -49,13 +49,13 @@ _OPTIONS = {
 
 @numpy_function
 def pad(
-    array: Any,
-    pad_width: Any,
+    array: ArrayLike,
+    pad_width: ArrayLike | dict[int, ArrayLike],
     mode: str = "constant",
     *,
-    constant_values: Any = None,
-    end_values: Any = None,
-    stat_length: Any = None,
+    constant_values: ArrayLike | None = None,
+    end_values: ArrayLike | None = None,
+    stat_length: ArrayLike | None = None,
     reflect_type: str | None = None,
 ) -> Array:
     """`array` with `pad_width` more elements before and after it, along each axis.
@@ -99,7 +99,7 @@ def pad(
     return x
 
 
-def _widths(pad_width: Any, rank: int) -> list[tuple[Size, Size]]:
+def _widths(pad_width: ArrayLike | dict[int, ArrayLike], rank: int) -> list[tuple[Size, Size]]:
     if isinstance(pad_width, dict):
         by_axis = {as_axis(axis, rank): as_tuple(each) for axis, each in pad_width.items()}
         pad_width = [by_axis.get(axis, (0,)) for axis in range(rank)]
@@ -112,7 +112,7 @@ def _widths(pad_width: Any, rank: int) -> list[tuple[Size, Size]]:
     return widths
 
 
-def _pair_per_axis(name: str, given: Any, rank: int) -> list[tuple[Any, ...]]:
+def _pair_per_axis(name: str, given: ArrayLike | None, rank: int) -> list[tuple[Any, ...]]:
     """One value, one (before, after) pair, or either for each axis, as a pair for each axis."""
     rows = as_tuple(given)
     nested = any(isinstance(row, (tuple, list)) or getattr(row, "ndim", 0) for row in rows)
@@ -125,7 +125,7 @@ def _pair_per_axis(name: str, given: Any, rank: int) -> list[tuple[Any, ...]]:
     return [(pair[0], pair[-1]) for pair in (pairs if len(pairs) == rank else pairs * rank)]
 
 
-def _pad_constant(x: Array, widths: list[tuple[Size, Size]], constants: Any) -> Array:
+def _pad_constant(x: Array, widths: list[tuple[Size, Size]], constants: ArrayLike) -> Array:
     if not isinstance(constants, (tuple, list)) and not getattr(constants, "ndim", 0):
         shape = [before + n + after for n, (before, after) in zip(x.shape, widths, strict=True)]
         border = prims.broadcast_to(cast(constants, x.dtype), shape)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.dims import Dim
 from ferrule.core.source import located
 from ferrule.core.types import INDEX
-from ferrule.numpy.arguments import as_axis, as_integer, as_length, numpy_function
+from ferrule.numpy.arguments import SizeLike, as_axis, as_integer, as_length, numpy_function
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.convolution import convolve
 from ferrule.numpy.creation import arange, zeros
@@ -31,21 +31,21 @@ from ferrule.system.loading import load
 _LONGEST_UNROLLED = 32
 
 
-def _coefficients(name: str, p: Any) -> Array:
+def _coefficients(name: str, p: ArrayLike) -> Array:
     x = with_rank(to_array(p), 1)
     if x.ndim > 1:
         raise shape_error(f"{name} takes a vector, not shape {x.shape}. Use vmap for a batch.")
     return x
 
 
-def _order(name: str, m: Any) -> int:
+def _order(name: str, m: int) -> int:
     if (order := as_integer(m, f"the order of {name}")) < 0:
         raise ValueError(located(f"{name} cannot have the order {order}. Give 0 or more."))
     return order
 
 
 @numpy_function
-def polyval(p: Any, x: Any) -> Array:
+def polyval(p: ArrayLike, x: ArrayLike) -> Array:
     """The polynomial at each of `x`, by Horner's rule."""
     coefficients, x = promote(to_array(p), x)
     count = coefficients.shape[as_axis(0, coefficients.ndim)]
@@ -58,31 +58,31 @@ def polyval(p: Any, x: Any) -> Array:
 
 
 @numpy_function
-def polyadd(a1: Any, a2: Any) -> Array:
+def polyadd(a1: ArrayLike, a2: ArrayLike) -> Array:
     """The sum of two polynomials."""
     return prims.add(*_of_one_length("polyadd", a1, a2))
 
 
 @numpy_function
-def polysub(a1: Any, a2: Any) -> Array:
+def polysub(a1: ArrayLike, a2: ArrayLike) -> Array:
     """The difference of two polynomials."""
     return prims.sub(*_of_one_length("polysub", a1, a2))
 
 
-def _of_one_length(name: str, a1: Any, a2: Any) -> list[Array]:
+def _of_one_length(name: str, a1: ArrayLike, a2: ArrayLike) -> list[Array]:
     pair = promote(_coefficients(name, a1), _coefficients(name, a2))
     length = dims.maximum(pair[0].size, pair[1].size)
     return [concatenate([zeros(length - p.size, p.dtype), p]) for p in pair]
 
 
 @numpy_function
-def polymul(a1: Any, a2: Any) -> Array:
+def polymul(a1: ArrayLike, a2: ArrayLike) -> Array:
     """The product of two polynomials. Leading zeros are kept."""
     return convolve(a1, a2)
 
 
 @numpy_function
-def polydiv(u: Any, v: Any) -> tuple[Array, Array]:
+def polydiv(u: ArrayLike, v: ArrayLike) -> tuple[Array, Array]:
     """The quotient and the remainder. Leading zeros are kept."""
     rest, divisor = promote_inexact(_coefficients("polydiv", u), _coefficients("polydiv", v))
     width, terms = len(divisor), []
@@ -93,7 +93,7 @@ def polydiv(u: Any, v: Any) -> tuple[Array, Array]:
 
 
 @numpy_function
-def polyder(p: Any, m: int = 1) -> Array:
+def polyder(p: ArrayLike, m: int = 1) -> Array:
     """The `m`-th derivative."""
     x = _coefficients("polyder", p)
     for _ in range(_order("polyder", m)):
@@ -102,7 +102,7 @@ def polyder(p: Any, m: int = 1) -> Array:
 
 
 @numpy_function
-def polyint(p: Any, m: int = 1, k: Any = None) -> Array:
+def polyint(p: ArrayLike, m: int = 1, k: ArrayLike | None = None) -> Array:
     """The `m`-th antiderivative, with a constant of `k` for each step."""
     x, order = _coefficients("polyint", p), _order("polyint", m)
     constants = stretch(to_array(0.0 if k is None else k), (order,))
@@ -112,7 +112,7 @@ def polyint(p: Any, m: int = 1, k: Any = None) -> Array:
 
 
 @numpy_function
-def vander(x: Any, N: Any = None, increasing: bool = False) -> Array:
+def vander(x: ArrayLike, N: SizeLike | None = None, increasing: bool = False) -> Array:
     """A row for each of `x`, of its first `N` powers: falling, unless `increasing`."""
     x = to_array(x)
     if x.ndim != 1:
@@ -124,7 +124,7 @@ def vander(x: Any, N: Any = None, increasing: bool = False) -> Array:
 
 
 @numpy_function
-def poly(seq_of_zeros: Any) -> Array:
+def poly(seq_of_zeros: ArrayLike) -> Array:
     """The monic polynomial with these roots, or a square matrix's characteristic polynomial.
 
     Complex roots give complex coefficients, even if they come in conjugate pairs.
@@ -143,7 +143,7 @@ def poly(seq_of_zeros: Any) -> Array:
 
 
 @numpy_function
-def roots(p: Any, *, strip_zeros: bool = True) -> Array:
+def roots(p: ArrayLike, *, strip_zeros: bool = True) -> Array:
     """The roots, as complex numbers. Under `jit`, pass `strip_zeros=False`: `p[0]` is not 0."""
     (x,) = promote_inexact(_coefficients("roots", p))
     x = trim_zeros(x, "f") if strip_zeros else x
@@ -154,10 +154,35 @@ def roots(p: Any, *, strip_zeros: bool = True) -> Array:
     )
 
 
+@overload
+def polyfit(
+    x: ArrayLike,
+    y: ArrayLike,
+    deg: int,
+    rcond: ArrayLike | None = None,
+    *,
+    w: ArrayLike | None = None,
+) -> Array: ...
+@overload
+def polyfit(
+    x: ArrayLike,
+    y: ArrayLike,
+    deg: int,
+    rcond: ArrayLike | None = None,
+    full: bool = False,
+    w: ArrayLike | None = None,
+    cov: bool | Literal["unscaled"] = False,
+) -> Any: ...
 @numpy_function
 def polyfit(
-    x: Any, y: Any, deg: int, rcond: Any = None, full: bool = False, w: Any = None, cov: Any = False
-) -> Any:
+    x: ArrayLike,
+    y: ArrayLike,
+    deg: int,
+    rcond: ArrayLike | None = None,
+    full: bool = False,
+    w: ArrayLike | None = None,
+    cov: bool | Literal["unscaled"] = False,
+) -> Array | tuple[ArrayLike, ...]:
     """The polynomial of degree `deg` that fits the points best, in the least squares."""
     x, y = promote_inexact(to_array(x), to_array(y))
     terms = _order("polyfit", deg) + 1

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ferrule import primitives as prims
@@ -56,7 +54,7 @@ def span_of(entry: slice, length: Size, axis: int, mode: str | None) -> Span:
     return Span(first if step > 0 else first + (size - 1) * step, size, step)
 
 
-def _slice_part(part: Any) -> Size | None:
+def _slice_part(part: object) -> Size | None:
     if isinstance(part, Tracer) and part.dtype.kind in "iu" and not part.shape:
         if (size := computed_size(part)) is not None:
             return size

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import SupportsIndex
+
+from numpy.typing import DTypeLike
 
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.types import as_dtype
 from ferrule.numpy.arguments import (
+    Axis,
+    PrecisionLike,
     as_axes,
     as_axis,
     as_integer,
@@ -26,7 +31,9 @@ from ferrule.primitives.checks import shape_error
 from ferrule.primitives.size_checks import conformed, is_symbolic, with_size
 
 
-def _factors(a: Any, b: Any, precision: Any = None, dtype: Any = None) -> list[Array]:
+def _factors(
+    a: ArrayLike, b: ArrayLike, precision: PrecisionLike = None, dtype: DTypeLike | None = None
+) -> list[Array]:
     """The operands in the dtype of their product; JAX calls that `preferred_element_type`."""
     if precision is not None:
         check_precision("a product", precision)
@@ -45,7 +52,12 @@ def _conjugated(x: Array) -> Array:
 
 @numpy_function
 def matmul(
-    x1: Any, x2: Any, /, *, precision: Any = None, preferred_element_type: Any = None
+    x1: ArrayLike,
+    x2: ArrayLike,
+    /,
+    *,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """`x1 @ x2`: the matrix product over the last two axes, the others broadcasting."""
     a, b = _factors(x1, x2, precision, preferred_element_type)
@@ -70,7 +82,12 @@ def matmul(
 
 @numpy_function
 def dot(
-    a: Any, b: Any, out: None = None, *, precision: Any = None, preferred_element_type: Any = None
+    a: ArrayLike,
+    b: ArrayLike,
+    out: None = None,
+    *,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """The sum over the last axis of `a` and the last but one (or the only one) of `b`."""
     a, b = _factors(a, b, precision, preferred_element_type)
@@ -81,7 +98,14 @@ def dot(
 
 
 @numpy_function
-def inner(a: Any, b: Any, /, *, precision: Any = None, preferred_element_type: Any = None) -> Array:
+def inner(
+    a: ArrayLike,
+    b: ArrayLike,
+    /,
+    *,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+) -> Array:
     """The sum over the last axis of each."""
     a, b = _factors(a, b, precision, preferred_element_type)
     if not a.shape or not b.shape:
@@ -90,7 +114,14 @@ def inner(a: Any, b: Any, /, *, precision: Any = None, preferred_element_type: A
 
 
 @numpy_function
-def vdot(a: Any, b: Any, /, *, precision: Any = None, preferred_element_type: Any = None) -> Array:
+def vdot(
+    a: ArrayLike,
+    b: ArrayLike,
+    /,
+    *,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+) -> Array:
     """The inner product of the flattened arrays, the first one conjugated."""
     a, b = _factors(a, b, precision, preferred_element_type)
     return dot(_conjugated(ravel(a)), ravel(b))
@@ -98,13 +129,13 @@ def vdot(a: Any, b: Any, /, *, precision: Any = None, preferred_element_type: An
 
 @numpy_function
 def vecdot(
-    x1: Any,
-    x2: Any,
+    x1: ArrayLike,
+    x2: ArrayLike,
     /,
     *,
     axis: int = -1,
-    precision: Any = None,
-    preferred_element_type: Any = None,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """Inner products along `axis`, the first operand conjugated; the other axes broadcast."""
     a, b = (moveaxis(x, axis, -1) for x in _factors(x1, x2, precision, preferred_element_type))
@@ -115,21 +146,21 @@ def vecdot(
 
 
 @numpy_function
-def matvec(x1: Any, x2: Any, /) -> Array:
+def matvec(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """Each matrix times its vector; the other axes broadcast."""
     as_axis(-2, to_array(x1).ndim)
     return squeeze(matmul(x1, expand_dims(x2, -1)), -1)
 
 
 @numpy_function
-def vecmat(x1: Any, x2: Any, /) -> Array:
+def vecmat(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """Each vector, conjugated, times its matrix; the other axes broadcast."""
     as_axis(-2, to_array(x2).ndim)
     return squeeze(matmul(expand_dims(_conjugated(to_array(x1)), -2), x2), -2)
 
 
 @numpy_function
-def outer(a: Any, b: Any, out: None = None) -> Array:
+def outer(a: ArrayLike, b: ArrayLike, out: None = None) -> Array:
     """Every element of `a` times every element of `b`, as a matrix."""
     column = ravel(a)
     return multiply(prims.reshape(column, (column.size, 1)), ravel(b))
@@ -137,7 +168,12 @@ def outer(a: Any, b: Any, out: None = None) -> Array:
 
 @numpy_function
 def tensordot(
-    a: Any, b: Any, axes: Any = 2, *, precision: Any = None, preferred_element_type: Any = None
+    a: ArrayLike,
+    b: ArrayLike,
+    axes: SupportsIndex | Sequence[Axis] = 2,
+    *,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """The sum over two lists of axes, or over the last `axes` of `a` and the first of `b`."""
     a, b = _factors(a, b, precision, preferred_element_type)
@@ -149,7 +185,7 @@ def tensordot(
 
 
 @numpy_function
-def kron(a: Any, b: Any) -> Array:
+def kron(a: ArrayLike, b: ArrayLike) -> Array:
     """The Kronecker product: a block for each element of `a`, holding that multiple of `b`."""
     a, b = _factors(a, b)
     a, b = with_rank(a, b.ndim), with_rank(b, a.ndim)
@@ -162,7 +198,12 @@ def kron(a: Any, b: Any) -> Array:
 
 @numpy_function
 def cross(
-    a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+    a: ArrayLike,
+    b: ArrayLike,
+    axisa: int = -1,
+    axisb: int = -1,
+    axisc: int = -1,
+    axis: int | None = None,
 ) -> Array:
     """The cross product of vectors of three components; the other axes broadcast."""
     if axis is not None:

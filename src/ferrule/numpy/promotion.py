@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.dims import Dim, Shape, Size
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, as_dtype, is_inexact
@@ -18,7 +18,7 @@ from ferrule.primitives.checks import shape_error
 from ferrule.primitives.size_checks import conformed, is_symbolic, reconciled
 
 # What promotion sees of an operand: its dtype or, if it is weak, `int`, `float` or `complex`.
-Precision: TypeAlias = Any
+Precision: TypeAlias = np.dtype[Any] | type
 
 FLOAT64, UINT64 = np.dtype(np.float64), np.dtype(np.uint64)
 _WEAK: dict[str, Precision] = {"b": BOOL, "i": int, "u": int, "f": float, "c": complex}
@@ -38,7 +38,7 @@ def common_dtype(*operands: Operand) -> np.dtype[Any]:
     return as_dtype(np.result_type(*precisions))
 
 
-def promote(*values: Any) -> list[Array]:
+def promote(*values: ArrayLike) -> list[Array]:
     """`values` as arrays of their common dtype."""
     operands = list(map(as_operand, values))
     dtype = common_dtype(*operands)
@@ -50,7 +50,7 @@ def inexact_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if is_inexact(dtype) else FLOAT64
 
 
-def promote_inexact(*values: Any) -> list[Array]:
+def promote_inexact(*values: ArrayLike) -> list[Array]:
     """As `promote`, with integers and booleans becoming float64."""
     operands = list(map(as_operand, values))
     dtype = inexact_dtype(common_dtype(*operands))

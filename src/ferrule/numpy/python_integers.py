@@ -10,7 +10,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -18,12 +18,10 @@ from ferrule import primitives as prims
 from ferrule.core.array import Array, as_array, is_weak, with_weak
 from ferrule.core.dims import Dim, lower_bound, upper_bound
 from ferrule.core.types import INDEX
-from ferrule.numpy.conversion import cast
+from ferrule.numpy.conversion import Operand, cast
 from ferrule.numpy.promotion import FLOAT64, UINT64
 from ferrule.primitives.value_checks import checked
 from ferrule.transforms.origins import Range, low_bits, range_of, set_low_bits, set_range
-
-Number: TypeAlias = Array | Dim | complex
 
 # The low 64 bits of their results follow from those of their operands, whatever the signs.
 _BITWISE = {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.left_shift}
@@ -38,7 +36,7 @@ def keeping_large_integers(ufunc: np.ufunc, function: Callable[..., Array]) -> C
         return function
 
     @functools.wraps(function)
-    def extended(x1: Any, x2: Any, /) -> Array:
+    def extended(x1: Operand, x2: Operand, /) -> Array:
         if not (_is_large(x1) or _is_large(x2)) or not (_is_integer(x1) and _is_integer(x2)):
             return function(x1, x2)
         widen = cast if ufunc in _DIVIDING else _low_bits
@@ -48,25 +46,25 @@ def keeping_large_integers(ufunc: np.ufunc, function: Callable[..., Array]) -> C
     return extended
 
 
-def _is_large(x: Any) -> bool:
+def _is_large(x: Operand) -> bool:
     return isinstance(x, Array) and x.weak and x.dtype == UINT64
 
 
-def _is_integer(x: Any) -> bool:
+def _is_integer(x: Operand) -> bool:
     return isinstance(x, int) or (is_weak(x) and isinstance(x, Array) and x.dtype.kind in "iu")
 
 
-def _is_small(x: Any) -> bool:
+def _is_small(x: Operand) -> bool:
     return x < 2**63 if isinstance(x, int) else not _is_large(x)
 
 
-def _low_bits(x: Any, dtype: np.dtype[Any]) -> Array:
+def _low_bits(x: Operand, dtype: np.dtype[Any]) -> Array:
     if isinstance(x, int) and not -(2**63) <= x < 2**64:
         return cast(x, dtype)  # which says that it does not fit
     return prims.convert(as_array(dtype.type(x % 2**64) if isinstance(x, int) else x), dtype)
 
 
-def _fits_int64(ufunc: np.ufunc, a: Any, b: Any) -> bool:
+def _fits_int64(ufunc: np.ufunc, a: Operand, b: Operand) -> bool:
     """Whether the result is back among the usual integers, which may be negative."""
     if ufunc is np.subtract:
         return not _is_small(b)
@@ -77,7 +75,7 @@ def _fits_int64(ufunc: np.ufunc, a: Any, b: Any) -> bool:
     return ufunc in _DIVIDING and isinstance(b, int) and b >= (1 if ufunc is np.right_shift else 2)
 
 
-def as_python(name: str, function: Callable[..., Array], *operands: Number) -> Array:
+def as_python(name: str, function: Callable[..., Array], *operands: Operand) -> Array:
     """`function`, which is the operator `name`, on what stands for Python numbers."""
     if not all(isinstance(x, (int, Dim)) or as_array(x).dtype.kind in "biu" for x in operands):
         return with_weak(function(*operands), True)
@@ -102,14 +100,14 @@ def as_python(name: str, function: Callable[..., Array], *operands: Number) -> A
     return with_weak(result, True)
 
 
-def _keeps_low_bits(name: str, right: Number) -> bool:
+def _keeps_low_bits(name: str, right: Operand) -> bool:
     if not isinstance(right, int) or right < 0:
         return False
     return name == "and" or right.bit_count() == 1
 
 
 def _unless_overflowing(
-    name: str, result: Array, operands: Sequence[Number], ranges: Sequence[Range]
+    name: str, result: Array, operands: Sequence[Operand], ranges: Sequence[Range]
 ) -> Array:
     limits, known = np.iinfo(result.dtype), _result_range(name, *ranges)
     if known is not None and limits.min <= known[0] and known[1] <= limits.max:
@@ -125,7 +123,7 @@ def _unless_overflowing(
     return checked(functools.partial(_fits, name), message, result, *arrays, error=OverflowError)
 
 
-def _range(x: Number) -> Range:
+def _range(x: Operand) -> Range:
     if isinstance(x, Dim):
         return int(max(lower_bound(x), -(2**63))), int(min(upper_bound(x), 2**63 - 1))
     return (x, x) if isinstance(x, int) else range_of(as_array(x))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, is_inexact
 from ferrule.numpy.arguments import Axis, as_axes, numpy_function, require_choice
@@ -35,7 +35,7 @@ def _halfway(low: Array, high: Array) -> Array:
     return (low + high) / 2
 
 
-def _closest_observation(n: Any, q: Array) -> Array:
+def _closest_observation(n: Array, q: Array) -> Array:
     return rint(n * q) - 1
 
 
@@ -54,7 +54,7 @@ _AT_AN_ELEMENT: dict[str, Callable[[Any, Array], Array]] = {
 }
 
 
-def _place(method: str, n: Any, q: Array) -> Array:
+def _place(method: str, n: Array, q: Array) -> Array:
     if method in _PLOTTING_POSITIONS:
         a, b = _PLOTTING_POSITIONS[method]
         return n * q + (a + q * (1 - a - b)) - 1
@@ -69,7 +69,9 @@ def _along_lines(lines: Array, places: Array) -> Array:
     )
 
 
-def _weighted_place(weights: Any, x: Array, axes: Sequence[int], order: Array, q: Array) -> Array:
+def _weighted_place(
+    weights: ArrayLike, x: Array, axes: Sequence[int], order: Array, q: Array
+) -> Array:
     w = spread_weights(cast(weights, FLOAT64), x, axes)
     w = checked(
         lambda w: (w >= 0) & (w < math.inf) & any(w > 0, axes, keepdims=True),
@@ -85,7 +87,14 @@ def _weighted_place(weights: Any, x: Array, axes: Sequence[int], order: Array, q
 
 
 def _quantile(
-    a: Any, q: Any, whole: int, axis: Axis, method: str, keepdims: bool, weights: Any, skip: bool
+    a: ArrayLike,
+    q: ArrayLike,
+    whole: int,
+    axis: Axis,
+    method: str,
+    keepdims: bool,
+    weights: ArrayLike | None,
+    skip: bool,
 ) -> Array:
     """`q` is a share of `whole`. NaN is left out if `skip`, and otherwise spoils its line."""
     require_choice("quantile", "method", method, [*_BETWEEN, *_AT_AN_ELEMENT, *_PLOTTING_POSITIONS])
@@ -142,15 +151,15 @@ def _between(low: Array, high: Array, share: Array) -> Array:
 
 def _of_shares(name: str, whole: int, skip: bool) -> Callable[..., Array]:
     def function(
-        a: Any,
-        q: Any,
+        a: ArrayLike,
+        q: ArrayLike,
         axis: Axis = None,
         out: None = None,
         overwrite_input: bool = False,
         method: str = "linear",
         keepdims: bool = False,
         *,
-        weights: Any = None,
+        weights: ArrayLike | None = None,
     ) -> Array:
         return _quantile(a, q, whole, axis, method, keepdims, weights, skip)
 
@@ -167,7 +176,7 @@ nanpercentile = _of_shares("nanpercentile", 100, skip=True)
 
 @numpy_function
 def median(
-    a: Any,
+    a: ArrayLike,
     axis: Axis = None,
     out: None = None,
     overwrite_input: bool = False,
@@ -179,7 +188,7 @@ def median(
 
 @numpy_function
 def nanmedian(
-    a: Any,
+    a: ArrayLike,
     axis: Axis = None,
     out: None = None,
     overwrite_input: bool = False,

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
+from ferrule.core.dims import Size
 from ferrule.core.primitive import Primitive
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX, as_dtype, is_inexact, real_dtype
@@ -20,7 +22,7 @@ from ferrule.numpy.arithmetic import divide, maximum, multiply, squared_magnitud
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.indexing import take_along_axis
 from ferrule.numpy.logic import equal, isclose, isnan, logical_and, logical_or
-from ferrule.numpy.promotion import inexact_dtype, stretch
+from ferrule.numpy.promotion import UINT64, inexact_dtype, stretch
 from ferrule.numpy.shapes import along, merged_last, with_rank
 from ferrule.numpy.transcendental import sqrt
 from ferrule.numpy.ufuncs import as_mask
@@ -41,7 +43,7 @@ _REDUCERS = {
 }
 
 
-def _mask(where: Any, x: Array) -> Array | None:
+def _mask(where: ArrayLike | None, x: Array) -> Array | None:
     mask = as_mask(where)
     return None if mask is None else stretch(mask, x.shape)
 
@@ -53,7 +55,12 @@ def keeping(result: Array, x: Array, axes: Sequence[int], keepdims: bool) -> Arr
 
 
 def _reduce(
-    operation: str, x: Array, axis: Axis, keepdims: bool, initial: Any = None, where: Any = None
+    operation: str,
+    x: Array,
+    axis: Axis,
+    keepdims: bool,
+    initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
 ) -> Array:
     axes, dtype = as_axes(axis, x.ndim), x.dtype
     if dtype == BOOL:
@@ -72,23 +79,23 @@ def _working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.float32) if dtype == np.float16 else dtype
 
 
-def _accumulated(a: Any, dtype: Any) -> Array:
+def _accumulated(a: ArrayLike, dtype: DTypeLike | None) -> Array:
     """`a` in the dtype of its sum: small integers widen to 64 bits."""
     x = to_array(a)
     if dtype is None:
-        dtype = {"b": INDEX, "i": INDEX, "u": np.uint64}.get(x.dtype.kind, x.dtype)
+        dtype = {"b": INDEX, "i": INDEX, "u": UINT64}.get(x.dtype.kind, x.dtype)
     return cast(x, as_dtype(dtype))
 
 
 @numpy_function
 def sum(
-    a: Any,
+    a: ArrayLike,
     axis: Axis = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     out: None = None,
     keepdims: bool = False,
-    initial: Any = None,
-    where: Any = None,
+    initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
 ) -> Array:
     """The sum over `axis`, or over all axes."""
     return _reduce("add", _accumulated(a, dtype), axis, keepdims, initial, where)
@@ -96,19 +103,26 @@ def sum(
 
 @numpy_function
 def prod(
-    a: Any,
+    a: ArrayLike,
     axis: Axis = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     out: None = None,
     keepdims: bool = False,
-    initial: Any = None,
-    where: Any = None,
+    initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
 ) -> Array:
     """The product over `axis`, or over all axes."""
     return _reduce("mul", _accumulated(a, dtype), axis, keepdims, initial, where)
 
 
-def _extreme(name: str, a: Any, axis: Axis, keepdims: bool, initial: Any, where: Any) -> Array:
+def _extreme(
+    name: str,
+    a: ArrayLike,
+    axis: Axis,
+    keepdims: bool,
+    initial: ArrayLike | None,
+    where: ArrayLike | None,
+) -> Array:
     x = to_array(a)
     if initial is None and as_mask(where) is not None:
         raise ValueError(located(f"{name} with where= may have no elements. Pass initial=."))
@@ -129,7 +143,9 @@ def _unless_empty(result: Array, name: str, x: Array, axes: Sequence[int], remed
     return result
 
 
-def _complex_extreme(name: str, x: Array, axes: Sequence[int], initial: Any, where: Any) -> Array:
+def _complex_extreme(
+    name: str, x: Array, axes: Sequence[int], initial: ArrayLike | None, where: ArrayLike | None
+) -> Array:
     if initial is None:
         lines = merged_last(_unless_empty(x, name, x, axes, "Pass initial=."), axes)
     else:
@@ -142,12 +158,12 @@ def _complex_extreme(name: str, x: Array, axes: Sequence[int], initial: Any, whe
 
 @numpy_function
 def max(
-    a: Any,
+    a: ArrayLike,
     axis: Axis = None,
     out: None = None,
     keepdims: bool = False,
-    initial: Any = None,
-    where: Any = None,
+    initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
 ) -> Array:
     """The largest element, or NaN if there is one. Ties share the slope equally."""
     return _extreme("max", a, axis, keepdims, initial, where)
@@ -155,26 +171,31 @@ def max(
 
 @numpy_function
 def min(
-    a: Any,
+    a: ArrayLike,
     axis: Axis = None,
     out: None = None,
     keepdims: bool = False,
-    initial: Any = None,
-    where: Any = None,
+    initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
 ) -> Array:
     """The smallest element, or NaN if there is one. Ties share the slope equally."""
     return _extreme("min", a, axis, keepdims, initial, where)
 
 
 @numpy_function
-def ptp(a: Any, axis: Axis = None, out: None = None, keepdims: bool = False) -> Array:
+def ptp(a: ArrayLike, axis: Axis = None, out: None = None, keepdims: bool = False) -> Array:
     """The largest element less the smallest."""
     return subtract(max(a, axis, keepdims=keepdims), min(a, axis, keepdims=keepdims))
 
 
 @numpy_function
 def any(
-    a: Any, axis: Axis = None, out: None = None, keepdims: bool = False, *, where: Any = None
+    a: ArrayLike,
+    axis: Axis = None,
+    out: None = None,
+    keepdims: bool = False,
+    *,
+    where: ArrayLike | None = None,
 ) -> Array:
     """Whether some element is true."""
     return _reduce("max", cast(a, BOOL), axis, keepdims, where=where)
@@ -182,26 +203,37 @@ def any(
 
 @numpy_function
 def all(
-    a: Any, axis: Axis = None, out: None = None, keepdims: bool = False, *, where: Any = None
+    a: ArrayLike,
+    axis: Axis = None,
+    out: None = None,
+    keepdims: bool = False,
+    *,
+    where: ArrayLike | None = None,
 ) -> Array:
     """Whether every element is true."""
     return _reduce("min", cast(a, BOOL), axis, keepdims, where=where)
 
 
 @numpy_function
-def count_nonzero(a: Any, axis: Axis = None, *, keepdims: bool = False) -> Array:
+def count_nonzero(a: ArrayLike, axis: Axis = None, *, keepdims: bool = False) -> Array:
     """How many elements are not zero."""
     return sum(cast(a, BOOL), axis, keepdims=keepdims)
 
 
 @numpy_function
-def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
+def allclose(
+    a: ArrayLike,
+    b: ArrayLike,
+    rtol: ArrayLike = 1e-5,
+    atol: ArrayLike = 1e-8,
+    equal_nan: bool = False,
+) -> Array:
     """Whether `isclose` holds everywhere."""
     return all(isclose(a, b, rtol, atol, equal_nan))
 
 
 @numpy_function
-def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Array:
+def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> Array:
     """Whether two arrays have the same shape and elements."""
     x, y = to_array(a1), to_array(a2)
     if x.ndim == y.ndim and is_symbolic(x.shape, y.shape):
@@ -220,7 +252,7 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Array:
 
 
 @numpy_function
-def array_equiv(a1: Any, a2: Any) -> Array:
+def array_equiv(a1: ArrayLike, a2: ArrayLike) -> Array:
     """Whether two arrays broadcast together, and are then equal."""
     x, y = to_array(a1), to_array(a2)
     pairs = zip(x.shape[::-1], y.shape[::-1], strict=False)
@@ -229,7 +261,9 @@ def array_equiv(a1: Any, a2: Any) -> Array:
     return all(equal(x, y))
 
 
-def _count(x: Array, axis: Axis, keepdims: bool, where: Any, dtype: np.dtype[Any]) -> Any:
+def _count(
+    x: Array, axis: Axis, keepdims: bool, where: ArrayLike | None, dtype: np.dtype[Any]
+) -> Array | Size:
     """How many elements go into each result."""
     if (mask := _mask(where, x)) is not None:
         return cast(sum(mask, axis, keepdims=keepdims), real_dtype(dtype))
@@ -238,13 +272,13 @@ def _count(x: Array, axis: Axis, keepdims: bool, where: Any, dtype: np.dtype[Any
 
 @numpy_function
 def mean(
-    a: Any,
+    a: ArrayLike,
     axis: Axis = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     out: None = None,
     keepdims: bool = False,
     *,
-    where: Any = None,
+    where: ArrayLike | None = None,
 ) -> Array:
     """The average; NaN over no elements."""
     x = to_array(a)
@@ -289,15 +323,33 @@ def spread_weights(w: Array, x: Array, axes: Sequence[int]) -> Array:
     return prims.broadcast_in_dim(prims.transpose(w, order), x.shape, sorted(axes))
 
 
-@numpy_function
+@overload
 def average(
-    a: Any,
+    a: ArrayLike,
     axis: Axis = None,
-    weights: Any = None,
+    weights: ArrayLike | None = None,
+    returned: Literal[False] = False,
+    *,
+    keepdims: bool = False,
+) -> Array: ...
+@overload
+def average(
+    a: ArrayLike,
+    axis: Axis = None,
+    weights: ArrayLike | None = None,
     returned: bool = False,
     *,
     keepdims: bool = False,
-) -> Any:
+) -> Any: ...
+@numpy_function
+def average(
+    a: ArrayLike,
+    axis: Axis = None,
+    weights: ArrayLike | None = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Array | tuple[Array, Array]:
     """The weighted mean; with `returned`, the sum of the weights too."""
     x = to_array(a)
     if weights is None:
@@ -319,14 +371,14 @@ def average(
 
 
 def _deviations(
-    a: Any,
+    a: ArrayLike,
     axis: Axis,
-    dtype: Any,
-    ddof: Any,
+    dtype: DTypeLike | None,
+    ddof: ArrayLike,
     keepdims: bool,
-    where: Any,
-    mean: Any,
-    correction: Any,
+    where: ArrayLike | None,
+    mean: ArrayLike | None,
+    correction: ArrayLike | None,
 ) -> tuple[Array, Array, np.dtype[Any]]:
     """The distances from the mean that count, the degrees of freedom, and the result's dtype."""
     if correction is not None:
@@ -345,16 +397,16 @@ def _deviations(
 
 @numpy_function
 def var(
-    a: Any,
+    a: ArrayLike,
     axis: Axis = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     out: None = None,
-    ddof: Any = 0,
+    ddof: ArrayLike = 0,
     keepdims: bool = False,
     *,
-    where: Any = None,
-    mean: Any = None,
-    correction: Any = None,
+    where: ArrayLike | None = None,
+    mean: ArrayLike | None = None,
+    correction: ArrayLike | None = None,
 ) -> Array:
     """The sum of squared distances from the mean, over their count less `ddof`."""
     distances, freedom, dtype = _deviations(a, axis, dtype, ddof, keepdims, where, mean, correction)
@@ -364,16 +416,16 @@ def var(
 
 @numpy_function
 def std(
-    a: Any,
+    a: ArrayLike,
     axis: Axis = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     out: None = None,
-    ddof: Any = 0,
+    ddof: ArrayLike = 0,
     keepdims: bool = False,
     *,
-    where: Any = None,
-    mean: Any = None,
-    correction: Any = None,
+    where: ArrayLike | None = None,
+    mean: ArrayLike | None = None,
+    correction: ArrayLike | None = None,
 ) -> Array:
     """The square root of `var`, with no overflow on the way."""
     distances, freedom, dtype = _deviations(a, axis, dtype, ddof, keepdims, where, mean, correction)
@@ -382,7 +434,7 @@ def std(
     return cast(divide(length, sqrt(freedom)), dtype)
 
 
-def _position(primitive: Primitive, a: Any, axis: int | None, keepdims: bool) -> Array:
+def _position(primitive: Primitive, a: ArrayLike, axis: int | None, keepdims: bool) -> Array:
     x = to_array(a)
     line, line_axis = along(x, axis)
     if x.dtype.kind == "c":
@@ -393,25 +445,33 @@ def _position(primitive: Primitive, a: Any, axis: int | None, keepdims: bool) ->
 
 
 @numpy_function
-def argmax(a: Any, axis: int | None = None, out: None = None, *, keepdims: bool = False) -> Array:
+def argmax(
+    a: ArrayLike, axis: int | None = None, out: None = None, *, keepdims: bool = False
+) -> Array:
     """The position of the first largest element, or of the first NaN."""
     return _position(prims.argmax_p, a, axis, keepdims)
 
 
 @numpy_function
-def argmin(a: Any, axis: int | None = None, out: None = None, *, keepdims: bool = False) -> Array:
+def argmin(
+    a: ArrayLike, axis: int | None = None, out: None = None, *, keepdims: bool = False
+) -> Array:
     """The position of the first smallest element, or of the first NaN."""
     return _position(prims.argmin_p, a, axis, keepdims)
 
 
 @numpy_function
-def cumsum(a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
+def cumsum(
+    a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None, out: None = None
+) -> Array:
     """The running sum along `axis`, or of the flattened array."""
     return prims.cumsum(*along(with_rank(_accumulated(a, dtype), 1), axis))
 
 
 @numpy_function
-def cumprod(a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
+def cumprod(
+    a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None, out: None = None
+) -> Array:
     """The running product along `axis`, or of the flattened array."""
     return prims.cumprod(*along(with_rank(_accumulated(a, dtype), 1), axis))
 
@@ -428,7 +488,12 @@ def _cumulative(running: Array, x: Array, axis: int | None, first: int | None) -
 
 @numpy_function
 def cumulative_sum(
-    x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+    x: ArrayLike,
+    /,
+    *,
+    axis: int | None = None,
+    dtype: DTypeLike | None = None,
+    include_initial: bool = False,
 ) -> Array:
     """The running sum, starting from 0 if `include_initial`."""
     x = to_array(x)
@@ -437,7 +502,12 @@ def cumulative_sum(
 
 @numpy_function
 def cumulative_prod(
-    x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+    x: ArrayLike,
+    /,
+    *,
+    axis: int | None = None,
+    dtype: DTypeLike | None = None,
+    include_initial: bool = False,
 ) -> Array:
     """The running product, starting from 1 if `include_initial`."""
     x = to_array(x)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.numpy.conversion import asarray
 
 
@@ -16,7 +16,7 @@ class _ScalarType(type):
 
     dtype: np.dtype[Any]
 
-    def __call__(cls, value: Any = 0, /) -> Array:
+    def __call__(cls, value: ArrayLike | str = 0, /) -> Array:
         return asarray(cls.dtype.type(value) if isinstance(value, str) else value, cls.dtype)
 
     def __eq__(cls, other: object) -> builtins.bool:
@@ -25,14 +25,14 @@ class _ScalarType(type):
     def __hash__(cls) -> int:
         return hash(cls.dtype.type)
 
-    def __instancecheck__(cls, instance: Any) -> builtins.bool:
+    def __instancecheck__(cls, instance: object) -> builtins.bool:
         return isinstance(instance, cls.dtype.type)
 
     def __subclasscheck__(cls, subclass: type) -> builtins.bool:
         return issubclass(subclass, cls.dtype.type)
 
 
-def _scalar_type(name: str) -> Any:
+def _scalar_type(name: str) -> _ScalarType:
     dtype = np.dtype(name)
     return _ScalarType(name, (dtype.type,), {"dtype": dtype, "__module__": "ferrule.numpy"})
 

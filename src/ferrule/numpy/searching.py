@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import builtins
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, is_inexact
-from ferrule.numpy.arguments import numpy_function, require_choice
+from ferrule.numpy.arguments import SizeLike, numpy_function, require_choice
 from ferrule.numpy.conversion import are_eager, cast, to_array
 from ferrule.numpy.indexing import take, take_along_axis
 from ferrule.numpy.joining import stack
@@ -36,7 +37,12 @@ def _precedes(x: Array, y: Array) -> Array:
 
 @numpy_function
 def searchsorted(
-    a: Any, v: Any, side: str = "left", sorter: Any = None, *, method: str = "scan"
+    a: ArrayLike,
+    v: ArrayLike,
+    side: str = "left",
+    sorter: ArrayLike | None = None,
+    *,
+    method: str = "scan",
 ) -> Array:
     """Where each of `v` would go in the sorted `a`: before its equals, or after them.
 
@@ -58,7 +64,7 @@ def searchsorted(
     def passes(element: Array) -> Array:
         return _precedes(element, values) if side == "left" else ~_precedes(values, element)
 
-    def probe(low: Array, width: Any) -> Array:
+    def probe(low: Array, width: int | Array) -> Array:
         # From a choice, unlike a product, the compiler can tell that each probe is in range.
         return prims.select(passes(prims.gather(table, [low + (width - 1)])), low + width, low)
 
@@ -78,7 +84,7 @@ def searchsorted(
 
 
 @numpy_function
-def digitize(x: Any, bins: Any, right: bool = False) -> Array:
+def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Array:
     """The number of the bin that each of `x` is in, for rising or falling edges `bins`."""
     values, edges = to_array(x), to_array(bins)
     if "c" in (values.dtype.kind, edges.dtype.kind):
@@ -93,7 +99,9 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Array:
     return where(falls, edges.shape[0] - searchsorted(edges[::-1], values, side), rising)
 
 
-def _chosen(name: str, mask: Array, x: Array, axis: int, size: Any, fill_value: Any) -> Array:
+def _chosen(
+    name: str, mask: Array, x: Array, axis: int, size: SizeLike | None, fill_value: ArrayLike
+) -> Array:
     positions, found = true_positions(mask, size, name)
     if found is None:
         return take(x, positions, axis, mode="raise")
@@ -103,13 +111,13 @@ def _chosen(name: str, mask: Array, x: Array, axis: int, size: Any, fill_value: 
 
 @numpy_function
 def compress(
-    condition: Any,
-    a: Any,
+    condition: ArrayLike,
+    a: ArrayLike,
     axis: int | None = None,
     out: None = None,
     *,
-    size: Any = None,
-    fill_value: Any = 0,
+    size: SizeLike | None = None,
+    fill_value: ArrayLike = 0,
 ) -> Array:
     """The slices along `axis` at which `condition` holds, cut or filled to `size`."""
     mask = to_array(condition)
@@ -119,13 +127,17 @@ def compress(
 
 
 @numpy_function
-def extract(condition: Any, arr: Any, *, size: Any = None, fill_value: Any = 0) -> Array:
+def extract(
+    condition: ArrayLike, arr: ArrayLike, *, size: SizeLike | None = None, fill_value: ArrayLike = 0
+) -> Array:
     """The elements at which `condition` holds, cut or filled to `size`."""
     return _chosen("extract", ravel(condition), ravel(arr), 0, size, fill_value)
 
 
 @numpy_function
-def choose(a: Any, choices: Any, out: None = None, mode: str = "raise") -> Array:
+def choose(
+    a: ArrayLike, choices: Iterable[ArrayLike], out: None = None, mode: str = "raise"
+) -> Array:
     """Element by element, the one of `choices` whose number is in `a`."""
     require_choice("choose", "mode", mode, ("raise", "wrap", "clip"))
     index, *options = broadcast_arrays(a, *promote(*choices))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.types import BOOL, INDEX
-from ferrule.numpy.arguments import numpy_function, require_choice
+from ferrule.numpy.arguments import SizeLike, numpy_function, require_choice
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.indexing import take
 from ferrule.numpy.joining import concatenate
@@ -49,7 +49,9 @@ def _run_starts(ordered: Array, equal_nan: bool = True) -> Array:
     return concatenate([first, any(differs, tuple(range(1, ordered.ndim)))])
 
 
-def _kept(name: str, items: Array, keep: Array, size: Any, fill_value: Any) -> Array:
+def _kept(
+    name: str, items: Array, keep: Array, size: SizeLike | None, fill_value: ArrayLike | None
+) -> Array:
     """The `items` marked in `keep`. Spare places get `fill_value`, or else the first of them."""
     positions, found = true_positions(keep, size, name)
     result = take(items, positions, 0, mode="fill", fill_value=0)
@@ -59,7 +61,13 @@ def _kept(name: str, items: Array, keep: Array, size: Any, fill_value: Any) -> A
     return where(prims.broadcast_in_dim(found, result.shape, (0,)), result, fill)
 
 
-def _unique(a: Any, axis: int | None, equal_nan: bool, size: Any, fill_value: Any) -> UniqueAll:
+def _unique(
+    a: ArrayLike,
+    axis: int | None,
+    equal_nan: bool,
+    size: SizeLike | None,
+    fill_value: ArrayLike | None,
+) -> UniqueAll:
     items, place = along(a, axis)
     items = moveaxis(items, place, 0)
     count = items.shape[0]
@@ -79,9 +87,19 @@ def _unique(a: Any, axis: int | None, equal_nan: bool, size: Any, fill_value: An
     )
 
 
-@numpy_function
+@overload
 def unique(
-    ar: Any,
+    ar: ArrayLike,
+    *,
+    axis: int | None = None,
+    equal_nan: bool = True,
+    sorted: bool = True,
+    size: SizeLike | None = None,
+    fill_value: ArrayLike | None = None,
+) -> Array: ...
+@overload
+def unique(
+    ar: ArrayLike,
     return_index: bool = False,
     return_inverse: bool = False,
     return_counts: bool = False,
@@ -89,9 +107,22 @@ def unique(
     *,
     equal_nan: bool = True,
     sorted: bool = True,
-    size: Any = None,
-    fill_value: Any = None,
-) -> Any:
+    size: SizeLike | None = None,
+    fill_value: ArrayLike | None = None,
+) -> Any: ...
+@numpy_function
+def unique(
+    ar: ArrayLike,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: int | None = None,
+    *,
+    equal_nan: bool = True,
+    sorted: bool = True,
+    size: SizeLike | None = None,
+    fill_value: ArrayLike | None = None,
+) -> Array | tuple[Array, ...]:
     """The distinct elements, or slices along `axis`, in order, and what else is asked for.
 
     With `size`, they are cut to that many, or filled with `fill_value` or else the smallest.
@@ -102,35 +133,43 @@ def unique(
 
 
 @numpy_function
-def unique_all(x: Any, /, *, size: Any = None, fill_value: Any = None) -> UniqueAll:
+def unique_all(
+    x: ArrayLike, /, *, size: SizeLike | None = None, fill_value: ArrayLike | None = None
+) -> UniqueAll:
     """The distinct elements, where each first occurs, which each element is, and their counts."""
     return _unique(x, None, False, size, fill_value)
 
 
 @numpy_function
-def unique_counts(x: Any, /, *, size: Any = None, fill_value: Any = None) -> UniqueCounts:
+def unique_counts(
+    x: ArrayLike, /, *, size: SizeLike | None = None, fill_value: ArrayLike | None = None
+) -> UniqueCounts:
     """The distinct elements, and how often each occurs."""
     found = _unique(x, None, False, size, fill_value)
     return UniqueCounts(found.values, found.counts)
 
 
 @numpy_function
-def unique_inverse(x: Any, /, *, size: Any = None, fill_value: Any = None) -> UniqueInverse:
+def unique_inverse(
+    x: ArrayLike, /, *, size: SizeLike | None = None, fill_value: ArrayLike | None = None
+) -> UniqueInverse:
     """The distinct elements, and which of them each element is."""
     found = _unique(x, None, False, size, fill_value)
     return UniqueInverse(found.values, found.inverse_indices)
 
 
 @numpy_function
-def unique_values(x: Any, /, *, size: Any = None, fill_value: Any = None) -> Array:
+def unique_values(
+    x: ArrayLike, /, *, size: SizeLike | None = None, fill_value: ArrayLike | None = None
+) -> Array:
     """The distinct elements. Every NaN is distinct."""
     return _unique(x, None, False, size, fill_value).values
 
 
 @numpy_function
 def isin(
-    element: Any,
-    test_elements: Any,
+    element: ArrayLike,
+    test_elements: ArrayLike,
     assume_unique: bool = False,
     invert: bool = False,
     *,
@@ -151,21 +190,46 @@ def isin(
 
 
 @numpy_function
-def union1d(ar1: Any, ar2: Any, *, size: Any = None, fill_value: Any = None) -> Array:
+def union1d(
+    ar1: ArrayLike,
+    ar2: ArrayLike,
+    *,
+    size: SizeLike | None = None,
+    fill_value: ArrayLike | None = None,
+) -> Array:
     """The distinct elements that are in either array."""
     return unique(concatenate([ar1, ar2], None), size=size, fill_value=fill_value)
 
 
-@numpy_function
+@overload
 def intersect1d(
-    ar1: Any,
-    ar2: Any,
+    ar1: ArrayLike,
+    ar2: ArrayLike,
+    assume_unique: bool = False,
+    *,
+    size: SizeLike | None = None,
+    fill_value: ArrayLike | None = None,
+) -> Array: ...
+@overload
+def intersect1d(
+    ar1: ArrayLike,
+    ar2: ArrayLike,
     assume_unique: bool = False,
     return_indices: bool = False,
     *,
-    size: Any = None,
-    fill_value: Any = None,
-) -> Any:
+    size: SizeLike | None = None,
+    fill_value: ArrayLike | None = None,
+) -> Any: ...
+@numpy_function
+def intersect1d(
+    ar1: ArrayLike,
+    ar2: ArrayLike,
+    assume_unique: bool = False,
+    return_indices: bool = False,
+    *,
+    size: SizeLike | None = None,
+    fill_value: ArrayLike | None = None,
+) -> Array | tuple[Array, ...]:
     """The distinct elements that are in both arrays, and where they first occur in each."""
     x, y = promote(ravel(ar1), ravel(ar2))
     order = argsort(x)
@@ -180,7 +244,12 @@ def intersect1d(
 
 @numpy_function
 def setdiff1d(
-    ar1: Any, ar2: Any, assume_unique: bool = False, *, size: Any = None, fill_value: Any = None
+    ar1: ArrayLike,
+    ar2: ArrayLike,
+    assume_unique: bool = False,
+    *,
+    size: SizeLike | None = None,
+    fill_value: ArrayLike | None = None,
 ) -> Array:
     """The distinct elements of the first array that are not in the second."""
     x = ravel(ar1) if assume_unique else sort(ar1, None)
@@ -190,7 +259,12 @@ def setdiff1d(
 
 @numpy_function
 def setxor1d(
-    ar1: Any, ar2: Any, assume_unique: bool = False, *, size: Any = None, fill_value: Any = None
+    ar1: ArrayLike,
+    ar2: ArrayLike,
+    assume_unique: bool = False,
+    *,
+    size: SizeLike | None = None,
+    fill_value: ArrayLike | None = None,
 ) -> Array:
     """The distinct elements that are in just one of the arrays."""
     both = sort(concatenate([ar1, ar2], None))

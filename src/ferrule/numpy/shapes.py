@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import overload
 
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.dims import Shape, Size
 from ferrule.core.trace import Tracer
 from ferrule.core.types import INDEX
 from ferrule.numpy.arguments import (
     Axis,
+    ShapeLike,
     as_axes,
     as_axis,
     as_integer,
@@ -29,24 +30,26 @@ from ferrule.primitives.checks import shape_error
 from ferrule.primitives.size_checks import requiring, with_size, with_valid_shape
 
 
-def shape(a: Any) -> Shape:
+def shape(a: ArrayLike) -> Shape:
     """The size of each axis."""
     return to_array(a).shape
 
 
-def ndim(a: Any) -> int:
+def ndim(a: ArrayLike) -> int:
     """The number of axes."""
     return to_array(a).ndim
 
 
-def size(a: Any, axis: Axis = None) -> Size:
+def size(a: ArrayLike, axis: Axis = None) -> Size:
     """The number of elements, in all or along `axis`."""
     sizes = shape(a)
     return dims.product(sizes[each] for each in as_axes(axis, len(sizes)))
 
 
 @numpy_function
-def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Array:
+def reshape(
+    a: ArrayLike, /, shape: ShapeLike, order: str = "C", *, copy: bool | None = None
+) -> Array:
     """The same elements in another shape, of which one size may be -1."""
     require_choice("reshape", "order", order, ("C", "F"))
     x, sizes = to_array(a), as_shape(shape)
@@ -67,13 +70,13 @@ def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None
 
 
 @numpy_function
-def ravel(a: Any, order: str = "C") -> Array:
+def ravel(a: ArrayLike, order: str = "C") -> Array:
     """The elements along one axis."""
     x = to_array(a)
     return reshape(x, (x.size,), order)
 
 
-def along(a: Any, axis: int | None) -> tuple[Array, int]:
+def along(a: ArrayLike, axis: int | None) -> tuple[Array, int]:
     """An array and an axis of it, for functions that flatten when `axis` is None."""
     x = to_array(a)
     return (ravel(x), 0) if axis is None else (x, as_axis(axis, x.ndim))
@@ -87,14 +90,14 @@ def merged_last(x: Array, axes: Sequence[int]) -> Array:
 
 
 @numpy_function
-def transpose(a: Any, axes: Axis = None) -> Array:
+def transpose(a: ArrayLike, axes: Axis = None) -> Array:
     """The axes in the order given, or reversed."""
     x = to_array(a)
     return prims.transpose(x, range(x.ndim)[::-1] if axes is None else as_axes(axes, x.ndim))
 
 
 @numpy_function
-def swapaxes(a: Any, axis1: int, axis2: int) -> Array:
+def swapaxes(a: ArrayLike, axis1: int, axis2: int) -> Array:
     """Two axes exchanged."""
     x = to_array(a)
     order = list(range(x.ndim))
@@ -104,13 +107,13 @@ def swapaxes(a: Any, axis1: int, axis2: int) -> Array:
 
 
 @numpy_function
-def matrix_transpose(x: Any, /) -> Array:
+def matrix_transpose(x: ArrayLike, /) -> Array:
     """The last two axes exchanged."""
     return swapaxes(x, -2, -1)
 
 
 @numpy_function
-def moveaxis(a: Any, source: Axis, destination: Axis) -> Array:
+def moveaxis(a: ArrayLike, source: Axis, destination: Axis) -> Array:
     """The `source` axes moved to `destination`, the others keeping their order."""
     x = to_array(a)
     sources, destinations = as_axes(source, x.ndim), as_axes(destination, x.ndim)
@@ -123,7 +126,7 @@ def moveaxis(a: Any, source: Axis, destination: Axis) -> Array:
 
 
 @numpy_function
-def rollaxis(a: Any, axis: int, start: int = 0) -> Array:
+def rollaxis(a: ArrayLike, axis: int, start: int = 0) -> Array:
     """`axis` moved to just before the axis `start`."""
     x, start = to_array(a), as_integer(start, "start")
     axis = as_axis(axis, x.ndim)
@@ -132,7 +135,7 @@ def rollaxis(a: Any, axis: int, start: int = 0) -> Array:
 
 
 @numpy_function
-def squeeze(a: Any, axis: Axis = None) -> Array:
+def squeeze(a: ArrayLike, axis: Axis = None) -> Array:
     """Axes of size 1 removed: those given, or all."""
     x = to_array(a)
     for each in as_axes(axis, x.ndim):
@@ -152,7 +155,7 @@ def squeeze(a: Any, axis: Axis = None) -> Array:
 
 
 @numpy_function
-def expand_dims(a: Any, axis: Axis = 0) -> Array:
+def expand_dims(a: ArrayLike, axis: Axis = 0) -> Array:
     """New axes of size 1, at these places in the result."""
     x, places = to_array(a), as_tuple(axis)
     rank = x.ndim + len(places)
@@ -160,7 +163,7 @@ def expand_dims(a: Any, axis: Axis = 0) -> Array:
     return prims.reshape(x, [1 if each in added else next(sizes) for each in range(rank)])
 
 
-def _one_or_all(arrays: list[Array]) -> Any:
+def _one_or_all(arrays: list[Array]) -> Array | tuple[Array, ...]:
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
@@ -169,37 +172,49 @@ def with_rank(x: Array, rank: int) -> Array:
     return prims.reshape(x, (1,) * (rank - x.ndim) + x.shape)
 
 
+@overload
+def atleast_1d(a: ArrayLike, /) -> Array: ...
+@overload
+def atleast_1d(a: ArrayLike, b: ArrayLike, /, *arys: ArrayLike) -> tuple[Array, ...]: ...
 @numpy_function
-def atleast_1d(*arys: Any) -> Any:
+def atleast_1d(*arys: ArrayLike) -> Array | tuple[Array, ...]:
     """Each array with at least one axis."""
     return _one_or_all([with_rank(to_array(a), 1) for a in arys])
 
 
+@overload
+def atleast_2d(a: ArrayLike, /) -> Array: ...
+@overload
+def atleast_2d(a: ArrayLike, b: ArrayLike, /, *arys: ArrayLike) -> tuple[Array, ...]: ...
 @numpy_function
-def atleast_2d(*arys: Any) -> Any:
+def atleast_2d(*arys: ArrayLike) -> Array | tuple[Array, ...]:
     """Each array with at least two axes; a vector becomes a row."""
     return _one_or_all([with_rank(to_array(a), 2) for a in arys])
 
 
+@overload
+def atleast_3d(a: ArrayLike, /) -> Array: ...
+@overload
+def atleast_3d(a: ArrayLike, b: ArrayLike, /, *arys: ArrayLike) -> tuple[Array, ...]: ...
 @numpy_function
-def atleast_3d(*arys: Any) -> Any:
+def atleast_3d(*arys: ArrayLike) -> Array | tuple[Array, ...]:
     """Each array with at least three axes; a matrix gains a last one."""
     return _one_or_all([x if x.ndim > 2 else expand_dims(x, 2) for x in map(atleast_2d, arys)])
 
 
-def broadcast_shapes(*args: Any) -> Shape:
+def broadcast_shapes(*args: ShapeLike) -> Shape:
     """The shape to which all the shapes broadcast."""
     return common_shape(*map(as_shape, args))
 
 
 @numpy_function
-def broadcast_to(array: Any, shape: Any) -> Array:
+def broadcast_to(array: ArrayLike, shape: ShapeLike) -> Array:
     """`array` repeated along new leading axes and axes of size 1."""
     return with_valid_shape(stretch(to_array(array), as_shape(shape)))
 
 
 @numpy_function
-def broadcast_arrays(*args: Any) -> tuple[Array, ...]:
+def broadcast_arrays(*args: ArrayLike) -> tuple[Array, ...]:
     """The arrays, each broadcast to their common shape."""
     arrays = align(list(map(to_array, args)))
     common = common_shape(*(x.shape for x in arrays))
@@ -207,26 +222,26 @@ def broadcast_arrays(*args: Any) -> tuple[Array, ...]:
 
 
 @numpy_function
-def flip(m: Any, axis: Axis = None) -> Array:
+def flip(m: ArrayLike, axis: Axis = None) -> Array:
     """The elements in reverse order along `axis`, or along every axis."""
     x = to_array(m)
     return prims.rev(x, sorted(as_axes(axis, x.ndim)))
 
 
 @numpy_function
-def flipud(m: Any) -> Array:
+def flipud(m: ArrayLike) -> Array:
     """The rows in reverse order."""
     return flip(m, 0)
 
 
 @numpy_function
-def fliplr(m: Any) -> Array:
+def fliplr(m: ArrayLike) -> Array:
     """The columns in reverse order."""
     return flip(m, 1)
 
 
 @numpy_function
-def rot90(m: Any, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Array:
+def rot90(m: ArrayLike, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Array:
     """`m` turned `k` quarter turns, from the first of `axes` towards the second."""
     x = to_array(m)
     first, second = as_axes(as_pair(axes, "axes"), x.ndim)
@@ -236,7 +251,7 @@ def rot90(m: Any, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Array:
 
 
 @numpy_function
-def roll(a: Any, shift: Any, axis: Axis = None) -> Array:
+def roll(a: ArrayLike, shift: ArrayLike, axis: Axis = None) -> Array:
     """The elements moved along `axis`, those that leave one end entering at the other."""
     x = to_array(a)
     if axis is None:
@@ -248,7 +263,7 @@ def roll(a: Any, shift: Any, axis: Axis = None) -> Array:
     return x
 
 
-def _roll_axis(x: Array, shift: Any, axis: int) -> Array:
+def _roll_axis(x: Array, shift: ArrayLike, axis: int) -> Array:
     length = x.shape[axis]
     if length == 0:
         return x

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import SupportsIndex
 
 import numpy as np
 
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.source import located
 from ferrule.numpy.arguments import as_integer, as_tuple, numpy_function, require_choice
 from ferrule.numpy.conversion import cast, to_array
@@ -22,7 +23,7 @@ _KINDS = (None, "quicksort", "mergesort", "heapsort", "stable")
 
 @numpy_function
 def argsort(
-    a: Any,
+    a: ArrayLike,
     axis: int | None = -1,
     kind: str | None = None,
     *,
@@ -40,7 +41,7 @@ def argsort(
 
 @numpy_function
 def sort(
-    a: Any,
+    a: ArrayLike,
     axis: int | None = -1,
     kind: str | None = None,
     *,
@@ -54,7 +55,7 @@ def sort(
 
 
 @numpy_function
-def sort_complex(a: Any) -> Array:
+def sort_complex(a: ArrayLike) -> Array:
     """`a` as complex numbers, sorted by real part and then by imaginary."""
     x = sort(a)
     if x.dtype.kind == "c":
@@ -63,7 +64,7 @@ def sort_complex(a: Any) -> Array:
 
 
 @numpy_function
-def lexsort(keys: Any, axis: int = -1) -> Array:
+def lexsort(keys: Iterable[ArrayLike], axis: int = -1) -> Array:
     """The indices that sort by the last of `keys`, with ties settled by those before it."""
     rows = list(map(to_array, keys))
     if not rows or any(row.shape != rows[0].shape for row in rows):
@@ -76,7 +77,9 @@ def lexsort(keys: Any, axis: int = -1) -> Array:
     return order
 
 
-def _check_ranks(a: Any, kth: Any, axis: int | None, kind: str) -> None:
+def _check_ranks(
+    a: ArrayLike, kth: SupportsIndex | Sequence[SupportsIndex], axis: int | None, kind: str
+) -> None:
     require_choice("partition", "kind", kind, ("introselect",))
     x, axis = along(a, axis)
     for rank in (as_integer(each, "kth") for each in as_tuple(kth)):
@@ -87,14 +90,24 @@ def _check_ranks(a: Any, kth: Any, axis: int | None, kind: str) -> None:
 
 
 @numpy_function
-def partition(a: Any, kth: Any, axis: int | None = -1, kind: str = "introselect") -> Array:
+def partition(
+    a: ArrayLike,
+    kth: SupportsIndex | Sequence[SupportsIndex],
+    axis: int | None = -1,
+    kind: str = "introselect",
+) -> Array:
     """`a` with no larger element before place `kth` and no smaller after: in fact, sorted."""
     _check_ranks(a, kth, axis, kind)
     return sort(a, axis)
 
 
 @numpy_function
-def argpartition(a: Any, kth: Any, axis: int | None = -1, kind: str = "introselect") -> Array:
+def argpartition(
+    a: ArrayLike,
+    kth: SupportsIndex | Sequence[SupportsIndex],
+    axis: int | None = -1,
+    kind: str = "introselect",
+) -> Array:
     """The indices that `partition` would take."""
     _check_ranks(a, kth, axis, kind)
     return argsort(a, axis)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from ferrule.core.array import Array
 from ferrule.core.types import INDEX
 from ferrule.numpy.arguments import refuse, require_choice
-from ferrule.numpy.data_types import isdtype
+from ferrule.numpy.data_types import Kind, isdtype
 from ferrule.numpy.promotion import FLOAT64
 from ferrule.system.loading import load
 
@@ -32,23 +33,25 @@ class NamespaceInfo:
     def devices(self) -> tuple[str, ...]:
         return ("cpu",)
 
-    def default_dtypes(self, *, device: Any = None) -> dict[str, np.dtype[Any]]:
+    def default_dtypes(self, *, device: object = None) -> dict[str, np.dtype[Any]]:
         refuse("default_dtypes", "device", device)
         floats = {"real floating": FLOAT64, "complex floating": np.dtype(np.complex128)}
         return floats | {"integral": INDEX, "indexing": INDEX}
 
-    def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, np.dtype[Any]]:
+    def dtypes(
+        self, *, device: object = None, kind: Kind | None = None
+    ) -> dict[str, np.dtype[Any]]:
         refuse("dtypes", "device", device)
         return {n: np.dtype(n) for n in _DTYPE_NAMES if kind is None or isdtype(np.dtype(n), kind)}
 
 
-def array_namespace(self: Array, /, *, api_version: str | None = None) -> Any:
+def array_namespace(self: Array, /, *, api_version: str | None = None) -> ModuleType:
     """`ferrule.numpy`."""
     require_choice("Array", "api_version", api_version, (None, *API_VERSIONS))
     return load("ferrule.numpy")
 
 
-def to_device(self: Array, device: Any, /, *, stream: Any = None) -> Array:
-    """`load("ferrule.jitting.transfer").device_put(self, device)`."""
+def to_device(self: Array, device: object, /, *, stream: object = None) -> Array:
+    """`ferrule.device_put(self, device)`."""
     require_choice("to_device", "stream", stream, (None,))
     return load("ferrule.jitting.transfer").device_put(self, device)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -22,11 +22,11 @@ from ferrule.numpy.selections import Points, Span, Window
 from ferrule.primitives.size_checks import conformed
 
 
-def is_mask(entry: Any) -> bool:
+def is_mask(entry: object) -> TypeGuard[Array]:
     return isinstance(entry, Array) and entry.dtype == BOOL
 
 
-def _is_positional(entry: Any) -> bool:
+def _is_positional(entry: object) -> bool:
     return not (entry is None or entry is Ellipsis or isinstance(entry, slice))
 
 
@@ -35,7 +35,7 @@ def are_adjacent(entries: Sequence[Any]) -> bool:
     return sum(key for key, _ in itertools.groupby(entries, _is_positional)) == 1
 
 
-def _axes_taken(entry: Any) -> int:
+def _axes_taken(entry: object) -> int:
     return entry.ndim if is_mask(entry) else int(entry is not None and entry is not Ellipsis)
 
 
@@ -58,7 +58,7 @@ def _as_entry(entry: Any) -> Any:
     raise _not_an_index(array.type)
 
 
-def _not_an_index(entry: Any) -> IndexError:
+def _not_an_index(entry: object) -> IndexError:
     return IndexError(
         located(
             f"{entry!s:.40} cannot be an index. Use integers, slices, None, ... or arrays of "
@@ -67,7 +67,7 @@ def _not_an_index(entry: Any) -> IndexError:
     )
 
 
-def entries_of(index: Any, shape: Shape) -> list[Any]:
+def entries_of(index: object, shape: Shape) -> list[Any]:
     """The entries of `index`, with a slice for each axis that it leaves out.
 
     An ellipsis stays, after its slices: even with none, it separates index arrays.
@@ -184,7 +184,7 @@ def _points(
     return Points(shape, indices, result_shape)
 
 
-def _is_whole(pick: Any, length: Size) -> bool:
+def _is_whole(pick: Span | Size | Array, length: Size) -> bool:
     if not isinstance(pick, Span) or pick.positions is not None or isinstance(pick.lowest, Array):
         return False
     return pick == Span(0, length)

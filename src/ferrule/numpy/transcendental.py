@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.numpy.arguments import numpy_function
 from ferrule.numpy.arithmetic import imag, real
 from ferrule.numpy.conversion import to_array
@@ -55,7 +54,7 @@ logaddexp2 = binary(np.logaddexp2, _logaddexp2)
 
 
 @numpy_function
-def angle(z: Any, deg: bool = False) -> Array:
+def angle(z: ArrayLike, deg: bool = False) -> Array:
     """The angle from the positive real axis, in radians or degrees."""
     z = to_array(z)
     radians = arctan2(imag(z) if z.dtype.kind == "c" else 0, real(z))
@@ -63,7 +62,7 @@ def angle(z: Any, deg: bool = False) -> Array:
 
 
 @numpy_function
-def sinc(x: Any) -> Array:
+def sinc(x: ArrayLike) -> Array:
     """`sin(pi * x) / (pi * x)`, which is 1 at 0."""
     phase = prims.mul(*promote_inexact(x, math.pi))
     # The quotient's derivatives cancel badly near 0, where its series takes over.

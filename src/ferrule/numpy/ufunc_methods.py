@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.source import located
 from ferrule.numpy import nan_reductions, reductions
 from ferrule.numpy.arguments import Axis, as_axes, numpy_function, refuse
@@ -16,6 +16,7 @@ from ferrule.numpy.conversion import asarray, cast, to_array
 from ferrule.numpy.joining import concatenate
 from ferrule.numpy.promotion import stretch
 from ferrule.numpy.shapes import merged_last, moveaxis
+from ferrule.numpy.ufuncs import BinaryUfunc
 from ferrule.primitives.size_checks import requiring
 from ferrule.system.loading import load
 
@@ -50,30 +51,32 @@ def _running(function: Callable[..., Array], rows: Array) -> Array:
     return concatenate([rows[:1], rest])
 
 
-def give_methods(function: Any) -> None:
+def give_methods(function: BinaryUfunc) -> None:
     """Give `function` the methods of NumPy's ufunc of the same name."""
     name = function.__name__
     identity = getattr(np, name).identity
 
-    def outer(A: Any, B: Any, /, *, dtype: Any = None) -> Array:
+    def outer(A: ArrayLike, B: ArrayLike, /, *, dtype: DTypeLike | None = None) -> Array:
         """The function of every element of `A` with every element of `B`."""
         a, b = to_array(A), to_array(B)
         return function(prims.reshape(a, a.shape + (1,) * b.ndim), b, dtype=dtype)
 
-    def accumulate(array: Any, axis: int = 0, dtype: Any = None, out: None = None) -> Array:
+    def accumulate(
+        array: ArrayLike, axis: int = 0, dtype: DTypeLike | None = None, out: None = None
+    ) -> Array:
         """The running result along `axis`."""
         if name in _RUNNING:
             return _RUNNING[name](array, axis, dtype)
         return moveaxis(_running(function, moveaxis(asarray(array, dtype), axis, 0)), 0, axis)
 
     def reduce(
-        array: Any,
+        array: ArrayLike,
         axis: Axis = 0,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         out: None = None,
         keepdims: bool = False,
-        initial: Any = None,
-        where: Any = True,
+        initial: ArrayLike | None = None,
+        where: ArrayLike = True,
     ) -> Array:
         """The function applied along `axis`, from the first element to the last."""
         x = asarray(array, dtype)
@@ -91,7 +94,7 @@ def give_methods(function: Any) -> None:
         rows = requiring(rows, rows.shape[0] - 1, f"{name}.reduce has no elements. Pass initial=.")
         return reductions.keeping(_running(function, rows)[-1], x, axes, keepdims)
 
-    def at(a: Any, indices: Any, b: Any, /, *, inplace: bool = True) -> Array:
+    def at(a: ArrayLike, indices: object, b: ArrayLike, /, *, inplace: bool = True) -> Array:
         """`a` with `b` combined into it at `indices`; this needs `inplace=False`."""
         if inplace:
             raise TypeError(

@@ -5,19 +5,69 @@ NumPy's own function of the same name says which dtypes to compute in, so ours c
 
 from __future__ import annotations
 
+import typing
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, as_dtype
-from ferrule.numpy.arguments import numpy_function
+from ferrule.numpy.arguments import Axis, Function, numpy_function
 from ferrule.numpy.conversion import Operand, as_operand, cast, to_array
 from ferrule.numpy.promotion import align, precision_of, ufunc_dtypes
 from ferrule.numpy.python_integers import keeping_large_integers
+
+
+class UnaryUfunc(Protocol):
+    """What a type checker knows of `sin` and the other elementwise functions of one array."""
+
+    __name__: str
+
+    def __call__(
+        self, x: ArrayLike, /, *, dtype: DTypeLike | None = None, where: ArrayLike | None = True
+    ) -> Array: ...
+
+
+class BinaryUfunc(Protocol):
+    """The same for functions of two arrays, which `ufunc_methods` gives their methods."""
+
+    __name__: str
+
+    def __call__(
+        self,
+        x1: ArrayLike,
+        x2: ArrayLike,
+        /,
+        *,
+        dtype: DTypeLike | None = None,
+        where: ArrayLike | None = True,
+    ) -> Array: ...
+
+    def outer(self, A: ArrayLike, B: ArrayLike, /, *, dtype: DTypeLike | None = None) -> Array: ...
+
+    def accumulate(
+        self, array: ArrayLike, axis: int = 0, dtype: DTypeLike | None = None
+    ) -> Array: ...
+
+    def reduce(
+        self,
+        array: ArrayLike,
+        axis: Axis = 0,
+        dtype: DTypeLike | None = None,
+        *,
+        keepdims: bool = False,
+        initial: ArrayLike | None = None,
+        where: ArrayLike = True,
+    ) -> Array: ...
+
+    def at(self, a: ArrayLike, indices: object, b: ArrayLike, /, *, inplace: bool) -> Array: ...
+
+
+binary_ufuncs: list[BinaryUfunc] = []
 
 
 def prepare(ufunc: np.ufunc, *operands: Operand) -> list[Array]:
@@ -25,7 +75,7 @@ def prepare(ufunc: np.ufunc, *operands: Operand) -> list[Array]:
     return list(map(cast, operands, ufunc_dtypes(ufunc, *map(precision_of, operands))))
 
 
-def as_mask(where: Any) -> Array | None:
+def as_mask(where: ArrayLike | None) -> Array | None:
     """The argument `where=`; None if it leaves nothing out."""
     if where is None or where is True:
         return None
@@ -53,11 +103,13 @@ def _for_result(ufunc: np.ufunc, operands: list[Operand], dtype: np.dtype[Any]) 
     return [to_array(cast(x, as_dtype(each))) for x, each in zip(operands, dtypes, strict=False)]
 
 
-def elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
+def elementwise(function: Function) -> Function:
     """As `numpy_function`, with the `dtype=` and `where=` of NumPy's ufunc of the same name."""
     ufunc = getattr(np, function.__name__)
 
-    def with_keywords(*values: Any, dtype: Any = None, where: Any = True) -> Any:
+    def with_keywords(
+        *values: ArrayLike, dtype: DTypeLike | None = None, where: ArrayLike = True
+    ) -> Any:
         operands = list(map(as_operand, values))
         if dtype is not None and len(operands) == ufunc.nin:
             operands = _for_result(ufunc, operands, as_dtype(dtype))
@@ -71,26 +123,35 @@ def elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
     return numpy_function(function, with_keywords)
 
 
-def named(function: Callable[..., Array], name: str) -> Callable[..., Array]:
+def _named(function: Callable[..., Array], name: str) -> Callable[..., Array]:
     """A function made by a factory, published as `ferrule.numpy.<name>`."""
     function.__name__ = function.__qualname__ = name
     function.__module__ = "ferrule.numpy"
     function.__doc__ = f"Element by element, what `numpy.{name}` gives."
-    return elementwise(function)
+    return function
 
 
-def unary(ufunc: np.ufunc, operation: Callable[[Array], Array]) -> Callable[..., Array]:
-    def function(x: Any, /) -> Array:
+def binary_ufunc(
+    function: Callable[[ArrayLike, ArrayLike], Array], name: str | None = None
+) -> BinaryUfunc:
+    """`function` as the ufunc of its name, or of this `name`."""
+    ufunc = typing.cast(BinaryUfunc, elementwise(_named(function, name) if name else function))
+    binary_ufuncs.append(ufunc)
+    return ufunc
+
+
+def unary(ufunc: np.ufunc, operation: Callable[[Array], Array]) -> UnaryUfunc:
+    def function(x: ArrayLike, /) -> Array:
         return operation(*prepare(ufunc, as_operand(x)))
 
-    return named(function, ufunc.__name__)
+    return elementwise(_named(function, ufunc.__name__))
 
 
-def binary(ufunc: np.ufunc, operation: Callable[[Array, Array], Array]) -> Callable[..., Array]:
-    def function(x1: Any, x2: Any, /) -> Array:
+def binary(ufunc: np.ufunc, operation: Callable[[Array, Array], Array]) -> BinaryUfunc:
+    def function(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         return operation(*align(prepare(ufunc, as_operand(x1), as_operand(x2))))
 
-    return named(keeping_large_integers(ufunc, function), ufunc.__name__)
+    return binary_ufunc(keeping_large_integers(ufunc, function), ufunc.__name__)
 
 
 def only_for(kinds: str, operation: Callable[[Array], Array]) -> Callable[[Array], Array]:

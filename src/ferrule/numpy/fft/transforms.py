@@ -6,17 +6,19 @@ or "ortho" for its root in both.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.dims import Size, upper_bound
 from ferrule.core.source import located
 from ferrule.numpy.arguments import (
     Axis,
+    SizeLike,
     as_axis,
     as_length,
     as_tuple,
@@ -30,6 +32,8 @@ from ferrule.primitives.fourier import fft_p
 from ferrule.primitives.linalg.stacks import conjugated
 from ferrule.primitives.size_checks import requiring
 
+Lengths: TypeAlias = SizeLike | Sequence[SizeLike | None] | None
+
 _FORWARD_SCALINGS = {None: 0, "backward": 0, "ortho": 0.5, "forward": 1}
 
 
@@ -42,7 +46,7 @@ def _with_length(x: Array, axis: int, length: Size) -> Array:
 
 
 def _axes_and_lengths(
-    name: str, x: Array, s: Any, axes: Axis, from_half: bool
+    name: str, x: Array, s: Lengths, axes: Axis, from_half: bool
 ) -> list[tuple[int, Size]]:
     if axes is None:
         axes = range(-(x.ndim if s is None else len(as_tuple(s))), 0)
@@ -72,8 +76,8 @@ def _axes_and_lengths(
 
 def _transform(
     name: str,
-    a: Any,
-    s: Any,
+    a: ArrayLike,
+    s: Lengths,
     axes: Axis,
     norm: str | None,
     inverse: bool = False,
@@ -117,26 +121,48 @@ def _transform(
 
 
 @numpy_function
-def fft(a: Any, n: Any = None, axis: int = -1, norm: str | None = None, out: None = None) -> Array:
+def fft(
+    a: ArrayLike,
+    n: SizeLike | None = None,
+    axis: int = -1,
+    norm: str | None = None,
+    out: None = None,
+) -> Array:
     """The discrete Fourier transform along one axis."""
     return _transform("fft", a, [n], [axis], norm)
 
 
 @numpy_function
-def ifft(a: Any, n: Any = None, axis: int = -1, norm: str | None = None, out: None = None) -> Array:
+def ifft(
+    a: ArrayLike,
+    n: SizeLike | None = None,
+    axis: int = -1,
+    norm: str | None = None,
+    out: None = None,
+) -> Array:
     """The inverse of `fft`."""
     return _transform("ifft", a, [n], [axis], norm, inverse=True)
 
 
 @numpy_function
-def rfft(a: Any, n: Any = None, axis: int = -1, norm: str | None = None, out: None = None) -> Array:
+def rfft(
+    a: ArrayLike,
+    n: SizeLike | None = None,
+    axis: int = -1,
+    norm: str | None = None,
+    out: None = None,
+) -> Array:
     """The transform of a real signal, at the `n // 2 + 1` frequencies that are not negative."""
     return _transform("rfft", a, [n], [axis], norm, real=True)
 
 
 @numpy_function
 def irfft(
-    a: Any, n: Any = None, axis: int = -1, norm: str | None = None, out: None = None
+    a: ArrayLike,
+    n: SizeLike | None = None,
+    axis: int = -1,
+    norm: str | None = None,
+    out: None = None,
 ) -> Array:
     """The inverse of `rfft`. The result has `n` points, an even number unless it is given."""
     return _transform("irfft", a, [n], [axis], norm, inverse=True, real=True)
@@ -144,7 +170,11 @@ def irfft(
 
 @numpy_function
 def fft2(
-    a: Any, s: Any = None, axes: Axis = (-2, -1), norm: str | None = None, out: None = None
+    a: ArrayLike,
+    s: Lengths = None,
+    axes: Axis = (-2, -1),
+    norm: str | None = None,
+    out: None = None,
 ) -> Array:
     """`fft` along two axes."""
     return _transform("fft2", a, s, axes, norm)
@@ -152,7 +182,11 @@ def fft2(
 
 @numpy_function
 def ifft2(
-    a: Any, s: Any = None, axes: Axis = (-2, -1), norm: str | None = None, out: None = None
+    a: ArrayLike,
+    s: Lengths = None,
+    axes: Axis = (-2, -1),
+    norm: str | None = None,
+    out: None = None,
 ) -> Array:
     """The inverse of `fft2`."""
     return _transform("ifft2", a, s, axes, norm, inverse=True)
@@ -160,7 +194,11 @@ def ifft2(
 
 @numpy_function
 def rfft2(
-    a: Any, s: Any = None, axes: Axis = (-2, -1), norm: str | None = None, out: None = None
+    a: ArrayLike,
+    s: Lengths = None,
+    axes: Axis = (-2, -1),
+    norm: str | None = None,
+    out: None = None,
 ) -> Array:
     """`rfftn` along two axes."""
     return _transform("rfft2", a, s, axes, norm, real=True)
@@ -168,7 +206,11 @@ def rfft2(
 
 @numpy_function
 def irfft2(
-    a: Any, s: Any = None, axes: Axis = (-2, -1), norm: str | None = None, out: None = None
+    a: ArrayLike,
+    s: Lengths = None,
+    axes: Axis = (-2, -1),
+    norm: str | None = None,
+    out: None = None,
 ) -> Array:
     """The inverse of `rfft2`."""
     return _transform("irfft2", a, s, axes, norm, inverse=True, real=True)
@@ -176,7 +218,7 @@ def irfft2(
 
 @numpy_function
 def fftn(
-    a: Any, s: Any = None, axes: Axis = None, norm: str | None = None, out: None = None
+    a: ArrayLike, s: Lengths = None, axes: Axis = None, norm: str | None = None, out: None = None
 ) -> Array:
     """`fft` along several axes: all of them, or the last `len(s)`."""
     return _transform("fftn", a, s, axes, norm)
@@ -184,7 +226,7 @@ def fftn(
 
 @numpy_function
 def ifftn(
-    a: Any, s: Any = None, axes: Axis = None, norm: str | None = None, out: None = None
+    a: ArrayLike, s: Lengths = None, axes: Axis = None, norm: str | None = None, out: None = None
 ) -> Array:
     """The inverse of `fftn`."""
     return _transform("ifftn", a, s, axes, norm, inverse=True)
@@ -192,7 +234,7 @@ def ifftn(
 
 @numpy_function
 def rfftn(
-    a: Any, s: Any = None, axes: Axis = None, norm: str | None = None, out: None = None
+    a: ArrayLike, s: Lengths = None, axes: Axis = None, norm: str | None = None, out: None = None
 ) -> Array:
     """`rfft` along the last of `axes`, and `fft` along the others."""
     return _transform("rfftn", a, s, axes, norm, real=True)
@@ -200,14 +242,20 @@ def rfftn(
 
 @numpy_function
 def irfftn(
-    a: Any, s: Any = None, axes: Axis = None, norm: str | None = None, out: None = None
+    a: ArrayLike, s: Lengths = None, axes: Axis = None, norm: str | None = None, out: None = None
 ) -> Array:
     """The inverse of `rfftn`."""
     return _transform("irfftn", a, s, axes, norm, inverse=True, real=True)
 
 
 @numpy_function
-def hfft(a: Any, n: Any = None, axis: int = -1, norm: str | None = None, out: None = None) -> Array:
+def hfft(
+    a: ArrayLike,
+    n: SizeLike | None = None,
+    axis: int = -1,
+    norm: str | None = None,
+    out: None = None,
+) -> Array:
     """The real spectrum of a signal with Hermitian symmetry, given its first half."""
     x = conjugated(to_array(a))
     return _transform("hfft", x, [n], [axis], norm, inverse=True, real=True, hermitian=True)
@@ -215,7 +263,11 @@ def hfft(a: Any, n: Any = None, axis: int = -1, norm: str | None = None, out: No
 
 @numpy_function
 def ihfft(
-    a: Any, n: Any = None, axis: int = -1, norm: str | None = None, out: None = None
+    a: ArrayLike,
+    n: SizeLike | None = None,
+    axis: int = -1,
+    norm: str | None = None,
+    out: None = None,
 ) -> Array:
     """The inverse of `hfft`."""
     return prims.conj(_transform("ihfft", a, [n], [axis], norm, real=True, hermitian=True))

@@ -89,7 +89,7 @@ def _diagonalised(a: Array, powers: Array) -> tuple[Array, Array, Array]:
     def position_of_largest(vectors: Array) -> Array:
         return prims.argmax_p(vectors, axis=a.ndim - 2)[..., None, None]
 
-    def eliminate(state: Any, _: None) -> tuple[Any, Any]:
+    def eliminate(state: tuple[Array, ...], _: None) -> tuple[Any, Any]:
         x, left, right, free_rows, free_columns = state
         sizes = where(x == 0, _LOWEST, scaling.exponent(x) + powers)
         sizes = where(free_rows & free_columns, sizes, _LOWEST - 1)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.numpy.arguments import numpy_function, require_choice
 from ferrule.numpy.indexing import take_along_axis
 from ferrule.numpy.linalg import eig_rules as eig_rules
@@ -37,7 +37,9 @@ class SVDResult(NamedTuple):
 
 
 @numpy_function
-def cholesky(a: Any, /, *, upper: bool = False, symmetrize_input: bool | None = None) -> Array:
+def cholesky(
+    a: ArrayLike, /, *, upper: bool = False, symmetrize_input: bool | None = None
+) -> Array:
     """The lower triangular `l` for which `l @ l.conj().T = a`, or with `upper`, its adjoint.
 
     Only that same triangle of `a` is read. `symmetrize_input` is as in `eigh`.
@@ -46,8 +48,14 @@ def cholesky(a: Any, /, *, upper: bool = False, symmetrize_input: bool | None = 
     return stacks.adjoint(factor) if upper else factor
 
 
+@overload
+def qr(a: ArrayLike, mode: Literal["reduced", "complete"] = "reduced") -> QRResult: ...
+@overload
+def qr(a: ArrayLike, mode: Literal["r"]) -> Array: ...
+@overload
+def qr(a: ArrayLike, mode: str) -> Any: ...
 @numpy_function
-def qr(a: Any, mode: str = "reduced") -> Any:
+def qr(a: ArrayLike, mode: str = "reduced") -> QRResult | Array:
     """Orthonormal columns `Q` and an upper triangular `R` whose product is `a`.
 
     `Q` is square in the mode "complete", and is left out in the mode "r".
@@ -57,7 +65,7 @@ def qr(a: Any, mode: str = "reduced") -> Any:
     return result.R if mode == "r" else result
 
 
-def _hermitian(name: str, a: Any, triangle: str | None, symmetrize: bool | None) -> Array:
+def _hermitian(name: str, a: ArrayLike, triangle: str | None, symmetrize: bool | None) -> Array:
     triangle = triangle.upper() if isinstance(triangle, str) else triangle
     require_choice(name, "UPLO", triangle, [None, "L", "U"])
     symmetrize = False if symmetrize is None and triangle else symmetrize
@@ -65,7 +73,7 @@ def _hermitian(name: str, a: Any, triangle: str | None, symmetrize: bool | None)
 
 
 @numpy_function
-def eigh(a: Any, UPLO: str | None = None, symmetrize_input: bool | None = None) -> EighResult:
+def eigh(a: ArrayLike, UPLO: str | None = None, symmetrize_input: bool | None = None) -> EighResult:
     """The rising eigenvalues of a Hermitian matrix, and its eigenvectors as columns.
 
     It reads the lower triangle, and the gradient by a Hermitian `a` is Hermitian. If `UPLO` names
@@ -75,27 +83,44 @@ def eigh(a: Any, UPLO: str | None = None, symmetrize_input: bool | None = None) 
 
 
 @numpy_function
-def eigvalsh(a: Any, UPLO: str | None = None, *, symmetrize_input: bool | None = None) -> Array:
+def eigvalsh(
+    a: ArrayLike, UPLO: str | None = None, *, symmetrize_input: bool | None = None
+) -> Array:
     """The eigenvalues alone of `eigh`."""
     return linalg.eigh(_hermitian("eigvalsh", a, UPLO, symmetrize_input), vectors=False)[0]
 
 
 @numpy_function
-def eig(a: Any) -> EigResult:
+def eig(a: ArrayLike) -> EigResult:
     """The eigenvalues of a square matrix, and its unit right eigenvectors; always complex."""
     return EigResult(*linalg.eig(as_matrices("eig", a, square=True)))
 
 
 @numpy_function
-def eigvals(a: Any) -> Array:
+def eigvals(a: ArrayLike) -> Array:
     """The eigenvalues alone of `eig`."""
     return linalg.eig(as_matrices("eigvals", a, square=True), right=False)[0]
 
 
+@overload
+def svd(
+    a: ArrayLike,
+    full_matrices: bool = True,
+    compute_uv: Literal[True] = True,
+    hermitian: bool = False,
+) -> SVDResult: ...
+@overload
+def svd(
+    a: ArrayLike, full_matrices: bool = True, *, compute_uv: Literal[False], hermitian: bool = False
+) -> Array: ...
+@overload
+def svd(
+    a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+) -> Any: ...
 @numpy_function
 def svd(
-    a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
-) -> Any:
+    a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+) -> SVDResult | Array:
     """`U`, `S` and `Vh` for which `(U * S) @ Vh = a`, with `S` falling; or `S` alone.
 
     With `full_matrices`, `U` and `Vh` are completed to square ones.
@@ -108,7 +133,7 @@ def svd(
     )
 
 
-def _hermitian_svd(x: Array, compute_uv: bool) -> Any:
+def _hermitian_svd(x: Array, compute_uv: bool) -> SVDResult | Array:
     values, *vectors = linalg.eigh(x, bool(compute_uv))
     order = argsort(-abs(values), axis=-1)
     values = take_along_axis(values, order, -1)
@@ -120,6 +145,6 @@ def _hermitian_svd(x: Array, compute_uv: bool) -> Any:
 
 
 @numpy_function
-def svdvals(x: Any, /) -> Array:
+def svdvals(x: ArrayLike, /) -> Array:
     """The singular values, falling."""
     return linalg.singular_values(as_matrices("svdvals", x))

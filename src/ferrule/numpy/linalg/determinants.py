@@ -8,14 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.numpy.arguments import numpy_function, require_choice
 from ferrule.numpy.linalg.cofactors import cofactors, scaled_determinant, signed_pivots
 from ferrule.numpy.linalg.operands import as_matrices
 from ferrule.numpy.linalg.solving import inverse_of
 from ferrule.primitives.linalg import Factored, factor, scaling, stacks, unrolled
 from ferrule.transforms.custom.functions import custom_jvp
-from ferrule.typing import ArrayLike
 
 
 class SlogdetResult(NamedTuple):

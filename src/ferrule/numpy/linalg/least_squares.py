@@ -12,7 +12,7 @@ import numpy as np
 
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.source import located
 from ferrule.numpy import reductions
 from ferrule.numpy.arguments import numpy_function
@@ -40,12 +40,12 @@ class _Truncated(NamedTuple):
     kept: Array
 
 
-def _rounding_level(a: Array) -> Any:
+def _rounding_level(a: Array) -> Array:
     """The part of the largest singular value that rounding alone can give to another."""
     return prims.scalar(dims.maximum(*a.shape[-2:]), np.dtype(float)) * float(np.finfo(a.dtype).eps)
 
 
-def _cutoff(s: Array, ratio: Any) -> Array:
+def _cutoff(s: Array, ratio: ArrayLike) -> Array:
     largest = reductions.max(s, -1, keepdims=True, initial=0)
     return largest * as_column(cast(ratio, s.dtype))
 
@@ -56,7 +56,7 @@ def _normalised(a: Array) -> tuple[Array, Array]:
     return scaling.ldexp(a, -power), power
 
 
-def _truncated(a: Array, rtol: Any, hermitian: bool = False) -> _Truncated:
+def _truncated(a: Array, rtol: ArrayLike | None, hermitian: bool = False) -> _Truncated:
     u, s, vh = svd(prims.stop_gradient(a), full_matrices=False, hermitian=hermitian)
     cutoff = _cutoff(s, _rounding_level(a) if rtol is None else rtol)
     return _Truncated(a, u, s, vh, ~(s <= cutoff))
@@ -94,7 +94,7 @@ def _pinv_jvp(primals: tuple[_Truncated], tangents: tuple[_Truncated]) -> tuple[
     return inverse, adjoint(_tall_tangent(*map(adjoint, operands)))
 
 
-def _one_tolerance(name: str, **tolerances: Any) -> Any:
+def _one_tolerance(name: str, **tolerances: ArrayLike | None) -> Any:
     given = [value for value in tolerances.values() if value is not None]
     if len(given) > 1:
         raise ValueError(located(f"{name} was given both {' and '.join(tolerances)}. Give one."))
@@ -102,7 +102,13 @@ def _one_tolerance(name: str, **tolerances: Any) -> Any:
 
 
 @numpy_function
-def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Array:
+def pinv(
+    a: ArrayLike,
+    rcond: ArrayLike | None = None,
+    hermitian: bool = False,
+    *,
+    rtol: ArrayLike | None = None,
+) -> Array:
     """The Moore-Penrose inverse.
 
     Singular values up to `rtol` (or `rcond`) times the largest count as zero. By default that is
@@ -119,7 +125,13 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = None
 
 
 @numpy_function
-def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Array:
+def matrix_rank(
+    A: ArrayLike,
+    tol: ArrayLike | None = None,
+    hermitian: bool = False,
+    *,
+    rtol: ArrayLike | None = None,
+) -> Array:
     """How many singular values exceed `tol`, or `rtol` times the largest, as in `pinv`."""
     _one_tolerance("matrix_rank", tol=tol, rtol=rtol)
     x = as_matrices("matrix_rank", with_rank(to_array(A), 2))
@@ -153,7 +165,9 @@ def _least_squares_jvp(
 
 
 @numpy_function
-def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Array, Array, Array, Array]:
+def lstsq(
+    a: ArrayLike, b: ArrayLike, rcond: ArrayLike | None = None
+) -> tuple[Array, Array, Array, Array]:
     """The shortest `x` that minimises `norm(a @ x - b)`; the squared residuals, rank and spectrum.
 
     There is a residual for each column of `b`, whatever the rank. `rcond` is as in `pinv`. A matrix

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.source import located
 from ferrule.numpy import reductions
 from ferrule.numpy.arguments import Axis, as_axes, numpy_function
@@ -38,7 +37,9 @@ def _power_norm(sizes: Array, axes: Sequence[int], order: float) -> Array:
 
 
 @numpy_function
-def vector_norm(x: Any, /, *, axis: Axis = None, keepdims: bool = False, ord: Any = 2) -> Array:
+def vector_norm(
+    x: ArrayLike, /, *, axis: Axis = None, keepdims: bool = False, ord: float | str = 2
+) -> Array:
     """`sum(abs(x) ** ord) ** (1 / ord)` over `axis`, with the usual limits at 0 and infinity."""
     (x,) = promote_inexact(to_array(x))
     if isinstance(ord, str):
@@ -65,7 +66,9 @@ def _is_line(x: Array, axes: Sequence[int]) -> bool:
 
 
 @numpy_function
-def norm(x: Any, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Array:
+def norm(
+    x: ArrayLike, ord: float | str | None = None, axis: Axis = None, keepdims: bool = False
+) -> Array:
     """A norm of the vectors along one axis, or of the matrices along two.
 
     With no `ord` it is the root of the sum of squares. For the others see `vector_norm` and
@@ -85,7 +88,7 @@ def norm(x: Any, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> 
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
     if ord in ("nuc", 2, -2):
         values = svdvals(moveaxis(x, axes, (-2, -1)))
-        result = vector_norm(values, axis=-1, ord=1 if ord == "nuc" else ord * math.inf)
+        result = vector_norm(values, axis=-1, ord=1 if ord == "nuc" else float(ord) * math.inf)
         return expand_dims(result, axes) if keepdims else result
     if ord not in (1, -1, math.inf, -math.inf):
         raise ValueError(
@@ -98,7 +101,7 @@ def norm(x: Any, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> 
 
 
 @numpy_function
-def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Array:
+def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> Array:
     """A norm of each matrix of a stack.
 
     "fro" is the root of the sum of squares, and "nuc" the sum of the singular values. 1, 2 and inf
@@ -110,9 +113,10 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Array
 
 
 @numpy_function
-def cond(x: Any, p: Any = None) -> Array:
+def cond(x: ArrayLike, p: float | str | None = None) -> Array:
     """The condition number in the norm `p`, by default 2. That of a singular matrix is infinite."""
-    by_svd = p in (None, 2, -2)
+    p = 2 if p is None else p
+    by_svd = p in (2, -2)
     x = as_matrices("cond", x, square=not by_svd)
     if 0 in x.shape[-2:]:
         raise shape_error(f"cond is not defined for shape {x.shape}. Give it rows and columns.")

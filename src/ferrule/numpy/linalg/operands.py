@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.primitive import Operands
 from ferrule.core.source import located
 from ferrule.numpy.conversion import to_array
@@ -17,7 +16,7 @@ from ferrule.primitives.checks import shape_error
 from ferrule.primitives.linalg import stacks
 
 
-def as_floating(name: str, *values: Any) -> list[Array]:
+def as_floating(name: str, *values: ArrayLike) -> list[Array]:
     arrays = promote_inexact(*map(to_array, values))
     if arrays[0].dtype.itemsize < 4:
         raise TypeError(
@@ -26,13 +25,13 @@ def as_floating(name: str, *values: Any) -> list[Array]:
     return arrays
 
 
-def as_matrices(name: str, a: Any, square: bool = False) -> Array:
+def as_matrices(name: str, a: ArrayLike, square: bool = False) -> Array:
     (x,) = as_floating(name, a)
     stacks.require_matrices(name, x, square)
     return x
 
 
-def as_hermitian(name: str, a: Any, lower: bool, symmetrize: bool | None) -> Array:
+def as_hermitian(name: str, a: ArrayLike, lower: bool, symmetrize: bool | None) -> Array:
     """Matrices whose lower triangle stands for the Hermitian part of `a`, or for one triangle.
 
     If `symmetrize` is None it is one triangle, but a Hermitian matrix has a Hermitian gradient.
@@ -66,7 +65,7 @@ def _hermitian_jvp(primals: Operands, tangents: Sequence[Array]) -> tuple[Array,
 
 
 def solve_with(
-    name: str, solver: Callable[[Array, Array], Array], a: Any, b: Any, vectors: bool
+    name: str, solver: Callable[[Array, Array], Array], a: ArrayLike, b: ArrayLike, vectors: bool
 ) -> Array:
     """`solver(a, b)` once `b` is a stack of matrices that has all the leading axes of both."""
     a, b = as_floating(name, a, b)

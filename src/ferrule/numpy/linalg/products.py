@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
-from ferrule.core.array import Array
+from numpy.typing import DTypeLike
+
+from ferrule.core.array import Array, ArrayLike
 from ferrule.numpy import matrices, products
-from ferrule.numpy.arguments import numpy_function
+from ferrule.numpy.arguments import PrecisionLike, numpy_function
 from ferrule.numpy.conversion import to_array
 from ferrule.primitives.checks import shape_error
 
@@ -17,25 +18,25 @@ _NOMINAL_SIZE = 1000
 
 
 @numpy_function
-def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Array:
+def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
     """The cross product of vectors of three components along `axis`."""
     return products.cross(x1, x2, axis=axis)
 
 
 @numpy_function
-def diagonal(x: Any, /, *, offset: int = 0) -> Array:
+def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Array:
     """A diagonal of each matrix of a stack."""
     return matrices.diagonal(x, offset, -2, -1)
 
 
 @numpy_function
-def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Array:
+def trace(x: ArrayLike, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> Array:
     """The sum along a diagonal of each matrix of a stack."""
     return matrices.trace(x, offset, -2, -1, dtype)
 
 
 @numpy_function
-def outer(x1: Any, x2: Any, /) -> Array:
+def outer(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The outer product of two vectors."""
     a, b = to_array(x1), to_array(x2)
     if a.ndim != 1 or b.ndim != 1:
@@ -46,7 +47,9 @@ def outer(x1: Any, x2: Any, /) -> Array:
 
 
 @numpy_function
-def multi_dot(arrays: Sequence[Any], *, out: None = None, precision: Any = None) -> Array:
+def multi_dot(
+    arrays: Sequence[ArrayLike], *, out: None = None, precision: PrecisionLike = None
+) -> Array:
     """The product of a chain of matrices, in the cheapest order. Each end may be a vector."""
     chain = list(map(to_array, arrays))
     ranks = [x.ndim for x in chain]

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.dims import product
 from ferrule.core.source import located
 from ferrule.numpy.arguments import Axis, as_axes, as_integer, numpy_function
@@ -27,20 +25,20 @@ def solve_by_lu(a: Array, b: Array) -> Array:
 
 
 @numpy_function
-def solve(a: Any, b: Any) -> Array:
+def solve(a: ArrayLike, b: ArrayLike) -> Array:
     """The `x` for which `a @ x = b`. `b` is one vector, or else a stack of matrices."""
     b = to_array(b)
     return solve_with("solve", solve_by_lu, a, b, vectors=b.ndim == 1)
 
 
 @numpy_function
-def inv(a: Any) -> Array:
+def inv(a: ArrayLike) -> Array:
     """The inverse of each matrix. To multiply by it, `solve` is quicker and more accurate."""
     return inverse_of(linalg.factor(as_matrices("inv", a, square=True)))
 
 
 @numpy_function
-def matrix_power(a: Any, n: int) -> Array:
+def matrix_power(a: ArrayLike, n: int) -> Array:
     """Each matrix multiplied by itself `n` times; its inverse, if `n` is negative."""
     x, n = to_array(a), as_integer(n, "the exponent")
     stacks.require_matrices("matrix_power", x, square=True)
@@ -53,7 +51,7 @@ def matrix_power(a: Any, n: int) -> Array:
 
 
 @numpy_function
-def tensorsolve(a: Any, b: Any, axes: Axis = None) -> Array:
+def tensorsolve(a: ArrayLike, b: ArrayLike, axes: Axis = None) -> Array:
     """The `x` for which `tensordot(a, x, x.ndim) = b`, once `axes` of `a` are moved to its end."""
     a, b = to_array(a), to_array(b)
     if axes is not None:
@@ -69,7 +67,7 @@ def tensorsolve(a: Any, b: Any, axes: Axis = None) -> Array:
 
 
 @numpy_function
-def tensorinv(a: Any, ind: int = 2) -> Array:
+def tensorinv(a: ArrayLike, ind: int = 2) -> Array:
     """The inverse of `a` under `tensordot` over `ind` axes."""
     a, ind = to_array(a), as_integer(ind, "ind")
     if ind < 1:

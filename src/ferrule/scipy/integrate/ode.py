@@ -156,7 +156,8 @@ def _as_slopes(returned: Any, start: Any) -> list[Array]:
     if type(start) in (list, tuple) and (is_vector or isinstance(returned, (list, tuple))):
         returned = type(start)(returned)
     try:
-        slopes = list(map(xp.asarray, tree.flatten_up_to(returned)))
+        parts: list[Any] = tree.flatten_up_to(returned)
+        slopes = list(map(xp.asarray, parts))
     except (TypeError, ValueError):
         raise TypeError(
             located(
