@@ -18,7 +18,7 @@ import ferrule.numpy as xp
 from ferrule import bridges
 from ferrule.backends.cpu.runtime.executable import Executable
 from ferrule.bridges import jax_primitive, to_jax
-from ferrule.bridges.private import private
+from ferrule.extend.embedding import private_function
 
 
 @pytest.fixture(autouse=True)
@@ -331,8 +331,12 @@ def test_an_error_under_jit_has_the_line_of_the_call():
 
 
 def test_a_private_function_that_is_gone():
-    assert private("math:floor", otherwise=0)(2.5) == 2
-    assert private("math:_gone", otherwise=7)(2.5) == private("math.gone:f", otherwise=7)() == 7
+    assert private_function("math:floor", otherwise=0)(2.5) == 2
+    assert (
+        private_function("math:_gone", otherwise=7)(2.5)
+        == private_function("math.gone:f", otherwise=7)()
+        == 7
+    )
 
 
 @pytest.mark.parametrize("package", ["jax", "torch", "tensorflow", "pytensor"])

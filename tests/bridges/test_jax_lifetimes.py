@@ -11,7 +11,7 @@ import pytest
 
 import ferrule
 import ferrule.numpy as xp
-from ferrule.bridges import from_xla, to_jax
+from ferrule.bridges import jax_primitive, to_jax
 
 USES = {
     "eager": lambda f: f,
@@ -44,9 +44,9 @@ def test_the_constants_of_a_dropped_function_are_freed(name):
 def test_a_running_computation_keeps_what_it_calls(in_python, monkeypatch):
     calls = []
 
-    class Watched(from_xla.Call):
-        def __init__(self, program):
-            super().__init__(program)
+    class Watched(jax_primitive.CustomCall):
+        def __init__(self, piece):
+            super().__init__(piece)
             calls.append(weakref.ref(self))
 
     def start(a):
@@ -57,7 +57,7 @@ def test_a_running_computation_keeps_what_it_calls(in_python, monkeypatch):
         compiled = jax.jit(f).lower(jnp.ones((), a.dtype)).compile()
         return compiled(slow(a))
 
-    monkeypatch.setattr(from_xla, "Call", Watched)
+    monkeypatch.setattr(jax_primitive, "CustomCall", Watched)
     result = start(jnp.eye(300))
     jax.clear_caches()
     gc.collect()

@@ -6,29 +6,30 @@ No framework is imported until its bridge is called.
 from __future__ import annotations
 
 from collections.abc import Callable as _Callable
+from types import ModuleType as _ModuleType
 from typing import Any as _Any
 
-from ferrule.system.loading import load as _load
+from ferrule.extend import load_module as _load_module
 
 __all__ = ["pytensor_mode", "to_jax", "to_tensorflow", "to_torch"]
 
 
-def to_jax(f: _Callable[..., _Any]) -> _Callable[..., _Any]:
+def to_jax(f: _Callable[..., object]) -> _Callable[..., _Any]:
     """`f` as a function of JAX arrays, which JAX can compile, differentiate and batch."""
     return _bridge("to_jax", "jax", "JAX").to_jax(f)
 
 
-def to_torch(f: _Callable[..., _Any]) -> _Callable[..., _Any]:
+def to_torch(f: _Callable[..., object]) -> _Callable[..., _Any]:
     """`f` as a function of CPU tensors, for autograd, `torch.func` and `torch.compile`."""
     return _bridge("to_torch", "torch", "PyTorch").to_torch(f)
 
 
-def to_tensorflow(f: _Callable[..., _Any]) -> _Callable[..., _Any]:
+def to_tensorflow(f: _Callable[..., object]) -> _Callable[..., _Any]:
     """`f` as a function of tensors, for `tf.function`, `GradientTape` and SavedModels."""
     return _bridge("to_tensorflow", "tensorflow", "TensorFlow").to_tensorflow(f)
 
 
-# Called inside a `tf.function`, it would be rewritten by AutoGraph, and all of Ferrule after it.
+# Without this, inside a `tf.function` AutoGraph would rewrite it and all that it calls.
 to_tensorflow.autograph_info__ = None  # type: ignore[attr-defined]
 
 
@@ -37,7 +38,7 @@ def pytensor_mode() -> _Any:
     return _bridge("pytensor_mode", "pytensor", "PyTensor").pytensor_mode()
 
 
-def _bridge(function: str, package: str, framework: str) -> _Any:
+def _bridge(function: str, package: str, framework: str) -> _ModuleType:
     """The bridge to `package`, which is also the name of its extra."""
     try:
         __import__(package)
@@ -45,4 +46,4 @@ def _bridge(function: str, package: str, framework: str) -> _Any:
         raise ImportError(
             f'ferrule.bridges.{function} needs {framework}. Run pip install "ferrule[{package}]".'
         ) from error
-    return _load(f"ferrule.bridges.{package}")
+    return _load_module(f"ferrule.bridges.{package}")

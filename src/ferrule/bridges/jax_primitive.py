@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -12,21 +12,17 @@ from jax.experimental import io_callback
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from ferrule.backends.xla.custom_calls import handlers
-from ferrule.bridges.from_xla import call_of
-from ferrule.bridges.pieces import Piece
-from ferrule.bridges.tickets import run_on_arrays
-from ferrule.core.flags import marked, spread, unmarked
-from ferrule.core.types import ShapedArray, real_dtype
-from ferrule.debug import debug_callback_p
-from ferrule.jitting.runner import contiguous, executable_of
-from ferrule.primitives.opaque import word_type
+from ferrule import ShapedArray
+from ferrule.extend.embedding import CustomCall, Piece
 
 call_p = core.Primitive("ferrule_call")
 call_p.multiple_results = True
 
+_Context: TypeAlias = mlir.LoweringRuleContext
+_Value: TypeAlias = mlir.ir.Value
 
-def call(piece: Piece, operands: Sequence[Any], x64: bool) -> list[Any]:
+
+def call(piece: Piece, operands: Sequence[jax.Array], x64: bool) -> list[jax.Array]:
     """Inside `shard_map`, the operands are first made to differ along the same axes of the mesh."""
     own = [_mesh_axes(jax.typeof(x)) for x in operands]
     if every := frozenset().union(*own):
@@ -34,26 +30,32 @@ def call(piece: Piece, operands: Sequence[Any], x64: bool) -> list[Any]:
             jax.lax.pcast(x, tuple(sorted(every - axes)), to="varying") if every - axes else x
             for x, axes in zip(operands, own, strict=True)
         ]
+    return _bind(piece, operands, x64=x64)
+
+
+def _bind(piece: Piece, operands: Sequence[jax.Array], *, x64: bool) -> list[jax.Array]:
     return call_p.bind(*operands, piece=piece, x64=x64)
 
 
-def _mesh_axes(type: Any) -> frozenset[Any]:
+def _mesh_axes(type: jax.core.ShapedArray) -> frozenset[str]:
     return type.manual_axis_type.varying
 
 
 def _in_halves(type: ShapedArray, x64: bool) -> bool:
     """Without x64, JAX cannot hold a saved value of 64 bits. It gets the bytes, as uint32."""
-    return not x64 and real_dtype(type.dtype).itemsize == 8
+    return not x64 and type.dtype.itemsize == (16 if type.dtype.kind == "c" else 8)
 
 
-def _jax_type(type: ShapedArray, x64: bool) -> Any:
-    if _in_halves(type := word_type(type), x64):
+def _jax_type(type: ShapedArray, x64: bool) -> jax.core.ShapedArray:
+    if _in_halves(type, x64):
         return jax.core.ShapedArray((*type.shape, type.dtype.itemsize // 4), np.dtype(np.uint32))
     return jax.core.ShapedArray(type.shape, type.dtype)
 
 
 @call_p.def_effectful_abstract_eval
-def _types(*operands: Any, piece: Piece, x64: bool) -> tuple[list[Any], Any]:
+def _types(
+    *operands: jax.core.ShapedArray, piece: Piece, x64: bool
+) -> tuple[list[jax.core.ShapedArray], jax.core.Effects]:
     types = [_jax_type(type, x64) for type in piece.output_types]
     if local := next(filter(_mesh_axes, operands), None):
         unsharded = local.sharding.update(spec=jax.sharding.PartitionSpec())
@@ -61,11 +63,12 @@ def _types(*operands: Any, piece: Piece, x64: bool) -> tuple[list[Any], Any]:
         types = [like(shape=type.shape, dtype=type.dtype) for type in types]
     if not piece.effects:
         return types, core.no_effects
-    return types, _ordered_effect(repeatable=piece.effects == {debug_callback_p})
+    only_debugs = all(primitive.name == "debug_callback" for primitive in piece.effects)
+    return types, _ordered_effect(repeatable=only_debugs)
 
 
 @functools.cache
-def _ordered_effect(repeatable: bool) -> Any:
+def _ordered_effect(repeatable: bool) -> jax.core.Effects:
     """That of one of JAX's own callbacks, since it has no public way to declare another."""
     if repeatable:
         return jax.make_jaxpr(lambda: jax.debug.callback(print, ordered=True))().effects
@@ -73,38 +76,46 @@ def _ordered_effect(repeatable: bool) -> Any:
 
 
 @call_p.def_impl
-def _run(*operands: Any, piece: Piece, x64: bool) -> list[Any]:
+def _run(*operands: jax.Array, piece: Piece, x64: bool) -> list[jax.Array]:
     if "jax" not in piece.derived:
-        # JAX keeps what it traced while the function lives, so that must not lead back to it.
+        # JAX keeps a trace for as long as the jitted function lives. A trace that held `piece`,
+        # which holds that function, would never be freed.
         twin = Piece.of(piece.name, piece.program)
         piece.derived["jax"] = jax.jit(functools.partial(call_p.bind, piece=twin, x64=x64))
     with jax.disable_jit(False):
         return piece.derived["jax"](*operands)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, piece: Piece, x64: bool) -> Any:
-    varying = [
-        type(t) is not ad.Zero and jax.typeof(t).dtype != jax.dtypes.float0 for t in tangents
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array], *, piece: Piece, x64: bool
+) -> tuple[list[jax.Array], list[jax.Array | ad.Zero]]:
+    given = [
+        None if type(t) is ad.Zero or jax.typeof(t).dtype == jax.dtypes.float0 else t
+        for t in tangents
     ]
-    forward = piece.saving(varying)
-    results = call_p.bind(*primals, piece=forward, x64=x64)
-    context = *primals, *forward.saved(results)
-    slopes = call_p.bind(*context, *marked(tangents, varying), piece=forward.push(varying), x64=x64)
-    results = results[: len(piece.output_types)]
-    return results, [
-        ad.Zero(jax.typeof(x).to_tangent_aval()) if slope is None else slope
-        for x, slope in zip(results, spread(slopes, piece.differentiable), strict=True)
+    forward, bind = piece.saving([t is not None for t in given]), functools.partial(_bind, x64=x64)
+    results = bind(forward, primals)
+    result_tangents = forward.jvp(bind, [*primals, *forward.saved(results)], given)
+    count = len(piece.output_types)
+    return results[:count], [
+        ad.Zero(jax.typeof(x).to_tangent_aval()) if tangent is None else tangent
+        for x, tangent in zip(results[:count], result_tangents[:count], strict=True)
     ]
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, piece: Piece, x64: bool) -> list[Any]:
-    linear = list(map(ad.is_undefined_primal, operands))
-    given = [type(cotangent) is not ad.Zero for cotangent in cotangents]
-    inputs = *unmarked(operands, linear), *marked(cotangents, given)
-    return spread(call_p.bind(*inputs, piece=piece.transposed(linear, given), x64=x64), linear)
+def _transpose(
+    cotangents: Sequence[jax.Array], *operands: jax.Array, piece: Piece, x64: bool
+) -> list[jax.Array | None]:
+    return piece.transpose(
+        functools.partial(_bind, x64=x64),
+        [None if ad.is_undefined_primal(x) else x for x in operands],
+        [None if type(cotangent) is ad.Zero else cotangent for cotangent in cotangents],
+    )
 
 
-def _batch(operands: Sequence[Any], axes: Sequence[Any], *, piece: Piece, x64: bool) -> Any:
+def _batch(
+    operands: Sequence[jax.Array], axes: Sequence[int | None], *, piece: Piece, x64: bool
+) -> tuple[list[jax.Array], list[int]]:
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
     operands, axes = list(operands), list(axes)
     for place, type in enumerate(piece.input_types):
@@ -114,23 +125,24 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, piece: Piece, x64: b
     return results, [0] * len(results)
 
 
-def _token(context: Any) -> Any:
+def _token(context: _Context) -> _Value | None:
     """What orders this call after earlier effects, or None if it has none."""
     return next((token for _, token in context.tokens_in.items()), None)
 
 
-def _pass_on(context: Any, token: Any) -> None:
+def _pass_on(context: _Context, token: _Value) -> None:
     after = mlir.TokenSet(dict.fromkeys(context.tokens_in.effects(), token))
     context.set_tokens_out(context.tokens_in.update_tokens(after))
 
 
-def _lower_for_cpu(context: Any, *operands: Any, piece: Piece, x64: bool) -> Sequence[Any]:
-    handlers.register("cpu")
-    call = call_of(piece.program)
+def _lower_for_cpu(
+    context: _Context, *operands: _Value, piece: Piece, x64: bool
+) -> Sequence[_Value]:
+    call = CustomCall.of(piece)
     # The executable owns its callbacks, and so does each run of it that has yet to end.
     context.module_context.add_host_callback(call)
     token, words = _token(context), call.words
-    lower = jax.ffi.ffi_lowering(handlers.host_target("cpu"), has_side_effect=token is not None)
+    lower = jax.ffi.ffi_lowering(call.target, has_side_effect=token is not None)
     if token is None:
         return lower(context, *operands, words=words) if piece.output_types else []
     (first,) = jax.make_jaxpr(jax.lax.create_token)().out_avals
@@ -142,16 +154,15 @@ def _lower_for_cpu(context: Any, *operands: Any, piece: Piece, x64: bool) -> Seq
     return results
 
 
-def _lower_as_callback(context: Any, *operands: Any, piece: Piece, x64: bool) -> Sequence[Any]:
+def _lower_as_callback(
+    context: _Context, *operands: _Value, piece: Piece, x64: bool
+) -> Sequence[_Value]:
     """On another device, JAX brings the operands to the host and takes the results back."""
     token, theirs = _token(context), context.avals_out
-    executable_of(piece.program)  # compiled now, so that a mistake shows while JAX lowers
+    compiled = piece.run  # now, so that an error shows while JAX lowers
 
     def run(*values: np.ndarray) -> tuple[np.ndarray, ...]:
-        pairs = zip(values, map(word_type, piece.input_types), strict=True)
-        results = run_on_arrays(
-            piece.program, [_same_bytes(np.asarray(x), type) for x, type in pairs]
-        )
+        results = compiled(list(map(_same_bytes, values, piece.input_types)))
         return tuple(map(_same_bytes, results, theirs))
 
     results, after, _ = mlir.emit_python_callback(
@@ -162,8 +173,8 @@ def _lower_as_callback(context: Any, *operands: Any, piece: Piece, x64: bool) ->
     return results
 
 
-def _same_bytes(values: np.ndarray, type: Any) -> np.ndarray:
-    return contiguous(values).reshape(-1).view(type.dtype).reshape(type.shape)
+def _same_bytes(values: np.ndarray, type: ShapedArray | jax.core.ShapedArray) -> np.ndarray:
+    return np.ascontiguousarray(values).reshape(-1).view(type.dtype).reshape(type.shape)
 
 
 ad.primitive_jvps[call_p] = _jvp

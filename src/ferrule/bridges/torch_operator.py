@@ -4,16 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
-from ferrule.bridges.pieces import Piece
-from ferrule.bridges.private import private
-from ferrule.bridges.tickets import run_on_arrays
-from ferrule.jitting.runner import contiguous
-from ferrule.primitives.opaque import word_type
+from ferrule.extend.embedding import Piece, private_function
 
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
 _TORCH_DTYPES = {
@@ -21,7 +16,7 @@ _TORCH_DTYPES = {
 }
 NUMPY_DTYPES = {theirs: ours for ours, theirs in _TORCH_DTYPES.items()}
 
-_is_intercepted = private("torch._C:_len_torch_dispatch_stack", otherwise=True)
+_is_intercepted = private_function("torch._C:_len_torch_dispatch_stack", otherwise=True)
 
 # A compiled graph names its pieces by key, and may outlive everything else that holds them.
 _pieces: dict[str, Piece] = {}
@@ -38,15 +33,15 @@ def run(piece: Piece, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 def _compute(piece: Piece, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     results = _empty_results(piece)
     views = [x.numpy() for x in results]
-    run_on_arrays(piece.program, [contiguous(x.numpy(force=True)) for x in tensors], (), views)
-    # A Python object that is kept for the backward pass lives as long as the view of its ticket.
+    piece.run([x.numpy(force=True) for x in tensors], views)
+    # A Python object that is kept for the backward pass lives as long as the view of its handle.
     for place in piece.saved(range(len(views))):
         results[place] = torch.from_numpy(views[place])
     return results
 
 
 def _empty_results(piece: Piece) -> list[torch.Tensor]:
-    types: Sequence[Any] = list(map(word_type, piece.output_types))
+    types = piece.output_types
     return [torch.empty(t.shape, dtype=_TORCH_DTYPES[t.dtype], device="cpu") for t in types]
 
 
@@ -58,7 +53,7 @@ def _key(piece: Piece) -> str:
     return piece.derived["torch key"]
 
 
-def _define_operator(name: str) -> Any:
+def _define_operator(name: str) -> torch.library.CustomOpDef:
     def compute(tensors: list[torch.Tensor], key: str) -> list[torch.Tensor]:
         return _compute(_pieces[key], tensors)
 

@@ -10,58 +10,60 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._pytree import tree_map
 
+T = TypeVar("T")
+
 # Dynamo guards a string by its value, and a function only by its code, which closures share.
-_functions: weakref.WeakValueDictionary[str, Callable[..., Any]] = weakref.WeakValueDictionary()
+_functions: weakref.WeakValueDictionary[str, Callable[..., object]] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 # A recorded call cannot take or give None, so an empty tree with this key stands in.
 _NONE = "ferrule's None"
 
 
-def register_function(call: Callable[..., Any]) -> str:
+def register_function(call: Callable[..., object]) -> str:
     key = str(next(_numbers))
     _functions[key] = call
     return key
 
 
-def record_call(key: str, args: Any, kwargs: Any) -> Any:
+def record_call(key: str, args: object, kwargs: object) -> Any:
     """Dynamo traces this, and no further."""
     return _shown(torch._dynamo.nonstrict_trace(_recorded)(key, _hidden((args, kwargs))))
 
 
-def _recorded(key: str, arguments: Any) -> Any:
-    return _hidden(unseen(_functions[key], *tree_map(_specialised, _shown(arguments))))
+def _recorded(key: str, arguments: object) -> Any:
+    return _hidden(without_dynamo(_functions[key], *tree_map(_specialised, _shown(arguments))))
 
 
-def _hidden(tree: Any) -> Any:
+def _hidden(tree: object) -> Any:
     return tree_map(lambda leaf: {_NONE: ()} if leaf is None else leaf, tree)
 
 
-def _shown(tree: Any) -> Any:
+def _shown(tree: object) -> Any:
     return tree_map(lambda leaf: None if _is_hidden(leaf) else leaf, tree, is_leaf=_is_hidden)
 
 
-def _is_hidden(node: Any) -> bool:
+def _is_hidden(node: object) -> bool:
     return isinstance(node, dict) and _NONE in node
 
 
-def _specialised(leaf: Any) -> Any:
+def _specialised(leaf: object) -> Any:
     if isinstance(leaf, torch.SymInt):
         return int(leaf)
     return float(leaf) if isinstance(leaf, torch.SymFloat) else leaf
 
 
-def unseen(call: Callable[..., Any], *arguments: Any) -> Any:
+def without_dynamo(call: Callable[..., T], *arguments: object) -> T:
     """Where Dynamo has given up on a caller, it still tries each function that is called."""
     if "torch._dynamo" not in sys.modules:  # it takes seconds to import
         return call(*arguments)
-    return _call_unseen(call, *arguments)
+    return _call_disabled(call, *arguments)
 
 
 @torch._disable_dynamo
-def _call_unseen(call: Callable[..., Any], *arguments: Any) -> Any:
+def _call_disabled(call: Callable[..., T], *arguments: object) -> T:
     return call(*arguments)

@@ -3,6 +3,8 @@
 `ferrule.mpi`, `foreign`, `science`, `bridges` and `interpreters` use nothing else.
 """
 
+from typing import TYPE_CHECKING
+
 from ferrule.arguments import function_name, require_callable
 from ferrule.core.dims import Dim, Size
 from ferrule.core.primitive import Axes, Operands, Params, Tangents
@@ -15,6 +17,7 @@ from ferrule.extend.signatures import Signature
 from ferrule.interpreting.interpreter import Interpreter
 from ferrule.interpreting.markers import Marker
 from ferrule.interpreting.notes import Noted
+from ferrule.system.loading import load as load_module
 
 __all__ = [
     "Axes",
@@ -36,10 +39,22 @@ __all__ = [
     "at_source",
     "current_source",
     "def_leading_batch",
+    "embedding",
     "function_name",
     "llvm",
+    "load_module",
     "native",
     "require_callable",
     "require_size",
     "tie",
 ]
+
+if TYPE_CHECKING:
+    from ferrule.extend import embedding
+else:
+
+    def __getattr__(name: str) -> object:
+        """`embedding` imports both back ends, so it is loaded only when it is asked for."""
+        if name != "embedding":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return load_module("ferrule.extend.embedding")

@@ -5,10 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import scipy.special
+from pytensor.graph.basic import Apply
+from pytensor.graph.op import Op
 
 import ferrule
 from ferrule import lax, nn
@@ -16,18 +19,20 @@ from ferrule import numpy as xp
 from ferrule.bridges.pytensor.graph import Graph
 from ferrule.bridges.pytensor.rules import Translation, builder, class_names, unsupported
 from ferrule.bridges.pytensor.shapes import broadcast_shape
-from ferrule.bridges.pytensor.values import cast, is_known
+from ferrule.bridges.pytensor.values import Value, cast, is_known
 from ferrule.scipy import special
 
 # Beyond this, repeated multiplication loses more accuracy than `power` does.
 _HIGHEST_MULTIPLIED_POWER = 8
+# The step of a `ScalarLoop`, and its state.
+_Carry = tuple[Value, list[Value]]
 
 
 @builder("Elemwise")
-def _elemwise(node: Any) -> Translation:
+def _elemwise(node: Apply) -> Translation:
     function = _scalar_function(node.op.scalar_op, node)
 
-    def translation(*operands: Any) -> list[Any]:
+    def translation(*operands: Value) -> list[Value]:
         shape = broadcast_shape(node, operands, node.outputs[0].ndim)
         # A constant with axes of 1 is a scalar, which compiled code keeps in a register.
         results = function(*(x.reshape(()) if is_known(x) and x.size == 1 else x for x in operands))
@@ -37,11 +42,11 @@ def _elemwise(node: Any) -> Translation:
 
 
 @builder("ScalarOp")
-def _scalar(node: Any) -> Translation:
+def _scalar(node: Apply) -> Translation:
     return _scalar_function(node.op, node)
 
 
-def _scalar_function(op: Any, node: Any) -> Callable[..., list[Any]]:
+def _scalar_function(op: Op, node: Apply) -> Callable[..., list[Any]]:
     for name in class_names(op):
         if name == "Composite":
             return Graph(op.fgraph.inputs, op.fgraph.outputs)
@@ -55,26 +60,27 @@ def _scalar_function(op: Any, node: Any) -> Callable[..., list[Any]]:
     raise unsupported(op, node)
 
 
-def _apply(function: Callable[..., Any], dtype: str | None, *operands: Any) -> list[Any]:
+def _apply(function: Callable[..., Any], dtype: str | None, *operands: Value) -> list[Value]:
     return [function(*(cast(x, dtype or x.dtype) for x in operands))]
 
 
-def _loop(body: Graph, is_while: bool, steps: Any, *operands: Any) -> list[Any]:
+def _loop(body: Graph, is_while: bool, steps: Value, *operands: Value) -> list[Value]:
     """All elements step together, and one that has finished keeps its state."""
     shape = np.broadcast_shapes(*map(np.shape, (steps, *operands)))
     count = len(body.outputs) - is_while
     start = [xp.broadcast_to(x, shape) for x in (*operands[:count], *[False] * is_while)]
 
-    def running(carry: tuple[Any, list[Any]]) -> Any:
+    def running(carry: _Carry) -> Value:
         step, state = carry
         return (step < steps) & ~state[-1] if is_while else step < steps
 
-    def advance(carry: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
+    def advance(carry: _Carry) -> _Carry:
         step, state = carry
         updated = zip(body(*state[:count], *operands[count:]), state, strict=True)
         return step + 1, [xp.where(running(carry), cast(y, x.dtype), x) for y, x in updated]
 
-    return lax.while_loop(lambda carry: xp.any(running(carry)), advance, (np.int64(0), start))[1]
+    first: _Carry = np.zeros((), np.int64), list(start)
+    return lax.while_loop(lambda carry: xp.any(running(carry)), advance, first)[1]
 
 
 def _chained(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -84,7 +90,7 @@ def _chained(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 def _from_scipy(name: str) -> Callable[..., Any]:
     """For the few functions that `ferrule.scipy.special` lacks."""
 
-    def function(*operands: Any) -> Any:
+    def function(*operands: Value) -> Value:
         arrays = xp.broadcast_arrays(*operands)
         return ferrule.pure_callback(
             lambda *values: getattr(scipy.special, name)(*values).astype(values[0].dtype),
@@ -96,21 +102,21 @@ def _from_scipy(name: str) -> Callable[..., Any]:
     return function
 
 
-def _power(x: Any, y: Any) -> Any:
+def _power(x: Value, y: Value) -> Value:
     if is_known(y) and not y.shape and y in range(2, _HIGHEST_MULTIPLIED_POWER + 1):
         return lax.integer_pow(x, int(y.real))
     return xp.power(x, y)
 
 
-def _polygamma(order: Any, x: Any) -> Any:
+def _polygamma(order: Value, x: Value) -> Value:
     return special.polygamma(int(order) if is_known(order) and not order.shape else order, x)
 
 
-def _log1mexp(x: Any) -> Any:
+def _log1mexp(x: Value) -> Value:
     return xp.where(x < -math.log(2), xp.log1p(-xp.exp(x)), xp.log(-xp.expm1(x)))
 
 
-def _named(module: Any, classes: str) -> dict[str, Callable[..., Any]]:
+def _named(module: ModuleType, classes: str) -> dict[str, Callable[..., Any]]:
     """For classes that are called as their functions are, but for capitals."""
     return {name: getattr(module, name.lower()) for name in classes.split()}
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import pickle
-from typing import Any
 
 import numpy as np
+from pytensor.graph.basic import Variable
 from pytensor.tensor.random.type import RandomType
 
 # A pickled state varies in length with the integers in it, by well under this many bytes.
 _SLACK = 128
 
 
-def is_generator(variable: Any) -> bool:
+def is_generator(variable: Variable) -> bool:
     return isinstance(variable.type, RandomType)
 
 
@@ -24,7 +24,7 @@ def pack(generator: np.random.Generator, length: int | None = None) -> np.ndarra
     return np.frombuffer(state.ljust(length, b"\0"), np.uint8)
 
 
-def unpack(packed: Any, reused: np.random.Generator | None = None) -> np.random.Generator:
+def unpack(packed: np.ndarray, reused: np.random.Generator | None = None) -> np.random.Generator:
     """A generator in the state that `pack` saved: `reused` itself, if that is of the right kind."""
     content = packed.tobytes()
     kind, state = pickle.loads(content)

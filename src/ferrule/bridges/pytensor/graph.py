@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from pytensor.graph.basic import Constant
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
 
 from ferrule import lax
 from ferrule import numpy as xp
 from ferrule.bridges.pytensor.performing import is_numeric, performer
 from ferrule.bridges.pytensor.rules import class_names, origin, source_of, translate, unsupported
-from ferrule.bridges.pytensor.values import Unknown, cast, enclosed, is_known, measured
-from ferrule.core.source import at_source
+from ferrule.bridges.pytensor.values import Unknown, Value, cast, enclosed, is_known, measured
+from ferrule.extend import at_source
 
-Values = dict[Any, Any]
+Values = dict[Variable, Any]
 
 # A larger array is cheaper to compute inside a loop than to keep as a constant.
 _LARGEST_FOLDED = 64
@@ -32,13 +32,13 @@ class Graph:
     Making one raises `NotImplementedError` if an operation has no rule.
     """
 
-    def __init__(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
         self.inputs, self.outputs = list(inputs), list(outputs)
         self._nodes = list(toposort(self.outputs, blockers=self.inputs))
         self._choices = {node for node in self._nodes if "IfElse" in class_names(node.op)}
         self._translations = {n: translate(n) for n in self._nodes if n not in self._choices}
         # For each variable, the nodes that it needs whichever branches are taken, a bit for each.
-        self._needs: dict[Any, int] = {}
+        self._needs: dict[Variable, int] = {}
         for position, node in enumerate(self._nodes):
             if any("Sparse" in type(v.type).__name__ for v in (*node.inputs, *node.outputs)):
                 raise unsupported(node.op, node)
@@ -49,13 +49,13 @@ class Graph:
                 needs = self._needed_by(node.inputs)
             self._needs.update(dict.fromkeys(node.outputs, needs | 1 << position))
 
-    def __call__(self, *operands: Any) -> list[Any]:
+    def __call__(self, *operands: Value) -> list[Value]:
         return self._evaluate(self.outputs, dict(zip(self.inputs, operands, strict=True)))
 
-    def _needed_by(self, variables: Iterable[Any]) -> int:
+    def _needed_by(self, variables: Iterable[Variable]) -> int:
         return functools.reduce(operator.or_, (self._needs.get(v, 0) for v in variables), 0)
 
-    def _evaluate(self, wanted: Sequence[Any], values: Values) -> list[Any]:
+    def _evaluate(self, wanted: Sequence[Variable], values: Values) -> list[Value]:
         needed = self._needed_by(wanted)
         for position, node in enumerate(self._nodes):
             if not needed >> position & 1 or node.outputs[0] in values:
@@ -74,7 +74,7 @@ class Graph:
                 values[variable] = cast(result, variable.dtype) if is_numeric(variable) else result
         return [_value_of(variable, values) for variable in wanted]
 
-    def _apply(self, node: Any, values: Values) -> Sequence[Any]:
+    def _apply(self, node: Apply, values: Values) -> Sequence[Any]:
         if node in self._choices:
             return self._choose(node, values)
         operands = [_value_of(variable, values) for variable in node.inputs]
@@ -85,11 +85,11 @@ class Graph:
         results = self._translations[node](*operands)
         return results if isinstance(results, (list, tuple)) else [results]
 
-    def _choose(self, node: Any, values: Values) -> Sequence[Any]:
+    def _choose(self, node: Apply, values: Values) -> Sequence[Any]:
         """`IfElse`, which computes nothing that only the other branch needs."""
         condition, branches = _value_of(node.inputs[0], values), _branches(node)
 
-        def branch(variables: Sequence[Any]) -> Any:
+        def branch(variables: Sequence[Variable]) -> Callable[[], list[Value]]:
             return lambda: list(map(xp.asarray, self._evaluate(variables, dict(values))))
 
         if not is_known(condition):
@@ -103,7 +103,9 @@ class Graph:
                 pass
         return self._evaluate(branches[0 if measured(condition) else 1], values)
 
-    def _inputs_behind(self, sources: Sequence[Any], node: Any, values: Values) -> list[Any]:
+    def _inputs_behind(
+        self, sources: Sequence[Value | None], node: Apply, values: Values
+    ) -> list[Value | None]:
         """The traced inputs on whose values `sources` depend, which `node` was asking about."""
         variables = {id(value): variable for variable, value in values.items()}
         if all(id(source) in variables for source in sources):
@@ -125,20 +127,20 @@ class Graph:
         return found
 
 
-def _branches(node: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+def _branches(node: Apply) -> tuple[Sequence[Variable], Sequence[Variable]]:
     middle = 1 + len(node.outputs)
     return node.inputs[1:middle], node.inputs[middle:]
 
 
-def _value_of(variable: Any, values: Values) -> Any:
+def _value_of(variable: Variable, values: Values) -> Value:
     return variable.data if isinstance(variable, Constant) else values[variable]
 
 
-def _is_small_constant(value: Any) -> bool:
+def _is_small_constant(value: Value) -> bool:
     return is_known(value) and np.size(value) <= _LARGEST_FOLDED
 
 
-def _may_fold(node: Any, operands: Sequence[Any]) -> bool:
+def _may_fold(node: Apply, operands: Sequence[Value]) -> bool:
     names = class_names(node.op)
     if "ScalarOp" in names and any(map(np.ndim, operands)):
         return False  # Inside a `Composite`, arrays stand in for scalars.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
+from pytensor.graph.basic import Apply
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor import as_tensor_variable
 from pytensor.tensor.exceptions import ShapeError
@@ -17,7 +17,7 @@ from ferrule.bridges.pytensor.generators import is_generator, pack
 from ferrule.bridges.pytensor.graph import Graph
 from ferrule.bridges.pytensor.performing import is_numeric, performer
 from ferrule.bridges.pytensor.rules import Translation, builder
-from ferrule.bridges.pytensor.values import Unknown, enclosed, known, known_shape, measured
+from ferrule.bridges.pytensor.values import Unknown, Value, enclosed, known, known_shape, measured
 
 Shape = tuple[int, ...]
 
@@ -27,17 +27,17 @@ Shape = tuple[int, ...]
     *("Eig", "EighGrad", "EigvalshGrad", "Fourier", "Convolve2d", "Unique", "ScipyWrapperOp"),
     *("SplineWrapper", "DifferentialEquation", "_PolyaGammaLogDistFunc"),
 )
-def on_host(node: Any, infer: bool = True) -> Translation:
+def on_host(node: Apply, infer: bool = True) -> Translation:
     """Without `infer`, or where PyTensor cannot infer shapes, the node first runs to show them."""
     prepared = functools.cache(lambda: performer(node))
 
-    def perform(*operands: Any) -> list[np.ndarray]:
+    def perform(*operands: np.ndarray) -> list[np.ndarray]:
         return [
             pack(result) if is_generator(variable) else np.asarray(result, variable.dtype)
             for variable, result in zip(node.outputs, prepared()(*operands), strict=True)
         ]
 
-    def translation(*operands: Any) -> list[Any]:
+    def translation(*operands: Value) -> list[Value]:
         shapes = inferred_shapes(node, operands) if infer else None
         shapes = shapes or _observed_shapes(node, perform, operands)
         dtypes = [np.uint8 if is_generator(v) else v.dtype for v in node.outputs]
@@ -47,7 +47,7 @@ def on_host(node: Any, infer: bool = True) -> Translation:
     return translation
 
 
-def inferred_shapes(node: Any, operands: Sequence[Any]) -> list[Shape] | None:
+def inferred_shapes(node: Apply, operands: Sequence[Value]) -> list[Shape] | None:
     """The shapes of the node's numeric results, if PyTensor can tell them without running it."""
     outputs = list(filter(is_numeric, node.outputs))
     if all(None not in variable.type.shape for variable in outputs):
@@ -72,11 +72,11 @@ def inferred_shapes(node: Any, operands: Sequence[Any]) -> list[Shape] | None:
 
 
 def _observed_shapes(
-    node: Any, perform: Callable[..., Any], operands: Sequence[Any]
+    node: Apply, perform: Callable[..., list[np.ndarray]], operands: Sequence[Value]
 ) -> list[Shape]:
     ranks = [1 if is_generator(variable) else variable.ndim for variable in node.outputs]
 
-    def sizes(*operands: Any) -> np.ndarray:
+    def sizes(*operands: np.ndarray) -> np.ndarray:
         return np.array([size for result in perform(*operands) for size in result.shape], np.int64)
 
     flat = ferrule.pure_callback(sizes, ferrule.ShapeDtypeStruct((sum(ranks),), int), *operands)
@@ -89,8 +89,8 @@ def _split(sizes: Shape, ranks: Sequence[int]) -> list[Shape]:
 
 
 def repeated(
-    trace: Translation, otherwise: Translation, operands: Sequence[Any], fixed: Sequence[bool]
-) -> Any:
+    trace: Translation, otherwise: Translation, operands: Sequence[Value], fixed: Sequence[bool]
+) -> list[Value]:
     """`trace(*operands)`, for a loop or a batch, whose body is traced once for all its repeats.
 
     Shapes in the body may depend on the `fixed` operands. If they change from one repeat to the

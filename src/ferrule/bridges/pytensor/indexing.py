@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
+from pytensor.graph.basic import Apply
+from pytensor.graph.op import Op
 
-from ferrule import lax
+from ferrule import Array, lax
 from ferrule import numpy as xp
 from ferrule.bridges.pytensor.rules import rule
 from ferrule.bridges.pytensor.shapes import refuse_undeclared_broadcast
 from ferrule.bridges.pytensor.values import (
+    Value,
     WrongGuess,
     cast,
     current_trace,
@@ -20,18 +23,21 @@ from ferrule.bridges.pytensor.values import (
     measured,
     require,
 )
+from ferrule.extend import Size
 
 # A slice at a traced place: its axis, start and length.
-Window = tuple[int, Any, int]
+Window = tuple[int, Value, int]
+# A part of an index. The bounds of a slice are values too.
+Entry = Value | slice | None
 
 
 @rule("MakeSlice")
-def _slice(node: Any, start: Any, stop: Any, step: Any) -> slice:
+def _slice(node: Apply, start: Value, stop: Value, step: Value) -> slice:
     return slice(start, stop, step)
 
 
 @rule("Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1")
-def _read(node: Any, x: Any, *operands: Any) -> Any:
+def _read(node: Apply, x: Value, *operands: Value) -> Value:
     index, windows = _settled(x.shape, _index(node.op, operands))
     for axis, start, length in windows:
         x = lax.dynamic_slice_in_dim(x, start, length, axis)
@@ -39,7 +45,7 @@ def _read(node: Any, x: Any, *operands: Any) -> Any:
 
 
 @rule("IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1")
-def _write(node: Any, x: Any, y: Any, *operands: Any) -> Any:
+def _write(node: Apply, x: Value, y: Value, *operands: Value) -> Value:
     op, x, y = node.op, xp.asarray(x), cast(y, x.dtype)
     entries = _index(op, operands)
     if (mask := _lone_mask(x, y, entries)) is not None:
@@ -49,7 +55,7 @@ def _write(node: Any, x: Any, y: Any, *operands: Any) -> Any:
         target = (len(index[0]), *x.shape[1:])
         refuse_undeclared_broadcast(node.inputs[1].type.shape, y.shape, target)
 
-    def updated(x: Any, windows: Sequence[Window]) -> Any:
+    def updated(x: Array, windows: Sequence[Window]) -> Array:
         if windows:
             axis, start, length = windows[0]
             part = updated(lax.dynamic_slice_in_dim(x, start, length, axis), windows[1:])
@@ -63,13 +69,13 @@ def _write(node: Any, x: Any, y: Any, *operands: Any) -> Any:
     return updated(x, windows)
 
 
-def _index(op: Any, operands: Sequence[Any]) -> list[Any]:
+def _index(op: Op, operands: Sequence[Value]) -> list[Entry]:
     """The index as NumPy would take it. `idx_list` has a mark for each operand, in order."""
     if not hasattr(op, "idx_list"):
         return list(operands)
     remaining = iter(operands)
 
-    def filled(entry: Any) -> Any:
+    def filled(entry: object) -> Entry:
         if isinstance(entry, slice):
             return slice(filled(entry.start), filled(entry.stop), filled(entry.step))
         if entry is None:
@@ -79,18 +85,18 @@ def _index(op: Any, operands: Sequence[Any]) -> list[Any]:
     return list(map(filled, op.idx_list))
 
 
-def _is_mask(entry: Any) -> bool:
+def _is_mask(entry: Entry) -> TypeGuard[Value]:
     return getattr(entry, "dtype", None) == np.bool_
 
 
-def _with_axes(entries: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+def _with_axes(entries: Sequence[Entry]) -> Iterator[tuple[int, Entry]]:
     axis = 0
     for entry in entries:
         yield axis, entry
         axis += 0 if entry is None else entry.ndim if _is_mask(entry) else 1
 
 
-def _lone_mask(x: Any, y: Any, entries: Sequence[Any]) -> Any:
+def _lone_mask(x: Value, y: Value, entries: Sequence[Entry]) -> Value | None:
     """A mask to choose with, if it is the whole index and every hit gets the same values."""
     masks = [(axis, entry) for axis, entry in _with_axes(entries) if _is_mask(entry)]
     whole = sum(isinstance(e, slice) and is_known(e) and e == slice(None) for e in entries)
@@ -104,7 +110,7 @@ def _lone_mask(x: Any, y: Any, entries: Sequence[Any]) -> Any:
     return mask.reshape(mask.shape + (1,) * trailing)
 
 
-def _check_mask(shape: Sequence[int], axis: int, mask: Any) -> None:
+def _check_mask(shape: Sequence[Size], axis: int, mask: Value) -> None:
     if mask.shape != tuple(shape[axis : axis + mask.ndim]):
         raise IndexError(
             f"a boolean index of shape {mask.shape} does not match an array of shape {shape} "
@@ -112,7 +118,9 @@ def _check_mask(shape: Sequence[int], axis: int, mask: Any) -> None:
         )
 
 
-def _settled(shape: Sequence[int], entries: Sequence[Any]) -> tuple[tuple[Any, ...], list[Window]]:
+def _settled(
+    shape: Sequence[Size], entries: Sequence[Entry]
+) -> tuple[tuple[Any, ...], list[Window]]:
     """An index whose result has a known shape, to apply to the windows."""
     index: list[Any] = []
     windows = []
@@ -126,7 +134,7 @@ def _settled(shape: Sequence[int], entries: Sequence[Any]) -> tuple[tuple[Any, .
                 index.append(slice(None))
         elif _is_mask(entry):
             _check_mask(shape, axis, entry)
-            index += _nonzero(None, entry) if entry.ndim else [bool(measured(entry))]
+            index += _positions(entry) if entry.ndim else [bool(measured(entry))]
         elif entry is None:
             index.append(None)
         else:
@@ -134,7 +142,7 @@ def _settled(shape: Sequence[int], entries: Sequence[Any]) -> tuple[tuple[Any, .
     return tuple(index), windows
 
 
-def _window(size: int, start: Any, stop: Any) -> tuple[Any, int]:
+def _window(size: Size, start: Value, stop: Value) -> tuple[Any, int]:
     """Where `start:stop` begins, and its length: only that needs a compilation of its own."""
     start, stop = cast(start, int), cast(stop, int)
     trace = current_trace.get()
@@ -152,14 +160,18 @@ def _window(size: int, start: Any, stop: Any) -> tuple[Any, int]:
 
 
 @rule("Nonzero")
-def _nonzero(node: Any, x: Any) -> list[Any]:
+def _nonzero(node: Apply, x: Value) -> list[Value]:
+    return _positions(x)
+
+
+def _positions(x: Value) -> list[Value]:
     if is_known(x):
         return list(np.nonzero(x))
     return list(xp.nonzero(x, size=int(measured(xp.count_nonzero(x)))))
 
 
 @rule("Choose")
-def _choose(node: Any, index: Any, choices: Any) -> Any:
+def _choose(node: Apply, index: Value, choices: Value) -> Value:
     mode = node.op.mode
     if mode == "raise":
         valid = (index >= 0) & (index < len(choices))
@@ -168,13 +180,13 @@ def _choose(node: Any, index: Any, choices: Any) -> Any:
 
 
 @rule("PermuteRowElements")
-def _permute_rows(node: Any, x: Any, order: Any) -> Any:
+def _permute_rows(node: Apply, x: Value, order: Value) -> Value:
     x, order = xp.broadcast_arrays(x, order)
     return xp.take_along_axis(x, xp.argsort(order) if node.op.inverse else order, -1)
 
 
 @rule("UnravelIndex")
-def _unravel(node: Any, index: Any, sizes: Any) -> list[Any]:
+def _unravel(node: Apply, index: Value, sizes: Value) -> list[Value]:
     valid = (index >= 0) & (index < sizes.prod())
     require(valid, lambda: ValueError("an index is out of bounds for unravel_index."))
     strides = _strides(sizes, node.op.order)
@@ -182,9 +194,9 @@ def _unravel(node: Any, index: Any, sizes: Any) -> list[Any]:
 
 
 @rule("RavelMultiIndex")
-def _ravel(node: Any, *operands: Any) -> Any:
+def _ravel(node: Apply, *operands: Value) -> Value | int:
     *indices, sizes = operands
-    total = 0
+    total: Value | int = 0
     for index, size, stride in zip(indices, sizes, _strides(sizes, node.op.order), strict=True):
         if node.op.mode == "raise":
             valid = (index >= 0) & (index < size)
@@ -193,6 +205,6 @@ def _ravel(node: Any, *operands: Any) -> Any:
     return total
 
 
-def _strides(sizes: Any, order: str) -> list[Any]:
+def _strides(sizes: Value, order: str) -> list[Value]:
     sizes = cast(sizes, int)
     return [(sizes[i + 1 :] if order == "C" else sizes[:i]).prod() for i in range(len(sizes))]

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import pytensor
 from pytensor.compile.mode import Mode
+from pytensor.graph.basic import Variable
+from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.link.basic import Container, PerformLinker
 from pytensor.link.utils import map_storage
@@ -16,7 +19,7 @@ from ferrule.bridges.pytensor.generators import is_generator, pack, unpack
 from ferrule.bridges.pytensor.graph import Graph
 from ferrule.bridges.pytensor.performing import is_numeric
 from ferrule.bridges.pytensor.specialising import Specialiser
-from ferrule.core.source import treat_as_library
+from ferrule.extend.embedding import treat_as_library
 
 treat_as_library(pytensor)
 
@@ -29,7 +32,7 @@ def pytensor_mode() -> Mode:
 
 
 class FerruleLinker(PerformLinker):
-    # The second keeps of a `Scan` only the steps that are read, with no spare row to write in.
+    # The last two make a `Scan` store only the steps that are read, without an extra row.
     required_rewrites = (
         "minimum_compile",
         "scan_reduce_trace_no_prealloc",
@@ -50,9 +53,12 @@ class FerruleLinker(PerformLinker):
         return "FerruleLinker()"
 
     def make_all(
-        self, input_storage: Any = None, output_storage: Any = None, storage_map: Any = None
+        self,
+        input_storage: list[Cell] | None = None,
+        output_storage: list[Cell] | None = None,
+        storage_map: dict[Variable, Cell] | None = None,
     ) -> Any:
-        fgraph: Any = self.fgraph
+        fgraph: FunctionGraph = self.fgraph
         nodes = self.schedule(fgraph)
         inputs, outputs, storage_map = map_storage(
             fgraph, nodes, input_storage, output_storage, storage_map
@@ -68,7 +74,9 @@ class FerruleLinker(PerformLinker):
         )
 
 
-def _thunk(fgraph: Any, inputs: Sequence[Cell], outputs: Sequence[Cell]) -> Callable[[], Any]:
+def _thunk(
+    fgraph: FunctionGraph, inputs: Sequence[Cell], outputs: Sequence[Cell]
+) -> Callable[[], Any]:
     """Runs the graph on what is in the cells of its inputs, and fills those of its outputs."""
     used = {v: cell for v, cell in zip(fgraph.inputs, inputs, strict=True) if fgraph.clients[v]}
     run = Specialiser(Graph(list(used), fgraph.outputs))
@@ -88,7 +96,7 @@ def _thunk(fgraph: Any, inputs: Sequence[Cell], outputs: Sequence[Cell]) -> Call
         operands = [cell[0] for cell in cells]
         for position in generators:
             operands[position] = pack(operands[position])
-        results = run(operands)
+        results: list[Any] = run(operands)
         for position, (cell, convert) in destinations:
             cell[0] = results[position] = convert(results[position])
         return results
@@ -96,7 +104,7 @@ def _thunk(fgraph: Any, inputs: Sequence[Cell], outputs: Sequence[Cell]) -> Call
     return thunk
 
 
-def _converter(variable: Any, updated: Cell) -> Callable[[Any], Any]:
+def _converter(variable: Variable, updated: Cell) -> Callable[[np.ndarray], object]:
     """Makes a result the caller's own, to keep or to write to. A generator advances in place."""
     if is_generator(variable):
         return lambda packed: unpack(packed, updated[0])

@@ -5,27 +5,29 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from pytensor.graph.basic import Apply
 
 import ferrule
 from ferrule.bridges.pytensor.generators import pack, unpack
 from ferrule.bridges.pytensor.host import inferred_shapes, on_host
 from ferrule.bridges.pytensor.rules import Translation, builder
-from ferrule.bridges.pytensor.values import known_shape
+from ferrule.bridges.pytensor.values import Value, known_shape
 
 builder("DefaultGeneratorMakerOp")(lambda node: on_host(node, infer=False))
 
 
 @builder("RandomVariable")
-def _random_variable(node: Any) -> Translation:
+def _random_variable(node: Apply) -> Translation:
     dtype = node.outputs[1].dtype
     generator = None  # Making one takes longer than most draws.
 
-    def translation(state: Any, size: Any, *parameters: Any) -> list[Any]:
-        size = None if size is None else known_shape(size)
+    def translation(state: Value, given: Value | None, *parameters: Value) -> list[Value]:
+        size = None if given is None else known_shape(given)
         given = None if size is None else np.array(size, np.int64)
-        shapes = inferred_shapes(node, [state, given, *parameters])
+        operands: list[Any] = [state, given, *parameters]
+        shapes = inferred_shapes(node, operands)
         if shapes is None:
-            return on_host(node, infer=False)(state, given, *parameters)
+            return on_host(node, infer=False)(*operands)
 
         def draw(state: np.ndarray, *parameters: np.ndarray) -> list[np.ndarray]:
             nonlocal generator

@@ -8,15 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from pytensor.graph.basic import Apply
 
 from ferrule import numpy as xp
 from ferrule.bridges.pytensor.rules import Translation, builder, class_names, rule, unsupported
 from ferrule.bridges.pytensor.shapes import axis_and_rest
-from ferrule.bridges.pytensor.values import cast
+from ferrule.bridges.pytensor.values import Value, cast
 from ferrule.scipy import special
 
 
-def _product_without_zeros(x: Any, axis: Any) -> Any:
+def _product_without_zeros(x: Value, axis: tuple[int, ...] | None) -> Value:
     return xp.where(xp.any(x, axis), xp.prod(xp.where(x == 0, 1, x), axis), 0)
 
 
@@ -33,7 +34,7 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 
 
 @builder("CAReduce")
-def _reduction(node: Any) -> Translation:
+def _reduction(node: Apply) -> Translation:
     op, dtype = node.op, node.outputs[0].dtype
     names = [name for name in class_names(op.scalar_op) if name in _REDUCTIONS]
     if not names:
@@ -45,7 +46,7 @@ def _reduction(node: Any) -> Translation:
 
 
 @rule("Argmax")
-def _argmax(node: Any, x: Any) -> Any:
+def _argmax(node: Apply, x: Value) -> Value:
     axes = range(x.ndim) if node.op.axis is None else node.op.axis
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     shape = [*(x.shape[axis] for axis in kept), math.prod(x.shape[axis] for axis in axes)]
@@ -53,38 +54,38 @@ def _argmax(node: Any, x: Any) -> Any:
 
 
 @rule("CumOp")
-def _running(node: Any, x: Any) -> Any:
+def _running(node: Apply, x: Value) -> Value:
     return (xp.cumsum if node.op.mode == "add" else xp.cumprod)(x, node.op.axis)
 
 
 @rule("Softmax")
-def _softmax(node: Any, x: Any) -> Any:
+def _softmax(node: Apply, x: Value) -> Value:
     return special.softmax(x, node.op.axis)
 
 
 @rule("LogSoftmax")
-def _log_softmax(node: Any, x: Any) -> Any:
+def _log_softmax(node: Apply, x: Value) -> Value:
     return special.log_softmax(x, node.op.axis)
 
 
 @rule("SoftmaxGrad")
-def _softmax_gradient(node: Any, cotangent: Any, shares: Any) -> Any:
-    weighted = xp.multiply(cotangent, shares)
-    return weighted - xp.sum(weighted, node.op.axis, keepdims=True) * shares
+def _softmax_gradient(node: Apply, cotangent: Value, probabilities: Value) -> Value:
+    weighted = xp.multiply(cotangent, probabilities)
+    return weighted - xp.sum(weighted, node.op.axis, keepdims=True) * probabilities
 
 
 @rule("SortOp")
-def _sort(node: Any, *operands: Any) -> Any:
+def _sort(node: Apply, *operands: Value) -> Value:
     axis, (x,) = axis_and_rest(node, operands, 1)
     return xp.sort(x, axis)
 
 
 @rule("ArgSortOp")
-def _argsort(node: Any, *operands: Any) -> Any:
+def _argsort(node: Apply, *operands: Value) -> Value:
     axis, (x,) = axis_and_rest(node, operands, 1)
     return xp.argsort(x, axis)
 
 
 @rule("SearchsortedOp")
-def _search(node: Any, x: Any, values: Any, sorter: Any = None) -> Any:
+def _search(node: Apply, x: Value, values: Value, sorter: Value | None = None) -> Value:
     return xp.searchsorted(x, values, node.op.side, sorter)

@@ -9,11 +9,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from ferrule.core.source import Source
+from pytensor.graph.basic import Apply
+from pytensor.graph.op import Op
+
+from ferrule.extend import Source
 
 # From the values of a node's inputs to that of its output, or to a list for several.
 Translation = Callable[..., Any]
-Builder = Callable[[Any], Translation]
+Builder = Callable[[Apply], Translation]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -41,7 +44,7 @@ def rule(*names: str) -> Callable[[Translation], Translation]:
     return register
 
 
-def class_names(op: Any) -> list[str]:
+def class_names(op: Op) -> list[str]:
     """The classes whose rule would be right for `op`, nearest first."""
     names = []
     for cls in type(op).__mro__:
@@ -52,14 +55,14 @@ def class_names(op: Any) -> list[str]:
     return names
 
 
-def translate(node: Any) -> Translation:
+def translate(node: Apply) -> Translation:
     for name in class_names(node.op):
         if name in _BUILDERS:
             return _BUILDERS[name](node)
     raise unsupported(node.op, node)
 
 
-def unsupported(op: Any, node: Any) -> NotImplementedError:
+def unsupported(op: Op, node: Apply) -> NotImplementedError:
     name = type(op).__name__
     described = str(op) if name in str(op) else f"{name} ({op})"
     return NotImplementedError(
@@ -68,7 +71,7 @@ def unsupported(op: Any, node: Any) -> NotImplementedError:
     )
 
 
-def source_of(node: Any) -> Source | None:
+def source_of(node: Apply) -> Source | None:
     """The line that made `node`, if PyTensor has kept it."""
     stacks = getattr(node.outputs[0].tag, "trace", None)
     if not stacks or not stacks[0]:
@@ -77,5 +80,5 @@ def source_of(node: Any) -> Source | None:
     return Source(file, line)
 
 
-def origin(node: Any) -> str:
+def origin(node: Apply) -> str:
     return f" It comes from {source}." if (source := source_of(node)) else ""

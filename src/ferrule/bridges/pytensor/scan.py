@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from pytensor.graph.basic import Apply
 
 import ferrule
 from ferrule import lax
@@ -24,7 +25,10 @@ from ferrule.bridges.pytensor.graph import Graph
 from ferrule.bridges.pytensor.host import on_host, repeated
 from ferrule.bridges.pytensor.nesting import inner_graph
 from ferrule.bridges.pytensor.rules import Translation, builder
-from ferrule.bridges.pytensor.values import Unknown, cast, is_known, known, measured, require
+from ferrule.bridges.pytensor.values import Unknown, Value, cast, is_known, known, measured, require
+
+# For some of the records, by their numbers, a buffer.
+_Rings = dict[int, ferrule.Array]
 
 
 class _State(NamedTuple):
@@ -36,10 +40,14 @@ class _State(NamedTuple):
     untraced: list[Any]
 
 
+# What a loop that may stop early carries. The last part says whether it has stopped.
+_OpenCarry = tuple[_State, _Rings, Value | np.bool_]
+
+
 class _Loop:
     """A `Scan` with its operands. Its *records* are the mit-sot, sit-sot and nit-sot outputs."""
 
-    def __init__(self, node: Any, body: Graph, steps: Any, *operands: Any) -> None:
+    def __init__(self, node: Apply, body: Graph, steps: Value, *operands: Value) -> None:
         self.node, self.info, self.body, self.steps = node, node.op.info, body, steps
         info = self.info
         self.taps = info.mit_sot_in_slices + info.sit_sot_in_slices
@@ -51,7 +59,7 @@ class _Loop:
         pasts = [buffer[:depth] for buffer, depth in zip(self.buffers, self.depths, strict=False)]
         self.start = _State(np.int64(0), mit_mots, pasts, untraced)
 
-    def advance(self, state: _State, rows: Sequence[Any]) -> tuple[_State, list[Any], Any]:
+    def advance(self, state: _State, rows: Sequence[Value]) -> tuple[_State, list[Any], Any]:
         """The next state, a new value of each record, and whether to stop."""
         info = self.info
         mit_mots = list(zip(state.mit_mots, info.mit_mot_in_slices, strict=True))
@@ -77,7 +85,7 @@ class _Loop:
         stopped = xp.any(stop[0]) if stop else np.False_
         return _State(state.step + 1, buffers, pasts, untraced), new, stopped
 
-    def rings(self, wanted: Sequence[int]) -> dict[int, Any]:
+    def rings(self, wanted: Sequence[int]) -> _Rings:
         """The buffers of some records, holding only their past."""
         types: list[Any] = [ferrule.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in self.buffers]
         if any(record >= len(types) for record in wanted):
@@ -88,10 +96,10 @@ class _Loop:
                 rings[record] = rings[record].at[: len(past)].set(past)
         return rings
 
-    def rows(self, step: Any) -> list[Any]:
+    def rows(self, step: Value) -> list[Value]:
         return [_row(sequence, step) for sequence in self.sequences]
 
-    def recorded(self, rings: dict[int, Any], step: Any, new: Sequence[Any]) -> dict[int, Any]:
+    def recorded(self, rings: _Rings, step: Value, new: Sequence[Value]) -> _Rings:
         return {
             record: _with_row(ring, (step + self.depths[record]) % len(ring), new[record])
             if len(ring)
@@ -99,18 +107,20 @@ class _Loop:
             for record, ring in rings.items()
         }
 
-    def in_order(self, record: int, ring: Any, steps: Any) -> Any:
+    def in_order(self, record: int, ring: Value, steps: Value | int) -> Value:
         if len(ring) <= 1:
             return ring
         written = steps + self.depths[record]
         return xp.roll(ring, xp.where(written > len(ring), -written % len(ring), 0), 0)
 
-    def counted(self) -> list[Any]:
+    def counted(self) -> list[Value]:
         """The outputs, for a known number of steps."""
         steps, records = int(self.steps), range(len(self.lengths))
         short = [r for r in records if self.lengths[r] < steps]
 
-        def step(carry: Any, rows: Any) -> Any:
+        def step(
+            carry: tuple[_State, _Rings], rows: list[Value]
+        ) -> tuple[tuple[_State, _Rings], _Rings]:
             state, rings = carry
             following, new, _ = self.advance(state, rows)
             stacked = {record: new[record] for record in records if record not in rings}
@@ -126,32 +136,32 @@ class _Loop:
             outputs[record] = xp.concatenate([*past, stack, zeros])[max(-spare, 0) :]
         return [*state.mit_mots, *(outputs[record] for record in records), *state.untraced]
 
-    def open_ended(self) -> list[Any]:
+    def open_ended(self) -> list[Value]:
         """The outputs at their full lengths, and then the number of steps taken."""
 
-        def step(carry: Any) -> Any:
+        def step(carry: _OpenCarry) -> _OpenCarry:
             state, rings, _ = carry
             following, new, stopped = self.advance(state, self.rows(state.step))
             return following, self.recorded(rings, state.step, new), stopped
 
-        start = self.start, self.rings(range(len(self.lengths))), np.False_
+        start: _OpenCarry = self.start, self.rings(range(len(self.lengths))), np.False_
         state, rings, _ = lax.while_loop(lambda c: (c[0].step < self.steps) & ~c[2], step, start)
         records = [self.in_order(record, rings[record], state.step) for record in sorted(rings)]
         return [*state.mit_mots, *records, *state.untraced, state.step]
 
-    def shortened(self, outputs: Sequence[Any], taken: Any) -> list[Any]:
+    def shortened(self, outputs: Sequence[Value], steps: Value) -> list[Value]:
         """A loop that stops early gives no rows for the steps that it left out."""
         outputs = list(outputs)
         room = [length - depth for length, depth in zip(self.lengths, self.depths, strict=True)]
         if max(room, default=0) > 1:  # The first step is always taken.
-            taken = int(measured(xp.minimum(taken, max(room))))
+            taken = int(measured(xp.minimum(steps, max(room))))
             for record, length in enumerate(self.lengths):
                 if room[record] > taken:
                     position = self.info.n_mit_mot + record
                     outputs[position] = outputs[position][: max(length - self.steps + taken, 0)]
         return outputs
 
-    def without_steps(self) -> list[Any]:
+    def without_steps(self) -> list[Value]:
         first = self.info.n_mit_mot + len(self.buffers)
         empty = [
             np.zeros((0, *(size or 0 for size in variable.type.shape[1:])), variable.dtype)
@@ -161,12 +171,12 @@ class _Loop:
 
 
 @builder("Scan")
-def _scan(node: Any) -> Translation:
+def _scan(node: Apply) -> Translation:
     info, body, by_pytensor = node.op.info, inner_graph(node.op), on_host(node, infer=False)
     first_fixed = len(node.inputs) - info.n_non_seqs
     lengths = slice(first_fixed - info.n_nit_sot, first_fixed)
 
-    def translation(steps: Any, *rest: Any) -> list[Any]:
+    def translation(steps: Value, *rest: Value) -> list[Value]:
         # No shape depends on the steps of a loop whose buffers are all given, unless it may stop.
         steps = cast(known(steps) if info.n_nit_sot or info.as_while else steps, np.int64)
         operands = [steps, *rest]
@@ -186,18 +196,18 @@ def _scan(node: Any) -> Translation:
     return translation
 
 
-def _grouped(items: Sequence[Any], counts: Sequence[int]) -> list[list[Any]]:
+def _grouped(items: Sequence[Value], counts: Sequence[int]) -> list[list[Any]]:
     remaining = iter(items)
     return [list(itertools.islice(remaining, count)) for count in counts]
 
 
-def _row(x: Any, position: Any) -> Any:
+def _row(x: Value, position: Value) -> Value:
     return lax.dynamic_index_in_dim(x, position, keepdims=False)
 
 
-def _as_row_of(x: Any, value: Any) -> Any:
+def _as_row_of(x: Value, value: Value) -> Value:
     return xp.broadcast_to(cast(value, x.dtype), x.shape[1:])
 
 
-def _with_row(x: Any, position: Any, value: Any) -> Any:
+def _with_row(x: Value, position: Value, value: Value) -> ferrule.Array:
     return lax.dynamic_update_index_in_dim(x, _as_row_of(x, value), position, 0)

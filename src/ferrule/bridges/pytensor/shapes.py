@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from pytensor.graph.basic import Apply
 
 from ferrule import numpy as xp
 from ferrule.bridges.pytensor.rules import rule
-from ferrule.bridges.pytensor.values import cast, is_known, known, known_shape, measured, require
+from ferrule.bridges.pytensor.values import (
+    Value,
+    cast,
+    is_known,
+    known,
+    known_shape,
+    measured,
+    require,
+)
+from ferrule.extend import Size
 
 
-def broadcast_shape(node: Any, operands: Sequence[Any], rank: int) -> tuple[int, ...]:
+def broadcast_shape(node: Apply, operands: Sequence[Value], rank: int) -> tuple[int, ...]:
     """That of the first `rank` axes."""
     shape = np.broadcast_shapes(*(x.shape[:rank] for x in operands))
     for variable, x in zip(node.inputs, operands, strict=True):
@@ -22,7 +31,7 @@ def broadcast_shape(node: Any, operands: Sequence[Any], rank: int) -> tuple[int,
 
 
 def refuse_undeclared_broadcast(
-    declared: Sequence[int | None], actual: Sequence[int], target: Sequence[int]
+    declared: Sequence[int | None], actual: Sequence[Size], target: Sequence[Size]
 ) -> None:
     """PyTensor's gradients do not sum over such an axis, so they would be silently wrong."""
     for static, size, wanted in zip(declared[::-1], actual[::-1], target[::-1], strict=False):
@@ -33,24 +42,24 @@ def refuse_undeclared_broadcast(
             )
 
 
-def axis_and_rest(node: Any, operands: Sequence[Any], position: int) -> tuple[int, list[Any]]:
+def axis_and_rest(node: Apply, operands: Sequence[Value], position: int) -> tuple[int, list[Value]]:
     """The axis is a property of the operation, but in older PyTensors was an operand."""
     rest = list(operands)
     return node.op.axis if hasattr(node.op, "axis") else int(known(rest.pop(position))), rest
 
 
 @rule("Shape")
-def _shape(node: Any, x: Any) -> Any:
+def _shape(node: Apply, x: Value) -> Value:
     return np.array(x.shape, np.int64)
 
 
 @rule("Shape_i")
-def _size(node: Any, x: Any) -> Any:
+def _size(node: Apply, x: Value) -> np.int64:
     return np.int64(x.shape[node.op.i])
 
 
 @rule("SpecifyShape")
-def _specify_shape(node: Any, x: Any, *sizes: Any) -> Any:
+def _specify_shape(node: Apply, x: Value, *sizes: Value) -> Value:
     def error() -> AssertionError:
         expected = ", ".join(str(size) if is_known(size) else "?" for size in sizes)
         return AssertionError(f"SpecifyShape: Got shape {x.shape}, expected ({expected}).")
@@ -61,12 +70,12 @@ def _specify_shape(node: Any, x: Any, *sizes: Any) -> Any:
 
 
 @rule("Reshape")
-def _reshape(node: Any, x: Any, shape: Any) -> Any:
+def _reshape(node: Apply, x: Value, shape: Value) -> Value:
     return xp.reshape(x, known_shape(shape))
 
 
 @rule("DimShuffle")
-def _shuffle(node: Any, x: Any) -> Any:
+def _shuffle(node: Apply, x: Value) -> Value:
     order = node.op.new_order
     kept = [axis for axis in order if axis != "x"]
     dropped = [axis for axis in range(x.ndim) if axis not in kept]
@@ -74,36 +83,36 @@ def _shuffle(node: Any, x: Any) -> Any:
 
 
 @rule("JoinDims")
-def _join_axes(node: Any, x: Any) -> Any:
+def _join_axes(node: Apply, x: Value) -> Value:
     start, stop = node.op.start_axis, node.op.start_axis + node.op.n_axes
     return xp.reshape(x, (*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:]))
 
 
 @rule("SplitDims")
-def _split_axis(node: Any, x: Any, shape: Any) -> Any:
+def _split_axis(node: Apply, x: Value, shape: Value) -> Value:
     axis = node.op.axis
     return xp.reshape(x, (*x.shape[:axis], *known_shape(shape), *x.shape[axis + 1 :]))
 
 
 @rule("Alloc")
-def _alloc(node: Any, x: Any, *sizes: Any) -> Any:
+def _alloc(node: Apply, x: Value, *sizes: Value) -> Value:
     shape = known_shape(sizes)
     refuse_undeclared_broadcast(node.inputs[0].type.shape, x.shape, shape)
     return xp.broadcast_to(x, shape)
 
 
 @rule("AllocEmpty")
-def _empty(node: Any, *sizes: Any) -> Any:
+def _empty(node: Apply, *sizes: Value) -> Value:
     return xp.zeros(known_shape(sizes), node.outputs[0].dtype)
 
 
 @rule("MakeVector")
-def _vector(node: Any, *items: Any) -> Any:
+def _vector(node: Apply, *items: Value) -> Value:
     return xp.stack([cast(item, node.op.dtype) for item in items])
 
 
 @rule("ARange")
-def _range(node: Any, start: Any, stop: Any, step: Any) -> Any:
+def _range(node: Apply, start: Value, stop: Value, step: Value) -> Value:
     bounds = start, stop, step
     whole = all(bound.dtype.kind in "iu" for bound in bounds)
     if all(map(is_known, bounds)) or (whole and is_known(start)):
@@ -117,26 +126,26 @@ def _range(node: Any, start: Any, stop: Any, step: Any) -> Any:
 
 
 @rule("Eye")
-def _eye(node: Any, rows: Any, columns: Any, offset: Any) -> Any:
+def _eye(node: Apply, rows: Value, columns: Value, offset: Value) -> Value:
     height, width = known_shape((rows, columns))
     return xp.arange(height)[:, None] + offset == xp.arange(width)
 
 
 @rule("Bartlett")
-def _bartlett(node: Any, length: Any) -> Any:
+def _bartlett(node: Apply, length: Value) -> Value:
     return xp.bartlett(int(known(length)))
 
 
 @rule("Join")
-def _join(node: Any, *operands: Any) -> Any:
+def _join(node: Apply, *operands: Value) -> Value:
     axis, parts = axis_and_rest(node, operands, 0)
     return xp.concatenate([cast(part, node.outputs[0].dtype) for part in parts], axis)
 
 
 @rule("Split")
-def _split(node: Any, *operands: Any) -> Any:
-    axis, (x, lengths) = axis_and_rest(node, operands, 1)
-    lengths = known_shape(lengths)
+def _split(node: Apply, *operands: Value) -> list[Value]:
+    axis, (x, given) = axis_and_rest(node, operands, 1)
+    lengths = known_shape(given)
     if len(lengths) != len(node.outputs) or sum(lengths) != x.shape[axis] or min(lengths) < 0:
         raise ValueError(
             f"Split sizes {lengths} do not cut {x.shape[axis]} into {len(node.outputs)} parts."
@@ -145,7 +154,7 @@ def _split(node: Any, *operands: Any) -> Any:
 
 
 @rule("Repeat")
-def _repeat(node: Any, x: Any, counts: Any) -> Any:
+def _repeat(node: Apply, x: Value, counts: Value) -> Value:
     axis = node.op.axis
     if is_known(counts) or not counts.shape:
         return xp.repeat(x, known(counts), axis)
@@ -155,20 +164,20 @@ def _repeat(node: Any, x: Any, counts: Any) -> Any:
 
 
 @rule("ExtractDiag")
-def _diagonal(node: Any, x: Any) -> Any:
+def _diagonal(node: Apply, x: Value) -> Value:
     return xp.diagonal(x, node.op.offset, node.op.axis1, node.op.axis2)
 
 
 @rule("FillDiagonal")
-def _fill_diagonal(node: Any, x: Any, value: Any) -> Any:
+def _fill_diagonal(node: Apply, x: Value, value: Value) -> Value:
     return xp.fill_diagonal(x, cast(value, x.dtype), inplace=False)
 
 
 @rule("FillDiagonalOffset")
-def _fill_any_diagonal(node: Any, x: Any, value: Any, offset: Any) -> Any:
+def _fill_any_diagonal(node: Apply, x: Value, value: Value, offset: Value) -> Value:
     return xp.where(_eye(node, *x.shape, offset), cast(value, x.dtype), x)
 
 
 @rule("BatchedDiag")
-def _diagonal_matrices(node: Any, x: Any) -> Any:
+def _diagonal_matrices(node: Apply, x: Value) -> Value:
     return xp.where(xp.eye(x.shape[-1], dtype=bool), x[..., None], 0)

@@ -8,18 +8,15 @@ a *probe*, a program that computes the value, and its answer picks the next.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ferrule import Array, ShapedArray
 from ferrule.bridges.pytensor.graph import Graph
 from ferrule.bridges.pytensor.performing import is_numeric
-from ferrule.bridges.pytensor.values import Trace, Unknown, WrongGuess, cast, current_trace
-from ferrule.core.trace import EAGER, under
-from ferrule.core.types import ShapedArray, as_dtype
-from ferrule.jitting.runner import contiguous, executable_of
-from ferrule.transforms.stage import stage
+from ferrule.bridges.pytensor.values import Trace, Unknown, Value, WrongGuess, cast, current_trace
+from ferrule.extend.embedding import Piece
 
 # An array in a form that can be hashed.
 Frozen = tuple[bytes, np.dtype, tuple[int, ...]]
@@ -43,22 +40,22 @@ class Specialiser:
     def _start_afresh(self) -> None:
         self._program = functools.lru_cache(_MOST_PROGRAMS)(self._new_program)
 
-    def __call__(self, operands: Sequence[Any]) -> list[np.ndarray]:
+    def __call__(self, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The results share memory with nothing."""
         arrays, types = [], []
         for operand in operands:
             array = np.asarray(operand)
             if not array.dtype.isnative:
-                array = array.astype(as_dtype(array.dtype))
-            arrays.append(contiguous(array))
+                array = array.astype(array.dtype.newbyteorder("="))
+            arrays.append(array)
             types.append((array.shape, array.dtype))
         values: tuple[Frozen, ...] = ()
         for position in self._pinned:
             values += (_freeze(arrays[position]),)
         try:
             while True:
-                executable, is_probe = self._program(values, *types)
-                results, _ = executable(arrays)
+                run, is_probe = self._program(values, *types)
+                results = run(arrays)
                 if not is_probe:
                     return results
                 values += (_freeze(*results),)
@@ -69,8 +66,10 @@ class Specialiser:
         self._start_afresh()
         return self(operands)
 
-    def _new_program(self, values: Sequence[Frozen], *types: Any) -> tuple[Any, bool]:
-        """An executable, and whether it is a probe.
+    def _new_program(
+        self, values: Sequence[Frozen], *types: tuple[tuple[int, ...], np.dtype]
+    ) -> tuple[Callable[[list[np.ndarray]], list[np.ndarray]], bool]:
+        """A compiled program, and whether it is a probe.
 
         `values` are those of the pinned inputs, and then the answers of the probes so far.
         """
@@ -78,7 +77,7 @@ class Specialiser:
         pinned = {position: next(thawed) for position in self._pinned}
         trace = Trace(thawed, self._may_guess)
 
-        def function(*operands: Any) -> list[Any]:
+        def function(*operands: Array) -> list[Value]:
             inputs = [
                 cast(pinned.get(position, x), variable.dtype) if is_numeric(variable) else x
                 for position, (variable, x) in enumerate(
@@ -87,12 +86,10 @@ class Specialiser:
             ]
             return self._trace(inputs, trace)
 
-        shaped = [ShapedArray(shape, as_dtype(dtype)) for shape, dtype in types]
-        with under(EAGER):
-            program, _ = stage(function, shaped, "a PyTensor graph")
-        return executable_of(program), trace.ended_in_question
+        shaped = [ShapedArray(shape, dtype) for shape, dtype in types]
+        return Piece.trace("a PyTensor graph", function, shaped).run, trace.is_probe
 
-    def _trace(self, inputs: Sequence[Any], trace: Trace) -> list[Any]:
+    def _trace(self, inputs: Sequence[Value], trace: Trace) -> list[Value]:
         """The outputs, or else the one array that a probe answers with."""
         token = current_trace.set(trace)
         try:
@@ -102,7 +99,8 @@ class Specialiser:
             if unknown.by_sources and (sizes := unknown.sizes_among(inputs)):
                 self._pinned += sorted(sizes)
                 raise _MorePinned from None
-            trace.ended_in_question = True
+            trace.is_probe = True
+            assert unknown.value is not None
             return [unknown.value]
         finally:
             current_trace.reset(token)

@@ -10,13 +10,17 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 import ferrule
 from ferrule import lax
 from ferrule import numpy as xp
+
+# What a tensor or a scalar is during a trace. Other variables are None, or slices of these.
+Value: TypeAlias = ferrule.Array | np.ndarray
 
 # No shape has more axes than this in practice, so a longer array is data.
 _LONGEST_SHAPE = 8
@@ -26,13 +30,13 @@ class Unknown(Exception):
     """A shape depends on `value`, which is traced.
 
     As this leaves a graph, `sources` becomes those inputs of the graph that `value` comes from.
-    `by_sources` says that it is as good to specialise on those, if they are sizes.
+    With `by_sources`, the program may be specialised on those inputs instead, if they are sizes.
     """
 
-    def __init__(self, value: Any = None, by_sources: bool = False) -> None:
+    def __init__(self, value: Value | None = None, by_sources: bool = False) -> None:
         self.value, self.sources, self.by_sources = value, [value], by_sources
 
-    def sizes_among(self, values: Iterable[Any]) -> set[int]:
+    def sizes_among(self, values: Iterable[Value | None]) -> set[int]:
         """The positions of the sources; none unless they are all there, and all like sizes."""
         positions = {id(value): position for position, value in enumerate(values)}
         if all(x is not None and id(x) in positions and _is_like_size(x) for x in self.sources):
@@ -40,7 +44,7 @@ class Unknown(Exception):
         return set()
 
 
-def _is_like_size(x: Any) -> bool:
+def _is_like_size(x: Value) -> bool:
     return x.dtype.kind in "biu" and x.ndim <= 1 and x.size <= _LONGEST_SHAPE
 
 
@@ -57,21 +61,21 @@ class Trace:
     # By identity; the value is kept so that no other takes its place.
     answered: dict[int, tuple[Any, np.ndarray]] = field(default_factory=dict)
     depth: int = 0
-    ended_in_question: bool = False
+    is_probe: bool = False
 
 
 current_trace: ContextVar[Trace] = ContextVar("current_trace")
 
 
-def is_known(value: Any) -> bool:
+def is_known(value: object) -> bool:
     if isinstance(value, slice):
         return all(map(is_known, (value.start, value.stop, value.step)))
     return not isinstance(value, ferrule.Array)
 
 
-def known(value: Any, by_sources: bool = True) -> Any:
+def known(value: Value, by_sources: bool = True) -> np.ndarray:
     """`value` as NumPy's, at the price of a compilation for each one that it takes."""
-    if is_known(value):
+    if not isinstance(value, ferrule.Array):
         return value
     trace = current_trace.get()
     if id(value) not in trace.answered:
@@ -82,14 +86,14 @@ def known(value: Any, by_sources: bool = True) -> Any:
     return trace.answered[id(value)][1]
 
 
-def measured(value: Any) -> Any:
-    """`known`, for a count or a length, which changes less often than what it comes from."""
+def measured(value: Value) -> np.ndarray:
+    """`known`, for a count or a length. It changes less often than the inputs it is made from."""
     return known(value, by_sources=False)
 
 
-def known_shape(sizes: Any) -> tuple[int, ...]:
+def known_shape(sizes: Value | tuple[Value, ...]) -> tuple[int, ...]:
     """From a vector, or a tuple of scalars."""
-    return tuple(int(known(size)) for size in (sizes if type(sizes) is tuple else known(sizes)))
+    return tuple(int(known(size)) for size in (sizes if isinstance(sizes, tuple) else known(sizes)))
 
 
 @contextlib.contextmanager
@@ -103,14 +107,14 @@ def enclosed() -> Iterator[None]:
         trace.depth -= 1
 
 
-def cast(value: Any, dtype: Any) -> Any:
+def cast(value: Value, dtype: DTypeLike) -> Value:
     """`value` in `dtype`, and still known if it was."""
-    if is_known(value):
+    if not isinstance(value, ferrule.Array):
         return np.asarray(value).astype(dtype, copy=False)
     return value if value.dtype == dtype and not value.weak else xp.astype(value, dtype)
 
 
-def require(condition: Any, error: Callable[[], Exception]) -> None:
+def require(condition: Value | bool, error: Callable[[], Exception]) -> None:
     """Raise `error()` unless `condition` holds: now if it is known, or else when it is reached."""
 
     def fail() -> None:

@@ -1,15 +1,16 @@
 """A compiled program as the body of an XLA custom call, which `custom_calls.handlers` runs.
 
 One piece of machine code serves every program: it finds an arena, lists the addresses and calls
-the program's native entry. Python runs only to word an error, or for a program that holds Python.
+the program's native entry. Python runs only to make an exception, or for a Python kernel.
 """
 
 from __future__ import annotations
 
 import ctypes
+import math
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,11 @@ from ferrule.backends.cpu.passes.memory import ALIGNMENT
 from ferrule.backends.cpu.runtime.executable import NativeEntry
 from ferrule.backends.llvm import link
 from ferrule.backends.llvm.builder import I8, I32, I64, PTR, Function, Module, Value, constant
+from ferrule.backends.xla.custom_calls import handlers
 from ferrule.backends.xla.custom_calls.failures import Site
-from ferrule.bridges.tickets import run_on_arrays
-from ferrule.core.program import Program
+from ferrule.core.types import ShapedArray
+from ferrule.embedding.pieces import Piece
 from ferrule.jitting.runner import executable_of
-from ferrule.primitives.opaque import word_type
 
 _NULL = constant(0, PTR)
 _SPARE_ARENA = Value("@spare_arena", PTR)
@@ -32,27 +33,35 @@ _NO_MEMORY = -1
 _details: dict[int, Any] = {}
 
 
-class Call:
-    """A custom call that runs `program`. Its attribute `words` is valid while this object lives."""
+class CustomCall:
+    """A piece of known sizes as a custom call through the FFI of JAX's XLA, on the CPU.
 
-    def __init__(self, program: Program) -> None:
-        native = executable_of(program).native()
-        words, self._held = _in_python(program) if native is None else _natively(program, native)
+    Call `target` with the piece's operands and results, and with the int64 array `words` as the
+    attribute of that name. Keep this object for as long as XLA may make the call.
+    """
+
+    def __init__(self, piece: Piece) -> None:
+        handlers.register("cpu")
+        self.target = handlers.host_target("cpu")
+        native = executable_of(piece.program).native()
+        words, self._held = _in_python(piece) if native is None else _natively(piece, native)
         self.words = np.array(words, np.int64)
-        if native is not None:  # the spare arena may be as large as only this program needs
+        if native is not None:  # frees the spare arena, which only this program may need so large
             weakref.finalize(self, _body()[1]).atexit = False
 
+    @classmethod
+    def of(cls, piece: Piece) -> CustomCall:
+        """The call for `piece`, which is made only once for each program."""
+        derived = piece.program.derived
+        if "custom call" not in derived:
+            derived["custom call"] = cls(piece)
+        return derived["custom call"]
+
     def __call__(self) -> None:
-        """Never called. Only a callback is kept by JAX for as long as XLA may need it."""
+        """Does nothing. JAX keeps an object alive for an executable only if it is callable."""
 
 
-def call_of(program: Program) -> Call:
-    if "custom call" not in program.derived:
-        program.derived["custom call"] = Call(program)
-    return program.derived["custom call"]
-
-
-def _natively(program: Program, native: NativeEntry) -> tuple[list[int], object]:
+def _natively(piece: Piece, native: NativeEntry) -> tuple[list[int], object]:
     def describe(status: int) -> BaseException:
         if status == _NO_MEMORY:
             return MemoryError(f"no memory for {native.arena_bytes} bytes of scratch")
@@ -61,22 +70,22 @@ def _natively(program: Program, native: NativeEntry) -> tuple[list[int], object]
     site = Site(describe)
     fixed = [array.ctypes.data for array in native.fixed]
     size = ALIGNMENT * (2 + native.arena_bytes // ALIGNMENT)
-    count = len(program.inputs) + len(program.outputs)
+    count = len(piece.input_types) + len(piece.output_types)
     body = _body()[0].address("body")
     return [body, site.number, native.address, size, count, len(fixed), *fixed], site
 
 
-def _in_python(program: Program) -> tuple[list[int], object]:
-    count = len(program.inputs)
-    types: list[Any] = list(map(word_type, [*program.input_types, *program.output_types]))
+def _in_python(piece: Piece) -> tuple[list[int], object]:
+    run, count = piece.run, len(piece.input_types)
+    types = [*piece.input_types, *piece.output_types]
     # An object that a forward pass keeps for the backward pass lives as long as its results do.
     latest: list[np.ndarray] = []
 
     @ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.POINTER(ctypes.c_void_p), *[ctypes.c_void_p] * 2)
-    def body(buffers: Any, words: int, stream: int) -> int:
+    def body(buffers: Sequence[int | None], words: int, stream: int) -> int:
         try:
             arrays = [_view(buffers[number], type) for number, type in enumerate(types)]
-            run_on_arrays(program, arrays[:count], (), arrays[count:])
+            run(arrays[:count], arrays[count:])
             latest[:] = arrays[count:]
         except BaseException as error:
             _details[threading.get_ident()] = error
@@ -87,14 +96,15 @@ def _in_python(program: Program) -> tuple[list[int], object]:
     return [_address(body), site.number], (site, body)
 
 
-def _view(address: int | None, type: Any) -> np.ndarray:
-    if not type.size:
-        return np.empty(type.shape, type.dtype)
-    memory: Any = (ctypes.c_char * (type.size * type.dtype.itemsize)).from_address(address or 0)
-    return np.ndarray(type.shape, type.dtype, memory)
+def _view(address: int | None, type: ShapedArray) -> np.ndarray:
+    shape = tuple(map(int, type.shape))
+    if 0 in shape:
+        return np.empty(shape, type.dtype)
+    memory = (ctypes.c_char * (math.prod(shape) * type.dtype.itemsize)).from_address(address or 0)
+    return np.ndarray(shape, type.dtype, memoryview(memory))
 
 
-def _address(function: Any) -> int:
+def _address(function: ctypes._CData) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

@@ -9,55 +9,130 @@ XLA cannot raise, so the module also gives the status of the program's checks.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ferrule import primitives as prims
 from ferrule.backends.xla import syntax
 from ferrule.backends.xla.builder import current_builder, operation
-from ferrule.backends.xla.emit import Emitter
-from ferrule.backends.xla.status import Check, is_fine
-from ferrule.bridges.unknown_sizes import evaluate, places_of_names
+from ferrule.backends.xla.emit import Emitter, NeedsHostError
+from ferrule.backends.xla.status import STATUS, Check, is_fine
 from ferrule.control import loops
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim, Factor, Shape, Size, maximum
-from ferrule.core.program import Program
+from ferrule.core.errors import UndecidedDimensionError
 from ferrule.core.trace import under
 from ferrule.core.types import INDEX, ShapedArray, is_inexact
+from ferrule.embedding.pieces import Piece
+from ferrule.embedding.unknown_sizes import places_of_names
 from ferrule.primitives.windows import Starts, Strides, last_start
 
 _INT32 = np.dtype(np.int32)
 _STATIC = Emitter.table
 # Only with this attribute does XLA work out the shapes. It is named after its first user.
 _HAS_SYMBOLIC_SIZES = "jax.uses_shape_polymorphism"
+# A check's message is written before its index and size are known. These stand in for them, and a
+# number within `_NEAR` of one was computed from it.
+_SOME_INDEX, _SOME_SIZE = 2**56, 2**52
+_NEAR = 2**48
+
+# From the number of an operand and an axis, to that size as an int64 tensor of the framework.
+SizeOf: TypeAlias = Callable[[int, int], Any]
 
 
-class Portable(NamedTuple):
-    """`text` gives the program's results, then the status of the `checks` if there are any.
+class NotPortableError(NotImplementedError):
+    """A piece has no form in plain StableHLO. The message says why."""
 
-    `conditions` are those that the symbolic sizes must meet.
+
+class Assertion(NamedTuple):
+    """A boolean tensor that must be true, and the strings and tensors that report it if not."""
+
+    holds: Any
+    message: list[object]
+
+
+class StableHloModule:
+    """A piece as the `text` of a module that runs without Ferrule. May raise `NotPortableError`.
+
+    The module's `output_types` are the piece's, and then a status if it makes checks. The framework
+    should assert the `preconditions` before it calls the module, and the `postconditions` after.
+    Both are computed with Python's operators on its tensors, from `size_of(operand, axis)`.
     """
 
-    text: str
-    checks: Mapping[Check, int]
-    conditions: Sequence[Factor]
+    def __init__(self, piece: Piece) -> None:
+        program, emitter = piece.program, _AnySizes()
+        try:
+            results = emitter.write(program)
+        except NeedsHostError as error:
+            raise NotPortableError(
+                f"{piece.name} needs {error.primitive.name}, a kernel or callback that runs on the "
+                "host. Give that a lowering into Ferrule's operations, with def_lowering."
+            ) from None
+        except UndecidedDimensionError as error:
+            raise NotPortableError(
+                f"{piece.name} has an operation whose size XLA must know, but it is None: {error}"
+            ) from None
+        if emitter.checks:
+            # Whoever compiles the module may drop the assertions, as `jit_compile=True` does.
+            with under(emitter):
+                fine = is_fine(results[-1])
+                results[:-1] = [prims.select(fine, x, _no_value(x.dtype)) for x in results[:-1]]
+        self._places = places_of_names(piece.input_types)
+        self._checks, self._conditions = emitter.checks, list(emitter.conditions)
+        header, body = emitter.module_text(piece.name, results).split(" {\n", 1)
+        if self._places:
+            header += f" attributes {{{_HAS_SYMBOLIC_SIZES} = true}}"
+        self.text = f"{header} {{\n{body}"
+        self.output_types = [*piece.output_types, *[STATUS] * bool(self._checks)]
+
+    def preconditions(self, size_of: SizeOf) -> list[Assertion]:
+        """What the unknown sizes must meet, besides the piece's `equal_sizes`."""
+        return [
+            Assertion(self._size(condition.operands[0], size_of) >= 0, [condition.complaint])
+            for condition in self._conditions
+        ]
+
+    def postconditions(self, results: Sequence[Any], size_of: SizeOf) -> list[Assertion]:
+        """That no check, such as of an index, failed in the call that gave `results`."""
+        return [
+            Assertion(
+                results[-1][0] != number,
+                _message(check, results[-1][1], self._size(check.size, size_of)),
+            )
+            for check, number in self._checks.items()
+        ]
+
+    def _size(self, size: Size, size_of: SizeOf) -> Any:
+        def value_of(factor: Factor) -> Any:
+            if factor.kind == "name":
+                return size_of(*self._places[factor.text][0])
+            if factor.kind == "condition":
+                return 0
+            a = _evaluate(factor.operands[0], value_of)
+            if factor.kind == "positive":
+                return (a + abs(a)) // 2
+            b = _evaluate(factor.operands[1], value_of)
+            at_least_one = (b + 1 + abs(b - 1)) // 2
+            return a // at_least_one * (b // at_least_one)  # 0 if `b` is
+
+        return _evaluate(size, value_of)
 
 
-def portable(program: Program, name: str) -> Portable:
-    """Raises `NeedsHostError` for a kernel, and `UndecidedDimensionError` if a size is needed."""
-    emitter = _AnySizes()
-    results = emitter.write(program)
-    if emitter.checks:
-        # Whoever compiles the module may drop the test of its status, as `jit_compile=True` does.
-        with under(emitter):
-            fine = is_fine(results[-1])
-            results[:-1] = [prims.select(fine, x, _no_value(x.dtype)) for x in results[:-1]]
-    header, body = emitter.module_text(name, results).split(" {\n", 1)
-    if places_of_names(program.input_types):
-        header += f" attributes {{{_HAS_SYMBOLIC_SIZES} = true}}"
-    return Portable(f"{header} {{\n{body}", emitter.checks, list(emitter.conditions))
+def _message(check: Check, index: Any, size: Any) -> list[object]:
+    """XLA compiles no operation on strings, so the numbers follow the text."""
+    error = check.error(_SOME_INDEX, size if isinstance(size, int) else _SOME_SIZE)
+    text = f"{type(error).__name__}: {error}"
+    numbers: list[object] = []
+    for stand_in, name, value in ((_SOME_INDEX, "i", index), (_SOME_SIZE, "n", size)):
+        for digits in re.findall(r"\d+", text):
+            if abs(offset := int(digits) - stand_in) < _NEAR and digits in text:
+                label = name + str(len(numbers) // 2 or "")
+                text = text.replace(digits, label)
+                numbers += [f"{label} is", value + offset]
+    return [text, *numbers]
 
 
 def _no_value(dtype: np.dtype[Any]) -> Array:
@@ -69,17 +144,30 @@ def _no_value(dtype: np.dtype[Any]) -> Array:
 # --- Sizes as values
 
 
-def _is_symbolic(*sizes: Any) -> bool:
+def _is_symbolic(*sizes: Size | None) -> bool:
     return any(isinstance(size, Dim) for size in sizes)
+
+
+def _evaluate(size: Size, value_of: Callable[[Factor], Any]) -> Any:
+    """`size`, in whichever kind of integer `value_of` gives."""
+    if not isinstance(size, Dim):
+        return size
+    total: Any = 0
+    for monomial, term in size.terms:
+        for factor in monomial:
+            term = value_of(factor) * term
+        total = term + total
+    return total
 
 
 def _value(size: Size) -> Array:
     """Written only with operations that XLA folds before it knows the shapes."""
-    return evaluate(size, _factor) if isinstance(size, Dim) else prims.scalar(size, INDEX)
+    return _evaluate(size, _factor) if isinstance(size, Dim) else prims.scalar(size, INDEX)
 
 
 def _factor(factor: Factor) -> Array:
-    emitter: Any = current_builder()
+    emitter = current_builder()
+    assert isinstance(emitter, _AnySizes)
     if factor.kind == "name":
         number, axis = places_of_names([x.type for x in emitter.parameters])[factor.text][0]
         operand, type = emitter.parameters[number], ShapedArray((), _INT32)
@@ -144,7 +232,7 @@ def _with_room(x: Array, spans: Sequence[Size]) -> Array:
 
 
 def _update_slice(
-    x: Array, update: Array, *traced: Array, strides: Strides, **params: Any
+    x: Array, update: Array, *traced: Array, strides: Strides, **params: object
 ) -> Array:
     roomy = _with_room(x, _spans(update.shape, strides))
     updated = _STATIC["update_slice"](roomy, update, *traced, strides=strides, **params)
