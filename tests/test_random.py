@@ -57,10 +57,10 @@ def test_uniform_never_reaches_maxval(dtype, low, high):
     assert low <= sample.min() < sample.max() < high
 
 
-def test_uniform_has_slopes_by_its_bounds():
-    slopes = ferrule.grad(lambda a, b: random.uniform(KEY, (), None, a, b), (0, 1))(1.0, 3.0)
+def test_uniform_has_derivatives_by_its_bounds():
+    derivatives = ferrule.grad(lambda a, b: random.uniform(KEY, (), None, a, b), (0, 1))(1.0, 3.0)
     unit = float(random.uniform(KEY))
-    np.testing.assert_allclose(slopes, [1 - unit, unit])
+    np.testing.assert_allclose(derivatives, [1 - unit, unit])
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint32", "uint64"])
@@ -189,8 +189,8 @@ def test_multivariate_normal(method):
 
 
 def test_vectors_and_matrices():
-    shares = random.dirichlet(KEY, [0.5, 2.0, 1.5], (COUNT,))
-    assert_follows(shares[:, 1], stats.beta(2, 2))
+    proportions = random.dirichlet(KEY, [0.5, 2.0, 1.5], (COUNT,))
+    assert_follows(proportions[:, 1], stats.beta(2, 2))
     points = random.ball(KEY, 3, shape=(COUNT,))
     assert_follows((points**2).sum(1) ** 1.5, stats.uniform())
     q = random.orthogonal(KEY, 2, (3000,), m=3)
@@ -202,15 +202,15 @@ def test_a_gamma_draw_moves_with_its_quantile():
     a = np.repeat([0.05, 0.3, 2.5, 40, 3000], 20)
     quantile = special.gammainc(a, random.gamma(KEY, a))
     below, at, above = (special.gammaincinv(a * (1 + h), quantile) for h in (-1e-5, 0, 1e-5))
-    slope = ferrule.grad(lambda a: random.gamma(KEY, a).sum())
-    for run in (slope, ferrule.jit(slope)):
+    derivative = ferrule.grad(lambda a: random.gamma(KEY, a).sum())
+    for run in (derivative, ferrule.jit(derivative)):
         np.testing.assert_allclose(run(a), (above - below) / (2e-5 * a), 1e-5)
-    curvature = ferrule.jvp(slope, (a,), (np.ones_like(a),))[1]
+    curvature = ferrule.jvp(derivative, (a,), (np.ones_like(a),))[1]
     np.testing.assert_allclose(curvature, (above - 2 * at + below) / (1e-5 * a) ** 2, 1e-3, 1e-3)
 
 
-# A draw as a function of one parameter, and the slope of its mean where that parameter is 1.5.
-MEAN_SLOPES = [
+# A draw as a function of one parameter, and the derivative of its mean where that parameter is 1.5.
+MEAN_DERIVATIVES = [
     (lambda a: random.beta(KEY, a, 2.0, (COUNT,)), 2 / 3.5**2),
     (lambda a: random.dirichlet(KEY, [1.0, a, 1.0], (COUNT,))[:, 0], -1 / 3.5**2),
     (lambda a: random.loggamma(KEY, a, (COUNT,)), special.polygamma(1, 1.5)),
@@ -220,21 +220,23 @@ MEAN_SLOPES = [
 ]
 
 
-@pytest.mark.parametrize(("draw", "expected"), MEAN_SLOPES)
-def test_slopes_are_unbiased(draw, expected):
-    slopes = np.asarray(ferrule.jvp(draw, (1.5,), (1.0,))[1])
-    assert stats.ttest_1samp(slopes, expected).pvalue > UNLIKELY
+@pytest.mark.parametrize(("draw", "expected"), MEAN_DERIVATIVES)
+def test_derivatives_are_unbiased(draw, expected):
+    derivatives = np.asarray(ferrule.jvp(draw, (1.5,), (1.0,))[1])
+    assert stats.ttest_1samp(derivatives, expected).pvalue > UNLIKELY
 
 
 @pytest.mark.parametrize(
     "tiny", [1e-4, 1e-100, 1e-200, 1e-307, np.float32(1e-4), np.float32(1e-37)]
 )
-def test_tiny_concentrations_give_finite_draws_and_slopes(tiny):
-    """Shares add up to 1, so the slope of their sum is 0."""
+def test_tiny_concentrations_give_finite_draws_and_derivatives(tiny):
+    """Proportions add up to 1, so the derivative of their sum is 0."""
 
     def totals(alpha):
-        shares = [random.dirichlet(KEY, each, (50,)) for each in (alpha, alpha[1] * np.ones(3))]
-        return ferrule.numpy.stack([each.sum() / 50 for each in shares])
+        proportions = [
+            random.dirichlet(KEY, each, (50,)) for each in (alpha, alpha[1] * np.ones(3))
+        ]
+        return ferrule.numpy.stack([each.sum() / 50 for each in proportions])
 
     def kin(a):
         return random.gamma(KEY, a) + random.beta(KEY, a, a) + random.chisquare(KEY, a)

@@ -5,15 +5,17 @@ A setting is accepted if it asks for what Ferrule does anyway. Any other says wh
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from ferrule.core.source import located
 
 __all__ = ["read", "update"]
 
+_Value: TypeAlias = bool | str | None
+
 
 class _Setting(NamedTuple):
-    accepted: tuple[Any, ...]  # the first is the value that reading gives
+    accepted: tuple[_Value, ...]  # the first is the value that reading gives
     otherwise: str
 
 
@@ -52,17 +54,17 @@ def _setting(name: str, error: type[Exception]) -> _Setting:
     return _SETTINGS[name]
 
 
-def update(name: str, val: Any) -> None:
+def update(name: str, val: object) -> None:
     """Do nothing if Ferrule already behaves as this setting of JAX asks; otherwise raise."""
     setting = _setting(name, ValueError)
     if val not in setting.accepted:
         raise ValueError(located(f"{name} cannot be {val!r}. {setting.otherwise}"))
 
 
-def read(name: str) -> Any:
+def read(name: str) -> _Value:
     """The value of a setting of JAX that describes Ferrule. It is also an attribute here."""
     return _setting(name, ValueError).accepted[0]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> _Value:
     return _setting("jax_enable_x64" if name == "x64_enabled" else name, AttributeError).accepted[0]

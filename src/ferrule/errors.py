@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ferrule import numpy as xp
-from ferrule.core.array import Array
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.errors import ConcretizationError, EscapedTracerError, ShapeError
 from ferrule.core.source import located
 from ferrule.primitives.checks import require_kind
@@ -14,7 +12,9 @@ from ferrule.primitives.value_checks import checked
 __all__ = ["ConcretizationError", "EscapedTracerError", "ShapeError", "located", "require"]
 
 
-def require(x: Any, condition: Any, message: str, error: type[Exception] = ValueError) -> Array:
+def require(
+    x: ArrayLike, condition: ArrayLike, message: str, error: type[Exception] = ValueError
+) -> Array:
     """The floating `x`, provided that all of `condition` is true, which may be traced.
 
     Otherwise this raises `error(message)` at the user's line, in compiled code too. Like the check

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array, as_array, with_weak
+from ferrule.core.array import Array, ArrayLike, as_array, with_weak
 from ferrule.core.errors import ShapeError
 from ferrule.core.source import located
 from ferrule.tree_util import tree_flatten
@@ -17,7 +17,7 @@ from ferrule.tree_util import tree_flatten
 __all__ = ["ravel_pytree"]
 
 
-def ravel_pytree(pytree: Any) -> tuple[Array, Callable[[Any], Any]]:
+def ravel_pytree(pytree: object) -> tuple[Array, Callable[[ArrayLike], Any]]:
     """The leaves joined into a vector, and a function that turns such a vector back into a tree.
 
     Leaves of different dtypes are promoted to a common one, and come back in their own.
@@ -29,7 +29,7 @@ def ravel_pytree(pytree: Any) -> tuple[Array, Callable[[Any], Any]]:
     common = np.result_type(*dtypes or [float])
     starts = list(itertools.accumulate((array.size for array in arrays), initial=0))
 
-    def unravel(flat: Any) -> Any:
+    def unravel(flat: ArrayLike) -> Any:
         vector = as_array(flat)
         if vector.shape != (starts[-1],):
             raise ShapeError(

@@ -46,11 +46,11 @@ __all__ = [
 ]
 
 _NAMESPACE = "ferrule"
-_NO_INITIALIZER: Any = object()
+_NO_INITIALIZER = object()
 
 PyTreeDef: TypeAlias = optree.PyTreeSpec
 IsLeaf: TypeAlias = Callable[[Any], bool] | None
-KeyPath: TypeAlias = tuple[Any, ...]
+KeyPath: TypeAlias = tuple[Any, ...]  # a registered class may choose its own keys
 Class = TypeVar("Class", bound=type)
 
 
@@ -68,9 +68,9 @@ def tree_flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], PyTreeDe
         raise
 
 
-def _require_shallow(tree: Any, is_leaf: IsLeaf) -> None:
+def _require_shallow(tree: object, is_leaf: IsLeaf) -> None:
     """optree's own limit comes too late for a small stack."""
-    pending = [(tree, 0)]
+    pending: list[tuple[Any, int]] = [(tree, 0)]
     while pending:
         node, depth = pending.pop()
         if depth > this_thread.tree_levels:
@@ -89,23 +89,23 @@ def is_container(value: Any) -> bool:
     return not optree.tree_is_leaf(value, namespace=_NAMESPACE)
 
 
-def tree_unflatten(treedef: PyTreeDef, leaves: Iterable[Any]) -> Any:
+def tree_unflatten(treedef: PyTreeDef, leaves: Iterable[object]) -> Any:
     """The tree with this structure and these leaves."""
     _ = this_thread.exit_guard  # a thread must have one before it enters optree
     return treedef.unflatten(leaves)
 
 
-def tree_leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
+def tree_leaves(tree: object, is_leaf: IsLeaf = None) -> list[Any]:
     """The leaves of `tree`, depth first."""
     return tree_flatten(tree, is_leaf)[0]
 
 
-def tree_structure(tree: Any, is_leaf: IsLeaf = None) -> PyTreeDef:
+def tree_structure(tree: object, is_leaf: IsLeaf = None) -> PyTreeDef:
     """`tree` without its leaves."""
     return tree_flatten(tree, is_leaf)[1]
 
 
-def tree_map(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
+def tree_map(f: Callable[..., Any], tree: object, *rest: object, is_leaf: IsLeaf = None) -> Any:
     """`tree` with `f` applied to each leaf, and to what lies in its place in each of `rest`."""
     leaves, treedef = tree_flatten(tree, is_leaf)
     return treedef.unflatten(map(f, leaves, *(_matching(treedef, other) for other in rest)))
@@ -126,8 +126,8 @@ def _matching(treedef: PyTreeDef, tree: Any) -> list[Any]:
 
 def tree_reduce(
     function: Callable[[Any, Any], Any],
-    tree: Any,
-    initializer: Any = _NO_INITIALIZER,
+    tree: object,
+    initializer: object = _NO_INITIALIZER,
     is_leaf: IsLeaf = None,
 ) -> Any:
     """`functools.reduce` over the leaves."""
@@ -135,13 +135,13 @@ def tree_reduce(
     return functools.reduce(function, tree_leaves(tree, is_leaf), *start)
 
 
-def tree_all(tree: Any, *, is_leaf: IsLeaf = None) -> bool:
+def tree_all(tree: object, *, is_leaf: IsLeaf = None) -> bool:
     """Whether every leaf is true."""
     return all(tree_leaves(tree, is_leaf))
 
 
 def tree_transpose(
-    outer_treedef: PyTreeDef, inner_treedef: PyTreeDef | None, pytree_to_transpose: Any
+    outer_treedef: PyTreeDef, inner_treedef: PyTreeDef | None, pytree_to_transpose: object
 ) -> Any:
     """Turn an outer tree of inner trees into an inner tree of outer trees."""
     subtrees = _matching(outer_treedef, pytree_to_transpose)
@@ -222,19 +222,21 @@ def keystr(keys: KeyPath, *, simple: bool = False, separator: str = "") -> str:
 
 
 def tree_flatten_with_path(
-    tree: Any, is_leaf: IsLeaf = None
+    tree: object, is_leaf: IsLeaf = None
 ) -> tuple[list[tuple[KeyPath, Any]], PyTreeDef]:
     """As `tree_flatten`, with each leaf paired with its path."""
     leaves, treedef = tree_flatten(tree, is_leaf)
     return list(zip(leaf_paths(treedef), leaves, strict=True)), treedef
 
 
-def tree_leaves_with_path(tree: Any, is_leaf: IsLeaf = None) -> list[tuple[KeyPath, Any]]:
+def tree_leaves_with_path(tree: object, is_leaf: IsLeaf = None) -> list[tuple[KeyPath, Any]]:
     """As `tree_leaves`, with each leaf paired with its path."""
     return tree_flatten_with_path(tree, is_leaf)[0]
 
 
-def tree_map_with_path(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
+def tree_map_with_path(
+    f: Callable[..., Any], tree: object, *rest: object, is_leaf: IsLeaf = None
+) -> Any:
     """As `tree_map`, with the leaf's path as the first argument of `f`."""
     leaves, treedef = tree_flatten(tree, is_leaf)
     others = (_matching(treedef, other) for other in rest)
@@ -279,7 +281,7 @@ def register_pytree_with_keys(
     `flatten_func` must agree with `flatten_with_keys`, and so is never needed.
     """
 
-    def flatten(node: Any) -> tuple[list[Any], Any, list[Any]]:
+    def flatten(node: object) -> tuple[list[Any], Any, list[Any]]:
         children, static = flatten_with_keys(node)
         pairs = list(children)
         return [child for _, child in pairs], static, [key for key, _ in pairs]
@@ -331,11 +333,11 @@ def register_dataclass(
                 )
             )
 
-    def flatten(node: Any) -> tuple[list[Any], Any]:
+    def flatten(node: object) -> tuple[list[Any], Any]:
         children = [(GetAttrKey(name), getattr(node, name)) for name in data]
         return children, tuple(getattr(node, name) for name in meta)
 
-    def unflatten(static: Any, children: Any) -> Any:
+    def unflatten(static: tuple[object, ...], children: Iterable[object]) -> object:
         return nodetype(**dict(zip(meta + data, (*static, *children), strict=True)))
 
     register_pytree_with_keys(nodetype, flatten, unflatten)
@@ -345,7 +347,7 @@ def register_dataclass(
 class Partial(functools.partial[Any]):
     """`functools.partial` as a tree, whose leaves are those of the bound arguments."""
 
-    def __new__(cls, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Partial:
+    def __new__(cls, func: Callable[..., Any], /, *args: object, **kwargs: object) -> Partial:
         # Left alone, functools would merge an inner partial's arguments and so make them leaves.
         inner = _Unmerged(func) if isinstance(func, functools.partial) else func
         return super().__new__(cls, inner, *args, **kwargs)
@@ -355,7 +357,7 @@ class Partial(functools.partial[Any]):
 class _Unmerged:
     function: Callable[..., Any]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self.function(*args, **kwargs)
 
 

@@ -41,13 +41,13 @@ class Row:
     draw: Callable
     fixed: tuple[int, ...] = ()  # the arguments that are not differentiated by
     units: Callable = lambda *point: point  # the size in which each argument is uncertain
-    share: float = 1  # of the points, for a row whose exact values are slow
+    fraction: float = 1  # of the points, for a row whose exact values are slow
 
 
 def points_of(row, count, seed):
     """Every other point is in float32, where it serves both precisions."""
     rng, points = np.random.default_rng([seed, zlib.crc32(row.name.encode())]), []
-    while len(points) < max(4, count * row.share):
+    while len(points) < max(4, count * row.fraction):
         with np.errstate(all="ignore"):
             point = row.draw(rng, np.float32 if len(points) % 2 else np.float64)
         if point is not None and np.isfinite(point).all():

@@ -125,7 +125,9 @@ def bessel_row(name, function):
     def with_units(order, x):
         return max(abs(order), 1), x
 
-    return row(name, function, each(moderate, size, inside=reachable), units=with_units, share=0.2)
+    return row(
+        name, function, each(moderate, size, inside=reachable), units=with_units, fraction=0.2
+    )
 
 
 def kummer_reachable(a, b, x):
@@ -200,27 +202,27 @@ ROWS = [
         functions={"polygamma": lambda n, x: special.polygamma(n.astype(int), x)},
         fixed=(0,),
         units=lambda n, x: (0, x),
-        share=0.5,
+        fraction=0.5,
     ),
     row(
         "trigamma",
         lambda x: hurwitz(2, x),
         each(real, inside=off_the_poles),
         functions={"trigamma": lambda x: special.polygamma(1, x)},
-        share=0.3,
+        fraction=0.3,
     ),
     row(
         "zeta",
         hurwitz,
         each(lambda rng: 1 + size(rng), size, inside=lambda s, q: s > 1),
-        share=0.5,
+        fraction=0.5,
     ),
     row(
         "zeta",
         riemann,
         each(real, inside=lambda s: s != 1 and s > -250),
         name="riemann_zeta",
-        share=0.5,
+        fraction=0.5,
     ),
     row("betaln beta", betas, each(size, size)),
     row(
@@ -249,19 +251,19 @@ ROWS = [
         "betainc",
         lambda a, b, x: exact.probabilities(*exact.beta_tails(a, b, x, 1 - x))[0],
         drawn(beta_arguments, ends_in_unit),
-        share=0.5,
+        fraction=0.5,
     ),
     row(
         "gammaincinv gammainccinv",
         lambda a, p: [exact.gamma_quantile(a, p, upper) for upper in (False, True)],
         each(size, probability, inside=ends_in_unit),
-        share=0.3,
+        fraction=0.3,
     ),
     row(
         "betaincinv",
         exact.beta_quantile,
         each(size, size, probability, inside=ends_in_unit),
-        share=0.15,
+        fraction=0.15,
     ),
     row("i0e i1e i0 i1", scaled_bessels, each(real)),
     row(
@@ -272,7 +274,7 @@ ROWS = [
             for order in (0, 1)
         ],
         each(size),
-        share=0.2,
+        fraction=0.2,
     ),
     bessel_row("jv", mpmath.besselj),
     bessel_row("yv", mpmath.bessely),
@@ -284,10 +286,10 @@ ROWS = [
         "hyp1f1",
         mpmath.hyp1f1,
         each(moderate, moderate, real, inside=kummer_reachable),
-        share=0.1,
+        fraction=0.1,
     ),
-    row("hyp1f1", mpmath.hyp1f1, converging(2), name="hyp1f1 at every scale", share=0.2),
-    row("hyp2f1", mpmath.hyp2f1, converging(3), name="hyp2f1 at every scale", share=0.2),
+    row("hyp1f1", mpmath.hyp1f1, converging(2), name="hyp1f1 at every scale", fraction=0.2),
+    row("hyp2f1", mpmath.hyp2f1, converging(3), name="hyp2f1 at every scale", fraction=0.2),
     row(
         "hyp2f1",
         mpmath.hyp2f1,
@@ -295,6 +297,6 @@ ROWS = [
             *(moderate, moderate, moderate, gauss_point),
             inside=lambda a, b, c, x: off_the_poles(c) and a * b * x != 0 and x < 1,
         ),
-        share=0.05,
+        fraction=0.05,
     ),
 ]

@@ -199,7 +199,7 @@ def placed_arguments(*shapes):
     return draw
 
 
-def shares_for(rng, weights):
+def proportions_for(rng, weights):
     """Three that add up to 1 exactly, even in float32."""
     total = sum(weights) + 3
     near = [(w + 1) / total * math.exp(deviate(rng) / math.sqrt(w + 100)) for w in weights[:2]]
@@ -210,24 +210,24 @@ def shares_for(rng, weights):
 def dirichlet_arguments(rng):
     scale = size(rng)
     alpha = [size(rng) if rng.random() < 0.3 else scale * rng.uniform(0.2, 1) for _ in range(3)]
-    return *shares_for(rng, alpha), *alpha
+    return *proportions_for(rng, alpha), *alpha
 
 
 def multinomial_arguments(rng):
     unit = 2.0 ** rng.choice([0, 0, rng.integers(0, 45)])
     counts = [unit * rng.integers(0, rng.choice([4, 100, 2**22])) for _ in range(3)]
-    return *counts, sum(counts), *shares_for(rng, counts)
+    return *counts, sum(counts), *proportions_for(rng, counts)
 
 
 def dirichlet(*point):
     x, alpha = point[:3], point[3:]
-    terms = ((a - 1) * log(share) - log_gamma(a) for share, a in zip(x, alpha, strict=True))
+    terms = ((a - 1) * log(part) - log_gamma(a) for part, a in zip(x, alpha, strict=True))
     return sum(terms) + log_gamma(sum(alpha))
 
 
 def multinomial(*point):
     counts, n, p = point[:3], point[3], point[4:]
-    terms = (k * log(share) - log_gamma(k + 1) for k, share in zip(counts, p, strict=True))
+    terms = (k * log(part) - log_gamma(k + 1) for k, part in zip(counts, p, strict=True))
     return sum(terms) + log_gamma(n + 1)
 
 
@@ -303,7 +303,7 @@ ROWS = [
         lambda x, df: gamma(x / 2, df / 2) - log(2),
         lambda x, df: exact.gamma_tails(df / 2, x / 2),
         drawn(shape_and(gamma_point), positive),
-        share=0.3,
+        fraction=0.3,
     ),
     row(
         "invgamma",
@@ -358,7 +358,7 @@ ROWS = [
         lambda k, n, p: log_choose(n, k) + k * log(p) + (n - k) * log1p(-p),
         lambda k, n, p: exact.beta_tails(k + 1, n - k, p, 1 - p)[::-1],
         drawn(binomial_arguments, lambda k, n, p: k < n and 0 < p < 1),
-        share=0.5,
+        fraction=0.5,
         **COUNTS,
     ),
     row(
@@ -366,7 +366,7 @@ ROWS = [
         lambda k, n, p: log_choose(n + k - 1, k) + n * log(p) + k * log1p(-p),
         lambda k, n, p: exact.beta_tails(n, k + 1, p, 1 - p),
         drawn(negative_binomial_arguments, ends_in_unit),
-        share=0.5,
+        fraction=0.5,
         **COUNTS,
     ),
     row(
@@ -383,7 +383,7 @@ ROWS = [
         None,
         drawn(dirichlet_arguments, positive),
         on_vectors(3, 3),
-        share=0.3,
+        fraction=0.3,
     ),
     row(
         "multinomial",
@@ -393,7 +393,7 @@ ROWS = [
         on_vectors(3, 0, 3),
         fixed=(0, 1, 2, 3),
         units=lambda *point: (0, 0, 0, 0, *point[4:]),
-        share=0.3,
+        fraction=0.3,
     ),
     row(
         "multivariate_normal",
@@ -411,7 +411,7 @@ ROWS = [
         placed(lambda x: (log_ndtr(x), log_ndtr(-x)), False),
         drawn(placed_arguments()),
         name="norm with loc and scale",
-        share=0.5,
+        fraction=0.5,
     ),
     row(
         "gamma",
@@ -419,7 +419,7 @@ ROWS = [
         placed(lambda x, a: exact.gamma_tails(a, x), False),
         drawn(placed_arguments(lambda rng: rng.uniform(0.1, 20)), lambda x, a, loc, scale: x > loc),
         name="gamma with loc and scale",
-        share=0.3,
+        fraction=0.3,
     ),
     symmetric_quantiles("norm", exact.ndtri),
     symmetric_quantiles("cauchy", lambda q: -mpmath.cot(pi * q)),
@@ -438,11 +438,11 @@ ROWS = [
             lambda q, shape, n=n: n * exact.gamma_quantile(shape / n, q, False),
             lambda q, shape, n=n: n * exact.gamma_quantile(shape / n, q, True),
             size,
-            share=0.05,
+            fraction=0.05,
         )
         for label, n in (("gamma", 1), ("chi2", 2))
     ),
     quantile_row(
-        "beta", lambda q, a, b: exact.beta_quantile(a, b, q), None, size, size, share=0.05
+        "beta", lambda q, a, b: exact.beta_quantile(a, b, q), None, size, size, fraction=0.05
     ),
 ]

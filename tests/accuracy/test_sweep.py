@@ -1,4 +1,4 @@
-"""A quick share of the sweep that `make accuracy` runs, and checks of the sweep itself."""
+"""A quick part of the sweep that `make accuracy` runs, and checks of the sweep itself."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""Activations against their textbook formulas, and their slopes where those formulas overflow."""
+"""Activations against their textbook formulas, and their derivatives where those overflow."""
 
 import numpy as np
 import pytest
@@ -45,11 +45,11 @@ def test_values(dtype):
 
 
 @pytest.mark.parametrize("name", FORMULAS)
-def test_slopes(name):
-    slope = ferrule.grad(lambda x: (getattr(nn, name)(x) ** 3).sum())
+def test_derivatives(name):
+    derivative = ferrule.grad(lambda x: (getattr(nn, name)(x) ** 3).sum())
     above, below = ((FORMULAS[name](X + h * np.cos(X)) ** 3).sum() for h in (1e-6, -1e-6))
-    np.testing.assert_allclose(slope(X) @ np.cos(X), (above - below) / 2e-6, 1e-6, 1e-6)
-    assert np.isfinite(slope(np.array([-1e4, 0, 0, 1e4]))).all()
+    np.testing.assert_allclose(derivative(X) @ np.cos(X), (above - below) / 2e-6, 1e-6, 1e-6)
+    assert np.isfinite(derivative(np.array([-1e4, 0, 0, 1e4]))).all()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -63,6 +63,6 @@ def test_limits(dtype):
 
     for pairs, signs in (results(x), ferrule.jit(results)(x)):
         np.testing.assert_array_equal(signs, np.sign(x))
-        for values, slopes in pairs:
+        for values, derivatives in pairs:
             np.testing.assert_allclose(values, np.maximum(x, 0), atol=1e-30)
-            np.testing.assert_allclose(slopes, x > 0, atol=1e-30)
+            np.testing.assert_allclose(derivatives, x > 0, atol=1e-30)

@@ -35,8 +35,8 @@ def test_custom_gradient_under_every_transformation():
 
     assert product(2.0, 3.0) == 6
     for f in (product, ferrule.jit(product), looped, ferrule.checkpoint(product)):
-        slopes = ferrule.grad(f, (0, 1))
-        assert slopes(2.0, 3.0) == ferrule.jit(slopes)(2.0, 3.0) == (30, 2)
+        derivatives = ferrule.grad(f, (0, 1))
+        assert derivatives(2.0, 3.0) == ferrule.jit(derivatives)(2.0, 3.0) == (30, 2)
     batched = ferrule.grad(lambda x: ferrule.vmap(product)(x, x).sum())
     assert batched(np.array([1.0, 2.0])).tolist() == [11, 22]
     assert ferrule.grad(ferrule.grad(product), 1)(2.0, 3.0) == 10

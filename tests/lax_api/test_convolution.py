@@ -127,8 +127,8 @@ def test_pooling():
     )
     for run in (ours, ferrule.jit(ours)):
         assert_same(run(X), [largest[:, :, ::2, ::2].max((4, 5)), total.sum((4, 5))])
-    slope = ferrule.grad(lambda x: lax.reduce_window(x, -np.inf, lax.max, (2,), (2,)).sum())
-    assert slope(np.array([1.0, 2, 4, 3, 9])).tolist() == [0, 1, 1, 0, 0]
+    derivative = ferrule.grad(lambda x: lax.reduce_window(x, -np.inf, lax.max, (2,), (2,)).sum())
+    assert derivative(np.array([1.0, 2, 4, 3, 9])).tolist() == [0, 1, 1, 0, 0]
 
 
 BAD_INPUTS = {

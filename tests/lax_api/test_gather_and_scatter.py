@@ -80,8 +80,8 @@ def test_values(case, mode):
     assert_same(ours(x, starts), expected)
     if mode != "clip":
         assert_same(ferrule.jit(ours)(x, starts), expected)
-    lanes = ferrule.vmap(ours)(np.stack([-x, x]), np.stack([0 * starts, starts]))
-    assert_same([each[1] for each in lanes], expected)
+    batched = ferrule.vmap(ours)(np.stack([-x, x]), np.stack([0 * starts, starts]))
+    assert_same([each[1] for each in batched], expected)
 
 
 def test_derivatives():

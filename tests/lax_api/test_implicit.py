@@ -27,8 +27,8 @@ def cube_root(y, power=3):
 
 def test_a_root_has_derivatives_that_its_search_lacks():
     def all_of(y):
-        slope = ferrule.grad(cube_root)
-        return cube_root(y), slope(y), ferrule.jacfwd(slope)(y)
+        derivative = ferrule.grad(cube_root)
+        return cube_root(y), derivative(y), ferrule.jacfwd(derivative)(y)
 
     y = np.array([8.0, 2.0])
     found = ferrule.jit(ferrule.vmap(all_of))(y)
@@ -115,8 +115,8 @@ def test_a_truncated_solve_and_a_lane_that_is_off_do_not_raise():
     def guarded(d):
         return lax.cond(d.min() > 0, lambda: cg(lambda x: d * x, B)[0].sum(), lambda: 0.0)
 
-    slopes = ferrule.jit(ferrule.vmap(ferrule.grad(guarded)))(np.array([[2.0] * 4, [0.0] * 4]))
-    np.testing.assert_allclose(slopes, [-B / 4, 0 * B])
+    derivatives = ferrule.jit(ferrule.vmap(ferrule.grad(guarded)))(np.array([[2.0] * 4, [0.0] * 4]))
+    np.testing.assert_allclose(derivatives, [-B / 4, 0 * B])
 
 
 @pytest.mark.parametrize("solver", [cg, bicgstab, gmres])
@@ -126,8 +126,8 @@ def test_sides_of_any_size_and_dtype(solver):
     for size in (1e-200, 1e200):
         np.testing.assert_allclose(compiled(size * B), size * exact)
     np.testing.assert_allclose(solver(a + 0j, list(B.astype("float32")))[0], exact, 1e-3)
-    slope = ferrule.grad(lambda b: 1e-9 * B @ solver(a, b, atol=1e-4)[0])(B)
-    np.testing.assert_allclose(slope, 1e-9 * exact, 1e-3)
+    derivative = ferrule.grad(lambda b: 1e-9 * B @ solver(a, b, atol=1e-4)[0])(B)
+    np.testing.assert_allclose(derivative, 1e-9 * exact, 1e-3)
 
 
 def test_bicgstab_on_systems_that_break_its_plain_form():
@@ -152,7 +152,7 @@ def test_a_cycle_of_gmres_leaves_the_least_residual(restart):
 
 
 def test_gmres_with_restarts_a_guess_and_a_preconditioner_has_derivatives():
-    def slopes(solve):
+    def derivatives(solve):
         def loss(t):
             return xp.sin(solve(GENERAL + t * GENERAL**2, B)).sum()
 
@@ -161,7 +161,7 @@ def test_gmres_with_restarts_a_guess_and_a_preconditioner_has_derivatives():
     def solve(a, b):
         return gmres(a, b, B, tol=1e-13, restart=3, M=lambda x: x / xp.diag(a))[0]
 
-    np.testing.assert_allclose(slopes(solve), slopes(xp.linalg.solve), 1e-8)
+    np.testing.assert_allclose(derivatives(solve), derivatives(xp.linalg.solve), 1e-8)
 
 
 def test_gmres_reports_stagnation_and_a_singular_matrix():
@@ -185,8 +185,8 @@ def test_a_python_number_takes_the_dtype_of_the_problem():
 
 
 def test_one_compilation_serves_every_size():
-    slope = ferrule.grad(lambda d: cg(lambda x: d * x, xp.ones_like(d), tol=1e-13)[0].sum())
-    compiled = ferrule.jit(slope, shapes=("n",))
+    derivative = ferrule.grad(lambda d: cg(lambda x: d * x, xp.ones_like(d), tol=1e-13)[0].sum())
+    compiled = ferrule.jit(derivative, shapes=("n",))
     for d in (np.arange(1.0, 4), np.arange(1.0, 9)):
         np.testing.assert_allclose(compiled(d), -1 / d**2)
 
@@ -211,7 +211,7 @@ def test_on_xla_a_failure_raises(solver):
     def total(b, maxiter):
         return solver(np.diag([1.0, 2, 3, 4]), b, tol=1e-10, maxiter=maxiter)[0].sum()
 
-    slope = ferrule.jit(ferrule.grad(total), backend="xla")
-    np.testing.assert_allclose(slope(B, 50), [1, 1 / 2, 1 / 3, 1 / 4])
+    derivative = ferrule.jit(ferrule.grad(total), backend="xla")
+    np.testing.assert_allclose(derivative(B, 50), [1, 1 / 2, 1 / 3, 1 / 4])
     with pytest.raises(RuntimeError, match="did not converge in 0 steps"):
-        np.asarray(slope(B, 0))
+        np.asarray(derivative(B, 0))

@@ -117,7 +117,7 @@ VALUES = [
     (special.hyp2f1, (20, 30, 200, 1.0), exactly(lambda m: m.hyp2f1(20, 30, 200, 1))),
 ]
 
-COUNTS, SHARES = np.arange(3), np.array([0.0, 1.0])
+COUNTS, PROPORTIONS = np.arange(3), np.array([0.0, 1.0])
 SPACING = scipy.stats.gennorm.pdf(8, 3) / scipy.stats.gennorm.sf(8, 3)
 
 # A function of one argument, a point, and the first and second derivatives there
@@ -140,7 +140,7 @@ DERIVATIVES = [
     (lambda x: special.gammainc(COUNTS + 1.0, x), 0.0, [1, 0, 0], [-1, 1, 0]),
     (lambda x: special.betainc(COUNTS + 1.0, 2.0, x), 0.0, [2, 0, 0], [-2, 6, 0]),
     (lambda x: special.betainc(2.0, 2.0, x), 1.0, 0, -6),
-    (lambda a: special.betainc(a, 2.0, SHARES), 3.0, [0, 0], [0, 0]),
+    (lambda a: special.betainc(a, 2.0, PROPORTIONS), 3.0, [0, 0], [0, 0]),
     (lambda a: special.gammaincc(a, np.array([0, INF])), 3.0, [0, 0], [0, 0]),
     (lambda x: special.gammaincc(2.0, x), INF, 0, 0),
     (lambda p: special.gammaincinv(1.0, p), 0.0, 1, 1),

@@ -44,7 +44,7 @@ def test_derivatives_by_the_start_the_times_and_the_arguments(jacobian):
 
 
 @pytest.mark.parametrize("second", [hessian, lambda f: jacrev(grad(f))])
-def test_second_derivatives_where_the_solution_and_its_slopes_are_zero(second):
+def test_second_derivatives_where_the_solution_and_its_derivatives_are_zero(second):
     def f(p):
         return odeint(lambda y, t: p[0] * p[1] * fnp.cos(20 * t) - y, 0.0, fnp.stack([0, p[2]]))[1]
 
@@ -66,10 +66,10 @@ def test_vmap_over_every_argument_inside_and_outside_grad():
 
     args = y0, end, rate, _ = np.array([[1, 2, 0], [1, 0, -2], [0.5, 9, 3], [1e-8, 1e-9, 1e-10]])
     factor = np.exp(-rate * end)
-    slopes = factor, -rate * y0 * factor, -end * y0 * factor
+    derivatives = factor, -rate * y0 * factor, -end * y0 * factor
     assert_close(vmap(f)(*args), y0 * factor, 1e-6)
-    assert_close(vmap(grad(f, (0, 1, 2)))(*args), slopes, 1e-6)
-    assert_close(grad(lambda *xs: vmap(f)(*xs).sum(), (0, 1, 2))(*args), slopes, 1e-6)
+    assert_close(vmap(grad(f, (0, 1, 2)))(*args), derivatives, 1e-6)
+    assert_close(grad(lambda *xs: vmap(f)(*xs).sum(), (0, 1, 2))(*args), derivatives, 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -81,9 +81,9 @@ def test_other_dtypes(dtype, rate, tolerance):
         return ferrule.vjp(lambda rate: odeint(decay, dtype(2), T, rate), rate)
 
     ys, pull = jit(both)(dtype(rate))
-    (slope,) = pull(np.ones(len(T), dtype))
-    assert ys.dtype == slope.dtype == dtype
-    assert_close((ys, slope), (2 * np.exp(-rate * T), -2 * T @ np.exp(-rate * T)), tolerance)
+    (derivative,) = pull(np.ones(len(T), dtype))
+    assert ys.dtype == derivative.dtype == dtype
+    assert_close((ys, derivative), (2 * np.exp(-rate * T), -2 * T @ np.exp(-rate * T)), tolerance)
 
 
 def test_trees_integers_and_other_arguments():
@@ -95,7 +95,7 @@ def test_trees_integers_and_other_arguments():
     assert ys["still"].shape == (3, 2, 0)
 
 
-def test_starts_and_slopes_as_scipy_takes_them():
+def test_starts_and_derivatives_as_scipy_takes_them():
     found = odeint(lambda y, t: fnp.array([y[1], -y[0]]), [1, 0], [0, 1])
     np.testing.assert_allclose(found, [[1, np.cos(1)], [0, -np.sin(1)]], 1e-6)
     np.testing.assert_allclose(odeint(lambda y, t: 2 * t, np.zeros(1), [0, 3]), [[0], [9]])
@@ -144,8 +144,8 @@ def test_a_func_may_ask_for_parameters():
     def model(y):
         return odeint(lambda y, t: layer(y), y, [0.0, 1.0])[1]
 
-    slopes = grad(model.apply)(model.init_parameters(1.0, key=ferrule.random.key(0)), 1.0)
-    assert_close(slopes["layer"]["rate"], -np.exp(-1), 1e-7)
+    derivatives = grad(model.apply)(model.init_parameters(1.0, key=ferrule.random.key(0)), 1.0)
+    assert_close(derivatives["layer"]["rate"], -np.exp(-1), 1e-7)
 
 
 def blow_up(y, t):
@@ -174,7 +174,7 @@ FAILURES = [
     (blow_up, [], {}, ValueError, "vector of times"),
     (blow_up, T * 1j, {}, TypeError, "t of odeint"),
     (lambda y, t: T, T, {}, ValueError, r"returned float64\[5\] for y0"),
-    (lambda y, t: {"y": y}, T, {}, TypeError, "an array of slopes for each leaf"),
+    (lambda y, t: {"y": y}, T, {}, TypeError, "an array of derivatives for each leaf"),
     (lambda y, t: 1j * y, T, {}, TypeError, "Make y0 complex"),
     (None, T, {}, TypeError, "odeint takes a function"),
 ]
@@ -187,10 +187,10 @@ def test_failures_are_reported(func, times, options, error, message):
 
 
 def test_a_compiled_gradient_reports_failure_and_nan_gives_nan():
-    slopes = jit(vmap(grad(lambda y: odeint(blow_up, y, T).sum())))
+    derivatives = jit(vmap(grad(lambda y: odeint(blow_up, y, T).sum())))
     with pytest.raises(RuntimeError, match="stalled"):
-        slopes(np.array([0.1, 1.0]))
-    assert np.isnan(slopes(np.array([0.1, np.nan]))).tolist() == [False, True]
+        derivatives(np.array([0.1, 1.0]))
+    assert np.isnan(derivatives(np.array([0.1, np.nan]))).tolist() == [False, True]
 
 
 def test_trapezoid():

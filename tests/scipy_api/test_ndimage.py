@@ -27,7 +27,7 @@ def test_values(mode):
             np.testing.assert_allclose(found, expected, 0, 1e-12, strict=True)
 
 
-def test_slopes_at_a_grid_point_and_by_the_grid():
+def test_derivatives_at_a_grid_point_and_by_the_grid():
     by_grid, by_place = ferrule.grad(lambda g, x: map_coordinates(g, [x], 1), (0, 1))(GRID[0], 2.0)
     np.testing.assert_allclose(by_place, GRID[0, 3] - GRID[0, 2])
     assert by_grid.tolist() == [0, 0, 1, 0, 0]

@@ -124,10 +124,10 @@ def test_first_and_second_derivatives(name):
         def f(x, position=position):
             return getattr(special, name)(*args[:position], x, *args[position + 1 :])
 
-        slope, x = ferrule.grad(lambda x, f=f: f(x).sum()), args[position]
-        curvature = ferrule.jvp(slope, (x,), (np.ones_like(x),))[1]
-        np.testing.assert_allclose(slope(x), difference(f, x), 1e-5, 1e-7)
-        np.testing.assert_allclose(curvature, difference(slope, x), 1e-5, 1e-6)
+        derivative, x = ferrule.grad(lambda x, f=f: f(x).sum()), args[position]
+        curvature = ferrule.jvp(derivative, (x,), (np.ones_like(x),))[1]
+        np.testing.assert_allclose(derivative(x), difference(f, x), 1e-5, 1e-7)
+        np.testing.assert_allclose(curvature, difference(derivative, x), 1e-5, 1e-6)
 
 
 def test_gammainc_by_its_shape_at_every_scale():
@@ -136,12 +136,12 @@ def test_gammainc_by_its_shape_at_every_scale():
     expected = (
         (scipy.special.gammainc(a + step, x) - scipy.special.gammainc(a - step, x)) / step / 2
     )
-    slope = ferrule.grad(lambda a: special.gammainc(a, x).sum())
-    for run in (slope, ferrule.jit(slope)):
+    derivative = ferrule.grad(lambda a: special.gammainc(a, x).sum())
+    for run in (derivative, ferrule.jit(derivative)):
         np.testing.assert_allclose(run(a), expected, 1e-6)
 
 
-SLOPES_AT_EDGES = [
+DERIVATIVES_AT_EDGES = [
     (special.log_ndtr, -1e10, 1e10),
     (special.log_ndtr, 60.0, 0),
     (ferrule.grad(special.log_ndtr), -1e6, -1),
@@ -159,8 +159,8 @@ SLOPES_AT_EDGES = [
 ]
 
 
-@pytest.mark.parametrize(("f", "x", "expected"), SLOPES_AT_EDGES)
-def test_slopes_at_edges(f, x, expected):
+@pytest.mark.parametrize(("f", "x", "expected"), DERIVATIVES_AT_EDGES)
+def test_derivatives_at_edges(f, x, expected):
     np.testing.assert_allclose(ferrule.grad(f)(x), expected, 1e-10)
 
 

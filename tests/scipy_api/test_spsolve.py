@@ -48,14 +48,14 @@ def uses(solve):
     def pair(x):
         return xp.stack([x, x**2], axis=-1)
 
-    slopes = ferrule.value_and_grad(loss, (0, 1))
+    derivatives = ferrule.value_and_grad(loss, (0, 1))
     return {
-        "columns": (lambda data, b: slopes(data, pair(b)), 1),
+        "columns": (lambda data, b: derivatives(data, pair(b)), 1),
         "jvp": (lambda *args: ferrule.jvp(solve, args, tuple(x**2 for x in args)), 1),
-        "sides": (lambda data, b: ferrule.vmap(slopes, (None, 1))(data, pair(b)), 1),
-        "matrices": (lambda data, b: ferrule.vmap(slopes, (1, None))(pair(data), b), 2),
+        "sides": (lambda data, b: ferrule.vmap(derivatives, (None, 1))(data, pair(b)), 1),
+        "matrices": (lambda data, b: ferrule.vmap(derivatives, (1, None))(pair(data), b), 2),
         "hessian": (ferrule.hessian(loss, (0, 1)), 1),
-        "grad of grad": (ferrule.grad(lambda *args: (slopes(*args)[1][0] ** 2).real.sum()), 1),
+        "grad of grad": (ferrule.grad(lambda *args: (derivatives(*args)[1][0] ** 2).real.sum()), 1),
         "grad of jit": (ferrule.grad(ferrule.jit(loss)), 1),
         "loop": (ferrule.grad(steps), 3),
     }
@@ -127,8 +127,8 @@ print(kept[0][0], kept[1](np.ones(1))[0][0])
 
 
 def test_one_compilation_serves_every_size():
-    slope = ferrule.grad(lambda *args: spsolve(*args).sum())
-    compiled = ferrule.jit(slope, shapes=("e", "e", "n + 1", "n"))
+    derivative = ferrule.grad(lambda *args: spsolve(*args).sum())
+    compiled = ferrule.jit(derivative, shapes=("e", "e", "n + 1", "n"))
     for n in (0, 1, 5):
         d = np.arange(1.0, n + 1)
         np.testing.assert_allclose(compiled(d, np.arange(n), np.arange(n + 1), d), -1 / d)
@@ -151,9 +151,9 @@ def test_a_singular_matrix_raises():
     for a in [*plain, laplacian(5), laplacian(30), laplacian(30, "float32")]:
         with pytest.raises(np.linalg.LinAlgError, match=r"test_spsolve.py.*singular"):
             of_matrix(a)
-    slope = ferrule.grad(lambda *args: spsolve(*args).sum(), 3)
+    derivative = ferrule.grad(lambda *args: spsolve(*args).sum(), 3)
     with pytest.raises(np.linalg.LinAlgError, match=r"test_spsolve.py.*singular"):
-        of_matrix(plain[0], ferrule.jit(slope))
+        of_matrix(plain[0], ferrule.jit(derivative))
 
 
 @pytest.mark.parametrize("factor", [1, 1 + 0.3j])

@@ -59,7 +59,7 @@ def test_values(label):
 
 
 @pytest.mark.parametrize("label", UNIVARIATE)
-def test_log_densities_have_slopes_by_every_real_argument(label):
+def test_log_densities_have_derivatives_by_every_real_argument(label):
     ours, theirs = getattr(stats, label), getattr(scipy.stats, label)
     shapes = SHAPES.get(label, [])
     name, args = ("logpmf", [1, *shapes]) if hasattr(ours, "pmf") else ("logpdf", [1.3, *shapes])
@@ -73,7 +73,7 @@ def test_log_densities_have_slopes_by_every_real_argument(label):
         np.testing.assert_allclose(found, expected, 1e-6, 1e-8)
 
 
-SLOPES_AT_EDGES = [
+DERIVATIVES_AT_EDGES = [
     (lambda a: stats.gamma.logpdf(-1.0, a), 2.0, 0),
     (lambda x: stats.expon.logpdf(x), 0.0, -1),
     (lambda p: stats.bernoulli.logpmf(0, p), 0.0, -1),
@@ -88,8 +88,8 @@ SLOPES_AT_EDGES = [
 ]
 
 
-@pytest.mark.parametrize(("f", "x", "expected"), SLOPES_AT_EDGES)
-def test_slopes_at_edges(f, x, expected):
+@pytest.mark.parametrize(("f", "x", "expected"), DERIVATIVES_AT_EDGES)
+def test_derivatives_at_edges(f, x, expected):
     np.testing.assert_allclose(ferrule.grad(f)(x), expected, 1e-10)
 
 
@@ -115,19 +115,19 @@ def test_multivariate_normal():
         expected = [theirs(x[:, i], mean, covs[i]) for i in range(4)]
         np.testing.assert_allclose(run(x, mean, covs).T, expected)
     np.testing.assert_allclose(ours(mean, 1.0, 2.0), theirs(mean, 1.0, 2.0))
-    slope = ferrule.grad(ours)(x[0, 0], mean, covs[0])
-    np.testing.assert_allclose(slope, np.linalg.solve(covs[0], mean - x[0, 0]))
+    derivative = ferrule.grad(ours)(x[0, 0], mean, covs[0])
+    np.testing.assert_allclose(derivative, np.linalg.solve(covs[0], mean - x[0, 0]))
     assert np.isnan(ours(mean, mean, -np.eye(3)))
 
 
 def test_dirichlet_and_multinomial():
-    shares, alpha = np.array([[0.2, 0.1], [0.3, 0.6], [0.5, 0.3]]), [1.5, 2, 0.5]
-    for x in (shares, shares[:2], shares[:, 0]):
+    proportions, alpha = np.array([[0.2, 0.1], [0.3, 0.6], [0.5, 0.3]]), [1.5, 2, 0.5]
+    for x in (proportions, proportions[:2], proportions[:, 0]):
         np.testing.assert_allclose(
             stats.dirichlet.pdf(x, alpha), scipy.stats.dirichlet.pdf(x, alpha)
         )
     assert stats.dirichlet.logpdf([0.5, 0.5, 0.5], alpha) == -np.inf
-    args = [[1, 0, 3], [1, 1, 1]], 4, shares.T
+    args = [[1, 0, 3], [1, 1, 1]], 4, proportions.T
     np.testing.assert_allclose(
         stats.multinomial.logpmf(*args), scipy.stats.multinomial.logpmf(*args)
     )

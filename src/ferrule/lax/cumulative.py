@@ -147,8 +147,8 @@ def _in_sequence(combine: Combine, xs: Sequence[Array], axis: int) -> Sequence[A
     """A plain loop, for a symbolic length, which cannot be halved a known number of times."""
 
     def step(
-        carry: tuple[Array, Sequence[Array]], row: Sequence[Array]
-    ) -> tuple[object, list[Array]]:
+        carry: tuple[ArrayLike, list[Array]], row: Sequence[Array]
+    ) -> tuple[tuple[ArrayLike, list[Array]], list[Array]]:
         started, total = carry
         combined = combine(total, [xp.expand_dims(x, axis) for x in row])
         total = [
@@ -158,5 +158,6 @@ def _in_sequence(combine: Combine, xs: Sequence[Array], axis: int) -> Sequence[A
         return (True, total), [xp.squeeze(x, axis) for x in total]
 
     blank = [xp.zeros(replaced(x.shape, axis % x.ndim, 1), x.dtype) for x in xs]
-    _, totals = loops.scan(step, (False, blank), [xp.moveaxis(x, axis, 0) for x in xs])
+    start: tuple[ArrayLike, list[Array]] = False, blank
+    _, totals = loops.scan(step, start, [xp.moveaxis(x, axis, 0) for x in xs])
     return [xp.moveaxis(x, 0, axis) for x in totals]

@@ -188,7 +188,7 @@ def _without_exchanges(dl: Array, d: Array, du: Array, b: Array) -> tuple[Array,
         x = row[1] - row[0] * x
         return x, x
 
-    zeros = tuple(xp.zeros(x.shape[1:], x.dtype) for x in (d, b, d.real))
+    zeros: _Row = tuple(xp.zeros(x.shape[1:], x.dtype) for x in (d, b, d.real))
     rows = _previous(_next(dl)), d, _next(_previous(du)), b
     (*_, roundings), reduced = scan(down, zeros, rows)
     return scan(up, zeros[1], reduced, reverse=True)[1], xp.isnan(roundings)
@@ -229,13 +229,14 @@ def _with_exchanges(dl: Array, d: Array, du: Array, b: Array, *, perturb: bool) 
     du = _next(_previous(du))
     p, q, y = (xp.take(x, 0, axis=0, mode="fill", fill_value=1) for x in (d, du, b))
     error = (p == 0).astype(p.real.dtype)
-    start = p, q, y, error, error, xp.zeros(p.shape, bool)
+    start: _Row = p, q, y, error, error, xp.zeros(p.shape, bool)
     # A row of the identity comes last, to finish the one before it.
     rows = _next(dl), _next(d, beyond=1), _next(du), _next(b)
     (*_, singular), (pivots, *reduced) = scan(down, start, rows)
     if perturb:
         pivots = _enlarged(pivots, reduced[0], reduced[1], eps)
-    _, x = scan(up, (xp.zeros_like(y),) * 2, (pivots, *reduced), reverse=True)
+    beyond: _Row = (xp.zeros_like(y),) * 2
+    _, x = scan(up, beyond, (pivots, *reduced), reverse=True)
     return x if perturb else _unless_singular(x, singular)
 
 

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from ferrule import lax
 from ferrule import numpy as xp
 from ferrule import primitives as prims
+from ferrule.core.array import Array
 from ferrule.numpy.promotion import promote
 from ferrule.typing import ArrayLike
-
-if TYPE_CHECKING:
-    from ferrule import Array
 
 _EXP_UNDERFLOWS = 750
 

@@ -6,17 +6,19 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ferrule import Array, random
 from ferrule import numpy as xp
+from ferrule import random
+from ferrule.core.array import Array
 from ferrule.core.source import located
 from ferrule.nn import initializers
 from ferrule.nn.parameters import parameter, parametrized, random_key
+from ferrule.typing import ArrayLike
 
 
 def Dense(features: int, *, name: str = "dense") -> parametrized:
     """`x @ w + b`, with `features` outputs, in the precision of `x`."""
 
-    def dense(x: Any) -> Array:
+    def dense(x: ArrayLike) -> Array:
         x = xp.asarray(x)
         if not x.shape:
             raise ValueError(
@@ -31,11 +33,11 @@ def Dense(features: int, *, name: str = "dense") -> parametrized:
 
 
 def Dropout(rate: float) -> parametrized:
-    """A function `(x, training=True)` that zeroes a share `rate` of `x`, and keeps its mean."""
+    """A function `(x, training=True)` that zeroes a fraction `rate` of `x`, and keeps its mean."""
     if not 0 <= rate < 1:
         raise ValueError(located(f"the rate of Dropout is {rate}. Give one from 0 to below 1."))
 
-    def dropout(x: Any, training: bool = True) -> Array:
+    def dropout(x: ArrayLike, training: bool = True) -> Array:
         x = xp.asarray(x)
         if not training:
             return x
@@ -50,7 +52,7 @@ def Sequential(*layers: Callable[[Any], Any], name: str = "sequential") -> param
         if not callable(layer):
             raise TypeError(located(f"Sequential takes functions, one by one, not {layer!r:.60}."))
 
-    def sequential(x: Any) -> Any:
+    def sequential(x: object) -> Any:
         return functools.reduce(lambda y, layer: layer(y), layers, x)
 
     return parametrized(sequential, name)

@@ -11,9 +11,9 @@ import collections
 import re
 import weakref
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
-from ferrule.core.source import located
+from ferrule.core.source import Source, located
 
 Path: TypeAlias = tuple[str, ...]
 
@@ -24,11 +24,11 @@ class Layer(Protocol):
     name: str
     # Whether the user chose the name, and the line that made the layer if a model was running.
     _named: bool
-    _made_at: str | None
+    _made_at: Source | None
 
 
 class _Inline(NamedTuple):
-    """A layer that is made anew in each call: the `number`th from its line, under one caller."""
+    """A layer that is made again in each call: the `number`th from its line, under one caller."""
 
     origin: Hashable
     number: int
@@ -47,7 +47,7 @@ _layouts: weakref.WeakKeyDictionary[Layer, list[_Layout]] = weakref.WeakKeyDicti
 class Names:
     """Those of one call of `root`, which makes new parameters or is given `stored` ones."""
 
-    def __init__(self, root: Layer, stored: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, root: Layer, stored: Mapping[str, object] | None = None) -> None:
         self.folders: dict[Layer, Path] = {root: ()}
         self.parameters: set[Path] = set()
         self._root, self._stored = root, dict(_shapes(stored or {}, ()))
@@ -105,7 +105,7 @@ class Names:
     def _identity(self, layer: Layer, folder: Path) -> Hashable:
         if layer._made_at is None:
             return weakref.ref(layer)
-        origin = folder, layer._made_at
+        origin = folder, layer.name, layer._made_at.file, layer._made_at.line
         self._counts[origin] += 1
         return _Inline(origin, self._counts[origin])
 
@@ -162,7 +162,7 @@ def _is_alive(layout: _Layout) -> bool:
     return all(x() is not None for x in layout.folders if isinstance(x, weakref.ref))
 
 
-def _shapes(stored: Mapping[str, Any], folder: Path) -> Iterator[tuple[Path, tuple[int, ...]]]:
+def _shapes(stored: Mapping[str, object], folder: Path) -> Iterator[tuple[Path, tuple[int, ...]]]:
     for name, value in stored.items():
         if isinstance(value, Mapping):
             yield from _shapes(value, (*folder, str(name)))

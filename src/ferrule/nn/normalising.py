@@ -6,20 +6,18 @@ A score of -inf is cut off by `where`, so that its derivative counts for nothing
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ferrule import lax
 from ferrule import numpy as xp
 from ferrule import primitives as prims
+from ferrule.core.array import Array
 from ferrule.core.trace import Tracer
 from ferrule.nn.activations import floating
 from ferrule.numpy.arguments import Axis, as_axes
 from ferrule.numpy.reductions import keeping
 from ferrule.primitives.logic import with_derivative_of
 from ferrule.typing import ArrayLike, DTypeLike
-
-if TYPE_CHECKING:
-    from ferrule import Array
 
 
 def _widened(x: ArrayLike) -> Array:

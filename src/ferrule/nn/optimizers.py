@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from ferrule import numpy as xp
 from ferrule import tree_util
+from ferrule.core.array import Array
 from ferrule.core.source import located
 
-if TYPE_CHECKING:
-    from ferrule import Array
+Tree = TypeVar("Tree")
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Adam:
     is float32, and also holds the part of each step that rounding them has left over.
     """
 
-    learning_rate: Any = 1e-3
+    learning_rate: float | Array = 1e-3
     b1: float = 0.9
     b2: float = 0.999
     eps: float = 1e-8
@@ -32,7 +32,7 @@ class Adam:
                 located(f"Adam's b1 and b2 are {self.b1} and {self.b2}. Keep them in [0, 1).")
             )
 
-    def init(self, parameters: Any) -> dict[str, Any]:
+    def init(self, parameters: object) -> dict[str, Any]:
         """The state before the first step."""
         mean = tree_util.tree_map(lambda x: xp.zeros_like(_widened(x)), parameters)
         square = tree_util.tree_map(xp.real, mean)
@@ -41,7 +41,9 @@ class Adam:
             state["remainder"] = mean
         return state
 
-    def step(self, parameters: Any, gradients: Any, state: dict[str, Any]) -> tuple[Any, Any]:
+    def step(
+        self, parameters: Tree, gradients: Tree, state: dict[str, Any]
+    ) -> tuple[Tree, dict[str, Any]]:
         """The next parameters, and the next state."""
         b1, b2, steps = self.b1, self.b2, state["steps"] + 1
         gradients = tree_util.tree_map(_widened, gradients)

@@ -14,14 +14,21 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ferrule import Array, Primitive, ShapedArray, eval_shape, random, tree_util
 from ferrule import numpy as xp
-from ferrule.errors import EscapedTracerError, located
+from ferrule import random, tree_util
+from ferrule.core.array import Array, ArrayLike
+from ferrule.core.dims import Shape
+from ferrule.core.errors import EscapedTracerError
+from ferrule.core.primitive import Primitive
+from ferrule.core.source import Source, current_source, located
+from ferrule.core.types import ShapedArray
 from ferrule.interpreting.interpreter import Interpreter
 from ferrule.interpreting.markers import Marker
 from ferrule.nn.naming import Names, Path
+from ferrule.numpy.arguments import ShapeLike
+from ferrule.transforms.inspection import eval_shape
 
-Initializer: TypeAlias = Callable[[Array, tuple[int, ...]], Any]
+Initializer: TypeAlias = Callable[[Array, tuple[int, ...]], ArrayLike]
 
 _call_p = Marker("parametrized")
 _parameter_p = Marker("parameter")
@@ -36,7 +43,7 @@ class parametrized:
     """
 
     _named = False
-    _made_at: str | None = None
+    _made_at: Source | None = None
 
     def __init__(self, fun: Callable[..., Any], name: str | None = None) -> None:
         if not callable(fun):
@@ -46,12 +53,12 @@ class parametrized:
         own = getattr(fun, "__name__", type(fun).__name__).strip("<>")
         self.name = own if name is None else _checked_name(name)
         self._named = self.name != own
-        self._made_at = located(self.name) if _call_p.heard else None
+        self._made_at = current_source() if _call_p.heard else None
 
     def __repr__(self) -> str:
         return f"parametrized({self.name})"
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         _require_listener(_call_p, f"{self.name}()")
         _call_p.mark(owner=self)
         try:
@@ -59,7 +66,9 @@ class parametrized:
         finally:
             _call_p.mark(owner=None)
 
-    def init_parameters(self, /, *args: Any, key: Any = None, **kwargs: Any) -> dict[str, Any]:
+    def init_parameters(
+        self, /, *args: object, key: ArrayLike | None = None, **kwargs: object
+    ) -> dict[str, Any]:
         """New parameters for arguments of these shapes, as nested dicts. Nothing else is run."""
         if key is None:
             raise ValueError(located("init_parameters needs key=ferrule.random.key(seed)."))
@@ -78,7 +87,14 @@ class parametrized:
             folder[path[-1]] = _drawn("/".join(path), request, key)
         return parameters
 
-    def apply(self, parameters: Any, /, *args: Any, key: Any = None, **kwargs: Any) -> Any:
+    def apply(
+        self,
+        parameters: Mapping[str, object],
+        /,
+        *args: object,
+        key: ArrayLike | None = None,
+        **kwargs: object,
+    ) -> Any:
         """Call the function with these `parameters`. It needs a `key` if it calls `random_key`."""
         if not isinstance(parameters, Mapping):
             raise TypeError(
@@ -93,7 +109,7 @@ class parametrized:
         return result
 
 
-def parameter(name: str, shape: int | Sequence[int], init: Initializer) -> Array:
+def parameter(name: str, shape: ShapeLike, init: Initializer) -> Array:
     """The parameter `name` of the enclosing function, which starts as `init(key, shape)`."""
     _require_listener(_parameter_p, f"parameter({name!r})")
     sizes = _checked_shape(name, shape)
@@ -122,7 +138,7 @@ def random_key() -> Array:
     return _random_key_p.mark(xp.zeros(2, np.uint32))[0]
 
 
-def _drawn(name: str, request: _Request, key: Any) -> Array:
+def _drawn(name: str, request: _Request, key: ArrayLike) -> Array:
     # A key from the path keeps each parameter's draw when others are added.
     digest = hashlib.blake2b(name.encode(), digest_size=8).digest()
     try:
@@ -137,7 +153,7 @@ def _drawn(name: str, request: _Request, key: Any) -> Array:
         ) from error
 
 
-def _as_argument(leaf: Any) -> Any:
+def _as_argument(leaf: object) -> object:
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
         return xp.asarray(leaf)
     return xp.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, ShapedArray) else leaf
@@ -153,7 +169,7 @@ def _require_listener(marker: Marker, what: str) -> None:
         )
 
 
-def _checked_name(name: Any) -> str:
+def _checked_name(name: object) -> str:
     if not isinstance(name, str) or not name or "/" in name:
         raise ValueError(located(f'{name!r:.60} cannot name parameters. Use a string with no "/".'))
     return name
@@ -184,7 +200,7 @@ class _Finder(Interpreter):
     markers = (_call_p, _parameter_p, _random_key_p)
 
     def __init__(
-        self, root: parametrized, key: Any, stored: Mapping[str, Any] | None = None
+        self, root: parametrized, key: ArrayLike | None, stored: Mapping[str, object] | None = None
     ) -> None:
         self.root, self.key, self.stored = root, key, stored
         self.callers = [root]
@@ -218,7 +234,7 @@ class _Finder(Interpreter):
                 )
             )
 
-    def _keys(self, batch: tuple[Any, ...]) -> Array:
+    def _keys(self, batch: Shape) -> Array:
         if self.key is None:
             raise ValueError(
                 located(

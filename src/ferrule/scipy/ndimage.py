@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import math
-from typing import Any
+import operator
 
 from ferrule import numpy as xp
 from ferrule.core.array import Array
@@ -14,6 +14,7 @@ from ferrule.numpy.conversion import cast
 from ferrule.numpy.padding import folded
 from ferrule.numpy.promotion import FLOAT64, promote_inexact
 from ferrule.primitives.checks import shape_error
+from ferrule.typing import ArrayLike
 
 __all__ = ["map_coordinates"]
 
@@ -40,7 +41,11 @@ def _neighbours(position: Array, order: int) -> list[tuple[Array, Array]]:
 
 
 def map_coordinates(
-    input: Any, coordinates: Any, order: int, mode: str = "constant", cval: Any = 0.0
+    input: ArrayLike,
+    coordinates: ArrayLike,
+    order: int,
+    mode: str = "constant",
+    cval: ArrayLike = 0.0,
 ) -> Array:
     """`input` at fractional indices, one array of them an axis: nearest (order 0) or linear (1).
 
@@ -64,19 +69,20 @@ def map_coordinates(
         far = xp.finfo(positions[0].dtype).max
         positions = tuple(xp.where(xp.isinf(x), xp.copysign(far, x), x) for x in positions)
     (values,) = promote_inexact(grid)
-    total: Any = 0
+    terms = []
     for corner in itertools.product(*(_neighbours(position, order) for position in positions)):
         indices, weights = zip(*corner, strict=True)
         places = tuple(folded(i, n, _MODES[mode]) for i, n in zip(indices, grid.shape, strict=True))
         value = (values if order else grid).at[places].get(mode="clip")
-        weight: Any = math.prod(weights)
+        weight = functools.reduce(operator.mul, weights)
         if mode.endswith("constant"):
             for index, inside in zip(indices, places, strict=True):
                 value = xp.where(index == inside, value, cast(cval, value.dtype))
         if order == 0:
             return value * weight.astype(grid.dtype) if grid.dtype.kind in "fc" else value
         # A NaN or an infinity of no weight, such as a NaN `cval` at the very edge, takes no part.
-        total = total + xp.where((weight == 0) & ~xp.isfinite(value), 0, value) * weight
+        terms.append(xp.where((weight == 0) & ~xp.isfinite(value), 0, value) * weight)
+    total = functools.reduce(operator.add, terms)
     if grid.dtype.kind in "biu":
         total = xp.trunc(total + xp.copysign(0.5, total))
     return total.astype(grid.dtype)

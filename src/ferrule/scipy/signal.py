@@ -7,7 +7,6 @@ has ("same"), or where one array covers the other ("valid").
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from ferrule import lax
 from ferrule import numpy as xp
@@ -17,6 +16,7 @@ from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size
 from ferrule.core.types import INDEX
 from ferrule.lax.convolution import MOST_TERMS
+from ferrule.lax.products import PrecisionLike
 from ferrule.numpy.arguments import (
     Axis,
     as_axes,
@@ -30,13 +30,16 @@ from ferrule.numpy.promotion import common_shape, promote, promote_inexact
 from ferrule.primitives.checks import shape_error
 from ferrule.primitives.linalg.stacks import conjugated
 from ferrule.primitives.size_checks import requiring
+from ferrule.typing import ArrayLike
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve"]
 
 _PAD_MODES = {"fill": "constant", "wrap": "wrap", "symm": "symmetric"}
 
 
-def _operands(name: str, in1: Any, in2: Any, mode: str, precision: Any = None) -> list[Array]:
+def _operands(
+    name: str, in1: ArrayLike, in2: ArrayLike, mode: str, precision: PrecisionLike = None
+) -> list[Array]:
     require_choice(name, "mode", mode, ("full", "same", "valid"))
     check_precision(name, precision)
     x, y = promote(to_array(in1), to_array(in2))
@@ -138,7 +141,11 @@ def _convolution(name: str, x: Array, y: Array, mode: str, method: str) -> Array
 
 @numpy_function
 def convolve(
-    in1: Any, in2: Any, mode: str = "full", method: str = "auto", precision: Any = None
+    in1: ArrayLike,
+    in2: ArrayLike,
+    mode: str = "full",
+    method: str = "auto",
+    precision: PrecisionLike = None,
 ) -> Array:
     """The convolution over every axis. As in JAX, the `method` "auto" is "direct"."""
     x, y = _operands("convolve", in1, in2, mode, precision)
@@ -147,7 +154,11 @@ def convolve(
 
 @numpy_function
 def correlate(
-    in1: Any, in2: Any, mode: str = "full", method: str = "auto", precision: Any = None
+    in1: ArrayLike,
+    in2: ArrayLike,
+    mode: str = "full",
+    method: str = "auto",
+    precision: PrecisionLike = None,
 ) -> Array:
     """`convolve` with `in2` reversed and conjugated."""
     x, y = _operands("correlate", in1, in2, mode, precision)
@@ -155,33 +166,36 @@ def correlate(
 
 
 @numpy_function
-def fftconvolve(in1: Any, in2: Any, mode: str = "full", axes: Axis = None) -> Array:
+def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Axis = None) -> Array:
     """The convolution over `axes`, through the FFT and so in floats; the other axes broadcast."""
     x, y = _operands("fftconvolve", in1, in2, mode)
     return _by_fft("fftconvolve", x, y, mode, as_axes(axes, x.ndim))
 
 
-def _in_the_plane(name: str, x: Array, y: Array, mode: str, boundary: str, fill: Any) -> Array:
+def _in_the_plane(
+    name: str, x: Array, y: Array, mode: str, boundary: str, fill: ArrayLike
+) -> Array:
     require_choice(name, "boundary", boundary, list(_PAD_MODES))
     if x.ndim != 2:
         raise shape_error(
             f"{name} takes matrices, not shapes {x.shape} and {y.shape}. "
             f"Use vmap for a stack of them, or {name.removesuffix('2d')}()."
         )
-    if mode != "valid":
-        options = {"constant_values": fill} if boundary == "fill" else {}
-        x = xp.pad(x, _margins(y, mode), _PAD_MODES[boundary], **options)
+    if mode != "valid" and boundary == "fill":
+        x = xp.pad(x, _margins(y, mode), constant_values=fill)
+    elif mode != "valid":
+        x = xp.pad(x, _margins(y, mode), _PAD_MODES[boundary])
     return _directly(name, x, y, "valid")
 
 
 @numpy_function
 def convolve2d(
-    in1: Any,
-    in2: Any,
+    in1: ArrayLike,
+    in2: ArrayLike,
     mode: str = "full",
     boundary: str = "fill",
-    fillvalue: Any = 0,
-    precision: Any = None,
+    fillvalue: ArrayLike = 0,
+    precision: PrecisionLike = None,
 ) -> Array:
     """`convolve` of matrices. Beyond its edges `in1` is `fillvalue`, or is "wrap"ped or "symm"."""
     x, y = _operands("convolve2d", in1, in2, mode, precision)
@@ -190,12 +204,12 @@ def convolve2d(
 
 @numpy_function
 def correlate2d(
-    in1: Any,
-    in2: Any,
+    in1: ArrayLike,
+    in2: ArrayLike,
     mode: str = "full",
     boundary: str = "fill",
-    fillvalue: Any = 0,
-    precision: Any = None,
+    fillvalue: ArrayLike = 0,
+    precision: PrecisionLike = None,
 ) -> Array:
     """`correlate` of matrices, with the `boundary` of `convolve2d`."""
     x, y = _operands("correlate2d", in1, in2, mode, precision)

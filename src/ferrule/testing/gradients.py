@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from ferrule.arguments import FlatFunction, require_callable
-from ferrule.core.array import as_array
+from ferrule.core.array import Array, ArrayLike, as_array
 from ferrule.core.flags import marked, merge, unmarked
 from ferrule.core.source import located
 from ferrule.core.types import is_inexact
@@ -16,12 +15,12 @@ from ferrule.testing import numerics
 from ferrule.transforms.derivatives import jvp, vjp
 
 _MODES = {"fwd": "forward mode (jvp)", "rev": "reverse mode (vjp)"}
-FlatMap = Callable[..., Sequence[Any]]
+FlatMap = Callable[..., Sequence[Array]]
 
 
 def check_grads(
-    f: Callable[..., Any],
-    args: Sequence[Any],
+    f: Callable[..., object],
+    args: Sequence[object],
     order: int = 2,
     modes: Sequence[str] = ("fwd", "rev"),
     atol: float | None = None,
@@ -51,7 +50,7 @@ def check_grads(
     fixed, point = unmarked(flat.leaves, floating), marked(leaves, floating)
     random = np.random.default_rng(0)
 
-    def function(*xs: Any) -> list[Any]:
+    def function(*xs: ArrayLike) -> list[Array]:
         results = flat(*merge(floating, map(as_array, xs), fixed))
         return [y for y in results if is_inexact(y.dtype)]
 
@@ -60,7 +59,7 @@ def check_grads(
         results = function(*point)
         tangents = [numerics.direction(random, x) for x in point]
         cotangents = [numerics.random_like(random, y) for y in results]
-        slopes = numerics.finite_differences(function, point, tangents, eps)
+        derivatives = numerics.finite_differences(function, point, tangents, eps)
         relative = numerics.tolerance([*point, *results]) if rtol is None else rtol
         derived: dict[str, FlatMap] = {
             "fwd": lambda *xs: jvp(function, xs, tangents)[1],
@@ -71,14 +70,14 @@ def check_grads(
             if mode == "rev":
                 faults = [
                     numerics.adjoint_mismatch(
-                        cotangents, slopes, found, tangents, relative, atol or 0
+                        cotangents, derivatives, found, tangents, relative, atol or 0
                     )
                 ]
             else:
                 labels = "derivative", "finite differences"
                 faults = [
                     numerics.mismatch(t, s._replace(error=s.error + (atol or 0)), relative, labels)
-                    for t, s in zip(found, slopes, strict=True)
+                    for t, s in zip(found, derivatives, strict=True)
                 ]
             if fault := next(filter(None, faults), None):
                 nesting = " of ".join(_MODES[each] for each in (mode, *inner))

@@ -5,13 +5,15 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from ferrule.core.array import Array, ArrayLike
 from ferrule.core.types import is_inexact
 
 Arrays = Sequence[np.ndarray]
+Value: TypeAlias = Array | np.ndarray
 
 _STEP_RATIO = 4
 _LARGEST_STEP = 2.0**-5
@@ -24,13 +26,13 @@ class Estimate(NamedTuple):
     error: float = 0.0
 
 
-def precision(arrays: Iterable[Any]) -> float:
+def precision(arrays: Iterable[Value]) -> float:
     """The machine epsilon of the coarsest floating dtype among `arrays`."""
     found = [float(np.finfo(x.dtype).eps) for x in arrays if is_inexact(x.dtype)]
     return max(found, default=float(np.finfo(float).eps))
 
 
-def tolerance(arrays: Iterable[Any]) -> float:
+def tolerance(arrays: Iterable[Value]) -> float:
     """The relative difference that two correct computations may show."""
     return precision(arrays) ** 0.4
 
@@ -40,7 +42,7 @@ def largest(x: np.ndarray) -> float:
     return float(np.abs(x[np.isfinite(x)]).max(initial=0))
 
 
-def random_like(random: np.random.Generator, x: Any) -> np.ndarray:
+def random_like(random: np.random.Generator, x: Value) -> np.ndarray:
     """Values of the type of `x`, with magnitudes near 1 so that none hides a fault."""
     if not is_inexact(x.dtype):
         return np.zeros(x.shape, x.dtype)
@@ -61,7 +63,7 @@ def direction(random: np.random.Generator, x: np.ndarray) -> np.ndarray:
 
 
 def finite_differences(
-    function: Callable[..., Sequence[Any]],
+    function: Callable[..., Sequence[Value]],
     point: Arrays,
     tangents: Arrays,
     step: float | None = None,
@@ -95,15 +97,15 @@ def finite_differences(
         ]
 
 
-def _widened(x: Any) -> np.ndarray:
+def _widened(x: ArrayLike) -> np.ndarray:
     return np.asarray(x, np.result_type(np.asarray(x).dtype, float))
 
 
-def _best(slopes: Arrays, rounding: Sequence[float]) -> Estimate:
+def _best(derivatives: Arrays, rounding: Sequence[float]) -> Estimate:
     # Richardson's extrapolation removes the error of second order.
     weight = _STEP_RATIO**2
     refined = [
-        (weight * fine - coarse) / (weight - 1) for coarse, fine in itertools.pairwise(slopes)
+        (weight * fine - coarse) / (weight - 1) for coarse, fine in itertools.pairwise(derivatives)
     ]
     estimates = [
         Estimate(np.asarray(fine), float(np.abs(fine - coarse).max(initial=0)) + noise)
@@ -119,7 +121,9 @@ def _best(slopes: Arrays, rounding: Sequence[float]) -> Estimate:
     return Estimate(values, 4 * error)
 
 
-def mismatch(found: Any, expected: Estimate, rtol: float, labels: tuple[str, str]) -> str | None:
+def mismatch(
+    found: ArrayLike, expected: Estimate, rtol: float, labels: tuple[str, str]
+) -> str | None:
     """Where `found` is furthest from `expected`, with both shown; None if they agree."""
     found, wanted = np.asarray(found), np.asarray(expected.values)
     if is_inexact(found.dtype):
@@ -146,19 +150,21 @@ def mismatch(found: Any, expected: Estimate, rtol: float, labels: tuple[str, str
 
 def adjoint_mismatch(
     cotangents: Arrays,
-    slopes: Sequence[Estimate],
-    shares: Sequence[Any],
+    derivatives: Sequence[Estimate],
+    pulled_back: Sequence[ArrayLike],
     tangents: Arrays,
     rtol: float,
     atol: float = 0.0,
 ) -> str | None:
-    """Tests that <g, J t> = <J' g, t>, given the `slopes` J t and the `shares` J' g."""
-    forward = [_widened(g) * slope.values for g, slope in zip(cotangents, slopes, strict=True)]
-    backward = [_widened(share) * t for share, t in zip(shares, tangents, strict=True)]
+    """Tests that <g, J t> = <J' g, t>, given the `derivatives` J t and `pulled_back`, J' g."""
+    forward = [_widened(g) * d.values for g, d in zip(cotangents, derivatives, strict=True)]
+    backward = [_widened(g) * t for g, t in zip(pulled_back, tangents, strict=True)]
     expected, found = (sum(float(x.sum().real) for x in side) for side in (forward, backward))
     # Errors in the terms have random signs, so they add up as a Euclidean length does.
     scale = math.hypot(*(np.linalg.norm(x.ravel()) for x in forward + backward))
-    errors = [np.linalg.norm(g.ravel()) * s.error for g, s in zip(cotangents, slopes, strict=True)]
+    errors = [
+        np.linalg.norm(g.ravel()) * d.error for g, d in zip(cotangents, derivatives, strict=True)
+    ]
     if math.isfinite(found) and abs(found - expected) <= atol + rtol * scale + sum(errors):
         return None
     return (

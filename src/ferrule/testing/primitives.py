@@ -10,11 +10,10 @@ import contextlib
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
-from ferrule.core.array import Array, as_array
+from ferrule.core.array import Array, ArrayLike, as_array
 from ferrule.core.errors import PlatformError
 from ferrule.core.primitive import (
     Params,
@@ -34,7 +33,7 @@ from ferrule.transforms.transpose import checked_cotangents
 from ferrule.transforms.vmap import vmap
 
 
-def check_primitive(p: Primitive, /, *example_args: Any, **params: Any) -> None:
+def check_primitive(p: Primitive, /, *example_args: ArrayLike, **params: object) -> None:
     """Raise an `AssertionError` that names the first rule of `p` that is wrong at these arguments.
 
     Choose arguments with no symmetry, around which the operation is smooth.
@@ -60,10 +59,10 @@ class _Checker:
             self.results = self.run(*operands)
         self.rtol = numerics.tolerance([*operands, *self.results])
 
-    def bind(self, *operands: Any) -> list[Array]:
+    def bind(self, *operands: ArrayLike) -> list[Array]:
         return bind_all(self.primitive, list(map(as_array, operands)), self.params)
 
-    def run(self, *operands: Any) -> list[np.ndarray]:
+    def run(self, *operands: ArrayLike) -> list[np.ndarray]:
         return list(map(np.asarray, self.bind(*operands)))
 
     def wrong(self, rule: str, how: str) -> AssertionError:
@@ -79,7 +78,12 @@ class _Checker:
             raise self.wrong(rule, f"it raised {type(error).__name__}: {error}") from error
 
     def compare(
-        self, rule: str, how: str, found: Sequence[Any], expected: Sequence[Any], source: str
+        self,
+        rule: str,
+        how: str,
+        found: Sequence[ArrayLike],
+        expected: Sequence[np.ndarray | Estimate],
+        source: str,
     ) -> None:
         for position, (x, y) in enumerate(zip(found, expected, strict=True)):
             estimate = y if isinstance(y, Estimate) else Estimate(y)
@@ -120,7 +124,7 @@ class _Checker:
         rule = "the def_lowering rule" + (f" for {platform}" if platform else "")
         source = "the impl" if "impl" in self.rules else "an eager call"
 
-        def lowered(*operands: Any) -> list[Array]:
+        def lowered(*operands: ArrayLike) -> list[Array]:
             lowering, arrays = self.primitive.lowerings[platform], list(map(as_array, operands))
             return run_lowering(self.primitive, lowering, arrays, self.params, self.types)
 
@@ -153,7 +157,7 @@ class _Checker:
         """Each operand alone, which places a fault, and then all of them together."""
         return [[n] for n in positions] + [list(positions)] * (len(positions) > 1)
 
-    def with_values(self, positions: Sequence[int], values: Sequence[Any]) -> list[Any]:
+    def with_values(self, positions: Sequence[int], values: Sequence[ArrayLike]) -> list[ArrayLike]:
         """The operands, with `values` at `positions`."""
         replaced = dict(zip(positions, values, strict=True))
         return [replaced.get(n, x) for n, x in enumerate(self.operands)]
@@ -207,7 +211,7 @@ class _Checker:
                     return fault
         return None
 
-    def _transposed(self, linear: Sequence[int]) -> tuple[Arrays, Sequence[Any]]:
+    def _transposed(self, linear: Sequence[int]) -> tuple[Arrays, Sequence[Array | None]]:
         """Random cotangents, and what the transpose rule makes of them."""
         cotangents = self.cotangents()
         given = [as_array(g) if is_inexact(g.dtype) else None for g in cotangents]
@@ -216,20 +220,22 @@ class _Checker:
             for n, x in enumerate(self.operands)
         ]
         received = given if self.primitive.multiple_results else given[0]
-        shares = self.rules["transpose"](received, *operands, **self.params)
+        pulled_back = self.rules["transpose"](received, *operands, **self.params)
         types = [ShapedArray(x.shape, x.dtype) for x in self.operands]
         wanted = [n in linear for n in range(len(types))]
-        return cotangents, checked_cotangents("it", shares, types, wanted)
+        return cotangents, checked_cotangents("it", pulled_back, types, wanted)
 
     def _check_adjoint(
-        self, rule: str, linear: Sequence[int], answer: tuple[Arrays, Sequence[Any]]
+        self, rule: str, linear: Sequence[int], answer: tuple[Arrays, Sequence[Array | None]]
     ) -> None:
-        cotangents, shares = answer
-        filled = [0.0 if share is None else share for share in shares]
+        cotangents, pulled_back = answer
+        filled = [0.0 if g is None else g for g in pulled_back]
         for moving in self.groups(linear):
             tangents = self.tangents(moving)
-            slopes = list(map(Estimate, self._applied(linear, tangents)))
-            if fault := numerics.adjoint_mismatch(cotangents, slopes, filled, tangents, self.rtol):
+            derivatives = list(map(Estimate, self._applied(linear, tangents)))
+            if fault := numerics.adjoint_mismatch(
+                cotangents, derivatives, filled, tangents, self.rtol
+            ):
                 raise self.wrong(rule, f"it is not the adjoint, for {_named(moving)}:\n{fault}")
 
     def check_derivatives(self) -> None:
@@ -243,12 +249,12 @@ class _Checker:
         tangents, cotangents = self.tangents(moving), self.cotangents()
         primals, given = ([side[n] for n in moving] for side in (self.operands, tangents))
         differences = numerics.finite_differences(self.run, self.operands, tangents)
-        slopes = [
-            slope if is_inexact(y.dtype) else Estimate(np.zeros_like(y))
-            for slope, y in zip(differences, self.results, strict=True)
+        derivatives = [
+            derivative if is_inexact(y.dtype) else Estimate(np.zeros_like(y))
+            for derivative, y in zip(differences, self.results, strict=True)
         ]
 
-        def function(*xs: Any) -> list[Array]:
+        def function(*xs: ArrayLike) -> list[Array]:
             return self.bind(*self.with_values(moving, xs))
 
         if "jvp" in self.rules:
@@ -257,22 +263,24 @@ class _Checker:
                 results, found = jvp(function, primals, given)
             self.compare(rule, "its primal result", results, self.results, "the impl")
             self.compare(
-                rule, f"its tangent by {_named(moving)}", found, slopes, "finite differences"
+                rule, f"its tangent by {_named(moving)}", found, derivatives, "finite differences"
             )
-            slopes = [Estimate(np.asarray(slope)) for slope in found]
+            derivatives = [Estimate(np.asarray(derivative)) for derivative in found]
         rule = "the def_vjp rule"
         if "vjp" not in self.rules:
             rule = "the transpose (def_transpose) of an operation in the def_jvp rule"
         with self.blaming(rule):
             try:
                 results, pullback = vjp(function, *primals)
-                shares = pullback(cotangents)
+                pulled_back = pullback(cotangents)
             except NotImplementedError:
                 if "vjp" in self.rules:
                     raise
                 return  # an opaque JVP rule is a right one, for those who need only forward mode
         self.compare(rule, "its primal result", results, self.results, "the impl")
-        if fault := numerics.adjoint_mismatch(cotangents, slopes, shares, given, self.rtol):
+        if fault := numerics.adjoint_mismatch(
+            cotangents, derivatives, pulled_back, given, self.rtol
+        ):
             raise self.wrong(
                 rule, f"its cotangent for {_named(moving)} is not the adjoint:\n{fault}"
             )
@@ -285,7 +293,7 @@ class _Checker:
         # A size that no axis has, so that one axis cannot pass for another.
         taken = {size for x in (*self.operands, *self.results) for size in x.shape}
         size = next(n for n in range(2, len(taken) + 3) if n not in taken)
-        batch = [self._lane(lane) for lane in range(size)]
+        batch = [self._batch_element(index) for index in range(size)]
         first, last = [0] * len(self.operands), [x.ndim for x in self.operands]
         mixed = [axis * (n % 2) for n, axis in enumerate(last)]
         patterns = {
@@ -296,21 +304,21 @@ class _Checker:
         for axes in patterns:
             self._check_batch(batch, axes)
 
-    def _lane(self, lane: int) -> list[np.ndarray]:
+    def _batch_element(self, index: int) -> list[np.ndarray]:
         """Operands near the example's. Integers may be indices, so they vary only if they must."""
         if not self.floating:
-            return [np.roll(x, lane) for x in self.operands]
+            return [np.roll(x, index) for x in self.operands]
         return [
             np.asarray(x * self.random.uniform(0.9, 1, x.shape), x.dtype)
-            if lane and is_inexact(x.dtype)
+            if index and is_inexact(x.dtype)
             else x
             for x in self.operands
         ]
 
     def _check_batch(self, batch: Sequence[Arrays], axes: Sequence[int | None]) -> None:
         batched = [n for n, axis in enumerate(axes) if axis is not None]
-        rows = [self.run(*self.with_values(batched, [lane[n] for n in batched])) for lane in batch]
-        stacks = [np.stack([lane[n] for lane in batch], axes[n] or 0) for n in batched]
+        rows = [self.run(*self.with_values(batched, [each[n] for n in batched])) for each in batch]
+        stacks = [np.stack([each[n] for each in batch], axes[n] or 0) for n in batched]
         rule = "the def_batching rule"
         with self.blaming(rule):
             found = vmap(self.bind, tuple(axes))(*self.with_values(batched, stacks))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ferrule import lax
@@ -27,17 +27,18 @@ from ferrule.transforms.partial_eval import partial_eval
 from ferrule.transforms.stage import stage
 from ferrule.transforms.vmap import vmap
 from ferrule.tree_util import format_structure, tree_flatten, tree_structure
+from ferrule.typing import ArrayLike
 
 
 def odeint(
     func: Callable[..., Any],
-    y0: Any,
-    t: Any,
-    *args: Any,
-    rtol: Any = 1.4e-8,
-    atol: Any = 1.4e-8,
-    mxstep: Any = math.inf,
-    hmax: Any = math.inf,
+    y0: object,
+    t: ArrayLike,
+    *args: object,
+    rtol: ArrayLike = 1.4e-8,
+    atol: ArrayLike = 1.4e-8,
+    mxstep: ArrayLike = math.inf,
+    hmax: ArrayLike = math.inf,
 ) -> Any:
     """The solution of `dy/dt = func(y, t, *args)` at the times `t`, starting as `y0` at `t[0]`.
 
@@ -55,13 +56,13 @@ def odeint(
     start = tree.unflatten(_floating(xp.asarray(leaf)) for leaf in leaves)
     flat, unravel = ravel_pytree(start)
 
-    def slope(y: Array, time: Array) -> list[Array]:
-        return [ravel_pytree(_as_slopes(func(unravel(y), time, *args), start))[0]]
+    def flat_func(y: Array, time: Array) -> list[Array]:
+        return [ravel_pytree(_as_derivatives(func(unravel(y), time, *args), start))[0]]
 
     types = [flat.type, ShapedArray((), _floating(t).dtype)]
-    program, consts = _with_markers_outside(*stage(slope, types, "the func of odeint"))
+    program, consts = _with_markers_outside(*stage(flat_func, types, "the func of odeint"))
 
-    def field(consts: Any, y: Array, time: Array) -> Array:
+    def field(consts: Sequence[Array], y: Array, time: Array) -> Array:
         return _replay_at(program, [*consts, y], time)
 
     consts = strong(consts)
@@ -140,7 +141,7 @@ def _as_times(times: Array) -> tuple[Array, Clock]:
     return (times - origin).astype(float), clock  # nanoseconds since 1970 do not fit a float64
 
 
-def _as_limit(name: str, value: Any) -> Array:
+def _as_limit(name: str, value: ArrayLike) -> Array:
     limit = xp.asarray(value)
     require_kind(f"{name} of odeint", limit.type, "iuf")
     if limit.shape:
@@ -148,33 +149,35 @@ def _as_limit(name: str, value: Any) -> Array:
     return lax.stop_gradient(limit.astype(float))
 
 
-def _as_slopes(returned: Any, start: Any) -> list[Array]:
+def _as_derivatives(returned: Any, start: object) -> list[Array]:
     """What `func` returned, as arrays of the sizes and dtypes of the leaves of `start`."""
     leaves, tree = tree_flatten(start)
-    # As in SciPy, a list of numbers may have a vector for its slopes, and one number a number.
+    # As in SciPy, a list of numbers may have a vector for its derivatives, and one number a number.
     is_vector = getattr(returned, "ndim", 0) == 1
     if type(start) in (list, tuple) and (is_vector or isinstance(returned, (list, tuple))):
-        returned = type(start)(returned)
+        returned = list(returned) if type(start) is list else tuple(returned)
     try:
         parts: list[Any] = tree.flatten_up_to(returned)
-        slopes = list(map(xp.asarray, parts))
+        derivatives = list(map(xp.asarray, parts))
     except (TypeError, ValueError):
         raise TypeError(
             located(
                 f"the func of odeint returned {format_structure(tree_structure(returned))}, but y0 "
-                f"is {format_structure(tree)}. Return an array of slopes for each leaf of y0."
+                f"is {format_structure(tree)}. Return an array of derivatives for each leaf of y0."
             )
         ) from None
-    for index, (slope, leaf) in enumerate(zip(slopes, leaves, strict=True)):
+    for index, (derivative, leaf) in enumerate(zip(derivatives, leaves, strict=True)):
         found = (
-            f"the func of odeint returned {slope.type} for {describe_leaf('y0', tree, index)}, "
-            f"which is {leaf.type}."
+            f"the func of odeint returned {derivative.type} for "
+            f"{describe_leaf('y0', tree, index)}, which is {leaf.type}."
         )
-        if slope.shape != leaf.shape and (slope.shape, leaf.shape) != ((), (1,)):
-            raise shape_error(f"{found} Return slopes of the same shape; func takes (y, t).")
-        if slope.dtype.kind == "c" and leaf.dtype.kind != "c":
+        if derivative.shape != leaf.shape and (derivative.shape, leaf.shape) != ((), (1,)):
+            raise shape_error(f"{found} Return derivatives of the same shape; func takes (y, t).")
+        if derivative.dtype.kind == "c" and leaf.dtype.kind != "c":
             raise TypeError(located(f"{found} Make y0 complex."))
-    return [slope.astype(leaf.dtype) for slope, leaf in zip(slopes, leaves, strict=True)]
+    return [
+        derivative.astype(leaf.dtype) for derivative, leaf in zip(derivatives, leaves, strict=True)
+    ]
 
 
 def _unless_failed(ys: Array, statuses: Array) -> Array:

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -93,6 +93,15 @@ class Solution(NamedTuple):
     routes: Route
 
 
+# The state, its course, and the largest derivative so far of each of its elements.
+_Arrival: TypeAlias = tuple[Array, Course, Array]
+# Those three, the time, the route so far, and whether the interval's end is reached.
+_Landing: TypeAlias = tuple[Array, Course, Array, Array, Route, Array]
+# The time, the pace, the state and its derivative, and the last step with its curve.
+_Position: TypeAlias = tuple[Array, Pace, Array, Array, Array, tuple[Array, ...]]
+_Inputs: TypeAlias = tuple[Array, Array, Consts, Problem]
+
+
 class Solver:
     """Solves `y' = field(consts, y, t)`. Each derivative that is taken raises the order by 1."""
 
@@ -114,13 +123,13 @@ class Solver:
         self, probing: Probing, y: Array, times: Array, consts: Consts, problem: Problem
     ) -> Solution:
         field = self._field(consts, problem)
-        slope = field(y, times[0])
-        pace = stepping.first_pace(field, y, slope, times, problem.limits)
+        dydt = field(y, times[0])
+        pace = stepping.first_pace(field, y, dydt, times, problem.limits)
         first = xp.where(problem.start_moves, _direction(y, 0), 0)
         course = Course(pace, (first, *[xp.zeros_like(y)] * (_HIGHEST_ORDER - 1)))
         if probing.order:
             return self._land_on_each(probing, y, course, times, consts, problem)
-        ys, statuses = _interpolate_each(field, y, slope, pace, times, problem.limits)
+        ys, statuses = _interpolate_each(field, y, dydt, pace, times, problem.limits)
         unused = tree_map(
             lambda x: xp.zeros((*statuses.shape, *x.shape), x.dtype), _setting_out(course)
         )
@@ -144,12 +153,12 @@ class Solver:
             ]
             return self._field(moved, problem)(y, t)
 
-        def interval(start: Any, bounds: Any) -> Any:
-            def going(carry: Any) -> Array:
+        def interval(start: _Arrival, bounds: tuple[Array, Array]) -> tuple[_Arrival, Solution]:
+            def going(carry: _Landing) -> Array:
                 _, course, _, _, route, arrived = carry
                 return ~arrived & stepping.may_go_on(course.pace, route.length, limits)
 
-            def try_step(carry: Any) -> Any:
+            def try_step(carry: _Landing) -> _Landing:
                 y, course, fastest, t, route, _ = carry
                 step, lands = stepping.next_step(course.pace, t, bounds[1], limits)
                 accepted, after, course, tried = self._jitted_trial(
@@ -165,7 +174,7 @@ class Solver:
                 route = _extended(route, step, course)
                 return after, course, fastest, t + step, route, accepted & lands
 
-            first: Any = (*start, bounds[0], _setting_out(start[1]), False)
+            first = (*start, bounds[0], _setting_out(start[1]), xp.asarray(False))
             y, course, fastest, _, route, arrived = lax.while_loop(going, try_step, first)
             pace = stepping.on_stopping(course.pace, arrived)
             return (y, course._replace(pace=pace), fastest), Solution(y, pace.status, route)
@@ -193,8 +202,8 @@ class Solver:
                 lower, higher = jvp(attempts, (states[:-1], varied), (states[1:], pushes))
                 return [*lower, higher[-1]]
             field = self._field(merge(fixed, marked(consts, fixed), varied), problem)
-            after, slopes, error = stepping.attempt(field, states[0], t, step, field(states[0], t))
-            return [(after, slopes[0], slopes[-1], error)]
+            after, stages, error = stepping.attempt(field, states[0], t, step, field(states[0], t))
+            return [(after, stages[0], stages[-1], error)]
 
         before = [y, *course.probes]
         results = attempts(before[: probing.order + 1], unmarked(consts, fixed))
@@ -215,7 +224,9 @@ class Solver:
         field = self._field(consts, problem)
         return stepping.advance(field, y, t, step, field(y, t))[0]
 
-    def _solve_jvp(self, probing: Probing, primals: Any, tangents: Any) -> Any:
+    def _solve_jvp(
+        self, probing: Probing, primals: _Inputs, tangents: _Inputs
+    ) -> tuple[Solution, Solution]:
         (y, times, consts, problem), (dy, d_times, d_consts, _) = primals, tangents
         # The derivative by a fixed constant may be NaN, which a tangent of 0 would not cancel.
         fixed = tuple(map(_is_zero, d_consts))
@@ -231,7 +242,9 @@ class Solver:
                 return dy
             return dy + self._field(consts, problem)(y, t) * stepping.like(dt, y)
 
-        def interval(dy: Array, row: Any) -> tuple[Array, Array]:
+        def interval(
+            dy: Array, row: tuple[Array, Array, Route, Array, Array, Array]
+        ) -> tuple[Array, Array]:
             y, after, route, start, end, d_end = row
 
             def cross(y: Array, varied: Consts) -> Array:
@@ -273,7 +286,7 @@ class Solver:
             )
             return xp.where(accepted, step, 0), course
 
-        def retake(index: Array, carry: Any) -> Any:
+        def retake(index: Array, carry: tuple[Array, Course, Array]) -> tuple[Array, Course, Array]:
             y, course, t = carry
             noted = lax.dynamic_index_in_dim(route.steps, index, keepdims=False)
             step, course = lax.cond(
@@ -324,36 +337,36 @@ def _direction(x: Array, seed: int) -> Array:
 
 
 def _interpolate_each(
-    field: stepping.Field, y: Array, slope: Array, pace: Pace, times: Array, limits: Limits
+    field: stepping.Field, y: Array, dydt: Array, pace: Pace, times: Array, limits: Limits
 ) -> tuple[Array, Array]:
     """The state and the status at each time after the first."""
     end = times[-1]
     forwards = end >= times[0]
 
-    def interval(state: Any, target: Array) -> Any:
+    def interval(state: _Position, target: Array) -> tuple[_Position, tuple[Array, Array]]:
         def short(t: Array) -> Array:
             return xp.where(forwards, t < target, t > target)
 
-        def going(carry: Any) -> Array:
+        def going(carry: tuple[Array, _Position]) -> Array:
             count, (t, pace, *_) = carry
             return short(t) & stepping.may_go_on(pace, count, limits)
 
-        def try_step(carry: Any) -> Any:
-            count, (t, pace, y, slope, _, _) = carry
+        def try_step(carry: tuple[Array, _Position]) -> tuple[Array, _Position]:
+            count, (t, pace, y, dydt, _, _) = carry
             step, lands = stepping.next_step(pace, t, end, limits)
-            after, slopes, error = stepping.attempt(field, y, t, step, slope)
+            after, stages, error = stepping.attempt(field, y, t, step, dydt)
             ratio = stepping.error_ratio(error, y, after, limits)
             accepted, pace = stepping.judge(pace, ratio, t, step, lands)
             # The curve of a rejected step is never read: another step follows it.
-            curve = stepping.fit_curve(y, after, slopes, step)
+            curve = stepping.fit_curve(y, after, stages, step)
             t = xp.where(accepted, xp.where(lands, end, t + step), t)
-            y, slope = xp.where(accepted, after, y), xp.where(accepted, slopes[-1], slope)
-            return count + 1, (t, pace, y, slope, step, curve)
+            y, dydt = xp.where(accepted, after, y), xp.where(accepted, stages[-1], dydt)
+            return count + 1, (t, pace, y, dydt, step, curve)
 
-        _, (t, pace, y, slope, step, curve) = lax.while_loop(going, try_step, (0, state))
+        _, (t, pace, y, dydt, step, curve) = lax.while_loop(going, try_step, (xp.asarray(0), state))
         pace = stepping.on_stopping(pace, ~short(t))
         value = stepping.on_curve(y, curve, (t - target) / step)
-        return (t, pace, y, slope, step, curve), (value, pace.status)
+        return (t, pace, y, dydt, step, curve), (value, pace.status)
 
-    flat = (xp.zeros_like(y),) * 4
-    return lax.scan(interval, (times[0], pace, y, slope, xp.ones(()), flat), times[1:])[1]
+    flat: tuple[Array, ...] = (xp.zeros_like(y),) * 4
+    return lax.scan(interval, (times[0], pace, y, dydt, xp.ones(()), flat), times[1:])[1]

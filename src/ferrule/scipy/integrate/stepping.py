@@ -10,7 +10,7 @@ import enum
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ferrule import lax
 from ferrule import numpy as xp
@@ -87,32 +87,36 @@ def like(x: Array, y: Array) -> Array:
     return x.astype(xp.finfo(y.dtype).dtype)
 
 
-def _combined(weights: Sequence[float], slopes: Sequence[Array], step: Array) -> Array:
-    terms = (weight * slope for weight, slope in zip(weights, slopes, strict=True) if weight)
-    return like(step, slopes[0]) * functools.reduce(operator.add, terms)
+def _combined(weights: Sequence[float], stages: Sequence[Array], step: Array) -> Array:
+    terms = (weight * stage for weight, stage in zip(weights, stages, strict=True) if weight)
+    return like(step, stages[0]) * functools.reduce(operator.add, terms)
 
 
-def advance(field: Field, y: Array, t: Array, step: Array, slope: Array) -> tuple[Array, Any]:
-    """The state a step after `y`, whose slope is `slope`; and the slopes of the stages."""
-    slopes = [slope]
+def advance(
+    field: Field, y: Array, t: Array, step: Array, dydt: Array
+) -> tuple[Array, list[Array]]:
+    """The state a step after `y`, whose derivative is `dydt`; and the derivative at each stage."""
+    stages = [dydt]
     for node, weights in zip(_NODES, _STAGES, strict=True):
-        slopes.append(field(y + _combined(weights, slopes, step), t + node * step))
-    return y + _combined(_SOLUTION, slopes, step), slopes
+        stages.append(field(y + _combined(weights, stages, step), t + node * step))
+    return y + _combined(_SOLUTION, stages, step), stages
 
 
-def attempt(field: Field, y: Array, t: Array, step: Array, slope: Array) -> tuple[Any, Any, Any]:
-    """As `advance`, with the slope at the end as well, and then an estimate of the error."""
-    after, slopes = advance(field, y, t, step, slope)
-    slopes.append(field(after, t + step))
-    return after, slopes, _combined(_ERROR, slopes, step)
+def attempt(
+    field: Field, y: Array, t: Array, step: Array, dydt: Array
+) -> tuple[Array, list[Array], Array]:
+    """As `advance`, with the derivative at the end as well, and then an estimate of the error."""
+    after, stages = advance(field, y, t, step, dydt)
+    stages.append(field(after, t + step))
+    return after, stages, _combined(_ERROR, stages, step)
 
 
-def fit_curve(y: Array, after: Array, slopes: Sequence[Array], step: Array) -> tuple[Array, ...]:
+def fit_curve(y: Array, after: Array, stages: Sequence[Array], step: Array) -> tuple[Array, ...]:
     """The coefficients of a quartic that follows the solution through a step."""
     change = after - y
-    bend = like(step, y) * slopes[0] - change
-    twist = change - like(step, y) * slopes[-1] - bend
-    return change, bend, twist, _combined(_QUARTIC_TERM, slopes, step)
+    bend = like(step, y) * stages[0] - change
+    twist = change - like(step, y) * stages[-1] - bend
+    return change, bend, twist, _combined(_QUARTIC_TERM, stages, step)
 
 
 def on_curve(after: Array, curve: Sequence[Array], back: Array) -> Array:
@@ -142,18 +146,18 @@ def error_ratio(error: Array, y: Array, after: Array, limits: Limits) -> Array:
     return scaled_size(error, xp.maximum(abs(y), abs(after)), limits)
 
 
-def first_pace(field: Field, y: Array, slope: Array, times: Array, limits: Limits) -> Pace:
-    """A first step from the slope and a probe of the curvature, as Hairer and Wanner choose it."""
+def first_pace(field: Field, y: Array, dydt: Array, times: Array, limits: Limits) -> Pace:
+    """A first step from `dydt` and a probe of the curvature, as Hairer and Wanner choose it."""
     start, span, changes = times[0], times[-1] - times[0], xp.diff(times)
     ordered = xp.isfinite(span) & (xp.all(changes >= 0) | xp.all(changes <= 0))
-    size, rate = (scaled_size(x, abs(y), limits) for x in (y, slope))
+    size, rate = (scaled_size(x, abs(y), limits) for x in (y, dydt))
     guess = xp.where((size < 1e-5) | (rate < 1e-5), 1e-6, 0.01 * size / rate)
     probe = xp.copysign(xp.fmin(guess, abs(span)), span)
-    change = field(y + like(probe, y) * slope, start + probe) - slope
+    change = field(y + like(probe, y) * dydt, start + probe) - dydt
     most = xp.fmax(rate, scaled_size(change, abs(y), limits) / guess)
     step = xp.fmin(100 * guess, xp.where(most > 1e-15, (0.01 / most) ** 0.2, 1e-6))
 
-    status = xp.where(xp.all(xp.isfinite(y) & xp.isfinite(slope)), Status.FINE, Status.NOT_FINITE)
+    status = xp.where(xp.all(xp.isfinite(y) & xp.isfinite(dydt)), Status.FINE, Status.NOT_FINITE)
     status = xp.where(limits.hmax < _least_step(span), Status.STALLED, status)
     sound = (limits.rtol >= 0) & (limits.atol >= 0) & (limits.mxstep > 0) & (limits.hmax > 0)
     status = xp.where(ordered, xp.where(sound, status, Status.BAD_LIMITS), Status.BAD_TIMES)

@@ -14,11 +14,12 @@ from ferrule.numpy.arguments import as_integer, as_pair, numpy_function, refuse,
 from ferrule.numpy.linalg.operands import as_floating, as_hermitian, as_matrices
 from ferrule.primitives import linalg
 from ferrule.primitives.linalg import stacks
+from ferrule.typing import ArrayLike
 
 
 @numpy_function
 def cholesky(
-    a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+    a: ArrayLike, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> Array:
     """The upper or the `lower` Cholesky factor, from the same triangle of `a`."""
     return numpy_linalg.cholesky(a, upper=not lower, symmetrize_input=False)
@@ -26,14 +27,16 @@ def cholesky(
 
 @numpy_function
 def cho_factor(
-    a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+    a: ArrayLike, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> tuple[Array, bool]:
     """What `cho_solve` takes."""
     return cholesky(a, lower), lower
 
 
 @numpy_function
-def lu_factor(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> tuple[Array, Array]:
+def lu_factor(
+    a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True
+) -> tuple[Array, Array]:
     """What `lu_solve` takes: both factors in one matrix, and the row swaps."""
     factors, pivots = linalg.lu_p(as_matrices("lu_factor", a))
     return factors, pivots
@@ -41,7 +44,7 @@ def lu_factor(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> t
 
 @numpy_function
 def lu(
-    a: Any, permute_l: bool = False, overwrite_a: bool = False, check_finite: bool = True
+    a: ArrayLike, permute_l: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> tuple[Array, ...]:
     """`p`, `l` and `u` for which `p @ l @ u = a`; with `permute_l`, `p @ l` and `u`."""
     factors, pivots = linalg.lu_p(as_matrices("lu", a))
@@ -58,7 +61,7 @@ def lu(
 
 @numpy_function
 def qr(
-    a: Any,
+    a: ArrayLike,
     overwrite_a: bool = False,
     lwork: None = None,
     mode: str = "full",
@@ -75,7 +78,7 @@ def qr(
 
 @numpy_function
 def svd(
-    a: Any,
+    a: ArrayLike,
     full_matrices: bool = True,
     compute_uv: bool = True,
     overwrite_a: bool = False,
@@ -88,15 +91,15 @@ def svd(
 
 
 @numpy_function
-def svdvals(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Array:
+def svdvals(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Array:
     """The singular values, falling."""
     return numpy_linalg.svdvals(a)
 
 
 @numpy_function
 def eigh(
-    a: Any,
-    b: Any = None,
+    a: ArrayLike,
+    b: ArrayLike | None = None,
     lower: bool | None = None,
     eigvals_only: bool = False,
     overwrite_a: bool = False,
@@ -137,8 +140,8 @@ def eigh(
 
 @numpy_function
 def eigvalsh(
-    a: Any,
-    b: Any = None,
+    a: ArrayLike,
+    b: ArrayLike | None = None,
     lower: bool | None = None,
     *,
     check_finite: bool = True,
@@ -150,7 +153,7 @@ def eigvalsh(
 
 @numpy_function
 def eig(
-    a: Any,
+    a: ArrayLike,
     *,
     left: bool = False,
     right: bool = True,
@@ -163,6 +166,6 @@ def eig(
 
 
 @numpy_function
-def eigvals(a: Any, *, overwrite_a: bool = False, check_finite: bool = True) -> Array:
+def eigvals(a: ArrayLike, *, overwrite_a: bool = False, check_finite: bool = True) -> Array:
     """The eigenvalues alone of `eig`."""
     return numpy_linalg.eigvals(a)

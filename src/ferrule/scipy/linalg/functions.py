@@ -26,6 +26,7 @@ from ferrule.primitives.linalg import scaling, stacks, ties
 from ferrule.primitives.linalg.functions import by_doubling
 from ferrule.primitives.linalg.stacks import adjoint, as_column, as_row, per_matrix
 from ferrule.transforms.custom.functions import custom_jvp
+from ferrule.typing import ArrayLike
 
 
 def _compiled(algorithm: Callable[..., Array]) -> Callable[..., Array]:
@@ -170,13 +171,13 @@ def _expm(a: Array, *directions: Array) -> Array:
 
 
 @numpy_function
-def expm(A: Any) -> Array:
+def expm(A: ArrayLike) -> Array:
     """The exponential of each matrix."""
     return _analytic(_expm, as_matrices("expm", A, square=True))
 
 
 @numpy_function
-def expm_frechet(A: Any, E: Any, *, compute_expm: bool = True) -> Any:
+def expm_frechet(A: ArrayLike, E: ArrayLike, *, compute_expm: bool = True) -> Any:
     """`expm(A)` if asked for, and its derivative in the direction `E`."""
     a, e = as_floating("expm_frechet", A, E)
     stacks.require_matrices("expm_frechet", a, square=True)
@@ -274,7 +275,7 @@ def _sqrtm(a: Array, *directions: Array) -> Array:
 
 
 @numpy_function
-def sqrtm(A: Any) -> Array:
+def sqrtm(A: ArrayLike) -> Array:
     """The principal square root, of a semidefinite matrix too. It is real or NaN for a real one."""
     return _analytic(_sqrtm, as_matrices("sqrtm", A, square=True))
 
@@ -317,7 +318,7 @@ def _logm(a: Array, *directions: Array) -> Array:
 
 
 @numpy_function
-def logm(A: Any) -> Array:
+def logm(A: ArrayLike) -> Array:
     """The principal logarithm. It is NaN for a real matrix whose logarithm is not real."""
     return _analytic(_logm, as_matrices("logm", A, square=True))
 
@@ -350,7 +351,7 @@ def _isometry_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
 
 
 @numpy_function
-def polar(a: Any, side: str = "right", *, method: str = "svd") -> tuple[Array, Array]:
+def polar(a: ArrayLike, side: str = "right", *, method: str = "svd") -> tuple[Array, Array]:
     """The nearest `u` with orthonormal columns or rows, and a positive semidefinite `p`.
 
     `a` is `u @ p`, or if `side` is "left", `p @ u`.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 from ferrule import primitives as prims
 from ferrule.core.array import Array
@@ -17,6 +18,9 @@ from ferrule.numpy.linalg.solving import solve_by_lu
 from ferrule.primitives import linalg
 from ferrule.primitives.checks import require_kind, shape_error
 from ferrule.primitives.linalg import stacks
+from ferrule.typing import ArrayLike
+
+T = TypeVar("T")
 
 _TRANSPOSES = {0: "N", 1: "T", 2: "C", "N": "N", "T": "T", "C": "C"}
 _STRUCTURES = {
@@ -27,14 +31,16 @@ _STRUCTURES = {
 }
 
 
-def _solved(name: str, solver: Any, a: Any, b: Any) -> Array:
+def _solved(
+    name: str, solver: Callable[[Array, Array], Array], a: ArrayLike, b: ArrayLike
+) -> Array:
     """`b` is a stack of vectors if it has one axis fewer than `a`, and the length for that."""
     a, b = to_array(a), to_array(b)
     stack_of_vectors = b.ndim == a.ndim - 1 and b.shape[-1:] == a.shape[-1:]
     return solve_with(name, solver, a, b, b.ndim == 1 or stack_of_vectors)
 
 
-def _divided(a: Array, b: Array, lower: bool, trans: Any = 0, unit: bool = False) -> Array:
+def _divided(a: Array, b: Array, lower: bool, trans: int | str = 0, unit: bool = False) -> Array:
     """`b` has at least the axes of `a`."""
     if not isinstance(trans, (int, str)) or trans not in _TRANSPOSES:
         raise ValueError(located(f'trans={trans!r} is no option. Use 0, 1, 2, "N", "T" or "C".'))
@@ -52,8 +58,8 @@ def _divided(a: Array, b: Array, lower: bool, trans: Any = 0, unit: bool = False
 
 @numpy_function
 def solve_triangular(
-    a: Any,
-    b: Any,
+    a: ArrayLike,
+    b: ArrayLike,
     trans: int | str = 0,
     lower: bool = False,
     unit_diagonal: bool = False,
@@ -73,14 +79,17 @@ def _by_cholesky(factor: Array, b: Array, lower: bool) -> Array:
 
 @numpy_function
 def cho_solve(
-    c_and_lower: tuple[Any, bool], b: Any, overwrite_b: bool = False, check_finite: bool = True
+    c_and_lower: tuple[ArrayLike, bool],
+    b: ArrayLike,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
 ) -> Array:
     """The `x` for which `a @ x = b`, given `cho_factor(a)`."""
     factor, lower = _two_parts("cho_solve", "cho_factor", c_and_lower)
     return _solved("cho_solve", lambda c, b: _by_cholesky(c, b, bool(lower)), factor, b)
 
 
-def _two_parts(name: str, maker: str, factors: Any) -> tuple[Any, Any]:
+def _two_parts(name: str, maker: str, factors: tuple[ArrayLike, T]) -> tuple[ArrayLike, T]:
     if not isinstance(factors, (tuple, list)) or len(factors) != 2:
         raise TypeError(located(f"{name} takes a pair first. Pass all that {maker} returned."))
     return factors[0], factors[1]
@@ -88,8 +97,8 @@ def _two_parts(name: str, maker: str, factors: Any) -> tuple[Any, Any]:
 
 @numpy_function
 def lu_solve(
-    lu_and_piv: tuple[Any, Any],
-    b: Any,
+    lu_and_piv: tuple[ArrayLike, ArrayLike],
+    b: ArrayLike,
     trans: int = 0,
     overwrite_b: bool = False,
     check_finite: bool = True,
@@ -118,8 +127,8 @@ def lu_solve(
 
 @numpy_function
 def solve(
-    a: Any,
-    b: Any,
+    a: ArrayLike,
+    b: ArrayLike,
     lower: bool = False,
     overwrite_a: bool = False,
     overwrite_b: bool = False,
@@ -149,12 +158,12 @@ def solve(
 
 
 @numpy_function
-def inv(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Array:
+def inv(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Array:
     """The inverse of each matrix."""
     return numpy_linalg.inv(a)
 
 
 @numpy_function
-def det(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Array:
+def det(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Array:
     """The determinant of each matrix."""
     return numpy_linalg.det(a)

@@ -3,14 +3,14 @@
 Factorising and solving are separate operations, joined by a ticket for the kept factors. Every
 derivative and every batch of right-hand sides is then a further solve on the same ticket, and the
 compiler can move the factorisation of a fixed matrix out of a loop. The solve also takes the
-matrix itself: derivatives reach it there, and it is factorised anew if its factors were freed.
+matrix itself: derivatives reach it there, and it is factorised again if its factors were freed.
 """
 
 from __future__ import annotations
 
 import enum
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,10 +27,19 @@ from ferrule.primitives.linalg.triangular import solver_primitive
 from ferrule.primitives.opaque import Opaque, finish_with, free_finished
 from ferrule.scipy.sparse.superlu import HostLU
 from ferrule.transforms.vmap import vmap
+from ferrule.typing import ArrayLike
+
+if TYPE_CHECKING:
+    from scipy.sparse import csc_array
 
 
 def spsolve(
-    data: Any, indices: Any, indptr: Any, b: Any, tol: float = 1e-6, reorder: int = 1
+    data: ArrayLike,
+    indices: ArrayLike,
+    indptr: ArrayLike,
+    b: ArrayLike,
+    tol: float = 1e-6,
+    reorder: int = 1,
 ) -> Array:
     """The `x` for which `A @ x = b`, where the first three arguments are the square `A` as CSR.
 
@@ -87,7 +96,7 @@ def _in_one_dtype(data: Array, b: Array) -> tuple[Array, Array]:
     return data.astype(min(dtypes)), b.astype(min(dtypes))
 
 
-def _as_positions(x: Any) -> Array:
+def _as_positions(x: ArrayLike) -> Array:
     x = xp.asarray(x)
     if x.shape != (0,):  # an empty list has no dtype of its own
         require_kind("the pattern of spsolve", x.type, "iu")
@@ -132,13 +141,13 @@ class _Factors:
             else:
                 self._lu = lu
 
-    def solve(self, b: np.ndarray, transpose: bool) -> Any:
+    def solve(self, b: np.ndarray, transpose: bool) -> np.ndarray | float:
         if self._lu is None or not b.size:
             return math.nan
         return self._lu.solve(b.astype(self._dtype), "T" if transpose else "N")
 
 
-def _is_nearly_singular(matrix: Any, lu: HostLU, dtype: np.dtype[Any]) -> bool:
+def _is_nearly_singular(matrix: csc_array, lu: HostLU, dtype: np.dtype[Any]) -> bool:
     """Whether rounding the entries of `matrix` could make it singular, by inverse iteration.
 
     Pivots cannot tell: an error made among large entries may arrive at a small one. So this seeks
@@ -164,7 +173,9 @@ def _phases(x: np.ndarray) -> np.ndarray:
 # --- factorise(data, indices, indptr) -> factors, status. Both primitives take leading axes.
 
 
-def _factorise_types(data: ShapedArray, *pattern: ShapedArray, **params: Any) -> list[ShapedArray]:
+def _factorise_types(
+    data: ShapedArray, *pattern: ShapedArray, **params: object
+) -> list[ShapedArray]:
     return [ShapedArray(data.shape[:-1], dtype) for dtype in (OPAQUE, INDEX)]
 
 
@@ -204,11 +215,11 @@ def _solve(
 
 
 @_solve_p.def_jvp(symbolic_zeros=True)
-def _solve_jvp(primals: Operands, tangents: Tangents, **params: Any) -> tuple[Array, Array]:
+def _solve_jvp(primals: Operands, tangents: Tangents, **params: object) -> tuple[Array, Array]:
     x = _solve_p(*primals, **params | {"last": False})
     _, d_data, _, _, change = tangents
     if d_data is not None:
-        shift = _product(d_data, *primals[2:4], x, transpose=params["transpose"])
+        shift = _product(d_data, *primals[2:4], x, transpose=bool(params["transpose"]))
         change = -shift if change is None else change - shift
     return x, _solve_p(*primals[:-1], change, **params)
 

@@ -24,20 +24,21 @@ from ferrule.primitives.checks import require_kind, shape_error
 from ferrule.primitives.value_checks import checked
 from ferrule.scipy.sparse import methods
 from ferrule.scipy.sparse.direct import spsolve
-from ferrule.scipy.sparse.methods import Method, Operator, length, plus
+from ferrule.scipy.sparse.methods import Method, Operator, Vector, length, plus
 from ferrule.scipy.sparse.superlu import HostLU
 from ferrule.transforms.derivatives import linear_transpose
 from ferrule.tree_util import tree_leaves, tree_map
+from ferrule.typing import ArrayLike
 
 __all__ = ["HostLU", "bicgstab", "cg", "gmres", "spsolve"]
 
 _DEFAULT_TOL = 1e-5
 _FRACTION_BITS, _EXPONENT_BIAS = 52, 1023  # of float64
-# The true residual that rounding may leave beyond the tolerance, as a share of the side.
+# The true residual that rounding may leave beyond the tolerance, relative to the right-hand side.
 _MOST_DRIFT = {"float16": 0.2, "float32": 0.02, "float64": 1e-7}
 
 
-def _as_operator(operator: Any) -> Operator:
+def _as_operator(operator: ArrayLike | Operator) -> Operator:
     if callable(operator):
         return operator
     if hasattr(operator, "toarray"):
@@ -52,14 +53,14 @@ def _as_operator(operator: Any) -> Operator:
     return lambda x: matrix @ x
 
 
-def _as_guess(guess: Any, side: Array) -> Array:
+def _as_guess(guess: ArrayLike, side: Array) -> Array:
     guess = xp.asarray(guess)
     if guess.shape != side.shape:
         raise shape_error(f"x0 has shape {guess.shape} where b has {side.shape}. Make them alike.")
     return lax.stop_gradient(guess.astype(side.dtype))
 
 
-def _as_limit(name: str, value: Any, kinds: str) -> Array:
+def _as_limit(name: str, value: ArrayLike, kinds: str) -> Array:
     limit = lax.stop_gradient(xp.asarray(value))
     require_kind(name, limit.type, kinds)
     if limit.shape:
@@ -67,7 +68,7 @@ def _as_limit(name: str, value: Any, kinds: str) -> Array:
     return checked(lambda x: x >= 0, f"{name} cannot be negative. Give a number from 0 up.", limit)
 
 
-def _largest(x: Any) -> Array:
+def _largest(x: object) -> Array:
     sizes = (xp.max(abs(leaf), initial=0) for leaf in tree_leaves(x))
     return functools.reduce(xp.maximum, sizes)
 
@@ -84,11 +85,11 @@ def _power(exponent: Array) -> Array:
     return prims.bitcast(biased << _FRACTION_BITS, FLOAT64)
 
 
-def _times(x: Any, factor: Array) -> Any:
+def _times(x: Vector, factor: Array) -> Vector:
     return tree_map(lambda leaf: leaf * factor.astype(xp.finfo(leaf.dtype).dtype), x)
 
 
-def _identity(x: Any) -> Any:
+def _identity(x: Vector) -> Vector:
     return x
 
 
@@ -98,23 +99,24 @@ def _scaling(exponent: Array, operator: Operator = _identity) -> Operator:
     return lambda x: _times(operator(_times(x, before)), after)
 
 
-def _normalised(operator: Operator, x: Any) -> tuple[Operator, Array, Any]:
+def _normalised(operator: Operator[Vector], x: Vector) -> tuple[Operator[Vector], Array, Vector]:
     """`operator / 2**exponent`, whose image of `x` is near 1; that exponent; and that image."""
     size = _largest(x)
     limits = xp.finfo(size.dtype)
 
     # If the first image overflows or underflows, a second is taken of a smaller or a larger `x`.
-    def going(carry: Any) -> Array:
+    def going(carry: tuple[Array, Array, Array, Vector]) -> Array:
         tries, _, size, _ = carry
         return (tries == 0) | ((tries == 1) & ~((size >= limits.tiny) & (size < math.inf)))
 
-    def probe(carry: Any) -> Any:
+    def probe(carry: tuple[Array, Array, Array, Vector]) -> tuple[Array, Array, Array, Vector]:
         tries, _, size, _ = carry
         shift = tries * xp.where(size < 1, 1, -1) * (limits.maxexp // 2)
         image = operator(_times(x, _power(shift)))
         return tries + 1, shift, _largest(image), image
 
-    _, shift, size, image = lax.while_loop(going, probe, (0, 0, xp.zeros_like(size), x))
+    zero = xp.zeros((), INDEX)  # a Python integer would be checked for overflow at each use
+    _, shift, size, image = lax.while_loop(going, probe, (zero, zero, xp.zeros_like(size), x))
     exponent = _exponent(size)
     return _scaling(shift - exponent, operator), exponent - shift, _scaling(-exponent)(image)
 
@@ -139,13 +141,13 @@ class _Solver:
     name: str
     method: Method
     M: Operator | None
-    x0: Any
+    x0: object
     tol: Array
     atol: Array
     maxiter: Array
     size_of_b: Array | None  # its largest element, if there is an `atol`
 
-    def __call__(self, A: Operator, side: Any) -> Any:
+    def __call__(self, A: Operator[Vector], side: Vector) -> Vector:
         # The side and the operators are scaled to 1, so that no square overflows or underflows.
         size = _largest(side)
         of_side = _exponent(size)
@@ -155,13 +157,13 @@ class _Solver:
         eps = float(xp.finfo(size.dtype).eps)
         enough = xp.maximum(self._enough(length(side), size, of_side), eps * eps)
 
-        def going(carry: Any) -> Array:
+        def going(carry: tuple[Array, Vector, Vector, object]) -> Array:
             steps, _, r, _ = carry
             return (length(r) > enough) & (steps < self.maxiter)
 
         x, r = self._start(A, side, of_A - of_side)
         state, step = self.method(A, M, r, enough)
-        start: tuple[Any, ...] = 0, x, r, state
+        start = xp.asarray(0), x, r, state
         steps, x, r, _ = lax.while_loop(going, lambda c: (c[0] + 1, *step(*c[1:])), start)
         # The running residual drifts from the true one: a little by rounding, and far if `A` is
         # singular.
@@ -187,7 +189,7 @@ class _Solver:
         is_like_b = xp.isclose(size, self.size_of_b, atol=0)
         return xp.maximum(relative, xp.where(is_like_b, absolute, capped))
 
-    def _start(self, A: Operator, side: Any, exponent: Array) -> tuple[Any, Any]:
+    def _start(self, A: Operator[Vector], side: Vector, exponent: Array) -> tuple[Vector, Vector]:
         """The first guess and its residual. For a derivative's side, 0 may be the better guess."""
         zero = tree_map(xp.zeros_like, side)
         if self.x0 is None:
@@ -200,16 +202,16 @@ class _Solver:
 
 def _krylov_solver(name: str, method: Method, systems: str) -> Callable[..., tuple[Any, None]]:
     def solve(
-        A: Any,
-        b: Any,
-        x0: Any = None,
+        A: ArrayLike | Operator,
+        b: object,
+        x0: object = None,
         *,
-        tol: Any = _DEFAULT_TOL,
-        atol: Any = 0.0,
-        maxiter: Any = None,
-        M: Any = None,
+        tol: ArrayLike = _DEFAULT_TOL,
+        atol: ArrayLike = 0.0,
+        maxiter: ArrayLike | None = None,
+        M: ArrayLike | Operator | None = None,
     ) -> tuple[Any, None]:
-        b = tree_map(xp.asarray, b) if callable(A) else xp.asarray(b)
+        b = tree_map(xp.asarray, b, is_leaf=None if callable(A) else lambda whole: True)
         if not tree_leaves(b):
             raise TypeError(located(f"{name} was given no arrays in b. Give at least one."))
         A, M = _as_operator(A), None if M is None else _as_operator(M)
@@ -249,15 +251,15 @@ bicgstab = _krylov_solver("bicgstab", methods.stabilised_biconjugate_gradients, 
 
 
 def gmres(
-    A: Any,
-    b: Any,
-    x0: Any = None,
+    A: ArrayLike | Operator,
+    b: object,
+    x0: object = None,
     *,
-    tol: Any = _DEFAULT_TOL,
-    atol: Any = 0.0,
+    tol: ArrayLike = _DEFAULT_TOL,
+    atol: ArrayLike = 0.0,
     restart: int = 20,
-    maxiter: Any = None,
-    M: Any = None,
+    maxiter: ArrayLike | None = None,
+    M: ArrayLike | Operator | None = None,
     solve_method: str = "batched",
 ) -> tuple[Any, None]:
     """As `bicgstab`, by a method whose residual never grows, and that keeps `restart` vectors.

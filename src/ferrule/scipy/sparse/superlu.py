@@ -14,11 +14,15 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ferrule.system.loading import after_fork
+
+if TYPE_CHECKING:
+    from scipy.sparse import sparray, spmatrix
+    from scipy.sparse.linalg import SuperLU
 
 
 class HostLU:
@@ -27,7 +31,7 @@ class HostLU:
     Unlike SciPy's own object, it may be made and dropped on any thread. It is not traced.
     """
 
-    def __init__(self, matrix: Any, **options: Any) -> None:
+    def __init__(self, matrix: sparray | spmatrix, **options: object) -> None:
         from scipy.sparse import linalg
 
         self._home = _main if _is_main_thread() else _keeper()
@@ -53,10 +57,10 @@ class _Main:
     """The main thread's factors. What others drop waits for its next visit."""
 
     def __init__(self) -> None:
-        self.factors: dict[object, Any] = {}
-        self._dropped: list[Any] = []
+        self.factors: dict[object, SuperLU] = {}
+        self._dropped: list[SuperLU | None] = []
 
-    def make(self, key: object, factorise: Callable[[], Any]) -> None:
+    def make(self, key: object, factorise: Callable[[], SuperLU]) -> None:
         self._dropped.clear()
         self.factors[key] = factorise()
 
@@ -70,14 +74,14 @@ class _Keeper:
     """A thread that holds factors, and frees them all before it ends."""
 
     def __init__(self) -> None:
-        self.factors: dict[object, Any] = {}
+        self.factors: dict[object, SuperLU] = {}
         # Of the queues, only this one is safe to use from a finalizer.
-        self._jobs: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="ferrule-superlu", daemon=True)
         self._thread.start()
         atexit.register(self._stop)
 
-    def make(self, key: object, factorise: Callable[[], Any]) -> None:
+    def make(self, key: object, factorise: Callable[[], SuperLU]) -> None:
         if not self._thread.is_alive():
             raise RuntimeError("Python is exiting, so only its main thread can still factorise.")
         done: Future[None] = Future()

@@ -96,18 +96,19 @@ class _Product(NamedTuple):
         return patched(usual, xp.broadcast_to(xp.any(is_zero, self.axis), usual.shape), at_edge)
 
 
-def _sums_to_one(shares: Array, axis: int) -> Array:
-    return abs(xp.sum(shares, axis) - 1) <= max(1e-6, 8 * float(xp.finfo(shares.dtype).eps))
+def _sums_to_one(proportions: Array, axis: int) -> Array:
+    tolerance = max(1e-6, 8 * float(xp.finfo(proportions.dtype).eps))
+    return abs(xp.sum(proportions, axis) - 1) <= tolerance
 
 
 def _dirichlet(x: ArrayLike, alpha: ArrayLike, in_logs: bool) -> Array:
-    # As in SciPy, the first axis of `x` holds the shares, and the last share may be left out.
+    # As in SciPy, the first axis of `x` holds the proportions, and the last may be left out.
     x, alpha = promote_inexact(x, alpha)
     require_kind("dirichlet", x.type, "f")
     if alpha.ndim != 1 or not x.shape or x.shape[0] not in (alpha.shape[0], alpha.shape[0] - 1):
         raise shape_error(
-            f"shares of shape {x.shape} do not fit an alpha of shape {alpha.shape}. Give a vector "
-            "alpha, with the shares along the first axis of x."
+            f"proportions of shape {x.shape} do not fit an alpha of shape {alpha.shape}. "
+            "Give a vector alpha, with the proportions along the first axis of x."
         )
     if x.shape[0] != alpha.shape[0]:
         x = xp.concatenate([x, 1 - xp.sum(x, 0, keepdims=True)])
@@ -115,7 +116,7 @@ def _dirichlet(x: ArrayLike, alpha: ArrayLike, in_logs: bool) -> Array:
     dtype, x, alpha = x.dtype, x.astype(FLOAT64), alpha.astype(FLOAT64)
     shapes = xp.expand_dims(alpha, tuple(range(1, x.ndim)))
 
-    # The shares are those of independent gamma variables, given their sum.
+    # The proportions are those of independent gamma variables, given their sum.
     fixed, total = prims.stop_gradient(shapes), prims.stop_gradient(xp.sum(alpha))
     scale = xp.maximum(total, 1)
     log = xp.sum(gamma_density.log(*align([fixed, scale * prims.stop_gradient(x)])), 0)
@@ -155,8 +156,8 @@ def _multinomial(
     dtype, (x, n, p) = x.dtype, (each.astype(FLOAT64) for each in operands)
     inside = xp.all((x >= 0) & (x == xp.floor(x)), -1) & (xp.sum(x, -1).astype(dtype) == n)
     # The counts are independent Poisson variables, given their sum.
-    counts, total, shares = map(prims.stop_gradient, (x, n, p))
-    log = xp.sum(poisson_mass.log(*align([counts, total[..., None] * shares])), -1)
+    counts, total, proportions = map(prims.stop_gradient, (x, n, p))
+    log = xp.sum(poisson_mass.log(*align([counts, total[..., None] * proportions])), -1)
     constant = log_factorial(n) - xp.sum(log_factorial(x), -1)
     value = function(_Product(log - poisson_mass.log(total, total), p, x, constant, -1))
     return xp.where(valid, xp.where(inside, value, outside), math.nan).astype(dtype)
