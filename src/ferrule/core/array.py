@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, Self, TypeAlias, TypeGuard
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -99,16 +99,16 @@ class Array:
     def device(self) -> str:
         return "cpu"
 
-    def tobytes(self, order: Any = "C") -> bytes:
+    def tobytes(self, order: Literal["C", "F", "A"] = "C") -> bytes:
         return self._constant("tobytes()").tobytes(order)
 
-    def item(self, *index: Any) -> Any:
+    def item(self, *index: int) -> Any:
         return self._constant("item()").item(*index)
 
     def tolist(self) -> Any:
         return self._constant("tolist()").tolist()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         try:
             values = self._constant("conversion to a NumPy array").view()
         except ConcretizationError as error:
@@ -158,7 +158,7 @@ class Array:
     def __iter__(self) -> Iterator[Array]:
         return (self[row] for row in range(len(self)))
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+    def __setitem__(self, index: object, value: object) -> NoReturn:
         raise TypeError(
             located(
                 "arrays are immutable, so x[i] = y is not possible. "
@@ -169,7 +169,7 @@ class Array:
     def __copy__(self) -> Self:
         return self
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
     if TYPE_CHECKING:
@@ -259,9 +259,9 @@ class HostArray(Array):
     def __dlpack__(
         self,
         *,
-        stream: Any = None,
-        max_version: Any = None,
-        dl_device: Any = None,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
         # PyTorch ignores the read-only flag, so memory is shared only on request.
@@ -286,12 +286,12 @@ def _unpickle_array(version: int, values: np.ndarray) -> Array:
 _unpickle_array.__module__ = "ferrule"
 
 
-def is_python_scalar(value: Any) -> TypeGuard[complex]:
+def is_python_scalar(value: object) -> TypeGuard[complex]:
     # NumPy's float64 and complex128 subclass Python's, and are strong.
     return isinstance(value, (int, float, complex)) and not isinstance(value, np.generic)
 
 
-def is_weak(value: Any) -> bool:
+def is_weak(value: object) -> bool:
     """Whether `value` takes its precision from what it is combined with."""
     if isinstance(value, Array):
         return value.weak
@@ -329,7 +329,7 @@ lending: ContextVar[Callable[[np.ndarray], Array | None] | None] = ContextVar(
 )
 
 
-def as_array(value: Any) -> Array:
+def as_array(value: object) -> Array:
     """An `Array` of `value`, which is copied unless it is one. Python scalars become weak."""
     if isinstance(value, Array):
         if unused_updates:

@@ -14,7 +14,7 @@ from ferrule.core.trace import active_trace
 from ferrule.core.types import ShapedArray
 
 
-def eval_program(program: Program, *flat_args: Any) -> list[Array]:
+def eval_program(program: Program, *flat_args: object) -> list[Array]:
     """Run `program` on one array for each of its inputs, and give a list of its outputs."""
     operands = [with_weak(as_array(argument), False) for argument in flat_args]
     found = [operand.type for operand in operands]

@@ -26,9 +26,9 @@ def admitting(types: tuple[type, ...], read: Callable[[Any], np.ndarray]) -> Ite
         _reader.reset(tokens[1])
 
 
-def is_guest(value: Any) -> bool:
+def is_guest(value: object) -> bool:
     return isinstance(value, guest_types.get())
 
 
-def guest_values(tensor: Any) -> np.ndarray:
+def guest_values(tensor: object) -> np.ndarray:
     return _reader.get()(tensor)

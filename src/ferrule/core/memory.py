@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Protocol
 
+import numpy as np
+
+from ferrule.core.dims import Shape
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray
 from ferrule.system.memory import memory_limit
@@ -15,7 +18,14 @@ MOST_ELEMENTS = 2**62
 NEGLIGIBLE_BYTES = 2**25
 
 
-def array_bytes(type: ShapedArray) -> int:
+class _Shaped(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
+def array_bytes(type: _Shaped) -> int:
     """Of a type with no symbolic size."""
     return math.prod(type.shape, start=type.dtype.itemsize)  # type: ignore[return-value]
 
@@ -32,10 +42,10 @@ def require_memory(size: int, what: str) -> None:
         )
 
 
-def require_room_for(*arrays: Any) -> None:
+def require_room_for(*arrays: _Shaped) -> None:
     """For NumPy arrays that are about to be copied, or types with no symbolic size."""
     for x in arrays:
-        if (size := math.prod(x.shape) * x.dtype.itemsize) > NEGLIGIBLE_BYTES:
+        if (size := array_bytes(x)) > NEGLIGIBLE_BYTES:
             require_memory(size, f"the array {ShapedArray(x.shape, x.dtype)}")
 
 

@@ -68,7 +68,7 @@ class Primitive:
     def __repr__(self) -> str:
         return self.name
 
-    def bind(self, /, *operands: Any, **params: Any) -> Any:
+    def bind(self, /, *operands: object, **params: object) -> Any:
         """Apply the operation to arrays, under whatever transformations are in force."""
         arrays = [x if isinstance(x, Array) else as_array(x) for x in operands]
         if params and not isinstance(self, Builtin):
@@ -160,7 +160,7 @@ class Primitive:
         self.lowerings[platform] = rule
         return rule
 
-    def _require_function(self, kind: str, rule: Any) -> None:
+    def _require_function(self, kind: str, rule: object) -> None:
         if not callable(rule):
             raise TypeError(located(f"def_{kind} of {self.name} needs a function, not {rule!r}."))
 
@@ -241,7 +241,7 @@ class Builtin(Primitive):
         self.builtin, self.elementwise = True, flow == "elementwise"
 
 
-def _snapshot(value: Any) -> Any:
+def _snapshot(value: Any) -> object:
     if type(value) is dict:
         return {key: _snapshot(item) for key, item in value.items()}
     if type(value) in (list, tuple):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -37,7 +36,7 @@ class Explanation:
         return "\n".join(rows)
 
 
-def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+def explain(fun: Callable[..., object], /, *args: object, **kwargs: object) -> Explanation:
     """Compile `fun` for these arguments, run it, and report on each loop.
 
     The function runs four times, its effects included; the first run is not timed.

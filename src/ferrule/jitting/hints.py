@@ -51,7 +51,7 @@ class Hints(NamedTuple):
             if self.users_classes(value):
                 return False
             value = sys.modules.get((value if isinstance(value, type) else type(value)).__module__)
-        package = _installed_package(instance_dict(value).get("__file__") or "")
+        package = _installed_package(str(instance_dict(value).get("__file__")))
         return package is not None and package not in self.packages
 
     def users_classes(self, value: object) -> list[type]:

@@ -111,7 +111,7 @@ class Compiled:
     def as_text(self) -> str:
         return self._lowered.as_text()
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if active_trace.get() is not EAGER:
             raise TypeError(
                 located("what compile() returns cannot be transformed. Use what jit returned.")

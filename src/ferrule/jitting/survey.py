@@ -309,7 +309,7 @@ class Survey:
             self._escape(member)
 
     def _is_for_later(self, value: object, read: Read) -> bool:
-        """Whether `read` only hands `value` to a callback, which sees it afresh at every call."""
+        """Whether `read` only hands `value` to a callback, which reads it again at every call."""
         value = value.__func__ if isinstance(value, MethodType) else value
         code = value.__code__ if isinstance(value, FunctionType) else value
         lines = self._hints.run_time.get(id(code), ())

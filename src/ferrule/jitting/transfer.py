@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from ferrule.core.array import Array, HostArray, as_array, with_weak
 from ferrule.core.source import located
 from ferrule.system.loading import load
 from ferrule.tree_util import tree_map
+
+Tree = TypeVar("Tree")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +51,7 @@ def devices(backend: str | None = None) -> list[Device]:
     ]
 
 
-def _as_device(device: Any) -> Device:
+def _as_device(device: object) -> Device:
     """From one of `devices()`, a platform's name, or what `Array.device` gives."""
     if isinstance(device, Device):
         return device
@@ -64,11 +66,11 @@ def _as_device(device: Any) -> Device:
     )
 
 
-def device_put(x: Any, device: Any = None) -> Any:
+def device_put(x: object, device: Device | str | None = None) -> Any:
     """`x` with each leaf as an `Array`, on `device` if one is given. A traced leaf is not moved."""
     place = None if device is None else _as_device(device)
 
-    def put(leaf: Any) -> Array:
+    def put(leaf: object) -> Array:
         array = with_weak(as_array(leaf), False)
         if place is None or not isinstance(array, HostArray):
             return array
@@ -79,12 +81,12 @@ def device_put(x: Any, device: Any = None) -> Any:
     return tree_map(put, x)
 
 
-def device_get(x: Any) -> Any:
+def device_get(x: object) -> Any:
     """`x` with each `Array` as a read-only NumPy array."""
     return tree_map(lambda leaf: np.asarray(leaf) if isinstance(leaf, Array) else leaf, x)
 
 
-def block_until_ready(x: Any) -> Any:
+def block_until_ready(x: Tree) -> Tree:
     """Wait until every array in `x` has been computed, and return `x`."""
     tree_map(lambda leaf: leaf.block_until_ready() if isinstance(leaf, Array) else leaf, x)
     return x

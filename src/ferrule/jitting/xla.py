@@ -31,11 +31,13 @@ _Ready: TypeAlias = tuple[Callable[[], bool], Executable, PyTreeDef | None]
 class XlaJitted(Jitted):
     backend = "xla"
 
-    def __init__(self, *options: Any) -> None:
-        super().__init__(*options)
+    def __init__(
+        self, function: Callable[..., object], static: frozenset[int | str], shapes: object
+    ) -> None:
+        super().__init__(function, static, shapes)
         self._on_device: dict[Hashable, _Ready] = {}  # in place of `_ready`
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if jit_disabled.get() or active_trace.get() is not EAGER or inside_a_call():
             return self._call_through_trace(args, kwargs)
         # This runs on every call, so it does as little as it can; flat arguments do least.
@@ -60,7 +62,7 @@ class XlaJitted(Jitted):
         results = executable([buffer_of(x, device) for x in leaves])
         return results[0] if out_tree is None else tree_unflatten(out_tree, results)
 
-    def _call_through_trace(self, args: Any, kwargs: Any) -> Any:
+    def _call_through_trace(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         if jit_disabled.get():
             return self._function(*args, **kwargs)
         flat, static = self._flatten(args, kwargs)
@@ -69,7 +71,9 @@ class XlaJitted(Jitted):
         traced, sizes = self._trace(flat, static, types, weak, calls_run_at_once())
         return self._bind(traced, sizes, arrays, flat.name)
 
-    def _prepare(self, key: Hashable, args: Any, kwargs: Any) -> _Ready:
+    def _prepare(
+        self, key: Hashable, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> _Ready:
         flat, static = self._flatten(args, kwargs)
         arrays = flat.arrays()
         types, weak = [x.type for x in arrays], [x.weak for x in arrays]
