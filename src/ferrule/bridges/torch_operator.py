@@ -33,7 +33,7 @@ def run(piece: Piece, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 def _compute(piece: Piece, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     results = _empty_results(piece)
     views = [x.numpy() for x in results]
-    piece.run([x.numpy(force=True) for x in tensors], views)
+    piece.run.unchecked([x.numpy(force=True) for x in tensors], views)
     # A Python object that is kept for the backward pass lives as long as the view of its handle.
     for place in piece.saved(range(len(views))):
         results[place] = torch.from_numpy(views[place])

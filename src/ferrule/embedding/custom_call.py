@@ -76,7 +76,7 @@ def _natively(piece: Piece, native: NativeEntry) -> tuple[list[int], object]:
 
 
 def _in_python(piece: Piece) -> tuple[list[int], object]:
-    run, count = piece.run, len(piece.input_types)
+    run, count = piece.run.unchecked, len(piece.input_types)
     types = [*piece.input_types, *piece.output_types]
     # An object that a forward pass keeps for the backward pass lives as long as its results do.
     latest: list[np.ndarray] = []

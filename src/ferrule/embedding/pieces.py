@@ -113,7 +113,8 @@ class Piece:
     def run(self) -> Runner:
         """`run(operands, out=None)` gives the results for NumPy arrays, in `out` if that is given.
 
-        Reading this attribute compiles the piece.
+        Reading this attribute compiles the piece. For a piece of known sizes, `run.unchecked` is
+        quicker, but may crash on arrays of other types.
         """
         return Runner(self.name, self.program)
 

@@ -51,7 +51,15 @@ class Runner:
                 raise ValueError(
                     located(f"the results of {self._name} need writable, contiguous arrays.")
                 )
-        arrays = list(map(contiguous, operands))
+        return self.unchecked(operands, out, sizes)
+
+    def unchecked(
+        self, operands: Sequence[np.ndarray], out: list[np.ndarray] | None = None, sizes: Sizes = ()
+    ) -> list[np.ndarray]:
+        """A call without the checks, for a caller that chose the program by its arrays' types."""
+        arrays = []
+        for x in operands:  # this is quicker than `map` or a comprehension
+            arrays.append(x if x.flags.carray else contiguous(x))
         if not self._has_handles:
             return self._executable(arrays, sizes, out)[0]
         pairs = zip(arrays, self._is_handle, strict=True)
@@ -74,11 +82,7 @@ class Runner:
 
 
 def _fit(arrays: Sequence[np.ndarray], types: Sequence[ShapedArray]) -> bool:
-    # A generator expression would cost as much as a small program does.
-    for x, type in zip(arrays, types):  # noqa: B905
-        if x.shape != type.shape or x.dtype != type.dtype:
-            return False
-    return len(arrays) == len(types)
+    return [(x.shape, x.dtype) for x in arrays] == [(type.shape, type.dtype) for type in types]
 
 
 def _handles(values: np.ndarray, target: np.ndarray) -> np.ndarray:

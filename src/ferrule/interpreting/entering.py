@@ -40,8 +40,8 @@ from ferrule.transforms.stage import StagingTrace, share_captures, stage
 from ferrule.transforms.tangents import real_zeros
 from ferrule.tree_util import tree_flatten, tree_leaves, tree_map, tree_structure
 
-# A note of a carry that still changes after this many rounds is joined with that of an unknown
-# array, and after twice as many the loop is given up.
+# If a carry's note still changes after this many rounds, it is joined with the note of an unknown
+# array. After twice as many, entering the loop raises an error.
 _PATIENCE = 100
 
 Function = Callable[..., Sequence[Array]]
@@ -255,7 +255,7 @@ def _settle(
         rounds += 1
         every_step_seen = isinstance(length, int) and rounds >= length
         if every_step_seen or tree_structure(joined) == tree_structure(carry):
-            if length is None or lower_bound(length) < 1:  # the first carry may be the last
+            if length is None or lower_bound(length) < 1:  # the loop may take no step
                 body = body._replace(values=joined + body.values[len(carry) :])
             return body, carry, state
         if rounds == 2 * _PATIENCE:

@@ -87,7 +87,8 @@ class Specialiser:
             return self._trace(inputs, trace)
 
         shaped = [ShapedArray(shape, dtype) for shape, dtype in types]
-        return Piece.trace("a PyTensor graph", function, shaped).run, trace.is_probe
+        piece = Piece.trace("a PyTensor graph", function, shaped)
+        return piece.run.unchecked, trace.is_probe
 
     def _trace(self, inputs: Sequence[Value], trace: Trace) -> list[Value]:
         """The outputs, or else the one array that a probe answers with."""
