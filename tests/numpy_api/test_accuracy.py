@@ -1,7 +1,9 @@
 """Values and derivatives keep their digits at tiny and huge arguments, and on branch cuts."""
 
 import functools
+import itertools
 import math
+import operator
 
 import mpmath as mp
 import numpy as np
@@ -198,3 +200,78 @@ def test_complex_quotients_of_subnormal_numbers(run):
     least = 2.0**-1074
     found = run(xp.divide)(np.array([(3 + 1j) * least]), np.array([(3 + 2j) * 2.0**-900]))
     np.testing.assert_allclose(found, (3 + 1j) / (3 + 2j) * 2.0**-174, 1e-15)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, ferrule.jit], ids=["eager", "cpu"])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex128"])
+def test_spacing_between_the_largest_numbers(run, dtype):
+    top = np.finfo(dtype).max
+    start, stop = np.array([[-top, 1], [top, 5]], dtype)
+    values, step = run(lambda a, b: xp.linspace(a, b, 5, retstep=True))(start, stop)
+    expected = np.stack([np.arange(-2, 3) / 2 * float(top), np.arange(1, 6)], 1)
+    np.testing.assert_allclose(values, expected, 2 * np.finfo(dtype).eps)
+    np.testing.assert_array_equal(step, [top / 2, 1])
+    by_ends = run(grad(lambda a, b: xp.linspace(a, b, 5)[1].real, (0, 1)))(start[0], stop[0])
+    assert by_ends == (0.75, 0.25)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, ferrule.jit], ids=["eager", "cpu"])
+def test_interpolating_at_any_scale(run):
+    spans = [(-1.7e308, 1.5e308), (1e-300, 3e-300), (0.0, 1e300), (1.0, 3.0), (0.0, 2.0**-1060)]
+    interp = run(xp.interp)
+    by_values = run(grad(xp.interp, 2))
+    for knots, values in itertools.product(np.array(spans), repeat=2):
+        for fraction in (0, 0.25, 0.75, 1):
+            x, expected = (
+                float(mp.mpf(a) * (1 - fraction) + mp.mpf(b) * fraction) for a, b in (knots, values)
+            )
+            assert interp(x, knots, values) == pytest.approx(expected, rel=1e-14, abs=0)
+        x = knots[0] * 0.75 + knots[1] * 0.25
+        np.testing.assert_allclose(by_values(x, knots, values), [0.75, 0.25], 1e-14)
+
+
+def complex_grid(dtype, *sizes):
+    """Every pair of parts, of either sign, from zero to infinity and NaN."""
+    limits = np.finfo(dtype)
+    sizes = (0, 3 * limits.smallest_subnormal, 1e-9, 0.8, limits.max, np.inf, *sizes)
+    parts = [sign * float(size) for size in sizes for sign in (1, -1)] + [np.nan]
+    return np.array([complex(re, im) for re in parts for im in parts], dtype)
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+@pytest.mark.parametrize("name", ["expm1", "log1p", "sign", "divide"])
+def test_complex_functions_at_the_ends_of_the_range(name, dtype):
+    limits, function = np.finfo(dtype), getattr(xp, name)
+    if name == "divide":
+        operands = [z.ravel() for z in np.meshgrid(*[complex_grid(dtype)] * 2)]
+    else:
+        operands = [complex_grid(dtype, limits.tiny, 1, 2, np.log(limits.max) + 0.2)]
+    close = {"rtol": 16 * limits.eps, "atol": 4 * limits.smallest_subnormal}
+    eager, compiled = (np.asarray(f(*operands)) for f in (function, ferrule.jit(function)))
+    finite = np.isfinite(operands).all(0)
+    for ours, theirs in ((eager.real, compiled.real), (eager.imag, compiled.imag)):
+        np.testing.assert_allclose(ours, theirs, **close)
+        zero = finite & (theirs == 0)
+        np.testing.assert_array_equal(np.signbit(ours[zero]), np.signbit(theirs[zero]))
+    # mpmath has no signed zero to choose the side of a cut, and does not divide by zero.
+    usable = finite & (operands[-1].imag != 0) & np.isfinite(eager)
+    in_mpmath = operator.truediv if name == "divide" else getattr(mp, name)
+    with mp.workprec(2200):
+        points = zip(*(z[usable].tolist() for z in operands), strict=True)
+        expected = np.array([complex(in_mpmath(*map(mp.mpc, point))) for point in points])
+    np.testing.assert_allclose(eager[usable] / 2, expected / 2, **close)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, ferrule.jit], ids=["eager", "cpu"])
+def test_complex_expm1_at_infinity_follows_the_standard(run):
+    inf, nan = np.inf, np.nan
+    cases = [
+        (complex(inf, 0), complex(inf, 0)),
+        (complex(inf, inf), complex(inf, nan)),
+        (complex(inf, nan), complex(inf, nan)),
+        (complex(-inf, inf), -1),
+        (complex(-inf, nan), -1),
+        (complex(nan, 0), complex(nan, 0)),
+    ]
+    z, expected = np.array(cases).T.copy()
+    np.testing.assert_array_equal(np.asarray(run(xp.expm1)(z)).view(float), expected.view(float))

@@ -21,11 +21,14 @@ from ferrule.numpy.searching import searchsorted
 from ferrule.numpy.shapes import moveaxis, ravel
 from ferrule.numpy.sorting import argsort
 from ferrule.primitives.checks import shape_error
+from ferrule.primitives.logic import with_derivative_of
 from ferrule.primitives.size_checks import conformed, requiring, with_size
 from ferrule.primitives.value_checks import checked
 
+_SMALLEST_NORMAL = 2.0**-1022
 
-def _even_slopes(f: Array, h: Operand, order: int) -> list[Array]:
+
+def _even_derivatives(f: Array, h: Operand, order: int) -> list[Array]:
     inside = (f[2:] - f[:-2]) / (2 * h)
     if order == 1:
         return [(f[1] - f[0]) / h, inside, (f[-1] - f[-2]) / h]
@@ -33,8 +36,8 @@ def _even_slopes(f: Array, h: Operand, order: int) -> list[Array]:
     return [first / h, inside, last / h]
 
 
-def _uneven_slopes(f: Array, x: Array, order: int) -> list[Array]:
-    """The slopes of the parabola through each three points, from divided differences."""
+def _uneven_derivatives(f: Array, x: Array, order: int) -> list[Array]:
+    """The derivatives of the parabola through each three points, from divided differences."""
     h = diff(x)[(..., *[None] * (f.ndim - 1))]
     chord = (f[1:] - f[:-1]) / h
     bend = (chord[1:] - chord[:-1]) / (h[1:] + h[:-1])
@@ -49,16 +52,16 @@ def _gradient_along(f: Array, axis: int, spacing: Operand, order: int) -> Array:
     complaint = f"gradient needs {order + 1} points along axis {axis} of {f.shape}. Give it more."
     lines = requiring(lines, length - order - 1, complaint)
     if not isinstance(spacing, Array) or not spacing.shape:
-        first, inside, last = _even_slopes(lines, spacing, order)
+        first, inside, last = _even_derivatives(lines, spacing, order)
     elif (spacing := conformed(spacing, (length,))).shape == (length,):
-        first, inside, last = _uneven_slopes(lines, promote_inexact(spacing)[0], order)
+        first, inside, last = _uneven_derivatives(lines, promote_inexact(spacing)[0], order)
     else:
         raise shape_error(
             f"gradient has coordinates of shape {spacing.shape} for an axis of {length}. "
             "Give one spacing, or one coordinate for each point."
         )
-    slopes = with_size(concatenate([first[None], inside, last[None]]), 0, length)
-    return moveaxis(cast(slopes, f.dtype), 0, axis)
+    derivatives = with_size(concatenate([first[None], inside, last[None]]), 0, length)
+    return moveaxis(cast(derivatives, f.dtype), 0, axis)
 
 
 @overload
@@ -69,7 +72,7 @@ def gradient(f: ArrayLike, *varargs: ArrayLike, axis: Axis = None, edge_order: i
 def gradient(
     f: ArrayLike, *varargs: ArrayLike, axis: Axis = None, edge_order: int = 1
 ) -> Array | tuple[Array, ...]:
-    """The slope along each axis, by central differences; `varargs` are spacings or coordinates."""
+    """The derivative along each axis, by central differences over spacings or coordinates."""
     (values,) = promote_inexact(to_array(f))
     axes, spacings = as_axes(axis, values.ndim), list(map(as_operand, varargs or [1.0]))
     if len(spacings) == 1 and not getattr(spacings[0], "shape", ()):
@@ -82,10 +85,10 @@ def gradient(
         )
     if edge_order not in (1, 2):
         raise ValueError(located(f"gradient does not support edge_order={edge_order}. Use 1 or 2."))
-    slopes = tuple(
+    derivatives = tuple(
         _gradient_along(values, a, h, edge_order) for a, h in zip(axes, spacings, strict=True)
     )
-    return slopes[0] if len(slopes) == 1 else slopes
+    return derivatives[0] if len(derivatives) == 1 else derivatives
 
 
 @numpy_function
@@ -138,6 +141,34 @@ def unwrap(
     return moveaxis(result, -1, axis)
 
 
+def _on_line(x: Array, x0: Array, x1: Array, f0: Array, f1: Array) -> Array:
+    """The value at `x` of the line through `(x0, f0)` and `(x1, f1)`."""
+    run, rise = x1 - x0, f1 - f0
+    slope = rise / where(run == 0, 1, run)
+    usual = f0 + slope * (x - x0)
+    underflows = (absolute(slope) < _SMALLEST_NORMAL) & (rise != 0)
+    is_rare = ~isfinite(usual) | underflows | isinf(run) | (run == 0)
+
+    def careful() -> Array:
+        # Differences that overflow are taken of halves, and the fraction replaces the slope.
+        width = where(isfinite(run) & isfinite(x - x0), 1.0, 0.5)
+        fraction = (x * width - x0 * width) / where(run == 0, 1, x1 * width - x0 * width)
+        height = where(isfinite(rise), 1.0, 0.5)
+        line = (f0 * height + fraction * (f1 * height - f0 * height)) / height
+        # Beside an infinite value the line is lost, but the knots and a level stretch are not.
+        lost = with_derivative_of(where(isnan(usual), f1 + slope * (x - x1), usual), usual)
+        lost = where((x == x0) | ((f0 == f1) & ~isfinite(slope)), f0, lost)
+        result = where(isfinite(x0) & isfinite(x1) & isfinite(f0) & isfinite(f1), line, lost)
+        result = where((x == x1) & ((x1 == x0) | ~isfinite(slope)), f1, result)
+        # A piece that reaches to infinity is level, at the value of its finite knot.
+        for far, near, f_far, f_near in ((x0, x1, f0, f1), (x1, x0, f1, f0)):
+            level = isinf(far) & isfinite(near) & isfinite(f_far) & ~isnan(x)
+            result = where(level, where(x == far, f_far, f_near), result)
+        return result
+
+    return prims.except_where(is_rare, usual, careful)
+
+
 @numpy_function
 def interp(
     x: ArrayLike,
@@ -177,19 +208,7 @@ def interp(
         for each in (knots, values)
         for i in (lower, clip(lower + 1, None, last))
     )
-    slope = (f1 - f0) / where(x1 == x0, 1, x1 - x0)
-    result = f0 + slope * (x - x0)
-    # Beside an infinite value the line is lost, but the knots and a level stretch are not.
-    result = where(
-        isfinite(slope),
-        result,
-        where((x == x0) | (f0 == f1), f0, where(isnan(result), f1 + slope * (x - x1), result)),
-    )
-    result = where((x == x1) & ((x1 == x0) | ~isfinite(slope)), f1, result)
-    # A piece that reaches to infinity is level, at the value of its finite knot.
-    for far, near, f_far, f_near in ((x0, x1, f0, f1), (x1, x0, f1, f0)):
-        level = isinf(far) & isfinite(near) & isfinite(f_far) & ~isnan(x)
-        result = where(level, where(x == far, f_far, f_near), result)
+    result = _on_line(x, x0, x1, f0, f1)
     for outside, given, nearest in ((x < knots[0], left, 0), (x > knots[-1], right, -1)):
         if isinstance(given, str):
             require_choice("interp", "left or right", given, ("extrapolate",))

@@ -15,7 +15,7 @@ from ferrule.core.dims import Dim, Size
 from ferrule.core.errors import ConcretizationError, UndecidedDimensionError
 from ferrule.core.memory import require_room_for
 from ferrule.core.source import located
-from ferrule.core.types import INDEX, ShapedArray, as_dtype
+from ferrule.core.types import INDEX, ShapedArray, as_dtype, real_dtype
 from ferrule.numpy.arguments import (
     ShapeLike,
     SizeLike,
@@ -31,6 +31,8 @@ from ferrule.numpy.logic import equal, greater, where
 from ferrule.numpy.promotion import FLOAT64, common_shape, promote_inexact, stretch
 from ferrule.numpy.shapes import moveaxis, ravel
 from ferrule.numpy.transcendental import log10
+from ferrule.primitives.linalg.scaling import times
+from ferrule.primitives.linalg.stacks import is_finite
 from ferrule.primitives.size_checks import with_valid_shape
 from ferrule.primitives.value_checks import checked
 
@@ -200,6 +202,16 @@ def arange(
     return cast(values if start == 0 else add(values, start), dtype)
 
 
+def _without_overflow(start: Array, stop: Array) -> tuple[Array, Array, Array | None]:
+    """`start` and `stop - start` in a unit of 2 where the latter overflows; None if all are 1."""
+    distance = subtract(stop, start)
+    if isinstance(distance, HostArray) and np.isfinite(distance.values).all():
+        return start, distance, None
+    unit = prims.select(is_finite(distance), prims.scalar(1, real_dtype(distance.dtype)), 2)
+    first, last = (times(stretch(end, unit.shape), 1 / unit) for end in (start, stop))
+    return first, subtract(last, first), unit
+
+
 @overload
 def linspace(
     start: ArrayLike,
@@ -255,9 +267,12 @@ def linspace(
     start, stop = promote_inexact(start, stop)
     shape = (num, *common_shape(start.shape, stop.shape))
     intervals = num - 1 if endpoint else num
-    step = divide(subtract(stop, start), dims.maximum(intervals, 1))
+    first, distance, unit = _without_overflow(start, stop)
+    step = divide(distance, dims.maximum(intervals, 1))
     position = prims.iota(shape)
-    values = add(multiply(cast(position, start.dtype), step), start)
+    values = add(multiply(cast(position, start.dtype), step), first)
+    if unit is not None:
+        values, step = times(values, stretch(unit, shape)), times(step, unit)
     if endpoint:  # rounding must not move the last value
         values = where(equal(position, dims.maximum(intervals, 1)), stop, values)
     values = moveaxis(with_valid_shape(values), 0, axis)
