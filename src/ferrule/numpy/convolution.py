@@ -23,6 +23,7 @@ from ferrule.primitives.size_checks import requiring
 
 # Up to this length, a kernel is a sum of shifted copies, which fuses with its neighbours.
 _LONGEST_UNROLLED = 16
+_LONGEST_SUM = 2**15  # that eager code leaves to NumPy
 
 # `convolution(x, k, start=, size=)` is that part of the full convolution, which must take in every
 # place where one vector covers the other. It is a primitive so that eager code and its derivatives
@@ -35,7 +36,7 @@ def _convolution_values(x: np.ndarray, k: np.ndarray, *, start: int, size: int) 
     if np.isfinite(k).all():
         padded = np.zeros(size + len(k) - 1, x.dtype)
         padded[len(k) - 1 - start :][: len(x)] = x
-        return np.convolve(padded, k, "valid")
+        return _valid_in_blocks(padded, k)
 
     # Such a kernel would turn zeros beyond the ends of `x` into NaN, so the ends are summed apart.
     def overlap(place: int) -> Any:
@@ -47,6 +48,14 @@ def _convolution_values(x: np.ndarray, k: np.ndarray, *, start: int, size: int) 
         list(map(overlap, range(*ends))) for ends in ((start, short - 1), (long, start + size))
     )
     return np.concatenate([head, np.convolve(x, k, "valid"), tail]).astype(x.dtype)
+
+
+def _valid_in_blocks(x: np.ndarray, k: np.ndarray) -> np.ndarray:
+    """NumPy's "valid" convolution, whose sums would drift over a very long kernel."""
+    if len(k) <= _LONGEST_SUM or x.dtype.kind not in "fc" or x.dtype == np.float16:
+        return np.convolve(x, k, "valid")
+    half = len(k) // 2
+    return _valid_in_blocks(x[len(k) - half :], k[:half]) + _valid_in_blocks(x[:-half], k[half:])
 
 
 @_convolution.def_abstract_eval
@@ -86,8 +95,8 @@ def _convolution_lowering(x: Array, k: Array, *, start: Size, size: Size) -> Arr
 def _convolution_jvp(primals: Operands, tangents: Tangents, **part: Size) -> tuple[Array, Array]:
     (x, k), (dx, dk) = primals, tangents
     pairs = [(a, b) for a, b in ((dx, k), (x, dk)) if a is not None and b is not None]
-    shares = [_convolution(a, b, **part) for a, b in pairs]
-    return _convolution(x, k, **part), functools.reduce(prims.add_any, shares)
+    terms = [_convolution(a, b, **part) for a, b in pairs]
+    return _convolution(x, k, **part), functools.reduce(prims.add_any, terms)
 
 
 _convolution.def_jvp(_convolution_jvp, symbolic_zeros=True)

@@ -137,11 +137,11 @@ _BLOCK = 64  # the most terms that are added one after another
 @reduce_sum_p.def_impl
 def _sum(x: np.ndarray, *, axes: tuple[int, ...]) -> np.ndarray:
     if x.dtype.kind in "fc":
-        return _accurate_sum(x, axes)
+        return accurate_sum(x, axes)
     return np.add.reduce(x, axes, x.dtype, initial=0)
 
 
-def _accurate_sum(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+def accurate_sum(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     """NumPy sums pairwise only along contiguous memory, so other axes are summed in blocks."""
     dtype, wide = x.dtype, np.promote_types(x.dtype, np.float32)
     is_pairwise = x.flags.c_contiguous and axes == tuple(range(x.ndim - len(axes), x.ndim))

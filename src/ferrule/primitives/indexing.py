@@ -7,6 +7,8 @@ of `value_checks.check_bounds`, an equation of its own.
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -38,8 +40,9 @@ def gather(x: Array, indices: Operands) -> Array:
 
 
 def _in_range(shape: Shape, indices: Sequence[np.ndarray]) -> np.ndarray:
-    inside = [(i >= 0) & (i < size) for i, size in zip(indices, shape, strict=False)]
-    return np.logical_and.reduce(inside)
+    # Read as unsigned, a negative index is larger than any size.
+    inside = [i.view(np.uint64) < size for i, size in zip(indices, shape, strict=False)]
+    return functools.reduce(np.logical_and, inside)
 
 
 @gather_p.def_impl
@@ -85,6 +88,8 @@ def _gather_batch(operands: Operands, axes: Axes) -> tuple[Array, int]:
 
 scatter_p = Builtin("scatter")
 _UFUNCS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+# By the bits of a float: how many updates of one element eager code adds one after another.
+_MOST_TERMS = {16: 8, 32: 256, 64: 8192}
 
 
 def scatter(
@@ -99,13 +104,45 @@ def _scatter(
     x: np.ndarray, update: np.ndarray, *indices: np.ndarray, combine: Combine, unique: bool
 ) -> np.ndarray:
     inside = _in_range(x.shape, indices)
-    positions = tuple(index[inside] for index in indices)
+    if inside.ndim != 1 or not inside.all():
+        indices, update = tuple(index[inside] for index in indices), update[inside]
+    if combine == "add" and not unique and x.dtype.kind in "fc" and _has_long_sums(x, indices):
+        return _add_accurately(x, update, indices)
     result = x.copy()
     if combine == "set":
-        result[positions] = update[inside]
+        result[indices] = update
     else:
-        _UFUNCS[combine].at(result, positions, update[inside])
+        _UFUNCS[combine].at(result, indices, update)
     return result
+
+
+def _has_long_sums(x: np.ndarray, indices: Sequence[np.ndarray]) -> bool:
+    """Whether some element of `x` may get too many terms to add them one after another."""
+    count, limit = len(indices[0]), _MOST_TERMS[np.finfo(x.dtype).bits]
+    if count <= limit:
+        return False
+    sizes = x.shape[: len(indices)]
+    flat = indices[0] if len(indices) == 1 else np.ravel_multi_index(indices, sizes)
+    if math.prod(sizes) > 4 * count:  # count in a smaller table, which can only overestimate
+        flat = flat % (count | 1)
+    return count > limit * math.prod(sizes) or np.bincount(flat).max() > limit
+
+
+def _add_accurately(x: np.ndarray, update: np.ndarray, indices: Sequence[np.ndarray]) -> np.ndarray:
+    """Sums in double precision or, where that is no wider, block by block."""
+    total, block = x.astype(np.promote_types(x.dtype, np.float64)), _MOST_TERMS[64]
+    if total.dtype != x.dtype:
+        np.add.at(total, tuple(indices), update.astype(total.dtype))
+        return total.astype(x.dtype)
+    zero = -np.zeros((), x.dtype)  # adding -0 leaves the sign of any zero as it is
+    sums, is_small = np.full_like(x, zero), math.prod(x.shape[: len(indices)]) <= 4 * block
+    for start in range(0, len(update), block):
+        positions = tuple(index[start : start + block] for index in indices)
+        np.add.at(sums, positions, update[start : start + block])
+        touched = () if is_small else positions
+        total[touched] += sums[touched]
+        sums[touched] = zero
+    return total
 
 
 @scatter_p.def_abstract_eval

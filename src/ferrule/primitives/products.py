@@ -16,6 +16,7 @@ import numpy as np
 from ferrule.core.array import Array
 from ferrule.core.primitive import Axes, Builtin, Operands, Tangents
 from ferrule.core.types import Linear, ShapedArray
+from ferrule.primitives.broadcasting import accurate_sum
 from ferrule.primitives.checks import require_axes, require_same_dtype, shape_error
 from ferrule.primitives.elementwise import add_any, not_linear
 from ferrule.primitives.shapes import inverse_permutation, past_batch, transpose
@@ -24,6 +25,12 @@ AxisPairs: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
 DimensionNumbers: TypeAlias = tuple[AxisPairs, AxisPairs]
 
 dot_general_p = Builtin("dot_general")
+
+_BLOCK = 4096  # the terms of a long eager product that are summed at a time
+# Along contiguous memory BLAS keeps dozens of partial sums, so a block can be longer.
+_CONTIGUOUS_BLOCK = 2**15
+# BLAS itself takes a product of two wider matrices in blocks, for the sake of the caches.
+_WIDEST_BLOCKED = 8
 
 
 def dot_general(
@@ -53,7 +60,24 @@ def _dot(left: np.ndarray, right: np.ndarray, *, dimension_numbers: DimensionNum
     a = as_matrices(left, batch[0], rows, summed[0])
     b = as_matrices(right, batch[1], summed[1], columns)
     shape = [left.shape[axis] for axis in (*batch[0], *rows)] + [right.shape[c] for c in columns]
-    return np.matmul(a, b).reshape(shape)
+    return _matmul(a, b).reshape(shape)
+
+
+def _matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """NumPy's, but a long product is summed in blocks, so that rounding errors do not pile up."""
+    (batch, rows, terms), columns, dtype = a.shape, b.shape[2], a.dtype
+    if terms <= 4 * _BLOCK or dtype.kind not in "fc" or min(rows, columns) > _WIDEST_BLOCKED:
+        return np.matmul(a, b)
+    block = _CONTIGUOUS_BLOCK if a.strides[2] == b.strides[1] == a.itemsize else _BLOCK
+    if terms <= 4 * block:
+        return np.matmul(a, b)
+    if dtype == np.float16:  # the sum of a block may not fit, though the total does
+        a, b = a.astype(np.float32), b.astype(np.float32)
+    count, rest = divmod(terms, block)
+    left = a[:, :, rest:].reshape(batch, rows, count, block).swapaxes(1, 2)
+    right = b[:, rest:].reshape(batch, count, block, columns)
+    total = accurate_sum(left @ right, (1,)) + a[:, :, :rest] @ b[:, :rest]
+    return total.astype(dtype, copy=False)
 
 
 @dot_general_p.def_abstract_eval
