@@ -7,35 +7,13 @@ import numpy as np
 from ferrule.control.eager import jit_disabled, run_compiled
 from ferrule.core.array import Array, HostArray, strong
 from ferrule.core.evaluate import replay
-from ferrule.core.flags import Flags, marked, merge, unmarked
 from ferrule.core.primitive import Operands, Params, Primitive
 from ferrule.core.program import Program
 from ferrule.transforms.calls import Call
-from ferrule.transforms.residuals import CallHalves, partial_eval_call
-from ferrule.transforms.sized import Sizes, for_every_size, sized
 from ferrule.transforms.stage import StagingTrace
 
 
-class SavingCall(Call):
-    """A call that splits into two of its kind, the first saving residuals for the second."""
-
-    def partial_eval(
-        self, trace: StagingTrace, operands: Operands, unknown: Flags, params: Params
-    ) -> list[Array]:
-        def derive(program: Program, sizes: Sizes) -> CallHalves:
-            own = partial_eval_call(program, unknown)
-            return own._replace(known=sized(own.known, sizes), unknown=sized(own.unknown, sizes))
-
-        halves = for_every_size(derive, params["program"])
-        known = unmarked(operands, unknown)
-        results = self.run(halves.known, known, params)
-        at_hand = [*known, *results]
-        inputs = [*(at_hand[source] for source in halves.sources), *marked(operands, unknown)]
-        later = trace.record(self, inputs, params | {"program": halves.unknown})
-        return merge(halves.unknown_outputs, later, results)
-
-
-class _CompiledCall(SavingCall):
+class _CompiledCall(Call):
     """`call(*operands; program, name, backend)`."""
 
     def _evaluate(self, operands: Operands, params: Params) -> list[Array]:

@@ -10,7 +10,7 @@ from ferrule.core.array import Array, strong
 from ferrule.core.evaluate import replay
 from ferrule.core.flags import Flags, either, marked, merge, present, spread, unmarked, without_none
 from ferrule.core.primitive import Axes, Batched, LinearOperands, Operands, Paired, Params, Tangents
-from ferrule.core.program import Program, Var
+from ferrule.core.program import Program
 from ferrule.core.types import BOOL, INDEX, Linear, ShapedArray, is_inexact
 from ferrule.primitives.cotangents import Cotangent, Cotangents, Form, pack, unpack
 from ferrule.transforms.batch import batch_program, replay_batched, select_examples
@@ -22,6 +22,8 @@ from ferrule.transforms.stage import StagingTrace, share_captures, stage_closed
 from ferrule.transforms.tangents import TangentTrace
 from ferrule.transforms.transpose import known_operands, linear_flags, transposed
 from ferrule.transforms.zeros import zero_outputs
+
+Slot = tuple[ShapedArray, int]
 
 
 def followed_by(program: Program, finish: Callable[[list[Array]], Operands]) -> Program:
@@ -76,33 +78,27 @@ class _Cond(HigherOrder):
         )
         parts = [partial_eval_call(branch, unknown, unknown_results) for branch in branches]
         count = unknown_results.count(False)
-        slot_types, slots = _share_slots([part.known.output_types[count:] for part in parts])
+        slots = [_slots(part.known.output_types[count:]) for part in parts]
+        shared = list(dict.fromkeys(slot for own in slots for slot in own))
 
-        def fill_slots(part: CallHalves, own: Sequence[int]) -> Program:
+        def filling_slots(part: CallHalves, own: Sequence[Slot]) -> Program:
             def fill(results: list[Array]) -> list[Array]:
                 saved = dict(zip(own, results[count:], strict=True))
-                filled = [prims.instantiate(saved.get(i), t) for i, t in enumerate(slot_types)]
-                return [*results[:count], *filled]
+                return [*results[:count], *(prims.instantiate(saved.get(s), s[0]) for s in shared)]
 
             return followed_by(part.known, fill)
 
         known = unmarked(operands, unknown)
-        results = self.run(index, known, list(map(fill_slots, parts, slots)))
-        at_hand, first_slot = [*known, *results], len(known) + count
-        places = [
-            [s if s < first_slot else first_slot + own[s - first_slot] for s in part.sources]
-            for part, own in zip(parts, slots, strict=True)
-        ]
-        read = sorted({place for own in places for place in own})
+        results = self.run(index, known, list(map(filling_slots, parts, slots)))
+        saved = dict(zip(shared, results[count:], strict=True))
 
-        def read_slots(part: CallHalves, own: Sequence[int]) -> Program:
-            later = part.unknown
-            residuals = dict(zip(own, later.inputs, strict=False))
-            inputs = [residuals.get(place) or Var(at_hand[place].type) for place in read]
-            return Program([*inputs, *later.inputs[len(own) :]], later.equations, later.outputs)
+        def with_residuals(part: CallHalves, own: Sequence[Slot]) -> tuple[Program, Operands]:
+            at_hand = [*known, *results[:count], *(saved[slot] for slot in own)]
+            return part.unknown, [at_hand[source] for source in part.sources]
 
-        inputs = [index, *(at_hand[place] for place in read), *marked(operands, unknown)]
-        later = trace.record(self, inputs, {"branches": tuple(map(read_slots, parts, places))})
+        rests, residuals = share_captures(list(map(with_residuals, parts, slots)))
+        inputs = [index, *residuals, *marked(operands, unknown)]
+        later = trace.record(self, inputs, {"branches": tuple(rests)})
         return merge(unknown_results, later, results)
 
     def transpose(
@@ -143,7 +139,7 @@ cond_p = _Cond("cond")
 def _run_every_branch(
     batch: Batch, index: Array, operands: Operands, axes: Axes, branches: Sequence[Program]
 ) -> Batched:
-    """Run each branch on the whole batch, with only the lanes that chose it on."""
+    """Run each branch on the whole batch, with only the examples that chose it on."""
     index = prims.maximum(prims.minimum(index, len(branches) - 1), 0)
     masks = [prims.eq(index, number) for number in range(len(branches))]
     if len(masks) > 1:  # so written, the compiler can see that the first takes what the rest leave
@@ -152,32 +148,19 @@ def _run_every_branch(
     for number, (branch, chosen) in enumerate(zip(branches, masks, strict=True)):
         on = batch._replace(mask=functools.reduce(prims.bitwise_and, batch.operands, chosen))
         inputs = [_guard_operand(on, x, axis) for x, axis in zip(operands, axes, strict=True)]
-        values, value_axes = replay_batched(branch, inputs, axes, on)
-        values = [prims.batch_at(x, a, batch.size) for x, a in zip(values, value_axes, strict=True)]
+        values = on.at_front(*replay_batched(branch, inputs, axes, on))
         results = select_examples(chosen, values, results) if number else values
     return results, [0] * len(results)
 
 
 def _guard_operand(on: Batch, x: Array, axis: int | None) -> Array:
-    """Keeps a branch that no lane takes out of the gradient of an operand that all lanes share."""
+    """Keeps a branch that no example takes out of the gradient of an operand that all share."""
     return prims.select(on.any_on(), x, 0) if axis is None and is_inexact(x.dtype) else x
 
 
-def _share_slots(
-    residuals: Sequence[Sequence[ShapedArray]],
-) -> tuple[list[ShapedArray], list[list[int]]]:
-    """The types of results that can hold any branch's residuals, and where each branch's go."""
-    types: list[ShapedArray] = []
-    slots: list[list[int]] = []
-    for branch in residuals:
-        own: list[int] = []
-        for type in branch:
-            vacant = (i for i, other in enumerate(types) if other == type and i not in own)
-            own.append(next(vacant, len(types)))
-            if own[-1] == len(types):
-                types.append(type)
-        slots.append(own)
-    return types, slots
+def _slots(residuals: Sequence[ShapedArray]) -> list[Slot]:
+    """Only one branch runs, so all put their n-th residual of one type in the same result."""
+    return [(type, residuals[:n].count(type)) for n, type in enumerate(residuals)]
 
 
 def _joint_form(forms: Sequence[Form | None]) -> Form | None:

@@ -8,7 +8,6 @@ is the exception: its peer expects one for the whole batch, so that is sent if a
 from __future__ import annotations
 
 from ferrule import primitives as prims
-from ferrule.control.call import SavingCall
 from ferrule.control.cond import cond_p
 from ferrule.control.loop_rules import Loop
 from ferrule.control.scan import scan_p
@@ -19,13 +18,13 @@ from ferrule.core.primitive import Axes, Batched, Operands, Params, Primitive, b
 from ferrule.core.program import Program
 from ferrule.core.types import BOOL, INDEX, ShapedArray
 from ferrule.transforms.batch import example_type, run_batched, takes_batches
-from ferrule.transforms.calls import replay_program
+from ferrule.transforms.calls import Call, replay_program
 from ferrule.transforms.higher_order import Batch
 from ferrule.transforms.messages import communicates
 from ferrule.transforms.stage import stage_closed
 
 
-class _ExampleLoop(SavingCall):
+class _ExampleLoop(Call):
     """`example_loop(*operands; program)` holds a loop that runs an effect for each lane.
 
     An outer batch repeats it whole. Batching the scan inside would put the inner lane first.

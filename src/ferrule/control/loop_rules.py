@@ -7,16 +7,25 @@ A body maps constants, a carry and one row of each of `xs` to the next carry and
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence, Sized
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from ferrule import primitives as prims
 from ferrule.control.call import inline_calls
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim, Size, lower_bound
 from ferrule.core.evaluate import replay
-from ferrule.core.flags import Flags, fixpoint, marked, present, spread, unmarked, without_none
+from ferrule.core.flags import (
+    Flags,
+    fixpoint,
+    marked,
+    merge,
+    present,
+    spread,
+    unmarked,
+    without_none,
+)
 from ferrule.core.primitive import Axes, Builtin, LinearOperands, Operands, Params, Tangents
-from ferrule.core.program import Atom, Constant, Equation, Program, Var
+from ferrule.core.program import Atom, Constant, Program, Var
 from ferrule.core.types import BOOL, INDEX, is_inexact
 from ferrule.primitives.cotangents import (
     Cotangents,
@@ -32,13 +41,14 @@ from ferrule.transforms.batch import batch_program, leading_axes
 from ferrule.transforms.dead_code import dce, keep_inputs
 from ferrule.transforms.higher_order import Batch, HigherOrder
 from ferrule.transforms.partial_eval import Halves, partial_eval
-from ferrule.transforms.residuals import save_less
+from ferrule.transforms.residuals import recompute, repeatable, save_less
 from ferrule.transforms.stage import stage_closed
 from ferrule.transforms.tangents import Derivative, TangentTrace
 from ferrule.transforms.transpose import known_operands, linear_flags, transposed
 from ferrule.transforms.zeros import zero_outputs
 
 T = TypeVar("T")
+Groups: TypeAlias = tuple[list[Array], list[Array], list[Array]]  # constants, carry and `xs`
 
 
 class Loop(NamedTuple):
@@ -81,45 +91,41 @@ def as_loop(body: Program, num_consts: int, num_carry: int) -> Loop:
     return Loop(body, 0, False, num_consts, num_carry)
 
 
-def jvp_step(trace: TangentTrace, loop: Loop, given: Flags) -> Derivative:
-    """The JVP of a body for the `given` tangents. Each group is followed by its own tangents."""
-    d_consts, d_carry, d_xs = loop.inputs(given)
+def jvp_loop(
+    trace: TangentTrace, loop: Loop, primals: Operands, tangents: Tangents, rows: Flags = ()
+) -> tuple[Loop, list[Array], Flags]:
+    """The JVP of a loop, its operands, and which of the old results have tangents.
 
-    def derive(nonzero: Flags) -> Derivative:
-        return trace.derive(loop.body, [*d_consts, *nonzero, *d_xs], loop.only_carry(nonzero))
+    Each group of operands and results is followed by its own tangents. If the operands lack the
+    `xs`, `rows` says which of those have tangents.
+    """
+    d_consts, d_carry, d_xs = loop.inputs([*present(tangents), *rows])
 
-    nonzero = fixpoint(lambda flags: loop.outputs(derive(flags).nonzero)[0], d_carry)
-    derived = derive(nonzero)
-    body = with_grouped_inputs(loop, derived, [*d_consts, *nonzero, *d_xs])
-    outputs = _grouped(loop.outputs, body.outputs, derived.nonzero)
-    return derived._replace(program=Program(body.inputs, body.equations, outputs))
+    def derive(carried: Flags) -> Derivative:
+        return trace.derive(loop.body, [*d_consts, *carried, *d_xs], loop.only_carry(carried))
 
+    carried = fixpoint(lambda flags: loop.outputs(derive(flags).nonzero)[0], d_carry)
+    (program, captures, nonzero), given = derive(carried), [*d_consts, *carried, *d_xs]
+    consts, carry, xs = _grouped(loop.inputs, program.inputs[len(captures) :], given)
+    consts += program.inputs[: len(captures)]
+    after, ys = _grouped(loop.outputs, program.outputs, nonzero)
+    body = Program([*consts, *carry, *xs], program.equations, [*after, *ys])
 
-def with_grouped_inputs(loop: Loop, derived: Derivative, given: Flags) -> Program:
-    program, start = derived.program, len(derived.captures)
-    inputs = [*program.inputs[:start], *_grouped(loop.inputs, program.inputs[start:], given)]
-    return Program(inputs, program.equations, program.outputs)
+    has = given[: len(primals)]
+    filled = map(prims.instantiate, marked(tangents, has), marked(primals, has))
+    fixed, start, stacked = _grouped(loop.inputs, [*primals, *filled], has)
+    return loop.with_body(body, consts, carry), [*fixed, *captures, *start, *stacked], nonzero
 
 
 def _grouped(
     groups: Callable[[Sequence[T | None]], Iterable[list[T | None]]], items: Sequence[T], has: Flags
-) -> list[T]:
-    """Primals followed by the tangents of those that `has` marks, sorted group by group."""
+) -> list[list[T]]:
+    """Primals followed by the tangents of those that `has` marks, sorted into `groups`."""
     pairs = zip(groups(items[: len(has)]), groups(spread(items[len(has) :], has)), strict=True)
-    return without_none(item for primals, tangents in pairs for item in (*primals, *tangents))
+    return [without_none([*primals, *tangents]) for primals, tangents in pairs]
 
 
-def with_tangents(
-    loop: Loop, primals: Operands, tangents: Tangents, nonzero: Flags
-) -> tuple[list[Array], list[Array], list[Array]]:
-    """The constants, carry and `xs` for `jvp_step`, of whose results `nonzero` have tangents."""
-    (consts, carry, xs), (d_consts, d_carry, d_xs) = loop.inputs(primals), loop.inputs(tangents)
-    pairs = marked(zip(d_carry, carry, strict=True), nonzero[: len(carry)])
-    filled = [prims.instantiate(*pair) for pair in pairs]
-    return [*consts, *without_none(d_consts)], [*carry, *filled], [*xs, *without_none(d_xs)]
-
-
-def prune_step(loop: Loop, used: Flags) -> tuple[Loop, Flags, Flags]:
+def dce_step(loop: Loop, used: Flags) -> tuple[Loop, Flags, Flags]:
     """The loop that gives the `used` results, and which of its operands and results it keeps."""
     used_carry, used_ys = loop.outputs(used)
     carry = fixpoint(
@@ -147,19 +153,30 @@ def zero_step(loop: Loop, zero: Flags) -> Flags:
     return [not flag for flag in (*nonzero, *loop.outputs(nonzero_results(nonzero))[1])]
 
 
-def batch_step(loop: Loop, axes: Axes, batch: Batch) -> tuple[Program, Axes]:
-    """A body for inputs batched along `axes`, and its results' axes. The carry's are 0 or None."""
+def batch_loop(
+    batch: Batch, loop: Loop, operands: Operands, axes: Axes, whole_carry: bool = False
+) -> tuple[Program, list[Array], Axes]:
+    """A body for inputs batched along `axes`, the loop's operands for it, and its results' axes.
+
+    Those of the carry are 0 or None; with `whole_carry`, all are 0.
+    """
     const_axes, carry_axes, row_axes = loop.inputs(axes)
 
     def derive(batched: Flags) -> tuple[Program, Axes]:
         given = [*const_axes, *leading_axes(batched), *row_axes]
         return batch_program(loop.body, given, batch, loop.only_carry(batched))
 
-    return derive(fixpoint(lambda f: present(loop.outputs(derive(f)[1])[0]), present(carry_axes)))
+    start = [whole_carry or axis is not None for axis in carry_axes]
+    batched = fixpoint(lambda flags: present(loop.outputs(derive(flags)[1])[0]), start)
+    body, result_axes = derive(batched)
+    consts, carry, xs = loop.inputs(operands)
+    return body, [*consts, *batch.at_front(carry, carry_axes, batched), *xs], result_axes
 
 
-def partial_eval_step(loop: Loop, unknown: Flags) -> tuple[Halves, Flags]:
-    """The halves of a body, and its unknown inputs: all of the carry that ever becomes so."""
+def partial_eval_step(
+    loop: Loop, operands: Operands, unknown: Flags
+) -> tuple[Halves, Groups, Groups]:
+    """The halves of a body, and the operands of each. What of the carry ever turns unknown is."""
     consts, carry, xs = loop.inputs(unknown)
     body = inline_calls(loop.body)  # so that a jit inside hides no residual's origin
 
@@ -167,7 +184,26 @@ def partial_eval_step(loop: Loop, unknown: Flags) -> tuple[Halves, Flags]:
         return partial_eval(body, [*consts, *flags, *xs], loop.only_carry(flags))
 
     carry = fixpoint(lambda flags: loop.outputs(derive(flags).unknown_outputs)[0], carry)
-    return derive(carry), [*consts, *carry, *xs]
+    a, b, c = zip(loop.inputs(operands), (consts, carry, xs), strict=True)
+    known, linear = ((pick(*a), pick(*b), pick(*c)) for pick in (unmarked, marked))
+    return derive(carry), known, linear
+
+
+def repeatable_step(
+    known: Program, rows: Sequence[Var], num_consts: int, num_carry: int
+) -> tuple[Program, list[Var]]:
+    """A step with no effects, and the results of effects that it takes after its own inputs.
+
+    It gives `rows` after its carry. What of the carry no row ever needs stands still.
+    """
+    again, own = repeatable(known.with_outputs([*known.outputs[:num_carry], *rows])), known.inputs
+    results = [var for var in again.inputs if var not in own]
+    loop = as_loop(again.with_inputs([*own, *results]), num_consts, num_carry)
+    _, read, computed = dce_step(loop, [False] * num_carry + [True] * len(rows))
+    still = unmarked(loop.inputs(own)[1], computed[:num_carry])
+    step, _ = dce(loop.body.with_outputs(merge(computed, marked(again.outputs, computed), still)))
+    saved = marked(results, read[len(own) :])
+    return step.with_inputs([*own, *saved]), saved
 
 
 def guarding_outputs(body: Program, axes: Axes, batch: Batch) -> Program:
@@ -181,8 +217,8 @@ def guarding_outputs(body: Program, axes: Axes, batch: Batch) -> Program:
 
 def hoist_residuals(
     halves: Halves, consts: Operands, carry: Operands, free: set[Atom], length: Size | None
-) -> tuple[Halves, dict[Var, Array]]:
-    """A step's halves with cheap residuals, and the values of those that are the same each step.
+) -> tuple[Halves, dict[Var, Array], list[Var]]:
+    """A step's halves with cheap residuals: the values of those that never change, and the rest.
 
     `consts` and `carry` are the known ones. Saving what is `free` costs nothing. The `length` is
     None if only running the loop can tell it.
@@ -191,70 +227,60 @@ def hoist_residuals(
     carry_vars = known.inputs[len(consts) :][: len(carry)]
     unchanged = [before is after for before, after in zip(carry_vars, known.outputs, strict=False)]
     roots = [*known.inputs[: len(consts)], *marked(carry_vars, unchanged)]
-    invariant, equations = _invariants(known, roots, may_be_empty)
+    invariant = _invariants(known, roots, may_be_empty)
     halves = save_less(halves, invariant | free)
     hoisted = [var for var in halves.residuals if var in invariant]
-    before_loop, _ = dce(Program(roots, equations, hoisted))
+    before_loop = recompute(known.with_outputs(hoisted), lambda var: False).with_inputs(roots)
     values = replay(before_loop, [*consts, *marked(carry, unchanged)])
     fixed = dict(zip(hoisted, values, strict=True))
     if may_be_empty and isinstance(length, Dim):
         fixed = zeroed_if_no_step(halves, fixed, prims.scalar(length, INDEX))
-    return halves, fixed
+    return halves, fixed, [var for var in halves.residuals if var not in fixed]
 
 
 def zeroed_if_no_step(halves: Halves, fixed: dict[Var, Array], count: Array) -> dict[Var, Array]:
-    """A further derivative must not multiply the slopes of unused residuals, which may be NaN."""
+    """The derivatives of unused residuals may be NaN, and must not enter a further derivative."""
     ran, given = prims.gt(count, 0), set(halves.known.inputs)
     computed = [var for var in fixed if var not in given and is_inexact(var.type.dtype)]
     return fixed | {var: prims.select(ran, fixed[var], 0) for var in computed}
 
 
-def _invariants(
-    body: Program, roots: Sequence[Var], may_be_empty: bool
-) -> tuple[set[Atom], list[Equation]]:
-    """What can be computed from `roots` before the loop, and the equations that do so."""
+def _invariants(body: Program, roots: Sequence[Var], may_be_empty: bool) -> set[Atom]:
+    """What can be computed from `roots` before the loop."""
     invariant: set[Atom] = set(roots)
-    equations = []
     for equation in body.equations:
         primitive = equation.primitive
-        may_fail = (
-            primitive is prims.check_bounds_p
-            or isinstance(primitive, HigherOrder)
-            or not isinstance(primitive, Builtin)
-        )
+        is_simple = isinstance(primitive, Builtin) and not isinstance(primitive, HigherOrder)
+        may_fail = not is_simple or primitive is prims.check_bounds_p
         if equation.effects or (may_be_empty and may_fail):
             continue
         if all(isinstance(atom, Constant) or atom in invariant for atom in equation.inputs):
             invariant.update(equation.outputs)
-            equations.append(equation)
-    return invariant, equations
+    return invariant
 
 
 class Backward(NamedTuple):
-    """The transpose of a loop, whose carry starts as `state` and also sums the constants' shares.
+    """The transpose of a loop, whose carry starts as `state` and sums the constants' cotangents.
 
     Its rows are the known ones of `xs` and then the cotangents of `ys`, and it gives rows of
-    `x_forms`. `shares` makes the cotangents of the constants and the carry from the last state.
+    `x_forms`. `finish` makes the cotangents of the constants and the carry from the last state.
     """
 
     body: Program
     consts: list[Array]
     state: list[Array]
     x_forms: Forms
-    shares: Callable[[Operands], Cotangents]
+    finish: Callable[[Operands], Cotangents]
 
 
 def transpose_step(
-    loop: Loop,
-    consts: LinearOperands,
-    linear_xs: Flags,
-    to_final: Cotangents,
-    y_forms: Forms = (),
+    loop: Loop, consts: LinearOperands, linear_xs: Flags, to_final: Cotangents, y_forms: Forms = ()
 ) -> Backward:
     """Masks pass through `ys`, `xs` and the constants, as second derivatives need: that is where
     the residuals of a `where` travel. On the carry they are applied.
     """
     const_types, carry_types, x_types = loop.inputs(loop.body.input_types)
+    _, y_types = loop.outputs(loop.body.output_types)
     # A carry that starts as a known zero is linear from the second step on.
     linear = [*linear_flags(consts), *[True] * loop.num_carry, *linear_xs]
 
@@ -267,30 +293,24 @@ def transpose_step(
     backward, forms = derive(nonzero)
     const_forms, _, x_forms = loop.inputs(forms)
     totals = list(map(prims.zeros_like, packed_types(const_types, const_forms)))
-    known_consts, known_rows = known_operands(consts), unmarked(x_types, linear_xs)
 
-    def carried(shares: Cotangents) -> list[Array]:
-        pairs = marked(zip(shares, carry_types, strict=True), nonzero)
-        return [prims.instantiate(plain(share), like) for share, like in pairs]
+    def carried(cotangents: Cotangents) -> list[Array]:
+        pairs = marked(zip(cotangents, carry_types, strict=True), nonzero)
+        return [prims.instantiate(plain(cotangent), like) for cotangent, like in pairs]
 
-    state = [*totals, *carried(to_final)]
-    back = loop._replace(num_consts=len(known_consts), num_carry=len(state))
-
-    def step_back(*inputs: Array) -> list[Array]:
-        fixed, current, row = back.inputs(inputs)
-        received = [*current[len(totals) :], *row[len(known_rows) :]]
-        results = replay(backward, [*fixed, *row[: len(known_rows)], *received])
+    def step_back(
+        fixed: Operands, sums: Operands, to_next: Operands, row: Operands, to_y: Operands
+    ) -> list[Array]:
+        results = replay(backward, [*fixed, *row, *to_next, *to_y])
         to_consts, to_carry, to_row = loop.inputs(unpack(results, forms))
-        sums = [
-            (prims.bitwise_or if total.dtype == BOOL else prims.add_any)(total, share)
-            for total, share in zip(current, pack(to_consts)[0], strict=False)
-        ]
+        pairs = zip(sums, pack(to_consts)[0], strict=True)
+        sums = [(prims.bitwise_or if a.dtype == BOOL else prims.add_any)(a, b) for a, b in pairs]
         return [*sums, *carried(to_carry), *pack(to_row)[0]]
 
-    def shares(last: Operands) -> Cotangents:
+    def finish(last: Operands) -> Cotangents:
         return [*unpack(last, const_forms), *spread(map(unmasked, last[len(totals) :]), nonzero)]
 
-    y_rows = packed_types(loop.outputs(loop.body.output_types)[1], y_forms)
-    types = [*(x.type for x in (*known_consts, *state)), *known_rows, *y_rows]
-    body, _ = dce(stage_closed(step_back, types, "a backward pass"))
-    return Backward(body, known_consts, state, x_forms, shares)
+    fixed, start = known_operands(consts), carried(to_final)
+    rows = unmarked(x_types, linear_xs), packed_types(y_types, y_forms)
+    body, _ = dce(stage_closed(step_back, [fixed, totals, start, *rows], "a backward pass"))
+    return Backward(body, fixed, [*totals, *start], x_forms, finish)

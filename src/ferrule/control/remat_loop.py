@@ -12,42 +12,27 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from ferrule import primitives as prims
+from ferrule.control import loop_rules as rules
 from ferrule.control import revolve
+from ferrule.control.call import inline_calls
 from ferrule.control.eager import compile_and_run, python_budget, work
-from ferrule.control.loop_rules import (
-    Loop,
-    as_loop,
-    batch_step,
-    jvp_step,
-    prune_step,
-    transpose_step,
-    with_tangents,
-    zero_step,
-)
-from ferrule.control.row_origins import makes_masks, split_at_origins
+from ferrule.control.loop_rules import Loop, as_loop
 from ferrule.core.array import Array, strong
 from ferrule.core.dims import Size
 from ferrule.core.evaluate import replay
-from ferrule.core.flags import Flags, present, spread
-from ferrule.core.primitive import (
-    Axes,
-    Batched,
-    LinearOperands,
-    Operands,
-    Paired,
-    Params,
-    Tangents,
-    bind_all,
-)
+from ferrule.core.flags import Flags, spread
+from ferrule.core.primitive import Axes, Batched, LinearOperands, Operands, Paired, Params, Tangents
 from ferrule.core.program import Program
 from ferrule.core.trace import under
 from ferrule.core.types import BOOL, INDEX, ShapedArray, is_inexact
 from ferrule.primitives.cotangents import Cotangents
-from ferrule.transforms.batch import leading_axes, select_examples
+from ferrule.transforms.batch import select_examples
+from ferrule.transforms.dead_code import dce
 from ferrule.transforms.higher_order import Batch, HigherOrder, Kept, require_types
+from ferrule.transforms.residuals import makes_masks, origins
 from ferrule.transforms.stage import StagingTrace, stage_closed
 from ferrule.transforms.tangents import TangentTrace
 from ferrule.transforms.transpose import known_operands, linear_flags
@@ -89,7 +74,9 @@ class Remat(NamedTuple):
     def with_programs(self, source: Program, body: Program, num_rows: int) -> Remat:
         return self._replace(source=source, body=body, num_rows=num_rows)
 
-    def steps(self, operands: Operands) -> tuple[Array, Any, Operands, Any, Operands]:
+    def steps(
+        self, operands: Operands
+    ) -> tuple[Array, revolve.Source, Operands, revolve.Visit, Operands]:
         """The count, and each program as a function of its carry, followed by that carry."""
         count, for_source, for_body = self.inputs(strong(operands))
         producer = self.producer
@@ -118,7 +105,7 @@ class RematLoop(HigherOrder):
     ) -> list[Array]:
         if not loop.body.outputs and not loop.body.effects:
             return []
-        return bind_all(self, [count, *for_source, *for_body], loop._asdict())
+        return self.bind(count, *for_source, *for_body, **loop._asdict())
 
     def as_while_loops(
         self, operands: Operands, params: Params, budget: revolve.Budget
@@ -158,13 +145,11 @@ class RematLoop(HigherOrder):
         loop = Remat(**params)
         count, for_source, for_body = loop.inputs(primals)
         _, d_source, d_body = loop.inputs(tangents)
-        source, _, flags = jvp_step(trace, loop.producer, present(d_source))
+        source, for_source, flags = rules.jvp_loop(trace, loop.producer, for_source, d_source)
         in_rows = loop.producer.outputs(flags)[1]
-        body, captures, in_carry = jvp_step(trace, loop.consumer, [*present(d_body), *in_rows])
-        source_consts, state, _ = with_tangents(loop.producer, for_source, d_source, flags)
-        consts, carry, _ = with_tangents(loop.consumer, for_body, d_body, in_carry)
-        loop = loop.with_programs(source, body, loop.num_rows + sum(in_rows))
-        results = self.run(loop, count, [*source_consts, *state], [*captures, *consts, *carry])
+        body, for_body, in_carry = rules.jvp_loop(trace, loop.consumer, for_body, d_body, in_rows)
+        loop = loop.with_programs(source.body, body.body, loop.num_rows + sum(in_rows))
+        results = self.run(loop, count, for_source, for_body)
         return results[: len(in_carry)], spread(results[len(in_carry) :], in_carry)
 
     def batch(self, batch: Batch, operands: Operands, axes: Axes, params: Params) -> Batched:
@@ -176,16 +161,11 @@ class RematLoop(HigherOrder):
             count = prims.batch_at(count, count_axis, batch.size)
             count = count if batch.mask is None else prims.select(batch.mask, count, 0)
             batch = batch._replace(mask=prims.gt(count, 0))
-            everything = [True] * loop.consumer.num_carry
-            for_body = _batching_carry(loop.consumer, for_body, body_axes, everything, batch)
-            body_axes[loop.consumer.num_consts :] = leading_axes(everything)
-        source, result_axes = batch_step(loop.producer, source_axes, batch)
-        state_axes, row_axes = loop.producer.outputs(result_axes)
-        body, carry_axes = batch_step(loop.consumer, [*body_axes, *row_axes], batch)
-        for_source = _batching_carry(
-            loop.producer, for_source, source_axes, present(state_axes), batch
+        source, for_source, own = rules.batch_loop(batch, loop.producer, for_source, source_axes)
+        state_axes, row_axes = loop.producer.outputs(own)
+        body, for_body, carry_axes = rules.batch_loop(
+            batch, loop.consumer, for_body, [*body_axes, *row_axes], whole_carry=uneven
         )
-        for_body = _batching_carry(loop.consumer, for_body, body_axes, present(carry_axes), batch)
         loop = loop.with_programs(source, body, loop.num_rows)
         if not uneven:
             return self.run(loop, count, for_source, for_body), carry_axes
@@ -211,29 +191,24 @@ class RematLoop(HigherOrder):
         if not isinstance(count, Array) or any(linear_flags(for_source)):
             raise prims.not_linear("the steps of a loop")
         consts = loop.consumer.inputs(for_body)[0]
-        back = transpose_step(loop.consumer, consts, [False] * loop.num_rows, cotangents)
-        state = self.run(
-            loop._replace(body=back.body, reverse=not loop.reverse),
-            count,
-            known_operands(for_source),
-            [*back.consts, *back.state],
-        )
-        return [*[None] * (1 + len(for_source)), *back.shares(state)]
+        back = rules.transpose_step(loop.consumer, consts, [False] * loop.num_rows, cotangents)
+        loop = loop._replace(body=back.body, reverse=not loop.reverse)
+        state = self.run(loop, count, known_operands(for_source), [*back.consts, *back.state])
+        return [*[None] * (1 + len(for_source)), *back.finish(state)]
 
     def dce(self, num_operands: int, used: Flags, params: Params) -> Kept:
         loop = Remat(**params)
-        consumer, read, _ = prune_step(loop.consumer, used)
+        consumer, read, _ = rules.dce_step(loop.consumer, used)
         consts, carry, rows = loop.consumer.inputs(read)
-        producer, for_source, _ = prune_step(
-            loop.producer, [False] * loop.producer.num_carry + rows
-        )
+        no_state = [False] * loop.producer.num_carry
+        producer, for_source, _ = rules.dce_step(loop.producer, no_state + rows)
         smaller = loop.with_programs(producer.body, consumer.body, sum(rows))
         return Kept(smaller._asdict(), [True, *for_source, *consts, *carry], carry)
 
     def zero_results(self, zero: Flags, params: Params) -> Flags:
         loop = Remat(**params)
         given = [*loop.inputs(zero)[2], *[False] * loop.num_rows]
-        return zero_step(loop.consumer, given)
+        return rules.zero_step(loop.consumer, given)
 
 
 def _guarding_consts(loop: Remat, operands: Operands, unknown: Flags) -> Operands:
@@ -250,25 +225,19 @@ def _guarding_consts(loop: Remat, operands: Operands, unknown: Flags) -> Operand
 def _keeping_masks(loop: Remat, operands: Operands) -> tuple[Remat, Operands]:
     """The same loop and its operands, with a body that computes its rows from their origins."""
     count, for_source, for_body = loop.inputs(operands)
-    consts, state, _ = loop.producer.inputs(for_source)
-    source, rows_from = split_at_origins(loop.source, len(consts), len(state))
-    origins, first = rows_from.input_types[len(consts) :], len(consts) + len(for_body)
+    step, num_consts = inline_calls(loop.source), loop.producer.num_consts
+    const_vars, (state, rows) = step.inputs[:num_consts], loop.producer.outputs(step.outputs)
+    again = origins(step.with_outputs(rows), num_consts)
+    saved = [var for var in again.inputs if var not in const_vars]
+    again = again.with_inputs([*const_vars, *saved])
 
-    def body(*inputs: Array) -> list[Array]:
-        rows = replay(rows_from, [*inputs[: len(consts)], *inputs[first:]])
-        return replay(loop.body, [*inputs[len(consts) : first], *rows])
+    def body(consts: Operands, own: Operands, row: Operands) -> list[Array]:
+        return replay(loop.body, [*own, *replay(again, [*consts, *row])])
 
-    types = [*(x.type for x in (*consts, *for_body)), *origins]
-    loop = loop.with_programs(source, stage_closed(body, types, "a loop"), len(origins))
-    return loop, [count, *for_source, *consts, *for_body]
-
-
-def _batching_carry(
-    loop: Loop, operands: Operands, axes: Axes, batched: Flags, batch: Batch
-) -> list[Array]:
-    consts, carry, _ = loop.inputs(operands)
-    triples = zip(carry, loop.inputs(axes)[1], batched, strict=True)
-    return [*consts, *(prims.batch_at(x, a, batch.size) if flag else x for x, a, flag in triples)]
+    source, _ = dce(step.with_outputs([*state, *saved]))
+    consumer = stage_closed(body, [const_vars, for_body, saved], "a loop")
+    operands = [count, *for_source, *for_source[:num_consts], *for_body]
+    return loop.with_programs(source, consumer, len(saved)), operands
 
 
 def _for_the_longest(
@@ -278,35 +247,21 @@ def _for_the_longest(
 
     The programs of `loop` take a mask of the examples first. Each is on for its own count of steps.
     """
-    num_state, num_carry = len(state_axes), len(loop.body.outputs)
-    zero = prims.scalar(0, INDEX)
 
-    def source(counts: Array, *inputs: Array) -> list[Array]:
-        *operands, step = inputs
+    def source(counts: Array, own: Operands, step: Array) -> list[Array]:
         on = prims.gt(counts, step)
-        results = replay(loop.source, [on, *operands])
-        before = operands[len(operands) - num_state :]
-        state = [
-            new if axis is None else select_examples(on, [new], [old])[0]
-            for new, old, axis in zip(results, before, state_axes, strict=False)
-        ]
-        return [*state, prims.add(step, 1), *results[num_state:], on]
+        after, rows = loop.producer.outputs(replay(loop.source, [on, *own]))
+        triples = zip(after, own[len(own) - len(after) :], state_axes, strict=True)
+        state = [x if a is None else select_examples(on, [x], [old])[0] for x, old, a in triples]
+        return [*state, prims.add(step, 1), *rows, on]
 
-    def body(*inputs: Array) -> list[Array]:
-        *operands, on = inputs
-        carry = operands[len(for_body) - num_carry : len(for_body)]
-        return select_examples(on, replay(loop.body, [on, *operands]), carry)
+    def body(own: Operands, rows: Operands, on: Array) -> list[Array]:
+        after = replay(loop.body, [on, *own, *rows])
+        return select_examples(on, after, own[len(own) - len(after) :])
 
-    for_source = [counts, *for_source, zero]
+    zero, mask = prims.scalar(0, INDEX), ShapedArray(counts.shape, BOOL)
+    producer = stage_closed(source, [counts, for_source, zero], "vmap")
+    consumer = stage_closed(body, [for_body, loop.row_types, mask], "vmap")
     longest = prims.reduce_max(prims.concatenate([counts, prims.reshape(zero, (1,))], 0), [0])
-    return (
-        loop.with_programs(
-            stage_closed(source, [x.type for x in for_source], "vmap"),
-            stage_closed(
-                body, [*loop.body.input_types[1:], ShapedArray(counts.shape, BOOL)], "vmap"
-            ),
-            loop.num_rows + 1,
-        ),
-        longest,
-        for_source,
-    )
+    loop = loop.with_programs(producer, consumer, loop.num_rows + 1)
+    return loop, longest, [counts, *for_source, zero]

@@ -12,42 +12,24 @@ from collections.abc import Sequence
 import numpy as np
 
 from ferrule import primitives as prims
+from ferrule.control import loop_rules as rules
 from ferrule.control.eager import compile_and_run, python_budget, work
-from ferrule.control.loop_rules import (
-    Loop,
-    batch_step,
-    guarding_outputs,
-    hoist_residuals,
-    jvp_step,
-    partial_eval_step,
-    prune_step,
-    transpose_step,
-    with_tangents,
-    zero_step,
-)
-from ferrule.control.remat_partial_eval import partial_eval_checkpointed
+from ferrule.control.loop_rules import Groups, Loop
+from ferrule.control.remat_loop import Remat
+from ferrule.control.revolve import read_row, write_row
 from ferrule.control.while_loop import remat_loop_p
 from ferrule.core.array import Array, HostArray, concrete, strong
 from ferrule.core.dims import Size
 from ferrule.core.evaluate import replay
-from ferrule.core.flags import Flags, marked, merge, present, spread, unmarked
-from ferrule.core.primitive import (
-    Axes,
-    Batched,
-    LinearOperands,
-    Operands,
-    Paired,
-    Params,
-    Tangents,
-    bind_all,
-)
-from ferrule.core.program import Program, Var
-from ferrule.core.types import ShapedArray
+from ferrule.core.flags import Flags, merge, spread
+from ferrule.core.primitive import Axes, Batched, LinearOperands, Operands, Paired, Params, Tangents
+from ferrule.core.program import Program
+from ferrule.core.types import INDEX, ShapedArray
 from ferrule.primitives.cotangents import Cotangent, Cotangents, Forms, Mask, pack, unpack
-from ferrule.transforms.batch import batched_type, example_type, leading_axes
+from ferrule.transforms.batch import batched_type, example_type
 from ferrule.transforms.higher_order import Batch, HigherOrder, Kept, require_types
 from ferrule.transforms.partial_eval import Halves
-from ferrule.transforms.stage import StagingTrace
+from ferrule.transforms.stage import StagingTrace, stage_closed
 from ferrule.transforms.tangents import TangentTrace
 from ferrule.transforms.transpose import known_operands, linear_flags
 
@@ -61,7 +43,7 @@ class _Scan(HigherOrder):
         """Scan `body` over the steps of `loop`; give its carry and `ys`."""
         if not body.outputs and not body.effects:
             return [], []
-        results = bind_all(self, [*consts, *carry, *xs], loop.with_body(body, consts, carry).params)
+        results = self.bind(*consts, *carry, *xs, **loop.with_body(body, consts, carry).params)
         return results[: len(carry)], results[len(carry) :]
 
     def most_runs(self, params: Params) -> Size:
@@ -95,9 +77,8 @@ class _Scan(HigherOrder):
         self, trace: TangentTrace, primals: Operands, tangents: Tangents, params: Params
     ) -> Paired:
         loop = Loop(**params)
-        body, captures, nonzero = jvp_step(trace, loop, present(tangents))
-        consts, carry, xs = with_tangents(loop, primals, tangents, nonzero)
-        final, ys = self.run(loop, body, [*captures, *consts], carry, xs)
+        derived, operands, nonzero = rules.jvp_loop(trace, loop, primals, tangents)
+        final, ys = derived.outputs(self.bind(*operands, **derived.params))
         count, num_ys = loop.num_carry, len(nonzero) - loop.num_carry
         return [*final[:count], *ys[:num_ys]], spread([*final[count:], *ys[num_ys:]], nonzero)
 
@@ -107,40 +88,21 @@ class _Scan(HigherOrder):
         consts, carry, xs = loop.inputs(list(map(batch.guard, operands, axes)))
         xs = [prims.moveaxis(x, 0, 1) if a == 0 else x for x, a in zip(xs, x_axes, strict=True)]
         row_axes = [None if axis is None else max(axis - 1, 0) for axis in x_axes]
-        body, result_axes = batch_step(loop, [*const_axes, *carry_axes, *row_axes], batch)
-        batched = present(loop.outputs(result_axes)[0])
+        body_axes = [*const_axes, *carry_axes, *row_axes]
+        body, operands, result_axes = rules.batch_loop(batch, loop, [*consts, *carry], body_axes)
         if batch.mask is not None:
-            body = guarding_outputs(body, result_axes, batch)
-        carry = [
-            prims.batch_at(x, axis, batch.size) if flag else x
-            for x, axis, flag in zip(carry, carry_axes, batched, strict=True)
-        ]
-        final, ys = self.run(loop, body, [*batch.operands, *consts], carry, xs)
-        y_axes = [None if axis is None else axis + 1 for axis in loop.outputs(result_axes)[1]]
-        return [*final, *ys], [*leading_axes(batched), *y_axes]
+            body = rules.guarding_outputs(body, result_axes, batch)
+        final, ys = self.run(loop, body, [*batch.operands, *consts], operands[len(consts) :], xs)
+        final_axes, y_axes = loop.outputs(result_axes)
+        return [*final, *ys], [*final_axes, *(None if a is None else a + 1 for a in y_axes)]
 
     def partial_eval(
         self, trace: StagingTrace, operands: Operands, unknown: Flags, params: Params
     ) -> list[Array]:
         loop = Loop(**params)
-        if loop.checkpoint:
-            return partial_eval_checkpointed(trace, self.run, remat_loop_p, loop, operands, unknown)
-        halves, unknown = partial_eval_step(loop, unknown)
-        groups = list(zip(loop.inputs(operands), loop.inputs(unknown), strict=True))
-        halves, results, fixed, stacked = _run_known_half(
-            loop, halves, *(unmarked(*group) for group in groups)
-        )
-        consts, carry, xs = (marked(*group) for group in groups)
-        inputs, first_row = halves.unknown_inputs, len(consts) + len(carry)
-        linear_body = Program(
-            [*fixed, *inputs[:first_row], *stacked, *inputs[first_row:]],
-            halves.unknown.equations,
-            halves.unknown.outputs,
-        )
-        consts = [*fixed.values(), *consts]
-        operands = [*consts, *carry, *stacked.values(), *xs]
-        later = trace.record(self, operands, loop.with_body(linear_body, consts, carry).params)
-        return merge(halves.unknown_outputs, later, results)
+        halves, known, linear = rules.partial_eval_step(loop, operands, unknown)
+        run = _run_checkpointed if loop.checkpoint else _run_stacking
+        return merge(halves.unknown_outputs, *run(trace, loop, halves, known, linear))
 
     def transpose(
         self, cotangents: Cotangents, operands: LinearOperands, params: Params
@@ -148,10 +110,10 @@ class _Scan(HigherOrder):
         loop = Loop(**params)
         consts, _, xs = loop.inputs(operands)
         to_final, to_ys = loop.outputs(cotangents)
-        if loop.length == 0:  # zeros would meet the slopes of hoisted residuals, which may be NaN
+        if loop.length == 0:  # zeros would meet hoisted residuals' derivatives, which may be NaN
             return [*[None] * len(consts), *to_final, *[None] * len(xs)]
         y_rows, y_forms = _as_rows(to_ys, loop.length)
-        back = transpose_step(loop, consts, linear_flags(xs), to_final, y_forms)
+        back = rules.transpose_step(loop, consts, linear_flags(xs), to_final, y_forms)
         state, stacked = self.run(
             loop._replace(reverse=not loop.reverse),
             back.body,
@@ -159,37 +121,76 @@ class _Scan(HigherOrder):
             back.state,
             [*known_operands(xs), *y_rows],
         )
-        return [*back.shares(state), *_from_rows(stacked, back.x_forms)]
+        return [*back.finish(state), *_from_rows(stacked, back.x_forms)]
 
     def dce(self, num_operands: int, used: Flags, params: Params) -> Kept:
-        loop, operands, results = prune_step(Loop(**params), used)
+        loop, operands, results = rules.dce_step(Loop(**params), used)
         return Kept(loop.params, operands, results)
 
     def zero_results(self, zero: Flags, params: Params) -> Flags:
-        return zero_step(Loop(**params), zero)
+        return rules.zero_step(Loop(**params), zero)
 
 
 scan_p = _Scan("scan")
 
 
-def _run_known_half(
-    loop: Loop, halves: Halves, consts: Operands, carry: Operands, xs: Operands
-) -> tuple[Halves, list[Array], dict[Var, Array], dict[Var, Array]]:
-    """Run the known half of a scan, stacking as few residuals as will do.
-
-    Gives the halves for the residuals that it chose, the known results, the residuals that are
-    the same at every step, and those that have a row for each step.
-    """
-    known_loop = loop.with_body(halves.known, consts, carry)
-    x_vars = known_loop.inputs(halves.known.inputs)[2]
-    y_atoms = known_loop.outputs(halves.known.outputs)[1]
+def _run_stacking(
+    trace: StagingTrace, loop: Loop, halves: Halves, known: Groups, linear: Groups
+) -> tuple[Operands, Operands]:
+    """The results of the unknown half and of the known one, which stacks as little as will do."""
+    (consts, carry, xs), (d_consts, d_carry, d_xs) = known, linear
+    x_vars = halves.known.inputs[len(consts) + len(carry) :]
+    y_atoms = halves.known.outputs[len(carry) :]
     free = {*x_vars, *y_atoms}
-    halves, fixed = hoist_residuals(halves, consts, carry, free, loop.length)
-    extra = [var for var in halves.residuals if var not in free and var not in fixed]
+    halves, fixed, rows = rules.hoist_residuals(halves, consts, carry, free, loop.length)
+    extra = [var for var in rows if var not in free]
     final, ys = scan_p.run(loop, halves.saving(extra), consts, carry, xs)
-    rows = dict(zip([*y_atoms, *extra, *x_vars], [*ys, *xs], strict=True))
-    stacked = {var: rows[var] for var in halves.residuals if var not in fixed}
-    return halves, [*final, *ys[: len(y_atoms)]], fixed, stacked
+
+    stacks = dict(zip([*y_atoms, *extra, *x_vars], [*ys, *xs], strict=True))
+    inputs, first_x = halves.unknown_inputs, len(d_consts) + len(d_carry)
+    body = halves.unknown.with_inputs([*fixed, *inputs[:first_x], *rows, *inputs[first_x:]])
+    d_consts = [*fixed.values(), *d_consts]
+    operands = [*d_consts, *d_carry, *(stacks[var] for var in rows), *d_xs]
+    later = trace.record(scan_p, operands, loop.with_body(body, d_consts, d_carry).params)
+    return later, [*final, *ys]
+
+
+def _run_checkpointed(
+    trace: StagingTrace, loop: Loop, halves: Halves, known: Groups, linear: Groups
+) -> tuple[Operands, Operands]:
+    """The same, stacking only the results of effects. The unknown half is a `remat_loop`.
+
+    Its `xs` and `ys` ride in the carry, and are indexed there.
+    """
+    (consts, carry, xs), (d_consts, d_carry, d_xs) = known, linear
+    halves, fixed, rows = rules.hoist_residuals(halves, consts, carry, set(), loop.length)
+    again, saved = rules.repeatable_step(halves.known, rows, len(consts), len(carry))
+    final, ys = scan_p.run(loop, halves.saving(saved), consts, carry, xs)
+    step = halves.unknown.with_inputs([*fixed, *halves.unknown_inputs, *rows])
+    y_types = step.output_types[len(d_carry) :]
+    d_ys = [prims.zeros_like(batched_type(type, 0, loop.length)) for type in y_types]
+    if loop.length == 0:
+        return [*d_carry, *d_ys], [*final, *ys]
+
+    def source(stacks: Operands, own: Operands, index: Array) -> list[Array]:
+        results = replay(again, [*own, *(read_row(x, index) for x in stacks)])
+        following = prims.add(index, -1 if loop.reverse else 1)
+        return [*results[: len(carry)], following, *results[len(carry) :], index]
+
+    def body(own: Operands, xs: Operands, ys: Operands, row: Operands, index: Array) -> list[Array]:
+        results = replay(step, [*own, *(read_row(x, index) for x in xs), *row])
+        pairs = zip(ys, results[len(d_carry) :], strict=True)
+        return [*results[: len(d_carry)], *xs, *(write_row(*p, index, "add") for p in pairs)]
+
+    first = prims.scalar(loop.length - 1 if loop.reverse else 0, INDEX)
+    stacks, own = [*xs, *ys[len(ys) - len(saved) :]], [*fixed.values(), *d_consts, *d_carry]
+    producer = stage_closed(source, [stacks, [*consts, *carry], first], "a loop")
+    consumer = stage_closed(body, [own, d_xs, d_ys, rows, first], "a loop")
+    remat = Remat(producer, consumer, len(rows) + 1, reverse=False, length=loop.length)
+    count = prims.scalar(loop.length, INDEX)
+    operands = [count, *stacks, *consts, *carry, first, *own, *d_xs, *d_ys]
+    later = trace.record(remat_loop_p, operands, remat._asdict())
+    return [*later[: len(d_carry)], *later[len(d_carry) + len(d_xs) :]], [*final, *ys]
 
 
 def _as_rows(cotangents: Cotangents, length: Size) -> tuple[list[Array], Forms]:

@@ -93,6 +93,12 @@ class Program:
     def output_types(self) -> list[ShapedArray]:
         return [atom.type for atom in self.outputs]
 
+    def with_inputs(self, inputs: Sequence[Var]) -> Program:
+        return Program(inputs, self.equations, self.outputs)
+
+    def with_outputs(self, outputs: Sequence[Atom]) -> Program:
+        return Program(self.inputs, self.equations, outputs)
+
     @cached_property
     def effects(self) -> frozenset[Primitive]:
         return _NO_EFFECTS.union(*(equation.effects for equation in self.equations))

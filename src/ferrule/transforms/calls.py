@@ -10,24 +10,17 @@ from collections.abc import Sequence
 from ferrule.core.array import Array
 from ferrule.core.dims import symbol
 from ferrule.core.evaluate import replay
-from ferrule.core.flags import Flags, present, spread, without_none
-from ferrule.core.primitive import (
-    Axes,
-    Batched,
-    LinearOperands,
-    Operands,
-    Paired,
-    Params,
-    Tangents,
-    bind_all,
-)
+from ferrule.core.flags import Flags, marked, merge, present, spread, unmarked, without_none
+from ferrule.core.primitive import Axes, Batched, LinearOperands, Operands, Paired, Params, Tangents
 from ferrule.core.program import Program
 from ferrule.core.types import ShapedArray
 from ferrule.primitives.cotangents import Cotangents, Form, Forms, pack, unpack
 from ferrule.transforms.batch import batch_program
 from ferrule.transforms.dead_code import dce, keep_inputs
 from ferrule.transforms.higher_order import Batch, HigherOrder, Kept, require_types
+from ferrule.transforms.residuals import CallHalves, partial_eval_call
 from ferrule.transforms.sized import Sizes, for_every_size, sized
+from ferrule.transforms.stage import StagingTrace
 from ferrule.transforms.tangents import Derivative, TangentTrace
 from ferrule.transforms.transpose import known_operands, linear_flags, transposed
 from ferrule.transforms.zeros import zero_outputs
@@ -39,13 +32,18 @@ def replay_program(*operands: Array, program: Program, **other_params: object) -
 
 
 class Call(HigherOrder):
-    """`primitive(*operands; program)`, whose other parameters pass to the calls derived from it."""
+    """`primitive(*operands; program)`, whose other parameters pass to the calls derived from it.
+
+    If it `recomputes`, it saves only its operands, and its backward pass is marked `recomputed`.
+    """
+
+    recomputes = False
 
     def run(self, program: Program, operands: Operands, params: Params) -> list[Array]:
         """Bind a call like this one, of another program."""
         if not program.output_types and not program.effects:
             return []
-        return bind_all(self, operands, params | {"program": program})
+        return self.bind(*operands, **params | {"program": program})
 
     def types(self, operands: Sequence[ShapedArray], params: Params) -> list[ShapedArray]:
         require_types(f"the operands of this {self.name}", operands, params["program"].input_types)
@@ -73,6 +71,22 @@ class Call(HigherOrder):
 
         program, result_axes = for_every_size(derive, params["program"])
         return self.run(program, [*batch.operands, *operands], params), result_axes
+
+    def partial_eval(
+        self, trace: StagingTrace, operands: Operands, unknown: Flags, params: Params
+    ) -> list[Array]:
+        def derive(program: Program, sizes: Sizes) -> CallHalves:
+            own = partial_eval_call(program, unknown, None, self.recomputes)
+            return own._replace(known=sized(own.known, sizes), unknown=sized(own.unknown, sizes))
+
+        halves = for_every_size(derive, params["program"])
+        known = unmarked(operands, unknown)
+        results = self.run(halves.known, known, params)
+        at_hand = [*known, *results]
+        inputs = [*(at_hand[source] for source in halves.sources), *marked(operands, unknown)]
+        marks = {"recomputed": True} if self.recomputes else {}
+        later = trace.record(self, inputs, params | marks | {"program": halves.unknown})
+        return merge(halves.unknown_outputs, later, results)
 
     def transpose(
         self, cotangents: Cotangents, operands: LinearOperands, params: Params

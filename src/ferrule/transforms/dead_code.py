@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from ferrule.core.flags import Flags, marked
-from ferrule.core.program import Atom, Equation, Program, Var, cached_on_program, rebuild
+from ferrule.core.program import Atom, Equation, Program, cached_on_program, rebuild
 from ferrule.transforms.higher_order import HigherOrder
 from ferrule.transforms.messages import communicates
 
@@ -55,7 +55,7 @@ def keep_inputs(program: Program, kept: Flags) -> Program:
 
 @cached_on_program
 def _keep_inputs(program: Program, kept: Flags) -> Program:
-    return Program(marked(program.inputs, kept), program.equations, program.outputs)
+    return program.with_inputs(marked(program.inputs, kept))
 
 
 def without_unread_effects(program: Program, keeps_messages: bool = False) -> Program:
@@ -73,16 +73,3 @@ def without_unread_effects(program: Program, keeps_messages: bool = False) -> Pr
             equations.append(Equation(equation.primitive, inputs, outputs, params, equation.source))
             needed.update(inputs)
     return dce(Program(program.inputs, equations[::-1], program.outputs))[0]
-
-
-def repeatable(program: Program) -> tuple[Program, list[Var]]:
-    """A program with no effects that gives the outputs again, and the results of effects it needs.
-
-    It takes those after the inputs of `program`.
-    """
-    quiet = without_unread_effects(program)
-    results = [var for e in quiet.equations if e.effects for var in e.outputs]
-    pure = [equation for equation in quiet.equations if not equation.effects]
-    again, read = dce(Program([*program.inputs, *results], pure, program.outputs))
-    needed = read[len(program.inputs) :]
-    return keep_inputs(again, [True] * len(program.inputs) + needed), marked(results, needed)

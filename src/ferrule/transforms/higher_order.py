@@ -49,6 +49,11 @@ class Batch(NamedTuple):
         assert self.mask is not None
         return prims.reduce_max(self.mask, [0])
 
+    def at_front(self, arrays: Operands, axes: Axes, chosen: Flags | None = None) -> list[Array]:
+        """`arrays`, with the batch along axis 0 in the `chosen` ones; by default, in all."""
+        triples = zip(arrays, axes, chosen or [True] * len(arrays), strict=True)
+        return [prims.batch_at(x, axis, self.size) if flag else x for x, axis, flag in triples]
+
     def guard(self, x: Array, axis: int | None) -> Array:
         """`x` with zeros in the lanes that are off, which also masks its cotangent."""
         if self.mask is None or axis is None or not is_inexact(x.dtype):

@@ -1,6 +1,6 @@
-"""Splitting a computation into what known values decide and what must wait for unknown ones.
+"""Partial evaluation: running what known values decide, and recording what depends on the others.
 
-Under a JVP the primals are known and the tangents are not, so the half that waits is the linear
+Under a JVP the primals are known and the tangents are not, so the unknown half is the linear
 map that reverse mode transposes. The known values that it reads are its residuals.
 """
 
@@ -13,7 +13,7 @@ from ferrule.core.array import Array
 from ferrule.core.evaluate import replay
 from ferrule.core.flags import Flags, either, marked, unmarked
 from ferrule.core.primitive import Operands, Params, Primitive
-from ferrule.core.program import Atom, Equation, Program, Var, cached_on_program
+from ferrule.core.program import Atom, Program, Var, cached_on_program
 from ferrule.core.trace import EAGER, PythonCall, active_trace, under
 from ferrule.transforms.dead_code import dce
 from ferrule.transforms.higher_order import HigherOrder
@@ -52,7 +52,7 @@ class PartialEvalTrace(StagingTrace):
 class Halves(NamedTuple):
     """A program in two. The `residuals` are variables of `known` and the first inputs of `unknown`.
 
-    Each half takes its share of the inputs and gives its share of the outputs, in their old order.
+    Each half takes its own inputs and gives its own outputs, in their old order.
     """
 
     known: Program
@@ -62,47 +62,39 @@ class Halves(NamedTuple):
 
     def saving(self, extra: Iterable[Var]) -> Program:
         """The known half, giving `extra` after its own outputs."""
-        known = self.known
-        return dce(Program(known.inputs, known.equations, [*known.outputs, *extra]))[0]
+        return dce(self.known.with_outputs([*self.known.outputs, *extra]))[0]
 
     @property
     def unknown_inputs(self) -> Sequence[Var]:
         return self.unknown.inputs[len(self.residuals) :]
 
 
+class _UnknownHalf(PartialEvalTrace):
+    def atom(self, array: Array) -> Atom:
+        """A residual keeps the variable that it has in the known half."""
+        if isinstance(array, StagedTracer) and array.owner is self.parent:
+            self.captures[array.variable] = array
+            return array.variable
+        return super().atom(array)
+
+
 @cached_on_program
 def partial_eval(program: Program, unknown: Flags, force: Flags | None = None) -> Halves:
     """Split `program` by its `unknown` inputs. Outputs marked in `force` count as unknown."""
-    with StagingTrace("a known half") as now, PartialEvalTrace("an unknown half") as later:
+    with StagingTrace("a known half") as now, _UnknownHalf("an unknown half") as later:
         types = zip(program.input_types, unknown, strict=True)
         outputs = replay(program, [(later if flag else now).new_input(t) for t, flag in types])
     unknown_outputs = list(map(later.owns, outputs))
     if force is not None:
         unknown_outputs = either(unknown_outputs, force)
     known, _ = now.finish(unmarked(outputs, unknown_outputs))
-    waiting, used = dce(later.finish(marked(outputs, unknown_outputs))[0])
-
-    # Give each residual the name that it has in the known half.
-    names: dict[Atom, Var] = {}
-    for (var, tracer), is_used in zip(later.captures.items(), used, strict=False):
-        assert isinstance(tracer, StagedTracer)
-        if is_used:
-            names[var] = tracer.variable
-
-    def renamed(atoms: Sequence[Atom]) -> list[Atom]:
-        return [names.get(atom, atom) for atom in atoms]
-
-    residuals = list(dict.fromkeys(names.values()))
-    equations = [
-        Equation(e.primitive, renamed(e.inputs), e.outputs, e.params, e.source)
-        for e in waiting.equations
-    ]
-    waiting = Program([*residuals, *later.inputs], equations, renamed(waiting.outputs))
-    return Halves(known, waiting, residuals, unknown_outputs)
+    rest, used = dce(later.finish(marked(outputs, unknown_outputs))[0])
+    residuals = marked(later.captures, used[: len(later.captures)])
+    return Halves(known, rest.with_inputs([*residuals, *later.inputs]), residuals, unknown_outputs)
 
 
 def is_staging() -> bool:
-    """Whether values are out of reach. A split alone still computes those that it knows."""
+    """Whether values are out of reach. Partial evaluation still computes those that it knows."""
     trace = active_trace.get()
     while trace is not EAGER:
         if isinstance(trace, StagingTrace) and not isinstance(trace, PartialEvalTrace):

@@ -1,21 +1,32 @@
 """Choosing between saving a value for the backward pass and computing it again.
 
-Memory traffic sets the speed of a backward pass. A view costs nothing to take again, so the unknown
-half redoes it wherever that lets less be saved.
+`recompute` is the mechanism. `save_less`, `repeatable` and `origins` are the policies, which say
+what it may start from.
 """
 
 from __future__ import annotations
 
 import enum
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from ferrule import primitives as prims
 from ferrule.core.flags import Flags
 from ferrule.core.primitive import Builtin
-from ferrule.core.program import Atom, Constant, Equation, Program, Var, cached_on_program, regions
+from ferrule.core.program import (
+    Atom,
+    Constant,
+    Equation,
+    Program,
+    Var,
+    all_equations,
+    cached_on_program,
+    regions,
+)
+from ferrule.core.types import is_inexact
 from ferrule.primitives.opaque import has_opaque
+from ferrule.transforms.dead_code import dce, keep_inputs, without_unread_effects
 from ferrule.transforms.higher_order import HigherOrder
 from ferrule.transforms.partial_eval import Halves, partial_eval
 
@@ -53,35 +64,78 @@ def cost_of_program(program: Program) -> Cost:
     return max(map(cost_of, program.equations), default=Cost.VIEW)
 
 
+def recompute(program: Program, is_saved: Callable[[Var], bool]) -> Program:
+    """A program of the same outputs, whose inputs are the inputs and saved variables they need."""
+    needed: set[Atom] = set(program.outputs)
+    equations = []
+    for equation in reversed(program.equations):
+        if any(var in needed and not is_saved(var) for var in equation.outputs):
+            equations.append(equation)
+            needed.difference_update(equation.outputs)
+            needed.update(equation.inputs)
+    variables = [*program.inputs, *(var for e in program.equations for var in e.outputs)]
+    inputs = [var for var in variables if var in needed]
+    return keep_inputs(*dce(Program(inputs, equations[::-1], program.outputs)))
+
+
+def recomputing(halves: Halves, policy: Callable[[Program], Program]) -> Halves:
+    """`halves`, with an unknown half that first runs what `policy` makes of the residuals."""
+    again, later = policy(halves.known.with_outputs(halves.residuals)), halves.unknown
+    inputs, equations = [*again.inputs, *halves.unknown_inputs], again.equations + later.equations
+    return halves._replace(
+        unknown=Program(inputs, equations, later.outputs), residuals=again.inputs
+    )
+
+
+def repeatable(program: Program) -> Program:
+    """Recompute everything but the results of effects, which must not run again."""
+    quiet = without_unread_effects(program)
+    results = {var for e in quiet.equations if e.effects for var in e.outputs}
+    return recompute(quiet, results.__contains__)
+
+
+def origins(step: Program, num_consts: int, hoisted: Collection[Var] = ()) -> Program:
+    """Recompute the arithmetic of a loop's step, so that a further derivative keeps its masks.
+
+    The cotangent of a residual that a `where` did not take has a mask, which a stack drops. The
+    zero that is left would meet the singular derivative of what computed the residual, and give
+    NaN. Safe to save are the carry, what cannot be repeated or has no derivative, and their pieces.
+    """
+    safe: set[Atom] = set(step.inputs[num_consts:])
+    for equation in step.equations:
+        primitive = equation.primitive
+        moves = primitive is prims.gather_p or getattr(primitive, "flow", None) == "rearranging"
+        is_piece = moves and all(x in safe for x in equation.inputs if _has_derivative(x))
+        whole = is_piece or cost_of(equation) >= Cost.FOREIGN
+        safe.update(var for var in equation.outputs if whole or not _has_derivative(var))
+    return recompute(step, safe.union(hoisted).__contains__)
+
+
+def _has_derivative(atom: Atom) -> bool:
+    return isinstance(atom, Var) and is_inexact(atom.type.dtype)
+
+
+def makes_masks(linear: Program) -> bool:
+    """Whether transposing a program gives some cotangent a mask."""
+    selects = (e for e in all_equations(linear) if e.primitive is prims.select)
+    return any(_has_derivative(e.outputs[0]) for e in selects)
+
+
 def save_less(halves: Halves, free: Collection[Atom]) -> Halves:
-    """The same split with cheaper residuals, given the variables that cost nothing to save."""
+    """Recompute views wherever less is then saved, given the variables that cost nothing to save.
+
+    Memory traffic sets the speed of a backward pass, and a view costs nothing to take again.
+    """
     views = {e.outputs[0]: e for e in halves.known.equations if cost_of(e) is Cost.VIEW}
     wanted = _wanted(halves.residuals, views, free)
 
     def at_hand(atom: Atom) -> bool:
-        if isinstance(atom, Constant) or atom in free or atom in wanted:
-            return True
-        return atom in views and all(map(at_hand, views[atom].inputs[:1]))
+        return isinstance(atom, Constant) or atom in free or atom in wanted or not is_saved(atom)
 
-    saved: dict[Var, None] = {}
-    redone: dict[Var, Equation] = {}
+    def is_saved(var: Var) -> bool:
+        return var not in views or not all(map(at_hand, views[var].inputs[:1]))
 
-    def obtain(atom: Atom) -> None:
-        if isinstance(atom, Constant) or atom in redone:
-            return
-        view = views.get(atom)
-        if view is not None and all(map(at_hand, view.inputs[:1])):
-            for source in view.inputs:
-                obtain(source)
-            redone[atom] = view
-        else:
-            saved[atom] = None
-
-    for residual in halves.residuals:
-        obtain(residual)
-    equations = [*redone.values(), *halves.unknown.equations]
-    unknown = Program([*saved, *halves.unknown_inputs], equations, halves.unknown.outputs)
-    return halves._replace(unknown=unknown, residuals=list(saved))
+    return recomputing(halves, lambda known: recompute(known, is_saved))
 
 
 def _wanted(
@@ -105,7 +159,7 @@ def _wanted(
 
 
 class CallHalves(NamedTuple):
-    """A program that runs once, in two. `known` gives its share of the outputs, then residuals.
+    """A program that runs once, in two. `known` gives the known outputs, then residuals.
 
     `sources` says where each residual is among the inputs and then the outputs of `known`.
     """
@@ -117,14 +171,14 @@ class CallHalves(NamedTuple):
 
 
 @cached_on_program
-def partial_eval_call(program: Program, unknown: Flags, force: Flags | None = None) -> CallHalves:
+def partial_eval_call(
+    program: Program, unknown: Flags, force: Flags | None = None, checkpoint: bool = False
+) -> CallHalves:
     """As `partial_eval`, saving nothing that the caller has anyway as an operand or a result."""
     halves = partial_eval(program, unknown, force)
     free = {*halves.known.inputs, *halves.known.outputs}
-    halves = save_less(halves, free)
+    halves = recomputing(halves, repeatable) if checkpoint else save_less(halves, free)
     known = halves.saving(var for var in halves.residuals if var not in free)
-    places: dict[Atom, int] = {}
-    for place, atom in enumerate((*known.inputs, *known.outputs)):
-        places.setdefault(atom, place)
+    places = {atom: n for n, atom in reversed(list(enumerate([*known.inputs, *known.outputs])))}
     sources = [places[var] for var in halves.residuals]
     return CallHalves(known, halves.unknown, sources, halves.unknown_outputs)

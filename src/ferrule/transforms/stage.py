@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from ferrule.core.array import Array, HostArray, as_array, concrete, with_weak
+from ferrule.core.array import Array, HostArray, as_array, concrete, strong, with_weak
 from ferrule.core.dims import Dim
 from ferrule.core.errors import ConcretizationError
 from ferrule.core.evaluate import replay
-from ferrule.core.primitive import Params, Primitive, result_types
+from ferrule.core.primitive import Operands, Params, Primitive, result_types
 from ferrule.core.program import Atom, Constant, Equation, Program, Var
 from ferrule.core.source import at_source, current_source, located
 from ferrule.core.trace import EAGER, Trace, Tracer, escaped, mark_arguments, under
 from ferrule.core.types import ShapedArray
 from ferrule.core.updates import note_uses
 from ferrule.primitives.elementwise import dimension_p
+
+Typed: TypeAlias = Array | Atom | ShapedArray
 
 
 class StagedTracer(Tracer):
@@ -116,17 +118,13 @@ class StagingTrace(Trace):
             self._atoms[id(array)] = atom
         return atom
 
-    def process(
-        self, primitive: Primitive, operands: Sequence[Array], params: Params
-    ) -> list[Array]:
+    def process(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
         return self.record(primitive, operands, params)
 
     def owns(self, array: Array | None) -> bool:
         return type(array) is StagedTracer and array.owner is self
 
-    def record(
-        self, primitive: Primitive, operands: Sequence[Array], params: Params
-    ) -> list[Array]:
+    def record(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
         types = result_types(primitive, [operand.type for operand in operands], params)
         outputs = [Var(type) for type in types]
         inputs = [self.atom(operand) for operand in operands]
@@ -202,12 +200,20 @@ def stage(
 
 
 def stage_closed(
-    function: Callable[..., Sequence[Any]], types: Sequence[ShapedArray], name: str
+    function: Callable[..., Sequence[Any]], like: Sequence[Typed | Sequence[Typed]], name: str
 ) -> Program:
-    """Record one of Ferrule's own functions, which closes over no tracer and keeps the line."""
+    """Record one of Ferrule's own functions, which closes over no tracer and keeps the line.
+
+    It gets an array for each entry of `like`, or a list of arrays for an entry that is a list.
+    """
+
+    def argument(entry: Typed | Sequence[Typed]) -> object:
+        if isinstance(entry, Sequence):
+            return list(map(argument, entry))
+        return trace.new_input(entry if isinstance(entry, ShapedArray) else entry.type)
+
     with StagingTrace(name) as trace:
-        results = function(*map(trace.new_input, types))
-        program, captures = trace.finish([as_array(result) for result in results])
+        program, captures = trace.finish(list(map(as_array, function(*map(argument, like)))))
     for capture in captures:
         assert isinstance(capture, Tracer)
         raise escaped(capture)
@@ -218,12 +224,21 @@ def share_captures(
     staged: Sequence[tuple[Program, Sequence[Array]]],
 ) -> tuple[list[Program], list[Array]]:
     """Programs that each start with inputs for everything that any of them captured; and that."""
-    captures = {id(tracer): tracer for _, own in staged for tracer in own}
-    programs = []
-    for program, own in staged:
-        own_vars = dict(zip(map(id, own), program.inputs, strict=False))
-        shared = [own_vars.get(key) or Var(tracer.type) for key, tracer in captures.items()]
-        inputs = (*shared, *program.inputs[len(own) :])
-        same = inputs == program.inputs  # so that what is cached on it still serves
-        programs.append(program if same else Program(inputs, program.equations, program.outputs))
-    return programs, [with_weak(x, False) for x in captures.values()]
+    distinct = {id(x): x for _, own in staged for x in own}
+    captures, places = strong(distinct.values()), {key: n for n, key in enumerate(distinct)}
+    return [taking(captures, p, [places[id(x)] for x in own]) for p, own in staged], captures
+
+
+def taking(captures: Sequence[Array], program: Program, places: Sequence[int]) -> Program:
+    """`program`, whose first inputs are the `captures` at these `places`, taking all of them."""
+    if list(places) == list(range(len(captures))):
+        return program  # so that what is cached on it still serves
+    own, rest = dict(zip(places, program.inputs, strict=False)), program.inputs[len(places) :]
+    if len(own) == len(places):
+        shared = [own.get(place) or Var(x.type) for place, x in enumerate(captures)]
+        return program.with_inputs([*shared, *rest])
+    return stage_closed(
+        lambda given, others: replay(program, [*(given[place] for place in places), *others]),
+        [captures, rest],
+        "a closure",
+    )

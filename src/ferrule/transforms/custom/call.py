@@ -45,7 +45,7 @@ from ferrule.core.primitive import (
     Tangents,
     bind_all,
 )
-from ferrule.core.program import DeferredProgram, Program, Var, effects_of
+from ferrule.core.program import DeferredProgram, Program, effects_of
 from ferrule.core.source import located
 from ferrule.core.trace import PythonCall, Trace, Tracer, escaped, under
 from ferrule.core.types import ShapedArray
@@ -58,7 +58,7 @@ from ferrule.transforms.higher_order import Batch, Kept
 from ferrule.transforms.messages import communicates
 from ferrule.transforms.open_call import ArrayFunction, OpenCall
 from ferrule.transforms.partial_eval import PartialEvalTrace, partial_eval
-from ferrule.transforms.stage import StagingTrace, stage, stage_closed
+from ferrule.transforms.stage import StagingTrace, stage, taking
 from ferrule.transforms.tangents import JVPTracer, TangentTrace, real_zeros
 from ferrule.transforms.transpose import transpose_linear_part
 from ferrule.transforms.zeros import zero_outputs
@@ -241,17 +241,7 @@ def _taking(captures: Operands, program: Program, own_captures: Operands) -> Pro
         if _identity(tracer) not in places:
             assert isinstance(tracer, Tracer)
             raise escaped(tracer)
-    chosen = [places[_identity(tracer)] for tracer in own_captures]
-    types = [*(x.type for x in captures), *program.input_types[len(chosen) :]]
-    if len(set(chosen)) < len(chosen):
-        return stage_closed(
-            lambda *xs: replay(program, [*(xs[i] for i in chosen), *xs[len(captures) :]]),
-            types,
-            "a custom derivative",
-        )
-    own = dict(zip(chosen, program.inputs, strict=False))
-    inputs = [own.get(place) or Var(tracer.type) for place, tracer in enumerate(captures)]
-    return Program([*inputs, *program.inputs[len(chosen) :]], program.equations, program.outputs)
+    return taking(captures, program, [places[_identity(tracer)] for tracer in own_captures])
 
 
 def _differentiated_capture(name: str) -> TypeError:
