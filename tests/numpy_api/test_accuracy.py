@@ -133,6 +133,47 @@ def test_a_confident_class(run):
     np.testing.assert_allclose(run(f)(np.array([0.0, -40.0])), np.exp(-40.0), 1e-14)
 
 
+def softmax_jacobians(scores):
+    """Those of `softmax` and `log_softmax`, in a form that subtracts nothing."""
+    weights = np.exp(scores.astype(float) - scores.max())
+    p, eye = weights / weights.sum(), np.eye(len(scores))
+    of_log = np.where(eye == 1, (1 - eye) @ p, -p)
+    return p[:, None] * of_log, of_log
+
+
+@everywhere
+@pytest.mark.parametrize("jacobian", [ferrule.jacfwd, ferrule.jacrev])
+@pytest.mark.parametrize(("dtype", "rtol"), [(np.float32, 3e-6), (np.float64, 1e-14)])
+def test_derivatives_for_a_confident_class(run, jacobian, dtype, rtol):
+    def f(scores):
+        return jacobian(lambda s: (0.3 * nn.softmax(s), 0.3 * nn.log_softmax(s)))(scores)
+
+    f = run(f)
+    for gap in (0, 1, 8, 15, 16, 17, 25, 35, 36, 37, 40, 70):
+        for scores in ([gap, 0, -1], [0, gap, -np.inf], [gap, 0, gap]):
+            scores = np.array(scores, dtype)
+            expected = 0.3 * np.array(softmax_jacobians(scores))
+            expected[1, np.isinf(scores)] = 0
+            np.testing.assert_allclose(f(scores), expected.astype(dtype), rtol)
+
+
+@everywhere
+@pytest.mark.parametrize("outer", [ferrule.jacfwd, ferrule.jacrev])
+def test_second_derivatives_for_a_confident_class(run, outer):
+    def f(scores):
+        return outer(ferrule.grad(lambda s: nn.softmax(s)[0]))(scores)
+
+    expected = np.exp(-40.0) * np.array([[-1, 1], [1, -1]])
+    np.testing.assert_allclose(run(f)(np.array([40.0, 0])), expected, 1e-14)
+
+
+@everywhere
+def test_the_tangent_of_log_softmax_among_many_ties(run):
+    tangent = np.linspace(1, 2, 2**16, dtype=np.float32)
+    found = run(lambda t: ferrule.jvp(nn.log_softmax, (0 * t,), (t,))[1])(tangent)
+    np.testing.assert_allclose(found, tangent - 1.5, atol=1e-5)
+
+
 @everywhere
 def test_half_precision_over_many_terms(run):
     def f(x):

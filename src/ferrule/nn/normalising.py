@@ -146,7 +146,9 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -
     shifted, tops = scores.shifted, scores.tops()
     if isinstance(shifted, Tracer):
         # The tiny derivative of a confident class would cancel, unless the shift moves with it.
-        top = scores.sum(prims.mul(shifted, tops))
+        count = scores.sum(tops)
+        count = prims.select(prims.eq(count, 0), 1, count)
+        top = prims.div(scores.sum(prims.mul(shifted, tops)), count)
         shifted = prims.sub(shifted, scores.spread(with_derivative_of(prims.zeros_like(top), top)))
     logarithm = prims.log1p(scores.excess(prims.exp(shifted), tops))
     result = _unless(scores.absent, -xp.inf, prims.sub(shifted, scores.spread(logarithm)))
@@ -157,7 +159,14 @@ def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Ar
     """`exp(x)` scaled to sum to 1 along `axis`; 0 for a score of -inf, and outside `where`."""
     scores = _Scores(x, axis, where)
     weights = prims.exp(scores.shifted)
-    result = prims.div(weights, scores.spread(scores.sum(weights)))
+    total = scores.sum(weights)
+    result = prims.div(weights, scores.spread(total))
+    if isinstance(result, Tracer):
+        # The derivatives sum to 0, except that the tiny one of a confident class has cancelled.
+        # Taking their sum back out, in proportion to the weights, restores it.
+        error = prims.div(scores.sum(result), prims.stop_gradient(total))
+        correction = prims.mul(prims.stop_gradient(weights), scores.spread(error))
+        result = with_derivative_of(result, prims.sub(result, correction))
     return _unless(scores.absent, 0, result).astype(floating(x).dtype)
 
 
