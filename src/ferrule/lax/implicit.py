@@ -357,9 +357,11 @@ def custom_linear_solve(
         _record("matvec", matvec, [b]),
         _record("solve", functools.partial(solve, matvec), [b], has_aux),
     ]
-    if transpose_solve is not None or symmetric:
-        backwards = functools.partial(transpose_solve or solve, vecmat)
+    if transpose_solve is not None:
+        backwards = functools.partial(transpose_solve, vecmat)
         recorded.append(_record("transpose_solve", backwards, [b], has_aux))
+    elif symmetric:
+        recorded.append(recorded[1])
     tolerance = _as_tolerance(rtol, atol, recorded[0][0])
     return _bind_solve(
         recorded, b, _Options("a solver of custom_linear_solve", tolerance, symmetric)

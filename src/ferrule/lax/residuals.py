@@ -16,11 +16,10 @@ import numpy as np
 from ferrule import numpy as xp
 from ferrule import primitives as prims
 from ferrule.control import branches, loops
-from ferrule.core.array import Array
+from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import product
 from ferrule.core.primitive import Operands
 from ferrule.flatten_util import ravel_pytree
-from ferrule.numpy.conversion import are_eager
 from ferrule.primitives.value_checks import checked
 from ferrule.transforms.derivatives import jvp
 
@@ -51,8 +50,8 @@ def _eps(arrays: Operands) -> float:
 
 
 def _unless(is_settled: Array, verdict: T, look_closer: Callable[[], T]) -> T:
-    """A `cond` that eager code takes in Python, since tracing would cost more than most solves."""
-    if are_eager(is_settled):
+    """A `cond` taken in Python if its condition is known: tracing costs more than most solves."""
+    if isinstance(is_settled, HostArray):
         return verdict if is_settled else look_closer()
     return branches.cond(is_settled, lambda: verdict, look_closer)
 
@@ -79,6 +78,8 @@ def _length(magnitudes: Array, unit: Array) -> Array:
 
 def _where(chosen: Array, value: float, arrays: Operands) -> list[Array]:
     """`arrays`, with `value` in all of each system that is `chosen`."""
+    if prims.surely_none(chosen):
+        return list(arrays)
     axes = range(chosen.ndim)
     return [xp.where(prims.broadcast_in_dim(chosen, x.shape, axes), value, x) for x in arrays]
 
@@ -252,11 +253,12 @@ def verified_root(
     # An `x` that is not finite is returned as it is: nobody will take it for a root.
     is_finite, is_defined = xp.all(xp.isfinite(x)), xp.all(xp.isfinite(residual))
     accepted = ~(is_finite & is_defined & xp.any(beyond_rounding(abs(change))))
-    no = xp.asarray(False)
-    seen = _Evidence(xp.asarray(0), accepted, abs(change), xp.zeros_like(x), xp.zeros(()), no)
-    if not (are_eager(accepted) and accepted):
+    if not prims.surely_none(~accepted):
+        no = xp.asarray(False)
+        seen = _Evidence(xp.asarray(0), accepted, abs(change), xp.zeros_like(x), xp.zeros(()), no)
         seen = loops.while_loop(lambda s: ~s.accepted & (s.look < len(_Look)), examine, seen)
-    accepted = seen.accepted & ~_is_pole(flat, x, first_probe, residual, change)
+        accepted = seen.accepted
+    accepted = accepted & ~_is_pole(flat, x, first_probe, residual, change)
     return _provided(accepted, _NO_ROOT, _where(is_finite & ~is_defined, math.nan, root))
 
 
