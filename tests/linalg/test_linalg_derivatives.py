@@ -140,7 +140,7 @@ def test_squared_lengths_are_smooth_at_the_origin(square):
 
 
 @pytest.mark.parametrize("dtype", [float, complex])
-def test_every_norm_has_slope_zero_at_the_origin(dtype):
+def test_every_norm_has_derivative_zero_at_the_origin(dtype):
     for shape, orders in [
         (3, [None, 1, 2, 3, 1.5, np.inf]),
         ((3, 2), ["fro", "nuc", 1, 2, -2, np.inf]),

@@ -155,9 +155,9 @@ def test_eig_of_huge_and_tiny_matrices(dtype):
 def test_a_jordan_block_gives_nan_and_spares_the_other_eigenvalues():
     a = np.array([[1.0, 1, 0], [0, 1, 0], [0, 0, 3]])
     for jacobian in (ferrule.jacfwd, ferrule.jacrev):
-        slopes = ferrule.jit(jacobian(lambda a: la.eigvals(a).real))(a)
-        assert np.isnan(slopes[:2, 1, 0]).all()
-        assert_close(slopes[2], np.diag([0.0, 0, 1]))
+        derivatives = ferrule.jit(jacobian(lambda a: la.eigvals(a).real))(a)
+        assert np.isnan(derivatives[:2, 1, 0]).all()
+        assert_close(derivatives[2], np.diag([0.0, 0, 1]))
 
 
 @pytest.mark.parametrize(("transform", "size"), [(fft.fft, 0), (fft.irfft, 1)])

@@ -305,7 +305,7 @@ def test_an_update_leaves_other_elements_alone():
             assert_same(run(x), [np.array([np.inf, 2, 9], complex)] * 2)
 
 
-def test_repeated_and_dropped_divisions_have_slopes():
+def test_repeated_and_dropped_divisions_have_derivatives():
     def total(x, divisors):
         return x.at[np.array([1, 9, 1])].divide(divisors, mode="drop").sum()
 

@@ -146,13 +146,13 @@ def test_one_trace_serves_every_size_of_a_gradient():
         lengths = ferrule.vmap(lambda row: row @ row)(steps)
         return xp.mean(path.reshape(-1)) + lengths.max() + xp.cumprod(x, 0).sum() + x.prod()
 
-    def slopes(x):
+    def derivatives(x):
         return ferrule.jvp(ferrule.grad(loss), (x,), (xp.cos(x),))
 
-    compiled = ferrule.jit(slopes, shapes=("n, 3",))
+    compiled = ferrule.jit(derivatives, shapes=("n, 3",))
     found = [compiled(sample(rows)) for rows in (1, 2, 17)]
     assert len(traces) == 1
-    assert_same(found, [slopes(xp.asarray(sample(rows))) for rows in (1, 2, 17)])
+    assert_same(found, [derivatives(xp.asarray(sample(rows))) for rows in (1, 2, 17)])
 
 
 def test_running_products_have_exact_second_derivatives_at_zeros():

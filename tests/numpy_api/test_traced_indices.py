@@ -43,10 +43,10 @@ def uses(text):
 
 
 def in_numpy(part):
-    assigned, added, slope = X.copy(), X.copy(), np.zeros_like(X)
-    assigned[part], slope[part] = -X[part][::-1], 2 * X[part]
+    assigned, added, derivative = X.copy(), X.copy(), np.zeros_like(X)
+    assigned[part], derivative[part] = -X[part][::-1], 2 * X[part]
     added[part] += 1
-    return X[part], assigned, added, slope
+    return X[part], assigned, added, derivative
 
 
 def fits(text, i):
@@ -122,7 +122,7 @@ def test_one_array_in_two_batches_is_two_unknowns():
             run(xp.asarray(X), xp.arange(2))
 
 
-def test_a_lane_that_is_off_may_have_a_window_that_does_not_fit():
+def test_an_example_that_is_off_may_have_a_window_that_does_not_fit():
     def guarded(x, i):
         return lax.cond(i < 7, lambda: x[i : i + 3].sum(), lambda: 0.0)
 

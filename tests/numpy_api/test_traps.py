@@ -29,8 +29,8 @@ def test_a_squared_norm_is_smooth_at_the_origin(run):
 
 
 def test_a_singular_intermediate_gives_no_wrong_number(run):
-    slope = float(run(grad(lambda x: xp.cos(xp.sqrt(x))))(0.0))
-    assert np.isnan(slope) or slope == pytest.approx(-0.5)
+    derivative = float(run(grad(lambda x: xp.cos(xp.sqrt(x))))(0.0))
+    assert np.isnan(derivative) or derivative == pytest.approx(-0.5)
 
 
 def test_backward_slices_read_and_pull_back(run):
@@ -69,7 +69,7 @@ def test_a_masked_mean_ignores_what_is_masked(run):
     assert_same(found, np.array([0.5, 0.0, 0.125]))
 
 
-def test_a_lane_with_a_nan_does_not_reach_the_others(run):
+def test_an_example_with_a_nan_does_not_reach_the_others(run):
     x = np.array([[1.0, np.nan], [1.0, 2.0]])
     assert_same(run(ferrule.vmap(grad(xp.max)))(x)[1], np.array([0.0, 1.0]))
 

@@ -11,7 +11,7 @@ from ferrule import primitives as prims
 GROUPS = np.array([0, 0, 0, 1])
 
 # function, point, gradient
-SLOPES = {
+GRADIENTS = {
     "abs at 0": (xp.abs, 0.0, 0.0),
     "complex abs at 0": (xp.abs, 0j, 0j),
     "hypot at the origin": (lambda x: xp.hypot(x[0], x[1]), [0.0, 0.0], [0.0, 0.0]),
@@ -57,9 +57,9 @@ SLOPES = {
 }
 
 
-@pytest.mark.parametrize("name", SLOPES)
-def test_slope(name):
-    function, point, expected = SLOPES[name]
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_gradient(name):
+    function, point, expected = GRADIENTS[name]
     for gradient in (ferrule.grad(function), ferrule.jit(ferrule.grad(function))):
         np.testing.assert_allclose(gradient(np.array(point)), expected, rtol=1e-12, strict=True)
 

@@ -10,7 +10,7 @@ from ferrule.core.verify import verify
 
 TOLERANCES = {"e": 2e-2, "f": 2e-5, "F": 2e-5, "d": 1e-12, "D": 1e-12}
 STEP = 1e-6
-LANES = 3
+BATCH_SIZE = 3
 
 
 def rows(keep=lambda row: True):
@@ -82,18 +82,21 @@ def batch_axes(operands):
 def test_batching(row):
     rng = np.random.default_rng(1)
     dtype = "float64" if "f" in row.kinds else row.dtypes[-1]
-    lanes = [row.draw(rng, dtype) for _ in range(LANES)]
-    for lane, operands in enumerate(lanes):  # indices and masks differ between lanes too
+    examples = [row.draw(rng, dtype) for _ in range(BATCH_SIZE)]
+    for example, operands in enumerate(examples):  # indices and masks differ between examples too
         for n, given in enumerate(row.operands):
             if not isinstance(given, Values):
                 operands[n] = (
-                    np.roll(given, lane) if given.ndim else np.array(given - lane, given.dtype)
+                    np.roll(given, example)
+                    if given.ndim
+                    else np.array(given - example, given.dtype)
                 )
-    every_axes = list(dict.fromkeys(batch_axes(lanes[0])))
+    every_axes = list(dict.fromkeys(batch_axes(examples[0])))
     cases, expected = [], []
     for axes in every_axes:
         used = [
-            [(lanes[0] if a is None else lane)[n] for n, a in enumerate(axes)] for lane in lanes
+            [(examples[0] if a is None else example)[n] for n, a in enumerate(axes)]
+            for example in examples
         ]
         columns = zip(zip(*used, strict=True), axes, strict=True)
         cases.append([xs[0] if axis is None else np.stack(xs, axis) for xs, axis in columns])
@@ -136,16 +139,16 @@ def check_derivatives(function, point, rng, order):
         outputs, pullback = ferrule.vjp(function, *point)
         return list(pullback([w * y for w, y in zip(weights, outputs, strict=True)]))
 
-    slopes = forward(*point)
-    for slope, a, b in zip(slopes, ahead, behind, strict=True):
+    tangents = forward(*point)
+    for tangent, a, b in zip(tangents, ahead, behind, strict=True):
         difference = (np.asarray(a) - np.asarray(b)) / (2 * STEP)
-        assert (slope.shape, slope.dtype) == (a.shape, a.dtype)
+        assert (tangent.shape, tangent.dtype) == (a.shape, a.dtype)
         scale = np.max(np.abs(difference), initial=1)
-        np.testing.assert_allclose(slope, difference, rtol=1e-5, atol=1e-6 * scale)
+        np.testing.assert_allclose(tangent, difference, rtol=1e-5, atol=1e-6 * scale)
     pulled = reverse(*point)
     assert [(g.shape, g.dtype) for g in pulled] == [(x.shape, x.dtype) for x in point]
     cotangents = [w * y for w, y in zip(weights, function(*point), strict=True)]
-    assert pairing(pulled, direction) == pytest.approx(pairing(cotangents, slopes), rel=1e-9)
+    assert pairing(pulled, direction) == pytest.approx(pairing(cotangents, tangents), rel=1e-9)
     if order > 1:
         check_derivatives(forward, point, rng, order - 1)
         check_derivatives(reverse, point, rng, order - 1)
@@ -163,7 +166,7 @@ def by_some(function, operands, chosen):
 
 
 def is_differentiable(row):
-    # Differences cannot see the slope of a result that is stopped, coarsely rounded or infinite.
+    # Differences cannot see the tangent of a result that is stopped, coarsely rounded or infinite.
     excluded = "stop_gradient", "convert-float16", "reduce_max-empty", "reduce_min-empty"
     return row.name not in excluded and set(row.kinds) & set("fc")
 
@@ -177,11 +180,11 @@ def test_derivatives(row):
         operands = row.draw(rng, dtype)
         function, point = by_some(row.function, operands, varying), [operands[n] for n in varying]
         if function(*point)[0].dtype.kind not in "fc":
-            # A whole-number result passes no slope on.
-            slope = ferrule.grad(lambda x, f=function, p=point: f(x, *p[1:])[0].sum() * 1.0)(
+            # A whole-number result passes no tangent on.
+            tangent = ferrule.grad(lambda x, f=function, p=point: f(x, *p[1:])[0].sum() * 1.0)(
                 point[0]
             )
-            assert not slope.any()
+            assert not tangent.any()
             continue
         derivatives.append(check_derivatives(function, point, rng, order=2))
         points.append(point)

@@ -112,7 +112,7 @@ def modf(x: ArrayLike, /) -> tuple[Array, Array]:
 
 
 def _signed_zero(zero: Array, like: Array) -> Array:
-    """`zero` with the sign of `like`, and with its own slope still."""
+    """`zero` with the sign of `like`, keeping the derivative of `zero`."""
     constant = prims.stop_gradient(zero)
     return prims.sub(prims.copysign(constant, like), prims.sub(constant, zero))
 

@@ -25,7 +25,7 @@ _MOST_DEPTH = 32
 _MOST_FACTORS = 12
 _UNKNOWN = "?"  # no name in shapes= can have it
 
-# For each axis of a value, the `vmap` whose lanes lie along it.
+# For each axis of a value, the `vmap` whose batch axis it is.
 Batch = tuple[Hashable, ...]
 
 

@@ -1,4 +1,4 @@
-"""Reductions that leave NaN out. An element that is left out has a slope of 0."""
+"""Reductions that leave NaN out. An element that is left out has a derivative of 0."""
 
 from __future__ import annotations
 

@@ -28,6 +28,7 @@ from ferrule.numpy.joining import stack
 from ferrule.numpy.promotion import common_shape, promote
 from ferrule.numpy.shapes import expand_dims, moveaxis, ravel, squeeze, with_rank
 from ferrule.primitives.checks import shape_error
+from ferrule.primitives.linalg.stacks import conjugated
 from ferrule.primitives.size_checks import conformed, is_symbolic, with_size
 
 
@@ -44,10 +45,6 @@ def _factors(
 def _lined_up(a: Array, b: Array, axis: int) -> Array:
     """`a` with its last size in the form that `axis` of `b` has."""
     return conformed(a, [b.shape[axis]]) if is_symbolic(a.shape, b.shape) else a
-
-
-def _conjugated(x: Array) -> Array:
-    return prims.conj(x) if x.dtype.kind == "c" else x
 
 
 @numpy_function
@@ -124,7 +121,7 @@ def vdot(
 ) -> Array:
     """The inner product of the flattened arrays, the first one conjugated."""
     a, b = _factors(a, b, precision, preferred_element_type)
-    return dot(_conjugated(ravel(a)), ravel(b))
+    return dot(conjugated(ravel(a)), ravel(b))
 
 
 @numpy_function
@@ -140,7 +137,7 @@ def vecdot(
     """Inner products along `axis`, the first operand conjugated; the other axes broadcast."""
     a, b = (moveaxis(x, axis, -1) for x in _factors(x1, x2, precision, preferred_element_type))
     batch = common_shape(a.shape[:-1], b.shape[:-1])
-    a, b = (prims.broadcast_to(x, batch + x.shape[-1:]) for x in (_conjugated(a), b))
+    a, b = (prims.broadcast_to(x, batch + x.shape[-1:]) for x in (conjugated(a), b))
     leading, last = range(len(batch)), [len(batch)]
     return prims.dot_general(a, b, (last, last), (leading, leading))
 
@@ -156,7 +153,7 @@ def matvec(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 def vecmat(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """Each vector, conjugated, times its matrix; the other axes broadcast."""
     as_axis(-2, to_array(x2).ndim)
-    return squeeze(matmul(expand_dims(_conjugated(to_array(x1)), -2), x2), -2)
+    return squeeze(matmul(expand_dims(conjugated(to_array(x1)), -2), x2), -2)
 
 
 @numpy_function

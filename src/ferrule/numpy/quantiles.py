@@ -82,8 +82,8 @@ def _weighted_place(
     running = cumsum(
         prims.gather(w, [*(prims.iota(w.shape, a) for a in range(w.ndim - 1)), order]), -1
     )
-    share = running / running[..., -1:]
-    return cast(sum((share < q[..., None]) | (share == 0), -1), FLOAT64)
+    fraction = running / running[..., -1:]
+    return cast(sum((fraction < q[..., None]) | (fraction == 0), -1), FLOAT64)
 
 
 def _quantile(
@@ -96,7 +96,7 @@ def _quantile(
     weights: ArrayLike | None,
     skip: bool,
 ) -> Array:
-    """`q` is a share of `whole`. NaN is left out if `skip`, and otherwise spoils its line."""
+    """`q` is a fraction of `whole`. NaN is left out if `skip`, and otherwise spoils its line."""
     require_choice("quantile", "method", method, [*_BETWEEN, *_AT_AN_ELEMENT, *_PLOTTING_POSITIONS])
     if weights is not None and method != "inverted_cdf":
         raise ValueError(located(f'"{method}" takes no weights. Use method="inverted_cdf".'))
@@ -124,7 +124,7 @@ def _quantile(
     if method in _AT_AN_ELEMENT:
         result = element(place)
     else:
-        # The last element is reached from below, so that the slope by `q` holds there too.
+        # The last element is reached from below, so that the derivative by `q` holds there too.
         below = clip(floor(place), 0, (count - 2).clip(0))
         low, high = element(below), element(clip(below + 1, 0, count - 1))
         result = _between(low, high, cast(place - below, dtype))
@@ -138,18 +138,18 @@ def _quantile(
     return prims.reshape(result, (*shape[: q.ndim - lines.ndim + 1], *kept)) if keepdims else result
 
 
-def _between(low: Array, high: Array, share: Array) -> Array:
+def _between(low: Array, high: Array, fraction: Array) -> Array:
     """Exact at both ends, and monotonic; beside an infinity, the limit."""
     gap = high - low
-    mixed = where(share < 0.5, low + gap * share, high - gap * (1 - share))
+    mixed = where(fraction < 0.5, low + gap * fraction, high - gap * (1 - fraction))
     return where(
         prims.is_finite(gap),
         mixed,
-        where(share < 1, low, 0) * (1 - share) + where(share > 0, high, 0) * share,
+        where(fraction < 1, low, 0) * (1 - fraction) + where(fraction > 0, high, 0) * fraction,
     )
 
 
-def _of_shares(name: str, whole: int, skip: bool) -> Callable[..., Array]:
+def _quantile_function(name: str, whole: int, skip: bool) -> Callable[..., Array]:
     def function(
         a: ArrayLike,
         q: ArrayLike,
@@ -168,10 +168,10 @@ def _of_shares(name: str, whole: int, skip: bool) -> Callable[..., Array]:
     return numpy_function(function)
 
 
-quantile = _of_shares("quantile", 1, skip=False)
-percentile = _of_shares("percentile", 100, skip=False)
-nanquantile = _of_shares("nanquantile", 1, skip=True)
-nanpercentile = _of_shares("nanpercentile", 100, skip=True)
+quantile = _quantile_function("quantile", 1, skip=False)
+percentile = _quantile_function("percentile", 100, skip=False)
+nanquantile = _quantile_function("nanquantile", 1, skip=True)
+nanpercentile = _quantile_function("nanpercentile", 100, skip=True)
 
 
 @numpy_function

@@ -165,7 +165,7 @@ def max(
     initial: ArrayLike | None = None,
     where: ArrayLike | None = None,
 ) -> Array:
-    """The largest element, or NaN if there is one. Ties share the slope equally."""
+    """The largest element, or NaN if there is one. Ties get equal parts of the gradient."""
     return _extreme("max", a, axis, keepdims, initial, where)
 
 
@@ -178,7 +178,7 @@ def min(
     initial: ArrayLike | None = None,
     where: ArrayLike | None = None,
 ) -> Array:
-    """The smallest element, or NaN if there is one. Ties share the slope equally."""
+    """The smallest element, or NaN if there is one. Ties get equal parts of the gradient."""
     return _extreme("min", a, axis, keepdims, initial, where)
 
 

@@ -50,7 +50,7 @@ from ferrule.primitives.transcendental import (
 )
 from ferrule.primitives.windows import slice_axis
 
-# From here `exp(-x)` is nothing beside `exp(x)`, in either precision.
+# Above this, `exp(-x)` is negligible beside `exp(x)` in either precision.
 _FAR = 20
 # NumPy multiplies out whole powers below this one.
 _LEAST_UNMULTIPLIED = 100
@@ -88,7 +88,7 @@ def _is_infinite(x: Array) -> Array:
 
 
 def _by_size(z: Parts, of_factor: Callable[[float], float]) -> Array:
-    """A function of the power of 4 that keeps the modulus of `z` from both ends of the range."""
+    """`of_factor(f)`, for a power of 4 such that `abs(f * z)` neither overflows nor underflows."""
     limits, size = np.finfo(z.re.dtype), maximum(*map(absolute, z))
     down, same, up = (scalar(of_factor(4.0**n), size.dtype) for n in (-2, 0, limits.nmant))
     if_small = select(lt(size, 4 * float(limits.tiny)), up, same)
@@ -305,7 +305,7 @@ FUNCTIONS: dict[str, Callable[..., Parts]] = {
 
 
 class Unpacked(Parts):
-    """Parts that are also to be had side by side, in the last axis of `packed`."""
+    """Parts that remember the array `packed`, whose last axis holds the two side by side."""
 
     packed: Array
 

@@ -48,11 +48,14 @@ class Mask:
 
     @property
     def coarse(self) -> Mask | None:
-        """This mask as if local selects left nothing out. Only that passes a product or a solve."""
+        """This mask without the part that selects with `local=True` contribute.
+
+        Only coarse masks are passed back through products and solves, where a mask is expensive.
+        """
         return self if self._is_coarse else self._coarse
 
     def coarsely(self, mask: Mask) -> Mask:
-        """Say what this mask leaves out by itself, in case its source has no coarse mask."""
+        """Use `mask` as the coarse form of this one, unless its sources already give it one."""
         self._coarse = self._coarse or mask
         return self
 

@@ -44,7 +44,7 @@ from ferrule.primitives.shapes import reshape
 from ferrule.primitives.windows import concatenate
 
 # --- along(at_origin, unit, t; transposed) is `t * unit`: one component's part in the tangent of a
-# length. At the origin `unit` is 0, and its tangent says whether the component leaves.
+# length. At the origin `unit` is 0, and its tangent is not 0 if the component moves off it.
 
 along_p = Composite(
     "along",
@@ -63,8 +63,9 @@ def _along_jvp(primals: Operands, tangents: Tangents, *, transposed: bool) -> tu
     terms = [] if dt is None else [along_p(at_origin, unit, dt, transposed=transposed)]
     if d_unit is not None:
         terms.append(select(at_origin, 0, mul(t, d_unit), local=True))
-        # A tangent that is 0 stays at the origin. A cotangent that is 0 proves nothing, but one
-        # that is constant belongs to a multiple of the length, which hides no curvature.
+        # The second derivative at the origin is NaN, with two exceptions: a tangent of 0, which
+        # never leaves the origin, and a constant cotangent, which means that the function is
+        # linear in the length. A cotangent of 0 is no exception, as `cos(length)` shows.
         if not transposed or dt is not None:
             leaves = at_origin if transposed else bitwise_and(at_origin, ne(t, 0))
             terms.append(undefined_p(leaves, unit, d_unit, symmetric=transposed))

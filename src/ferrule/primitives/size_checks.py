@@ -88,9 +88,10 @@ def _like(x: Array, axis: int, candidates: Sequence[Size], broadcasting: bool) -
 
 
 def _may_be_meant_alike(a: Size, b: Size) -> bool:
-    """Whether two sizes are equal once large, but for rounding, as in `x[::2]` and `x[1::2]`.
+    """Whether two sizes agree for large arrays, up to rounding, as `x[::2]` and `x[1::2]` do.
 
-    It is enough that they are when the right name is the larger, as in `x[:m]` and `zeros(m)`.
+    They need agree in only one case of a minimum or maximum: `x[:m]` and `zeros(m)` do if `m` is
+    the smaller.
     """
     return any(
         -math.inf < dims.lower_bound(gap) <= 0 <= dims.upper_bound(gap) < math.inf

@@ -161,9 +161,8 @@ def _slice_batch(
         every = _insert(_merge(traced, starts), axis, 0)
         return slice(x, every, _insert(sizes, axis, size), _insert(strides, axis, 1)), axis
     every = _merge([batch_at(s, a, size) for s, a in zip(traced, start_axes, strict=True)], starts)
-    if (
-        axis is None
-    ):  # were `x` broadcast, each example would have a cotangent as large as all of it
+    if axis is None:
+        # Broadcasting `x` instead would give each example a cotangent as large as all of `x`.
         return gather(x, _window_indices(x.shape, size, every, sizes, strides)), 0
     x = moveaxis(x, axis, 0)
     indices = _window_indices(x.shape[1:], size, every, sizes, strides)

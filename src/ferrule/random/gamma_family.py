@@ -17,7 +17,7 @@ from ferrule.core.array import Array, ArrayLike
 from ferrule.numpy.arguments import ShapeLike, SizeLike, as_length, as_shape
 from ferrule.numpy.conversion import to_array
 from ferrule.primitives.checks import shape_error
-from ferrule.primitives.special.incomplete import log_quantile_slope
+from ferrule.primitives.special.incomplete import log_quantile_derivative
 from ferrule.random.arguments import as_floats, positive
 from ferrule.random.basic import normal, uniform
 from ferrule.random.continuous import exponential
@@ -39,7 +39,7 @@ def _at_fixed_quantile_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     log_x = _at_fixed_quantile(*primals)
-    return log_x, tangents[0] * log_quantile_slope(primals[0], log_x)
+    return log_x, tangents[0] * log_quantile_derivative(primals[0], log_x)
 
 
 def _log_draw(key: ArrayLike, a: Array) -> Array:

@@ -3,7 +3,7 @@
 Equal values form a cluster. Its vectors `v` span a subspace that moves smoothly, and they follow it
 without turning inside it. Then `a @ v = v @ b`, where `b` is diagonal at this point and block
 diagonal nearby, and the tangent of `v` is `resolvent(da @ v)`. No rule here mixes two clusters, so
-a simple vector keeps its derivatives whatever the others do. `ties` says what the rest are worth.
+a simple vector keeps its derivatives whatever the others do. `ties` handles the other vectors.
 """
 
 from __future__ import annotations

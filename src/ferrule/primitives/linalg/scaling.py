@@ -167,7 +167,7 @@ def _unsigned(bits: Array) -> Array:
 
 
 def _zero_last(bits: Array) -> Array:
-    """A key that rises with the size, but wraps round for 0."""
+    """A key that orders magnitudes but puts 0 last, so that a minimum skips zeros."""
     return prims.sub(_unsigned(bits), 1)
 
 

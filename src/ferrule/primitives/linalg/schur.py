@@ -46,7 +46,7 @@ def _triangular(t: Array, z: Array) -> list[Array]:
 
     A pair comes from a block `[[p, b], [c, p]]`, as `p ± i sqrt(-b c)`.
     """
-    last = t.ndim - 2  # of a vector
+    last = t.ndim - 2  # the axis of rows, which is the last axis of a stack of vectors
     c = prims.select(prims.iota(t.shape, last) == prims.iota(t.shape, last + 1) + 1, t, 0).sum(-2)
     b = prims.select(prims.iota(t.shape, last) + 1 == prims.iota(t.shape, last + 1), t, 0).sum(-1)
     first = c != 0

@@ -110,8 +110,9 @@ def _marked(ties: Ties, x: Array, dx: Array, tests_turns: bool) -> tuple[Array, 
     return _tied_p(*ties, x), dx
 
 
-# The identity, which marks the tangents of an outer derivative in their turn. Its cotangents hold
-# the inner derivative's dependence on the basis too, so a turn cannot be tested for there.
+# The identity, whose JVP marks the tangents of an outer derivative in the same way. It cannot test
+# for a rotation within a cluster, since its cotangents also hold the inner derivative's dependence
+# on the basis.
 _tied_p = stacks.stack_primitive("tied", stacks.type_of_last)
 _tied_p.def_lowering(lambda *operands: operands[-1])
 
@@ -150,7 +151,7 @@ _first_order_cotangent: Elementwise = _identity(
 )
 stacks.def_last_transpose(_first_order_cotangent, lambda t, mask, x: first_order_only(mask, x, t))
 
-# absent(mask, t) is NaN under `mask`, though `t` be 0. Its transpose spares cotangents of 0.
+# absent(mask, t) is NaN under `mask`, even where `t` is 0. Its transpose keeps cotangents of 0.
 absent: Elementwise = Elementwise(
     "absent",
     lambda mask, t: np.where(mask, t * np.nan, t),
@@ -166,11 +167,11 @@ absent.def_lowering(lambda mask, t: prims.select(mask, prims.mul(t, math.nan), t
 
 
 def _token(dtype: np.dtype[Any]) -> float:
-    """It stands for a cotangent of 0 that no `where` or index has masked."""
+    """A tiny number that stands for a computed cotangent of 0, to tell it from a masked one."""
     return float(np.finfo(dtype).tiny)
 
 
-# The identity. Its transpose puts the token for 0, and a mask then puts back 0 where it applies.
+# The identity. Its transpose replaces 0 by the token; masked cotangents are then set to 0 again.
 _watch: Elementwise = _identity("watch", lambda dt, z, mask, t: _watch(mask, dt)).linear(
     None, lambda g, mask, t: _tokens(mask, g)
 )
@@ -204,7 +205,7 @@ def _spoilt(operands: Operands, backward: bool, tests_turns: bool) -> tuple[Arra
 
 
 def _turning(same: Array, v: Array, cotangent: Array) -> Array:
-    """Which vectors cannot turn towards another of their cluster without changing the result."""
+    """Which vectors cannot rotate towards another of their cluster without changing the result."""
     pairings, sizes = transposed(v) @ cotangent, prims.reduce_max(abs(cotangent), [v.ndim - 2])
     allowed = (as_row(sizes) + as_column(sizes)) * float(np.finfo(v.dtype).eps) ** (1 / 2)
     return tied(same & (abs(pairings - adjoint(pairings)) > allowed))
@@ -224,6 +225,6 @@ stacks.def_last_transpose(
 @stacks.symbolic_jvp(_guard_p)
 def _guard_jvp(primals: Operands, tangents: Tangents, **params: bool) -> tuple[Array, Array]:
     out, dt = _guard_p(*primals, **params), tangents[-1]
-    if params["backward"]:  # The verdict on a cotangent stands for its tangent.
+    if params["backward"]:  # Where a cotangent is NaN, so is its tangent.
         return out, prims.mul(dt, _spoilt(primals, **params)[1])
     return out, _guard_p(*primals[:-1], dt, **params)

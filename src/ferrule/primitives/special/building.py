@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array, HostArray, as_array
+from ferrule.core.array import Array, as_array
 from ferrule.core.primitive import Operands, Tangents
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, under
@@ -120,7 +120,7 @@ def trusted(is_accurate: np.ndarray, value: np.ndarray) -> np.ndarray:
 
 def patched(usual: Array, is_rare: Array, rare: Callable[[], Array]) -> Array:
     """`select(is_rare, rare(), usual)`. Eager code skips the rare case if no element needs it."""
-    if isinstance(is_rare, HostArray) and not is_rare.values.any():
+    if prims.surely_none(is_rare):
         return usual
     return prims.select(is_rare, rare(), usual)
 

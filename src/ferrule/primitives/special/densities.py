@@ -104,7 +104,7 @@ def by_shape(
 
 
 def _power_rule(exponent: Array, lowered: Array) -> Array:
-    """Their product, which for an exponent of 0 stays 0 where `lowered` overflows."""
+    """`exponent * lowered`, which is 0 for an exponent of 0 even where `lowered` overflows."""
     held = prims.stop_gradient(select(lowered == math.inf, 0, lowered))
     return exponent * select((exponent == 0) & (lowered > 1e100), held, lowered)
 
@@ -141,7 +141,7 @@ def _gamma_log(a: Array, x: Array) -> Array:
     return prims.log(base) + select(near, prims.log(a), 0)
 
 
-# `log(x)`, from the one logarithm for each element that compiled code takes for the term itself
+# `log(x)`, written so that compiled code reuses the logarithm that it takes for the term itself
 _shared_log = Special(
     "gamma_term_log",
     None,
@@ -276,7 +276,7 @@ def beta_term(powers: tuple[int, int], factorials: tuple[bool, bool] = (False, F
         return scipy.xlogy(a + powers[0], x) + scipy.xlog1py(b + powers[1], -x) + constant
 
     def coefficient_by(side: int, own: Array, other: Array, shifted: Array | None = None) -> Array:
-        """The logarithmic derivative of the ratio, which is less `1 / own` where `shifted`."""
+        """The logarithmic derivative of the ratio, without its term `1 / own` where `shifted`."""
         if both or (shifted is None and not factorials[side]):
             return digamma_difference(_plus(own, both), other)
         if shifted is None:
@@ -342,7 +342,7 @@ def _log_beta_binomial(k: Array, j: Array, a: Array, b: Array) -> Array:
     k, j, a, b = select(swap, j, k), select(swap, k, j), select(swap, b, a), select(swap, a, b)
     p, weight = (a + k) / ((a + k) + (b + j)), beta_term((0, 0)).log
     value = binomial_mass.log(k, j, p) + (weight(a, b, p) - weight(a + k, b + j, p))
-    # No success may be all but certain, and then that sum has too few digits.
+    # Where `k = 0` is almost certain, that sum cancels to near 0 and loses its digits.
     short, long = prims.minimum(a, j), prims.maximum(a, j)
     is_certain = (k == 0) & is_short(b, short)
     value = patched(value, is_certain, lambda: -integral(digamma_difference, b, short, long))

@@ -81,7 +81,7 @@ def _tail_factors(x: Array) -> tuple[Array, Array]:
 def _log_scaled_ndtr(x: Array) -> Array:
     scaled, gaussian = _tail_factors(x)
     tail = scaled * gaussian
-    rest = 1 - tail  # whose rounding is put back, so that one logarithm serves both sides
+    rest = 1 - tail  # corrected for its rounding below, so that one logarithm serves both signs
     return prims.log(select(x < 0, scaled, rest)) - select(x < 0, 0, tail - (1 - rest))
 
 

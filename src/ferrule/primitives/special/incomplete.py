@@ -178,7 +178,7 @@ def betainc(a: Array, b: Array, x: Array) -> Array:
     return beta_tails.value(a, b, x, 0)
 
 
-def log_quantile_slope(a: Array, log_x: Array) -> Array:
+def log_quantile_derivative(a: Array, log_x: Array) -> Array:
     """The derivative of `log(x)` by `a` that holds `gammainc(a, x)` fixed, for float64s."""
     tail = GammaTail(a, prims.exp(log_x), log_x)
     size = tail.integral * tail.log_derivative(0)

@@ -54,7 +54,7 @@ log_peak = Special(
 
 
 def _spread(x: Array, df: Array) -> tuple[Array, Array, Array]:
-    """`x**2 / df`, the logarithm of 1 more, and whether the 1 is lost so that it may overflow."""
+    """`x**2 / df`; its `log1p`; and whether it is so large that it may have overflowed."""
     root = abs(x) * (1 / prims.sqrt(df))
     is_far = root > 1e16
     log = prims.log1p(select(is_far, root, root * root))
