@@ -43,9 +43,9 @@ from ferrule.jitting.transfer import local_devices as local_devices
 from ferrule.numpy.lenient import lenient_indexing as lenient_indexing
 from ferrule.transforms.checkpoint import checkpoint as checkpoint
 from ferrule.transforms.checkpoint import remat as remat
+from ferrule.transforms.custom.functions import custom_gradient as custom_gradient
 from ferrule.transforms.custom.functions import custom_jvp as custom_jvp
 from ferrule.transforms.custom.functions import custom_vjp as custom_vjp
-from ferrule.transforms.custom.gradient import custom_gradient as custom_gradient
 from ferrule.transforms.derivatives import grad as grad
 from ferrule.transforms.derivatives import jvp as jvp
 from ferrule.transforms.derivatives import linear_transpose as linear_transpose

@@ -60,6 +60,13 @@ def as_arrays(leaves: Sequence[Any], describe: Callable[[int], str], fix: str) -
     return list(map(as_array, leaves))
 
 
+def as_pair(returned: object, mistake: str) -> Sequence[Any]:
+    """What a user's function returned, which must be a pair, or `mistake` is the error."""
+    if not isinstance(returned, (tuple, list)) or len(returned) != 2:
+        raise TypeError(located(mistake))
+    return returned
+
+
 def describe_leaf(whole: str, tree: PyTreeDef, index: int) -> str:
     """Such as "the carry", or "leaf ['v'] of the carry"."""
     path = keystr(leaf_paths(tree)[index])
@@ -133,10 +140,11 @@ class FlatFunction:
     """One call of `function`, as a map from the leaves of its arguments to those of its result.
 
     The arguments at the positions and keywords in `static` have no leaves, and are passed as they
-    are. `out_tree` is set once the function has been called.
+    are. Once the function has been called, `out_tree` and `out_weak` describe its result.
     """
 
     out_tree: PyTreeDef
+    out_weak: list[bool]
 
     def __init__(
         self,
@@ -168,6 +176,7 @@ class FlatFunction:
 
     def __call__(self, *leaves: Any) -> list[Array]:
         results, self.out_tree = flatten_arrays(self.call(leaves), f"the result of {self.name}()")
+        self.out_weak = [result.weak for result in results]
         return results
 
 

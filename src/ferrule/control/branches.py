@@ -21,6 +21,7 @@ from ferrule.control.cond import cond_p, followed_by
 from ferrule.control.eager import runs_as_python
 from ferrule.core.array import Array, ArrayLike, strong, with_weak
 from ferrule.core.errors import ConcretizationError
+from ferrule.core.primitive import Operands
 from ferrule.core.program import Program
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, ShapedArray
@@ -131,19 +132,10 @@ def _branch(
     return branches[0].tree.unflatten(results)
 
 
-def _stage_branch(
-    construct: str, label: str, flat: FlatFunction, operands: Sequence[Array]
-) -> _Branch:
-    weak_results: list[bool] = []
-
-    def branch(*inputs: Array) -> list[Array]:
-        results = flat(*inputs)
-        weak_results[:] = [result.weak for result in results]
-        return results
-
+def _stage_branch(construct: str, label: str, flat: FlatFunction, operands: Operands) -> _Branch:
     types, weak = [x.type for x in operands], [x.weak for x in operands]
-    program, captures = stage(branch, types, f"{label} of {construct}", weak, flat.describe_input)
-    return _Branch(label, program, captures, flat.out_tree, weak_results)
+    program, captures = stage(flat, types, f"{label} of {construct}", weak, flat.describe_input)
+    return _Branch(label, program, captures, flat.out_tree, flat.out_weak)
 
 
 def _sized_like(branch: _Branch, first: _Branch) -> _Branch:

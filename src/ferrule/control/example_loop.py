@@ -1,8 +1,8 @@
-"""Batching by a loop over the lanes, for operations that cannot take a whole batch.
+"""Batching by a loop over the examples, for operations that cannot take a whole batch.
 
-That is an effect, a primitive with no batching rule, or any user's primitive while some lanes are
-off. A scan of conds skips those lanes, and still does when it has been transposed. A message
-is the exception: its peer expects one for the whole batch, so that is sent if any lane is on.
+That is an effect, a primitive with no batching rule, or any user's primitive while some examples
+are off. A scan of conds skips those, and still does when it has been transposed. A message is the
+exception: its peer expects one for the whole batch, so that is sent if any example is on.
 """
 
 from __future__ import annotations
@@ -20,14 +20,14 @@ from ferrule.core.types import BOOL, INDEX, ShapedArray
 from ferrule.transforms.batch import example_type, run_batched, takes_batches
 from ferrule.transforms.calls import Call, replay_program
 from ferrule.transforms.higher_order import Batch
-from ferrule.transforms.messages import communicates
+from ferrule.transforms.messages import communicates, is_message
 from ferrule.transforms.stage import stage_closed
 
 
 class _ExampleLoop(Call):
-    """`example_loop(*operands; program)` holds a loop that runs an effect for each lane.
+    """`example_loop(*operands; program)` holds a loop that runs an effect for each example.
 
-    An outer batch repeats it whole. Batching the scan inside would put the inner lane first.
+    An outer batch repeats it whole. Batching the scan inside would put the inner example first.
     """
 
     def batch(self, batch: Batch, operands: Operands, axes: Axes, params: Params) -> Batched:
@@ -43,7 +43,7 @@ example_loop_p.def_lowering(replay_program)
 def map_examples(
     primitive: Primitive, operands: Operands, axes: Axes, params: Params, batch: Batch
 ) -> Batched:
-    if primitive.effect == "linear" and takes_batches(primitive):
+    if is_message(primitive) and takes_batches(primitive):
         return _one_message(primitive, operands, axes, params, batch)
     types, batched = list(map(example_type, operands, axes)), present(axes)
     once = stage_closed(lambda *xs: bind_all(primitive, xs, params), types, "vmap")
@@ -54,24 +54,22 @@ def map_examples(
     consts = unmarked(operands, batched)
     xs = [prims.moveaxis(x, a, 0) for x, a in zip(operands, axes, strict=True) if a is not None]
 
-    def lane(*inputs: Array) -> list[Array]:
-        own = merge(batched, inputs[len(consts) :], inputs)
-        return replay(once, own) if batch.mask is None else _run_if(inputs[-1], once, own)
+    def example(shared: Operands, rows: Operands, on: Operands) -> list[Array]:
+        own = merge(batched, rows, shared)
+        return _run_if(on[0], once, own) if on else replay(once, own)
 
     mask_types = [ShapedArray((), BOOL)] * len(batch.operands)
-    example_types = [*unmarked(types, batched), *marked(types, batched), *mask_types]
-    body = stage_closed(lane, example_types, "vmap")
+    body = stage_closed(example, [consts, marked(types, batched), mask_types], "vmap")
     loop = Loop(body, batch.size, reverse=False, num_consts=len(consts), num_carry=0)
 
-    def every_lane(*inputs: Array) -> list[Array]:
+    def every_example(*inputs: Array) -> list[Array]:
         return scan_p.run(loop, body, inputs[: len(consts)], [], inputs[len(consts) :])[1]
 
     inputs = [*consts, *xs, *batch.operands]
     if once.effects:
-        program = stage_closed(every_lane, [x.type for x in inputs], "vmap")
-        results = example_loop_p.run(program, inputs, {})
+        results = example_loop_p.run(stage_closed(every_example, inputs, "vmap"), inputs, {})
     else:
-        results = every_lane(*inputs)
+        results = every_example(*inputs)
     return results, [0] * len(results)
 
 
@@ -89,7 +87,7 @@ def _skipping(program: Program) -> Program:
 def _one_message(
     primitive: Primitive, operands: Operands, axes: Axes, params: Params, batch: Batch
 ) -> Batched:
-    """The whole batch in one message, with zeros in the lanes that are off; none if all are.
+    """The whole batch in one message, with zeros in the examples that are off; none if all are.
 
     If only some are on, a rule `agree_on_mask(mask, operands, axes, **params)` may first compare
     masks with the peer, and gives the operands and axes to send. If all are on, the message is an
@@ -111,9 +109,8 @@ def _one_message(
 
     assert batch.mask is not None
     inputs = [batch.mask, *operands]
-    types = [x.type for x in inputs]
-    some = stage_closed(send_some, types, "vmap")
-    every = stage_closed(lambda mask, *xs: send(xs, axes), types, "vmap")
+    some = stage_closed(send_some, inputs, "vmap")
+    every = stage_closed(lambda mask, *xs: send(xs, axes), inputs, "vmap")
     any_on, all_on = (
         prims.convert(x, INDEX) for x in (batch.any_on(), prims.reduce_min(batch.mask, [0]))
     )

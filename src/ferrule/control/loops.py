@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import builtins
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,26 +13,30 @@ from ferrule import primitives as prims
 from ferrule.arguments import (
     as_arrays,
     as_count,
+    as_pair,
     describe_leaf,
     flatten_arrays,
     require_callable,
     unflatten,
 )
-from ferrule.control.carry import Body, stage_body
 from ferrule.control.eager import runs_as_python
 from ferrule.control.loop_rules import Loop
+from ferrule.control.revolve import read_row
 from ferrule.control.scan import scan_p
 from ferrule.control.while_loop import while_p
 from ferrule.core import dims
-from ferrule.core.array import Array, ArrayLike, strong, with_weak
+from ferrule.core.array import Array, ArrayLike, HostArray, strong, with_weak
 from ferrule.core.dims import Dim, Size
 from ferrule.core.errors import ConcretizationError, ShapeError
+from ferrule.core.primitive import Operands
+from ferrule.core.program import Program
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX, ShapedArray
-from ferrule.transforms.origins import range_of, set_range
-from ferrule.transforms.stage import share_captures, stage, stage_closed
+from ferrule.primitives.size_checks import conformed
+from ferrule.transforms.origins import operands_of, origin_of, range_of, set_range
+from ferrule.transforms.stage import StagedTracer, share_captures, stage, stage_closed
 from ferrule.transforms.vmap import vmap
-from ferrule.transforms.weak import adopt
+from ferrule.transforms.weak import adopt, can_adopt, converted
 from ferrule.tree_util import PyTreeDef, format_structure, tree_map
 
 # A carry may start as a Python number, which the body sees as an array.
@@ -62,34 +67,19 @@ def scan(
     y_trees = []
 
     def step(carry: Any, *row: Array) -> tuple[Any, list[Array]]:
-        returned = f(carry, x_tree.unflatten(row))
-        if not isinstance(returned, (tuple, list)) or len(returned) != 2:
-            raise TypeError(
-                located("the body of scan must return a pair. Return (carry, y), or (carry, None).")
-            )
-        ys, y_tree = flatten_arrays(returned[1], "the y that the body of scan returns")
+        mistake = "the body of scan must return a pair. Return (carry, y), or (carry, None)."
+        carry, y = as_pair(f(carry, x_tree.unflatten(row)), mistake)
+        ys, y_tree = flatten_arrays(y, "the y that the body of scan returns")
         y_trees.append(y_tree)
-        return returned[0], ys
+        return carry, ys
 
     if runs_as_python() and steps != 0:
         final, ys = _scan_in_python(step, init, arrays, int(steps), reverse)
         return final, unflatten(y_trees[-1], ys)
     rows = [ShapedArray(x.shape[1:], x.dtype) for x in arrays]
-    body = stage_body("scan", step, init, rows, "a row of the xs of scan")
-    carry, ys = _bind_scan(body, body.carry, arrays, steps, bool(reverse), checkpoint)
+    body = _stage_body("scan", step, init, rows, "a row of the xs of scan")
+    carry, ys = body.scan(body.carry, arrays, steps, bool(reverse), checkpoint)
     return unflatten(body.tree, carry), unflatten(y_trees[-1], ys)
-
-
-def _bind_scan(
-    body: Body,
-    carry: Sequence[Array],
-    xs: Sequence[Array],
-    length: Size,
-    reverse: bool,
-    checkpoint: bool,
-) -> tuple[list[Array], list[Array]]:
-    loop = Loop(body.program, length, reverse, len(body.captures), len(carry), bool(checkpoint))
-    return scan_p.run(loop, body.program, strong(body.captures), strong(carry), xs)
 
 
 def _check_options(unroll: int, checkpoint: bool) -> None:
@@ -99,9 +89,7 @@ def _check_options(unroll: int, checkpoint: bool) -> None:
         raise ValueError(located(f"unroll must be a boolean or a number of steps, not {unroll!r}."))
 
 
-def _common_length(
-    construct: str, xs: Sequence[Array], tree: PyTreeDef, length: Size | None
-) -> Size:
+def _common_length(construct: str, xs: Operands, tree: PyTreeDef, length: Size | None) -> Size:
     steps = None if length is None else as_count("length", length)
     for index, x in enumerate(xs):
         if not x.shape:
@@ -133,11 +121,11 @@ def _as_carry(value: object, weak: bool = True) -> Any:
 
 
 def _scan_in_python(
-    step: Callable[..., Any], carry: Any, xs: Sequence[Array], length: int, reverse: bool
+    step: Callable[..., Any], carry: object, xs: Operands, length: int, reverse: bool
 ) -> tuple[Any, list[Array]]:
     rows: list[Any] = [None] * length
     for index in reversed(range(length)) if reverse else range(length):
-        row = [prims.reshape(prims.slice_axis(x, 0, index, 1), x.shape[1:]) for x in xs]
+        row = [read_row(x, index) for x in xs]
         carry, ys = step(_as_carry(carry), *row)
         rows[index] = [prims.reshape(y, (1, *y.shape)) for y in ys]
     stacked = []
@@ -180,9 +168,9 @@ def while_loop(
 
 
 def _staged_while(
-    cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any
+    cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: object
 ) -> Any:
-    body = stage_body("while_loop", lambda carry: (body_fun(carry), ()), init_val)
+    body = _stage_body("while_loop", lambda carry: (body_fun(carry), ()), init_val)
     test = stage(
         lambda *carry: [_test(cond_fun, body.tree.unflatten(carry))],
         [x.type for x in body.carry],
@@ -194,7 +182,7 @@ def _staged_while(
     return body.tree.unflatten(while_p.run(cond, step, consts, strong(body.carry)))
 
 
-def _test(cond_fun: Callable[[Any], Any], carry: Any) -> Array:
+def _test(cond_fun: Callable[[Any], Any], carry: object) -> Array:
     results, tree = flatten_arrays(cond_fun(carry), "the result of cond_fun")
     if not tree.is_leaf() or results[0].type != ShapedArray((), BOOL):
         found = results[0].type if tree.is_leaf() else format_structure(tree)
@@ -236,13 +224,12 @@ def fori_loop(
         set_range(index, range_of(start)[0], range_of(stop)[1] - 1)
         return body_fun(with_weak(index, weak), carry), [prims.add(index, 1)]
 
-    body = stage_body("fori_loop", step, init_val, [start.type], "the index of fori_loop")
+    body = _stage_body("fori_loop", step, init_val, [start.type], "the index of fori_loop")
     state = [*body.carry, start]
     if first is not None and last is not None:
-        results, _ = _bind_scan(body, state, [], dims.maximum(last - first, 0), False, checkpoint)
+        results, _ = body.scan(state, [], dims.maximum(last - first, 0), False, checkpoint)
     else:
-        types = [x.type for x in (stop, *state)]
-        test = stage_closed(lambda end, *carry: [prims.lt(carry[-1], end)], types, "fori_loop")
+        test = stage_closed(lambda end, own: [prims.lt(own[-1], end)], [stop, state], "fori_loop")
         programs, consts = share_captures([(test, [stop]), (body.program, body.captures)])
         results = while_p.run(programs[0], programs[1], consts, strong(state))
     return unflatten(body.tree, results[:-1])
@@ -295,3 +282,98 @@ def map(f: Callable[[Any], Y], xs: object, *, batch_size: int | None = None) -> 
         return ys
     rest = vmap(f)(tree.unflatten(prims.slice_axis(x, 0, covered, left) for x in arrays))
     return tree_map(lambda *pieces: prims.concatenate(pieces, 0), ys, rest)
+
+
+class _Body(NamedTuple):
+    """`program` takes the captures, the carry and any extras; `carry` is where the loop starts."""
+
+    program: Program
+    captures: list[Array]
+    carry: list[Array]
+    tree: PyTreeDef
+
+    def scan(
+        self, carry: Operands, xs: Operands, length: Size, reverse: bool, checkpoint: bool
+    ) -> tuple[list[Array], list[Array]]:
+        loop = Loop(self.program, length, reverse, len(self.captures), len(carry), bool(checkpoint))
+        return scan_p.run(loop, self.program, strong(self.captures), strong(carry), xs)
+
+
+def _stage_body(
+    construct: str,
+    step: Callable[..., tuple[Any, Operands]],
+    init: object,
+    extra_types: Sequence[ShapedArray] = (),
+    extra_name: str = "",
+) -> _Body:
+    """Stage `step(carry, *extras) -> (carry, other_outputs)`.
+
+    A Python scalar in `init` takes the dtype that the body gives it, and the body is staged again.
+    """
+    whole = f"the carry of {construct}"
+    carry, tree = flatten_arrays(init, whole)
+    returned: list[Array] = []
+
+    def body(*inputs: Array) -> list[Array]:
+        after, others = step(tree.unflatten(inputs[: len(carry)]), *inputs[len(carry) :])
+        returned[:], returned_tree = flatten_arrays(after, whole)
+        if returned_tree != tree:
+            raise TypeError(
+                located(
+                    f"{whole} starts with the structure {format_structure(tree)}, but the body "
+                    f"returns {format_structure(returned_tree)}. Return the same containers."
+                )
+            )
+        pairs = zip(builtins.map(_counted, returned, inputs, carry), carry, strict=True)
+        return [*(conformed(adopt(x, start.dtype), start.shape) for x, start in pairs), *others]
+
+    def describe(index: int) -> str:
+        return describe_leaf(whole, tree, index) if index < len(carry) else extra_name
+
+    while True:
+        types = [*(x.type for x in carry), *extra_types]
+        weak = [*(x.weak for x in carry), *[False] * len(extra_types)]
+        program, captures = stage(body, types, f"the body of {construct}", weak, describe)
+        settled = list(builtins.map(_settle, carry, returned))
+        if all(new is old for new, old in zip(settled, carry, strict=True)):
+            break
+        carry = settled
+
+    for index, (start, end) in enumerate(zip(carry, program.output_types, strict=False)):
+        if start.type != end:
+            fix = "convert with astype()" if start.shape == end.shape else "keep its shape"
+            raise TypeError(
+                located(
+                    f"{describe(index)} starts as {start.type}, but the body returns {end}. A "
+                    f"carry keeps its type: start it as {end}, or {fix} in the body."
+                )
+            )
+    return _Body(program, captures, carry, tree)
+
+
+def _counted(after: Array, before: Array, start: Array) -> Array:
+    """`after`, with no check for overflow if it is a count of the steps that starts small.
+
+    That would take years to overflow, and the compiler knows a bare counter's range.
+    """
+    if not (after.weak and before.weak and start.type == after.type == ShapedArray((), INDEX)):
+        return after
+    total, equation = origin_of(after)
+    if equation is None or equation.primitive not in (prims.add, prims.sub):
+        return after
+    first, second = operands_of(total, equation)
+    if equation.primitive is prims.add and isinstance(first, HostArray):
+        first, second = second, first
+    is_carry = isinstance(first, StagedTracer) and first.variable is first.owner.atom(before)
+    stride, begin = (max(abs(end) for end in range_of(x)) for x in (second, start))
+    is_slow = stride <= 256 and begin < 2**62
+    return with_weak(total, True) if is_carry and is_slow else after
+
+
+def _settle(start: Array, end: Array) -> Array:
+    """`start`, or if it is weak and the body makes it stronger or wider, what it becomes."""
+    if not start.weak or not can_adopt(start.dtype, end.dtype):
+        return start
+    if end.weak and can_adopt(end.dtype, start.dtype):
+        return start
+    return with_weak(converted(start, end.dtype), end.weak)

@@ -74,22 +74,19 @@ class Remat(NamedTuple):
     def with_programs(self, source: Program, body: Program, num_rows: int) -> Remat:
         return self._replace(source=source, body=body, num_rows=num_rows)
 
-    def steps(
-        self, operands: Operands
-    ) -> tuple[Array, revolve.Source, Operands, revolve.Visit, Operands]:
-        """The count, and each program as a function of its carry, followed by that carry."""
+    def steps(self, run: revolve.RunWhile, operands: Operands) -> revolve.Steps:
         count, for_source, for_body = self.inputs(strong(operands))
-        producer = self.producer
-        source_consts, start, _ = producer.inputs(for_source)
+        source_consts, start, _ = self.producer.inputs(for_source)
         consts, carry, _ = self.consumer.inputs(for_body)
 
         def source(state: Operands) -> tuple[Operands, Operands]:
-            return producer.outputs(replay(self.source, [*source_consts, *state]))
+            results = replay(self.source, [*source_consts, *state])
+            return results[: len(state)], results[len(state) :]
 
-        def visit(carry: Operands, rows: Operands) -> Operands:
+        def visit(carry: Operands, rows: Operands) -> list[Array]:
             return replay(self.body, [*consts, *carry, *rows])
 
-        return count, source, start, visit, carry
+        return revolve.Steps(run, count, source, start, visit, carry)
 
 
 class RematLoop(HigherOrder):
@@ -111,10 +108,10 @@ class RematLoop(HigherOrder):
         self, operands: Operands, params: Params, budget: revolve.Budget
     ) -> list[Array]:
         loop = Remat(**params)
-        steps = self.run_while, *loop.steps(operands)
+        steps = loop.steps(self.run_while, operands)
         if not loop.reverse or not loop.num_rows:
-            return revolve.visit_in_order(*steps)
-        return revolve.visit_in_reverse(*steps, loop.row_types, loop.length, budget)
+            return revolve.visit_in_order(steps)
+        return revolve.visit_in_reverse(steps, loop.row_types, loop.length, budget)
 
     def most_runs(self, params: Params) -> Size | float:
         return params["length"]
@@ -130,14 +127,15 @@ class RematLoop(HigherOrder):
 
     def _evaluate(self, operands: Operands, params: Params) -> list[Array]:
         loop = Remat(**params)
-        count, source, state, visit, carry = loop.steps(operands)
+        _, count, source, start, visit, carry = loop.steps(self.run_while, operands)
         if count and int(count) * (work(loop.source) + work(loop.body)) > python_budget():
             return compile_and_run(self, operands, params)
+        state: Operands = start
         saved = []
         for _ in range(int(count)):
             state, rows = source(state)
             saved.append(rows)
-        return list(functools.reduce(visit, reversed(saved) if loop.reverse else saved, carry))
+        return functools.reduce(visit, reversed(saved) if loop.reverse else saved, carry)
 
     def jvp(
         self, trace: TangentTrace, primals: Operands, tangents: Tangents, params: Params

@@ -11,11 +11,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from ferrule import primitives as prims
+from ferrule.arguments import flatten_arrays, unflatten
 from ferrule.core import dims
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Size
@@ -23,13 +24,12 @@ from ferrule.core.primitive import Operands
 from ferrule.core.program import Program
 from ferrule.core.types import INDEX, OPAQUE, ShapedArray, real_dtype
 from ferrule.transforms.stage import share_captures, stage
-from ferrule.tree_util import tree_flatten, tree_leaves
+from ferrule.tree_util import tree_leaves
 
 T = TypeVar("T")
 # Binds a while loop: `run(cond, body, consts, carry)`.
 RunWhile = Callable[[Program, Program, Operands, Operands], list[Array]]
-Source = Callable[[Operands], tuple[Operands, Operands]]
-Visit = Callable[[Operands, Operands], Operands]
+Pair = tuple[list[Array], list[Array]]
 
 
 class Budget(NamedTuple):
@@ -52,26 +52,30 @@ def _reserve(type: ShapedArray) -> Array:
 TO_RUN = Budget(32, 4096, 2**20, _reserve)
 # An interpreter may look at every value, so none is left unwritten.
 TO_INTERPRET = TO_RUN._replace(rows=64, allocate=prims.zeros_like)
-# A further derivative keeps checkpoints of these checkpoints.
+# A further derivative checkpoints this loop, whose state holds these checkpoints: so keep few.
 TO_DIFFERENTIATE = Budget(12, 16, 2**16, prims.zeros_like)
 _MOST_REPEATS = 40
 
 
+class Steps(NamedTuple):
+    """`length` times: `state, rows = source(state)`, then `carry = visit(carry, rows)`."""
+
+    run: RunWhile
+    length: Array
+    source: Callable[[Operands], tuple[Operands, Operands]]
+    state: list[Array]
+    visit: Callable[[Operands, Operands], list[Array]]
+    carry: list[Array]
+
+
 def _while(run: RunWhile, test: Callable[[T], Array], step: Callable[[T], T], start: T) -> T:
     """A `while_loop` of strong arrays."""
-    leaves, tree = tree_flatten(start)
-    types, name = [x.type for x in leaves], "a loop"
-
-    def state(arrays: Operands) -> T:
-        return cast(T, tree.unflatten(arrays))
-
-    (cond, body), consts = share_captures(
-        [
-            stage(lambda *xs: [test(state(xs))], types, name),
-            stage(lambda *xs: tree_leaves(step(state(xs))), types, name),
-        ]
-    )
-    return state(run(cond, body, consts, leaves))
+    leaves, tree = flatten_arrays(start, "the carry")
+    types = [x.type for x in leaves]
+    cond = stage(lambda *xs: [test(unflatten(tree, xs))], types, "a loop")
+    body = stage(lambda *xs: tree_leaves(step(unflatten(tree, xs))), types, "a loop")
+    programs, consts = share_captures([cond, body])
+    return unflatten(tree, run(programs[0], programs[1], consts, leaves))
 
 
 def _repeat(run: RunWhile, count: Array, step: Callable[[Array, T], T], start: T) -> T:
@@ -82,30 +86,19 @@ def _repeat(run: RunWhile, count: Array, step: Callable[[Array, T], T], start: T
     return _while(run, lambda state: prims.lt(state[0], count), counted, first)[1]
 
 
-def visit_in_order(
-    run: RunWhile, count: Array, source: Source, start: Operands, visit: Visit, carry: Operands
-) -> list[Array]:
-    """`count` times: `state, rows = source(state)`, then `carry = visit(carry, rows)`."""
+def visit_in_order(steps: Steps) -> list[Array]:
+    def step(index: Array, both: Pair) -> Pair:
+        state, rows = steps.source(both[0])
+        return list(state), steps.visit(both[1], rows)
 
-    def step(index: Array, both: Any) -> Any:
-        state, rows = source(both[0])
-        return list(state), list(visit(both[1], rows))
-
-    return _repeat(run, count, step, (list(start), list(carry)))[1]
+    return _repeat(steps.run, steps.length, step, (steps.state, steps.carry))[1]
 
 
 def visit_in_reverse(
-    run: RunWhile,
-    count: Array,
-    source: Source,
-    start: Operands,
-    visit: Visit,
-    carry: Operands,
-    row_types: Sequence[ShapedArray],
-    most_steps: Size | float,
-    budget: Budget,
+    loop: Steps, row_types: Sequence[ShapedArray], most_steps: Size | float, budget: Budget
 ) -> list[Array]:
     """As `visit_in_order`, but `visit` gets the last rows first."""
+    run, count, source, start, visit, carry = loop
     depth, block = _layout([x.type for x in start], row_types, most_steps, budget)
     block_steps, zero = prims.scalar(block, INDEX), prims.scalar(0, INDEX)
 
@@ -123,17 +116,16 @@ def visit_in_reverse(
         steps = prims.select(is_last, left, onwards)
 
         # One loop serves both purposes. Two might round differently, and so take different paths.
-        def advance(index: Array, both: Any) -> Any:
+        def advance(index: Array, both: Pair) -> Pair:
             state, rows = source(both[0])
             return list(state), _write_rows(both[1], rows, prims.select(is_last, index, zero))
 
-        state, saved = _repeat(
-            run, steps, advance, (state, [stack_of(t, block) for t in row_types])
-        )
+        empty = [stack_of(type, block) for type in row_types]
+        state, saved = _repeat(run, steps, advance, (state, empty))
 
-        def go_back(index: Array, carry: Any) -> Any:
+        def go_back(index: Array, carry: list[Array]) -> list[Array]:
             row = prims.sub(prims.sub(steps, 1), index)
-            return list(visit(carry, [read_row(stack, row) for stack in saved]))
+            return visit(carry, [read_row(stack, row) for stack in saved])
 
         carry = _repeat(run, prims.select(is_last, steps, zero), go_back, carry)
         checkpoints = _write_rows(checkpoints, [prims.add(first, steps), *state], prims.add(top, 1))
@@ -184,11 +176,13 @@ def _reach(depth: int) -> Array:
     return HostArray(np.array(table, INDEX))
 
 
-def read_row(stack: Array, index: Array) -> Array:
+def read_row(stack: Array, index: Array | int) -> Array:
     return prims.reshape(prims.slice_axis(stack, 0, index, 1), stack.shape[1:])
 
 
-def write_row(stack: Array, row: Array, index: Array, combine: Any = "set") -> Array:
+def write_row(
+    stack: Array, row: Array, index: Array, combine: Literal["set", "add"] = "set"
+) -> Array:
     window = prims.reshape(row, (1, *row.shape))
     return prims.update_slice(stack, window, [index, *[0] * row.ndim], combine=combine)
 

@@ -29,7 +29,7 @@ from ferrule.core.primitive import (
 from ferrule.core.types import Linear, ShapedArray, is_inexact
 from ferrule.primitives.cotangents import Cotangents, plain, unmasked
 from ferrule.transforms.batch import run_batching_rule
-from ferrule.transforms.custom.primitive_jvp import users_jvp
+from ferrule.transforms.custom.primitive_rules import users_jvp
 from ferrule.transforms.higher_order import Batch, HigherOrder
 from ferrule.transforms.messages import tie_p
 from ferrule.transforms.rule_results import checked_cotangents
@@ -110,10 +110,7 @@ class Message(HigherOrder):
     def jvp(
         self, trace: TangentTrace, primals: Operands, tangents: Tangents, params: Params
     ) -> Paired:
-        results, result_tangents = users_jvp(trace, self, primals, tangents, params)
-        if "vjp" in self.rules:
-            trace.keep(result_tangents)
-        return results, result_tangents
+        return users_jvp(trace, self, primals, tangents, params)
 
     def partial_eval(
         self, trace: StagingTrace, operands: Operands, unknown: Flags, params: Params

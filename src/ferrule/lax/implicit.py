@@ -25,8 +25,7 @@ from ferrule.lax.residuals import (
     verified_symmetry,
 )
 from ferrule.transforms.custom.functions import custom_jvp
-from ferrule.transforms.custom.gradient import as_closure
-from ferrule.transforms.custom.pullback import pullback_p
+from ferrule.transforms.custom.pullback import as_closure, pullback_p
 from ferrule.transforms.derivatives import jvp, linear_transpose, linearize
 from ferrule.transforms.higher_order import Solver
 from ferrule.transforms.inspection import eval_shape

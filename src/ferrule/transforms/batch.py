@@ -1,14 +1,14 @@
-"""Batching: running a function written for one example on a batch of them, called lanes.
+"""Batching: running a function written for one example on a batch of them.
 
-Inside a `cond` or a `while_loop` whose predicate differs between lanes, every lane goes through
-the motions, and a mask says which are on. A lane that is off raises nothing, has no effect, and
-puts no NaN into the gradient of what the lanes share.
+Inside a `cond` or a `while_loop` whose predicate differs between examples, every example goes
+through the motions, and a mask says which are on. One that is off raises nothing, has no effect,
+and puts no NaN into the gradient of what the examples share.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from ferrule import primitives as prims
 from ferrule.core import hooks
@@ -34,7 +34,7 @@ from ferrule.core.source import located
 from ferrule.core.trace import Trace, Tracer, active_trace, escaped, under
 from ferrule.core.types import BOOL, ShapedArray
 from ferrule.transforms.higher_order import Batch, HigherOrder
-from ferrule.transforms.messages import communicates
+from ferrule.transforms.messages import communicates, is_message
 from ferrule.transforms.stage import stage_closed
 
 
@@ -53,7 +53,7 @@ def leading_axes(batched: Flags) -> list[int | None]:
 
 
 def select_examples(chosen: Array, on_true: Operands, on_false: Operands) -> list[Array]:
-    """Choose lane by lane between arrays that are batched along axis 0."""
+    """Choose example by example between arrays that are batched along axis 0."""
     return [
         prims.select(prims.broadcast_in_dim(chosen, x.shape, (0,)), x, y)
         for x, y in zip(on_true, on_false, strict=True)
@@ -61,7 +61,7 @@ def select_examples(chosen: Array, on_true: Operands, on_false: Operands) -> lis
 
 
 class BatchTracer(Tracer):
-    """One lane of `value`, whose lanes lie along `axis`."""
+    """One example of `value`, whose examples lie along `axis`."""
 
     __slots__ = ("axis", "value")
 
@@ -82,7 +82,7 @@ class BatchTracer(Tracer):
 
 
 class BatchTrace(Trace):
-    """Applies each operation to all the lanes at once."""
+    """Applies each operation to all the examples at once."""
 
     passes_calls_on = True
 
@@ -112,7 +112,7 @@ class BatchTrace(Trace):
         try:
             if axes.count(None) == len(axes) and not self._sees_batch(primitive, params):
                 return self.parent.process(primitive, values, params)
-            if primitive.effect == "linear":
+            if primitive.effect and is_message(primitive):
                 return self.pack(*_batch_message(self.batch, primitive, values, axes, params))
             if isinstance(primitive, HigherOrder):
                 return self.pack(*primitive.batch(self.batch, values, axes, params))
@@ -125,7 +125,7 @@ class BatchTrace(Trace):
             active_trace.reset(token)
 
     def _sees_batch(self, primitive: Primitive, params: Params) -> bool:
-        """Whether the lanes matter to an operation even if none of its operands is batched."""
+        """Whether the examples matter to an operation even if none of its operands is batched."""
         if isinstance(primitive, Builtin) and not isinstance(primitive, HigherOrder):
             return primitive is prims.check_bounds_p and self.batch.mask is not None
         if self.batch.mask is not None:
@@ -155,12 +155,12 @@ class BatchTrace(Trace):
 def _batch_message(
     batch: Batch, primitive: Primitive, operands: Operands, axes: Axes, params: Params
 ) -> Batched:
-    """One message for all the lanes, if the primitive can take a batch."""
+    """One message for all the examples, if the primitive can take a batch."""
     if batch.mask is None and isinstance(primitive, HigherOrder):
         return primitive.batch(batch, operands, axes, params)
     if batch.mask is not None or not takes_batches(primitive):
         return hooks.map_examples(primitive, operands, axes, params, batch)
-    whole = [prims.batch_at(x, axis, batch.size) for x, axis in zip(operands, axes, strict=True)]
+    whole = batch.at_front(operands, axes)
     return run_batching_rule(batch.size, primitive, whole, [0] * len(whole), params)
 
 
@@ -230,9 +230,8 @@ def run_batching_rule(
                 raise mistake(f"gave the axis {axis!r} for a result of shape {x.shape}")
             result_axes[position] = axis % x.ndim
     if expected is not None:
-        check_results(
-            primitive, "batching", list(map(example_type, results, result_axes)), expected
-        )
+        found = list(map(example_type, results, result_axes))
+        check_results(primitive, "batching", found, expected)
     return results, result_axes
 
 
@@ -243,7 +242,7 @@ def run_batched(
     batch: Batch,
     name: str = "vmap",
 ) -> tuple[list[Array], list[int | None]]:
-    """The results of `function` in all the lanes, and their batch axes."""
+    """The results of `function` in all the examples, and their batch axes."""
     with BatchTrace(name, batch) as trace:
         return trace.unpack(function(*trace.pack(operands, axes)))
 
@@ -257,7 +256,7 @@ def replay_batched(
 def batch_program(
     program: Program, axes: Axes, batch: Batch, force: Flags | None = None
 ) -> tuple[Program, Axes]:
-    """`program` for `lanes.operands` and inputs batched along `axes`, and its outputs' axes.
+    """`program` for `batch.operands` and inputs batched along `axes`, and its outputs' axes.
 
     The outputs marked in `force` are batched along axis 0.
     """
@@ -270,18 +269,13 @@ def batch_program(
 def _batch_program(
     program: Program, axes: Axes, batch: Batch, masked: bool, force: Flags
 ) -> tuple[Program, Axes]:
-    result_axes: list[Any] = []
+    result_axes: list[int | None] = []
 
     def batched(*inputs: Array) -> list[Array]:
         inner = batch._replace(mask=inputs[0]) if masked else batch
-        results, result_axes[:] = replay_batched(program, inputs[masked:], axes, inner)
-        for position, forced in enumerate(force):
-            if forced:
-                results[position] = prims.batch_at(
-                    results[position], result_axes[position], batch.size
-                )
-                result_axes[position] = 0
-        return results
+        results, found = replay_batched(program, inputs[masked:], axes, inner)
+        result_axes[:] = [0 if flag else axis for axis, flag in zip(found, force, strict=True)]
+        return batch.at_front(results, found, force)
 
     types = [batched_type(t, a, batch.size) for t, a in zip(program.input_types, axes, strict=True)]
     mask_types = [ShapedArray((batch.size,), BOOL)] * masked

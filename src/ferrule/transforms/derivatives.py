@@ -1,7 +1,7 @@
 """`jvp`, `linearize`, `vjp`, `grad` and `linear_transpose`, on trees of arrays.
 
-Reverse mode is three steps: a JVP, split so that the primal values are computed at once and the
-tangents' linear program is recorded, and then the transpose of that program. There is no dtype for
+Reverse mode is three steps: a JVP; its partial evaluation, which computes the primal values at once
+and records the tangents' linear program; and the transpose of that program. There is no dtype for
 the derivative of an integer, so where one is asked for it is an integer zero.
 """
 
@@ -17,6 +17,7 @@ from ferrule.arguments import (
     P,
     R,
     argument_positions,
+    as_pair,
     describe_leaf,
     flatten_arrays,
     require_callable,
@@ -26,10 +27,10 @@ from ferrule.arguments import (
 from ferrule.core.array import Array, HostArray, as_array, strong
 from ferrule.core.evaluate import replay
 from ferrule.core.flags import Flags, inexact, marked, present, spread, without_none
-from ferrule.core.primitive import LinearOperands, Operands, Tangents
+from ferrule.core.primitive import Operands, Tangents
 from ferrule.core.program import Program
 from ferrule.core.source import located
-from ferrule.core.types import Linear, ShapedArray, is_inexact
+from ferrule.core.types import ShapedArray, is_inexact
 from ferrule.primitives.cotangents import plain, unmasked
 from ferrule.transforms.custom.pullback import replay_linear
 from ferrule.transforms.inspection import abstract_inputs
@@ -38,8 +39,8 @@ from ferrule.transforms.messages import communicates
 from ferrule.transforms.partial_eval import PartialEvalTrace
 from ferrule.transforms.rule_results import conform
 from ferrule.transforms.stage import stage
-from ferrule.transforms.transpose import transpose, transpose_linear_part
-from ferrule.transforms.zeros import zero_outputs
+from ferrule.transforms.transpose import transpose, transpose_function
+from ferrule.transforms.zeros import is_linear
 from ferrule.tree_util import Partial, PyTreeDef, format_structure, tree_flatten, tree_structure
 
 
@@ -85,14 +86,8 @@ class Differentiated:
         with JVPTrace(self.name, reverse_mode, roots or without_none(tangents)) as trace:
             out = self.flat.call(trace.pack(self.primals, tangents))
             if self.has_aux:
-                if not isinstance(out, (tuple, list)) or len(out) != 2:
-                    raise TypeError(
-                        located(
-                            f"with has_aux=True, {self.flat.name}() must return a pair. "
-                            "Return (out, aux)."
-                        )
-                    )
-                out, aux = out
+                mistake = f"with has_aux=True, {self.flat.name}() must return a pair."
+                out, aux = as_pair(out, f"{mistake} Return (out, aux).")
                 leaves, tree = tree_flatten(aux)
                 self.aux = tree.unflatten(
                     trace.unpack([as_array(x)])[0][0] if isinstance(x, Array) else x for x in leaves
@@ -121,36 +116,33 @@ class Differentiated:
     def with_aux(self, *results: Any) -> tuple[Any, ...]:
         return (*results, self.aux) if self.has_aux else results
 
-    def require_inputs(self, kinds: str, fix: str) -> None:
-        for index, x in enumerate(self.primals):
-            if x.dtype.kind not in kinds:
-                argument = self.flat.describe_input(index)
-                raise TypeError(
-                    located(f"{self.name} cannot differentiate by {argument}, of {x.dtype}. {fix}")
-                )
+    def require_inputs(self, holomorphic: bool, forward: bool, allow_int: bool = False) -> None:
+        def require(kinds: str, fix: str) -> None:
+            self._require(self.primals, kinds, lambda n: f"by {self.flat.describe_input(n)}", fix)
 
-    def require_results(self, results: Operands, kinds: str, fix: str) -> None:
-        for index, x in enumerate(results):
-            if x.dtype.kind not in kinds:
-                result = describe_leaf("the result", self.out_tree, index)
-                raise TypeError(
-                    located(f"{self.name} cannot differentiate {result}, of {x.dtype}. {fix}")
-                )
-
-    def require_reverse_inputs(self, holomorphic: bool, allow_int: bool) -> None:
         if holomorphic:
-            self.require_inputs("c", "With holomorphic=True, pass complex values.")
+            require("c", "With holomorphic=True, pass complex values.")
+        elif forward:
+            require("fc", "Pass floats (2.0, not 2).")
+            require("f", "Pass real values, set holomorphic=True or use jvp.")
         elif not allow_int:
-            self.require_inputs("fc", "Pass floats (2.0, not 2), or set allow_int=True.")
+            require("fc", "Pass floats (2.0, not 2), or set allow_int=True.")
 
-    def require_reverse_results(self, results: Operands, holomorphic: bool) -> None:
+    def require_results(self, results: Operands, holomorphic: bool, forward: bool) -> None:
+        leaf = functools.partial(describe_leaf, "the result", self.out_tree)
         if holomorphic:
-            self.require_results(results, "c", "With holomorphic=True, return complex values.")
-        else:
-            self.require_results(results, "fc", "Return real floating-point values.")
-            self.require_results(
-                results, "f", "Return real values, set holomorphic=True or use vjp."
-            )
+            self._require(results, "c", leaf, "With holomorphic=True, return complex values.")
+        elif not forward:
+            self._require(results, "fc", leaf, "Return real floating-point values.")
+            fix = "Return real values, set holomorphic=True or use vjp."
+            self._require(results, "f", leaf, fix)
+
+    def _require(self, arrays: Operands, kinds: str, what: Callable[[int], str], fix: str) -> None:
+        for index, x in enumerate(arrays):
+            if x.dtype.kind not in kinds:
+                raise TypeError(
+                    located(f"{self.name} cannot differentiate {what(index)}, of {x.dtype}. {fix}")
+                )
 
 
 class LinearMap(NamedTuple):
@@ -173,8 +165,8 @@ class LinearMap(NamedTuple):
 
     def pull(self, residuals: Operands, cotangents: Tangents) -> list[Array]:
         given = list(map(unmasked, marked(cotangents, self.outputs)))
-        shares = spread(map(plain, transpose(self.program, residuals, given)), self.inputs)
-        return strong(map(prims.instantiate, shares, self.input_types))
+        results = spread(map(plain, transpose(self.program, residuals, given)), self.inputs)
+        return strong(map(prims.instantiate, results, self.input_types))
 
 
 def _given_derivatives(
@@ -220,10 +212,10 @@ def jvp(
     call = Differentiated("jvp", fun, primals, has_aux)
     types = [x.type for x in call.primals]
     given = _given_derivatives(tuple(tangents), call.flat.in_tree.child(0), types, "the tangents")
-    results, slopes = call.jvp(given, reverse_mode=False)
+    results, derived = call.jvp(given, reverse_mode=False)
     unflatten = call.out_tree.unflatten
     return call.with_aux(
-        unflatten(results), unflatten(strong(map(prims.instantiate, slopes, results)))
+        unflatten(results), unflatten(strong(map(prims.instantiate, derived, results)))
     )
 
 
@@ -233,7 +225,7 @@ def linearize(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> 
     results, linear, residuals = call.linearize(reverse_mode=False)
     in_tree, out_tree = call.flat.in_tree.child(0), call.out_tree
 
-    def push_forward(residuals: Operands, *tangents: Any) -> Any:
+    def push_forward(residuals: Operands, *tangents: object) -> Any:
         given = _given_derivatives(tangents, in_tree, linear.input_types, "the tangents")
         return out_tree.unflatten(linear.push(residuals, given))
 
@@ -250,7 +242,7 @@ def vjp(
     results, linear, residuals = call.linearize(reverse_mode=True)
     in_tree, out_tree = call.flat.in_tree.child(0), call.out_tree
 
-    def pull_back(residuals: Operands, cotangent: Any) -> Any:
+    def pull_back(residuals: Operands, cotangent: object) -> Any:
         given = _given_derivatives(cotangent, out_tree, linear.output_types, "the cotangent")
         return in_tree.unflatten(linear.pull(residuals, given))
 
@@ -273,7 +265,7 @@ def value_and_grad(
     @wraps(fun)
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         call = Differentiated("grad", fun, args, has_aux, kwargs, argnums)
-        call.require_reverse_inputs(holomorphic, allow_int)
+        call.require_inputs(holomorphic, forward=False, allow_int=allow_int)
         results, linear, residuals = call.linearize(reverse_mode=True)
         if not call.out_tree.is_leaf() or results[0].shape:
             found = results[0].type if call.out_tree.is_leaf() else format_structure(call.out_tree)
@@ -283,7 +275,7 @@ def value_and_grad(
                     f"{found}. Sum the result, use jacrev, or pass has_aux=True for extra results."
                 )
             )
-        call.require_reverse_results(results, holomorphic)
+        call.require_results(results, holomorphic, forward=False)
         gradient = call.by_argument(linear.pull(residuals, [prims.scalar(1, results[0].dtype)]))
         return (results[0], call.aux) if has_aux else results[0], gradient
 
@@ -333,7 +325,7 @@ def linear_transpose(
             )
     name = f"linear_transpose({flat.name})"
     program, captures = stage(flat, types, name, weak, flat.describe_input)
-    if not all(zero_outputs(program, [False] * len(captures) + [True] * len(types))):
+    if not is_linear(program, len(captures)):
         raise TypeError(
             located(
                 f"linear_transpose needs a linear function, but {flat.name}() adds a constant or "
@@ -342,16 +334,11 @@ def linear_transpose(
         )
     in_tree, out_tree = flat.in_tree.child(0), flat.out_tree
 
-    def by_rules(captures: Operands, given: Tangents) -> list[Array]:
-        operands: LinearOperands = [*captures, *(Linear(type.shape, type.dtype) for type in types)]
-        shares = transpose_linear_part(program, operands, list(map(unmasked, given)))
-        return list(map(prims.instantiate, map(plain, shares[len(captures) :]), types))
-
-    def transposed(captures: Operands, cotangent: Any) -> Any:
+    def transposed(captures: Operands, cotangent: object) -> Any:
         given = _given_derivatives(cotangent, out_tree, program.output_types, "the cotangent")
         if not communicates(program.effects):
-            return in_tree.unflatten(by_rules(captures, given))
-        stage(lambda: by_rules(captures, given), [], name)  # only to raise if it is not linear
+            return in_tree.unflatten(transpose_function(program, captures, given))
+        stage(lambda: transpose_function(program, captures, given), [], name)  # may refuse
         # Only a forward pass can tell which messages match, and what constants they bring.
         zeros = list(map(prims.zeros_like, types))
         call = Differentiated(name, lambda *xs: replay(program, [*captures, *xs]), zeros, False)

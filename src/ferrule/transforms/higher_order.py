@@ -1,9 +1,9 @@
-"""Primitives that hold programs, whose rules need more than the public signatures give."""
+"""Operations that hold programs or functions, whose rules need more than the public ones get."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from ferrule import primitives as prims
 from ferrule.core.array import Array
@@ -21,6 +21,7 @@ from ferrule.core.primitive import (
     Tangents,
 )
 from ferrule.core.source import located
+from ferrule.core.trace import active_trace
 from ferrule.core.types import ShapedArray, is_inexact
 from ferrule.primitives.cotangents import Cotangents
 from ferrule.transforms.stage import StagingTrace
@@ -28,10 +29,10 @@ from ferrule.transforms.tangents import TangentTrace
 
 
 class Batch(NamedTuple):
-    """A batch of `size` lanes, of which those in `mask` are on; with no mask, all are.
+    """A batch of `size` examples, of which those in `mask` are on; with no mask, all are.
 
-    Lanes that are the `columns` of one Jacobian share a single run of each unbatched effect. A
-    message is batched whatever its operands are, since its peer's may be, unless the lanes
+    Examples that are the `columns` of one Jacobian share a single run of each unbatched effect. A
+    message is batched whatever its operands are, since its peer's may be, unless the examples
     `shares_messages`: in `jacfwd` the primal ones are batched on no process, and tangents on all.
     """
 
@@ -42,7 +43,7 @@ class Batch(NamedTuple):
 
     @property
     def operands(self) -> list[Array]:
-        """What a program batched for these lanes takes before its own inputs."""
+        """What a program batched for these examples takes before its own inputs."""
         return [] if self.mask is None else [self.mask]
 
     def any_on(self) -> Array:
@@ -55,7 +56,7 @@ class Batch(NamedTuple):
         return [prims.batch_at(x, axis, self.size) if flag else x for x, axis, flag in triples]
 
     def guard(self, x: Array, axis: int | None) -> Array:
-        """`x` with zeros in the lanes that are off, which also masks its cotangent."""
+        """`x` with zeros in the examples that are off, which also masks its cotangent."""
         if self.mask is None or axis is None or not is_inexact(x.dtype):
             return x
         return prims.select(prims.broadcast_in_dim(self.mask, x.shape, (axis,)), x, 0)
@@ -129,6 +130,37 @@ class Solver(Primitive):
     def __init__(self, name: str, product: str, solution: str) -> None:
         super().__init__(name, multiple_results=True)
         self.product, self.solution = product, solution
+
+
+# Every function that an open call holds maps arrays to a list of them, with None for a zero.
+ArrayFunction: TypeAlias = Callable[..., list[Any]]
+
+
+class OpenCall:
+    """An operation that still holds a user's Python functions, which may close over any tracer.
+
+    They stay Python for as long as the traces in force allow, so that outside `jit` a derivative
+    rule can branch on values. Any other trace has them staged, with their captures as operands.
+    """
+
+    def bind(self, operands: Operands) -> list[Array]:
+        return active_trace.get().process_call(self, operands)
+
+    def stage(self, operands: Operands) -> list[Array]:
+        raise NotImplementedError
+
+    def wrapped(self, wrap: Callable[[ArrayFunction], ArrayFunction]) -> OpenCall:
+        """The same call with `wrap` applied to each of its functions."""
+        raise NotImplementedError
+
+    def run(self, operands: Operands) -> list[Array]:
+        return self.stage(operands)
+
+    def jvp(self, trace: TangentTrace, operands: Operands) -> list[Array]:
+        return self.stage(operands)
+
+    def partial_eval(self, trace: StagingTrace, operands: Operands) -> list[Array]:
+        return self.stage(operands)
 
 
 def require_types(what: str, found: Sequence[ShapedArray], expected: Sequence[ShapedArray]) -> None:

@@ -31,17 +31,12 @@ def jacfwd(
     @wraps(fun)
     def derivative(*args: Any, **kwargs: Any) -> Any:
         call = Differentiated("jacfwd", fun, args, has_aux, kwargs, argnums)
-        if holomorphic:
-            call.require_inputs("c", "With holomorphic=True, pass complex values.")
-        else:
-            call.require_inputs("fc", "Pass floats (2.0, not 2).")
-            call.require_inputs("f", "Pass real values, set holomorphic=True or use jvp.")
+        call.require_inputs(holomorphic, forward=True)
 
         def column(*tangents: Array) -> list[Array]:
-            results, slopes = call.jvp(tangents, reverse_mode=False)
-            if holomorphic:
-                call.require_results(results, "c", "With holomorphic=True, return complex values.")
-            return list(map(prims.instantiate, slopes, results))
+            results, derived = call.jvp(tangents, reverse_mode=False)
+            call.require_results(results, holomorphic, forward=True)
+            return list(map(prims.instantiate, derived, results))
 
         rows = []
         for columns in _over_basis(column, call.primals, call.name, forward=True):
@@ -66,9 +61,9 @@ def jacrev(
     @wraps(fun)
     def derivative(*args: Any, **kwargs: Any) -> Any:
         call = Differentiated("jacrev", fun, args, has_aux, kwargs, argnums)
-        call.require_reverse_inputs(holomorphic, allow_int)
+        call.require_inputs(holomorphic, forward=False, allow_int=allow_int)
         results, linear, residuals = call.linearize(reverse_mode=True)
-        call.require_reverse_results(results, holomorphic)
+        call.require_results(results, holomorphic, forward=False)
         stacked = _over_basis(lambda *row: linear.pull(residuals, row), results, call.name)
         blocks = [_blocks(rows, 0, results) for rows in stacked]
         result = call.out_tree.unflatten(
@@ -108,8 +103,7 @@ def _over_basis(
         ones = prims.eq(prims.iota(shape, 0), prims.add(prims.iota(shape, 1), start))
         basis.append(prims.reshape(prims.convert(ones, leaf.dtype), (total, *leaf.shape)))
     batch = Batch(total, columns=True, shares_messages=forward)
-    results, axes = run_batched(function, basis, [0] * len(basis), batch, name)
-    return [prims.batch_at(x, axis, total) for x, axis in zip(results, axes, strict=True)]
+    return batch.at_front(*run_batched(function, basis, [0] * len(basis), batch, name))
 
 
 def _blocks(x: Array, axis: int, leaves: Operands) -> list[Array]:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from ferrule.core.array import Array
 from ferrule.core.flags import present
-from ferrule.core.primitive import Builtin, Operands, Params, Primitive, Tangents
+from ferrule.core.primitive import Builtin, Operands, Params, Primitive
 from ferrule.core.program import effects_of
 from ferrule.core.source import located
 from ferrule.core.trace import PythonCall, active_trace
 from ferrule.core.types import is_inexact
-from ferrule.transforms.custom.primitive_jvp import users_jvp
-from ferrule.transforms.higher_order import HigherOrder
-from ferrule.transforms.messages import communicates
-from ferrule.transforms.open_call import OpenCall
+from ferrule.transforms.custom.primitive_rules import users_jvp
+from ferrule.transforms.higher_order import HigherOrder, OpenCall
+from ferrule.transforms.messages import communicates, is_message
 from ferrule.transforms.squares import Squares, concerns_squares
 from ferrule.transforms.tangents import JVPTracer, TangentTrace, real_zeros
 
@@ -22,9 +21,11 @@ class JVPTrace(TangentTrace):
         primals, tangents = self.unpack(operands)
         token = active_trace.set(self.parent)
         try:
-            if primitive.effect == "linear":
-                return self._message(primitive, primals, tangents, params)
-            if not any(present(tangents)) and not communicates(effects_of(primitive, params)):
+            if primitive.effect and is_message(primitive):
+                tangents = self.anchored(primals, tangents)
+                if not any(present(tangents)):
+                    return _integral(primitive, self.parent.process(primitive, primals, params))
+            elif not any(present(tangents)) and not communicates(effects_of(primitive, params)):
                 return self.parent.process(primitive, primals, params)
             if isinstance(primitive, HigherOrder):
                 return self.pack(*primitive.jvp(self, primals, tangents, params))
@@ -46,27 +47,17 @@ class JVPTrace(TangentTrace):
         finally:
             active_trace.reset(token)
 
-    def _message(
-        self, primitive: Primitive, primals: Operands, tangents: Tangents, params: Params
-    ) -> list[Array]:
-        tangents = self.anchored(primals, tangents)
-        if not any(present(tangents)):
-            results = self.parent.process(primitive, primals, params)
-            if any(is_inexact(result.dtype) for result in results):
-                raise TypeError(
-                    located(
-                        f"{primitive.name} is a linear effect with a floating result, so it needs "
-                        "a floating operand to carry its derivative. Pass an array like the result."
-                    )
-                )
-            return results
-        if isinstance(primitive, HigherOrder):
-            return self.pack(*primitive.jvp(self, primals, tangents, params))
-        outputs, tangents = users_jvp(self, primitive, primals, tangents, params)
-        if "vjp" in primitive.rules:
-            self.keep(tangents)
-        return self.pack(outputs, tangents)
-
     def process_call(self, call: PythonCall, operands: Operands) -> list[Array]:
         assert isinstance(call, OpenCall)
         return call.jvp(self, operands)
+
+
+def _integral(message: Primitive, results: list[Array]) -> list[Array]:
+    if any(is_inexact(result.dtype) for result in results):
+        raise TypeError(
+            located(
+                f"{message.name} is a linear effect with a floating result, so it needs a "
+                "floating operand to carry its derivative. Pass an array like the result."
+            )
+        )
+    return results

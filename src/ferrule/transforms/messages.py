@@ -1,7 +1,7 @@
 """What differentiation needs for linear effects: messages, whose other end is another process.
 
 A message has a tangent even where this process sees only zeros, since its peer may not. That
-tangent must wait for the backward pass, and be batched in a Jacobian, exactly when the peer's is.
+tangent must be left to the backward pass, and be batched in a Jacobian, exactly when the peer's is.
 Both are decided by data dependence, so it is tied to an anchor: a scalar zero that a JVP trace
 holds, and that is unknown or batched whenever the trace's real tangents are.
 """
@@ -20,8 +20,12 @@ from ferrule.core.types import Linear, ShapedArray
 ANCHOR = ShapedArray((), np.float32)
 
 
+def is_message(primitive: Primitive) -> bool:
+    return primitive.effect == "linear"
+
+
 def communicates(effects: Iterable[Primitive]) -> bool:
-    return any(primitive.effect == "linear" for primitive in effects)
+    return any(map(is_message, effects))
 
 
 # `tie(x, *anchors)` is `x`, which every transformation takes to depend on the anchors too.
@@ -35,16 +39,14 @@ def tied_zeros(like: Array | ShapedArray, anchors: Operands) -> Array:
     return tie_p.bind(prims.zeros_like(like), *anchors)
 
 
+@tie_p.def_jvp(symbolic_zeros=True)
 def _tie_jvp(primals: Operands, tangents: Tangents) -> tuple[Array, Array | None]:
     return tie_p.bind(*primals), tangents[0]
 
 
+@tie_p.def_transpose(linear=(0,))
 def _tie_transpose(cotangent: Array, x: Array | Linear, *anchors: object) -> Tangents:
     return [cotangent if isinstance(x, Linear) else None, *[None] * len(anchors)]
-
-
-tie_p.def_jvp(_tie_jvp, symbolic_zeros=True)
-tie_p.def_transpose(_tie_transpose, linear=(0,))
 
 
 @tie_p.def_batching

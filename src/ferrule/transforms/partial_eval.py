@@ -16,8 +16,7 @@ from ferrule.core.primitive import Operands, Params, Primitive
 from ferrule.core.program import Atom, Program, Var, cached_on_program
 from ferrule.core.trace import EAGER, PythonCall, active_trace, under
 from ferrule.transforms.dead_code import dce
-from ferrule.transforms.higher_order import HigherOrder
-from ferrule.transforms.open_call import OpenCall
+from ferrule.transforms.higher_order import HigherOrder, OpenCall
 from ferrule.transforms.stage import StagedTracer, StagingTrace
 
 

@@ -3,59 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from ferrule.core.array import Array
-from ferrule.core.primitive import (
-    Axes,
-    Batched,
-    LinearOperands,
-    Operands,
-    Paired,
-    Params,
-    Tangents,
-    bind_all,
-)
-from ferrule.core.types import ShapedArray, is_inexact
-from ferrule.primitives.cotangents import Cotangents
+from ferrule.core.flags import without_none
+from ferrule.core.primitive import Axes, Batched, Operands, Paired, Primitive, Tangents
+from ferrule.core.types import ShapedArray
+from ferrule.primitives import batch_size
 from ferrule.transforms.batch import batched_type
-from ferrule.transforms.higher_order import Batch, HigherOrder
-from ferrule.transforms.tangents import TangentTrace
+
+Types = Sequence[ShapedArray]
+MakeError = Callable[[], Exception]
+
+refusal_p = Primitive("refusal", multiple_results=True)
+refusal_p.def_abstract_eval(lambda *tangents, types, error: types)
 
 
-class _Refusal(HigherOrder):
-    """`refusal(*tangents; types, error)` raises `error()` if it is run or transposed."""
-
-    def types(self, operands: Sequence[ShapedArray], params: Params) -> list[ShapedArray]:
-        return list(params["types"])
-
-    def jvp(
-        self, trace: TangentTrace, primals: Operands, tangents: Tangents, params: Params
-    ) -> Paired:
-        given = [tangent for tangent in tangents if tangent is not None]
-        results, slopes = bind_all(self, primals, params), bind_all(self, given, params)
-        return results, [slope if is_inexact(slope.dtype) else None for slope in slopes]
-
-    def batch(self, batch: Batch, operands: Operands, axes: Axes, params: Params) -> Batched:
-        types = tuple(batched_type(type, 0, batch.size) for type in params["types"])
-        return bind_all(self, operands, params | {"types": types}), [0] * len(types)
-
-    def transpose(
-        self, cotangents: Cotangents, operands: LinearOperands, params: Params
-    ) -> Cotangents:
-        raise params["error"]()
-
-
-refusal_p = _Refusal("refusal")
+def refused(tangents: Operands, types: Types, error: MakeError) -> list[Array]:
+    """Stand-ins of these `types`, for what would be computed from `tangents`."""
+    return refusal_p.bind(*tangents, types=tuple(types), error=error) if types else []
 
 
 @refusal_p.def_impl
-def _refuse(*tangents: Any, types: Any, error: Callable[[], Exception]) -> NoReturn:
+@refusal_p.def_transpose
+def _refuse(*operands: object, types: Types, error: MakeError) -> NoReturn:
     raise error()
 
 
-def refused(
-    tangents: Operands, types: Sequence[ShapedArray], error: Callable[[], Exception]
-) -> list[Array]:
-    """Stand-ins of these `types`, for what would be computed from `tangents`."""
-    return bind_all(refusal_p, tangents, {"types": tuple(types), "error": error}) if types else []
+@refusal_p.def_jvp(symbolic_zeros=True)
+def _jvp(primals: Operands, tangents: Tangents, *, types: Types, error: MakeError) -> Paired:
+    return refused(primals, types, error), refused(without_none(tangents), types, error)
+
+
+@refusal_p.def_batching
+def _batch(operands: Operands, axes: Axes, *, types: Types, error: MakeError) -> Batched:
+    batched = [batched_type(type, 0, batch_size(operands, axes)) for type in types]
+    return refused(operands, batched, error), [0] * len(types)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from ferrule.arguments import as_arrays
+from ferrule.arguments import as_arrays, as_pair
 from ferrule.core.array import Array, strong
-from ferrule.core.flags import Flags
+from ferrule.core.flags import Flags, marked, spread
 from ferrule.core.primitive import Primitive, as_list, check_results
 from ferrule.core.source import located
-from ferrule.core.types import ShapedArray
+from ferrule.core.types import ShapedArray, is_inexact
 from ferrule.transforms.weak import adopt
 
 
@@ -22,24 +23,19 @@ def results_and_rest(
     types: Sequence[ShapedArray] | None,
 ) -> tuple[list[Array], Any]:
     """The two halves of what a derivative rule returned, the first of them checked."""
-    if not isinstance(returned, (tuple, list)) or len(returned) != 2:
-        raise TypeError(
-            located(
-                f"the def_{kind} rule of {primitive.name} did not return a pair. "
-                f"Return (out, {rest})."
-            )
-        )
-    what = f"a result of the def_{kind} rule of {primitive.name}"
-    results = as_arrays(as_list(primitive, returned[0], kind), lambda _: what, "Return an array.")
+    rule = f"the def_{kind} rule of {primitive.name}"
+    out, other = as_pair(returned, f"{rule} did not return a pair. Return (out, {rest}).")
+    listed = as_list(primitive, out, kind)
+    results = as_arrays(listed, lambda _: f"a result of {rule}", "Return an array.")
     if types is not None:
         if len(types) == len(results):
             results = [adopt(x, type.dtype) for x, type in zip(results, types, strict=True)]
         check_results(primitive, kind, [result.type for result in results], types)
-    return strong(results), returned[1]
+    return strong(results), other
 
 
 def checked_cotangents(
-    rule: str, results: Any, types: Sequence[ShapedArray], wanted: Flags
+    rule: str, results: object, types: Sequence[ShapedArray], wanted: Flags
 ) -> list[Array | None]:
     """What a rule of a user's primitive returned for operands of `types`; None where not wanted."""
     if not isinstance(results, (tuple, list)) or len(results) != len(types):
@@ -50,17 +46,21 @@ def checked_cotangents(
                 "Give a cotangent or None for each operand."
             )
         )
-
-    def checked(position: int) -> Array | None:
-        if results[position] is None or not wanted[position]:
-            return None
-        what = f"the cotangent that {rule} gave for operand {position}"
-        return conform(results[position], types[position], lambda: what)
-
-    return list(map(checked, range(len(types))))
+    given = spread(marked(results, wanted), wanted)
+    return conform_each(given, types, lambda n: f"the cotangent that {rule} gave for operand {n}")
 
 
-def conform(value: Any, like: Array | ShapedArray, what: Callable[[], str]) -> Array:
+def conform_each(
+    values: Sequence[object], likes: Sequence[Array | ShapedArray], what: Callable[[int], str]
+) -> list[Array | None]:
+    """`conform` of each derivative; None for a zero, and for the derivative of an integer."""
+    return [
+        None if x is None or not is_inexact(like.dtype) else conform(x, like, partial(what, n))
+        for n, (x, like) in enumerate(zip(values, likes, strict=True))
+    ]
+
+
+def conform(value: object, like: Array | ShapedArray, what: Callable[[], str]) -> Array:
     """A derivative that the user supplied, which must have the type of what it belongs to."""
     (array,) = as_arrays([value], lambda _: what(), "Give an array.")
     array = adopt(array, like.dtype)

@@ -25,6 +25,8 @@ from ferrule.transforms.batch import run_batched
 from ferrule.transforms.higher_order import Batch
 from ferrule.transforms.tangents import Derivation, TangentTrace
 
+_Result = tuple[Array, Array] | None  # a value and its tangent, or None where no rule here applies
+
 _LENGTHS = (prims.absolute, prims.hypot, norm_p)
 _SCALINGS = (prims.mul, prims.div, prims.neg, prims.convert_element_type_p)
 _MOVES = (
@@ -35,25 +37,12 @@ _CHOICES = (prims.select, prims.concatenate_p)
 _EXTREMES = (prims.maximum, prims.minimum)
 _POWERS = (prims.integer_pow, prims.power)
 _SUMS = (prims.add, prims.reduce_sum_p, prims.real, with_derivative_of)
-_WATCHED = frozenset(
-    (
-        *_LENGTHS,
-        *_SCALINGS,
-        *_MOVES,
-        *_CHOICES,
-        *_EXTREMES,
-        *_POWERS,
-        *_SUMS,
-        prims.conj,
-        prims.dot_general_p,
-    )
-)
 # These can make a length or a square of values that have no derivation.
 _SOURCES = frozenset((*_LENGTHS, *_POWERS, prims.conj, prims.dot_general_p))
+# These only pass on what their operands have.
+_WATCHED = frozenset((*_SCALINGS, *_MOVES, *_CHOICES, *_EXTREMES, *_SUMS))
 # A derivation keeps its operands alive, so a long one is forgotten.
 _MOST_STEPS = 32
-
-
 # Of a sum of squares, which is never negative and so is its own `abs`.
 _NONNEGATIVE = Derivation(prims.add, (), {}, False, 0)
 
@@ -97,9 +86,7 @@ class Squares:
             return None
         return Derivation(primitive, self.trace.pack(*self.trace.unpack(operands)), params, True, 1)
 
-    def jvp(
-        self, primitive: Primitive, operands: Operands, params: Params
-    ) -> tuple[Array, Array] | None:
+    def jvp(self, primitive: Primitive, operands: Operands, params: Params) -> _Result:
         """The result and its tangent, if the operation squares a length."""
         if primitive is prims.absolute:
             return self._abs_of_squares(operands[0])
@@ -203,7 +190,7 @@ class Squares:
 
     # --- Differentiating
 
-    def _abs_of_squares(self, x: Array) -> tuple[Array, Array] | None:
+    def _abs_of_squares(self, x: Array) -> _Result:
         if self._is_nonnegative(x):
             (value,), (tangent,) = self.trace.unpack([x])
             assert tangent is not None
@@ -218,7 +205,7 @@ class Squares:
         assert tangent is not None
         return prims.absolute(*self.trace.unpack([x])[0]), tangent
 
-    def _product(self, a: Array, b: Array) -> tuple[Array, Array] | None:
+    def _product(self, a: Array, b: Array) -> _Result:
         if not self._are_equal(self._unscaled(a), self._unscaled(b)):
             return None
         out = prims.mul(*self.trace.unpack([a, b])[0])
@@ -227,7 +214,7 @@ class Squares:
         (xs, dxs), (ys, dys) = (self._unpacked(each, out.shape) for each in (a, b))
         return out, _inner([*xs, *ys], [*dys, *dxs], out.ndim)
 
-    def _inner_product(self, a: Array, b: Array, **params: Any) -> tuple[Array, Array] | None:
+    def _inner_product(self, a: Array, b: Array, **params: Any) -> _Result:
         if not _is_inner(a, b, **params) or (product := self._product(a, b)) is None:
             return None
         (summed, _), (batch, _) = params["dimension_numbers"]
@@ -235,23 +222,20 @@ class Squares:
         out = prims.dot_general_p(*self.trace.unpack([a, b])[0], **params)
         return out, prims.reduce_sum(tangent, range(len(batch), a.ndim))
 
-    def _power(self, base: Array, exponent: Array) -> tuple[Array, Array] | None:
+    def _power(self, base: Array, exponent: Array) -> _Result:
         (x, y), (dx, dy) = self.trace.unpack([base, exponent])
-        is_known = isinstance(y, HostArray)
-        smooth = y._concrete("power") >= 2 if is_known else None
+        smooth = y.values >= 2 if isinstance(y, HostArray) else None
         if smooth is not None and not smooth.any():
             return None
         out, by_exponent = prims.power.rules["jvp"]([x, y], [None, dy])
         half_square = prims.broadcast_to(self._half_square(base), out.shape)
         factor = prims.mul(y, prims.power(x, prims.sub(y, 2)))
-        steep = prims.bitwise_and(
-            prims.eq(x, 0), prims.lt(y, 3)
-        )  # but the half square vanishes faster
+        # The factor's derivative is infinite here, but the half square vanishes faster.
+        steep = prims.bitwise_and(prims.eq(x, 0), prims.lt(y, 3))
         tangent = prims.mul(half_square, prims.select(steep, prims.stop_gradient(factor), factor))
         if smooth is None or not smooth.all():
-            tangent = prims.select(
-                prims.ge(y, 2), tangent, prims.power.rules["jvp"]([x, y], [dx, None])[1]
-            )
+            _, by_base = prims.power.rules["jvp"]([x, y], [dx, None])
+            tangent = prims.select(prims.ge(y, 2), tangent, by_base)
         return out, tangent if by_exponent is None else prims.add_any(tangent, by_exponent)
 
     def _half_square(self, x: Array) -> Array:

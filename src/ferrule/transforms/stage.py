@@ -206,18 +206,21 @@ def stage_closed(
 
     It gets an array for each entry of `like`, or a list of arrays for an entry that is a list.
     """
-
-    def argument(entry: Typed | Sequence[Typed]) -> object:
-        if isinstance(entry, Sequence):
-            return list(map(argument, entry))
-        return trace.new_input(entry if isinstance(entry, ShapedArray) else entry.type)
-
     with StagingTrace(name) as trace:
-        program, captures = trace.finish(list(map(as_array, function(*map(argument, like)))))
+        results = function(*(_argument(trace, entry) for entry in like))
+        program, captures = trace.finish(list(map(as_array, results)))
     for capture in captures:
         assert isinstance(capture, Tracer)
         raise escaped(capture)
     return program
+
+
+def _argument(trace: StagingTrace, like: Typed | Sequence[Typed]) -> object:
+    if isinstance(like, ShapedArray):
+        return trace.new_input(like)
+    if isinstance(like, (Array, Var, Constant)):
+        return trace.new_input(like.type)
+    return [_argument(trace, entry) for entry in like]
 
 
 def share_captures(

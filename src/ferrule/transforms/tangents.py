@@ -12,12 +12,12 @@ from ferrule.core.array import Array, with_weak
 from ferrule.core.caching import cached_property
 from ferrule.core.errors import ConcretizationError
 from ferrule.core.evaluate import replay
-from ferrule.core.flags import Flags, marked, present, spread, without_none
+from ferrule.core.flags import Flags, either, marked, present, spread, without_none
 from ferrule.core.primitive import Operands, Params, Primitive, Tangents
 from ferrule.core.program import Program, cached_on_program
 from ferrule.core.source import located
 from ferrule.core.trace import Trace, Tracer, escaped, under
-from ferrule.core.types import is_inexact
+from ferrule.core.types import ShapedArray, is_inexact
 from ferrule.transforms.messages import ANCHOR, communicates, keep_p, tie_p, tied_zeros
 from ferrule.transforms.stage import stage_closed
 
@@ -141,7 +141,7 @@ class TangentTrace(Trace):
             return self.unpack(function(*self.pack(primals, tangents)))
 
 
-def real_zeros(tangents: Tangents, primals: Operands) -> list[Array | None]:
+def real_zeros(tangents: Tangents, primals: Sequence[Array | ShapedArray]) -> list[Array | None]:
     """The tangents, with None only for integers."""
     pairs = zip(tangents, primals, strict=True)
     return [prims.instantiate(t, x) if is_inexact(x.dtype) else None for t, x in pairs]
@@ -156,19 +156,15 @@ def _jvp_program(
     force: Flags | None,
     anchored: bool,
 ) -> tuple[Program, Flags]:
-    count = len(program.inputs)
-    nonzero_outputs: list[bool] = []
+    has_tangent: list[bool] = []
 
-    def both(*operands: Array) -> list[Array]:
-        inputs = operands[anchored:]
-        with kind("jvp", reverse_mode, operands[:anchored]) as trace:
-            tracers = trace.pack(inputs[:count], spread(inputs[count:], nonzero))
-            outputs, tangents = trace.unpack(replay(program, tracers))
-        for position, forced in enumerate(force or ()):
-            if forced:
-                tangents[position] = prims.instantiate(tangents[position], outputs[position])
-        nonzero_outputs[:] = present(tangents)
-        return [*outputs, *without_none(tangents)]
+    def both(roots: Operands, primals: Operands, given: Operands) -> list[Array]:
+        with kind("jvp", reverse_mode, roots) as trace:
+            results = replay(program, trace.pack(primals, spread(given, nonzero)))
+        outputs, tangents = trace.unpack(results)
+        has_tangent[:] = either(present(tangents), force) if force else present(tangents)
+        pairs = marked(zip(tangents, outputs, strict=True), has_tangent)
+        return [*outputs, *(prims.instantiate(*pair) for pair in pairs)]
 
-    types = [*program.input_types, *marked(program.input_types, nonzero)]
-    return stage_closed(both, [ANCHOR] * anchored + types, "jvp"), nonzero_outputs
+    types = [ANCHOR] * anchored, program.input_types, marked(program.input_types, nonzero)
+    return stage_closed(both, types, "jvp"), has_tangent

@@ -12,6 +12,8 @@ from ferrule.core.flags import Flags, marked, merge, spread, unmarked
 from ferrule.core.primitive import (
     Builtin,
     LinearOperands,
+    Operands,
+    Tangents,
     bind_all,
     missing_rule,
     run_lowering,
@@ -37,9 +39,7 @@ from ferrule.transforms.rule_results import checked_cotangents
 from ferrule.transforms.stage import stage, stage_closed
 
 
-def transpose(
-    program: Program, known_inputs: Sequence[Array], cotangents: Cotangents
-) -> Cotangents:
+def transpose(program: Program, known_inputs: Operands, cotangents: Cotangents) -> Cotangents:
     """The cotangents of the linear inputs of `program`, which follow its `known_inputs`.
 
     An equation that reads a linear value must give only linear ones, as `partial_eval` arranges.
@@ -65,8 +65,7 @@ def transpose(
             in_place = not updated.isdisjoint(equation.outputs)
             accumulate(equation.inputs, _transpose_equation(equation, received, operands, in_place))
 
-    token = replayed_source.set(replayed_source.get())
-    try:
+    with at_source(replayed_source.get()):
         linear_equations = []
         for equation in program.equations:
             if all(isinstance(atom, Constant) or atom in known for atom in equation.inputs):
@@ -80,8 +79,6 @@ def transpose(
         for equation in reversed(linear_equations):
             replayed_source.set(equation.source)
             step_back(equation)
-    finally:
-        replayed_source.reset(token)
     return [pending.get(var) for var in program.inputs[len(known_inputs) :]]
 
 
@@ -95,6 +92,14 @@ def transpose_linear_part(
     residuals = saved[len(halves.known.outputs) :]
     results = transpose(halves.unknown, residuals, marked(cotangents, halves.unknown_outputs))
     return spread(results, linear)
+
+
+def transpose_function(program: Program, known: Operands, cotangents: Tangents) -> list[Array]:
+    """The same, on plain arrays, for a program that is linear in the inputs after the `known`."""
+    types = program.input_types[len(known) :]
+    linear = [Linear(type.shape, type.dtype) for type in types]
+    results = transpose_linear_part(program, [*known, *linear], list(map(unmasked, cotangents)))
+    return list(map(prims.instantiate, map(plain, results[len(known) :]), types))
 
 
 def linear_flags(operands: LinearOperands) -> list[bool]:
@@ -112,15 +117,15 @@ def transposed(program: Program, linear: Flags, forms: Forms) -> tuple[Program, 
     It takes the inputs that are not `linear`, and then packed cotangents of these `forms`.
     """
     known = unmarked(program.inputs, linear)
-    ordered = Program([*known, *marked(program.inputs, linear)], program.equations, program.outputs)
+    ordered = program.with_inputs([*known, *marked(program.inputs, linear)])
     result_forms: list[Any] = []
 
-    def backward(*inputs: Array) -> list[Array]:
-        results = transpose(ordered, inputs[: len(known)], unpack(inputs[len(known) :], forms))
+    def backward(given: Operands, packed: Operands) -> list[Array]:
+        results = transpose(ordered, given, unpack(packed, forms))
         arrays, result_forms[:] = pack([cotangent and cotangent.apply() for cotangent in results])
         return arrays
 
-    types = [*(var.type for var in known), *packed_types(program.output_types, forms)]
+    types = known, packed_types(program.output_types, forms)
     return stage_closed(backward, types, "a backward pass"), result_forms
 
 
@@ -132,10 +137,8 @@ def _updates_of_inputs(program: Program) -> set[Atom]:
     arrays: set[Atom] = set(program.inputs)
     traced: set[Atom] = set()
     for equation in program.equations:
-        if (
-            equation.primitive in (prims.update_slice_p, prims.scatter_p)
-            and equation.inputs[0] in arrays
-        ):
+        is_update = equation.primitive in (prims.update_slice_p, prims.scatter_p)
+        if is_update and equation.inputs[0] in arrays:
             arrays.update(equation.outputs)
             if any(isinstance(index, Var) for index in equation.inputs[2:]):
                 traced.update(equation.outputs)
@@ -170,11 +173,9 @@ def _transpose_users(
     if "transpose" not in primitive.rules:
         if None not in primitive.lowerings:
             raise missing_rule(primitive, "transpose", "reverse mode (grad, vjp or jacrev)")
-        lowering = primitive.lowerings[None]
+        lowering, name = primitive.lowerings[None], primitive.name
         program, captures = stage(
-            lambda *xs: run_lowering(primitive, lowering, xs, params, result_types),
-            types,
-            primitive.name,
+            lambda *xs: run_lowering(primitive, lowering, xs, params, result_types), types, name
         )
         return transpose_linear_part(program, [*captures, *operands], cotangents)[len(captures) :]
     allowed = primitive.linear_operands

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ from ferrule.core.flags import marked, merge, present, unmarked
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, Tracer, active_trace, escaped
 from ferrule.primitives.size_checks import conformed
-from ferrule.transforms.batch import run_batched
+from ferrule.transforms.batch import BatchTrace
 from ferrule.transforms.higher_order import Batch
 from ferrule.transforms.stage import stage
 from ferrule.tree_util import PyTreeDef, format_structure, tree_leaves
@@ -36,8 +37,8 @@ from ferrule.tree_util import PyTreeDef, format_structure, tree_leaves
 
 def vmap(
     fun: Callable[P, R],
-    in_axes: Any = 0,
-    out_axes: Any = 0,
+    in_axes: object = 0,
+    out_axes: object = 0,
     axis_name: None = None,
     axis_size: Size | None = None,
     spmd_axis_name: None = None,
@@ -62,8 +63,7 @@ def vmap(
         requested = _axis_of_each_leaf("in_axes", in_axes, flat.in_tree.child(0), "the arguments")
         requested += [0] * (len(flat.leaves) - len(requested))
         is_mapped = present(requested)
-        names = [_later(flat.describe_input, index) for index in range(len(requested))]
-        names = marked(names, is_mapped)
+        names = [partial(flat.describe_input, n) for n in marked(range(len(requested)), is_mapped)]
         leaves, shared = marked(flat.leaves, is_mapped), unmarked(flat.leaves, is_mapped)
         arrays = as_arrays(leaves, lambda i: names[i](), "Give it the axis None in in_axes.")
         for x in arrays:
@@ -77,13 +77,9 @@ def vmap(
         size = _batch_size(arrays, axes, axis_size, names)
 
         def run(*operands: Array) -> list[Array]:
-            results, found = run_batched(
-                lambda *tracers: flat(*merge(is_mapped, tracers, shared)),
-                operands,
-                axes,
-                Batch(size),
-                f"vmap({flat.name})",
-            )
+            with BatchTrace(f"vmap({flat.name})", Batch(size)) as trace:
+                results = flat(*merge(is_mapped, trace.pack(operands, axes), shared))
+            results, found = trace.unpack(results)
             wanted = _axis_of_each_leaf("out_axes", out_axes, flat.out_tree, "the result")
             return [
                 _placed(results[index], found[index], axis, size, flat.out_tree, index)
@@ -106,11 +102,7 @@ def _on_no_examples(run: Callable[..., list[Array]], arrays: list[Array]) -> lis
     return replay(program, [*captures, *arrays])
 
 
-def _later(describe: Callable[[int], str], index: int) -> Callable[[], str]:
-    return lambda: describe(index)
-
-
-def _axis_of_each_leaf(option: str, axes: Any, tree: PyTreeDef, whole: str) -> list[Any]:
+def _axis_of_each_leaf(option: str, axes: object, tree: PyTreeDef, whole: str) -> list[Any]:
     if axes is None or isinstance(axes, int):
         return [axes] * tree.num_leaves
     try:
@@ -136,20 +128,14 @@ def _mapped_axis(x: Array, axis: int, name: Callable[[], str]) -> int:
 
 
 def _batch_size(
-    arrays: Sequence[Array],
-    axes: Sequence[int],
-    axis_size: Size | None,
-    names: Sequence[Callable[[], str]],
+    arrays: list[Array], axes: list[int], axis_size: Size | None, names: Sequence[Callable[[], str]]
 ) -> Size:
     sizes = [(x.shape[axis], name) for x, axis, name in zip(arrays, axes, names, strict=True)]
     if axis_size is not None:
         sizes.insert(0, (as_count("axis_size", axis_size), lambda: "axis_size"))
     if not sizes:
-        raise ValueError(
-            located(
-                "vmap has no array to map over. Give one an axis in in_axes, or pass axis_size."
-            )
-        )
+        fix = "Give one an axis in in_axes, or pass axis_size."
+        raise ValueError(located(f"vmap has no array to map over. {fix}"))
     size, first = sizes[0]
     for other, name in sizes:
         if other != size:

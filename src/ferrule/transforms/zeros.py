@@ -33,10 +33,15 @@ def zero_outputs(program: Program, zero_inputs: Flags, certain: bool = False) ->
     return list(map(is_zero, program.outputs))
 
 
+def is_linear(program: Program, num_known: int) -> bool:
+    """Whether it passes for linear in its later inputs. Transposing it may still refuse."""
+    return all(zero_outputs(program, [n >= num_known for n in range(len(program.inputs))]))
+
+
 def _is_vague(equation: Equation) -> bool:
     """Whether it runs a primitive that leaves open which of its operands it is linear in.
 
-    So is a function with its own `rule`, whose slope need not be zero where its value always is.
+    So is a function with its own rule, whose derivative need not be zero where its value always is.
     """
     primitive = equation.primitive
     if isinstance(primitive, HigherOrder):
@@ -52,9 +57,8 @@ def _gives_zero(equation: Equation, zero: Flags) -> bool:
     primitive = equation.primitive
     if primitive in (prims.mul, prims.dot_general_p):
         return True
-    if primitive is prims.div or (
-        primitive is prims.scatter_p and equation.params["combine"] == "mul"
-    ):
+    scales = primitive is prims.scatter_p and equation.params["combine"] == "mul"
+    if primitive is prims.div or scales:
         return zero[0]
     if primitive is prims.select:
         return zero[1] and zero[2]

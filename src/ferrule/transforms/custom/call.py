@@ -18,7 +18,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ferrule import primitives as prims
 from ferrule.core.array import Array, HostArray, strong, with_weak
 from ferrule.core.errors import MissingShapeRuleError
 from ferrule.core.evaluate import replay
@@ -52,11 +51,10 @@ from ferrule.core.types import ShapedArray
 from ferrule.primitives.cotangents import Cotangents
 from ferrule.transforms.batch import batch_program
 from ferrule.transforms.calls import Call, replay_program
-from ferrule.transforms.custom.host_rules import traced_or_on_host
+from ferrule.transforms.custom.primitive_rules import traced_or_on_host
 from ferrule.transforms.dead_code import dce
-from ferrule.transforms.higher_order import Batch, Kept
+from ferrule.transforms.higher_order import ArrayFunction, Batch, Kept, OpenCall
 from ferrule.transforms.messages import communicates
-from ferrule.transforms.open_call import ArrayFunction, OpenCall
 from ferrule.transforms.partial_eval import PartialEvalTrace, partial_eval
 from ferrule.transforms.stage import StagingTrace, stage, taking
 from ferrule.transforms.tangents import JVPTracer, TangentTrace, real_zeros
@@ -319,19 +317,18 @@ class _CustomJVP(Call):
         rule = params["rule"].get(tuple(present(tangents[count:])))
         returned = replay(rule, [*primals, *filled])
         zero = zero_outputs(rule, [False] * len(primals) + [t is None for t in given], True)
-        split_at = len(program.outputs)
+        num_results = len(program.outputs)
         if communicates(rule.effects):
             zero = [False] * len(zero)
-            trace.keep(returned[split_at:])
-        slopes = [None if z else t for t, z in zip(returned, zero, strict=True)][split_at:]
-        return returned[:split_at], spread(slopes, inexact(program.output_types))
+            trace.keep(returned[num_results:])
+        derived = [None if z else t for t, z in zip(returned, zero, strict=True)][num_results:]
+        return returned[:num_results], spread(derived, inexact(program.output_types))
 
     def batch(self, batch: Batch, operands: Operands, axes: Axes, params: Params) -> Batched:
         program, count = params["program"], params["num_captures"]
         if communicates(program.effects) and not batch.shares_messages:
             # The messages of a backward rule are out of sight, and must be batched all the same.
-            pairs = zip(operands[count:], axes[count:], strict=True)
-            operands = [*operands[:count], *(prims.batch_at(x, a, batch.size) for x, a in pairs)]
+            operands = [*operands[:count], *batch.at_front(operands[count:], axes[count:])]
             axes = [*axes[:count], *[0] * (len(axes) - count)]
         rule_axes = [*axes, *marked(axes[count:], inexact(program.input_types[count:]))]
 

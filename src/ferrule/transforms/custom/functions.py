@@ -1,6 +1,6 @@
-"""`custom_jvp` and `custom_vjp`: functions whose derivatives their authors supply.
+"""`custom_jvp`, `custom_vjp` and `custom_gradient`: functions that bring their own derivatives.
 
-Both become one kind of call. A `custom_vjp` is a `custom_jvp` whose rule runs the forward function
+All become one kind of call. A `custom_vjp` is a `custom_jvp` whose rule runs the forward function
 and leaves the backward one in an opaque linear operation.
 """
 
@@ -12,14 +12,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
 
-import numpy as np
-
 from ferrule import primitives as prims
 from ferrule.arguments import (
     FlatFunction,
     P,
     R,
     argument_positions,
+    as_pair,
     broadcast_prefix,
     describe_leaf,
     flatten_arrays,
@@ -27,19 +26,18 @@ from ferrule.arguments import (
     require_callable,
     unflatten,
 )
-from ferrule.core.array import Array, as_array, with_weak
-from ferrule.core.flags import marked, merge, present, unmarked
-from ferrule.core.primitive import Operands, Tangents
+from ferrule.core.array import Array, ArrayLike, as_array, with_weak
+from ferrule.core.flags import halve, marked, merge, present, unmarked
+from ferrule.core.primitive import Operands, Paired, Tangents
 from ferrule.core.source import located
 from ferrule.core.trace import Tracer
-from ferrule.core.types import ShapedArray, is_inexact
+from ferrule.core.types import ShapedArray
 from ferrule.transforms.custom.call import CustomCall
-from ferrule.transforms.custom.pullback import pull_back_later
-from ferrule.transforms.rule_results import conform
+from ferrule.transforms.custom.pullback import pull_back_later, stage_closure
+from ferrule.transforms.rule_results import conform_each
 from ferrule.tree_util import (
     PyTreeDef,
     format_structure,
-    tree_flatten,
     tree_leaves,
     tree_map,
     tree_structure,
@@ -86,7 +84,7 @@ class _Invocation:
     def body(self, *leaves: Array) -> list[Array]:
         return self.results(self.flat.call(leaves))
 
-    def results(self, value: Any) -> list[Array]:
+    def results(self, value: object) -> list[Array]:
         """The leaves of the result, whether the body or a rule computed it."""
         arrays, tree = flatten_arrays(value, f"the result of {self.name}()")
         if self.out_tree is not None and tree != self.out_tree:
@@ -99,14 +97,11 @@ class _Invocation:
         self.out_tree = tree
         return arrays
 
-    def pair(self, returned: Any, rule: str, parts: str) -> Sequence[Any]:
-        if not isinstance(returned, (tuple, list)) or len(returned) != 2:
-            raise TypeError(
-                located(f"the {rule} of {self.name}() did not return a pair. Return ({parts}).")
-            )
-        return returned
+    def pair(self, returned: object, rule: str, parts: str) -> Sequence[Any]:
+        mistake = f"the {rule} of {self.name}() did not return a pair. Return ({parts})."
+        return as_pair(returned, mistake)
 
-    def derivatives(self, given: Any, like: Any, what: str) -> list[Any]:
+    def derivatives(self, given: object, like: object, what: str) -> list[Any]:
         """An entry of `given` for each leaf of `like`. None stands for a whole tree of zeros."""
         try:
             entries = broadcast_prefix(given, like)
@@ -123,18 +118,12 @@ class _Invocation:
         return [None if isinstance(entry, SymbolicZero) else entry for entry in entries]
 
 
-def _constant(leaf: Any) -> Any:
+def _constant(leaf: object) -> object:
     return with_weak(prims.stop_gradient(leaf), leaf.weak) if isinstance(leaf, Tracer) else leaf
 
 
-def _snapshot(residual: Any) -> Any:
-    """A solver may reuse its NumPy buffer before the backward rule reads it."""
-    changeable = type(residual) is np.ndarray and residual.flags.writeable
-    return residual.copy("K") if changeable else residual
-
-
-def _code(function: Any) -> object:
-    """The source code behind a callable, which every closure made from it shares."""
+def _code(function: Callable[..., object]) -> object:
+    """The source code behind a callable, which every closure made from it terms."""
     while isinstance(function, functools.partial):
         function = function.func
     return getattr(inspect.unwrap(function), "__code__", type(function))
@@ -160,11 +149,8 @@ class _CustomDerivative(Generic[P, R]):
         for name in nondiff_argnames:
             parameters = list(inspect.signature(fun).parameters)
             if name not in parameters:
-                raise ValueError(
-                    located(
-                        f"{function_name(fun)}() has no argument {name!r}. Name one of its own."
-                    )
-                )
+                problem = f"{function_name(fun)}() has no argument {name!r}"
+                raise ValueError(located(f"{problem}. Name one of its own."))
             self.nondiff_argnums += (parameters.index(name),)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -177,8 +163,7 @@ class _CustomDerivative(Generic[P, R]):
         invocation = _Invocation(self.fun, positional, static)
 
         def rule(*inputs: Any) -> list[Any]:
-            count = len(inputs) // 2
-            results, tangents = self._rule(invocation, inputs[:count], inputs[count:])
+            results, tangents = self._rule(invocation, *halve(inputs))
             return [*results, *tangents]
 
         operands = invocation.flat.arrays("List it in nondiff_argnums.")
@@ -212,9 +197,7 @@ class _CustomDerivative(Generic[P, R]):
             )
         return list(bound.args)
 
-    def _rule(
-        self, call: _Invocation, primals: Operands, tangents: Tangents
-    ) -> tuple[Operands, Tangents]:
+    def _rule(self, call: _Invocation, primals: Operands, tangents: Tangents) -> Paired:
         raise NotImplementedError
 
 
@@ -234,7 +217,7 @@ class custom_jvp(_CustomDerivative[P, R]):
         return jvp
 
     def defjvps(self, *jvps: Callable[..., Any] | None) -> None:
-        """For each argument, None or `jvp(tangent, out, *primals)`: its share of `tangent_out`."""
+        """For each argument, None or `jvp(tangent, out, *primals)`: its term of `tangent_out`."""
         if self.nondiff_argnums:
             raise TypeError(located("defjvps does not work with nondiff_argnums. Use defjvp."))
         function: Callable[..., R] = self
@@ -249,31 +232,24 @@ class custom_jvp(_CustomDerivative[P, R]):
                 )
             out = function(*primals)
             pairs = zip(jvps, tangents, strict=True)
-            shares = [rule(tangent, out, *primals) for rule, tangent in pairs if rule is not None]
-            return out, tree_map(_total, out, *shares) if shares else None
+            terms = [rule(tangent, out, *primals) for rule, tangent in pairs if rule is not None]
+            return out, tree_map(_total, out, *terms) if terms else None
 
-        self.jvp, self._origin, self.symbolic_zeros = jvp, tuple(map(_code, jvps)), False
+        origin = tuple(rule and _code(rule) for rule in jvps)
+        self.jvp, self._origin, self.symbolic_zeros = jvp, origin, False
 
-    def _rule(
-        self, call: _Invocation, primals: Operands, tangents: Tangents
-    ) -> tuple[Operands, Tangents]:
+    def _rule(self, call: _Invocation, primals: Operands, tangents: Tangents) -> Paired:
         filled = list(map(self._zero_filled, tangents, primals))
         returned = self.jvp(*call.static_args, call.arguments(primals), call.arguments(filled))
         out, tangent_out = call.pair(returned, "JVP rule", "out, tangent_out")
         results = call.results(out)
         what = f"the tangent from the JVP rule of {call.name}()"
-        slopes = call.derivatives(tangent_out, out, what)
         describe = functools.partial(describe_leaf, what, tree_structure(out))
-        return results, [
-            conform(slope, result, functools.partial(describe, index))
-            if slope is not None and is_inexact(result.dtype)
-            else None
-            for index, (slope, result) in enumerate(zip(slopes, results, strict=True))
-        ]
+        return results, conform_each(call.derivatives(tangent_out, out, what), results, describe)
 
 
-def _total(out: Array, *shares: Any) -> Array:
-    arrays = [prims.convert(as_array(share), out.dtype) for share in shares]
+def _total(out: Array, *terms: ArrayLike) -> Array:
+    arrays = [prims.convert(as_array(term), out.dtype) for term in terms]
     return functools.reduce(prims.add_any, (prims.broadcast_to(x, out.shape) for x in arrays))
 
 
@@ -302,41 +278,75 @@ class custom_vjp(_CustomDerivative[P, R]):
         self.symbolic_zeros = symbolic_zeros
         self.fwd, self.bwd, self._origin = fwd, bwd, (_code(fwd), _code(bwd))
 
-    def _rule(
-        self, call: _Invocation, primals: Operands, tangents: Tangents
-    ) -> tuple[Operands, Tangents]:
+    def _rule(self, call: _Invocation, primals: Operands, tangents: Tangents) -> Paired:
         given = map(CustomVJPPrimal, primals, present(tangents)) if self.symbolic_zeros else primals
         args = merge(call.is_static, call.static_args, call.arguments(list(given)))
         out, residuals = call.pair(self.fwd(*args), "forward rule", "out, residuals")
         results, out_tree = call.results(out), tree_structure(out)
-        result_types = [result.type for result in results]
-        expected = [(x.type, x.weak) for x in primals]
-        leaves, residual_tree = tree_flatten(residuals)
-        is_array = [isinstance(leaf, Array) for leaf in leaves]
-        others = list(map(_snapshot, unmarked(leaves, is_array)))
-        weak = [x.weak for x in marked(leaves, is_array)]
+        result_types, types = [x.type for x in results], [x.type for x in primals]
+        weak = [x.weak for x in primals]
 
-        def checked(index: int, share: Any) -> Array | None:
-            type, is_weak = expected[index]
-            if share is None or not is_inexact(type.dtype):
-                return None
-            if is_weak and isinstance(share, Array):  # it has the precision of its partner
-                share = with_weak(share, True)
-            what = "the cotangent that the backward rule gave for "
-            return conform(share, type, lambda: what + call.flat.describe_input(index))
+        def describe(index: int) -> str:
+            argument = call.flat.describe_input(index)
+            return f"the cotangent that the backward rule gave for {argument}"
 
-        def backward(arrays: Operands, cotangents: Tangents) -> Tangents:
-            saved = residual_tree.unflatten(merge(is_array, map(with_weak, arrays, weak), others))
+        def backward(saved: object, cotangents: Tangents) -> Tangents:
             cotangent = out_tree.unflatten(map(self._zero_filled, cotangents, result_types))
-            shares = self.bwd(*call.static_args, saved, cotangent)
-            like = call.arguments(range(len(expected)))
+            returned = self.bwd(*call.static_args, saved, cotangent)
             what = f"what the backward rule of {call.name}() returns"
-            if not isinstance(shares, (tuple, list)):
+            if not isinstance(returned, (tuple, list)):
                 raise TypeError(
                     located(f"{what} must be a tuple, with a cotangent for each argument: (g,).")
                 )
-            entries = call.derivatives(tuple(shares), like, what)
-            return [checked(index, share) for index, share in enumerate(entries)]
+            entries = call.derivatives(tuple(returned), call.arguments(range(len(types))), what)
+            # The cotangent of a Python number has the precision of that number's partner.
+            pairs = zip(entries, weak, strict=True)
+            entries = [with_weak(x, True) if w and isinstance(x, Array) else x for x, w in pairs]
+            return conform_each(entries, types, describe)
 
-        saved, remedy = marked(leaves, is_array), "define the function with custom_jvp"
-        return results, pull_back_later(backward, saved, tangents, results, call.name, remedy)
+        remedy = "define the function with custom_jvp"
+        return results, pull_back_later(backward, residuals, tangents, results, call.name, remedy)
+
+
+def custom_gradient(fun: Callable[..., tuple[R, Callable[..., object]]]) -> Callable[..., R]:
+    """Decorate a function that returns `(value, pullback)`; callers get only the value.
+
+    `pullback(cotangent)` gives a cotangent for each argument, and may use the function's locals.
+    """
+    require_callable("custom_gradient", fun)
+    name = function_name(fun)
+    mistake = f"{name}() has a custom_gradient, so it must return (value, pullback)."
+
+    def evaluate(*args: object) -> Sequence[Any]:
+        returned = as_pair(fun(*args), mistake)
+        if not callable(returned[1]):
+            raise TypeError(located(mistake))
+        return returned
+
+    def forward(*args: object) -> tuple[object, object]:
+        value, pullback = evaluate(*args)
+
+        def pull_back(cotangent: Any) -> object:
+            several = type(value) is tuple and len(value) != 1 and not _takes_one(pullback)
+            results = pullback(*cotangent) if several else pullback(cotangent)
+            return (results,) if len(args) == 1 and not _wraps_one(results, args[0]) else results
+
+        return value, stage_closure(pull_back, [value], f"the pullback of {name}")
+
+    function = custom_vjp(functools.wraps(fun)(lambda *args: evaluate(*args)[0]))
+    function.defvjp(forward, lambda pullback, cotangent: pullback(cotangent))
+    return function
+
+
+def _takes_one(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    return True
+
+
+def _wraps_one(results: object, argument: object) -> bool:
+    """Whether the cotangent of a lone argument came in a tuple of one, rather than bare."""
+    is_single = isinstance(results, (tuple, list)) and len(results) == 1
+    return is_single and tree_structure(results) != tree_structure(argument)

@@ -10,10 +10,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from ferrule import primitives as prims
-from ferrule.core.array import Array
+from ferrule.arguments import FlatFunction
+from ferrule.core.array import Array, strong, with_weak
 from ferrule.core.evaluate import replay
-from ferrule.core.flags import Flags, inexact, marked, present, spread, without_none
+from ferrule.core.flags import (
+    Flags,
+    inexact,
+    marked,
+    merge,
+    present,
+    spread,
+    unmarked,
+    without_none,
+)
 from ferrule.core.primitive import (
     Axes,
     Batched,
@@ -28,20 +40,25 @@ from ferrule.core.primitive import (
 from ferrule.core.program import DeferredProgram, Program
 from ferrule.core.source import at_source, located
 from ferrule.core.trace import Trace, under
-from ferrule.core.types import Linear, ShapedArray
+from ferrule.core.types import ShapedArray
 from ferrule.primitives.cotangents import Cotangents, plain, unmasked
 from ferrule.transforms.batch import batch_program, batched_type, example_type
-from ferrule.transforms.higher_order import Batch, HigherOrder
-from ferrule.transforms.open_call import ArrayFunction, OpenCall
+from ferrule.transforms.higher_order import ArrayFunction, Batch, HigherOrder, OpenCall
+from ferrule.transforms.inspection import abstract_inputs
 from ferrule.transforms.stage import StagingTrace, stage, stage_closed
 from ferrule.transforms.tangents import TangentTrace
-from ferrule.transforms.transpose import known_operands, linear_flags, transpose_linear_part
-from ferrule.transforms.zeros import zero_outputs
+from ferrule.transforms.transpose import (
+    known_operands,
+    linear_flags,
+    transpose_function,
+)
+from ferrule.transforms.zeros import is_linear
+from ferrule.tree_util import Partial, PyTreeDef, tree_flatten, tree_leaves
 
 
 def pull_back_later(
-    backward: Callable[[Operands, Tangents], Tangents],
-    residuals: Operands,
+    backward: Callable[[Any, Tangents], Tangents],
+    residuals: object,
     tangents: Tangents,
     results: Operands,
     name: str,
@@ -49,21 +66,49 @@ def pull_back_later(
 ) -> list[Array | None]:
     """The tangents of `results`, defined by the rule that takes their cotangents to the operands'.
 
-    `backward(residuals, cotangents)` gets None for a cotangent that is known to be zero. `remedy`
-    says how the user can give the operation called `name` a forward rule.
+    `backward(residuals, cotangents)` gets that tree again, and None for a cotangent that is known
+    to be zero. `remedy` says how the user can give the operation called `name` a forward rule.
     """
     floating = inexact(results)
     if not any(floating):
         return [None] * len(results)
-    count, nonzero = len(residuals), present(tangents)
+    leaves, tree = tree_flatten(residuals)
+    is_array = [isinstance(leaf, Array) for leaf in leaves]
+    arrays, others = marked(leaves, is_array), list(map(_snapshot, unmarked(leaves, is_array)))
+    weak, nonzero = [x.weak for x in arrays], present(tangents)
 
     def flat_backward(*inputs: Array) -> list[Array | None]:
+        saved = tree.unflatten(merge(is_array, map(with_weak, inputs, weak), others))
         with at_source(None):
-            return marked(backward(inputs[:count], spread(inputs[count:], floating)), nonzero)
+            return marked(backward(saved, spread(inputs[len(weak) :], floating)), nonzero)
 
     types = tuple(result.type for result in marked(results, floating))
-    call = _OpenPullback(flat_backward, count, types, name, remedy)
-    return spread(call.bind([*residuals, *without_none(tangents)]), floating)
+    call = _OpenPullback(flat_backward, len(arrays), types, name, remedy)
+    return spread(call.bind([*arrays, *without_none(tangents)]), floating)
+
+
+def _snapshot(residual: object) -> object:
+    """A solver may reuse its NumPy buffer before the backward rule reads it."""
+    if type(residual) is np.ndarray and residual.flags.writeable:
+        return residual.copy("K")
+    return residual
+
+
+def stage_closure(function: Callable[..., object], args: Sequence[object], name: str) -> Partial:
+    """Record a function of trees like `args` now, so that what it closes over can be residuals."""
+    flat = FlatFunction(function, args, {})
+    flat.name = name
+    program, captures = stage(flat, abstract_inputs(flat)[0], name)
+    return as_closure(program, strong(captures), flat.out_tree)
+
+
+def as_closure(program: Program, captures: Operands, out_tree: PyTreeDef) -> Partial:
+    """`program` as a function of trees. The leaves of that function are the `captures`."""
+
+    def call(captures: Operands, *args: object) -> object:
+        return out_tree.unflatten(replay(program, [*captures, *tree_leaves(args)]))
+
+    return Partial(call, captures)
 
 
 @dataclass(frozen=True)
@@ -89,11 +134,11 @@ class _OpenPullback(OpenCall):
             describe_input=lambda _: f"a cotangent in the backward rule of {self.name}",
         )
         staged = {"backward": DeferredProgram(lambda: program), "num_residuals": len(captures)}
-        return bind_all(pullback_p, [*captures, *tangents], vars(self) | staged)
+        return pullback_p.bind(*captures, *tangents, **vars(self) | staged)
 
 
 def replay_linear(program: Program, operands: Operands) -> list[Array]:
-    """Run what a split trace recorded, whose backward rules may still close over tracers."""
+    """Run what partial evaluation recorded, whose backward rules may still close over tracers."""
     if not any(equation.primitive is pullback_p for equation in program.equations):
         return replay(program, operands)
     with _ReopeningTrace("a linear function"):
@@ -112,8 +157,8 @@ class _ReopeningTrace(Trace):
             return bind_all(primitive, operands, params)
 
 
-def _filled(shares: Tangents, tangents: Sequence[Array | ShapedArray]) -> list[Array]:
-    return list(map(prims.instantiate, shares, tangents))
+def _filled(cotangents: Tangents, tangents: Sequence[Array | ShapedArray]) -> list[Array]:
+    return list(map(prims.instantiate, cotangents, tangents))
 
 
 def _backward_program(operands: Sequence[ShapedArray], params: Params) -> Program:
@@ -145,10 +190,10 @@ class _Pullback(HigherOrder):
             raise prims.not_linear(params["name"])
         residuals, received = known_operands(operands[:count]), list(map(plain, cotangents))
         if isinstance(backward, DeferredProgram):
-            shares = replay(backward.get(), [*residuals, *_filled(received, params["types"])])
+            results = replay(backward.get(), [*residuals, *_filled(received, params["types"])])
         else:
-            shares = backward(*residuals, *received)
-        return [None] * count + list(map(unmasked, shares))
+            results = backward(*residuals, *received)
+        return [None] * count + list(map(unmasked, results))
 
     def jvp(
         self, trace: TangentTrace, primals: Operands, tangents: Tangents, params: Params
@@ -158,10 +203,7 @@ class _Pullback(HigherOrder):
     def batch(self, batch: Batch, operands: Operands, axes: Axes, params: Params) -> Batched:
         count, types = params["num_residuals"], params["types"]
         example_types = list(map(example_type, operands, axes))
-        tangents = [
-            batch.guard(prims.batch_at(x, axis, batch.size), 0)
-            for x, axis in zip(operands[count:], axes[count:], strict=True)
-        ]
+        tangents = [batch.guard(x, 0) for x in batch.at_front(operands[count:], axes[count:])]
 
         def batched() -> Program:
             program = _backward_program(example_types, params)
@@ -174,7 +216,7 @@ class _Pullback(HigherOrder):
             "types": tuple(batched_type(type, 0, batch.size) for type in types),
         }
         inputs = [*batch.operands, *operands[:count], *tangents]
-        return bind_all(self, inputs, params | changes), [0] * len(types)
+        return self.bind(*inputs, **params | changes), [0] * len(types)
 
     def zero_results(self, zero: Flags, params: Params) -> Flags:
         return [all(zero[params["num_residuals"] :])] * len(params["types"])
@@ -185,7 +227,7 @@ pullback_p = _Pullback("pullback")
 
 @pullback_p.def_lowering
 def _push_forward(*operands: Array, **params: Any) -> list[Array]:
-    count, types = params["num_residuals"], params["types"]
+    count = params["num_residuals"]
     program = _backward_program([operand.type for operand in operands], params)
     not_linear = NotImplementedError(
         located(
@@ -194,14 +236,9 @@ def _push_forward(*operands: Array, **params: Any) -> list[Array]:
             f"Use reverse mode, or {params['remedy']}."
         )
     )
-    if not all(zero_outputs(program, [False] * count + [True] * len(types))):
+    if not is_linear(program, count):
         raise not_linear
-    inputs: LinearOperands = [
-        *operands[:count],
-        *(Linear(type.shape, type.dtype) for type in types),
-    ]
     try:
-        results = transpose_linear_part(program, inputs, list(map(unmasked, operands[count:])))
+        return transpose_function(program, operands[:count], operands[count:])
     except (TypeError, NotImplementedError) as error:
         raise not_linear from error
-    return _filled(list(map(plain, results[count:])), types)
