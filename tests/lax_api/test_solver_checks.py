@@ -246,3 +246,23 @@ def test_cg_refuses_a_gradient_if_the_operator_is_not_symmetric():
             batched(np.stack([laplacian(8), a]), side)
     expected = np.linalg.inv(fixed_ends)[3]
     np.testing.assert_allclose(grad(middle, 1)(fixed_ends, side, gmres), expected)
+
+
+POLES = {
+    "tan": xp.tan,
+    "simple": lambda x: 1 / (x - np.pi / 2),
+    "of third order": lambda x: 1 / (x - np.pi / 2) ** 3,
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", POLES)
+def test_a_pole_is_refused_however_near_bisection_came(name, dtype):
+    @ferrule.jit
+    def ending_at(end):
+        return lax.custom_root(POLES[name], dtype(1), lambda f, x: end, lambda g, y: y)
+
+    gaps = np.geomspace(3 * np.finfo(dtype).eps, 0.1, 200)
+    for end in np.pi / 2 + np.concatenate([gaps, -gaps]):
+        with pytest.raises(RuntimeError, match="no root"):
+            ending_at(dtype(end))

@@ -181,6 +181,8 @@ class _Evidence(NamedTuple):
 _MOST_CURVATURE = 0.2
 # How far from `x`, relative to its size, `f` is tried for a pole.
 _FARTHEST = 0.01
+# This many of Newton's steps from a pole, on either side, `f` is under a tenth of what it was.
+_FEWEST_STEPS = 12
 
 
 def verified_root(
@@ -267,12 +269,14 @@ def _is_pole(
 ) -> Array:
     """Bisection ends at a pole as it does at a root, and Newton's step is as short there.
 
-    But a hundred such steps from a pole `f` is smaller, and from a root it is larger.
+    But many such steps from a pole `f` is smaller, and from a root it is larger.
     """
-    steps = xp.where(change != 0, abs(residual) / abs(change), 0)
-    distance = 100 * xp.maximum(xp.max(steps, initial=0), _ROUNDINGS * _eps([x]))
-    value = abs(f(xp.where(distance <= _FARTHEST, x + distance * direction, x)))
-    return xp.any((steps > 0) & (value > 0) & (value < abs(residual) / 10))
+    # Beside a pole the derivative may overflow, to infinity or to NaN.
+    steps = xp.where(abs(change) > 0, abs(residual) / abs(change), 0)
+    step = xp.maximum(xp.max(steps, initial=0), _ROUNDINGS * _eps([x]))
+    distance = xp.minimum(100 * step, _FARTHEST)
+    value = abs(f(xp.where(_FEWEST_STEPS * step <= distance, x + distance * direction, x)))
+    return xp.any((change != 0) & (value > 0) & (value < abs(residual) / 10))
 
 
 def _at(look: Array, signs: dict[_Look, Array]) -> Array:
