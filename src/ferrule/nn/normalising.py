@@ -56,7 +56,7 @@ class _Scores:
         if b is not None:  # a term of weight 0 must not overflow
             self.absent |= xp.equal(b, 0) & ~xp.isfinite(xp.exp(prims.stop_gradient(shifted)))
         self.shifted = _unless(self.absent, -xp.inf, shifted)
-        if b is None and self.shifted is not shifted:  # there only the derivatives differ
+        if b is None and self.shifted is not shifted:  # equal values, so only derivatives select
             self.shifted = with_derivative_of(shifted, self.shifted)
 
     def sum(self, x: Array) -> Array:
@@ -145,7 +145,7 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -
     scores = _Scores(x, axis, where)
     shifted, tops = scores.shifted, scores.tops()
     if isinstance(shifted, Tracer):
-        # The tiny derivative of a confident class would cancel, unless the shift moves with it.
+        # The tiny derivative of a confident class would cancel, unless the shift has its tangent.
         count = scores.sum(tops)
         count = prims.select(prims.eq(count, 0), 1, count)
         top = prims.div(scores.sum(prims.mul(shifted, tops)), count)

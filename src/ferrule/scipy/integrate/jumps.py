@@ -100,8 +100,8 @@ def _search(field: NudgedField, step: Step, probe: Array, limits: Limits) -> Arr
     (y, t), near = on_chord(found.low), size(found.above - found.below) / 4
     nudge = math.sqrt(xp.finfo(y.dtype).eps)
 
-    # A point just before the jump is tried with the probe taken away, with `y` itself slightly
-    # changed, and with the probe added.
+    # Three points are tried, just before the jump: `y` less a little of the probe, `y` slightly
+    # scaled, and `y` plus a little of the probe. Each may stay on this side of the jump, or cross.
     def look(number: Array, sides: tuple[Array, Array]) -> tuple[Array, Array]:
         amount = (number - 1) * nudge
         there = field(y + xp.where(number == 1, nudge * y, like(amount, y) * probe), t, amount)
@@ -111,5 +111,6 @@ def _search(field: NudgedField, step: Step, probe: Array, limits: Limits) -> Arr
 
     none = xp.zeros(3, bool)
     stays, crosses = lax.fori_loop(0, xp.where(persists(found), 3, 0), look, (none, none))
-    # Unlike a jump, rounding is dwarfed by the slight change; and a smooth change goes both ways.
+    # If the scaled point matches neither side, what was found is rounding noise. A true jump moves
+    # with the probe if the field crosses it in one direction and stays in the other.
     return (stays[1] | crosses[1]) & ((stays[0] & crosses[2]) | (crosses[0] & stays[2]))

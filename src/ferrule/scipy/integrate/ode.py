@@ -152,7 +152,7 @@ def _as_limit(name: str, value: ArrayLike) -> Array:
 def _as_derivatives(returned: Any, start: object) -> list[Array]:
     """What `func` returned, as arrays of the sizes and dtypes of the leaves of `start`."""
     leaves, tree = tree_flatten(start)
-    # As in SciPy, a list of numbers may have a vector for its derivatives, and one number a number.
+    # As in SciPy, `func` may return a vector if `y0` is a list, and a scalar if it has one element.
     is_vector = getattr(returned, "ndim", 0) == 1
     if type(start) in (list, tuple) and (is_vector or isinstance(returned, (list, tuple))):
         returned = list(returned) if type(start) is list else tuple(returned)

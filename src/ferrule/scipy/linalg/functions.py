@@ -225,7 +225,7 @@ def _from_schur(
     return stacks.nan_unless(~xp.any(_on_the_cut(t), -1), result.real)
 
 
-# A zero eigenvalue of a matrix that is not normal comes out as up to so many times the noise.
+# Rounding can make a zero eigenvalue of a non-normal matrix this many times the noise level.
 _ZERO_NOISE = 16
 
 
@@ -238,11 +238,11 @@ def _semidefinite_schur(a: Array) -> list[Array]:
     values, sizes, eps = xp.linalg.diagonal(t), abs(z), float(np.finfo(a.dtype).eps)
     noise = _norm(a * stacks.noise_level(a.dtype))[..., None]
     small = abs(values) <= _ZERO_NOISE * noise
-    # A small eigenvalue that did not come from cancellation is true, as in a diagonal matrix.
+    # A small eigenvalue that did not come from cancellation, as in a diagonal matrix, is kept.
     rounding = xp.sum(sizes * (abs(a) * (2 * eps) @ sizes), -2)
     zero = abs(values) <= rounding
     zero = small & (zero if a.dtype.kind == "c" else zero | _on_the_cut(t))
-    # Far from normal, a zero eigenvalue grows further, but its singular value does not.
+    # Far from normal, rounding inflates a zero eigenvalue further, but not its singular value.
     place = xp.sum(as_row(abs(values)) > as_column(abs(values)), -1)
     singular = xp.take_along_axis(linalg.singular_values(a), place, -1, mode="clip")
     grown = (abs(values) > 4 * singular) & (abs(values) <= rounding * eps ** (-1 / 3))
@@ -280,7 +280,7 @@ def sqrtm(A: ArrayLike) -> Array:
     return _analytic(_sqrtm, as_matrices("sqrtm", A, square=True))
 
 
-# Within this distance of the identity, so many points of Gauss's rule give every digit.
+# Within this distance of the identity, Gauss's rule with this many points is exact to rounding.
 _LOG_REACH, _LOG_POINTS = 0.25, 8
 _MOST_ROOTS = 1100
 

@@ -51,7 +51,7 @@ class Distribution:
     shapes: ClassVar[tuple[str, ...]] = ()
     discrete: ClassVar[bool] = False
     symmetric: ClassVar[bool] = False  # about 0
-    logarithmic: ClassVar[bool] = False  # whether a narrow function goes as `log(x)` at an end
+    logarithmic: ClassVar[bool] = False  # whether a function behaves as `log(x)` at an end
     narrow: ClassVar[Iterable[str]] = ()
     lowest: ClassVar[float] = -math.inf
     highest: ClassVar[float] = math.inf
@@ -95,7 +95,7 @@ class FromTails(Distribution):
 
 
 EVERY_FUNCTION = (*_OUTSIDE, "ppf", "isf")
-# With a support from 0, `logcdf` goes on where a narrow `x / scale` would underflow.
+# If the support starts at 0, `logcdf` is finite even where `x / scale` underflows in float32.
 BUT_LOGCDF = tuple(name for name in EVERY_FUNCTION if name != "logcdf")
 
 

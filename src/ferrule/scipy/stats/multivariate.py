@@ -122,7 +122,8 @@ def _dirichlet(x: ArrayLike, alpha: ArrayLike, in_logs: bool) -> Array:
     log = xp.sum(gamma_density.log(*align([fixed, scale * prims.stop_gradient(x)])), 0)
     log = log - gamma_density.log(total, scale) + (x.shape[0] - 1) * xp.log(scale)
 
-    # The largest shape may be nearly the total, and the density vanishes with each small one.
+    # The largest shape may be nearly the total, so their log-gammas are subtracted in one step. The
+    # density is proportional to each small shape, which is kept as a factor for its derivatives.
     is_largest = xp.arange(alpha.shape[0]) == xp.argmax(alpha)
     largest, rest = (xp.sum(xp.where(chosen, alpha, 0)) for chosen in (is_largest, ~is_largest))
     is_factor = (alpha < 1) & ~is_largest & (not in_logs)
