@@ -95,14 +95,14 @@ def main():
     def run(wind):
         return ferrule.jvp(lambda wind: share_on_top(wind, start, velocities), (wind,), (1.0,))
 
-    (share, end), (slope, _) = run(1.0)
+    (share, end), (derivative, _) = run(1.0)
     (stirred, _), _ = run(1.0 + 1e-6)
 
     save_picture(start, np.asarray(end), Path("out/ocean_tracer.png"))
     print(f"relative change of the total: {(end * volume).sum() / (start * volume).sum() - 1:.1e}")
     print(f"dye on land: {abs(end * ~wet).max()}")
     print(f"share on top: {share:.4f}")
-    print(f"its slope by the wind: {slope:.5g}")
+    print(f"its derivative by the wind: {derivative:.5g}")
     print(f"the same by a finite difference: {(stirred - share) / 1e-6:.5g}")
 
 

@@ -1,7 +1,7 @@
 """Train a spiking network to read handwritten digits.
 
 Each pixel drives a layer of leaky integrate-and-fire neurons, whose spikes are counted to vote for
-a digit. A spike is a step, with no useful slope, so training pretends that it has a smooth one.
+a digit. A spike is a step, with no useful derivative, so training pretends that it is smooth.
 """
 
 from pathlib import Path
@@ -52,10 +52,10 @@ def train_epoch(state, key, images, labels):
 
     def train_batch(state, batch):
         (weights, squares), (rows, noise) = state, batch
-        slopes = ferrule.grad(loss)(weights, images[rows] + PIXEL_NOISE * noise, labels[rows])
-        squares = ferrule.tree.map(lambda s, g: 0.99 * s + 0.01 * g**2, squares, slopes)
+        grads = ferrule.grad(loss)(weights, images[rows] + PIXEL_NOISE * noise, labels[rows])
+        squares = ferrule.tree.map(lambda s, g: 0.99 * s + 0.01 * g**2, squares, grads)
         weights = ferrule.tree.map(
-            lambda w, g, s: w - LEARNING_RATE * g / xp.sqrt(s + 1e-8), weights, slopes, squares
+            lambda w, g, s: w - LEARNING_RATE * g / xp.sqrt(s + 1e-8), weights, grads, squares
         )
         return (weights, squares), None
 

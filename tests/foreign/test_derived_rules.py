@@ -13,7 +13,7 @@ X = normal(3)
 SOURCE = """
 #include <math.h>
 int wave(const double *x, double *y, double k) { *y = sin(k * *x); return 0; }
-int slope(const double *x, const double *t, double *y, double k) {
+int derivative(const double *x, const double *t, double *y, double k) {
     *y = k * cos(k * *x) * *t;
     return 0;
 }
@@ -37,16 +37,16 @@ def with_a_vjp():
 
 
 def with_two_opaque_rules():
-    p, slope = in_c("wave", "()->()"), in_c("slope", "(),()->()")
-    p.def_jvp(lambda xs, ts, k: (p(*xs, k=k), slope(*xs, *ts, k=k)))
-    p.def_vjp(lambda x, k: (p(x, k=k), lambda g: (slope(x, g, k=k),)))
+    p, derivative = in_c("wave", "()->()"), in_c("derivative", "(),()->()")
+    p.def_jvp(lambda xs, ts, k: (p(*xs, k=k), derivative(*xs, *ts, k=k)))
+    p.def_vjp(lambda x, k: (p(x, k=k), lambda g: (derivative(x, g, k=k),)))
     return p
 
 
 def with_a_kernel_that_has_a_transpose():
-    p, slope = in_c("wave", "()->()"), in_c("slope", "(),()->()")
-    slope.def_transpose(lambda g, x, t, k: (None, slope(x, g, k=k)), linear=(1,))
-    p.def_vjp(lambda x, k: (p(x, k=k), lambda g: (slope(x, g, k=k),)))
+    p, derivative = in_c("wave", "()->()"), in_c("derivative", "(),()->()")
+    derivative.def_transpose(lambda g, x, t, k: (None, derivative(x, g, k=k)), linear=(1,))
+    p.def_vjp(lambda x, k: (p(x, k=k), lambda g: (derivative(x, g, k=k),)))
     return p
 
 

@@ -19,9 +19,9 @@ def made_of(impl, name="mine"):
     return p
 
 
-def sine_with(slope):
+def sine_with(derivative):
     p = made_of(np.sin)
-    p.def_jvp(lambda xs, ts: (p(*xs), slope(*xs, *ts)))
+    p.def_jvp(lambda xs, ts: (p(*xs), derivative(*xs, *ts)))
     return p
 
 
@@ -57,9 +57,9 @@ def test_linear_must_name_operands(linear):
 
 
 @pytest.mark.parametrize(
-    "slope",
+    "derivative",
     [
-        made_of(in_numpy, "slope"),
+        made_of(in_numpy, "derivative"),
         in_numpy,
         lambda x, t: ferrule.pure_callback(in_numpy, x, x, t),
         lambda x, t: fnp.maximum(t, 0),
@@ -69,9 +69,9 @@ def test_linear_must_name_operands(linear):
 @pytest.mark.parametrize(
     "around", [lambda p: p, jit, lambda p: lambda x: lax.fori_loop(0, 2, lambda i, c: p(c), x)]
 )
-def test_a_jvp_with_no_transpose_asks_for_a_vjp(slope, around):
+def test_a_jvp_with_no_transpose_asks_for_a_vjp(derivative, around):
     with pytest.raises(NotImplementedError, match=r"test_misuse.py.*grad.* of mine.*def_vjp"):
-        grad(around(sine_with(slope)))(1.0)
+        grad(around(sine_with(derivative)))(1.0)
 
 
 @eager_and_compiled

@@ -32,12 +32,12 @@ def compare(table, run):
 
     firsts, seconds = (each(measure, X[RANK], V[RANK]) for measure in (first_order, second_order))
     for (name, (_, serial)), first, second in zip(table.items(), firsts, seconds, strict=True):
-        y, slope, share, pushed = first
-        values, slopes = jvp(lambda X, serial=serial: serial(X), (X,), (V,))
+        y, tangent, cotangent, pushed = first
+        values, tangents = jvp(lambda X, serial=serial: serial(X), (X,), (V,))
         close(y, values[RANK], name)
-        close(slope, slopes[RANK], name)
-        close(pushed, slopes[RANK], name)
-        sides = np.vdot(np.cos(y), slope), np.vdot(share, V[RANK])
+        close(tangent, tangents[RANK], name)
+        close(pushed, tangents[RANK], name)
+        sides = np.vdot(np.cos(y), tangent), np.vdot(cotangent, V[RANK])
         close(*WORLD.allreduce(np.array(sides, float)), name)
         total = grad(lambda X, serial=serial: sum(map(loss_of, serial(X), range(SIZE))))
         gradient, curvature = jvp(total, (X,), (V,))
@@ -111,6 +111,6 @@ def two_sums():
 @check
 def zeros_and_ties():
     for run in (eager, jit):
-        slope = run(grad(lambda x: mpi.allreduce(x, MPI.PROD)))(2.0 * RANK)
-        close(slope, 0.0 if RANK else SIZE * np.prod(2.0 * np.arange(1, SIZE)))
+        derivative = run(grad(lambda x: mpi.allreduce(x, MPI.PROD)))(2.0 * RANK)
+        close(derivative, 0.0 if RANK else SIZE * np.prod(2.0 * np.arange(1, SIZE)))
         close(run(grad(lambda x: mpi.allreduce(x, MPI.MAX)))(1.0), 1.0)

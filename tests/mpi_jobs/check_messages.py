@@ -68,10 +68,10 @@ def a_wildcard_never_takes_a_cotangent():
         return 0.0
 
     _, pull = vjp(f, 3.0)
-    (slope,) = pull(1.0)
+    (derivative,) = pull(1.0)
     if RANK == 2:
         WORLD.send(None, 1)
-    close(slope, [10.0, 6.0, 0.0][RANK])
+    close(derivative, [10.0, 6.0, 0.0][RANK])
 
 
 @check

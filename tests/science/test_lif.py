@@ -32,27 +32,27 @@ def test_neurons_may_share_a_current():
 
 
 def test_the_default_surrogate():
-    slope = ferrule.grad(lambda current: lif(current, 0, 1, 2)[0].sum())(np.array([1.0]))
-    np.testing.assert_allclose(slope, 1 / 2 / (1 + 10 * 0.5) ** 2)
+    derivative = ferrule.grad(lambda current: lif(current, 0, 1, 2)[0].sum())(np.array([1.0]))
+    np.testing.assert_allclose(derivative, 1 / 2 / (1 + 10 * 0.5) ** 2)
 
 
 def test_a_surrogate_may_close_over_traced_values():
-    def slopes(width):
+    def derivatives(width):
         def total(current):
             return lif(current, 0, 0.9, surrogate=lambda v, t: 1 / (1 + abs(v - t) / width))[0]
 
         return ferrule.grad(lambda current: ferrule.jit(total)(current).sum())(CURRENT)
 
     widths = np.array([[0.1, 0.2, 0.3], [1, 2, 3]])  # one for each neuron
-    found = ferrule.jit(ferrule.vmap(slopes))(widths)
-    np.testing.assert_allclose(found, [slopes(width) for width in widths])
+    found = ferrule.jit(ferrule.vmap(derivatives))(widths)
+    np.testing.assert_allclose(found, [derivatives(width) for width in widths])
     assert not np.allclose(*found)
-    ferrule.testing.check_grads(slopes, (widths[0],), order=1, modes=["fwd"])
+    ferrule.testing.check_grads(derivatives, (widths[0],), order=1, modes=["fwd"])
 
 
 def test_a_surrogate_may_be_a_constant():
-    slope = ferrule.grad(lambda x: lif(x, 0, 0, surrogate=lambda v, t: 2)[0].sum())(CURRENT)
-    assert (slope == 2).all()
+    derivative = ferrule.grad(lambda x: lif(x, 0, 0, surrogate=lambda v, t: 2)[0].sum())(CURRENT)
+    assert (derivative == 2).all()
 
 
 def test_arrays_as_people_pass_them():

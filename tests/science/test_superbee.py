@@ -69,7 +69,7 @@ def test_the_ocean_example(tmp_path, monkeypatch, capsys):
     lines = dict(line.split(": ") for line in capsys.readouterr().out.splitlines() if ": " in line)
     assert abs(float(lines["relative change of the total"])) < 1e-12
     assert float(lines["dye on land"]) == 0
-    slope = float(lines["its slope by the wind"])
-    assert slope == pytest.approx(float(lines["the same by a finite difference"]), 0.01)
-    assert slope < 0
+    derivative = float(lines["its derivative by the wind"])
+    assert derivative == pytest.approx(float(lines["the same by a finite difference"]), 0.01)
+    assert derivative < 0
     assert (tmp_path / "out" / "ocean_tracer.png").read_bytes().startswith(b"\x89PNG")

@@ -59,8 +59,8 @@ def test_a_lane_that_is_off_raises_nothing(f):
     def guarded(x):
         return lax.cond(x[0] > 0, loss_of(f), lambda x: 0.0, x)
 
-    (slopes,) = ferrule.jit(ferrule.vmap(pulled(guarded)))(np.array([[1.0] * 4, [0.0] * 4]))
-    assert slopes[0].any() and not slopes[1].any()
+    (derivatives,) = ferrule.jit(ferrule.vmap(pulled(guarded)))(np.array([[1.0] * 4, [0.0] * 4]))
+    assert derivatives[0].any() and not derivatives[1].any()
 
 
 @pytest.mark.parametrize("name", ALONG_ROWS)

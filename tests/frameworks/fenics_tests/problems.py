@@ -1,4 +1,4 @@
-"""Small problems that the tests share. Compiling a form is dear, so most tests reuse these."""
+"""Small problems that the tests share. Compiling a form is slow, so most tests reuse these."""
 
 import contextlib
 from functools import cache

@@ -113,8 +113,8 @@ def test_a_form_of_the_solution():
     energy = fenics.assemble(k * ufl.inner(ufl.grad(u), ufl.grad(u)) * dx, [k, u])
     k, f = problem.arrays
     # The energy is homogeneous in k, of degree -1.
-    value, slope = ferrule.value_and_grad(lambda k: energy(k, solve(k, f)))(k)
-    assert_close(slope @ k, -value)
+    value, derivative = ferrule.value_and_grad(lambda k: energy(k, solve(k, f)))(k)
+    assert_close(derivative @ k, -value)
 
 
 def test_no_controls():

@@ -70,8 +70,8 @@ def test_newton_finds_the_root_nearest_its_start():
     u.x.array[:] = 1  # too late to matter
     assert_close(solve(4.0), np.full(3, -2.0))
     assert_close(solve(4.0, guess=x + 1), np.full(3, 2.0))
-    slopes = ferrule.grad(lambda c, start: solve(c, guess=start)[0], (0, 1))(4.0, x + 1)
-    assert_close(slopes, (0.25, np.zeros(3)))
+    derivatives = ferrule.grad(lambda c, start: solve(c, guess=start)[0], (0, 1))(4.0, x + 1)
+    assert_close(derivatives, (0.25, np.zeros(3)))
     both = ferrule.jit(ferrule.vmap(lambda start: solve(4.0, guess=start)))
     assert_close(both(np.outer([1, -1], x + 1)), np.outer([2.0, -2.0], np.ones(3)))
 
@@ -128,9 +128,9 @@ def test_a_tiny_solution_converges_as_far_as_rounding_allows():
         fem.dirichletbc(pull, side(space, 0, 1), space),
     ]
     solve = fenics.solve(ufl.derivative(energy, u, v), u, [pull], bcs)
-    slope = ferrule.jvp(solve, (np.zeros(2),), (np.ones(2),))[1]
+    derivative = ferrule.jvp(solve, (np.zeros(2),), (np.ones(2),))[1]
     for size in (1e-9, 1e-12, 1e-15):
-        np.testing.assert_allclose(solve([size, size]), size * slope, rtol=0, atol=1e-15)
+        np.testing.assert_allclose(solve([size, size]), size * derivative, rtol=0, atol=1e-15)
 
 
 @pytest.mark.parametrize("size", [1e-20, 1e20])
@@ -191,9 +191,9 @@ def test_discontinuous_elements_with_a_constant_on_the_facets():
         + (penalty * ufl.jump(u) * ufl.jump(v) - inner(ufl.avg(grad(u)), ufl.jump(v, n))) * ufl.dS
         + (penalty * (u - g) - inner(grad(u), n)) * v * ufl.ds
     )
-    u, slope = ferrule.jvp(fenics.solve(residual, u, [penalty]), (50.0,), (1.0,))
+    u, derivative = ferrule.jvp(fenics.solve(residual, u, [penalty]), (50.0,), (1.0,))
     assert_close(u, space.tabulate_dof_coordinates()[:, 0])
-    assert abs(slope).max() < 1e-13
+    assert abs(derivative).max() < 1e-13
 
 
 def test_single_precision():

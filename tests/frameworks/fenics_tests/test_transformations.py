@@ -81,22 +81,22 @@ def test_hessians_by_every_route(compile):
 @pytest.mark.parametrize("axes", [(0, 0, 0, 0), (1, None, -1, None), (None, 1, None, 0)])
 def test_batches(axes, compile):
     problem, solve = shared(transport)
-    lanes = [
+    examples = [
         [x if axis is None else y for x, y, axis in zip(problem.arrays, own, axes, strict=True)]
         for own in (random_like(problem.arrays, seed) for seed in range(3))
     ]
     batch = [
         column[0] if axis is None else np.stack(column, axis)
-        for column, axis in zip(zip(*lanes, strict=True), axes, strict=True)
+        for column, axis in zip(zip(*examples, strict=True), axes, strict=True)
     ]
     for function in (solve, ferrule.grad(loss_of(solve))):
-        expected = np.stack([function(*lane) for lane in lanes], axis=1)
+        expected = np.stack([function(*example) for example in examples], axis=1)
         assert_close(compile(ferrule.vmap(function, axes, 1))(*batch), expected)
     losses, everything = ferrule.vmap(loss_of(solve), axes), (0, 1, 2, 3)
     found = compile(ferrule.grad(lambda *xs: losses(*xs).sum(), everything))(*batch)
-    shares = zip(*(ferrule.grad(loss_of(solve), everything)(*x) for x in lanes), strict=True)
-    for total, share, axis in zip(found, shares, axes, strict=True):
-        assert_close(total, sum(share) if axis is None else np.stack(share, axis))
+    by_example = zip(*(ferrule.grad(loss_of(solve), everything)(*x) for x in examples), strict=True)
+    for total, terms, axis in zip(found, by_example, axes, strict=True):
+        assert_close(total, sum(terms) if axis is None else np.stack(terms, axis))
 
 
 def test_empty_and_symbolic_batches():
@@ -145,5 +145,5 @@ def test_a_lane_that_is_switched_off_is_not_solved(compile):
     def guarded(scale):
         return lax.cond(scale > 0, lambda: solve(scale * k, f).sum(), lambda: 0 * scale)
 
-    slopes = compile(ferrule.vmap(ferrule.grad(guarded)))(np.array([2.0, 0.0]))
-    assert_close(slopes, np.array([-solve(k, f).sum() / 4, 0]))
+    derivatives = compile(ferrule.vmap(ferrule.grad(guarded)))(np.array([2.0, 0.0]))
+    assert_close(derivatives, np.array([-solve(k, f).sum() / 4, 0]))
