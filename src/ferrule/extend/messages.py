@@ -26,6 +26,7 @@ from ferrule.core.primitive import (
     missing_rule,
     result_types,
 )
+from ferrule.core.trace import EAGER, active_trace
 from ferrule.core.types import Linear, ShapedArray, is_inexact
 from ferrule.primitives.cotangents import Cotangents, plain, unmasked
 from ferrule.transforms.batch import run_batching_rule
@@ -42,7 +43,8 @@ def tie(x: ArrayLike, *others: ArrayLike) -> Array:
 
     A receive ties its zeros to what was sent, so that both stay in the same pass.
     """
-    return tie_p.bind(*strong(map(as_array, (x, *others))))
+    arrays = strong(map(as_array, (x, *others)))
+    return arrays[0] if active_trace.get() is EAGER else tie_p.bind(*arrays)
 
 
 class Message(HigherOrder):

@@ -71,11 +71,7 @@ def call(
     - `parallel`: whether the items may run on several threads.
     """
     aliases = aliases or {}
-    # C passes anything narrower than an int as an int.
-    values = tuple(
-        x if isinstance(x, Pointer) or x[0].itemsize >= _INT.itemsize else (_INT, x[1])
-        for x in _by_value(function.name, arguments)
-    )
+    values = _by_value(function.name, arguments, widen=True)  # as C's convention has it
     own = [*results, *scratch]
     zeros = [len(operands) + n for n in range(len(own)) if zeroed and n not in aliases]
     if zeros or copied:
@@ -125,7 +121,7 @@ def call_cuda(
         "batch": tuple(batch),
         "sizes": tuple((sizes or {}).items()),
         "results": (*own, *(items[n] for n in copied)),
-        "values": _by_value(function.name, arguments),
+        "values": _by_value(function.name, arguments, widen=False),
         "aliases": (*zip(cleared, range(len(zeros)), strict=True), *starts),
         "passed": range(len(zeros), len(zeros) + len(operands) + len(own)),
         "written": tuple(n for n in range(len(results)) if n not in aliases),
@@ -138,18 +134,23 @@ def _item_types(operands: Operands, batch: Shape) -> list[ShapedArray]:
     return [ShapedArray(x.shape[len(batch) :], x.dtype) for x in operands]
 
 
-def _by_value(name: str, arguments: Sequence[Argument]) -> tuple[ByValue, ...]:
-    """Raises for a number that would arrive as another."""
-    values = [x if isinstance(x, Pointer) else (np.dtype(x[0]), x[1]) for x in arguments]
-    for position, value in enumerate(values):
-        if not isinstance(value, Pointer) and not _fits(*value):
+def _by_value(name: str, arguments: Sequence[Argument], widen: bool) -> tuple[ByValue, ...]:
+    """Raises for a number that would arrive as another. With `widen`, a narrow one is an int."""
+    values: list[ByValue] = []
+    for argument in arguments:
+        if isinstance(argument, Pointer):
+            values.append(argument)
+            continue
+        dtype, number = np.dtype(argument[0]), argument[1]
+        if not _fits(dtype, number):
             raise TypeError(
                 located(
-                    f"argument {position} of {name} is {value[1]!r:.40}, which cannot be passed by "
-                    f"value as {value[0]}. Give a Python number that fits in a bool, an integer, "
+                    f"argument {len(values)} of {name} is {number!r:.40}, which cannot be passed "
+                    f"by value as {dtype}. Give a Python number that fits in a bool, an integer, "
                     "float32 or float64."
                 )
             )
+        values.append((_INT if widen and dtype.itemsize < _INT.itemsize else dtype, number))
     return tuple(values)
 
 

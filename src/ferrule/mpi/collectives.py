@@ -7,6 +7,7 @@ rank. Away from the root, a rooted operation reads nothing from its operand or g
 from __future__ import annotations
 
 import functools
+import math
 import zlib
 from collections.abc import Callable
 from typing import Literal, TypedDict, Unpack
@@ -48,13 +49,12 @@ def _collective(name: str, rows_in: Rows = "nowhere", rows_out: Rows = "nowhere"
     primitive = Message(f"mpi_{name.lower()}")
     primitive.def_mask_check(_compare_masks)
 
-    def part_of(x: Array | ShapedArray, comm: MPI.Comm, root: int) -> ShapedArray:
-        return ShapedArray(x.shape[_has_rows(rows_in, comm, root) :], x.dtype)
-
     @primitive.def_abstract_eval
-    def result_type(x: ShapedArray, *, comm: MPI.Comm, op: MPI.Op, root: int) -> ShapedArray:
+    def result_type(
+        x: Array | ShapedArray, *, comm: MPI.Comm, op: MPI.Op, root: int
+    ) -> ShapedArray:
         rows = (comm.size,) * _has_rows(rows_out, comm, root)
-        return ShapedArray((*rows, *part_of(x, comm, root).shape), x.dtype)
+        return ShapedArray((*rows, *x.shape[_has_rows(rows_in, comm, root) :]), x.dtype)
 
     @primitive.def_batching
     def batch(operands: Operands, axes: Axes, **params: Unpack[_Params]) -> tuple[Array, int]:
@@ -67,8 +67,9 @@ def _collective(name: str, rows_in: Rows = "nowhere", rows_out: Rows = "nowhere"
         purpose = zlib.crc32(f"{name} {x.dtype} {operator_name(op)} {root}".encode())
         x, decode = _encoded(x, op) if name in _REDUCING else (x, lambda result: result)
         handles = pointer_to(comm), pointer_to(DATATYPES[x.dtype]), pointer_to(op)
-        arguments = [*handles, int64(part_of(x, comm, root).size), int64(purpose), int32(root)]
-        type = result_type(ShapedArray(x.shape, x.dtype), comm=comm, op=op, root=root)
+        count = math.prod(x.shape[_has_rows(rows_in, comm, root) :])
+        arguments = [*handles, int64(count), int64(purpose), int32(root)]
+        type = result_type(x, comm=comm, op=op, root=root)
         (result,) = call_adapter(name, [x], [type], arguments, {0: 0} if name == "Bcast" else {})
         unwritten = name in ("Reduce", "Gather") and comm.rank != root
         return decode(xp.zeros_like(result) if unwritten else result)
