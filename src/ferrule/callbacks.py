@@ -62,13 +62,12 @@ class PendingCall:
         return call, strong(map(as_array, marked(leaves, is_array)))
 
     @cached_property
-    def _takes_only_arrays(self) -> bool:
+    def run(self) -> Callable[..., object]:
+        """Takes the values. It is the function itself, if they are all its arguments."""
         flat = tree_structure(((0,) * len(self._is_array), {}))
-        return not self._other_leaves and self._tree == flat
+        return self._function if not self._other_leaves and self._tree == flat else self._with_trees
 
-    def __call__(self, values: Sequence[np.ndarray]) -> object:
-        if self._takes_only_arrays:
-            return self._function(*values)
+    def _with_trees(self, *values: np.ndarray) -> object:
         arguments: Any = self._tree.unflatten(merge(self._is_array, values, self._other_leaves))
         return self._function(*arguments[0], **arguments[1])
 
@@ -126,7 +125,7 @@ def _callback_primitive(name: str, effect: bool) -> Primitive:
 
     @primitive.def_impl
     def run(*values: np.ndarray, call: PendingCall, types: Types, tree: PyTreeDef) -> object:
-        returned = call(values)
+        returned = call.run(*values)
         if (
             (type(returned) is np.ndarray or isinstance(returned, np.generic))
             and tree.is_leaf()

@@ -114,7 +114,7 @@ debug_callback_p.def_abstract_eval(lambda *operands, call: [])
 
 @debug_callback_p.def_impl
 def _run(*values: np.ndarray, call: PendingCall) -> list[np.ndarray]:
-    call(values)
+    call.run(*values)
     return []
 
 

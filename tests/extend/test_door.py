@@ -24,16 +24,18 @@ def imported_names(package):
                 yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("package", ["foreign", "interpreters", "mpi", "science"])
+@pytest.mark.parametrize("package", ["bridges", "foreign", "interpreters", "mpi", "science"])
 def test_an_extension_imports_only_public_names(package):
     names = {name for name in imported_names(package) if name.startswith("ferrule.")}
     outside = {name for name in names if not name.startswith(f"ferrule.{package}.")}
-    assert "ferrule.Primitive" in outside
+    assert "ferrule.Array" in outside
     public = public_api.current().keys()
     assert outside - public - {name.rpartition(".")[0] for name in public} == set()
 
 
-@pytest.mark.parametrize("module", [extend, extend.llvm, extend.native], ids=lambda x: x.__name__)
+@pytest.mark.parametrize(
+    "module", [extend, extend.embedding, extend.llvm, extend.native], ids=lambda x: x.__name__
+)
 def test_the_manual_describes_every_name(module):
     prose = re.sub(r"```.*?```", "", (ROOT / "docs" / "extending.md").read_text(), flags=re.DOTALL)
     shown = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`]*`", prose))))

@@ -13,7 +13,7 @@ import numpy as np
 
 from ferrule import primitives as prims
 from ferrule.control.eager import compile_and_run, jit_disabled
-from ferrule.core.array import Array, ArrayLike, HostArray, is_weak
+from ferrule.core.array import Array, HostArray, is_weak
 from ferrule.core.dims import Size, product
 from ferrule.core.primitive import Axes, Operands, Params, Primitive, bind_all, impl_results
 from ferrule.core.source import located
@@ -89,7 +89,7 @@ class Kernel(Primitive):
             if signature.operands:
                 def_leading_batch(self)
 
-    def bind(self, /, *operands: ArrayLike, **params: object) -> Any:
+    def bind(self, /, *operands: object, **params: object) -> Any:
         params = self._static(params)
         results = bind_all(self, self._prepare(operands, params), params)
         return results if self.multiple_results else results[0]
@@ -133,7 +133,7 @@ class Kernel(Primitive):
         types = [ShapedArray((*match.batch, *core), dtype) for core, dtype in pairs]
         return types if self.multiple_results else types[0]
 
-    def _prepare(self, operands: Sequence[ArrayLike], params: Params) -> list[Array]:
+    def _prepare(self, operands: Sequence[Any], params: Params) -> list[Array]:
         given = list(map(as_operand, operands))
         if self.signature is None:
             return self.check_call(self._cast(given), params)

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 
 from ferrule.backends.llvm import link
 from ferrule.backends.llvm.builder import (
-    I8,
     I32,
     I64,
     PTR,
@@ -22,7 +21,6 @@ from ferrule.backends.llvm.builder import (
 from ferrule.backends.llvm.link import Library
 
 __all__ = [
-    "I8",
     "I32",
     "I64",
     "PTR",

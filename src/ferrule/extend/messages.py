@@ -102,7 +102,7 @@ class Message(HigherOrder):
         self.rules["impl"] = checked
         return rule
 
-    def bind(self, /, *operands: ArrayLike, **params: object) -> Any:
+    def bind(self, /, *operands: object, **params: object) -> Any:
         return super().bind(*operands, **self._static(params))
 
     __call__ = bind
