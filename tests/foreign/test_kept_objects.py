@@ -51,11 +51,11 @@ def in_scan(solve):
     return lambda a: lax.scan(lambda x, b: (solve(a + fnp.diag(b), x), None), B[0], B)[0].sum()
 
 
-def in_lanes(solve):
+def in_a_batch(solve):
     return lambda a: vmap(lambda b: solve(a, b))(B).sum()
 
 
-def in_some_lanes(solve):
+def in_some_examples(solve):
     return lambda a: vmap(lambda b: lax.cond(b[0] > 0, solve, lambda a, b: b, a, b))(B).sum()
 
 
@@ -71,11 +71,11 @@ USES = {
     "jacrev": (lambda s: jacrev(lambda a: s(a, B[0])), 1),
     "jacrev of jit": (lambda s: jacrev(jit(lambda a: s(a, B[0]))), 1),
     "grad of jit of scan": (lambda s: grad(jit(in_scan(s))), 5),
-    "grad of jit of vmap": (lambda s: grad(jit(in_lanes(s))), 5),
+    "grad of jit of vmap": (lambda s: grad(jit(in_a_batch(s))), 5),
     "checkpoint": (lambda s: grad(ferrule.checkpoint(loss(s))), None),
     "grad of scan": (lambda s: grad(in_scan(s)), None),
-    "grad of vmap": (lambda s: grad(in_lanes(s)), None),
-    "grad of vmap of cond": (lambda s: grad(in_some_lanes(s)), None),
+    "grad of vmap": (lambda s: grad(in_a_batch(s)), None),
+    "grad of vmap of cond": (lambda s: grad(in_some_examples(s)), None),
     "vmap of grad": (lambda s: lambda a: vmap(grad(loss(s)))(fnp.stack([a, 2 * a])), None),
 }
 

@@ -124,7 +124,7 @@ def test_symbolic_sizes():
 
 
 @eager_and_compiled
-def test_a_status_raises_except_in_a_lane_that_is_off(run):
+def test_a_status_raises_except_in_an_example_that_is_off(run):
     root = kernel("root")
     function = run(lambda x: lax.fori_loop(0, 3, lambda i, c: root(c) - 0.5, x))
     with pytest.raises(KernelError, match=r"test_machine_code.py:\d+.*root.*status -7") as raised:

@@ -55,7 +55,7 @@ def test_one_compilation_serves_every_size(name):
         lambda x: tridiagonal_solve(x, 3 * x, x, np.ones(4)),
     ],
 )
-def test_a_lane_that_is_off_raises_nothing(f):
+def test_an_example_that_is_off_raises_nothing(f):
     def guarded(x):
         return lax.cond(x[0] > 0, loss_of(f), lambda x: 0.0, x)
 

@@ -138,7 +138,7 @@ def test_a_compiled_solve_inside_other_transformations():
 
 
 @compilers
-def test_a_lane_that_is_switched_off_is_not_solved(compile):
+def test_an_example_that_is_switched_off_is_not_solved(compile):
     problem, solve = shared(poisson)
     k, f = problem.arrays
 
