@@ -28,7 +28,7 @@ def function_name(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def require_callable(transformation: str, function: Any) -> None:
+def require_callable(transformation: str, function: object) -> None:
     if not callable(function):
         raise TypeError(
             located(
@@ -41,6 +41,14 @@ def require_callable(transformation: str, function: Any) -> None:
 def wraps(function: Callable[P, object]) -> Callable[[Callable[..., R]], Callable[P, R]]:
     """`functools.wraps` without the attributes, which would speak for the wrong function."""
     return functools.wraps(function, updated=())
+
+
+def transformed(
+    transformation: str, function: Callable[P, object]
+) -> Callable[[Callable[..., R]], Callable[P, R]]:
+    """Decorates what a transformation makes of `function`, which must be callable."""
+    require_callable(transformation, function)
+    return wraps(function)
 
 
 def unsupported(transformation: str, option: str, fix: str = "Leave it out.") -> Exception:
@@ -73,7 +81,7 @@ def describe_leaf(whole: str, tree: PyTreeDef, index: int) -> str:
     return f"leaf {path} of {whole}" if path else whole
 
 
-def flatten_arrays(value: Any, whole: str) -> tuple[list[Array], PyTreeDef]:
+def flatten_arrays(value: object, whole: str) -> tuple[list[Array], PyTreeDef]:
     """The leaves of a tree as arrays, and its structure. `whole` names the tree in errors."""
     leaves, tree = tree_flatten(value)
     fix = "Use arrays and numbers, in tuples, lists, dicts or classes registered with tree_util."
@@ -126,7 +134,7 @@ def argument_positions(option: str, numbers: int | Iterable[int], count: int) ->
     return positions
 
 
-def as_count(option: str, value: Any) -> Size:
+def as_count(option: str, value: object) -> Size:
     """The value of an option such as `length`: an integer from 0 up, or a symbolic size."""
     if not isinstance(value, (int, np.integer, Array, np.ndarray, Dim)):
         raise TypeError(located(f"{option} must be an integer, not {value!r:.60}. Use int()."))
@@ -174,7 +182,7 @@ class FlatFunction:
         args, kwargs = _replaced(dynamic[0], dynamic[1], self.static)
         return self.function(*args, **kwargs)
 
-    def __call__(self, *leaves: Any) -> list[Array]:
+    def __call__(self, *leaves: Array) -> list[Array]:
         results, self.out_tree = flatten_arrays(self.call(leaves), f"the result of {self.name}()")
         self.out_weak = [result.weak for result in results]
         return results

@@ -1,4 +1,4 @@
-"""Branches, and the lanes that a batched branch or loop switches off."""
+"""Branches, and the examples that a batched branch or loop switches off."""
 
 import numpy as np
 import pytest
@@ -59,7 +59,7 @@ nested = pytest.mark.parametrize(
 
 @every_mode
 @nested
-def test_an_off_lane_raises_nothing(run, nest):
+def test_an_off_example_raises_nothing(run, nest):
     read = nest(lambda i: TABLE[i])
 
     @run
@@ -79,7 +79,7 @@ def test_an_off_lane_raises_nothing(run, nest):
 
 @every_mode
 @nested
-def test_an_off_lane_has_no_effect(run, nest):
+def test_an_off_example_has_no_effect(run, nest):
     record = Recorder()
     noisy = nest(lambda x: record(x) * record(0.5))
     f = vmap(lambda x: lax.cond(x > 0, noisy, lambda v: v, x))
@@ -88,7 +88,7 @@ def test_an_off_lane_has_no_effect(run, nest):
 
 
 @every_mode
-def test_a_finished_lane_neither_raises_nor_has_effects(run):
+def test_a_finished_example_neither_raises_nor_has_effects(run):
     record = Recorder()
 
     def total_from(start):
@@ -102,7 +102,7 @@ def test_a_finished_lane_neither_raises_nor_has_effects(run):
 
 
 @every_mode
-def test_an_off_lane_keeps_no_loop_running(run):
+def test_an_off_example_keeps_no_loop_running(run):
     def double(x):
         return lax.while_loop(lambda v: v < 10, lambda v: v * 2, x)  # endless unless x > 0
 
@@ -113,7 +113,7 @@ def test_an_off_lane_keeps_no_loop_running(run):
 
 
 @every_mode
-def test_a_kernel_skips_off_lanes_in_both_passes(run):
+def test_a_kernel_skips_off_examples_in_both_passes(run):
     def positive_only(impl):
         p = ferrule.Primitive("positive_only")
         p.def_impl(lambda x, *rest: impl(x, *rest) if (x > 0).all() else 1 / 0)
@@ -146,7 +146,7 @@ SINGULAR = {
 
 @pytest.mark.parametrize("name", SINGULAR)
 @nested
-def test_an_off_lane_does_not_poison_a_gradient(name, nest):
+def test_an_off_example_does_not_poison_a_gradient(name, nest):
     def loss(xs, w):
         branch = nest(SINGULAR[name])
         return vmap(lambda x: lax.cond(x > 0, branch, lambda *_: 0.0, x, w))(xs).sum()
@@ -156,7 +156,7 @@ def test_an_off_lane_does_not_poison_a_gradient(name, nest):
 
 
 @every_mode
-def test_a_branch_that_no_lane_takes_does_not_poison_the_weights(run):
+def test_a_branch_that_no_example_takes_does_not_poison_the_weights(run):
     def loss(w, xs):
         return vmap(lambda x: lax.cond(x[0] > 9, lambda: fnp.sqrt(-w) @ x, lambda: w @ x))(xs).sum()
 

@@ -89,7 +89,7 @@ def test_gradients(program, wrap):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_lanes_that_stop_at_different_steps(program):
+def test_examples_that_stop_at_different_steps(program):
     f, reference = pair(program)
     expected = np.array([grad(reference)(x) for x in BATCH])
     assert_close(replayed(vmap(grad(f)))(BATCH), expected)
@@ -164,7 +164,7 @@ def test_no_step_is_run_more_than_a_few_times(count):
 
 
 @every_mode
-def test_a_lane_that_is_off_raises_nothing_and_poisons_nothing(run):
+def test_an_example_that_is_off_raises_nothing_and_poisons_nothing(run):
     table = np.array([1.0, 2.0, 3.0, 4.0])
 
     def f(w, start):
@@ -213,7 +213,7 @@ def _held_in_a_checkpointed_scan(w, x, n):
 @pytest.mark.parametrize(
     "loop", [_stopping, _stopping_with_an_effect, _held_by_where, _held_in_a_checkpointed_scan]
 )
-def test_a_lane_that_is_off_poisons_no_second_reverse_pass(loop):
+def test_an_example_that_is_off_poisons_no_second_reverse_pass(loop):
     counts = np.array([0, 1, 3])
 
     def batched(w):
@@ -311,7 +311,7 @@ def test_effects_with_results_run_once(program, wrap):
     assert_close(np.array(record.log), np.array(alone.log))
 
 
-def test_effects_run_once_in_each_lane_that_is_on():
+def test_effects_run_once_in_each_example_that_is_on():
     record, alone = Recorder(), Recorder()
     f, reference = pair(growing, through=record)
     expected = np.array([grad(reference)(x) for x in BATCH])

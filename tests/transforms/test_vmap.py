@@ -42,7 +42,7 @@ def test_a_shared_python_scalar_stays_weak():
 
 
 @every_mode
-def test_an_effect_runs_once_a_lane_even_with_nothing_batched(run):
+def test_an_effect_runs_once_for_each_example_even_with_nothing_batched(run):
     record = Recorder()
     run(vmap(lambda x: record(x) + record(9.0)))(A[0])
     assert record.log == [0.0, 1.0, 2.0, 9.0, 9.0, 9.0]

@@ -21,12 +21,11 @@ from ferrule.control.cond import cond_p, followed_by
 from ferrule.control.eager import runs_as_python
 from ferrule.core.array import Array, ArrayLike, strong, with_weak
 from ferrule.core.errors import ConcretizationError
-from ferrule.core.primitive import Operands
 from ferrule.core.program import Program
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, ShapedArray
 from ferrule.primitives.size_checks import conformed, is_symbolic
-from ferrule.transforms.stage import share_captures, stage
+from ferrule.transforms.stage import share_captures, stage_call
 from ferrule.transforms.weak import adopt, can_adopt
 from ferrule.tree_util import PyTreeDef, format_structure
 
@@ -116,7 +115,10 @@ def _branch(
 
     flats = {label: FlatFunction(function, args, {}) for label, function in functions.items()}
     operands = next(iter(flats.values())).arrays("Close over it instead.")
-    branches = [_stage_branch(construct, label, flat, operands) for label, flat in flats.items()]
+    branches = [
+        _Branch(label, *stage_call(f, operands, f"{label} of {construct}"), f.out_tree, f.out_weak)
+        for label, f in flats.items()
+    ]
     branches = [_sized_like(branch, branches[0]) for branch in branches]
     types = _common_types(construct, branches)
 
@@ -130,12 +132,6 @@ def _branch(
     programs, captures = share_captures([(widened(b), b.captures) for b in branches])
     results = cond_p.run(with_weak(index, False), [*captures, *strong(operands)], programs)
     return branches[0].tree.unflatten(results)
-
-
-def _stage_branch(construct: str, label: str, flat: FlatFunction, operands: Operands) -> _Branch:
-    types, weak = [x.type for x in operands], [x.weak for x in operands]
-    program, captures = stage(flat, types, f"{label} of {construct}", weak, flat.describe_input)
-    return _Branch(label, program, captures, flat.out_tree, flat.out_weak)
 
 
 def _sized_like(branch: _Branch, first: _Branch) -> _Branch:

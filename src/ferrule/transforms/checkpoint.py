@@ -5,18 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ferrule.arguments import (
-    FlatFunction,
-    P,
-    R,
-    argument_positions,
-    require_callable,
-    unsupported,
-    wraps,
-)
+from ferrule.arguments import FlatFunction, P, R, argument_positions, transformed, unsupported
 from ferrule.core.array import strong
 from ferrule.transforms.calls import Call, replay_program
-from ferrule.transforms.stage import stage
+from ferrule.transforms.stage import stage_call
 
 # `checkpoint(*operands; program, recomputed)`; `recomputed` marks the backward pass's copy.
 checkpoint_p = Call("checkpoint")
@@ -36,21 +28,16 @@ def checkpoint(
     An effect in `fun` still runs once: its results are saved. The recomputation is never merged
     with the forward pass, whatever `prevent_cse` says.
     """
-    require_callable("checkpoint", fun)
     if policy is not None:
         raise unsupported("checkpoint", "policy", "Wrap only the parts that are to be recomputed.")
 
-    @wraps(fun)
+    @transformed("checkpoint", fun)
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         static = argument_positions("static_argnums", static_argnums, len(args))
         flat = FlatFunction(fun, args, kwargs, static)
         arrays = flat.arrays()
-        types, weak = [x.type for x in arrays], [x.weak for x in arrays]
-        name = f"checkpoint({flat.name})"
-        program, captures = stage(flat, types, name, weak, flat.describe_input)
-        results = checkpoint_p.bind(
-            *strong([*captures, *arrays]), program=program, recomputed=False
-        )
+        program, captures = stage_call(flat, arrays, f"checkpoint({flat.name})")
+        results = checkpoint_p(*strong([*captures, *arrays]), program=program, recomputed=False)
         return flat.out_tree.unflatten(results)
 
     return checkpointed

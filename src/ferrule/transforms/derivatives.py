@@ -21,10 +21,10 @@ from ferrule.arguments import (
     describe_leaf,
     flatten_arrays,
     require_callable,
+    transformed,
     unsupported,
-    wraps,
 )
-from ferrule.core.array import Array, HostArray, as_array, strong
+from ferrule.core.array import Array, HostArray, strong
 from ferrule.core.evaluate import replay
 from ferrule.core.flags import Flags, inexact, marked, present, spread, without_none
 from ferrule.core.primitive import Operands, Tangents
@@ -65,9 +65,8 @@ class Differentiated:
         require_callable(transformation, function)
         every = range(len(args))
         self._single = argnums is not None and not isinstance(argnums, Sequence)
-        self._positions = argument_positions(
-            "argnums", every if argnums is None else argnums, len(args)
-        )
+        chosen = every if argnums is None else argnums
+        self._positions = argument_positions("argnums", chosen, len(args))
         fixed = [position for position in every if position not in self._positions]
         self.flat = FlatFunction(function, args, kwargs or {}, [*fixed, *(kwargs or {})])
         self.primals = self.flat.arrays("Only arrays can be differentiated: close over the rest.")
@@ -89,9 +88,8 @@ class Differentiated:
                 mistake = f"with has_aux=True, {self.flat.name}() must return a pair."
                 out, aux = as_pair(out, f"{mistake} Return (out, aux).")
                 leaves, tree = tree_flatten(aux)
-                self.aux = tree.unflatten(
-                    trace.unpack([as_array(x)])[0][0] if isinstance(x, Array) else x for x in leaves
-                )
+                primals = (trace.unpack([x])[0][0] if isinstance(x, Array) else x for x in leaves)
+                self.aux = tree.unflatten(primals)
             results, self.out_tree = flatten_arrays(out, f"the result of {self.flat.name}()")
             return trace.unpack(results)
 
@@ -213,10 +211,8 @@ def jvp(
     types = [x.type for x in call.primals]
     given = _given_derivatives(tuple(tangents), call.flat.in_tree.child(0), types, "the tangents")
     results, derived = call.jvp(given, reverse_mode=False)
-    unflatten = call.out_tree.unflatten
-    return call.with_aux(
-        unflatten(results), unflatten(strong(map(prims.instantiate, derived, results)))
-    )
+    filled = strong(map(prims.instantiate, derived, results))
+    return call.with_aux(call.out_tree.unflatten(results), call.out_tree.unflatten(filled))
 
 
 def linearize(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -258,11 +254,10 @@ def value_and_grad(
     reduce_axes: Sequence[Any] = (),
 ) -> Callable[P, tuple[R, Any]]:
     """As `grad`, giving `(value, gradient)`; with `has_aux`, `((value, aux), gradient)`."""
-    require_callable("grad", fun)
     if reduce_axes:
         raise unsupported("grad", "reduce_axes")
 
-    @wraps(fun)
+    @transformed("grad", fun)
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         call = Differentiated("grad", fun, args, has_aux, kwargs, argnums)
         call.require_inputs(holomorphic, forward=False, allow_int=allow_int)
@@ -298,7 +293,7 @@ def grad(
     both: Callable[..., Any]
     both = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int, reduce_axes)
 
-    @wraps(fun)
+    @transformed("grad", fun)
     def gradient(*args: Any, **kwargs: Any) -> Any:
         value, result = both(*args, **kwargs)
         return (result, value[1]) if has_aux else result

@@ -15,7 +15,7 @@ from ferrule.arguments import (
     as_arrays,
     function_name,
     require_callable,
-    wraps,
+    transformed,
 )
 from ferrule.core.array import Array
 from ferrule.core.program import Program
@@ -47,9 +47,8 @@ def abstract_inputs(flat: FlatFunction) -> tuple[list[ShapedArray], list[bool]]:
 
 def _program_and_shapes(flat: FlatFunction, transformation: str) -> tuple[Program, Any]:
     types, weak = abstract_inputs(flat)
-    program, captures = stage(
-        flat, types, f"{transformation}({flat.name})", weak, flat.describe_input
-    )
+    name = f"{transformation}({flat.name})"
+    program, captures = stage(flat, types, name, weak, flat.describe_input)
     for capture in captures:
         if isinstance(capture, Tracer) and capture.owner.ended:
             raise escaped(capture)
@@ -57,7 +56,7 @@ def _program_and_shapes(flat: FlatFunction, transformation: str) -> tuple[Progra
     return program, flat.out_tree.unflatten(shapes)
 
 
-def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def eval_shape(fun: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     """What `fun` would return, with a `ShapeDtypeStruct` for each array. Nothing is computed."""
     require_callable("eval_shape", fun)
     return _program_and_shapes(FlatFunction(fun, args, kwargs), "eval_shape")[1]
@@ -70,10 +69,9 @@ def make_program(
 
     The program takes the leaves of the arguments, after any traced values that `fun` closes over.
     """
-    require_callable("make_program", fun)
 
-    @wraps(fun)
-    def record(*args: Any, **kwargs: Any) -> Any:
+    @transformed("make_program", fun)
+    def record(*args: object, **kwargs: object) -> Any:
         static = argument_positions("static_argnums", static_argnums, len(args))
         both = _program_and_shapes(FlatFunction(fun, args, kwargs, static), "make_program")
         return both if return_shape else both[0]
@@ -83,9 +81,8 @@ def make_program(
 
 def named_call(fun: Callable[P, R], *, name: str | None = None) -> Callable[P, R]:
     """`fun`, run inside a `named_scope` of its own name or of `name`."""
-    require_callable("named_call", fun)
 
-    @wraps(fun)
+    @transformed("named_call", fun)
     def labelled(*args: Any, **keywords: Any) -> Any:
         with named_scope(function_name(fun) if name is None else name):
             return fun(*args, **keywords)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ferrule import primitives as prims
-from ferrule.arguments import P, require_callable, wraps
+from ferrule.arguments import P, transformed
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
 from ferrule.core.primitive import Operands
@@ -26,9 +26,8 @@ def jacfwd(
 
     Each leaf of the result becomes a tree like the arguments, of shapes `out.shape + arg.shape`.
     """
-    require_callable("jacfwd", fun)
 
-    @wraps(fun)
+    @transformed("jacfwd", fun)
     def derivative(*args: Any, **kwargs: Any) -> Any:
         call = Differentiated("jacfwd", fun, args, has_aux, kwargs, argnums)
         call.require_inputs(holomorphic, forward=True)
@@ -56,9 +55,8 @@ def jacrev(
     allow_int: bool = False,
 ) -> Callable[P, Any]:
     """As `jacfwd`, a row at a time, which suits many inputs and few outputs."""
-    require_callable("jacrev", fun)
 
-    @wraps(fun)
+    @transformed("jacrev", fun)
     def derivative(*args: Any, **kwargs: Any) -> Any:
         call = Differentiated("jacrev", fun, args, has_aux, kwargs, argnums)
         call.require_inputs(holomorphic, forward=False, allow_int=allow_int)

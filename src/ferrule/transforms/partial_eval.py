@@ -79,7 +79,7 @@ class _UnknownHalf(PartialEvalTrace):
 
 @cached_on_program
 def partial_eval(program: Program, unknown: Flags, force: Flags | None = None) -> Halves:
-    """Split `program` by its `unknown` inputs. Outputs marked in `force` count as unknown."""
+    """The halves of `program`, given its `unknown` inputs. Outputs in `force` count as unknown."""
     with StagingTrace("a known half") as now, _UnknownHalf("an unknown half") as later:
         types = zip(program.input_types, unknown, strict=True)
         outputs = replay(program, [(later if flag else now).new_input(t) for t, flag in types])

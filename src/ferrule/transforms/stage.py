@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ferrule.arguments import FlatFunction
 from ferrule.core.array import Array, HostArray, as_array, concrete, strong, with_weak
 from ferrule.core.dims import Dim
 from ferrule.core.errors import ConcretizationError
@@ -197,6 +198,12 @@ def stage(
         inputs = list(map(trace.new_input, types, weak or [False] * len(types)))
         mark_arguments(inputs)
         return trace.finish([as_array(result) for result in function(*inputs)])
+
+
+def stage_call(flat: FlatFunction, arrays: Operands, name: str) -> tuple[Program, list[Array]]:
+    """`stage` of a user's function, for arguments whose leaves are like `arrays`."""
+    types, weak = [x.type for x in arrays], [x.weak for x in arrays]
+    return stage(flat, types, name, weak, flat.describe_input)
 
 
 def stage_closed(

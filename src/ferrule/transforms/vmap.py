@@ -17,9 +17,8 @@ from ferrule.arguments import (
     as_count,
     broadcast_prefix,
     describe_leaf,
-    require_callable,
+    transformed,
     unsupported,
-    wraps,
 )
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
@@ -49,7 +48,6 @@ def vmap(
     one entry stands for the whole tree below it. Keyword arguments are mapped over axis 0.
     `out_axes` says likewise where the batch goes in the result.
     """
-    require_callable("vmap", fun)
     if axis_name is not None or spmd_axis_name is not None:
         raise unsupported("vmap", "named axes", "Reduce over the axis outside the mapped function.")
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
@@ -57,7 +55,7 @@ def vmap(
         if not all(type(a) is int or isinstance(a, np.integer) for a in tree_leaves(axes)):
             raise TypeError(located(f"{option} must hold only integers and None, not {axes!r}."))
 
-    @wraps(fun)
+    @transformed("vmap", fun)
     def mapped(*args: Any, **kwargs: Any) -> Any:
         flat = FlatFunction(fun, args, kwargs)
         requested = _axis_of_each_leaf("in_axes", in_axes, flat.in_tree.child(0), "the arguments")

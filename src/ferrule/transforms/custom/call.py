@@ -139,13 +139,9 @@ class CustomCall(OpenCall):
         stage_rule = functools.partial(call._stage_rule, types, weak, body.output_types)
 
         captures, rule = call._close_rule(stage_rule, _distinct(body_captures))
-        params = {
-            "program": _taking(captures, body, body_captures),
-            "rule": rule,
-            "num_captures": len(captures),
-            "name": self.name,
-        }
-        return bind_all(custom_jvp_p, strong([*captures, *operands]), params)
+        body, inputs = _taking(captures, body, body_captures), strong([*captures, *operands])
+        count = len(captures)
+        return custom_jvp_p(*inputs, program=body, rule=rule, num_captures=count, name=self.name)
 
     def _describe_input(self, index: int) -> str:
         return f"an argument of {self.name}() that nondiff_argnums does not list"
@@ -260,14 +256,14 @@ class _Captures:
         self.seen = False
         self.communicated = False
 
-    def primal(self, x: Any) -> Any:
+    def primal(self, x: Array | None) -> Any:
         if type(x) is not JVPTracer or x.owner is not self.trace:
             return x
         self.seen = True
         return with_weak(x.primal, x.weak)
 
     def as_constants(self, function: ArrayFunction) -> ArrayFunction:
-        def stripped(*inputs: Any) -> list[Any]:
+        def stripped(*inputs: Array | None) -> list[Any]:
             with _StripTrace(self):
                 return list(map(self.primal, function(*inputs)))
 

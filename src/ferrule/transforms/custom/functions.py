@@ -35,13 +35,7 @@ from ferrule.core.types import ShapedArray
 from ferrule.transforms.custom.call import CustomCall
 from ferrule.transforms.custom.pullback import pull_back_later, stage_closure
 from ferrule.transforms.rule_results import conform_each
-from ferrule.tree_util import (
-    PyTreeDef,
-    format_structure,
-    tree_leaves,
-    tree_map,
-    tree_structure,
-)
+from ferrule.tree_util import PyTreeDef, format_structure, tree_leaves, tree_map, tree_structure
 
 
 class SymbolicZero(ShapedArray):
@@ -331,7 +325,8 @@ def custom_gradient(fun: Callable[..., tuple[R, Callable[..., object]]]) -> Call
             results = pullback(*cotangent) if several else pullback(cotangent)
             return (results,) if len(args) == 1 and not _wraps_one(results, args[0]) else results
 
-        return value, stage_closure(pull_back, [value], f"the pullback of {name}")
+        like = tree_map(as_array, value)
+        return value, stage_closure(pull_back, [like], f"the pullback of {name}")
 
     function = custom_vjp(functools.wraps(fun)(lambda *args: evaluate(*args)[0]))
     function.defvjp(forward, lambda pullback, cotangent: pullback(cotangent))

@@ -158,9 +158,8 @@ def _by_rule_on_host(
 
     def push(*values: np.ndarray, types: Types, params: Params) -> list[Array]:
         arrays = list(map(HostArray, values))
-        _, derived = _by_rule(
-            primitive, arrays[:count], spread(arrays[count:], given), params, None
-        )
+        arguments = arrays[:count], spread(arrays[count:], given)
+        _, derived = _by_rule(primitive, *arguments, params, None)
         return list(map(prims.instantiate, marked(derived, floating), types))
 
     call = _host_pass(primitive, "jvp", push, reason)

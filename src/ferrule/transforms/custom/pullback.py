@@ -47,11 +47,7 @@ from ferrule.transforms.higher_order import ArrayFunction, Batch, HigherOrder, O
 from ferrule.transforms.inspection import abstract_inputs
 from ferrule.transforms.stage import StagingTrace, stage, stage_closed
 from ferrule.transforms.tangents import TangentTrace
-from ferrule.transforms.transpose import (
-    known_operands,
-    linear_flags,
-    transpose_function,
-)
+from ferrule.transforms.transpose import known_operands, linear_flags, transpose_function
 from ferrule.transforms.zeros import is_linear
 from ferrule.tree_util import Partial, PyTreeDef, tree_flatten, tree_leaves
 
