@@ -11,10 +11,12 @@ from typing import Any, ClassVar, Self
 
 from ferrule import control
 from ferrule import primitives as prims
+from ferrule.backends.idle_carries import as_constants, idle_carries
 from ferrule.control.loop_rules import Loop
 from ferrule.core.array import Array, HostArray, concrete
 from ferrule.core.dims import Dim, Size, lower_bound
 from ferrule.core.evaluate import replay
+from ferrule.core.flags import marked, merge, unmarked
 from ferrule.core.primitive import (
     Builtin,
     Operands,
@@ -295,19 +297,29 @@ def _scan(
     trace: Simplifier, operands: Operands, *, body: Program, num_consts: int, **params: Any
 ) -> list[Array]:
     params.pop("checkpoint", None)  # which matters only to a derivative
+    idle = idle_carries(body, num_consts, params.pop("num_carry"))
+    carry, xs = operands[num_consts:][: len(idle)], operands[num_consts + len(idle) :]
+    fixed, changing = marked(carry, idle), unmarked(carry, idle)
+    programs = [as_constants(body, num_consts, idle)]
     (body,), consts = _inner(
-        trace, [body], operands[:num_consts], repeats=True, steps=params["length"]
+        trace, programs, [*operands[:num_consts], *fixed], repeats=True, steps=params["length"]
     )
-    updated = {"body": body, "num_consts": len(consts), **params}
-    return trace.record_scan([*consts, *operands[num_consts:]], updated)
+    updated = {"body": body, "num_consts": len(consts), "num_carry": len(changing), **params}
+    results = trace.record_scan([*consts, *changing, *xs], updated)
+    return [*merge(idle, fixed, results), *results[len(changing) :]]
 
 
 def _while(
     trace: Simplifier, operands: Operands, *, cond: Program, body: Program, num_consts: int
 ) -> list[Array]:
-    (cond, body), consts = _inner(trace, [cond, body], operands[:num_consts], repeats=True)
+    carry = operands[num_consts:]
+    idle = idle_carries(body, num_consts, len(carry))
+    fixed = marked(carry, idle)
+    programs = [as_constants(p, num_consts, idle, is_body=p is body) for p in (cond, body)]
+    (cond, body), consts = _inner(trace, programs, [*operands[:num_consts], *fixed], repeats=True)
     updated = {"cond": cond, "body": body, "num_consts": len(consts)}
-    return trace.record(control.while_p, [*consts, *operands[num_consts:]], updated)
+    results = trace.record(control.while_p, [*consts, *unmarked(carry, idle)], updated)
+    return merge(idle, fixed, results)
 
 
 def _cond(trace: Simplifier, operands: Operands, *, branches: Sequence[Program]) -> list[Array]:
