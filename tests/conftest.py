@@ -7,6 +7,8 @@ import tempfile
 
 import pytest
 
+from ferrule.backends.cpu.ir.verify import verifying
+
 # CI must run every test, so there a missing compiler stays a failure.
 MAY_SKIP = os.environ.get("CI") != "true" and not (shutil.which("cc") and shutil.which("c++"))
 MISSING_COMPILER = re.compile(r"compiler '(cc|c\+\+)' was not found|\bcc: not found")
@@ -32,6 +34,7 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="ferrule-tests-")
     config.add_cleanup(folder.cleanup)
     os.environ["FERRULE_CACHE_DIR"] = folder.name
+    verifying.set(True)
 
 
 def skipped_for_want_of_a_compiler(report, path):

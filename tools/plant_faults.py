@@ -102,6 +102,18 @@ FAULTS = [
         "True",
     ),
     Fault(
+        "Steps that depend on each other become lanes",
+        "cpu/passes/element_loops.py",
+        "gap.payload == 0 or gap.payload % step != 0",
+        "True",
+    ),
+    Fault(
+        "A masked product skips a factor that is NaN",
+        "cpu/ir/masks.py",
+        ' and expr.dtype.kind != "f":',
+        ":",
+    ),
+    Fault(
         "A buffer gets a slot that is too small",
         "cpu/passes/memory.py",
         "- buffer.bytes) >= 0",

@@ -4,6 +4,7 @@ import ferrule
 from ferrule.backends.cpu.compiler import loop_ir
 from ferrule.backends.cpu.ir import statements as st
 from ferrule.backends.cpu.ir.expressions import expression_pool
+from ferrule.backends.cpu.ir.masks import bounds_of
 from ferrule.backends.cpu.passes.memory import plan_memory
 
 
@@ -12,6 +13,8 @@ class Structure:
         with expression_pool():
             self.routine = loop_ir(ferrule.make_program(function)(*arguments))
             plan = plan_memory(self.routine)
+            nests = st.nests_in(self.routine.body)
+            self.bounded_ends = {nest: sum(map(len, bounds_of(nest).values())) for nest in nests}
         self.shared_bytes, self.thread_bytes = plan.shared_bytes, plan.thread_bytes
         self.scratch_bytes = self.shared_bytes + self.thread_bytes
         self.loops = loops_in(self.routine.body)

@@ -24,6 +24,9 @@ MOST_SECONDS = 300
 def work(seeds):
     from fuzz import running
 
+    from ferrule.backends.cpu.ir.verify import verifying
+
+    verifying.set(True)
     faulthandler.enable()
     for seed in seeds:
         faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
@@ -33,6 +36,13 @@ def work(seeds):
         except Exception as first:
             verdict, (case, error) = "failed", running.shrunk(case, first)
             print(f"# {running.comparison_for(seed).__name__}\n{case}", file=sys.stderr)
+            traceback.print_exception(error, limit=-4, chain=False)
+        try:
+            if seed % 8 == 0:
+                running.check_element_loops(seed // 8)
+        except Exception as error:
+            verdict = "failed"
+            print(f"# check_element_loops({seed // 8})", file=sys.stderr)
             traceback.print_exception(error, limit=-4, chain=False)
         print(f"verdict: {verdict}", flush=True)
 

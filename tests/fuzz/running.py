@@ -4,7 +4,7 @@ import contextlib
 from functools import partial
 
 import pytest
-from fuzz import bounds, comparisons
+from fuzz import bounds, comparisons, element_loops
 from fuzz.generator import random_case
 from fuzz.judging import judge
 from fuzz.shrinking import shrink
@@ -78,11 +78,21 @@ def _building_quickly(seed):
         yield
 
 
+@contextlib.contextmanager
+def _settings(seed):
+    with _treating_small_programs_as_large(seed), _watching_memory(seed), _building_quickly(seed):
+        yield
+
+
 def check(case):
     """As `judge`."""
-    seed = case.seed
-    with _treating_small_programs_as_large(seed), _watching_memory(seed), _building_quickly(seed):
-        return judge(case, *comparison_for(seed)(case))
+    with _settings(case.seed):
+        return judge(case, *comparison_for(case.seed)(case))
+
+
+def check_element_loops(seed):
+    with _settings(seed):
+        return element_loops.check(seed)
 
 
 def shrunk(case, error):

@@ -18,6 +18,11 @@ def test_a_random_program(seed):
     running.check(running.case_for(seed))
 
 
+@pytest.mark.parametrize("first", range(0, 80, 20))
+def test_random_loops_over_elements(first):
+    assert sum(map(running.check_element_loops, range(first, first + 20))) >= 8
+
+
 def primitives_in(program):
     for equation in program.equations:
         yield equation.primitive.name

@@ -10,8 +10,10 @@ from ferrule.backends.cpu.emit.routine import Emitted, emit_routine
 from ferrule.backends.cpu.ir.expressions import expression_pool
 from ferrule.backends.cpu.ir.printing import format_routine
 from ferrule.backends.cpu.ir.statements import Routine
+from ferrule.backends.cpu.ir.verify import verify_routine, verifying
 from ferrule.backends.cpu.lowering.lower import lower
 from ferrule.backends.cpu.passes.coalesce import coalesce
+from ferrule.backends.cpu.passes.element_loops import optimise_element_loops
 from ferrule.backends.cpu.passes.fuse import fuse
 from ferrule.backends.cpu.passes.memory import MemoryPlan, plan_memory, swap_copies
 from ferrule.backends.cpu.passes.repack import repack
@@ -30,6 +32,7 @@ PROGRAM_PASSES: tuple[Callable[[Program], Program], ...] = (simplify, erase_opaq
 LOOP_PASSES: tuple[Callable[[Routine], Routine], ...] = (
     fuse,
     coalesce,
+    optimise_element_loops,
     choose_layouts,
     repack,
     tile,
@@ -49,9 +52,15 @@ def loop_ir(program: Program) -> Routine:
     with under(EAGER):
         for program_pass in PROGRAM_PASSES:
             program = program_pass(program)
-    routine = lower(program)
+    routine = _verified(lower(program))
     for loop_pass in LOOP_PASSES:
-        routine = loop_pass(routine)
+        routine = _verified(loop_pass(routine))
+    return routine
+
+
+def _verified(routine: Routine) -> Routine:
+    if verifying.get():
+        verify_routine(routine)
     return routine
 
 

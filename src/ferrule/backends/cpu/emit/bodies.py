@@ -7,7 +7,7 @@ second body is made for the largest region, without them.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ferrule.backends.cpu.ir import expressions as ex
@@ -36,14 +36,19 @@ class Body(NamedTuple):
     usual: list[Expr]
 
 
-def flattened(nest: Nest) -> Body:
-    def visit(expr: Expr) -> Expr:
-        if expr.op != "load":
-            return expr
-        args = expr.args[0], ex.address(expr.payload, expr.args[1:])
-        return ex.node("read", args, expr.dtype, expr.payload)
+def _as_read(expr: Expr) -> Expr:
+    if expr.op != "load":
+        return expr
+    args = expr.args[0], ex.address(expr.payload, expr.args[1:])
+    return ex.node("read", args, expr.dtype, expr.payload)
 
-    results = ex.rewrite(nest.nodes, {}, visit)
+
+def flat(expr: Expr) -> Expr:
+    return ex.rewrite(ex.walk([expr]), {}, _as_read)[expr]
+
+
+def flattened(nest: Nest) -> Body:
+    results = ex.rewrite(nest.nodes, {}, _as_read)
     stores = (store.mapped(results) for store in nest.stores)
     return _body(
         [Write(s.buffer, ex.address(s.buffer, s.indices), s.value, s.guard) for s in stores]
@@ -92,7 +97,10 @@ class Region(NamedTuple):
     settled: dict[Expr, Expr]
 
 
-def largest_region(body: Body, counters: Sequence[Expr], vector: Expr) -> Region:
+def largest_region(
+    body: Body, counters: Sequence[Expr], vector: Expr, bounds: Collection[Expr]
+) -> Region:
+    """The loops run only where each of `bounds` is at least 0."""
     region = Region([], {})
     inside = counters[counters.index(vector) + 1 :]
     for expr in body.nodes:
@@ -107,6 +115,8 @@ def largest_region(body: Body, counters: Sequence[Expr], vector: Expr) -> Region
             continue
         middle = sum(nominal(c) * nominal(a.extent) // 2 for a, c in parts.items() if a in counters)
         holds = bool(others) or middle + nominal(offset) >= 0
+        if expr.args[0] in bounds or ex.scaled(expr.args[0], -1, -1) in bounds:
+            holds = expr.args[0] in bounds
         rest = ex.affine(((a, c) for a, c in parts.items() if a is not vector), offset)
         region.limits.append((step, rest) if holds else (-step, ex.scaled(rest, -1, -1)))
         region.settled[expr] = ex.constant(holds, BOOL)

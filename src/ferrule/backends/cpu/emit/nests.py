@@ -15,6 +15,7 @@ from ferrule.backends.cpu.emit.values import Values
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.cpu.ir.expressions import Expr
+from ferrule.backends.cpu.ir.masks import bounds_of
 from ferrule.backends.cpu.ir.statements import Nest
 from ferrule.backends.cpu.math.operations import COST, LONG_FORMULA
 from ferrule.backends.cpu.passes.cost import work
@@ -50,6 +51,7 @@ class _NestEmitter:
         self.hot = frame.repeats * work(nest) >= _LEAST_HOT_WORK
         self.region = Region([], {})
         self.general = self.interior = bodies.flattened(nest)
+        self._bounds = {c: list(map(bodies.flat, each)) for c, each in bounds_of(nest).items()}
         if self.vector is not None:
             self._prepare_vector_loop(self.vector)
         self._depths = {counter: n + 1 for n, counter in enumerate(self.counters)}
@@ -67,7 +69,7 @@ class _NestEmitter:
         return self.nest.row_step if counter is self.nest.rows else 1
 
     def _prepare_vector_loop(self, vector: Expr) -> None:
-        self.trips = None if vector is self.nest.tiled else vector.extent
+        self.trips = None if vector is self.nest.tiled or vector in self._bounds else vector.extent
         span = vector.extent
         while len(self.counters) > 1 and self.counters[-1] is vector is not self.nest.tiled:
             outer = self.counters[-2]
@@ -84,7 +86,12 @@ class _NestEmitter:
         self.lane = ex.counter(2**62)
         spread = {vector: ex.affine([(vector, 1), (self.lane, 1)])}
         if self.hot:
-            self.region = bodies.largest_region(self.general, self.counters, vector)
+            self.region = bodies.largest_region(
+                self.general,
+                self.counters,
+                vector,
+                [e for each in self._bounds.values() for e in each],
+            )
         settled = self.region.settled
         interior = bodies.substituted(self.general, settled) if settled else None
         self.general = bodies.substituted(self.general, spread)
@@ -98,7 +105,11 @@ class _NestEmitter:
         values = Values(self.frame, self.lane, self.lanes)
         formulas = sum(COST.get(expr.op, 1) >= LONG_FORMULA for expr in self.nest.nodes)
         values.compact = not self.hot or formulas > _MOST_INLINE_FORMULAS
-        self._level(0, values, self.general)
+        with contextlib.ExitStack() as entered:
+            # Indices were proved in range for loops that take a step, and loads may be hoisted.
+            for limit in filter(None, (counter.limit for counter in self.counters)):
+                entered.enter_context(self.f.when(self.f.compare("icmp sgt", values[limit], _ZERO)))
+            self._level(0, values, self.general)
 
     def _level(self, depth: int, values: Values, body: Body) -> None:
         """Emit what lies inside `depth` loops."""
@@ -132,6 +143,10 @@ class _NestEmitter:
         """The scope and range of a loop: all of it, or each of its strips with a poll after."""
         f, counter, strips = self.f, self.counters[depth], self._strips
         start, stop = self.ranges[counter]
+        for bound in self._bounds.get(counter, ()):
+            step = ex.linear_parts(bound)[0][counter]
+            rest = ex.affine([(bound, 1), (counter, -step)])
+            start, stop = self._narrowed(values, start, stop, step, rest)
         if strips is None or strips.depth != depth:
             yield values, start, stop
             return
@@ -231,12 +246,17 @@ class _NestEmitter:
                 f.jump(done)
 
     def _region_range(self, values: Values, first: Value, last: Value) -> tuple[Value, Value]:
-        f = self.f
         for step, rest in self.region.limits:
-            if step == 1:
-                first = f.intrinsic("smax", first, values[ex.scaled(rest, -1)])
-            elif step == -1:
-                last = f.intrinsic("smin", last, values[ex.scaled(rest, 1, 1)])
-            else:
-                last = f.select(f.compare("icmp sge", values[rest], _ZERO), last, _ZERO)
-        return first, f.intrinsic("smax", last, _ZERO)
+            first, last = self._narrowed(values, first, last, step, rest)
+        return first, self.f.intrinsic("smax", last, _ZERO)
+
+    def _narrowed(
+        self, values: Values, start: Value, stop: Value, step: Size, rest: Expr
+    ) -> tuple[Value, Value]:
+        """The part of a counter's range in which `step * counter + rest >= 0`."""
+        f = self.f
+        if step == 1:
+            return f.intrinsic("smax", start, values[ex.scaled(rest, -1)]), stop
+        if step == -1:
+            return start, f.intrinsic("smin", stop, values[ex.scaled(rest, 1, 1)])
+        return start, f.select(f.compare("icmp sge", values[rest], _ZERO), stop, _ZERO)

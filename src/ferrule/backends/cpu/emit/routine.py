@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from ferrule.backends.cpu.emit import calls
 from ferrule.backends.cpu.emit.frame import Frame, stored_type
 from ferrule.backends.cpu.emit.nests import emit_nest
+from ferrule.backends.cpu.emit.values import Values
+from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir import statements as st
 from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
 from ferrule.backends.cpu.passes.cost import arithmetic_cost, work
@@ -179,10 +181,8 @@ class _RoutineEmitter:
                 emit_nest(frame, statement)
             case st.Loop(counter, body):
                 require_countable(nominal(counter.extent), "the range of a loop")
-                with (
-                    f.count(0, frame.size(counter.extent)) as index,
-                    frame.repeated(nominal(counter.extent)),
-                ):
+                stop = Values(frame, None, 1)[counter.limit or ex.size(counter.extent)]
+                with f.count(0, stop) as index, frame.repeated(nominal(counter.extent)):
                     frame.counters[counter] = index
                     self._block(frame, body)
                     self._poll(frame, body)

@@ -8,7 +8,7 @@ vector lanes that nobody reads, and no index can touch memory that it should not
 Besides the elementwise primitives, an `op` is one of
 
     constant      `payload` is its value
-    counter       runs over range(extent)
+    counter       runs over range(extent), or over the part of that below its limit
     affine        sum(coefficient * arg) + offset, in int64; `payload` is (coefficients, offset)
     nonnegative   whether its int64 argument is at least 0
     clamp         its first argument, moved into the range from 0 to its second
@@ -62,6 +62,11 @@ class Expr:
         return self.payload[1]
 
     @property
+    def limit(self) -> Expr | None:
+        """Where a counter stops, if that depends on the counters of the loops around it."""
+        return self.payload[2] if self.op == "counter" else None
+
+    @property
     def is_constant(self) -> bool:
         return self.op == "constant"
 
@@ -100,11 +105,21 @@ def constant(value: Any, dtype: np.dtype[Any]) -> Expr:
     return node("constant", (), dtype, number)
 
 
-def counter(extent: Size, position: int | None = None) -> Expr:
+def counter(extent: Size, position: int | None = None, limit: Expr | None = None) -> Expr:
     """A new counter; or the one that every nest shares for this `position` and extent."""
-    return node(
-        "counter", (), INDEX, (-len(_pool.get()) - 1 if position is None else position, extent)
-    )
+    name = -len(_pool.get()) - 1 if position is None else position
+    return node("counter", (), INDEX, (name, extent, limit))
+
+
+def counter_below(limit: Expr) -> Expr:
+    """A new counter over range(limit), where `limit` is an `is_index`."""
+    assert limit.bounds is not None
+    return counter(dims.maximum(limit.bounds[1], 0), limit=limit if limit.counters else None)
+
+
+def is_index(expr: Expr) -> bool:
+    """Whether it is a bounded integer that counters and sizes alone decide."""
+    return bool(expr.bounds) and all(part.op != "load" for part in walk([expr]))
 
 
 # --- Index arithmetic
@@ -201,6 +216,8 @@ def _bounds(expr: Expr) -> Bounds:
 
 
 def _affine_bounds(expr: Expr) -> Bounds:
+    if limited := [atom for atom in expr.args if atom.limit]:
+        return _bounds_at_ends(expr, limited[-1])
     coefficients, low = expr.payload
     high = low
     for atom, coefficient in zip(expr.args, coefficients, strict=True):
@@ -210,6 +227,18 @@ def _affine_bounds(expr: Expr) -> Bounds:
         low += coefficient * atom.bounds[not rising]
         high += coefficient * atom.bounds[rising]
     return None if _may_wrap(low) or _may_wrap(high) else (low, high)
+
+
+def _bounds_at_ends(expr: Expr, innermost: Expr) -> Bounds:
+    """Putting a counter's limit in its place lets outer counters cancel, as in a triangle."""
+    assert innermost.limit is not None
+    parts, offset = linear_parts(expr)
+    step = parts.pop(innermost)
+    first = affine(parts.items(), offset).bounds
+    last = affine([*parts.items(), (innermost.limit, step)], offset - step).bounds
+    if first is None or last is None or not (_at_least(step, 0) or _at_least(0, step)):
+        return None
+    return (first[0], last[1]) if _at_least(step, 0) else (last[0], first[1])
 
 
 def _may_wrap(bound: Size) -> bool:
@@ -248,6 +277,12 @@ def within(index: Expr, length: Size) -> Expr:
     if index.op == "counter" and index.extent == length:
         return true()
     return all_of([nonnegative(index), nonnegative(scaled(index, -1, length - 1))])
+
+
+def never_equal(a: Indices, b: Indices) -> bool:
+    """Whether two elements of one buffer are proved to be different ones."""
+    gaps = (affine([(i, 1), (j, -1)]).bounds for i, j in zip(a, b, strict=True))
+    return any(gap and (_at_least(gap[0], 1) or _at_least(-1, gap[1])) for gap in gaps)
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:
@@ -345,9 +380,18 @@ def _and(a: Expr, b: Expr) -> Expr | None:
 
 
 def _ordered(low: Expr, high: Expr, gap: int) -> Expr | None:
+    low, high = _near(low, high), _near(high, low)
     if low.bounds and high.bounds:
         return nonnegative(affine([(high, 1), (low, -1)], -gap))
     return None
+
+
+def _near(value: Expr, position: Expr) -> Expr:
+    """An unbounded `value`, clipped so that comparing a `position` with it is index arithmetic."""
+    if value.bounds or not position.bounds or position.counters <= value.counters:
+        return value
+    below = node("min", (value, size(position.bounds[1] + 1)), INDEX)
+    return node("max", (below, size(position.bounds[0] - 1)), INDEX)
 
 
 def _clamp(index: Expr, limit: Expr) -> Expr | None:

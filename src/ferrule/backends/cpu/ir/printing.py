@@ -71,7 +71,7 @@ class _Printer:
                 return self._nest(statement)
             case st.Loop(counter, body):
                 step = self._texts[counter] = self._new_name("step")
-                return [f"for {step} in range({counter.extent}):", *_indent(self.block(body))]
+                return [f"for {step} in {self._range(counter)}:", *_indent(self.block(body))]
             case st.While(test, flag, body):
                 lines = [*self.block(test), f"if not {name(flag)}: break", *self.block(body)]
                 return ["while True:", *_indent(lines)]
@@ -129,7 +129,7 @@ class _Printer:
             note = f"  # {start}-initialised" * store.initialises
             lines.append(f"{target} {sign}= {self._texts[store.value]}{note}")
         for counter in reversed(nest.counters):
-            span = "tile" if counter is nest.tiled else f"range({counter.extent})"
+            span = "tile" if counter is nest.tiled else self._range(counter)
             lanes = f", {nest.lanes} lanes" if counter is nest.vector else ""
             lanes += f", {nest.row_step} at a time" if counter is nest.rows else ""
             lines = [f"for {self._texts[counter]} in {span}{lanes}:", *_indent(lines)]
@@ -137,6 +137,13 @@ class _Printer:
             lines[0] += "  # " + " ".join(dict.fromkeys(map(str, nest.sources)))
         self._texts = outer
         return lines
+
+    def _range(self, counter: Expr) -> str:
+        if counter.limit is None:
+            return f"range({counter.extent})"
+        for expr in ex.walk([counter.limit]):
+            self._texts[expr] = self._index(expr)
+        return f"range({self._texts[counter.limit]})"
 
     def _index(self, index: Expr) -> str:
         return self._texts.get(index) or self._expression(index)
@@ -157,7 +164,8 @@ class _Printer:
         ]
         if expr.op == "affine":
             coefficients, offset = expr.payload
-            parts = [t if c == 1 else f"{c}*{t}" for t, c in zip(terms, coefficients, strict=True)]
+            signs = ("" if c == 1 else "-" if c == -1 else f"{c}*" for c in coefficients)
+            parts = [sign + term for sign, term in zip(signs, terms, strict=True)]
             return " + ".join(parts + [str(offset)] * (offset != 0)).replace("+ -", "- ")
         if expr.op == "nonnegative":
             return f"{args[0]} >= 0"

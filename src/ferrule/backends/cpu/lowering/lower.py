@@ -219,7 +219,20 @@ class _Block(Writer):
         ]
         step = ex.counter(length)
         row = ex.scaled(step, -1, length - 1) if reverse else step
-        carried = body.inputs[num_consts:][:num_carry]
+        return self._counted(body, consts, starts, xs, step, row)
+
+    def _counted(
+        self,
+        body: Program,
+        consts: Sequence[Tensor],
+        starts: Sequence[Tensor],
+        xs: Sequence[Tensor],
+        step: Expr,
+        row: Expr,
+    ) -> list[Tensor]:
+        """A loop over the counter `step`, which reads `row` of each of `xs` and of each result."""
+        length, num_carry = step.extent, len(starts)
+        carried = body.inputs[len(consts) :][:num_carry]
         increments, totals = carry_kinds.increments(body, carried), Totals(body, carried)
 
         def count(position: int, steps: Expr) -> Tensor:
@@ -242,16 +255,19 @@ class _Block(Writer):
         inner._carry_over([carries[i] for i in stored], [results[i] for i in stored])
         if length != 0:
             self.add(Loop(step, tuple(inner.statements)))
-        finals = [
-            count(i, ex.size(length)) if i in increments else c for i, c in enumerate(carries)
-        ]
+        taken = ex.apply("max", (step.limit, ex.size(0)), INDEX) if step.limit else ex.size(length)
+        finals = [count(i, taken) if i in increments else c for i, c in enumerate(carries)]
         return [*finals, *map(in_memory, ys)]
 
     def _while(
         self, operands: list[Tensor], *, cond: Program, body: Program, num_consts: int
     ) -> list[Tensor]:
-        consts = self._invariants(operands[:num_consts])
-        carries = [in_memory(self.copy_of(start)) for start in operands[num_consts:]]
+        consts, starts = self._invariants(operands[:num_consts]), operands[num_consts:]
+        increments = carry_kinds.increments(body, body.inputs[num_consts:])
+        if trips := carry_kinds.trip_count(cond, increments, [*consts, *starts], num_consts):
+            counter = ex.counter_below(trips)
+            return self._counted(body, consts, starts, (), counter, counter)
+        carries = [in_memory(self.copy_of(start)) for start in starts]
         test, step = _Block(self._constants), _Block(self._constants)
         flag = test.copy_of(test.run(cond, consts + carries)[0])
         step._carry_over(carries, step.run(body, consts + carries))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.cpu.ir.expressions import Expr
+from ferrule.backends.cpu.ir.masks import bounds_of
 from ferrule.backends.cpu.ir.statements import Loop, NativeCall, Nest, Product, Statement
 from ferrule.backends.cpu.math.operations import COST
 from ferrule.core.dims import product
@@ -21,12 +22,15 @@ def work(statement: Statement) -> int:
     if isinstance(statement, Nest):
         elements = nominal(product(counter.extent for counter in statement.counters))
         cost = 1 if statement.rows else arithmetic_cost(statement) + 2 * len(statement.accesses)
-        return elements * cost // statement.lanes
+        # A bound that moves is taken to leave half of its loop.
+        return elements * cost // statement.lanes >> sum(map(len, bounds_of(statement).values()))
     if isinstance(statement, Product):
         return nominal(product(statement.sizes)) // 8
     if isinstance(statement, NativeCall):
         return _UNKNOWN_WORK * nominal(product(c.extent for c in statement.counters))
-    steps = nominal(statement.counter.extent) if isinstance(statement, Loop) else 1
+    steps = 1
+    if isinstance(statement, Loop):
+        steps = nominal(statement.counter.extent) >> bool(statement.counter.limit)
     return steps * sum(work(inner) for block in statement.blocks for inner in block)
 
 

@@ -85,7 +85,9 @@ def _takes_time(statement: st.Statement) -> bool:
 
 
 def _steps(loop: st.Statement) -> str:
-    return f"{loop.counter.extent} steps" if isinstance(loop, st.Loop) else "a while loop"
+    if not isinstance(loop, st.Loop):
+        return "a while loop"
+    return f"{'up to ' * bool(loop.counter.limit)}{loop.counter.extent} steps"
 
 
 def _report(site: _Site, share: float) -> LoopReport:

@@ -1,0 +1,153 @@
+"""Loops with traced bounds, loops over elements, and masks that become bounds."""
+
+import numpy as np
+import pytest
+import scipy.linalg
+from compiler.structure import Structure, array
+
+import ferrule
+import ferrule.numpy as xp
+from ferrule import lax
+from ferrule.backends.cpu.ir import statements as st
+from ferrule.core.dims import symbol
+
+RNG = np.random.default_rng(0)
+
+
+def eliminated(a):
+    n = a.shape[0]
+
+    def pivot(k, a):
+        def row(i, a):
+            a = a.at[i, k].divide(a[k, k])
+            return lax.fori_loop(k + 1, n, lambda j, a: a.at[i, j].add(-a[i, k] * a[k, j]), a)
+
+        return lax.fori_loop(k + 1, n, row, a)
+
+    return lax.fori_loop(0, n, pivot, a)
+
+
+def cholesky(a):
+    def row(i, a):
+        def entry(j, a):
+            less = lambda k, a: a.at[i, j].set(a[i, j] - a[i, k] * a[j, k])  # noqa: E731
+            a = lax.fori_loop(0, j, less, a)
+            return a.at[i, j].set(xp.where(i == j, xp.sqrt(a[i, j]), a[i, j] / a[j, j]))
+
+        return lax.fori_loop(0, i + 1, entry, a)
+
+    return xp.tril(lax.fori_loop(0, a.shape[0], row, a))
+
+
+@pytest.mark.parametrize("shapes", [None, ("n, n",)])
+def test_factorisations_written_as_loops(shapes):
+    root = RNG.normal(size=(37, 37))
+    a = root @ root.T + 100 * np.eye(37)
+    assert np.allclose(ferrule.jit(eliminated, shapes=shapes)(a), scipy.linalg.lu_factor(a)[0])
+    assert np.allclose(ferrule.jit(cholesky, shapes=shapes)(a), np.linalg.cholesky(a))
+
+
+@pytest.mark.parametrize("n", [50, symbol("n")])
+@pytest.mark.parametrize("function", [eliminated, cholesky])
+def test_a_triangle_has_no_checks(function, n):
+    made = Structure(function, array(n, n))
+    assert not made.all((st.While, st.Check)) and made.count("clamp") == 0
+
+
+def test_independent_steps_are_vector_lanes():
+    (inner,) = Structure(eliminated, array(50, 50)).inside(st.Loop)[:1]
+    assert inner.vector.limit is not None and inner.lanes > 1
+    mapped = Structure(lambda x: lax.map(xp.sin, x), array(100_000))
+    assert not mapped.all(st.Loop) and mapped.all(st.Tiles)
+
+
+def test_a_sum_of_floats_stays_in_a_register_and_in_its_order():
+    innermost = Structure(cholesky, array(50, 50)).all(st.Loop)[-1]
+    assert all(buffer.on_stack for buffer in innermost.writes)
+    x = np.array([1e16, 1.0, -1e16, 1.0] * 25)
+    total = ferrule.jit(lambda x: lax.fori_loop(0, 100, lambda i, s: s + x[i], 0.0))
+    assert total(x) == 1
+
+
+@pytest.mark.parametrize("shift", [-2, -1, 0, 1, 2])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_steps_that_meet_keep_their_order(shift, stride):
+    def step(i, x):
+        return x.at[stride * i].set(x[stride * i + shift] + 1)
+
+    x = RNG.normal(size=100)
+    found = ferrule.jit(lambda x: lax.fori_loop(2, 45, step, x))(x)
+    for i in range(2, 45):
+        x[stride * i] = x[stride * i + shift] + 1
+    assert np.array_equal(found, x)
+
+
+def test_an_index_that_leaves_a_triangle_raises():
+    def row(i, x):
+        return lax.fori_loop(0, i + 2, lambda j, x: x.at[j].add(1.0), x)
+
+    with pytest.raises(IndexError, match="index 8"):
+        ferrule.jit(lambda x: lax.fori_loop(0, 8, row, x))(np.zeros(8))
+
+
+@pytest.mark.parametrize("step", [1, 3, -1, -4])
+def test_the_count_that_a_while_loop_ends_with(step):
+    def last(i):
+        return lax.while_loop(lambda k: k <= i if step > 0 else i < k, lambda k: k + step, 5)
+
+    expected = [5 + step * len(range(5, i + (step > 0), step)) for i in range(12)]
+    found = ferrule.jit(
+        lambda: lax.fori_loop(0, 12, lambda i, x: x.at[i].set(last(i)), xp.arange(12))
+    )
+    assert found().tolist() == expected
+
+
+def segment_sums(ends, x, y):
+    def segment(i, out):
+        inside = (xp.arange(len(x)) >= ends[i]) & (xp.arange(len(x)) < ends[i + 1])
+        return out.at[i].set(xp.where(inside, x, 0) @ xp.where(inside, y, 0))
+
+    return lax.fori_loop(0, len(ends) - 1, segment, xp.zeros(len(ends) - 1))
+
+
+def test_a_mask_becomes_the_bounds_of_its_loop():
+    made = Structure(segment_sums, array(10, dtype=int), array(500), array(500))
+    (loop,) = made.inside(st.Loop)
+    assert made.bounded_ends[loop] == 2
+    ends = np.array([-(2**63), -5, 0, 3, 3, 70, 60, 499, 600, 2**63 - 1])
+    x, y = RNG.normal(size=(2, 500))
+    pieces = [slice(*np.clip(ends[i : i + 2], 0, 500)) for i in range(9)]
+    assert np.allclose(ferrule.jit(segment_sums)(ends, x, y), [x[p] @ y[p] for p in pieces])
+
+
+def test_what_a_mask_does_not_hide_is_computed():
+    x, y, below = np.ones(100), np.ones(100), np.arange(100) < 40
+    y[90] = np.nan
+
+    def masked(k, x):
+        return xp.where(xp.arange(100) < k, x, 0)
+
+    assert np.isnan(ferrule.jit(lambda k: masked(k, x) @ y)(40))
+    zeros = ferrule.jit(lambda k, z: z.at[:100].add(masked(k, x)))(40, -np.zeros(1000))
+    assert np.array_equal(zeros[:100], below) and not np.signbit(zeros[:100]).any()
+    columns = ferrule.jit(lambda k, a: masked(k, a).sum(0))(40, np.ones((50, 100)))
+    assert np.array_equal(columns, 50 * below)
+
+
+def test_a_carry_that_never_changes_is_not_copied():
+    def row(i, state):
+        def entry(j, state):
+            a, y = state
+            return a, y.at[i].add(a[i, j])
+
+        return lax.cond(
+            state[1][0] > 0, lambda s: s, lambda s: lax.fori_loop(0, i, entry, s), state
+        )
+
+    def sums(a, stop):
+        return lax.fori_loop(0, stop, row, (a, xp.zeros(8)))[1]
+
+    assert Structure(lambda a: sums(a, 8), array(500, 500)).scratch_bytes == 0
+    assert Structure(sums, array(500, 500), array(dtype=int)).scratch_bytes == 0
+    a = RNG.normal(size=(8, 8))
+    assert np.allclose(ferrule.jit(sums)(a, 8), np.tril(a, -1).sum(1))
