@@ -1,4 +1,4 @@
-"""Add new public names, with their signatures, to tests/public_api.txt.
+"""Add the names that the manual newly shows, with their signatures, to tests/public_api.txt.
 
     python tools/public_api.py
 
@@ -7,14 +7,17 @@ optional argument, edit its line by hand.
 """
 
 import enum
+import functools
 import inspect
+import re
 from pathlib import Path
 
 import numpy as np
 
 import ferrule
 
-PINNED = Path(__file__).parents[1] / "tests" / "public_api.txt"
+ROOT = Path(__file__).parents[1]
+PINNED = ROOT / "tests" / "public_api.txt"
 # Attributes of public classes that serve Ferrule's own layers, and may change.
 INTERNAL = {"heard", "type", "weak"}
 
@@ -79,8 +82,20 @@ def _methods(cls):
     return {name: getattr(cls, name) for name in sorted(names)}
 
 
+def _is_shown(cls, method):
+    """Whether a page of the manual names both."""
+    names = [re.compile(rf"\b{cls}\b"), re.compile(rf"([.`]|def ){method}\b")]
+    return any(all(name.search(page) for name in names) for page in _manual())
+
+
+@functools.cache
+def _manual():
+    pages = (ROOT / "docs").rglob("*.md")
+    return [page.read_text() for page in pages if page.name != "architecture.md"]
+
+
 def current():
-    """The signature of each public name and method, by its full name."""
+    """The signature of each name and method that the manual shows, by its full name."""
     members = {
         f"{path}.{name}": member
         for path, module in namespaces().items()
@@ -89,7 +104,9 @@ def current():
     members["ferrule.Array.at[]"] = type(ferrule.numpy.zeros(1).at[0])
     for name, cls in list(members.items()):
         if inspect.isclass(cls) and cls.__module__.startswith("ferrule"):
-            members |= {f"{name}.{key}": method for key, method in _methods(cls).items()}
+            shown_as = name.rpartition(".")[2].removesuffix("[]")
+            methods = _methods(cls).items()
+            members |= {f"{name}.{key}": each for key, each in methods if _is_shown(shown_as, key)}
     del members["ferrule.Array.at[]"]
     return {name: signature(member) for name, member in members.items()}
 

@@ -3,9 +3,19 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, Self, TypeAlias, TypeGuard
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Literal,
+    NoReturn,
+    Protocol,
+    Self,
+    SupportsIndex,
+    TypeAlias,
+    TypeGuard,
+)
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -24,6 +34,14 @@ if TYPE_CHECKING:
     def _unary(self: Array, /) -> Array: ...
     def _binary(self: Array, other: ArrayLike, /) -> Array: ...
     def _method(self: Array, /, *args: object, **options: object) -> Array: ...
+
+    def _along(
+        self: Array,
+        /,
+        axis: SupportsIndex | Sequence[SupportsIndex] | None = None,
+        *args: object,
+        **options: object,
+    ) -> Array: ...
 
     class _Place:
         def set(self, values: ArrayLike, **options: object) -> Array: ...
@@ -190,11 +208,11 @@ class Array:
         def astype(self, dtype: DTypeLike | None, **options: object) -> Array: ...
         def nonzero(self, **options: object) -> tuple[Array, ...]: ...
 
-        all = any = argmax = argmin = argpartition = argsort = choose = clip = compress = _method
-        conj = conjugate = copy = cumprod = cumsum = diagonal = dot = flatten = max = _method
-        mean = min = prod = ptp = ravel = repeat = reshape = round = searchsorted = _method
-        squeeze = std = sum = swapaxes = take = to_device = trace = transpose = var = _method
-        view = _method
+        all = any = argmax = argmin = argsort = cumprod = cumsum = max = mean = min = _along
+        prod = ptp = squeeze = std = sum = var = _along
+        argpartition = choose = clip = compress = conj = conjugate = copy = diagonal = _method
+        dot = flatten = ravel = repeat = reshape = round = searchsorted = swapaxes = take = _method
+        to_device = trace = transpose = view = _method
 
         __neg__ = __pos__ = __abs__ = __invert__ = _unary
         __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _binary
