@@ -161,3 +161,11 @@ def test_a_branch_that_no_example_takes_does_not_poison_the_weights(run):
         return vmap(lambda x: lax.cond(x[0] > 9, lambda: fnp.sqrt(-w) @ x, lambda: w @ x))(xs).sum()
 
     assert_close(run(grad(loss))(W, W), np.ones((2, 1)) * W.sum(0))
+
+
+def test_one_array_may_be_the_residual_of_two_operands():
+    def cube_or_square(x):
+        return lax.cond(x > 0, lambda a, b: a * a * b, lambda a, b: a * b, x, x)
+
+    assert [grad(cube_or_square)(x) for x in (2.0, -2.0)] == [12, -4]
+    assert [grad(grad(cube_or_square))(x) for x in (3.0, -3.0)] == [18, 2]
