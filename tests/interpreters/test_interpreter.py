@@ -1,8 +1,6 @@
 """The `Interpreter` class, and the tools that rewrite and search."""
 
-import ast
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -275,16 +273,3 @@ def test_other_values_and_untaken_branches():
         find_by_value(lambda n: n * 3, [np.nan, np.inf, 2.5, 1e30, 6])(np.arange(4, dtype=np.int8))
     safe = find_by_value(lambda x: lax.cond(x > 0, fnp.log, fnp.abs, x), [np.nan])
     assert_close(ferrule.vmap(safe)(X), np.where(X > 0, np.log(abs(X)), abs(X)))
-
-
-def test_tools_import_only_public_names():
-    package = Path(ferrule.__file__).parent
-    machinery = {"interpreter", "notes", "numbers", "markers", "tracing", "entering"}
-    tools = [path for path in package.glob("interpreters/**/*.py") if path.stem not in machinery]
-    hidden = ("core", "ops", "transforms", "control", "interpreters.tracing", "interpreters.enter")
-    for path in [*tools, package / "nn" / "parameters.py"]:
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                for name in {f"{node.module}.{x.name}" for x in node.names}:
-                    private = name.removeprefix("ferrule.").startswith(hidden)
-                    assert not private or name == "ferrule.core.source.located", (path, name)

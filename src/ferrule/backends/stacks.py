@@ -1,4 +1,4 @@
-"""`push` and `pop` in machine code, on the cells that `ops/opaque.py` describes."""
+"""`push` and `pop` in machine code, on the cells that `primitives/opaque.py` describes."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ _DTYPES: dict[Any, np.dtype[Any]] = {
 
 BOOL = np.dtype(np.bool_)
 INDEX = np.dtype(np.int64)
-OPAQUE = np.dtype(object)  # of the objects in `ops/opaque.py`, which users' arrays never have
+OPAQUE = np.dtype(object)  # see `primitives/opaque.py`; users' arrays never have it
 
 
 def as_dtype(dtype: Any) -> np.dtype[Any]:

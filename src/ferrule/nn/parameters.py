@@ -14,19 +14,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ferrule import Array, Primitive, ShapedArray, eval_shape, random, tree_util
 from ferrule import numpy as xp
-from ferrule import random, tree_util
-from ferrule.core.array import Array, ArrayLike
-from ferrule.core.dims import Shape
-from ferrule.core.errors import EscapedTracerError
-from ferrule.core.primitive import Primitive
-from ferrule.core.source import Source, current_source, located
-from ferrule.core.types import ShapedArray
-from ferrule.interpreting.interpreter import Interpreter
-from ferrule.interpreting.markers import Marker
+from ferrule.errors import EscapedTracerError, located
+from ferrule.extend import Interpreter, Marker, Size, Source, current_source
 from ferrule.nn.naming import Names, Path
-from ferrule.numpy.arguments import ShapeLike
-from ferrule.transforms.inspection import eval_shape
+from ferrule.typing import ArrayLike
 
 Initializer: TypeAlias = Callable[[Array, tuple[int, ...]], ArrayLike]
 
@@ -109,7 +102,7 @@ class parametrized:
         return result
 
 
-def parameter(name: str, shape: ShapeLike, init: Initializer) -> Array:
+def parameter(name: str, shape: Size | Sequence[Size], init: Initializer) -> Array:
     """The parameter `name` of the enclosing function, which starts as `init(key, shape)`."""
     _require_listener(_parameter_p, f"parameter({name!r})")
     sizes = _checked_shape(name, shape)
@@ -234,7 +227,7 @@ class _Finder(Interpreter):
                 )
             )
 
-    def _keys(self, batch: Shape) -> Array:
+    def _keys(self, batch: tuple[Size, ...]) -> Array:
         if self.key is None:
             raise ValueError(
                 located(
