@@ -31,6 +31,7 @@ from ferrule.core.primitive import Operands, Tangents
 from ferrule.core.program import Program
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray, is_inexact
+from ferrule.core.updates import note_uses
 from ferrule.primitives.cotangents import plain, unmasked
 from ferrule.transforms.custom.pullback import replay_linear
 from ferrule.transforms.inspection import abstract_inputs
@@ -88,6 +89,7 @@ class Differentiated:
                 mistake = f"with has_aux=True, {self.flat.name}() must return a pair."
                 out, aux = as_pair(out, f"{mistake} Return (out, aux).")
                 leaves, tree = tree_flatten(aux)
+                note_uses(leaves)
                 primals = (trace.unpack([x])[0][0] if isinstance(x, Array) else x for x in leaves)
                 self.aux = tree.unflatten(primals)
             results, self.out_tree = flatten_arrays(out, f"the result of {self.flat.name}()")
