@@ -8,7 +8,7 @@ import ferrule
 import ferrule.numpy as xp
 from ferrule import ShapedArray, extend, grad, jacfwd, jacrev, jit, lax, vmap
 from ferrule.errors import ShapeError
-from ferrule.extend import native
+from ferrule.extend import llvm, native
 
 X = np.array([0.5, -1.0, 0.25])
 ROWS = np.stack([X, 2 * X + 1])
@@ -114,3 +114,52 @@ def test_a_message_names_the_rule_that_it_lacks(transform, rule):
     echo.def_jvp(lambda primals, tangents: (echo(*primals), echo(*tangents)))
     with pytest.raises(NotImplementedError, match=f"def_{rule}"):
         transform(echo)(X)
+
+
+VECTOR = ShapedArray(X.shape, X.dtype)
+
+
+@pytest.mark.parametrize("call", [native.call, native.call_cuda])
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ({"function": 4096}, "Wrap its address in NativeFunction"),
+        ({"function": native.NativeFunction("f", None, ValueError)}, "f has the address None"),
+        ({"operands": xp.asarray(X)}, "operands=.* Give a list of Ferrule arrays"),
+        ({"results": VECTOR}, "results=.* Give a list of ShapedArray"),
+        ({"scratch": [((3,), float)]}, "scratch=.* Give a list of ShapedArray"),
+        ({"batch": 3}, "batch=3. Give a list of sizes"),
+        ({"arguments": [3]}, "argument 0 of running_sum is 3. Give a Pointer"),
+        ({"arguments": [(3, np.int64)]}, "argument 0 of running_sum .* Give a Pointer"),
+        ({"aliases": {1: 0}}, "aliases names result 1"),
+        ({"aliases": {0: 1}}, "aliases names operand 1"),
+        ({"copied": [-1]}, "copied names operand -1"),
+    ],
+)
+def test_a_mistake_in_a_native_call_raises_at_the_users_line(manual, call, mistake, message):
+    right = {"operands": [xp.asarray(X)], "results": [VECTOR], "arguments": [(np.int64, 3)]}
+    with pytest.raises((TypeError, ValueError), match=rf"test_extensions.py:\d+: .*{message}"):
+        call(**{"function": manual["function"], **right, **mistake})
+
+
+def test_a_kernel_says_how_to_write_its_signature_and_dtypes():
+    with pytest.raises(TypeError, match="Parse it first"):
+        extend.Kernel("f", "(n)->(n)")
+    for dtypes in (extend.Dtypes((float,), (float,)), [extend.Dtypes("float64", "float64")]):
+        with pytest.raises(TypeError, match="Give a list of Dtypes"):
+            extend.Kernel("f", extend.Signature("(n)->(n)"), dtypes)
+
+
+def test_machine_code_must_return_on_every_path():
+    module = llvm.Module()
+    f = module.function("f", "i32", [llvm.I32], internal=False)
+    (x,) = f.parameters
+    with f.when(f.compare("icmp eq", x, x)):
+        f.ret(x)
+    with pytest.raises(ValueError, match="f can reach its end without returning"):
+        llvm.load(module, ["f"])
+    with f.loop():  # nothing leaves it, so the end is never reached
+        f.ret(x)
+    with pytest.raises(TypeError, match="a list of names"):
+        llvm.load(module, "f")
+    assert llvm.load(module, ["f"]).address("f")

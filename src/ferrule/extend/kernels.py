@@ -70,11 +70,16 @@ class Kernel(Primitive):
         *,
         effect: bool = False,
     ) -> None:
+        if not isinstance(signature, Signature | None):
+            raise TypeError(
+                located(
+                    f"{name} was given the signature {signature!r:.60}. "
+                    'Parse it first, as in Signature("(n)->(n)").'
+                )
+            )
         super().__init__(name, signature is not None and len(signature.results) != 1, effect)
         self.signature = signature
-        self.dtypes = tuple(
-            Dtypes(*(tuple(map(as_dtype, side)) for side in choice)) for choice in dtypes
-        )
+        self.dtypes = tuple(_parsed_dtypes(name, choice) for choice in dtypes)
         if signature is not None:
             for choice in self.dtypes:
                 if list(map(len, choice)) != [len(signature.operands), len(signature.results)]:
@@ -171,6 +176,18 @@ class Kernel(Primitive):
 
     def _promise(self) -> str:
         return self.describe_types() if self._is_own("abstract_eval") else super()._promise()
+
+
+def _parsed_dtypes(name: str, choice: Dtypes) -> Dtypes:
+    sides = choice if isinstance(choice, (tuple, list)) else ()
+    if len(sides) != 2 or not all(isinstance(side, (tuple, list)) for side in sides):
+        raise TypeError(
+            located(
+                f"{name} has {choice!r:.60} among its dtypes. Give a list of Dtypes, each of two "
+                'tuples, as in [Dtypes(("float64",), ("float64",))].'
+            )
+        )
+    return Dtypes(*(tuple(map(as_dtype, side)) for side in choice))
 
 
 def _narrowest(name: str, operands: Sequence[Operand], choices: Sequence[Dtypes]) -> Dtypes:

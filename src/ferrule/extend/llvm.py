@@ -19,6 +19,7 @@ from ferrule.backends.llvm.builder import (
     constant,
 )
 from ferrule.backends.llvm.link import Library
+from ferrule.core.source import located
 
 __all__ = [
     "I32",
@@ -42,4 +43,14 @@ def load(
     A symbol that it uses is at its address in `imports`, or else in the process, as C's are.
     The object code is cached on disk.
     """
+    for function in module.functions.values():
+        if function.lacks_return():
+            raise ValueError(
+                located(
+                    f"the function {function.name} can reach its end without returning. "
+                    'Finish it with ret(), or with do("unreachable") if it never gets there.'
+                )
+            )
+    if isinstance(exports, str):
+        raise TypeError(located(f"llvm.load takes a list of names to export: [{exports!r}]."))
     return link.load(link.compile_object(module.text()), imports or {}, exports)

@@ -71,6 +71,7 @@ def call(
     - `parallel`: whether the items may run on several threads.
     """
     aliases = aliases or {}
+    _check_call(function, operands, results, batch, scratch, aliases, copied)
     values = _by_value(function.name, arguments, widen=True)  # as C's convention has it
     own = [*results, *scratch]
     zeros = [len(operands) + n for n in range(len(own)) if zeroed and n not in aliases]
@@ -111,8 +112,10 @@ def call_cuda(
     all. A `NativeFunction` is a launcher, which runs on the host and takes the stream before that.
     `sizes` are for the launch rule of a `CudaKernel`.
     """
+    aliases = aliases or {}
+    _check_call(function, operands, results, batch, scratch, aliases, copied)
     # XLA prepares the memory: it is asked for results that start as zeros, or as copies.
-    aliases, own, items = aliases or {}, [*results, *scratch], _item_types(operands, batch)
+    own, items = [*results, *scratch], _item_types(operands, batch)
     cleared = [n for n in range(len(own)) if zeroed and n not in aliases]
     zeros = [prims.full((*batch, *own[n].shape), 0, own[n].dtype) for n in cleared]
     starts = [(n, len(zeros) + x) for n, x in (*aliases.items(), *enumerate(copied, len(own)))]
@@ -130,6 +133,57 @@ def call_cuda(
     return bind_all(primitive, [*zeros, *operands], params)[: len(results)]
 
 
+def _check_call(
+    function: CudaKernel | NativeFunction,
+    operands: Operands,
+    results: Sequence[ShapedArray],
+    batch: Shape,
+    scratch: Sequence[ShapedArray],
+    aliases: Mapping[int, int],
+    copied: Collection[int],
+) -> None:
+    """A mistake that got past here would show as a crash, far from its cause."""
+    if not isinstance(function, (NativeFunction, CudaKernel)):
+        raise TypeError(
+            located(
+                f"a native call cannot call {function!r:.40}. "
+                "Wrap its address in NativeFunction(name, address, error, owner)."
+            )
+        )
+    name = function.name
+    if isinstance(function, NativeFunction) and not (
+        isinstance(function.address, int) and function.address
+    ):
+        raise ValueError(
+            located(
+                f"{name} has the address {function.address!r:.40}. Give a positive integer; "
+                "address_of() returns None for a symbol that the library lacks."
+            )
+        )
+    for label, given, kind, items in (
+        ("operands", operands, Array, "Ferrule arrays"),
+        ("results", results, ShapedArray, "ShapedArray(shape, dtype)"),
+        ("scratch", scratch, ShapedArray, "ShapedArray(shape, dtype)"),
+        ("batch", batch, (int, np.integer, Dim), "sizes"),
+    ):
+        if not isinstance(given, Sequence) or not all(isinstance(x, kind) for x in given):
+            raise TypeError(
+                located(f"{name} was given {label}={given!r:.60}. Give a list of {items}.")
+            )
+    for label, positions, what, count in (
+        ("aliases", aliases.keys(), "result", len(results)),
+        ("aliases", aliases.values(), "operand", len(operands)),
+        ("copied", copied, "operand", len(operands)),
+    ):
+        if wrong := [n for n in positions if n not in range(count)]:
+            raise ValueError(
+                located(
+                    f"{label} names {what} {wrong[0]!r} of {name}, which has {count}. "
+                    "Count them from 0."
+                )
+            )
+
+
 def _item_types(operands: Operands, batch: Shape) -> list[ShapedArray]:
     return [ShapedArray(x.shape[len(batch) :], x.dtype) for x in operands]
 
@@ -141,7 +195,16 @@ def _by_value(name: str, arguments: Sequence[Argument], widen: bool) -> tuple[By
         if isinstance(argument, Pointer):
             values.append(argument)
             continue
-        dtype, number = np.dtype(argument[0]), argument[1]
+        try:
+            named, number = argument
+            dtype = np.dtype(named)
+        except (TypeError, ValueError):
+            raise TypeError(
+                located(
+                    f"argument {len(values)} of {name} is {argument!r:.40}. "
+                    "Give a Pointer, or a dtype and a number, as in (np.int64, 3)."
+                )
+            ) from None
         if not _fits(dtype, number):
             raise TypeError(
                 located(

@@ -200,6 +200,13 @@ class Function:
         lines = [self._header, "entry:", *spare, *self._allocas, *self._lines, *ending, "}"]
         return "\n".join(lines)
 
+    def lacks_return(self) -> bool:
+        """Whether it must return a value, and yet may run to its end without doing so."""
+        if self._last_resort != "unreachable" or self._block_has_ended():
+            return False
+        jump = re.compile(rf"label %{re.escape(self.label)}\b")
+        return self.label == "entry" or any(map(jump.search, self._lines))
+
     # Instructions
 
     def emit(self, instruction: str, type: Type) -> Value:
