@@ -109,6 +109,7 @@ class _FormatCheck(string.Formatter):
 
 
 debug_callback_p = Primitive("debug_callback", multiple_results=True, effect=True)
+debug_callback_p._only_debugs = True
 debug_callback_p.def_abstract_eval(lambda *operands, call: [])
 
 

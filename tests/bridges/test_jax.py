@@ -264,6 +264,20 @@ def test_a_debugging_effect_is_left_out_of_a_second_derivative():
     assert log == ["note"]
 
 
+def test_an_effect_is_not_taken_for_debugging_by_its_name():
+    def jax_effects(effect):
+        return jax.make_jaxpr(to_jax(lambda x: (effect(), x)[1]))(X).effects
+
+    def users_effect(name):
+        primitive = ferrule.Primitive(name, multiple_results=True, effect=True)
+        primitive.def_abstract_eval(lambda: [])
+        return primitive
+
+    debugging = jax_effects(lambda: ferrule.debug.print("note"))
+    namesake, other = (jax_effects(users_effect(name)) for name in ("debug_callback", "write"))
+    assert namesake == other != debugging
+
+
 def test_calls_from_several_threads_have_their_own_scratch():
     f = jax.jit(to_jax(lambda x: xp.cumsum(xp.sort(x))[::-1] * 2))
     inputs = np.random.default_rng(0).normal(size=(24, 20_000))

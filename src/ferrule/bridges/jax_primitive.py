@@ -63,8 +63,7 @@ def _types(
         types = [like(shape=type.shape, dtype=type.dtype) for type in types]
     if not piece.effects:
         return types, core.no_effects
-    only_debugs = all(primitive.name == "debug_callback" for primitive in piece.effects)
-    return types, _ordered_effect(repeatable=only_debugs)
+    return types, _ordered_effect(repeatable=piece.only_debugs)
 
 
 @functools.cache

@@ -50,6 +50,7 @@ class Primitive:
     elementwise = False
     _linear_effects_exist = False  # until one does, nothing need be searched for messages
     _gives_view = False
+    _only_debugs = False  # its effect only shows values, so repeating it changes no result
 
     def __init__(
         self, name: str, multiple_results: bool = False, effect: bool | Literal["linear"] = False

@@ -124,6 +124,11 @@ class Piece:
         return self.program.effects
 
     @property
+    def only_debugs(self) -> bool:
+        """Whether all its effects are those of `ferrule.debug`, which a framework may repeat."""
+        return all(primitive._only_debugs for primitive in self.effects)
+
+    @property
     def equal_sizes(self) -> list[list[tuple[int, int]]]:
         """The groups of `(operand, axis)` whose unknown sizes must be equal."""
         return [places for places in places_of_names(self._inputs).values() if len(places) > 1]

@@ -6,7 +6,6 @@ another thread runs the same code.
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from typing import Protocol, TypeAlias
 from ferrule.core.source import is_ferrules
 from ferrule.jitting.hints import Hints
 from ferrule.system import PACKAGE_FOLDER
+from ferrule.system.loading import hold_across_forks
 
 
 class Listener(Protocol):
@@ -41,9 +41,7 @@ if sys.version_info >= (3, 12):
     _active: set[Listener] = set()
     _watched: dict[int, CodeType] = {}
     _lock = threading.RLock()
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+    hold_across_forks(_lock)
 
     def start(listener: Listener) -> None:
         with _lock:

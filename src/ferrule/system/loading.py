@@ -87,6 +87,13 @@ def after_fork(reset: Callable[[], object]) -> None:
     os.register_at_fork(after_in_child=reset)
 
 
+def hold_across_forks(lock: threading.RLock) -> None:
+    """Have a fork take `lock`, so that no child inherits it held. Call this as `ferrule` loads."""
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
+
+
 def _forget_others() -> None:
     global _lock
     _lock = threading.RLock()
@@ -100,6 +107,4 @@ importlib.import_module("logging")
 with contextlib.suppress(RuntimeError):  # it refuses once Python has begun to exit
     importlib.import_module("concurrent.futures.thread")
 os.register_at_fork(before=_wait_for_others, after_in_child=_forget_others)
-os.register_at_fork(
-    before=fork_lock.acquire, after_in_parent=fork_lock.release, after_in_child=fork_lock.release
-)
+hold_across_forks(fork_lock)

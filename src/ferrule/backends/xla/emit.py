@@ -19,7 +19,6 @@ from ferrule.backends.xla.status import Check, checks_in, with_status
 from ferrule.core.array import Array
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import (
-    Builtin,
     Operands,
     Params,
     Primitive,
@@ -31,7 +30,9 @@ from ferrule.core.program import Program, regions
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, under
 from ferrule.core.types import INDEX, ShapedArray
+from ferrule.primitives.cuda import cuda_call_p, cuda_effect_p
 from ferrule.primitives.linalg.routines import lapack_p
+from ferrule.primitives.native import native_call_p, native_effect_p
 
 
 class NeedsHostError(NotImplementedError):
@@ -73,7 +74,7 @@ def _lowering_of(primitive: Primitive, platform: str | None) -> Callable[..., An
 def _name_for_users(primitive: Primitive, params: Params) -> str:
     if primitive is lapack_p:
         return f"eig or schur (LAPACK's {params['routine']})"
-    is_kernel = isinstance(primitive, Builtin) and "function" in params
+    is_kernel = primitive in (native_call_p, native_effect_p, cuda_call_p, cuda_effect_p)
     return params["function"].name if is_kernel else primitive.name
 
 
