@@ -27,6 +27,11 @@ def test_select_on_integers(dtype):
     assert jit(lax.select)(np.array([2, 0], dtype), X, -X).tolist() == [0.5, 2.0]
 
 
+def test_select_clamps_an_integer_as_select_n_does():
+    which = np.array([-1, 3])
+    assert lax.select(which, X, -X).tolist() == lax.select_n(which, -X, X).tolist() == [-0.5, -2.0]
+
+
 def test_select_refuses_floats():
     with pytest.raises(TypeError, match="float64"):
         lax.select(X, X, -X)

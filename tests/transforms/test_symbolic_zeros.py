@@ -5,7 +5,12 @@ import pytest
 
 import ferrule
 from ferrule import grad, jit, lax, vmap
-from ferrule.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from ferrule.custom_derivatives import (
+    CustomVJPPrimal,
+    SymbolicZero,
+    custom_vjp_primal_tree_values,
+    zero_from_primal,
+)
 
 X, Y = np.array([0.5, 2.0]), np.array([3.0, -1.0])
 
@@ -71,3 +76,28 @@ def test_a_zero_has_a_type_and_may_be_returned():
     _, tangents = ferrule.jvp(lambda x: first(x, Y.astype("float32")), (X,), (Y,))
     assert (seen[0].shape, seen[0].dtype) == ((2,), np.float32)
     np.testing.assert_array_equal(tangents, [Y, [0, 0]])
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_a_rule_returns_zeros_made_from_its_results(symbolic):
+    @ferrule.custom_jvp
+    def f(x):
+        return 2 * x, {"frozen": 3 * x, "count": 4}
+
+    @f.defjvp
+    def _(primals, tangents):
+        out = f(*primals)
+        return out, (2 * tangents[0], zero_from_primal(out[1], symbolic))
+
+    assert ferrule.jit(ferrule.grad(lambda x: f(x)[0] + f(x)[1]["frozen"]))(1.0) == 2
+
+
+def test_a_forward_rule_unwraps_a_tree_of_primals():
+    f = ferrule.custom_vjp(lambda tree: tree["a"] * tree["b"])
+
+    def forward(tree):
+        values = custom_vjp_primal_tree_values(tree)
+        return f(values), values
+
+    f.defvjp(forward, lambda x, g: ({"a": g * x["b"], "b": g * x["a"]},), symbolic_zeros=True)
+    assert ferrule.grad(f)({"a": 2.0, "b": 5.0}) == {"a": 5, "b": 2}

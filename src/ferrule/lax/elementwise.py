@@ -177,9 +177,10 @@ def clamp(min: ArrayLike, x: ArrayLike, max: ArrayLike) -> Array:
 
 
 def select(pred: ArrayLike, on_true: ArrayLike, on_false: ArrayLike) -> Array:
-    """`on_true` where `pred` is nonzero, else `on_false`. Each is a scalar or of one shape."""
+    """`on_true` where `pred` is true or positive, else `on_false`. Scalars are broadcast."""
     chosen = to_array(pred)
-    chosen = prims.ne(chosen, 0) if chosen.dtype.kind in "iu" else chosen
+    require_kind("select, as its predicate,", chosen.type, "biu")
+    chosen = prims.gt(chosen, 0) if chosen.dtype.kind in "iu" else chosen
     return prims.select(chosen, *of_one_dtype("select", on_true, on_false))
 
 
