@@ -69,8 +69,10 @@ def check(functions, size, rng):
     k, change = rng.uniform(1, 2, size), 1e-4 * rng.uniform(size=size)
     peer, (value, gradient) = functions["MUMPS"], functions["with gradient"](k)
     values = [function(k) for function in list(functions.values())[:-1]]
-    slope = (peer(k + change) - peer(k - change)) / 2
-    if not (np.allclose(values, value, 1e-9, 0) and np.isclose(gradient @ change, slope, 1e-5, 0)):
+    derivative = (peer(k + change) - peer(k - change)) / 2
+    if not (
+        np.allclose(values, value, 1e-9, 0) and np.isclose(gradient @ change, derivative, 1e-5, 0)
+    ):
         sys.exit("a result is wrong")
 
 

@@ -47,8 +47,8 @@ def python_cube(calls):
 
     @cube.def_vjp
     def rule(x):
-        slope = 3 * np.asarray(x) ** 2
-        return cube(x), lambda g: (slope * np.asarray(g),)
+        derivative = 3 * np.asarray(x) ** 2
+        return cube(x), lambda g: (derivative * np.asarray(g),)
 
     return cube
 

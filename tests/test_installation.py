@@ -13,8 +13,8 @@ import sys
 sys.path[:0] = sys.argv[1:]
 import ferrule, ferrule.numpy as xp
 assert ferrule.__file__.startswith(sys.argv[1])
-slopes = ferrule.jit(ferrule.vmap(ferrule.grad(lambda x: xp.sum(x**3))))(xp.ones((400, 500)))
-print(float(slopes.sum()), "jax" in sys.modules)
+derivatives = ferrule.jit(ferrule.vmap(ferrule.grad(lambda x: xp.sum(x**3))))(xp.ones((400, 500)))
+print(float(derivatives.sum()), "jax" in sys.modules)
 """
 
 

@@ -73,9 +73,9 @@ def by_its_own_jvp(f):
     return wrapped
 
 
-def transposed_slope(f, x, r):
-    out, slope = jax.linearize(lambda x: f(x, r), x)
-    return slope(x), jax.linear_transpose(slope, x)(out)
+def transposed_derivative(f, x, r):
+    out, derivative = jax.linearize(lambda x: f(x, r), x)
+    return derivative(x), jax.linear_transpose(derivative, x)(out)
 
 
 TRANSFORMS = {
@@ -87,7 +87,7 @@ TRANSFORMS = {
     "hessian": lambda f, x, r: jax.hessian(scalar(f))(x, r),
     "grad of scan": lambda f, x, r: jax.grad(scalar(scanned(f)), (0, 1))(x, r),
     "checkpoint": lambda f, x, r: jax.grad(scalar(jax.checkpoint(f)), (0, 1))(x, r),
-    "linear_transpose": transposed_slope,
+    "linear_transpose": transposed_derivative,
     "batched tangents, transposed": lambda f, x, r: jax.grad(
         scalar(jax.vmap(by_its_own_jvp(f), (1, None))), (0, 1)
     )(r.T, r),

@@ -77,8 +77,10 @@ def test_the_gradient_of_a_spectral_loop_stays_in_machine_code(n):
     u, direction = sample((2, n), "d") / 2
     assert not Structure(ferrule.grad(energy), u).all(st.HostCall)
     with ferrule.disable_jit():
-        slope = (energy(u + 1e-6 * direction) - energy(u - 1e-6 * direction)) / 2e-6
-    np.testing.assert_allclose(ferrule.jit(ferrule.grad(energy))(u) @ direction, slope, rtol=1e-6)
+        derivative = (energy(u + 1e-6 * direction) - energy(u - 1e-6 * direction)) / 2e-6
+    np.testing.assert_allclose(
+        ferrule.jit(ferrule.grad(energy))(u) @ direction, derivative, rtol=1e-6
+    )
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -89,6 +91,6 @@ def test_symbolic_sizes(axis):
         np.testing.assert_allclose(compiled(x), np.fft.fft(x, axis=axis), atol=1e-13)
 
 
-def test_only_large_batches_are_shared_out():
+def test_only_large_batches_run_on_several_threads():
     assert not Structure(xp.fft.rfft, array(4, 64)).all(st.Tiles)
     assert Structure(xp.fft.rfft, array(400, 64)).all(st.Tiles)

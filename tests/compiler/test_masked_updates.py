@@ -1,4 +1,4 @@
-"""Loops and branches under `vmap` update their arrays in place, and only in the lanes that run."""
+"""Loops and branches under `vmap` update their arrays in place, and only in examples that run."""
 
 import math
 
@@ -10,7 +10,7 @@ import ferrule
 from ferrule import lax
 from ferrule.backends.cpu.ir import statements as st
 
-LANES, LENGTH = 12, 200
+BATCH, LENGTH = 12, 200
 
 
 def push(h, k):
@@ -46,7 +46,7 @@ def looped(step):
 
 def operands(dtype):
     rng = np.random.default_rng(0)
-    return rng.integers(-2, 4, (LANES, LENGTH)).astype(dtype), np.arange(LANES) * 3 % 10
+    return rng.integers(-2, 4, (BATCH, LENGTH)).astype(dtype), np.arange(BATCH) * 3 % 10
 
 
 @pytest.mark.parametrize("dtype", [float, int])
@@ -63,7 +63,7 @@ def test_each_lane_is_as_if_alone(step, dtype):
     batched = ferrule.vmap(looped(step))
     np.testing.assert_array_equal(ferrule.jit(batched)(tables, counts), expected)
     twice = ferrule.jit(ferrule.vmap(batched))(tables.reshape(2, 6, -1), counts.reshape(2, 6))
-    np.testing.assert_array_equal(twice.reshape(LANES, -1), expected)
+    np.testing.assert_array_equal(twice.reshape(BATCH, -1), expected)
 
 
 @pytest.mark.parametrize("dtype", [float, int])

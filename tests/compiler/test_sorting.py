@@ -78,6 +78,6 @@ def test_an_end_of_an_order_takes_no_whole_sort(axis, descending):
         np.testing.assert_array_equal(got, wanted)
 
 
-def test_only_many_rows_are_shared_out():
+def test_only_many_rows_run_on_several_threads():
     assert not Structure(xp.argsort, array(4, 17)).all(st.Tiles)
     assert Structure(xp.argsort, array(400, 17)).all(st.Tiles)

@@ -335,7 +335,7 @@ def test_rows_are_gathered_a_whole_register_at_a_time():
         lambda table, i: lax.cond(i > 5, lambda: table[i], lambda: table[i + 1]),
     ],
 )
-def test_lanes_that_read_a_shared_table_share_its_cotangent(read):
+def test_examples_that_read_a_shared_table_share_its_cotangent(read):
     def loss(table, rows):
         return xp.sin(ferrule.vmap(read, (None, 0))(table, rows)).sum()
 

@@ -121,8 +121,8 @@ def test_a_kernel_skips_off_examples_in_both_passes(run):
         p.def_batching(lambda xs, axes: (p(*xs), 0))
         return p
 
-    root, slope = positive_only(np.sqrt), positive_only(lambda x, g: g / (2 * np.sqrt(x)))
-    root.def_vjp(lambda x: (root(x), lambda g: (slope(x, g),)))
+    root, derivative = positive_only(np.sqrt), positive_only(lambda x, g: g / (2 * np.sqrt(x)))
+    root.def_vjp(lambda x: (root(x), lambda g: (derivative(x, g),)))
 
     def f(xs, shared):
         each = vmap(lambda x: lax.cond(x > 0, root, abs, x) + lax.cond(x > 99, root, abs, shared))

@@ -180,7 +180,7 @@ def test_an_example_that_is_off_raises_nothing_and_poisons_nothing(run):
 
 
 def _root_step(w, x, left):
-    """Its slope is infinite when no steps are `left`."""
+    """Its derivative is infinite when no steps are `left`."""
     return fnp.sqrt(w * x * left) + fnp.sin(x)
 
 
@@ -418,11 +418,11 @@ def test_an_opaque_pullback_is_made_once_a_step(derive):
 
     class Factors:
         def __init__(self, x):
-            self.slope = np.cos(np.asarray(x))
+            self.derivative = np.cos(np.asarray(x))
             made.append(weakref.ref(self))
 
         def __call__(self, g):
-            return (self.slope * np.asarray(g),)
+            return (self.derivative * np.asarray(g),)
 
     sine = ferrule.Primitive("sine")
     sine.def_impl(np.sin)

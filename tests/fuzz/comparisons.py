@@ -36,19 +36,19 @@ def vmap(case):
     rng = np.random.default_rng(case.seed)
     axes = [int(rng.integers(x.ndim + 1)) for x in case.arguments]
     axes[1:] = [axis if rng.random() < 0.6 else None for axis in axes[1:]]
-    drawn = [case.draw(lane=lane) for lane in range(rng.choice([1, 2, 3, 5]))]
-    lanes = [
+    drawn = [case.draw(example=example) for example in range(rng.choice([1, 2, 3, 5]))]
+    examples = [
         [
             x if axis is not None else first
-            for x, first, axis in zip(lane, drawn[0], axes, strict=True)
+            for x, first, axis in zip(example, drawn[0], axes, strict=True)
         ]
-        for lane in drawn
+        for example in drawn
     ]
-    columns = zip(zip(*lanes, strict=True), axes, strict=True)
+    columns = zip(zip(*examples, strict=True), axes, strict=True)
     batch = [each[0] if axis is None else np.stack(each, axis) for each, axis in columns]
 
     def looped(reference):
-        results = [_eagerly(reference, lane) for lane in lanes]
+        results = [_eagerly(reference, example) for example in examples]
         return [np.stack(each) for each in zip(*results, strict=True)]
 
     return ferrule.jit(ferrule.vmap(transformed(case), tuple(axes)))(*batch), looped

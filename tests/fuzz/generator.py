@@ -138,11 +138,11 @@ def branched(b, x):
 
 def mapped(b, x):
     axis = b.axis(x)
-    body, lane = b.inner(captures=b.choose.random() < 0.5, lane=f"average({x}, {axis})")
-    (result,) = _next(body, lane)
+    body, example = b.inner(captures=b.choose.random() < 0.5, example=f"average({x}, {axis})")
+    (result,) = _next(body, example)
     largest = max(value.size_at(b.n) for value in body.values)
     require(largest * x.shape_at(b.n)[axis] <= MOST_ELEMENTS)
-    function = body.function([lane], result)
+    function = body.function([example], result)
     b.exact(f"ferrule.vmap({function.name}, {axis}, {axis})({x})", function)
 
 

@@ -50,7 +50,7 @@ def ramp(x):
 
 
 def unknown(seed, shape, x):
-    """Integers from 0 to 999 that the compiler cannot know, and that differ between lanes."""
+    """Integers from 0 to 999 that the compiler cannot know, and that differ between examples."""
     return np.random.default_rng(seed).integers(0, 990, shape) + xp.sum(x.real > 0.3137) % 10
 
 

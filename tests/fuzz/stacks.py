@@ -37,9 +37,9 @@ def _grad(function):
             terms = ((unit(y) * direction(y)).real.sum(dtype=float) for y in restricted(*point))
             return sum(terms, xp.zeros(()))
 
-        value, slopes = ferrule.value_and_grad(loss)(point)
+        value, derivatives = ferrule.value_and_grad(loss)(point)
 
-        return [value, *slopes]
+        return [value, *derivatives]
 
     return gradients
 

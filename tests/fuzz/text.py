@@ -93,9 +93,9 @@ class Case(NamedTuple):
             for x in self.arguments
         ]
 
-    def draw(self, n=None, lane=0):
+    def draw(self, n=None, example=0):
         size = self.n if n is None else n
-        return [value.draw(self.seed + lane, size) for value in self.arguments]
+        return [value.draw(self.seed + example, size) for value in self.arguments]
 
     def __str__(self):
         types = (f"{x}: {x.dtype}[{', '.join(map(str, x.shape))}]" for x in self.arguments)

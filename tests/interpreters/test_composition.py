@@ -55,7 +55,7 @@ def with_weights(f):
 
 
 def scaled(scale):
-    """Tools change only `scale`, which has no slope, so both orders have one right answer."""
+    """Tools change only `scale`, which has no derivative, so both orders have one right answer."""
     return lambda x: fnp.sin(x) * scale(lax.stop_gradient(x) * 3)
 
 

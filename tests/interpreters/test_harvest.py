@@ -70,8 +70,10 @@ def test_python_numbers_stay_static():
 def test_a_backward_rule_can_sow():
     probe = ferrule.custom_vjp(lambda x: x)
     probe.defvjp(lambda x: (x, None), lambda _, g: (append(g),))
-    slope = ferrule.grad(ferrule.jit(lambda xs: lax.map(lambda x: fnp.sin(probe(x)), xs).sum()))
-    assert_close(reap(slope, tag="t")(X), {"a": np.cos(X)})
+    derivative = ferrule.grad(
+        ferrule.jit(lambda xs: lax.map(lambda x: fnp.sin(probe(x)), xs).sum())
+    )
+    assert_close(reap(derivative, tag="t")(X), {"a": np.cos(X)})
 
 
 def test_gradient_by_a_planted_value():

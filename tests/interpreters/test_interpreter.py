@@ -40,10 +40,10 @@ class Dual(Interpreter):
         return fnp.zeros_like(array)
 
     def apply(self, primitive, operands, params):
-        arrays, slopes = [x.array for x in operands], [x.note for x in operands]
+        arrays, tangents = [x.array for x in operands], [x.note for x in operands]
         if not any(x.dtype.kind == "f" for x in arrays):
             return super().apply(primitive, operands, params)
-        return [Noted(*ferrule.jvp(lambda *xs: primitive.bind(*xs, **params), arrays, slopes))]
+        return [Noted(*ferrule.jvp(lambda *xs: primitive.bind(*xs, **params), arrays, tangents))]
 
 
 def repeat_sine(x, n):

@@ -109,7 +109,7 @@ def test_a_running_residual_that_has_parted_from_the_true_one_is_a_failure():
     assert np.linalg.norm(stiff @ x - B) < 2e-3 * np.linalg.norm(B)
 
 
-def test_a_truncated_solve_and_a_lane_that_is_off_do_not_raise():
+def test_a_truncated_solve_and_an_example_that_is_off_do_not_raise():
     np.testing.assert_allclose(cg(np.diag([1.0, 2, 3]), np.ones(3), tol=0, maxiter=1)[0], 0.5)
 
     def guarded(d):

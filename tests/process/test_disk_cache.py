@@ -95,8 +95,8 @@ DAMAGE = {
 def test_a_damaged_or_exposed_entry_is_not_used(damage, folder):
     assert is_kept()
     DAMAGE[damage](*folder.glob("*.code"))
-    assert cached("key", lambda: b"anew") == b"anew"
-    assert cached("key", lambda: b"again") == (b"again" if damage == "a folder" else b"anew")
+    assert cached("key", lambda: b"fresh") == b"fresh"
+    assert cached("key", lambda: b"again") == (b"again" if damage == "a folder" else b"fresh")
 
 
 def test_an_entry_serves_only_its_own_key_and_version(folder, monkeypatch):
@@ -104,7 +104,7 @@ def test_an_entry_serves_only_its_own_key_and_version(folder, monkeypatch):
     (first,) = folder.glob("*.code")
     assert is_kept("b")
     first.replace(*set(folder.glob("*.code")) - {first})
-    assert cached("b", lambda: b"anew") == b"anew"
+    assert cached("b", lambda: b"fresh") == b"fresh"
     monkeypatch.setattr(disk_cache, "VERSION", "another")
     assert is_kept("b")
 
@@ -119,14 +119,14 @@ def test_it_is_private_whatever_the_umask(folder):
 def test_a_folder_that_others_can_write_is_not_used(mode, folder):
     assert is_kept()
     folder.chmod(mode)
-    assert cached("key", lambda: b"anew") == b"anew"
+    assert cached("key", lambda: b"fresh") == b"fresh"
 
 
 def test_what_another_user_owns_is_not_used(folder, monkeypatch):
     assert is_kept()
     if os.geteuid() == 0:
         os.chown(*folder.glob("*.code"), NOBODY, NOBODY)
-        assert cached("key", lambda: b"anew") == b"anew"
+        assert cached("key", lambda: b"fresh") == b"fresh"
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     assert cached("key", lambda: b"again") == b"again"
 
@@ -143,7 +143,7 @@ def test_a_read_only_folder_is_still_read(folder):
             os.setuid(NOBODY)
         assert is_kept("old")
         folder.chmod(0o500)
-        assert cached("old", lambda: b"anew") == b"first" and not is_kept("new")
+        assert cached("old", lambda: b"fresh") == b"first" and not is_kept("new")
 
     folder.mkdir(0o700)
     assert status_of(start_child(as_a_user)) == 0

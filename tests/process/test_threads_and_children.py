@@ -178,11 +178,13 @@ def test_python_exits_cleanly_with_daemon_threads_in_compiled_code():
     run_python(code, FERRULE_NUM_THREADS=3)
 
 
-@pytest.mark.parametrize("job", ["pair(x)", "ferrule.tree.map(xp.sin, [x, x])", "slopes({0: x})"])
+@pytest.mark.parametrize(
+    "job", ["pair(x)", "ferrule.tree.map(xp.sin, [x, x])", "derivatives({0: x})"]
+)
 def test_python_exits_cleanly_with_daemon_threads_among_trees(job):
     code = f"""
         x, pair = np.ones(4), ferrule.jit(lambda x: (x, -x) * 20)
-        slopes = ferrule.grad(lambda tree: tree[0].sum())
+        derivatives = ferrule.grad(lambda tree: tree[0].sum())
         pair(x)
         started = threading.Semaphore(0)
         def work(count):

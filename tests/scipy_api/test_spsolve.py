@@ -174,7 +174,7 @@ def test_a_penalty_is_not_mistaken_for_singular():
     np.testing.assert_allclose(of_matrix(a), scipy.sparse.linalg.spsolve(a, np.ones(900)))
 
 
-def test_nan_gives_nan_and_a_lane_that_is_off_raises_nothing():
+def test_nan_gives_nan_and_an_example_that_is_off_raises_nothing():
     assert np.isnan(solve(DATA * np.nan, B)).all()
     guarded = ferrule.vmap(lambda data: lax.cond(data.any(), solve, lambda _, b: b, data, B))
     found = ferrule.jit(guarded)(np.stack([DATA, 0 * DATA]))

@@ -300,7 +300,7 @@ def test_grad_and_vmap_in_either_order(construct):
 def test_compiled_vmap_of_vmap_of_jvp(construct):
     ours, reference = both(construct)
 
-    def slope(x, w):
+    def derivative(x, w):
         return ferrule.jvp(ours, (x, w), (w, x))[1]
 
     def expected(x, w):
@@ -308,5 +308,5 @@ def test_compiled_vmap_of_vmap_of_jvp(construct):
             reference(x + 1e-6 * w, w + 1e-6 * x) - reference(x - 1e-6 * w, w - 1e-6 * x)
         ) / 2e-6
 
-    got = compiled(vmap(vmap(slope, (0, None)), (None, 0)))(XS, WS[:2])
+    got = compiled(vmap(vmap(derivative, (0, None)), (None, 0)))(XS, WS[:2])
     assert_close(got, np.array([[expected(x, w) for x in XS] for w in WS[:2]]), 1e-6)

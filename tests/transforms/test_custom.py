@@ -38,16 +38,16 @@ enclosed = pytest.mark.parametrize(
 )
 
 
-def jvp_with(body, slope):
+def jvp_with(body, derivative):
     """A function with a custom JVP, whose rule calls the function itself."""
     f = custom_jvp(body)
-    f.defjvp(lambda primals, tangents: (f(*primals), slope(f, *primals) * tangents[0]))
+    f.defjvp(lambda primals, tangents: (f(*primals), derivative(f, *primals) * tangents[0]))
     return f
 
 
-def vjp_with(body, slope):
+def vjp_with(body, derivative):
     f = custom_vjp(body)
-    f.defvjp(lambda x: (f(x), x), lambda x, g: (slope(f, x) * g,))
+    f.defvjp(lambda x: (f(x), x), lambda x, g: (derivative(f, x) * g,))
     return f
 
 
@@ -337,14 +337,14 @@ def test_linear_transpose_of_a_solve():
 
 
 def test_linearize_of_a_backward_rule_that_closes_over_a_traced_value():
-    def slope(x, scale):
+    def derivative(x, scale):
         f = custom_vjp(lambda x: x)
         f.defvjp(lambda x: (x, None), lambda _, g: (g * scale,))
         return ferrule.linearize(f, x)[1](2.0)
 
-    assert_close(ferrule.jit(slope)(1.0, 3.0), 6.0)
-    assert_close(vmap(slope, (None, 0))(1.0, X), 2 * X)
-    assert_close(grad(slope, 1)(1.0, 3.0), 2.0)
+    assert_close(ferrule.jit(derivative)(1.0, 3.0), 6.0)
+    assert_close(vmap(derivative, (None, 0))(1.0, X), 2 * X)
+    assert_close(grad(derivative, 1)(1.0, 3.0), 2.0)
 
 
 def test_a_numpy_residual_may_be_overwritten_before_the_backward_pass():
@@ -355,12 +355,12 @@ def test_a_numpy_residual_may_be_overwritten_before_the_backward_pass():
         return fnp.sin(x), work
 
     sine = custom_vjp(fnp.sin)
-    sine.defvjp(forward, lambda slope, g: (g * slope,))
+    sine.defvjp(forward, lambda derivative, g: (g * derivative,))
     assert_close(grad(lambda x: sine(sine(x)).sum())(X), np.cos(np.sin(X)) * np.cos(X))
 
 
 @inside_jit_or_not
-def test_a_tangent_that_is_zero_keeps_its_custom_slope(wrap):
+def test_a_tangent_that_is_zero_keeps_its_custom_derivative(wrap):
     nothing = custom_jvp(lambda x: fnp.zeros_like(x))
     nothing.defjvp(lambda primals, tangents: (nothing(primals[0]), tangents[0]))
     f = custom_jvp(lambda x: x)

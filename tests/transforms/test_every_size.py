@@ -73,8 +73,8 @@ def test_what_a_where_leaves_out_stays_out(compiled):
     root = jit(xp.sqrt, shapes=("n",))
     for n in (3, 5):
         x = np.arange(n) - 1.0
-        slopes = grad(lambda x: xp.where(x > 0, root(x), 0).sum())(x)
-        assert_allclose(slopes, [0, 0, *(0.5 / np.sqrt(x[2:]))])
+        derivatives = grad(lambda x: xp.where(x > 0, root(x), 0).sum())(x)
+        assert_allclose(derivatives, [0, 0, *(0.5 / np.sqrt(x[2:]))])
     assert len(compiled) == 2
 
 

@@ -10,7 +10,7 @@ from ferrule import grad, lax
 from ferrule.numpy import sqrt, where
 
 X = np.array([-1.0, 0.0, 4.0, 9.0])
-SLOPES = np.array([0, 0, 1 / 4, 1 / 6])
+DERIVATIVES = np.array([0, 0, 1 / 4, 1 / 6])
 
 
 @ferrule.custom_jvp
@@ -61,7 +61,7 @@ GUARDED = {
 @every_mode
 @pytest.mark.parametrize("name", GUARDED)
 def test_a_branch_not_taken_does_not_poison(run, name):
-    assert_close(run(grad(lambda x: GUARDED[name](x).sum()))(X), SLOPES)
+    assert_close(run(grad(lambda x: GUARDED[name](x).sum()))(X), DERIVATIVES)
 
 
 @pytest.mark.parametrize("outer", [ferrule.jacfwd, ferrule.jacrev])
@@ -107,4 +107,4 @@ def test_a_long_chain_of_masks():
         y = sqrt(x)
         return sum(where(x > n % 2, y, 0) for n in range(1200)).sum()
 
-    assert_close(grad(f)(X), 1200 * SLOPES)
+    assert_close(grad(f)(X), 1200 * DERIVATIVES)

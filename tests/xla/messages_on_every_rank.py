@@ -26,12 +26,12 @@ def everything(x):
     return [(f(x[0]), grad(lambda x, f=f: loss_of(vmap(f)(x), RANK))(x)) for f, _ in table.values()]
 
 
-for (name, (_, serial)), (value, slope) in zip(
+for (name, (_, serial)), (value, derivative) in zip(
     table.items(), xla(everything)(X[RANK]), strict=True
 ):
     close(value, serial(X[:, 0])[RANK], name)
     total = grad(lambda X, serial=serial: sum(map(loss_of, vmap(serial, 1)(X), range(SIZE))))
-    close(slope, total(X)[RANK], name)
+    close(derivative, total(X)[RANK], name)
 
 check_messages.pipeline()
 check_messages.wildcards_in_a_compiled_loop()

@@ -163,7 +163,7 @@ def test_effects_run_once_and_in_order(capsys):
     assert (seen, capsys.readouterr().out) == (list(range(9)), "1.0\n")
 
 
-def test_lanes_that_are_off_call_nothing():
+def test_examples_that_are_off_call_nothing():
     root, seen = kernel("root"), []
 
     def branch(x):

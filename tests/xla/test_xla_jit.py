@@ -217,9 +217,9 @@ def test_symbolic_sizes_are_traced_once_under_transformations():
     norm = on_xla(lambda x: traced.append(x.shape) or xp.sum(x * x), shapes=("n",))
     for n in (2, 3):
         xs = np.arange(1.0 * n * n).reshape(n, n)
-        slopes, norms = ferrule.grad(norm)(xs[1]), ferrule.vmap(norm)(xs)
-        assert isinstance(slopes, DeviceArray) and isinstance(norms, DeviceArray)
-        assert_allclose(slopes, 2 * xs[1])
+        derivatives, norms = ferrule.grad(norm)(xs[1]), ferrule.vmap(norm)(xs)
+        assert isinstance(derivatives, DeviceArray) and isinstance(norms, DeviceArray)
+        assert_allclose(derivatives, 2 * xs[1])
         assert_allclose(norms, (xs * xs).sum(1))
     assert len(traced) == 1
 

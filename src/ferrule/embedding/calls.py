@@ -213,7 +213,10 @@ def _is_fixed(leaf: object, kinds: tuple[type, ...]) -> bool:
 
 
 def _wants_values(error: TypeError) -> bool:
-    """A static argument of `jit`, or a key of a dict, fails as an array that cannot be hashed."""
+    """Whether `error` came of using a traced number as a plain one.
+
+    As a static argument of `jit` or as a key of a dict, it fails because it cannot be hashed.
+    """
     return isinstance(error, ConcretizationError) or "hashable" in str(error)
 
 

@@ -32,7 +32,7 @@ from ferrule.primitives.windows import Starts, Strides, last_start
 
 _INT32 = np.dtype(np.int32)
 _STATIC = Emitter.table
-# Only with this attribute does XLA work out the shapes. It is named after its first user.
+# Only with this attribute does XLA work out the shapes. JAX introduced it, hence the name.
 _HAS_SYMBOLIC_SIZES = "jax.uses_shape_polymorphism"
 # A check's message is written before its index and size are known. These stand in for them, and a
 # number within `_NEAR` of one was computed from it.

@@ -106,7 +106,7 @@ def _summarise(code: CodeType) -> Summary:
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
-    """Each at the offset of its first prefix, which is where Python reports that it runs."""
+    """The instructions, each at the offset that Python reports: that of any `EXTENDED_ARG`."""
     kept, prefix = [], None
     for instruction in dis.get_instructions(code):
         if instruction.opname == "EXTENDED_ARG":

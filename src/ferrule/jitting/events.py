@@ -1,7 +1,7 @@
 """Having Python report what the user's frames do, to the innermost listener of their thread.
 
-From Python 3.12 this is `sys.monitoring`. There, `sys.settrace` crashes or loses instructions when
-another thread runs the same code.
+Python 3.11 does so through `sys.settrace`. Later versions use `sys.monitoring`, since their
+`settrace` crashes or loses instructions when another thread runs the same code.
 """
 
 from __future__ import annotations
@@ -124,6 +124,7 @@ else:
             if event == "return":
                 listener.leave(frame)
             elif event == "opcode" and listener.step(frame):
-                # Python now writes this copy back, over what other threads did since it was made.
+                # Python writes `f_locals` back to the frame when this returns. Refresh that copy,
+                # or it would undo what other threads have assigned to shared cells meanwhile.
                 _ = frame.f_locals
         return _on_event

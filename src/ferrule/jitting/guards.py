@@ -180,7 +180,7 @@ def trace_guarded(
     large = [x for x in before.contents.values() if is_large(x) and _can_change(x)]
     lender = Lender(large if borrow else [])
     observer = Observer(before.objects, leads_to(lender.arrays, before.holders))
-    # An observer slows tracing several times over, so it has to have something to gain.
+    # An observer slows tracing several times over, so use one only where the survey is too coarse.
     is_observed = again or large or before.has_lost_track
     with lender, observer if is_observed else contextlib.nullcontext():
         program, captures = record()
@@ -205,7 +205,7 @@ def trace_guarded(
 
 
 def _unchanged_references(now: References, earlier: References) -> References:
-    """Those too that the trace has filled in, as it does a lazy attribute."""
+    """The references that tracing left alone, or only filled in, as with a lazy attribute."""
     found: References = {}
     for key, (read, value) in now.items():
         seen = earlier[key][1] if key in earlier else value
@@ -216,7 +216,7 @@ def _unchanged_references(now: References, earlier: References) -> References:
 
 
 def _unchanged_items(table: Collection[object], earlier: Collection[object]) -> References:
-    """Of a dict or a list that the trace has changed."""
+    """The items that tracing left alone, in a dict or a list that it changed."""
     found: References = {}
     for key, seen in earlier.items() if isinstance(earlier, dict) else enumerate(earlier):
         read = reader_of(table, step := Step("item", key))

@@ -25,7 +25,7 @@ from ferrule.jitting.hints import Hints
 from ferrule.jitting.readers import ATOMS, CONTAINERS, MISSING, getter_of, reader_of
 
 # Watching makes plain Python a hundred times slower, so it stops in a long loop without
-# operations. Each load costs one credit, and one of a traced value earns some.
+# operations. It has a budget: each load costs 1, and each load of a tracer adds to the budget.
 _FIRST_CREDIT, _CREDIT_OF_A_TRACER = 5_000, 30
 
 

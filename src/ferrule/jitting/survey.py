@@ -1,4 +1,4 @@
-"""All that a function may read from outside itself.
+"""A static analysis of what a function may read from outside itself, so that `jit` can guard it.
 
 The survey follows each variable of the function's code through the attributes and constant
 subscripts after it, and so into the functions that it calls. Where it loses track of a value, that
@@ -254,7 +254,7 @@ class Survey:
     # --- Values
 
     def _meet(self, value: object, holder: object = None) -> bool:
-        """Whether anything in `value` can change."""
+        """Record `value` as reached from `holder`, if anything in it can change; say whether so."""
         if value is MISSING or isinstance(value, ATOMS) or is_fixed(value):
             return False
         self.objects[id(value)] = value
@@ -265,7 +265,7 @@ class Survey:
     def _follow(
         self, value: object, steps: Sequence[Step], read: Read | None = None, run: Run | None = None
     ) -> None:
-        """`read` is what takes these steps, and `run` what was seen of its code."""
+        """Watch each of `steps` from `value`. They belong to `read`, whose code had this `run`."""
         self._meet(value)
         for place, step in enumerate(steps):
             if value is MISSING:
@@ -287,7 +287,7 @@ class Survey:
         return None
 
     def _lose_track(self, value: object, steps: Sequence[Step], read: Read | None) -> None:
-        """The first of `steps` from `value` runs code."""
+        """Handle `steps` that cannot be followed, because the first would run code of `value`."""
         first = steps[0]
         if type(value) in CONTAINERS and first.kind == "attribute" and first.key in _ONLY_WRITING:
             is_done = read is not None and read.use == "called"  # or else a callback keeps it
@@ -319,6 +319,7 @@ class Survey:
         return read.consumer is not None and read.consumer.lineno in lines
 
     def _escape(self, value: object, holder: object = None) -> None:
+        """Assume that any part of `value` may be read."""
         self._needed_whole.add(id(value))
         if self._meet(value, holder) and self._is_new(id(value), value):
             self._later(self._open_up, value)
@@ -399,9 +400,8 @@ class Survey:
                 self._escape(part, value)
         if not _holds_data(value, users_classes):
             return
-        if inspect.getattr_static(
-            type(value), "_version", None
-        ):  # PyTorch's count of changes in place
+        # PyTorch counts a tensor's changes in place.
+        if inspect.getattr_static(type(value), "_version", None):
             self._watch_attribute(value, "_version")
         for link in library_state(value, self._ends_library_state):
             self._watch(link.owner, link.key, link.reader)
@@ -424,7 +424,7 @@ class Survey:
 
 
 def _holds_data(value: object, users_classes: Sequence[type]) -> bool:
-    """Python's own objects, such as loggers and locks, do not, but for its collections."""
+    """Whether a library's object may hold inputs. In the standard library only collections do."""
     packages = {cls.__module__.partition(".")[0] for cls in type(value).__mro__[:-1]}
     if users_classes:
         return isinstance(value, (collections.UserDict, collections.UserList))

@@ -29,7 +29,7 @@ _lifetime: ContextVar[Lifetime | None] = ContextVar("lifetime", default=None)
 
 
 class Opaque:
-    """Any `value`. Its word is odd, and never used again."""
+    """Any `value`. Its word is a new odd number, which cannot be taken for a stack's address."""
 
     __slots__ = ("__weakref__", "value", "word")
 
@@ -153,7 +153,7 @@ def finish_with(element: Opaque, site: Hashable) -> None:
 
 
 def free_finished(site: Hashable) -> None:
-    """Free those, so that a compiled loop does not pile them up. A later use finds 0."""
+    """Free what `finish_with` marked, so that loops do not pile it up. A later use finds 0."""
     if (lifetime := _lifetime.get()) is not None:
         for word in lifetime._finished.pop(site, ()):
             lifetime._held.pop(word, None)

@@ -1,6 +1,6 @@
 """Loading modules on first use among threads, and making a fork wait for a safe moment.
 
-Python locks each module as it loads it. Two threads that enter a package by different doors can
+Python locks each module as it loads it. Two threads that enter a package by different modules can
 each hold a lock that the other needs, and a child forked meanwhile would wait for one for ever.
 """
 

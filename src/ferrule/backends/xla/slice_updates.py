@@ -16,7 +16,7 @@ from ferrule.core.primitive import Params
 from ferrule.primitives.size_checks import is_symbolic
 
 # A window of under this fraction of a large array is cheaper to add in place than to pad and add.
-_LEAST_PADDED_SHARE, _LARGE = 1 / 2, 1024
+_LEAST_PADDED_FRACTION, _LARGE = 1 / 2, 1024
 _MOST_TILE_WRITES = 16
 
 
@@ -34,7 +34,7 @@ def _fill_of(x: Array) -> Array | None:
 
 
 def _as_padding(x: Array, update: Array, params: Params) -> Array | None:
-    is_slight = x.size > _LARGE and update.size < _LEAST_PADDED_SHARE * x.size
+    is_slight = x.size > _LARGE and update.size < _LEAST_PADDED_FRACTION * x.size
     if is_slight or params["combine"] != "set":
         return None
     window = {"starts": params["starts"], "strides": params["strides"]}

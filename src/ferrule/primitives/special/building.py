@@ -114,7 +114,7 @@ def on_numpy(function: Formula, *operands: np.ndarray) -> np.ndarray:
 
 
 def trusted(is_accurate: np.ndarray, value: np.ndarray) -> np.ndarray:
-    """What an impl returns, so that its formula does the rest."""
+    """SciPy's `value` where it is accurate, and elsewhere NaN, which asks for the formula."""
     return np.where(is_accurate, value, np.nan)
 
 

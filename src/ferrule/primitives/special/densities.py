@@ -43,7 +43,10 @@ from ferrule.primitives.special.logarithms import over
 
 
 class Term(NamedTuple):
-    """A logarithm, and `exp` of it plus a further operand, which has derivatives even at 0."""
+    """Two primitives: `log(*operands)`, and a `value` that is `exp` of that plus a last operand.
+
+    The value has its own derivatives, which are finite even where it is 0 and `log` is infinite.
+    """
 
     log: Special
     value: Special
@@ -68,10 +71,10 @@ def term_of(log: Special, *derivatives: Formula) -> Term:
 def by_shape(
     term: Callable[[], Term], position: int, score: Callable[..., tuple[Array, Array]]
 ) -> Formula:
-    """The derivative of a term by a shape, in proportion to which it may vanish.
+    """The derivative of a term by a shape parameter, of which the term may have a factor.
 
-    `score(*operands)` says where it does, and gives the logarithmic derivative with the shape
-    divided out there. Left in, it would add terms in `1 / shape**2` that cancel in the second one.
+    `score(*operands)` gives where it has one, and the derivative of the logarithm without it.
+    With that factor, the second derivative would be a difference of terms in `1 / shape**2`.
     """
 
     def by_other(other: int) -> Formula:
@@ -110,7 +113,7 @@ def _power_rule(exponent: Array, lowered: Array) -> Array:
 
 
 def _times(exponent: Array, logarithm: Array, zero: Array | int = 0) -> Array:
-    """The logarithm of a power. A `zero` that is made from the base passes its NaN on."""
+    """`exponent * logarithm`, or `zero` for an exponent of 0. Pass `0 * base` to keep its NaN."""
     return select(exponent == 0, zero, exponent * logarithm)
 
 

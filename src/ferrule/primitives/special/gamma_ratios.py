@@ -185,7 +185,7 @@ def _signed_difference(order: int, a: Array, b: Array) -> Array:
     def reflected() -> Array:
         low = select(a < 0, fraction(a), 0.5)
         high = select(total < 0, fraction(fraction(a) + fraction(b)), 0.5)
-        # The sine of their difference changes sign with each unit that reducing it takes off.
+        # `fraction` may take a whole number off `high - low`; an odd one flips `sin(pi * gap)`.
         gap = fraction(select(both, b, high - low))
         gap = select(abs(high - low - gap) > 0.5, -gap, gap)
         cotangents = math.pi * sin_pi(gap) / (sin_pi(low) * sin_pi(high))

@@ -39,8 +39,8 @@ def _gauss_legendre(count: int) -> tuple[np.ndarray, np.ndarray]:
 def _rough_end(rate: Array, curvature: Array) -> Array:
     """About where an exponent with these first derivatives has fallen by `_NEGLIGIBLE`.
 
-    It is the parabola's root, drawn in where the fall may be exponential. Since the fall is convex,
-    Newton's steps from here never stop short.
+    This solves the quadratic approximation, and shortens the answer where the true fall may be
+    exponential. The fall is convex, so Newton's steps from here never cut the integral short.
     """
     root = (
         2
@@ -210,7 +210,10 @@ class BetaTail(Tail):
         return select(s < 700, prims.log1p(y * prims.expm1(prims.minimum(s, 700))), s + of_y), of_y
 
     def _exponent_nearby(self) -> Array:
-        """The drops cancel for large shapes. Their sum is a series in a coin's cumulants."""
+        """The weighted sum of `_drops` as a series, since its terms cancel for large shapes.
+
+        The coefficients are the cumulants of a Bernoulli variable.
+        """
         v, skew = self.jacobian, self.x - self.y
         cumulants: list[Array | float] = [
             1,
