@@ -1,4 +1,4 @@
-"""All that asks the operating system: threads, forks, cores, memory and the disk."""
+"""What the operating system provides: threads, forks, cores, memory and the disk."""
 
 import os
 
