@@ -101,7 +101,9 @@ def test_threads_may_compile_at_once():
 
 def test_importing_loads_neither_llvm_nor_scipy():
     script = (
-        "import sys; from ferrule.backends.cpu.native import link, operations, pool\n"
+        "import sys; from ferrule.backends.llvm import link\n"
+        "from ferrule.backends.cpu.math import operations\n"
+        "from ferrule.backends.cpu.runtime import pool\n"
         "assert not {'llvmlite', 'scipy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -52,7 +52,7 @@ def bytes_on_disk(folder):
 
 def test_a_second_process_compiles_nothing_unless_entries_are_damaged(folder):
     code = """
-        from ferrule.backends.cpu.native import link
+        from ferrule.backends.llvm import link
         from ferrule.foreign import building
         compiled = []
         for module in (link, building):

@@ -15,7 +15,7 @@ from ferrule.backends.llvm import link
 def test_many_calls_and_many_libraries_do_not_grow_the_process():
     code = """
         import contextlib
-        from ferrule.backends.cpu.native import link
+        from ferrule.backends.llvm import link
         def growth(action, count):
             sizes = []
             for numbers in (range(count // 5), range(count // 5, count)):
