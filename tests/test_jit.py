@@ -267,7 +267,8 @@ def test_compiling_ahead_of_a_call(backend, monkeypatch):
     jitted = jit(f, static_argnums=0, static_argnames="flip", backend=backend)
     like = ferrule.ShapeDtypeStruct((3,), float)
     compiled = jitted.lower(2, like, np.float64(1), flip=True).compile()
-    monkeypatch.setattr(f"ferrule.backends.{backend}.executable.Executable.__init__", None)
+    package = "cpu.runtime" if backend == "cpu" else backend
+    monkeypatch.setattr(f"ferrule.backends.{package}.executable.Executable.__init__", None)
     x = np.arange(3.0)
     for scale in (2.0, 3.0, np.float64(4)):
         np.testing.assert_array_equal(compiled(x, scale)["y"], scale * x[::-1] ** 2)

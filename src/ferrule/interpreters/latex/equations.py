@@ -165,8 +165,10 @@ class _Equations(Interpreter):
     ) -> list[Term]:
         name = primitive.name
         if primitive.builtin and len(results) == 1:
-            if name in ("with_derivative_of", "seldom"):  # the plain formula comes last
+            if name == "seldom":  # the usual formula comes last
                 return terms[-1:]
+            if name == "with_derivative_of":  # two formulas for one value
+                return [min(reversed(terms), key=lambda term: term.unnamed.size)]
             if name in _UNWRITTEN:
                 return terms[:1]
             shape = results[0].shape
