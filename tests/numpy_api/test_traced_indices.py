@@ -118,7 +118,7 @@ def test_one_array_in_two_batches_is_two_unknowns():
         return vmap(lambda i: vmap(lambda j: x[i : j + 2])(v))(v)
 
     for run in (pairs, jit(pairs)):
-        with pytest.raises(ConcretizationError, match="length of a slice"):
+        with pytest.raises(ConcretizationError, match="length depends on values"):
             run(xp.asarray(X), xp.arange(2))
 
 
@@ -262,5 +262,5 @@ def test_a_window_keeps_its_length_in_a_batch_of_no_examples():
 
     assert windows(xp.ones(5)).shape == (0, 2)
     assert_same(grad(lambda x: windows(x).sum())(np.ones(5)), np.zeros(5))
-    with pytest.raises(ConcretizationError, match="length of a slice"):
+    with pytest.raises(ConcretizationError, match="length depends on values"):
         vmap(lambda i: xp.ones(5)[:i])(np.zeros(0, int))

@@ -28,9 +28,11 @@ from ferrule.core import dims
 from ferrule.core.array import Array, ArrayLike, HostArray, strong, with_weak
 from ferrule.core.dims import Dim, Size
 from ferrule.core.errors import ConcretizationError, ShapeError
+from ferrule.core.padded import require_fixed_shapes
 from ferrule.core.primitive import Operands
 from ferrule.core.program import Program
 from ferrule.core.source import located
+from ferrule.core.trace import active_trace
 from ferrule.core.types import BOOL, INDEX, ShapedArray
 from ferrule.primitives.size_checks import conformed
 from ferrule.transforms.origins import operands_of, origin_of, range_of, set_range
@@ -324,6 +326,7 @@ def _stage_body(
                     f"returns {format_structure(returned_tree)}. Return the same containers."
                 )
             )
+        require_fixed_shapes(returned, active_trace.get())
         pairs = zip(builtins.map(_counted, returned, inputs, carry), carry, strict=True)
         return [*(conformed(adopt(x, start.dtype), start.shape) for x, start in pairs), *others]
 

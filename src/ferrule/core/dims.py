@@ -4,10 +4,13 @@ Besides names, a polynomial has two kinds of factor: floor quotients, and `max(e
 minimum and maximum is written with the latter, so `min(n, 1) + max(n - 1, 0)` is plainly `n`.
 A named size may be any integer from 0 up. A third kind of factor is a condition: it is 0, but
 raises when it is given sizes that do not meet it.
+
+A length is a name for an integer that a trace computes, as the size of `x[mask]` is.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 import sys
@@ -40,6 +43,7 @@ class Factor:
     kind: Literal["name", "quotient", "positive", "condition"] = field(compare=False)
     operands: tuple[Size, ...] = field(compare=False, default=())
     complaint: str = field(compare=False, default="")
+    origin: str = field(compare=False, default="")  # for a length, the line that computes it
 
 
 Monomial: TypeAlias = tuple[Factor, ...]
@@ -86,7 +90,7 @@ def _multiply(a: Size, b: Size) -> Size:
     return _collect((tuple(sorted(m + n)), c * d) for m, c in _terms(a) for n, d in _terms(b))
 
 
-def _factor(factor: Factor) -> Dim:
+def of_factor(factor: Factor) -> Dim:
     return Dim((((factor,), 1),))
 
 
@@ -124,7 +128,7 @@ def _floor_divide(a: Size, b: Size) -> Size:
         a = a - whole * b
         if not isinstance(a, Dim):
             return whole
-    return whole + _factor(Factor(f"({_bracket(a)} // {_bracket(b)})", "quotient", (a, b)))
+    return whole + of_factor(Factor(f"({_bracket(a)} // {_bracket(b)})", "quotient", (a, b)))
 
 
 def _remainder(a: Size, b: Size) -> Size:
@@ -148,7 +152,7 @@ def _positive_part(size: Size) -> Size:
         shift = _collect(rest)
         if upper_bound(shift) <= 0:  # max(max(e, 0) - k, 0) is max(e - k, 0)
             return _positive_part(monomial[0].operands[0] + shift)
-    return _factor(Factor(f"max({size}, 0)", "positive", (size,)))
+    return of_factor(Factor(f"max({size}, 0)", "positive", (size,)))
 
 
 def _at_least(a: Size, b: Size) -> bool:
@@ -156,10 +160,13 @@ def _at_least(a: Size, b: Size) -> bool:
         return True
     if upper_bound(a - b) < 0:
         return False
-    raise _undecided(f"{a} >= {b}")
+    raise _undecided(f"{a} >= {b}", a, b)
 
 
-def _undecided(question: str) -> UndecidedDimensionError:
+def _undecided(question: str, *sizes: Size) -> UndecidedDimensionError:
+    if lengths := describe_lengths(*sizes):
+        fix = "Compare with ferrule.numpy, as in greater(n, 0), and choose with where() or cond."
+        return UndecidedDimensionError(located(f"whether {question} is not known. {lengths}{fix}"))
     return UndecidedDimensionError(
         located(
             f"whether {question} depends on the sizes that the function is called with. "
@@ -281,17 +288,24 @@ class Dim:
                 return False
         if never_equal(self, other if isinstance(other, Dim) else int(value.real)):
             return False
-        raise _undecided(f"{self} == {other}")
+        raise _undecided(f"{self} == {other}", self, other if isinstance(other, Dim) else 0)
 
     def __hash__(self) -> int:
         if not _compares_forms(sys._getframe(1)):
-            raise _undecided(f"{self} is in a set or a dict")
+            raise _undecided(f"{self} is in a set or a dict", self)
         return self._hash
 
     def __bool__(self) -> bool:
         return bool(self > 0 or self < 0)
 
     def __index__(self) -> NoReturn:
+        if lengths := describe_lengths(self):
+            raise UndecidedDimensionError(
+                located(
+                    f"Python needs an integer here, but the size is {self}. {lengths}"
+                    "Use x.shape[0] for len(x), and lax.scan for a loop."
+                )
+            )
         raise UndecidedDimensionError(
             located(
                 f"Python needs an integer here, but the size {self} is symbolic. Use x.shape[0] "
@@ -310,7 +324,28 @@ class Dim:
 
 def symbol(name: str) -> Dim:
     """The size called `name`."""
-    return _factor(Factor(name, "name"))
+    return of_factor(Factor(name, "name"))
+
+
+_length_numbers = itertools.count(1)
+
+
+def new_length(origin: str) -> Dim:
+    """A size for an integer that the line `origin` computes. No other size has its name."""
+    return of_factor(Factor(f"len#{next(_length_numbers)}", "name", origin=origin))
+
+
+def lengths_in(*sizes: Size) -> Iterator[Factor]:
+    for size in sizes:
+        for monomial, _ in size.terms if isinstance(size, Dim) else ():
+            for factor in monomial:
+                yield from [factor] if factor.origin else lengths_in(*factor.operands)
+
+
+def describe_lengths(*sizes: Size) -> str:
+    """For an error, a sentence and a space for each length in `sizes`."""
+    lengths = dict.fromkeys(lengths_in(*sizes))
+    return "".join(f"The length {f.text} depends on values, at {f.origin}. " for f in lengths)
 
 
 def as_size(value: Any) -> Size:
@@ -351,7 +386,7 @@ def condition(slack: Size, complaint: str) -> Size:
     """Zero; but substituting sizes that make `slack` negative raises the `complaint`."""
     if lower_bound(slack) >= 0:
         return 0
-    return _factor(Factor(f"unless({slack} < 0)", "condition", (slack,), complaint))
+    return of_factor(Factor(f"unless({slack} < 0)", "condition", (slack,), complaint))
 
 
 def when_large(size: Size) -> Size:
@@ -362,7 +397,7 @@ def when_large(size: Size) -> Size:
         if factor.kind == "quotient" and operands[1] != 0:
             return operands[0] // operands[1]
         if factor.kind != "positive":
-            return _factor(factor)
+            return of_factor(factor)
         signs = {coefficient > 0 for monomial, coefficient in _terms(operands[0]) if monomial}
         if len(signs) != 1:
             return _positive_part(operands[0])
@@ -381,7 +416,7 @@ def forms_by_case(size: Size) -> Iterator[Size]:
         return
     for value in (0, *open_cases[0].operands):
         chosen = {open_cases[0]: value}
-        terms = (c * product(chosen.get(f, _factor(f)) for f in m) for m, c in _terms(size))
+        terms = (c * product(chosen.get(f, of_factor(f)) for f in m) for m, c in _terms(size))
         yield from forms_by_case(sum(terms))
 
 
@@ -395,7 +430,7 @@ def lower_bound(size: Size) -> float:
         if len(monomial) != 1:
             continue
         (factor,) = monomial
-        rest = size - coefficient * _factor(factor)
+        rest = size - coefficient * of_factor(factor)
         if factor.kind == "positive":
             cases = lower_bound(rest), lower_bound(rest + coefficient * factor.operands[0])
             return max(termwise, max(cases) if coefficient > 0 else min(cases))
@@ -422,7 +457,7 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
 
     def factor_value(factor: Factor) -> Size:
         if factor.kind == "name":
-            return values.get(factor.text, _factor(factor))
+            return values.get(factor.text, of_factor(factor))
         operands = [substitute(operand, values) for operand in factor.operands]
         if factor.kind == "positive":
             return _positive_part(operands[0])

@@ -34,6 +34,8 @@ class Trace:
 
     # Whether it leaves a compiled call to run as one, and neither records nor looks inside it.
     passes_calls_on = False
+    # Whether it runs a user's rules for operations, which must not see padding.
+    runs_users_rules = False
 
     def __init__(self, name: str) -> None:
         """`name` is the transformation as the user knows it, such as "grad(loss)"."""

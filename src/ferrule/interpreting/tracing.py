@@ -108,6 +108,8 @@ class NotedTracer(Tracer):
 
 
 class InterpreterTrace(Trace):
+    runs_users_rules = True
+
     def __init__(self, scope: Scope) -> None:
         super().__init__(scope.name)
         self.scope = scope

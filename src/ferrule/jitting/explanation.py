@@ -12,6 +12,7 @@ from ferrule.core.source import located
 from ferrule.core.trace import EAGER, active_trace
 from ferrule.jitting.function import Jitted
 from ferrule.jitting.runner import contiguous
+from ferrule.ragged.results import ReturningLengths
 from ferrule.transforms.stage import stage
 
 _RUNS = 3
@@ -51,6 +52,7 @@ def explain(fun: Callable[..., object], /, *args: object, **kwargs: object) -> E
     )
     arrays = flat.arrays()
     types, weak = [x.type for x in arrays], [x.weak for x in arrays]
-    program, captures = stage(flat, types, f"explain({flat.name})", weak, flat.describe_input)
+    name = f"explain({flat.name})"
+    program, captures = stage(ReturningLengths(flat), types, name, weak, flat.describe_input)
     operands = [contiguous(np.asarray(x)) for x in captures + arrays]
     return Explanation(profile(program, operands, _RUNS))

@@ -27,6 +27,7 @@ from ferrule.arguments import FlatFunction, describe_argument, function_name, re
 from ferrule.control import call_p, jit_disabled
 from ferrule.core import hooks
 from ferrule.core.array import Array, HostArray, as_array, is_weak, strong
+from ferrule.core.dims import lengths_in
 from ferrule.core.nesting import this_thread
 from ferrule.core.primitive import bind_all
 from ferrule.core.program import Program
@@ -39,11 +40,12 @@ from ferrule.jitting.keys import StaticKeys, structure_key
 from ferrule.jitting.runner import contiguous, executable_of
 from ferrule.jitting.shapes import match_shapes, parse_shapes
 from ferrule.jitting.stages import Chooser, Lowered, Traced
+from ferrule.ragged.results import OutTree, ReturningLengths
 from ferrule.system.loading import load
 from ferrule.transforms.inspection import abstract_inputs
 from ferrule.transforms.sized import MOST_REMEMBERED_SIZES, Sizes, sized
 from ferrule.transforms.stage import stage
-from ferrule.tree_util import PyTreeDef, tree_flatten
+from ferrule.tree_util import tree_flatten
 
 if TYPE_CHECKING:
     from ferrule.backends.cpu.runtime.executable import Executable
@@ -56,7 +58,7 @@ class _Prepared(NamedTuple):
     executable: Executable
     captures: list[np.ndarray]
     sizes: Sizes
-    out_tree: PyTreeDef | None  # a result that is one array has no tree
+    out_tree: OutTree | None  # a result that is one array has no tree
 
 
 Ready = TypeVar("Ready")
@@ -227,12 +229,15 @@ class Jitted(Generic[P, R]):
         traced = self._traced.get((static, rest))
         if traced is None or not traced.guards.hold():
             name = f"jit({flat.name})"
-            record = functools.partial(stage, flat, inputs, name, weak, flat.describe_input)
+            function = ReturningLengths(flat)
+            record = functools.partial(stage, function, inputs, name, weak, flat.describe_input)
             # A device would have to be sent a borrowed array at every call.
             guarded = trace_guarded(flat, record, traced is not None, borrow=self.backend == "cpu")
-            traced = Traced(*guarded, flat.out_tree)
-            # Tracers that the function closed over will be others by the next call.
-            if not traced.closes_over_tracers:
+            traced = Traced(*guarded, function.out_tree)
+            # Tracers that the function closed over will be others by the next call, as will
+            # lengths that depend on values.
+            has_lengths = any(any(lengths_in(*x.shape)) for x in inputs)
+            if not traced.closes_over_tracers and not has_lengths:
                 self._traced[static, rest] = traced
                 self._traced[self._static_keys.adopt(flat.static), rest] = traced
         return traced, sizes

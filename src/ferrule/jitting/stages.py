@@ -15,8 +15,9 @@ from ferrule.core.trace import EAGER, Tracer, active_trace
 from ferrule.core.types import ShapedArray
 from ferrule.jitting.guards import Guards
 from ferrule.jitting.keys import structure_key
+from ferrule.ragged.results import OutTree
 from ferrule.transforms.sized import Sizes
-from ferrule.tree_util import PyTreeDef, format_structure
+from ferrule.tree_util import format_structure
 
 _FIX = "Lower it again for these arguments, or call what jit returned."
 
@@ -25,7 +26,7 @@ class Traced(NamedTuple):
     program: Program
     captures: list[Array | np.ndarray]
     guards: Guards
-    out_tree: PyTreeDef
+    out_tree: OutTree
 
     @property
     def closes_over_tracers(self) -> bool:

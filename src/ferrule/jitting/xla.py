@@ -17,15 +17,17 @@ from ferrule.backends.xla.runtime import Device
 from ferrule.control import jit_disabled
 from ferrule.core import hooks
 from ferrule.core.array import Array, HostArray, is_weak
+from ferrule.core.nesting import this_thread
 from ferrule.core.program import Program
 from ferrule.core.trace import EAGER, active_trace, calls_run_at_once, escaped
 from ferrule.core.updates import note_uses, unused_updates
 from ferrule.jitting.function import Jitted, trace_settings
 from ferrule.jitting.keys import structure_key
+from ferrule.ragged.results import OutTree
 from ferrule.transforms.sized import MOST_REMEMBERED_SIZES, Sizes, for_every_size, for_sizes
-from ferrule.tree_util import PyTreeDef, tree_flatten, tree_unflatten
+from ferrule.tree_util import tree_flatten
 
-_Ready: TypeAlias = tuple[Callable[[], bool], Executable, PyTreeDef | None]
+_Ready: TypeAlias = tuple[Callable[[], bool], Executable, OutTree | None]
 
 
 class XlaJitted(Jitted):
@@ -60,7 +62,10 @@ class XlaJitted(Jitted):
         _, executable, out_tree = ready
         device = executable.device
         results = executable([buffer_of(x, device) for x in leaves])
-        return results[0] if out_tree is None else tree_unflatten(out_tree, results)
+        if out_tree is None:
+            return results[0]
+        _ = this_thread.exit_guard  # as in `tree_unflatten`
+        return out_tree.unflatten(results)
 
     def _call_through_trace(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         if jit_disabled.get():

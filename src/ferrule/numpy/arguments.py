@@ -18,6 +18,7 @@ from ferrule.core.source import located
 from ferrule.core.updates import mark_view
 from ferrule.numpy.computed_sizes import computed_size
 from ferrule.primitives.checks import shape_error
+from ferrule.ragged.lengths import GIVE_A_BOUND, bounded_size
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -152,7 +153,19 @@ def as_pair(value: object, what: str) -> tuple[Any, ...]:
 
 
 def as_shape(shape: ShapeLike) -> Shape:
-    return tuple(map(as_length, as_tuple(shape)))
+    return tuple(map(_as_size, as_tuple(shape)))
+
+
+def _as_size(value: object) -> Size:
+    """As `as_length`, letting through a traced integer that has a known bound."""
+    try:
+        return as_length(value)
+    except ConcretizationError as error:
+        if not isinstance(value, Array):
+            raise
+        if (size := bounded_size(value)) is None:
+            raise ConcretizationError(f"{error} {GIVE_A_BOUND}") from None
+        return size
 
 
 def as_axis(axis: SupportsIndex, rank: int) -> int:

@@ -35,6 +35,7 @@ from ferrule.primitives.linalg.scaling import times
 from ferrule.primitives.linalg.stacks import is_finite
 from ferrule.primitives.size_checks import with_valid_shape
 from ferrule.primitives.value_checks import checked
+from ferrule.ragged.lengths import GIVE_A_BOUND, count_of_range
 
 # Arithmetic on sizes and multiples of one part in this many is exact in floating point.
 _FINEST_FRACTION = 2**10
@@ -144,8 +145,22 @@ def _range_argument(value: ArrayLike) -> Any:
         if (size := computed_size(x)) is not None:
             return size
         raise ConcretizationError(
-            f"{error} For a fixed length and a traced start, write start + arange(length)."
+            f"{error} For a fixed length and a traced start, write start + arange(length). "
+            f"{GIVE_A_BOUND}"
         ) from None
+
+
+def _traced_range(start: ArrayLike, stop: ArrayLike, step: ArrayLike) -> Array | None:
+    """The integers between traced ends; None unless their number has a known bound."""
+    first, end, stride = to_array(start), to_array(stop), _range_argument(step)
+    if any(x.shape or x.dtype.kind not in "iu" for x in (first, end)):
+        return None
+    if not isinstance(stride, int) or stride == 0:
+        return None
+    if (count := count_of_range(first, end, stride)) is None:
+        return None
+    values = prims.iota((count,))
+    return prims.add(values if stride == 1 else prims.mul(values, stride), cast(first, INDEX))
 
 
 def _symbolic_count(start: float | Dim, stop: float | Dim, step: float | Dim) -> Size:
@@ -178,7 +193,12 @@ def arange(
     if stop is None:
         raise TypeError(located("None is not an array or a number. Give a stop, as in arange(5)."))
     given = (0 if start is None else start, stop, 1 if step is None else step)
-    start, stop, step = map(_range_argument, given)
+    try:
+        start, stop, step = map(_range_argument, given)
+    except ConcretizationError:
+        if (traced := _traced_range(*given)) is None:
+            raise
+        return traced if dtype is None else cast(traced, as_dtype(dtype))
     if step == 0:
         raise ZeroDivisionError(located("the step of arange is zero. Use 1 to count."))
     if all(isinstance(value, (int, Dim)) for value in (start, stop, step)):

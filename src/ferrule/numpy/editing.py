@@ -5,8 +5,6 @@ NumPy does some of this in place. Those functions need `inplace=False` here, and
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ferrule import primitives as prims
@@ -37,11 +35,11 @@ from ferrule.primitives.checks import shape_error
 from ferrule.primitives.size_checks import requiring
 
 
-def _known_index(name: str, obj: ArrayLike | slice) -> Any:
+def _as_index(obj: ArrayLike | slice) -> Array | slice:
     if isinstance(obj, slice):
         return obj
-    index = known(to_array(obj), name, "Or change one place at a time.")
-    return index if index.size else index.astype(INDEX)
+    index = to_array(obj)
+    return cast(index, INDEX) if index.size == 0 else index
 
 
 @numpy_function
@@ -52,7 +50,7 @@ def delete(
     *,
     assume_unique_indices: bool = False,
 ) -> Array:
-    """`arr` without the slices `obj` along `axis`. Several traced ones must be distinct."""
+    """`arr` without the slices `obj` along `axis`."""
     x, axis = along(arr, axis)
     length = x.shape[axis]
     if not isinstance(obj, slice) and (index := to_array(obj)).dtype.kind in "iu":
@@ -62,11 +60,9 @@ def delete(
             return take(x, places + (places >= gone), axis, mode="raise")
         if assume_unique_indices:
             kept = prims.full((length,), True, BOOL).at[index].set(False, mode="raise")
-            return take(x, true_positions(kept, length - index.size, "delete")[0], axis)
-    kept = (
-        prims.full((length,), True, BOOL).at[_known_index("delete", obj)].set(False, mode="raise")
-    )
-    return take(x, true_positions(kept, None, "delete")[0], axis)
+            return take(x, true_positions(kept, length - index.size)[0], axis)
+    kept = prims.full((length,), True, BOOL).at[_as_index(obj)].set(False, mode="raise")
+    return take(x, true_positions(kept)[0], axis)
 
 
 @numpy_function
@@ -78,7 +74,7 @@ def insert(
     length, new = x.shape[axis], with_rank(cast(values, x.dtype), x.ndim)
     places = prims.iota((length,))[obj] if isinstance(obj, slice) else to_array(obj)
     if places.dtype == BOOL or places.size == 0:
-        places = true_positions(places, None, "insert")[0]
+        places = true_positions(places)[0]
     if places.ndim > 1 or places.dtype.kind not in "iu":
         raise IndexError(located(f"insert cannot use places of {places.type}. Give integers."))
     if not places.shape:

@@ -1,9 +1,11 @@
 """Where the elements that are not zero lie.
 
-How many there are depends on values, so under `jit` or `vmap` the caller gives a `size`.
+How many there are depends on values, so under `jit` or `vmap` that is a symbolic size.
 """
 
 from __future__ import annotations
+
+import contextlib
 
 import numpy as np
 
@@ -16,9 +18,10 @@ from ferrule.numpy.arguments import SizeLike, as_length, as_tuple, numpy_functio
 from ferrule.numpy.conversion import cast, to_array
 from ferrule.primitives.checks import shape_error
 from ferrule.primitives.size_checks import with_valid_shape
+from ferrule.ragged.lengths import size_of
 
 
-def known(x: Array, name: str, remedy: str = "Or pass size= for a fixed length.") -> np.ndarray:
+def known(x: Array, name: str, remedy: str) -> np.ndarray:
     """The values of `x`, on which the length of the result of the function `name` depends."""
     try:
         return concrete(x, f"the length of {name}()")
@@ -26,16 +29,22 @@ def known(x: Array, name: str, remedy: str = "Or pass size= for a fixed length."
         raise ConcretizationError(f"{error} {remedy}") from None
 
 
-def true_positions(mask: Array, size: SizeLike | None, name: str) -> tuple[Array, Array | None]:
-    """The first `size` flat positions at which `mask` holds, then zeros; and which were found."""
+def true_positions(mask: Array, size: SizeLike | None = None) -> tuple[Array, Array | None]:
+    """The first `size` flat positions at which `mask` holds, then zeros; and which were found.
+
+    With no `size`, all of the positions, and None.
+    """
     mask = prims.reshape(cast(mask, BOOL), (mask.size,))
     if size is None:
-        return to_array(np.flatnonzero(known(mask, name))), None
-    size, ones = as_length(size, "size"), cast(mask, INDEX)
+        with contextlib.suppress(ConcretizationError):
+            return to_array(np.flatnonzero(concrete(mask, "a length"))), None
+    ones = cast(mask, INDEX)
+    count = prims.reduce_sum(ones, [0])
+    length = size_of(count, mask.size) if size is None else as_length(size, "size")
     slots = prims.select(mask, prims.sub(prims.cumsum(ones, 0), 1), -1)  # a scatter drops the -1s
-    empty = with_valid_shape(prims.full((size,), 0, INDEX))
+    empty = with_valid_shape(prims.full((length,), 0, INDEX))
     positions = prims.scatter(empty, prims.iota(mask.shape), [slots], "set")
-    return positions, prims.lt(prims.iota((size,)), prims.reduce_sum(ones, [0]))
+    return positions, None if size is None else prims.lt(prims.iota((length,)), count)
 
 
 def _coordinates(
@@ -46,7 +55,7 @@ def _coordinates(
     fills = as_tuple(0 if fill_value is None else fill_value)
     if len(fills) not in (1, x.ndim):
         raise shape_error(f"{name} has {len(fills)} fill values. Give one, or one for each axis.")
-    rest, found = true_positions(x, size, name)
+    rest, found = true_positions(x, size)
     coordinates = []
     for axis in reversed(range(x.ndim)):
         index = rest

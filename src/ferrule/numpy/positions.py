@@ -18,6 +18,7 @@ from ferrule.numpy.moving_windows import moving_span
 from ferrule.numpy.selections import Span
 from ferrule.primitives.size_checks import requiring
 from ferrule.primitives.value_checks import index_error
+from ferrule.ragged.lengths import bounds_of, steps_in
 
 _LARGEST_INDEX = 2**63 - 1
 
@@ -31,13 +32,9 @@ def span_of(entry: slice, length: Size, axis: int, mode: str | None) -> Span:
         raise ValueError(located("the step of a slice is zero. Use 1 to take every element."))
     try:
         start, stop = _slice_part(entry.start), _slice_part(entry.stop)
-    except ConcretizationError as error:
-        if (span := moving_span(entry.start, entry.stop, step, length, axis, mode)) is None:
-            raise ConcretizationError(
-                f"{error} Or keep the length fixed: mask with where(arange(n) < k, x, 0), or "
-                "write the stop as the start plus a constant, as in x[i:i + 3]."
-            ) from None
-        return span
+    except ConcretizationError:
+        span = moving_span(entry.start, entry.stop, step, length, axis, mode)
+        return span or _traced_span(entry.start, entry.stop, step, length)
     # Each end is clamped on one side only, so that equal symbolic sizes come out in one form.
     if step > 0:
         first = 0 if start is None else dims.maximum(_from_start(start, length, step), 0)
@@ -52,6 +49,34 @@ def span_of(entry: slice, length: Size, axis: int, mode: str | None) -> Span:
     if size in (0, 1):
         return Span(first if size else 0, size)
     return Span(first if step > 0 else first + (size - 1) * step, size, step)
+
+
+def _traced_span(start: object, stop: object, step: int, length: Size) -> Span:
+    """A slice whose length depends on its traced ends, which are clamped as in Python."""
+    least, most = (0, length) if step > 0 else (-1, length - 1)
+
+    def clamped(end: object, default: Size) -> Array:
+        if not isinstance(end, Tracer) or end.dtype.kind not in "iu" or end.shape:
+            if (size := _slice_part(end)) is None:
+                return prims.scalar(default, INDEX)
+            if isinstance(size, int):
+                size = max(-_LARGEST_INDEX, min(size, _LARGEST_INDEX))
+            end = prims.scalar(size, INDEX)
+        low, high = bounds_of(end)
+        position = prims.minimum(end, _LARGEST_INDEX) if end.dtype == np.uint64 else end
+        position = prims.convert(position, INDEX)
+        if low < 0:
+            from_end = prims.maximum(prims.add(position, length), least)
+            position = prims.select(prims.lt(position, 0), from_end, position)
+        return position if high <= dims.lower_bound(most) else prims.minimum(position, most)
+
+    if step > 0:
+        first, end = clamped(start, least), clamped(stop, most)
+        size = steps_in(end if start is None else prims.sub(end, first), length, step)
+        return Span(0 if start is None else first, size, step)
+    first, end = clamped(start, most), clamped(stop, least)
+    size = steps_in(prims.sub(first, end), length, step)
+    return Span(prims.add(first, (size - 1) * step), size, step)
 
 
 def _slice_part(part: object) -> Size | None:

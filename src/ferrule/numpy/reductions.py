@@ -237,6 +237,10 @@ def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> Array:
     """Whether two arrays have the same shape and elements."""
     x, y = to_array(a1), to_array(a2)
     if x.ndim == y.ndim and is_symbolic(x.shape, y.shape):
+        if x.shape != y.shape and builtins.any(dims.lengths_in(*x.shape, *y.shape)):
+            shared = list(map(dims.minimum, x.shape, y.shape))
+            a, b = (prims.slice(each, [0] * x.ndim, shared) for each in (x, y))
+            return all(equal(x.shape, y.shape)) & array_equal(a, b, equal_nan)
         x, y = reconciled([x, y])
     if x.shape != y.shape:
         if x.ndim != y.ndim:

@@ -100,9 +100,9 @@ def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Array:
 
 
 def _chosen(
-    name: str, mask: Array, x: Array, axis: int, size: SizeLike | None, fill_value: ArrayLike
+    mask: Array, x: Array, axis: int, size: SizeLike | None, fill_value: ArrayLike
 ) -> Array:
-    positions, found = true_positions(mask, size, name)
+    positions, found = true_positions(mask, size)
     if found is None:
         return take(x, positions, axis, mode="raise")
     positions = prims.select(found, positions, x.shape[axis])
@@ -123,7 +123,7 @@ def compress(
     mask = to_array(condition)
     if mask.ndim != 1:
         raise shape_error(f"compress needs a vector as its condition, not {mask.shape}. Ravel it.")
-    return _chosen("compress", mask, *along(a, axis), size, fill_value)
+    return _chosen(mask, *along(a, axis), size, fill_value)
 
 
 @numpy_function
@@ -131,7 +131,7 @@ def extract(
     condition: ArrayLike, arr: ArrayLike, *, size: SizeLike | None = None, fill_value: ArrayLike = 0
 ) -> Array:
     """The elements at which `condition` holds, cut or filled to `size`."""
-    return _chosen("extract", ravel(condition), ravel(arr), 0, size, fill_value)
+    return _chosen(ravel(condition), ravel(arr), 0, size, fill_value)
 
 
 @numpy_function

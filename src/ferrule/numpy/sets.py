@@ -1,4 +1,4 @@
-"""Arrays as sets. The length of a result depends on values, so under `jit` it needs a `size`."""
+"""Arrays as sets. The length of a result depends on values, unless it is given as `size`."""
 
 from __future__ import annotations
 
@@ -49,11 +49,9 @@ def _run_starts(ordered: Array, equal_nan: bool = True) -> Array:
     return concatenate([first, any(differs, tuple(range(1, ordered.ndim)))])
 
 
-def _kept(
-    name: str, items: Array, keep: Array, size: SizeLike | None, fill_value: ArrayLike | None
-) -> Array:
+def _kept(items: Array, keep: Array, size: SizeLike | None, fill_value: ArrayLike | None) -> Array:
     """The `items` marked in `keep`. Spare places get `fill_value`, or else the first of them."""
-    positions, found = true_positions(keep, size, name)
+    positions, found = true_positions(keep, size)
     result = take(items, positions, 0, mode="fill", fill_value=0)
     if found is None:
         return result
@@ -75,13 +73,13 @@ def _unique(
     order = lexsort(keys[::-1]) if keys.shape[0] != 0 else prims.iota((count,))
     ordered = items[order]
     starts = _run_starts(ordered, equal_nan and items.ndim == 1)
-    values = _kept("unique", ordered, starts, size, fill_value)
+    values = _kept(ordered, starts, size, fill_value)
     numbers = cumsum(starts) - 1
     inverse = prims.scatter(prims.zeros_like(order), numbers, [order], "set", unique=True)
     no_counts = prims.full(values.shape[:1], 0, INDEX)
     return UniqueAll(
         moveaxis(values, 0, place),
-        _kept("unique", order, starts, size, None),
+        _kept(order, starts, size, None),
         prims.reshape(inverse, to_array(a).shape) if axis is None else inverse,
         prims.scatter(no_counts, prims.full((count,), 1, INDEX), [numbers], "add"),
     )
@@ -234,12 +232,12 @@ def intersect1d(
     x, y = promote(ravel(ar1), ravel(ar2))
     order = argsort(x)
     keep = _run_starts(x[order]) & isin(x[order], y)
-    values = _kept("intersect1d", x[order], keep, size, fill_value)
+    values = _kept(x[order], keep, size, fill_value)
     if not return_indices:
         return values
     other = argsort(y)
     in_other = prims.gather(other, [searchsorted(y[other], values)])
-    return values, _kept("intersect1d", order, keep, size, None), in_other
+    return values, _kept(order, keep, size, None), in_other
 
 
 @numpy_function
@@ -254,7 +252,7 @@ def setdiff1d(
     """The distinct elements of the first array that are not in the second."""
     x = ravel(ar1) if assume_unique else sort(ar1, None)
     keep = isin(x, ar2, invert=True)
-    return _kept("setdiff1d", x, keep if assume_unique else keep & _run_starts(x), size, fill_value)
+    return _kept(x, keep if assume_unique else keep & _run_starts(x), size, fill_value)
 
 
 @numpy_function
@@ -269,4 +267,4 @@ def setxor1d(
     """The distinct elements that are in just one of the arrays."""
     both = sort(concatenate([ar1, ar2], None))
     keep = _run_starts(both) & ~(isin(both, ar1) & isin(both, ar2))
-    return _kept("setxor1d", both, keep, size, fill_value)
+    return _kept(both, keep, size, fill_value)

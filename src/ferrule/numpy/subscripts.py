@@ -10,16 +10,17 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.core.array import Array, HostArray, concrete
+from ferrule.core.array import Array
 from ferrule.core.dims import Dim, Shape, Size
-from ferrule.core.errors import ConcretizationError, ShapeError
+from ferrule.core.errors import ShapeError
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX
 from ferrule.numpy.conversion import to_array
+from ferrule.numpy.occurrences import nonzero
 from ferrule.numpy.positions import position_of, span_of
 from ferrule.numpy.promotion import common_shape
 from ferrule.numpy.selections import Points, Span, Window
-from ferrule.primitives.size_checks import conformed
+from ferrule.primitives.size_checks import conformed, is_symbolic, reconciled
 
 
 def is_mask(entry: object) -> TypeGuard[Array]:
@@ -109,17 +110,10 @@ def _without_masks(entries: Sequence[Any], shape: Shape) -> tuple[list[Any], Sha
         if not is_mask(entry):
             plain.append(entry)
             continue
-        try:
-            mask = concrete(entry, "the length of x[mask]")
-        except ConcretizationError as error:
-            raise ConcretizationError(
-                f"{error} To keep the shape, use where(mask, x, 0), sum(x, where=mask) or "
-                "x.at[mask].set(scalar)."
-            ) from None
-        if mask.ndim == 0:
+        if entry.ndim == 0:
             axis = sum(map(_axes_taken, plain))
             shape = (*shape[:axis], 1, *shape[axis:])
-        plain += [HostArray(index.astype(INDEX)) for index in np.nonzero(np.atleast_1d(mask))]
+        plain += nonzero(prims.reshape(entry, entry.shape or (1,)))
     return plain, shape
 
 
@@ -155,6 +149,10 @@ def selection_of(entries: Sequence[Any], shape: Shape, mode: str | None) -> Wind
 def _points(
     entries: Sequence[Any], picks: Sequence[Any], sliced: Sequence[Size], shape: Shape
 ) -> Points:
+    arrays = [pick for pick in picks if isinstance(pick, Array)]
+    if is_symbolic(*(x.shape for x in arrays)):
+        alike = iter(reconciled(arrays, broadcasting=True))
+        picks = [next(alike) if isinstance(pick, Array) else pick for pick in picks]
     try:
         block = common_shape(*(pick.shape for pick in picks if isinstance(pick, Array)))
     except ShapeError as error:

@@ -123,7 +123,8 @@ class Windows(Mask):
                 mask = update_slice(mask, inside, [start for start, _ in box])
             return mask
 
-        super().__init__(compute, scalar=False, static=can_be_static(shape))
+        is_fixed = all(isinstance(end, int) for box in boxes for ends in box for end in ends)
+        super().__init__(compute, scalar=False, static=is_fixed and can_be_static(shape))
         self.shape, self.boxes = shape, boxes
 
     @staticmethod

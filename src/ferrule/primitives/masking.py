@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ferrule.core.array import Array
-from ferrule.core.dims import Shape
+from ferrule.core.dims import Dim, Shape
 from ferrule.core.primitive import Builtin, LinearOperands, Params, Primitive
 from ferrule.core.trace import Tracer
 from ferrule.core.types import BOOL, INDEX, Linear
@@ -128,8 +128,9 @@ def _moved(
         return rule(whole, *booleans, **params)[position]
 
     sources = [] if cotangent.mask is None else [cotangent.mask]
+    places = [*params.get("starts", ()), *(size for x in operands for size in x.shape)]
     static = can_be_static(shape, operands[position].shape) and not any(
-        isinstance(x, Tracer) for x in booleans
+        isinstance(x, (Tracer, Dim)) for x in (*booleans, *places)
     )
     return Mask(compute, *sources, scalar=not operands[position].shape, static=static)
 

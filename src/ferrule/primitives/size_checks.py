@@ -91,8 +91,10 @@ def _may_be_meant_alike(a: Size, b: Size) -> bool:
     """Whether two sizes agree for large arrays, up to rounding, as `x[::2]` and `x[1::2]` do.
 
     They need agree in only one case of a minimum or maximum: `x[:m]` and `zeros(m)` do if `m` is
-    the smaller.
+    the smaller. A length that depends on values may turn out to be any size.
     """
+    if any(dims.lengths_in(a, b)):
+        return not dims.never_equal(a, b)
     return any(
         -math.inf < dims.lower_bound(gap) <= 0 <= dims.upper_bound(gap) < math.inf
         for gap in dims.forms_by_case(dims.when_large(a) - dims.when_large(b))

@@ -81,6 +81,11 @@ class BatchTracer(Tracer):
         )
 
 
+def whole_batch(x: Array) -> Array:
+    """All the examples, under any number of `vmap`s, of which `x` is one."""
+    return whole_batch(x.value) if isinstance(x, BatchTracer) else x
+
+
 class BatchTrace(Trace):
     """Applies each operation to all the examples at once."""
 

@@ -13,6 +13,7 @@ from ferrule.core.array import Array, HostArray, as_array, concrete, strong, wit
 from ferrule.core.dims import Dim
 from ferrule.core.errors import ConcretizationError
 from ferrule.core.evaluate import replay
+from ferrule.core.padded import require_fixed_shapes
 from ferrule.core.primitive import Operands, Params, Primitive, result_types
 from ferrule.core.program import Atom, Constant, Equation, Program, Var
 from ferrule.core.source import at_source, current_source, located
@@ -162,7 +163,11 @@ class StagingTrace(Trace):
                     raise _unknown(tracer, purpose, f"the effect at {equation.source}")
                 sizes = [size for output in equation.outputs for size in output.type.shape]
                 if equation.primitive is dimension_p or any(isinstance(s, Dim) for s in sizes):
-                    raise _unknown(tracer, purpose, "a size that shapes= leaves symbolic")
+                    raise _unknown(
+                        tracer,
+                        purpose,
+                        "a size that shapes= leaves symbolic",
+                    )
                 pending += [atom for atom in equation.inputs if isinstance(atom, Var)]
         program = Program(
             list(captured), [needed[key] for key in sorted(needed)], [tracer.variable]
@@ -197,7 +202,9 @@ def stage(
         trace.may_capture = True
         inputs = list(map(trace.new_input, types, weak or [False] * len(types)))
         mark_arguments(inputs)
-        return trace.finish([as_array(result) for result in function(*inputs)])
+        results = [as_array(result) for result in function(*inputs)]
+        require_fixed_shapes(results, trace)
+        return trace.finish(results)
 
 
 def stage_call(flat: FlatFunction, arrays: Operands, name: str) -> tuple[Program, list[Array]]:

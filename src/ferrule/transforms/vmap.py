@@ -25,6 +25,7 @@ from ferrule.core.dims import Size
 from ferrule.core.errors import ConcretizationError, ShapeError
 from ferrule.core.evaluate import replay
 from ferrule.core.flags import marked, merge, present, unmarked
+from ferrule.core.padded import require_fixed_shapes
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, Tracer, active_trace, escaped
 from ferrule.primitives.size_checks import conformed
@@ -77,6 +78,7 @@ def vmap(
         def run(*operands: Array) -> list[Array]:
             with BatchTrace(f"vmap({flat.name})", Batch(size)) as trace:
                 results = flat(*merge(is_mapped, trace.pack(operands, axes), shared))
+            require_fixed_shapes(results, trace)
             results, found = trace.unpack(results)
             wanted = _axis_of_each_leaf("out_axes", out_axes, flat.out_tree, "the result")
             return [
