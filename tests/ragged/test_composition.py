@@ -9,7 +9,7 @@ import ferrule
 from ferrule import lax, nn
 from ferrule import numpy as xp
 from ferrule.errors import ConcretizationError
-from ferrule.interpreters import Interpreter
+from ferrule.interpreters import FoundValue, Interpreter, find_by_value
 
 X = np.array([3.0, -1.0, 4.0, -1.5, 5.0])
 
@@ -85,14 +85,17 @@ def test_inside_other_constructs(name):
     like = ROWS, MASKS[0], WEIGHTS
     run, gradient = interpreted(function, *like), ferrule.grad(loss, (0, 2))
     gradients = interpreted(gradient, *like), ferrule.grad(interpreted(loss, *like), (0, 2))
-    for mask in MASKS[:-1]:
+    masks, losses = [MASKS[0], MASKS[1], MASKS[3]], []  # some rows, all of them, and one
+    for mask in masks:
         args = spoilt(mask), mask, WEIGHTS
-        assert_same(run(*args), function(*args))
+        with ferrule.disable_jit():  # or each length would be compiled
+            values, (total, expected) = function(*args), ferrule.value_and_grad(loss, (0, 2))(*args)
+        losses.append(total)
+        assert_same(run(*args), values)
         for each in gradients:
-            assert_same(each(*args), gradient(*args))
-    rows, masks = np.stack(list(map(spoilt, MASKS[:-1]))), np.stack(MASKS[:-1])
-    batched = ferrule.vmap(loss, (0, 0, None))(rows, masks, WEIGHTS)
-    assert_same(batched, np.array([loss(spoilt(mask), mask, WEIGHTS) for mask in masks]))
+            assert_same(each(*args), expected)
+    rows = np.stack(list(map(spoilt, masks)))
+    assert_same(ferrule.vmap(loss, (0, 0, None))(rows, np.stack(masks), WEIGHTS), np.array(losses))
 
 
 DROPPING = """
@@ -103,16 +106,18 @@ DROPPING = """
 """
 
 
-@pytest.mark.parametrize("expression", expressions(DROPPING))
-def test_what_is_dropped_stays_out_of_gradients(expression):
-    def loss(w, rows, mask, k):
-        return eval(expression, {"xp": xp, "rows": rows, "w": w, "mask": mask, "k": k}).sum()
+def test_what_is_dropped_stays_out_of_gradients():
+    def loss(weights, rows, mask, k):
+        names = {"xp": xp, "rows": rows, "mask": mask, "k": k}
+        return sum(eval(each, names | {"w": w}).sum() for each, w in weights.items())
 
+    weights = dict.fromkeys(expressions(DROPPING), WEIGHTS)
     mask = np.array([0, 0, 1, 1, 1, 0], bool)
-    args = WEIGHTS, xp.asarray(spoilt(mask)), mask, 5
-    expected = ferrule.grad(loss)(WEIGHTS, xp.asarray(ROWS), mask, 5)
-    assert_same(ferrule.jit(ferrule.grad(loss))(*args), expected)
-    assert_same(ferrule.grad(ferrule.jit(loss))(*args), expected)
+    args = weights, xp.asarray(spoilt(mask)), mask, 5
+    expected = ferrule.grad(loss)(weights, xp.asarray(ROWS), mask, 5)
+    for gradient in ferrule.jit(ferrule.grad(loss)), ferrule.grad(ferrule.jit(loss)):
+        for expression, found in gradient(*args).items():
+            assert_same(found, expected[expression], expression)
 
 
 def cholesky(a):
@@ -125,9 +130,11 @@ def cholesky(a):
 
 def test_slices_up_to_a_loops_index(backend):
     a = ROWS @ ROWS.T + np.eye(6)
-    compiled = ferrule.jit(cholesky, backend=backend)
-    assert_same(compiled(a), np.linalg.cholesky(a))
-    found = ferrule.grad(lambda r: compiled(r @ r.T + np.eye(6)).sum())(ROWS)
+    assert_same(ferrule.jit(cholesky, backend=backend)(a), np.linalg.cholesky(a))
+
+
+def test_gradient_through_slices_up_to_a_loops_index():
+    found = ferrule.jit(ferrule.grad(lambda r: cholesky(r @ r.T + np.eye(6)).sum()))(ROWS)
     assert_same(found, ferrule.grad(lambda r: xp.linalg.cholesky(r @ r.T + np.eye(6)).sum())(ROWS))
 
 
@@ -139,6 +146,24 @@ def test_sizes_from_a_loops_index():
     assert ferrule.jit(lambda: lax.fori_loop(0, 12, step, 0))() == expected
 
 
+def test_sizes_from_the_index_of_a_loop_with_traced_ends():
+    def triangle(start, stop):
+        return lax.fori_loop(start, stop, lambda i, total: total + xp.arange(i).sum(), 0)
+
+    def function(k, mask):
+        return triangle(0, xp.minimum(k, 9)), triangle(xp.clip(k, 0, 2), mask.sum() + 1)
+
+    ends, masks = np.array([-1, 1, 9, 99, 4]), np.stack(MASKS)
+    expected = [
+        [sum(sum(range(i)) for i in steps) for steps in loops]
+        for k, n in zip(ends, masks.sum(1), strict=True)
+        for loops in [(range(min(k, 9)), range(np.clip(k, 0, 2), n + 1))]
+    ]
+    run = ferrule.jit(function)
+    assert [list(map(int, run(*args))) for args in zip(ends, masks, strict=True)] == expected
+    assert np.transpose(ferrule.vmap(function)(ends, masks)).tolist() == expected
+
+
 def test_transformations_of_a_function_that_returns_one(backend):
     squares = ferrule.jit(lambda x: {"kept": x[x > 0] ** 2, "all": x}, backend=backend)
 
@@ -148,6 +173,8 @@ def test_transformations_of_a_function_that_returns_one(backend):
     assert squares(X)["kept"].tolist() == [9, 16, 25]
     assert squares.lower(X).compile()(-X)["kept"].tolist() == [1, 2.25]
     assert ferrule.grad(total)(X).tolist() == [6, 0, 8, 0, 10]
+    if backend == "xla":
+        return  # the rest is trimmed in the same way, and XLA is slow to compile it
     assert ferrule.jvp(squares, (X,), (np.ones(5),))[1]["kept"].tolist() == [6, 8, 10]
     assert ferrule.vmap(total)(np.stack([X, -X])).tolist() == [50, 3.25]
 
@@ -172,6 +199,29 @@ def test_an_interpreter_sees_no_padding():
     assert ferrule.jit(Centring()(lambda x: xp.exp(x[x > 0])))(X).tolist() == [-1, 0, 1]
 
 
+SEARCHED = {
+    "jit": lambda f: ferrule.jit(f),
+    "loop": lambda f: lambda x: lax.map(f, x[None])[0],
+    "vmap": lambda f: lambda x: ferrule.vmap(f)(x[None])[0],
+}
+
+
+@pytest.mark.parametrize("name", SEARCHED)
+def test_a_search_does_not_take_padding_for_data(name):
+    function = SEARCHED[name](lambda x: (x[x > 0] / x[x > 0]).sum())
+    assert function(X) == 3  # the search must not reuse this trace
+    with pytest.raises(NotImplementedError, match=r"find_by_value cannot take.*disable_jit"):
+        find_by_value(function, np.nan)(X)
+
+
+def test_a_search_with_known_lengths():
+    search = find_by_value(ferrule.jit(lambda x: xp.log(x[x != 3]).sum()), [np.nan, -np.inf])
+    with ferrule.disable_jit():
+        assert float(search(abs(X))) == pytest.approx(np.log(30))
+        with pytest.raises(FoundValue, match=r"log made nan at index \[0\]"):
+            search(X)
+
+
 FAILING = {
     "v[3]": (IndexError, "index 3 is out of range"),
     "v[-4]": (IndexError, "index -4 is out of range"),
@@ -193,7 +243,14 @@ FAILING = {
 }
 
 
-@pytest.mark.parametrize("expression", FAILING)
+@pytest.mark.parametrize(
+    ("expression", "backend"),
+    [
+        *((each, "cpu") for each in FAILING),
+        *((each, "xla") for each in ("v[-4]", "v + rows[:, 0]", "xp.zeros(mask.sum() - 4)")),
+    ],
+    indirect=["backend"],
+)
 def test_checks_when_the_program_runs(expression, backend):
     error, words = FAILING[expression]
     with pytest.raises(error, match=f"<string>:1: .*{words}"):

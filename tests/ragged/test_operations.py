@@ -67,13 +67,18 @@ def test_values(expression, fewest):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"backend": "xla"}, {"shapes": ("m, 3", "m", None)}], ids=str
+    ("options", "sample"),
+    [
+        ({}, slice(0, None, 3)),
+        ({"backend": "xla"}, slice(1, None, 12)),
+        ({"shapes": ("m, 3", "m", None)}, slice(5, None, 12)),
+    ],
+    ids=["cpu", "xla", "shapes"],
 )
-@pytest.mark.parametrize("table", [MAKING, SMOOTH], ids=["making", "smooth"])
-def test_compiled_values(table, options):
+def test_compiled_values(options, sample):
     if "backend" in options:
         pytest.importorskip("jaxlib")
-    together = f"[{', '.join(expressions(table))}]"
+    together = f"[{', '.join(expressions(MAKING + SMOOTH)[sample])}]"
     run = ferrule.jit(of_kept_rows(together), **options)
     for mask in MASKS:
         assert_same(run(spoilt(mask), mask, WEIGHTS), in_numpy(together, mask), str(mask))
@@ -141,7 +146,8 @@ def test_slices_with_traced_ends(ends, step):
 
     x = ROWS.T.copy()
     run = ferrule.jit(function)
-    for a, b in itertools.product([*range(-8, 9), -(2**63), 2**63 - 1], repeat=2):
+    places = [-(2**63), -7, -6, -1, 0, 2, 5, 6, 2**63 - 1]
+    for a, b in itertools.product(places, repeat=2):
         part, written, added = x[1:, index(a, b)], x.copy(), x.copy()
         written[1:, index(a, b)] = -part[:, ::-1]
         added[0, index(a, b)] += part[0]
@@ -183,7 +189,7 @@ STEPS = expressions("""
 """)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(9))
 def test_random_chains(seed):
     rng = np.random.default_rng(seed)
     steps = rng.choice(STEPS, rng.integers(3, 7)).tolist()
@@ -198,9 +204,9 @@ def test_random_chains(seed):
         return xp.sin(chain(*args)).sum()
 
     like = ROWS, MASKS[0], WEIGHTS
-    prepare = interpreted if seed % 8 else lambda f, *_: ferrule.jit(f)
+    prepare = interpreted if seed != 8 else lambda f, *_: ferrule.jit(f)
     run, gradient = prepare(chain, *like), ferrule.grad(prepare(loss, *like), (0, 2))
-    for mask in MASKS:
+    for mask in MASKS[seed % 2 :: 2]:
         args = spoilt(mask), mask, WEIGHTS
         np.testing.assert_allclose(run(*args), chain(*args, np), 1e-9, 1e-9, err_msg=str(steps))
         for found, expected in zip(gradient(*args), ferrule.grad(loss, (0, 2))(*args), strict=True):

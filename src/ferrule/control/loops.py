@@ -35,6 +35,7 @@ from ferrule.core.source import located
 from ferrule.core.trace import active_trace
 from ferrule.core.types import BOOL, INDEX, ShapedArray
 from ferrule.primitives.size_checks import conformed
+from ferrule.transforms.bounds import bounds_of
 from ferrule.transforms.origins import operands_of, origin_of, range_of, set_range
 from ferrule.transforms.stage import StagedTracer, share_captures, stage, stage_closed
 from ferrule.transforms.vmap import vmap
@@ -223,7 +224,7 @@ def fori_loop(
         return _as_carry(init_val, weak=False)
 
     def step(carry: Any, index: Array) -> tuple[Any, list[Array]]:
-        set_range(index, range_of(start)[0], range_of(stop)[1] - 1)
+        set_range(index, bounds_of(start)[0], bounds_of(stop)[1] - 1)
         return body_fun(with_weak(index, weak), carry), [prims.add(index, 1)]
 
     body = _stage_body("fori_loop", step, init_val, [start.type], "the index of fori_loop")

@@ -18,7 +18,8 @@ from ferrule.numpy.moving_windows import moving_span
 from ferrule.numpy.selections import Span
 from ferrule.primitives.size_checks import requiring
 from ferrule.primitives.value_checks import index_error
-from ferrule.ragged.lengths import bounds_of, steps_in
+from ferrule.ragged.lengths import steps_in
+from ferrule.transforms.bounds import bounds_of
 
 _LARGEST_INDEX = 2**63 - 1
 

@@ -163,11 +163,7 @@ class StagingTrace(Trace):
                     raise _unknown(tracer, purpose, f"the effect at {equation.source}")
                 sizes = [size for output in equation.outputs for size in output.type.shape]
                 if equation.primitive is dimension_p or any(isinstance(s, Dim) for s in sizes):
-                    raise _unknown(
-                        tracer,
-                        purpose,
-                        "a size that shapes= leaves symbolic",
-                    )
+                    raise _unknown(tracer, purpose, "a size that shapes= leaves symbolic")
                 pending += [atom for atom in equation.inputs if isinstance(atom, Var)]
         program = Program(
             list(captured), [needed[key] for key in sorted(needed)], [tracer.variable]
