@@ -210,8 +210,19 @@ SEARCHED = {
 def test_a_search_does_not_take_padding_for_data(name):
     function = SEARCHED[name](lambda x: (x[x > 0] / x[x > 0]).sum())
     assert function(X) == 3  # the search must not reuse this trace
-    with pytest.raises(NotImplementedError, match=r"find_by_value cannot take.*disable_jit"):
+    with pytest.raises(NotImplementedError, match=r"find_by_value.* cannot take.*disable_jit"):
         find_by_value(function, np.nan)(X)
+
+
+@pytest.mark.parametrize("name", SEARCHED)
+def test_an_interpreter_meets_padding_only_if_it_says_so(name):
+    class Accepting(Interpreter):
+        accepts_padding = True
+
+    function = SEARCHED[name](lambda x: x[x > 0].mean())
+    assert Accepting()(function)(X) == X[X > 0].mean()
+    with pytest.raises(NotImplementedError, match=r"test_composition.py:\d+: .* length depends"):
+        Interpreter()(function)(X)
 
 
 def test_a_search_with_known_lengths():

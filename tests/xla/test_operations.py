@@ -8,6 +8,7 @@ import gc
 import importlib
 import os
 import pkgutil
+import re
 import zlib
 
 import numpy as np
@@ -38,6 +39,8 @@ def test_no_built_in_primitive_lacks_a_lowering():
             importlib.import_module(module.name)
     built_in = [each for each in gc.get_objects() if issubclass(type(each), Builtin)]
     lacking = {p.name for p in built_in if p.name not in LOWERINGS and None not in p.lowerings}
+    # The derivatives of a function on the host are primitives too, each made on first use.
+    lacking = {re.sub(r"_derivative_\d+|_by_order", "", name) for name in lacking}
     assert lacking - set(NOT_OPERATIONS.split()) == set(ON_THE_HOST.split())
     assert LOWERINGS.keys() <= {primitive.name for primitive in built_in}
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextvars import ContextVar
 from typing import NoReturn
 
 from ferrule.core.array import Array
@@ -12,9 +11,6 @@ from ferrule.core.errors import ConcretizationError
 from ferrule.core.source import located
 from ferrule.core.trace import Trace, Tracer, escaped
 from ferrule.core.types import ShapedArray
-
-# The name of a running interpreter that would take padding for data.
-padding_refused_by: ContextVar[str | None] = ContextVar("padding_refused_by", default=None)
 
 
 class PaddedTracer(Tracer):

@@ -69,6 +69,7 @@ class _Harvest(Interpreter):
 
     name = "harvest"
     check_types = False
+    accepts_padding = True
     markers = (_sow_p,)
 
     def __init__(self, tag: Hashable, plants: Mapping[Hashable, Any], reaps: bool) -> None:

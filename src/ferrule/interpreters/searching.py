@@ -91,7 +91,6 @@ def _tests(x: Array, values: Sequence[complex]) -> list[Array]:
 class _Search(Interpreter):
     name = "find_by_value"
     check_types = False
-    accepts_padding = False
 
     def __init__(self, values: Sequence[complex]) -> None:
         self.values = values

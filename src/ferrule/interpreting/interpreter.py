@@ -9,9 +9,7 @@ import numpy as np
 
 from ferrule import primitives as prims
 from ferrule.arguments import function_name, require_callable, wraps
-from ferrule.core import hooks
 from ferrule.core.array import Array, as_array, with_weak
-from ferrule.core.padded import padding_refused_by
 from ferrule.core.primitive import Params, Primitive, as_list
 from ferrule.core.source import Source, located
 from ferrule.interpreting.entering import enter
@@ -22,8 +20,6 @@ from ferrule.interpreting.tracing import InterpreterTrace, Loop, Scope, applying
 from ferrule.tree_util import tree_map
 
 T = TypeVar("T")
-
-hooks.trace_settings.append(padding_refused_by)
 
 
 class Run(NamedTuple):
@@ -55,8 +51,8 @@ class Interpreter:
     #: Whether each result of `apply` must have the type that the shape rule gives.
     check_types: bool = True
     #: Whether it may be shown padding, as it is where a `jit`, loop or `vmap` inside it has
-    #: computed a length from values. If not, computing such a length raises.
-    accepts_padding: bool = True
+    #: computed a length from values. If not, meeting such a length raises.
+    accepts_padding: bool = False
     #: The markers that `apply` is to be sent.
     markers: Sequence[Marker] = ()
     #: Define `note(self, array)` to keep a value beside each array. It makes the note of a constant
@@ -162,13 +158,8 @@ class Interpreter:
         args, kwargs = tree_map(
             entering, (args, kwargs), is_leaf=lambda x: keeps_notes and isinstance(x, Noted)
         )
-        refusal = None if self.accepts_padding else padding_refused_by.set(self.name)
-        try:
-            with trace, listening_for(scope.markers):
-                result = function(*args, **kwargs)
-        finally:
-            if refusal is not None:
-                padding_refused_by.reset(refusal)
+        with trace, listening_for(scope.markers):
+            result = function(*args, **kwargs)
         return Run(tree_map(leaving, result), scope.state, scope.collected)
 
 

@@ -18,6 +18,7 @@ from ferrule.core.trace import EAGER, PythonCall, Trace, Tracer, escaped, under
 from ferrule.core.types import ShapedArray
 from ferrule.interpreting.markers import Marker, listened, listening_for
 from ferrule.interpreting.notes import Noted, Value, note_arrays, plain
+from ferrule.primitives.logic import length_p
 from ferrule.transforms.custom.call import custom_jvp_p
 from ferrule.transforms.weak import adopt
 
@@ -29,6 +30,7 @@ class Hooks(Protocol):
     """What the trace asks of an `Interpreter`, which explains each of them."""
 
     check_types: bool
+    accepts_padding: bool
     markers: Sequence[Marker]
     note: Any
 
@@ -140,6 +142,13 @@ class InterpreterTrace(Trace):
 
     def process(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
         scope, source = self.scope, current_source()
+        if primitive is length_p and not scope.interpreter.accepts_padding:
+            raise NotImplementedError(
+                located(
+                    f"{self.name} cannot take an array whose length depends on traced values. "
+                    "Call it within `with ferrule.disable_jit():`, on one example at a time."
+                )
+            )
         with under(self.parent), at_source(source), listening_for(scope.outer_markers):
             values = list(map(self.unpack, operands))
             results = scope.enter(scope, primitive, values, params)

@@ -190,6 +190,7 @@ class _Finder(Interpreter):
 
     name = "parametrized"
     check_types = False
+    accepts_padding = True
     markers = (_call_p, _parameter_p, _random_key_p)
 
     def __init__(

@@ -72,6 +72,9 @@ def except_where(is_rare: Array, usual: Array, careful: Callable[[], Array]) -> 
 
 stop_gradient = Elementwise("stop_gradient", lambda x: x, ANY, None)
 
+# Marks an integer as the length of padded arrays, for an interpreter that meets it in a program.
+length_p = Composite("length", lambda count: count, ANY, None)
+
 # `with_derivative_of(value, formula)` is `value`, differentiated and transposed as `formula`.
 with_derivative_of = Composite(
     "with_derivative_of",

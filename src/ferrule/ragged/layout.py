@@ -13,9 +13,10 @@ from ferrule.core.dims import Dim, Factor, Shape, Size
 from ferrule.core.errors import ShapeError
 from ferrule.core.padded import PaddedTracer
 from ferrule.core.source import current_source
-from ferrule.core.trace import Trace, Tracer
+from ferrule.core.trace import Trace, Tracer, under
 from ferrule.core.types import INDEX, ShapedArray, is_inexact
 from ferrule.primitives.elementwise import Constant
+from ferrule.primitives.logic import length_p
 from ferrule.transforms.batch import BatchTracer
 from ferrule.transforms.origins import operands_of, origin_of
 from ferrule.transforms.stage import StagedTracer
@@ -45,7 +46,9 @@ class Layout:
         if key not in self._made:
             length = self._made[key] = dims.new_length(str(current_source()))
             (factor,) = dims.lengths_in(length)
-            self.counts[factor], self.capacities[factor] = count, self.capacity(capacity)
+            with under(self.trace):
+                self.counts[factor] = length_p(count)
+            self.capacities[factor] = self.capacity(capacity)
         return self._made[key]
 
     def _number(self, x: Array, depth: int) -> int:

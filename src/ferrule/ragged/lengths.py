@@ -8,8 +8,6 @@ from ferrule import primitives as prims
 from ferrule.core.array import Array, with_weak
 from ferrule.core.dims import Size, lower_bound, maximum
 from ferrule.core.errors import ConcretizationError
-from ferrule.core.padded import padding_refused_by
-from ferrule.core.source import located
 from ferrule.core.trace import EAGER, Tracer, active_trace, escaped
 from ferrule.core.types import INDEX
 from ferrule.primitives.value_checks import checked
@@ -30,13 +28,6 @@ def size_of(count: Array, capacity: Size) -> Size:
         return operator.index(count)
     except ConcretizationError:
         trace = active_trace.get()
-    if interpreter := padding_refused_by.get():
-        raise NotImplementedError(
-            located(
-                f"{interpreter} cannot take an array whose length depends on traced values. "
-                "Call it within `with ferrule.disable_jit():`, on one example at a time."
-            )
-        )
     # Interpreters, derivatives and a vmap whose examples share the length see a symbolic size.
     assert isinstance(count, Tracer)
     while trace.runs_users_rules or (trace.passes_calls_on and trace is not count.owner):
