@@ -11,16 +11,19 @@ INSTALL := -m pip install --quiet --constraint constraints.txt
 PYTEST := -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 IN_FENICS := micromamba run --prefix $(CURDIR)/.venv-fenics
 
-.PHONY: demo test test-all test-newest test-torch test-tensorflow test-fenics test-gpu \
-	test-gpu-compiler fuzz accuracy faults lint docs bench bench-gpu clean
+.PHONY: demo test test-slow test-all test-newest test-torch test-tensorflow test-fenics \
+	test-gpu test-gpu-compiler fuzz accuracy faults lint docs bench bench-gpu clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/spiking_digits.py
 
 test: .venv/has-test
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m "not slow"
 
-test-all: test-newest test-torch test-tensorflow test-fenics
+test-slow: .venv/has-test
+	$(BIN)/python $(PYTEST) -m slow
+
+test-all: test-slow test-newest test-torch test-tensorflow test-fenics
 
 test-newest: .venv-newest/has-frameworks
 	.venv-newest/bin/python $(PYTEST) tests/xla tests/bridges \

@@ -1,5 +1,6 @@
 """Tests use a compile cache of their own, and are skipped if they lack a C compiler."""
 
+import gc
 import os
 import re
 import shutil
@@ -35,6 +36,8 @@ def pytest_configure(config):
     config.add_cleanup(folder.cleanup)
     os.environ["FERRULE_CACHE_DIR"] = folder.name
     verifying.set(True)
+    # With the heap of a long run, frequent collections take a seventh of the time.
+    gc.set_threshold(50_000, 10, 100)
 
 
 def skipped_for_want_of_a_compiler(report, path):

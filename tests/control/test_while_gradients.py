@@ -234,6 +234,7 @@ def test_an_example_that_is_off_poisons_no_second_reverse_pass(loop):
 
 
 @pytest.mark.parametrize("wrap", [eager, jit])
+@pytest.mark.slow
 def test_a_loop_of_no_steps_poisons_no_second_reverse_pass(wrap):
     def f(x, n):
         return fnp.sin(lax.fori_loop(0, n, lambda i, c: fnp.sin(c * fnp.sqrt(-x)), x))
@@ -243,6 +244,7 @@ def test_a_loop_of_no_steps_poisons_no_second_reverse_pass(wrap):
 
 
 @pytest.mark.parametrize("checkpoint", [False, True])
+@pytest.mark.slow
 def test_nor_does_a_scan_whose_symbolic_length_is_zero(checkpoint):
     def f(x, rows):
         def step(c, row):

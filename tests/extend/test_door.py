@@ -29,7 +29,7 @@ def test_an_extension_imports_only_public_names(package):
     names = {name for name in imported_names(package) if name.startswith("ferrule.")}
     outside = {name for name in names if not name.startswith(f"ferrule.{package}.")}
     assert "ferrule.Array" in outside
-    public = public_api.current().keys()
+    public = public_api.pinned().keys()
     assert outside - public - {name.rpartition(".")[0] for name in public} == set()
 
 

@@ -13,7 +13,9 @@ from ferrule.backends.cpu.lowering import lower, views
 from ferrule.core.program import regions
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize(
+    "seed", [*range(100), *(pytest.param(n, marks=pytest.mark.slow) for n in range(100, 200))]
+)
 def test_a_random_program(seed):
     running.check(running.case_for(seed))
 

@@ -76,6 +76,7 @@ def test_a_third_order(name):
 
 
 @pytest.mark.parametrize(("n", "dtype"), [(2, float), (5, complex)])
+@pytest.mark.slow
 def test_compiled_and_batched_gradients_are_the_eager_ones(n, dtype):
     def gradients(a):
         def size(function):
@@ -170,6 +171,7 @@ REPEATED = [np.eye(3), 2 * np.eye(3), ROTATION @ np.diag([2.0, 2.0, 5.0]) @ ROTA
 
 
 @pytest.mark.parametrize("log", [log_by_eigh, log_by_eig, log_by_svd])
+@pytest.mark.slow
 def test_repeated_values_give_no_wrong_number(log):
     gradient = ferrule.grad(lambda a: log(a)[0, 1])
     compiled, step = ferrule.jit(gradient), 1e-6 * np.eye(3)[::-1]

@@ -80,9 +80,9 @@ def test_eager_results_are_numpys(table, dtype, n):
     [
         (SOLVES, 3, "f8"),
         (SOLVES, 1, "c16"),
-        (SOLVES, 6, "c8"),
+        pytest.param(SOLVES, 6, "c8", marks=pytest.mark.slow),
         (SPECTRA, 5, "f8"),
-        (SPECTRA, 5, "c8"),
+        pytest.param(SPECTRA, 5, "c8", marks=pytest.mark.slow),
     ],
     ids=lambda value: str(value)[:12].strip(),
 )

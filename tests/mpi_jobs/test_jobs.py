@@ -32,7 +32,7 @@ def launch(ranks, *arguments, seconds=900):
     )
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 3))])
 def test_every_check_passes(ranks):
     job = launch(ranks, SCRIPT)
     assert job.returncode == 0, job.stdout + job.stderr

@@ -135,7 +135,7 @@ def test_real_depths_work():
     assert ferrule.jit(ferrule.grad(function))(xp.asarray(0.5)) == pytest.approx(np.cos(0.5))
 
 
-@pytest.mark.parametrize("name", WRAPPERS)
+@pytest.mark.parametrize("name", [pytest.param("jit", marks=pytest.mark.slow), *[*WRAPPERS][1:]])
 def test_very_deep_nesting_is_explained(name):
     with pytest.raises(RecursionError, match=r"test_limits.py:\d+: .*nested.*while_loop"):
         ferrule.jit(nested([name] * 2000))(xp.asarray(0.5))
@@ -152,6 +152,7 @@ def test_a_long_chain_takes_no_depth():
         assert function(1.0) == pytest.approx(1.001**1500)
 
 
+@pytest.mark.slow
 def test_the_c_stack_never_overflows():
     code = """
         from ferrule import lax

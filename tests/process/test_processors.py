@@ -77,6 +77,7 @@ def test_the_runtime_links(name):
 
 
 @pytest.mark.parametrize("name", ["sse2", "avx512", "aarch64"], indirect=True)
+@pytest.mark.slow
 def test_every_operation_links(name):
     for dtype in DTYPES:
         assert_links(text_of(every_operation, np.ones(5000, dtype)))

@@ -44,6 +44,7 @@ def test_derivatives_by_the_start_the_times_and_the_arguments(jacobian):
 
 
 @pytest.mark.parametrize("second", [hessian, lambda f: jacrev(grad(f))])
+@pytest.mark.slow
 def test_second_derivatives_where_the_solution_and_its_derivatives_are_zero(second):
     def f(p):
         return odeint(lambda y, t: p[0] * p[1] * fnp.cos(20 * t) - y, 0.0, fnp.stack([0, p[2]]))[1]

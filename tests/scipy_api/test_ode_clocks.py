@@ -75,6 +75,7 @@ def test_second_derivatives_by_the_times():
 
 
 @pytest.mark.parametrize("derivative", [grad, jacfwd])
+@pytest.mark.slow
 def test_an_input_whose_derivative_is_nan_and_is_not_wanted(derivative):
     def final(push, power):
         return odeint(lambda y, t: push * xp.cos(20 * t) + y**power - 1, -1.0, [0.0, 2.0])[-1]

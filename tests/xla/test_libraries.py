@@ -120,6 +120,7 @@ WORKLOADS = {
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.slow
 def test_workloads(name, optimised):
     function, arguments = WORKLOADS[name](ferrule, xp, lax)
     found, wanted = (
