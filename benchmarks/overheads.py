@@ -15,9 +15,15 @@ def best(action, number, repeat=7):
     return min(timeit.repeat(action, number=number, repeat=repeat)) / number
 
 
-def call_time(ad):
-    function, x = ad.jit(lambda a, b, c: a * b + c), ad.numpy.asarray(np.ones(3))
-    return best(lambda: function(x, x, x), 5000)
+def call_times(*systems):
+    """In short turns, so that a slow spell of the machine falls on all alike."""
+
+    def timer(ad):
+        function, x = ad.jit(lambda a, b, c: a * b + c), ad.numpy.asarray(np.ones(3))
+        return timeit.Timer(lambda: function(x, x, x))
+
+    timers = list(map(timer, systems))
+    return np.min([[each.timeit(1000) / 1000 for each in timers] for _ in range(100)], axis=0)
 
 
 def eager_gradient_time(ad):
@@ -70,12 +76,14 @@ def main(folder):
 
     import ferrule
 
-    def beside_jax(label, measure):
-        theirs, ours = measure(jax), measure(ferrule)
+    def report(label, theirs, ours):
         times = f"jax {theirs * 1e6:9.1f} us | ferrule {ours * 1e6:9.1f} us"
         print(f"{label:44} {times} | {theirs / ours:.2f}x")
 
-    beside_jax("a compiled call on three small arrays", call_time)
+    def beside_jax(label, measure):
+        report(label, measure(jax), measure(ferrule))
+
+    report("a compiled call on three small arrays", *call_times(jax, ferrule))
     beside_jax("eager grad of sixty small operations", eager_gradient_time)
     beside_jax("import", lambda ad: import_time(ad.__name__, folder))
     beside_jax(

@@ -11,10 +11,10 @@ from typing import (
     TYPE_CHECKING,
     Any,
     Generic,
-    NamedTuple,
     ParamSpec,
     Protocol,
     Self,
+    TypeAlias,
     TypedDict,
     TypeVar,
     Unpack,
@@ -47,19 +47,15 @@ from ferrule.transforms.sized import MOST_REMEMBERED_SIZES, Sizes, sized
 from ferrule.transforms.stage import stage
 from ferrule.tree_util import tree_flatten
 
-if TYPE_CHECKING:
-    from ferrule.backends.cpu.runtime.executable import Executable
-
-
-class _Prepared(NamedTuple):
-    """What a call outside any trace runs, with no further look-up."""
-
-    is_current: Callable[[], bool]
-    executable: Executable
-    captures: list[np.ndarray]
-    sizes: Sizes
-    out_tree: OutTree | None  # a result that is one array has no tree
-
+# What a repeated call needs: whether the guards hold, the executable, its captures and sizes, and
+# the result's structure unless that is one array. A plain tuple is the quickest to take apart.
+_Prepared: TypeAlias = tuple[
+    Callable[[], bool],
+    Callable[[list[np.ndarray], Sizes], tuple[list[np.ndarray], list[ShapedArray]]],
+    list[np.ndarray],
+    Sizes,
+    OutTree | None,
+]
 
 Ready = TypeVar("Ready")
 P = ParamSpec("P")
@@ -143,8 +139,8 @@ class Jitted(Generic[P, R]):
                     note_uses(leaves)
                 key = (tree, trace_settings(), *signature)
                 if (ready := self._ready.get(key)) is not None and ready[0]():
-                    _, executable, captures, sizes, out_tree = ready
-                    results, types = executable(captures + operands, sizes)
+                    _, run, captures, sizes, out_tree = ready
+                    results, types = run(captures + operands, sizes)
                     if out_tree is None:
                         return HostArray(results[0], types[0])
                     _ = this_thread.exit_guard  # as in `tree_unflatten`, without the call
@@ -160,7 +156,7 @@ class Jitted(Generic[P, R]):
             captures = list(map(np.asarray, traced.captures))
             if key is not None:
                 out_tree = None if traced.out_tree.is_leaf() else traced.out_tree
-                ready = _Prepared(traced.guards.hold, executable, captures, sizes, out_tree)
+                ready = (traced.guards.hold, executable.__call__, captures, sizes, out_tree)
                 self._remember(self._ready, key, ready)
             operands = [contiguous(np.asarray(x)) for x in arrays]
             results, types = executable(captures + operands, sizes)
