@@ -30,6 +30,7 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == ["index.md"]
 
 
+@pytest.mark.slow
 def test_the_demo_learns(tmp_path):
     command = [sys.executable, ROOT / "examples" / "spiking_digits.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)

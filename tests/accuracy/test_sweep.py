@@ -17,9 +17,10 @@ REPEATS = {"chi2", "betainc", "gamma quantiles", "chi2 quantiles", "beta quantil
 @pytest.mark.parametrize(
     "row", [r for r in ROWS if r.name not in REPEATS], ids=lambda row: row.name
 )
-def test_against_mpmath(row):
+@pytest.mark.parametrize("points", [3, pytest.param(8, marks=pytest.mark.slow)])
+def test_against_mpmath(row, points):
     runs = [("forward", "float64"), ("reverse", "float32")]
-    verdict = check(row, 8, 0, runs[: 1 if row.name in WIDENED else 2])
+    verdict = check(row, points, 0, runs[: 1 if row.name in WIDENED else 2])
     assert verdict.judged and not verdict.failures
 
 

@@ -23,6 +23,7 @@ USES = {
 
 
 @pytest.mark.parametrize("name", USES)
+@pytest.mark.slow
 def test_the_constants_of_a_dropped_function_are_freed(name):
     def once(fill):
         weights = np.full(10**6, fill)

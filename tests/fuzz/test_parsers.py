@@ -84,6 +84,7 @@ def use_shapes(text):
         (use_shapes, "(..., n)"),
     ],
 )
+@pytest.mark.slow
 def test_damaged_text_is_refused_at_the_users_line(use, text):
     use(text)
     choose, refused = random.Random(2), 0

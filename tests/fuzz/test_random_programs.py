@@ -14,7 +14,7 @@ from ferrule.core.program import regions
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(100), *(pytest.param(n, marks=pytest.mark.slow) for n in range(100, 200))]
+    "seed", [*(pytest.param(n, marks=pytest.mark.slow) for n in range(150)), *range(150, 200)]
 )
 def test_a_random_program(seed):
     running.check(running.case_for(seed))

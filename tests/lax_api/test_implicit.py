@@ -57,6 +57,7 @@ SOLVERS = {
 
 
 @pytest.mark.parametrize("name", SOLVERS)
+@pytest.mark.slow
 def test_linear_solves(name):
     matrix, definite, solver = SOLVERS[name]
 

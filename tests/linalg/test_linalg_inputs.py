@@ -35,8 +35,9 @@ def everything(a):
 
 @pytest.mark.parametrize(
     ("n", "dtype"),
-    [(3, "f8"), pytest.param(2, "c8", marks=pytest.mark.slow), (6, "f8"), (5, "c16")],
+    [(3, "f8"), (2, "c8"), (6, "f8"), (5, "c16")],
 )
+@pytest.mark.slow
 def test_bad_matrices_give_nan_or_infinities_quietly(n, dtype, capfd):
     good = positive(normal(n, n, dtype=dtype))
     stack = np.stack([good, 0 * good, np.ones_like(good), *[good] * 4])

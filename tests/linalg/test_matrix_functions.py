@@ -20,6 +20,7 @@ def each(function, stack):
 
 
 @pytest.mark.parametrize("name", ["expm", "sqrtm", "logm"])
+@pytest.mark.slow
 def test_values_and_derivatives(name):
     ours, theirs = getattr(sl, name), getattr(scipy.linalg, name)
     assert_close(ours(REGULAR), each(theirs, REGULAR).real, 1e-12)

@@ -78,7 +78,7 @@ def test_eager_results_are_numpys(table, dtype, n):
 @pytest.mark.parametrize(
     ("table", "n", "dtype"),
     [
-        (SOLVES, 3, "f8"),
+        pytest.param(SOLVES, 3, "f8", marks=pytest.mark.slow),
         (SOLVES, 1, "c16"),
         pytest.param(SOLVES, 6, "c8", marks=pytest.mark.slow),
         (SPECTRA, 5, "f8"),

@@ -61,6 +61,7 @@ def test_derivatives_of_a_constant_solution(jacobian):
     assert_close(got, np.array([scipy.linalg.expm(matrix * t) for t in T]), 5e-7)
 
 
+@pytest.mark.slow
 def test_vmap_over_every_argument_inside_and_outside_grad():
     def f(y0, end, rate, tolerance):
         return odeint(decay, y0, fnp.stack([0, end]), rate, rtol=tolerance)[-1]

@@ -15,6 +15,7 @@ CLOCKS = [("float64", 1.7e9), ("float64", -1e15), ("float32", 1.7e9), ("int64", 
 
 
 @pytest.mark.parametrize(("dtype", "start"), CLOCKS)
+@pytest.mark.slow
 def test_an_autonomous_equation_on_any_clock(dtype, start):
     def wave(rate, times):
         return odeint(lambda y, t: 1j * rate * y, 1 + 0j, times, **TIGHT).imag
