@@ -151,3 +151,19 @@ def test_a_carry_that_never_changes_is_not_copied():
     assert Structure(sums, array(500, 500), array(dtype=int)).scratch_bytes == 0
     a = RNG.normal(size=(8, 8))
     assert np.allclose(ferrule.jit(sums)(a, 8), np.tril(a, -1).sum(1))
+
+
+def test_a_result_that_is_also_tested_stays_in_memory():
+    def halved(x):
+        return lax.while_loop(lambda s: s[0], lambda s: (s[1] > 2, s[1] / 2), (x > 1, x))
+
+    (loop,) = Structure(halved, array()).all(st.While)
+    assert loop.flag in loop.writes
+    assert ferrule.jit(halved)(40.0) == (False, 0.625)
+
+    def followed(links, start):
+        return lax.fori_loop(0, 3, lambda _, at: links[at], start)
+
+    assert ferrule.jit(followed)(np.array([1, 2, 3, 9]), 0) == 3
+    with pytest.raises(IndexError, match="index 9"):
+        ferrule.jit(followed)(np.array([1, 9, 3, 0]), 0)

@@ -81,10 +81,13 @@ def _with_registers(loop: Statement, local: set[Buffer]) -> tuple[Block, Stateme
     accesses = defaultdict(set)
     for buffer, indices in (access for nest in nests for access in nest.accesses):
         accesses[buffer].add(indices)
+    # Tests, branches and checks read a whole buffer, which so has to stay current.
+    tested = {b for s in statements_in([loop]) if not isinstance(s, Nest) for b in s.own_reads}
     cells: dict[tuple[Buffer, Indices], Buffer] = {}
     for buffer, at, _, guard, *_ in (store for nest in nests for store in nest.stores):
         is_in_register = buffer.on_stack and all(index.is_constant for index in at)
-        if buffer in local or is_in_register or guard is not ex.true() or _varies(at, loop):
+        stays = buffer in local or buffer in tested or is_in_register
+        if stays or guard is not ex.true() or _varies(at, loop):
             continue
         if all(other == at or ex.never_equal(other, at) for other in accesses[buffer]):
             cells.setdefault((buffer, at), Buffer((), buffer.dtype))
