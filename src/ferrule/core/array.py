@@ -250,7 +250,7 @@ class HostArray(Array):
 
     def __init__(self, values: np.ndarray, type: ShapedArray | None = None) -> None:
         """Takes `values` over: nobody else may be able to write to them."""
-        values.setflags(False)  # read-only; the keyword would take three times as long
+        values.setflags(write=False)
         self.values = values
         self.type = type or ShapedArray(values.shape, values.dtype)
         self.weak = False
