@@ -76,6 +76,7 @@ class Jitted(Generic[P, R]):
         self._patterns = None if shapes is None else parse_shapes(shapes)
         self._traced: dict[Hashable, Traced] = {}
         self._ready: dict[Hashable, _Prepared] = {}  # by exact shapes
+        self._latest: tuple[list[Hashable], _Prepared | None] = [], None
         self._static_keys = StaticKeys()
         self._choose: Chooser | None = None
 
@@ -137,8 +138,13 @@ class Jitted(Generic[P, R]):
             if operands is not None:
                 if unused_updates:
                     note_uses(leaves)
-                key = (tree, trace_settings(), *signature)
-                if (ready := self._ready.get(key)) is not None and ready[0]():
+                key = signature
+                key += tree, trace_settings()
+                latest, ready = self._latest  # comparing a flat key is quicker than hashing it
+                if tree is not None or key != latest:
+                    ready = self._ready.get(tuple(key))
+                    self._latest = key, ready
+                if ready is not None and ready[0]():
                     _, run, captures, sizes, out_tree = ready
                     results, types = run(captures + operands, sizes)
                     if out_tree is None:
@@ -157,7 +163,8 @@ class Jitted(Generic[P, R]):
             if key is not None:
                 out_tree = None if traced.out_tree.is_leaf() else traced.out_tree
                 ready = (traced.guards.hold, executable.__call__, captures, sizes, out_tree)
-                self._remember(self._ready, key, ready)
+                self._remember(self._ready, tuple(key), ready)
+                self._latest = key, ready
             operands = [contiguous(np.asarray(x)) for x in arrays]
             results, types = executable(captures + operands, sizes)
             return traced.out_tree.unflatten(map(HostArray, results, types))
@@ -258,7 +265,9 @@ def _host_operands(leaves: Iterable[Any]) -> tuple[list[np.ndarray] | None, list
             if not values.flags.c_contiguous:  # a view or a broadcast: lay it out once and for all
                 values = leaf.values = HostArray(contiguous(values), known).values
             operands.append(values)
-            signature += known.shape, known.dtype, leaf.weak
+            signature.append(known.shape)
+            signature.append(known.dtype)
+            signature.append(leaf.weak)
             continue
         if type(leaf) is np.ndarray and leaf.dtype.isnative:
             values, weak = contiguous(leaf), False
