@@ -162,7 +162,7 @@ class Jitted(Generic[P, R]):
             captures = list(map(np.asarray, traced.captures))
             if key is not None:
                 out_tree = None if traced.out_tree.is_leaf() else traced.out_tree
-                ready = (traced.guards.hold, executable.__call__, captures, sizes, out_tree)
+                ready = (traced.guards.hold, executable, captures, sizes, out_tree)
                 self._remember(self._ready, tuple(key), ready)
                 self._latest = key, ready
             operands = [contiguous(np.asarray(x)) for x in arrays]
