@@ -162,9 +162,9 @@ class Jitted(Generic[P, R]):
             captures = list(map(np.asarray, traced.captures))
             if key is not None:
                 out_tree = None if traced.out_tree.is_leaf() else traced.out_tree
-                ready = (traced.guards.hold, executable, captures, sizes, out_tree)
-                self._remember(self._ready, tuple(key), ready)
-                self._latest = key, ready
+                prepared: _Prepared = (traced.guards.hold, executable, captures, sizes, out_tree)
+                self._remember(self._ready, tuple(key), prepared)
+                self._latest = key, prepared
             operands = [contiguous(np.asarray(x)) for x in arrays]
             results, types = executable(captures + operands, sizes)
             return traced.out_tree.unflatten(map(HostArray, results, types))
