@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import ferrule
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir import statements as st
 from ferrule.backends.cpu.ir.buffers import Buffer, Role
@@ -36,3 +37,8 @@ def test_a_malformed_routine(fault):
         verify_routine(st.Routine((x,), (y,), (nest(i, y, i, ex.load(x, (i,))),)))
         with pytest.raises(InvalidProgramError, match=fault):
             verify_routine(st.Routine((x,), (y,), (FAULTS[fault](i, x, y),)))
+
+
+def test_a_blocked_product_of_symbolic_rows_is_well_formed():
+    a, b = np.arange(5 * 64.0).reshape(5, 64), np.ones((64, 33))
+    assert np.array_equal(ferrule.jit(lambda a, b: a @ b, shapes=("n, _", None))(a, b), a @ b)

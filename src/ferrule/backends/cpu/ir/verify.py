@@ -78,6 +78,8 @@ def _nest(nest: st.Nest, scope: frozenset[Expr], tiles: st.Tiles | None) -> None
     _require(all(expr.counters <= scope for expr in nest.nodes), "a counter is outside its loop")
     visited = {}
     if nest.rows and nest.row_step > 1:  # that counter stands at multiples of its step alone
+        if not isinstance(nest.rows.extent, int):
+            return  # rows are clamped to the last one, and bounds cannot say that there is one
         blocks = ex.counter((nest.rows.extent + nest.row_step - 1) // nest.row_step)
         visited = ex.rewrite(nest.nodes, {nest.rows: ex.scaled(blocks, nest.row_step)})
     accesses = [(load.payload, load.args[1:], load.args[0], load) for load in nest.loads]
