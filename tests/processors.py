@@ -1,26 +1,24 @@
 """Compiling for a processor other than this one."""
 
 import contextlib
-from unittest import mock
 
-from ferrule.backends.cpu.runtime import executable
-from ferrule.backends.llvm import link
+from ferrule.backends.llvm.target import Processor, Target, host, targeting
 
 _SSE2 = frozenset({"64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2"})
 _AVX = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "crc32", "avx"}
 _AVX2 = _AVX | {"avx2", "fma"}
 _AVX512 = _AVX2 | {"f16c", "avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl"}
-_HOST = link.host()
+_HOST = host().processor
 _X86 = _HOST.triple if _HOST.triple.startswith("x86_64") else "x86_64-unknown-linux-gnu"
 _ARM = _HOST.triple if _HOST.triple.startswith(("aarch", "arm")) else "aarch64-unknown-linux-gnu"
 
 PROCESSORS = {
     "host": _HOST,
-    "sse2": link.Processor(_X86, "x86-64", _SSE2),
-    "avx": link.Processor(_X86, "x86-64", _AVX),
-    "avx2": link.Processor(_X86, "x86-64", _AVX2),
-    "avx512": link.Processor(_X86, "x86-64", _AVX512),
-    "aarch64": link.Processor(_ARM, "generic", frozenset()),
+    "sse2": Processor(_X86, "x86-64", _SSE2),
+    "avx": Processor(_X86, "x86-64", _AVX),
+    "avx2": Processor(_X86, "x86-64", _AVX2),
+    "avx512": Processor(_X86, "x86-64", _AVX512),
+    "aarch64": Processor(_ARM, "generic", frozenset()),
 }
 RUNNABLE = [
     name
@@ -36,9 +34,5 @@ def compiling_for(name):
 
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    # Code that is already loaded was made for another processor, perhaps from the same text.
-    with (
-        mock.patch.object(link, "host", lambda: PROCESSORS[name]),
-        mock.patch.object(executable, "_load_and_keep", executable._load),
-    ):
+    with targeting(Target(PROCESSORS[name])):
         yield

@@ -11,7 +11,7 @@ import ferrule
 import ferrule.numpy as xp
 from ferrule import lax
 from ferrule.backends.cpu.ir import statements as st
-from ferrule.backends.llvm.link import vector_bytes
+from ferrule.backends.llvm.target import target
 from ferrule.core.dims import symbol
 
 
@@ -29,7 +29,7 @@ def test_a_formula_is_one_vector_loop_with_no_scratch():
 
     made = Structure(formula, array(40, 1), array(40, 40))
     (loop,) = made.loops
-    assert loop.lanes >= vector_bytes() // 8
+    assert loop.lanes >= target().vector_bytes // 8
     assert (made.scratch_bytes, made.count("exp")) == (0, 1)
 
 
@@ -39,7 +39,7 @@ def test_a_formula_is_one_vector_loop_with_no_scratch():
 )
 def test_a_long_chain_of_operations_runs_on_two_registers_at_a_time(formula, registers):
     (loop,) = Structure(formula, array(1000)).loops
-    assert loop.lanes == registers * vector_bytes() // 8
+    assert loop.lanes == registers * target().vector_bytes // 8
 
 
 def test_a_zeroth_power_is_a_constant():
@@ -278,7 +278,7 @@ def test_a_fixed_matrix_with_short_rows_is_read_by_columns():
     def run(a, w):
         return lax.fori_loop(0, 50, lambda _, w: xp.tanh(a @ w) @ a, w)
 
-    short = vector_bytes() // 8 + 1
+    short = target().vector_bytes // 8 + 1
     made = Structure(run, array(300, short), array(short))
     products = [loop for loop in made.inside(st.Loop) if sorted(extents(loop)) == [short, 300]]
     assert [loop.vector.extent for loop in products] == [300, 300]
@@ -324,7 +324,7 @@ def test_fixed_indices_are_checked_once_before_a_loop_that_is_sure_to_run(steps,
 
 def test_rows_are_gathered_a_whole_register_at_a_time():
     made = Structure(lambda x, i: x[i], array(100, 64, dtype="float32"), array(300, dtype=int))
-    assert made.loops[-1].lanes == vector_bytes() // 4
+    assert made.loops[-1].lanes == target().vector_bytes // 4
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,7 @@ from fuzz.shrinking import shrink
 from guarded import SIDES, guarded
 from xla.running import QUICKLY
 
-from ferrule.backends.cpu.emit import nests, polling, routine
-from ferrule.backends.cpu.library import product_kinds
-from ferrule.backends.cpu.passes import memory, repack, tile
-from ferrule.backends.cpu.rewrites import masked_updates
-from ferrule.backends.llvm import link
+from ferrule.backends.llvm.target import host, targeting
 from ferrule.backends.xla import runtime
 
 
@@ -27,28 +23,20 @@ def case_for(seed):
     return random_case(seed, symbolic=comparison_for(seed) is comparisons.symbolic)
 
 
-@contextlib.contextmanager
-def _treating_small_programs_as_large(seed):
-    """Most random programs are too small for the fast paths unless the thresholds are lowered."""
-    with pytest.MonkeyPatch.context() as patch:
-        if seed % 4:
-            patch.setattr(nests, "_LEAST_HOT_WORK", 0)
-            patch.setattr(repack, "LEAST_REPACKED", 0)
-            patch.setattr(masked_updates, "_LEAST_SAVING", 0)
-        if seed % 3 == 0:
-            patch.setattr(routine, "_LARGEST_FUNCTION", 30)
-            patch.setattr(product_kinds, "_MOST_BLOCKED_BYTES", 1000)
-            patch.setattr(product_kinds, "PANEL_ROW_BYTES", 128)
-        if seed % 11 < 3:
-            patch.setattr(polling, "_STRIP_WORK", 7)
-            patch.setattr(memory, "_MOST_STACK_BYTES", 16)
-        if seed % 2:
-            for name in ("_LEAST_WORK", "_LEAST_WORK_IF_ASLEEP", "_WORK_PER_CHUNK", "_TILE_BYTES"):
-                patch.setattr(tile, name, 64)
-            patch.setattr(tile, "_SHORTEST_RUN_BYTES", 1)
-            patch.setattr(tile, "_WORK_PER_PARTIAL_ELEMENT", 1)
-            patch.setattr(tile, "_VECTOR_GRANULE", 2)
-        yield
+def target_for(seed):
+    """Most random programs are too small for the fast paths, unless the machine is tiny too."""
+    # LLVM's optimiser takes most of the time and is not our code, so it sees a share of seeds.
+    # Those with guard pages are among them: unoptimised, LLVM may read a scalar as a whole vector.
+    machine = host()._replace(optimize=seed % 13 <= 2)
+    if seed % 4:
+        machine = machine._replace(hot_work=0, prefetch_bytes=1, move_work=0)
+    if seed % 3 == 0:
+        machine = machine._replace(longest_function=30, first_cache=256, second_cache=2048)
+    if seed % 11 < 3:
+        machine = machine._replace(poll_work=7, stack_bytes=16)
+    if seed % 2:
+        machine = machine._replace(handoff_work=64, wake_work=64, second_cache=256)
+    return machine
 
 
 @contextlib.contextmanager
@@ -66,21 +54,11 @@ def _watching_memory(seed):
 
 
 @contextlib.contextmanager
-def _building_quickly(seed):
-    """LLVM's optimiser takes most of the time and is not our code, so it sees a share of seeds.
-
-    Those with guard pages are among them: unoptimised, LLVM may read a scalar as a whole vector.
-    """
-    with pytest.MonkeyPatch.context() as patch:
-        if seed % 13 > 2:
-            patch.setattr(link, "compile_object", partial(link.compile_object, optimize=False))
-            patch.setattr(runtime, "compile_options", partial(runtime.compile_options, **QUICKLY))
-        yield
-
-
-@contextlib.contextmanager
 def _settings(seed):
-    with _treating_small_programs_as_large(seed), _watching_memory(seed), _building_quickly(seed):
+    machine = target_for(seed)
+    with targeting(machine), _watching_memory(seed), pytest.MonkeyPatch.context() as patch:
+        if not machine.optimize:
+            patch.setattr(runtime, "compile_options", partial(runtime.compile_options, **QUICKLY))
         yield
 
 

@@ -5,7 +5,7 @@ import pytest
 import scipy.special
 from native.kernels import assert_identical, run, samples, ulp_errors
 
-from ferrule.backends.llvm import link
+from ferrule.backends.llvm.target import target
 
 _SAME_NAME = "cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh"
 REFERENCES = {
@@ -35,7 +35,7 @@ def errors_of(name, operands, actual):
 
 def assert_accurate(name, operands):
     dtype = operands[0].dtype
-    scalar, vector = run(name, operands, dtype, [1, link.vector_bytes() // dtype.itemsize])
+    scalar, vector = run(name, operands, dtype, [1, target().vector_bytes // dtype.itemsize])
     assert_identical(vector, scalar)
     errors = errors_of(name, operands, vector)
     worst = errors.argmax()

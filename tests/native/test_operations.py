@@ -7,8 +7,8 @@ import pytest
 from native.kernels import assert_identical, run, samples
 
 from ferrule.backends.cpu.math.operations import COST, emit_operation, supports
-from ferrule.backends.llvm import link
 from ferrule.backends.llvm.builder import Module
+from ferrule.backends.llvm.target import target
 
 DTYPES = [np.dtype(code) for code in "?bhiqBHIQefd"]
 
@@ -76,7 +76,7 @@ def assert_matches_numpy(name, operands, lane_counts=(1, 8)):
 @pytest.mark.parametrize(("name", "dtype"), CASES, ids=str)
 def test_operation(name, dtype):
     operands = samples(dtype, 1 if name in UNARY else 2, 300)
-    assert_matches_numpy(name, operands, [1, link.vector_bytes() // max(2, dtype.itemsize)])
+    assert_matches_numpy(name, operands, [1, target().vector_bytes // max(2, dtype.itemsize)])
 
 
 @pytest.mark.parametrize("name", ["floor_div", "mod", "rem", "round"])

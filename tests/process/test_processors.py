@@ -17,6 +17,7 @@ from ferrule import primitives as prims
 from ferrule.backends.cpu.compiler import compile_to_llvm
 from ferrule.backends.cpu.runtime import pool
 from ferrule.backends.llvm import cpython, link
+from ferrule.backends.llvm.target import target
 
 OTHERS = [name for name in PROCESSORS if name != "host"]
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
@@ -37,7 +38,10 @@ def undefined_symbols(elf):
 def assert_links(text):
     """LLVM calls its own runtime library for what a processor lacks, and we do not ship that."""
     elf = link.compile_object(text)
-    assert struct.unpack_from("<H", elf, 18)[0] == ELF_MACHINES[link.host().triple.split("-")[0]]
+    assert (
+        struct.unpack_from("<H", elf, 18)[0]
+        == ELF_MACHINES[target().processor.triple.split("-")[0]]
+    )
     c_library = ctypes.CDLL("libm.so.6")
     for name in set(undefined_symbols(elf)) - SUPPLIED:
         assert hasattr(ctypes.pythonapi if name.startswith("Py") else c_library, name), name

@@ -12,8 +12,8 @@ from process.support import run_python
 import ferrule
 import ferrule.numpy as xp
 from ferrule import lax
-from ferrule.backends.cpu.emit import polling
 from ferrule.backends.cpu.runtime import executable
+from ferrule.backends.llvm.target import host, targeting
 from ferrule.primitives.native import NativeFunction, native_effect_p
 
 LONG = 10**15
@@ -155,7 +155,7 @@ def test_a_blocked_signal_stays_pending_rather_than_going_to_the_pool():
 
 
 @pytest.mark.parametrize("shapes", [None, ("n, m",)])
-def test_cutting_loops_into_strips_changes_no_bit(shapes, monkeypatch):
+def test_cutting_loops_into_strips_changes_no_bit(shapes):
     def function(x):
         padded = xp.pad(x, 3)
         return x.sum(), x.max(0), (padded[2:] * padded[:-2]).sum(1), x[:, :40].T @ x[:, 9:30], x + 1
@@ -163,6 +163,7 @@ def test_cutting_loops_into_strips_changes_no_bit(shapes, monkeypatch):
     x = np.random.default_rng(0).normal(size=(67, 131))
     whole = ferrule.jit(function, shapes=shapes)(x)
     for work in (1, 50, 3000):
-        monkeypatch.setattr(polling, "_STRIP_WORK", work)
-        for found, wanted in zip(ferrule.jit(function, shapes=shapes)(x), whole, strict=True):
+        with targeting(host()._replace(poll_work=work)):
+            in_strips = ferrule.jit(function, shapes=shapes)(x)
+        for found, wanted in zip(in_strips, whole, strict=True):
             np.testing.assert_array_equal(found, wanted)

@@ -1,4 +1,4 @@
-"""How much memory this process may use.
+"""How much memory this process may use, and how much of it a core keeps in cache.
 
 Linux may promise more than it has, and promises take no notice of a container's limit.
 """
@@ -50,3 +50,12 @@ def _text(path: Path) -> str:
 def _limit(path: Path) -> float:
     text = _text(path).strip()
     return int(text) if text.isdecimal() else math.inf
+
+
+def cache_sizes() -> dict[int, int]:
+    """The bytes of the first core's data caches, by level, on a system that lists them."""
+    return {
+        int((cache / "level").read_text()): 1024 * int(size.read_text().rstrip("K\n"))
+        for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        if ((cache := size.parent) / "type").read_text() != "Instruction\n"
+    }

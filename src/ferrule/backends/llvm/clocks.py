@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 import time
 
-from ferrule.backends.llvm import link
 from ferrule.backends.llvm.builder import I32, I64, Function, Value, constant
+from ferrule.backends.llvm.target import target
 
 # Linux has one that moves only every few milliseconds, and takes a fifth of the time to read.
 COARSE = 6 if sys.platform == "linux" else time.CLOCK_MONOTONIC
@@ -14,7 +14,7 @@ COARSE = 6 if sys.platform == "linux" else time.CLOCK_MONOTONIC
 
 def ticks(f: Function) -> Value:
     """The cheapest fine clock there is, in a unit of its own."""
-    if link.host().triple.startswith("x86_64"):
+    if target().processor.triple.startswith("x86_64"):
         return f.call("llvm.readcyclecounter", I64)
     return nanoseconds(f)
 

@@ -11,8 +11,9 @@ import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+from ferrule.backends.llvm.target import Processor, target
 from ferrule.system import disk_cache
 from ferrule.system.loading import fork_lock
 
@@ -24,19 +25,6 @@ _loaded: dict[int, tuple[Any, Any]] = {}  # by number, each library's tracker an
 _dropped: list[int] = []
 # A linker keeps some 9 KB for each library that it ever held, so it is replaced now and then.
 _LIBRARIES_PER_LINKER = 32
-
-
-class Processor(NamedTuple):
-    """What code is compiled for, in LLVM's terms."""
-
-    triple: str
-    name: str
-    features: frozenset[str]
-
-    @property
-    def has_fma(self) -> bool:
-        """Whether a multiplication and an addition can share one rounding."""
-        return "fma" in self.features or self.triple.startswith(("aarch64", "arm64"))
 
 
 class Library:
@@ -82,34 +70,19 @@ def once(make: Callable[[], T]) -> Callable[[], T]:
     return get
 
 
-@once
-def host() -> Processor:
-    llvm = _llvm()
-    features = frozenset(name for name, has in llvm.get_host_cpu_features().items() if has)
-    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
-
-
-def _host_signature() -> str:
-    """Everything besides the IR that object code depends on, for the key of a cache."""
-    triple, name, features = host()
-    return " ".join([str(_llvm().llvm_version_info), triple, name, *sorted(features)])
-
-
-def vector_bytes() -> int:
-    """The size of the host's widest vector register."""
-    features = host().features
-    return 64 if "avx512f" in features else 32 if "avx" in features else 16
-
-
 def compile_object(text: str, optimize: bool = True) -> bytes:
-    """Compile a module for the host. Without `optimize`, slower code comes sooner."""
-    description = f"{_host_signature()} {optimize}\n{text}"
-    return disk_cache.cached(description, lambda: _compile(text, optimize))
+    """Compile a module for the target. Without `optimize`, slower code comes sooner."""
+    processor, optimize = target().processor, optimize and target().optimize
+    triple, name, features = processor
+    settings = [str(_llvm().llvm_version_info), triple, name, *sorted(features), str(optimize)]
+    return disk_cache.cached(
+        f"{' '.join(settings)}\n{text}", lambda: _compile(text, processor, optimize)
+    )
 
 
-def _compile(text: str, optimize: bool) -> bytes:
+def _compile(text: str, processor: Processor, optimize: bool) -> bytes:
     with _lock:
-        llvm, machine = _llvm(), _target_machine(host(), optimize)
+        llvm, machine = _llvm(), _target_machine(processor, optimize)
         # A context never frees its constants, so each module gets its own.
         with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
             module.triple = machine.triple
@@ -165,9 +138,12 @@ def _target_machine(processor: Processor, optimize: bool) -> Any:
         # A virtual machine may lack features that its processor's name implies.
         known = known.union(_llvm().get_host_cpu_features())
     flags = ",".join(("+" if name in processor.features else "-") + name for name in sorted(known))
-    target = _llvm().Target.from_triple(processor.triple)
-    return target.create_target_machine(
-        processor.name, flags, opt=2 if optimize else 0, reloc="pic", codemodel="default"
+    return (
+        _llvm()
+        .Target.from_triple(processor.triple)
+        .create_target_machine(
+            processor.name, flags, opt=2 if optimize else 0, reloc="pic", codemodel="default"
+        )
     )
 
 

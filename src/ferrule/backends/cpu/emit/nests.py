@@ -21,13 +21,10 @@ from ferrule.backends.cpu.math.operations import COST, LONG_FORMULA
 from ferrule.backends.cpu.passes.cost import work
 from ferrule.backends.cpu.passes.vectorize import transposed_counter
 from ferrule.backends.llvm.builder import I64, Type, Value, constant, scalar_type
+from ferrule.backends.llvm.target import target
 from ferrule.core.dims import Size, product
 
 _ZERO = constant(0, I64)
-
-
-# Code that does less work than this in a call is made short rather than fast.
-_LEAST_HOT_WORK = 5_000
 _LARGEST_DOUBLED_BODY = 200
 _MOST_INLINE_FORMULAS = 32
 
@@ -48,7 +45,7 @@ class _NestEmitter:
         # The vector loop's trip count, where that is known now.
         self.trips: Size | None = None
         self.lane: Expr | None = None
-        self.hot = frame.repeats * work(nest) >= _LEAST_HOT_WORK
+        self.hot = frame.repeats * work(nest) >= target().hot_work
         self.region = Region([], {})
         self.general = self.interior = bodies.flattened(nest)
         self._bounds = {c: list(map(bodies.flat, each)) for c, each in bounds_of(nest).items()}

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from ferrule.backends.llvm.builder import I64, Function, Value, constant
 from ferrule.backends.llvm.cpython import LEAST_ALLOWANCE, has_raised
+from ferrule.backends.llvm.target import target
 from ferrule.core.dims import Dim, Size
 
-# A nest with more work than this is cut into strips, and counts each.
-_STRIP_WORK = 2**22
 _ZERO = constant(0, I64)
 
 
@@ -53,10 +52,9 @@ def strips_of(trips: Sequence[Size], work: Size) -> Strips | None:
     One loop is enough, since those outside it pass through it. An innermost loop of symbolic
     length walks along an array, so it is short enough to be left alone if there is another.
     """
+    most = target().poll_work
     for depth, count in reversed(list(enumerate(trips))):
-        if isinstance(work, Dim) or (
-            depth == 0 if isinstance(count, Dim) else work * count > _STRIP_WORK
-        ):
-            return Strips(depth, _STRIP_WORK // (work + 1) + 1, work)
+        if isinstance(work, Dim) or (depth == 0 if isinstance(count, Dim) else work * count > most):
+            return Strips(depth, most // (work + 1) + 1, work)
         work = work * count
     return None

@@ -22,6 +22,7 @@ from ferrule.backends.cpu.passes.liveness import count_touches
 from ferrule.backends.cpu.passes.memory import ALIGNMENT, MemoryPlan
 from ferrule.backends.llvm.builder import I8, I32, I64, PTR, Function, Module, Type, Value, constant
 from ferrule.backends.llvm.clocks import ticks
+from ferrule.backends.llvm.target import target
 from ferrule.core.dims import Dim, Size, product
 from ferrule.core.memory import require_countable
 
@@ -29,9 +30,6 @@ ENTRY = "run"
 _STEP_WORK = 10
 _MOST_COUNTED_WORK = 2**40
 _USUAL_STEPS = 1000
-# LLVM's time grows faster than a function's length, so long runs of nests get their own functions.
-_LARGEST_FUNCTION = 1500
-_WORK_WORTH_UNLOCKING = 5_000
 
 
 class Status(enum.IntEnum):
@@ -83,7 +81,7 @@ def _short_runs(block: st.Block) -> Iterator[st.Block]:
     run: list[st.Statement] = []
     size = 0
     for statement in block:
-        if run and (size > _LARGEST_FUNCTION or not _code_size(statement) or not size):
+        if run and (size > target().longest_function or not _code_size(statement) or not size):
             yield tuple(run)
             run, size = [], 0
         run.append(statement)
@@ -121,7 +119,7 @@ class _RoutineEmitter:
         self.emitted.text = self.module.text()
         self.emitted.unlocks = (
             any(not isinstance(s, st.Nest) for s in statements)
-            or sum(map(work, routine.body)) > _WORK_WORTH_UNLOCKING
+            or sum(map(work, routine.body)) > target().hot_work
             or any(isinstance(word, Dim) for word in self.emitted.table)
         )
 
@@ -139,12 +137,12 @@ class _RoutineEmitter:
         return buffer.on_stack and buffer not in self.plan.offsets
 
     def _block(self, frame: Frame, block: st.Block) -> None:
-        if sum(map(_code_size, block)) <= 2 * _LARGEST_FUNCTION:
+        if sum(map(_code_size, block)) <= 2 * target().longest_function:
             for statement in block:
                 self._statement(frame, statement)
             return
         for run in _short_runs(block):
-            if sum(map(_code_size, run)) > _LARGEST_FUNCTION // 10:
+            if sum(map(_code_size, run)) > target().longest_function // 10:
                 self._outlined(frame, run)
             else:
                 self._block(frame, run)

@@ -19,6 +19,7 @@ from ferrule.backends.cpu.library import fft_steps as steps
 from ferrule.backends.cpu.library.fft_steps import roots_of_unity
 from ferrule.backends.llvm import link
 from ferrule.backends.llvm.builder import Type, scalar_type
+from ferrule.backends.llvm.target import target
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Shape, product
 from ferrule.core.memory import require_memory
@@ -296,5 +297,5 @@ def _table(rows: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
 
 def _vector(span: int, dtype: np.dtype[Any]) -> Type:
     """The widest vector that is no longer than `span`."""
-    lanes = min(link.vector_bytes() // dtype.itemsize, 1 << (span.bit_length() - 1))
+    lanes = min(target().vector_bytes // dtype.itemsize, 1 << (span.bit_length() - 1))
     return Type(scalar_type(dtype), lanes)

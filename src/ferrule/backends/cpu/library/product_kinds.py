@@ -10,6 +10,7 @@ import numpy as np
 
 from ferrule import primitives as prims
 from ferrule.backends.cpu.ir.buffers import nominal
+from ferrule.backends.llvm.target import target
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size, product
 from ferrule.core.primitive import Builtin
@@ -17,9 +18,6 @@ from ferrule.primitives.products import DimensionNumbers, free_axes
 
 _LEAST_SIDE = 5
 _LEAST_WORK = 2048
-# What the right operand, or one panel of it, may take of the second-level cache.
-_MOST_BLOCKED_BYTES = 192 * 1024
-_MOST_PANEL_BYTES = 512 * 1024
 PANEL_ROW_BYTES = 256
 _MOST_SMALL_SIDE = 32
 # From here BLAS blocks better, and its threads have enough work to pay for themselves.
@@ -57,11 +55,11 @@ def kind_of(left: Shaped, right: Shaped, numbers: DimensionNumbers) -> Kind:
     last_column = right.shape[free_axes(len(right.shape), 1, numbers)[-1]]
     row_bytes = n * left.dtype.itemsize
     # A small result of a long sum is tiled along the sum instead.
-    cached = k * row_bytes <= _MOST_BLOCKED_BYTES or max(m, n) <= _MOST_SMALL_SIDE
+    cached = k * row_bytes <= 3 * target().second_cache // 8 or max(m, n) <= _MOST_SMALL_SIDE
     if cached and nominal(last_column) >= _LEAST_SIDE:
         return Kind.BLOCKED
     is_plain = len(right.shape) == 2 and row_bytes >= 2 * PANEL_ROW_BYTES
-    if is_plain and k * PANEL_ROW_BYTES <= _MOST_PANEL_BYTES and m * k * n < _LEAST_BLAS_WORK:
+    if is_plain and k * PANEL_ROW_BYTES <= target().second_cache and m * k * n < _LEAST_BLAS_WORK:
         return Kind.PANELS
     return Kind.BLAS if max(m, k, n) < BLAS_INDEX_LIMIT else Kind.REDUCTION
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ferrule.backends.cpu.math.lanes import Lanes, call_libm, except_where, where
-from ferrule.backends.llvm import link
+from ferrule.backends.llvm.target import target
 
 # Floats
 
@@ -36,7 +36,7 @@ def _is_never_nan(x: Lanes) -> bool:
 
 def float_rem(a: Lanes, b: Lanes) -> Lanes:
     """The exact remainder, with the sign of `a`."""
-    if not link.host().has_fma:
+    if not target().processor.has_fma:
         return call_libm("fmod", a, b)
     dividend, divisor = abs(a), abs(b)
     quotient = (dividend / divisor).intrinsic("trunc")

@@ -11,8 +11,8 @@ import math
 import numpy as np
 
 from ferrule.backends.cpu.math.lanes import Lanes, where
-from ferrule.backends.llvm import link
 from ferrule.backends.llvm.builder import scalar_type
+from ferrule.backends.llvm.target import target
 
 _HALF_SIGN = 0x8000
 _HALF_INFINITY = 0x7C00
@@ -43,7 +43,7 @@ def convert(x: Lanes, target: np.dtype) -> Lanes:
 
 
 def _has_f16c() -> bool:
-    return "f16c" in link.host().features
+    return "f16c" in target().processor.features
 
 
 def _to_integer(x: Lanes, target: np.dtype) -> Lanes:

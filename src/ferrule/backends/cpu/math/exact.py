@@ -11,7 +11,7 @@ from fractions import Fraction
 from functools import cache
 
 from ferrule.backends.cpu.math.lanes import Lanes, Operand, avx512, fits_avx512, multiply_add, where
-from ferrule.backends.llvm import link
+from ferrule.backends.llvm.target import target
 
 LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680009")
 LOG10_2 = Fraction("0.301029995663981195213738894724493026768189881462108541310427461")
@@ -48,7 +48,7 @@ def ordered_sum(larger: Lanes, smaller: Lanes) -> tuple[Lanes, Lanes]:
 def product(a: Lanes, b: Operand) -> tuple[Lanes, Lanes]:
     """A rounded product and its error."""
     rounded = a * b
-    if link.host().has_fma:
+    if target().processor.has_fma:
         return rounded, a.intrinsic("fma", b, -rounded)
     (a_high, a_low), (b_high, b_low) = _halves(a), _halves(a.like(b))
     return rounded, a_high * b_high - rounded + a_high * b_low + a_low * b_high + a_low * b_low

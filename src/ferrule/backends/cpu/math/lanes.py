@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from ferrule.backends.llvm import link
 from ferrule.backends.llvm.builder import Function, Type, Value, constant, constant_number
+from ferrule.backends.llvm.target import target
 
 Operand: TypeAlias = "Lanes | float"
 
@@ -232,7 +232,7 @@ def except_where(is_rare: Lanes, usual: Lanes, alternative: Callable[[], Lanes])
 
 def fits_avx512(x: Lanes) -> bool:
     """Whether `avx512` applies to `x`."""
-    return x.type.lanes * x.type.bits >= 128 and "avx512vl" in link.host().features
+    return x.type.lanes * x.type.bits >= 128 and "avx512vl" in target().processor.features
 
 
 def avx512(name: str, *operands: Lanes, immediate: int | None = None) -> Lanes:

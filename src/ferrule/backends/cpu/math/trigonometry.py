@@ -19,7 +19,7 @@ from ferrule.backends.cpu.math.lanes import (
     polynomial,
     where,
 )
-from ferrule.backends.llvm import link
+from ferrule.backends.llvm.target import target
 
 # (sin(r) - r) / r**3 as a polynomial in r**2, for r**2 <= 0.63, which is a little past pi/4
 _SIN_SERIES: Coefficients = {
@@ -150,13 +150,13 @@ def atan2(y: Lanes, x: Lanes) -> Lanes:
 
 def _is_huge(x: Lanes) -> Lanes:
     """Where `_reduce` would need more digits of pi."""
-    return abs(x) > x.by_precision(2.0**16, 2.0**40 if link.host().has_fma else 2.0**20)
+    return abs(x) > x.by_precision(2.0**16, 2.0**40 if target().processor.has_fma else 2.0**20)
 
 
 def _reduce(x: Lanes) -> tuple[Lanes, Lanes]:
     """The low bits of `n`, and `r`, such that `x = n pi/2 + r`."""
     n = Rounded(x, 2 / math.pi)
-    if link.host().has_fma:
+    if target().processor.has_fma:
         precision = x.format.fraction_bits + 1
         r = x
         for part in split_constant(HALF_PI, precision, precision, precision):

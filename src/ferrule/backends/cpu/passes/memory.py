@@ -26,14 +26,13 @@ from ferrule.backends.cpu.ir.statements import (
     statements_in,
 )
 from ferrule.backends.cpu.passes.liveness import can_swap, lifetimes, live_after
+from ferrule.backends.llvm.target import target
 from ferrule.core import dims
 from ferrule.core.dims import Size
 
 ALIGNMENT = 64
 # Arrays a power of two apart would compete for the same few sets of the cache.
 _STAGGER = 5 * ALIGNMENT
-# The caller's thread may have little stack, however many small buffers a program has.
-_MOST_STACK_BYTES = 64 * 1024
 
 
 def swap_copies(routine: Routine) -> Routine:
@@ -90,7 +89,7 @@ def _in_arena(block: Block) -> frozenset[Buffer]:
     touched = dict.fromkeys(b for s in statements for b in (*s.own_writes, *s.own_reads))
     in_arena, stack_bytes = set(), 0
     for buffer in touched:
-        if buffer.on_stack and stack_bytes < _MOST_STACK_BYTES:
+        if buffer.on_stack and stack_bytes < target().stack_bytes:
             stack_bytes += int(buffer.bytes)
         elif buffer.role is Role.SCRATCH:
             in_arena.add(buffer)

@@ -16,8 +16,8 @@ from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.statements import Block, Loop, Nest, Routine, Statement, map_blocks
 from ferrule.backends.cpu.passes.vectorize import (
     BLOCK_SIDE,
-    LEAST_REPACKED,
     LEAST_REUSE,
+    is_worth_repacking,
     planned,
     transposed_counter,
 )
@@ -87,7 +87,7 @@ def _better_last_axis(load: Expr, nest: Nest, loops: Sequence[Expr]) -> int | No
     long_axes = [axis for axis in buffer.order if buffer.shape[axis] != 1] or buffer.order
     sides = [nominal(buffer.shape[axis]) for axis in (axes[0], long_axes[-1])]
     in_blocks = min(sides) >= BLOCK_SIDE and buffer.dtype.itemsize >= 4 and 2 * reads > elements
-    worthwhile = elements >= LEAST_REPACKED and (in_blocks or reads >= LEAST_REUSE * elements)
+    worthwhile = is_worth_repacking(buffer) and (in_blocks or reads >= LEAST_REUSE * elements)
     return axes[0] if worthwhile else None
 
 

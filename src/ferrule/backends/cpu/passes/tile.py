@@ -39,24 +39,17 @@ from ferrule.backends.cpu.library.product_kinds import PANEL_ROW_BYTES
 from ferrule.backends.cpu.passes.cost import work
 from ferrule.backends.cpu.passes.liveness import can_swap, count_touches, live_after
 from ferrule.backends.cpu.passes.vectorize import BLOCK_SIDE, transposed_counter
+from ferrule.backends.llvm.target import target
 from ferrule.core import dims
 from ferrule.core.dims import Size, product
 
-_LEAST_WORK = 16_000
-_LEAST_WORK_IF_ASLEEP = 100_000  # outside a loop, threads have to be woken first
 _LEAST_WORK_BESIDE_BLAS = 2_000_000  # whose threads hold the cores for a while after each call
-_WORK_PER_CHUNK = 50_000
-_MOST_CHUNKS = 256
 _MOST_PARTIAL_ELEMENTS = 2**18
-_WORK_PER_PARTIAL_ELEMENT = 8
-_TILE_BYTES = 128 * 1024
-_SHORTEST_RUN_BYTES = 512  # shorter runs of a large array waste the prefetcher
-_VECTOR_GRANULE = 32
 _MOST_SKIPPED = 16
 
 
 def tile(routine: Routine) -> Routine:
-    return replace(routine, body=_Tiler(routine).block(routine.body, _LEAST_WORK_IF_ASLEEP))
+    return replace(routine, body=_Tiler(routine).block(routine.body, target().wake_work))
 
 
 class _Use(NamedTuple):
@@ -175,11 +168,11 @@ def _elements(buffer: Buffer) -> int:
     return nominal(product(buffer.shape))
 
 
-def _repays_copies(scatter: Statement, target: Buffer) -> bool:
+def _repays_copies(scatter: Statement, total: Buffer) -> bool:
     """Whether the updates are known to outnumber the elements that each chunk would copy."""
-    if not isinstance(target.bytes, int):
+    if not isinstance(total.bytes, int):
         return False
-    return work(scatter) >= _WORK_PER_PARTIAL_ELEMENT * _elements(target)
+    return work(scatter) >= target().move_work * _elements(total)
 
 
 class _Plan(NamedTuple):
@@ -215,7 +208,9 @@ class _Tiler:
                     (m, g.extent) for g in groups for m in g.members[1:-_MOST_SKIPPED]
                 )
                 small.update(m for g in groups if g.work < least_work for m in g.members[1:])
-                done.append(map_blocks(remaining.pop(0), lambda b: self.block(b, _LEAST_WORK)))
+                done.append(
+                    map_blocks(remaining.pop(0), lambda b: self.block(b, target().handoff_work))
+                )
                 continue
             plan = max(plans, key=lambda plan: plan.benefit)
             done += self.block(plan.group.hoisted, least_work)
@@ -272,7 +267,8 @@ class _Tiler:
         return can_swap(statement, self._live[statement])
 
     def _plan(self, group: _Group, least_work: int) -> _Plan | None:
-        extent = nominal(group.extent)
+        machine, extent = target(), nominal(group.extent)
+        tile_bytes, line = machine.second_cache // 4, max(2, machine.prefetch_bytes // 16)
         if extent < 2 or (group.work < least_work and isinstance(group.extent, int)):
             return None
         inside = count_touches(group.members)
@@ -285,15 +281,15 @@ class _Tiler:
             is_internal = buffer.role is Role.SCRATCH and inside[buffer] == self._touches[buffer]
             if is_internal and (step, offset) == (1, 0) and use.written_per_tile:
                 shrunk[buffer] = axis
-            elif _elements(buffer) > _VECTOR_GRANULE * extent:
+            elif _elements(buffer) > line * extent:
                 run = nominal(buffer.strides[axis]) * buffer.dtype.itemsize
-                least = max(least, _SHORTEST_RUN_BYTES // max(1, run))
+                least = max(least, machine.prefetch_bytes // max(1, run))
         broken_runs = least > 1
         along_vectors = any(c and c is nest.vector for nest, c in group.counters.items())
         along_rows = any(
             c and c in (n.rows, transposed_counter(n)) for n, c in group.counters.items()
         )
-        granule = max(_VECTOR_GRANULE * along_vectors, BLOCK_SIDE * along_rows, 1)
+        granule = max(line * along_vectors, BLOCK_SIDE * along_rows, 1)
         least = max(least, granule)
         panels = [nest.stores[0].buffer for nest in group.counters if nest.panel]
         if panels:
@@ -302,13 +298,15 @@ class _Tiler:
             return None
         partials = sum(_elements(b) for b, use in group.uses.items() if use.is_reduced)
         most = min(
-            _MOST_CHUNKS,
+            4 * machine.cores,
             extent // least,
-            group.work // max(1, _WORK_PER_PARTIAL_ELEMENT * partials),
+            group.work // max(1, machine.move_work * partials),
         )
-        most = min(most, max(_MOST_CHUNKS // 16, _MOST_PARTIAL_ELEMENTS // max(1, partials)))
-        chunks: Size = 1 << max(1, min(most, group.work // _WORK_PER_CHUNK)).bit_length() - 1
-        size = max(_TILE_BYTES // row_bytes, 2 * least if along_vectors else least)
+        most = min(most, max(machine.cores // 4, _MOST_PARTIAL_ELEMENTS // max(1, partials)))
+        chunks: Size = (
+            1 << max(1, min(most, group.work // (machine.wake_work // 2))).bit_length() - 1
+        )
+        size = max(tile_bytes // row_bytes, 2 * least if along_vectors else least)
         size = least if panels else size
         if isinstance(group.extent, int):
             chunks = max(chunks, 2)
@@ -318,11 +316,11 @@ class _Tiler:
         else:
             size = -(-size // granule) * granule
             rows = max(size, least_work * extent // max(1, group.work))
-            limit = max(2, most) if partials > _LEAST_WORK else _MOST_CHUNKS // 4
+            limit = max(2, most) if partials > machine.handoff_work else machine.cores
             chunks = dims.minimum((group.extent + rows - 1) // rows, limit)
         saved = sum(_elements(buffer) for buffer in shrunk)
         # Few tiles divide unevenly among threads, and large ones fall out of cache.
-        fit = min(1, extent / size / 8) ** 0.1 * min(1, 8 * _TILE_BYTES / (size * row_bytes)) ** 0.1
+        fit = min(1, extent / size / 8) ** 0.1 * min(1, 8 * tile_bytes / (size * row_bytes)) ** 0.1
         if broken_runs:  # cutting contiguous runs pays only if a temporary then stays in cache
             fit *= 0.7 if shrunk else 0.4
         return _Plan(group, size, chunks, shrunk, (group.work + saved) * fit)
@@ -331,7 +329,7 @@ class _Tiler:
 def _across_threads(call: NativeCall) -> Tiles:
     """The items of a batch are independent, and nothing is known of what one costs."""
     longest = max(call.counters, key=lambda counter: nominal(counter.extent))
-    chunk = ex.counter(dims.minimum(longest.extent, _MOST_CHUNKS // 4))
+    chunk = ex.counter(dims.minimum(longest.extent, target().cores))
     private = frozenset(place.buffer for place in call.scratch)
     size = max(1, nominal(longest.extent) // 1024) if isinstance(longest.extent, int) else 1
     return Tiles(longest.extent, size, chunk, (), (replace(call, tiled=longest),), (), private)

@@ -27,7 +27,7 @@ from ferrule.backends.cpu.ir.statements import (
     statements_in,
 )
 from ferrule.backends.cpu.passes.cost import arithmetic_cost, is_a_long_chain
-from ferrule.backends.llvm.link import vector_bytes
+from ferrule.backends.llvm.target import target
 from ferrule.core.dims import product
 
 # Up to this stride, whole vectors are loaded and shuffled; past it, lanes are gathered.
@@ -35,10 +35,9 @@ LARGEST_SHUFFLED_STRIDE = 4
 _ACROSS_LANES_COST = 10
 # The side of a block that is transposed, and the most rows of a product's block.
 BLOCK_SIDE = 8
-# A buffer of at least so many elements, each read so often, is worth a copy in another layout.
-LEAST_REPACKED, LEAST_REUSE = 256, 8
+# A buffer whose elements are each read so often is worth a copy in another layout.
+LEAST_REUSE = 8
 _FEW_STREAMS = 16
-_CACHED_ELEMENTS = 16384
 
 
 def transposed_counter(nest: Nest) -> Expr | None:
@@ -104,7 +103,12 @@ def _repackable(nest: Nest, loop: Loop | None) -> frozenset[Buffer]:
         for load in nest.loads
         if set(load.args[1:]) == set(nest.counters) and len(load.args[1:]) == len(nest.counters) > 1
     )
-    return frozenset(b for b in whole if nominal(product(b.shape)) >= LEAST_REPACKED) - loop.writes
+    return frozenset(b for b in whole if is_worth_repacking(b)) - loop.writes
+
+
+def is_worth_repacking(buffer: Buffer) -> bool:
+    """A few cache lines are as quick to read in any order."""
+    return nominal(product(buffer.shape)) >= target().prefetch_bytes // 2
 
 
 def _is_edge(buffer: Buffer, indices: Indices) -> bool:
@@ -182,7 +186,7 @@ def planned(nest: Nest, tile: int | None, free: frozenset[Buffer] = frozenset())
 
 def _lanes_for(buffers: Iterable[Buffer]) -> int:
     """As many as fill a register with the widest of their elements; 0 if there are none."""
-    return min((vector_bytes() // max(b.dtype.itemsize, 4) for b in buffers), default=0)
+    return min((target().vector_bytes // max(b.dtype.itemsize, 4) for b in buffers), default=0)
 
 
 def _memory_order(nest: Nest, addresses: Sequence[Expr | None]) -> list[Expr]:
@@ -235,7 +239,11 @@ def _loop_order(
         # Inside the vector loop they walk down columns, which suits only a few or cached rows.
         rows = nominal(product(_trips(nest, c, tile) for c in summed))
         width = _trips(nest, vector, tile)
-        if rows <= _FEW_STREAMS or width <= 4 * lanes or rows * width <= _CACHED_ELEMENTS:
+        if (
+            rows <= _FEW_STREAMS
+            or width <= 4 * lanes
+            or rows * width <= target().second_cache // 32
+        ):
             return [*outer, vector, *summed]
     return [*outer, *summed, vector]
 
@@ -262,7 +270,7 @@ def _blocked(nest: Nest, tile: int | None) -> Nest:
     """A product keeps several rows of several vectors in registers, to reuse what it loads."""
     rows, columns, (store,) = nest.rows, nest.vector, nest.stores
     assert rows is not None and columns is not None
-    registers = 16 if vector_bytes() == 64 else 8
+    registers = target().registers // 2
     needed = -(-_trips(nest, columns, tile) // nest.lanes)
     widths = [w for w in (4, 2, 1) if 4 * w <= registers]
     # A wider block loads less, but computes more lanes past the end of a row.

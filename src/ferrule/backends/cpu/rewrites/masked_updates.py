@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from ferrule import primitives as prims
 from ferrule.backends.cpu.ir.buffers import nominal
+from ferrule.backends.llvm.target import target
 from ferrule.backends.simplify import origin_of
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import product
@@ -18,8 +19,6 @@ from ferrule.core.primitive import Operands, Params
 
 _MOST_STEPS = 48  # that one search for an earlier version may take
 _DEEPEST_MASK = 5
-# Scattering is scalar code and selecting is not, so the array must be this many times the part.
-_LEAST_SAVING = 8
 
 # The examples in which each of these masks has this value.
 _Conditions: TypeAlias = tuple[tuple[Array, bool], ...]
@@ -93,7 +92,7 @@ def masked_update(mask: Array, on_true: Array, on_false: Array) -> Array | None:
     if version is None or version.array.shape != mask.shape:
         return None
     written = [nominal(given[0].size) for given, _, _ in version.updates]
-    if not written or sum(written) * _LEAST_SAVING > nominal(mask.size):
+    if not written or sum(written) * target().move_work > nominal(mask.size):
         return None
     result = version.array
     for (update, *indices), params, conditions in version.updates:
@@ -118,7 +117,7 @@ def masked_read(x: Array, *indices: Array) -> Array | None:
     is_zero = isinstance(fill, HostArray) and not fill.shape and not any(fill.values.tobytes())
     if batch is None or not is_zero or batch.ndim > len(indices) or source.shape != x.shape:
         return None
-    if nominal(indices[0].size) * _LEAST_SAVING > nominal(product(x.shape[: len(indices)])):
+    if nominal(indices[0].size) * target().move_work > nominal(product(x.shape[: len(indices)])):
         return None
     values, is_on = prims.gather(source, indices), prims.gather(batch, indices[: batch.ndim])
     return prims.select(

@@ -18,6 +18,7 @@ from ferrule.backends.cpu.passes.memory import ALIGNMENT
 from ferrule.backends.cpu.runtime import pool
 from ferrule.backends.cpu.runtime.host_calls import host_function, with_host_calls
 from ferrule.backends.llvm import cpython, link
+from ferrule.backends.llvm.target import Target, target, targeting
 from ferrule.core.dims import Dim, substitute
 from ferrule.core.evaluate import specialize
 from ferrule.core.memory import array_bytes, require_countable, require_memory
@@ -173,14 +174,15 @@ class Executable:
 def _machine_code(text: str, threaded: bool, products: frozenset[str]) -> link.Library:
     """Arrays are not part of the text, so a loop traced again over new data finds its code here."""
     load = _load_and_keep if len(text) <= _LONGEST_KEPT_TEXT else _load
-    return load(text, threaded, products)
+    return load(text, threaded, products, target())
 
 
-def _load(text: str, threaded: bool, products: frozenset[str]) -> link.Library:
+def _load(text: str, threaded: bool, products: frozenset[str], machine: Target) -> link.Library:
     imports = {f"ferrule_{routine}": routine_address(routine) for routine in products}
     imports |= {HOST_FUNCTION: id(host_function)} | cpython.imports()
     imports |= pool.imports() if threaded else {}
-    return link.load(link.compile_object(text), imports, [ENTRY])
+    with targeting(machine):
+        return link.load(link.compile_object(text), imports, [ENTRY])
 
 
 _load_and_keep = functools.lru_cache(maxsize=64)(_load)

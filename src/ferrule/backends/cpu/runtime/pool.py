@@ -21,6 +21,7 @@ import signal
 from ferrule.backends.llvm import cpython, link
 from ferrule.backends.llvm.builder import I32, I64, PTR, Function, Module, Type, Value, constant
 from ferrule.backends.llvm.clocks import nanoseconds
+from ferrule.backends.llvm.target import target
 from ferrule.system.loading import after_fork
 from ferrule.system.threads import OWN_SIGNALS, thread_count
 
@@ -279,8 +280,8 @@ def _is_set(f: Function, value: Value) -> Value:
 
 def _pause(f: Function) -> None:
     """Tell the processor that this is a waiting loop, so that it favours its other thread."""
-    triple = link.host().triple
-    if triple.startswith("x86_64"):
+    processor = target().processor
+    if processor.triple.startswith("x86_64"):
         f.call("llvm.x86.sse2.pause", None)
-    elif triple.startswith(("aarch64", "arm64")):
+    elif processor.is_arm:
         f.call("llvm.aarch64.hint", None, constant(1, I32))
