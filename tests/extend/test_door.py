@@ -24,7 +24,9 @@ def imported_names(package):
                 yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("package", ["bridges", "foreign", "interpreters", "mpi", "science"])
+@pytest.mark.parametrize(
+    "package", ["bridges", "foreign", "frontends", "interpreters", "mpi", "science"]
+)
 def test_an_extension_imports_only_public_names(package):
     names = {name for name in imported_names(package) if name.startswith("ferrule.")}
     outside = {name for name in names if not name.startswith(f"ferrule.{package}.")}
@@ -34,7 +36,9 @@ def test_an_extension_imports_only_public_names(package):
 
 
 @pytest.mark.parametrize(
-    "module", [extend, extend.embedding, extend.llvm, extend.native], ids=lambda x: x.__name__
+    "module",
+    [extend, extend.embedding, extend.llvm, extend.native, extend.staging],
+    ids=lambda x: x.__name__,
 )
 def test_the_manual_describes_every_name(module):
     prose = re.sub(r"```.*?```", "", (ROOT / "docs" / "extending.md").read_text(), flags=re.DOTALL)

@@ -10,7 +10,7 @@ from ferrule.core.dims import Dim, Size
 from ferrule.core.primitive import Axes, Operands, Params, Tangents
 from ferrule.core.program import Equation, Program
 from ferrule.core.source import Source, at_source, current_source
-from ferrule.extend import llvm, native
+from ferrule.extend import llvm, native, staging
 from ferrule.extend.kernels import Dtypes, Kernel, def_leading_batch, require_size
 from ferrule.extend.messages import Message, tie
 from ferrule.extend.signatures import Signature
@@ -46,6 +46,7 @@ __all__ = [
     "native",
     "require_callable",
     "require_size",
+    "staging",
     "tie",
 ]
 

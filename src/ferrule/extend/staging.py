@@ -1,0 +1,81 @@
+"""What a front end needs to turn another language's loops and branches into Ferrule's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from ferrule.control.branches import cond
+from ferrule.control.loops import fori_loop, while_loop
+from ferrule.core.array import Array, as_array, with_weak
+from ferrule.core.evaluate import replay
+from ferrule.core.padded import PaddedTracer
+from ferrule.core.primitive import Primitive
+from ferrule.core.trace import Tracer, active_trace, under
+from ferrule.core.types import ShapedArray
+from ferrule.transforms.bounds import bounds_of
+from ferrule.transforms.origins import set_range
+from ferrule.transforms.stage import StagingTrace
+
+__all__ = [
+    "Block",
+    "assume_bounds",
+    "bounds_of",
+    "cond",
+    "fori_loop",
+    "is_ragged",
+    "is_traced",
+    "placeholder",
+    "while_loop",
+    "with_weak",
+]
+
+
+class Block:
+    """Operations that are recorded now, and whose results are chosen later."""
+
+    def __init__(self, name: str) -> None:
+        self._trace = StagingTrace(name)
+        self._trace.may_capture = True
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Operations go into the block. It can be entered again until it is closed."""
+        with under(self._trace):
+            yield
+
+    def input(self, type: ShapedArray, weak: bool = False) -> Array:
+        """A further argument of the function that `close` gives."""
+        return self._trace.new_input(type, weak)
+
+    def close(self, results: Sequence[Array]) -> Callable[..., list[Array]]:
+        """A function of the inputs, which repeats the operations and gives `results`."""
+        program, captures = self._trace.finish(results)
+        self._trace.ended = True
+        weak = [x.weak for x in results]
+        return lambda *inputs: list(map(with_weak, replay(program, [*captures, *inputs]), weak))
+
+
+def assume_bounds(x: Array, low: int, high: int) -> None:
+    """Promise that the integer scalar `x` lies from `low` to `high`, both included."""
+    set_range(x, low, high)
+
+
+def is_traced(value: object) -> bool:
+    """Whether `value` is an array that belongs to a transformation or a block."""
+    return isinstance(value, Tracer)
+
+
+def is_ragged(value: object) -> bool:
+    """Whether `value` has a length that depends on values, and so cannot leave its block."""
+    return isinstance(value, PaddedTracer)
+
+
+_placeholder_p = Primitive("placeholder", effect=True)
+_placeholder_p.def_abstract_eval(lambda *, type: type)
+
+
+def placeholder(type: ShapedArray, weak: bool = False) -> Array:
+    """An array of which nothing is known, for a block that will be thrown away."""
+    (array,) = active_trace.get().process(_placeholder_p, [], {"type": type})
+    return with_weak(as_array(array), weak)

@@ -1,0 +1,391 @@
+"""Building a functional program from imperative code: mutable cells, branches and loops.
+
+A cell holds an immutable array or a Python number. A body is a Python callable that reads and
+writes cells, and the builder finds which of them each branch gives and each loop carries:
+
+    builder = Builder()
+    total, y = builder.cell(0.0), builder.cell(xp.zeros_like(x))
+
+    def step(i):
+        def add():
+            total.value += x[i]
+
+        builder.branch(x[i] > 0, add)
+        y.value = y.value.at[i].set(total.value)
+
+    builder.for_loop(0, len(x), step)
+
+- A loop's body is traced until its changes settle, usually twice, so it must change nothing but
+  cells. A branch is traced once. A test whose value is known picks its branch in Python.
+- A cell that is made inside a body belongs to it, and is never carried. Make temporaries there.
+- A cell keeps its shape. A Python number takes the dtype of what it meets on another path, and
+  other dtypes are promoted. A cell that holds None on one path gets zeros there.
+
+A front end with other kinds of value subclasses `Cell` and `Join`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ferrule import Array, ShapedArray
+from ferrule import numpy as xp
+from ferrule.errors import ConcretizationError, located
+from ferrule.extend import Size, staging
+from ferrule.typing import ArrayLike
+
+_clock = itertools.count()
+
+
+def now() -> int:
+    """A time that is later than every earlier one, by which cells and bodies are ordered."""
+    return next(_clock)
+
+
+class Cell:
+    """A place that holds a value. One whose value lives elsewhere overrides `load` and `store`."""
+
+    def __init__(self, builder: Builder, value: object = None, born: int | None = None) -> None:
+        self.builder, self._value = builder, value
+        self.number = now()
+        self.born = self.number if born is None else born
+
+    @property
+    def value(self) -> Any:
+        return self.load()
+
+    @value.setter
+    def value(self, value: object) -> None:
+        self.touch()
+        self.store(value)
+
+    def touch(self) -> None:
+        """Say that the value is about to change."""
+        if self.builder.is_older(self.born) and self not in (old := self.builder.bodies[-1].old):
+            old[self] = self.load()
+
+    def load(self) -> Any:
+        return self._value
+
+    def store(self, value: Any) -> None:
+        self._value = value
+
+
+# The values that some cells have at the end of one way through a branch or a loop.
+Path: TypeAlias = Mapping[Cell, Any]
+
+
+class Slot(NamedTuple):
+    """The type of an array that a branch gives or a loop carries."""
+
+    type: ShapedArray
+    weak: bool
+
+    @staticmethod
+    def of(value: ArrayLike) -> Slot:
+        if isinstance(value, Array):
+            return Slot(value.type, value.weak)
+        if isinstance(value, (np.ndarray, np.generic)):
+            return Slot(ShapedArray(value.shape, value.dtype), False)
+        return Slot(
+            ShapedArray((), np.result_type(type(value)) if _is_number(value) else int), True
+        )
+
+    @staticmethod
+    def common(slots: Sequence[Slot]) -> Slot:
+        """That which holds each of `slots`, which have one shape."""
+        likes = [slot.type.dtype.type(0).item() if slot.weak else slot.type.dtype for slot in slots]
+        dtype = np.result_type(*likes)
+        return Slot(ShapedArray(slots[0].type.shape, dtype), all(slot.weak for slot in slots))
+
+    def fit(self, value: ArrayLike | None) -> Array:
+        """`value` with this type; zeros for None."""
+        shape, dtype = self.type.shape, self.type.dtype
+        array = xp.zeros(shape, dtype) if value is None else xp.asarray(value, dtype)
+        return staging.with_weak(array, self.weak)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, (int, float, complex))
+
+
+class Trips(NamedTuple):
+    """How often a loop's body runs: whether at least once, and at most how often, if known."""
+
+    at_least_once: bool
+    most: int | None
+    is_exact: bool = False
+
+
+class Join:
+    """How the values that cells have on several `paths` pass through arrays of the types `slots`.
+
+    A branch has two paths. A loop has `trips` and three: before it, at the top of its body and at
+    the bottom. It has settled when the `key` of their join is the one that the body was traced for.
+    """
+
+    def __init__(self, paths: Sequence[Path], trips: Trips | None) -> None:
+        self.paths = paths
+        self.slots: list[Slot] = []
+        self._cells = [c for c in paths[0] if any(path[c] is not paths[0][c] for path in paths)]
+        for cell in self._cells:
+            slots = [Slot.of(path[cell]) for path in paths if path[cell] is not None]
+            if any(slot.type.shape != slots[0].type.shape for slot in slots):
+                found = " and ".join(str(slot.type) for slot in slots)
+                raise TypeError(located(f"a cell holds {found} in turn. Keep its shape."))
+            self.slots.append(Slot.common(slots))
+        self.key: Hashable = tuple(zip(self._cells, self.slots, strict=True))
+
+    def pack(self, path: int) -> list[Array]:
+        """The arrays for the values of one path."""
+        values = self.paths[path]
+        return [slot.fit(values[c]) for c, slot in zip(self._cells, self.slots, strict=True)]
+
+    def unpack(self, arrays: Sequence[Array], is_after: bool) -> Path:
+        """The values that `arrays` stand for, after the branch or loop or at the top of a body."""
+        return dict(zip(self._cells, arrays, strict=True))
+
+
+@dataclass
+class _Body:
+    """One trace of a body: what the cells that are older than `start` held before it."""
+
+    start: int
+    # A loop's first trace serves to find its changes. Inner loops then need not settle, which
+    # would take a time exponential in their depth; if they do not, this trace is not exact.
+    is_draft: bool = False
+    is_exact: bool = True
+    old: dict[Cell, Any] = field(default_factory=dict)
+    new: dict[Cell, Any] = field(default_factory=dict)
+
+
+_MOST_TRACES = 12
+_INDEX = Slot(ShapedArray((), np.int64), True)
+_FLAG = Slot(ShapedArray((), np.bool_), False)
+_LARGEST = 2**63 - 1
+
+
+def known(test: ArrayLike) -> bool | None:
+    """Whether the scalar `test` is true, if that can be told while tracing."""
+    try:
+        return bool(test)
+    except ConcretizationError:
+        return None
+
+
+class Builder:
+    """Makes the cells of one function, and its branches and loops, in the current trace."""
+
+    def __init__(self) -> None:
+        self.bodies: list[_Body] = []  # those being traced, from the outside in
+
+    def cell(self, value: ArrayLike | None = None) -> Cell:
+        return Cell(self, value)
+
+    def join(self, paths: Sequence[Path], trips: Trips | None) -> Join:
+        return Join(paths, trips)
+
+    def is_older(self, born: int) -> bool:
+        """Whether something was made before the innermost body that is being traced."""
+        return bool(self.bodies) and born < self.bodies[-1].start
+
+    def branch(
+        self,
+        test: ArrayLike,
+        then: Callable[[], object],
+        otherwise: Callable[[], object] = lambda: None,
+    ) -> None:
+        """`then() if test else otherwise()`."""
+        if (answer := known(test)) is not None:
+            (then if answer else otherwise)()
+            return
+        start, blocks, changes = now(), [], []
+        for function in (then, otherwise):
+            blocks.append(staging.Block("a branch"))
+            with blocks[-1].recording(), self._tracing(_Body(start)) as body:
+                function()
+            changes.append(body.new)
+        join = self.join(_paths(*changes), None)
+        sides = []
+        for number, block in enumerate(blocks):
+            with block.recording():
+                sides.append(block.close(join.pack(number)))
+        self._finish(join, staging.cond(test, sides[0], sides[1]))
+
+    def while_loop(self, test: Callable[[], ArrayLike], body: Callable[[], object]) -> None:
+        """`while test(): body()`. The test may change cells too."""
+        first = test()
+        if (runs := known(first)) is False:
+            return
+
+        def step(_: Array) -> ArrayLike:
+            body()
+            return test()
+
+        if settled := self._settle(step, (0, _LARGEST - 1), Trips(bool(runs), None)):
+            join, run, _ = settled
+            self._run_while(join, run, True if runs else first, 0, None)
+
+    def for_loop(
+        self,
+        start: Size | Array,
+        stop: Size | Array,
+        body: Callable[[Array], object],
+        step: int | Array = 1,
+        until: Callable[[], ArrayLike] | None = None,
+    ) -> None:
+        """`for i in range(start, stop, step): body(i)`, where any of the three may be traced.
+
+        `i` is a weak int64. After each step the loop ends early if `until()` is true; without that
+        it is a counted loop, which compiles and differentiates best. `step` must not be 0.
+        """
+        start, stop, step = map(_as_index, (start, stop, step))
+        (low, high), trips = _extent(start, stop, step)
+        if trips.most == 0:
+            return
+        is_plain = isinstance(step, int) and step == 1
+        first, last = (start, stop) if is_plain else (0, _count(start, stop, step))
+
+        def numbered(counter: Array) -> ArrayLike:
+            index = counter
+            if not is_plain:
+                index = staging.with_weak(xp.add(xp.multiply(counter, step), start), True)
+                staging.assume_bounds(index, low, high)
+            body(index)
+            return True if until is None else _negated(until())
+
+        bounds = (low, high) if is_plain else (0, (trips.most or _LARGEST) - 1)
+        trips = trips._replace(is_exact=trips.is_exact and until is None)
+        if not (settled := self._settle(numbered, bounds, trips)):
+            return
+        join, run, may_stop = settled
+        if may_stop:
+            self._run_while(join, run, xp.less(first, last), first, last)
+        else:
+            carry = staging.fori_loop(first, last, lambda i, x: run(i, *x)[1:], join.pack(0))
+            self._finish(join, carry)
+
+    def _run_while(
+        self,
+        join: Join,
+        run: Callable[..., list[Array]],
+        runs: ArrayLike,
+        first: Size | Array,
+        last: Size | Array | None,
+    ) -> None:
+        def step(state: list[Array]) -> list[Array]:
+            goes_on, *carry = run(*state[1:])
+            counter = xp.add(state[1], 1)
+            return [goes_on if last is None else goes_on & (counter < last), counter, *carry]
+
+        state = [_FLAG.fit(runs), xp.asarray(first, np.int64), *join.pack(0)]
+        self._finish(join, staging.while_loop(operator.itemgetter(0), step, state)[2:])
+
+    def _settle(
+        self, step: Callable[[Array], ArrayLike], bounds: tuple[int, int], trips: Trips
+    ) -> tuple[Join, Callable[..., list[Array]], bool] | None:
+        """Trace `step`, which takes a counter and says whether to go on, until its changes settle.
+
+        Gives the join, a function from the counter and the carry to that answer and the carry, and
+        whether the answer may be no. In a draft it may instead finish the loop, and give None.
+        """
+        start, join = now(), self.join([{}, {}, {}], trips)
+        for number in range(_MOST_TRACES):
+            block = staging.Block("the body of a loop")
+            with block.recording():
+                counter = block.input(*_INDEX)
+                staging.assume_bounds(counter, *bounds)
+                carry = [block.input(*slot) for slot in join.slots]
+                with self._tracing(_Body(start, is_draft=number == 0)) as body:
+                    _assign(join.unpack(carry, False))
+                    goes_on = step(counter)
+                # A second copy, since the body may have changed objects that the first one made.
+                paths = _paths({}, join.unpack(carry, False), body.new)
+                traced_for, join = join, self.join(paths, trips)
+                if body.is_exact and join.key == traced_for.key:
+                    may_stop = known(goes_on) is not True
+                    return join, block.close([_FLAG.fit(goes_on), *join.pack(2)]), may_stop
+            if drafts := [outer for outer in self.bodies if outer.is_draft]:
+                drafts[-1].is_exact = False
+                self._finish(join, [staging.placeholder(*slot) for slot in join.slots])
+                return None
+        raise TypeError(
+            located(
+                "the types of the values that this loop changes do not settle. Give each its "
+                "final shape and dtype before the loop."
+            )
+        )
+
+    @contextlib.contextmanager
+    def _tracing(self, body: _Body) -> Iterator[_Body]:
+        """Afterwards the cells are as they were, and `body.new` has what they had become."""
+        self.bodies.append(body)
+        try:
+            yield body
+        finally:
+            self.bodies.pop()
+            for cell, value in body.old.items():
+                body.new[cell] = cell.load()
+                cell.store(value)
+
+    def _finish(self, join: Join, arrays: Sequence[Array]) -> None:
+        arrays = list(map(staging.with_weak, arrays, (slot.weak for slot in join.slots)))
+        _assign(join.unpack(arrays, True))
+
+
+def _assign(values: Path) -> None:
+    for cell, value in values.items():
+        cell.value = value
+
+
+def _paths(*changes: Path) -> list[Path]:
+    """Each with the present value of every cell that only another changed, oldest cell first."""
+    cells = sorted({cell for each in changes for cell in each}, key=lambda cell: cell.number)
+    present = {cell: cell.load() for cell in cells}
+    return [present | dict(each) for each in changes]
+
+
+def _negated(test: ArrayLike) -> ArrayLike:
+    return xp.logical_not(test) if isinstance(test, Array) else not test
+
+
+def _as_index(value: Size | Array) -> Any:
+    """A Python integer if `value` is known, and otherwise a symbolic size or a weak int64."""
+    try:
+        return operator.index(value)
+    except ConcretizationError:
+        return _INDEX.fit(value) if isinstance(value, Array) else value
+
+
+def _bounds(value: Size | Array) -> tuple[int, int]:
+    return (value, value) if isinstance(value, int) else staging.bounds_of(xp.asarray(value))
+
+
+def _extent(
+    start: Size | Array, stop: Size | Array, step: int | Array
+) -> tuple[tuple[int, int], Trips]:
+    """The least and the greatest index that a loop over this range can have, and its trips."""
+    first, last = _bounds(start), _bounds(stop)
+    if not isinstance(step, int):
+        return (min(first[0], last[0]), max(first[1], last[1])), Trips(False, None)
+    near, far = (0, 1) if step > 0 else (1, 0)
+    most = max(-((first[near] - last[far]) // step), 0)
+    least = max(-((first[far] - last[near]) // step), 0)
+    end = first[near] + (most - 1) * step if first[0] == first[1] else last[far] - (far or -1)
+    low, high = sorted((first[near], end))
+    return (low, high), Trips(least > 0, most if most < 2**31 else None, least == most)
+
+
+def _count(start: Size | Array, stop: Size | Array, step: int | Array) -> Size | Array:
+    if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
+        return len(range(start, stop, step))
+    if isinstance(step, int) and step == -1:
+        return xp.subtract(start, stop)
+    return xp.negative(xp.floor_divide(xp.subtract(start, stop), step))
