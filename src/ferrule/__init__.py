@@ -63,6 +63,9 @@ def __dir__() -> list[str]:
 _hooks.map_examples = lambda *operation: _load("ferrule.control.example_loop").map_examples(
     *operation
 )
+_hooks.lower_small = lambda *operands, **params: _load(
+    "ferrule.backends.cpu.library.small.calls"
+).lower_small(*operands, **params)
 
 
 def _end_job_before_first_use(*exception: _Any, report: _Any = _sys.excepthook) -> None:

@@ -248,8 +248,8 @@ def test_a_fixed_matrix_is_factorised_once():
     def run(a, x):
         return lax.fori_loop(0, 9, lambda _, x: xp.linalg.solve(a, x), x) * xp.linalg.det(a)
 
-    made = Structure(run, array(30, 30), array(30))
-    (factorisation,) = (call for call in made.all(st.NativeCall) if "getrf" in call.function.name)
+    made = Structure(run, array(20, 20), array(20))
+    (factorisation,) = (call for call in made.all(st.NativeCall) if call.function.name == "lu")
     assert factorisation in made.routine.body
 
 

@@ -132,8 +132,8 @@ def test_the_permutation_of_lu(shape):
     assert_close(ferrule.lax.linalg.lu_pivots_to_permutation(pivots, shape[0]), order)
 
 
-def test_a_long_stack_is_unrolled_at_larger_sizes():
-    a, b = normal(1100, 5, 5), normal(1100, 5, 1)
+def test_a_stack_does_without_lapack_at_larger_sizes():
+    a, b = normal(21, 40, 40), normal(21, 40, 1)
     solve = ferrule.jit(xp.linalg.solve)
     assert "getrf" not in solve.lower(a, b).as_text()
     assert "getrf" in solve.lower(a[:9], b[:9]).as_text()

@@ -20,5 +20,8 @@ program_runners: dict[str, Callable[..., Any]] = {}
 # by running it in a loop, once for each example that is on.
 map_examples: Callable[..., Any]
 
+# The lowering of `small_p`, which calls machine code that the CPU back end writes.
+lower_small: Callable[..., Any]
+
 # Settings that change what a function traces to. `jit` keeps a program for each of their values.
 trace_settings: list[ContextVar[Any]] = []

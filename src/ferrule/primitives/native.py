@@ -36,6 +36,24 @@ class NativeFunction:
         return self.name
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class LibraryFunction(NativeFunction):
+    """One of Ferrule's own, which never fails and does about `work` instructions for an item.
+
+    With several `lanes`, a call takes up to that many items of a batch that has one axis. After the
+    `values` it gets their number, and the bytes from one to the next in each operand and result.
+    """
+
+    error: Callable[[int], BaseException] = AssertionError
+    harmless: bool = True
+    work: int = 0
+    lanes: int = 1
+
+
+def lanes_of(function: NativeFunction) -> int:
+    return function.lanes if isinstance(function, LibraryFunction) else 1
+
+
 class Pointer(NamedTuple):
     """An address to pass by value. `owner` keeps it valid for as long as a program holds this."""
 
@@ -99,11 +117,15 @@ def _call(
         for value in values
     ]
     pointers = [ctypes.c_void_p] * (len(arrays) + len(outputs) + len(work))
-    call = ctypes.CFUNCTYPE(ctypes.c_int, *pointers, *map(type, by_value))(function.address)
     arrays = [_with_contiguous_items(x, len(batch)) for x in arrays] + outputs
+    lanes, count, taken = lanes_of(function), math.prod(batch), ctypes.c_int64()
+    if lanes > 1:
+        by_value += [taken, *(ctypes.c_int64(x.strides[0]) for x in arrays)]
+    call = ctypes.CFUNCTYPE(ctypes.c_int, *pointers, *map(type, by_value))(function.address)
     fixed = [*(block.ctypes.data for block in work), *by_value]
     addresses = [_item_addresses(x, batch) for x in arrays]
-    for item in range(math.prod(batch)):
+    for item in range(0, count, lanes):
+        taken.value = min(lanes, count - item)
         if status := call(*[column[item] for column in addresses], *fixed):
             raise function.error(status)
     return outputs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
@@ -32,6 +33,7 @@ from ferrule.core.trace import EAGER, under
 from ferrule.core.types import INDEX, ShapedArray
 from ferrule.primitives.cuda import cuda_call_p, cuda_effect_p
 from ferrule.primitives.linalg.routines import lapack_p
+from ferrule.primitives.linalg.small import small_p
 from ferrule.primitives.native import native_call_p, native_effect_p
 
 
@@ -62,6 +64,8 @@ def _lowering_of(primitive: Primitive, platform: str | None) -> Callable[..., An
     """The rule in Ferrule's operations that replaces `primitive`, if one does."""
     if primitive is lapack_p and platform is not None:
         return lower_lapack
+    if primitive is small_p:  # A custom call takes one matrix at a time.
+        return functools.partial(small_p.lowerings["cpu"], across_stack=False)
     rules = primitive.lowerings
     if platform is not None and platform in rules:
         return rules[platform]

@@ -1,8 +1,9 @@
 """Dense factorisations and solves, as primitives over stacks of matrices.
 
 Each has one lowering, which eager and compiled code both follow, so the two agree even where a
-matrix is singular. It is plain arithmetic for a tiny matrix (`unrolled`) and otherwise a call to
-LAPACK (`routines`). The derivative rules are formulas, and so use the operators of `Array`.
+matrix is singular. It is plain arithmetic for a tiny matrix (`unrolled`), a routine of our own
+for a small one (`small`), and otherwise a call to LAPACK (`routines`). The derivative rules are
+formulas, and so use the operators of `Array`.
 """
 
 from ferrule.primitives.linalg.eigen import eig, eigh

@@ -15,7 +15,7 @@ from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.primitive import Operands, Tangents
 from ferrule.core.types import BOOL, ShapedArray, complex_dtype, real_dtype
-from ferrule.primitives.linalg import scaling, stacks, ties
+from ferrule.primitives.linalg import scaling, small, stacks, ties
 from ferrule.primitives.linalg.resolvent import Frame, by_expansion, eigenproblem, resolvent
 from ferrule.primitives.linalg.routines import (
     STATUS,
@@ -46,6 +46,8 @@ def eigh(a: Array, vectors: bool = True) -> list[Array]:
 @eigh_p.def_lowering
 def _eigh(a: Array, *, vectors: bool, smooth: bool) -> list[Array]:
     n, real = a.shape[-1], real_dtype(a.dtype)
+    if small.suits("eigh", a):
+        return small.call("eigh", [a], _eigh_types(a.type, vectors=vectors, smooth=smooth), n)
     finite, a = stacks.sanitized(stacks.lower_part(a))
     name, work = ("syevd", [real, INT32]) if a.dtype == real else ("heevd", [a.dtype, real, INT32])
     side = within_32_bits(n, name, 2 * n * n + 6 * n + 1 if vectors else n)

@@ -17,7 +17,7 @@ from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Shape, Size
 from ferrule.core.primitive import Operands, Tangents
 from ferrule.core.types import ShapedArray, real_dtype
-from ferrule.primitives.linalg import stacks, unrolled
+from ferrule.primitives.linalg import small, stacks, unrolled
 from ferrule.primitives.linalg.routines import STATUS, Updated, call, result, stride
 from ferrule.primitives.linalg.scaling import row_scales, scale_rows
 from ferrule.primitives.linalg.stacks import INT32, lower_part, symbolic_jvp, transposed, upper_part
@@ -49,6 +49,8 @@ def scaled_lu(a: Array) -> list[Array]:
 
 @lu_p.def_lowering
 def _lu(a: Array, *, scaled: bool = False) -> list[Array]:
+    if not unrolled.is_tiny(a) and small.suits("lu", a):
+        return small.call("lu", [a], _lu_types(a.type, scaled=scaled), *a.shape[-2:])
     if scaled:
         return scaled_lu(a)
     if unrolled.is_tiny(a):
@@ -104,6 +106,8 @@ def _swap_rows(pivots: Array, b: Array, *, undo: bool, onward: bool) -> Array:
         return b
     if unrolled.is_tiny(b, columns=False) and isinstance(count, int):
         return unrolled.swap_rows(pivots, b, undo=undo, onward=onward)[0]
+    if small.suits("solve", b, count) and count <= n:
+        return small.call("swap_rows", [pivots, b], [b.type], n, width, count, undo)[0]
     swaps = 1, count, prims.add(pivots, 1), -1 if undo else 1
     return transposed(call("laswp", b, width, Updated(transposed(b)), stride(n), *swaps)[0])
 
@@ -149,6 +153,9 @@ def solve(a: Factored, b: Array) -> Array:
 @solve_p.def_lowering
 def solve_from_factors(*operands: Array, transpose: bool, lapack: bool = True) -> Array:
     a, factors, pivots, scales, b = operands
+    if lapack and not unrolled.is_tiny(a) and small.suits("solve", a, b.shape[-1]):
+        routine = "solve_transposed" if transpose else "solve"
+        return small.call(routine, [factors, pivots, scales, b], [b.type], *b.shape[-2:])[0]
     substitute = _getrs if lapack and not unrolled.is_tiny(a) else _substitute_twice
     if transpose:
         return scale_rows(scales, substitute(factors, pivots, b, transpose))

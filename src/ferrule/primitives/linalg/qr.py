@@ -9,7 +9,7 @@ from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.primitive import Operands, Tangents
 from ferrule.core.types import ShapedArray, real_dtype
-from ferrule.primitives.linalg import stacks
+from ferrule.primitives.linalg import small, stacks
 from ferrule.primitives.linalg.lu import factor, solve
 from ferrule.primitives.linalg.routines import (
     STATUS,
@@ -44,6 +44,9 @@ def _qr(a: Array, *, complete: bool, pivoting: bool) -> list[Array]:
     (*batch, m, n), dtype = a.shape, a.dtype
     k, is_complex = dims.minimum(m, n), dtype.kind == "c"
     inner = m if complete else k
+    if not pivoting and small.suits("qr", a) and m * inner <= small.MOST_ENTRIES:
+        types = _qr_types(a.type, complete=complete, pivoting=False)
+        return small.call("qr", [a], types, m, n, inner)
     finite, a = stacks.sanitized(a)
     matrix, work = (m, n, Updated(transposed(a)), stride(m)), workspace(dtype)
     if pivoting:

@@ -143,7 +143,7 @@ def row_scales(a: Array) -> Array:
     """A power of 2 for each row, which keeps elimination and substitution within range."""
     last = [a.ndim - 1]
     if isinstance(a, HostArray) and a.size:
-        sizes, reach = abs(a.values), 2.0 ** (_ordinary_reach(a.dtype) - 1)
+        sizes, reach = abs(a.values), 2.0 ** (ordinary_reach(np.finfo(a.dtype).maxexp) - 1)
         sums = np.einsum("...j->...", sizes)  # far quicker than a maximum along short rows
         if a.shape[-1] / reach <= sums.min() and sums.max() <= reach:
             return HostArray(np.ones_like(sums))
@@ -158,8 +158,9 @@ def row_scale(entries: Sequence[Array]) -> Array:
     return _scale(reduce(prims.maximum, bits), smallest, entries[0].dtype)
 
 
-def _ordinary_reach(dtype: np.dtype[Any]) -> int:
-    return np.finfo(dtype).maxexp // 6
+def ordinary_reach(maxexp: int) -> int:
+    """How many powers of 2 a row may be from 1, and be left as it is."""
+    return maxexp // 6
 
 
 def _unsigned(bits: Array) -> Array:
@@ -179,7 +180,7 @@ def _scale(largest: Array, smallest: Array, dtype: np.dtype[Any]) -> Array:
     """
     info = np.finfo(dtype)
     unit = 1 << info.nmant  # in the bits, a factor of 2
-    one, reach = (info.maxexp - 1) * unit, _ordinary_reach(dtype) * unit
+    one, reach = (info.maxexp - 1) * unit, ordinary_reach(info.maxexp) * unit
 
     def careful() -> Array:
         power = prims.bitwise_and(largest, -unit)

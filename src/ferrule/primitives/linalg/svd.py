@@ -12,7 +12,8 @@ from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.primitive import Operands, Tangents
 from ferrule.core.types import BOOL, INDEX, ShapedArray, real_dtype
-from ferrule.primitives.linalg import stacks, ties
+from ferrule.primitives.linalg import small, stacks, ties
+from ferrule.primitives.linalg.qr import qr
 from ferrule.primitives.linalg.resolvent import Frame, Problem, resolvent
 from ferrule.primitives.linalg.routines import (
     STATUS,
@@ -63,6 +64,8 @@ def singular_values(a: Array) -> Array:
 def _svd(a: Array, *, vectors: Vectors, smooth: bool) -> list[Array]:
     (*batch, m, n), dtype, real = a.shape, a.dtype, real_dtype(a.dtype)
     k = dims.minimum(m, n)
+    if small.suits("svd", a):
+        return _small_svd(a, vectors)
     finite, a = stacks.sanitized(a)
     outputs: tuple[Any, ...]
     if vectors == "complete":  # LAPACK leaves these as they are if the matrix is empty.
@@ -79,6 +82,22 @@ def _svd(a: Array, *, vectors: Vectors, smooth: bool) -> list[Array]:
     problem = job, within_32_bits(m, "gesdd", needed), n, Updated(transposed(a)), stride(m)
     _, s, *sides, status = call("gesdd", a, *problem, result(real, k), *outputs, *work, STATUS)
     return stacks.nan_on_failure(finite, status, [s, *map(transposed, sides)])
+
+
+def _small_svd(a: Array, vectors: Vectors) -> list[Array]:
+    """A tall matrix has the singular values of the triangle of its QR factorisation."""
+    m, n = a.shape[-2:]
+    if m == n:
+        return small.call("svd", [a], _svd_types(a.type, vectors=vectors, smooth=False), n)
+    if m < n:
+        s, *sides = _small_svd(transposed(a), vectors)
+        return [s, *map(transposed, reversed(sides))]
+    q, r = qr(a, complete=vectors == "complete")
+    s, *sides = _small_svd(rows(r, 0, n), vectors)
+    if sides:
+        u = columns(q, 0, n) @ sides[0]
+        sides[0] = stacks.beside(u, columns(q, n, m - n)) if vectors == "complete" else u
+    return [s, *sides]
 
 
 # --- Derivatives. With `u` above `v`, the vectors are eigenvectors of `[[0, a], [a^H, 0]]`; those
@@ -166,9 +185,9 @@ def _svd_jvp(
     if vectors == "none":  # At 0 there is a kink, like that of abs.
         return [s], [ties.first_order_only(tied | (s == 0), s, ds * prims.convert(s != 0, s.dtype))]
 
-    small = s <= ties.noise_of(s) * float(np.finfo(s.dtype).eps) ** (-1 / 2)
-    is_plain, y = prims.surely_none(tied | small), above(u, v)
-    zero = small if is_plain else _zeros(a, s, same)
+    faint = s <= ties.noise_of(s) * float(np.finfo(s.dtype).eps) ** (-1 / 2)
+    is_plain, y = prims.surely_none(tied | faint), above(u, v)
+    zero = faint if is_plain else _zeros(a, s, same)
     complete, values = (
         prims.full(s.shape[:-1], True, BOOL),
         prims.select(zero, 0, prims.stop_gradient(s)),
@@ -177,7 +196,7 @@ def _svd_jvp(
     dy = resolvent(_SINGULAR, frame, above(moved, adjoint(da) @ u))
     if not is_plain:
         short = _on_the_short_side(a, y)
-        dy = _near_zero(y, dy, short, as_row(zero | (small & ~tied & (prims.iota((k,)) == k - 1))))
+        dy = _near_zero(y, dy, short, as_row(zero | (faint & ~tied & (prims.iota((k,)) == k - 1))))
         if not smooth:
             wild, exact = as_row(zero) & ~short, ties.exactly_tied(s) | (s == 0)
             loose, lost = wild | as_row(tied), wild | as_row(zero & tied)

@@ -9,7 +9,7 @@ from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.dims import product
 from ferrule.core.primitive import Axes, Builtin, Operands, Tangents
-from ferrule.primitives.linalg import stacks, unrolled
+from ferrule.primitives.linalg import small, stacks, unrolled
 from ferrule.primitives.linalg.routines import STATUS, Argument, Updated, call, stride
 from ferrule.primitives.linalg.stacks import (
     adjoint,
@@ -82,9 +82,10 @@ def divide_on_right(b: Array, a: Array, *, lower: bool, unit: bool = False) -> A
 @triangular_solve_p.def_lowering
 def _triangular_solve(a: Array, b: Array, *, lower: bool, transpose: bool, unit: bool) -> Array:
     if unrolled.is_tiny(a):
-        a = transposed(a) if transpose else a
-        return unrolled.substitute(a, b, lower=lower != transpose, unit=unit)[0]
+        return unrolled.triangular_solve(a, b, lower=lower, transpose=transpose, unit=unit)
     n, width = b.shape[-2:]
+    if small.suits("solve", a, width):
+        return small.call("triangular_solve", [a, b], [b.type], n, width, lower, transpose, unit)[0]
     # BLAS sees both matrices transposed, so it solves from the right with the other triangle.
     triangle, diagonal = "U" if lower else "L", "U" if unit else "N"
     if width == 1:
@@ -115,8 +116,10 @@ cholesky_p = stacks.stack_primitive("cholesky", stacks.type_of_last)
 @cholesky_p.def_lowering
 def _cholesky(a: Array) -> Array:
     if unrolled.is_tiny(a):
-        return lower_part(unrolled.cholesky(a)[0])
+        return unrolled.cholesky(a)
     n = a.shape[-1]
+    if small.suits("cholesky", a):
+        return small.call("cholesky", [a], [a.type], n)[0]
     finite, a = stacks.sanitized(lower_part(a))
     factor, status = call("potrf", a, "U", n, Updated(a), stride(n), STATUS)
     return lower_part(stacks.nan_on_failure(finite, status, [factor])[0])

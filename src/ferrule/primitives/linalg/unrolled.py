@@ -17,21 +17,16 @@ import numpy as np
 
 from ferrule import primitives as prims
 from ferrule.core.array import Array, HostArray
-from ferrule.core.dims import Dim, product
+from ferrule.core.dims import Dim
 from ferrule.core.trace import EAGER, active_trace
 from ferrule.primitives.linalg import scaling, stacks
 from ferrule.primitives.linalg.stacks import INT32
 
 ALWAYS_UNROLLED = 4
-# The code grows as the cube of the size, so larger matrices must come in numbers to repay it.
-_LIMITS_BY_COUNT = {0: ALWAYS_UNROLLED, 1024: 6, 16384: 8}
 
 
-def is_tiny(matrices: Array, columns: bool = True) -> bool:
+def is_tiny(matrices: Array, columns: bool = True, limit: int = ALWAYS_UNROLLED) -> bool:
     """Whether to unroll over the rows of these matrices, and their `columns`."""
-    count = product(matrices.shape[:-2])
-    known = count if isinstance(count, int) else 0
-    limit = max(limit for least, limit in _LIMITS_BY_COUNT.items() if known >= least)
     sides = matrices.shape[-2:] if columns else matrices.shape[-2:-1]
     return all(not isinstance(side, Dim) and 0 < side <= limit for side in sides)
 
@@ -175,9 +170,12 @@ def _eliminate(xp: _Library, a: list[list[Any]]) -> Any:
     return xp.stack(pivots, -1)
 
 
+def cholesky(matrices: Array) -> Array:
+    return stacks.lower_part(_cholesky(matrices)[0])
+
+
 @_formula
-def cholesky(xp: _Library, matrices: Any) -> list[Any]:
-    """Only the lower triangles, of the operand and of the result, mean anything."""
+def _cholesky(xp: _Library, matrices: Any) -> list[Any]:
     a, checks = _entries(xp, matrices), []
     for k in range(len(a)):
         square = a[k][k].real
@@ -202,8 +200,13 @@ def swap_rows(xp: _Library, pivots: Any, b: Any, *, undo: bool, onward: bool) ->
     return [xp.stack(rows, -2)]
 
 
+def triangular_solve(a: Array, b: Array, *, lower: bool, transpose: bool, unit: bool) -> Array:
+    a = stacks.transposed(a) if transpose else a
+    return _substitute(a, b, lower=lower != transpose, unit=unit)[0]
+
+
 @_formula
-def substitute(xp: _Library, matrices: Any, b: Any, *, lower: bool, unit: bool) -> list[Any]:
+def _substitute(xp: _Library, matrices: Any, b: Any, *, lower: bool, unit: bool) -> list[Any]:
     a = [xp.unstack(row, -2) for row in xp.unstack(matrices[..., None], -3)]
     x = xp.unstack(b, -2)
     order = range(len(x)) if lower else range(len(x))[::-1]

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from ferrule.backends.cpu.emit.frame import Frame, record, stored_type
+from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.statements import HostCall, Matrix, NativeCall, Place, Product
 from ferrule.backends.llvm.builder import I8, I32, I64, PTR, Type, Value, constant
 from ferrule.backends.llvm.cpython import LEAST_ALLOWANCE
 from ferrule.core.dims import Dim, Size, maximum
 from ferrule.core.source import at_source
 from ferrule.primitives.linalg.routines import within_32_bits
-from ferrule.primitives.native import Pointer
+from ferrule.primitives.native import LibraryFunction, Pointer, lanes_of
 
 # The symbol of the Python function that takes every host call.
 HOST_FUNCTION = "ferrule_host_function"
@@ -40,17 +41,26 @@ def emit_native_call(frame: Frame, call: NativeCall) -> None:
     f = frame.function
     target = f.cast("inttoptr", frame.from_table(call.function.address), "ptr")
     values = [_by_value(frame, value) for value in call.values]
-    done = f.new_label()
+    places, lanes, done = call.operands + call.results, lanes_of(call.function), f.new_label()
     with contextlib.ExitStack() as loops:
         for counter in call.counters:
-            span = frame.range_of(counter, call.tiled)
-            frame.counters[counter] = loops.enter_context(f.count(*span))
-        pointers = [_start_of(frame, p) for p in call.operands + call.results + call.scratch]
+            start, stop = frame.range_of(counter, call.tiled)
+            frame.counters[counter] = loops.enter_context(f.count(start, stop, lanes))
+        if lanes > 1:
+            left = f.binary("sub", stop, frame.counters[counter])
+            values.append(f.intrinsic("smin", left, constant(lanes, I64)))
+            for buffer, offset in places:
+                step = ex.linear_parts(offset)[0].get(counter, 0)
+                values.append(frame.size(step * buffer.dtype.itemsize))
+        pointers = [_start_of(frame, place) for place in places + call.scratch]
         status = f.call(target, I32, *pointers, *values)
-        with f.when(f.compare("icmp ne", status, constant(0, I32)), rare=True):
-            f.store(f.cast("sext", status, "i64"), frame.header)
-            f.jump(done)
-        frame.poller.spend(constant(LEAST_ALLOWANCE, I64))  # nothing says what an item costs
+        if isinstance(call.function, LibraryFunction):
+            frame.poller.spend(constant(call.function.work * lanes, I64))
+        else:
+            with f.when(f.compare("icmp ne", status, constant(0, I32)), rare=True):
+                f.store(f.cast("sext", status, "i64"), frame.header)
+                f.jump(done)
+            frame.poller.spend(constant(LEAST_ALLOWANCE, I64))  # nothing says what an item costs
     f.start(done)
     for counter in call.counters:
         del frame.counters[counter]

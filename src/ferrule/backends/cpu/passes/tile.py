@@ -42,6 +42,7 @@ from ferrule.backends.cpu.passes.vectorize import BLOCK_SIDE, transposed_counter
 from ferrule.backends.llvm.target import target
 from ferrule.core import dims
 from ferrule.core.dims import Size, product
+from ferrule.primitives.native import lanes_of
 
 _LEAST_WORK_BESIDE_BLAS = 2_000_000  # whose threads hold the cores for a while after each call
 _MOST_PARTIAL_ELEMENTS = 2**18
@@ -332,6 +333,7 @@ def _across_threads(call: NativeCall) -> Tiles:
     chunk = ex.counter(dims.minimum(longest.extent, target().cores))
     private = frozenset(place.buffer for place in call.scratch)
     size = max(1, nominal(longest.extent) // 1024) if isinstance(longest.extent, int) else 1
+    size += -size % lanes_of(call.function)
     return Tiles(longest.extent, size, chunk, (), (replace(call, tiled=longest),), (), private)
 
 

@@ -16,10 +16,9 @@ from ferrule.backends.xla.builder import operation
 from ferrule.control import loops
 from ferrule.core import dims
 from ferrule.core.array import Array
-from ferrule.core.primitive import Primitive
 from ferrule.core.types import INDEX
 from ferrule.primitives.linalg import stacks, unrolled
-from ferrule.primitives.linalg.lu import lu_p, scaled_lu, solve_from_factors
+from ferrule.primitives.linalg.lu import scaled_lu, solve_from_factors
 from ferrule.primitives.linalg.stacks import (
     INT32,
     adjoint,
@@ -29,16 +28,16 @@ from ferrule.primitives.linalg.stacks import (
     rows,
     transposed,
 )
-from ferrule.primitives.linalg.triangular import cholesky_p, triangular_solve_p
+
+# Unrolled code grows as the cube of the side, so larger matrices must come in numbers to repay it.
+_UNROLLED_BY_COUNT = {0: unrolled.ALWAYS_UNROLLED, 1024: 6, 16384: 8}
 
 
-def _unless_tiny(primitive: Primitive, rule: Callable[..., Any]) -> Callable[..., Any]:
-    """The primitive's own lowering writes out each entry of a tiny matrix, for any device."""
-
-    def choose(a: Array, *others: Array, **params: Any) -> Any:
-        return (primitive.lowerings[None] if unrolled.is_tiny(a) else rule)(a, *others, **params)
-
-    return choose
+def _is_tiny(a: Array, columns: bool = True) -> bool:
+    count = dims.product(a.shape[:-2])
+    known = count if isinstance(count, int) else 0
+    limit = max(side for least, side in _UNROLLED_BY_COUNT.items() if known >= least)
+    return unrolled.is_tiny(a, columns, limit)
 
 
 def where(condition: Array, x: Any, y: Any) -> Array:
@@ -98,7 +97,7 @@ def _lu(a: Array) -> list[Array]:
 def _swap_rows(pivots: Array, b: Array, *, undo: bool, onward: bool) -> Array:
     if pivots.shape[-1] == 0:
         return b
-    if unrolled.is_tiny(b, columns=False):
+    if _is_tiny(b, columns=False):
         return unrolled.swap_rows(pivots, b, undo=undo, onward=onward)[0]
     swaps = (
         prims.iota(pivots.shape[-1:]),
@@ -121,6 +120,8 @@ def rows_in_order(x: Array, order: Array) -> Array:
 
 
 def _triangular_solve(a: Array, b: Array, *, lower: bool, transpose: bool, unit: bool) -> Array:
+    if _is_tiny(a):
+        return unrolled.triangular_solve(a, b, lower=lower, transpose=transpose, unit=unit)
     return operation(
         "triangular_solve",
         [a, b],
@@ -133,6 +134,8 @@ def _triangular_solve(a: Array, b: Array, *, lower: bool, transpose: bool, unit:
 
 
 def _cholesky(a: Array) -> Array:
+    if _is_tiny(a):
+        return unrolled.cholesky(a)
     whole = stacks.hermitian_from_lower(a)
     factor = stacks.lower_part(operation("cholesky", [whole], a.type, lower=syntax.boolean(True)))
     positive = prims.reduce_min(stacks.diagonal_of(stacks.real_part(factor)) > 0, [a.ndim - 2])
@@ -186,6 +189,8 @@ def qr(a: Array, *, complete: bool, pivoting: bool) -> list[Array]:
 
 
 def _lu_of_any_shape(a: Array, *, scaled: bool = False) -> list[Array]:
+    if _is_tiny(a):
+        return unrolled.scaled_lu(a) if scaled else unrolled.lu(a)
     if scaled:
         return scaled_lu(a)
     if 0 in a.shape[-2:]:
@@ -194,10 +199,10 @@ def _lu_of_any_shape(a: Array, *, scaled: bool = False) -> list[Array]:
 
 
 LOWERINGS: dict[str, Callable[..., Any]] = {
-    "lu": _unless_tiny(lu_p, _lu_of_any_shape),
+    "lu": _lu_of_any_shape,
     "swap_rows": _swap_rows,
     "solve": functools.partial(solve_from_factors, lapack=False),
-    "triangular_solve": _unless_tiny(triangular_solve_p, _triangular_solve),
-    "cholesky": _unless_tiny(cholesky_p, _cholesky),
+    "triangular_solve": _triangular_solve,
+    "cholesky": _cholesky,
     "qr": qr,
 }

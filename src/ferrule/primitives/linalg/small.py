@@ -1,0 +1,56 @@
+"""Which matrices go to Ferrule's own routines, which beat LAPACK's at small sizes.
+
+The CPU back end writes those, in `library/small`, and eager code calls the same machine code.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ferrule.core import hooks
+from ferrule.core.array import Array
+from ferrule.core.dims import Size, product
+from ferrule.core.primitive import Builtin
+from ferrule.core.types import ShapedArray
+
+# The largest side at which each beats LAPACK: for a few matrices, and for a stack of `_MANY`.
+# A few matrices leave `eigh` and `svd` to LAPACK, so that their vectors have NumPy's signs.
+_LARGEST = {
+    "cholesky": (12, 64),
+    "lu": (24, 64),
+    "solve": (32, 64),
+    "qr": (16, 48),
+    "eigh": (0, 16),
+    "svd": (0, 24),
+}
+_MANY = 16
+MOST_ENTRIES = 4096
+
+
+def suits(kind: str, a: Array, *others: Size) -> bool:
+    """For these matrices; `others` are any further sizes, which must be known and not 0."""
+    *batch, m, n = a.shape
+    if not all(isinstance(size, int) and size > 0 for size in (m, n, *others)):
+        return False
+    count, m, n = product(batch), int(m), int(n)
+    side = _LARGEST[kind][not isinstance(count, int) or count >= _MANY]
+    return min(m, n) <= side and m * n <= MOST_ENTRIES
+
+
+small_p = Builtin("small_factorisation", multiple_results=True)
+small_p.def_lowering(lambda *operands, **params: hooks.lower_small(*operands, **params), "cpu")
+
+
+@small_p.def_abstract_eval
+def _small_types(
+    *operands: ShapedArray, results: tuple[ShapedArray, ...], **others: Any
+) -> list[ShapedArray]:
+    return [ShapedArray(operands[-1].shape[:-2] + item.shape, item.dtype) for item in results]
+
+
+def call(
+    routine: str, operands: list[Array], results: list[ShapedArray], *sizes: Size
+) -> list[Array]:
+    """The last of `operands` is a stack of matrices, and `results` are as many as it has."""
+    items = tuple(ShapedArray(x.shape[operands[-1].ndim - 2 :], x.dtype) for x in results)
+    return small_p(*operands, routine=routine, sizes=tuple(map(int, sizes)), results=items)
