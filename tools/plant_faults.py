@@ -79,7 +79,7 @@ FAULTS = [
     ),
     Fault(
         "Tiles read rows that belong to other tiles",
-        "cpu/passes/tile.py",
+        "cpu/passes/tile_groups.py",
         "self.axes & other.axes",
         "self.axes | other.axes",
     ),

@@ -2,10 +2,12 @@
 
 import ctypes
 import os
+import re
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
@@ -60,6 +62,21 @@ def sleeping_workers_wake():
         time.sleep(0.02)
 
 
+def a_call_wakes_only_its_team():
+    def wakings():
+        tasks = Path("/proc/self/task").glob("*/status")
+        counts = (re.search(r"\nvoluntary_ctxt_switches:\s*(\d+)", t.read_text()) for t in tasks)
+        return np.array([int(count[1]) for count in counts])
+
+    if thread_count() > 2 and sys.platform == "linux":
+        time.sleep(0.2)
+        before, tallies = wakings(), np.zeros(2, np.int64)
+        for _ in range(20):
+            parallel(library.address("tally"), tallies.ctypes.data, 2)
+            time.sleep(0.005)
+        assert np.count_nonzero(wakings() - before > 5) <= 2  # this thread, and one worker
+
+
 def the_share_of_a_stuck_thread_is_stolen():
     others, released = threading.Semaphore(0), []
 
@@ -103,6 +120,7 @@ if __name__ == "__main__":
     assert thread_count() == int(sys.argv[1])
     each_chunk_runs_once()
     sleeping_workers_wake()
+    a_call_wakes_only_its_team()
     the_share_of_a_stuck_thread_is_stolen()
     nested_calls_run_on_their_caller()
     python_threads_share_the_pool()

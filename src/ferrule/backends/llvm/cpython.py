@@ -7,7 +7,8 @@ arena's header. So a caller that is not Python zeroes the header, and needs no l
     i64 ferrule_poll(ptr header, ptr pace)
     void ferrule_call_python(ptr header, ptr function, ptr record, i64 bytes)
 
-If Python raises in either, the exception stays pending and the header's `RAISED` word is set.
+If Python raises in either, the exception stays pending and the header's `STATUS` becomes `RAISED`.
+Any status but 0 there tells every thread to stop.
 """
 
 from __future__ import annotations
@@ -24,7 +25,8 @@ from ferrule.backends.llvm.builder import I32, I64, PTR, Function, Module, Value
 from ferrule.system.loading import after_fork
 
 # Words of the header, after the two that a failed statement fills.
-THREAD_STATE, RAISED = 2, 3
+THREAD_STATE, STATUS = 2, 3
+RAISED = 1
 # The work between two polls, in vector instructions. It grows while polls come in quick succession,
 # and starts again when they do not, since the cost of a foreign call cannot be known.
 LEAST_ALLOWANCE = 2**18
@@ -71,9 +73,12 @@ def imports() -> dict[str, int]:
     return {name: _library().address(name) for name in _SERVICES}
 
 
-def has_raised(f: Function, header: Value) -> Value:
-    word = f.offset(header, "i64", RAISED)
-    return f.compare("icmp ne", f.emit(f"load atomic i64, {word} monotonic, align 8", I64), _ZERO)
+def status_in(f: Function, header: Value) -> Value:
+    return f.emit(f"load atomic i64, {f.offset(header, 'i64', STATUS)} monotonic, align 8", I64)
+
+
+def has_stopped(f: Function, header: Value) -> Value:
+    return f.compare("icmp ne", status_in(f, header), _ZERO)
 
 
 def module_text() -> str:
@@ -111,14 +116,13 @@ def _define_enter(module: Module) -> None:
     header = data(arrays, f.binary("sub", count, constant(1, I64)))
     state = f.offset(header, "i64", THREAD_STATE)
     f.store(_NULL, state)
-    f.store(_ZERO, f.offset(header, "i64", RAISED))
     unlocks = f.compare("icmp ne", f.load(f.offset(details, "i64", 1), I64), _ZERO)
     with f.when(unlocks):
         f.store(f.call("PyEval_SaveThread", PTR), state)
     status = f.call(f.load(details, PTR), I32, addresses)
     with f.when(unlocks):
         f.call("PyEval_RestoreThread", None, f.load(state, PTR))
-    with f.when(has_raised(f, header), rare=True):
+    with f.when(f.compare("icmp eq", status_in(f, header), constant(RAISED, I64)), rare=True):
         f.ret(_NULL)
     f.ret(f.call("PyLong_FromLongLong", PTR, f.cast("sext", status, "i64")))
 
@@ -142,7 +146,7 @@ def _define_poll(module: Module) -> None:
     f.leave_if(f.compare("icmp ne", thread, f.load(_MAIN_THREAD, I64)), checked)
     state = f.load(f.offset(header, "i64", THREAD_STATE), PTR)
     f.leave_if(f.compare("icmp eq", state, _NULL), checked)
-    f.leave_if(has_raised(f, header), checked)
+    f.leave_if(has_stopped(f, header), checked)
     f.leave_if(is_within(_NANOSECONDS_BETWEEN_CHECKS, _LAST_CHECK), checked)
     f.store(now, _LAST_CHECK)
     f.call("PyEval_RestoreThread", None, state)
@@ -158,7 +162,7 @@ def _define_poll(module: Module) -> None:
     allowance = f.intrinsic("smin", allowance, constant(_MOST_ALLOWANCE, I64))
     f.store(now, last_poll)
     f.store(allowance, last_allowance)
-    f.ret(f.select(has_raised(f, header), constant(-1, I64), allowance))
+    f.ret(f.select(has_stopped(f, header), constant(-1, I64), allowance))
 
 
 def _define_call_python(module: Module) -> None:
@@ -175,5 +179,5 @@ def _define_call_python(module: Module) -> None:
 
 def _leave_python(f: Function, header: Value, raised: Value) -> None:
     with f.when(raised, rare=True):
-        f.do(f"store atomic i64 1, {f.offset(header, 'i64', RAISED)} monotonic, align 8")
+        f.do(f"store atomic i64 {RAISED}, {f.offset(header, 'i64', STATUS)} monotonic, align 8")
     f.call("PyEval_SaveThread", PTR)

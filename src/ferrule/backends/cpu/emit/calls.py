@@ -33,15 +33,15 @@ def emit_host_call(frame: Frame, call: HostCall, number: int) -> None:
     f.module.declare(f"@{HOST_FUNCTION} = external global i8")
     function, size = Value(f"@{HOST_FUNCTION}", PTR), constant(8 * len(words), I64)
     f.call("ferrule_call_python", None, frame.header, function, record(f, words), size)
-    frame.poller.leave_if_raised()
+    frame.poller.leave_if_stopped()
 
 
-def emit_native_call(frame: Frame, call: NativeCall) -> None:
-    """An item that fails leaves its status in the header, and ends this thread's batch."""
+def emit_native_call(frame: Frame, call: NativeCall, failure: int) -> None:
+    """An item that fails ends the routine with the status `failure`, and its own as the detail."""
     f = frame.function
     target = f.cast("inttoptr", frame.from_table(call.function.address), "ptr")
     values = [_by_value(frame, value) for value in call.values]
-    places, lanes, done = call.operands + call.results, lanes_of(call.function), f.new_label()
+    places, lanes = call.operands + call.results, lanes_of(call.function)
     with contextlib.ExitStack() as loops:
         for counter in call.counters:
             start, stop = frame.range_of(counter, call.tiled)
@@ -58,10 +58,8 @@ def emit_native_call(frame: Frame, call: NativeCall) -> None:
             frame.poller.spend(constant(call.function.work * lanes, I64))
         else:
             with f.when(f.compare("icmp ne", status, constant(0, I32)), rare=True):
-                f.store(f.cast("sext", status, "i64"), frame.header)
-                f.jump(done)
+                frame.poller.fail(failure, f.cast("sext", status, "i64"))
             frame.poller.spend(constant(LEAST_ALLOWANCE, I64))  # nothing says what an item costs
-    f.start(done)
     for counter in call.counters:
         del frame.counters[counter]
 

@@ -32,7 +32,7 @@ class Frame:
     """`words` numbers the symbolic sizes and the addresses that Python is to put in `table`.
 
     `header` is the start of the arena, where a statement that fails leaves its details.
-    `interrupted` is what the function returns once Python has raised.
+    Only the entry point `gives_status`.
     """
 
     def __init__(
@@ -41,10 +41,10 @@ class Frame:
         table: Value,
         header: Value,
         words: dict[Size, int],
-        interrupted: Value | None = None,
+        gives_status: bool = False,
     ) -> None:
         self.function, self.table, self.header, self.words = function, table, header, words
-        self.poller = Poller(function, header, interrupted)
+        self.poller = Poller(function, header, gives_status)
         self.counters: dict[Expr, Value] = {}
         self.tile: tuple[Value, Value] | None = None
         # The length of a tile, and about how many share the work of each statement.

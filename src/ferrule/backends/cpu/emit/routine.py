@@ -6,7 +6,9 @@ constants, the table of sizes and addresses, and the arena. It returns a status.
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -17,11 +19,13 @@ from ferrule.backends.cpu.emit.values import Values
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir import statements as st
 from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
-from ferrule.backends.cpu.passes.cost import arithmetic_cost, work
+from ferrule.backends.cpu.passes.cost import arithmetic_cost, is_brief, work
 from ferrule.backends.cpu.passes.liveness import count_touches
 from ferrule.backends.cpu.passes.memory import ALIGNMENT, MemoryPlan
+from ferrule.backends.cpu.runtime.sharing import RECORD_WORDS, runs_alone
+from ferrule.backends.llvm import cpython
 from ferrule.backends.llvm.builder import I8, I32, I64, PTR, Function, Module, Type, Value, constant
-from ferrule.backends.llvm.clocks import ticks
+from ferrule.backends.llvm.clocks import nanoseconds, ticks
 from ferrule.backends.llvm.target import target
 from ferrule.core.dims import Dim, Size, product
 from ferrule.core.memory import require_countable
@@ -36,7 +40,7 @@ class Status(enum.IntEnum):
     """Any larger status is `FIRST_FALLIBLE` plus the number of the statement that failed."""
 
     DONE = 0
-    RAISED = 1  # by Python, in a callback or a signal handler
+    RAISED = cpython.RAISED  # by Python, in a callback or a signal handler
     FIRST_FALLIBLE = 2
 
 
@@ -89,11 +93,21 @@ def _short_runs(block: st.Block) -> Iterator[st.Block]:
     yield tuple(run)
 
 
+def _has_brief_tiles(block: st.Block) -> bool:
+    """Those in an inner loop are that loop's to time."""
+    cases = (case for s in block if isinstance(s, st.Branch) for case in s.cases)
+    own = (statement for statement in block if isinstance(statement, st.Tiles))
+    return any(map(is_brief, own)) or any(map(_has_brief_tiles, cases))
+
+
 class _RoutineEmitter:
     def __init__(
         self, routine: st.Routine, plan: MemoryPlan, clocks: Mapping[st.Statement, int]
     ) -> None:
         self._clocks = clocks
+        # For the step being emitted, whether its brief tiles are to run on the caller alone.
+        self._alone: Value | None = None
+        self._records = itertools.count()
         self.plan, self.module, self.emitted = plan, Module(), Emitted()
         statements = list(st.statements_in(routine.body))
         self._touches = count_touches(routine.body)
@@ -109,12 +123,13 @@ class _RoutineEmitter:
             return f.load(f.offset(f.parameters[0], "ptr", number), PTR)
 
         table, header = data(len(given)), data(len(given) + 1)
-        frame = Frame(f, table, header, self.emitted.table, constant(Status.RAISED, I32))
+        frame = Frame(f, table, header, self.emitted.table, gives_status=True)
         for number, buffer in enumerate(given):
             frame.bind(buffer, data(number))
         arena = f.offset(frame.header, "i8", ALIGNMENT)
         self._place(frame, [b for b in buffers if b.role is Role.SCRATCH], arena)
-        self._block(frame, routine.body)
+        with self._step(frame, routine.body):
+            self._block(frame, routine.body)
         f.ret(constant(Status.DONE, I32))
         self.emitted.text = self.module.text()
         self.emitted.unlocks = (
@@ -147,6 +162,22 @@ class _RoutineEmitter:
             else:
                 self._block(frame, run)
 
+    @contextlib.contextmanager
+    def _step(self, frame: Frame, body: st.Block) -> Iterator[None]:
+        """Time a step that holds brief tiles, so as to learn whether sharing them pays."""
+        if not _has_brief_tiles(body):
+            yield
+            return
+        f, outside = frame.function, self._alone
+        record = Value(f"@sharing{next(self._records)}", PTR)
+        self.module.declare(
+            f"{record.text} = internal global [{RECORD_WORDS} x i64] zeroinitializer"
+        )
+        self._alone, start = runs_alone(f, record), nanoseconds(f)
+        yield
+        f.call("ferrule_took", None, record, f.binary("sub", nanoseconds(f), start))
+        self._alone = outside
+
     def _outlined(self, frame: Frame, nests: st.Block) -> None:
         inside = count_touches(nests)
         unseen = [b for b in _buffers_in(nests) if inside[b] == self._touches[b]]
@@ -157,7 +188,7 @@ class _RoutineEmitter:
         for nest in nests:
             self._statement(inner, nest)
         frame.function.call(Value(f"@{inner.function.name}", PTR), None, record)
-        frame.poller.leave_if_raised()
+        frame.poller.leave_if_stopped()
 
     def _new_function(self, parameters: list[Type]) -> Function:
         return self.module.function(f"part{len(self.module.functions)}", "void", parameters)
@@ -180,13 +211,19 @@ class _RoutineEmitter:
             case st.Loop(counter, body):
                 require_countable(nominal(counter.extent), "the range of a loop")
                 stop = Values(frame, None, 1)[counter.limit or ex.size(counter.extent)]
-                with f.count(0, stop) as index, frame.repeated(nominal(counter.extent)):
+                start, tiles = constant(0, I64), frame.tiles
+                if statement.tiled and frame.tile:
+                    start, stop = frame.tile[0], f.intrinsic("smin", stop, frame.tile[1])
+                    frame.tiles = 1
+                with f.count(start, stop) as index, frame.repeated(nominal(counter.extent)):
                     frame.counters[counter] = index
-                    self._block(frame, body)
+                    with self._step(frame, body):
+                        self._block(frame, body)
                     self._poll(frame, body)
                 del frame.counters[counter]
+                frame.tiles = tiles
             case st.While(test, flag, body):
-                with f.loop() as done, frame.repeated(_USUAL_STEPS):
+                with f.loop() as done, frame.repeated(_USUAL_STEPS), self._step(frame, test + body):
                     self._block(frame, test)
                     stop = f.compare("icmp eq", f.load(frame.pointer(flag), I8), constant(0, I8))
                     f.leave_if(stop, done)
@@ -214,16 +251,14 @@ class _RoutineEmitter:
                 self.emitted.calls.append(statement)
             case st.Product():
                 self.emitted.products.add(calls.emit_product(frame, statement))
-            case st.NativeCall() if statement.tiled is not None:
-                calls.emit_native_call(frame, statement)
-            case (st.NativeCall() as call) | st.Tiles(body=(st.NativeCall() as call,)):
-                self._native_calls(frame, call, statement)
+            case st.NativeCall():
+                calls.emit_native_call(frame, statement, self._status_of(statement))
             case st.Tiles():
                 self._tiles(frame, statement)
 
-    def _blame(self, frame: Frame, statement: st.Check | st.NativeCall) -> None:
-        frame.function.ret(constant(Status.FIRST_FALLIBLE + len(self.emitted.fallible), I32))
+    def _status_of(self, statement: st.Check | st.NativeCall) -> int:
         self.emitted.fallible.append(statement)
+        return Status.FIRST_FALLIBLE + len(self.emitted.fallible) - 1
 
     def _poll(self, frame: Frame, body: st.Block) -> None:
         """Count one step of a loop. The loops inside it count their own."""
@@ -242,20 +277,7 @@ class _RoutineEmitter:
         below = f.compare("icmp slt", low, frame.size(-check.size))
         above = f.compare("icmp sge", high, frame.size(check.size))
         with f.when(f.binary("or", below, above), rare=True):
-            f.store(low, frame.header)
-            f.store(high, f.offset(frame.header, "i64", 1))
-            self._blame(frame, check)
-
-    def _native_calls(self, frame: Frame, call: st.NativeCall, statement: st.Statement) -> None:
-        """`statement` is the call itself, or the tiles that divide its batch among threads."""
-        f = frame.function
-        f.store(constant(0, I64), frame.header)
-        if isinstance(statement, st.Tiles):
-            self._tiles(frame, statement)
-        else:
-            calls.emit_native_call(frame, call)
-        with f.when(f.compare("icmp ne", f.load(frame.header, I64), constant(0, I64)), rare=True):
-            self._blame(frame, call)
+            frame.poller.fail(self._status_of(check), low, high)
 
     def _tiles(self, frame: Frame, tiles: st.Tiles) -> None:
         f = frame.function
@@ -267,12 +289,19 @@ class _RoutineEmitter:
         start = inner.linear([(thread, self.plan.thread_bytes)], ALIGNMENT + self.plan.shared_bytes)
         private = [buffer for buffer in _buffers_in((tiles,)) if buffer in tiles.private]
         self._place(inner, private, task.offset(inner.header, "i8", start))
-        inner.poller.leave_if_raised()
+        inner.poller.leave_if_stopped()
         self._task_body(inner, tiles, chunk, private)
         self.emitted.threaded = True
         chunks = frame.size(tiles.chunk.extent)
-        f.call("ferrule_parallel", None, Value(f"@{task.name}", PTR), record, chunks, frame.header)
-        frame.poller.leave_if_raised()
+        address, done = Value(f"@{task.name}", PTR), f.new_label()
+        if self._alone and is_brief(tiles):
+            with f.when(self._alone):
+                with f.count(0, chunks) as each:
+                    f.call(address, None, record, each, constant(0, I64))
+                f.jump(done)
+        f.call("ferrule_parallel", None, address, record, chunks, frame.header)
+        f.start(done)
+        frame.poller.leave_if_stopped()
         frame.poller.spend(frame.size(min(work(tiles), _MOST_COUNTED_WORK)))
 
     def _task_body(

@@ -71,7 +71,8 @@ class _Printer:
                 return self._nest(statement)
             case st.Loop(counter, body):
                 step = self._texts[counter] = self._new_name("step")
-                return [f"for {step} in {self._range(counter)}:", *_indent(self.block(body))]
+                span = "tile" if statement.tiled else self._range(counter)
+                return [f"for {step} in {span}:", *_indent(self.block(body))]
             case st.While(test, flag, body):
                 lines = [*self.block(test), f"if not {name(flag)}: break", *self.block(body)]
                 return ["while True:", *_indent(lines)]

@@ -158,10 +158,11 @@ def _all(renaming: Renaming, buffers: Sequence[Buffer]) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Loop(Statement):
-    """Runs `body` for each value of `counter`, in order."""
+    """Runs `body` for each value of `counter`, in order; if `tiled`, for the current tile's."""
 
     counter: Expr
     body: Block
+    tiled: bool = False
 
     @property
     def blocks(self) -> tuple[Block, ...]:

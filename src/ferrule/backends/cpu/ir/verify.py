@@ -44,6 +44,7 @@ def _block(block: st.Block, scope: frozenset[Expr], tiles: st.Tiles | None) -> N
             case st.Nest():
                 _nest(statement, scope, tiles)
             case st.Loop(counter):
+                _require(tiles or not statement.tiled, "a loop over a tile is outside any")
                 inner = _entered([counter], scope)
             case st.While(flag=flag):
                 _require((flag.shape, flag.dtype) == ((), BOOL), "a loop's test is no boolean")

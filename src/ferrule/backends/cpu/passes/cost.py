@@ -5,12 +5,24 @@ from __future__ import annotations
 from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.masks import bounds_of
-from ferrule.backends.cpu.ir.statements import Loop, NativeCall, Nest, Product, Statement
+from ferrule.backends.cpu.ir.statements import (
+    Branch,
+    Check,
+    Loop,
+    NativeCall,
+    Nest,
+    Product,
+    Statement,
+    While,
+    statements_in,
+)
 from ferrule.backends.cpu.math.operations import COST
+from ferrule.backends.llvm.target import target
 from ferrule.core.dims import product
 
 _FREE = frozenset(["constant", "counter", "affine", "load", "nonnegative"])
 _UNKNOWN_WORK = 10_000
+_FEW_STEPS = 4
 _LONG_CHAIN = 16
 
 
@@ -28,10 +40,22 @@ def work(statement: Statement) -> int:
         return nominal(product(statement.sizes)) // 8
     if isinstance(statement, NativeCall):
         return _UNKNOWN_WORK * nominal(product(c.extent for c in statement.counters))
-    steps = 1
+    steps = _FEW_STEPS if isinstance(statement, While) else 1
     if isinstance(statement, Loop):
         steps = nominal(statement.counter.extent) >> bool(statement.counter.limit)
     return steps * sum(work(inner) for block in statement.blocks for inner in block)
+
+
+def is_brief(statement: Statement) -> bool:
+    """Whether it is known to take so little time that threads might slow it down."""
+    inside = list(statements_in([statement]))[1:]
+    counters = [counter for nest in inside if isinstance(nest, Nest) for counter in nest.counters]
+    counters += [loop.counter for loop in inside if isinstance(loop, Loop)]
+    return (
+        all(isinstance(each, (Nest, Loop, Branch, Check)) for each in inside)
+        and all(isinstance(counter.extent, int) for counter in counters)
+        and work(statement) < 4 * target().wake_work
+    )
 
 
 def is_a_long_chain(nest: Nest) -> bool:

@@ -2,24 +2,20 @@
 
 One mechanism gives three things. Tiles run on different threads. A temporary shrinks to one tile,
 and stays in cache, so that a row's reductions run with the row's consumers. And a loop over time
-whose body treats a batch independently moves inside the loop over tiles.
-
-Statements can share tiles if each buffer that they write is either always indexed by the tile's
-counter along one axis, or only ever accumulated into. For the latter each chunk keeps a partial
-result. Chunks depend on sizes alone, so the number of threads never changes a result.
+whose body treats a batch independently moves inside the loop over tiles. The axis may also be the
+steps of a loop, whatever loops, branches and checks those hold.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ferrule import primitives as prims
 from ferrule.backends.cpu.ir import building
 from ferrule.backends.cpu.ir import expressions as ex
-from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
-from ferrule.backends.cpu.ir.expressions import Expr, Indices
+from ferrule.backends.cpu.ir.buffers import Buffer, nominal
 from ferrule.backends.cpu.ir.statements import (
     Block,
     Loop,
@@ -33,19 +29,18 @@ from ferrule.backends.cpu.ir.statements import (
     map_nests,
     nests_in,
     renamed,
-    statements_in,
 )
 from ferrule.backends.cpu.library.product_kinds import PANEL_ROW_BYTES
 from ferrule.backends.cpu.passes.cost import work
 from ferrule.backends.cpu.passes.liveness import can_swap, count_touches, live_after
+from ferrule.backends.cpu.passes.tile_groups import Group, elements_of, is_internal
 from ferrule.backends.cpu.passes.vectorize import BLOCK_SIDE, transposed_counter
 from ferrule.backends.llvm.target import target
 from ferrule.core import dims
-from ferrule.core.dims import Size, product
+from ferrule.core.dims import Size
 from ferrule.primitives.native import lanes_of
 
 _LEAST_WORK_BESIDE_BLAS = 2_000_000  # whose threads hold the cores for a while after each call
-_MOST_PARTIAL_ELEMENTS = 2**18
 _MOST_SKIPPED = 16
 
 
@@ -53,131 +48,19 @@ def tile(routine: Routine) -> Routine:
     return replace(routine, body=_Tiler(routine).block(routine.body, target().wake_work))
 
 
-class _Use(NamedTuple):
-    """What all of a group's accesses to one buffer have in common."""
-
-    axes: frozenset[tuple[int, Size, Size]]  # (axis, step, offset) of indices linear in the counter
-    combine: str | None  # set if every access accumulates in this way
-    written_per_tile: bool
-    written_whole: bool  # by a nest that has no tile counter, and that every tile repeats
-
-    def joined(self, other: _Use) -> _Use:
-        return _Use(
-            self.axes & other.axes,
-            self.combine if self.combine == other.combine else None,
-            self.written_per_tile or other.written_per_tile,
-            self.written_whole or other.written_whole,
-        )
-
-    @property
-    def is_safe(self) -> bool:
-        return not self.written_per_tile or (
-            not self.written_whole and bool(self.axes or self.combine)
-        )
-
-    @property
-    def is_reduced(self) -> bool:
-        return self.written_per_tile and not self.axes
-
-
-def _uses(
-    nest: Nest, counter: Expr | None, may_start: Callable[[Buffer], bool]
-) -> Iterator[tuple[Buffer, _Use]]:
-    """A store that initialises counts as accumulating only if it `may_start` the buffer's sum."""
-
-    def axes(indices: Indices) -> frozenset[tuple[int, Size, Size]]:
-        return frozenset(
-            (axis, terms[counter], offset)
-            for axis, (terms, offset) in enumerate(map(ex.linear_parts, indices))
-            if counter and list(terms) == [counter] and isinstance(terms[counter], int)
-        )
-
-    for load in nest.loads:
-        yield load.payload, _Use(axes(load.args[1:]), None, False, False)
-    for s in nest.stores:
-        combine = s.combine if not s.initialises or may_start(s.buffer) else None
-        yield s.buffer, _Use(axes(s.indices), combine, counter is not None, counter is None)
-
-
-@dataclass
-class _Group:
-    extent: Size
-    # Which of several counters of that extent to take, where nothing else decides.
-    preference: int
-    had_choice: bool = False
-    members: list[Statement] = field(default_factory=list)
-    counters: dict[Nest, Expr | None] = field(default_factory=dict)
-    uses: dict[Buffer, _Use] = field(default_factory=dict)
-    work: int = 0
-    # Statements that lay between the members move before the group, or after it. `consumed`
-    # counts those and the members.
-    hoisted: list[Statement] = field(default_factory=list)
-    deferred: list[Statement] = field(default_factory=list)
-    consumed: int = 1
-
-    def add(self, statement: Statement, live: frozenset[Buffer]) -> bool:
-        if not all(isinstance(inner, (Nest, Loop)) for inner in statements_in([statement])):
-            return False
-        changed: dict[Buffer, _Use] = {}
-        counters = {}
-        for nest in nests_in([statement]):
-            options: list[Expr | None] = [c for c in nest.counters if c.extent == self.extent]
-            if nest.panel:
-                options = [nest.panel] if nest.panel in options and nest is statement else []
-            self.had_choice |= len(options) > 1
-            options = options[self.preference :] + options[: self.preference]
-            if nest is not statement and all(b.on_stack and b not in live for b in nest.writes):
-                options.append(None)
-            for counter in options:
-                if (uses := self._with(nest, counter, changed, nest is statement)) is not None:
-                    changed.update(uses)
-                    counters[nest] = counter
-                    break
-            else:
-                return False
-        total = self.work + work(statement)
-        partials = sum(
-            _elements(b) for b, use in {**self.uses, **changed}.items() if use.is_reduced
-        )
-        scattered = (buffer for nest in counters if nest.scatters for buffer in nest.writes)
-        if any(changed[b].is_reduced and not _repays_copies(statement, b) for b in scattered):
-            return False
-        if not any(counters.values()) or 4 * partials > total:
-            return False
-        # Adding a large reduction to a small group would force partial sums on it, which cost more
-        # than the shared tiles save.
-        outweighs = self.members and isinstance(statement, Nest) and total > 8 * self.work
-        if outweighs and any(u.is_reduced and not b.on_stack for b, u in changed.items()):
-            return False
-        self.members.append(statement)
-        self.counters.update(counters)
-        self.uses.update(changed)
-        self.work = total
-        return True
-
-    def _with(
-        self, nest: Nest, counter: Expr | None, changed: dict[Buffer, _Use], runs_once: bool
-    ) -> dict[Buffer, _Use] | None:
-        uses: dict[Buffer, _Use] = {}
-        for buffer, use in _uses(nest, counter, lambda b: runs_once and b not in self.uses):
-            known = uses.get(buffer) or changed.get(buffer) or self.uses.get(buffer)
-            uses[buffer] = known.joined(use) if known else use
-        return uses if all(use.is_safe for use in uses.values()) else None
-
-
-def _elements(buffer: Buffer) -> int:
-    return nominal(product(buffer.shape))
-
-
-def _repays_copies(scatter: Statement, total: Buffer) -> bool:
-    """Whether the updates are known to outnumber the elements that each chunk would copy."""
-    if not isinstance(total.bytes, int):
-        return False
-    return work(scatter) >= target().move_work * _elements(total)
+def _most_chunks(group: Group) -> int:
+    """Several for each core, unless their partial results would cost too much time or memory."""
+    machine, partials = target(), group.partials
+    if not partials:
+        return 4 * machine.cores
+    stored = (b for b, use in group.uses.items() if use.axes and not use.written_per_tile)
+    room = max(sum(map(elements_of, stored)) // 4, machine.second_cache // 2)
+    most = min(4 * machine.cores, max(machine.cores // 4, room // partials))
+    return min(most, group.work // max(1, machine.move_work * partials))
 
 
 class _Plan(NamedTuple):
-    group: _Group
+    group: Group
     size: int
     chunks: Size
     shrunk: dict[Buffer, int]  # the buffers of which only a tile is held, with the axis
@@ -215,25 +98,39 @@ class _Tiler:
                 continue
             plan = max(plans, key=lambda plan: plan.benefit)
             done += self.block(plan.group.hoisted, least_work)
-            done += _tiled(plan)
+            tiles, *combining = _tiled(plan)
+            done += [tiles, *(self._combined(nest, least_work) for nest in combining)]
             remaining[: plan.group.consumed] = plan.group.deferred
         return tuple(done)
 
-    def _groups(self, statements: Sequence[Statement]) -> Iterator[_Group]:
+    def _combined(self, nest: Statement, least_work: int) -> Statement:
+        """Large partial results are combined on several threads too, each taking some elements."""
+        self._live[nest] = frozenset()
+        groups = (group for group in self._groups([nest]) if not group.partials)
+        plans = [plan for group in groups if (plan := self._plan(group, least_work))]
+        return _tiled(max(plans, key=lambda plan: plan.benefit))[0] if plans else nest
+
+    def _groups(self, statements: Sequence[Statement]) -> Iterator[Group]:
         """For each axis of the first statement: that statement alone, and the largest group."""
         first = statements[0]
         heaviest = max(nests_in([first]), key=work, default=None)
         if heaviest is None or self._is_swap(first):
             return
         extents = [counter.extent for counter in heaviest.counters]
+        if isinstance(first, Loop) and first.counter.extent not in extents:
+            extents.append(first.counter.extent)
         for extent in dict.fromkeys(extents):
             for preference in range(max(2, extents.count(extent))):
-                group = _Group(extent, preference)
+                group = Group(extent, preference, self._touches)
                 if not group.add(first, self._live[first]):
                     continue
                 # A later member may spoil a tiling that suits the first.
                 yield replace(
-                    group, members=[first], counters={**group.counters}, uses={**group.uses}
+                    group,
+                    members=[first],
+                    counters={**group.counters},
+                    uses={**group.uses},
+                    loops={**group.loops},
                 )
                 if (first, extent) not in self._hopeless:
                     self._grow(group, statements)
@@ -242,7 +139,7 @@ class _Tiler:
                 if not group.had_choice:
                     break
 
-    def _grow(self, group: _Group, statements: Sequence[Statement]) -> None:
+    def _grow(self, group: Group, statements: Sequence[Statement]) -> None:
         hoisted: list[Statement] = []
         deferred: list[Statement] = []
         for position in range(1, len(statements)):
@@ -267,7 +164,7 @@ class _Tiler:
     def _is_swap(self, statement: Statement) -> bool:
         return can_swap(statement, self._live[statement])
 
-    def _plan(self, group: _Group, least_work: int) -> _Plan | None:
+    def _plan(self, group: Group, least_work: int) -> _Plan | None:
         machine, extent = target(), nominal(group.extent)
         tile_bytes, line = machine.second_cache // 4, max(2, machine.prefetch_bytes // 16)
         if extent < 2 or (group.work < least_work and isinstance(group.extent, int)):
@@ -279,10 +176,10 @@ class _Tiler:
                 continue
             axis, step, offset = min(use.axes, key=lambda entry: entry[0])
             row_bytes += nominal(buffer.bytes) // max(1, nominal(buffer.shape[axis]))
-            is_internal = buffer.role is Role.SCRATCH and inside[buffer] == self._touches[buffer]
-            if is_internal and (step, offset) == (1, 0) and use.written_per_tile:
+            is_own = is_internal(buffer, inside, self._touches)
+            if is_own and (step, offset) == (1, 0) and use.written_per_tile:
                 shrunk[buffer] = axis
-            elif _elements(buffer) > line * extent:
+            elif elements_of(buffer) > line * extent:
                 run = nominal(buffer.strides[axis]) * buffer.dtype.itemsize
                 least = max(least, machine.prefetch_bytes // max(1, run))
         broken_runs = least > 1
@@ -297,16 +194,8 @@ class _Tiler:
             least = granule = max(PANEL_ROW_BYTES // panels[0].dtype.itemsize, granule)
         if extent < 2 * least:
             return None
-        partials = sum(_elements(b) for b, use in group.uses.items() if use.is_reduced)
-        most = min(
-            4 * machine.cores,
-            extent // least,
-            group.work // max(1, machine.move_work * partials),
-        )
-        most = min(most, max(machine.cores // 4, _MOST_PARTIAL_ELEMENTS // max(1, partials)))
-        chunks: Size = (
-            1 << max(1, min(most, group.work // (machine.wake_work // 2))).bit_length() - 1
-        )
+        most = min(extent // least, _most_chunks(group))
+        chunks: Size = 1 << max(1, min(most, group.work // machine.handoff_work)).bit_length() - 1
         size = max(tile_bytes // row_bytes, 2 * least if along_vectors else least)
         size = least if panels else size
         if isinstance(group.extent, int):
@@ -317,9 +206,9 @@ class _Tiler:
         else:
             size = -(-size // granule) * granule
             rows = max(size, least_work * extent // max(1, group.work))
-            limit = max(2, most) if partials > machine.handoff_work else machine.cores
+            limit = max(2, most) if group.partials > machine.handoff_work else machine.cores
             chunks = dims.minimum((group.extent + rows - 1) // rows, limit)
-        saved = sum(_elements(buffer) for buffer in shrunk)
+        saved = sum(elements_of(buffer) for buffer in shrunk)
         # Few tiles divide unevenly among threads, and large ones fall out of cache.
         fit = min(1, extent / size / 8) ** 0.1 * min(1, 8 * tile_bytes / (size * row_bytes)) ** 0.1
         if broken_runs:  # cutting contiguous runs pays only if a temporary then stays in cache
@@ -352,7 +241,8 @@ def _tiled(plan: _Plan) -> list[Statement]:
         stores = tuple(
             s._replace(initialises=False) if s.buffer in reduced else s for s in nest.stores
         )
-        return [replace(nest, stores=stores, tiled=group.counters[nest])]
+        counter = group.counters[nest]
+        return [replace(nest, stores=stores, tiled=counter if counter in nest.counters else None)]
 
     body: list[Statement] = []
     private = {*plan.shrunk, *reduced.values()}
@@ -362,6 +252,9 @@ def _tiled(plan: _Plan) -> list[Statement]:
             b: _like(b) for b, use in group.uses.items() if use.written_whole and b in member.writes
         }
         body += [building.copy(own, shared) for shared, own in repeated.items()]
+        if isinstance(member, Loop) and member in group.loops:
+            private.update(group.loops[member])
+            member = replace(member, tiled=True)
         body += renamed(map_nests((member,), in_tile), reduced | repeated)
         private.update(repeated.values())
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ferrule import control
 from ferrule import primitives as prims
+from ferrule.backends.cpu.ir.buffers import LEAST_VECTOR_ROW, nominal
 from ferrule.backends.cpu.library.lapack import lower_lapack
 from ferrule.backends.cpu.library.product_kinds import packed_p, with_packed_operand
 from ferrule.backends.cpu.library.sort import argsort, end_of_sorted
@@ -43,6 +44,15 @@ def _packed_product(left: Array, right: Array, *, dimension_numbers: Any) -> Arr
 
 def _as_scan(operation: prims.Elementwise, start: float) -> Callable[..., Array]:
     def rewrite(x: Array, *, axis: int, reverse: bool) -> Array:
+        if 0 < axis == x.ndim - 1 and nominal(x.shape[axis]) >= LEAST_VECTOR_ROW:
+            # Row by row, since vectors across long rows would need them all transposed.
+            part = ShapedArray(x.shape[1:], x.dtype)
+            each = stage_closed(
+                lambda row: [rewrite(row, axis=axis - 1, reverse=reverse)], [part], "a scan"
+            )
+            return control.scan_p(
+                x, body=each, length=x.shape[0], reverse=False, num_consts=0, num_carry=0
+            )[0]
         rows = prims.moveaxis(x, axis, 0)
         row = ShapedArray(rows.shape[1:], x.dtype)
         body = stage_closed(lambda total, new: [operation(total, new)] * 2, [row, row], "a scan")

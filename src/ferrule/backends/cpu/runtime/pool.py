@@ -6,9 +6,10 @@ calls `void task(ptr frame, i64 chunk, i64 thread)` once for each chunk, and ret
 done. No two threads that work on one call have the same `thread`, and the caller's is 0. While
 the caller waits for the others, it polls for signals with the arena's `header`.
 
-Each thread is dealt a contiguous share of the chunks, the same at every call, so that their data
-stays in its cache. It takes chunks from the front of its own share, then from the back of the
-others'. Workers never have to report for duty: if none turns up, the caller takes every chunk.
+A call's team has a thread for each chunk, or else every thread. Only the team is woken, and each
+member wakes two more. Each is dealt a contiguous share of the chunks, the same at every call, so
+that their data stays in its cache. It takes chunks from the front of its own share, then from the
+back of the others'. If no worker turns up, the caller takes every chunk.
 A worker reads the task only once it holds a chunk, when the call cannot end without it. So one
 that arrives late either finds nothing, or helps with whichever call is then under way.
 """
@@ -18,6 +19,7 @@ from __future__ import annotations
 import ctypes
 import signal
 
+from ferrule.backends.cpu.runtime.sharing import define_took
 from ferrule.backends.llvm import cpython, link
 from ferrule.backends.llvm.builder import I32, I64, PTR, Function, Module, Type, Value, constant
 from ferrule.backends.llvm.clocks import nanoseconds
@@ -40,21 +42,27 @@ _MAX_CHUNKS = (1 << _HALF_WORD) - 1
 _LINE = 128
 _BUSY = 0  # a call is under way
 _STARTED = 8  # the workers exist
-_EPOCH = _LINE  # how many calls there have been
+_CALLS = 16  # how many there have been
+_TEAM = _LINE  # the threads of the latest call
 _TASK = _LINE + 8
 _FRAME = _LINE + 16
 _UNFINISHED = 2 * _LINE  # chunks not yet reported done
-_ASLEEP = 3 * _LINE  # some worker may need waking
-_MUTEX = 4 * _LINE
-_CONDITION = 5 * _LINE
-_SHARES = 6 * _LINE  # one line for each thread
+_THREADS = 3 * _LINE
+# And into each thread's part of it.
+_SHARE = 0
+_CALLED = 8  # the number of the latest call that it is wanted for
+_ASLEEP = _LINE
+_MUTEX = 2 * _LINE
+_CONDITION = 3 * _LINE
+_THREAD_BYTES = 4 * _LINE
 
 _NULL = constant(0, PTR)
+_EXPORTS = "ferrule_parallel", "ferrule_took"
 
 
 def imports() -> dict[str, int]:
     """The symbols that `link.load` needs for code that uses the pool."""
-    return {"ferrule_parallel": _library().address("ferrule_parallel")}
+    return {name: _library().address(name) for name in _EXPORTS}
 
 
 def module_text() -> str:
@@ -62,20 +70,22 @@ def module_text() -> str:
     state = f"[{_state_bytes()} x i8] zeroinitializer"
     module.declare(f"@ferrule_pool = global {state}, align {_LINE}")
     _define_parallel(module, threads)
-    _define_work(module, threads)
+    _define_wake(module)
+    _define_work(module)
     _define_worker(module)
+    define_took(module)
     return module.text()
 
 
 def _state_bytes() -> int:
-    return _SHARES + thread_count() * _LINE
+    return _THREADS + thread_count() * _THREAD_BYTES
 
 
 @link.once
 def _library() -> link.Library:
     """Compile the pool. It is never unloaded, since workers run it until the process ends."""
     code = link.compile_object(module_text(), optimize=False)
-    library = link.load(code, cpython.imports(), ["ferrule_parallel", "ferrule_pool"])
+    library = link.load(code, cpython.imports(), [*_EXPORTS, "ferrule_pool"])
     # A child has no workers. With its state cleared, its first call starts some.
     state = library.address("ferrule_pool")
     after_fork(lambda: ctypes.memset(state, 0, _state_bytes()))
@@ -99,10 +109,8 @@ def _define_parallel(module: Module, threads: int) -> None:
     f.store(task, _field(_TASK))
     f.store(frame, _field(_FRAME))
     _write(f, chunks, _field(_UNFINISHED))
-    _deal_shares(f, chunks, threads)
-    f.emit(f"atomicrmw add {_field(_EPOCH)}, i64 1 seq_cst", I64)
-    with f.when(_is_set(f, _read(f, _field(_ASLEEP)))):
-        _wake_workers(f)
+    _deal_shares(f, chunks, f.intrinsic("smin", chunks, _word(threads)))
+    f.do("fence seq_cst")
     f.call("work", None, _word(0))
     _await_chunks(f, header)
     _write(f, _word(0), _field(_BUSY))
@@ -115,8 +123,6 @@ def _define_parallel(module: Module, threads: int) -> None:
 
 def _start_workers(f: Function, threads: int) -> None:
     """If the system refuses a thread, the others simply take its share."""
-    f.call("pthread_mutex_init", I32, _field(_MUTEX), _NULL)
-    f.call("pthread_cond_init", I32, _field(_CONDITION), _NULL)
     handle, attributes = f.alloca(I64), f.alloca(I64, 16)
     f.call("pthread_attr_init", I32, attributes)
     f.call("pthread_attr_setstacksize", I32, attributes, _word(_STACK_BYTES))
@@ -127,6 +133,8 @@ def _start_workers(f: Function, threads: int) -> None:
         f.call("sigdelset", I32, blocked, constant(number, I32))
     f.call("pthread_sigmask", I32, constant(signal.SIG_SETMASK, I32), blocked, previous)
     with f.count(1, threads) as thread:
+        f.call("pthread_mutex_init", I32, _own(f, thread, _MUTEX), _NULL)
+        f.call("pthread_cond_init", I32, _own(f, thread, _CONDITION), _NULL)
         argument = f.cast("inttoptr", thread, "ptr")
         f.call("pthread_create", I32, handle, attributes, Value("@worker", PTR), argument)
     f.call("pthread_sigmask", I32, constant(signal.SIG_SETMASK, I32), previous, _NULL)
@@ -134,32 +142,20 @@ def _start_workers(f: Function, threads: int) -> None:
     f.store(_word(1), _field(_STARTED))
 
 
-def _deal_shares(f: Function, chunks: Value, threads: int) -> None:
+def _deal_shares(f: Function, chunks: Value, team: Value) -> None:
     def boundary(thread: Value) -> Value:
-        # Rounded up, so that the caller has a chunk however few there are.
-        scaled = f.binary("add", f.binary("mul", chunks, thread), _word(threads - 1))
-        return f.binary("udiv", scaled, _word(threads))
+        return f.binary("udiv", f.binary("mul", chunks, thread), team)
 
-    with f.count(0, threads) as thread:
-        end = f.binary("shl", boundary(f.binary("add", thread, _word(1))), _word(_HALF_WORD))
-        _write(f, f.binary("or", boundary(thread), end), _share(f, thread))
-
-
-def _wake_workers(f: Function) -> None:
-    """Passing through the mutex ensures that a worker on its way to sleep has got there.
-
-    If the holder has been descheduled we do not wait. It may then sleep through this call, but
-    the flag stays up, so the next one wakes it.
-    """
-    broadcast = f.new_label()
-    with f.count(0, _LOCK_ATTEMPTS):
-        with f.when(_is_zero(f, f.call("pthread_mutex_trylock", I32, _field(_MUTEX)))):
-            _write(f, _word(0), _field(_ASLEEP))
-            f.call("pthread_mutex_unlock", I32, _field(_MUTEX))
-            f.jump(broadcast)
-        _pause(f)
-    f.start(broadcast)
-    f.call("pthread_cond_broadcast", I32, _field(_CONDITION))
+    call = f.binary("add", f.load(_field(_CALLS), I64), _word(1))
+    f.store(call, _field(_CALLS))
+    _write(f, team, _field(_TEAM))
+    # From the last, so that a worker that sees the call finds those that it wakes called too.
+    with f.count(0, team) as distance:
+        following = f.binary("sub", team, distance)
+        thread = f.binary("sub", following, _word(1))
+        end = f.binary("shl", boundary(following), _word(_HALF_WORD))
+        _write(f, f.binary("or", boundary(thread), end), _own(f, thread, _SHARE))
+        _write(f, call, _own(f, thread, _CALLED))
 
 
 def _await_chunks(f: Function, header: Value) -> None:
@@ -178,15 +174,40 @@ def _await_chunks(f: Function, header: Value) -> None:
 # Every thread
 
 
-def _define_work(module: Module, threads: int) -> None:
+def _define_wake(module: Module) -> None:
+    """`wake(thread)` passes through its mutex, so that a worker on its way to sleep has got there.
+
+    If the holder has been descheduled we do not wait. It may then sleep through this call, but
+    its flag stays up, so the next one wakes it.
+    """
+    f = module.function("wake", "void", [I64])
+    (thread,) = f.parameters
+    mutex, notify = _own(f, thread, _MUTEX), f.new_label()
+    with f.count(0, _LOCK_ATTEMPTS):
+        with f.when(_is_zero(f, f.call("pthread_mutex_trylock", I32, mutex))):
+            _write(f, _word(0), _own(f, thread, _ASLEEP))
+            f.call("pthread_mutex_unlock", I32, mutex)
+            f.jump(notify)
+        _pause(f)
+    f.start(notify)
+    f.call("pthread_cond_signal", I32, _own(f, thread, _CONDITION))
+
+
+def _define_work(module: Module) -> None:
     """`work(thread)` runs chunks until there are none left to claim."""
     f = module.function("work", "void", [I64])
     (thread,) = f.parameters
     done, report = f.alloca(I64), f.new_label()
     f.store(_word(0), done)
-    with f.count(0, threads) as distance:
-        owner = f.binary("urem", f.binary("add", thread, distance), _word(threads))
-        share, is_own = _share(f, owner), _is_zero(f, distance)
+    team = _read(f, _field(_TEAM))
+    child = f.binary("add", f.binary("shl", thread, _word(1)), _word(1))
+    with f.count(child, f.intrinsic("smin", f.binary("add", child, _word(2)), team)) as other:
+        is_asleep = _is_set(f, _read(f, _own(f, other, _ASLEEP)))
+        with f.when(is_asleep):
+            f.call("wake", None, other)
+    with f.count(0, team) as distance:
+        owner = f.binary("urem", f.binary("add", thread, distance), team)
+        share, is_own = _own(f, owner, _SHARE), _is_zero(f, distance)
         with f.loop() as empty:
             chunk = _claim(f, share, is_own, empty)
             task, frame = f.load(_field(_TASK), PTR), f.load(_field(_FRAME), PTR)
@@ -220,31 +241,31 @@ def _define_worker(module: Module) -> None:
     f = module.function("worker", "ptr", [PTR])
     thread = f.cast("ptrtoint", f.parameters[0], "i64")
     with f.loop():
-        seen, called = _read(f, _field(_EPOCH)), f.new_label()
+        seen, called = _read(f, _own(f, thread, _CALLED)), f.new_label()
         f.call("work", None, thread)
-        _spin(f, seen, called)
-        _sleep(f, seen)
+        _spin(f, thread, seen, called)
+        _sleep(f, thread, seen)
         f.start(called)
 
 
-def _spin(f: Function, seen: Value, called: str) -> None:
+def _spin(f: Function, thread: Value, seen: Value, called: str) -> None:
     """Jump to `called` if a new call comes soon."""
     deadline = f.binary("add", nanoseconds(f), _word(_SPIN_NANOSECONDS))
     with f.loop() as tired:
         with f.count(0, _POLLS_PER_ROUND):
-            f.leave_if(f.compare("icmp ne", _read(f, _field(_EPOCH)), seen), called)
+            f.leave_if(f.compare("icmp ne", _read(f, _own(f, thread, _CALLED)), seen), called)
             _pause(f)
         f.leave_if(f.compare("icmp sgt", nanoseconds(f), deadline), tired)
 
 
-def _sleep(f: Function, seen: Value) -> None:
-    f.call("pthread_mutex_lock", I32, _field(_MUTEX))
+def _sleep(f: Function, thread: Value, seen: Value) -> None:
+    f.call("pthread_mutex_lock", I32, _own(f, thread, _MUTEX))
     with f.loop() as called:
         # The caller does these two the other way round, so one of us sees the other's write.
-        _write(f, _word(1), _field(_ASLEEP), "seq_cst")
-        f.leave_if(f.compare("icmp ne", _read(f, _field(_EPOCH)), seen), called)
-        f.call("pthread_cond_wait", I32, _field(_CONDITION), _field(_MUTEX))
-    f.call("pthread_mutex_unlock", I32, _field(_MUTEX))
+        _write(f, _word(1), _own(f, thread, _ASLEEP), "seq_cst")
+        f.leave_if(f.compare("icmp ne", _read(f, _own(f, thread, _CALLED)), seen), called)
+        f.call("pthread_cond_wait", I32, _own(f, thread, _CONDITION), _own(f, thread, _MUTEX))
+    f.call("pthread_mutex_unlock", I32, _own(f, thread, _MUTEX))
 
 
 # Vocabulary
@@ -258,8 +279,8 @@ def _field(offset: int) -> Value:
     return Value(f"getelementptr (i8, ptr @ferrule_pool, i64 {offset})", PTR)
 
 
-def _share(f: Function, thread: Value) -> Value:
-    return f.offset(_field(_SHARES), "i8", f.binary("mul", thread, _word(_LINE)))
+def _own(f: Function, thread: Value, offset: int) -> Value:
+    return f.offset(_field(_THREADS + offset), "i8", f.binary("mul", thread, _word(_THREAD_BYTES)))
 
 
 def _read(f: Function, pointer: Value) -> Value:

@@ -24,7 +24,7 @@ from ferrule.primitives.native import Pointer
 from ferrule.system.threads import thread_count
 
 _CACHE_LINE = 64
-_HEADER_WORDS = cpython.RAISED + 1
+_HEADER_WORDS = cpython.STATUS + 1
 _CHUNKS_FOR_EACH_THREAD = 4
 
 

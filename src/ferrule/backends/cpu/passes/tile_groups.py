@@ -1,0 +1,211 @@
+"""Which statements can share tiles, and along which counters.
+
+Statements can share tiles if each buffer that they write is either always indexed by the tile's
+counter along one axis, or only ever accumulated into. For the latter each chunk keeps a partial
+result. Chunks depend on sizes alone, so the number of threads never changes a result.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Set
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ferrule.backends.cpu.ir import expressions as ex
+from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
+from ferrule.backends.cpu.ir.expressions import Expr, Indices
+from ferrule.backends.cpu.ir.statements import (
+    Branch,
+    Check,
+    Loop,
+    Nest,
+    Statement,
+    While,
+    nests_in,
+    statements_in,
+)
+from ferrule.backends.cpu.passes.cost import work
+from ferrule.backends.cpu.passes.liveness import count_touches
+from ferrule.backends.llvm.target import target
+from ferrule.core import dims
+from ferrule.core.dims import Size, product
+
+
+class _Use(NamedTuple):
+    """What all of a group's accesses to one buffer have in common."""
+
+    axes: frozenset[tuple[int, Size, Size]]  # (axis, step, start), as `_cell` gives them
+    combine: str | None  # set if every access accumulates in this way
+    written_per_tile: bool
+    written_whole: bool  # by a nest that has no tile counter, and that every tile repeats
+
+    def joined(self, other: _Use) -> _Use:
+        return _Use(
+            self.axes & other.axes,
+            self.combine if self.combine == other.combine else None,
+            self.written_per_tile or other.written_per_tile,
+            self.written_whole or other.written_whole,
+        )
+
+    @property
+    def is_safe(self) -> bool:
+        return not self.written_per_tile or (
+            not self.written_whole and bool(self.axes or self.combine)
+        )
+
+    @property
+    def is_reduced(self) -> bool:
+        return self.written_per_tile and not self.axes
+
+
+_WHOLE = _Use(frozenset(), None, False, False)  # as a loop, a branch or a check reads its test
+_TILEABLE = Nest, Loop, While, Branch, Check
+
+
+def _cell(index: Expr, counter: Expr) -> tuple[int, Size] | None:
+    """(step, start), if `index` is one of the `abs(step)` that begin at `step * counter + start`.
+
+    So each value of the counter has elements of its own, as with `3 * i + 1` or `i * n + j`.
+    """
+    terms, offset = ex.linear_parts(index)
+    step = terms.pop(counter, 0)
+    bounds = ex.affine(terms.items(), offset).bounds
+    if not (isinstance(step, int) and step and bounds):
+        return None
+    start = bounds[0] // abs(step) * abs(step)
+    return (step, start) if dims.lower_bound(start + abs(step) - 1 - bounds[1]) >= 0 else None
+
+
+def _uses(
+    nest: Nest, counter: Expr | None, may_start: Callable[[Buffer], bool]
+) -> Iterator[tuple[Buffer, _Use]]:
+    """A store that initialises counts as accumulating only if it `may_start` the buffer's sum."""
+
+    def axes(indices: Indices) -> frozenset[tuple[int, Size, Size]]:
+        cells = (_cell(index, counter) for index in indices) if counter else ()
+        return frozenset((axis, *cell) for axis, cell in enumerate(cells) if cell)
+
+    for load in nest.loads:
+        yield load.payload, _Use(axes(load.args[1:]), None, False, False)
+    for s in nest.stores:
+        combine = s.combine if not s.initialises or may_start(s.buffer) else None
+        yield s.buffer, _Use(axes(s.indices), combine, counter is not None, counter is None)
+
+
+@dataclass
+class Group:
+    extent: Size
+    # Which of several counters of that extent to take, where nothing else decides.
+    preference: int
+    # How often the whole routine touches each buffer.
+    touches: Counter[Buffer]
+    had_choice: bool = False
+    members: list[Statement] = field(default_factory=list)
+    counters: dict[Nest, Expr | None] = field(default_factory=dict)
+    uses: dict[Buffer, _Use] = field(default_factory=dict)
+    work: int = 0
+    # The loops whose steps are dealt into tiles, with the buffers that belong to one step.
+    loops: dict[Statement, frozenset[Buffer]] = field(default_factory=dict)
+    # Statements that lay between the members move before the group, or after it. `consumed`
+    # counts those and the members.
+    hoisted: list[Statement] = field(default_factory=list)
+    deferred: list[Statement] = field(default_factory=list)
+    consumed: int = 1
+
+    @property
+    def partials(self) -> int:
+        """The elements of which each chunk keeps a partial result."""
+        return sum(elements_of(buffer) for buffer, use in self.uses.items() if use.is_reduced)
+
+    def add(self, statement: Statement, live: frozenset[Buffer]) -> bool:
+        """Whether it can share the tiles, along a counter of each nest or else along its steps."""
+        if not all(isinstance(inner, _TILEABLE) for inner in statements_in([statement])):
+            return False
+        if self._add(statement, live, None, frozenset()):
+            return True
+        if not isinstance(statement, Loop) or statement.counter.extent != self.extent:
+            return False
+        inside = count_touches([statement])
+        own = frozenset(b for b in statement.writes if is_internal(b, inside, self.touches))
+        # Each thread needs them all, and a step that is so large has work for threads inside it.
+        if sum(nominal(buffer.bytes) for buffer in own) > 4 * target().second_cache:
+            return False
+        if added := self._add(statement, live, statement.counter, own):
+            self.loops[statement] = own
+        return added
+
+    def _add(
+        self, statement: Statement, live: frozenset[Buffer], step: Expr | None, own: Set[Buffer]
+    ) -> bool:
+        tests = (
+            b for s in statements_in([statement]) if not isinstance(s, Nest) for b in s.own_reads
+        )
+        changed = {b: self.uses.get(b, _WHOLE).joined(_WHOLE) for b in tests if b not in own}
+        if not all(use.is_safe for use in changed.values()):
+            return False
+        counters = {}
+        for nest in nests_in([statement]):
+            options: list[Expr | None] = [c for c in nest.counters if c.extent == self.extent]
+            if nest.panel:
+                options = [nest.panel] if nest.panel in options and nest is statement else []
+            self.had_choice |= len(options) > 1
+            options = options[self.preference :] + options[: self.preference]
+            if nest is not statement and all(b.on_stack and b not in live for b in nest.writes):
+                options.append(None)
+            for counter in [step] if step else options:
+                if (uses := self._with(nest, counter, changed, nest is statement, own)) is not None:
+                    changed.update(uses)
+                    counters[nest] = counter
+                    break
+            else:
+                return False
+        total = self.work + work(statement)
+        partials = sum(
+            elements_of(b) for b, use in {**self.uses, **changed}.items() if use.is_reduced
+        )
+        scattered = (buffer for nest in counters if nest.scatters for buffer in nest.writes - own)
+        if any(changed[b].is_reduced and not _repays_copies(statement, b) for b in scattered):
+            return False
+        if not any(counters.values()) or 4 * partials > total:
+            return False
+        # Adding a large reduction to a small group would force partial sums on it, which cost more
+        # than the shared tiles save.
+        outweighs = self.members and isinstance(statement, Nest) and total > 8 * self.work
+        if outweighs and any(u.is_reduced and not b.on_stack for b, u in changed.items()):
+            return False
+        self.members.append(statement)
+        self.counters.update(counters)
+        self.uses.update(changed)
+        self.work = total
+        return True
+
+    def _with(
+        self,
+        nest: Nest,
+        counter: Expr | None,
+        changed: dict[Buffer, _Use],
+        runs_once: bool,
+        own: Set[Buffer],
+    ) -> dict[Buffer, _Use] | None:
+        uses: dict[Buffer, _Use] = {}
+        for buffer, use in _uses(nest, counter, lambda b: runs_once and b not in self.uses):
+            known = uses.get(buffer) or changed.get(buffer) or self.uses.get(buffer)
+            if buffer not in own:
+                uses[buffer] = known.joined(use) if known else use
+        return uses if all(use.is_safe for use in uses.values()) else None
+
+
+def is_internal(buffer: Buffer, inside: Counter[Buffer], everywhere: Counter[Buffer]) -> bool:
+    return buffer.role is Role.SCRATCH and inside[buffer] == everywhere[buffer]
+
+
+def elements_of(buffer: Buffer) -> int:
+    return nominal(product(buffer.shape))
+
+
+def _repays_copies(scatter: Statement, total: Buffer) -> bool:
+    """Whether the updates are known to outnumber the elements that each chunk would copy."""
+    if not isinstance(total.bytes, int):
+        return False
+    return work(scatter) >= target().move_work * elements_of(total)
