@@ -72,6 +72,7 @@ bench: .venv-bench/has-peers .venv-fenics/has-fenics
 	$(BENCH)/python benchmarks/kernel_calls.py
 	$(BENCH)/python benchmarks/science.py
 	$(BENCH)/python benchmarks/ode.py
+	$(BENCH)/python benchmarks/sparse.py
 	$(BENCH)/python benchmarks/from_jax.py
 	$(BENCH)/python benchmarks/pymc_gradients.py
 	$(IN_FENICS) python benchmarks/fem.py

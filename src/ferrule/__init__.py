@@ -33,6 +33,7 @@ _NAMES_BY_HOME = {
     "jitting.transfer": "block_until_ready default_backend device_count device_get device_put "
     "devices local_device_count local_devices",
     "numpy.lenient": "lenient_indexing",
+    "scipy.sparse.jacobians": "sparse_hessian sparse_jacobian",
     "transforms.checkpoint": "checkpoint remat",
     "transforms.custom.functions": "custom_gradient custom_jvp custom_vjp",
     "transforms.derivatives": "grad jvp linear_transpose linearize value_and_grad vjp",
@@ -66,6 +67,9 @@ _hooks.map_examples = lambda *operation: _load("ferrule.control.example_loop").m
 _hooks.lower_small = lambda *operands, **params: _load(
     "ferrule.backends.cpu.library.small.calls"
 ).lower_small(*operands, **params)
+_hooks.sparse_operator = lambda *operation: _load("ferrule.scipy.sparse.arrays").with_scipys(
+    *operation
+)
 
 
 def _end_job_before_first_use(*exception: _Any, report: _Any = _sys.excepthook) -> None:

@@ -41,6 +41,8 @@ from ferrule.jitting.transfer import devices as devices
 from ferrule.jitting.transfer import local_device_count as local_device_count
 from ferrule.jitting.transfer import local_devices as local_devices
 from ferrule.numpy.lenient import lenient_indexing as lenient_indexing
+from ferrule.scipy.sparse.jacobians import sparse_hessian as sparse_hessian
+from ferrule.scipy.sparse.jacobians import sparse_jacobian as sparse_jacobian
 from ferrule.transforms.checkpoint import checkpoint as checkpoint
 from ferrule.transforms.checkpoint import remat as remat
 from ferrule.transforms.custom.functions import custom_gradient as custom_gradient

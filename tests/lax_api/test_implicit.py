@@ -201,7 +201,7 @@ def test_bad_input():
         "x0 has shape": {"x0": np.ones((4, 1))},
         "tol cannot be": {"tol": -1.0},
         "maxiter takes integer": {"maxiter": np.inf},
-        "cannot be a sparse matrix": {"M": sparse.eye(4)},
+        "Give a square matrix": {"M": sparse.eye(4, 3)},
     }.items():
         with pytest.raises((TypeError, ValueError), match=words):
             cg(np.eye(4), B, **keywords)

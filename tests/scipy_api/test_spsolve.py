@@ -192,7 +192,7 @@ def test_nan_gives_nan_and_an_example_that_is_off_raises_nothing():
         ((DATA, INDICES, INDPTR, B[1:]), ValueError, "of shapes"),
         ((DATA, 1.0 * INDICES, INDPTR, B), TypeError, "takes integer"),
         ((DATA, INDICES, INDPTR, B.astype("float32")), TypeError, "one dtype"),
-        ((sparse.eye(4), INDICES, INDPTR, B), TypeError, "A.data"),
+        ((sparse.eye(4), INDICES, INDPTR, B), TypeError, "CSR arrays"),
         ((DATA, INDICES, INDPTR, B, 1e-6, 4), ValueError, "reorder"),
     ],
 )

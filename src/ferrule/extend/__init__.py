@@ -18,6 +18,7 @@ from ferrule.interpreting.interpreter import Interpreter
 from ferrule.interpreting.markers import Marker
 from ferrule.interpreting.notes import Noted
 from ferrule.system.loading import load as load_module
+from ferrule.transforms.stage import stage
 
 __all__ = [
     "Axes",
@@ -46,6 +47,7 @@ __all__ = [
     "native",
     "require_callable",
     "require_size",
+    "stage",
     "staging",
     "tie",
 ]

@@ -6,10 +6,13 @@ values, and gives its usual result.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ferrule.core.array import Array
 from ferrule.core.source import located
@@ -90,3 +93,23 @@ def array_function(
     # The undecorated function does not dispatch again on an Array that is held in some other way.
     plain = getattr(function, "_implementation", function)
     return _in_numpy(plain, f"{function.__module__}.{function.__name__}", args, keywords)
+
+
+def is_scipy_sparse(value: object) -> bool:
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and sparse.issparse(value)
+
+
+def tracer_to_numpy(
+    self: Tracer, dtype: DTypeLike | None = None, copy: bool | None = None
+) -> np.ndarray:
+    """`__array__`, which lets an operator of SciPy's sparse arrays give way to the tracer's own.
+
+    Those ignore `__array_priority__`. They give way only to what converts to one Python object.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__package__") == "scipy.sparse":
+        if frame.f_code.co_name in ("__matmul__", "__mul__", "__truediv__"):
+            return np.array(None, object)
+        frame = frame.f_back
+    return Array.__array__(self, dtype, copy)

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ferrule.core import hooks
 from ferrule.core.array import Array, ArrayLike, copied, is_weak, register_methods, with_weak
 from ferrule.core.dims import Dim
 from ferrule.core.guests import is_guest
 from ferrule.core.source import is_ferrules, located
-from ferrule.core.trace import EAGER, active_trace
+from ferrule.core.trace import EAGER, Tracer, active_trace
 from ferrule.core.types import BOOL, INDEX
 from ferrule.core.updates import detach_history, note_uses, record_update
 from ferrule.numpy import (
@@ -99,6 +100,8 @@ def _binary(
 ) -> Callable[..., Any]:
     def operator(self: Array, other: Any) -> Any:
         if not isinstance(other, _OPERAND_TYPES) and not _is_foreign_array(other):
+            if isinstance(self, Tracer) and dispatch.is_scipy_sparse(other):
+                return hooks.sparse_operator(name, self, other, reflected)
             return NotImplemented
         a, b = (other, self) if reflected else (self, other)
         if not (self.weak and (is_weak(other) or isinstance(other, bool))):
@@ -204,6 +207,8 @@ register_methods(
         "nbytes": property(lambda self: self.size * self.dtype.itemsize),
     }
 )
+
+Tracer.__array__ = dispatch.tracer_to_numpy  # type: ignore[method-assign, assignment]
 
 for _ufunc in binary_ufuncs:
     give_methods(_ufunc)

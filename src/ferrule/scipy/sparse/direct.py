@@ -25,6 +25,7 @@ from ferrule.primitives.checks import require_kind, shape_error
 from ferrule.primitives.linalg.stacks import stack_primitive
 from ferrule.primitives.linalg.triangular import solver_primitive
 from ferrule.primitives.opaque import Opaque, finish_with, free_finished
+from ferrule.scipy.sparse.arrays import Matrix, as_matrix, csr_array
 from ferrule.scipy.sparse.superlu import HostLU
 from ferrule.transforms.vmap import vmap
 from ferrule.typing import ArrayLike
@@ -34,25 +35,32 @@ if TYPE_CHECKING:
 
 
 def spsolve(
-    data: ArrayLike,
-    indices: ArrayLike,
-    indptr: ArrayLike,
-    b: ArrayLike,
+    data: Matrix,
+    indices: ArrayLike | None = None,
+    indptr: ArrayLike | None = None,
+    b: ArrayLike | None = None,
     tol: float = 1e-6,
     reorder: int = 1,
 ) -> Array:
-    """The `x` for which `A @ x = b`, where the first three arguments are the square `A` as CSR.
+    """The `x` for which `A @ x = b`, as `spsolve(A, b)` or `spsolve(data, indices, indptr, b)`.
 
     `b` is a vector, or a matrix of columns. A singular `A` raises LinAlgError, by a test that does
     not use `tol`. `reorder=0` keeps the columns in their order; 1, 2 and 3 reorder them by COLAMD.
     """
-    if hasattr(data, "tocsr"):
+    if indptr is None and (indices is None) != (b is None):
+        data, indices, indptr, b = _as_csr(data, indices if b is None else b)
+    if (
+        not isinstance(data := as_matrix(data), Array)
+        or indices is None
+        or indptr is None
+        or b is None
+    ):
         raise TypeError(
-            located("spsolve takes arrays. Pass A.data, A.indices and A.indptr of CSR.")
+            located("call spsolve(A, b), or spsolve(data, indices, indptr, b) with A's CSR arrays.")
         )
     if reorder not in range(4):
         raise ValueError(located(f"reorder cannot be {reorder!r}. Give 0, 1, 2 or 3."))
-    data, b = _in_one_dtype(xp.asarray(data), xp.asarray(b))
+    data, b = _in_one_dtype(data, xp.asarray(b))
     indices, indptr = map(_as_positions, (indices, indptr))
     if not (
         data.ndim == 1
@@ -72,6 +80,18 @@ def spsolve(
     columns = b if b.ndim == 2 else b[:, None]
     x = _solve_p(factors, data, indices, indptr, columns, transpose=False, last=True, **params)
     return x.reshape(b.shape)
+
+
+def _as_csr(matrix: Matrix, side: Matrix) -> tuple[Array, np.ndarray, np.ndarray, Array]:
+    a = csr_array(matrix)
+    b = b if isinstance(b := as_matrix(side), Array) else b.toarray()
+    if b.ndim not in (1, 2) or a.shape != (b.shape[0],) * 2:
+        raise shape_error(
+            f"spsolve cannot take A of shape {a.shape} with b of shape {b.shape}. Give (n, n), and "
+            "(n,) or (n, k)."
+        )
+    dtype = xp.result_type(a.data, b, np.float32)
+    return a.data.astype(dtype), a.indices, a.indptr, b.astype(dtype)
 
 
 _MALFORMED = (

@@ -23,6 +23,7 @@ from ferrule.numpy.promotion import FLOAT64
 from ferrule.primitives.checks import require_kind, shape_error
 from ferrule.primitives.value_checks import checked
 from ferrule.scipy.sparse import methods
+from ferrule.scipy.sparse.arrays import Matrix, as_matrix
 from ferrule.scipy.sparse.direct import spsolve
 from ferrule.scipy.sparse.methods import Method, Operator, Vector, length, plus
 from ferrule.scipy.sparse.superlu import HostLU
@@ -38,14 +39,10 @@ _FRACTION_BITS, _EXPONENT_BIAS = 52, 1023  # of float64
 _MOST_DRIFT = {"float16": 0.2, "float32": 0.02, "float64": 1e-7}
 
 
-def _as_operator(operator: ArrayLike | Operator) -> Operator:
+def _as_operator(operator: Matrix | Operator) -> Operator:
     if callable(operator):
         return operator
-    if hasattr(operator, "toarray"):
-        raise TypeError(
-            located("an operator cannot be a sparse matrix. Give a function, or use toarray().")
-        )
-    matrix = xp.asarray(operator)
+    matrix = as_matrix(operator)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise shape_error(
             f"an operator has shape {matrix.shape}. Give a square matrix or a function."
@@ -202,14 +199,15 @@ class _Solver:
 
 def _krylov_solver(name: str, method: Method, systems: str) -> Callable[..., tuple[Any, None]]:
     def solve(
-        A: ArrayLike | Operator,
+        A: Matrix | Operator,
         b: object,
         x0: object = None,
         *,
         tol: ArrayLike = _DEFAULT_TOL,
         atol: ArrayLike = 0.0,
         maxiter: ArrayLike | None = None,
-        M: ArrayLike | Operator | None = None,
+        M: Matrix | Operator | None = None,
+        rtol: ArrayLike | None = None,
     ) -> tuple[Any, None]:
         b = tree_map(xp.asarray, b, is_leaf=None if callable(A) else lambda whole: True)
         if not tree_leaves(b):
@@ -224,7 +222,7 @@ def _krylov_solver(name: str, method: Method, systems: str) -> Callable[..., tup
             method,
             M,
             None if x0 is None else tree_map(lambda side, x: _as_guess(x, side), b, x0),
-            _as_limit("tol", tol, "iuf"),
+            _as_limit("tol", tol, "iuf") if rtol is None else _as_limit("rtol", rtol, "iuf"),
             _as_limit("atol", atol, "iuf"),
             _as_limit("maxiter", maxiter, "iu"),
             _largest(lax.stop_gradient(b)) if has_atol else None,
@@ -242,6 +240,7 @@ def _krylov_solver(name: str, method: Method, systems: str) -> Callable[..., tup
 
     It stops at a residual of `max(tol * norm(b), atol)`, and raises RuntimeError if `maxiter` steps
     do not reach that; with both 0, it returns what they do reach. `M` approximates `A`'s inverse.
+    `rtol` is SciPy's name for `tol`.
     """
     return solve
 
@@ -251,7 +250,7 @@ bicgstab = _krylov_solver("bicgstab", methods.stabilised_biconjugate_gradients, 
 
 
 def gmres(
-    A: ArrayLike | Operator,
+    A: Matrix | Operator,
     b: object,
     x0: object = None,
     *,
@@ -259,8 +258,9 @@ def gmres(
     atol: ArrayLike = 0.0,
     restart: int = 20,
     maxiter: ArrayLike | None = None,
-    M: ArrayLike | Operator | None = None,
+    M: Matrix | Operator | None = None,
     solve_method: str = "batched",
+    rtol: ArrayLike | None = None,
 ) -> tuple[Any, None]:
     """As `bicgstab`, by a method whose residual never grows, and that keeps `restart` vectors.
 
@@ -274,4 +274,4 @@ def gmres(
         raise ValueError(located(f"restart cannot be {restart}. Give a number from 1 up."))
     method = functools.partial(methods.minimal_residuals, restart=restart)
     solve = _krylov_solver("gmres", method, "any square")
-    return solve(A, b, x0, tol=tol, atol=atol, maxiter=maxiter, M=M)
+    return solve(A, b, x0, tol=tol, atol=atol, maxiter=maxiter, M=M, rtol=rtol)

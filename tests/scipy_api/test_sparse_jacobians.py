@@ -1,0 +1,219 @@
+"""Sparse derivatives against dense ones. A pattern may hold too much, and never too little."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import ferrule
+import ferrule.numpy as xp
+from ferrule import lax
+from ferrule.scipy.sparse import csr_array, detection, diags_array, jacobians
+from ferrule.scipy.sparse.linalg import cg, spsolve
+from ferrule.testing import check_grads
+
+N = 12
+RNG = np.random.default_rng(0)
+X = RNG.uniform(0.5, 1.5, N)
+TABLE = RNG.integers(0, N, (2, 40))
+BAND = np.eye(N) + np.eye(N, k=2)
+CONSTANT = scipy.sparse.csr_array(BAND)
+
+
+@ferrule.custom_jvp
+def straight_through(x):
+    return xp.round(x)
+
+
+straight_through.defjvps(lambda t, y, x: t[::-1])
+
+
+@ferrule.custom_vjp
+def shifted(x):
+    return xp.roll(x, 1)
+
+
+shifted.defvjp(lambda x: (shifted(x), None), lambda _, g: (xp.roll(g, -1),))
+
+pairs = ferrule.primitive("(n)->(n)")(lambda x: x[::-1] * 2)
+pairs.def_transpose(lambda g, x: (pairs(g),))
+
+
+def upwind(x):
+    def step(i, y):
+        return lax.cond(x[i] > 1, lambda: y.at[i].set(x[i - 1]), lambda: y.at[i].set(x[i + 1]))
+
+    return lax.fori_loop(1, N - 1, step, xp.zeros(N))
+
+
+def over_edges(x):
+    def step(y, edge):
+        return y.at[edge[0]].add(x[edge[1]] ** 2), None
+
+    return lax.scan(step, xp.zeros(N), TABLE.T)[0]
+
+
+def triangle(x):
+    def row(i, y):
+        return lax.fori_loop(0, i, lambda j, y: y.at[i].add(x[j]), y)
+
+    return lax.fori_loop(0, N, row, xp.zeros(N))
+
+
+def smooth(x):
+    return x + 0.1 * xp.roll(x, 1) ** 2
+
+
+# Each with the number of entries that should be found, or None for just those that are not zero.
+FUNCTIONS = {
+    "stencil": (lambda x: xp.diff(xp.pad(x, 1), 2) + xp.exp(x), None),
+    "moves": (lambda x: xp.tile(x.reshape(3, 4).T[::-1, ::2], 2), None),
+    "indices": (lambda x: xp.zeros(N).at[TABLE[0]].add(x[TABLE[1]] ** 2), None),
+    "overwriting": (lambda x: x.at[TABLE[0]].set(x[TABLE[1]]).at[2:4].set(0), None),
+    "out of range": (lambda x: x.at[np.array([1, 99])].add(x[4:6], mode="drop"), None),
+    "masks": (lambda x: xp.where(xp.arange(N) < 4, x, x[::-1]) * (np.arange(N) % 3), None),
+    "where": (lambda x: xp.where(x > 1, x, x[::-1]), 2 * N),
+    "sums": (lambda x: x.reshape(3, 4).sum(0) + x.reshape(4, 3).prod(1), None),
+    "running": (lambda x: xp.cumsum(x[:6]) + lax.cumprod(x[6:], reverse=True), None),
+    "constant matrix": (lambda x: BAND @ xp.sin(x) + x @ BAND, None),
+    "products": (lambda x: xp.einsum("bij,bjk->bki", *[x.reshape(3, 2, 2)] * 2), None),
+    "sparse": (lambda x: CONSTANT @ x + diags_array(x[1:], offsets=-1) @ x, None),
+    "convolution": (lambda x: xp.convolve(x, np.array([1.0, 2.0, 3.0]), "same"), None),
+    "fourier": (lambda x: abs(xp.fft.fft(x.reshape(4, 3))), None),
+    "sorted": (lambda x: xp.sort(x.reshape(3, 4)), 4 * N),
+    "traced index": (lambda x: x.reshape(3, 4)[:, xp.argmax(x[:4])], N),
+    "traced update": (lambda x: x.at[xp.argmax(x)].set(x[0] ** 2), 2 * N - 1),
+    "traced scatter": (lambda x: x.at[xp.argsort(x)[:2]].add(x[:2]), 3 * N - 2),
+    "custom_jvp": (straight_through, None),
+    "custom_vjp": (shifted, None),
+    "stopped": (lambda x: x * lax.stop_gradient(x.sum()), None),
+    "kernel": (lambda x: pairs(x.reshape(6, 2)), 2 * N),
+    "calls": (ferrule.jit(ferrule.checkpoint(smooth)), None),
+    "solves": (lambda x: xp.linalg.solve(x.reshape(3, 2, 2) + np.eye(2), np.ones(2)), None),
+    "direct solve": (lambda x: spsolve(CONSTANT, x), N * N),
+    "element loop": (upwind, 2 * (N - 2)),
+    "edges": (over_edges, None),
+    "triangle": (triangle, None),
+    "three steps": (lambda x: lax.fori_loop(0, 3, lambda _, y: smooth(y), x), None),
+    "neighbours": (lambda x: lax.scan(lambda c, y: (y, c * y), 1.0, x, reverse=True)[1], None),
+    "map": (lambda x: lax.map(smooth, x.reshape(3, 4)), None),
+    "while": (
+        lambda x: lax.while_loop(lambda y: y.sum() < 15, ferrule.vmap(smooth), x.reshape(3, 4)),
+        4 * N,
+    ),
+    "no steps": (lambda x: lax.while_loop(lambda y: y[0] > 9, lambda y: y[::-1], x), 2 * N),
+    "constant": (lambda x: xp.ones(3), None),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_jacobians(name):
+    f, entries = FUNCTIONS[name]
+    found = ferrule.sparse_jacobian(f)(X)
+    expected = np.reshape(ferrule.jacfwd(f)(X), (-1, N))
+    np.testing.assert_allclose(found.toarray(), expected, atol=1e-12)
+    assert found.nnz == (entries or np.count_nonzero(expected))
+
+
+@pytest.mark.parametrize("name", ["element loop", "neighbours", "triangle"])
+def test_a_loop_too_long_to_follow_holds_more(name, monkeypatch):
+    monkeypatch.setattr(detection, "_MOST_WORK", 20)
+    found = ferrule.sparse_jacobian(f := FUNCTIONS[name][0])(X)
+    np.testing.assert_allclose(found.toarray(), ferrule.jacfwd(f)(X))
+    assert found.nnz > N * N / 2
+
+
+def test_many_steps_of_a_small_state_are_not_followed():
+    def f(x):
+        return lax.fori_loop(0, 10**9, lambda _, y: ferrule.vmap(smooth)(y), x.reshape(3, 4))
+
+    assert ferrule.eval_shape(ferrule.sparse_jacobian(f), X).nnz == 4 * N
+
+
+@pytest.mark.slow
+def test_an_iterative_solve():
+    def f(x):
+        return cg(CONSTANT.T @ CONSTANT, x, tol=1e-13)[0]
+
+    found = ferrule.sparse_jacobian(f)(X).toarray()
+    np.testing.assert_allclose(found, np.linalg.inv(BAND.T @ BAND), atol=1e-10)
+
+
+def chain(x):
+    return xp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
+
+
+def looped_chain(x):
+    return lax.fori_loop(1, len(x), lambda i, total: total + (x[i] * x[i - 1]) ** 2, 0.0)
+
+
+def hierarchy(x):
+    return xp.sum((x[1:] - x[0]) ** 4)
+
+
+@pytest.mark.parametrize("f", [chain, looped_chain, hierarchy])
+def test_hessians(f):
+    x = RNG.normal(size=40)
+    found = ferrule.sparse_hessian(f)(x)
+    np.testing.assert_allclose(found.toarray(), ferrule.hessian(f)(x), atol=1e-10)
+    assert found.nnz == 3 * len(x) - 2
+
+
+@pytest.mark.parametrize(
+    ("f", "pushes", "pulls"),
+    [
+        (ferrule.grad(chain), 3, 0),
+        (ferrule.grad(hierarchy), 2, 1),
+        (lambda x: x.reshape(4, 50).prod(1), 0, 1),
+    ],
+)
+def test_full_rows_are_left_to_reverse_mode(f, pushes, pulls):
+    found = ferrule.sparse_jacobian(f)(x := RNG.uniform(0.5, 1.5, 200))
+    np.testing.assert_allclose(found.toarray(), ferrule.jacfwd(f)(x), atol=1e-10)
+    plan = jacobians._plan(found._pattern, True)
+    assert (plan.columns.max() + 1, plan.rows.max() + 1) == (pushes, pulls)
+
+
+def test_trees_other_arguments_and_aux():
+    def f(scale, u, order, *, how):
+        return {"a": scale * u["p"][order], "b": getattr(xp, how)(u["q"])}, scale + 1
+
+    derivative = ferrule.sparse_jacobian(f, argnums=1, has_aux=True)
+    for scale, order in (0.0, [1, 0]), (2.0, [0, 0]):
+        found, aux = derivative(scale, {"p": X[:2], "q": 0.0}, np.array(order), how="exp")
+        expected = np.diag([scale, scale, 1])[[*order, 2]]
+        assert isinstance(found, csr_array) and found.nnz == 3 and aux == scale + 1
+        np.testing.assert_array_equal(found.toarray(), expected)
+
+
+def test_constants_stay_known_under_jit_and_changes_are_seen():
+    table = np.arange(20_000)[::-1].copy()  # large enough for `jit` to pass it as an argument
+
+    @ferrule.jit
+    def derivative(x):
+        computed = xp.roll(xp.asarray(table), 1)
+        return ferrule.sparse_jacobian(lambda x: x[table] * x[computed])(x)
+
+    assert derivative(x := np.ones(20_000)).nnz == 40_000
+    table[0] = table[1]
+    assert derivative(x).nnz == 39_999
+
+
+def test_it_batches_and_differentiates():
+    def data(x, p):
+        return ferrule.sparse_jacobian(lambda x: smooth(p * x))(x).data
+
+    batch = ferrule.vmap(data, (None, 0))(X, np.array([0.0, 2.0]))
+    np.testing.assert_allclose(batch, [np.zeros(2 * N), data(X, 2.0)])
+    check_grads(data, (X, 0.0), order=1, modes=["rev"])
+
+
+def test_bad_input(monkeypatch):
+    with pytest.raises(TypeError, match="Pass floats"):
+        ferrule.sparse_jacobian(smooth)(np.arange(3))
+    with pytest.raises(TypeError, match="argnums=1 does not fit"):
+        ferrule.sparse_jacobian(smooth, 1)(X)
+    with pytest.raises(TypeError, match="returns a scalar"):
+        ferrule.sparse_hessian(smooth)(X)
+    monkeypatch.setattr(jacobians, "_MOST_ENTRIES", 100)
+    with pytest.raises(MemoryError, match=r"test_sparse_jacobians.*over 100 entries"):
+        ferrule.sparse_jacobian(lambda x: x / x.sum())(X)
