@@ -170,19 +170,6 @@ def test_a_batch_is_tiled_outside_the_time_loop(function):
     assert made.scratch_bytes < 20_000 * 200 * 8 / 20
 
 
-@pytest.mark.parametrize(("side", "calls"), [(3, 0), (64, 0), (600, 1)])
-def test_only_large_products_call_blas_and_transposes_are_free(side, calls):
-    made = Structure(lambda a, b: a.T @ b, array(side, side), array(side, side))
-    assert (len(made.all(st.Product)), made.scratch_bytes) == (calls, 0)
-    assert any(loop.rows for loop in made.loops) == (side == 64)
-
-
-def test_a_wide_product_packs_a_panel_at_a_time():
-    made = Structure(lambda a, b: a @ b, array(64, 500), array(500, 1000))
-    assert not made.all(st.Product)
-    assert 0 < made.scratch_bytes < 500 * 1000 * 8 / 20
-
-
 def test_invariant_weights_are_packed_once():
     def run(w, h):
         return lax.fori_loop(0, 20, lambda _, h: xp.tanh(h @ w.T), h)

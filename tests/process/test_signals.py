@@ -49,7 +49,7 @@ COMPUTATIONS = {
     "all triples": (lambda x: xp.sin(x[:, None, None] * x[:, None] + x).max(), VECTOR[:100_000]),
     "scatter": (lambda x: xp.zeros(7).at[xp.arange(LONG) % 7].add(x), 1.0),
     "callbacks": (lambda x: endless(lambda y: xp.sort(-1j * y).imag, x), VECTOR[:50]),
-    "BLAS": (lambda x: endless(lambda y: y @ x, x), MATRIX),
+    "products": (lambda x: endless(lambda y: y @ x, x), MATRIX),
     "foreign batch": (lambda x: sleeps(10**6), 1.0),
     "foreign batch on the pool": (lambda x: sleeps(10**6, parallel=True), 1.0),
     "foreign loop": (lambda x: endless(lambda y: sleeps(1) or y, x), 1.0),

@@ -48,7 +48,7 @@ class Simplifier(StagingTrace):
 
     def __init__(self, repeats: bool = False) -> None:
         super().__init__("the compiler")
-        self._repeats = repeats
+        self.repeats = repeats
         # Set for a loop that is sure to take a step, and in which nothing is seen before an error.
         self.hoists_checks = False
         self._shared: dict[Hashable, list[Array]] = {}
@@ -123,7 +123,7 @@ class Simplifier(StagingTrace):
         # What can raise or hang stays in a loop, which may run no steps.
         may_raise = primitive is prims.check_bounds_p and not self.hoists_checks
         harmless = not may_raise and not any(regions(params))
-        if self._repeats and harmless and not any(map(self.owns, operands)):
+        if self.repeats and harmless and not any(map(self.owns, operands)):
             with under(self.parent):
                 return bind_all(primitive, operands, params)
         key = (primitive, *map(self._identity, operands), *params.items())

@@ -13,6 +13,7 @@ from ferrule.backends.cpu.ir.statements import Routine
 from ferrule.backends.cpu.ir.verify import verify_routine, verifying
 from ferrule.backends.cpu.lowering.lower import lower
 from ferrule.backends.cpu.passes.coalesce import coalesce
+from ferrule.backends.cpu.passes.contractions import schedule_contractions
 from ferrule.backends.cpu.passes.element_loops import optimise_element_loops
 from ferrule.backends.cpu.passes.fuse import fuse
 from ferrule.backends.cpu.passes.memory import MemoryPlan, plan_memory, swap_copies
@@ -36,6 +37,7 @@ LOOP_PASSES: tuple[Callable[[Routine], Routine], ...] = (
     choose_layouts,
     repack,
     tile,
+    schedule_contractions,
     swap_copies,
     vectorize,
 )

@@ -278,6 +278,21 @@ class Function:
         mask = constant(numbers if any(numbers) else 0, Type("i32", type.lanes))
         return self.emit(f"shufflevector {a}, {b or Value('poison', a.type)}, {mask}", type)
 
+    def transposed(self, rows: Sequence[Value]) -> list[Value]:
+        """Each round exchanges the off-diagonal corners of squares twice as large as before."""
+        side, rows, corner = len(rows), list(rows), 1
+        while corner < side:
+            upper = [side + n - corner if n & corner else n for n in range(side)]
+            lower = [side + n if n & corner else n + corner for n in range(side)]
+            for first in (n for n in range(side) if not n & corner):
+                a, b = rows[first], rows[first + corner]
+                rows[first], rows[first + corner] = (
+                    self.shuffle(a, b, upper),
+                    self.shuffle(a, b, lower),
+                )
+            corner *= 2
+        return rows
+
     def extract(self, vector: Value, lane: Value | int) -> Value:
         if vector.type.lanes == 1:
             return vector

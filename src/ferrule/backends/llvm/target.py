@@ -41,6 +41,8 @@ class Target(NamedTuple):
     # Plans leave work for so many. It is not read from the machine, since the order of a sum
     # follows from it, and results must not depend on the number of threads.
     cores: int = 64
+    # Work whose division changes no bit is cut for so many threads; 0 for those of this process.
+    threads: int = 0
     # The least work that repays sharing it among threads that are spinning, and that are asleep.
     handoff_work: int = 16_000
     wake_work: int = 100_000

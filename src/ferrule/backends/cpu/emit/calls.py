@@ -1,4 +1,4 @@
-"""Emitting calls out of compiled code: to BLAS, to other machine code, and back to Python."""
+"""Emitting calls out of compiled code: to other machine code, and back to Python."""
 
 from __future__ import annotations
 
@@ -9,19 +9,17 @@ import numpy as np
 
 from ferrule.backends.cpu.emit.frame import Frame, record, stored_type
 from ferrule.backends.cpu.ir import expressions as ex
-from ferrule.backends.cpu.ir.statements import HostCall, Matrix, NativeCall, Place, Product
-from ferrule.backends.llvm.builder import I8, I32, I64, PTR, Type, Value, constant
+from ferrule.backends.cpu.ir.statements import HostCall, NativeCall, Place
+from ferrule.backends.llvm.builder import I32, I64, PTR, Type, Value, constant
 from ferrule.backends.llvm.cpython import LEAST_ALLOWANCE
-from ferrule.core.dims import Dim, Size, maximum
-from ferrule.core.source import at_source
-from ferrule.primitives.linalg.routines import within_32_bits
+from ferrule.core.dims import Dim
 from ferrule.primitives.native import LibraryFunction, Pointer, lanes_of
 
 # The symbol of the Python function that takes every host call.
 HOST_FUNCTION = "ferrule_host_function"
 
 
-def _start_of(frame: Frame, place: Place | Matrix) -> Value:
+def _start_of(frame: Frame, place: Place) -> Value:
     base, scalar = frame.pointer(place.buffer), stored_type(place.buffer.dtype)
     return frame.function.offset(base, scalar, frame.index(place.offset))
 
@@ -74,29 +72,3 @@ def _by_value(frame: Frame, value: Any) -> Value:
     if isinstance(number, Dim):
         return f.cast("trunc", frame.size(number), scalar)
     return constant(number, Type(scalar))
-
-
-def emit_product(frame: Frame, product: Product) -> str:
-    """Gives the name of the BLAS routine, which takes every argument by pointer."""
-    f, dtype = frame.function, product.result.buffer.dtype
-    one, zero = (constant(number, Type(stored_type(dtype))) for number in (1, 0))
-
-    def integer(size: Size) -> Value:
-        with at_source(product.source):
-            return f.cast("trunc", frame.size(within_32_bits(size, "gemm")), "i32")
-
-    def matrix(m: Matrix) -> list[Value]:
-        return [_start_of(frame, m), integer(maximum(m.leading, 1))]
-
-    # BLAS is column-major, so it is asked for the transpose: right.T @ left.T.
-    rows, summed, columns = product.sizes
-    factors = product.right, product.left
-    arguments = [constant(ord("T" if m.transposed else "N"), I8) for m in factors]
-    arguments += [*map(integer, (columns, rows, summed)), one]
-    arguments += [*matrix(factors[0]), *matrix(factors[1]), zero, *matrix(product.result)]
-    held = record(f, arguments)
-    pointers = [x if x.type == PTR else f.offset(held, "i64", n) for n, x in enumerate(arguments)]
-    routine = "sgemm" if dtype == np.float32 else "dgemm"
-    f.call(f"ferrule_{routine}", None, *pointers)
-    frame.poller.spend(frame.size(rows * summed * columns // 8))
-    return routine

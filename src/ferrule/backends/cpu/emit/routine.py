@@ -13,12 +13,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ferrule.backends.cpu.emit import calls
+from ferrule.backends.cpu.emit.contractions import emit_contraction
 from ferrule.backends.cpu.emit.frame import Frame, stored_type
 from ferrule.backends.cpu.emit.nests import emit_nest
 from ferrule.backends.cpu.emit.values import Values
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir import statements as st
 from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
+from ferrule.backends.cpu.ir.contractions import Contraction
+from ferrule.backends.cpu.library.product_kernels import Part
 from ferrule.backends.cpu.passes.cost import arithmetic_cost, is_brief, work
 from ferrule.backends.cpu.passes.liveness import count_touches
 from ferrule.backends.cpu.passes.memory import ALIGNMENT, MemoryPlan
@@ -56,7 +59,7 @@ class Emitted:
     table: dict[Size, int] = field(default_factory=dict)
     fallible: list[st.Check | st.NativeCall] = field(default_factory=list)
     calls: list[st.HostCall] = field(default_factory=list)
-    products: set[str] = field(default_factory=set)
+    products: set[Part] = field(default_factory=set)
     threaded: bool = False
     # Whether it may run for long enough to be worth releasing Python's lock.
     unlocks: bool = False
@@ -249,8 +252,8 @@ class _RoutineEmitter:
             case st.HostCall():
                 calls.emit_host_call(frame, statement, len(self.emitted.calls))
                 self.emitted.calls.append(statement)
-            case st.Product():
-                self.emitted.products.add(calls.emit_product(frame, statement))
+            case Contraction():
+                self.emitted.products |= emit_contraction(frame, statement)
             case st.NativeCall():
                 calls.emit_native_call(frame, statement, self._status_of(statement))
             case st.Tiles():

@@ -11,7 +11,7 @@ from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.statements import Nest
 from ferrule.backends.cpu.passes.vectorize import BLOCK_SIDE
-from ferrule.backends.llvm.builder import I64, Function, Type, Value, constant
+from ferrule.backends.llvm.builder import I64, Type, Value, constant
 
 
 def emit_transpose(frame: Frame, nest: Nest, across: Expr) -> None:
@@ -52,21 +52,8 @@ def emit_transpose(frame: Frame, nest: Nest, across: Expr) -> None:
             with f.when(f.compare(test, shorter, constant(BLOCK_SIDE, I64))):
                 rows = [memory.load_run(f, p, type, 1, m) for p, m in lines(source, across, whole)]
                 for column, (p, m) in zip(
-                    _turned(f, rows), lines(target, down, whole), strict=True
+                    f.transposed(rows), lines(target, down, whole), strict=True
                 ):
                     memory.store_run(f, column, p, 1, m)
     for counter in nest.counters:
         del frame.counters[counter]
-
-
-def _turned(f: Function, rows: list[Value]) -> list[Value]:
-    """Each round exchanges the off-diagonal corners of squares twice as large as the last."""
-    side, rows, corner = len(rows), list(rows), 1
-    while corner < side:
-        upper = [side + n - corner if n & corner else n for n in range(side)]
-        lower = [side + n if n & corner else n + corner for n in range(side)]
-        for first in (n for n in range(side) if not n & corner):
-            a, b = rows[first], rows[first + corner]
-            rows[first], rows[first + corner] = f.shuffle(a, b, upper), f.shuffle(a, b, lower)
-        corner *= 2
-    return rows

@@ -36,7 +36,7 @@ def bounds_of(nest: Nest) -> dict[Expr, list[Expr]]:
     common = frozenset.intersection(*(conditions for _, conditions in needs))
     for condition in sorted(common, key=lambda expr: expr.serial):
         loops = [counter for counter in nest.counters if counter in condition.counters]
-        if not loops or not condition.bounds or loops[-1] is nest.rows:
+        if not loops or not condition.bounds:
             continue
         *outer, counter = loops
         is_a_bound = ex.step_along(condition, counter) in (1, -1) and nest.vector not in outer

@@ -7,6 +7,7 @@ from collections import Counter
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir import statements as st
 from ferrule.backends.cpu.ir.buffers import Buffer, Role
+from ferrule.backends.cpu.ir.contractions import Contraction
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.core.types import ShapedArray
 
@@ -92,12 +93,8 @@ class _Printer:
                 )
                 batch = f"  # for each of {[c.extent for c in counters]}" * bool(counters)
                 return [f"{targets}{' = ' * bool(targets)}native {function}({arguments}){batch}"]
-            case st.Product(result, left, right, sizes):
-                c, a, b = (
-                    name(m.buffer) + f"[{self._index(m.offset)}:]" + ".T" * m.transposed
-                    for m in (result, left, right)
-                )
-                return [f"{c} = blas {a} @ {b}  # {' x '.join(map(str, sizes))}"]
+            case Contraction():
+                return self._contraction(statement)
             case st.Swap((a_buffer, b_buffer)):
                 return [f"swap {name(a_buffer)}, {name(b_buffer)}"]
             case st.Tiles(extent, size, chunk, before, body, after):
@@ -107,7 +104,15 @@ class _Printer:
                 return [f"parallel for chunk in range({chunk.extent}):", *_indent(lines)]
         raise AssertionError(statement)
 
-    def _nest(self, nest: st.Nest) -> list[str]:
+    def _contraction(self, contraction: Contraction) -> list[str]:
+        title = "contraction " + " x ".join(map(str, contraction.sides))
+        title += ", upper half" * contraction.upper
+        if schedule := contraction.schedule:
+            title += f", {schedule.kernel.height} x {schedule.kernel.width} in registers"
+            title += ", {} x {} a tile".format(*schedule.piece) if schedule.piece else ""
+        return [f"{title}:", *_indent(self._nest(contraction))]
+
+    def _nest(self, nest: st.Computation) -> list[str]:
         outer, self._texts = self._texts, dict(self._texts)
         self._texts.update(
             (c, "ijklmn"[n] if n < 6 else f"i{n}") for n, c in enumerate(nest.counters)
@@ -131,8 +136,11 @@ class _Printer:
             lines.append(f"{target} {sign}= {self._texts[store.value]}{note}")
         for counter in reversed(nest.counters):
             span = "tile" if counter is nest.tiled else self._range(counter)
-            lanes = f", {nest.lanes} lanes" if counter is nest.vector else ""
-            lanes += f", {nest.row_step} at a time" if counter is nest.rows else ""
+            lanes = (
+                f", {nest.lanes} lanes"
+                if isinstance(nest, st.Nest) and counter is nest.vector
+                else ""
+            )
             lines = [f"for {self._texts[counter]} in {span}{lanes}:", *_indent(lines)]
         if nest.counters and nest.sources:
             lines[0] += "  # " + " ".join(dict.fromkeys(map(str, nest.sources)))

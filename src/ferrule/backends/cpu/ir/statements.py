@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer
@@ -17,6 +17,7 @@ from ferrule.primitives.native import NativeFunction
 
 Block: TypeAlias = "tuple[Statement, ...]"
 Renaming: TypeAlias = Mapping[Buffer, Buffer]
+S = TypeVar("S", bound="Statement")
 
 
 class Statement:
@@ -94,27 +95,14 @@ class Store(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Nest(Statement):
-    """Loops, outermost first, around stores. In an iteration, all loads come before any store."""
+class Computation(Statement):
+    """Stores for each value of some counters: a nest, or a contraction."""
 
     counters: tuple[Expr, ...]
     stores: tuple[Store, ...]
     sources: tuple[Source, ...] = ()
-    # Stores go where the data says, and may collide, so iterations keep their order.
-    scatters: bool = False
-    # (target, source), if it does nothing but copy one whole buffer to another.
-    copies: tuple[Buffer, Buffer] | None = None
-    # In a matrix product, whose loops are already in order, the counter of the result's rows.
-    # It advances `row_step` at a time, once the body has been repeated for that many.
-    rows: Expr | None = None
-    row_step: int = 1
-    # In a product by panels, and the copy that starts it, the only counter to tile along.
-    panel: Expr | None = None
     # The counter that runs over the current tile only.
     tiled: Expr | None = None
-    # The counter that advances `lanes` at a time.
-    vector: Expr | None = None
-    lanes: int = 1
 
     @cached_property
     def nodes(self) -> list[Expr]:
@@ -149,7 +137,24 @@ class Nest(Statement):
             results = ex.rewrite(self.nodes, {}, visit)
             stores = tuple(store.mapped(results) for store in stores)
         stores = tuple(s._replace(buffer=renaming.get(s.buffer, s.buffer)) for s in stores)
-        return replace(self, stores=stores, copies=self.copies and _all(renaming, self.copies))
+        return replace(self, stores=stores)
+
+
+@dataclass(frozen=True, eq=False)
+class Nest(Computation):
+    """Loops, outermost first, around stores. In an iteration, all loads come before any store."""
+
+    # Stores go where the data says, and may collide, so iterations keep their order.
+    scatters: bool = False
+    # (target, source), if it does nothing but copy one whole buffer to another.
+    copies: tuple[Buffer, Buffer] | None = None
+    # The counter that advances `lanes` at a time.
+    vector: Expr | None = None
+    lanes: int = 1
+
+    def with_buffers(self, renaming: Renaming) -> Self:
+        nest = super().with_buffers(renaming)
+        return replace(nest, copies=_all(renaming, self.copies)) if self.copies else nest
 
 
 def _all(renaming: Renaming, buffers: Sequence[Buffer]) -> Any:
@@ -296,41 +301,6 @@ class NativeCall(Statement):
         return replace(self, operands=operands, results=results)
 
 
-class Matrix(NamedTuple):
-    """Part of a buffer as BLAS takes it: rows, or columns if `transposed`, `leading` apart."""
-
-    buffer: Buffer
-    offset: Expr
-    leading: Size
-    transposed: bool = False
-
-
-@dataclass(frozen=True, eq=False)
-class Product(Statement):
-    """`result = left @ right` by BLAS, where `sizes` is (rows, summed, columns)."""
-
-    result: Matrix
-    left: Matrix
-    right: Matrix
-    sizes: tuple[Size, Size, Size]
-    source: Source
-
-    @property
-    def own_reads(self) -> Sequence[Buffer]:
-        return self.left.buffer, self.right.buffer
-
-    @property
-    def own_writes(self) -> Sequence[Buffer]:
-        return (self.result.buffer,)
-
-    def with_buffers(self, renaming: Renaming) -> Self:
-        result, left, right = (
-            matrix._replace(buffer=renaming.get(matrix.buffer, matrix.buffer))
-            for matrix in (self.result, self.left, self.right)
-        )
-        return replace(self, result=result, left=left, right=right)
-
-
 @dataclass(frozen=True, eq=False)
 class Swap(Statement):
     """Exchanges the memory of two buffers: a copy, where the source is not needed again."""
@@ -391,20 +361,30 @@ def nests_in(block: Sequence[Statement]) -> Iterator[Nest]:
     return (statement for statement in statements_in(block) if isinstance(statement, Nest))
 
 
+def computations_in(block: Sequence[Statement]) -> Iterator[Computation]:
+    return (statement for statement in statements_in(block) if isinstance(statement, Computation))
+
+
 def map_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
     blocks = statement.blocks
     return statement.with_blocks([change(block) for block in blocks]) if blocks else statement
 
 
-def map_nests(block: Block, change: Callable[[Nest], Sequence[Statement]]) -> Block:
-    """`block` with each nest replaced by any number of statements."""
+def map_statements(
+    block: Block, kind: type[S], change: Callable[[S], Sequence[Statement]]
+) -> Block:
+    """`block` with each statement of this kind replaced by any number of statements."""
     result: list[Statement] = []
     for statement in block:
-        if isinstance(statement, Nest):
+        if isinstance(statement, kind):
             result += change(statement)
         else:
-            result.append(map_blocks(statement, lambda inner: map_nests(inner, change)))
+            result.append(map_blocks(statement, lambda inner: map_statements(inner, kind, change)))
     return tuple(result)
+
+
+def map_nests(block: Block, change: Callable[[Nest], Sequence[Statement]]) -> Block:
+    return map_statements(block, Nest, change)
 
 
 def renamed(block: Block, renaming: Renaming) -> Block:

@@ -41,7 +41,7 @@ def _block(block: st.Block, scope: frozenset[Expr], tiles: st.Tiles | None) -> N
             is_private = tiles is not None and buffer in tiles.private
             _require(buffer.window is None or is_private, "a tile's buffer is used outside it")
         match statement:
-            case st.Nest():
+            case st.Computation():
                 _nest(statement, scope, tiles)
             case st.Loop(counter):
                 _require(tiles or not statement.tiled, "a loop over a tile is outside any")
@@ -71,22 +71,16 @@ def _entered(counters: Iterable[Expr], scope: frozenset[Expr]) -> frozenset[Expr
     return inner
 
 
-def _nest(nest: st.Nest, scope: frozenset[Expr], tiles: st.Tiles | None) -> None:
+def _nest(nest: st.Computation, scope: frozenset[Expr], tiles: st.Tiles | None) -> None:
     scope = _entered(nest.counters, scope)
-    for counter in (nest.vector, nest.rows, nest.panel):
-        _require(counter is None or counter in nest.counters, "a schedule names a missing loop")
+    vector = nest.vector if isinstance(nest, st.Nest) else None
+    _require(vector is None or vector in nest.counters, "a schedule names a missing loop")
     _require(nest.tiled is None or (tiles and nest.tiled.extent == tiles.extent), "a tile is lost")
     _require(all(expr.counters <= scope for expr in nest.nodes), "a counter is outside its loop")
-    visited = {}
-    if nest.rows and nest.row_step > 1:  # that counter stands at multiples of its step alone
-        if not isinstance(nest.rows.extent, int):
-            return  # rows are clamped to the last one, and bounds cannot say that there is one
-        blocks = ex.counter((nest.rows.extent + nest.row_step - 1) // nest.row_step)
-        visited = ex.rewrite(nest.nodes, {nest.rows: ex.scaled(blocks, nest.row_step)})
     accesses = [(load.payload, load.args[1:], load.args[0], load) for load in nest.loads]
     accesses += [(s.buffer, s.indices, s.guard, s.value) for s in nest.stores]
-    for buffer, indices, guard, value in accesses:
-        _access(buffer, tuple(visited.get(index, index) for index in indices), guard, value)
+    for access in accesses:
+        _access(*access)
     _require(all(s.combine or not s.initialises for s in nest.stores), "a plain store initialises")
 
 

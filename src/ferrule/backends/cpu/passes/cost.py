@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from ferrule.backends.cpu.ir.buffers import nominal
+from ferrule.backends.cpu.ir.contractions import Contraction
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.masks import bounds_of
 from ferrule.backends.cpu.ir.statements import (
     Branch,
     Check,
+    Computation,
     Loop,
     NativeCall,
     Nest,
-    Product,
     Statement,
     While,
     statements_in,
@@ -33,11 +34,13 @@ def arithmetic_cost(nest: Nest) -> int:
 def work(statement: Statement) -> int:
     if isinstance(statement, Nest):
         elements = nominal(product(counter.extent for counter in statement.counters))
-        cost = 1 if statement.rows else arithmetic_cost(statement) + 2 * len(statement.accesses)
+        cost = arithmetic_cost(statement) + 2 * len(statement.accesses)
         # A bound that moves is taken to leave half of its loop.
         return elements * cost // statement.lanes >> sum(map(len, bounds_of(statement).values()))
-    if isinstance(statement, Product):
-        return nominal(product(statement.sizes)) // 8
+    if isinstance(statement, Contraction):
+        terms = nominal(product(counter.extent for counter in statement.counters))
+        size = max(statement.stores[0].buffer.dtype.itemsize, 4)
+        return terms * size // target().vector_bytes >> statement.upper
     if isinstance(statement, NativeCall):
         return _UNKNOWN_WORK * nominal(product(c.extent for c in statement.counters))
     steps = _FEW_STEPS if isinstance(statement, While) else 1
@@ -49,10 +52,10 @@ def work(statement: Statement) -> int:
 def is_brief(statement: Statement) -> bool:
     """Whether it is known to take so little time that threads might slow it down."""
     inside = list(statements_in([statement]))[1:]
-    counters = [counter for nest in inside if isinstance(nest, Nest) for counter in nest.counters]
+    counters = [c for each in inside if isinstance(each, Computation) for c in each.counters]
     counters += [loop.counter for loop in inside if isinstance(loop, Loop)]
     return (
-        all(isinstance(each, (Nest, Loop, Branch, Check)) for each in inside)
+        all(isinstance(each, (Computation, Loop, Branch, Check)) for each in inside)
         and all(isinstance(counter.extent, int) for counter in counters)
         and work(statement) < 4 * target().wake_work
     )

@@ -45,7 +45,7 @@ def _fusible(statement: Statement) -> bool:
     return (
         isinstance(statement, Nest)
         and bool(statement.counters)
-        and not (statement.scatters or statement.copies or statement.rows or statement.panel)
+        and not (statement.scatters or statement.copies)
     )
 
 

@@ -49,7 +49,7 @@ def _reading_copies(
             statement,
             lambda body: tuple(_reading_copies(s, inside, changing, copies) for s in body),
         )
-    if not isinstance(statement, Nest) or statement.vector is None or statement.panel:
+    if not isinstance(statement, Nest) or statement.vector is None:
         return statement
     nest = statement
     if not loops and transposed_counter(nest):

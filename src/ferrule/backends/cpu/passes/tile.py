@@ -8,6 +8,7 @@ steps of a loop, whatever loops, branches and checks those hold.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,21 +17,22 @@ from ferrule import primitives as prims
 from ferrule.backends.cpu.ir import building
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer, nominal
+from ferrule.backends.cpu.ir.contractions import Contraction
 from ferrule.backends.cpu.ir.statements import (
     Block,
+    Computation,
     Loop,
     NativeCall,
     Nest,
-    Product,
     Routine,
     Statement,
     Tiles,
+    computations_in,
     map_blocks,
-    map_nests,
-    nests_in,
+    map_statements,
     renamed,
 )
-from ferrule.backends.cpu.library.product_kinds import PANEL_ROW_BYTES
+from ferrule.backends.cpu.passes.contractions import tile_bounds
 from ferrule.backends.cpu.passes.cost import work
 from ferrule.backends.cpu.passes.liveness import can_swap, count_touches, live_after
 from ferrule.backends.cpu.passes.tile_groups import Group, elements_of, is_internal
@@ -40,7 +42,6 @@ from ferrule.core import dims
 from ferrule.core.dims import Size
 from ferrule.primitives.native import lanes_of
 
-_LEAST_WORK_BESIDE_BLAS = 2_000_000  # whose threads hold the cores for a while after each call
 _MOST_SKIPPED = 16
 
 
@@ -77,8 +78,6 @@ class _Tiler:
     def block(self, block: Sequence[Statement], least_work: int) -> Block:
         done: list[Statement] = []
         remaining = list(block)
-        if any(isinstance(statement, Product) for statement in block):
-            least_work = _LEAST_WORK_BESIDE_BLAS
         small: set[Statement] = set()
         while remaining:
             if isinstance(call := remaining[0], NativeCall) and call.parallel and call.counters:
@@ -113,7 +112,7 @@ class _Tiler:
     def _groups(self, statements: Sequence[Statement]) -> Iterator[Group]:
         """For each axis of the first statement: that statement alone, and the largest group."""
         first = statements[0]
-        heaviest = max(nests_in([first]), key=work, default=None)
+        heaviest = max(computations_in([first]), key=work, default=None)
         if heaviest is None or self._is_swap(first):
             return
         extents = [counter.extent for counter in heaviest.counters]
@@ -144,8 +143,6 @@ class _Tiler:
         deferred: list[Statement] = []
         for position in range(1, len(statements)):
             statement = statements[position]
-            if isinstance(statement, Nest) and statement.panel and not statement.rows:
-                return  # a panel's copy starts a group, so that its product is sure to join
             blocked = any(map(statement.conflicts, deferred))
             if (
                 not blocked
@@ -183,21 +180,20 @@ class _Tiler:
                 run = nominal(buffer.strides[axis]) * buffer.dtype.itemsize
                 least = max(least, machine.prefetch_bytes // max(1, run))
         broken_runs = least > 1
-        along_vectors = any(c and c is nest.vector for nest, c in group.counters.items())
-        along_rows = any(
-            c and c in (n.rows, transposed_counter(n)) for n, c in group.counters.items()
-        )
+        nests = [(n, c) for n, c in group.counters.items() if c and isinstance(n, Nest)]
+        along_vectors = any(c is nest.vector for nest, c in nests)
+        along_rows = any(c is transposed_counter(nest) for nest, c in nests)
         granule = max(line * along_vectors, BLOCK_SIDE * along_rows, 1)
+        for member, counter in group.counters.items():
+            if isinstance(member, Contraction) and counter and counter in member.counters:
+                multiple, length = tile_bounds(member, counter) or (1, 1)
+                granule, least = math.lcm(granule, multiple), max(least, length)
         least = max(least, granule)
-        panels = [nest.stores[0].buffer for nest in group.counters if nest.panel]
-        if panels:
-            least = granule = max(PANEL_ROW_BYTES // panels[0].dtype.itemsize, granule)
         if extent < 2 * least:
             return None
         most = min(extent // least, _most_chunks(group))
         chunks: Size = 1 << max(1, min(most, group.work // machine.handoff_work)).bit_length() - 1
         size = max(tile_bytes // row_bytes, 2 * least if along_vectors else least)
-        size = least if panels else size
         if isinstance(group.extent, int):
             chunks = max(chunks, 2)
             tiles = chunks * -(-extent // (size * chunks))
@@ -237,7 +233,7 @@ def _tiled(plan: _Plan) -> list[Statement]:
     reduced = {buffer: _like(buffer) for buffer, use in group.uses.items() if use.is_reduced}
     started = {s.buffer for nest in group.counters for s in nest.stores if s.initialises}
 
-    def in_tile(nest: Nest) -> list[Nest]:
+    def in_tile(nest: Computation) -> list[Computation]:
         stores = tuple(
             s._replace(initialises=False) if s.buffer in reduced else s for s in nest.stores
         )
@@ -255,7 +251,7 @@ def _tiled(plan: _Plan) -> list[Statement]:
         if isinstance(member, Loop) and member in group.loops:
             private.update(group.loops[member])
             member = replace(member, tiled=True)
-        body += renamed(map_nests((member,), in_tile), reduced | repeated)
+        body += renamed(map_statements((member,), Computation, in_tile), reduced | repeated)
         private.update(repeated.values())
 
     chunk = ex.counter(plan.chunks)

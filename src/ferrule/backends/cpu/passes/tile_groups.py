@@ -14,17 +14,20 @@ from typing import NamedTuple
 
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
+from ferrule.backends.cpu.ir.contractions import Contraction
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.ir.statements import (
     Branch,
     Check,
+    Computation,
     Loop,
     Nest,
     Statement,
     While,
-    nests_in,
+    computations_in,
     statements_in,
 )
+from ferrule.backends.cpu.passes.contractions import tile_bounds
 from ferrule.backends.cpu.passes.cost import work
 from ferrule.backends.cpu.passes.liveness import count_touches
 from ferrule.backends.llvm.target import target
@@ -60,7 +63,7 @@ class _Use(NamedTuple):
 
 
 _WHOLE = _Use(frozenset(), None, False, False)  # as a loop, a branch or a check reads its test
-_TILEABLE = Nest, Loop, While, Branch, Check
+_TILEABLE = Computation, Loop, While, Branch, Check
 
 
 def _cell(index: Expr, counter: Expr) -> tuple[int, Size] | None:
@@ -78,7 +81,7 @@ def _cell(index: Expr, counter: Expr) -> tuple[int, Size] | None:
 
 
 def _uses(
-    nest: Nest, counter: Expr | None, may_start: Callable[[Buffer], bool]
+    nest: Computation, counter: Expr | None, may_start: Callable[[Buffer], bool]
 ) -> Iterator[tuple[Buffer, _Use]]:
     """A store that initialises counts as accumulating only if it `may_start` the buffer's sum."""
 
@@ -102,7 +105,7 @@ class Group:
     touches: Counter[Buffer]
     had_choice: bool = False
     members: list[Statement] = field(default_factory=list)
-    counters: dict[Nest, Expr | None] = field(default_factory=dict)
+    counters: dict[Computation, Expr | None] = field(default_factory=dict)
     uses: dict[Buffer, _Use] = field(default_factory=dict)
     work: int = 0
     # The loops whose steps are dealt into tiles, with the buffers that belong to one step.
@@ -139,16 +142,19 @@ class Group:
         self, statement: Statement, live: frozenset[Buffer], step: Expr | None, own: Set[Buffer]
     ) -> bool:
         tests = (
-            b for s in statements_in([statement]) if not isinstance(s, Nest) for b in s.own_reads
+            b
+            for s in statements_in([statement])
+            if not isinstance(s, Computation)
+            for b in s.own_reads
         )
         changed = {b: self.uses.get(b, _WHOLE).joined(_WHOLE) for b in tests if b not in own}
         if not all(use.is_safe for use in changed.values()):
             return False
         counters = {}
-        for nest in nests_in([statement]):
+        for nest in computations_in([statement]):
             options: list[Expr | None] = [c for c in nest.counters if c.extent == self.extent]
-            if nest.panel:
-                options = [nest.panel] if nest.panel in options and nest is statement else []
+            if isinstance(nest, Contraction):
+                options = [c for c in options if c and tile_bounds(nest, c)]
             self.had_choice |= len(options) > 1
             options = options[self.preference :] + options[: self.preference]
             if nest is not statement and all(b.on_stack and b not in live for b in nest.writes):
@@ -164,14 +170,16 @@ class Group:
         partials = sum(
             elements_of(b) for b, use in {**self.uses, **changed}.items() if use.is_reduced
         )
-        scattered = (buffer for nest in counters if nest.scatters for buffer in nest.writes - own)
+        scattered = (
+            b for n in counters if isinstance(n, Nest) and n.scatters for b in n.writes - own
+        )
         if any(changed[b].is_reduced and not _repays_copies(statement, b) for b in scattered):
             return False
         if not any(counters.values()) or 4 * partials > total:
             return False
         # Adding a large reduction to a small group would force partial sums on it, which cost more
         # than the shared tiles save.
-        outweighs = self.members and isinstance(statement, Nest) and total > 8 * self.work
+        outweighs = self.members and isinstance(statement, Computation) and total > 8 * self.work
         if outweighs and any(u.is_reduced and not b.on_stack for b, u in changed.items()):
             return False
         self.members.append(statement)
@@ -182,7 +190,7 @@ class Group:
 
     def _with(
         self,
-        nest: Nest,
+        nest: Computation,
         counter: Expr | None,
         changed: dict[Buffer, _Use],
         runs_once: bool,

@@ -33,7 +33,7 @@ from ferrule.core.dims import product
 # Up to this stride, whole vectors are loaded and shuffled; past it, lanes are gathered.
 LARGEST_SHUFFLED_STRIDE = 4
 _ACROSS_LANES_COST = 10
-# The side of a block that is transposed, and the most rows of a product's block.
+# The side of a block that is transposed.
 BLOCK_SIDE = 8
 # A buffer whose elements are each read so often is worth a copy in another layout.
 LEAST_REUSE = 8
@@ -134,8 +134,7 @@ def _vectorized(block: Block, tile: int | None) -> Block:
     result: list[Statement] = []
     for statement in block:
         if isinstance(statement, Nest):
-            widen = _blocked if statement.rows else _widened
-            result += _with_start(widen(planned(statement, tile), tile), tile)
+            result += _with_start(_widened(planned(statement, tile), tile), tile)
         else:
             size = statement.size if isinstance(statement, Tiles) else tile
             result.append(map_blocks(statement, partial(_vectorized, tile=size)))
@@ -150,8 +149,6 @@ def planned(nest: Nest, tile: int | None, free: frozenset[Buffer] = frozenset())
     if not nest.counters:
         return nest
     lanes = _lanes_for(buffer for buffer, _ in nest.accesses)
-    if nest.rows is not None:
-        return replace(nest, vector=nest.counters[nest.counters.index(nest.rows) - 1], lanes=lanes)
     addresses = [ex.address(b, at) if b.order is not None else None for b, at in nest.accesses]
     loops = list(nest.counters) if nest.scatters else _memory_order(nest, addresses)
     if free:
@@ -264,25 +261,6 @@ def _widened(nest: Nest, tile: int | None) -> Nest:
     while lanes > 2 and lanes >= 2 * trips:
         lanes //= 2
     return replace(nest, lanes=lanes)
-
-
-def _blocked(nest: Nest, tile: int | None) -> Nest:
-    """A product keeps several rows of several vectors in registers, to reuse what it loads."""
-    rows, columns, (store,) = nest.rows, nest.vector, nest.stores
-    assert rows is not None and columns is not None
-    registers = target().registers // 2
-    needed = -(-_trips(nest, columns, tile) // nest.lanes)
-    widths = [w for w in (4, 2, 1) if 4 * w <= registers]
-    # A wider block loads less, but computes more lanes past the end of a row.
-    width = min(widths, key=lambda w: -(-needed // w) * (w + 0.4))
-    height = min(BLOCK_SIDE, registers // width)
-    stores = []
-    for offset in range(height):
-        row = ex.scaled(rows, 1, offset)
-        exists = ex.true() if rows.extent % height == 0 else ex.within(row, rows.extent)
-        moved = {rows: row if exists is ex.true() else ex.clamp(row, rows.extent - 1)}
-        stores.append(store.mapped(ex.rewrite(nest.nodes, moved))._replace(guard=exists))
-    return replace(nest, stores=tuple(stores), lanes=nest.lanes * width, row_step=height)
 
 
 def _register_depth(nest: Nest, counters: frozenset[Expr]) -> int:

@@ -30,7 +30,7 @@ from ferrule.core.primitive import Operands, Params, Primitive, cpu_lowering
 from ferrule.core.program import Program
 from ferrule.core.types import ShapedArray
 from ferrule.primitives.linalg.routines import lapack_p
-from ferrule.transforms.stage import stage_closed
+from ferrule.transforms.stage import StagedTracer, stage_closed
 
 
 def simplify(program: Program) -> Program:
@@ -38,8 +38,11 @@ def simplify(program: Program) -> Program:
 
 
 def _packed_product(left: Array, right: Array, *, dimension_numbers: Any) -> Array | None:
-    is_packed = [origin_of(x, packed_p) is not None for x in (left, right)]
-    return with_packed_operand(left, right, dimension_numbers, is_packed)
+    if origin_of(right, packed_p):
+        return None
+    trace = left.owner if isinstance(left, StagedTracer) else None
+    is_invariant = isinstance(trace, Simplifier) and trace.repeats and not trace.owns(right)
+    return with_packed_operand(left, right, dimension_numbers, is_invariant)
 
 
 def _as_scan(operation: prims.Elementwise, start: float) -> Callable[..., Array]:

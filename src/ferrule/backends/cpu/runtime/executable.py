@@ -14,6 +14,8 @@ from ferrule.backends.cpu.compiler import Compilation, compile_to_llvm
 from ferrule.backends.cpu.emit.calls import HOST_FUNCTION
 from ferrule.backends.cpu.emit.routine import ENTRY, Status
 from ferrule.backends.cpu.ir.statements import Check
+from ferrule.backends.cpu.library import product_kernels
+from ferrule.backends.cpu.library.product_kernels import Part
 from ferrule.backends.cpu.passes.memory import ALIGNMENT
 from ferrule.backends.cpu.runtime import pool
 from ferrule.backends.cpu.runtime.host_calls import host_function, with_host_calls
@@ -25,7 +27,6 @@ from ferrule.core.memory import array_bytes, require_countable, require_memory
 from ferrule.core.program import Program
 from ferrule.core.source import at_source
 from ferrule.core.types import ShapedArray
-from ferrule.primitives.linalg.routines import routine_address
 from ferrule.primitives.opaque import Lifetime, has_opaque, word_type
 from ferrule.primitives.value_checks import index_error
 from ferrule.system.threads import thread_count
@@ -171,17 +172,19 @@ class Executable:
             return failed.function.error(first)
 
 
-def _machine_code(text: str, threaded: bool, products: frozenset[str]) -> link.Library:
+def _machine_code(text: str, threaded: bool, products: frozenset[Part]) -> link.Library:
     """Arrays are not part of the text, so a loop traced again over new data finds its code here."""
     load = _load_and_keep if len(text) <= _LONGEST_KEPT_TEXT else _load
     return load(text, threaded, products, target())
 
 
-def _load(text: str, threaded: bool, products: frozenset[str], machine: Target) -> link.Library:
-    imports = {f"ferrule_{routine}": routine_address(routine) for routine in products}
-    imports |= {HOST_FUNCTION: id(host_function)} | cpython.imports()
+def _load(text: str, threaded: bool, products: frozenset[Part], machine: Target) -> link.Library:
+    imports = {HOST_FUNCTION: id(host_function)} | cpython.imports()
     imports |= pool.imports() if threaded else {}
     with targeting(machine):
+        imports |= {
+            product_kernels.symbol(part): product_kernels.address(part) for part in products
+        }
         return link.load(link.compile_object(text), imports, [ENTRY])
 
 

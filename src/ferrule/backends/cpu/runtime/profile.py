@@ -11,6 +11,7 @@ from ferrule.backends.cpu.compiler import Compilation, loop_ir
 from ferrule.backends.cpu.emit.routine import emit_routine
 from ferrule.backends.cpu.ir import statements as st
 from ferrule.backends.cpu.ir.buffers import Role
+from ferrule.backends.cpu.ir.contractions import Contraction
 from ferrule.backends.cpu.ir.expressions import expression_pool
 from ferrule.backends.cpu.passes.memory import plan_memory
 from ferrule.backends.cpu.runtime.executable import Executable
@@ -81,7 +82,7 @@ def _sites(block: st.Block, repeats: tuple[str, ...], tiles: st.Tiles | None) ->
 def _takes_time(statement: st.Statement) -> bool:
     if isinstance(statement, st.Nest):
         return bool(statement.counters)
-    return isinstance(statement, (st.Product, st.HostCall, st.NativeCall))
+    return isinstance(statement, (Contraction, st.HostCall, st.NativeCall))
 
 
 def _steps(loop: st.Statement) -> str:
@@ -92,15 +93,16 @@ def _steps(loop: st.Statement) -> str:
 
 def _report(site: _Site, share: float) -> LoopReport:
     statement = site.statement
-    sources: list[Source] = [s for nest in st.nests_in([statement]) for s in nest.sources]
+    sources: list[Source] = [s for nest in st.computations_in([statement]) for s in nest.sources]
     width = 1
     match statement:
         case st.Nest():
-            kind = "product" if statement.rows else "scatter" if statement.scatters else "loop"
+            kind = "scatter" if statement.scatters else "loop"
             text = f"{kind} {' x '.join(str(c.extent) for c in statement.counters)}"
             width = statement.lanes
-        case st.Product():
-            text, sources = f"BLAS {' x '.join(map(str, statement.sizes))}", [statement.source]
+        case Contraction(schedule=schedule) if schedule:
+            text = f"product {' x '.join(str(c.extent) for c in statement.counters)}"
+            width = schedule.kernel.width
         case st.HostCall():
             text, sources = f"Python {statement.primitive.name}", [statement.source]
         case st.NativeCall():

@@ -1,0 +1,140 @@
+"""Products by the kernels, against NumPy; and the plans that they get."""
+
+import numpy as np
+import pytest
+from compiler.structure import Structure, array
+
+import ferrule
+import ferrule.numpy as xp
+from ferrule import lax
+from ferrule.backends.cpu.ir import statements as st
+from ferrule.backends.cpu.ir.contractions import Contraction
+from ferrule.backends.llvm.target import host, targeting
+
+# Small caches and cheap threads bring blocks, packing and pieces to small products.
+TINY = host()._replace(
+    first_cache=1024, second_cache=4096, handoff_work=64, wake_work=64, threads=5
+)
+MACHINES = {"host": host(), "tiny": TINY}
+
+
+def integers(shape, dtype, seed=0):
+    """Small enough that every sum is exact."""
+    re, im = np.random.default_rng(seed).integers(-3, 4, (2, *shape))
+    return (re + 1j * im if np.dtype(dtype).kind == "c" else re).astype(dtype)
+
+
+def assert_as_numpy(function, shapes, dtype=float):
+    arguments = [integers(shape, dtype, seed) for seed, shape in enumerate(shapes)]
+    assert Structure(lambda *x: function(xp, *x), *arguments).all(Contraction)
+    found = ferrule.jit(lambda *x: function(xp, *x))(*arguments)
+    np.testing.assert_array_equal(found, function(np, *arguments), strict=True)
+
+
+def einsum(subscripts):
+    return lambda module, *operands: module.einsum(subscripts, *operands)
+
+
+def centred_gram(module, x):
+    x = x - x[0]
+    return x.T @ x
+
+
+PRODUCTS = {
+    "edges": (einsum("ik,kj->ij"), (37, 45), (45, 29)),
+    "left transposed": (einsum("ki,kj->ij"), (70, 53), (70, 67)),
+    "right transposed": (einsum("ik,jk->ij"), (31, 43), (61, 43)),
+    "several blocks": (einsum("ki,jk->ij"), (330, 101), (150, 330)),
+    "few rows": (einsum("ik,kj->ij"), (7, 50), (50, 700)),
+    "few columns": (einsum("ki,kj->ij"), (50, 700), (50, 6)),
+    "long sum": (einsum("ki,kj->ij"), (5000, 9), (5000, 10)),
+    "batches": (einsum("abik,bakj->abij"), (3, 20, 13, 14), (20, 3, 14, 15)),
+    "batch last": (einsum("ikb,kjb->bij"), (13, 14, 3), (14, 15, 3)),
+    "many axes": (einsum("akbl,lckd->abcd"), (5, 3, 7, 4), (4, 3, 3, 9)),
+    "views": (lambda m, a, b: a[::-2, 3:] @ b[::-1, ::3], (50, 33), (30, 70)),
+    "broadcast": (lambda m, a, b: m.broadcast_to(a, (20, 30)) @ b, (30,), (30, 20)),
+    "formulas": (lambda m, a, b: abs((a * a) @ (b + 1) - 2) @ b.T, (400, 20), (20, 24)),
+    "symmetric": (centred_gram, (100, 131)),
+    "symmetric batch": (lambda m, x: m.einsum("bik,bjk->bij", x, x), (2, 97, 100)),
+    "not symmetric": (lambda m, x: x @ x + x[1:].T @ x[:-1], (100, 100)),
+}
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products_are_numpys(name, machine):
+    function, *shapes = PRODUCTS[name]
+    with targeting(MACHINES[machine]):
+        assert_as_numpy(function, shapes)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        "f4",
+        "i4",
+        "c16",
+        *(pytest.param(d, marks=pytest.mark.slow) for d in ["?", "i1", "u2", "i8", "c8"]),
+    ],
+)
+def test_every_dtype_has_kernels(dtype):
+    with targeting(TINY):
+        assert_as_numpy(lambda m, a, b: (a.T @ b) @ b.T, [(45, 70), (45, 133)], dtype)
+
+
+def test_symbolic_sizes_may_be_anything():
+    product = ferrule.jit(lambda a, b: a @ b, shapes=("m, k", "k, n"))
+    for m, k, n in [(0, 3, 4), (3, 0, 4), (3, 4, 0), (1, 1, 1), (7, 300, 9), (200, 5, 150)]:
+        a, b = integers((m, k), float), integers((k, n), float, 1)
+        np.testing.assert_array_equal(product(a, b), a @ b, strict=True)
+
+
+def test_a_loop_adds_to_its_total_and_reads_rows_where_they_lie():
+    def loss(w, xs, order):
+        return lax.scan(lambda s, i: (s + ((xs[i] @ w) ** 2).sum(), None), 0.0, order)[0]
+
+    w, xs, order = integers((20, 17), float), integers((4, 30, 20), float, 1), np.array([3, 0, 3])
+    expected = 2 * sum(xs[i].T @ xs[i] @ w for i in order)
+    np.testing.assert_array_equal(ferrule.jit(ferrule.grad(loss))(w, xs, order), expected)
+
+
+def test_an_infinity_stays_in_its_row_and_column():
+    a, b = np.ones((13, 20)), np.ones((20, 19))
+    a[-1, -1] = b[0, -1] = np.inf
+    np.testing.assert_array_equal(ferrule.jit(xp.matmul)(a, b), a @ b)
+
+
+@pytest.mark.parametrize("shapes", [((300, 700), (700, 200)), ((8, 900), (900, 333))])
+def test_threads_change_no_bit(shapes):
+    a, b = (np.random.default_rng(0).normal(size=shape) for shape in shapes)
+    results = []
+    for threads in (1, 3, 64):
+        with targeting(host()._replace(threads=threads)):
+            results.append(np.asarray(ferrule.jit(lambda a, b: a @ b)(a, b)).tobytes())
+    assert len(set(results)) == 1
+
+
+def test_a_square_product_has_work_for_64_threads_and_copies_no_operand():
+    with targeting(host()._replace(threads=64, second_cache=2**19)):
+        made = Structure(lambda a, b: a.T @ b, array(500, 500), array(500, 500))
+    ((tiles,), (contraction,)) = made.all(st.Tiles), made.all(Contraction)
+    assert tiles.chunk.extent >= 64
+    assert max(contraction.schedule.piece) < 250, "both sides are cut"
+    assert (made.loops, made.shared_bytes) == ([], 0)
+    assert made.thread_bytes < 2**19
+
+
+def test_a_tall_product_shares_tiles_with_the_work_around_it():
+    def layers(x, w):
+        return xp.tanh(xp.sin(x) @ w) @ w
+
+    made = Structure(layers, array(50_000, 32), array(32, 32))
+    assert len(made.all(st.Tiles)) == 1
+    assert made.scratch_bytes < 50_000 * 32 * 8 / 20
+
+
+def test_a_symmetric_product_does_half_the_work_on_one_copy():
+    made = Structure(lambda x: centred_gram(xp, x), array(600, 500))
+    (contraction,) = made.all(Contraction)
+    assert contraction.upper
+    assert len(contraction.reads) == 1
