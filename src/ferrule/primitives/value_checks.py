@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 
 from ferrule.core.array import Array, HostArray, concrete, with_weak
 from ferrule.core.dims import Size
-from ferrule.core.primitive import Builtin
+from ferrule.core.primitive import Axes, Builtin, Operands
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, under
 from ferrule.core.types import BOOL, INDEX, ShapedArray
+from ferrule.primitives.arithmetic import add, mul
+from ferrule.primitives.broadcasting import batch_at, batch_size
 from ferrule.primitives.checks import require_indices
 from ferrule.primitives.conversion import convert
+from ferrule.primitives.creation import iota
 from ferrule.primitives.elementwise import common_shape, def_elementwise_batching, scalar
 from ferrule.primitives.logic import bitwise_not, eq, select
 from ferrule.primitives.reductions import reduce_max
@@ -24,6 +28,7 @@ from ferrule.primitives.reductions import reduce_max
 
 check_bounds_p = Builtin("check_bounds")
 def_elementwise_batching(check_bounds_p)
+_batch_elementwise = check_bounds_p.rules["batching"]
 
 # The number of the axis that is indexed; or, for a check of something other than an index, a
 # hashable function that makes the error from the offending value.
@@ -85,7 +90,12 @@ def checked(
                 return x
     fails = bitwise_not(holds(x, *others))
     failed = convert(reduce_max(fails, range(fails.ndim)), INDEX)
-    zero = check_bounds(failed, 1, _Complaint(message, error))
+    return provided_zero(x, failed, _Complaint(message, error))
+
+
+def provided_zero(x: Array, code: Array, complaint: Callable[[int], Exception]) -> Array:
+    """`x`, provided that `code` is 0; otherwise `complaint(code)` is raised."""
+    zero = check_bounds(code, 1, complaint)
     return with_weak(select(eq(zero, 0), x, scalar(0, x.dtype)), x.weak)
 
 
@@ -96,3 +106,37 @@ class _Complaint:
 
     def __call__(self, index: int) -> Exception:
         return self.error(located(self.message))
+
+
+MOST_CODES = 2**24
+
+
+@dataclass(frozen=True)
+class ExampleComplaint:
+    """Makes an error that says which example failed, in each of the `batches` around the check.
+
+    The offending value is a code from 1 up, plus `MOST_CODES` times the example's flat index.
+    """
+
+    message: str | Callable[[int], str]
+    error: type[Exception]
+    batches: tuple[int, ...] = ()
+
+    def __call__(self, value: int) -> Exception:
+        example, code = divmod(value, MOST_CODES)
+        text = self.message if isinstance(self.message, str) else self.message(code - 1)
+        if self.batches:
+            place = tuple(map(int, np.unravel_index(example, self.batches)))
+            text += f" This is example {place[0] if len(place) == 1 else place} of the batch."
+        return self.error(located(text))
+
+
+@check_bounds_p.def_batching
+def _batch_check(operands: Operands, axes: Axes, *, size: Size, axis: Subject) -> tuple[Array, int]:
+    count = batch_size(operands, axes)
+    if isinstance(axis, ExampleComplaint) and isinstance(count, int):
+        code = batch_at(operands[0], axes[0], count)
+        offset = mul(iota(code.shape, 0), MOST_CODES * math.prod(axis.batches))
+        operands, axes = [select(eq(code, 0), code, add(code, offset)), operands[1]], [0, axes[1]]
+        axis = replace(axis, batches=(count, *axis.batches))
+    return _batch_elementwise(operands, axes, size=size, axis=axis)
