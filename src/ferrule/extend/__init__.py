@@ -11,6 +11,7 @@ from ferrule.core.primitive import Axes, Operands, Params, Tangents
 from ferrule.core.program import Equation, Program
 from ferrule.core.source import Source, at_source, current_source
 from ferrule.extend import llvm, native, staging
+from ferrule.extend.closures import Closure, close_over, jit_solver
 from ferrule.extend.kernels import Dtypes, Kernel, def_leading_batch, require_size
 from ferrule.extend.messages import Message, tie
 from ferrule.extend.signatures import Signature
@@ -22,6 +23,7 @@ from ferrule.transforms.stage import stage
 
 __all__ = [
     "Axes",
+    "Closure",
     "Dim",
     "Dtypes",
     "Equation",
@@ -38,10 +40,12 @@ __all__ = [
     "Source",
     "Tangents",
     "at_source",
+    "close_over",
     "current_source",
     "def_leading_batch",
     "embedding",
     "function_name",
+    "jit_solver",
     "llvm",
     "load_module",
     "native",

@@ -84,6 +84,7 @@ class CustomCall(OpenCall):
     name: str
     origin: object
     symbolic_zeros: bool = False  # whether the rule must be told which tangents are zero
+    closed: bool = False  # whether the rule is known to capture no tracer, and so needs no probe
 
     def wrapped(self, wrap: Callable[[ArrayFunction], ArrayFunction]) -> CustomCall:
         return replace(self, body=wrap(self.body), rule=wrap(self.rule))
@@ -198,13 +199,13 @@ class CustomCall(OpenCall):
         is_recursive = self.origin in nesting.origins
         attempt = nesting._replace(origins=nesting.origins | alone)
         staged: tuple[Program, list[Array]] | Exception | None = None
-        if not (is_recursive and nesting.probing):
+        if not (self.closed or (is_recursive and nesting.probing)):
             try:
                 staged = stage_rule(_Nesting(alone, probing=True) if is_recursive else attempt)
                 captures = _distinct([*captures, *staged[1]])
             except Exception as error:  # a faulty rule matters only if it is ever needed
                 staged = error
-        if is_recursive or self.symbolic_zeros:
+        if is_recursive or self.symbolic_zeros or self.closed:
             return captures, DeferredProgram(
                 lambda nonzero: _taking(captures, *stage_rule(_Nesting(alone), nonzero))
             )

@@ -139,7 +139,7 @@ class _CustomDerivative(Generic[P, R]):
             nondiff_argnums = (nondiff_argnums,)
         self.nondiff_argnums = tuple(nondiff_argnums)
         self._origin: object = None
-        self.symbolic_zeros = False
+        self.symbolic_zeros = self._closed = False
         for name in nondiff_argnames:
             parameters = list(inspect.signature(fun).parameters)
             if name not in parameters:
@@ -161,8 +161,8 @@ class _CustomDerivative(Generic[P, R]):
             return [*results, *tangents]
 
         operands = invocation.flat.arrays("List it in nondiff_argnums.")
-        call = CustomCall(invocation.body, rule, name, self._origin, self.symbolic_zeros)
-        results = call.bind(operands)
+        flags = self.symbolic_zeros, self._closed
+        results = CustomCall(invocation.body, rule, name, self._origin, *flags).bind(operands)
         assert invocation.out_tree is not None
         return unflatten(invocation.out_tree, results)
 
@@ -209,6 +209,14 @@ class custom_jvp(_CustomDerivative[P, R]):
         require_callable("defjvp", jvp)
         self.jvp, self._origin, self.symbolic_zeros = jvp, _code(jvp), symbolic_zeros
         return jvp
+
+    def defjvp_lazily(self, jvp: Callable[..., Any]) -> Callable[..., Any]:
+        """`defjvp` with symbolic zeros, for a rule that closes over no traced value.
+
+        Such a rule is traced only if a derivative needs it, which saves time if it is large.
+        """
+        self._closed = True
+        return self.defjvp(jvp, symbolic_zeros=True)
 
     def defjvps(self, *jvps: Callable[..., Any] | None) -> None:
         """For each argument, None or `jvp(tangent, out, *primals)`: its term of `tangent_out`."""
