@@ -137,7 +137,7 @@ def jit_solver(solver: Callable[P, R]) -> Callable[P, R]:
         return jit(flat)
 
     @functools.wraps(solver)
-    def call(*args: P.args, **static: P.kwargs) -> R:
+    def call(*args: Any, **static: Any) -> R:
         leaves, tree = tree_flatten(args)
         return compiled(tree, current_source(), **static)(*leaves)
 

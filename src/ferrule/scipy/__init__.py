@@ -1,5 +1,5 @@
 """The parts of SciPy that models lean on, differentiable and compilable."""
 
-from ferrule.scipy import integrate, linalg, ndimage, signal, sparse, special, stats
+from ferrule.scipy import integrate, linalg, ndimage, optimize, signal, sparse, special, stats
 
-__all__ = ["integrate", "linalg", "ndimage", "signal", "sparse", "special", "stats"]
+__all__ = ["integrate", "linalg", "ndimage", "optimize", "signal", "sparse", "special", "stats"]

@@ -2,10 +2,11 @@
 
 from ferrule import numpy as xp
 from ferrule.core.array import Array
+from ferrule.scipy.integrate.ivp import solve_ivp
 from ferrule.scipy.integrate.ode import odeint
 from ferrule.typing import ArrayLike
 
-__all__ = ["odeint", "trapezoid"]
+__all__ = ["odeint", "solve_ivp", "trapezoid"]
 
 
 def trapezoid(

@@ -1,6 +1,6 @@
 """Finding a jump of the field whose time depends on what is being differentiated.
 
-Derivatives that follow the steps would miss how such a jump moves, so `odeint` refuses them.
+Derivatives that follow the steps would miss how such a jump moves, so they are refused.
 """
 
 from __future__ import annotations
@@ -9,10 +9,10 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ferrule import lax
+from ferrule import Array, lax
 from ferrule import numpy as xp
-from ferrule.core.array import Array
-from ferrule.scipy.integrate.stepping import Limits, allowed_error, like
+from ferrule.scipy.integrate.methods import like
+from ferrule.scipy.integrate.stepping import Limits, allowed_error
 
 NudgedField = Callable[[Array, Array, Array], Array]
 

@@ -1,32 +1,27 @@
-"""`odeint`: checking what the user gave, and reporting what went wrong."""
+"""`odeint`: JAX's interface to the solver of `solve_ivp`, on trees of arrays."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from ferrule import lax
+import ferrule
+from ferrule import Array, lax
 from ferrule import numpy as xp
-from ferrule import primitives as prims
-from ferrule.arguments import describe_leaf, require_callable
-from ferrule.control.call import inline_calls
-from ferrule.core.array import Array, strong
-from ferrule.core.evaluate import replay
-from ferrule.core.primitive import Primitive, bind_all
-from ferrule.core.program import Atom, Constant, Program
-from ferrule.core.source import at_source, located
-from ferrule.core.types import ShapedArray, is_inexact
+from ferrule.errors import ShapeError, located
+from ferrule.extend import Closure, close_over, jit_solver, require_callable
 from ferrule.flatten_util import ravel_pytree
-from ferrule.primitives.checks import require_kind, shape_error
-from ferrule.scipy.integrate.solving import Probing, Problem, Solver, is_differentiated
-from ferrule.scipy.integrate.stepping import Clock, Limits, Status
-from ferrule.transforms.higher_order import HigherOrder
-from ferrule.transforms.partial_eval import partial_eval
-from ferrule.transforms.stage import stage
-from ferrule.transforms.vmap import vmap
-from ferrule.tree_util import format_structure, tree_flatten, tree_structure
+from ferrule.scipy.integrate.marching import Scheme, Setting
+from ferrule.scipy.integrate.methods import method_called
+from ferrule.scipy.integrate.solving import solve
+from ferrule.scipy.integrate.stepping import Limits, Status, on_own_clock
+from ferrule.scipy.integrate.wide_time import at_wide_time
+from ferrule.scipy.optimize.operands import floating
+from ferrule.scipy.optimize.results import Outcome, judged, verdict
+from ferrule.tree_util import format_structure, keystr, leaf_paths, tree_flatten, tree_structure
 from ferrule.typing import ArrayLike
 
 
@@ -47,105 +42,48 @@ def odeint(
     between two times. A solve that fails raises RuntimeError.
     """
     require_callable("odeint", func)
-    t = xp.asarray(t)
-    times, clock = _as_times(t)
+    t = _as_real("t", t)
+    if t.ndim != 1 or t.shape == (0,):
+        raise ShapeError(
+            located(f"t of odeint has shape {t.shape}. Give a vector of times, the start first.")
+        )
     limits = Limits(*map(_as_limit, Limits._fields, (rtol, atol, mxstep, hmax)))
     leaves, tree = tree_flatten(y0)
     if not leaves:
         raise TypeError(located("odeint was given no arrays in y0. Give at least one."))
-    start = tree.unflatten(_floating(xp.asarray(leaf)) for leaf in leaves)
+    start = tree.unflatten(map(floating, leaves))
     flat, unravel = ravel_pytree(start)
 
-    def flat_func(y: Array, time: Array) -> list[Array]:
-        return [ravel_pytree(_as_derivatives(func(unravel(y), time, *args), start))[0]]
+    def field(y: Array, time: Array) -> Array:
+        return ravel_pytree(_as_derivatives(func(unravel(y), time, *args), start))[0]
 
-    types = [flat.type, ShapedArray((), _floating(t).dtype)]
-    program, consts = _with_markers_outside(*stage(flat_func, types, "the func of odeint"))
-
-    def field(consts: Sequence[Array], y: Array, time: Array) -> Array:
-        return _replay_at(program, [*consts, y], time)
-
-    consts = strong(consts)
-    moves = is_differentiated(flat) | is_differentiated(times)
-    problem = Problem(limits, clock, moves, list(map(is_differentiated, consts)))
-    solution = Solver(field).solve(Probing(), flat, times, consts, problem)
-    return vmap(unravel)(
-        _unless_failed(xp.concatenate([flat[None], solution.ys]), solution.statuses)
-    )
+    time = floating(xp.zeros((), t.dtype))
+    function = close_over(field, flat, time, name="the func of odeint")
+    if time.dtype != float:
+        function = close_over(functools.partial(at_wide_time, function), flat, xp.zeros(()))
+    return ferrule.vmap(unravel)(_odeint(function, flat, t, limits))
 
 
-def _with_markers_outside(program: Program, consts: list[Array]) -> tuple[Program, list[Array]]:
-    """Ask an interpreter once, before the solve, for what `func` asks whatever `y` and `t` are.
-
-    An `nn.parameter` so becomes an operand of the solver's derivative rule.
-    """
-
-    def markers(program: Program) -> set[Primitive]:
-        return {p for p in program.effects if isinstance(p, HigherOrder) and p.effect is True}
-
-    if markers(program):
-        halves = partial_eval(program, [False] * len(consts) + [True, True], [True])
-        if not markers(halves.unknown) and markers(halves.known) == halves.known.effects:
-            return halves.unknown, replay(halves.saving(halves.residuals), strong(consts))
-    return program, consts
+@jit_solver
+def _odeint(function: Closure, y: Array, t: Array, limits: Limits) -> Array:
+    times, clock = on_own_clock(t)
+    solution = solve(Scheme(method_called("RK45")), function, y, times, Setting(limits, clock))
+    factor = verdict(_FAILURES, solution.status, True, _InInterval, solution.filled)
+    factor = xp.where(solution.status == Status.NOT_FINITE, math.nan, factor)
+    return judged(xp.concatenate([y[None], solution.values]), factor)
 
 
-def _replay_at(program: Program, operands: list[Array], time: Array) -> Array:
-    """Run `func` at a float64 `time`, though it may have been traced for a narrower one.
-
-    Arithmetic on the time stays in float64 until it meets `y`, so `t - start` keeps its digits.
-    """
-    if program.inputs[-1].type.dtype == time.dtype:
-        return replay(program, [*operands, time])[0]
-    program = inline_calls(program)
-    values: dict[Atom, Array] = dict(zip(program.inputs, [*operands, time], strict=True))
-    of_state: set[Atom] = {program.inputs[-2]}
-
-    def read(atom: Atom, wide: bool = False) -> Array:
-        x = atom.array if isinstance(atom, Constant) else values[atom]
-        return prims.convert(x, time.dtype if wide and x.dtype.kind == "f" else atom.type.dtype)
-
-    for equation in program.equations:
-        primitive, atoms = equation.primitive, equation.inputs
-        if not of_state.isdisjoint(atoms):
-            of_state.update(equation.outputs)
-        wide = (
-            isinstance(primitive, prims.Elementwise)
-            and primitive not in (prims.bitcast_convert_type_p, prims.nextafter)
-            and of_state.isdisjoint(atoms)
-            and all(x.type.dtype.kind != "c" for x in atoms)
-            and any(x in values and values[x].dtype != x.type.dtype for x in atoms)
-        )
-        with at_source(equation.source):
-            results = bind_all(primitive, [read(x, wide) for x in atoms], equation.params)
-        values.update(zip(equation.outputs, results, strict=True))
-    return read(program.outputs[0])
-
-
-def _floating(x: Array) -> Array:
-    return x if is_inexact(x.dtype) else x.astype(float)
-
-
-def _as_times(times: Array) -> tuple[Array, Clock]:
-    """The times in float64, counted from the origin of their clock."""
-    require_kind("t of odeint", times.type, "iuf")
-    if times.ndim != 1 or times.shape == (0,):
-        raise shape_error(
-            f"t of odeint has shape {times.shape}. Give a vector of times, the start first."
-        )
-    fixed = lax.stop_gradient(times)
-    origin = xp.clip(xp.zeros_like(fixed[0]), fixed.min(), fixed.max())
-    clock = Clock(*(x.astype(float) for x in (origin, fixed.min(), fixed.max())))
-    if is_inexact(times.dtype):
-        return times.astype(float) - clock.origin, clock
-    return (times - origin).astype(float), clock  # nanoseconds since 1970 do not fit a float64
+def _as_real(name: str, value: ArrayLike) -> Array:
+    x = xp.asarray(value)
+    if x.dtype.kind not in "iuf":
+        raise TypeError(located(f"{name} of odeint has dtype {x.dtype}. Give real numbers."))
+    return x
 
 
 def _as_limit(name: str, value: ArrayLike) -> Array:
-    limit = xp.asarray(value)
-    require_kind(f"{name} of odeint", limit.type, "iuf")
+    limit = _as_real(name, value)
     if limit.shape:
-        raise shape_error(f"{name} of odeint has shape {limit.shape}. Give one number.")
+        raise ShapeError(located(f"{name} of odeint has shape {limit.shape}. Give one number."))
     return lax.stop_gradient(limit.astype(float))
 
 
@@ -169,10 +107,11 @@ def _as_derivatives(returned: Any, start: object) -> list[Array]:
     for index, (derivative, leaf) in enumerate(zip(derivatives, leaves, strict=True)):
         found = (
             f"the func of odeint returned {derivative.type} for "
-            f"{describe_leaf('y0', tree, index)}, which is {leaf.type}."
+            f"y0{keystr(leaf_paths(tree)[index])}, which is {leaf.type}."
         )
         if derivative.shape != leaf.shape and (derivative.shape, leaf.shape) != ((), (1,)):
-            raise shape_error(f"{found} Return derivatives of the same shape; func takes (y, t).")
+            fix = "Return derivatives of the same shape; func takes (y, t)."
+            raise ShapeError(located(f"{found} {fix}"))
         if derivative.dtype.kind == "c" and leaf.dtype.kind != "c":
             raise TypeError(located(f"{found} Make y0 complex."))
     return [
@@ -180,47 +119,40 @@ def _as_derivatives(returned: Any, start: object) -> list[Array]:
     ]
 
 
-def _unless_failed(ys: Array, statuses: Array) -> Array:
-    """`ys`, or NaN if the start is not finite. Any derivative needs the checks too."""
-    status = xp.max(statuses, initial=Status.FINE)
-    interval = xp.sum(statuses == Status.FINE)
-    is_fine = status == Status.FINE
-    for cause in _FAILURES:
-        zero = prims.check_bounds(xp.where(status == cause, interval + 1, 0), 1, _Failure(cause))
-        is_fine &= zero == 0
-    return ys * xp.where(is_fine, 1.0, math.nan).astype(ys.real.dtype)
-
-
 _FAILURES = {
-    Status.TOO_MANY_STEPS: (
-        RuntimeError,
+    Status.TOO_MANY_STEPS: Outcome(
+        -1,
         "odeint took mxstep steps {} without arriving. Raise mxstep, rtol or atol.",
-    ),
-    Status.STALLED: (
         RuntimeError,
+    ),
+    Status.STALLED: Outcome(
+        -1,
         "odeint stalled {}: its step became too small to advance. The solution or a derivative "
         "blows up there, or func gives NaN. Stop earlier, or loosen rtol, atol or hmax.",
-    ),
-    Status.BAD_TIMES: (
-        ValueError,
-        "the times t of odeint must be finite, and only rise or only fall. Sort them.",
-    ),
-    Status.BAD_LIMITS: (
-        ValueError,
-        "odeint needs rtol and atol from 0 up, and mxstep and hmax above 0. Check them.",
-    ),
-    Status.MOVING_JUMP: (
         RuntimeError,
+    ),
+    Status.BAD_TIMES: Outcome(
+        -1,
+        "the times t of odeint must be finite, and only rise or only fall. Sort them.",
+        ValueError,
+    ),
+    Status.BAD_LIMITS: Outcome(
+        -1,
+        "odeint needs rtol and atol from 0 up, and mxstep and hmax above 0. Check them.",
+        ValueError,
+    ),
+    Status.MOVING_JUMP: Outcome(
+        -1,
         "the func of odeint jumps {}, at a time that depends on what is differentiated. A "
         "derivative would miss how the jump moves. Smooth it, or solve up to it and start again.",
+        RuntimeError,
     ),
 }
 
 
 @dataclasses.dataclass(frozen=True)
-class _Failure:
-    cause: Status
+class _InInterval:
+    message: str
 
-    def __call__(self, end: int) -> Exception:
-        kind, message = _FAILURES[self.cause]
-        return kind(located(message.format(f"between t[{end - 1}] and t[{end}]")))
+    def __call__(self, start: int) -> str:
+        return self.message.format(f"between t[{start}] and t[{start + 1}]")

@@ -1,42 +1,14 @@
-"""One step of Dormand and Prince's Runge-Kutta pair of orders 5 and 4, and the choice of the next.
-
-The state is one vector. Times and steps are float64 whatever its dtype, and steps are signed.
-Times count from the `origin` of a `Clock`.
-"""
+"""The control of the step's length. Times count from the `origin` of a `Clock`."""
 
 from __future__ import annotations
 
 import enum
-import functools
-import operator
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ferrule import lax
+from ferrule import Array, lax
 from ferrule import numpy as xp
-from ferrule.core.array import Array
+from ferrule.scipy.integrate.methods import Attempt, Field, Method, like
 
-Field = Callable[[Array, Array], Array]
-
-_NODES = (1 / 5, 3 / 10, 4 / 5, 8 / 9, 1.0)
-_STAGES = (
-    (1 / 5,),
-    (3 / 40, 9 / 40),
-    (44 / 45, -56 / 15, 32 / 9),
-    (19372 / 6561, -25360 / 2187, 64448 / 6561, -212 / 729),
-    (9017 / 3168, -355 / 33, 46732 / 5247, 49 / 176, -5103 / 18656),
-)
-_SOLUTION = (35 / 384, 0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84)
-_ERROR = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
-_QUARTIC_TERM = (
-    -12715105075 / 11282082432,
-    0,
-    87487479700 / 32700410799,
-    -10690763975 / 1880347072,
-    701980252875 / 199316789632,
-    -1453857185 / 822651844,
-    69997945 / 29380423,
-)
 # A solver pressed against the edge of the field's domain would creep along it for ever.
 _MOST_STRIKES, _STRIKES_FOR_NAN = 10_000, 10
 
@@ -48,7 +20,10 @@ class Status(enum.IntEnum):
     BAD_TIMES = 3
     BAD_LIMITS = 4
     MOVING_JUMP = 5
-    NOT_FINITE = 6  # from the start, which gives NaN without raising
+    NOT_FINITE = 6  # from the start
+    TERMINATED = 7
+    NO_ROOM_FOR_STEPS = 8
+    NO_ROOM_FOR_EVENTS = 9
 
 
 class Limits(NamedTuple):
@@ -56,6 +31,7 @@ class Limits(NamedTuple):
     atol: Array
     mxstep: Array
     hmax: Array
+    first_step: Array | None = None
 
 
 class Clock(NamedTuple):
@@ -74,57 +50,23 @@ class Clock(NamedTuple):
         return time + lax.stop_gradient(xp.clip(time, self.earliest, self.latest) - time)
 
 
+def on_own_clock(times: Array) -> tuple[Array, Clock]:
+    """The times in float64, counted from the origin of their clock."""
+    fixed = lax.stop_gradient(times)
+    origin = xp.clip(xp.zeros_like(fixed[0]), fixed.min(), fixed.max())
+    clock = Clock(*(x.astype(float) for x in (origin, fixed.min(), fixed.max())))
+    if times.dtype.kind == "f":
+        return times.astype(float) - clock.origin, clock
+    return (times - origin).astype(float), clock  # nanoseconds since 1970 do not fit a float64
+
+
 class Pace(NamedTuple):
     """How a solve is going: the step to try next, how often NaN came of late, and its `Status`."""
 
     step: Array
+    was_rejected: Array
     strikes: Array
     status: Array
-
-
-def like(x: Array, y: Array) -> Array:
-    """The real number `x` in the precision of `y`."""
-    return x.astype(xp.finfo(y.dtype).dtype)
-
-
-def _combined(weights: Sequence[float], stages: Sequence[Array], step: Array) -> Array:
-    terms = (weight * stage for weight, stage in zip(weights, stages, strict=True) if weight)
-    return like(step, stages[0]) * functools.reduce(operator.add, terms)
-
-
-def advance(
-    field: Field, y: Array, t: Array, step: Array, dydt: Array
-) -> tuple[Array, list[Array]]:
-    """The state a step after `y`, whose derivative is `dydt`; and the derivative at each stage."""
-    stages = [dydt]
-    for node, weights in zip(_NODES, _STAGES, strict=True):
-        stages.append(field(y + _combined(weights, stages, step), t + node * step))
-    return y + _combined(_SOLUTION, stages, step), stages
-
-
-def attempt(
-    field: Field, y: Array, t: Array, step: Array, dydt: Array
-) -> tuple[Array, list[Array], Array]:
-    """As `advance`, with the derivative at the end as well, and then an estimate of the error."""
-    after, stages = advance(field, y, t, step, dydt)
-    stages.append(field(after, t + step))
-    return after, stages, _combined(_ERROR, stages, step)
-
-
-def fit_curve(y: Array, after: Array, stages: Sequence[Array], step: Array) -> tuple[Array, ...]:
-    """The coefficients of a quartic that follows the solution through a step."""
-    change = after - y
-    bend = like(step, y) * stages[0] - change
-    twist = change - like(step, y) * stages[-1] - bend
-    return change, bend, twist, _combined(_QUARTIC_TERM, stages, step)
-
-
-def on_curve(after: Array, curve: Sequence[Array], back: Array) -> Array:
-    """The solution at the fraction `back` of a step before its end, where it is `after`."""
-    change, bend, twist, quartic = curve
-    back = like(back, after)
-    on = 1 - back
-    return after + back * (on * (bend + on * (twist + back * quartic)) - change)
 
 
 def allowed_error(size: Array, limits: Limits) -> Array:
@@ -134,66 +76,70 @@ def allowed_error(size: Array, limits: Limits) -> Array:
     return xp.maximum(like(limits.atol, size), float(info.tiny)) + relative * size
 
 
-def scaled_size(x: Array, size: Array, limits: Limits) -> Array:
+def _scaled_size(x: Array, size: Array, limits: Limits) -> Array:
     """The root mean square of `x`, in units of the error allowed in a state of this `size`."""
     squares = (abs(x) / allowed_error(size, limits)) ** 2
     return xp.sqrt(xp.sum(squares).astype(float) / xp.maximum(x.size, 1))
 
 
-def error_ratio(error: Array, y: Array, after: Array, limits: Limits) -> Array:
-    """At most 1 for a step that is good enough, and NaN for one that is not finite."""
-    error = xp.where(xp.isfinite(after), error, xp.nan)
-    return scaled_size(error, xp.maximum(abs(y), abs(after)), limits)
+def error_ratio(method: Method, y: Array, tried: Attempt, limits: Limits) -> Array:
+    """At most 1 for a step from `y` that is good enough, and NaN for one that is not finite."""
+    size, is_finite = xp.maximum(abs(y), abs(tried.after)), xp.isfinite(tried.after)
+    errors = (xp.where(is_finite, error, xp.nan) for error in tried.errors)
+    return method.error([_scaled_size(error, size, limits) for error in errors])
 
 
-def first_pace(field: Field, y: Array, dydt: Array, times: Array, limits: Limits) -> Pace:
-    """A first step from `dydt` and a probe of the curvature, as Hairer and Wanner choose it."""
+def first_pace(
+    method: Method, field: Field, y: Array, slope: Array, times: Array, limits: Limits
+) -> Pace:
+    """A first step from `slope` and a probe of the curvature, as Hairer and Wanner choose it."""
     start, span, changes = times[0], times[-1] - times[0], xp.diff(times)
     ordered = xp.isfinite(span) & (xp.all(changes >= 0) | xp.all(changes <= 0))
-    size, rate = (scaled_size(x, abs(y), limits) for x in (y, dydt))
-    guess = xp.where((size < 1e-5) | (rate < 1e-5), 1e-6, 0.01 * size / rate)
-    probe = xp.copysign(xp.fmin(guess, abs(span)), span)
-    change = field(y + like(probe, y) * dydt, start + probe) - dydt
-    most = xp.fmax(rate, scaled_size(change, abs(y), limits) / guess)
-    step = xp.fmin(100 * guess, xp.where(most > 1e-15, (0.01 / most) ** 0.2, 1e-6))
+    sound = xp.all(limits.rtol >= 0) & xp.all(limits.atol >= 0)
+    sound &= (limits.mxstep > 0) & (limits.hmax > 0)
+    if limits.first_step is None:
+        size, rate = (_scaled_size(x, abs(y), limits) for x in (y, slope))
+        guess = xp.fmin(
+            xp.where((size < 1e-5) | (rate < 1e-5), 1e-6, 0.01 * size / rate), abs(span)
+        )
+        probe = xp.copysign(guess, span)
+        change = field(y + like(probe, y) * slope, start + probe) - slope
+        most = xp.fmax(rate, _scaled_size(change, abs(y), limits) / guess)
+        step = xp.where(most > 1e-15, (0.01 / most) ** (1 / method.error_order), 1e-6)
+        step = xp.fmin(100 * guess, step)
+    else:
+        step, sound = limits.first_step, sound & (limits.first_step > 0)
 
-    status = xp.where(xp.all(xp.isfinite(y) & xp.isfinite(dydt)), Status.FINE, Status.NOT_FINITE)
+    status = xp.where(xp.all(xp.isfinite(y) & xp.isfinite(slope)), Status.FINE, Status.NOT_FINITE)
     status = xp.where(limits.hmax < _least_step(span), Status.STALLED, status)
-    sound = (limits.rtol >= 0) & (limits.atol >= 0) & (limits.mxstep > 0) & (limits.hmax > 0)
     status = xp.where(ordered, xp.where(sound, status, Status.BAD_LIMITS), Status.BAD_TIMES)
-    return Pace(xp.where(step > 0, step, 1e-6), xp.asarray(0), status)
+    return Pace(xp.where(step > 0, step, 1e-6), xp.asarray(False), xp.asarray(0), status)
 
 
 def _least_step(t: Array) -> Array:
     return 8 * 2.0**-52 * abs(t) + 1e-300
 
 
-def next_step(pace: Pace, t: Array, end: Array, limits: Limits) -> tuple[Array, Array]:
-    """The step to try from `t`, which never passes `end`; and whether it lands there."""
+def next_time(pace: Pace, t: Array, end: Array, limits: Limits) -> Array:
+    """Where the step to try from `t` ends, which is never past `end`."""
     size = xp.minimum(xp.maximum(pace.step, _least_step(t)), limits.hmax)
-    lands = size >= abs(end - t)
-    # The state must advance by just as much as the time does, after rounding.
-    return xp.where(lands, end, t + xp.copysign(size, end - t)) - t, lands
+    return xp.where(size >= abs(end - t), end, t + xp.copysign(size, end - t))
 
 
-def judge(pace: Pace, ratio: Array, t: Array, step: Array, lands: Array) -> tuple[Array, Pace]:
+def judge(
+    method: Method, pace: Pace, ratio: Array, t: Array, step: Array, lands: Array
+) -> tuple[Array, Pace]:
     """Whether a step with this error `ratio` is accepted, and the pace after it."""
     accepted, size, least = ratio <= 1, abs(step), _least_step(t)
-    proposal = size * xp.minimum(xp.fmax(0.9 * ratio**-0.2, 0.2), 10.0)
-    # A step that was cut short to land says little about how long one may be.
-    proposal = xp.where(accepted & lands, xp.maximum(proposal, pace.step), proposal)
+    growth = xp.fmax(0.9 * ratio ** (-1 / method.error_order), 0.2)
+    proposal = size * xp.minimum(growth, xp.where(pace.was_rejected, 1.0, 10.0))
     strikes = xp.maximum(pace.strikes + xp.where(xp.isnan(ratio), _STRIKES_FOR_NAN, -1), 0)
     # Rounding may have made the least step a little longer or shorter.
     is_least = xp.where(accepted, ~lands & (size < 0.9 * least), size < 1.1 * least)
-    stalled = is_least | (strikes > _MOST_STRIKES)
-    return accepted, Pace(proposal, strikes, xp.where(stalled, Status.STALLED, pace.status))
+    status = xp.where(is_least | (strikes > _MOST_STRIKES), Status.STALLED, pace.status)
+    return accepted, Pace(proposal, ~accepted, strikes, status)
 
 
-def may_go_on(pace: Pace, count: Array, limits: Limits) -> Array:
-    return (pace.status == Status.FINE) & (count < limits.mxstep)
-
-
-def on_stopping(pace: Pace, arrived: Array) -> Pace:
-    """The pace after the steps towards one output time."""
-    gave_up = (pace.status == Status.FINE) & ~arrived
-    return pace._replace(status=xp.where(gave_up, Status.TOO_MANY_STEPS, pace.status))
+def failing(pace: Pace, condition: Array, status: Status) -> Pace:
+    """`pace`, with `status` if `condition` holds and nothing else has gone wrong."""
+    return pace._replace(status=xp.where(condition & (pace.status == 0), status, pace.status))

@@ -1,0 +1,142 @@
+"""Checking what a solver is given, and making arrays and closures of it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+from ferrule import Array, lax
+from ferrule import numpy as xp
+from ferrule.errors import ShapeError, located, require
+from ferrule.extend import Closure, Size, close_over, require_callable
+from ferrule.typing import ArrayLike
+
+# SciPy's names for its ways to approximate a derivative. Automatic differentiation replaces each.
+_DIFFERENCES = (None, False, "2-point", "3-point", "cs")
+
+
+def floating(x: Any) -> Array:
+    x = xp.asarray(x)
+    return x.astype(x.dtype if x.dtype.kind in "fc" else float)
+
+
+def real(what: str, x: Any) -> Array:
+    x = floating(x)
+    if x.dtype.kind == "c":
+        raise TypeError(located(f"{what} is complex. Stack its real and imaginary parts."))
+    return x
+
+
+def vector(what: str, x: Any) -> Array:
+    x = xp.atleast_1d(real(what, x))
+    if x.ndim != 1 or x.shape == (0,):
+        raise ShapeError(located(f"{what} has shape {x.shape}. Give a vector of numbers."))
+    return x
+
+
+def shaped(what: str, x: Any, shape: tuple[Size, ...], like: Array) -> Array:
+    """`x` in the dtype of `like`, and in `shape`, from which it may differ by axes of length 1."""
+    x = floating(x) if like.dtype.kind == "c" else real(what, x)
+    if x.shape != shape and [n for n in x.shape if n != 1] != [n for n in shape if n != 1]:
+        raise ShapeError(located(f"{what} has shape {x.shape}, but must have shape {shape}."))
+    return x.reshape(shape).astype(like.dtype)
+
+
+def setting(what: str, value: ArrayLike) -> Array:
+    """A tolerance or a limit: one number from 0 up, which may be traced."""
+    number = shaped(what, value, (), xp.zeros(()))
+    return lax.stop_gradient(require(number, number >= 0, f"{what} must be a number from 0 up."))
+
+
+def with_args(solver: str, function: Callable[..., Any], args: object) -> Callable[[Array], Any]:
+    require_callable(solver, function)
+    return lambda x: function(x, *(args if isinstance(args, tuple) else (args,)))
+
+
+def closure(
+    what: str, function: Callable[[Array], Any], x: Array, shape: tuple[Size, ...]
+) -> Closure:
+    """`function` of arrays like `x`, whose result must have `shape`."""
+    return close_over(
+        lambda x: shaped(f"the result of {what}", function(x), shape, x), x, name=what
+    )
+
+
+def is_given(solver: str, jac: object) -> bool:
+    """Whether `jac` is a function, and not one of the requests to work the derivative out."""
+    if not callable(jac) and not (isinstance(jac, (str, bool, type(None))) and jac in _DIFFERENCES):
+        raise ValueError(located(f"jac of {solver} cannot be {jac!r}. Give a function, or none."))
+    return callable(jac)
+
+
+def method_among(solver: str, method: object, names: Collection[str]) -> str:
+    for name in names:
+        if isinstance(method, str) and name.lower() == method.lower():
+            return name
+    raise NotImplementedError(
+        located(f"{solver} does not have the method {method!r}. Use one of {', '.join(names)}.")
+    )
+
+
+def with_defaults(
+    solver: str, options: Mapping[str, Any] | None, **defaults: Any
+) -> dict[str, Any]:
+    """`options` over `defaults`, which name all that there are. None stands for the default."""
+    given = {name: value for name, value in (options or {}).items() if value is not None}
+    for name, value in given.items():
+        if name not in defaults and not (name == "disp" and not value):
+            raise NotImplementedError(
+                located(f"{solver} does not have the option {name}. It has {', '.join(defaults)}.")
+            )
+    return {name: given.get(name, default) for name, default in defaults.items()}
+
+
+class Box(NamedTuple):
+    """Bounds on each element."""
+
+    lower: Array
+    upper: Array
+
+    @classmethod
+    def around(cls, solver: str, lower: Any, upper: Any, x: Array) -> Box:
+        def side(bound: Any) -> Array:
+            bound = real(f"a bound of {solver}", bound).astype(x.dtype)
+            if bound.shape not in ((), (1,), x.shape):
+                raise ShapeError(
+                    located(f"{solver} has {x.size} unknowns, but bounds of shape {bound.shape}.")
+                )
+            return xp.broadcast_to(bound, x.shape)
+
+        return cls(side(lower), side(upper))
+
+    def clip(self, x: Array) -> Array:
+        return xp.clip(x, self.lower, self.upper)
+
+    def pinned(self, sides: Array, x: Array) -> Array:
+        """`x`, with the lower bound where `sides` is negative, and the upper where positive."""
+        return xp.where(sides < 0, self.lower, xp.where(sides > 0, self.upper, x))
+
+
+def is_unbounded(lower: object, upper: object) -> bool:
+    return all(isinstance(x, float) for x in (lower, upper)) and (lower, upper) == (
+        -math.inf,
+        math.inf,
+    )
+
+
+def epsilon(x: Array) -> float:
+    return float(xp.finfo(x.dtype).eps)
+
+
+def length(x: Array) -> Array:
+    """The Euclidean norm, with no square that overflows or underflows."""
+    unit = xp.max(abs(x), initial=float(xp.finfo(x.dtype).tiny))
+    return unit * xp.sqrt(xp.sum((x / unit) ** 2))
+
+
+def all_finite(*arrays: Array) -> Array:
+    first, *others = (xp.all(xp.isfinite(x)) for x in arrays)
+    for other in others:
+        first = first & other
+    return first
