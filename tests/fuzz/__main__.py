@@ -37,12 +37,13 @@ def work(seeds):
             verdict, (case, error) = "failed", running.shrunk(case, first)
             print(f"# {running.comparison_for(seed).__name__}\n{case}", file=sys.stderr)
             traceback.print_exception(error, limit=-4, chain=False)
+        check = running.check_element_loop_gradient if seed % 8 else running.check_element_loops
         try:
-            if seed % 8 == 0:
-                running.check_element_loops(seed // 8)
+            if seed % 8 == 0 or seed % 32 == 4:
+                check(seed // 8)
         except Exception as error:
             verdict = "failed"
-            print(f"# check_element_loops({seed // 8})", file=sys.stderr)
+            print(f"# {check.__name__}({seed // 8})", file=sys.stderr)
             traceback.print_exception(error, limit=-4, chain=False)
         print(f"verdict: {verdict}", flush=True)
 

@@ -211,6 +211,38 @@ def check(seed):
     return expected is not None
 
 
+class _Branching(_Traced):
+    """Makes each update of the kind `set` only if the sum of what it overwrites is above -1."""
+
+    def set(self, array, at, value):
+        return lax.cond(array[at].sum() > -1, lambda x: x.at[at].set(value), lambda x: x, array)
+
+
+def check_gradient(seed):
+    """Reverse mode against forward mode. Gives whether the program could be judged."""
+    program, rng = random_program(seed), np.random.default_rng(seed)
+    arrays, directions = ([rng.normal(size=x.shape) for x in program.arrays] for _ in range(2))
+    try:
+        _run(program.body, arrays[0].shape[:1], [x.copy() for x in arrays], _InPython())
+    except IndexError:
+        return False
+    if _fails_to_trace(program):
+        return False
+
+    def loss(*arrays):
+        ops = _Branching() if seed % 3 == 0 else _Traced()
+        results = _run(program.body, arrays[0].shape[:1], list(arrays), ops)
+        return sum(xp.sin(x).sum() for x in results)
+
+    shapes = tuple(", ".join("n" * x.ndim) for x in arrays) if seed % 5 == 0 else None
+    value, gradients = ferrule.jit(ferrule.value_and_grad(loss, (0, 1, 2)), shapes=shapes)(*arrays)
+    expected = ferrule.jit(lambda *xs: ferrule.jvp(loss, xs, tuple(directions)))(*arrays)
+    terms = np.concatenate([np.ravel(g * d) for g, d in zip(gradients, directions, strict=True)])
+    assert np.isclose(value, expected[0]), program
+    assert abs(terms.sum() - expected[1]) <= 1e-7 * (1 + abs(terms).sum()), program
+    return True
+
+
 def _fails_to_trace(program):
     try:
         ferrule.make_program(traced(program))(*program.arrays)

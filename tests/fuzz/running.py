@@ -73,6 +73,11 @@ def check_element_loops(seed):
         return element_loops.check(seed)
 
 
+def check_element_loop_gradient(seed):
+    with _settings(seed):
+        return element_loops.check_gradient(seed)
+
+
 def shrunk(case, error):
     """The smallest part of `case` that still fails with this kind of error, and its error."""
     errors = [error]

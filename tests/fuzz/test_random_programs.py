@@ -25,6 +25,10 @@ def test_random_loops_over_elements(first):
     assert sum(map(running.check_element_loops, range(first, first + 20))) >= 8
 
 
+def test_gradients_of_random_loops_over_elements():
+    assert sum(map(running.check_element_loop_gradient, range(12))) >= 6
+
+
 def primitives_in(program):
     for equation in program.equations:
         yield equation.primitive.name

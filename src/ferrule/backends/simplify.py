@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 
 from ferrule import control
 from ferrule import primitives as prims
+from ferrule.backends.accumulators import thread_sums
 from ferrule.backends.idle_carries import as_constants, idle_carries
 from ferrule.control.loop_rules import Loop
 from ferrule.core.array import Array, HostArray, concrete
@@ -31,6 +32,7 @@ from ferrule.core.trace import EAGER, under
 from ferrule.core.types import ShapedArray
 from ferrule.primitives.native import native_call_p
 from ferrule.primitives.sequences import recurrence_p
+from ferrule.primitives.stacks import arena_p
 from ferrule.transforms.checkpoint import checkpoint_p
 from ferrule.transforms.dead_code import dce
 from ferrule.transforms.stage import StagedTracer, StagingTrace, share_captures, stage_closed
@@ -113,6 +115,8 @@ class Simplifier(StagingTrace):
         return self.record(primitive, operands, params)
 
     def record(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
+        if primitive is arena_p and isinstance(self.parent, Simplifier):  # one serves every step
+            return self.parent.record(primitive, operands, params)
         is_kernel = primitive is native_call_p and not params["function"].harmless
         foreign = is_kernel or not isinstance(primitive, Builtin)
         if foreign or effects_of(primitive, params):
@@ -224,10 +228,18 @@ def add_in_place(x: Array, y: Array) -> Array | None:
         return None
     for total, sparse in ((x, y), (y, x)):
         if (updates := _additions_to_zero(sparse)) is not None:
-            for primitive, operands, params in updates:
-                total = primitive(total, *operands, **params)
+            for primitive, (piece, *indices), params in updates:
+                total = primitive(total, _adding_nothing_where_masked(piece), *indices, **params)
             return total
     return None
+
+
+def _adding_nothing_where_masked(piece: Array) -> Array:
+    """Adding 0 turns -0 into 0. Adding -0 changes no bit, so a loop may skip those elements."""
+    origin = origin_of(piece, prims.select)
+    if origin is None or piece.dtype.kind != "f" or not _is_zero(origin[0][2]):
+        return piece
+    return prims.broadcast_to(prims.select(*origin[0][:2], -0.0), piece.shape)
 
 
 def union_in_place(x: Array, y: Array) -> Array | None:
@@ -289,7 +301,7 @@ def _inner(
         with outer.nested(repeats) as trace:
             trace.hoists_checks = lower_bound(steps) > 0 and not program.effects
             varying = map(trace.new_input, program.input_types[len(fixed) :])
-            staged.append(trace.finish(replay(program, [*fixed, *varying])))
+            staged.append(trace.finish(replay(thread_sums(program), [*fixed, *varying])))
     return share_captures(staged)
 
 

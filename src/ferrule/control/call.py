@@ -10,11 +10,15 @@ from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Operands, Params, Primitive
 from ferrule.core.program import Program
 from ferrule.transforms.calls import Call
+from ferrule.transforms.higher_order import Wiring
 from ferrule.transforms.stage import StagingTrace
 
 
 class _CompiledCall(Call):
     """`call(*operands; program, name, backend)`."""
+
+    def wiring(self, params: Params) -> Wiring:
+        return Wiring([params["program"]])
 
     def _evaluate(self, operands: Operands, params: Params) -> list[Array]:
         self.types([operand.type for operand in operands], params)

@@ -15,7 +15,7 @@ from ferrule.core.types import BOOL, INDEX, Linear, ShapedArray, is_inexact
 from ferrule.primitives.cotangents import Cotangent, Cotangents, Form, pack, unpack
 from ferrule.transforms.batch import batch_program, replay_batched, select_examples
 from ferrule.transforms.dead_code import dce, keep_inputs
-from ferrule.transforms.higher_order import Batch, HigherOrder, Kept, require_types
+from ferrule.transforms.higher_order import Batch, HigherOrder, Kept, Wiring, require_types
 from ferrule.transforms.partial_eval import partial_eval
 from ferrule.transforms.residuals import CallHalves, partial_eval_call
 from ferrule.transforms.stage import StagingTrace, share_captures, stage_closed
@@ -34,6 +34,9 @@ def followed_by(program: Program, finish: Callable[[list[Array]], Operands]) -> 
 class _Cond(HigherOrder):
     def run(self, index: Array, operands: Operands, branches: Sequence[Program]) -> list[Array]:
         return self.bind(index, *operands, branches=tuple(branches))
+
+    def wiring(self, params: Params) -> Wiring:
+        return Wiring(params["branches"], first=1)
 
     def types(self, operands: Sequence[ShapedArray], params: Params) -> list[ShapedArray]:
         results = params["branches"][0].output_types

@@ -6,7 +6,7 @@ A body maps constants, a carry and one row of each of `xs` to the next carry and
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Sequence, Sized
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from ferrule import primitives as prims
@@ -24,8 +24,8 @@ from ferrule.core.flags import (
     unmarked,
     without_none,
 )
-from ferrule.core.primitive import Axes, Builtin, LinearOperands, Operands, Params, Tangents
-from ferrule.core.program import Atom, Constant, Program, Var
+from ferrule.core.primitive import Axes, LinearOperands, Operands, Params, Tangents
+from ferrule.core.program import Atom, Equation, Program, Var
 from ferrule.core.types import BOOL, INDEX, is_inexact
 from ferrule.primitives.cotangents import (
     Cotangents,
@@ -37,11 +37,23 @@ from ferrule.primitives.cotangents import (
     unmasked,
     unpack,
 )
+from ferrule.primitives.logic import kept_p
 from ferrule.transforms.batch import batch_program, leading_axes
+from ferrule.transforms.carries import increments
 from ferrule.transforms.dead_code import dce, keep_inputs
 from ferrule.transforms.higher_order import Batch, HigherOrder
 from ferrule.transforms.partial_eval import Halves, partial_eval
-from ferrule.transforms.residuals import recompute, repeatable, save_less
+from ferrule.transforms.residuals import (
+    Cost,
+    cost_of,
+    following,
+    is_cheap,
+    origins,
+    recompute,
+    recomputing,
+    repeatable,
+    save_less,
+)
 from ferrule.transforms.stage import stage_closed
 from ferrule.transforms.tangents import Derivative, TangentTrace
 from ferrule.transforms.transpose import known_operands, linear_flags, transposed
@@ -60,6 +72,11 @@ class Loop(NamedTuple):
     num_consts: int
     num_carry: int
     checkpoint: bool = False
+
+    @property
+    def carry(self) -> range:
+        """Its positions among the operands."""
+        return range(self.num_consts, self.num_consts + self.num_carry)
 
     def inputs(self, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         """An item for each operand, as those of the constants, the carry and `xs`."""
@@ -215,48 +232,80 @@ def guarding_outputs(body: Program, axes: Axes, batch: Batch) -> Program:
     return stage_closed(guarded, body.input_types, "vmap")
 
 
-def hoist_residuals(
-    halves: Halves, consts: Operands, carry: Operands, free: set[Atom], length: Size | None
-) -> tuple[Halves, dict[Var, Array], list[Var]]:
-    """A step's halves with cheap residuals: the values of those that never change, and the rest.
+class Counter(NamedTuple):
+    start: Array
+    stride: int
 
-    `consts` and `carry` are the known ones. Saving what is `free` costs nothing. The `length` is
-    None if only running the loop can tell it.
+    def after(self, steps: Array) -> Array:
+        return prims.add(self.start, steps if self.stride == 1 else prims.mul(steps, self.stride))
+
+
+class Residuals(NamedTuple):
+    """Those of a step: some never change, and the others are its `rows`. Some of those count."""
+
+    halves: Halves
+    rows: list[Var]
+    counters: dict[Var, Counter]
+    roots: dict[Var, Array]  # the inputs of the known half that never change
+    length: Size | None
+
+    @property
+    def stacked(self) -> list[Var]:
+        return [var for var in self.rows if var not in self.counters]
+
+    def hoisted(self, count: Array | None = None) -> dict[Var, Array]:
+        """The values of those that never change. A loop of no `length` gives its `count`."""
+        fixed = [var for var in self.halves.residuals if var not in self.rows]
+        before = recompute(self.halves.known.with_outputs(fixed), lambda var: False)
+        results = replay(before, [self.roots[var] for var in before.inputs])
+        values = dict(zip(fixed, results, strict=True))
+        if isinstance(self.length, Dim) and lower_bound(self.length) < 1:
+            count = prims.scalar(self.length, INDEX)
+        if count is None:
+            return values
+        # The derivatives of unused residuals may be NaN, and must not enter a further derivative.
+        computed = [var for var in fixed if var not in self.roots and is_inexact(var.type.dtype)]
+        return values | {var: prims.select(prims.gt(count, 0), values[var], 0) for var in computed}
+
+
+def residuals_of(
+    halves: Halves,
+    consts: Operands,
+    carry: Operands,
+    length: Size | None,
+    free: Collection[Atom] = (),
+    keeps_masks: bool = False,
+) -> Residuals:
+    """Choose what a step saves, given the known constants and carry, and what is `free` to save.
+
+    What follows from counters and invariants is computed again: an index so that the compiler can
+    prove it valid, and the rest to spare memory. A scan, with a `length`, stacks what is costly.
     """
     known, may_be_empty = halves.known, length is None or lower_bound(length) < 1
-    carry_vars = known.inputs[len(consts) :][: len(carry)]
-    unchanged = [before is after for before, after in zip(carry_vars, known.outputs, strict=False)]
-    roots = [*known.inputs[: len(consts)], *marked(carry_vars, unchanged)]
-    invariant = _invariants(known, roots, may_be_empty)
-    halves = save_less(halves, invariant | free)
-    hoisted = [var for var in halves.residuals if var in invariant]
-    before_loop = recompute(known.with_outputs(hoisted), lambda var: False).with_inputs(roots)
-    values = replay(before_loop, [*consts, *marked(carry, unchanged)])
-    fixed = dict(zip(hoisted, values, strict=True))
-    if may_be_empty and isinstance(length, Dim):
-        fixed = zeroed_if_no_step(halves, fixed, prims.scalar(length, INDEX))
-    return halves, fixed, [var for var in halves.residuals if var not in fixed]
+    starts = dict(zip(known.inputs, [*consts, *carry], strict=False))
+    carried = list(starts)[len(consts) :]
+    changing = {var for var, after in zip(carried, known.outputs, strict=False) if var is not after}
+    roots = {var: x for var, x in starts.items() if var not in changing}
+    strides = {carried[n]: stride for n, stride in increments(known, carried).items()}
 
+    def is_simple(equation: Equation) -> bool:
+        return cost_of(equation) <= Cost.ROUTINE and not isinstance(equation.primitive, HigherOrder)
 
-def zeroed_if_no_step(halves: Halves, fixed: dict[Var, Array], count: Array) -> dict[Var, Array]:
-    """The derivatives of unused residuals may be NaN, and must not enter a further derivative."""
-    ran, given = prims.gt(count, 0), set(halves.known.inputs)
-    computed = [var for var in fixed if var not in given and is_inexact(var.type.dtype)]
-    return fixed | {var: prims.select(ran, fixed[var], 0) for var in computed}
+    def may_move(equation: Equation) -> bool:
+        if not may_be_empty or equation.primitive is kept_p:
+            return not equation.effects
+        return is_simple(equation) and equation.primitive is not prims.check_bounds_p
 
-
-def _invariants(body: Program, roots: Sequence[Var], may_be_empty: bool) -> set[Atom]:
-    """What can be computed from `roots` before the loop."""
-    invariant: set[Atom] = set(roots)
-    for equation in body.equations:
-        primitive = equation.primitive
-        is_simple = isinstance(primitive, Builtin) and not isinstance(primitive, HigherOrder)
-        may_fail = not is_simple or primitive is prims.check_bounds_p
-        if equation.effects or (may_be_empty and may_fail):
-            continue
-        if all(isinstance(atom, Constant) or atom in invariant for atom in equation.inputs):
-            invariant.update(equation.outputs)
-    return invariant
+    invariant = following(known, roots, may_move)
+    if keeps_masks:
+        halves = recomputing(halves, lambda step: origins(step, len(consts), invariant))
+    halves = save_less(halves, {*invariant, *free})
+    sources = {*invariant, *strides}
+    derived = following(known, sources, is_simple if length is None else is_cheap) - sources
+    halves = recomputing(halves, lambda step: recompute(step, lambda var: var not in derived))
+    rows = [var for var in halves.residuals if var not in invariant]
+    counters = {var: Counter(starts[var], strides[var]) for var in rows if var in strides}
+    return Residuals(halves, rows, counters, roots, length)
 
 
 class Backward(NamedTuple):

@@ -210,7 +210,7 @@ def fori_loop(
     """Run `val = body_fun(i, val)` for `i` in `range(lower, upper)`, and give the last `val`.
 
     With bounds that are known when it is traced this is a `scan`, and otherwise a `while_loop`.
-    `checkpoint` is as for `scan`; a `while_loop` is always checkpointed.
+    `checkpoint` is as for `scan`; a `while_loop` chooses for itself.
     """
     require_callable("fori_loop", body_fun)
     _check_options(unroll or 1, checkpoint)
@@ -223,9 +223,14 @@ def fori_loop(
             )
         return _as_carry(init_val, weak=False)
 
-    def step(carry: Any, index: Array) -> tuple[Any, list[Array]]:
-        set_range(index, bounds_of(start)[0], bounds_of(stop)[1] - 1)
-        return body_fun(with_weak(index, weak), carry), [prims.add(index, 1)]
+    dtype, low, high = start.dtype, bounds_of(start)[0], bounds_of(stop)[1] - 1
+    if np.can_cast(dtype, INDEX):  # only a counter of this dtype tells the compiler its range
+        start, stop = prims.convert(start, INDEX), prims.convert(stop, INDEX)
+
+    def step(carry: Any, count: Array) -> tuple[Any, list[Array]]:
+        set_range(count, low, high)
+        index = with_weak(prims.convert(count, dtype), weak)
+        return body_fun(index, carry), [prims.add(count, 1)]
 
     body = _stage_body("fori_loop", step, init_val, [start.type], "the index of fori_loop")
     state = [*body.carry, start]

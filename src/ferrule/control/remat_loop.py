@@ -31,7 +31,7 @@ from ferrule.core.types import BOOL, INDEX, ShapedArray, is_inexact
 from ferrule.primitives.cotangents import Cotangents
 from ferrule.transforms.batch import select_examples
 from ferrule.transforms.dead_code import dce
-from ferrule.transforms.higher_order import Batch, HigherOrder, Kept, require_types
+from ferrule.transforms.higher_order import Batch, HigherOrder, Kept, Wiring, require_types
 from ferrule.transforms.residuals import makes_masks, origins
 from ferrule.transforms.stage import StagingTrace, stage_closed
 from ferrule.transforms.tangents import TangentTrace
@@ -115,6 +115,10 @@ class RematLoop(HigherOrder):
 
     def most_runs(self, params: Params) -> Size | float:
         return params["length"]
+
+    def wiring(self, params: Params) -> Wiring:
+        loop = Remat(**params)
+        return Wiring([loop.body], 1 + len(loop.source.inputs), loop.consumer.carry)
 
     def types(self, operands: Sequence[ShapedArray], params: Params) -> list[ShapedArray]:
         loop = Remat(**params)

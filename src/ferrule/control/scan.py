@@ -15,6 +15,7 @@ from ferrule import primitives as prims
 from ferrule.control import loop_rules as rules
 from ferrule.control.eager import compile_and_run, python_budget, work
 from ferrule.control.loop_rules import Groups, Loop
+from ferrule.control.nests import partial_eval_nest
 from ferrule.control.remat_loop import Remat
 from ferrule.control.revolve import read_row, write_row
 from ferrule.control.while_loop import remat_loop_p
@@ -27,7 +28,7 @@ from ferrule.core.program import Program
 from ferrule.core.types import INDEX, ShapedArray
 from ferrule.primitives.cotangents import Cotangent, Cotangents, Forms, Mask, pack, unpack
 from ferrule.transforms.batch import batched_type, example_type
-from ferrule.transforms.higher_order import Batch, HigherOrder, Kept, require_types
+from ferrule.transforms.higher_order import Batch, HigherOrder, Kept, Wiring, require_types
 from ferrule.transforms.partial_eval import Halves
 from ferrule.transforms.stage import StagingTrace, stage_closed
 from ferrule.transforms.tangents import TangentTrace
@@ -48,6 +49,9 @@ class _Scan(HigherOrder):
 
     def most_runs(self, params: Params) -> Size:
         return params["length"]
+
+    def wiring(self, params: Params) -> Wiring:
+        return Wiring([params["body"]], carry=Loop(**params).carry)
 
     def types(self, operands: Sequence[ShapedArray], params: Params) -> list[ShapedArray]:
         loop = Loop(**params)
@@ -99,10 +103,13 @@ class _Scan(HigherOrder):
     def partial_eval(
         self, trace: StagingTrace, operands: Operands, unknown: Flags, params: Params
     ) -> list[Array]:
-        loop = Loop(**params)
-        halves, known, linear = rules.partial_eval_step(loop, operands, unknown)
-        run = _run_checkpointed if loop.checkpoint else _run_stacking
-        return merge(halves.unknown_outputs, *run(trace, loop, halves, known, linear))
+        def rule(operands: Operands, unknown: Flags, params: Params) -> list[Array]:
+            loop = Loop(**params)
+            halves, known, linear = rules.partial_eval_step(loop, operands, unknown)
+            run = _run_checkpointed if loop.checkpoint else _run_stacking
+            return merge(halves.unknown_outputs, *run(trace, loop, halves, known, linear))
+
+        return partial_eval_nest(rule, self, operands, unknown, params)
 
     def transpose(
         self, cotangents: Cotangents, operands: LinearOperands, params: Params
@@ -142,11 +149,15 @@ def _run_stacking(
     x_vars = halves.known.inputs[len(consts) + len(carry) :]
     y_atoms = halves.known.outputs[len(carry) :]
     free = {*x_vars, *y_atoms}
-    halves, fixed, rows = rules.hoist_residuals(halves, consts, carry, free, loop.length)
-    extra = [var for var in rows if var not in free]
+    saved = rules.residuals_of(halves, consts, carry, loop.length, free)
+    halves, fixed, rows = saved.halves, saved.hoisted(), saved.rows
+    extra = [var for var in saved.stacked if var not in free]
     final, ys = scan_p.run(loop, halves.saving(extra), consts, carry, xs)
 
     stacks = dict(zip([*y_atoms, *extra, *x_vars], [*ys, *xs], strict=True))
+    for var, counter in saved.counters.items():
+        steps = prims.iota((loop.length,))
+        stacks[var] = counter.after(prims.rev(steps, [0]) if loop.reverse else steps)
     inputs, first_x = halves.unknown_inputs, len(d_consts) + len(d_carry)
     body = halves.unknown.with_inputs([*fixed, *inputs[:first_x], *rows, *inputs[first_x:]])
     d_consts = [*fixed.values(), *d_consts]
@@ -163,7 +174,8 @@ def _run_checkpointed(
     Its `xs` and `ys` ride in the carry, and are indexed there.
     """
     (consts, carry, xs), (d_consts, d_carry, d_xs) = known, linear
-    halves, fixed, rows = rules.hoist_residuals(halves, consts, carry, set(), loop.length)
+    chosen = rules.residuals_of(halves, consts, carry, loop.length)
+    halves, fixed, rows = chosen.halves, chosen.hoisted(), chosen.rows
     again, saved = rules.repeatable_step(halves.known, rows, len(consts), len(carry))
     final, ys = scan_p.run(loop, halves.saving(saved), consts, carry, xs)
     step = halves.unknown.with_inputs([*fixed, *halves.unknown_inputs, *rows])

@@ -1,8 +1,8 @@
 """The primitive `while(*consts, *carry; cond, body, num_consts)`.
 
 Both programs take the constants and the carry. `cond` gives a boolean, and `body` the next carry.
-Having no length, it cannot stack residuals in an array. Its gradient is a `remat_loop` that runs
-the steps again; or, if they need the results of effects, that pops them from growing stacks.
+Its gradient is a `remat_loop` that runs the steps again, unless their residuals are better stacked:
+in arrays if it is `nested` with a small bound on its steps, and otherwise on stacks that grow.
 """
 
 from __future__ import annotations
@@ -15,9 +15,12 @@ from itertools import chain
 from ferrule import primitives as prims
 from ferrule.control import loop_rules as rules
 from ferrule.control.eager import compile_and_run, python_budget, work
-from ferrule.control.loop_rules import Groups, Loop
+from ferrule.control.loop_rules import Loop
+from ferrule.control.nests import Nested, partial_eval_nest
 from ferrule.control.remat_loop import Remat, RematLoop
+from ferrule.control.revolve import read_row, write_row
 from ferrule.core.array import Array, strong
+from ferrule.core.dims import Dim, Size, nominal
 from ferrule.core.evaluate import replay
 from ferrule.core.flags import Flags, either, fixpoint, merge, spread
 from ferrule.core.primitive import Axes, Batched, LinearOperands, Operands, Paired, Params, Tangents
@@ -27,13 +30,18 @@ from ferrule.core.types import BOOL, INDEX, ShapedArray
 from ferrule.primitives.cotangents import Cotangents
 from ferrule.primitives.opaque import has_opaque
 from ferrule.primitives.stacks import STACK, arena_p, pop, push_p
-from ferrule.transforms.batch import batch_program, replay_batched, select_examples
+from ferrule.transforms.batch import batch_program, batched_type, replay_batched, select_examples
+from ferrule.transforms.carries import count_of
 from ferrule.transforms.dead_code import dce, keep_inputs
-from ferrule.transforms.higher_order import Batch, HigherOrder, Kept, require_types
-from ferrule.transforms.partial_eval import Halves, partial_eval
-from ferrule.transforms.residuals import makes_masks, origins, recomputing
+from ferrule.transforms.higher_order import Batch, HigherOrder, Kept, Wiring, require_types
+from ferrule.transforms.partial_eval import partial_eval
+from ferrule.transforms.residuals import makes_masks
 from ferrule.transforms.stage import StagingTrace, stage_closed
 from ferrule.transforms.tangents import TangentTrace
+
+_MOST_STACKED = 8  # times the bytes of the shared arrays; checkpoints take up to 33
+_LEAST_FROM_DATA = 2**30  # such a bound on the steps comes from a dtype, and most loops are short
+_COST_OF_A_PUSH = 64  # in copies of as many bytes
 
 
 class _While(HigherOrder):
@@ -44,6 +52,9 @@ class _While(HigherOrder):
 
     def run(self, cond: Program, body: Program, consts: Operands, carry: Operands) -> list[Array]:
         return self.bind(*consts, *carry, cond=cond, body=body, num_consts=len(consts))
+
+    def wiring(self, params: Params) -> Wiring:
+        return Wiring([params["body"]], carry=_as_loop(params).carry, test=params["cond"])
 
     def types(self, operands: Sequence[ShapedArray], params: Params) -> list[ShapedArray]:
         cond, body, carry = params["cond"], params["body"], list(operands[params["num_consts"] :])
@@ -89,17 +100,11 @@ class _While(HigherOrder):
     def partial_eval(
         self, trace: StagingTrace, operands: Operands, unknown: Flags, params: Params
     ) -> list[Array]:
-        cond, count = params["cond"], params["num_consts"]
-        if cond.effects:
+        if params["cond"].effects:
             with under(trace):
                 return _run_testing_last(operands, params)
-        halves, known, linear = rules.partial_eval_step(_as_loop(params), operands, unknown)
-        test = partial_eval(cond, [*unknown[:count], *halves.unknown_outputs])
-        if test.unknown_outputs[0]:
-            return trace.record(self, operands, params)
-        if not any(halves.unknown_outputs) and not halves.unknown.effects:
-            return self.run(test.saving(()), halves.saving(()), *known[:2])
-        return _run_counting(trace, test.saving(()), halves, known, linear)
+        rule = functools.partial(_partial_eval, trace)
+        return partial_eval_nest(rule, self, operands, unknown, params)
 
     def transpose(
         self, cotangents: Cotangents, operands: LinearOperands, params: Params
@@ -143,22 +148,30 @@ def _while(
     return while_p.run(cond, body, list(chain(*consts)), list(chain(*carry)))
 
 
-def _run_counting(
-    trace: StagingTrace, test: Program, halves: Halves, known: Groups, linear: Groups
+def _partial_eval(
+    trace: StagingTrace, operands: Operands, unknown: Flags, params: Params
 ) -> list[Array]:
     """Run the known half and count its steps, and record the other as a `remat_loop`."""
-    consts, carry, _ = known
-    halves, fixed, rows = rules.hoist_residuals(halves, consts, carry, set(), length=None)
-    source, unrepeatable = rules.repeatable_step(halves.known, rows, len(consts), len(carry))
+    halves, known, linear = rules.partial_eval_step(_as_loop(params), operands, unknown)
+    given = [*unknown[: params["num_consts"]], *halves.unknown_outputs]
+    tested = partial_eval(params["cond"], given)
+    if tested.unknown_outputs[0]:
+        return trace.record(while_p, operands, params)
+    (consts, carry, _), test = known, tested.saving(())
+    if not any(halves.unknown_outputs) and not halves.unknown.effects:
+        return while_p.run(test, halves.saving(()), consts, carry)
+
+    nested: Nested | None = params.get("nested")
+    saved = rules.residuals_of(halves, consts, carry, None)
+    source, unrepeatable = rules.repeatable_step(halves.known, saved.rows, len(consts), len(carry))
     # A pullback that is a Python object is expensive to make, and calls Python at each step anyway.
-    pushes = bool(unrepeatable) or has_opaque(var.type for var in rows)
-    if pushes and makes_masks(halves.unknown):
-        halves = recomputing(halves, lambda step: origins(step, len(consts), fixed))
-        at_hand = dict(zip(halves.known.inputs, consts, strict=False)) | fixed
-        fixed = {var: at_hand[var] for var in halves.residuals if var in at_hand}
-        rows = [var for var in halves.residuals if var not in fixed]
-    arena, pushed = ([arena_p()], rows) if pushes else ([], [])
-    step = halves.saving(pushed)
+    must_stack = bool(unrepeatable) or has_opaque(var.type for var in saved.rows)
+    to_stack = saved
+    if (must_stack or nested) and saved.stacked and makes_masks(halves.unknown):
+        to_stack = rules.residuals_of(halves, consts, carry, None, keeps_masks=True)
+    capacity = _capacity(to_stack.stacked, nested, must_stack)
+    saved, rows = (saved, []) if capacity is None else (to_stack, to_stack.stacked)
+    arena, step = [arena_p()] if capacity == math.inf else [], saved.halves.saving(rows)
 
     def going(arena: Operands, consts: Operands, carry: Operands, state: Operands) -> Array:
         return replay(test, [*consts, *carry])[0]
@@ -166,25 +179,59 @@ def _run_counting(
     def counted(arena: Operands, consts: Operands, carry: Operands, state: Operands) -> Operands:
         results = replay(step, [*consts, *carry])
         pairs = zip(state[1:], results[len(carry) :], strict=True)
-        stacks = [push_p(*arena, *pair) for pair in pairs]
+        stacks = [push_p(*arena, *pair) if arena else write_row(*pair, state[0]) for pair in pairs]
         return [*results[: len(carry)], prims.add(state[0], 1), *stacks]
 
-    def popping(arena: Array, stacks: Operands) -> list[Array]:
-        popped = [pop(arena, stack, var.type) for stack, var in zip(stacks, rows, strict=True)]
-        return [*(rest for rest, _ in popped), *(value for _, value in popped)]
+    def unstacking(arena: Operands, arrays: Operands, stacks: Operands, ends: Operands) -> Operands:
+        """Takes a step back. The `ends` are the number of steps, and then the counters."""
+        popped = [pop(arena[0], x, var.type) for x, var in zip(stacks, rows, strict=False)]
+        ends = list(map(prims.sub, ends, [1, *(c.stride for c in saved.counters.values())]))
+        values = [value for _, value in popped] or [read_row(x, ends[0]) for x in arrays]
+        return [*(rest for rest, _ in popped), *ends, *values, *ends[1:]]
 
-    state = [prims.scalar(0, INDEX), *(prims.zeros_like(STACK) for _ in pushed)]
+    size = capacity if isinstance(capacity, (int, Dim)) else 0
+    types = [STACK if arena else batched_type(var.type, 0, size) for var in rows]
+    state = [prims.scalar(0, INDEX), *map(prims.zeros_like, types)]
     results = _while(going, counted, [arena, consts], [carry, state])
     count, *stacks = results[len(carry) :]
-    fixed = rules.zeroed_if_no_step(halves, fixed, count)
-    for_source = [*arena, *stacks] if pushes else [*consts, *carry]
-    if pushes:
-        source = stage_closed(popping, [*arena, stacks], "a loop")
-    body = halves.unknown.with_inputs([*fixed, *halves.unknown_inputs, *rows])
-    remat = Remat(source, body, len(rows), reverse=pushes, length=math.inf)
+    if nested and nested.is_counted:  # this tells the compiler more than a count that was counted
+        count = _steps_between_ends(operands, params)
+    fixed, for_source, order = saved.hoisted(count), [*consts, *carry], saved.rows
+    if capacity is not None:
+        ends = [count, *(counter.after(count) for counter in saved.counters.values())]
+        groups = [arena, [], stacks, ends] if arena else [[], stacks, [], ends]
+        source, for_source = stage_closed(unstacking, groups, "a loop"), list(chain(*groups))
+        order = [*rows, *saved.counters]
+    body = saved.halves.unknown.with_inputs([*fixed, *halves.unknown_inputs, *order])
+    remat = Remat(source, body, len(order), reverse=capacity is not None, length=math.inf)
     operands = [count, *for_source, *fixed.values(), *chain(*linear)]
     later = trace.record(remat_loop_p, operands, remat._asdict())
     return merge(halves.unknown_outputs, later, results)
+
+
+def _capacity(rows: Sequence[Var], nested: Nested | None, must_stack: bool) -> Size | float | None:
+    """Of the stacks for `rows`, which is infinite if they grow; None to run the steps again.
+
+    Running them again starts from a copy of the arrays that the loop shares with those around it.
+    """
+    row_bytes = nominal(sum(var.type.size * var.type.dtype.itemsize for var in rows))
+    if not rows:
+        return 0
+    if nested:
+        steps, shared = nominal(nested.most_steps), nominal(nested.shared_bytes)
+        if steps * row_bytes <= _MOST_STACKED * shared:
+            return nested.most_steps
+        must_stack |= steps >= _LEAST_FROM_DATA and _COST_OF_A_PUSH * (row_bytes + 64) <= shared
+    return math.inf if must_stack else None
+
+
+def _steps_between_ends(operands: Operands, params: Params) -> Array:
+    count = count_of(while_p.wiring(params))
+    assert count is not None
+    steps = prims.scalar(count.offset, INDEX)
+    for position, sign in count.signs.items():
+        steps = (prims.add if sign > 0 else prims.sub)(steps, operands[position])
+    return steps if count.rate == 1 else prims.floor_div(steps, count.rate)
 
 
 def _run_testing_last(operands: Operands, params: Params) -> list[Array]:

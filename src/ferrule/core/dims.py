@@ -29,6 +29,7 @@ from ferrule.core.source import is_ferrules, located
 Size: TypeAlias = "int | Dim"
 Shape: TypeAlias = "tuple[Size, ...]"
 
+_NOMINAL_SIZE = 4096
 _GO_BETWEENS = {"numpy", "opt_einsum", "optree", *sys.stdlib_module_names}
 
 
@@ -478,3 +479,19 @@ def name_of(size: Size) -> str | None:
     if isinstance(size, Dim) and size == symbol(text := size.terms[0][0][0].text):
         return text if size.terms[0][0][0].kind == "name" else None
     return None
+
+
+class _AllNominal(dict[str, Size]):
+    def get(self, name: str, default: Any = None) -> Size:
+        return _NOMINAL_SIZE
+
+
+_ALL_NOMINAL: Mapping[str, Size] = _AllNominal()
+
+
+def nominal(size: Size) -> int:
+    """A size to base a cost on. A guess about speed is harmless; nothing else may rely on it."""
+    try:
+        return size if isinstance(size, int) else int(substitute(size, _ALL_NOMINAL))
+    except ShapeError:  # the guess fails a condition that the real sizes must meet
+        return _NOMINAL_SIZE

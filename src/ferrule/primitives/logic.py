@@ -75,6 +75,9 @@ stop_gradient = Elementwise("stop_gradient", lambda x: x, ANY, None)
 # Marks an integer as the length of padded arrays, for an interpreter that meets it in a program.
 length_p = Composite("length", lambda count: count, ANY, None)
 
+# Marks a piece of an array that a loop updates: a gradient saves the piece, and not the array.
+kept_p = Composite("kept", lambda piece: piece, ANY, lambda t, *_: t).linear(lambda g, _: g)
+
 # `with_derivative_of(value, formula)` is `value`, differentiated and transposed as `formula`.
 with_derivative_of = Composite(
     "with_derivative_of",

@@ -20,8 +20,8 @@ import numpy as np
 from ferrule.core.array import Array, HostArray
 from ferrule.core.types import INDEX, OPAQUE, ShapedArray
 
-# The rest of the stack, the arena's previous cell, the row's bytes and its dtype's character.
-HEADER = REST, PREVIOUS, BYTES, DTYPE = range(4)
+# The rest of the stack; and 256 times the row's bytes, plus its dtype's character.
+HEADER = REST, TAG = range(2)
 
 _odd_numbers = itertools.count(1, 2)
 _by_word: weakref.WeakValueDictionary[int, Opaque] = weakref.WeakValueDictionary()
@@ -53,14 +53,14 @@ class Stack:
     def pushed(rest: Stack | Literal[0], row: np.ndarray) -> Stack:
         is_opaque = row.dtype == OPAQUE
         data = (to_words(row) if is_opaque else row).tobytes()
-        header = np.array([rest and rest.word, 0, len(data), ord(row.dtype.char)], INDEX)
+        header = np.array([rest and rest.word, 256 * len(data) + ord(row.dtype.char)], INDEX)
         cell = np.frombuffer(header.tobytes() + data, np.uint8).copy()
         return Stack(cell.ctypes.data, (cell, rest, row if is_opaque else None))
 
     def popped(self) -> tuple[Stack | Literal[0], np.ndarray]:
         """The rest, and the elements of the top row."""
         header = (ctypes.c_int64 * len(HEADER)).from_address(self.word)
-        rest, _, size, character = header
+        rest, (size, character) = header[REST], divmod(header[TAG], 256)
         data, dtype = ctypes.string_at(self.word + ctypes.sizeof(header), size), chr(character)
         row = np.frombuffer(data, INDEX if dtype == OPAQUE.char else dtype)
         row = from_words(row, self.owner) if dtype == OPAQUE.char else row

@@ -21,7 +21,7 @@ from ferrule.primitives.creation import instantiate
 from ferrule.primitives.opaque import Stack, as_opaque
 
 STACK = ShapedArray((), OPAQUE)
-# An arena is two words: its latest cell, and the function that frees that and all before it.
+# An arena is two words: its latest block of cells, and the function that frees all its blocks.
 LATEST, RELEASE = range(2)
 
 arena_p = Primitive("arena")

@@ -20,6 +20,7 @@ from ferrule.core.primitive import (
     Primitive,
     Tangents,
 )
+from ferrule.core.program import Equation, Program
 from ferrule.core.source import located
 from ferrule.core.trace import active_trace
 from ferrule.core.types import ShapedArray, is_inexact
@@ -70,6 +71,19 @@ class Kept(NamedTuple):
     results: Flags
 
 
+class Wiring(NamedTuple):
+    """How operands reach the `regions` that give the results: a loop's body, or each branch.
+
+    From the `first` on, the operands are a region's inputs. In a loop, the inputs at the positions
+    of `carry` only start as those; each step gives their next values as its first outputs.
+    """
+
+    regions: Sequence[Program]
+    first: int = 0
+    carry: range | None = None
+    test: Program | None = None  # of a `while`, with the inputs of the body
+
+
 class HigherOrder(Builtin):
     """A primitive with programs among its parameters. Its rules run under the trace's parent."""
 
@@ -88,6 +102,10 @@ class HigherOrder(Builtin):
     def most_runs(self, params: Params) -> Size | float:
         """How often one call may run each of its regions; infinity if there is no bound."""
         return 1
+
+    def wiring(self, params: Params) -> Wiring | None:
+        """None unless passes may look inside, as they do in a loop, a branch or a plain call."""
+        return None
 
     def jvp(
         self, trace: TangentTrace, primals: Operands, tangents: Tangents, params: Params
@@ -118,6 +136,11 @@ class HigherOrder(Builtin):
     def zero_results(self, zero: Flags, params: Params) -> Flags | None:
         """Which results are surely zero if the marked operands are; None if none is known to be."""
         return None
+
+
+def wiring_of(equation: Equation) -> Wiring | None:
+    primitive = equation.primitive
+    return primitive.wiring(equation.params) if isinstance(primitive, HigherOrder) else None
 
 
 class Solver(Primitive):

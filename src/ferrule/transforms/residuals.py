@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from ferrule import primitives as prims
@@ -24,7 +24,8 @@ from ferrule.core.program import (
     cached_on_program,
     regions,
 )
-from ferrule.core.types import is_inexact
+from ferrule.core.types import INDEX, ShapedArray, is_inexact
+from ferrule.primitives.logic import kept_p, length_p
 from ferrule.primitives.opaque import has_opaque
 from ferrule.transforms.dead_code import dce, keep_inputs, without_unread_effects
 from ferrule.transforms.higher_order import HigherOrder
@@ -34,6 +35,10 @@ _VIEWS = (
     *(prims.broadcast_in_dim_p, prims.reshape_p, prims.transpose_p, prims.rev_p, prims.iota_p),
     *(prims.slice_p, prims.convert_element_type_p),
 )
+_CHEAP = (
+    *(prims.neg, prims.add, prims.sub, prims.mul, prims.div, prims.select, prims.gather_p),
+    *(prims.check_bounds_p, prims.dimension_p),
+)
 
 
 class Cost(enum.IntEnum):
@@ -42,6 +47,7 @@ class Cost(enum.IntEnum):
     VIEW = enum.auto()  # a broadcast, reshape, transpose, reversal, slice or conversion
     ARITHMETIC = enum.auto()  # it fuses into the loop that reads it
     ROUTINE = enum.auto()  # a product, a factorisation or the like
+    KEPT = enum.auto()  # it would need an array that has been overwritten since
     FOREIGN = enum.auto()  # a user's primitive, or one that makes a Python object
     EFFECT = enum.auto()  # it must not run again
 
@@ -54,6 +60,8 @@ def cost_of(equation: Equation) -> Cost:
         return Cost.FOREIGN
     if isinstance(primitive, HigherOrder):
         return max([Cost.ARITHMETIC, *map(cost_of_program, regions(equation.params))])
+    if primitive is kept_p:
+        return Cost.KEPT
     if primitive is prims.dot_general_p or primitive.lowerings:
         return Cost.ROUTINE
     return Cost.VIEW if primitive in _VIEWS else Cost.ARITHMETIC
@@ -62,6 +70,25 @@ def cost_of(equation: Equation) -> Cost:
 @cached_on_program
 def cost_of_program(program: Program) -> Cost:
     return max(map(cost_of, program.equations), default=Cost.VIEW)
+
+
+def is_cheap(equation: Equation) -> bool:
+    """Whether computing it again takes less time than saving it and reading it back."""
+    primitive, cost = equation.primitive, cost_of(equation)
+    if isinstance(primitive, prims.Elementwise) and not _has_derivative(equation.outputs[0]):
+        return cost <= Cost.ARITHMETIC or primitive is length_p
+    return cost is Cost.VIEW or primitive in _CHEAP
+
+
+def following(
+    program: Program, roots: Iterable[Atom], admits: Callable[[Equation], bool]
+) -> set[Atom]:
+    """`roots`, and what the equations that it `admits` compute from them."""
+    found = set(roots)
+    for equation in program.equations:
+        if all(x in found or isinstance(x, Constant) for x in equation.inputs) and admits(equation):
+            found.update(equation.outputs)
+    return found
 
 
 def recompute(program: Program, is_saved: Callable[[Var], bool]) -> Program:
@@ -94,7 +121,7 @@ def repeatable(program: Program) -> Program:
     return recompute(quiet, results.__contains__)
 
 
-def origins(step: Program, num_consts: int, hoisted: Collection[Var] = ()) -> Program:
+def origins(step: Program, num_consts: int, hoisted: Collection[Atom] = ()) -> Program:
     """Recompute the arithmetic of a loop's step, so that a further derivative keeps its masks.
 
     The cotangent of a residual that a `where` did not take has a mask, which a stack drops. The
@@ -106,7 +133,7 @@ def origins(step: Program, num_consts: int, hoisted: Collection[Var] = ()) -> Pr
         primitive = equation.primitive
         moves = primitive is prims.gather_p or getattr(primitive, "flow", None) == "rearranging"
         is_piece = moves and all(x in safe for x in equation.inputs if _has_derivative(x))
-        whole = is_piece or cost_of(equation) >= Cost.FOREIGN
+        whole = is_piece or cost_of(equation) >= Cost.KEPT
         safe.update(var for var in equation.outputs if whole or not _has_derivative(var))
     return recompute(step, safe.union(hoisted).__contains__)
 
@@ -170,6 +197,10 @@ class CallHalves(NamedTuple):
     unknown_outputs: Flags
 
 
+def _makes_an_index(equation: Equation) -> bool:
+    return is_cheap(equation) and not _has_derivative(equation.outputs[0])
+
+
 @cached_on_program
 def partial_eval_call(
     program: Program, unknown: Flags, force: Flags | None = None, checkpoint: bool = False
@@ -178,6 +209,10 @@ def partial_eval_call(
     halves = partial_eval(program, unknown, force)
     free = {*halves.known.inputs, *halves.known.outputs}
     halves = recomputing(halves, repeatable) if checkpoint else save_less(halves, free)
+    # Saving an index would hide its range from the compiler.
+    given = {x for x in halves.known.inputs if x.type == ShapedArray((), INDEX)}
+    indices = following(halves.known, given, _makes_an_index) - given
+    halves = recomputing(halves, lambda step: recompute(step, lambda var: var not in indices))
     known = halves.saving(var for var in halves.residuals if var not in free)
     places = {atom: n for n, atom in reversed(list(enumerate([*known.inputs, *known.outputs])))}
     sources = [places[var] for var in halves.residuals]

@@ -33,6 +33,7 @@ from ferrule.primitives.cotangents import (
     unpack,
 )
 from ferrule.primitives.masking import transpose_builtin, without_masks
+from ferrule.transforms.carries import passed_on
 from ferrule.transforms.higher_order import HigherOrder
 from ferrule.transforms.partial_eval import partial_eval
 from ferrule.transforms.rule_results import checked_cotangents
@@ -137,11 +138,11 @@ def _updates_of_inputs(program: Program) -> set[Atom]:
     arrays: set[Atom] = set(program.inputs)
     traced: set[Atom] = set()
     for equation in program.equations:
+        results = [result for result, x in passed_on(equation, True) if x in arrays]
+        arrays.update(results)
         is_update = equation.primitive in (prims.update_slice_p, prims.scatter_p)
-        if is_update and equation.inputs[0] in arrays:
-            arrays.update(equation.outputs)
-            if any(isinstance(index, Var) for index in equation.inputs[2:]):
-                traced.update(equation.outputs)
+        if is_update and any(isinstance(index, Var) for index in equation.inputs[2:]):
+            traced.update(results)
     return traced
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +10,10 @@ import numpy as np
 
 from ferrule.core import dims
 from ferrule.core.dims import Shape, Size
-from ferrule.core.errors import ShapeError
+from ferrule.core.dims import nominal as nominal
 
 # A buffer this small lives on the stack, where LLVM keeps it in registers if it can.
 _STACK_BYTES = 512
-_NOMINAL_SIZE = 4096
 # Smaller rows are scalar code, for which memory is not the limit.
 LEAST_VECTOR_ROW = 64
 
@@ -72,19 +70,3 @@ class Buffer:
     def on_stack(self) -> bool:
         size = self.bytes
         return self.role is Role.SCRATCH and isinstance(size, int) and size <= _STACK_BYTES
-
-
-class _AllNominal(dict[str, Size]):
-    def get(self, name: str, default: Any = None) -> Size:
-        return _NOMINAL_SIZE
-
-
-_ALL_NOMINAL: Mapping[str, Size] = _AllNominal()
-
-
-def nominal(size: Size) -> int:
-    """A size to base a cost on. A guess about speed is harmless; nothing else may rely on it."""
-    try:
-        return size if isinstance(size, int) else int(dims.substitute(size, _ALL_NOMINAL))
-    except ShapeError:  # the guess fails a condition that the real sizes must meet
-        return _NOMINAL_SIZE

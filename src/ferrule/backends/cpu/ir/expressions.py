@@ -119,6 +119,7 @@ def counter_below(limit: Expr) -> Expr:
 
 def is_index(expr: Expr) -> bool:
     """Whether it is a bounded integer that counters and sizes alone decide."""
+    expr = expr if expr.dtype == INDEX else _widened(expr) or expr
     return bool(expr.bounds) and all(part.op != "load" for part in walk([expr]))
 
 
@@ -324,6 +325,10 @@ def select(condition: Expr, on_true: Expr, on_false: Expr) -> Expr:
 def apply(op: str, args: Indices, dtype: np.dtype[Any]) -> Expr:
     """An elementwise operation, simplified only in ways that change no bit of the result."""
     simpler = _SIMPLIFIERS[op](*args) if op in _SIMPLIFIERS else None
+    if op == "convert" and dtype == INDEX and args[0].dtype.kind in "iu":
+        simpler, limits = _widened(args[0]), np.iinfo(args[0].dtype)
+        low, high = (simpler and simpler.bounds) or (-(2**64), 0)
+        simpler = simpler if _at_least(low, limits.min) and _at_least(limits.max, high) else None
     if simpler is not None:
         return simpler
     if op in _IMPLS and all(arg.is_constant for arg in args):
@@ -332,6 +337,18 @@ def apply(op: str, args: Indices, dtype: np.dtype[Any]) -> Expr:
             value = _IMPLS[op](*(np.array(arg.payload, arg.dtype) for arg in args), **params)
         return constant(value, dtype)
     return node(op, args, dtype)
+
+
+def _widened(narrow: Expr, depth: int = 6) -> Expr | None:
+    """Index arithmetic that was done in a narrower dtype, as it would be had nothing wrapped."""
+    if narrow.is_constant:
+        return size(narrow.payload)
+    if narrow.op == "convert":
+        return narrow.args[0] if narrow.args[0].dtype == INDEX else None
+    if narrow.op not in ("add", "sub", "mul", "neg") or not depth:
+        return None
+    wide = tuple(filter(None, (_widened(arg, depth - 1) for arg in narrow.args)))
+    return apply(narrow.op, wide, INDEX) if len(wide) == len(narrow.args) else None
 
 
 def _is(expr: Expr, number: float) -> bool:

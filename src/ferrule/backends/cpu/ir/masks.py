@@ -40,14 +40,18 @@ def bounds_of(nest: Nest) -> dict[Expr, list[Expr]]:
             continue
         *outer, counter = loops
         is_a_bound = ex.step_along(condition, counter) in (1, -1) and nest.vector not in outer
-        if is_a_bound and not any(_must_visit(store, counter) for store in nest.stores):
+        if is_a_bound and not any(_must_visit(s, counter, condition) for s in nest.stores):
             found[counter].append(condition)
     return found
 
 
-def _must_visit(store: Store, counter: Expr) -> bool:
+def _must_visit(store: Store, counter: Expr, condition: Expr) -> bool:
     """A first store to an element is never skipped, and adding 0 turns -0 into 0."""
     adds_floats = store.combine == "add" and store.buffer.dtype.kind == "f"
+    if adds_floats and condition in _equal_unless(
+        store.value, ex.constant(-0.0, store.value.dtype)
+    ):
+        adds_floats = False
     return counter in store.counters and (store.initialises or adds_floats)
 
 

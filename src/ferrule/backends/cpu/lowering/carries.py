@@ -8,65 +8,27 @@ its terms may be added straight into it, and by several threads.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ferrule import primitives as prims
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
-from ferrule.backends.cpu.lowering.tensors import Tensor, of_constant
+from ferrule.backends.cpu.lowering.tensors import Tensor
 from ferrule.backends.cpu.lowering.uses import Uses
 from ferrule.backends.cpu.lowering.views import in_window
 from ferrule.backends.cpu.math.operations import supports
 from ferrule.core.dims import Shape
-from ferrule.core.program import Atom, Constant, Equation, Program, Var
-from ferrule.core.types import INDEX, ShapedArray
-
-# Each test holds while sign * (right - left) is positive, or also zero if it is inclusive.
-_ORDERS = {prims.lt: (1, False), prims.le: (1, True), prims.gt: (-1, False), prims.ge: (-1, True)}
+from ferrule.core.program import Atom, Equation, Program, Var
+from ferrule.transforms.carries import Count
 
 
-def increments(body: Program, carries: Sequence[Var]) -> dict[int, int]:
-    """What each step adds to the carries that count, by their position."""
-    producers = _producers(body)
-    found = {}
-    for position, carry in enumerate(carries):
-        equation = producers.get(body.outputs[position])
-        if equation is None or equation.primitive not in (prims.add, prims.sub):
-            continue
-        sign, (first, other) = 1 if equation.primitive is prims.add else -1, equation.inputs
-        if sign == 1 and other is carry:
-            first, other = other, first
-        is_index = carry.type == other.type == ShapedArray((), INDEX)
-        if first is carry and is_index and isinstance(other, Constant):
-            found[position] = sign * int(other.array)
-    return found
-
-
-def trip_count(
-    cond: Program, increments: Mapping[int, int], operands: Sequence[Tensor], num_consts: int
-) -> Expr | None:
+def trip_count(count: Count, operands: Sequence[Tensor]) -> Expr | None:
     """The steps of a `while_loop` that counts up or down to a bound, if both ends are indices."""
-    test = cond.equations[0] if len(cond.equations) == 1 else None
-    if test is None or test.primitive not in _ORDERS or test.outputs != cond.outputs:
+    terms = [(operands[position].at(()), sign) for position, sign in count.signs.items()]
+    if not all(ex.is_index(end) for end, _ in terms):
         return None
-    sign, is_inclusive = _ORDERS[test.primitive]
-    terms, rate = [], 0
-    for atom, side in zip(test.inputs, (-sign, sign), strict=True):
-        if isinstance(atom, Constant):
-            start = of_constant(atom.array.values)
-        else:
-            position = cond.inputs.index(atom)
-            if position >= num_consts and position - num_consts not in increments:
-                return None
-            start = operands[position]
-            rate -= side * increments.get(position - num_consts, 0)
-        if start.dtype != INDEX or not ex.is_index(start.at(())):
-            return None
-        terms.append((start.at(()), side))
-    if not 0 < rate < 2**31:
-        return None
-    trips, _ = ex.divide(ex.affine(terms, is_inclusive + rate - 1), rate)
+    trips, _ = ex.divide(ex.affine(terms, count.offset), count.rate)
     return trips if trips.bounds else None
 
 

@@ -10,7 +10,7 @@ from ferrule import control
 from ferrule import primitives as prims
 from ferrule.backends.cpu.ir import building
 from ferrule.backends.cpu.ir import expressions as ex
-from ferrule.backends.cpu.ir.buffers import LEAST_VECTOR_ROW, Buffer, Role, nominal
+from ferrule.backends.cpu.ir.buffers import LEAST_VECTOR_ROW, Buffer, Role
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.statements import Branch, HostCall, Loop, Nest, Routine, While
 from ferrule.backends.cpu.library.product_kinds import packed_p
@@ -21,13 +21,15 @@ from ferrule.backends.cpu.lowering.native_calls import native_call
 from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory, of_constant, of_scalar
 from ferrule.backends.cpu.lowering.uses import Uses, updates_last
 from ferrule.backends.cpu.math.operations import supports
-from ferrule.core.dims import Size, product
+from ferrule.core.dims import Size, nominal, product
 from ferrule.core.primitive import Primitive, missing_rule
 from ferrule.core.program import Atom, Constant, Equation, Program, Var
 from ferrule.core.source import at_source
 from ferrule.core.types import INDEX, ShapedArray
 from ferrule.primitives.native import native_call_p, native_effect_p
+from ferrule.transforms import carries as counting
 from ferrule.transforms.dead_code import dce
+from ferrule.transforms.higher_order import Wiring
 
 # Evaluating a tensor recurses into its operands, so long chains are cut. Fusion rejoins them.
 _MOST_DEPTH = 40
@@ -233,7 +235,7 @@ class _Block(Writer):
         """A loop over the counter `step`, which reads `row` of each of `xs` and of each result."""
         length, num_carry = step.extent, len(starts)
         carried = body.inputs[len(consts) :][:num_carry]
-        increments, totals = carry_kinds.increments(body, carried), Totals(body, carried)
+        increments, totals = counting.increments(body, carried), Totals(body, carried)
 
         def count(position: int, steps: Expr) -> Tensor:
             terms = [(starts[position].at(()), 1), (steps, increments[position])]
@@ -263,8 +265,8 @@ class _Block(Writer):
         self, operands: list[Tensor], *, cond: Program, body: Program, num_consts: int
     ) -> list[Tensor]:
         consts, starts = self._invariants(operands[:num_consts]), operands[num_consts:]
-        increments = carry_kinds.increments(body, body.inputs[num_consts:])
-        if trips := carry_kinds.trip_count(cond, increments, [*consts, *starts], num_consts):
+        count = counting.count_of(Wiring([body], 0, range(num_consts, len(operands)), cond))
+        if count and (trips := carry_kinds.trip_count(count, [*consts, *starts])):
             counter = ex.counter_below(trips)
             return self._counted(body, consts, starts, (), counter, counter)
         carries = [in_memory(self.copy_of(start)) for start in starts]

@@ -134,6 +134,6 @@ class Writer:
 
     def reusable(self, tensor: Tensor, limit: int = CHEAP) -> Tensor:
         """`tensor` in a form whose elements may each be read many times."""
-        if not tensor.shape and tensor.dtype == INDEX and ex.is_index(index := tensor.at(())):
+        if not tensor.shape and tensor.dtype.kind in "iu" and ex.is_index(index := tensor.at(())):
             return of_scalar(index)  # storing it would hide its range
         return self.stored(tensor) if tensor.cost > limit else tensor

@@ -7,10 +7,12 @@ from collections.abc import Iterator, Sequence
 
 from ferrule import control
 from ferrule import primitives as prims
-from ferrule.backends.cpu.ir.buffers import LEAST_VECTOR_ROW, nominal
+from ferrule.backends.cpu.ir.buffers import LEAST_VECTOR_ROW
 from ferrule.backends.cpu.lowering.updates import covers_most
-from ferrule.core.dims import product
+from ferrule.core.dims import nominal, product
 from ferrule.core.program import Atom, Equation, Program, Var
+from ferrule.transforms.carries import passed_on
+from ferrule.transforms.higher_order import wiring_of
 
 
 class Uses:
@@ -23,6 +25,8 @@ class Uses:
                 self.consumers[atom].append(equation)
             if _works_in_place(equation):
                 self._overwritten.add(equation.inputs[0])
+            elif wiring_of(equation):
+                self._overwritten.update(x for _, x in passed_on(equation, with_updates=True))
         for atom in program.outputs:
             self.consumers[atom].append(None)
         self._shared: set[Var] = set()
