@@ -75,7 +75,8 @@ def test_the_structures_are_those_of_xlas_header():
         "XLA_FFI_Extension_Metadata": frames.METADATA_EXTENSION,
         "XLA_FFI_Error_Code_UNKNOWN": frames.UNKNOWN_ERROR,
         "XLA_FFI_DataType_TOKEN": frames.TOKEN,
-        "XLA_FFI_API_MAJOR": frames.API_VERSION[0],
+        "XLA_FFI_API_MAJOR": frames.API_MAJOR,
+        "XLA_FFI_API_MINOR": frames.installed_minor_version(),
     }
     for name in "S8 S16 S32 S64 U8 U16 U32 U64 F16 BF16 F32 F64 C64 C128".split():  # noqa: SIM905
         facts[f"bytes[XLA_FFI_DataType_{name}]"] = int(name.lstrip("SUBFC")) // 8

@@ -7,13 +7,16 @@ takes its offsets from these classes, and the tests compare them with that heade
 from __future__ import annotations
 
 import ctypes
+import importlib.util
+import re
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
 from typing import Any
 
 from ferrule.backends.llvm.builder import I32, I64, PTR, Function, Type, Value, constant
 
-# The oldest version that has all that is used, which every supported XLA accepts.
-API_VERSION = (0, 1)
+# A change of the major version would break these structures. One of the minor only adds to them.
+API_MAJOR = 0
 METADATA_EXTENSION = 1
 UNKNOWN_ERROR = 2
 TOKEN = 17
@@ -97,6 +100,15 @@ class Api(ctypes.Structure):
     )
 
 
+def installed_minor_version() -> int:
+    """That of jaxlib's own header, since XLA refuses a version that is over a year old."""
+    jaxlib = importlib.util.find_spec("jaxlib")
+    header = Path((jaxlib and jaxlib.origin) or "").parent / "include/xla/ffi/api/c_api.h"
+    text = header.read_text("utf-8") if header.is_file() else ""
+    found = re.search(r"#define XLA_FFI_API_MINOR (\d+)", text)
+    return int(found[1]) if found else 3  # that of the oldest JAX that is supported
+
+
 def create_error(frame: int, message: str) -> int:
     """From Python: an `XLA_FFI_Error`, for the handler of `frame` to return."""
     text = message.encode(errors="backslashreplace")
@@ -145,8 +157,11 @@ def answer_handshake(f: Function, frame: Value) -> None:
             metadata = read(f, extension, MetadataExtension.metadata)
             version = field(f, metadata, Metadata.api_version)
             _begin(f, version, ApiVersion)
-            f.store(constant(API_VERSION[0], I32), field(f, version, ApiVersion.major_version))
-            f.store(constant(API_VERSION[1], I32), field(f, version, ApiVersion.minor_version))
+            f.store(constant(API_MAJOR, I32), field(f, version, ApiVersion.major_version))
+            f.store(
+                constant(installed_minor_version(), I32),
+                field(f, version, ApiVersion.minor_version),
+            )
             f.store(constant(0, I32), field(f, metadata, Metadata.traits))
             f.ret(NULL)
 
