@@ -5,15 +5,20 @@ Both find the same places, laid out as the axes that count windows and then thos
 
 from __future__ import annotations
 
+import contextlib
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from ferrule import numpy as xp
 from ferrule import primitives as prims
-from ferrule.core.array import Array, ArrayLike
+from ferrule.core import dims
+from ferrule.core.array import Array, ArrayLike, HostArray
 from ferrule.core.dims import Shape, Size
+from ferrule.core.errors import ConcretizationError
 from ferrule.core.source import located
 from ferrule.core.types import BOOL, INDEX
 from ferrule.lax.elementwise import of_one_dtype
@@ -23,6 +28,10 @@ from ferrule.numpy.conversion import to_array
 from ferrule.numpy.lenient import is_lenient
 from ferrule.primitives.checks import require_kind, shape_error
 from ferrule.primitives.indexing import Combine
+from ferrule.primitives.size_checks import is_symbolic
+
+# A window with fewer elements gains nothing from vector code.
+_LEAST_SLICED = 16
 
 
 class GatherDimensionNumbers(NamedTuple):
@@ -116,44 +125,74 @@ class _Misfit:
         )
 
 
-def _places(shape: Shape, starts: Array, sizes: Shape, axes: _Axes, mode: str) -> list[Array]:
-    """Indices for the leading axes of `operand[None]`.
-
-    The first is 1, and so out of range, for the whole of a window that is to be left out.
-    """
+def _corners(shape: Shape, starts: Array, sizes: Shape, axes: _Axes, mode: str) -> dict[int, Array]:
+    """Where each window starts, by axis. Under "fill" that may be out of range."""
     if starts.dtype.kind == "u":  # converted as it is, a huge start would turn negative
         starts = xp.clip(starts, None, 2**63 - 1)
     starts = if_it_fits(starts.astype(INDEX), sizes, shape)
-    batch = starts.shape[:-1]
-    outside = prims.full(batch, False, BOOL)
-    corners = {axis: prims.iota(batch, partner) for axis, partner in axes.batched.items()}
+    corners = {axis: prims.iota(starts.shape[:-1], other) for axis, other in axes.batched.items()}
     for axis, start in zip(axes.started, xp.unstack(starts, axis=-1), strict=True):
         last = shape[axis] - sizes[axis]
         if mode == "clip":
             start = xp.clip(start, 0, last)
-        elif mode == "fill":
-            outside |= (start < 0) | (start > last)
-        else:  # the check would count a small negative start from the end
+        elif mode == "raise":  # the check would count a small negative start from the end
             misfit = _Misfit(axis, sizes[axis], shape[axis])
             start = prims.check_bounds(xp.where(start < 0, -last - 2, start), last + 1, misfit)
         corners[axis] = start
+    return corners
+
+
+def _places(
+    x: Array, starts: Array, sizes: Shape, axes: _Axes, mode: str, wraps: bool = False
+) -> tuple[Array, list[Array]]:
+    """`x`, perhaps with a new first axis, and indices for its leading axes.
+
+    A window that does not fit is wholly out of range: past the end, if its reader `wraps`.
+    """
+    shape, batch = x.shape, starts.shape[:-1]
+    corners = _corners(shape, starts, sizes, axes, mode)
+    for axis in axes.started if mode == "fill" else ():
+        if wraps or sizes[axis] != 1:
+            start, last = corners[axis], shape[axis] - sizes[axis]
+            corners[axis] = xp.where((start < 0) | (start > last), shape[axis], start)
 
     whole = [axis for axis in axes.window if axis not in corners and sizes[axis] == shape[axis]]
     count = len(shape)
     while count - 1 in whole:  # those at the end need no index
         count -= 1
     grid = (*batch, *(sizes[axis] for axis in axes.window if axis < count))
-
-    def in_each_window(x: Array) -> Array:
-        return prims.broadcast_in_dim(x, grid, range(len(batch)))
-
-    places = [in_each_window(outside.astype(INDEX))]
+    if count == 0:
+        return x[None], [prims.full(grid, 0, INDEX)]
+    places = []
     for axis in range(count):
-        place = in_each_window(corners.get(axis, prims.full(batch, 0, INDEX)))
+        corner = corners.get(axis, prims.full(batch, 0, INDEX))
+        place = prims.broadcast_in_dim(corner, grid, range(len(batch)))
         if axis in axes.window:
             place += prims.iota(grid, len(batch) + axes.window.index(axis))
         places.append(place)
-    return places
+    return x, places
+
+
+def _one_window(
+    x: Array, starts: Array, sizes: Shape, axes: _Axes, mode: str
+) -> tuple[list[Size | Array], Array] | None:
+    """The origin of the only window, if it is better read as a slice; and whether it fits."""
+    if any(size != 1 for size in starts.shape[:-1]) or is_symbolic(x.shape, sizes) or not x.size:
+        return None
+    corners = _corners(x.shape, starts, sizes, axes, mode)
+    origin: list[Size | Array] = [0] * x.ndim
+    fits = prims.scalar(True, BOOL)
+    for axis in axes.started:
+        start, last = prims.reshape(corners[axis], ()), x.shape[axis] - sizes[axis]
+        origin[axis] = start
+        with contextlib.suppress(ConcretizationError):
+            if mode != "raise" and 0 <= (known := int(start)) <= last:
+                origin[axis] = known
+                continue
+        if mode == "fill":
+            fits &= (start >= 0) & (start <= last)
+    is_moving = any(isinstance(start, Array) for start in origin)
+    return None if is_moving and dims.product(sizes) < _LEAST_SLICED else (origin, fits)
 
 
 def gather(
@@ -180,12 +219,29 @@ def gather(
             "axis, and 1 for those that are collapsed or batching axes."
         )
     mode = _as_mode("gather", mode, "clip")
-    places = _places(x.shape, starts, sizes, axes, mode)
     if mode == "fill":
-        windows = x[None].at[tuple(places)].get(mode=mode, fill_value=fill_value)
+        x, places = _places(x, starts, sizes, axes, mode, wraps=True)
+        windows = x.at[tuple(places)].get(mode=mode, fill_value=fill_value)
+    elif window := _one_window(x, starts, sizes, axes, mode):
+        shape = (*starts.shape[:-1], *(sizes[axis] for axis in axes.window))
+        windows = prims.reshape(prims.slice(x, window[0], sizes), shape)
     else:
-        windows = prims.gather(x[None], places)
+        windows = prims.gather(*_places(x, starts, sizes, axes, mode))
     return xp.moveaxis(windows, range(starts.ndim - 1, windows.ndim), axes.offsets)
+
+
+def _updated(
+    x: Array,
+    update: Array,
+    origin: Sequence[Size | Array],
+    fits: Array,
+    combine: Literal["set", "add"],
+) -> Array:
+    if not (isinstance(fits, HostArray) and fits):
+        nothing = prims.scalar(np.array(-0.0).astype(x.dtype), x.dtype)
+        old = prims.slice(x, origin, update.shape) if combine == "set" else nothing
+        update = prims.select(fits, update, old)
+    return prims.update_slice(x, update, origin, combine=combine)
 
 
 def _scattering(name: str, combine: Combine, verb: str) -> Callable[..., Array]:
@@ -210,8 +266,11 @@ def _scattering(name: str, combine: Combine, verb: str) -> Callable[..., Array]:
         windows = xp.moveaxis(updates, axes.offsets, range(len(batch), updates.ndim))
         extents = dict(zip(axes.window, windows.shape[len(batch) :], strict=True))
         sizes = tuple(extents.get(axis, 1) for axis in range(x.ndim))
-        places = _places(x.shape, starts, sizes, axes, _as_mode(name, mode, "drop"))
-        return prims.reshape(prims.scatter(x[None], windows, places, combine), x.shape)
+        mode = _as_mode(name, mode, "drop")
+        if combine in ("set", "add") and (window := _one_window(x, starts, sizes, axes, mode)):
+            return _updated(x, prims.reshape(windows, sizes), *window, combine)
+        target, places = _places(x, starts, sizes, axes, mode)
+        return prims.reshape(prims.scatter(target, windows, places, combine), x.shape)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"`operand`, with each window that `gather` would read {verb} its update."

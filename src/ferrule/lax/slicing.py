@@ -8,9 +8,10 @@ from typing import TypeAlias
 from ferrule import numpy as xp
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import Array, ArrayLike
+from ferrule.core.array import Array, ArrayLike, HostArray
 from ferrule.core.dims import Shape, Size
 from ferrule.core.source import located
+from ferrule.core.types import INDEX
 from ferrule.lax.elementwise import of_one_dtype
 from ferrule.numpy.arguments import (
     ShapeLike,
@@ -93,7 +94,9 @@ def index_in_dim(
 # --- At places that may be traced
 
 
-def _clamped_starts(name: str, starts: Starts, sizes: Shape, shape: Shape) -> list[Size | Array]:
+def _clamped_starts(
+    name: str, starts: Starts, sizes: Shape, shape: Shape, wraps: bool
+) -> list[Size | Array]:
     starts = as_tuple(starts)
     fits = all(dims.upper_bound(n - size) >= 0 for n, size in zip(shape, sizes, strict=False))
     if not fits or not len(starts) == len(sizes) == len(shape):
@@ -114,23 +117,48 @@ def _clamped_starts(name: str, starts: Starts, sizes: Shape, shape: Shape) -> li
         if size == length:
             clamped.append(0)
             continue
-        # A negative start counts from the end. The operation itself clamps a traced one.
-        first = position_of(start, length, axis, "drop")
+        # The operation itself clamps a traced start.
+        first = position_of(start, length, axis, "drop") if wraps else _not_wrapped(start)
         clamped.append(first if isinstance(first, Array) else dims.minimum(first, length - size))
     return clamped
 
 
-def dynamic_slice(operand: ArrayLike, start_indices: Starts, slice_sizes: ShapeLike) -> Array:
-    """A window of fixed size whose starts may be traced. It is moved as needed to fit."""
+def _not_wrapped(start: Size | Array) -> Size | Array:
+    if isinstance(start, HostArray):
+        start = int(start)
+    if not isinstance(start, Array):
+        return dims.maximum(start, 0)
+    return prims.convert(xp.minimum(start, 2**63 - 1) if start.dtype == "u8" else start, INDEX)
+
+
+def dynamic_slice(
+    operand: ArrayLike,
+    start_indices: Starts,
+    slice_sizes: ShapeLike,
+    *,
+    allow_negative_indices: bool = True,
+) -> Array:
+    """A window of fixed size whose starts may be traced. It is moved as needed to fit.
+
+    With `allow_negative_indices`, a negative start first counts from the end.
+    """
     x, sizes = to_array(operand), as_shape(slice_sizes)
-    starts = _clamped_starts("dynamic_slice", start_indices, sizes, x.shape)
+    starts = _clamped_starts("dynamic_slice", start_indices, sizes, x.shape, allow_negative_indices)
     return if_it_fits(prims.slice(x, starts, sizes), sizes, x.shape)
 
 
-def dynamic_update_slice(operand: ArrayLike, update: ArrayLike, start_indices: Starts) -> Array:
+def dynamic_update_slice(
+    operand: ArrayLike,
+    update: ArrayLike,
+    start_indices: Starts,
+    *,
+    allow_negative_indices: bool = True,
+) -> Array:
     """`operand` with `update` written at starts that may be traced, moved as needed to fit."""
     x, update = of_one_dtype("dynamic_update_slice", operand, update)
-    starts = _clamped_starts("dynamic_update_slice", start_indices, update.shape, x.shape)
+    starts = _clamped_starts(
+        "dynamic_update_slice", start_indices, update.shape, x.shape, allow_negative_indices
+    )
     return prims.update_slice(x, if_it_fits(update, update.shape, x.shape), starts)
 
 
