@@ -124,40 +124,47 @@ def _batch(
     return results, [0] * len(results)
 
 
-def _token(context: _Context) -> _Value | None:
-    """What orders this call after earlier effects, or None if it has none."""
-    return next((token for _, token in context.tokens_in.items()), None)
+def _tokens(context: _Context) -> list[_Value]:
+    """What orders this call after earlier effects: a token for each kind of them."""
+    return [token for _, token in context.tokens_in.items()]
 
 
-def _pass_on(context: _Context, token: _Value) -> None:
-    after = mlir.TokenSet(dict.fromkeys(context.tokens_in.effects(), token))
+def _pass_on(context: _Context, tokens: Sequence[_Value]) -> None:
+    after = mlir.TokenSet(dict(zip(context.tokens_in.effects(), tokens, strict=True)))
     context.set_tokens_out(context.tokens_in.update_tokens(after))
+
+
+def lower_as_custom_call(
+    context: _Context, operands: Sequence[_Value], piece: Piece, has_side_effect: bool
+) -> Sequence[_Value]:
+    """Write the call of `piece` on the CPU, in the order of the effects that `context` has."""
+    if not (piece.output_types or has_side_effect):
+        return []
+    call, tokens = CustomCall.of(piece), _tokens(context)
+    # The executable owns its callbacks, and so does each run of it that has yet to end.
+    context.module_context.add_host_callback(call)
+    first = jax.make_jaxpr(jax.lax.create_token)().out_avals * len(tokens) if tokens else []
+    ordered = context.replace(
+        avals_in=[*first, *context.avals_in], avals_out=[*first, *context.avals_out]
+    )
+    lower = jax.ffi.ffi_lowering(call.target, has_side_effect=has_side_effect)
+    results = list(lower(ordered, *tokens, *operands, words=call.words))
+    if tokens:
+        _pass_on(context, results[: len(tokens)])
+    return results[len(tokens) :]
 
 
 def _lower_for_cpu(
     context: _Context, *operands: _Value, piece: Piece, x64: bool
 ) -> Sequence[_Value]:
-    call = CustomCall.of(piece)
-    # The executable owns its callbacks, and so does each run of it that has yet to end.
-    context.module_context.add_host_callback(call)
-    token, words = _token(context), call.words
-    lower = jax.ffi.ffi_lowering(call.target, has_side_effect=token is not None)
-    if token is None:
-        return lower(context, *operands, words=words) if piece.output_types else []
-    (first,) = jax.make_jaxpr(jax.lax.create_token)().out_avals
-    ordered = context.replace(
-        avals_in=[first, *context.avals_in], avals_out=[first, *context.avals_out]
-    )
-    token, *results = lower(ordered, token, *operands, words=words)
-    _pass_on(context, token)
-    return results
+    return lower_as_custom_call(context, operands, piece, has_side_effect=bool(_tokens(context)))
 
 
 def _lower_as_callback(
     context: _Context, *operands: _Value, piece: Piece, x64: bool
 ) -> Sequence[_Value]:
     """On another device, JAX brings the operands to the host and takes the results back."""
-    token, theirs = _token(context), context.avals_out
+    token, theirs = next(iter(_tokens(context)), None), context.avals_out
     compiled = piece.run  # now, so that an error shows while JAX lowers
 
     def run(*values: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -168,7 +175,7 @@ def _lower_as_callback(
         context, run, token, operands, context.avals_in, theirs, has_side_effect=token is not None
     )
     if token is not None:
-        _pass_on(context, after)
+        _pass_on(context, [after])
     return results
 
 

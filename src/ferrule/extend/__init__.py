@@ -18,6 +18,8 @@ from ferrule.extend.signatures import Signature
 from ferrule.interpreting.interpreter import Interpreter
 from ferrule.interpreting.markers import Marker
 from ferrule.interpreting.notes import Noted
+from ferrule.primitives.elementwise import add_any as add_any_p
+from ferrule.primitives.random_bits import threefry as threefry_p
 from ferrule.system.loading import load as load_module
 from ferrule.transforms.stage import stage
 
@@ -39,6 +41,7 @@ __all__ = [
     "Size",
     "Source",
     "Tangents",
+    "add_any_p",
     "at_source",
     "close_over",
     "current_source",
@@ -53,6 +56,7 @@ __all__ = [
     "require_size",
     "stage",
     "staging",
+    "threefry_p",
     "tie",
 ]
 

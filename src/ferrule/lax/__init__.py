@@ -218,6 +218,7 @@ reshape_p = prims.reshape_p
 rev_p = prims.rev_p
 round_p = prims.rint
 scatter_p = prims.scatter_p
+select_p = prims.select
 shift_left_p = prims.shift_left
 sign_p = prims.sign
 sin_p = prims.sin
@@ -429,6 +430,7 @@ __all__ = [
     "scatter_p",
     "select",
     "select_n",
+    "select_p",
     "shift_left",
     "shift_left_p",
     "shift_right_arithmetic",

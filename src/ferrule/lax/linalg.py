@@ -10,6 +10,7 @@ from ferrule import primitives as prims
 from ferrule.core.array import Array, ArrayLike
 from ferrule.core.dims import Size
 from ferrule.core.source import located
+from ferrule.lax.reflectors import geqrf, householder_product
 from ferrule.lax.tridiagonal import tridiagonal_solve
 from ferrule.numpy.arguments import SizeLike, as_integer, as_length, as_pair, numpy_function
 from ferrule.numpy.conversion import to_array
@@ -23,6 +24,8 @@ __all__ = [
     "cholesky",
     "eig",
     "eigh",
+    "geqrf",
+    "householder_product",
     "lu",
     "lu_pivots_to_permutation",
     "qr",

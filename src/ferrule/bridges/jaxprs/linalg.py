@@ -1,0 +1,69 @@
+"""Rules for factorisations and solves. As in JAX, a failure gives NaN and raises nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ferrule import Array, lax
+from ferrule import numpy as xp
+from ferrule.bridges.jaxprs.values import Rule
+
+
+def _eigh(x: Array, *, algorithm: object = None, **options: bool) -> Sequence[Array]:
+    return lax.linalg.eigh(x, symmetrize_input=False, **options)  # type: ignore[arg-type]
+
+
+def _eig(x: Array, *, implementation: object = None, **options: bool) -> Sequence[Array]:
+    return lax.linalg.eig(x, **options)
+
+
+def _svd(x: Array, *, algorithm: object = None, **options: bool) -> Sequence[Array]:
+    found = lax.linalg.svd(x, **options)  # type: ignore[arg-type]
+    return [found[1], found[0], found[2]] if options["compute_uv"] else [found]
+
+
+def _tridiagonal_solve(
+    dl: Array, d: Array, du: Array, b: Array, *, perturb_singular: bool = False
+) -> Array:
+    """Elimination with row exchanges, as LAPACK's `gtsv`. Ferrule's own may raise instead."""
+    if perturb_singular:
+        return lax.linalg.tridiagonal_solve(dl, d, du, b, perturb_singular=True)
+    du = xp.where(xp.arange(du.shape[-1]) < du.shape[-1] - 1, du, 0)
+    dl, d, du = (xp.moveaxis(x, -1, 0)[..., None] for x in (dl, d, du))
+    b, zero = xp.moveaxis(b, -2, 0), xp.zeros_like(d[0])
+
+    def size(x: Array) -> Array:
+        return abs(x.real) + abs(x.imag) if x.dtype.kind == "c" else abs(x)
+
+    def eliminate(row: list[Array], below: list[Array]) -> tuple[list[Array], list[Array]]:
+        pairs = list(zip([row[0], row[1], zero, row[2]], below, strict=True))
+        stays = size(row[0]) >= size(below[0])
+        pivot = [xp.where(stays, x, y) for x, y in pairs]
+        first, *other = (xp.where(stays, y, x) for x, y in pairs)
+        return [x - first / pivot[0] * y for x, y in zip(other, pivot[1:], strict=True)], pivot
+
+    def substitute(later: list[Array], row: list[Array]) -> tuple[list[Array], Array]:
+        x = (row[3] - row[1] * later[0] - row[2] * later[1]) / row[0]
+        return [x, later[0]], x
+
+    last, rows = lax.scan(eliminate, [d[0], du[0], b[0]], [x[1:] for x in (dl, d, du, b)])
+    end = last[2] / last[0]
+    _, x = lax.scan(substitute, [end, xp.zeros_like(end)], rows, reverse=True)
+    is_singular = (last[0] == 0) | (rows[0] == 0).any(0)
+    return xp.moveaxis(xp.where(is_singular, np.nan, xp.concatenate([x, end[None]])), 0, -2)
+
+
+RULES: dict[str, Rule] = {
+    "cholesky": lambda x: lax.linalg.cholesky(x, symmetrize_input=False),
+    "eig": _eig,
+    "eigh": _eigh,
+    "geqrf": lax.linalg.geqrf,
+    "householder_product": lax.linalg.householder_product,
+    "lu": lax.linalg.lu,
+    "qr": lambda x, *, use_magma, **options: lax.linalg.qr(x, **options),
+    "svd": _svd,
+    "triangular_solve": lax.linalg.triangular_solve,
+    "tridiagonal_solve": _tridiagonal_solve,
+}

@@ -1,0 +1,128 @@
+"""Replaying a jaxpr on Ferrule's arrays, under whichever of Ferrule's traces is current.
+
+An equation has a rule in a table, or is a callback, or is expanded as JAX would expand it to lower
+it. That covers libraries' own primitives. Anything else raises `UntranslatableError`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.extend import core, source_info_util
+
+from ferrule import Array, io_callback, pure_callback
+from ferrule.bridges.jaxprs import arrays, control, elementwise, linalg, private
+from ferrule.bridges.jaxprs.values import (
+    Aval,
+    UntranslatableError,
+    constant,
+    is_key,
+    packed,
+    type_of,
+    unpacked,
+)
+from ferrule.extend import at_source, current_source
+
+RULES = elementwise.RULES | arrays.RULES | linalg.RULES | control.RULES
+# These change no value on one CPU. Any other parameter that a rule does not know is an error.
+_HINTS = frozenset(
+    {"accuracy", "indices_are_sorted", "out_sharding", "precision", "sharding", "weak_type"}
+)
+
+
+class Translation:
+    """A jaxpr, as a function from Ferrule's arrays to a list of them."""
+
+    def __init__(self, jaxpr: core.Jaxpr | core.ClosedJaxpr) -> None:
+        is_closed = isinstance(jaxpr, core.ClosedJaxpr)
+        self._jaxpr = jaxpr.jaxpr if is_closed else jaxpr
+        self._consts = jaxpr.consts if is_closed else []
+        self.in_avals = [var.aval for var in self._jaxpr.invars]
+        self.out_avals = [atom.aval for atom in self._jaxpr.outvars]
+        self._source = current_source()
+
+    def __call__(self, *operands: Array) -> list[Array]:
+        jaxpr = self._jaxpr
+        values = dict(zip(jaxpr.invars, operands, strict=True))
+
+        def read(atom: core.Var | core.Literal) -> Array:
+            return constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else values[atom]
+
+        with at_source(self._source):  # or each operation would search the stack for its line
+            for var, value in zip(jaxpr.constvars, self._consts, strict=True):
+                values[var] = constant(value, var.aval)
+            for equation in jaxpr.eqns:
+                results = _checked(equation, list(map(read, equation.invars)))
+                values.update(zip(equation.outvars, results, strict=True))
+            return list(map(read, jaxpr.outvars))
+
+
+class _EquationError(UntranslatableError):
+    """Already names its equation, so the loops and calls around that need not."""
+
+
+def _checked(equation: core.JaxprEqn, operands: list[Array]) -> Sequence[Array]:
+    try:
+        expected = [type_of(var.aval) for var in equation.outvars]
+        results = _results(equation, operands)
+        results = [results] if isinstance(results, Array) else results
+        if (found := [x.type for x in results]) != expected:
+            raise UntranslatableError(f"Ferrule's rule gives {found}, and JAX's {expected}")
+    except _EquationError:
+        raise
+    except Exception as error:
+        line = source_info_util.summarize(equation.source_info)
+        where = f"{equation.primitive.name} at {line}" if line else equation.primitive.name
+        raise _EquationError(f"{where}: {describe(error)}") from error
+    return results
+
+
+def describe(error: Exception) -> str:
+    text = str(error).partition("\n")[0]
+    return text if isinstance(error, UntranslatableError) else f"{type(error).__name__}: {text}"
+
+
+def _results(equation: core.JaxprEqn, operands: list[Array]) -> Array | Sequence[Array]:
+    name = equation.primitive.name
+    if name in RULES and private.is_jaxs_own(equation.primitive):
+        params = {key: _param(value) for key, value in equation.params.items() if key not in _HINTS}
+        return RULES[name](*operands, **params)
+    if name in private.CALLBACKS and private.is_jaxs_own(equation.primitive):
+        return _callback(equation, operands)
+    if (jaxpr := private.expansion(equation)) is None:
+        raise UntranslatableError("Ferrule has no rule for it, and its lowering is not in JAX")
+    expanded = Translation(jaxpr)
+    inputs, outputs = ([x.aval for x in side] for side in (equation.invars, equation.outvars))
+    results = expanded(*map(_retyped, operands, inputs, expanded.in_avals))
+    return list(map(_retyped, results, expanded.out_avals, outputs))
+
+
+def _param(value: object) -> object:
+    if isinstance(value, (core.Jaxpr, core.ClosedJaxpr)):
+        return Translation(value)
+    if type(value) is tuple and value and isinstance(value[0], core.ClosedJaxpr):
+        return list(map(Translation, value))
+    return value
+
+
+def _retyped(x: Array, old: Aval, new: Aval) -> Array:
+    """A lowering may see the words of a key in its place."""
+    return x if is_key(old) == is_key(new) else packed(x) if is_key(new) else unpacked(x)
+
+
+def _callback(equation: core.JaxprEqn, operands: list[Array]) -> list[Array]:
+    name, params = equation.primitive.name, equation.params
+    if any(is_key(atom.aval) for atom in (*equation.invars, *equation.outvars)):
+        raise UntranslatableError("Ferrule passes no keys to or from a callback")
+    impl, types = private.callback_impl(name), [type_of(var.aval) for var in equation.outvars]
+
+    def callback(*values: np.ndarray) -> list[np.ndarray]:
+        results = [np.asarray(x) for x in impl(*values, **params)]
+        found = [(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in results]
+        if found != (expected := [(type.shape, type.dtype) for type in types]):
+            raise RuntimeError(f"{name} returned {found}, where it promised {expected}.")
+        return [x.astype(type.dtype) for x, type in zip(results, types, strict=True)]
+
+    return (io_callback if equation.effects else pure_callback)(callback, types, *operands)
