@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+from compiler.structure import Structure, array
 from numpy_api.comparison import assert_same
 from scipy import signal
 
 import ferrule
 from ferrule import lax
+from ferrule.backends.cpu.ir.contractions import Contraction
 from ferrule.testing import check_grads
 
 RNG = np.random.default_rng(0)
@@ -40,11 +42,16 @@ CASES = [
     ((1, 2, 4, 5, 3), (2, 2, 2, 3, 1), (1, 2, 1), [(0, 1)] * 3, (1, 1, 1), (1, 1, 1), 1),
     ((2, 4, 5, 3), (6, 2, 3, 4), (1, 1), [(1, 5), (0, 3)], (2, 3), (2, 1), 2),
     ((2, 3, 12), (2, 3, 19), (1,), [(7, 30)], (4,), (2,), 1),
+    ((2, 6, 9, 8), (7, 6, 3, 4), (2, 3), [(1, 1), (0, 2)], (1, 1), (1, 1), 1),
+    ((2, 10, 5, 4), (12, 5, 5, 2), (1, 1), [(3, 2), (0, 4)], (2, 3), (1, 1), 2),
 ]
 
 
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("xla", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", CASES)
-def test_values_and_gradients(case):
+def test_values_and_gradients(case, backend):
+    if backend == "xla":
+        pytest.importorskip("jax")
     (x, kernel), geometry = (RNG.normal(size=shape) for shape in case[:2]), case[2:]
     expected = reference(x, kernel, *geometry)
     weights = RNG.normal(size=expected.shape)
@@ -57,7 +64,7 @@ def test_values_and_gradients(case):
         return result, *pullback(weights)
 
     dx, dk = RNG.normal(size=x.shape), RNG.normal(size=kernel.shape)
-    for run in (ours, ferrule.jit(ours)):
+    for run in (ours, ferrule.jit(ours, backend=backend)):
         result, by_x, by_kernel = run(x, kernel)
         assert_same(result, expected)
         assert_same((by_x * dx).sum(), (reference(dx, kernel, *geometry) * weights).sum())
@@ -103,10 +110,61 @@ def test_upsampling_multiplies_no_gaps():
         return lax.conv_transpose(x, np.ones((8, 8, 3, 3)), (4, 4), "SAME")
 
     x = np.ones((2, 10, 10, 3))
-    equations = ferrule.make_program(upsampled)(x).equations
-    assert max(e.outputs[0].type.size for e in equations) <= x.size * 8 * 8
+    (contraction,) = Structure(upsampled, x).all(Contraction)
+    assert contraction.sides[1] == 2 * 2 * 3
     for_any_batch = ferrule.jit(upsampled, shapes=("n, 10, 10, 3",))
     assert_same(for_any_batch(x)[:, 2:-2, 2:-2], np.full((2, 36, 36, 3), 2 * 2 * 3.0))
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "c8"])
+@pytest.mark.parametrize("layouts", [("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW")])
+def test_no_pass_stores_the_windows(layouts, dtype):
+    def passes(x, kernel):
+        def layer(x, kernel):
+            return lax.conv_general_dilated(x, kernel, ONES, "SAME", dimension_numbers=layouts)
+
+        y, pullback = ferrule.vjp(layer, x, kernel)
+        return y, pullback(y)
+
+    sizes = {"N": 1, "C": 16, "I": 16, "O": 16, "H": 100, "W": 100}
+    x = array(*map(sizes.get, layouts[0]), dtype=dtype)
+    kernel = array(*(7 if a in "HW" else sizes[a] for a in layouts[1]), dtype=dtype)
+    made = Structure(passes, x, kernel)
+    assert len(made.all(Contraction)) == (12 if dtype == "c8" else 3)
+    assert made.scratch_bytes < 49 * 16 * 100 * 100 * 4 / 2
+
+
+@pytest.mark.parametrize("axes", [(1, None), (None, 4), (4, 0)])
+def test_vmap(axes):
+    def layer(x, kernel):
+        return lax.conv_general_dilated(x, kernel, (2, 1), "SAME", feature_group_count=2)
+
+    examples = [RNG.normal(size=(3, *shape)) for shape in ((2, 4, 5, 4), (6, 2, 3, 2))]
+    pairs = list(zip(examples, axes, strict=True))
+    batches = [x[0] if axis is None else np.moveaxis(x, 0, axis) for x, axis in pairs]
+    expected = [layer(*(x[0 if axis is None else n] for x, axis in pairs)) for n in range(3)]
+    assert_same(ferrule.vmap(layer, axes)(*batches), np.stack(expected))
+
+
+def test_one_compilation_serves_every_image():
+    def loss(kernel, x):
+        return (lax.conv(x, kernel, (2, 1), "SAME") ** 2).sum()
+
+    gradient, kernel = ferrule.grad(loss, (0, 1)), RNG.normal(size=(6, 5, 3, 3))
+    compiled = ferrule.jit(gradient, shapes=(None, "2, 5, h, w"))
+    for size in [(7, 6), (1, 2)]:
+        x = RNG.normal(size=(2, 5, *size))
+        assert_same(compiled(kernel, x), [np.asarray(each) for each in gradient(kernel, x)])
+
+
+def test_missing_data_in_windows_that_are_masked_out_reaches_no_gradient():
+    x, kept = X.copy(), np.ones((4, 2, 6, 4), bool)
+    x[1, :, 0, 0], kept[1, :, 0, 0] = np.nan, False
+
+    def loss(kernel, x):
+        return ferrule.numpy.where(kept, lax.conv(x, kernel, ONES, "VALID"), 0).sum()
+
+    assert_same(ferrule.grad(loss)(KERNEL, x), np.asarray(ferrule.grad(loss)(KERNEL, X)))
 
 
 def test_shapes_with_an_unknown_batch():
@@ -158,7 +216,7 @@ def test_depthwise(layouts):
         result = lax.conv_general_dilated(x, kernel, *geometry, layouts, 3)
         return np.einsum(f"{layouts[2]}->NCHW", result)
 
-    assert "dot_general" not in str(ferrule.make_program(convolve)(x, kernel))
+    assert not Structure(convolve, x, kernel).all(Contraction)
     for f in (convolve, ferrule.jit(convolve, shapes=("b, 3, 7, 6", None))):
         np.testing.assert_allclose(f(x, kernel), expected, atol=1e-12)
     check_grads(ferrule.jit(convolve), (x, kernel), order=1)

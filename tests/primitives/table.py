@@ -165,6 +165,21 @@ def _dot_row(subscripts, left, right, summed, batch=((), ()), kinds=ANY):
     )
 
 
+def _conv_row(x, kernel, places, strides, dilations, spreads, before):
+    def reference(x, kernel):
+        result = np.zeros((len(x), *places, *kernel.shape[-2:]), x.dtype)
+        for place, tap in itertools.product(np.ndindex(places), np.ndindex(kernel.shape[:-3])):
+            met = np.multiply(place, strides) + np.multiply(tap, dilations) - before
+            at, gap = np.divmod(met, spreads)
+            if not gap.any() and (at >= 0).all() and (at < x.shape[1:-2]).all():
+                result[:, *place] += np.einsum("ngc,cgo->ngo", x[:, *at], kernel[tap])
+        return result
+
+    params = {"strides": strides, "dilations": dilations, "spreads": spreads, "before": before}
+    operands, note = (Values(x), Values(kernel)), "x".join(map(str, kernel))
+    return row(prims.conv_p, reference, operands, ANY, note, places=places, **params)
+
+
 def _conversion_row(new_dtype):
     new_dtype = np.dtype(new_dtype)
     values = POSITIVE if new_dtype.kind == "u" else X
@@ -367,6 +382,8 @@ STRUCTURAL = [
     _scatter_row("mul", np.multiply, "f", STRAYS, note="-strays"),
     _scatter_row("min", np.minimum, ORDERED, *REPEATS),
     _scatter_row("max", np.maximum, ORDERED, STRAYS),
+    _conv_row((2, 5, 2, 2), (3, 2, 2, 2), (3,), (2,), (1,), (1,), (1,)),
+    _conv_row((1, 3, 4, 1, 2), (2, 2, 2, 1, 1), (5, 2), (1, 1), (1, 2), (2, 1), (1, -1)),
     _dot_row("i,i->", (11,), (11,), ((0,), (0,))),
     _dot_row("i,j->ij", (3,), (5,), ((), ()), kinds="fc"),
     _dot_row("ij,jk->ik", (3, 4), (4, 5), ((1,), (0,))),

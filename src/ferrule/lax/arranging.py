@@ -137,14 +137,5 @@ def pad(
             f"pad was given {config} and a value of shape {value.shape} for an array of shape "
             f"{x.shape}. Give a scalar, and (before, after, between >= 0) for each axis."
         )
-    starts, strides, padded, trimmed, sizes = [], [], [], [], []
-    for length, (before, after, between) in zip(x.shape, config, strict=True):
-        spread = length + dims.maximum(length - 1, 0) * between
-        starts.append(dims.maximum(before, 0))
-        strides.append(as_integer(between + 1, "the padding between elements"))
-        padded.append(starts[-1] + spread + dims.maximum(after, 0))
-        trimmed.append(starts[-1] - before)
-        sizes.append(before + spread + after)
-    if tuple(padded) != x.shape:
-        x = prims.update_slice(prims.broadcast_to(value, padded), x, starts, strides)
-    return prims.slice(x, trimmed, sizes)
+    gaps = (as_integer(between, "the padding between elements") for _, _, between in config)
+    return prims.pad(x, value, [(c[0], c[1], gap) for c, gap in zip(config, gaps, strict=True)])

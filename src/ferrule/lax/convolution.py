@@ -1,16 +1,8 @@
-"""Convolutions and pooling: sliding windows, made of slices.
-
-A convolution lays each window out as a row and takes one matrix product, which reaches BLAS and
-needs no rules of its own. The rows take the memory of the input times the size of the window.
-Where features do not mix, the product would be one column wide, and a sum of shifted copies, which
-fuses into one loop, takes its place. Where the input is dilated, the rows would be mostly zeros, so
-each input is multiplied by the whole kernel instead, and the overlapping results are added.
-"""
+"""Convolutions, as the primitive `conv` in any layout; and pooling, which is made of slices."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -20,7 +12,7 @@ from ferrule import numpy as xp
 from ferrule import primitives as prims
 from ferrule.core import dims
 from ferrule.core.array import Array, ArrayLike
-from ferrule.core.dims import Dim, Shape, Size
+from ferrule.core.dims import Shape, Size
 from ferrule.core.source import located
 from ferrule.lax.arranging import pad
 from ferrule.lax.elementwise import of_one_dtype
@@ -35,26 +27,12 @@ from ferrule.numpy.arguments import (
 )
 from ferrule.numpy.conversion import to_array
 from ferrule.primitives.checks import shape_error
-
-# A longer window is read by a gather, which keeps the program short.
-_MOST_SLICES = 16
-MOST_TERMS = 49  # of a stencil, which likewise keeps the program short
-# The cost of laying out one element of a row, and of adding one of an overlap, in multiplications.
-_COPY_COST, _OVERLAP_COST = 8, 32
+from ferrule.primitives.convolution import Sliding
 
 # "VALID", "SAME" or "SAME_LOWER"; or `(before, after)` for each spatial axis.
 Padding: TypeAlias = str | Sequence[Sequence[SizeLike]]
 # Of the input, the kernel and the result: strings like "NHWC", or `ConvDimensionNumbers`.
 Layouts: TypeAlias = Sequence[str] | Sequence[Sequence[int]]
-
-
-class _Geometry(NamedTuple):
-    """How windows slide, with an entry for each spatial axis."""
-
-    window: Sequence[Size]
-    strides: Sequence[int]
-    dilations: Sequence[int]
-    pads: Sequence[Shape]  # each `(before, after, between)`, as `pad` takes them
 
 
 class ConvDimensionNumbers(NamedTuple):
@@ -140,17 +118,6 @@ def _offsets(x: Array, axis: int, size: int, stride: int, dilation: int) -> list
     return [prims.slice(x, start, shape, strides) for start in starts]
 
 
-def _windows(x: Array, axis: int, size: Size, stride: int, dilation: int, position: int) -> Array:
-    """`x` with `axis` counting windows, and a new axis at `position` for the places in each."""
-    if not isinstance(size, Dim) and 0 < size <= _MOST_SLICES:
-        return xp.stack(_offsets(x, axis, size, stride, dilation), position)
-    shape = _count(x.shape[axis], size, stride, dilation), size
-    indices = prims.iota(shape, 0) * stride + prims.iota(shape, 1) * dilation
-    return xp.moveaxis(
-        prims.gather(prims.moveaxis(x, axis, 0), [indices]), (0, 1), (axis, position)
-    )
-
-
 def conv_general_dilated(
     lhs: ArrayLike,
     rhs: ArrayLike,
@@ -181,117 +148,22 @@ def conv_general_dilated(
             )
         )
     _check_groups(x, kernel, numbers, feature_group_count, batch_group_count)
-    (_, _, *space), (outputs, inputs, *window) = (
+    (_, _, *space), (outputs, _, *window) = (
         [array.shape[axis] for axis in spec]
         for array, spec in zip((x, kernel), numbers[:2], strict=True)
     )
     spans = _spread(tuple(window), kernel_dilation)
     pads = _padding(padding, tuple(space), spans, strides, x_dilation)
-    geometry = _Geometry(window, strides, kernel_dilation, pads)
-    places = dims.product(window)
-    is_depthwise = inputs == batch_group_count == 1 and outputs == feature_group_count
-    # A stencil sums in the operands' dtype, so narrow ones go to a product, which widens its sum.
-    if (
-        is_depthwise
-        and x.dtype.itemsize >= 4
-        and isinstance(places, int)
-        and 0 < places <= MOST_TERMS
-    ):
-        result = _as_stencil(x, kernel, numbers, geometry)
-    else:
-        x, kernel = _in_groups(x, kernel, numbers, feature_group_count, batch_group_count)
-        form = _as_overlaps if _suits_overlaps(x, kernel, geometry) else _as_product
-        result = form(x, kernel, geometry)
-    result = xp.moveaxis(result, range(rank + 2), numbers.out_spec)
+    padded = (
+        n + b + a for n, (b, a, _) in zip(_spread(tuple(space), x_dilation), pads, strict=True)
+    )
+    places = tuple(map(_count, padded, window, strides, kernel_dilation))
+    sliding = Sliding(places, strides, kernel_dilation, x_dilation, tuple(p[0] for p in pads))
+    x, kernel = _in_groups(x, kernel, numbers, feature_group_count, batch_group_count)
+    result = prims.reshape(prims.conv(x, kernel, sliding), (x.shape[0], *places, outputs))
+    batch, feature, *spatial = numbers.out_spec
+    result = xp.moveaxis(result, range(rank + 2), (batch, *spatial, feature))
     return result if preferred_element_type is None else result.astype(preferred_element_type)
-
-
-def _as_stencil(
-    x: Array, kernel: Array, numbers: ConvDimensionNumbers, geometry: _Geometry
-) -> Array:
-    """A depthwise convolution as (batch, feature, *space), computed in the layout of `x`."""
-    _, feature, *space = numbers.lhs_spec
-    pads = dict(zip(space, geometry.pads, strict=True))
-    shifted = [
-        pad(x, prims.scalar(0, x.dtype), [pads.get(axis, (0, 0, 0)) for axis in range(x.ndim)])
-    ]
-    for axis, size, stride, dilation in zip(space, *geometry[:3], strict=True):
-        shifted = [
-            part for whole in shifted for part in _offsets(whole, axis, int(size), stride, dilation)
-        ]
-    shape = len(shifted), *replaced((1,) * x.ndim, feature, x.shape[feature])
-    weights = prims.reshape(xp.moveaxis(prims.transpose(kernel, numbers.rhs_spec), 0, -1), shape)
-    total = functools.reduce(prims.add, map(xp.multiply, shifted, weights))
-    return prims.transpose(total, numbers.lhs_spec)
-
-
-def _as_product(x: Array, kernel: Array, geometry: _Geometry) -> Array:
-    """From the layouts of `_in_groups`, the result as (batch, feature, *space)."""
-    window, strides, dilations, pads = geometry
-    rank = len(window)
-    x = pad(x, prims.scalar(0, x.dtype), [(0, 0, 0), (0, 0, 0), *pads, (0, 0, 0)])
-    for axis in reversed(range(rank)):
-        x = _windows(x, axis + 2, window[axis], strides[axis], dilations[axis], rank + 2)
-    groups, places, depth = x.shape[0], x.shape[1 : rank + 2], dims.product(kernel.shape[1:-1])
-    rows = prims.reshape(x, (groups, dims.product(places), depth))
-    columns = prims.reshape(kernel, (groups, depth, kernel.shape[-1]))
-    products = xp.moveaxis(prims.dot_general(rows, columns, ([2], [1]), ([0], [0])), 0, 1)
-    return xp.moveaxis(prims.reshape(products, (*places, groups * kernel.shape[-1])), -1, 1)
-
-
-def _suits_overlaps(x: Array, kernel: Array, geometry: _Geometry) -> bool:
-    window, strides, dilations, pads = geometry
-    spread = math.prod(gap + 1 for _, _, gap in pads)
-    # Overlaps are summed in the operands' dtype, so narrow ones would lose digits.
-    if spread == 1 or set(strides) != {1} or x.dtype.itemsize < 4:
-        return False
-    counts = [
-        _count(before + (length - 1) * (gap + 1) + 1 + after, size, 1, dilation)
-        for length, size, dilation, (before, after, gap) in zip(
-            x.shape[2:-1], window, dilations, pads, strict=True
-        )
-    ]
-    if not all(isinstance(n, int) and n > 0 for n in (*x.shape[2:], *kernel.shape, *counts)):
-        return False
-    inputs, outputs = map(int, kernel.shape[-2:])
-    return bool(spread * inputs * (_COPY_COST + outputs) >= _OVERLAP_COST * outputs)
-
-
-def _as_overlaps(x: Array, kernel: Array, geometry: _Geometry) -> Array:
-    """What `_as_product` gives for strides of 1, with no work for the gaps in the input."""
-    window, _, dilations, pads = geometry
-    rank, groups, features = len(window), x.shape[0], x.shape[-1]
-    rows = prims.reshape(x, (groups, dims.product(x.shape[1:-1]), features))
-    flipped = xp.moveaxis(prims.rev(kernel, range(1, rank + 1)), -2, 1)
-    columns = prims.reshape(flipped, (groups, features, dims.product(flipped.shape[2:])))
-    products = prims.dot_general(rows, columns, ([2], [1]), ([0], [0]))
-    total = prims.reshape(products, (*x.shape[:-1], *flipped.shape[2:]))
-    edges = []
-    for axis, (before, after, gap) in enumerate(pads):
-        total = _overlapped(total, axis + 2, gap + 1, dilations[axis], rank + 2)
-        reach = (window[axis] - 1) * dilations[axis]
-        edges.append((before - reach, after - reach, 0))
-    total = pad(total, prims.scalar(0, x.dtype), [(0, 0, 0), (0, 0, 0), *edges, (0, 0, 0)])
-    total = xp.moveaxis(total, (0, -1), (1, 2))
-    return prims.reshape(total, (x.shape[1], groups * kernel.shape[-1], *total.shape[3:]))
-
-
-def _overlapped(x: Array, axis: int, stride: int, dilation: int, position: int) -> Array:
-    """The transpose of `_windows`: each window added at its place along `axis`."""
-    count, size = x.shape[axis], x.shape[position]
-    length = (count - 1) * stride + (size - 1) * dilation + 1
-    if int(size) > _MOST_SLICES:
-        x = xp.moveaxis(x, (axis, position), (0, 1))
-        indices = prims.iota((count, size), 0) * stride + prims.iota((count, size), 1) * dilation
-        zeros = prims.full((length, *x.shape[2:]), 0, x.dtype)
-        return xp.moveaxis(prims.scatter(zeros, x, [indices], "add"), 0, axis)
-    parts = list(xp.moveaxis(x, position, 0))
-    total = prims.full(replaced(parts[0].shape, axis, length), 0, x.dtype)
-    strides = [stride if each == axis else 1 for each in range(total.ndim)]
-    for place, part in enumerate(parts):
-        start = replaced((0,) * total.ndim, axis, place * dilation)
-        total = prims.update_slice(total, part, start, strides, "add")
-    return total
 
 
 def _check_groups(
@@ -314,16 +186,15 @@ def _check_groups(
 def _in_groups(
     x: Array, kernel: Array, numbers: ConvDimensionNumbers, of_features: int, of_batch: int
 ) -> tuple[Array, Array]:
-    """`x` as (group, batch, *space, feature), and the kernel as (group, *window, in, out)."""
-    x, kernel = prims.transpose(x, numbers.lhs_spec), prims.transpose(kernel, numbers.rhs_spec)
-    (batch, _, *space), (outputs, inputs, *window) = x.shape, kernel.shape
-    groups = of_features * of_batch
-    x = xp.moveaxis(
-        prims.reshape(x, (of_batch, batch // of_batch, of_features, inputs, *space)), 2, 0
-    )
-    x = xp.moveaxis(prims.reshape(x, (groups, batch // of_batch, inputs, *space)), 2, -1)
-    kernel = prims.reshape(kernel, (groups, outputs // groups, inputs, *window))
-    return x, xp.moveaxis(kernel, (1, 2), (-1, -2))
+    """`x` as (batch, *space, group, in), and the kernel as (*window, in, group, out)."""
+    (batch, feature, *space), (outputs, inputs, *window) = numbers[:2]
+    x = prims.transpose(x, (batch, *space, feature))
+    kernel, groups = prims.transpose(kernel, (*window, inputs, outputs)), of_features * of_batch
+    if of_batch > 1:
+        x = xp.moveaxis(prims.reshape(x, (groups, x.shape[0] // groups, *x.shape[1:])), 0, -2)
+    else:
+        x = prims.reshape(x, (*x.shape[:-1], groups, kernel.shape[-2]))
+    return x, prims.reshape(kernel, (*kernel.shape[:-1], groups, kernel.shape[-1] // groups))
 
 
 def conv(

@@ -50,6 +50,7 @@ from ferrule.primitives.conversion import (
     imag,
     make_complex,
 )
+from ferrule.primitives.convolution import conv, conv_p
 from ferrule.primitives.creation import full, instantiate, iota, iota_p, reserve_p, zeros_like
 from ferrule.primitives.elementwise import (
     Elementwise,
@@ -134,6 +135,7 @@ from ferrule.primitives.value_checks import check_bounds, check_bounds_p
 from ferrule.primitives.windows import (
     concatenate,
     concatenate_p,
+    pad,
     slice,
     slice_axis,
     slice_p,

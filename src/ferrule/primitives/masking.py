@@ -5,8 +5,11 @@ A mask may always hold in more places than it must: that only gives up protectio
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim, Shape
@@ -21,6 +24,7 @@ from ferrule.primitives.broadcasting import (
     repeated_axes,
 )
 from ferrule.primitives.conversion import convert
+from ferrule.primitives.convolution import conv_p
 from ferrule.primitives.cotangents import (
     Choice,
     Cotangent,
@@ -44,6 +48,8 @@ from ferrule.primitives.reductions import reduce_max
 from ferrule.primitives.sequences import cumsum_p
 from ferrule.primitives.shapes import reshape, transpose
 from ferrule.primitives.windows import slice_p, update_slice_p
+
+_COUNT = np.dtype(np.float32)  # which every device convolves
 
 
 def transpose_builtin(
@@ -211,7 +217,7 @@ def _product(
 
     If a row reaches some, a NaN in it has spoilt those results already.
     """
-    rule, numbers, mask = primitive.rules["transpose"], params["dimension_numbers"], cotangent.mask
+    rule, mask = primitive.rules["transpose"], cotangent.mask
     assert mask is not None
     if not mask.scalar and (mask := mask.coarse) is None:
         return without_masks(primitive, cotangent, operands, params)
@@ -223,19 +229,14 @@ def _product(
     known = operands[side]
     if not isinstance(known, Array):
         raise not_linear("a product")
-    shapes, batch = [x.shape for x in operands], numbers[1]
-    free = [free_axes(len(shape), n, numbers) for n, shape in enumerate(shapes)]
-    first_column = len(batch[0]) + len(free[0])
-    in_result = range(len(batch[0]), first_column), range(first_column, cotangent.value.ndim)
+    shapes, reaching = (
+        [x.shape for x in operands],
+        _rows if primitive is dot_general_p else _windows,
+    )
 
     def rows_used(side: int) -> Mask | None:
-        axes, shape = [*batch[side], *free[side]], shapes[side]
-        order = sorted(range(len(axes)), key=axes.__getitem__)
-
-        def compute(m: Array) -> Array:
-            used = transpose(reduce_max(m, in_result[1 - side]), order)
-            return broadcast_in_dim(used, shape, sorted(axes))
-
+        shape = shapes[side]
+        compute = functools.partial(reaching, shapes, side, params)
         return Mask(compute, mask, scalar=not shape, static=can_be_static(shape)).unless_full()
 
     cleared, passed = list(operands), rows_used(1 - side)
@@ -243,6 +244,28 @@ def _product(
         cleared[side] = select(used.array, known, 0)
     results = rule(plain(cotangent), *cleared, **params)
     return [None if x is None else Cotangent(x, passed) for x in results]
+
+
+def _rows(shapes: Sequence[Shape], side: int, params: Params, mask: Array) -> Array:
+    """Which elements of one operand of `dot_general` reach a result in `mask`."""
+    numbers = params["dimension_numbers"]
+    batch, free = numbers[1], [free_axes(len(shape), n, numbers) for n, shape in enumerate(shapes)]
+    first_column = len(batch[0]) + len(free[0])
+    in_result = range(len(batch[0]), first_column), range(first_column, mask.ndim)
+    axes = [*batch[side], *free[side]]
+    order = sorted(range(len(axes)), key=axes.__getitem__)
+    used = transpose(reduce_max(mask, in_result[1 - side]), order)
+    return broadcast_in_dim(used, shapes[side], sorted(axes))
+
+
+def _windows(shapes: Sequence[Shape], side: int, params: Params, mask: Array) -> Array:
+    """The same for `conv`."""
+    if side == 1:
+        return broadcast_to(reduce_max(mask, range(mask.ndim - 2)), shapes[1])
+    places = convert(reshape(reduce_max(mask, [mask.ndim - 1]), (*mask.shape[:-1], 1)), _COUNT)
+    ones = full((*shapes[1][:-3], 1, mask.shape[-2], 1), 1, _COUNT)
+    x = Linear((*shapes[0][:-1], 1), _COUNT)
+    return broadcast_to(gt(conv_p.rules["transpose"](places, x, ones, **params)[0], 0), shapes[0])
 
 
 def _mixing(axes_of: Callable[[int, Params], Sequence[int]]) -> Through:
@@ -287,6 +310,7 @@ _PASSING: dict[str | Primitive, Through] = {
     broadcast_in_dim_p: _broadcast,
     cumsum_p: _running_sum,
     dot_general_p: _product,
+    conv_p: _product,
     **dict.fromkeys([solve_p, triangular_solve_p], _mixing(lambda rank, _: [rank - 2])),
     **dict.fromkeys([frechet, lyapunov], _mixing(lambda rank, _: [rank - 2, rank - 1])),
     fft_p: _mixing(lambda _, params: params["axes"]),

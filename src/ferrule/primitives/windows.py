@@ -12,12 +12,13 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size, upper_bound
 from ferrule.core.primitive import Axes, Builtin, Operands, Tangents
 from ferrule.core.types import INDEX, Linear, ShapedArray
 from ferrule.primitives.arithmetic import add, maximum, minimum, mul
-from ferrule.primitives.broadcasting import batch_at, batch_size, broadcast_in_dim
+from ferrule.primitives.broadcasting import batch_at, batch_size, broadcast_in_dim, broadcast_to
 from ferrule.primitives.checks import require_axes, require_indices, require_same_dtype, shape_error
 from ferrule.primitives.creation import full, instantiate, iota
 from ferrule.primitives.elementwise import scalar
@@ -310,3 +311,18 @@ def _concatenate_batch(operands: Operands, axes: Axes, *, axis: int) -> tuple[Ar
     size = batch_size(operands, axes)
     pieces = [batch_at(x, a, size) for x, a in zip(operands, axes, strict=True)]
     return concatenate(pieces, axis + 1), 0
+
+
+def pad(x: Array, value: Array, config: Sequence[tuple[Size, Size, int]]) -> Array:
+    """For each axis, `(before, after, between)` copies of a scalar; a negative count trims."""
+    starts, strides, padded, trimmed, sizes = [], [], [], [], []
+    for length, (before, after, between) in zip(x.shape, config, strict=True):
+        spread = length + dims.maximum(length - 1, 0) * between
+        starts.append(dims.maximum(before, 0))
+        strides.append(between + 1)
+        padded.append(starts[-1] + spread + dims.maximum(after, 0))
+        trimmed.append(starts[-1] - before)
+        sizes.append(before + spread + after)
+    if tuple(padded) != x.shape:
+        x = update_slice(broadcast_to(value, padded), x, starts, strides)
+    return slice(x, trimmed, sizes)

@@ -15,7 +15,6 @@ from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size
 from ferrule.core.types import INDEX
-from ferrule.lax.convolution import MOST_TERMS
 from ferrule.lax.products import PrecisionLike
 from ferrule.numpy.arguments import (
     Axis,
@@ -72,18 +71,7 @@ def _middle(full: Array, shape: Shape) -> Array:
 
 def _where_covered(x: Array, kernel: Array) -> Array:
     """The "valid" convolution, by direct sums."""
-    long_axes = [axis for axis, size in enumerate(kernel.shape) if size != 1]
-    if len(long_axes) < 2 or dims.upper_bound(kernel.size) <= MOST_TERMS:
-        return lax.conv(x[None, None], xp.flip(kernel)[None, None], [1] * x.ndim, "VALID")[0, 0]
-    # All at once, the windows would take the memory of `x` times the size of the kernel.
-    axis, shape = long_axes[0], [n - m + 1 for n, m in zip(x.shape, kernel.shape, strict=True)]
-    count = kernel.shape[axis]
-
-    def add_row(row: Array, total: Array) -> Array:
-        band = prims.slice_axis(x, axis, count - 1 - row, shape[axis])
-        return total + _where_covered(band, prims.slice_axis(kernel, axis, to_array(row), 1))
-
-    return lax.fori_loop(0, count, add_row, xp.zeros(shape, x.dtype))
+    return lax.conv(x[None, None], xp.flip(kernel)[None, None], [1] * x.ndim, "VALID")[0, 0]
 
 
 def _margins(kernel: Array, mode: str) -> list[tuple[Size, Size]]:

@@ -62,7 +62,7 @@ def cost_of(equation: Equation) -> Cost:
         return max([Cost.ARITHMETIC, *map(cost_of_program, regions(equation.params))])
     if primitive is kept_p:
         return Cost.KEPT
-    if primitive is prims.dot_general_p or primitive.lowerings:
+    if primitive in (prims.dot_general_p, prims.conv_p) or primitive.lowerings:
         return Cost.ROUTINE
     return Cost.VIEW if primitive in _VIEWS else Cost.ARITHMETIC
 

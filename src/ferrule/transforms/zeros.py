@@ -55,7 +55,7 @@ def _is_vague(equation: Equation) -> bool:
 
 def _gives_zero(equation: Equation, zero: Flags) -> bool:
     primitive = equation.primitive
-    if primitive in (prims.mul, prims.dot_general_p):
+    if primitive in (prims.mul, prims.dot_general_p, prims.conv_p):
         return True
     scales = primitive is prims.scatter_p and equation.params["combine"] == "mul"
     if primitive is prims.div or scales:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ferrule.backends.cpu.emit import bodies
 from ferrule.backends.cpu.emit.frame import Frame, stored_type
@@ -12,14 +12,29 @@ from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.contractions import Axis, Contraction
 from ferrule.backends.cpu.library.product_kernels import Part, Plan, symbol
 from ferrule.backends.cpu.passes.contractions import workspace_offsets
-from ferrule.backends.llvm.builder import PTR, Type, Value, constant
+from ferrule.backends.llvm.builder import I64, PTR, Type, Value, constant
+from ferrule.backends.llvm.target import target
 from ferrule.core.dims import Dim, Size, product
 
+_ALL = 2**62
 
-def emit_contraction(frame: Frame, contraction: Contraction) -> set[Part]:
-    """Gives the parts of the library that it calls."""
+
+def emit_contraction(
+    frame: Frame,
+    contraction: Contraction,
+    workspaces: tuple[Value, Size] | None = None,
+    share: Callable[[Value, Value], None] | None = None,
+) -> set[Part]:
+    """Gives the parts of the library that it calls.
+
+    For one in pieces, `share` has the pool run a task on a record, and `workspaces` is where the
+    first thread's lies and the distance to the next.
+    """
     f, schedule, tiled = frame.function, contraction.schedule, contraction.tiled
     assert schedule is not None and contraction.workspace is not None
+    workspace, thread_bytes = workspaces or (frame.pointer(contraction.workspace), 0)
+    elements = product(frame.most_trips(c, tiled) for c in contraction.counters)
+    polls = isinstance(elements, Dim) or elements > target().poll_work
     layout, kernel = schedule.layout, schedule.kernel
     size = kernel.dtype.itemsize
 
@@ -57,20 +72,16 @@ def emit_contraction(frame: Frame, contraction: Contraction) -> set[Part]:
             item = loops.enter_context(f.count(0, as_value(length([axis]))))
             moves = (frame.linear([(item, stride * size)], 0) for stride in axis.strides)
             pointers = [f.offset(p, "i8", move) for p, move in zip(pointers, moves, strict=True)]
-        spans: list[tuple[Value | Size, Value | Size]] = [
-            (0, length(axes)) for axes in (layout.rows, layout.columns)
-        ]
-        if schedule.piece and frame.tile:
-            number = loops.enter_context(f.count(*frame.tile))
-            rows = product(axis.extent for axis in layout.rows)
-            down = frame.size((rows + schedule.piece[0] - 1) // schedule.piece[0])
-            for side, (op, step) in enumerate(zip(("urem", "udiv"), schedule.piece, strict=True)):
-                first = frame.linear([(f.binary(op, number, down), step)], 0)
-                end = frame.linear([(first, 1)], step)
-                spans[side] = first, f.intrinsic("smin", end, as_value(spans[side][1]))
+        piece = schedule.piece or (_ALL, _ALL)
         batch_strides = layout.batch[0].strides if layout.batch else (0, 0, 0)
         table_bytes, packed_left, packed_right, _ = workspace_offsets(schedule)
         plan: Plan[Value | Size] = Plan(
+            left=pointers[0],
+            right=pointers[1],
+            result=pointers[2],
+            workspace=workspace,
+            thread_bytes=thread_bytes,
+            header=frame.header if polls else 0,
             kernel=function(kernel),
             left_packer=function(schedule.left_packer),
             right_packer=function(schedule.right_packer),
@@ -84,16 +95,16 @@ def emit_contraction(frame: Frame, contraction: Contraction) -> set[Part]:
             packed_left=packed_left,
             packed_right=packed_right,
             accumulates=int(not contraction.stores[0].initialises),
-            below=0 if contraction.upper else 2**62,
+            below=0 if contraction.upper else _ALL,
             items=length(layout.batch[:1]),
             left_stride=batch_strides[0] * size,
             right_stride=batch_strides[1] * size,
             result_stride=batch_strides[2] * size,
-            first_row=spans[0][0],
-            stop_row=spans[0][1],
+            rows=length(layout.rows),
             depth=length(layout.summed),
-            first_column=spans[1][0],
-            stop_column=spans[1][1],
+            columns=length(layout.columns),
+            piece_rows=piece[0],
+            piece_columns=piece[1],
             row_axes=len(layout.rows),
             summed_axes=len(layout.summed),
             column_axes=len(layout.columns),
@@ -106,11 +117,13 @@ def emit_contraction(frame: Frame, contraction: Contraction) -> set[Part]:
         ):
             for axis in axes:
                 words += [length([axis]), *(axis.strides[n] * size for n in pair)]
-        workspace = frame.pointer(contraction.workspace)
-        f.call(symbol(None), None, _record(frame, words), *pointers, workspace)
-    elements = product(frame.most_trips(c, tiled) for c in contraction.counters)
-    if isinstance(elements, Dim):  # which may be far larger than the guess that loops count
-        frame.poller.spend(frame.size(elements // kernel.lanes))
+        if share:
+            f.module.declare(f"declare void @{symbol(None)}(ptr, i64, i64)")
+            share(Value(f"@{symbol(None)}", PTR), _record(frame, words))
+        else:
+            f.call(symbol(None), None, _record(frame, words), *[constant(0, I64)] * 2)
+            if polls:
+                frame.poller.leave_if_stopped()
     return {None, kernel, schedule.left_packer, schedule.right_packer}
 
 

@@ -11,6 +11,7 @@ import enum
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from ferrule.backends.cpu.emit import calls
 from ferrule.backends.cpu.emit.contractions import emit_contraction
@@ -20,7 +21,7 @@ from ferrule.backends.cpu.emit.values import Values
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir import statements as st
 from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
-from ferrule.backends.cpu.ir.contractions import Contraction
+from ferrule.backends.cpu.ir.contractions import Contraction, Schedule
 from ferrule.backends.cpu.library.product_kernels import Part
 from ferrule.backends.cpu.passes.cost import arithmetic_cost, is_brief, work
 from ferrule.backends.cpu.passes.liveness import count_touches
@@ -256,6 +257,12 @@ class _RoutineEmitter:
                 self.emitted.products |= emit_contraction(frame, statement)
             case st.NativeCall():
                 calls.emit_native_call(frame, statement, self._status_of(statement))
+            case st.Tiles(body=(Contraction(schedule=Schedule(piece=(_, _))) as pieces,)):
+                assert pieces.workspace is not None
+                start = ALIGNMENT + self.plan.shared_bytes + self.plan.offsets[pieces.workspace]
+                workspaces = f.offset(frame.header, "i8", frame.size(start)), self.plan.thread_bytes
+                share = partial(self._share, frame, statement)
+                self.emitted.products |= emit_contraction(frame, pieces, workspaces, share)
             case st.Tiles():
                 self._tiles(frame, statement)
 
@@ -283,7 +290,6 @@ class _RoutineEmitter:
             frame.poller.fail(self._status_of(check), low, high)
 
     def _tiles(self, frame: Frame, tiles: st.Tiles) -> None:
-        f = frame.function
         shared = [buffer for buffer in _buffers_in((tiles,)) if buffer not in tiles.private]
         task = self._new_function([PTR, I64, I64])
         _, chunk, thread = task.parameters
@@ -294,9 +300,13 @@ class _RoutineEmitter:
         self._place(inner, private, task.offset(inner.header, "i8", start))
         inner.poller.leave_if_stopped()
         self._task_body(inner, tiles, chunk, private)
+        self._share(frame, tiles, Value(f"@{task.name}", PTR), record)
+
+    def _share(self, frame: Frame, tiles: st.Tiles, address: Value, record: Value) -> None:
+        f = frame.function
         self.emitted.threaded = True
         chunks = frame.size(tiles.chunk.extent)
-        address, done = Value(f"@{task.name}", PTR), f.new_label()
+        done = f.new_label()
         if self._alone and is_brief(tiles):
             with f.when(self._alone):
                 with f.count(0, chunks) as each:

@@ -18,7 +18,7 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from ferrule.backends.cpu.ir.contractions import Kernel, Packer
-from ferrule.backends.llvm import link
+from ferrule.backends.llvm import cpython, link
 from ferrule.backends.llvm.builder import (
     I32,
     I64,
@@ -34,7 +34,7 @@ from ferrule.backends.llvm.target import Target, target
 
 T = TypeVar("T")
 
-# None is the driver: `void(ptr plan, ptr left, ptr right, ptr result, ptr workspace)`.
+# None is the driver: `void(ptr plan, i64 piece, i64 thread)`, and so a task for the pool.
 Part: TypeAlias = Kernel | Packer | None
 # The steps that a packer takes at a time, and the side of the largest square that it transposes.
 PACKED_STEPS = 8
@@ -52,6 +52,12 @@ class Plan(NamedTuple, Generic[T]):
     axis is its extent, and its strides in the two arrays that have it.
     """
 
+    left: T
+    right: T
+    result: T
+    workspace: T
+    thread_bytes: T  # from one thread's workspace to the next
+    header: T  # the arena's, to poll for signals; or null
     kernel: T
     left_packer: T  # or null
     right_packer: T
@@ -70,11 +76,11 @@ class Plan(NamedTuple, Generic[T]):
     left_stride: T  # from one item of the batch to the next
     right_stride: T
     result_stride: T
-    first_row: T
-    stop_row: T
+    rows: T
     depth: T
-    first_column: T
-    stop_column: T
+    columns: T
+    piece_rows: T
+    piece_columns: T
     row_axes: T
     summed_axes: T
     column_axes: T
@@ -92,7 +98,7 @@ def address(part: Part) -> int:
     if key not in _libraries:
         # The driver takes little of a product's time, and would take most of the optimiser's.
         code = link.compile_object(module_text(part), optimize=part is not None)
-        _libraries.setdefault(key, link.load(code, {}, [symbol(part)]))
+        _libraries.setdefault(key, link.load(code, cpython.imports(), [symbol(part)]))
     return _libraries[key].address(symbol(part))
 
 
@@ -141,8 +147,8 @@ def _fields(f: Function, record: Value, names: Sequence[str]) -> list[Value]:
 
 def _define_driver(module: Module) -> None:
     _define_fill(module)
-    f = module.function(symbol(None), "void", [PTR] * 5, internal=False)
-    words, left, right, result, workspace = f.parameters
+    f = module.function(symbol(None), "void", [PTR, I64, I64], internal=False)
+    words, piece, thread = f.parameters
     plan = Plan(*_fields(f, words, Plan._fields))
     record = f.alloca(I64, len(_Block._fields))
     block = _Block(*_fields(f, record, _Block._fields))
@@ -172,13 +178,25 @@ def _define_driver(module: Module) -> None:
         copy = _at(f, workspace, word(place)), table(tables), table(tables + 1)
         f.call(f.load(packer, PTR), None, cell, *copy, word(count), word(block.depth))
 
+    def span(number: Value, length: Value, whole: Value) -> tuple[Value, Value]:
+        first = f.binary("mul", number, word(length))
+        return first, f.binary("add", first, _taken(f, first, word(whole), word(length)))
+
+    left, right, result, header = (f.load(cell, PTR) for cell in (*plan[:3], plan.header))
+    own = f.binary("mul", thread, word(plan.thread_bytes))
+    workspace, pace = _at(f, f.load(plan.workspace, PTR), own), f.alloca(Type("i64", 2))
+    f.store(constant(0, Type("i64", 2)), pace)
+    last_row = f.intrinsic("smax", f.binary("sub", word(plan.rows), _word(1)), _word(0))
+    down = f.binary("add", f.binary("udiv", last_row, word(plan.piece_rows)), _word(1))
+    first_row, end_row = span(f.binary("urem", piece, down), plan.piece_rows, plan.rows)
+    column, end_column = span(f.binary("udiv", piece, down), plan.piece_columns, plan.columns)
     f.store(table(1), block.result_rows)
     f.store(table(5), block.result_columns)
     next_column = f.alloca(I64)
-    f.store(word(plan.first_column), next_column)
+    f.store(column, next_column)
     with f.loop() as done:
         column = word(next_column)
-        columns = _taken(f, column, word(plan.stop_column), word(plan.column_block))
+        columns = _taken(f, column, end_column, word(plan.column_block))
         f.leave_if(f.compare("icmp sle", columns, _word(0)), done)
         whole = _rounded_down(f, columns, word(plan.width))
         in_place = f.binary("mul", word(plan.right_in_place), whole)
@@ -186,8 +204,7 @@ def _define_driver(module: Module) -> None:
         end = f.binary("add", column, columns)
         f.store(end, next_column)
         fill(2, column, columns, word(plan.width))
-        first_row = word(plan.first_row)
-        stop_row = f.intrinsic("smin", word(plan.stop_row), f.binary("add", end, word(plan.below)))
+        stop_row = f.intrinsic("smin", end_row, f.binary("add", end, word(plan.below)))
         height = f.binary("sub", stop_row, first_row)
         # An empty sum takes one step too, to write its zeros.
         stop = f.intrinsic("smax", word(plan.depth), _word(1))
@@ -204,6 +221,9 @@ def _define_driver(module: Module) -> None:
                     pack(plan.right_packer, block.right, block.columns, plan.packed_right, 6)
                 with f.count(first_row, stop_row, word(plan.row_block)) as row:
                     rows = _taken(f, row, stop_row, word(plan.row_block))
+                    with f.when(_is_set(f, word(plan.header))):
+                        allowance = f.call("ferrule_poll", I64, header, pace)
+                        f.leave_if(f.compare("icmp slt", allowance, _word(0)), done)
                     # The items of a batch share the tables, if one block has all the rows.
                     are_some = f.compare("icmp ne", rows, height)
                     with f.when(f.binary("or", are_some, f.compare("icmp eq", item, _word(0)))):

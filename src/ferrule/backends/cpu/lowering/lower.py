@@ -13,6 +13,7 @@ from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import LEAST_VECTOR_ROW, Buffer, Role
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.statements import Branch, HostCall, Loop, Nest, Routine, While
+from ferrule.backends.cpu.library.convolution import windows_p
 from ferrule.backends.cpu.library.product_kinds import packed_p
 from ferrule.backends.cpu.lowering import carries as carry_kinds
 from ferrule.backends.cpu.lowering import products, reductions, updates, views
@@ -55,6 +56,7 @@ _MOVING: dict[Primitive, Callable[..., Tensor]] = {
     prims.slice_p: views.slice,
     prims.gather_p: views.gather,
     packed_p: products.packed,
+    windows_p: products.windows,
     prims.check_bounds_p: reductions.check_bounds,
 }
 _COMPUTING: dict[Primitive, Callable[..., Any]] = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ferrule.backends.convolution import Moves
 from ferrule.backends.cpu.ir import building
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer, nominal
@@ -12,6 +13,7 @@ from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.library.product_kinds import is_contraction, sides
 from ferrule.backends.cpu.lowering.reductions import accumulate, reduce
 from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory
+from ferrule.core.dims import Shape
 from ferrule.core.source import current_source
 from ferrule.core.types import INDEX, ShapedArray
 from ferrule.primitives.products import DimensionNumbers, free_axes
@@ -31,6 +33,23 @@ def packed(out: Writer, result: ShapedArray, x: Tensor) -> Tensor:
     buffer = out.copy_of(x)
     buffer.keep_row_major()
     return in_memory(buffer)
+
+
+def windows(out: Writer, result: ShapedArray, x: Tensor, *, origin: Shape, moves: Moves) -> Tensor:
+    """Of an array in memory, so that a contraction need not copy them."""
+    probes = tuple(map(ex.counter, x.shape))
+    source = x if _is_linear(x.at(probes), probes) else out.stored(x)
+
+    def element(at: Indices) -> Expr:
+        terms = [(axis, index, step) for index, (_, axis, step) in zip(at, moves, strict=True)]
+        return source.at(
+            tuple(
+                ex.affine(((index, step) for axis, index, step in terms if axis == n), start)
+                for n, start in enumerate(origin)
+            )
+        )
+
+    return Tensor(result.shape, x.dtype, element, cost=1)
 
 
 def dot_general(
@@ -107,7 +126,10 @@ def _contraction(
     )
     if is_symmetric:
         left, ours = right, tuple(rows[0] if i is columns[0] else i for i in theirs)
-    factors = tuple(_load(out, x, i, counters) for x, i in ((left, ours), (right, theirs)))
+    factors = tuple(
+        (x if _is_linear(x.at(indices), counters) else out.stored(x)).at(indices)
+        for x, indices in ((left, ours), (right, theirs))
+    )
     target = total or Buffer(result.shape, result.dtype)
     target.keep_row_major()
     term = ex.node("term", factors, result.dtype)
@@ -134,14 +156,12 @@ def _contraction(
     return Tensor(result.shape, result.dtype, mirrored, cost=8)
 
 
-def _load(out: Writer, x: Tensor, at: Indices, counters: Indices) -> Expr:
-    """An operand's element: where it lies, if its address is linear in `counters`, or in a copy."""
-    element = x.at(at)
-    if element.op == "load" and element.args[0] is ex.true():
-        buffer, indices = element.payload, element.args[1:]
-        if buffer.order is not None:
-            indices = (ex.address(buffer, indices),)
-        atoms = (atom for index in indices for atom in ex.linear_parts(index)[0])
-        if all(atom in counters or atom.counters.isdisjoint(counters) for atom in atoms):
-            return element
-    return out.stored(x).at(at)
+def _is_linear(element: Expr, counters: Indices) -> bool:
+    """Whether it is a plain load, at an address that is linear in `counters`."""
+    if element.op != "load" or element.args[0] is not ex.true():
+        return False
+    buffer, indices = element.payload, element.args[1:]
+    if buffer.order is not None:
+        indices = (ex.address(buffer, indices),)
+    atoms = (atom for index in indices for atom in ex.linear_parts(index)[0])
+    return all(atom in counters or atom.counters.isdisjoint(counters) for atom in atoms)

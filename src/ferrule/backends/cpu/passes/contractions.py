@@ -31,7 +31,6 @@ from ferrule.backends.cpu.ir.statements import (
 from ferrule.backends.cpu.library.product_kernels import NUM_TABLES, PACKED_STEPS, TABLE_SLACK
 from ferrule.backends.cpu.passes.cost import work
 from ferrule.backends.llvm.target import target
-from ferrule.core import dims
 from ferrule.core.dims import Size, product
 from ferrule.system.threads import thread_count
 
@@ -243,8 +242,8 @@ def _piece(site: _Site, option: _Option) -> tuple[int, int] | None:
         return None
     if is_symbolic:
         return 2 * _ROW_BLOCK, min(option.blocks[2], 8 * width)
-    # Every thread gets a piece that is worth having, and polls for signals between pieces.
-    fewest = max(min(threads, total // machine.wake_work), total // (64 * machine.poll_work))
+    # Every thread gets a piece that is worth having.
+    fewest = min(threads, total // machine.wake_work)
     heights, widths = (
         dict.fromkeys(-(-side // (int(parts) * unit)) * unit for parts in np.geomspace(1, 1024, 48))
         for side, unit in ((option.m, height), (option.n, width))
@@ -287,7 +286,7 @@ def _scheduled(site: _Site, option: _Option) -> Statement:
     if piece is None:
         return contraction
     count: Size = ((rows + piece[0] - 1) // piece[0]) * ((columns + piece[1] - 1) // piece[1])
-    chunk = ex.counter(dims.minimum(count, 16 * target().cores))
+    chunk = ex.counter(count)
     return Tiles(count, 1, chunk, (), (contraction,), (), frozenset([workspace]))
 
 

@@ -262,8 +262,10 @@ def _tiled(plan: _Plan) -> list[Statement]:
         order = (0, *(axis + 1 for axis in total.order))
         partials = Buffer((plan.chunks, *total.shape), total.dtype, order=order)
         identity = ex.constant(prims.identity(combine, total.dtype), total.dtype)
-        before.append(building.fill(own, lambda at, identity=identity: identity))  # type: ignore[misc]
-        counters, points = building.space_of(total.shape)
+        # Beside a long last axis, writing out the short ones would only lengthen the code.
+        is_long = total.shape and nominal(total.shape[total.order[-1]]) >= 2 * BLOCK_SIDE
+        counters, points = building.space_of(total.shape, () if is_long else None)
+        before.append(Nest(counters, tuple(building.store(own, at, identity) for at in points)))
         saves = (building.store(partials, (chunk, *at), ex.load(own, at)) for at in points)
         after.append(Nest(counters, tuple(saves)))
         sums = (

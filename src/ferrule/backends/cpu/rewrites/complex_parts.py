@@ -13,6 +13,7 @@ import numpy as np
 
 from ferrule import primitives as prims
 from ferrule.backends.cpu.library import fft
+from ferrule.backends.cpu.library.convolution import windows_p
 from ferrule.backends.cpu.rewrites.complex_formulas import FORMULAS
 from ferrule.backends.cpu.rewrites.simplify import simplify
 from ferrule.core.array import Array, HostArray
@@ -182,5 +183,5 @@ _PART_BY_PART = {
         prims.rev_p,
         prims.concatenate_p,
     ),
-    *(prims.slice_p, prims.update_slice_p, prims.gather_p, prims.scatter_p),
+    *(prims.slice_p, prims.update_slice_p, prims.gather_p, prims.scatter_p, windows_p),
 }

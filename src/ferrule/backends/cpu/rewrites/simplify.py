@@ -10,6 +10,7 @@ import numpy as np
 from ferrule import control
 from ferrule import primitives as prims
 from ferrule.backends.cpu.ir.buffers import LEAST_VECTOR_ROW, nominal
+from ferrule.backends.cpu.library.convolution import lower_conv
 from ferrule.backends.cpu.library.lapack import lower_lapack
 from ferrule.backends.cpu.library.product_kinds import packed_p, with_packed_operand
 from ferrule.backends.cpu.library.sort import argsort, end_of_sorted
@@ -86,6 +87,8 @@ class _CpuSimplifier(Simplifier):
     never_folded = (*Simplifier.never_folded, packed_p)
 
     def lowering_of(self, primitive: Primitive) -> Callable[..., Any] | None:
+        if primitive is prims.conv_p:
+            return lower_conv
         if primitive is lapack_p:
             return lower_lapack
         is_native = isinstance(primitive, prims.Elementwise) and primitive.name in COST

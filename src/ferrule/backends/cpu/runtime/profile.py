@@ -50,7 +50,8 @@ def profile(program: Program, operands: Sequence[np.ndarray], runs: int) -> list
     for run in range(runs + 1):
         ticks *= run != 1  # the first run only warms up
         executable(operands)
-    spent = dict(zip(timed, map(float, ticks[:, 0]), strict=True))
+    # The pieces of a contraction have no clock but that of their tiles.
+    spent = dict(zip(timed, map(float, np.maximum(ticks[:, 0], 1)), strict=True))
     # Threads overlap, so loops that share tiles divide the time that passed among them.
     busy = dict.fromkeys(timed, 0.0)
     for site in sites:

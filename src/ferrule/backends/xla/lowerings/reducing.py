@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ferrule import primitives as prims
+from ferrule.backends.convolution import as_products, gathered
 from ferrule.backends.xla import syntax
 from ferrule.backends.xla.builder import current_builder, operation, scalar_region
 from ferrule.backends.xla.lowerings.arithmetic import (
@@ -25,6 +26,7 @@ from ferrule.core.array import Array
 from ferrule.core.dims import Size
 from ferrule.core.primitive import Builtin
 from ferrule.core.types import INDEX, ShapedArray, real_dtype
+from ferrule.primitives.convolution import Sliding
 from ferrule.primitives.products import DimensionNumbers
 from ferrule.primitives.shapes import inverse_permutation
 
@@ -103,17 +105,62 @@ def _dot(left: Array, right: Array, *, dimension_numbers: DimensionNumbers) -> A
         lhs_contracting_dimensions=summed[0],
         rhs_contracting_dimensions=summed[1],
     )
-    # Left to choose, a GPU or a TPU would round float32 operands to fewer bits. A CPU does not,
-    # and some loops run five times slower there if asked for the highest precision.
-    on_cpu = current_builder().platform == "cpu"
-    full = syntax.enumerator("precision", "DEFAULT" if on_cpu else "HIGHEST")
     return operation(
         "dot_general",
         [left, right],
         result,
         dot_dimension_numbers=numbers,
-        precision_config=f"[{full}, {full}]",
+        precision_config=_full_precision(),
     )
+
+
+def _full_precision() -> str:
+    """Left to choose, a GPU or a TPU would round float32 operands to fewer bits.
+
+    A CPU does not, and some loops run five times slower there if asked for the highest precision.
+    """
+    on_cpu = current_builder().platform == "cpu"
+    full = syntax.enumerator("precision", "DEFAULT" if on_cpu else "HIGHEST")
+    return f"[{full}, {full}]"
+
+
+def _conv(x: Array, kernel: Array, **params: tuple[int, ...]) -> Array:
+    sliding, window, (features, groups, outputs) = (
+        Sliding(**params),
+        kernel.shape[:-3],
+        kernel.shape[-3:],
+    )
+    if x.dtype.kind == "c":
+        (a, b), (c, d) = (x.real, x.imag), (kernel.real, kernel.imag)
+        times = functools.partial(prims.conv, sliding=sliding)
+        return prims.make_complex(times(a, c) - times(b, d), times(a, d) + times(b, c))
+    sizes = (*x.shape, *kernel.shape, *sliding.places)
+    is_known = all(isinstance(size, int) for size in (*sizes, *sliding.before))
+    # Few devices convolve integers, or along more than three axes.
+    if x.dtype.kind != "f" or not 1 <= len(window) <= 3 or not is_known or 0 in sizes:
+        return as_products(gathered, x, kernel, sliding)
+    lengths = zip(
+        x.shape[1:-2], sliding.spreads, sliding.before, sliding.reach(window), strict=True
+    )
+    padding = [(before, reach - before - (n - 1) * e - 1) for n, e, before, reach in lengths]
+    space = ", ".join(map(str, range(len(window))))
+    result = operation(
+        "convolution",
+        [
+            prims.reshape(x, (*x.shape[:-2], groups * features)),
+            prims.reshape(kernel, (*window, features, groups * outputs)),
+        ],
+        ShapedArray((x.shape[0], *sliding.places, groups * outputs), x.dtype),
+        dimension_numbers=f"#stablehlo.conv<[b, {space}, f]x[{space}, i, o]->[b, {space}, f]>",
+        window_strides=syntax.integers(sliding.strides),
+        padding=syntax.dense(np.array(padding, np.int64)),
+        lhs_dilation=syntax.integers(sliding.spreads),
+        rhs_dilation=syntax.integers(sliding.dilations),
+        feature_group_count=syntax.integer(groups),
+        batch_group_count=syntax.integer(1),
+        precision_config=_full_precision(),
+    )
+    return prims.reshape(result, (*result.shape[:-1], groups, outputs))
 
 
 # --- Sorting
@@ -210,6 +257,7 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     "cummax": _along_axes(_running, prims.maximum),
     "cummin": _along_axes(_running, prims.minimum),
     "dot_general": widening_halves(_dot),
+    "conv": widening_halves(_conv),
     "argsort": _argsort,
     "fft": _fft,
 }
