@@ -138,3 +138,15 @@ def test_a_symmetric_product_does_half_the_work_on_one_copy():
     (contraction,) = made.all(Contraction)
     assert contraction.upper
     assert len(contraction.reads) == 1
+
+
+@pytest.mark.parametrize(
+    "products", [lambda a, x: a @ x + x @ a, lambda a, x: (x @ a, a @ x), lambda a, x: (a @ x) @ a]
+)
+def test_two_products_with_vectors_share_one_pass_over_the_matrix(products):
+    made = Structure(products, array(4000, 4000), array(4000))
+    matrix = made.routine.inputs[0]
+    (tiles,) = (tiles for tiles in made.all(st.Tiles) if matrix in tiles.reads)
+    loads = [(nest, x) for nest in made.loops for x in nest.loads if x.payload is matrix]
+    assert all(nest in tiles.body and x.args[1:] == (nest.tiled, nest.vector) for nest, x in loads)
+    assert made.scratch_bytes < matrix.bytes / 40

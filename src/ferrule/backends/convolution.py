@@ -30,7 +30,7 @@ class _Phases(NamedTuple):
     They act as further outputs of a smaller kernel, so no gap is multiplied.
     """
 
-    count: int
+    number: int
     taps: Size
     first_tap: Size
     first_element: Size
@@ -56,7 +56,7 @@ def as_products(view: View, x: Array, kernel: Array, sliding: Sliding) -> Array:
     terms = dims.product(window)
     is_stencil = features == outputs == 1 and isinstance(terms, int) and terms <= _MOST_TERMS
     axes = [
-        _axis(*each, skips_gaps=not is_stencil)
+        _axis(not is_stencil, *each)
         for each in zip(x.shape[1:-2], window, sliding.reach(window), *sliding, strict=True)
     ]
     # Padding comes before any transposition, so that the kernel's gradient finds the same copy.
@@ -78,7 +78,7 @@ def as_products(view: View, x: Array, kernel: Array, sliding: Sliding) -> Array:
             parts = [product([*chosen, phases]) for phases in axes[len(chosen)].phases]
             return prims.concatenate(parts, 2 + rank + len(chosen)) if parts[1:] else parts[0]
         if any(phases.taps == 0 for phases in chosen):
-            sizes = (groups, *(rows[n][0] for n in row_order), *(p.count for p in chosen), outputs)
+            sizes = (groups, *(rows[n][0] for n in row_order), *(p.number for p in chosen), outputs)
             return prims.full(sizes, 0, dtype)
         each = list(zip(range(rank), axes, chosen, strict=True))
         starts = [0, *(phases.first_element for phases in chosen), 0, 0]
@@ -99,7 +99,7 @@ def as_products(view: View, x: Array, kernel: Array, sliding: Sliding) -> Array:
                 (groups, rank + 1, 1),
                 *((p.taps, n, axis.period) for n, axis, p in each),
                 (features, rank, 1),
-                *((p.count, n, -1) for n, _, p in each),
+                *((p.number, n, -1) for n, _, p in each),
                 (outputs, rank + 2, 1),
             ),
         )
@@ -113,6 +113,7 @@ def as_products(view: View, x: Array, kernel: Array, sliding: Sliding) -> Array:
 
 
 def _axis(
+    skips_gaps: bool,
     length: Size,
     taps: Size,
     reach: Size,
@@ -121,7 +122,6 @@ def _axis(
     dilation: int,
     spread: int,
     before: Size,
-    skips_gaps: bool,
 ) -> _Axis:
     is_plain = stride == dilation == 1 and isinstance(taps, int) and isinstance(before, int)
     if not (skips_gaps and is_plain and spread > 1):

@@ -259,8 +259,8 @@ class _RoutineEmitter:
                 calls.emit_native_call(frame, statement, self._status_of(statement))
             case st.Tiles(body=(Contraction(schedule=Schedule(piece=(_, _))) as pieces,)):
                 assert pieces.workspace is not None
-                start = ALIGNMENT + self.plan.shared_bytes + self.plan.offsets[pieces.workspace]
-                workspaces = f.offset(frame.header, "i8", frame.size(start)), self.plan.thread_bytes
+                first = ALIGNMENT + self.plan.shared_bytes + self.plan.offsets[pieces.workspace]
+                workspaces = f.offset(frame.header, "i8", frame.size(first)), self.plan.thread_bytes
                 share = partial(self._share, frame, statement)
                 self.emitted.products |= emit_contraction(frame, pieces, workspaces, share)
             case st.Tiles():

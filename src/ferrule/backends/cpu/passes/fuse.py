@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ferrule.backends.cpu.ir import expressions as ex
-from ferrule.backends.cpu.ir.buffers import Buffer, Role
+from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.ir.statements import (
     Block,
@@ -124,7 +124,9 @@ def _matching_counters(earlier: Nest, later: Nest) -> dict[Expr, Expr] | None:
     matches: dict[Expr, Expr] = {}
     known = dict(earlier.accesses)
     shared = [access for access in later.accesses if access[0] in known]
-    for buffer, indices in sorted(shared, key=lambda access: access[0] not in earlier.writes):
+    # What one passes to the other decides, and then the largest array, which is so read only once.
+    shared.sort(key=lambda access: (access[0] not in earlier.writes, -nominal(access[0].bytes)))
+    for buffer, indices in shared:
         for ours, theirs in zip(indices, known[buffer], strict=True):
             a, b = _sole_counter(ours, later), _sole_counter(theirs, earlier)
             if a and b and a.extent == b.extent and a not in matches and b not in matches.values():

@@ -56,7 +56,9 @@ def _most_chunks(group: Group) -> int:
         return 4 * machine.cores
     stored = (b for b, use in group.uses.items() if use.axes and not use.written_per_tile)
     room = max(sum(map(elements_of, stored)) // 4, machine.second_cache // 2)
-    most = min(4 * machine.cores, max(machine.cores // 4, room // partials))
+    # Partial results that outgrow the cache add to the traffic of a pass that is bound by memory.
+    per_core = 4 if 4 * machine.cores * partials <= machine.second_cache // 8 else 1
+    most = min(per_core * machine.cores, max(machine.cores // 4, room // partials))
     return min(most, group.work // max(1, machine.move_work * partials))
 
 
@@ -263,7 +265,7 @@ def _tiled(plan: _Plan) -> list[Statement]:
         partials = Buffer((plan.chunks, *total.shape), total.dtype, order=order)
         identity = ex.constant(prims.identity(combine, total.dtype), total.dtype)
         # Beside a long last axis, writing out the short ones would only lengthen the code.
-        is_long = total.shape and nominal(total.shape[total.order[-1]]) >= 2 * BLOCK_SIDE
+        is_long = total.shape and nominal(total.shape[-1]) >= 2 * BLOCK_SIDE
         counters, points = building.space_of(total.shape, () if is_long else None)
         before.append(Nest(counters, tuple(building.store(own, at, identity) for at in points)))
         saves = (building.store(partials, (chunk, *at), ex.load(own, at)) for at in points)
