@@ -67,7 +67,9 @@ class Hints(NamedTuple):
         return classes
 
 
-def _held_for_later(value: object, later: bool) -> Iterator[object]:
+def _held_for_later(
+    value: object, later: bool, enclosing: tuple[int, ...] = ()
+) -> Iterator[object]:
     """The parts of a parameter that only running the program uses; `later` if all of it is."""
     parts: Iterable[object] = ()
     if is_ours(value) and not isinstance(value, ATOMS):
@@ -78,10 +80,10 @@ def _held_for_later(value: object, later: bool) -> Iterator[object]:
         parts = value
     elif isinstance(value, MethodType):
         parts = [value.__func__]
-    if later:
+    if later and id(value) not in enclosing:
         yield value.__code__ if isinstance(value, FunctionType) else value
         for part in parts:
-            yield from _held_for_later(part, True)
+            yield from _held_for_later(part, True, (*enclosing, id(value)))
 
 
 def _installed_package(file: str) -> str | None:
