@@ -20,6 +20,7 @@ nav:
       - linear-algebra.md
       - random.md
       - scipy.md
+      - interpolation.md
       - sparse.md
       - solvers.md
       - ode.md

@@ -33,6 +33,10 @@ def scattered(n, each):
     return scipy.sparse.csr_array((RNG.normal(size=n * each), (rows, columns)), (n, n))
 
 
+def closing_over(a, product):
+    return ferrule.jit(lambda x: product(a, x))
+
+
 def products():
     print("Times as fast as SciPy: the matrix as an argument, and as SciPy's own, closed over")
     matrices = {
@@ -49,7 +53,7 @@ def products():
         for case, (product, columns) in cases.items():
             x = RNG.normal(size=(a.shape[0], *columns))
             passed = ferrule.jit(product), csr_array(a), xp.asarray(x)
-            closed = ferrule.jit(lambda x, a=a, product=product: product(a, x)), xp.asarray(x)
+            closed = closing_over(a, product), xp.asarray(x)
             ratios = []
             for function, *args in passed, closed:
                 np.testing.assert_allclose(function(*args), product(a, x), atol=1e-12)

@@ -209,3 +209,8 @@ def test_second_derivatives():
 def test_bad_input(words, call):
     with pytest.raises((TypeError, ValueError), match=f"test_sparse_arrays.py.*{words}"):
         call()
+
+
+def test_a_pattern_and_its_transpose_may_refer_to_each_other():
+    a = csr_array(OTHER).T.T
+    assert ferrule.jit(lambda x: a @ x).lower(X).as_text()

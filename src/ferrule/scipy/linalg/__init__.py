@@ -4,6 +4,7 @@
 a matrix that is not finite gives NaN, since compiled code does not raise for one.
 """
 
+from ferrule.scipy.linalg.banded import solve_banded
 from ferrule.scipy.linalg.decompositions import (
     cho_factor,
     cholesky,
@@ -44,6 +45,7 @@ __all__ = [
     "polar",
     "qr",
     "solve",
+    "solve_banded",
     "solve_triangular",
     "sqrtm",
     "svd",

@@ -25,13 +25,14 @@ from ferrule.primitives.value_checks import checked
 from ferrule.scipy.sparse import methods
 from ferrule.scipy.sparse.arrays import Matrix, as_matrix
 from ferrule.scipy.sparse.direct import spsolve
+from ferrule.scipy.sparse.eigen import eigsh
 from ferrule.scipy.sparse.methods import Method, Operator, Vector, length, plus
 from ferrule.scipy.sparse.superlu import HostLU
 from ferrule.transforms.derivatives import linear_transpose
 from ferrule.tree_util import tree_leaves, tree_map
 from ferrule.typing import ArrayLike
 
-__all__ = ["HostLU", "bicgstab", "cg", "gmres", "spsolve"]
+__all__ = ["HostLU", "bicgstab", "cg", "eigsh", "gmres", "spsolve"]
 
 _DEFAULT_TOL = 1e-5
 _FRACTION_BITS, _EXPONENT_BIAS = 52, 1023  # of float64

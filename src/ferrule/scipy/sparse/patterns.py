@@ -91,8 +91,8 @@ _patterns: weakref.WeakValueDictionary[object, Pattern] = weakref.WeakValueDicti
 
 
 def _frozen(x: np.ndarray) -> np.ndarray:
-    x.setflags(write=False)
-    return x
+    """A copy that nothing can change, and so that `jit` need not compare at each call."""
+    return np.frombuffer(x.tobytes(), x.dtype).reshape(x.shape)
 
 
 def expanded(indptr: np.ndarray) -> np.ndarray:
