@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from ferrule.core import hooks
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim
+from ferrule.core.forms import first_of_its_form
 from ferrule.core.primitive import Operands, Params, Primitive, result_types
 from ferrule.core.program import Equation, Program, Var, cached_on_program, regions
 from ferrule.core.source import current_source
@@ -54,4 +55,4 @@ def compile_and_run(primitive: Primitive, operands: Operands, params: Params) ->
     types = [operand.type for operand in operands]
     inputs, outputs = list(map(Var, types)), list(map(Var, result_types(primitive, types, params)))
     equation = Equation(primitive, inputs, outputs, params, current_source())
-    return run_compiled(Program(inputs, [equation], outputs), operands, "cpu")
+    return run_compiled(first_of_its_form(Program(inputs, [equation], outputs)), operands, "cpu")

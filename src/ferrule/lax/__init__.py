@@ -3,7 +3,7 @@
 from ferrule import primitives as prims
 from ferrule.control import cond_p, scan_p, while_p
 from ferrule.control.branches import cond, switch
-from ferrule.control.loops import fori_loop, map, scan, while_loop
+from ferrule.jitting.eager_loops import fori_loop, map, scan, while_loop
 from ferrule.lax import linalg
 from ferrule.lax.arranging import (
     broadcast,
