@@ -167,3 +167,55 @@ def test_a_result_that_is_also_tested_stays_in_memory():
     assert ferrule.jit(followed)(np.array([1, 2, 3, 9]), 0) == 3
     with pytest.raises(IndexError, match="index 9"):
         ferrule.jit(followed)(np.array([1, 9, 3, 0]), 0)
+
+
+def deflated(a):
+    def pivot(k, a):
+        unit = a[:, k] / xp.linalg.norm(a[:, k])
+        return lax.fori_loop(
+            k + 1, a.shape[1], lambda j, a: a.at[:, j].add(-(unit @ a[:, j]) * unit), a
+        )
+
+    return lax.fori_loop(0, a.shape[1], pivot, a)
+
+
+def test_a_matrix_that_a_loop_uses_by_columns_is_stored_by_columns():
+    made = Structure(deflated, array(80, 40))
+    hot = [nest for nest in st.nests_in(made.all(st.Loop)) if nest.counters]
+    matrices = {b for nest in hot for b in nest.touches if b.shape == (80, 40)}
+    assert matrices and all(b.order == (1, 0) for b in matrices)
+    a = np.random.default_rng(0).normal(size=(80, 40))
+    q, r = np.linalg.qr(a)
+    assert np.allclose(ferrule.jit(deflated)(a), q * np.diag(r))
+
+
+def sparse_product(ends, columns, values, x):
+    def row(i):
+        return lax.fori_loop(ends[i], ends[i + 1], lambda k, s: s + values[k] * x[columns[k]], 0.0)
+
+    return lax.map(row, xp.arange(len(ends) - 1))
+
+
+@pytest.mark.parametrize("rows", [5, 20_000])
+def test_indices_that_are_data_are_checked_once_and_then_trusted(rows):
+    rng = np.random.default_rng(0)
+    ends, columns = np.arange(0, 4 * rows + 1, 4, np.int32), rng.integers(-9, 9, 4 * rows)
+    values, x, product = rng.normal(size=4 * rows), rng.normal(size=9), ferrule.jit(sparse_product)
+    made = Structure(sparse_product, ends, columns, values, x)
+    assert len(made.all(st.Check)) == 2 and made.count("clamp") == made.count("select") == 0
+    assert np.allclose(
+        product(ends, columns, values, x), (values * x[columns]).reshape(-1, 4).sum(1)
+    )
+    for bad in (9, -10):
+        columns[-2] = bad
+        with pytest.raises(IndexError, match=f"index {bad} is out of range"):
+            product(ends, columns, values, x)
+
+
+def test_a_remainder_of_an_index_in_range_is_the_index():
+    def shifted_sums(a):
+        return lax.map(lambda k: xp.roll(a[::-1], k) @ a, xp.arange(len(a)))
+
+    assert Structure(shifted_sums, array(100)).count("mod") == 0
+    a = np.random.default_rng(0).normal(size=100)
+    assert np.allclose(ferrule.jit(shifted_sums)(a), [np.roll(a[::-1], k) @ a for k in range(100)])

@@ -17,6 +17,7 @@ from ferrule.backends.cpu.passes.contractions import schedule_contractions
 from ferrule.backends.cpu.passes.element_loops import optimise_element_loops
 from ferrule.backends.cpu.passes.fuse import fuse
 from ferrule.backends.cpu.passes.memory import MemoryPlan, plan_memory, swap_copies
+from ferrule.backends.cpu.passes.relayout import relayout
 from ferrule.backends.cpu.passes.repack import repack
 from ferrule.backends.cpu.passes.tile import tile
 from ferrule.backends.cpu.passes.vectorize import choose_layouts, vectorize
@@ -34,6 +35,7 @@ LOOP_PASSES: tuple[Callable[[Routine], Routine], ...] = (
     fuse,
     coalesce,
     optimise_element_loops,
+    relayout,
     choose_layouts,
     repack,
     tile,

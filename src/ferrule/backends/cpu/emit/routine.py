@@ -248,6 +248,8 @@ class _RoutineEmitter:
                 first, second = frame.pointer(a), frame.pointer(b)
                 frame.bind(a, second)
                 frame.bind(b, first)
+            case st.Check(position=Buffer() as position):
+                self._check_one(frame, statement, position)
             case st.Check():
                 self._check(frame, statement)
             case st.HostCall():
@@ -288,6 +290,15 @@ class _RoutineEmitter:
         above = f.compare("icmp sge", high, frame.size(check.size))
         with f.when(f.binary("or", below, above), rare=True):
             frame.poller.fail(self._status_of(check), low, high)
+
+    def _check_one(self, frame: Frame, check: st.Check, position: Buffer) -> None:
+        """Read as unsigned, a negative index is too large: so the usual case is one comparison."""
+        f, size = frame.function, frame.size(check.size)
+        index = f.load(frame.pointer(check.extremes[0]), I64)
+        f.store(index, frame.pointer(position))
+        with f.when(f.compare("icmp uge", index, size), rare=True):
+            self._check(frame, check)
+            f.store(f.binary("add", index, size), frame.pointer(position))
 
     def _tiles(self, frame: Frame, tiles: st.Tiles) -> None:
         shared = [buffer for buffer in _buffers_in((tiles,)) if buffer not in tiles.private]

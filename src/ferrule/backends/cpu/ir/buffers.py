@@ -36,7 +36,7 @@ class Buffer:
     window: tuple[int, int] | None = None
     values: np.ndarray | None = None
     # The least and greatest element, where they are known.
-    bounds: tuple[int, int] | None = None
+    bounds: tuple[Size, Size] | None = None
 
     def __post_init__(self) -> None:
         if self.role is not Role.SCRATCH or len(self.shape) < 2:

@@ -417,6 +417,10 @@ def _clamp(index: Expr, limit: Expr) -> Expr | None:
     return index if nonnegative(index) is true() and _ordered(index, limit, 0) is true() else None
 
 
+def _remainder(a: Expr, b: Expr) -> Expr | None:
+    return a if a.bounds and nonnegative(a) is true() and _ordered(a, b, 1) is true() else None
+
+
 _SIMPLIFIERS: dict[str, Callable[..., Expr | None]] = {
     "add": _sum,
     "sub": lambda a, b: _sum(a, b, -1),
@@ -425,6 +429,8 @@ _SIMPLIFIERS: dict[str, Callable[..., Expr | None]] = {
     "mul": _mul,
     "term": _mul,
     "div": _div,
+    "mod": _remainder,
+    "rem": _remainder,
     "pow": lambda a, b: apply("mul", (a, a), a.dtype) if _is(b, 2) else a if _is(b, 1) else None,
     "select": _select,
     "seldom": _select,

@@ -82,6 +82,8 @@ class _Printer:
                 for number, case in enumerate(cases):
                     lines += [f"if {name(selector)} == {number}:", *_indent(self.block(case))]
                 return lines
+            case st.Check((index, _), size, position=Buffer() as position):
+                return [f"{name(position)} = check that {name(index)} indexes an axis of {size}"]
             case st.Check((low, high), size):
                 return [f"check that {name(low)} and {name(high)} index an axis of {size}"]
             case st.HostCall(primitive, _, operands, results):

@@ -224,19 +224,29 @@ class Branch(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Check(Statement):
-    """Raises IndexError unless `extremes`, the least and greatest index, lie in -size..size-1."""
+    """Raises IndexError unless `extremes`, the least and greatest index, lie in -size..size-1.
+
+    The check of a single index also gives its `position`, counted from the start. Whatever reads
+    that comes after the check, and so needs no guard.
+    """
 
     extremes: tuple[Buffer, Buffer]
     size: Size
     axis: int
     source: Source
+    position: Buffer | None = None
 
     @property
     def own_reads(self) -> Sequence[Buffer]:
         return self.extremes
 
+    @property
+    def own_writes(self) -> Sequence[Buffer]:
+        return (self.position,) if self.position else ()
+
     def with_buffers(self, renaming: Renaming) -> Self:
-        return replace(self, extremes=_all(renaming, self.extremes))
+        position = self.position and renaming.get(self.position, self.position)
+        return replace(self, extremes=_all(renaming, self.extremes), position=position)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.ir.statements import Check, Nest
-from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory
+from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory, of_scalar
 from ferrule.core.dims import Size
 from ferrule.core.source import current_source
 from ferrule.core.types import BOOL, INDEX, ShapedArray
@@ -88,6 +88,11 @@ def check_bounds(
         return out.buffer_of(reduce(out, combine, checked, range(result.ndim)))
 
     if not all(map(proved, building.space_of(result.shape).points)):
+        if not result.shape and active.at(()) is ex.true() and size != 1:
+            given, position = out.copy_of(index), Buffer((), INDEX, bounds=(0, size - 1))
+            out.add(Check((given, given), size, axis, current_source(), position))
+            # Not as a buffer, which a copy of it might come to share.
+            return of_scalar(ex.load(position, ()))
         index = out.reusable(index)
         out.add(Check((extreme("min"), extreme("max")), size, axis, current_source()))
     if isinstance(size, int) and size == 1:

@@ -225,7 +225,7 @@ def _across_threads(call: NativeCall) -> Tiles:
 
 
 def _like(buffer: Buffer) -> Buffer:
-    return Buffer(buffer.shape, buffer.dtype, order=buffer.order)
+    return Buffer(buffer.shape, buffer.dtype, order=buffer.order, bounds=buffer.bounds)
 
 
 def _tiled(plan: _Plan) -> list[Statement]:

@@ -148,6 +148,9 @@ class Group:
             for b in s.own_reads
         )
         changed = {b: self.uses.get(b, _WHOLE).joined(_WHOLE) for b in tests if b not in own}
+        checks = (s for s in statements_in([statement]) if isinstance(s, Check))
+        positions = {b for check in checks for b in check.own_writes} - own
+        changed |= dict.fromkeys(positions, _WHOLE._replace(written_whole=True))
         if not all(use.is_safe for use in changed.values()):
             return False
         counters = {}
