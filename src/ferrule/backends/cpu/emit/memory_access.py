@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ferrule.backends.cpu.passes.vectorize import LARGEST_SHUFFLED_STRIDE
 from ferrule.backends.llvm.builder import I32, PTR, Function, Type, Value, constant
+from ferrule.backends.llvm.target import target
 
 # The widest vector is four registers of sixteen lanes.
 _MOST_WORDS_READ = 64 * LARGEST_SHUFFLED_STRIDE
@@ -53,10 +54,50 @@ def load_run(f: Function, pointer: Value, type: Type, step: int, mask: Value | N
             ]
             result, taken = f.shuffle(result, piece, picks), list(range(type.lanes))
         return result
-    return gather(f, _spaced(f, pointer, type, step), type, mask)
+    if mask is not None and _has_gathers(type):
+        return gather(f, _spaced(f, pointer, type, step), type, mask)
+    places = [f.offset(pointer, type.scalar, step * lane) for lane in range(type.lanes)]
+    return _load_each(f, _diverted(f, places, mask, zeros(f)), type)
+
+
+def _has_gathers(type: Type) -> bool:
+    """Whether the processor's own gathers and scatters are worth using.
+
+    Elsewhere LLVM would branch on each lane's mask, which is slow to compile and to run.
+    """
+    return type.bits >= 32 and "avx512f" in target().processor.features
+
+
+def _lanes_of(f: Function, vector: Value) -> list[Value]:
+    return [f.extract(vector, lane) for lane in range(vector.type.lanes)]
+
+
+def _diverted(f: Function, places: list[Value], mask: Value | None, other: Value) -> list[Value]:
+    if mask is None:
+        return places
+    return [f.select(*pair, other) for pair in zip(_lanes_of(f, mask), places, strict=True)]
+
+
+def _places(f: Function, pointers: Value, mask: Value | None, other: Value) -> list[Value]:
+    others = f.splat(other, pointers.type.lanes)
+    return _lanes_of(f, pointers if mask is None else f.select(mask, pointers, others))
+
+
+def _load_each(f: Function, places: Sequence[Value], type: Type) -> Value:
+    vector = Value("poison", type)
+    for lane, place in enumerate(places):
+        vector = f.insert(vector, f.load(place, Type(type.scalar)), lane)
+    return vector
+
+
+def _store_each(f: Function, value: Value, places: Sequence[Value]) -> None:
+    for element, place in zip(_lanes_of(f, value), places, strict=True):
+        f.store(element, place)
 
 
 def gather(f: Function, pointers: Value, type: Type, mask: Value | None) -> Value:
+    if not _has_gathers(type):
+        return _load_each(f, _places(f, pointers, mask, zeros(f)), type)
     name = f"llvm.masked.gather.{type.suffix}.{pointers.type.suffix}"
     mask = mask or _everywhere(type.lanes)
     return f.call(name, type, pointers, _alignment(type), mask, constant(0, type))
@@ -67,6 +108,9 @@ def store_run(f: Function, value: Value, pointer: Value, step: int, mask: Value 
     if step == -1:
         last = f.offset(pointer, type.scalar, 1 - type.lanes)
         store_run(f, _reversed(f, value), last, 1, mask and _reversed(f, mask))
+    elif step != 1 and not _has_gathers(type):
+        places = [f.offset(pointer, type.scalar, step * lane) for lane in range(type.lanes)]
+        _store_each(f, value, _diverted(f, places, mask, f.spare(1)))
     elif mask is None and 1 < step <= LARGEST_SHUFFLED_STRIDE:
         for start in range(0, step * type.lanes, type.lanes):
             places = range(start, start + type.lanes)
@@ -82,6 +126,9 @@ def store_run(f: Function, value: Value, pointer: Value, step: int, mask: Value 
 
 
 def scatter(f: Function, value: Value, pointers: Value, mask: Value | None) -> None:
+    if not _has_gathers(value.type):
+        _store_each(f, value, _places(f, pointers, mask, f.spare(1)))
+        return
     name = f"llvm.masked.scatter.{value.type.suffix}.{pointers.type.suffix}"
     f.call(
         name, None, value, pointers, _alignment(value.type), mask or _everywhere(value.type.lanes)

@@ -68,6 +68,8 @@ class Values:
             return self.read(expr.payload, expr.args[1], expr.args[0])
         if expr.op == "seldom":
             return self._seldom(expr)
+        if expr.op == "and" and (inside := self._within(*expr.args)):
+            return inside
         args = [self.vector(a) if self.lane in expr.counters else self[a] for a in expr.args]
         if expr.op == "nonnegative":
             return f.compare("icmp sge", args[0], constant(0, args[0].type))
@@ -76,6 +78,16 @@ class Values:
         name = "mul" if expr.op == "term" else expr.op
         emit = emit_shared if self.compact and COST.get(name, 1) >= LONG_FORMULA else emit_operation
         return emit(f, name, args, expr.args[-1].dtype, expr.dtype)
+
+    def _within(self, first: Expr, second: Expr) -> Value | None:
+        """`0 <= index <= last` is one unsigned comparison, which vectors do not have."""
+        if first.op != "nonnegative" or second.op != first.op or self.lane in first.counters:
+            return None
+        last = ex.affine([(first.args[0], 1), (second.args[0], 1)])
+        if not last.is_constant or not isinstance(last.payload, int) or last.payload < 0:
+            return None
+        index = min(first.args[0], second.args[0], key=lambda index: index.op == "affine")
+        return self.f.compare("icmp ule", self[index], self[last])
 
     def _seldom(self, expr: Expr) -> Value:
         """A select that computes its first choice only if some lane takes it."""
@@ -172,14 +184,17 @@ class Values:
         f, buffer = self.f, write.buffer
         if self.lane in write.address.counters:
             value = f.splat(value, self.lanes)
-        if combine is not None:
-            old = self.read(buffer, write.address, write.guard)
-            value = self.combined(combine, old, value, buffer.dtype)
-        value = self._as_stored(value)
         pointer, step = self._locate(buffer, write.address, write.guard)
         shared, guard = self._split(write.guard, step)
         if shared is not None:
             pointer = f.select(shared, pointer, f.spare((step or 0) * self.lanes))
+        if combine is not None:
+            if step == 0 and buffer.dtype.kind != "b":
+                old = f.load(pointer, value.type)
+            else:
+                old = self.read(buffer, write.address, write.guard)
+            value = self.combined(combine, old, value, buffer.dtype)
+        value = self._as_stored(value)
         if step == 0:
             f.store(value, pointer)
         elif step is None:

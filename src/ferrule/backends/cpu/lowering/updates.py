@@ -12,7 +12,7 @@ from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.ir.statements import Nest
-from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory
+from ferrule.backends.cpu.lowering.tensors import CHEAP, Tensor, Writer, in_memory
 from ferrule.backends.cpu.lowering.views import in_window, window_origin
 from ferrule.core.dims import Dim, Shape, product, when_large
 from ferrule.core.types import ShapedArray
@@ -81,8 +81,9 @@ def scatter(
     combine: str,
     unique: bool,
 ) -> Tensor:
-    # The loop below cannot be vectorised, so real work is done before it.
-    update, indices = out.reusable(update), tuple(map(out.reusable, indices))
+    # The loop below cannot be vectorised, so real work is done before it. A gather gains nothing
+    # from vectors either, so that and a little arithmetic stay in it.
+    update, indices = out.reusable(update, 4 * CHEAP), tuple(map(out.reusable, indices))
     buffer = out.copy_of(x)
     buffer.keep_row_major()
     # Only trailing axes are unrolled, which keeps the updates in row-major order.
