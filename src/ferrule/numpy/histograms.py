@@ -24,17 +24,18 @@ from ferrule.numpy.arguments import (
     is_sequence,
     numpy_function,
 )
-from ferrule.numpy.conversion import cast, to_array
+from ferrule.numpy.conversion import are_eager, cast, to_array
 from ferrule.numpy.creation import linspace
 from ferrule.numpy.joining import diff, stack
 from ferrule.numpy.occurrences import known
 from ferrule.numpy.promotion import FLOAT64, promote, promote_inexact
 from ferrule.numpy.reductions import max, min, sum
-from ferrule.numpy.searching import searchsorted
+from ferrule.numpy.searching import LONGEST_COMPARED, searchsorted
 from ferrule.numpy.shapes import ravel
 from ferrule.primitives.checks import shape_error
 from ferrule.primitives.size_checks import conformed, with_valid_shape
 from ferrule.primitives.value_checks import checked
+from ferrule.system.loading import load
 
 
 def _tally(name: str, shape: Shape, places: Sequence[Array], weights: ArrayLike | None) -> Array:
@@ -118,17 +119,44 @@ def histogram_bin_edges(
     return linspace(low - margin, high + margin, count + 1)
 
 
+def _searched_bins(x: Array, edges: Array) -> Array:
+    """The last bin includes its upper edge."""
+    return searchsorted(edges, x, "right") - 1 - cast(x == edges[-1], INDEX)
+
+
+def _even_bins(x: Array, edges: Array) -> Array:
+    """Division finds a value's bin or a neighbour, unless bins are only a few roundings wide."""
+    count, limits = edges.shape[0] - 1, np.finfo(edges.dtype)
+    if are_eager(x, edges) or not isinstance(count, int) or not LONGEST_COMPARED <= count < 2**31:
+        return _searched_bins(x, edges)
+    x, edges = map(prims.stop_gradient, promote(x, edges))
+    low, high = edges[0], edges[-1]
+    width = (high - low) / count
+
+    def divided() -> Array:
+        inside = (low <= x) & (x <= high)
+        guess = cast(prims.select(inside, (x - low) * (1 / width), 0), np.dtype(np.int32))
+        guess = prims.maximum(prims.minimum(cast(guess, INDEX), count - 1), 0)
+        below, above = x < prims.gather(edges, [guess]), x >= prims.gather(edges, [guess + 1])
+        found = prims.minimum(guess - cast(below, INDEX) + cast(above, INDEX), count - 1)
+        return prims.select(inside, found, -1)
+
+    noise = 16 * float(limits.eps) * prims.maximum(abs(low), abs(high)) + float(limits.tiny)
+    is_wide = (noise < width) & (width < math.inf)
+    return load("ferrule.control.branches").cond(is_wide, divided, lambda: _searched_bins(x, edges))
+
+
 def _histogram(
     name: str,
     columns: Sequence[Array],
     edges: Sequence[Array],
+    bins: Sequence[object],
     weights: ArrayLike | None,
     density: bool,
 ) -> Array:
-    # The last bin includes its upper edge.
     places = [
-        searchsorted(each, x, "right") - 1 - cast(x == each[-1], INDEX)
-        for x, each in zip(columns, edges, strict=True)
+        (_searched_bins if is_sequence(given) or isinstance(given, str) else _even_bins)(x, each)
+        for x, each, given in zip(columns, edges, bins, strict=True)
     ]
     counts = _tally(name, tuple(each.shape[0] - 1 for each in edges), places, weights)
     if not density:
@@ -149,7 +177,7 @@ def histogram(
 ) -> tuple[Array, Array]:
     """How many values, or how much weight, each bin holds; and the edges of the bins."""
     x, edges = to_array(a), histogram_bin_edges(a, bins, range, weights)
-    return _histogram("histogram", [x], [edges], weights, density), edges
+    return _histogram("histogram", [x], [edges], [bins], weights, density), edges
 
 
 @numpy_function
@@ -173,7 +201,8 @@ def histogramdd(
     if not len(every_bins) == len(ranges) == len(columns):
         raise shape_error(f"the points have {len(columns)} axes. Give bins and a range for each.")
     edges = list(map(histogram_bin_edges, columns, every_bins, ranges))
-    return cast(_histogram("histogramdd", columns, edges, weights, density), FLOAT64), edges
+    counts = _histogram("histogramdd", columns, edges, every_bins, weights, density)
+    return cast(counts, FLOAT64), edges
 
 
 @numpy_function

@@ -26,7 +26,7 @@ from ferrule.primitives.value_checks import checked
 from ferrule.system.loading import load
 
 # Up to this length, comparing with every element vectorises, and is quicker than bisecting.
-_LONGEST_COMPARED = 8
+LONGEST_COMPARED = 8
 _METHODS = ("scan", "scan_unrolled", "sort", "compare_all")
 
 
@@ -69,7 +69,7 @@ def searchsorted(
         return prims.select(passes(prims.gather(table, [low + (width - 1)])), low + width, low)
 
     low = prims.full(values.shape, 0, INDEX)
-    if isinstance(length, int) and length <= _LONGEST_COMPARED:
+    if isinstance(length, int) and length <= LONGEST_COMPARED:
         return builtins.sum((cast(passes(element), INDEX) for element in table), low)
     # The answer lies from `low` to `low + span`, a range that shrinks alike for every value.
     if isinstance(length, int):
