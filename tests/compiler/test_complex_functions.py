@@ -9,6 +9,7 @@ import ferrule.numpy as xp
 from ferrule.backends.cpu.ir import statements as st
 
 NAMES = ["sqrt", "log", "log2", "log10", "sin", "cos", "tan", "sinh", "cosh", "tanh"]
+NAMES += ["exp", "arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh"]
 
 
 def points(dtype):
@@ -69,3 +70,16 @@ def test_powers(dtype):
 def test_whole_powers_are_exact():
     z, w = np.array([1 + 1j, -2, 3j]), np.array([2, 3, 4], complex)
     np.testing.assert_array_equal(ferrule.jit(xp.power)(z, w), [2j, -8, 81])
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((1001,), None), ((300, 3), 0), ((50, 7, 3), (2, 1)), ((4, 0), 1)]
+)
+def test_products(shape, axis):
+    z = np.exp(np.random.default_rng(0).normal(size=(*shape, 2)) @ [0.1, 1j])
+
+    def function(z):
+        return xp.prod(xp.exp2(z), axis)
+
+    assert not Structure(function, z).all(st.HostCall)
+    np.testing.assert_allclose(ferrule.jit(function)(z), np.prod(np.exp2(z), axis), 1e-12)

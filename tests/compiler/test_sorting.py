@@ -81,3 +81,11 @@ def test_an_end_of_an_order_takes_no_whole_sort(axis, descending):
 def test_only_many_rows_run_on_several_threads():
     assert not Structure(xp.argsort, array(4, 17)).all(st.Tiles)
     assert Structure(xp.argsort, array(400, 17)).all(st.Tiles)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_complex_numbers(axis):
+    parts = np.random.default_rng(0).choice(extremes(np.dtype("f")), (150, 60))
+    z, order = parts.view("F"), ferrule.jit(lambda z: xp.argsort(z, axis))
+    assert "python" not in order.lower(z).as_text()
+    np.testing.assert_array_equal(order(z), np.argsort(z, axis, stable=True))

@@ -24,9 +24,11 @@ from ferrule.primitives.elementwise import Elementwise, real, scalar
 from ferrule.primitives.lengths import absolute, copysign, hypot, sign
 from ferrule.primitives.logic import (
     bitwise_and,
+    bitwise_not,
     bitwise_or,
     bitwise_xor,
     eq,
+    except_where,
     ge,
     gt,
     is_finite,
@@ -36,6 +38,7 @@ from ferrule.primitives.logic import (
 )
 from ferrule.primitives.shapes import reshape
 from ferrule.primitives.transcendental import (
+    asinh,
     atan2,
     cos,
     cosh,
@@ -143,6 +146,14 @@ def _integer_power(x: Parts, *, y: int) -> Parts:
 
 
 def _exp(x: Parts) -> Parts:
+    size, careful = exp(x.re), functools.cache(lambda: _extreme_exp(x))
+    is_usual = bitwise_and(lt(x.re, math.log(np.finfo(size.dtype).max) - 1), is_finite(x.im))
+    is_rare = bitwise_not(is_usual)
+    re = except_where(is_rare, mul(size, cos(x.im)), lambda: careful().re)
+    return Parts(re, except_where(is_rare, mul(size, sin(x.im)), lambda: careful().im))
+
+
+def _extreme_exp(x: Parts) -> Parts:
     # In two factors, so that a result in range does not overflow on the way.
     half = exp(mul(x.re, 0.5))
     re, im = (mul(mul(half, turn(x.im)), half) for turn in (cos, sin))
@@ -282,11 +293,58 @@ def _exchanged(z: Parts) -> Parts:
     return Parts(z.im, z.re)
 
 
+# --- Inverse functions, after Kahan's "Branch cuts for complex elementary functions" (1987).
+
+
+def _arcs(z: Parts) -> tuple[Array, Array, Array]:
+    """The real parts of `asin` and `acos`, and the magnitude of their imaginary parts."""
+    is_far, top = bitwise_or(*map(_is_infinite, z)), float(np.finfo(z.re.dtype).max) / 16
+    is_huge = gt(maximum(*map(absolute, z)), top)
+    # The angles depend only on the direction of a huge number, and the rest on its logarithm.
+    near = _scaled(z, select(is_huge, scalar(1 / 16, z.re.dtype), 1))
+    far = Parts(*(select(_is_infinite(part), copysign(top, part), mul(part, 0)) for part in z))
+    x, y = _chosen(is_far, far, near)
+    a, b = _sqrt(Parts(sub(1, x), absolute(y)))
+    c, d = _sqrt(Parts(add(1, x), absolute(y)))
+    size = asinh(add(mul(a, d), mul(b, c)))
+    size = select(is_far, np.inf, select(is_huge, add(size, math.log(16)), size))
+    on_axis = eq(x, 0)  # even if the other part is NaN
+    sine = select(on_axis, x, atan2(x, add(mul(a, c), mul(b, d))))
+    return sine, select(on_axis, math.pi / 2, mul(atan2(a, c), 2)), size
+
+
+def _asin(z: Parts) -> Parts:
+    angle, _, size = _arcs(z)
+    return Parts(angle, copysign(size, z.im))
+
+
+def _acos(z: Parts) -> Parts:
+    _, angle, size = _arcs(z)
+    return Parts(angle, copysign(size, neg(z.im)))
+
+
+def _acosh(z: Parts) -> Parts:
+    _, angle, size = _arcs(z)
+    return Parts(size, copysign(angle, z.im))
+
+
+def _atanh(z: Parts) -> Parts:
+    x, y = absolute(z.re), z.im
+    gap, is_far = sub(1, x), bitwise_or(*map(_is_infinite, z))
+    near_pole = mul(sub(log(hypot(add(1, x), y)), _log(Parts(gap, y)).re), 0.5)
+    half = hypot(*_scaled(Parts(gap, y), 0.5))  # the distance from the pole may overflow
+    re = select(lt(half, 0.25), near_pole, mul(log1p(div(div(x, half), half)), 0.25))
+    im = mul(atan2(y, mul(sub(mul(gap, add(1, x)), mul(y, y)), 0.5)), 0.5)
+    im = select(bitwise_and(is_far, eq(y, y)), copysign(math.pi / 2, y), im)
+    return Parts(copysign(select(bitwise_or(is_far, eq(x, 0)), 0, re), z.re), im)
+
+
 # By the name of the primitive.
 FUNCTIONS: dict[str, Callable[..., Parts]] = {
     "div": _quotient,
     "integer_pow": _integer_power,
     "exp": _exp,
+    "exp2": lambda z: _exp(_scaled(z, math.log(2))),
     "expm1": _expm1,
     "sign": _sign,
     "sqrt": _sqrt,
@@ -301,6 +359,12 @@ FUNCTIONS: dict[str, Callable[..., Parts]] = {
     "sin": lambda z: _exchanged(_sinh(_exchanged(z))),
     "cos": _cos,
     "tan": lambda z: _exchanged(_tanh(_exchanged(z))),
+    "asin": _asin,
+    "acos": _acos,
+    "atan": lambda z: _exchanged(_atanh(_exchanged(z))),
+    "asinh": lambda z: _exchanged(_asin(_exchanged(z))),
+    "acosh": _acosh,
+    "atanh": _atanh,
 }
 
 

@@ -16,6 +16,7 @@ from ferrule.backends.simplify import origin_of
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size
 from ferrule.core.types import INDEX, ShapedArray
+from ferrule.primitives.complex_functions import Parts
 from ferrule.primitives.native import NativeFunction, native_call_p
 
 _KEY = np.dtype(np.int64)
@@ -25,7 +26,7 @@ _MOST_BETWEEN = 4
 
 
 def argsort(x: Array, *, axis: int) -> Array | None:
-    """What `argsort_p` gives, or None for complex numbers."""
+    """What `argsort_p` gives, or None for complex numbers, which must first be taken apart."""
     if x.dtype.kind == "c":
         return None
     last, n = x.ndim - 1, x.shape[axis]
@@ -33,6 +34,19 @@ def argsort(x: Array, *, axis: int) -> Array | None:
         compiled_argsort, "argsort", prims.moveaxis(_keys(x), axis, last), n, [(n, 2)] * 2
     )
     return prims.moveaxis(order, last, axis)
+
+
+def complex_argsort(z: Parts, *, axis: int) -> Array:
+    """As NumPy orders them: by real part and then imaginary, but all those with a NaN last."""
+    order = prims.argsort_p(z.im, axis=axis)
+    places = [prims.iota(order.shape, n) for n in range(order.ndim)]
+
+    def taken(x: Array, order: Array) -> Array:
+        return prims.gather(x, [*places[:axis], order, *places[axis + 1 :]])
+
+    for key in z.re, prims.bitwise_or(*(prims.ne(part, part) for part in z)):
+        order = taken(order, prims.argsort_p(taken(key, order), axis=axis))
+    return order
 
 
 def _keys(x: Array) -> Array:

@@ -91,6 +91,20 @@ def integer_rem(a: Lanes, b: Lanes) -> Lanes:
     return a.binary("srem" if a.signed else "urem", _safe_divisor(b))
 
 
+def gcd(a: Lanes, b: Lanes) -> Lanes:
+    """Euclid's algorithm, on magnitudes taken as unsigned, until every lane has finished."""
+    f = a.function
+    cells = [f.alloca(a.type) for _ in range(2)]
+    for cell, start in zip(cells, (a, b), strict=True):
+        f.store(abs(start).value, cell)
+    with f.loop() as done:
+        x, y = (Lanes(f, f.load(cell, a.type), signed=False) for cell in cells)
+        f.leave_if((~x.wrap(f.any_lane(y.differs(0).value))).value, done)
+        f.store(where(y.equals(0), x, y).value, cells[0])
+        f.store(integer_rem(x, y).value, cells[1])
+    return a.wrap(x.value)
+
+
 def integer_mod(a: Lanes, b: Lanes) -> Lanes:
     if _is_power_of_two(b):
         return a & (b - 1)

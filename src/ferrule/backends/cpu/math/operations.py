@@ -79,6 +79,7 @@ _INTEGER: dict[str, Formula] = {
     "mod": arithmetic.integer_mod,
     "rem": arithmetic.integer_rem,
     "pow": arithmetic.integer_power,
+    "gcd": arithmetic.gcd,
     "shift_left": arithmetic.shift_left,
     "shift_right": arithmetic.shift_right,
 }
@@ -155,7 +156,7 @@ _NAMES_BY_COST = {
     25: "expm1 log1p logistic logistic_derivative tanh tanh_derivative sin cos cosh",
     35: "floor_div sinh tan asin acos atan atanh",
     50: "logaddexp atan2 asinh acosh cbrt threefry",
-    80: "pow",
+    80: "pow gcd",
 }
 
 LONG_FORMULA = 20

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ferrule import primitives as prims
+from ferrule.backends.cpu.ir.buffers import nominal
+from ferrule.backends.cpu.library.sort import complex_argsort
+from ferrule.control import loops
 from ferrule.core.array import Array
+from ferrule.core.dims import Size, product
 from ferrule.core.primitive import Primitive
 from ferrule.core.types import real_dtype
 from ferrule.primitives.complex_functions import FUNCTIONS, Parts, product_of
+
+# A long product is taken as so many partial ones, which fill vectors and hide their latency.
+_SIDE_BY_SIDE = 32
 
 
 def _convert(x: Array | Parts, *, new_dtype: np.dtype[Any]) -> Parts:
@@ -25,9 +32,33 @@ def _complex(re: Array, im: Array) -> Parts:
     return Parts(*(prims.broadcast_to(prims.convert(part, dtype), shape) for part in (re, im)))
 
 
+def _product(z: Parts, *, axes: Sequence[int]) -> Parts:
+    shape = z.re.shape
+    kept = [axis for axis in range(len(shape)) if axis not in axes]
+    n, rest = product(shape[axis] for axis in axes), tuple(shape[axis] for axis in kept)
+    rows = [prims.reshape(prims.transpose(part, [*axes, *kept]), (n, *rest)) for part in z]
+
+    def ones(*shape: Size) -> list[Array]:
+        return [prims.full(shape, part, z.re.dtype) for part in (1, 0)]
+
+    def multiplied(rows: Sequence[Array]) -> Parts:
+        def step(total: Parts, row: Parts) -> tuple[Parts, None]:
+            return product_of(prims.mul, total, row), None
+
+        return loops.scan(step, Parts(*ones(*rows[0].shape[1:])), Parts(*rows))[0]
+
+    if nominal(product(rest)) < _SIDE_BY_SIDE and nominal(n) >= 4 * _SIDE_BY_SIDE:
+        steps = (n + _SIDE_BY_SIDE - 1) // _SIDE_BY_SIDE
+        pairs = zip(ones(steps * _SIDE_BY_SIDE, *rest), rows, strict=True)
+        padded = (prims.update_slice(one, part, [0] * part.ndim) for one, part in pairs)
+        rows = list(multiplied([prims.reshape(x, (steps, _SIDE_BY_SIDE, *rest)) for x in padded]))
+    return multiplied(rows)
+
+
 _WITH_A_FUNCTION = (
     *(prims.div, prims.integer_pow, prims.power, prims.sign, prims.sqrt, prims.exp, prims.expm1),
-    *(prims.log, prims.log2, prims.log10, prims.log1p),
+    *(prims.log, prims.log2, prims.log10, prims.log1p, prims.exp2),
+    *(prims.asin, prims.acos, prims.atan, prims.asinh, prims.acosh, prims.atanh),
     *(prims.sin, prims.cos, prims.tan, prims.sinh, prims.cosh, prims.tanh),
 )
 FORMULAS: dict[Primitive, Callable[..., Array | Parts]] = {
@@ -39,6 +70,8 @@ FORMULAS: dict[Primitive, Callable[..., Array | Parts]] = {
     prims.absolute: lambda x: prims.hypot(*x),
     prims.eq: lambda a, b: prims.bitwise_and(*map(prims.eq, a, b)),
     prims.ne: lambda a, b: prims.bitwise_or(*map(prims.ne, a, b)),
+    prims.reduce_prod_p: _product,
+    prims.argsort_p: complex_argsort,
     prims.mul: functools.partial(product_of, prims.mul),
     prims.dot_general_p: functools.partial(product_of, prims.dot_general_p),
     **{p: FUNCTIONS[p.name] for p in _WITH_A_FUNCTION},

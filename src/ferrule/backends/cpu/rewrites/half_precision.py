@@ -24,6 +24,9 @@ def in_single_precision(primitive: Primitive, operands: Operands, params: Params
         return None
     if primitive is prims.update_slice_p and params["combine"] == "add":
         return _added_to_window(*operands, starts=params["starts"], strides=params["strides"])
+    if primitive is prims.scatter_p and params["combine"] != "set":
+        widened = (prims.convert(x, _SINGLE) for x in operands[:2])
+        return prims.convert(primitive(*widened, *operands[2:], **params), _HALF)
     if not _is_arithmetic(primitive):
         return None
     result = primitive(*(prims.convert(x, _SINGLE) for x in operands), **params)

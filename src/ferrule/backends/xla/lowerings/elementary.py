@@ -10,7 +10,7 @@ from ferrule import primitives as prims
 from ferrule.backends.xla.lowerings import arithmetic
 from ferrule.backends.xla.lowerings.arithmetic import Rule, direct, widening_halves
 from ferrule.core.array import Array
-from ferrule.primitives.complex_functions import FUNCTIONS, Parts, on_arrays
+from ferrule.primitives.complex_functions import on_arrays
 
 _LN2 = math.log(2)
 
@@ -99,44 +99,7 @@ def _other_side(x: Array) -> Array:
     return prims.sqrt((1 - x) * (1 + x))
 
 
-# --- Complex functions, after Kahan's "Branch cuts for complex elementary functions" (1987).
-# They work part by part, since the sign of a zero chooses the side of a cut.
-
-
-def _root(x: Array, y: Array) -> Parts:
-    return FUNCTIONS["sqrt"](Parts(x, y))
-
-
-def _asinh_of_sum(a: Array, b: Array, c: Array, d: Array) -> Array:
-    """`asinh(a * b + c * d)`, where the sum may overflow."""
-    whole, quarter = a * b + c * d, (a / 4) * b + (c / 4) * d
-    far = prims.copysign(prims.log(abs(quarter)) + 3 * _LN2, quarter)
-    return prims.select(abs(whole) == np.inf, far, prims.asinh(whole))
-
-
-def _complex_asin(z: Array) -> Array:
-    (a, b), (c, d) = _root(1 - z.real, -z.imag), _root(1 + z.real, z.imag)
-    return prims.make_complex(prims.atan2(z.real, a * c - b * d), _asinh_of_sum(a, d, -b, c))
-
-
-def _complex_acos(z: Array) -> Array:
-    (a, b), (c, d) = _root(1 - z.real, -z.imag), _root(1 + z.real, z.imag)
-    return prims.make_complex(2 * prims.atan2(a, c), _asinh_of_sum(b, c, -a, d))
-
-
-def _complex_acosh(z: Array) -> Array:
-    (a, b), (c, d) = _root(z.real - 1, z.imag), _root(z.real + 1, z.imag)
-    return prims.make_complex(_asinh_of_sum(a, c, b, d), 2 * prims.atan2(b, c))
-
-
-def _complex_atanh(z: Array) -> Array:
-    x, y = abs(z.real), z.imag
-    distance = prims.hypot(1 - x, y)
-    near_pole = 0.5 * (prims.log(prims.hypot(1 + x, y)) - prims.log(distance))
-    usual = 0.25 * prims.log1p(4 * (x / distance) * (1 / distance))
-    re = prims.select(distance < 0.5, near_pole, usual)
-    im = 0.5 * prims.atan2(y, 0.5 * ((1 - x) * (1 + x) - y * y))
-    return prims.make_complex(prims.copysign(re, z.real), im)
+# --- Complex functions
 
 
 def _turned(z: Array) -> Array:
@@ -153,7 +116,7 @@ def _conjugated_by_i(function: Rule) -> Rule:
     return rule
 
 
-# Functions that take their complex formula from `ops.complex_functions`.
+# Functions that take their complex formula from `primitives.complex_functions`.
 _ON_REALS: dict[str, Rule] = {
     **{name: arithmetic.LOWERINGS[name] for name in ("div", "pow", "sign")},
     "sqrt": direct("sqrt"),
@@ -163,12 +126,18 @@ _ON_REALS: dict[str, Rule] = {
     "cos": direct("cosine"),
     "sinh": _sinh,
     "cosh": _cosh,
+    "exp2": lambda x: prims.power(2, x),
+    "asin": lambda x: prims.atan2(x, _other_side(x)),
+    "acos": lambda x: prims.atan2(_other_side(x), x),
+    "atan": lambda x: prims.atan2(x, 1),
+    "asinh": _asinh,
+    "acosh": _acosh,
+    "atanh": _atanh,
 }
 _FUNCTIONS: dict[str, Rule] = {
     **{name: _real_or_complex(rule, on_arrays(name)) for name, rule in _ON_REALS.items()},
     "cbrt": direct("cbrt"),
     "exp": direct("exponential"),
-    "exp2": _real_or_complex(lambda x: prims.power(2, x), lambda z: prims.exp(z * _LN2)),
     "log": direct("log"),
     "log2": _logarithm(2),
     "log10": _logarithm(10),
@@ -176,13 +145,7 @@ _FUNCTIONS: dict[str, Rule] = {
     "logaddexp": _logaddexp,
     "hypot": _hypot,
     "tan": _real_or_complex(direct("tan"), _conjugated_by_i(prims.tanh)),
-    "asin": _real_or_complex(lambda x: prims.atan2(x, _other_side(x)), _complex_asin),
-    "acos": _real_or_complex(lambda x: prims.atan2(_other_side(x), x), _complex_acos),
-    "atan": _real_or_complex(lambda x: prims.atan2(x, 1), _conjugated_by_i(prims.atanh)),
     "atan2": direct("atan2"),
     "tanh": direct("tanh"),
-    "asinh": _real_or_complex(_asinh, _conjugated_by_i(prims.asin)),
-    "acosh": _real_or_complex(_acosh, _complex_acosh),
-    "atanh": _real_or_complex(_atanh, _complex_atanh),
 }
 LOWERINGS = {name: widening_halves(rule) for name, rule in _FUNCTIONS.items()}
