@@ -94,3 +94,16 @@ def test_symbolic_sizes(axis):
 def test_only_large_batches_run_on_several_threads():
     assert not Structure(xp.fft.rfft, array(4, 64)).all(st.Tiles)
     assert Structure(xp.fft.rfft, array(400, 64)).all(st.Tiles)
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(2, "c16"), (15, "c8"), (32, "c16")])
+def test_many_short_rows(n, dtype):
+    z = (np.random.default_rng(0).normal(size=(3, 7, n, 2)) @ [1, 1j]).astype(dtype)
+
+    def along_rows(fft, z):
+        packed = fft.fft(z), fft.ifft(z), fft.ifft2(z)
+        return *packed, fft.ifft(2 * z), fft.rfft(z.real), fft.irfft(z[..., : n // 2 + 1], n)
+
+    found = ferrule.jit(lambda z: along_rows(xp.fft, z))(z)
+    for got, wanted in zip(found, along_rows(np.fft, z), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=20 * np.finfo(dtype).eps * abs(wanted).max())

@@ -1,17 +1,20 @@
 """Ferrule's own factorisations of small matrices: backward errors, and LAPACK's conventions."""
 
+import functools
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import scipy.linalg
+from compiler.structure import Structure
 from linalg.matrix_checks import adjoint, assert_close, normal, positive
 
 import ferrule
 import ferrule.scipy.linalg
 from ferrule import lax
 from ferrule import numpy as xp
+from ferrule.backends.cpu.ir import statements as st
 
 la, sl = xp.linalg, ferrule.scipy.linalg
 DTYPES = ["f8", "c8", *(pytest.param(each, marks=pytest.mark.slow) for each in ("f4", "c16"))]
@@ -170,3 +173,25 @@ def test_small_matrices_need_no_scipy():
         assert "scipy" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_factorisations_share_tiles_with_the_work_around_them():
+    def step(x, a):
+        return x / 2 + la.solve(a + xp.eye(6) * abs(x).sum((1, 2), keepdims=True), x)
+
+    def batched(a, x):
+        return lax.fori_loop(0, 5, lambda _, x: step(x, a), x)
+
+    def one_by_one(a, x):
+        return lax.map(lambda pair: la.solve(*pair), (a, x))
+
+    a, x = positive(normal(1501, 6, 6)), normal(1501, 6, 1)
+    for function, expected in (
+        (batched, functools.reduce(step, [xp.asarray(a)] * 5, xp.asarray(x))),
+        (one_by_one, np.linalg.solve(a, x)),
+    ):
+        made = Structure(function, a, x)
+        (tiles,) = (each for each in made.routine.body if each.blocks)
+        assert isinstance(tiles, st.Tiles)
+        assert all(call.operands[0].buffer in tiles.private for call in made.all(st.NativeCall)[1:])
+        assert_close(ferrule.jit(function)(a, x), expected)

@@ -209,6 +209,8 @@ class _NestEmitter:
             run(self.general, _ZERO, None if all(used) else constant(used, Type("i1", lanes)))
             return
         whole = trips is not None and trips % lanes == 0
+        if vector is self.nest.tiled and vector not in self._bounds and not vector.limit:
+            whole = vector.extent % lanes == 0 and self.frame.tile_size % lanes == 0
         one_body = whole or not self.hot or len(self.general.usual) > _LARGEST_DOUBLED_BODY
         if one_body and not self.region.limits:
             with f.count(start, stop, lanes) as index:

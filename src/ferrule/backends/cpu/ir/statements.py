@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Self, TypeAlias, TypeGuard, TypeVar
 
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer
@@ -13,7 +13,7 @@ from ferrule.core.caching import cached_property
 from ferrule.core.dims import Size
 from ferrule.core.primitive import Params, Primitive
 from ferrule.core.source import Source
-from ferrule.primitives.native import NativeFunction
+from ferrule.primitives.native import LibraryFunction, NativeFunction
 
 Block: TypeAlias = "tuple[Statement, ...]"
 Renaming: TypeAlias = Mapping[Buffer, Buffer]
@@ -373,6 +373,11 @@ def nests_in(block: Sequence[Statement]) -> Iterator[Nest]:
 
 def computations_in(block: Sequence[Statement]) -> Iterator[Computation]:
     return (statement for statement in statements_in(block) if isinstance(statement, Computation))
+
+
+def is_library_call(statement: Statement) -> TypeGuard[NativeCall]:
+    """Whether it is a call whose work is known, and whose items tiles may divide as they like."""
+    return isinstance(statement, NativeCall) and isinstance(statement.function, LibraryFunction)
 
 
 def map_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:

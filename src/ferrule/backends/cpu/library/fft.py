@@ -15,6 +15,7 @@ import numpy as np
 
 from ferrule import primitives as prims
 from ferrule.backends.cpu.ir.buffers import nominal
+from ferrule.backends.cpu.library import fft_rows
 from ferrule.backends.cpu.library import fft_steps as steps
 from ferrule.backends.cpu.library.fft_steps import roots_of_unity
 from ferrule.backends.llvm import link
@@ -23,17 +24,18 @@ from ferrule.backends.llvm.target import target
 from ferrule.core.array import Array, HostArray
 from ferrule.core.dims import Shape, product
 from ferrule.core.memory import require_memory
-from ferrule.core.types import ShapedArray
+from ferrule.core.types import INDEX, ShapedArray
 from ferrule.primitives.complex_functions import Parts, Unpacked, product_of, unpacked
-from ferrule.primitives.native import NativeFunction, Pointer, native_call_p
+from ferrule.primitives.native import LibraryFunction, Pointer, native_call_p
 
 _ODD_RADICES = (31, 29, 23, 19, 17, 13, 11, 7, 5, 3)
 # Columns are transformed side by side: all at once if they stay in cache, or else in blocks.
 _MOST_BLOCK_BYTES = 128 * 1024
 _BLOCK_WIDTHS = (64, 32, 16, 8, 12, 20, 10)  # the best first
 _NARROW_BLOCK, _FEWEST_BLOCKS = 16, 4  # wider ones must still leave work for several threads
-_LEAST_SHARED_OUT = 2**14  # elements
+_LONGEST_SHORT_ROW, _FEWEST_SHORT_ROWS = 32, 16
 _PLANNING_BYTES = 16  # for each element, at the least: the roots of unity are found in complex128
+_STEP_WORK, _POINT_WORK = 40, 12
 _PAGE, _CACHE_LINE = 4096, 64
 
 
@@ -90,6 +92,8 @@ def _forward(x: Parts, axis: int) -> Parts:
         return x
     if _radices(n) is None:
         return _along_last(_by_convolution, x, axis)
+    if axis == len(shape) - 1 and _are_short_rows(shape):
+        return Parts(*_across_rows(x, "parts"))
     if isinstance(columns, int) and 0 < columns * n * dtype.itemsize <= _MOST_BLOCK_BYTES:
         return Parts(*_call(_complex_plan(n, columns, dtype), x, axis, [shape[axis:]] * 2))
     for width in _BLOCK_WIDTHS:
@@ -115,18 +119,25 @@ def _by_blocks(x: Parts, axis: int, count: int, width: int) -> Parts:
 def _packed_to_parts(packed: Array, inverse: bool) -> Parts:
     """Each row is taken apart as it is transformed, which saves a pass over memory."""
     n = nominal(packed.shape[-2])
-    parts = _call(_packed_plan(n, inverse, packed.dtype), [packed], packed.ndim - 2, [(n,)] * 2)
+    if _are_short_rows(packed.shape[:-1]):
+        parts = _across_rows([packed], "packed", inverse)
+    else:
+        parts = _call(_packed_plan(n, inverse, packed.dtype), [packed], packed.ndim - 2, [(n,)] * 2)
     return Parts(*(parts[::-1] if inverse else parts))
 
 
 def _packed_to_packed(packed: Array, inverse: bool, factor: float) -> Parts:
     n = nominal(packed.shape[-2])
+    if _are_short_rows(packed.shape[:-1]):
+        return unpacked(*_across_rows([packed], "packed", inverse, factor))
     plan = _packed_plan(n, inverse, packed.dtype, factor)
     return unpacked(*_call(plan, [packed], packed.ndim - 2, [(n, 2)]))
 
 
 def _from_real(x: Array) -> Parts:
     last, n = x.ndim - 1, nominal(x.shape[-1])
+    if _are_short_rows(x.shape):
+        return Parts(*_across_rows([x], "real"))
     if _can_pair_up(n):
         return Parts(*_call(_plan_from_real(n, x.dtype), [x], last, [(n // 2 + 1,)] * 2))
     return _each(
@@ -136,7 +147,7 @@ def _from_real(x: Array) -> Parts:
 
 def _to_real(x: Parts, n: int, factor: float) -> Array:
     last = x.re.ndim - 1
-    if _can_pair_up(n):
+    if _can_pair_up(n) and not _are_short_rows((*x.re.shape[:-1], n)):
         return _call(_plan_to_real(n, x.re.dtype, factor), x, last, [(n,)])[0]
     # Each frequency stands for its mirror too. One that is its own mirror is real.
     frequencies = prims.iota(x.re.shape, last)
@@ -149,6 +160,36 @@ def _to_real(x: Parts, n: int, factor: float) -> Array:
 def _can_pair_up(n: int) -> bool:
     """Whether `n` real numbers can be transformed as half as many complex ones."""
     return n % 2 == 0 and n > 2 and _radices(n) is not None
+
+
+def _are_short_rows(shape: Shape) -> bool:
+    """Whether a row is too short to fill vectors, and there are rows enough to fill them."""
+    n = nominal(shape[-1])
+    return 1 < n <= _LONGEST_SHORT_ROW and nominal(product(shape[:-1])) >= _FEWEST_SHORT_ROWS
+
+
+def _across_rows(
+    given: Sequence[Array], form: str, inverse: bool = False, factor: float | None = None
+) -> list[Array]:
+    """One row in each lane. With a `factor`, the result is scaled by it and packed."""
+    dtype, shape = given[0].dtype, given[0].shape[:-1] if form == "packed" else given[0].shape
+    n, rows, type = nominal(shape[-1]), product(shape[:-1]), _vector(_FEWEST_SHORT_ROWS, dtype)
+    plan, kept = _complex_plan(n, type.lanes, dtype), n // 2 + 1 if form == "real" else n
+    items = [(kept,)] * 2 if factor is None else [(n, 2)]
+    results = native_call_p(
+        *(prims.reshape(x, (rows, *x.shape[len(shape) - 1 :])) for x in given),
+        function=fft_rows.function(type, form, factor is not None, plan.work // type.lanes + 4 * n),
+        batch=(rows,),
+        results=tuple(ShapedArray(item, dtype) for item in items),
+        scratch=(ShapedArray((fft_rows.COPIES * n * type.lanes + plan.scratch.size,), dtype),),
+        values=(
+            Pointer(plan.words.ctypes.data, plan),
+            *((INDEX, int(word)) for word in (n, inverse, np.float64(factor or 1).view(INDEX))),
+        ),
+        aliases=(),
+        parallel=True,
+    )
+    return [prims.reshape(x, (*shape[:-1], *x.shape[1:])) for x in results]
 
 
 def _by_convolution(x: Parts) -> Parts:
@@ -191,6 +232,7 @@ class _Plan:
         for code, table, length, stride in chain:
             words += [code.address("step"), table.ctypes.data, length, stride]
         self.chain, self.words = chain, np.array(words, np.uint64)
+        self.work = len(chain) * (_STEP_WORK + _POINT_WORK * points // _vector(points, dtype).lanes)
         self.scratch = ShapedArray((4 * quarter // dtype.itemsize,), dtype)
 
 
@@ -205,20 +247,20 @@ def _call(
     shape, dtype = parts[0].shape, parts[0].dtype
     return native_call_p(
         *parts,
-        function=_driver(len(parts), len(results)),
+        function=_driver(len(parts), len(results), plan.work),
         batch=shape[:axis],
         results=tuple(ShapedArray(item, dtype) for item in results),
         scratch=(plan.scratch,),
         values=(Pointer(plan.words.ctypes.data, plan),),
         aliases=aliases,
-        parallel=nominal(product(shape)) >= _LEAST_SHARED_OUT,
+        parallel=True,
     )
 
 
 @functools.cache
-def _driver(operands: int, results: int) -> NativeFunction:
+def _driver(operands: int, results: int, work: int) -> LibraryFunction:
     library = steps.compiled_driver(operands, results)
-    return NativeFunction("fft", library.address("run"), AssertionError, library, harmless=True)
+    return LibraryFunction("fft", library.address("run"), owner=library, work=work)
 
 
 @functools.lru_cache(maxsize=16)

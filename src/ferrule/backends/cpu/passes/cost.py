@@ -15,11 +15,13 @@ from ferrule.backends.cpu.ir.statements import (
     Nest,
     Statement,
     While,
+    is_library_call,
     statements_in,
 )
 from ferrule.backends.cpu.math.operations import COST
 from ferrule.backends.llvm.target import target
 from ferrule.core.dims import product
+from ferrule.primitives.native import LibraryFunction
 
 _FREE = frozenset(["constant", "counter", "affine", "load", "nonnegative"])
 _UNKNOWN_WORK = 10_000
@@ -42,7 +44,9 @@ def work(statement: Statement) -> int:
         size = max(statement.stores[0].buffer.dtype.itemsize, 4)
         return terms * size // target().vector_bytes >> statement.upper
     if isinstance(statement, NativeCall):
-        return _UNKNOWN_WORK * nominal(product(c.extent for c in statement.counters))
+        function = statement.function
+        each = function.work if isinstance(function, LibraryFunction) else _UNKNOWN_WORK
+        return each * nominal(product(c.extent for c in statement.counters))
     steps = _FEW_STEPS if isinstance(statement, While) else 1
     if isinstance(statement, Loop):
         steps = nominal(statement.counter.extent) >> bool(statement.counter.limit)
@@ -52,10 +56,11 @@ def work(statement: Statement) -> int:
 def is_brief(statement: Statement) -> bool:
     """Whether it is known to take so little time that threads might slow it down."""
     inside = list(statements_in([statement]))[1:]
-    counters = [c for each in inside if isinstance(each, Computation) for c in each.counters]
+    counted = [each for each in inside if isinstance(each, (Computation, NativeCall))]
+    counters = [c for each in counted for c in each.counters]
     counters += [loop.counter for loop in inside if isinstance(loop, Loop)]
     return (
-        all(isinstance(each, (Computation, Loop, Branch, Check)) for each in inside)
+        all(isinstance(s, (Computation, Loop, Branch, Check)) or is_library_call(s) for s in inside)
         and all(isinstance(counter.extent, int) for counter in counters)
         and work(statement) < 4 * target().wake_work
     )

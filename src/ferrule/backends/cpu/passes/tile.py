@@ -27,10 +27,11 @@ from ferrule.backends.cpu.ir.statements import (
     Routine,
     Statement,
     Tiles,
-    computations_in,
+    is_library_call,
     map_blocks,
     map_statements,
     renamed,
+    statements_in,
 )
 from ferrule.backends.cpu.passes.contractions import tile_bounds
 from ferrule.backends.cpu.passes.cost import work
@@ -82,7 +83,9 @@ class _Tiler:
         remaining = list(block)
         small: set[Statement] = set()
         while remaining:
-            if isinstance(call := remaining[0], NativeCall) and call.parallel and call.counters:
+            call = remaining[0]
+            is_opaque = not is_library_call(call)
+            if isinstance(call, NativeCall) and is_opaque and call.parallel and call.counters:
                 done.append(_across_threads(call))
                 del remaining[0]
                 continue
@@ -114,7 +117,8 @@ class _Tiler:
     def _groups(self, statements: Sequence[Statement]) -> Iterator[Group]:
         """For each axis of the first statement: that statement alone, and the largest group."""
         first = statements[0]
-        heaviest = max(computations_in([first]), key=work, default=None)
+        counted = (s for s in statements_in([first]) if isinstance(s, (Computation, NativeCall)))
+        heaviest = max(counted, key=work, default=None)
         if heaviest is None or self._is_swap(first):
             return
         extents = [counter.extent for counter in heaviest.counters]
@@ -130,6 +134,7 @@ class _Tiler:
                     group,
                     members=[first],
                     counters={**group.counters},
+                    calls={**group.calls},
                     uses={**group.uses},
                     loops={**group.loops},
                 )
@@ -190,6 +195,7 @@ class _Tiler:
             if isinstance(member, Contraction) and counter and counter in member.counters:
                 multiple, length = tile_bounds(member, counter) or (1, 1)
                 granule, least = math.lcm(granule, multiple), max(least, length)
+        granule = math.lcm(granule, *(lanes_of(call.function) for call in group.calls))
         least = max(least, granule)
         if extent < 2 * least:
             return None
@@ -220,7 +226,6 @@ def _across_threads(call: NativeCall) -> Tiles:
     chunk = ex.counter(dims.minimum(longest.extent, target().cores))
     private = frozenset(place.buffer for place in call.scratch)
     size = max(1, nominal(longest.extent) // 1024) if isinstance(longest.extent, int) else 1
-    size += -size % lanes_of(call.function)
     return Tiles(longest.extent, size, chunk, (), (replace(call, tiled=longest),), (), private)
 
 
@@ -242,8 +247,13 @@ def _tiled(plan: _Plan) -> list[Statement]:
         counter = group.counters[nest]
         return [replace(nest, stores=stores, tiled=counter if counter in nest.counters else None)]
 
+    def call_in_tile(call: NativeCall) -> list[NativeCall]:
+        counter = group.calls[call]
+        return [replace(call, tiled=counter if counter in call.counters else None)]
+
     body: list[Statement] = []
     private = {*plan.shrunk, *reduced.values()}
+    private.update(place.buffer for call in group.calls for place in call.scratch)
     for member in group.members:
         # A loop's small state, such as the time, is recomputed in every tile.
         repeated = {
@@ -253,7 +263,8 @@ def _tiled(plan: _Plan) -> list[Statement]:
         if isinstance(member, Loop) and member in group.loops:
             private.update(group.loops[member])
             member = replace(member, tiled=True)
-        body += renamed(map_statements((member,), Computation, in_tile), reduced | repeated)
+        tiled = map_statements((member,), Computation, in_tile)
+        body += renamed(map_statements(tiled, NativeCall, call_in_tile), reduced | repeated)
         private.update(repeated.values())
 
     chunk = ex.counter(plan.chunks)

@@ -21,10 +21,12 @@ from ferrule.backends.cpu.ir.statements import (
     Check,
     Computation,
     Loop,
+    NativeCall,
     Nest,
     Statement,
     While,
     computations_in,
+    is_library_call,
     statements_in,
 )
 from ferrule.backends.cpu.passes.contractions import tile_bounds
@@ -81,7 +83,7 @@ def _cell(index: Expr, counter: Expr) -> tuple[int, Size] | None:
 
 
 def _uses(
-    nest: Computation, counter: Expr | None, may_start: Callable[[Buffer], bool]
+    nest: Computation | NativeCall, counter: Expr | None, may_start: Callable[[Buffer], bool]
 ) -> Iterator[tuple[Buffer, _Use]]:
     """A store that initialises counts as accumulating only if it `may_start` the buffer's sum."""
 
@@ -89,6 +91,14 @@ def _uses(
         cells = (_cell(index, counter) for index in indices) if counter else ()
         return frozenset((axis, *cell) for axis, cell in enumerate(cells) if cell)
 
+    if isinstance(nest, NativeCall):
+        for places, written in (nest.operands, False), (nest.results, True):
+            for buffer, offset in places:
+                # Every item lies in the buffer, so one that moves a row at a time stays in its row.
+                rows = buffer.shape[:1] == (counter.extent,) if counter else False
+                follows = counter and rows and ex.step_along(offset, counter) == buffer.strides[0]
+                yield buffer, _Use(frozenset([(0, 1, 0)] if follows else []), None, written, False)
+        return
     for load in nest.loads:
         yield load.payload, _Use(axes(load.args[1:]), None, False, False)
     for s in nest.stores:
@@ -106,6 +116,7 @@ class Group:
     had_choice: bool = False
     members: list[Statement] = field(default_factory=list)
     counters: dict[Computation, Expr | None] = field(default_factory=dict)
+    calls: dict[NativeCall, Expr] = field(default_factory=dict)
     uses: dict[Buffer, _Use] = field(default_factory=dict)
     work: int = 0
     # The loops whose steps are dealt into tiles, with the buffers that belong to one step.
@@ -123,7 +134,9 @@ class Group:
 
     def add(self, statement: Statement, live: frozenset[Buffer]) -> bool:
         """Whether it can share the tiles, along a counter of each nest or else along its steps."""
-        if not all(isinstance(inner, _TILEABLE) for inner in statements_in([statement])):
+        if not all(
+            isinstance(s, _TILEABLE) or is_library_call(s) for s in statements_in([statement])
+        ):
             return False
         if self._add(statement, live, None, frozenset()):
             return True
@@ -144,7 +157,7 @@ class Group:
         tests = (
             b
             for s in statements_in([statement])
-            if not isinstance(s, Computation)
+            if not isinstance(s, (Computation, NativeCall))
             for b in s.own_reads
         )
         changed = {b: self.uses.get(b, _WHOLE).joined(_WHOLE) for b in tests if b not in own}
@@ -169,6 +182,13 @@ class Group:
                     break
             else:
                 return False
+        calls = {}
+        for call in filter(is_library_call, statements_in([statement])):
+            counter = step or next((c for c in call.counters if c.extent == self.extent), None)
+            if counter is None or (uses := self._with(call, counter, changed, False, own)) is None:
+                return False
+            changed.update(uses)
+            calls[call] = counter
         total = self.work + work(statement)
         partials = sum(
             elements_of(b) for b, use in {**self.uses, **changed}.items() if use.is_reduced
@@ -178,7 +198,7 @@ class Group:
         )
         if any(changed[b].is_reduced and not _repays_copies(statement, b) for b in scattered):
             return False
-        if not any(counters.values()) or 4 * partials > total:
+        if not (calls or any(counters.values())) or 4 * partials > total:
             return False
         # Adding a large reduction to a small group would force partial sums on it, which cost more
         # than the shared tiles save.
@@ -187,13 +207,14 @@ class Group:
             return False
         self.members.append(statement)
         self.counters.update(counters)
+        self.calls.update(calls)
         self.uses.update(changed)
         self.work = total
         return True
 
     def _with(
         self,
-        nest: Computation,
+        nest: Computation | NativeCall,
         counter: Expr | None,
         changed: dict[Buffer, _Use],
         runs_once: bool,

@@ -68,7 +68,7 @@ def lower_small(
         scratch=(ShapedArray((entries * lanes,), dtype),),
         values=tuple((INDEX, size) for size in sizes),
         aliases=(),
-        parallel=nominal(count) > items and nominal(count) * work >= target().handoff_work,
+        parallel=True,
     )
     return [prims.reshape(x, (*batch, *x.shape[1:])) for x in found]
 
