@@ -19,7 +19,7 @@ from ferrule.backends.cpu.ir.masks import bounds_of
 from ferrule.backends.cpu.ir.statements import Nest
 from ferrule.backends.cpu.math.operations import COST, LONG_FORMULA
 from ferrule.backends.cpu.passes.cost import work
-from ferrule.backends.cpu.passes.vectorize import transposed_counter
+from ferrule.backends.cpu.passes.vectorize import narrow_lanes, transposed_counter
 from ferrule.backends.llvm.builder import I64, Type, Value, constant, scalar_type
 from ferrule.backends.llvm.target import target
 from ferrule.core.dims import Size, product
@@ -211,6 +211,10 @@ class _NestEmitter:
         whole = trips is not None and trips % lanes == 0
         if vector is self.nest.tiled and vector not in self._bounds and not vector.limit:
             whole = vector.extent % lanes == 0 and self.frame.tile_size % lanes == 0
+        if trips and not whole and narrow_lanes(self.nest, vector):
+            with f.count(start, stop, lanes) as index:
+                run(self.general, f.intrinsic("smin", index, constant(trips - lanes, I64)), None)
+            return
         one_body = whole or not self.hot or len(self.general.usual) > _LARGEST_DOUBLED_BODY
         if one_body and not self.region.limits:
             with f.count(start, stop, lanes) as index:

@@ -196,7 +196,9 @@ def _bounds(expr: Expr) -> Bounds:
         return 0, expr.extent - 1
     if op == "load":
         known = expr.payload.bounds
-        return known and (known if args[0].is_constant else (min(known[0], 0), max(known[1], 0)))
+        if known is None or args[0].is_constant:
+            return known
+        return dims.minimum(known[0], 0), dims.maximum(known[1], 0)
     if op == "affine":
         return _affine_bounds(expr)
     if op == "clamp" or (op == "mod" and args[1].bounds and _at_least(args[1].bounds[0], 0)):

@@ -13,7 +13,7 @@ from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.ir.statements import Check, Nest
 from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory, of_scalar
-from ferrule.core.dims import Size
+from ferrule.core.dims import Size, lower_bound
 from ferrule.core.source import current_source
 from ferrule.core.types import BOOL, INDEX, ShapedArray
 
@@ -101,6 +101,10 @@ def check_bounds(
 
     def from_start(at: Indices) -> Expr:
         value = index.at(at)
-        return ex.select(ex.apply("nonnegative", (value,), BOOL), value, ex.scaled(value, 1, size))
+        place = ex.select(ex.apply("nonnegative", (value,), BOOL), value, ex.scaled(value, 1, size))
+        # Clamping changes no index that passes, and spares each access its own guard.
+        is_data = bool(result.shape) and value.op == "load" and not value.bounds
+        is_checked = active.at(at) is ex.true() and lower_bound(size) > 0
+        return ex.clamp(place, size - 1) if is_data and is_checked else place
 
     return Tensor(result.shape, INDEX, from_start, [index], cost=1)

@@ -129,7 +129,11 @@ class Writer:
 
     def stored(self, tensor: Tensor) -> Tensor:
         if tensor.buffer is None and tensor not in self._stored:
-            self._stored[tensor] = in_memory(self.copy_of(tensor))
+            buffer = self.copy_of(tensor)
+            if tensor.dtype == INDEX and tensor.shape:
+                element = tensor.at(tuple(map(ex.counter, tensor.shape)))
+                buffer.bounds = element.bounds if element.op == "clamp" else None
+            self._stored[tensor] = in_memory(buffer)
         return self._stored.get(tensor, tensor)
 
     def reusable(self, tensor: Tensor, limit: int = CHEAP) -> Tensor:

@@ -30,7 +30,8 @@ def coalesce(routine: Routine) -> Routine:
     copies = [
         copy
         for copy in sorted(_copies(routine.body, 0), key=lambda copy: -copy[0])
-        if copy[2].role in (Role.SCRATCH, Role.OUTPUT)
+        # The bounds of a source would not hold once its copy is updated.
+        if copy[2].role in (Role.SCRATCH, Role.OUTPUT) and copy[2].bounds is None
     ]
     clashes = _clashes(routine, frozenset(buffer for _, *pair in copies for buffer in pair))
     leaders: dict[Buffer, Buffer] = {}

@@ -177,8 +177,34 @@ def planned(nest: Nest, tile: int | None, free: frozenset[Buffer] = frozenset())
     # An index that a whole row shares is a scalar, so its width leaves the lanes alone.
     varying = (b for b, at in nest.accesses if any(vector in index.counters for index in at))
     lanes = _lanes_for(varying) or lanes
+    if vector is loops[-1] and (narrow := narrow_lanes(nest, vector)):
+        lanes = narrow
     order = loops if nest.scatters else _loop_order(nest, loops, vector, lanes, tile)
     return replace(nest, counters=tuple(order), vector=vector, lanes=lanes)
+
+
+def narrow_lanes(nest: Nest, vector: Expr) -> int:
+    """As many as fill a register, for plain work on rows of 8 or 16 bits; otherwise 0.
+
+    Those have no masked loads, so the last vector must be free to overlap the one before.
+    """
+    values = (expr for expr in nest.nodes if expr.op not in ("constant", "counter", "affine"))
+    size = max((expr.dtype.itemsize for expr in values), default=4)
+    if (
+        size > 2
+        or nest.scatters
+        or vector is nest.tiled
+        or vector.limit
+        or nest.reads & nest.writes
+    ):
+        return 0
+    lanes = target().vector_bytes // size
+    is_plain = all(expr.op != "nonnegative" for expr in nest.nodes) and not any(
+        store.combine or store.buffer.dtype.itemsize > size for store in nest.stores
+    )
+    in_rows = all(ex.step_along(at[-1], vector) == 1 for _, at in nest.accesses if at)
+    is_long = isinstance(vector.extent, int) and vector.extent >= 2 * lanes
+    return lanes if is_plain and in_rows and is_long else 0
 
 
 def _lanes_for(buffers: Iterable[Buffer]) -> int:
