@@ -70,6 +70,7 @@ bench: .venv-bench/has-peers .venv-fenics/has-fenics
 	$(BENCH)/python benchmarks/overheads.py
 	$(BENCH)/python benchmarks/many_sizes.py
 	$(BENCH)/python benchmarks/kernel_calls.py
+	$(BENCH)/python benchmarks/library_routines.py
 	$(BENCH)/python benchmarks/science.py
 	$(BENCH)/python benchmarks/ode.py
 	$(BENCH)/python benchmarks/sparse.py

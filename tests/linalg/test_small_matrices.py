@@ -9,6 +9,7 @@ import pytest
 import scipy.linalg
 from compiler.structure import Structure
 from linalg.matrix_checks import adjoint, assert_close, normal, positive
+from processors import compiling_for
 
 import ferrule
 import ferrule.scipy.linalg
@@ -195,3 +196,14 @@ def test_factorisations_share_tiles_with_the_work_around_them():
         assert isinstance(tiles, st.Tiles)
         assert all(call.operands[0].buffer in tiles.private for call in made.all(st.NativeCall)[1:])
         assert_close(ferrule.jit(function)(a, x), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sse2", "avx512"])
+def test_the_width_of_vectors_changes_no_bit(name):
+    a = positive(normal(37, 6, 6, dtype="f4"))
+    expected = factorised(a)
+    with compiling_for(name):  # Outside jit, this chooses only the number of lanes.
+        found = factorised(a)
+    for x, y in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(x, y)

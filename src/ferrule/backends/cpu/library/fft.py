@@ -147,7 +147,7 @@ def _from_real(x: Array) -> Parts:
 
 def _to_real(x: Parts, n: int, factor: float) -> Array:
     last = x.re.ndim - 1
-    if _can_pair_up(n) and not _are_short_rows((*x.re.shape[:-1], n)):
+    if _can_pair_up(n):
         return _call(_plan_to_real(n, x.re.dtype, factor), x, last, [(n,)])[0]
     # Each frequency stands for its mirror too. One that is its own mirror is real.
     frequencies = prims.iota(x.re.shape, last)

@@ -8,7 +8,7 @@ from ferrule.backends.cpu.library.fft_steps import compiled_driver
 from ferrule.backends.cpu.library.small.writing import Routine
 from ferrule.backends.cpu.math.lanes import where
 from ferrule.backends.llvm import link
-from ferrule.backends.llvm.builder import I32, Module, Type, constant
+from ferrule.backends.llvm.builder import I32, Type
 from ferrule.primitives.native import LibraryFunction
 
 COPIES = 8  # of a row's length in the scratch, at most, before the plan's own part
@@ -26,8 +26,8 @@ def function(type: Type, form: str, packs: bool, work: int) -> LibraryFunction:
 
 @functools.cache
 def _compiled(type: Type, form: str, packs: bool) -> link.Library:
-    module, operands = Module(), 1 + (form == "parts")
-    r = Routine(module, type, 1, type.lanes, operands + 2 - packs, 4)
+    operands = 1 + (form == "parts")
+    r = Routine(type, 1, type.lanes, operands + 2 - packs, 4)
     f, (plan, n, exchanged, bits) = r.f, r.sizes
     re, im = where(exchanged.differs(0), r.index(1), 0), where(exchanged.equals(0), r.index(1), 0)
     if form == "packed":
@@ -53,6 +53,4 @@ def _compiled(type: Type, form: str, packs: bool) -> link.Library:
     else:
         for stack, line in zip(r.stacks[operands:], target, strict=True):
             r.write(stack, line._replace(width=(n >> 1) + 1) if form == "real" else line)
-    f.ret(constant(0, I32))
-    imports = {"driver": compiled_driver(2, 2).address("run")}
-    return link.load(link.compile_object(module.text()), imports, ["run"])
+    return r.loaded(driver=compiled_driver(2, 2).address("run"))

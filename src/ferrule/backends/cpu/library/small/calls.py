@@ -11,7 +11,7 @@ from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.cpu.library.small import elimination, householder, jacobi
 from ferrule.backends.cpu.library.small.writing import Routine
 from ferrule.backends.llvm import link
-from ferrule.backends.llvm.builder import I32, Module, Type, constant, scalar_type
+from ferrule.backends.llvm.builder import Type, scalar_type
 from ferrule.backends.llvm.target import target
 from ferrule.core.array import Array
 from ferrule.core.dims import product
@@ -84,8 +84,6 @@ def _function(routine: str, layout: _Layout, work: int) -> LibraryFunction:
 
 @functools.cache
 def _compiled(routine: str, layout: _Layout) -> link.Library:
-    module = Module()
-    written = Routine(module, *layout)
+    written = Routine(*layout)
     _ROUTINES[routine](written)
-    written.f.ret(constant(0, I32))
-    return link.load(link.compile_object(module.text()), {}, ["run"])
+    return written.loaded()

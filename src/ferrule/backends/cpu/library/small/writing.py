@@ -13,7 +13,9 @@ from typing import NamedTuple, TypeAlias
 
 from ferrule.backends.cpu.library.small.numbers import Number, choose
 from ferrule.backends.cpu.math.lanes import Lanes, where
-from ferrule.backends.llvm.builder import I64, PTR, Function, Module, Type, Value, constant
+from ferrule.backends.llvm import link
+from ferrule.backends.llvm.builder import I32, I64, PTR, Function, Module, Type, Value, constant
+from ferrule.backends.llvm.target import host, targeting
 
 Index: TypeAlias = "Lanes | int"
 
@@ -84,21 +86,25 @@ class Stack(NamedTuple):
 
 
 class Routine:
-    """The function `run` of `module`, with the arguments that a `LibraryFunction` gets.
+    """A function being written, with the arguments that a `LibraryFunction` gets.
 
     It takes `items` matrices at a time: one for each lane of `type`, or else just one.
     """
 
-    def __init__(
-        self, module: Module, type: Type, parts: int, items: int, stacks: int, sizes: int
-    ) -> None:
+    def __init__(self, type: Type, parts: int, items: int, stacks: int, sizes: int) -> None:
         words = sizes + (1 + stacks if items > 1 else 0)
-        f = module.function("run", "i32", [PTR] * (stacks + 1) + [I64] * words, internal=False)
+        f = Module().function("run", "i32", [PTR] * (stacks + 1) + [I64] * words, internal=False)
         self.f, self.type, self.parts, self.items = f, type, parts, items
         self._scratch, *numbers = f.parameters[stacks:]
         self._count, *strides = numbers[sizes:] or [constant(n, I64) for n in [1] + [0] * stacks]
         self.sizes = [Lanes(f, size) for size in numbers[:sizes]]
         self.stacks = list(map(Stack, f.parameters[:stacks], strides))
+
+    def loaded(self, **imports: int) -> link.Library:
+        """It is kept for the whole process, so it is for this machine, whatever the target."""
+        self.f.ret(constant(0, I32))
+        with targeting(host()):
+            return link.load(link.compile_object(self.f.module.text()), imports, ["run"])
 
     def index(self, i: Index) -> Lanes:
         return i if isinstance(i, Lanes) else Lanes(self.f, constant(i, I64))
