@@ -21,7 +21,13 @@ from ferrule.backends.llvm.target import target
 
 OTHERS = [name for name in PROCESSORS if name != "host"]
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
-SUPPLIED = {"ferrule_parallel", "ferrule_host_function", "ferrule_sgemm", "ferrule_dgemm"}
+SUPPLIED = {
+    "ferrule_parallel",
+    "ferrule_took",
+    "ferrule_host_function",
+    "ferrule_sgemm",
+    "ferrule_dgemm",
+}
 SUPPLIED |= {"_GLOBAL_OFFSET_TABLE_", *cpython._SERVICES}
 DTYPES = ["bool", "int8", "uint16", "int32", "uint64", "float16", "float32", "float64", "complex64"]
 

@@ -109,8 +109,8 @@ def store_run(f: Function, value: Value, pointer: Value, step: int, mask: Value 
         last = f.offset(pointer, type.scalar, 1 - type.lanes)
         store_run(f, _reversed(f, value), last, 1, mask and _reversed(f, mask))
     elif step != 1 and not _has_gathers(type):
-        places = [f.offset(pointer, type.scalar, step * lane) for lane in range(type.lanes)]
-        _store_each(f, value, _diverted(f, places, mask, f.spare(1)))
+        each = [f.offset(pointer, type.scalar, step * lane) for lane in range(type.lanes)]
+        _store_each(f, value, _diverted(f, each, mask, f.spare(1)))
     elif mask is None and 1 < step <= LARGEST_SHUFFLED_STRIDE:
         for start in range(0, step * type.lanes, type.lanes):
             places = range(start, start + type.lanes)
