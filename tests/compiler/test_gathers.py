@@ -45,3 +45,20 @@ def test_greatest_common_divisors_stay_in_machine_code():
     a, b = np.meshgrid(*[np.arange(-128, 128).astype("i1")] * 2)
     assert not Structure(xp.gcd, a, b).all(st.HostCall)
     np.testing.assert_array_equal(ferrule.jit(xp.gcd)(a, b), np.gcd(a, b))
+
+
+def test_a_batch_of_small_states_has_its_examples_side_by_side():
+    def run(k, on):
+        def step(i, k):
+            new = 1 + xp.einsum("j,bjd->bd", xp.arange(7.0) / 50, k)
+            return k.at[:, i % 7].set(xp.where(on[:, None], new, k[:, i % 7]))
+
+        return lax.fori_loop(0, 30, step, k)
+
+    k = np.random.default_rng(0).normal(size=(100, 7, 2))
+    on, expected = k[:, 0, 0] > 0, k.copy()
+    (loop,) = Structure(run, k, on).all(st.Loop)
+    assert {b.order[-1] for b in loop.writes if b.shape == k.shape} == {0}
+    for i in range(30):
+        expected[on, i % 7] = 1 + np.arange(7) / 50 @ expected[on]
+    np.testing.assert_allclose(ferrule.jit(run)(k, on), expected)

@@ -60,11 +60,14 @@ def _better_last_axes(loop: Statement) -> Iterator[tuple[Buffer, int, int]]:
     visits: dict[Buffer, Counter[int]] = defaultdict(Counter)
     for nest, runs in _nests(loop, 1):
         elements = runs * nominal(product(counter.extent for counter in nest.counters))
+        # A short sum, as over the stages of a step, is no axis for vectors.
+        kept = frozenset().union(*(store.counters for store in nest.stores))
+        counters = [c for c in nest.counters if c in kept or nominal(c.extent) >= BLOCK_SIDE]
         for buffer, indices in nest.accesses:
-            moving = [n for n, i in enumerate(indices) if not i.counters.isdisjoint(nest.counters)]
-            steps = {ex.step_along(indices[n], c) for n in moving for c in nest.counters}
+            moving = [n for n, i in enumerate(indices) if not i.counters.isdisjoint(counters)]
+            steps = {ex.step_along(indices[n], c) for n in moving for c in counters}
             # Any other nest is left to choose for itself, or goes by the layout that it has.
-            is_a_line = len(nest.counters) == len(moving) == 1 and steps <= {1, -1}
+            is_a_line = len(counters) == len(moving) == 1 and steps <= {1, -1}
             visits[buffer][moving[0] if is_a_line else -1] += elements
     others = (s for s in statements_in([loop]) if not isinstance(s, Nest) or s.copies)
     fixed = {buffer for s in others for buffer in (*s.own_reads, *s.own_writes)}
