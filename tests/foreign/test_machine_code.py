@@ -270,7 +270,7 @@ MISTAKES = [
     (lambda: foreign.library("x", "f", "->()", platform="tpu"), NotImplementedError, "tpu"),
     (lambda: kernel("absent"), LookupError, "no symbol 'absent'"),
     (lambda: kernel("root", flags="-O2"), TypeError, "flags must be a list"),
-    (lambda: kernel("root", paralel=True), TypeError, "paralel is not an option"),
+    (lambda: kernel("root", paralel=True), TypeError, "unexpected keyword .*paralel"),
     (lambda: kernel("root", "(n)->()", aliases={0: 0}), ValueError, "aliases"),
     (lambda: kernel("root", params={"n": "int64"}), ValueError, "both a size"),
     (lambda: kernel("untyped", "()->()", dtype="f4")(X), TypeError, r"float32.*float64.*safely"),

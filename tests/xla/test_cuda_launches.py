@@ -234,7 +234,7 @@ MISTAKES = [
     (lambda: copy(signature="(n)->(n)"), TypeError, r"\n.*\*result0, int64_t n\)\n.*double \*\)"),
     (lambda: copy(COPY.replace("int64_t", "int") % 1), TypeError, r"\n.*\n.*copy\(int32_t, const"),
     (lambda: copy(launch=(1, 1)), TypeError, "launch="),
-    (lambda: copy(stream=0), TypeError, "stream is not an option"),
+    (lambda: copy(stream=0), TypeError, "unexpected keyword .*stream"),
     (launched(8), TypeError, r"returned 8. Return \(grid, block\)"),
     (launched((1.5, 1)), TypeError, "an integer"),
     (launched((1, (1, 1, 1, 1))), TypeError, "up to three"),

@@ -86,6 +86,11 @@ class Signature:
         count = len(self.results)
         return Match(batch, {name: sizes[name] for name in self.names}, own[:count], own[count:])
 
+    @staticmethod
+    def evaluate(size: Size, sizes: Mapping[str, Size]) -> Size:
+        """One size of a core shape, in a call whose named sizes are `sizes`."""
+        return substitute(size, sizes)
+
     def _keyword(self, kernel: str, name: str, params: Mapping[str, object]) -> Size:
         size = params.get(name)
         if isinstance(size, (int, np.integer)) and not isinstance(size, bool) and size >= 0:

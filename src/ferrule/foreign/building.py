@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import importlib.util
 import json
 import os
 import re
@@ -19,10 +20,15 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from ferrule.errors import located
 from ferrule.extend.native import cached, load_library
+
+Source: TypeAlias = str | os.PathLike[str]
+Sources: TypeAlias = Source | Sequence[Source]
+# The bytes of a source, and its file unless it was given as text.
+Text: TypeAlias = tuple[bytes, Path | None]
 
 
 class Language(NamedTuple):
@@ -32,25 +38,35 @@ class Language(NamedTuple):
     variable: str
     compiler: str
     suffix: str
+    install: str = ""
 
 
-C = Language("C", "CC", "cc", ".c")
-CPP = Language("C++", "CXX", "c++", ".cpp")
+C = Language("C", "CC", "cc", ".c", "`apt install gcc` or Ferrule's extra `clang`")
+CPP = Language("C++", "CXX", "c++", ".cpp", "`apt install g++` or Ferrule's extra `clang`")
+FORTRAN = Language("Fortran", "FC", "gfortran", ".f90", "`apt install gfortran`")
 CUDA = Language("CUDA", "", "", ".cu")  # NVRTC compiles it, in `nvrtc.py`
 
-_BASE_FLAGS = ["-O3", "-fPIC"]
+BASE_FLAGS = ["-O3", "-fPIC"]
 # Symbolic binding keeps a helper called `step` or `index` from resolving to the C library's. The
 # name keeps a temporary path out of the library, so that equal builds have equal bytes.
-_LINK_FLAGS = ["-Wl,-install_name,kernel" if sys.platform == "darwin" else "-Wl,-Bsymbolic"]
-_SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C")
+LINK_FLAGS = ["-Wl,-install_name,kernel" if sys.platform == "darwin" else "-Wl,-Bsymbolic"]
+C_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C")
+FORTRAN_SUFFIXES = tuple(
+    case(suffix)
+    for suffix in (".f", ".for", ".ftn", ".f77", ".f90", ".f95", ".f03", ".f08")
+    for case in (str.lower, str.upper)
+)
 # Those that compile only as part of the link, and so are never cached.
-_OTHER_SUFFIXES = (".s", ".S", ".f", ".F", ".for", ".f90", ".F90", ".f95", ".f03", ".f08")
+_OTHER_SUFFIXES = (".s", ".S", *FORTRAN_SUFFIXES)
+# The versions that are looked for in a compiler's name.
+_OLDEST_LLVM, _NEWEST_LLVM = 15, 24
 # With these, the compiler reads files that leave no trace in the preprocessed text.
 _READS_MORE = re.compile(r"\.incbin|\.include\b|-fplugin|-f(?:auto-)?profile|--coverage")
 # Clang would warn of the linker's flags in a step that does not link.
 _QUIET = "-Wno-unused-command-line-argument"
 # A probe has warnings of its own, and needs C++11.
 _NOT_FOR_PROBES = re.compile(r"-W[^p]|-w$|-pedantic|-fpermissive|-ansi|-std=\w+\+\+(98|03)")
+_FILE_NAME = r"(?i)[^\n;{#]*\.(c|cc|cpp|cu|cxx|f|for|f\d\d)"
 # What `__TIME__` stands for, in every build of this process.
 _STARTED = str(int(time.time()))
 
@@ -70,31 +86,26 @@ class Unit(NamedTuple):
             source = Path(folder, "probe.ii" if self.is_cpp else "probe.i")
             source.write_bytes(text.encode(errors="surrogateescape"))
             command += ["-O0", "-fno-lto", "-c", "-x", "none", str(source)]
-            return _output(command, folder)[0]
+            return run(command, folder)[0]
 
 
 class Build(NamedTuple):
-    library: ctypes.CDLL
+    code: bytes
     units: list[Unit]
 
+    @property
+    def library(self) -> ctypes.CDLL:
+        return load_library(self.code)
 
-def build(language: Language, source: str | os.PathLike[str], flags: Sequence[str]) -> Build:
-    """The library for `source`, which is text or the path of a file."""
+
+def build(language: Language, source: Sources, flags: Sequence[str]) -> Build:
+    """The library for `source`, which is text or the path of a file, or a list of those."""
     flags = checked_flags(flags)
-    text, file = read_source(language, source)
-    compiler = [*_find_compiler(language), *_BASE_FLAGS]
-    compiler += ["-iquote", str(file.parent)] if file else []
-    inputs = {
-        n: flag
-        for n, flag in enumerate(flags)
-        if flag.endswith(_SOURCE_SUFFIXES + _OTHER_SUFFIXES)
-        and not flag.startswith("-")
-        and flags[n - 1 : n] not in (["-include"], ["-imacros"])
-    }
+    sources = read_sources(language, source)
+    compiler = [*find_compiler(language), *BASE_FLAGS, *quote_folders(sources)]
+    inputs = input_files(flags)
     options = [flag for n, flag in enumerate(flags) if n not in inputs]
     with tempfile.TemporaryDirectory(prefix="ferrule-") as folder:
-        if file is None:
-            (file := Path(folder, "kernel" + language.suffix)).write_bytes(text)
         units = []
 
         def compiled(*words: str) -> list[str]:
@@ -106,19 +117,55 @@ def build(language: Language, source: str | os.PathLike[str], flags: Sequence[st
                     return [str(path)]
             return list(words)
 
-        as_named = file.suffix == language.suffix
-        words = compiled(*[] if as_named else ["-x", language.name.lower()], str(file))
-        words += [] if as_named else ["-x", "none"]
+        words = []
+        for n, file in enumerate(as_files(sources, language.suffix, folder)):
+            if file.suffix == language.suffix or (n and file.suffix in C_SUFFIXES):
+                words += compiled(str(file))
+            elif n and file.suffix in _OTHER_SUFFIXES:
+                words.append(str(file))
+            else:
+                words += [*compiled("-x", language.name.lower(), str(file)), "-x", "none"]
         renames = any(flag.startswith("-x") for flag in flags)
         for n, flag in enumerate(flags):
-            is_source = n in inputs and flag.endswith(_SOURCE_SUFFIXES) and not renames
+            is_source = n in inputs and flag.endswith(C_SUFFIXES) and not renames
             words += compiled(flag) if is_source else [flag]
-        code, log = _output([*compiler, "-shared", *_LINK_FLAGS, *words, "-lm"], folder)
+        code, log = run([*compiler, "-shared", *LINK_FLAGS, *words, "-lm"], folder)
     if not code:
-        raise RuntimeError(
-            located(f"{compiler[0]} could not compile this {language.name} kernel:\n{log}")
-        )
-    return Build(load_library(code), units)
+        raise build_error(compiler, language, log)
+    return Build(code, units)
+
+
+def build_error(compiler: Sequence[str], language: Language, log: str) -> RuntimeError:
+    return RuntimeError(
+        located(f"{compiler[0]} could not compile this {language.name} kernel:\n{log}")
+    )
+
+
+def input_files(flags: Sequence[str]) -> dict[int, str]:
+    """The further sources among `flags`, by their position."""
+    return {
+        n: flag
+        for n, flag in enumerate(flags)
+        if flag.endswith(C_SUFFIXES + _OTHER_SUFFIXES)
+        and not flag.startswith("-")
+        and flags[n - 1 : n] not in (["-include"], ["-imacros"])
+    }
+
+
+def quote_folders(sources: Sequence[Text]) -> list[str]:
+    """Flags with which text, and files that are included, find the headers beside a source."""
+    folders = dict.fromkeys(str(file.parent) for _, file in sources if file)
+    return [word for folder in folders for word in ("-iquote", folder)]
+
+
+def as_files(sources: Sequence[Text], suffix: str, folder: str) -> list[Path]:
+    """The file of each source. Text is written to one in `folder`."""
+    files = []
+    for n, (text, file) in enumerate(sources):
+        if file is None:
+            (file := Path(folder, f"kernel{n + 1 if n else ''}{suffix}")).write_bytes(text)
+        files.append(file)
+    return files
 
 
 def checked_flags(flags: Sequence[str]) -> list[str]:
@@ -127,14 +174,14 @@ def checked_flags(flags: Sequence[str]) -> list[str]:
     return list(map(os.fspath, flags))
 
 
-def read_source(language: Language, source: str | os.PathLike[str]) -> tuple[bytes, Path | None]:
+def read_source(language: Language, source: Source) -> Text:
     if isinstance(source, os.PathLike):
         try:
             return Path(source).read_bytes(), Path(source).absolute()
         except OSError as error:
             message = f"the {language.name} source {source} cannot be read: {error.strerror}."
             raise type(error)(located(message)) from None
-    if not isinstance(source, str) or re.fullmatch(r"[^\n;{#]*\.(c|cc|cpp|cu|cxx)", source):
+    if not isinstance(source, str) or re.fullmatch(_FILE_NAME, source):
         raise TypeError(
             located(
                 f"{source!r:.60} is not {language.name} source. Pass the code as text, or a file "
@@ -144,23 +191,45 @@ def read_source(language: Language, source: str | os.PathLike[str]) -> tuple[byt
     return source.encode(), None
 
 
-def _find_compiler(language: Language) -> list[str]:
-    name, *options = shlex.split(os.environ.get(language.variable, "")) or [language.compiler]
-    if (path := shutil.which(name)) is None:
-        raise FileNotFoundError(
-            located(
-                f"the {language.name} compiler {name!r} was not found. Install one, or name "
-                f"yours in the environment variable {language.variable}."
-            )
+def read_sources(language: Language, source: Sources) -> list[Text]:
+    several = isinstance(source, (list, tuple)) and len(source) > 0
+    return [read_source(language, x) for x in (source if several else [source])]  # type: ignore
+
+
+def find_compiler(language: Language) -> list[str]:
+    """The command that the environment names, or else the usual one, or else LLVM's."""
+    chosen = shlex.split(os.environ.get(language.variable, ""))
+    name, *options = chosen or [language.compiler]
+    if path := shutil.which(name):
+        return [path, *options]
+    if not chosen and (found := find_llvm_compiler(language)):
+        return found
+    raise FileNotFoundError(
+        located(
+            f"the {language.name} compiler {name!r} was not found. Install one, as with "
+            f"{language.install}, or name yours in the environment variable {language.variable}."
         )
-    return [path, *options]
+    )
+
+
+def find_llvm_compiler(language: Language) -> list[str] | None:
+    """Clang or flang, under its plain name or with the newest version, or from Zig's wheel."""
+    names = {C: ["clang"], CPP: ["clang++"], FORTRAN: ["flang", "flang-new"]}[language]
+    versions = ["", *(f"-{n}" for n in range(_NEWEST_LLVM, _OLDEST_LLVM - 1, -1))]
+    for name in (name + version for version in versions for name in names):
+        if path := shutil.which(name):
+            return [path]
+    wheel = None if language is FORTRAN else importlib.util.find_spec("ziglang")
+    if wheel and wheel.origin and (zig := shutil.which("zig", path=Path(wheel.origin).parent)):
+        return [zig, language.compiler]
+    return None
 
 
 def _preprocess(
     compiler: list[str], source: list[str], options: list[str], folder: str
 ) -> Unit | None:
     # With -v it tells its version and its whole command: what a wrapper or `native` stands for.
-    output, log = _output([*compiler, "-E", "-v", *source, *options, _QUIET], folder)
+    output, log = run([*compiler, "-E", "-v", *source, *options, _QUIET], folder)
     if not output:
         return None
     text = output.decode(errors="surrogateescape").replace(folder + os.sep, "")
@@ -186,19 +255,20 @@ def _object_code(
 def _compile(command: list[str], folder: str) -> bytes:
     # `__FILE__` must not make equal builds differ: they are to share their static variables.
     name = os.path.basename(folder).encode()
-    return _output(command, folder)[0].replace(name, b"_" * len(name))
+    return run(command, folder)[0].replace(name, b"_" * len(name))
 
 
-def _output(command: list[str], folder: str) -> tuple[bytes, str]:
+def run(command: list[str], folder: str, cwd: str | None = None) -> tuple[bytes, str]:
     """The file that a command makes, which is empty if it fails, and its messages."""
     (path := Path(folder, "output")).unlink(missing_ok=True)
-    run = subprocess.run(
+    done = subprocess.run(
         [*command, "-o", str(path)],
         env={"SOURCE_DATE_EPOCH": _STARTED, **os.environ},
+        cwd=cwd,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
         errors="replace",
     )
-    log = (run.stdout + run.stderr).replace(folder + os.sep, "")
-    return path.read_bytes() if run.returncode == 0 and path.is_file() else b"", log
+    log = (done.stdout + done.stderr).replace(folder + os.sep, "")
+    return path.read_bytes() if done.returncode == 0 and path.is_file() else b"", log

@@ -10,16 +10,19 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 
 from ferrule import Array, Primitive
 from ferrule.errors import located
 from ferrule.extend import Dtypes, Size, native, require_callable
+from ferrule.foreign.building import Source
 from ferrule.foreign.dtypes import Symbols
-from ferrule.foreign.machine_code import Call, MachineKernel, Options, Source
+from ferrule.foreign.machine_code import Call, MachineKernel
 from ferrule.foreign.nvrtc import CudaSource
+from ferrule.foreign.prototypes import Passed, require_fit
+from ferrule.typing import DTypeLike
 
 # Source is first compiled for this, so that mistakes show at once and on any machine.
 _CHECKED_ON = "sm_90"
@@ -37,18 +40,26 @@ def cuda(
     *,
     launch: Callable[..., Any],
     flags: Sequence[str] = (),
-    **options: Unpack[Options],
+    dtype: DTypeLike | None = None,
+    params: Mapping[str, DTypeLike] | None = None,
+    scratch: str = "",
+    aliases: Mapping[int, int] | None = None,
+    zeroed: bool = True,
+    parallel: bool = False,
+    effect: bool = False,
 ) -> Primitive:
     """A primitive that launches the `__global__` function `symbol` in CUDA `source`.
 
     `launch(batch, **sizes)` returns `(grid, block)`, each an integer or up to three, and may add
     the bytes of dynamic shared memory. `flags` go to NVRTC. The other options are those of
-    `library`, but each item of the batch has scratch arrays of its own.
+    `c`, but each item of the batch has scratch arrays of its own.
 
     It runs under `jit(f, backend="xla")` on an NVIDIA GPU. `.cubin("sm_90")` gives its code.
     """
     require_callable("launch=", launch)
-    kernel = _CudaKernel(symbol, signature, **options)
+    kernel = _CudaKernel(
+        symbol, signature, dtype, params, scratch, aliases, zeroed, parallel, effect
+    )
     kernel.compile(CudaSource(source, flags), launch)
     return kernel
 
@@ -57,19 +68,25 @@ class _CudaKernel(MachineKernel):
     platform = "cuda"
 
     def compile(self, source: CudaSource, launch: Callable[..., Any]) -> None:
-        symbols = list(self._symbols.values())
+        symbols = list(self.symbols.values())
         self._build = build = functools.cache(lambda target: source.build(target, symbols))
 
         def code(symbol: str, architecture: str) -> tuple[bytes, str]:
             return build(architecture).cubin, build(architecture).entries[symbol].name
 
         self._kernels = {}
-        for dtypes, symbol in self._symbols.items():
+        for dtypes, symbol in self.symbols.items():
             entry = build(_CHECKED_ON).entries[symbol]
             declared = source.prototype(_CHECKED_ON, symbol, entry)
             operands = declared[2 : 2 + len(dtypes.operands)]
             text = f"void {symbol}({', '.join(map(str, declared[1:]))})"
-            self._adopt(dtypes, declared, text, [n for n, x in enumerate(operands) if not x.const])
+            passed = [Passed("value", "batch", np.dtype(np.int64))]
+            passed += [
+                x._replace(role="value") if x.role == "size" else x for x in self.passed(dtypes)
+            ]
+            require_fit(symbol, str(self.signature), passed, declared, text, on_device=True)
+            written = [1 + n for n, x in enumerate(operands) if not x.const]
+            self.adopt(dtypes, passed, [x.size for x in declared[1:]], written)
             shape = functools.partial(_launch_shape, symbol, launch)
             self._kernels[dtypes] = native.CudaKernel(
                 symbol, functools.partial(code, symbol), shape

@@ -41,7 +41,7 @@ _OLD_STYLE = re.compile(r"\s*\w+\s*(?:,\s*\w+\s*)*\)\s*(?!__attribute|__asm|asm\
 
 
 class Prototype(NamedTuple):
-    """`types` starts with the result. `written` numbers the operands that it may write to."""
+    """`types` starts with the result. `written` has the places of operands that may change."""
 
     text: str
     types: list[Declared]
@@ -59,19 +59,24 @@ class _Function(NamedTuple):
     after: str
 
 
-def prototype(units: Sequence[Unit], symbol: str, operands: int, arrays: int) -> Prototype | None:
-    """None if no source defines it, as for a function in an archive."""
+def prototype(
+    units: Sequence[Unit], symbol: str, operands: Sequence[int], handles: Sequence[int]
+) -> Prototype | None:
+    """None if no source defines it, as for a function in an archive.
+
+    `operands` are the positions of those arguments. So are `handles`, but counted from the end.
+    """
     for unit in units:
         if symbol in unit.text:
-            description = f"{unit.description} {symbol} {operands} {arrays}"
-            answer = cached(description, partial(_ask, unit, symbol, operands, arrays))
+            description = f"{unit.description} {symbol} {operands} {handles}"
+            answer = cached(description, partial(_ask, unit, symbol, operands, handles))
             if answer:
                 text, types, written = json.loads(answer)
                 return Prototype(text, [Declared(*x) for x in types], written)
     return None
 
 
-def _ask(unit: Unit, symbol: str, operands: int, arrays: int) -> bytes:
+def _ask(unit: Unit, symbol: str, operands: Sequence[int], handles: Sequence[int]) -> bytes:
     if (function := _find(unit, symbol)) is None:
         return b""
     before, head, parameters, tail, body, after = function
@@ -83,7 +88,7 @@ def _ask(unit: Unit, symbol: str, operands: int, arrays: int) -> bytes:
             _RENAMED, False
         )
     else:
-        probe = c_probe(_RENAMED, names, arrays)
+        probe = c_probe(_RENAMED, names, [len(names) + n for n in handles])
     text = " ".join(_plain(head + parameters + tail).split())
     if (types := read_table(unit.compile_probe(f"{before}{start}{probe}\n{after}"))) is None:
         raise TypeError(
@@ -105,7 +110,7 @@ def _ask(unit: Unit, symbol: str, operands: int, arrays: int) -> bytes:
         copy = f"{start}{{{outer}{{{inner}{_plain(body)}}}}}"
         return bool(unit.compile_probe(f"{before}{_AS_ERRORS}{copy}{_AS_BEFORE}{after}"))
 
-    mutable = [n for n, x in enumerate(types[1 : 1 + operands]) if not x.const]
+    mutable = [n for n, x in enumerate(types[1:]) if n in operands and x.pointer and not x.const]
     written = (
         [n for n in mutable if not only_reads([n])] if mutable and not only_reads(mutable) else []
     )

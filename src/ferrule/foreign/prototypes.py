@@ -7,12 +7,13 @@ for the result and for each argument, which is then read from the object code.
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ferrule.errors import located
+from ferrule.extend import Size
 
 # A table starts with this, and then the number of words.
 _MARK = b"ferrule:declared"
@@ -43,16 +44,29 @@ class Declared(NamedTuple):
 
 
 class Passed(NamedTuple):
-    """An argument of the call. The dtype of a `Handle` is None."""
+    """An argument of the call. The dtype of a `Handle` is None.
 
-    role: Literal["operand", "result", "scratch", "value"]
+    `position` is its place in Ferrule's own order, and `shape` the core shape of an array.
+    A constant has its text for a `name`.
+    """
+
+    role: Literal["operand", "result", "scratch", "size", "value", "status", "constant"]
     name: str
     dtype: np.dtype[Any] | None
+    position: int = -1
+    shape: tuple[Size, ...] = ()
+
+    @property
+    def is_array(self) -> bool:
+        return self.role in ("operand", "result", "scratch")
 
     def __str__(self) -> str:
+        if self.role == "constant":
+            return self.name
         if self.dtype is None:
             return f"void *{self.name}"
-        const, star = "const " * (self.role == "operand"), "*" * (self.role != "value")
+        const = "const " * (self.role == "operand")
+        star = "*" * (self.is_array or self.role == "status")
         return f"{const}{c_type(self.dtype)} {star}{self.name}"
 
 
@@ -70,9 +84,14 @@ def require_fit(
     declared: Sequence[Declared],
     declaration: str,
     on_device: bool,
+    returned: Passed | None = None,
 ) -> None:
-    """`declared` starts with the result, and `declaration` is how the source puts it."""
+    """`declared` starts with the result, and `declaration` is how the source puts it.
+
+    `returned` is the result that the function is to give as its value, if any.
+    """
     result, *arguments = declared
+    is_status = not result.pointer and result.kind == "i" and result.size >= 4
     if len(arguments) != len(passed):
         reason = f"It takes {len(arguments)} arguments, and is given {len(passed)}"
     elif misfits := [
@@ -81,19 +100,37 @@ def require_fit(
         if not _fits(x, found, on_device)
     ]:
         reason = ", ".join(misfits)
-    elif not on_device and (result.pointer or result.kind != "i" or result.size < 4):
-        reason = "It must return an int, which is 0 when it succeeds"
+    elif returned is not None and not _is_number(returned, result):
+        reason = f"{returned.name} is not among the arguments, nor is it what the function returns"
+    elif not (on_device or returned or is_status or result == Declared("v", 0)):
+        reason = "It must return nothing, a result, or an int that is 0 when it succeeds"
     else:
         return
-    raise TypeError(
+    returns = c_type(returned.dtype) if returned and returned.dtype else "int"
+    call = f"{'void' if on_device else returns} {symbol}({', '.join(map(str, passed))})"
+    raise misfit(symbol, signature, call, declaration, reason, has_order=not on_device)
+
+
+def misfit(
+    symbol: str, signature: str, call: str, declaration: str, reason: str, has_order: bool = True
+) -> TypeError:
+    return TypeError(
         located(
             f"the kernel {symbol} does not fit the signature {signature}.\n"
-            f"  Ferrule calls:       {'void' if on_device else 'int'} {symbol}"
-            f"({', '.join(map(str, passed))})\n"
+            f"  Ferrule calls:       {call}\n"
             f"  The source declares: {declaration}\n"
-            f"{reason}. Change the declaration, or else the signature, dtype=, scratch= or params=."
+            f"{reason}. Change the declaration, or else the signature, {'order=, ' * has_order}"
+            "dtype=, scratch= or params=."
         )
     )
+
+
+def _is_number(passed: Passed, found: Declared) -> bool:
+    """Whether `found` is the one number that an operand or a result holds."""
+    assert passed.dtype is not None
+    kind = {"f": "f", "c": "complex"}.get(passed.dtype.kind, "i")
+    is_scalar = not passed.shape and passed.dtype != np.float16
+    return is_scalar and found._replace(const=False) == Declared(kind, passed.dtype.itemsize)
 
 
 def _fits(passed: Passed, found: Declared, on_device: bool) -> bool:
@@ -104,12 +141,18 @@ def _fits(passed: Passed, found: Declared, on_device: bool) -> bool:
         return found.pointer or (found.kind in "is" and found.size == 8)
     kind = "f" if dtype.kind in "fc" else "i"
     size = dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
-    if found.pointer != (passed.role != "value"):
-        return False
+    if passed.role in ("size", "status", "constant"):
+        is_integer = found.kind == "i" and found.size <= 8 and not found.in_struct
+        return is_integer and dtype.kind == "i" and (found.pointer or passed.role != "status")
     if passed.role == "value":
+        if found.pointer:
+            return not on_device and found.kind == kind and found.size == size
         # The host passes what is narrower than an int as an int. A launch packs it.
         widest = size if on_device else max(size, 4)
-        return found.kind in (kind, "s") and size <= found.size <= widest
+        is_complex = found.kind == "f" and found.in_struct and not on_device
+        return found.kind in (kind, "s") and size <= found.size <= widest and not is_complex
+    if not found.pointer:
+        return not on_device and passed.role == "operand" and _is_number(passed, found)
     if passed.role == "scratch" or found.kind == "v" or (found.in_struct and dtype == np.uint8):
         return True
     if found.kind == "s":
@@ -130,8 +173,8 @@ def read_table(code: bytes) -> list[Declared] | None:
     ]
 
 
-def c_probe(function: str, names: Sequence[str], num_arrays: int) -> str:
-    """A body for a C function with these parameters. A handle's type may be incomplete."""
+def c_probe(function: str, names: Sequence[str], handles: Collection[int]) -> str:
+    """A body for a C function with these parameters. The types of `handles` may be incomplete."""
     choose, classify = "__builtin_choose_expr", "__builtin_classify_type"
 
     def same(a: str, b: str) -> str:
@@ -141,13 +184,15 @@ def c_probe(function: str, names: Sequence[str], num_arrays: int) -> str:
         classes = {1: "i", 2: "i", 3: "i", 4: "i", 5: "p", 8: "f", 9: "f", 12: "s", 13: "s"}
         kind = "".join(f"{classify}({x}) == {n} ? '{k}' : " for n, k in classes.items())
         size = f"{classify}({x}) == 9 ? sizeof({x}) / 2 : __alignof__(__typeof__({x}))"
-        return f"({kind}'v') << 8 | ({size}) << 16 | ({classify}({x}) / 2 == 6) << 2"
+        has_parts = f"{classify}({x}) / 2 == 6 || {classify}({x}) == 9"
+        return f"({kind}'v') << 8 | ({size}) << 16 | ({has_parts}) << 2"
 
     call = f"{function}({', '.join(names)})"
-    lines, words = [], [number(f"{choose}({same(call, 'void')}, 0.0, {call})")]
+    result = number(f"{choose}({same(call, 'void')}, 0.0, {call})")
+    lines, words = [], [f"{same(call, 'void')} ? 'v' << 8 : {result}"]
     for n, x in enumerate(names):
         word = f"{classify}({x}) == 5 ? 'v' << 8 | 1 : {number(x)}"
-        if n < num_arrays:
+        if n not in handles:
             given, p = f"ferrule_{n}", f"ferrule_{n}_0"
             lines += [
                 f"__typeof__({choose}({classify}({x}) == 5, {x}, (char *)0)) {given};",

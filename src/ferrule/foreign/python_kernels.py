@@ -6,7 +6,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeGuard
+from typing import Any, Literal, TypeGuard
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from ferrule import Array, Primitive, ShapedArray
 from ferrule.errors import located
 from ferrule.extend import (
     Dim,
-    Kernel,
     Params,
     Signature,
     Size,
@@ -23,6 +22,7 @@ from ferrule.extend import (
     native,
     require_callable,
 )
+from ferrule.foreign.differences import DifferencedKernel, check_derivatives
 from ferrule.foreign.dtypes import names_each_dtype, parse_dtype, parse_dtypes
 from ferrule.typing import DTypeLike
 
@@ -34,12 +34,14 @@ def primitive(
     dtype: DTypeLike | None = None,
     vectorized: bool = False,
     effect: bool = False,
+    derivatives: Literal["differences"] | None = None,
 ) -> Callable[[Callable[..., Any]], Primitive]:
     """A decorator that makes a `Primitive` of a function of NumPy arrays, or a Numba one.
 
     Give a gufunc `signature`, or the shape rule `out(*operands, **params)`. `dtype` is that of the
     results, if not the operands' common one; as "int32,float64->float64" it also casts operands.
     A `vectorized` function takes leading axes itself, and is called once for a whole batch.
+    With `derivatives="differences"`, finite differences supply what its rules do not.
     """
     if callable(signature) or (signature is None) == (out is None):
         raise TypeError(
@@ -50,16 +52,20 @@ def primitive(
         )
     if out is not None:
         require_callable("out=", out)
+    check_derivatives(derivatives, effect, has_source=False)
     parsed = None if signature is None else Signature(signature)
 
     def decorate(function: Callable[..., Any]) -> Primitive:
         require_callable("primitive", function)
-        return _PythonKernel(function, parsed, out, dtype, vectorized, effect)
+        kernel = _PythonKernel(function, parsed, out, dtype, vectorized, effect)
+        if derivatives:
+            kernel.use_differences()
+        return kernel
 
     return decorate
 
 
-class _PythonKernel(Kernel):
+class _PythonKernel(DifferencedKernel):
     def __init__(
         self,
         function: Callable[..., Any],

@@ -1,0 +1,181 @@
+"""`c`, `cpp`, `fortran` and `library`: a primitive from a routine, as it is found."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import Literal, TypeAlias
+
+from ferrule import Primitive
+from ferrule.errors import located
+from ferrule.extend import native
+from ferrule.foreign import building
+from ferrule.foreign.building import CPP, FORTRAN, C, Language, Source, Sources
+from ferrule.foreign.differences import check_derivatives
+from ferrule.foreign.dtypes import Symbols
+from ferrule.foreign.fortran_building import FortranBuild
+from ferrule.foreign.host_kernels import HostKernel, Launcher
+from ferrule.typing import DTypeLike
+
+Derivatives: TypeAlias = Literal["source", "differences"] | None
+
+
+def c(
+    source: Sources,
+    symbol: Symbols,
+    signature: str,
+    *,
+    order: str | None = None,
+    derivatives: Derivatives = None,
+    dtype: DTypeLike | None = None,
+    params: Mapping[str, DTypeLike] | None = None,
+    scratch: str = "",
+    aliases: Mapping[int, int] | None = None,
+    zeroed: bool = True,
+    parallel: bool = False,
+    effect: bool = False,
+    flags: Sequence[str] = (),
+) -> Primitive:
+    """A primitive that calls the function `symbol` in C `source`: text, a `Path`, or a list.
+
+    `symbol` may map each dtype to its own function. A prototype that does not fit the call raises
+    `TypeError`. The function may return nothing, a status that is 0 on success, or a scalar result.
+
+    - `order`: its arguments, from `in0`..., `out0`..., `work0`..., the sizes, the parameters and
+      `status`, an integer that it sets. By default they come in that order, with no status.
+    - `derivatives`: "source" takes them all from the source. With "differences", finite differences
+      supply what the rules that you give do not.
+    - `dtype`: of all operands and results, or of each, as in "int32,float64->float64".
+    - `params`: the dtype of each static keyword of the call, or "pointer" for a `Handle`.
+    - `scratch`: the shapes of work arrays, as in "(n),(2*n)".
+    - `aliases`: `{result: operand}`, for a result that starts as a copy of an operand.
+    - `zeroed`: whether the other results and the scratch start as zeros.
+    - `parallel`: whether the items of a batch may run on several threads.
+    - `effect`: whether every call must run, in order, even if its results are unused.
+    - `flags`: for the compiler, which is `CC`.
+    """
+    options = dtype, params, scratch, aliases, zeroed, parallel, effect
+    kernel = _kernel_class(derivatives, effect)(symbol, signature, *options)
+    _build(kernel, C, source, order, flags, "It must not be static.")
+    return _with(derivatives, kernel)
+
+
+def cpp(
+    source: Sources,
+    symbol: Symbols,
+    signature: str,
+    *,
+    order: str | None = None,
+    derivatives: Derivatives = None,
+    dtype: DTypeLike | None = None,
+    params: Mapping[str, DTypeLike] | None = None,
+    scratch: str = "",
+    aliases: Mapping[int, int] | None = None,
+    zeroed: bool = True,
+    parallel: bool = False,
+    effect: bool = False,
+    flags: Sequence[str] = (),
+) -> Primitive:
+    """As `c`, for an `extern "C"` function built with `CXX`. An exception raises `KernelError`."""
+    options = dtype, params, scratch, aliases, zeroed, parallel, effect
+    kernel = _kernel_class(derivatives, effect)(symbol, signature, *options)
+    _build(kernel, CPP, source, order, flags, 'Declare it extern "C".')
+    return _with(derivatives, kernel)
+
+
+def fortran(
+    source: Sources,
+    symbol: Symbols,
+    signature: str,
+    *,
+    order: str | None = None,
+    derivatives: Derivatives = None,
+    dtype: DTypeLike | None = None,
+    params: Mapping[str, DTypeLike] | None = None,
+    scratch: str = "",
+    aliases: Mapping[int, int] | None = None,
+    zeroed: bool = True,
+    parallel: bool = False,
+    effect: bool = False,
+    flags: Sequence[str] = (),
+) -> Primitive:
+    """As `c`, for a Fortran subroutine or function, in a module or not, built with `FC`.
+
+    The source is in fixed or free form. The `signature` lists axes in NumPy's order, so the core
+    shape `(m,n)` is declared as `a(n,m)`.
+    """
+    options = dtype, params, scratch, aliases, zeroed, parallel, effect
+    kernel = _kernel_class(derivatives, effect)(symbol, signature, *options)
+    sources, flags = building.read_sources(FORTRAN, source), building.checked_flags(flags)
+    with tempfile.TemporaryDirectory(prefix="ferrule-") as folder:
+        built = FortranBuild(sources, flags, parallel, folder)
+        code = built.link(kernel.declare_fortran(order, built.procedures))
+    kernel.link(native.load_library(code), "the Fortran source", "")
+    return _with(derivatives, kernel)
+
+
+def library(
+    path: Source,
+    symbol: Symbols,
+    signature: str,
+    *,
+    order: str | None = None,
+    derivatives: Literal["differences"] | None = None,
+    dtype: DTypeLike | None = None,
+    params: Mapping[str, DTypeLike] | None = None,
+    scratch: str = "",
+    aliases: Mapping[int, int] | None = None,
+    zeroed: bool = True,
+    parallel: bool = False,
+    effect: bool = False,
+    platform: Literal["cpu", "cuda"] | None = "cpu",
+) -> Primitive:
+    """A primitive that calls the function `symbol` in the shared library at `path`.
+
+    The options are those of `c`. A library holds no prototypes, so the function must take arrays
+    by pointer, sizes as `int64_t` and parameters by value. It returns an `int`, which is 0 on
+    success, unless `order` has a `status` or leaves out a result for it to return.
+
+    With `platform="cuda"` the function is a launcher. It takes XLA's stream, the batch count, and
+    then the usual arguments, as device pointers to the whole batch.
+    """
+    if platform not in ("cpu", "cuda", None):
+        raise NotImplementedError(
+            located(f'a library cannot be called on platform={platform!r}. Use "cpu" or "cuda".')
+        )
+    if platform == "cuda" and order is not None:
+        raise NotImplementedError(located("a launcher takes no order=. Reorder its arguments."))
+    check_derivatives(derivatives, effect, has_source=False)
+    options = dtype, params, scratch, aliases, zeroed, parallel, effect
+    kernel = (Launcher if platform == "cuda" else HostKernel)(symbol, signature, *options)
+    if isinstance(kernel, HostKernel):
+        kernel.declare(order)
+    hint = 'Export it under that name: bind(c) in Fortran, extern "C" in C++, no_mangle in Rust.'
+    kernel.link(native.load_library(os.fspath(path)), f"the library {os.fspath(path)}", hint)
+    return _with(derivatives, kernel)
+
+
+def _kernel_class(derivatives: Derivatives, effect: bool) -> type[HostKernel]:
+    check_derivatives(derivatives, effect, has_source=True)
+    return HostKernel
+
+
+def _build(
+    kernel: HostKernel,
+    language: Language,
+    source: Sources,
+    order: str | None,
+    flags: Sequence[str],
+    hint: str,
+) -> None:
+    built = building.build(language, source, flags)
+    loaded = built.library
+    kernel.declare(order, built.units)
+    kernel.link(loaded, f"the {language.name} source", hint, catches=language is CPP)
+
+
+def _with(derivatives: Derivatives, kernel: HostKernel | Launcher) -> Primitive:
+    if derivatives == "differences":
+        kernel.use_differences()
+    return kernel
