@@ -14,6 +14,7 @@ nav:
   - faq.md
   - Programs:
       - arrays.md
+      - imperative.md
       - lengths.md
       - transformations.md
       - control-flow.md

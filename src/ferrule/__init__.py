@@ -28,6 +28,7 @@ _MODULES = """
 _NAMES_BY_HOME = {
     "callbacks": "io_callback pure_callback",
     "foreign": "KernelError primitive",
+    "frontends.python": "imperative",
     "jitting.explanation": "explain",
     "jitting.function": "disable_jit jit",
     "jitting.transfer": "block_until_ready default_backend device_count device_get device_put "

@@ -29,6 +29,7 @@ from ferrule.core.types import Linear as Linear
 from ferrule.core.types import ShapedArray as ShapedArray
 from ferrule.foreign import KernelError as KernelError
 from ferrule.foreign import primitive as primitive
+from ferrule.frontends.python import imperative as imperative
 from ferrule.jitting.explanation import explain as explain
 from ferrule.jitting.function import disable_jit as disable_jit
 from ferrule.jitting.function import jit as jit

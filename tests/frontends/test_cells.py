@@ -104,3 +104,13 @@ def test_a_cell_keeps_its_shape():
 
     with pytest.raises(TypeError, match=r"test_cells.py:\d+: a cell holds float64\[5\] and"):
         ferrule.jit(grow)(X)
+
+
+def test_both_sides_may_set_the_same_value():
+    def same(x):
+        builder = Builder()
+        cell = builder.cell(1)
+        builder.branch(x > 0, lambda: setattr(cell, "value", 2), lambda: setattr(cell, "value", 2))
+        return cell.value
+
+    assert ferrule.jit(same)(1.0) == 2

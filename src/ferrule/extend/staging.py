@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from ferrule.control.branches import cond
 from ferrule.control.loops import fori_loop, while_loop
 from ferrule.core.array import Array, as_array, with_weak
+from ferrule.core.dims import Shape, describe_lengths
 from ferrule.core.evaluate import replay
-from ferrule.core.padded import PaddedTracer
 from ferrule.core.primitive import Primitive
 from ferrule.core.trace import Tracer, active_trace, under
 from ferrule.core.types import ShapedArray
@@ -66,9 +66,9 @@ def is_traced(value: object) -> bool:
     return isinstance(value, Tracer)
 
 
-def is_ragged(value: object) -> bool:
-    """Whether `value` has a length that depends on values, and so cannot leave its block."""
-    return isinstance(value, PaddedTracer)
+def is_ragged(shape: Shape) -> bool:
+    """Whether it has a length that depends on values, and cannot leave the block that made it."""
+    return bool(describe_lengths(*shape))
 
 
 _placeholder_p = Primitive("placeholder", effect=True)

@@ -127,16 +127,16 @@ class Trips(NamedTuple):
 class Join:
     """How the values that cells have on several `paths` pass through arrays of the types `slots`.
 
-    A branch has two paths. A loop has `trips` and three: before it, at the top of its body and at
+    A branch has two paths. A loop has three: before it, at the top of its body and at
     the bottom. It has settled when the `key` of their join is the one that the body was traced for.
     """
 
-    def __init__(self, paths: Sequence[Path], trips: Trips | None) -> None:
+    def __init__(self, paths: Sequence[Path]) -> None:
         self.paths = paths
         self.slots: list[Slot] = []
-        self._cells = [c for c in paths[0] if any(path[c] is not paths[0][c] for path in paths)]
+        self._cells = [c for c in paths[0] if any(path[c] is not c.value for path in paths)]
         for cell in self._cells:
-            slots = [Slot.of(path[cell]) for path in paths if path[cell] is not None]
+            slots = [Slot.of(path[cell]) for path in paths if path[cell] is not None] or [_FLAG]
             if any(slot.type.shape != slots[0].type.shape for slot in slots):
                 found = " and ".join(str(slot.type) for slot in slots)
                 raise TypeError(located(f"a cell holds {found} in turn. Keep its shape."))
@@ -189,8 +189,9 @@ class Builder:
     def cell(self, value: ArrayLike | None = None) -> Cell:
         return Cell(self, value)
 
-    def join(self, paths: Sequence[Path], trips: Trips | None) -> Join:
-        return Join(paths, trips)
+    def join(self, paths: Sequence[Path], start: int, trips: Trips | None) -> Join:
+        """For a branch, or a loop of these `trips`, whose tracing began at the time `start`."""
+        return Join(paths)
 
     def is_older(self, born: int) -> bool:
         """Whether something was made before the innermost body that is being traced."""
@@ -212,7 +213,7 @@ class Builder:
             with blocks[-1].recording(), self._tracing(_Body(start)) as body:
                 function()
             changes.append(body.new)
-        join = self.join(_paths(*changes), None)
+        join = self.join(_paths(*changes), start, None)
         sides = []
         for number, block in enumerate(blocks):
             with block.recording():
@@ -296,7 +297,8 @@ class Builder:
         Gives the join, a function from the counter and the carry to that answer and the carry, and
         whether the answer may be no. In a draft it may instead finish the loop, and give None.
         """
-        start, join = now(), self.join([{}, {}, {}], trips)
+        start = now()
+        join = self.join([{}, {}, {}], start, trips)
         for number in range(_MOST_TRACES):
             block = staging.Block("the body of a loop")
             with block.recording():
@@ -308,7 +310,7 @@ class Builder:
                     goes_on = step(counter)
                 # A second copy, since the body may have changed objects that the first one made.
                 paths = _paths({}, join.unpack(carry, False), body.new)
-                traced_for, join = join, self.join(paths, trips)
+                traced_for, join = join, self.join(paths, start, trips)
                 if body.is_exact and join.key == traced_for.key:
                     may_stop = known(goes_on) is not True
                     return join, block.close([_FLAG.fit(goes_on), *join.pack(2)]), may_stop
@@ -322,6 +324,13 @@ class Builder:
                 "final shape and dtype before the loop."
             )
         )
+
+    @contextlib.contextmanager
+    def tentatively(self, keep: bool) -> Iterator[None]:
+        """Changes to cells are undone if this ends with an exception, or unless `keep`."""
+        with self._tracing(_Body(now())) as body:
+            yield
+        _assign(body.new if keep else {})
 
     @contextlib.contextmanager
     def _tracing(self, body: _Body) -> Iterator[_Body]:

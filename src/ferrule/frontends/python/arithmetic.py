@@ -1,0 +1,115 @@
+"""Operators on numbers and arrays, with Python's rules for its own numbers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ferrule import Array
+from ferrule import numpy as xp
+from ferrule.errors import ConcretizationError, located, require
+from ferrule.extend import Dim, staging
+from ferrule.frontends.cells import Slot
+from ferrule.frontends.python.arrays import View, fresh
+from ferrule.frontends.python.state import this_run
+from ferrule.frontends.python.values import is_traced, plain, views_in
+
+COMPARISONS = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}  # reflected
+_LOGICAL = {"and", "or", "xor", *COMPARISONS}
+
+
+def function_of(name: str) -> Callable[..., Any]:
+    return getattr(operator, f"__{name}__")
+
+
+def weak(x: object) -> Array:
+    """`x`, standing for a Python number."""
+    return staging.with_weak(xp.asarray(x), True)  # type: ignore[arg-type]
+
+
+def is_python_number(x: object) -> bool:
+    if isinstance(x, Array):
+        return x.weak
+    return isinstance(x, (int, float, complex, Dim)) and not isinstance(x, np.generic)
+
+
+def apply(name: str, *operands: Any) -> Any:
+    """The operator `name`. An operand may be a list or a tuple if another is an array."""
+    function = function_of(name)
+    is_ordered = name == "matmul" or all(view.is_ordered for view in views_in(operands))
+    if not is_traced(operands):
+        return fresh(function(*plain(operands)), is_ordered)
+    if all(isinstance(x, (int, np.integer, Dim)) for x in operands):
+        if name not in COMPARISONS:
+            return function(*operands)
+        try:  # Ferrule's own == compares the forms of sizes
+            return _compared_sizes(name, *operands)
+        except ConcretizationError:
+            operands = tuple(map(weak, operands))
+    this_run().count_operation()
+    values = [xp.asarray(x) if isinstance(x, np.generic) else x for x in plain(operands, True)]
+    if all(map(is_python_number, values)):
+        return _as_python(name, [weak(x) if isinstance(x, Dim) else x for x in values])
+    return fresh(function(*values), is_ordered)
+
+
+def _compared_sizes(name: str, a: Any, b: Any) -> bool:
+    if name in ("eq", "ne"):
+        return (a <= b and a >= b) == (name == "eq")
+    return function_of(name)(a, b)
+
+
+def _as_python(name: str, operands: list[Any]) -> Array:
+    """For Python's numbers, which raise where NumPy's give NaN, and count True as 1."""
+    if name not in _LOGICAL:
+        operands = [
+            weak(x.astype(int)) if _kind(x) == "b" and is_traced(x) else x for x in operands
+        ]
+    result, last = function_of(name)(*operands), operands[-1]
+    if result.dtype.kind not in "fc":
+        return result
+    if name in ("truediv", "floordiv", "mod"):
+        return checked(result, last != 0, "a Python number is divided by zero.", ZeroDivisionError)
+    if name == "pow" and not (isinstance(last, (int, float)) and last >= 0 and last % 1 == 0):
+        is_sound = xp.isfinite(result) | ~(xp.isfinite(operands[0]) & xp.isfinite(last))
+        return checked(result, is_sound, "this power of Python numbers is no finite real number.")
+    return result
+
+
+def _kind(x: Any) -> str:
+    return Slot.of(x).type.dtype.kind
+
+
+def checked(x: Array, holds: Any, message: str, error: type[Exception] = ValueError) -> Array:
+    """The Python number `x`, unless Python would have raised for it."""
+    if holds is True or not this_run().checks_domains:
+        return weak(x)
+    message += " Guard it with `if`, or use NumPy, which gives inf or NaN."
+    if holds is False:
+        raise error(located(message))
+    return weak(require(x, holds, message, error))
+
+
+def apply_in_place(name: str, target: View, value: object) -> None:
+    result = plain(apply(name, target, value))
+    if not np.can_cast(result.dtype, target.dtype, "same_kind"):
+        raise TypeError(
+            located(
+                f"a result of dtype {result.dtype} cannot be written in place to an array of "
+                f"{target.dtype}. Make the array with dtype={result.dtype}."
+            )
+        )
+    if result.ndim > target.ndim:
+        raise ValueError(
+            located(f"a result of shape {result.shape} does not fit in place in {target.shape}.")
+        )
+    target.write((...,), result)
+
+
+def selected(test: Array, a: Any, b: Any) -> Array:
+    """`a if test else b`, for numbers."""
+    slot = Slot.common([Slot.of(a), Slot.of(b)])
+    return staging.with_weak(xp.where(test, slot.fit(a), slot.fit(b)), slot.weak)

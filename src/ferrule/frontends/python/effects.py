@@ -1,0 +1,163 @@
+"""What a converted function does besides computing: printing, raising, and text made for those."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ferrule import Array, debug
+from ferrule import numpy as xp
+from ferrule.errors import ConcretizationError
+from ferrule.extend import Dim, current_source
+from ferrule.frontends.python.lists import expanded, has_rows
+from ferrule.frontends.python.state import Maybe, Unusable, refusal, this_run
+from ferrule.frontends.python.values import as_python, concrete, leaves, mapped, plain
+
+
+class Text(Unusable):
+    """`function(*arguments)`, which has to wait until the program runs."""
+
+    reason = (
+        "this text shows a traced value, so it exists only when the program runs. It can be "
+        "printed, logged or raised; for anything else, return the value and format it outside."
+    )
+
+    def __init__(self, function: Callable[..., object], arguments: object) -> None:
+        def now(x: object) -> object:
+            if has_rows(x):
+                return mapped(now, expanded(x))
+            return x if isinstance(x, Text) else xp.asarray(x) if isinstance(x, Dim) else plain(x)
+
+        self.function, self.arguments = function, mapped(now, arguments)
+
+    def arrays(self) -> list[Array]:
+        found = ([x] if isinstance(x, Array) else x.arrays() for x in self._waiting())
+        return [array for each in found for array in each]
+
+    def _waiting(self) -> list[Array | Text]:
+        return [leaf for leaf in leaves(self.arguments) if isinstance(leaf, (Array, Text))]
+
+    def result(self, value_of: Callable[[Array], object]) -> object:
+        def leaf(x: object) -> object:
+            return (
+                x.result(value_of)
+                if isinstance(x, Text)
+                else value_of(x)
+                if isinstance(x, Array)
+                else x
+            )
+
+        return self.function(*mapped(leaf, self.arguments))
+
+
+def text(function: Callable[..., object], *arguments: object) -> Any:
+    """`function(*arguments)`, now if that is possible."""
+    waiting = Text(function, arguments)
+    try:
+        return waiting.result(concrete)
+    except ConcretizationError:
+        if not waiting.arrays():
+            raise
+        return waiting
+
+
+def joined(*parts: object) -> object:
+    return text(lambda *strings: "".join(strings), *parts)
+
+
+def formatted(value: object, conversion: int, spec: object) -> object:
+    convert = {ord("s"): str, ord("r"): repr, ord("a"): ascii}.get(conversion, lambda x: x)
+    return text(lambda x, spec: format(convert(x), spec), value, spec)
+
+
+def each_time(function: Callable[..., object], /, *args: object, **kwargs: object) -> None:
+    """Call `function` whenever the program gets here."""
+    this_run().count_operation()
+    call = Text(lambda args, kwargs: function(*args, **kwargs), (args, kwargs))
+    arrays = call.arrays()
+    weak = [x.weak for x in arrays]
+
+    def run(*values: np.ndarray) -> None:
+        following = map(as_python, values, weak)
+        call.result(lambda _: next(following))
+
+    debug.callback(run, *arrays)
+
+
+def thrown(error: Any) -> BaseException:
+    """The exception of the user's own `raise`, marked as that."""
+    error = error() if isinstance(error, type) else error
+    if isinstance(error, BaseException):
+        vars(error)["_thrown_at"] = current_source()
+    return error
+
+
+def throw(error: BaseException) -> NoReturn:
+    raise thrown(error)
+
+
+def is_pythons(error: BaseException) -> bool:
+    """Whether Python would raise it too, if it got there, and only for some values."""
+    if "_thrown_at" in vars(error) or isinstance(error, (ArithmeticError, LookupError)):
+        return True
+    is_unbound = isinstance(error, NameError) and " variable " in str(error)
+    return is_unbound or (type(error) is ValueError and _raised_in(error).endswith(".standard"))
+
+
+def _raised_in(error: BaseException) -> str:
+    """The name of the module."""
+    traceback, name = error.__traceback__, ""
+    while traceback:
+        name, traceback = traceback.tb_frame.f_globals.get("__name__", ""), traceback.tb_next
+    return name
+
+
+def screen_exception(error: BaseException | None = None) -> None:
+    """Starts each of the user's handlers, which must not catch what only Ferrule would raise."""
+    error = error or sys.exception()
+    if error is None or is_pythons(error):
+        return
+    module = _raised_in(error)
+    is_ferrules = module.startswith("ferrule.") and not module.startswith(__package__ or "")
+    if is_ferrules or not isinstance(error, Exception):
+        raise error
+    if isinstance(error, (ConcretizationError, RecursionError)):
+        raise error
+
+
+def raise_when_run(error: BaseException) -> None:
+    where = vars(error).get("_thrown_at") or _users_line(error)
+    if isinstance(error, NameError):
+        error = UnboundLocalError(f"{error}. Give it a value before the branch or loop.")
+
+    def fail(*arguments: object) -> NoReturn:
+        again = type(error).__new__(type(error))
+        again.args = arguments
+        vars(again).update(copy.copy(vars(error)), __notes__=[f"Raised at {where}."])
+        raise again
+
+    each_time(fail, *error.args)
+
+
+def _users_line(error: BaseException) -> object:
+    traceback, where = error.__traceback__, current_source()
+    while traceback:
+        if "_ferrule" in (code := traceback.tb_frame.f_code).co_freevars:
+            where = where._replace(file=code.co_filename, line=traceback.tb_lineno)
+        traceback = traceback.tb_next
+    return where
+
+
+def load(value: Any) -> Any:
+    """The value of a variable, an attribute or an item."""
+    if not isinstance(value, Unusable) or isinstance(value, Text):
+        return value
+    if not isinstance(value, Maybe):
+        value.refuse()
+    this_run().count_operation()
+    this_run().branch(value.is_set, lambda: None, lambda: raise_when_run(refusal(value.reason)))
+    return load(value.value)

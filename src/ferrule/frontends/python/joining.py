@@ -1,0 +1,418 @@
+"""How Python's values pass through a branch or a loop: as the arrays in which they differ.
+
+The values that a cell has on each path are walked together. What is the same on all stays. Numbers
+and arrays get a slot. Containers are rebuilt around their parts, and lists that differ in length
+become `Rows`. Anything else is `Lost`, which is an error only if it is read.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ferrule import Array, ShapedArray
+from ferrule.extend import Size, current_source, staging
+from ferrule.frontends.cells import Cell, Join, Path, Slot, Trips
+from ferrule.frontends.python import lists
+from ferrule.frontends.python.arrays import Buffer, View, lifted
+from ferrule.frontends.python.lists import NUMBERS, Form, Rows, has_rows, slot_of
+from ferrule.frontends.python.state import (
+    UNSET,
+    Contents,
+    Fields,
+    Items,
+    Lost,
+    LostItems,
+    Maybe,
+    Mutable,
+    Run,
+    Unusable,
+    refusal,
+)
+from ferrule.frontends.python.syntax import RESULT
+from ferrule.frontends.python.values import tuple_like
+
+_ABSENT = object()  # on a path where the variable that would hold it is not set
+_CONSTANTS = (type(None), str, bytes, int, float, complex, np.generic, np.dtype, range)
+_MOST_ELEMENTS = 2**27  # in the room for a list that may well end shorter
+
+
+class _Unpacking(NamedTuple):
+    arrays: Sequence[Array]
+    is_after: bool
+    paths: Sequence[int]  # by which control can have come here
+    made: dict[int, Any]  # each `_Memory`'s cell, by its number
+
+
+_Build: TypeAlias = Callable[[_Unpacking], Any]
+
+
+class _Memory(NamedTuple):
+    """An array or an object that the join makes, and those that it is on each path."""
+
+    sources: Sequence[Sequence[Mutable]]
+    build: _Build
+
+
+class JoiningRun(Run):
+    def join(self, paths: Sequence[Path], start: int, trips: Trips | None) -> Join:
+        return _Join(self, paths, start, trips)
+
+
+class _Join(Join):
+    def __init__(self, run: Run, paths: Sequence[Path], start: int, trips: Trips | None) -> None:
+        self.paths, self.slots = paths, []
+        self._run, self._start, self._trips = run, start, trips
+        self._key: list[Hashable] = []
+        self._packers: list[Callable[[int], Sequence[Array]]] = []
+        self._memories: dict[Hashable, _Memory] = {}
+        self._builds: dict[Cell, _Build] = {}
+        for cell in paths[0]:
+            if build := self._cell(cell, [path[cell] for path in paths]):
+                self._builds[cell] = build
+                self._key.append(cell)
+        older, pairs = self._rivals(range(len(paths)))
+        self.key = (*self._key, *self.slots, *map(frozenset, older), *pairs)
+
+    def pack(self, path: int) -> list[Array]:
+        return [array for packer in self._packers for array in packer(path)]
+
+    def unpack(self, arrays: Sequence[Array], is_after: bool) -> Path:
+        has_run = is_after and self._trips is not None and self._trips.at_least_once
+        state = _Unpacking(arrays, is_after, [2] if has_run else range(len(self.paths)), {})
+        values = {cell: build(state) for cell, build in self._builds.items()}
+        older, pairs = self._rivals(state.paths)
+        for number, cell in state.made.items():
+            cell.may_be(older[number])
+            cell.may_be(state.made[b] for a, b in pairs if a == number and b in state.made)
+        return values
+
+    def _rivals(self, paths: Sequence[int]) -> tuple[list[set[Mutable]], list[tuple[int, int]]]:
+        """The older memory that each new one may be, and the pairs that may be each other."""
+        own = [[set(m.sources[path]) for path in paths] for m in self._memories.values()]
+        reach = [[each.union(*(x.rivals for x in each)) for each in by_path] for by_path in own]
+        older = [{x for each in by_path for x in each if x.born < self._start} for by_path in reach]
+        pairs = [(a, b) for a in range(len(own)) for b in range(a)]
+        return older, [(a, b) for a, b in pairs if any(map(set.intersection, reach[a], own[b]))]
+
+    def _cell(self, cell: Cell, values: Sequence[Any]) -> _Build | None:
+        """None if it does not change."""
+        if isinstance(cell, Contents):
+            return (
+                None
+                if _same_contents([cell.value, *values])
+                else self._contents(cell, values, True)
+            )
+        if _same(values):
+            return None if _is_same(cell.value, values[0]) else self._constant(values[0])
+        if not isinstance(cell, Buffer):
+            name = getattr(cell, "name", "the value of this expression")
+            return self._value(values, "the result" if name == RESULT else name)
+        if lost := [value for value in values if isinstance(value, Lost)]:
+            return self._constant(lost[0])
+        return self._slot(Slot.of(values[0]), lambda path: cell.traceable(values[path]))
+
+    def _constant(self, value: object) -> _Build:
+        self._key.append("lost" if isinstance(value, Lost) else "kept")
+        return lambda _: value
+
+    def _slot(self, slot: Slot, value_on: Callable[[int], Any]) -> _Build:
+        place = len(self.slots)
+        self.slots.append(slot)
+        self._key.append("slot")
+        self._packers.append(lambda path: [slot.fit(value_on(path))])
+        return lambda state: state.arrays[place]
+
+    def _conflict(self, name: str, values: Sequence[object]) -> str:
+        kinds = list(dict.fromkeys(map(_described, values)))
+        what = f"{kinds[0]} and {kinds[-1]}" if kinds[1:] else f"one or another {kinds[0]}"
+        where = "in turn in the loop" if self._trips else "on the two sides of the branch"
+        reason = (
+            f"{name} is {what} {where} at {current_source()}, but compiled code needs numbers, or "
+            "arrays of one shape and dtype. Start it as it will be, and fill or mask it in place."
+        )
+        if self._trips and self._run.is_strict:
+            raise refusal(reason)
+        return reason
+
+    def _value(self, values: Sequence[Any], name: str) -> _Build:
+        values = list(map(lifted, values))
+        present = [value for value in values if value is not _ABSENT]
+        first = present[0]
+        if _same(present) and (len(present) == len(values) or self._is_timeless(first)):
+            return self._constant(first)
+        if lost := [value for value in present if isinstance(value, Lost)]:
+            return self._constant(lost[0])
+        if any(value is UNSET or isinstance(value, Maybe) for value in present):
+            return self._maybe(values, name)
+        build = None
+        if all(isinstance(value, View) for value in present):
+            build = self._array(values, present)
+        elif all(isinstance(x, (*NUMBERS, View)) and not getattr(x, "shape", ()) for x in present):
+            build = self._number(values, present, name)
+        elif any(type(value) is not type(first) for value in present):
+            pass
+        elif isinstance(first, tuple) and len(set(map(len, present))) == 1:
+            parts = self._parts(values, dict.fromkeys(range(len(first)), name))
+            build = lambda state: tuple_like(first, [part(state) for part in parts.values()])  # noqa: E731
+        elif type(first) in (list, dict) or is_plain_object(first):
+            build = self._object(values, type(first))
+        return build or self._constant(Lost(self._conflict(name, present)))
+
+    def _is_timeless(self, value: object) -> bool:
+        """Whether it cannot hold a value that was traced inside."""
+        if isinstance(value, FunctionType):
+            return not value.__closure__ and not value.__defaults__
+        is_constant = isinstance(value, (*_CONSTANTS, type, ModuleType))
+        return is_constant or value is UNSET
+
+    def _parts(self, values: Sequence[Any], names: dict[Any, str]) -> dict[Any, _Build]:
+        def part(whole: Any, key: object) -> object:
+            if isinstance(whole, dict):
+                return whole.get(key, UNSET)
+            return whole if whole is _ABSENT else whole[key]
+
+        self._key.append(tuple(names))
+        return {k: self._value([part(x, k) for x in values], name) for k, name in names.items()}
+
+    def _maybe(self, values: Sequence[Any], name: str) -> _Build:
+        flags = [x.is_set if isinstance(x, Maybe) else x is not UNSET for x in values]
+        held = [_ABSENT if x is UNSET else x.value if isinstance(x, Maybe) else x for x in values]
+        is_set = self._slot(Slot.of(np.True_), flags.__getitem__)
+        inner = self._value(held, name)
+
+        def build(state: _Unpacking) -> object:
+            value = inner(state)
+            is_certain = isinstance(value, Lost) or all(flags[p] is True for p in state.paths)
+            return value if is_certain else Maybe(name, value, is_set(state))
+
+        return build
+
+    def _number(self, values: Sequence[Any], present: Sequence[Any], name: str) -> _Build:
+        slot = Slot.common(list(map(slot_of, present)))
+        if values[0] is not _ABSENT and self._trips and self._run.is_strict:
+            start = slot_of(values[0])
+            # The first step would compute in another precision than Python does.
+            if start.type != slot.type and not (start.weak and _fits(values[0], slot.type.dtype)):
+                self._conflict(name, present)
+        return self._slot(slot, lambda path: self._read(values[path], path))
+
+    def _read(self, value: Any, path: int) -> object:
+        if isinstance(value, View):
+            return value.read(True, self.paths[path].get(value.buffer))
+        return None if value is _ABSENT else value
+
+    def _lost_among(self, sources: Sequence[Sequence[Mutable]]) -> Lost | None:
+        for path, buffers in zip(self.paths, sources, strict=True):
+            for buffer in buffers:
+                if isinstance(stored := path.get(buffer, buffer.value), Lost):
+                    return stored
+        return None
+
+    def _memory(
+        self, key: Hashable, sources: Sequence[Sequence[Mutable]], make: Callable[[], _Build]
+    ) -> _Build:
+        """What builds its cell, once however many names lead to it. `make` may come back here."""
+        if key not in self._memories:
+            number, makers = len(self._memories), list[_Build]()
+
+            def build(state: _Unpacking) -> Mutable:
+                if number not in state.made:
+                    state.made[number] = makers[0](state)
+                return state.made[number]
+
+            self._memories[key] = _Memory(sources, build)
+            makers.append(make())
+        self._key.append(list(self._memories).index(key))
+        return self._memories[key].build
+
+    def _array(self, values: Sequence[Any], views: Sequence[View]) -> _Build | None:
+        sources = [[] if view is _ABSENT else [view.buffer] for view in values]
+        if (lost := self._lost_among(sources)) is not None:
+            return self._constant(lost)
+        first = views[0]
+        if any((view.shape, view.dtype) != (first.shape, first.dtype) for view in views):
+            return None
+        if first.dtype.kind not in "biufc":
+            return None
+        if len(views) < len(values) and staging.is_ragged(first.shape):
+            return None
+        is_ordered = all(view.buffer.is_ordered and not view.steps for view in views)
+        read_only = max(view.read_only for view in views)
+        self._key += is_ordered, read_only
+
+        def make() -> _Build:
+            array = self._slot(slot_of(first), lambda path: self._read(values[path], path))
+            return lambda state: Buffer(array(state), is_ordered)
+
+        key = tuple(id(x if x is _ABSENT or x.steps else x.buffer) for x in values)
+        buffer = self._memory(key, sources, make)
+        return lambda state: View(buffer(state), (), read_only)
+
+    def _object(self, values: Sequence[Any], cls: type) -> _Build:
+        kind = Items if cls in (list, dict) else Fields
+        cells = [None if x is _ABSENT else self._run.contents(kind, x) for x in values]
+
+        def make() -> _Build:
+            number = len(self._memories) - 1
+            pairs = zip(self.paths, cells, strict=True)
+            held = [path.get(cell, cell.value) if cell else _ABSENT for path, cell in pairs]
+            contents = self._contents(next(filter(None, cells)), held, False)
+
+            def build(state: _Unpacking) -> Contents:
+                cell = state.made[number] = self._run.contents(kind, self._run.made(blank(cls)))
+                cell.store(contents(state))
+                return cell
+
+            return build
+
+        self._key.append(cls)
+        cell = self._memory(tuple(map(id, values)), [[c] if c else [] for c in cells], make)
+        return lambda state: cell(state).owner
+
+    def _contents(self, cell: Contents, values: Sequence[Any], is_one_object: bool) -> _Build:
+        present = [value for value in values if value is not _ABSENT]
+        owner = type(cell.owner).__name__
+        if isinstance(cell, Fields):
+            names = {key: f"{owner}.{key}" for each in present for key in each}
+        elif isinstance(cell.owner, dict) and all(x.keys() == present[0].keys() for x in present):
+            names = {key: f"the item {key!r} of a {owner}" for key in present[0]}
+        elif isinstance(cell.owner, list):
+            if len(set(map(len, present))) > 1 or any(map(has_rows, present)):
+                return self._rows(values, is_one_object)
+            names = dict.fromkeys(range(len(present[0])), "an item of a list")
+        else:
+            raise refusal(
+                f"what a {owner} has in it changes in a compiled loop or branch. Use a list, or a "
+                "dict that has all its keys beforehand."
+            )
+        parts = self._parts(values, names)
+        if isinstance(present[0], list):
+            return lambda state: [part(state) for part in parts.values()]
+        return lambda state: {key: part(state) for key, part in parts.items()}
+
+    def _rows(self, values: Sequence[Any], is_one_object: bool) -> _Build:
+        held: list[Any] = [[] if value is _ABSENT else value for value in values]
+        lost: Lost | None = next((x[0] for x in held if x and isinstance(x[0], LostItems)), None)
+        if lost is None and (forms := lists.form_of(held)) is None:
+            reason = (
+                f"a list changes its length in the compiled loop or branch at {current_source()}, "
+                "so its items must all be numbers, or arrays of one shape and dtype, or tuples of "
+                "those. Keep a list for each such field."
+            )
+            if self._trips:  # which may be unrolled instead
+                raise refusal(reason)
+            lost = LostItems(reason)
+        if lost is None and forms:
+            numbers = range(len(forms[0].slots))
+            sources = [[list(lists.sources_of(x, number)) for x in held] for number in numbers]
+            lost = next((x for x in map(self._lost_among, sources) if x is not None), None)
+        if lost is not None:
+            self._key.append("lost")
+            return lambda _: [LostItems(lost.reason)]
+        assert forms
+        top, after = _grown(forms, self._trips, is_one_object)
+        first = len(self.slots)
+        for type, _ in after.slots:
+            self.slots.append(Slot(ShapedArray((after.capacity, *type.shape), type.dtype), False))
+        self.slots.append(Slot.of(np.int64(0)))
+        self._key += top, after
+
+        def pack(path: int) -> list[Array]:
+            for item in held[path]:
+                if isinstance(item, (list, dict)):  # the rows are a copy of it
+                    self._run.disown(item)
+            return lists.packed(held[path], after, self.paths[path])
+
+        def column(number: int) -> _Build:
+            def make() -> _Build:
+                return lambda state: Buffer(state.arrays[first + number], True)
+
+            return self._memory((first, number), sources[number], make)
+
+        self._packers.append(pack)
+        columns = list(map(column, numbers))
+
+        def build(state: _Unpacking) -> list[Rows]:
+            buffers, count = [each(state) for each in columns], state.arrays[first + len(columns)]
+            return [Rows(after if state.is_after else top, buffers, count)]
+
+        return build
+
+
+def _grown(forms: Sequence[Form], trips: Trips | None, is_one_object: bool) -> tuple[Form, Form]:
+    """The form of a list at the top of a loop's body, and after the loop or branch."""
+    least, room = min(form.least for form in forms), max(form.capacity for form in forms)
+    bounds = [form.most for form in forms if form.most is not None]
+    top = most = max(bounds) if len(bounds) == len(forms) else None
+    surely = least
+    if trips and most is not None:
+        before, start, end = bounds
+        if (growth := end - start) > 0:
+            most = None if trips.most is None else before + trips.most * growth
+            size = sum(math.prod(map(_or_one, slot.type.shape)) for slot in forms[0].slots)
+            most = (
+                None
+                if most is None or (most * size > _MOST_ELEMENTS and not trips.is_exact)
+                else most
+            )
+            top = None if most is None else most - growth
+    if trips and is_one_object and (gain := forms[2].least - forms[1].least) > 0:
+        surely += gain * (trips.most if trips.is_exact and trips.most else trips.at_least_once)
+    room = max(room, lists.default_capacity(forms[0]) if most is None else most)
+    form = forms[0]._replace(capacity=room)
+    return form._replace(least=least, most=top), form._replace(least=surely, most=most)
+
+
+def _or_one(size: Size) -> int:
+    return size if isinstance(size, int) else 1
+
+
+def blank(cls: Any) -> Any:
+    """An instance with nothing in it."""
+    return cls.__new__(cls)
+
+
+def is_plain_object(value: object) -> bool:
+    """Whether its attributes are all that there is to it."""
+    cls = type(value)
+    is_plain = cls is SimpleNamespace or (cls.__new__ is object.__new__ and cls is not object)
+    return is_plain and not isinstance(value, (Unusable, View, Array))
+
+
+def _same(values: Sequence[Any]) -> bool:
+    return all(_is_same(values[0], other) for other in values[1:])
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, View):
+        return a.buffer is b.buffer and not a.steps and not b.steps and a.read_only == b.read_only
+    return isinstance(a, Lost) or (isinstance(a, _CONSTANTS) and repr(a) == repr(b))
+
+
+def _same_contents(values: Sequence[Any]) -> bool:
+    items = [[*x, *x.values()] if isinstance(x, dict) else x for x in values]
+    return len(set(map(len, items))) == 1 and all(map(_same, zip(*items, strict=True)))
+
+
+def _fits(number: object, dtype: np.dtype) -> bool:
+    if isinstance(number, Array):
+        return dtype.itemsize >= 8
+    with np.errstate(all="ignore"):
+        return bool(np.array(number).astype(dtype).item() == number)
+
+
+def _described(value: object) -> str:
+    if isinstance(value, (View, *NUMBERS)):
+        return str(
+            ShapedArray(value.shape, value.dtype)
+            if isinstance(value, View)
+            else slot_of(value).type
+        )
+    return "None" if value is None else type(value).__name__

@@ -1,0 +1,108 @@
+"""All that rewritten code calls."""
+
+# ruff: noqa: F401
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, NoReturn, TypeVar
+
+from ferrule.frontends.python.arrays import View, lifted
+from ferrule.frontends.python.calls import call
+from ferrule.frontends.python.effects import (
+    formatted,
+    joined,
+    load,
+    screen_exception,
+    throw,
+    thrown,
+)
+from ferrule.frontends.python.flow import (
+    branch,
+    choose,
+    collected,
+    compare,
+    for_each,
+    for_loop,
+    iterable,
+    short_circuit,
+    while_loop,
+)
+from ferrule.frontends.python.functions import special
+from ferrule.frontends.python.operators import (
+    Attributes,
+    Items,
+    attribute,
+    binary,
+    in_place,
+    item,
+    negated,
+    truth,
+    unary,
+    unpacked,
+    updater,
+)
+from ferrule.frontends.python.state import UNSET, Maybe, Variable, closure_of, refusal, this_run
+from ferrule.frontends.python.values import concrete, leaves
+
+T = TypeVar("T")
+
+# The user's module may have its own of these names.
+slice, assertion_error = slice, AssertionError
+
+
+def enter(own: Callable[[], object], outer: Callable[[], object]) -> None:
+    """A function starts, with these variables, and may assign those of `outer` functions."""
+    variables = (run := this_run()).variables
+    variables.update((id(cell), Variable(run, name, cell)) for name, cell in closure_of(own))
+    for name, cell in closure_of(outer):
+        if id(cell) not in variables:
+            assign_global(name)
+        variables[id(cell)].touch()
+
+
+def assign_global(name: str) -> NoReturn:
+    raise refusal(
+        f"this assigns {name}, which lives outside the function, and would do so only while "
+        "tracing. Return the value instead."
+    )
+
+
+def returned(result: Callable[[], object], may_be_none: bool) -> object:
+    value = next(Variable(this_run(), *pair) for pair in closure_of(result)).value
+    if isinstance(value, Maybe) and (value.value is None or not may_be_none):
+        return load(value.value)
+    return None if value is UNSET else load(value)
+
+
+def made(container: T) -> T:
+    return this_run().made(container)
+
+
+def matched(subject: object) -> object:
+    """Patterns look at types and values themselves."""
+    if any(isinstance(lifted(leaf), View) for leaf in leaves(subject)):
+        raise refusal("`match` cannot look at an array. Use `if`.")
+    return concrete(subject)
+
+
+class Managed:
+    """The context manager of a `with`."""
+
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+
+    def __enter__(self) -> object:
+        method = special(self._manager, "__enter__")
+        return call(method, self._manager) if method else self._manager.__enter__()
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, at: TracebackType | None
+    ) -> bool:
+        method = special(self._manager, "__exit__")
+        leave = self._manager.__exit__
+        suppresses = call(leave, kind, error, at) if method else leave(kind, error, at)
+        if error is not None and suppresses:
+            screen_exception(error)
+        return bool(suppresses)

@@ -1,0 +1,278 @@
+"""One call of a converted function: what it has made, and so may change, each as a cell."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from types import CellType, MemberDescriptorType
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+from ferrule import Array
+from ferrule.errors import ConcretizationError, located
+from ferrule.extend import current_source
+from ferrule.frontends.cells import Builder, Cell, now
+
+T = TypeVar("T")
+UNSET = object()  # what a variable holds before it is assigned
+
+
+class ConversionError(ConcretizationError):
+    """Python would give a result here, but a compiled program cannot."""
+
+
+def refusal(message: str) -> ConversionError:
+    return ConversionError(located(message))
+
+
+class Unusable:
+    """Stands in a variable or a container for what is no value. Any use of it raises."""
+
+    reason: str
+
+    def refuse(self, *arguments: object) -> NoReturn:
+        raise refusal(self.reason)
+
+    __bool__ = __eq__ = __hash__ = __repr__ = __len__ = __iter__ = __array__ = refuse
+
+
+class Lost(Unusable):
+    """A value that depends on the path taken in a way that no array can express."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+
+class LostItems(Lost):
+    """As the first item of a list, says that even its length is lost."""
+
+
+class Maybe(Unusable):
+    """A variable or an attribute that has `value` if `is_set`, which is traced."""
+
+    def __init__(self, name: str, value: object, is_set: Array) -> None:
+        self.value, self.is_set = value, is_set
+        self.reason = (
+            f"{name} is set on some paths only. Give it a value before the branch or loop."
+        )
+
+
+class NotConstant(BaseException):
+    """Ends an attempt to run a loop in Python. The user's handlers must not catch it."""
+
+
+class Run(Builder):
+    """The builder of one call. Whatever it did not see being made comes from outside."""
+
+    def __init__(self, runtime: object = None) -> None:
+        super().__init__()
+        self.runtime = runtime
+        self.operations = 0  # on traced values, so far
+        self.constant_steps: int | None = None  # left, while a loop is tried in Python
+        self.copies = 1  # of the current statement, that unrolling short loops makes
+        self.is_strict = False  # whether the innermost loop had better be peeled than lose a value
+        self.checks_domains = True  # Numba's `math` gives NaN where Python's raises
+        self.random_state: object = None  # stands for NumPy's global one, once that is seeded
+        self.variables: dict[int, Variable] = {}
+        self.cells: dict[tuple[int, type], Any] = {}  # by the id of the object that each keeps
+        self._births: dict[int, tuple[object, int]] = {}
+
+    def count_operation(self) -> None:
+        if self.constant_steps is not None:
+            raise NotConstant
+        self.operations += 1
+
+    @contextlib.contextmanager
+    def setting(self, name: str, value: object) -> Iterator[None]:
+        old = getattr(self, name)
+        setattr(self, name, value)
+        try:
+            yield
+        finally:
+            setattr(self, name, old)
+
+    def made(self, value: T) -> T:
+        self._births.setdefault(id(value), (value, now()))
+        return value
+
+    def disown(self, value: object) -> None:
+        """Refuse all later writes to `value`."""
+        self._births.pop(id(value), None)
+        if cell := self.cells.get((id(value), Items)):
+            cell.is_outside = True
+
+    def birth(self, value: object) -> int | None:
+        return self._births.get(id(value), (None, None))[1]
+
+    def contents(self, kind: type[T], owner: object) -> T:
+        """The cell for the `Items` or the `Fields` of an object."""
+        if (key := (id(owner), kind)) not in self.cells:
+            self.cells[key] = kind(self, owner)  # type: ignore[call-arg]
+        return self.cells[key]
+
+    def require_own(self, value: object, action: str, fix: str) -> None:
+        """For an action that changes hidden state in `value`, which no loop or branch can carry."""
+        if (born := self.birth(value)) is None:
+            raise refusal(f"{action} changes an object from outside the function. {fix}")
+        if self.is_older(born):
+            raise refusal(f"{action} cannot be part of a compiled loop or branch. {fix}")
+
+
+current: ContextVar[Run | None] = ContextVar("current", default=None)
+
+
+def this_run() -> Run:
+    """Outside any, as for a closure that was returned, everything is from outside."""
+    return current.get() or Run()
+
+
+class Variable(Cell):
+    """One of Python's own closure cells."""
+
+    def __init__(self, run: Run, name: str, cell: CellType) -> None:
+        super().__init__(run)
+        self.name, self._cell = name, cell
+
+    def load(self) -> object:
+        try:
+            return self._cell.cell_contents
+        except ValueError:
+            return UNSET
+
+    def store(self, value: object) -> None:
+        self._cell.cell_contents = value
+        if value is UNSET:
+            del self._cell.cell_contents
+
+
+def closure_of(function: Callable[[], object]) -> Iterable[tuple[str, CellType]]:
+    return zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+
+
+class Mutable(Cell):
+    """Memory that several names may share.
+
+    Its `rivals` may be the same memory or not, depending on the path that is taken when the program
+    runs. That does no harm until one is written to, which leaves the others without a known value.
+    """
+
+    builder: Run
+    noun: str
+
+    def __init__(self, run: Run, value: object, born: int | None) -> None:
+        super().__init__(run, value, -1 if born is None else born)
+        self.is_outside = born is None
+        self.rivals: weakref.WeakSet[Mutable] = weakref.WeakSet()
+
+    def may_be(self, others: Iterable[Mutable]) -> None:
+        for other in others:
+            self.rivals.add(other)
+            other.rivals.add(self)
+
+    def prepare_write(self) -> None:
+        run, rivals = this_run(), list(self.rivals)
+        for each in (self, *rivals):
+            if each.is_outside or each.builder is not run:
+                raise refusal(
+                    f"this writes to {self.noun} that {'comes' if each is self else 'may come'} "
+                    "from outside the function, as an argument, a global or a variable around a "
+                    "callback does. Copy it, change the copy, and return that."
+                )
+        self.touch()
+        for rival in rivals:
+            rival.spoil(
+                f"this reads {rival.noun} that the write at {current_source()} may have changed: "
+                "whether the two share memory depends on a traced branch or loop, or on how NumPy "
+                "lays them out. Use .copy() where one is made from the other, or put in a list."
+            )
+
+    def spoil(self, reason: str) -> None:
+        self.value = Lost(reason)
+
+
+class Contents(Mutable):
+    """What a Python object holds. Its value is a shallow copy of that."""
+
+    def __init__(self, run: Run, owner: Any) -> None:
+        super().__init__(run, None, run.birth(owner))
+        self.owner, self.noun = owner, f"an object of type {type(owner).__name__}"
+
+    def spoil(self, reason: str) -> None:
+        old = self.load()
+        is_table = isinstance(old, dict)
+        self.value = dict.fromkeys(old, Lost(reason)) if is_table else [LostItems(reason)]
+
+
+CONTAINERS = (list, dict, set, deque)
+
+
+class Items(Contents):
+    def load(self) -> list[object] | dict[object, object]:
+        return dict(self.owner) if isinstance(self.owner, dict) else list(self.owner)
+
+    def store(self, value: Any) -> None:
+        self.owner.clear()
+        if isinstance(self.owner, dict):
+            for key, item in value.items():
+                self.owner[key] = item
+        else:
+            (self.owner.update if isinstance(self.owner, set) else self.owner.extend)(value)
+
+
+class Fields(Contents):
+    def load(self) -> dict[str, object]:
+        return fields_of(self.owner)
+
+    def store(self, value: dict[str, object]) -> None:
+        for name in self.load().keys() - value.keys():
+            object.__delattr__(self.owner, name)
+        slots = _slots(type(self.owner))
+        for name, field in value.items():
+            if name in slots:
+                slots[name].__set__(self.owner, field)
+            else:
+                vars(self.owner)[name] = field
+
+
+def _slots(cls: type) -> dict[str, MemberDescriptorType]:
+    members = (
+        item for each in cls.__mro__ if "__slots__" in vars(each) for item in vars(each).items()
+    )
+    return {name: slot for name, slot in members if isinstance(slot, MemberDescriptorType)}
+
+
+def fields_of(owner: object) -> dict[str, object]:
+    slots = {name: getattr(owner, name, UNSET) for name in _slots(type(owner))}
+    return {k: v for k, v in slots.items() if v is not UNSET} | getattr(owner, "__dict__", {})
+
+
+class Changes(NamedTuple):
+    """The variables that a statement assigns: those that are read afterwards, and the others."""
+
+    live: list[Variable]
+    dead: list[Variable]
+
+    @staticmethod
+    def of(*functions: Callable[[], object] | None) -> Changes:
+        known = this_run().variables
+        return Changes(
+            *([known[id(cell)] for _, cell in closure_of(f)] if f else [] for f in functions)
+        )
+
+    def tracked(self, body: Callable[..., T]) -> Callable[..., T]:
+        """`body`, as the builder should run it."""
+
+        def run_body(*arguments: object) -> T:
+            for variable in (*self.live, *self.dead):
+                variable.touch()
+            result = body(*arguments)
+            self.clear_dead()
+            return result
+
+        return run_body
+
+    def clear_dead(self) -> None:
+        for variable in self.dead:
+            variable.value = UNSET

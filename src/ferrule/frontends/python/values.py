@@ -1,0 +1,92 @@
+"""Passing values out of a converted function, to code that knows nothing of views and rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ferrule import Array
+from ferrule.extend import Dim
+from ferrule.frontends.python.arrays import View, lifted
+from ferrule.frontends.python.lists import has_rows, rows_of
+from ferrule.frontends.python.state import Unusable
+
+
+def leaves(value: object) -> Iterator[Any]:
+    """Inside tuples, lists, dicts and slices. A list with rows is a leaf."""
+    if isinstance(value, (tuple, list)) and not has_rows(value):
+        for item in value:
+            yield from leaves(item)
+    elif type(value) is dict:
+        yield from leaves(list(value.values()))
+    elif isinstance(value, slice):
+        yield from (value.start, value.stop, value.step)
+    else:
+        yield value
+
+
+def mapped(function: Callable[[Any], object], value: Any) -> Any:
+    """`value` with `function` of each of its leaves."""
+    if isinstance(value, tuple):
+        return tuple_like(value, [mapped(function, item) for item in value])
+    if isinstance(value, list) and not has_rows(value):
+        return [mapped(function, item) for item in value]
+    if type(value) is dict:
+        return {key: mapped(function, item) for key, item in value.items()}
+    if isinstance(value, slice):
+        return slice(function(value.start), function(value.stop), function(value.step))
+    return function(value)
+
+
+def tuple_like(old: Any, items: list[object]) -> Any:
+    if all(new is item for new, item in zip(items, old, strict=True)):
+        return old
+    if type(old) is tuple:
+        return tuple(items)
+    new = tuple.__new__(type(old), items)
+    getattr(new, "__dict__", {}).update(getattr(old, "__dict__", {}))
+    return new
+
+
+def is_traced(value: object) -> bool:
+    """Whether any of it is for Ferrule to compute with, and not NumPy or Python."""
+    return any(
+        leaf.is_traced
+        if isinstance(leaf, View)
+        else isinstance(leaf, (Array, Dim)) or has_rows(leaf)
+        for leaf in leaves(value)
+    )
+
+
+def views_in(value: object) -> list[View]:
+    return [view for view in map(lifted, leaves(value)) if isinstance(view, View)]
+
+
+def plain(value: Any, traced: bool = False) -> Any:
+    """With the present values of each array, as an `Array` if `traced` and if it can be one."""
+
+    def leaf(x: object) -> object:
+        if isinstance(x := lifted(x), View):
+            return x.read(traced and x.dtype.kind in "biufc")
+        if isinstance(x, Unusable):
+            x.refuse()
+        return rows_of(x).as_array() if isinstance(x, list) else x
+
+    return mapped(leaf, value)
+
+
+def concrete(value: Any) -> Any:
+    """With NumPy's and Python's own values only. It raises for what depends on an argument."""
+
+    def leaf(x: object) -> object:
+        if isinstance(x, Array):
+            return as_python(np.asarray(x), x.weak)
+        return x.__index__() if isinstance(x, Dim) else x
+
+    return mapped(leaf, plain(value))
+
+
+def as_python(values: np.ndarray, weak: bool) -> object:
+    return values.item() if weak else values if values.shape else values[()]

@@ -1,0 +1,67 @@
+"""`imperative` gives Python's results, and derivatives that agree with finite differences."""
+
+import numpy as np
+import pytest
+from frontends import fuzz_python, python_programs
+from frontends.python_programs import PROGRAMS
+
+import ferrule
+from ferrule import imperative
+from ferrule.tree_util import tree_flatten, tree_leaves
+
+POINTS = [np.random.default_rng(seed).normal(size=12) for seed in (3, 6, 13)]
+each_program = pytest.mark.parametrize("function", PROGRAMS, ids=lambda f: f.__name__)
+
+
+@pytest.fixture(autouse=True)
+def numba_as_python(monkeypatch):
+    """Numba need not compile for the expected values."""
+    kernel = python_programs.smooth
+    monkeypatch.setattr(type(kernel), "__call__", lambda self, *args: self.py_func(*args))
+
+
+def assert_same(found, expected):
+    (found, tree), (expected, expected_tree) = tree_flatten(found), tree_flatten(expected)
+    assert tree == expected_tree
+    for a, b in zip(map(np.asarray, found), map(np.asarray, expected), strict=True):
+        assert a.shape == b.shape
+        assert a.dtype == b.dtype or not a.shape  # a number that starts as 0 may become a float
+        np.testing.assert_allclose(a, b, rtol=1e-11, atol=1e-13)
+
+
+@each_program
+def test_compiled_results_are_pythons(function):
+    compiled = ferrule.jit(imperative(function))
+    for x in POINTS:
+        assert_same(compiled(x), function(x.copy()))
+
+
+@pytest.mark.slow
+@each_program
+@pytest.mark.parametrize("convert", [np.array, ferrule.numpy.asarray])
+def test_results_outside_jit(function, convert):
+    assert_same(imperative(function)(convert(POINTS[0])), function(POINTS[0].copy()))
+
+
+def total(function, x):
+    return sum(np.sum(np.sin(np.real(leaf) * 1.0)) for leaf in tree_leaves(function(x)))
+
+
+@pytest.mark.slow
+@each_program
+def test_gradients(function):
+    x, direction, step = POINTS[0], POINTS[1], 1e-6
+    if function is python_programs.numpy_and_scipy:
+        step = 1e-3  # it rounds to float32
+    gradient = ferrule.jit(ferrule.grad(lambda x: total(imperative(function), x)))(x)
+    ends = [total(function, x + sign * step * direction) for sign in (1, -1)]
+    assert np.isclose(gradient @ direction, (ends[0] - ends[1]) / (2 * step), rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("seeds", "compiled"),
+    [(range(30), False), pytest.param(range(30, 90), True, marks=pytest.mark.slow)],
+)
+def test_random_programs(seeds, compiled):
+    outcomes = [fuzz_python.check(seed, compiled) for seed in seeds]
+    assert outcomes.count("same") > 0.7 * len(outcomes)
