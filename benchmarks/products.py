@@ -20,6 +20,10 @@ def matmul(xp, a, b):
     return a @ b
 
 
+def einsum(subscripts):
+    return lambda xp, *operands: xp.einsum(subscripts, *operands, optimize=True)
+
+
 CASES = {
     **{
         f"{dtype}_{side}": (matmul, dtype, (side, side), (side, side))
@@ -40,6 +44,11 @@ CASES = {
     "batch_of_10": (matmul, "float64", (4000, 10, 10), (4000, 10, 10)),
     "batch_of_16": (matmul, "float64", (1000, 16, 16), (1000, 16, 16)),
     "batch_of_100": (matmul, "float32", (50, 100, 100), (50, 100, 100)),
+    "elements": (einsum("eqi,eqj->eij"), "float64", (5000, 27, 8), (5000, 27, 8)),
+    "tensors": (einsum("eijkl,ekl->eij"), "float64", (10_000, 3, 3, 3, 3), (10_000, 3, 3)),
+    "middle_axis": (einsum("aj,eijk->eiak"), "float64", (8, 8), (1000, 8, 8, 8)),
+    "last_axis": (einsum("ak,eijk->eija"), "float64", (6, 6), (2000, 6, 6, 6)),
+    "four_indices": (einsum("abij,ijcd->acbd"), "float64", (20, 20, 12, 12), (12, 12, 20, 20)),
     "complex": (matmul, "complex128", (400, 400), (400, 400)),
     "int32": (matmul, "int32", (300, 300), (300, 300)),
     "int64": (matmul, "int64", (300, 300), (300, 300)),

@@ -15,7 +15,7 @@ from ferrule.core.primitive import Builtin
 from ferrule.primitives.products import DimensionNumbers, free_axes
 
 _LEAST_SIDE = 5
-_LEAST_WORK = 2048
+_LEAST_OPERAND = 200  # elements. Below this, the edges and the calls outweigh the blocking.
 
 
 class Shaped(Protocol):
@@ -37,7 +37,7 @@ def sides(left: Shaped, right: Shaped, numbers: DimensionNumbers) -> tuple[Size,
 def is_contraction(left: Shaped, right: Shaped, numbers: DimensionNumbers) -> bool:
     """Whether it uses each element often enough to repay the call of a kernel."""
     m, k, n = map(nominal, sides(left, right, numbers))
-    return min(m, k, n) >= _LEAST_SIDE and m * k * n >= _LEAST_WORK
+    return min(m, k, n) >= _LEAST_SIDE and k * min(m, n) >= _LEAST_OPERAND
 
 
 # The identity, except that the result's last axis is contiguous in memory. As an equation of its

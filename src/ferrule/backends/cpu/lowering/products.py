@@ -13,7 +13,7 @@ from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.library.product_kinds import is_contraction, sides
 from ferrule.backends.cpu.lowering.reductions import accumulate, reduce
 from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory
-from ferrule.core.dims import Shape
+from ferrule.core.dims import Shape, product
 from ferrule.core.source import current_source
 from ferrule.core.types import INDEX, ShapedArray
 from ferrule.primitives.products import DimensionNumbers, free_axes
@@ -21,6 +21,7 @@ from ferrule.primitives.products import DimensionNumbers, free_axes
 _SHORT_SUM = 4
 # From this side and length of sum, half of a symmetric product is saved for less than it costs.
 _LEAST_SYMMETRIC = 96
+_LEAST_USES_OF_A_COPY = 64
 
 
 def packed(out: Writer, result: ShapedArray, x: Tensor) -> Tensor:
@@ -117,19 +118,17 @@ def _contraction(
         for group in (at[first_row:first_column], at[first_column:rank], at[rank:])
     )
     ours, theirs = _operand_indices(left, right, numbers, at)
+    m, k, n = map(nominal, sides(left, right, numbers))
     is_symmetric = (
         total is None
         and len(rows) == len(columns) == 1
         and rows[0].extent == columns[0].extent
-        and min(map(nominal, sides(left, right, numbers))) >= _LEAST_SYMMETRIC
+        and min(m, k) >= _LEAST_SYMMETRIC
         and left.at(tuple(columns[0] if i is rows[0] else i for i in ours)) is right.at(theirs)
     )
     if is_symmetric:
         left, ours = right, tuple(rows[0] if i is columns[0] else i for i in theirs)
-    factors = tuple(
-        (x if _is_linear(x.at(indices), counters) else out.stored(x)).at(indices)
-        for x, indices in ((left, ours), (right, theirs))
-    )
+    factors = _factor(out, left, ours, counters, n), _factor(out, right, theirs, counters, m)
     target = total or Buffer(result.shape, result.dtype)
     target.keep_row_major()
     term = ex.node("term", factors, result.dtype)
@@ -154,6 +153,23 @@ def _contraction(
         return ex.load(target, tuple({row: low, column: high}.get(*each) for each in enumerate(at)))
 
     return Tensor(result.shape, result.dtype, mirrored, cost=8)
+
+
+def _factor(out: Writer, x: Tensor, at: Indices, counters: Indices, uses: int) -> Expr:
+    """An operand's element where it lies, or in a copy.
+
+    An operand with gaps, as a part of a complex array has, is copied if it has many `uses`.
+    """
+    element = x.at(at)
+    if not _is_linear(element, counters):
+        return out.stored(x).at(at)
+    buffer = element.payload
+    if buffer.order is None or uses < _LEAST_USES_OF_A_COPY:
+        return element
+    steps = ex.linear_parts(ex.address(buffer, element.args[1:]))[0]
+    has_gaps = not any(steps.get(counter) in (1, -1) for counter in counters)
+    is_part = nominal(product(x.shape)) < nominal(product(buffer.shape))
+    return out.stored(x).at(at) if has_gaps and is_part else element
 
 
 def _is_linear(element: Expr, counters: Indices) -> bool:

@@ -208,6 +208,8 @@ def _options(site: _Site) -> Iterator[_Option]:
     depth = -(-k // -(-k // (most + most // 4)))
     depth = min(depth, _FEW_STREAMS) if streams else depth
     shapes = _SHAPES[machine.registers] if dtype.kind == "f" else _INTEGER_SHAPES
+    if streams:  # whose panels should not straddle cache lines
+        shapes = tuple(shape for shape in shapes if shape[1] != 3)
     for layout, shape in itertools.product(layouts, shapes):
         kernel, m, n = (
             Kernel(dtype, *shape, _lanes(dtype), streams),
