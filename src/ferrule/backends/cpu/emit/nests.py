@@ -44,6 +44,7 @@ class _NestEmitter:
         self.lengths = {c: frame.most_trips(c, nest.tiled) for c in nest.counters}
         # The vector loop's trip count, where that is known now.
         self.trips: Size | None = None
+        self._has_whole_vectors = False
         self.lane: Expr | None = None
         self.hot = frame.repeats * work(nest) >= target().hot_work
         self.region = Region([], {})
@@ -66,6 +67,7 @@ class _NestEmitter:
     def _prepare_vector_loop(self, vector: Expr) -> None:
         self.trips = None if vector is self.nest.tiled or vector in self._bounds else vector.extent
         span = vector.extent
+        self._has_whole_vectors = self.trips is not None and span % self.lanes == 0
         while len(self.counters) > 1 and self.counters[-1] is vector is not self.nest.tiled:
             outer = self.counters[-2]
             if self.trips is None or not bodies.runs_on(self.general, outer, vector, span):
@@ -208,7 +210,7 @@ class _NestEmitter:
             used = [lane < trips for lane in range(lanes)]
             run(self.general, _ZERO, None if all(used) else constant(used, Type("i1", lanes)))
             return
-        whole = trips is not None and trips % lanes == 0
+        whole = self._has_whole_vectors or (trips is not None and trips % lanes == 0)
         if vector is self.nest.tiled and vector not in self._bounds and not vector.limit:
             whole = vector.extent % lanes == 0 and self.frame.tile_size % lanes == 0
         if trips and not whole and narrow_lanes(self.nest, vector):

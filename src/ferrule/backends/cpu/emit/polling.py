@@ -38,6 +38,16 @@ class Poller:
             with f.when(f.compare("icmp slt", allowance, _ZERO), rare=True):
                 self._leave()
 
+    def check_after(self, work: int) -> None:
+        """After so much work on any threads, one of which may have stopped."""
+        if work < LEAST_ALLOWANCE:
+            self.leave_if_stopped()
+            self.spend(constant(work, I64))
+            return
+        allowance = self._f.call("ferrule_poll", I64, self._header, self._pace)
+        with self._f.when(self._f.compare("icmp slt", allowance, _ZERO), rare=True):
+            self._leave()
+
     def leave_if_stopped(self) -> None:
         with self._f.when(has_stopped(self._f, self._header), rare=True):
             self._leave()

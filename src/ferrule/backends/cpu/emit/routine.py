@@ -121,7 +121,10 @@ class _RoutineEmitter:
         self.emitted.constants = [b for b in buffers if b.role is Role.CONSTANT]
         given = [*routine.inputs, *routine.outputs, *self.emitted.constants]
 
-        f = self.module.function(ENTRY, "i32", [PTR], internal=False)
+        # If it only hands out large jobs, optimising it would gain nothing.
+        only_calls = all(isinstance(s, st.Tiles) and not is_brief(s) for s in routine.body)
+        attributes = "noinline optnone" if only_calls else ""
+        f = self.module.function(ENTRY, "i32", [PTR], internal=False, attributes=attributes)
 
         def data(number: int) -> Value:
             return f.load(f.offset(f.parameters[0], "ptr", number), PTR)
@@ -325,8 +328,7 @@ class _RoutineEmitter:
                 f.jump(done)
         f.call("ferrule_parallel", None, address, record, chunks, frame.header)
         f.start(done)
-        frame.poller.leave_if_stopped()
-        frame.poller.spend(frame.size(min(work(tiles), _MOST_COUNTED_WORK)))
+        frame.poller.check_after(min(work(tiles), _MOST_COUNTED_WORK))
 
     def _task_body(
         self, frame: Frame, tiles: st.Tiles, chunk: Value, private: list[Buffer]
@@ -355,6 +357,7 @@ class _RoutineEmitter:
                 shift = frame.linear([(start, -buffer.strides[buffer.window[0]])], 0)
                 frame.bind(buffer, f.offset(home, stored_type(buffer.dtype), shift))
             self._block(frame, tiles.body)
-            self._poll(frame, tiles.body)
+            if not is_brief(tiles, target().poll_work):  # or else the caller's poll will do
+                self._poll(frame, tiles.body)
         frame.tile = None
         self._block(frame, tiles.after)

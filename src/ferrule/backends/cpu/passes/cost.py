@@ -53,8 +53,8 @@ def work(statement: Statement) -> int:
     return steps * sum(work(inner) for block in statement.blocks for inner in block)
 
 
-def is_brief(statement: Statement) -> bool:
-    """Whether it is known to take so little time that threads might slow it down."""
+def is_brief(statement: Statement, limit: int | None = None) -> bool:
+    """Whether it is known to do less work than `limit`, or than threads are sure to speed up."""
     inside = list(statements_in([statement]))[1:]
     counted = [each for each in inside if isinstance(each, (Computation, NativeCall))]
     counters = [c for each in counted for c in each.counters]
@@ -62,7 +62,7 @@ def is_brief(statement: Statement) -> bool:
     return (
         all(isinstance(s, (Computation, Loop, Branch, Check)) or is_library_call(s) for s in inside)
         and all(isinstance(counter.extent, int) for counter in counters)
-        and work(statement) < 4 * target().wake_work
+        and work(statement) < (limit or 4 * target().wake_work)
     )
 
 
