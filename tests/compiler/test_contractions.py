@@ -3,12 +3,16 @@
 import numpy as np
 import pytest
 from compiler.structure import Structure, array
+from guarded import SIDES, guarded
+from processors import PROCESSORS, RUNNABLE, compiling_for
 
 import ferrule
 import ferrule.numpy as xp
 from ferrule import lax
 from ferrule.backends.cpu.ir import statements as st
-from ferrule.backends.cpu.ir.contractions import Contraction
+from ferrule.backends.cpu.ir.contractions import Contraction, Kernel, Packer
+from ferrule.backends.cpu.library import product_kernels
+from ferrule.backends.llvm import link
 from ferrule.backends.llvm.target import host, targeting
 
 # Small caches and cheap threads bring blocks, packing and pieces to small products.
@@ -80,6 +84,71 @@ def test_products_are_numpys(name, machine):
 def test_every_dtype_has_kernels(dtype):
     with targeting(TINY):
         assert_as_numpy(lambda m, a, b: (a.T @ b) @ b.T, [(45, 70), (45, 133)], dtype)
+
+
+def random_einsum(rng):
+    """One or two axes in each group, in any order, with elementwise work around the product."""
+    groups = ["ab"[: rng.integers(3)], *(pair[: rng.integers(1, 3)] for pair in ("ij", "kl", "mn"))]
+    sizes = {a: rng.integers(2, 4) for a in groups[0]}
+    sizes |= {
+        a: rng.integers(4, 13) if g[1:] else rng.integers(5, 140) for g in groups[1:] for a in g
+    }
+    left, right, result = (
+        "".join(rng.permutation(list(groups[0] + groups[x] + groups[y])))
+        for x, y in ((1, 2), (2, 3), (1, 3))
+    )
+    step, subscripts = rng.choice([1, -1]), f"{left},{right}->{result}"
+
+    def function(a, b):
+        return 3 * xp.einsum(subscripts, a[::step], b + 1) - 1
+
+    return function, [[sizes[a] for a in axes] for axes in (left, right)]
+
+
+def random_convolution(rng):
+    """With both its transposes."""
+    rank, groups = rng.integers(1, 4), int(rng.choice([1, 1, 2]))
+    strides, spreads, dilations = rng.choice([1, 1, 1, 2, 3], (3, rank)).tolist()
+    pads = rng.integers(-1, 5, (rank, 2)).tolist()
+    features, outputs = rng.choice([1, 3, 9, 20], 2)
+    x = [rng.integers(1, 4), groups * features, *rng.integers(3, 3 + 30 // rank**2, rank)]
+    kernel = [groups * outputs, features, *rng.integers(1, 5, rank)]
+
+    def layer(x, kernel):
+        return lax.conv_general_dilated(x, kernel, strides, pads, spreads, dilations, None, groups)
+
+    def function(x, kernel):
+        y, pullback = ferrule.vjp(layer, x, kernel)
+        return y, *pullback(xp.sign(y) + 2)
+
+    return function, [x, kernel]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("draw", [random_einsum, random_convolution])
+@pytest.mark.parametrize("seed", range(24))
+def test_random_programs_between_guard_pages(draw, seed):
+    rng = np.random.default_rng(seed)
+    function, shapes = draw(rng)
+    dtype = rng.choice(["f4", "f8", "f8", "i4", "c16"] if draw is random_einsum else ["f4", "f8"])
+    arguments = [xp.asarray(integers(shape, dtype, n)) for n, shape in enumerate(shapes)]
+    machine = rng.choice(3)
+    chosen = TINY if machine else host()
+    if machine == 2 and "sse2" in RUNNABLE:
+        chosen = TINY._replace(processor=PROCESSORS["sse2"], second_cache=2**15)
+    with targeting(chosen), guarded(SIDES[seed % 2]):
+        found = ferrule.jit(function)(*arguments)
+    ferrule.tree.map(np.testing.assert_array_equal, found, function(*arguments))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("processor", "lanes"), [("avx512", 16), ("aarch64", 4)])
+def test_the_kernels_compile_for_other_processors(processor, lanes):
+    dtype = np.dtype(np.float32)
+    packers = [Packer(dtype, 4 * lanes, True), Packer(dtype, 6, False)]
+    with compiling_for(processor):
+        for part in [None, Kernel(dtype, 6, 4, lanes), *packers]:
+            assert link.compile_object(product_kernels.module_text(part))
 
 
 def test_symbolic_sizes_may_be_anything():
