@@ -282,7 +282,9 @@ def _widened(nest: Nest, tile: int | None) -> Nest:
     wastes_little = trips >= 8 * nest.lanes or trips % (2 * nest.lanes) == 0
     is_hot = nominal(product(c.extent for c in nest.counters)) >= 8 * nest.lanes
     if factor == 1 and wastes_little and is_hot and is_a_long_chain(nest):
-        factor = 2
+        # Code that moves many elements lane by lane would double, and has work to overlap anyway.
+        steps = (ex.step_along(ex.address(*access), nest.vector) for access in nest.accesses)
+        factor = 2 if sum(step not in (0, 1, -1) for step in steps) <= _FEW_STREAMS else 1
     lanes = nest.lanes * factor
     while lanes > 2 and lanes >= 2 * trips:
         lanes //= 2
