@@ -207,3 +207,14 @@ def test_the_width_of_vectors_changes_no_bit(name):
         found = factorised(a)
     for x, y in zip(found, expected, strict=True):
         np.testing.assert_array_equal(x, y)
+
+
+def test_derivatives_of_a_stack_are_those_of_each_matrix():
+    def loss(a):
+        u, s, vh = la.svd(a, full_matrices=False)
+        w, v = la.eigh(a.T @ a)
+        return xp.sin(u @ vh).sum() + s[0] + xp.cos(v[:, -1] ** 2).sum() * w[0]
+
+    stack = normal(16, 5, 3)
+    expected = [ferrule.grad(loss)(a) for a in stack[:3]]
+    assert_close(list(ferrule.vmap(ferrule.grad(loss))(stack)[:3]), expected)
