@@ -16,7 +16,7 @@ from numpy.polynomial import polynomial
 import ferrule
 from ferrule import Array, lax
 from ferrule import numpy as xp
-from ferrule.scipy.optimize.jacobians import finite_part
+from ferrule.scipy.optimize.jacobians import finite_part, jacobian, plus_diagonal, solver_for
 from ferrule.tree_util import tree_map
 
 Field: TypeAlias = Callable[[Array, Array], Array]
@@ -189,19 +189,18 @@ class _Rosenbrock:
             )
             return tree_map(_joined, parts)
         h = like(step, y)
-        jacobian = finite_part(ferrule.jacfwd(field)(y, t))
-        matrix = xp.eye(y.size, dtype=y.dtype) - _GAMMA * h * jacobian
+        matrix = finite_part(jacobian(lambda y: field(y, t), y))
+        solve = solver_for(plus_diagonal(matrix * (-_GAMMA * h), xp.ones_like(y)))
         drift = h * finite_part(ferrule.jvp(lambda t: field(y, t), (t,), (xp.ones_like(t),))[1])
         points, couplings, by_time = (
             xp.asarray(x, y.dtype) for x in (self._points, self._couplings, self._by_time)
         )
 
-        # The compiler moves the factorisation out of this loop.
         def stage(i: Array, stages: Array) -> Array:
             point = y + xp.sum(points[i][:, None] * stages, 0)
             rate = field(point, t + xp.asarray(self._nodes)[i] * step) + by_time[i] * drift
             side = h * rate + xp.sum(couplings[i][:, None] * stages, 0)
-            return stages.at[i].set(xp.linalg.solve(matrix, _GAMMA * side))
+            return stages.at[i].set(solve(_GAMMA * side))
 
         stages = list(lax.fori_loop(0, 9, stage, xp.zeros((9, y.size), y.dtype)))
         change, *higher = (_combined(weights, stages) for weights in self._curve)

@@ -99,7 +99,14 @@ class Box(NamedTuple):
     upper: Array
 
     @classmethod
-    def around(cls, solver: str, lower: Any, upper: Any, x: Array) -> Box:
+    def of_pair(cls, solver: str, bounds: Any, x: Array) -> Box | None:
+        """From SciPy's `Bounds`, or the lower and the upper ones. None if they bound nothing."""
+        pair = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else tuple(bounds)
+        if len(pair) != 2:
+            raise ValueError(located(f"bounds of {solver} must be a pair. Give (lower, upper)."))
+        if all(isinstance(bound, float) for bound in pair) and pair == (-math.inf, math.inf):
+            return None
+
         def side(bound: Any) -> Array:
             bound = real(f"a bound of {solver}", bound).astype(x.dtype)
             if bound.shape not in ((), (1,), x.shape):
@@ -108,7 +115,7 @@ class Box(NamedTuple):
                 )
             return xp.broadcast_to(bound, x.shape)
 
-        return cls(side(lower), side(upper))
+        return cls(*map(side, pair))
 
     def clip(self, x: Array) -> Array:
         return xp.clip(x, self.lower, self.upper)
@@ -116,13 +123,6 @@ class Box(NamedTuple):
     def pinned(self, sides: Array, x: Array) -> Array:
         """`x`, with the lower bound where `sides` is negative, and the upper where positive."""
         return xp.where(sides < 0, self.lower, xp.where(sides > 0, self.upper, x))
-
-
-def is_unbounded(lower: object, upper: object) -> bool:
-    return all(isinstance(x, float) for x in (lower, upper)) and (lower, upper) == (
-        -math.inf,
-        math.inf,
-    )
 
 
 def epsilon(x: Array) -> float:

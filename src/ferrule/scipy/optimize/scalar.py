@@ -274,7 +274,7 @@ def _newton(
             (is_short, _End.CONVERGED),
         )
         after = xp.where((code == 0) & (value != 0), after, x)
-        return count + 1, xp.where(code == 0, ended, code), after, Sample(x, value)
+        return count + xp.any(value != 0), xp.where(code == 0, ended, code), after, Sample(x, value)
 
     first, last = x, Sample(x, x)
     if not derivatives:

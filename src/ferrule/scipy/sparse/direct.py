@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -80,6 +81,17 @@ def spsolve(
     columns = b if b.ndim == 2 else b[:, None]
     x = _solve_p(factors, data, indices, indptr, columns, transpose=False, last=True, **params)
     return x.reshape(b.shape)
+
+
+def solver_or_nan(a: csr_array) -> Callable[[Array], Array]:
+    """Solves for vectors with one factorisation of `a`. If that is singular, each gives NaN."""
+    pattern, params = (
+        list(map(_as_positions, (a.indices, a.indptr))),
+        {"site": _Site(), "reorder": True},
+    )
+    factors, _ = _factorise_p(prims.stop_gradient(a.data), *pattern, **params)
+    params |= {"transpose": False, "last": True}
+    return lambda b: _solve_p(factors, a.data, *pattern, b[:, None], **params)[:, 0]
 
 
 def _as_csr(matrix: Matrix, side: Matrix) -> tuple[Array, np.ndarray, np.ndarray, Array]:
