@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ferrule.system.loading import fork_lock
 from ferrule.system.memory import cache_sizes
+from ferrule.system.threads import thread_count
 
 
 class Processor(NamedTuple):
@@ -43,6 +44,8 @@ class Target(NamedTuple):
     cores: int = 64
     # Work whose division changes no bit is cut for so many threads; 0 for those of this process.
     threads: int = 0
+    # How many will run it. Only choices that change no result may go by this.
+    threads: int = 64
     # The least work that repays sharing it among threads that are spinning, and that are asleep.
     handoff_work: int = 16_000
     wake_work: int = 100_000
@@ -97,5 +100,7 @@ def host() -> Target:
         processor = Processor(binding.get_process_triple(), binding.get_host_cpu_name(), features)
     usual, sizes = Target(processor), cache_sizes()
     return usual._replace(
-        first_cache=sizes.get(1, usual.first_cache), second_cache=sizes.get(2, usual.second_cache)
+        threads=thread_count(),
+        first_cache=sizes.get(1, usual.first_cache),
+        second_cache=sizes.get(2, usual.second_cache),
     )

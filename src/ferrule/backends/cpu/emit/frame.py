@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from ferrule.backends.cpu.emit.polling import Poller
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.expressions import Expr
+from ferrule.backends.cpu.ir.statements import Nest
 from ferrule.backends.llvm.builder import I64, PTR, Function, Value, constant, scalar_type
 from ferrule.core.dims import Dim, Size
 
@@ -26,6 +27,12 @@ def record(f: Function, words: Sequence[Value]) -> Value:
     for number, word in enumerate(words):
         f.store(word, f.offset(start, "i64", number))
     return start
+
+
+class Tile(NamedTuple):
+    start: Value
+    stop: Value
+    chunk_start: Value
 
 
 class Frame:
@@ -46,7 +53,7 @@ class Frame:
         self.function, self.table, self.header, self.words = function, table, header, words
         self.poller = Poller(function, header, gives_status)
         self.counters: dict[Expr, Value] = {}
-        self.tile: tuple[Value, Value] | None = None
+        self.tile: Tile | None = None
         # The length of a tile, and about how many share the work of each statement.
         self.tile_size, self.tiles = 0, 1
         # About how often the code being emitted runs in one call, which says if speed matters.
@@ -60,6 +67,20 @@ class Frame:
         yield
         self.repeats = outside
 
+    @contextlib.contextmanager
+    def with_halo(self, nest: Nest) -> Iterator[None]:
+        """The tile, as `nest` sees it."""
+        f, tile = self.function, self.tile
+        if tile and nest.tiled and nest.halo:
+            low, high = (constant(shift, I64) for shift in nest.halo)
+            shift = f.select(f.compare("icmp eq", tile.start, tile.chunk_start), low, high)
+            start = f.intrinsic("smax", f.binary("add", tile.start, shift), constant(0, I64))
+            stop = f.binary("add", tile.stop, high)
+            stop = f.intrinsic("smin", stop, self.size(nest.tiled.extent))
+            self.tile = tile._replace(start=start, stop=stop)
+        yield
+        self.tile = tile
+
     def passed_to(self, callee: Function, buffers: Sequence[Buffer]) -> tuple[Frame, Value]:
         """A frame for `callee` that sees `buffers` and all else here, and its first argument."""
         sent = [self.table, self.header, *map(self.pointer, buffers), *self.counters.values()]
@@ -72,7 +93,7 @@ class Frame:
         for buffer in buffers:
             inner.bind(buffer, next(received))
         inner.counters = {counter: next(received) for counter in self.counters}
-        inner.tile = self.tile and (next(received), next(received))
+        inner.tile = self.tile and Tile(*received)
         inner.tile_size, inner.tiles, inner.repeats = self.tile_size, self.tiles, self.repeats
         return inner, record(self.function, sent)
 
@@ -92,7 +113,7 @@ class Frame:
 
     def range_of(self, counter: Expr, tiled: Expr | None) -> tuple[Value, Value]:
         whole = constant(0, I64), self.size(counter.extent)
-        return self.tile if self.tile and counter is tiled else whole
+        return self.tile[:2] if self.tile and counter is tiled else whole
 
     def most_trips(self, counter: Expr, tiled: Expr | None) -> Size:
         return self.tile_size if self.tile and counter is tiled else counter.extent

@@ -15,7 +15,7 @@ from functools import partial
 
 from ferrule.backends.cpu.emit import calls
 from ferrule.backends.cpu.emit.contractions import emit_contraction
-from ferrule.backends.cpu.emit.frame import Frame, stored_type
+from ferrule.backends.cpu.emit.frame import Frame, Tile, stored_type
 from ferrule.backends.cpu.emit.nests import emit_nest
 from ferrule.backends.cpu.emit.values import Values
 from ferrule.backends.cpu.ir import expressions as ex
@@ -214,13 +214,14 @@ class _RoutineEmitter:
         f = frame.function
         match statement:
             case st.Nest():
-                emit_nest(frame, statement)
+                with frame.with_halo(statement):
+                    emit_nest(frame, statement)
             case st.Loop(counter, body):
                 require_countable(nominal(counter.extent), "the range of a loop")
                 stop = Values(frame, None, 1)[counter.limit or ex.size(counter.extent)]
                 start, tiles = constant(0, I64), frame.tiles
                 if statement.tiled and frame.tile:
-                    start, stop = frame.tile[0], f.intrinsic("smin", stop, frame.tile[1])
+                    start, stop = frame.tile.start, f.intrinsic("smin", stop, frame.tile.stop)
                     frame.tiles = 1
                 with f.count(start, stop) as index, frame.repeated(nominal(counter.extent)):
                     frame.counters[counter] = index
@@ -349,7 +350,8 @@ class _RoutineEmitter:
             stop = f.intrinsic(
                 "smin", frame.linear([(start, 1)], tiles.size), frame.size(tiles.extent)
             )
-            frame.tile, frame.tile_size = (start, stop), tiles.size
+            frame.tile = Tile(start, stop, frame.linear([(first, tiles.size)], 0))
+            frame.tile_size = tiles.size
             frame.tiles = max(1, nominal(count))
             # Moving a window's pointer back lets it be indexed as if the whole array were there.
             for buffer, home in homes.items():

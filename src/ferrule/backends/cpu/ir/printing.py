@@ -138,6 +138,8 @@ class _Printer:
             lines.append(f"{target} {sign}= {self._texts[store.value]}{note}")
         for counter in reversed(nest.counters):
             span = "tile" if counter is nest.tiled else self._range(counter)
+            if counter is nest.tiled and isinstance(nest, st.Nest) and any(nest.halo or ()):
+                span += f" with the halo {nest.halo}"
             lanes = (
                 f", {nest.lanes} lanes"
                 if isinstance(nest, st.Nest) and counter is nest.vector

@@ -148,6 +148,9 @@ class Nest(Computation):
     scatters: bool = False
     # (target, source), if it does nothing but copy one whole buffer to another.
     copies: tuple[Buffer, Buffer] | None = None
+    # In a chain of stencils, a chunk's first tile starts this much later, and all else moves by
+    # the second number. Both ends stay within the counter's range.
+    halo: tuple[int, int] | None = None
     # The counter that advances `lanes` at a time.
     vector: Expr | None = None
     lanes: int = 1
@@ -341,6 +344,8 @@ class Tiles(Statement):
     body: Block
     after: Block
     private: frozenset[Buffer]
+    # Those of them that a tile leaves for the next.
+    carried: frozenset[Buffer] = frozenset()
 
     @property
     def blocks(self) -> tuple[Block, ...]:

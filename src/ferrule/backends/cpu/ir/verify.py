@@ -75,7 +75,9 @@ def _nest(nest: st.Computation, scope: frozenset[Expr], tiles: st.Tiles | None) 
     scope = _entered(nest.counters, scope)
     vector = nest.vector if isinstance(nest, st.Nest) else None
     _require(vector is None or vector in nest.counters, "a schedule names a missing loop")
-    _require(nest.tiled is None or (tiles and nest.tiled.extent == tiles.extent), "a tile is lost")
+    if nest.tiled:
+        has_halo = isinstance(nest, st.Nest) and nest.halo
+        _require(tiles and (has_halo or nest.tiled.extent == tiles.extent), "a tile is lost")
     _require(all(expr.counters <= scope for expr in nest.nodes), "a counter is outside its loop")
     accesses = [(load.payload, load.args[1:], load.args[0], load) for load in nest.loads]
     accesses += [(s.buffer, s.indices, s.guard, s.value) for s in nest.stores]

@@ -122,6 +122,7 @@ def _matching_counters(earlier: Nest, later: Nest) -> dict[Expr, Expr] | None:
     if len(earlier.counters) != len(later.counters):
         return None
     matches: dict[Expr, Expr] = {}
+    is_crosswise = False
     known = dict(earlier.accesses)
     shared = [access for access in later.accesses if access[0] in known]
     # What one passes to the other decides, and then the largest array, which is so read only once.
@@ -131,6 +132,8 @@ def _matching_counters(earlier: Nest, later: Nest) -> dict[Expr, Expr] | None:
             a, b = _sole_counter(ours, later), _sole_counter(theirs, earlier)
             if a and b and a.extent == b.extent and a not in matches and b not in matches.values():
                 matches[a] = b
+            elif a and b and a.extent != b.extent and len(indices) == len(later.counters) > 1:
+                is_crosswise = True
     if not matches:
         return None
     for a in later.counters:
@@ -138,7 +141,8 @@ def _matching_counters(earlier: Nest, later: Nest) -> dict[Expr, Expr] | None:
         if (b := matches.get(a) or next(free, None)) is None:
             return None
         matches[a] = b
-    return matches
+    # Stencils of shapes (n, m) and (m, n) would walk their data crosswise.
+    return None if is_crosswise and earlier.writes.isdisjoint(later.reads) else matches
 
 
 def _sole_counter(index: Expr, nest: Nest) -> Expr | None:

@@ -38,7 +38,8 @@ def lifetimes(block: Block, buffers: Set[Buffer]) -> Iterator[tuple[Buffer, Stat
             for child, touched in zip(statement.blocks, inner, strict=True):
                 local = {b for b in born & touched if last[b] is statement and places[b] == 1}
                 if isinstance(statement, Tiles):
-                    local &= statement.private  # other tiles use a shared buffer meanwhile
+                    # Other tiles use a shared buffer meanwhile.
+                    local &= statement.private - statement.carried
                 born -= local
                 yield from lifetimes(child, local)
         yield from ((buffer, statement, last[buffer]) for buffer in born)

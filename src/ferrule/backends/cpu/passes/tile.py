@@ -35,6 +35,7 @@ from ferrule.backends.cpu.ir.statements import (
 )
 from ferrule.backends.cpu.passes.contractions import tile_bounds
 from ferrule.backends.cpu.passes.cost import work
+from ferrule.backends.cpu.passes.halos import with_halos
 from ferrule.backends.cpu.passes.liveness import can_swap, count_touches, live_after
 from ferrule.backends.cpu.passes.tile_groups import Group, elements_of, is_internal
 from ferrule.backends.cpu.passes.vectorize import BLOCK_SIDE, transposed_counter
@@ -80,9 +81,12 @@ class _Tiler:
 
     def block(self, block: Sequence[Statement], least_work: int) -> Block:
         done: list[Statement] = []
-        remaining = list(block)
+        remaining = with_halos(block, self._touches)
         small: set[Statement] = set()
         while remaining:
+            if isinstance(remaining[0], Tiles):
+                done.append(remaining.pop(0))
+                continue
             call = remaining[0]
             is_opaque = not is_library_call(call)
             if isinstance(call, NativeCall) and is_opaque and call.parallel and call.counters:
@@ -152,7 +156,7 @@ class _Tiler:
             statement = statements[position]
             blocked = any(map(statement.conflicts, deferred))
             if (
-                not blocked
+                not (blocked or isinstance(statement, Tiles))
                 and not self._is_swap(statement)
                 and group.add(statement, self._live[statement])
             ):
