@@ -9,6 +9,7 @@ import pytest
 import ferrule
 import ferrule.numpy as xp
 from ferrule import lax
+from ferrule.backends.cpu.compiler import compile_to_llvm
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 WORKLOADS = {
@@ -213,3 +214,12 @@ def test_constant_indices_whether_evenly_spaced_or_not(indices):
     found = ferrule.jit(lambda *operands: reads(xp, *operands))(x, chosen)
     for ours, theirs in zip(found, reads(np, x, chosen), strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_routine_with_many_arrays_finds_each_address_where_it_is_used():
+    """All at the start, they would be live together, and LLVM's time would be quadratic."""
+    leaves = [np.full(9, float(number)) for number in range(400)]
+    double = lambda leaves: [2 * leaf for leaf in leaves]  # noqa: E731
+    entry = compile_to_llvm(ferrule.make_program(double)(leaves)).emitted.text
+    assert entry[: entry.index("call void @part")].count("load ptr") < 100
+    np.testing.assert_array_equal(ferrule.jit(double)(leaves), double(leaves))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,6 +58,9 @@ class Frame:
         self.tile_size, self.tiles = 0, 1
         # About how often the code being emitted runs in one call, which says if speed matters.
         self.repeats = 1
+        # With thousands of addresses in registers at once, LLVM would take quadratic time.
+        self.is_crowded = False
+        self._finders: dict[Buffer, Callable[[], Value]] = {}
         self._pointers: dict[Buffer, Value] = {}
         self._cells: dict[Buffer, Value] = {}
 
@@ -102,14 +105,36 @@ class Frame:
         if movable and buffer not in self._cells:
             self._cells[buffer] = self.function.alloca(PTR)
         if buffer in self._cells:
-            self.function.store(pointer, self._cells[buffer])
+            self.function.do(f"store {self._volatile}{pointer}, {self._cells[buffer]}")
         else:
             self._pointers[buffer] = pointer
 
+    def bind_lazily(self, buffer: Buffer, find: Callable[[], Value]) -> None:
+        """`find` emits the code that gives its address: now, or in a crowded frame at each use."""
+        if self.is_crowded:
+            self._finders[buffer] = find
+        else:
+            self.bind(buffer, find())
+
     def pointer(self, buffer: Buffer) -> Value:
+        if buffer in self._pointers:
+            return self._pointers[buffer]
         if buffer in self._cells:
-            return self.function.load(self._cells[buffer], PTR)
-        return self._pointers[buffer]
+            return self.function.emit(f"load {self._volatile}ptr, {self._cells[buffer]}", PTR)
+        return self._finders[buffer]()
+
+    @property
+    def _volatile(self) -> str:
+        return "volatile " * self.is_crowded
+
+    @contextlib.contextmanager
+    def holding(self, buffers: Iterable[Buffer]) -> Iterator[None]:
+        """Find their addresses once, ahead of the loops that use them."""
+        found = [b for b in dict.fromkeys(buffers) if b not in self._pointers]
+        self._pointers.update({buffer: self.pointer(buffer) for buffer in found})
+        yield
+        for buffer in found:
+            del self._pointers[buffer]
 
     def range_of(self, counter: Expr, tiled: Expr | None) -> tuple[Value, Value]:
         whole = constant(0, I64), self.size(counter.extent)

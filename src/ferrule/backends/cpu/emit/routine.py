@@ -131,8 +131,9 @@ class _RoutineEmitter:
 
         table, header = data(len(given)), data(len(given) + 1)
         frame = Frame(f, table, header, self.emitted.table, gives_status=True)
+        frame.is_crowded = len(buffers) > target().longest_function // 4
         for number, buffer in enumerate(given):
-            frame.bind(buffer, data(number))
+            frame.bind_lazily(buffer, partial(data, number))
         arena = f.offset(frame.header, "i8", ALIGNMENT)
         self._place(frame, [b for b in buffers if b.role is Role.SCRATCH], arena)
         with self._step(frame, routine.body):
@@ -147,13 +148,21 @@ class _RoutineEmitter:
 
     def _place(self, frame: Frame, buffers: list[Buffer], base: Value) -> None:
         f = frame.function
+
+        def in_arena(buffer: Buffer) -> Value:
+            return f.offset(base, "i8", frame.size(self.plan.offsets[buffer]))
+
         for buffer in buffers:
+            movable = buffer in self._swapped or buffer.window is not None
             if buffer not in self.plan.offsets:
                 count = int(buffer.bytes) // buffer.dtype.itemsize
-                pointer = f.alloca(Type(stored_type(buffer.dtype)), max(1, count))
+                frame.bind(
+                    buffer, f.alloca(Type(stored_type(buffer.dtype)), max(1, count)), movable
+                )
+            elif movable:
+                frame.bind(buffer, in_arena(buffer), movable)
             else:
-                pointer = f.offset(base, "i8", frame.size(self.plan.offsets[buffer]))
-            frame.bind(buffer, pointer, buffer in self._swapped or buffer.window is not None)
+                frame.bind_lazily(buffer, partial(in_arena, buffer))
 
     def _is_on_stack(self, buffer: Buffer) -> bool:
         return buffer.on_stack and buffer not in self.plan.offsets
@@ -214,7 +223,7 @@ class _RoutineEmitter:
         f = frame.function
         match statement:
             case st.Nest():
-                with frame.with_halo(statement):
+                with frame.holding(_buffers_in((statement,))), frame.with_halo(statement):
                     emit_nest(frame, statement)
             case st.Loop(counter, body):
                 require_countable(nominal(counter.extent), "the range of a loop")

@@ -62,12 +62,30 @@ class Statement:
             return True
         return any(statement.observable for block in self.blocks for statement in block)
 
-    def conflicts(self, other: Statement) -> bool:
-        """Whether the two must stay in their order."""
+
+class Footprint:
+    """What some statements read and write, to tell which others must keep their order with them."""
+
+    def __init__(self, *statements: Statement) -> None:
+        self.reads: set[Buffer] = set()
+        self.writes: set[Buffer] = set()
+        self.observable = False
+        for statement in statements:
+            self.add(statement)
+
+    def claimed(self, statement: Statement) -> frozenset[Buffer]:
+        return statement.writes
+
+    def add(self, statement: Statement) -> None:
+        self.reads |= statement.reads
+        self.writes |= self.claimed(statement)
+        self.observable |= statement.observable
+
+    def holds_back(self, statement: Statement) -> bool:
         return (
-            not self.writes.isdisjoint(other.touches)
-            or not other.writes.isdisjoint(self.reads)
-            or (self.observable and other.observable)
+            not self.writes.isdisjoint(statement.touches)
+            or not self.reads.isdisjoint(self.claimed(statement))
+            or (self.observable and statement.observable)
         )
 
 
@@ -133,7 +151,7 @@ class Computation(Statement):
             return expr
 
         stores = self.stores
-        if not self.reads.isdisjoint(renaming):
+        if not renaming.keys().isdisjoint(self.reads):
             results = ex.rewrite(self.nodes, {}, visit)
             stores = tuple(store.mapped(results) for store in stores)
         stores = tuple(s._replace(buffer=renaming.get(s.buffer, s.buffer)) for s in stores)
@@ -410,7 +428,7 @@ def map_nests(block: Block, change: Callable[[Nest], Sequence[Statement]]) -> Bl
 def renamed(block: Block, renaming: Renaming) -> Block:
     return tuple(
         statement
-        if statement.touches.isdisjoint(renaming)
+        if renaming.keys().isdisjoint(statement.touches)
         else map_blocks(statement.with_buffers(renaming), lambda inner: renamed(inner, renaming))
         for statement in block
     )

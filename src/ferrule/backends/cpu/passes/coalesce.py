@@ -8,7 +8,7 @@ other is still needed.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import replace
 
 from ferrule.backends.cpu.ir import expressions as ex
@@ -23,7 +23,7 @@ from ferrule.backends.cpu.ir.statements import (
     renamed,
     statements_in,
 )
-from ferrule.backends.cpu.passes.liveness import live_after
+from ferrule.backends.cpu.passes.liveness import Liveness
 
 
 def coalesce(routine: Routine) -> Routine:
@@ -33,7 +33,9 @@ def coalesce(routine: Routine) -> Routine:
         # The bounds of a source would not hold once its copy is updated.
         if copy[2].role in (Role.SCRATCH, Role.OUTPUT) and copy[2].bounds is None
     ]
-    clashes = _clashes(routine, frozenset(buffer for _, *pair in copies for buffer in pair))
+    buffers = frozenset(buffer for _, *pair in copies for buffer in pair)
+    live = Liveness(routine, buffers)
+    needed, members = _overwritten(routine, live, buffers), {b: live.bits([b]) for b in buffers}
     leaders: dict[Buffer, Buffer] = {}
     rotating: set[Buffer] = set()
 
@@ -46,12 +48,13 @@ def coalesce(routine: Routine) -> Routine:
         kept, dropped = sorted(map(leader, pair), key=lambda buffer: buffer.role is Role.SCRATCH)
         if kept is dropped or dropped.role is not Role.SCRATCH:
             continue
-        if any(leader(other) is kept for other in clashes[dropped]):
+        if needed[kept] & members[dropped] or needed[dropped] & members[kept]:
             rotating.update([kept, dropped] if depth else [])
         # A copy left in a loop can become a swap, but a result's memory cannot be swapped away.
         elif kept.role is Role.SCRATCH or dropped not in rotating:
             leaders[dropped] = kept
-            clashes[kept] |= clashes[dropped]
+            needed[kept] |= needed[dropped]
+            members[kept] |= members[dropped]
             kept.order = kept.order or dropped.order
             rotating.update([kept] if dropped in rotating else [])
     body = renamed(routine.body, {buffer: leader(buffer) for buffer in leaders})
@@ -67,20 +70,17 @@ def _copies(block: Block, depth: int) -> Iterator[tuple[int, Buffer, Buffer]]:
             yield from _copies(inner, depth + (not isinstance(statement, Branch)))
 
 
-def _clashes(routine: Routine, buffers: frozenset[Buffer]) -> dict[Buffer, set[Buffer]]:
-    clashes: dict[Buffer, set[Buffer]] = defaultdict(set)
-    live = live_after(routine, buffers)
+def _overwritten(routine: Routine, live: Liveness, buffers: Set[Buffer]) -> dict[Buffer, int]:
+    """For each buffer, the bits of those that are still needed when it is written."""
+    needed: dict[Buffer, int] = defaultdict(int)
     for statement in statements_in(routine.body):
-        for target in buffers.intersection(statement.own_writes):
-            others = set(live[statement] | statement.writes)
-            others.update(b for b in statement.reads if not _may_overwrite(statement, target, b))
+        for target in {buffer for buffer in statement.own_writes if buffer in buffers}:
+            read = (b for b in statement.reads if not _may_overwrite(statement, target, b))
+            others = live.after[statement] | live.bits([*statement.writes, *read])
             if isinstance(statement, Nest) and statement.copies:
-                others.discard(statement.copies[1])
-            for other in others:
-                if other is not target and other.shape == target.shape:
-                    clashes[target].add(other)
-                    clashes[other].add(target)
-    return clashes
+                others &= ~live.bits(statement.copies[1:])
+            needed[target] |= others
+    return needed
 
 
 def _may_overwrite(statement: Statement, target: Buffer, source: Buffer) -> bool:

@@ -14,6 +14,7 @@ from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.ir.statements import (
     Block,
+    Footprint,
     Nest,
     Routine,
     Statement,
@@ -49,34 +50,11 @@ def _fusible(statement: Statement) -> bool:
     )
 
 
-class _Footprint:
-    """What a set of statements reads and writes, to tell which others must stay after them."""
-
-    def __init__(self, *statements: Statement) -> None:
-        self.reads: set[Buffer] = set()
-        self.writes: set[Buffer] = set()
-        self.observable = False
-        for statement in statements:
-            self.add(statement)
-
-    def add(self, statement: Statement) -> None:
-        self.reads |= statement.reads
-        self.writes |= _claimed(statement)
-        self.observable |= statement.observable
-
-    def holds_back(self, statement: Statement) -> bool:
-        return (
-            not self.writes.isdisjoint(statement.touches)
-            or not self.reads.isdisjoint(_claimed(statement))
-            or (self.observable and statement.observable)
-        )
-
-
-def _claimed(statement: Statement) -> frozenset[Buffer]:
-    """A copy may become an update in place, so its source's readers are not moved past it."""
-    return (
-        statement.touches if isinstance(statement, Nest) and statement.copies else statement.writes
-    )
+class _Footprint(Footprint):
+    def claimed(self, statement: Statement) -> frozenset[Buffer]:
+        """A copy may become an update in place, so its source's readers are not moved past it."""
+        is_copy = isinstance(statement, Nest) and statement.copies
+        return statement.touches if is_copy else statement.writes
 
 
 def _fuse_into_earlier(done: list[Statement], nest: Statement) -> bool:

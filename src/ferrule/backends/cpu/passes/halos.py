@@ -16,7 +16,7 @@ from typing import NamedTuple
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
-from ferrule.backends.cpu.ir.statements import Nest, Statement, Tiles
+from ferrule.backends.cpu.ir.statements import Footprint, Nest, Statement, Tiles
 from ferrule.backends.cpu.passes.cost import work
 from ferrule.backends.llvm.target import target
 from ferrule.core import dims
@@ -83,16 +83,16 @@ class _Chain:
         self._rings: dict[Buffer, _Rows] = {}
 
     def extend(self, earlier: Sequence[Statement]) -> None:
-        between: list[Statement] = []
+        between = Footprint()
         for statement in reversed(earlier):
             if not any(rows and b not in self._rings for b, rows in self._needs.items()):
                 return
             joins = isinstance(statement, Nest) and not statement.touches.isdisjoint(self._needs)
-            if joins and not any(map(statement.conflicts, between)):
+            if joins and not between.holds_back(statement):
                 assert isinstance(statement, Nest)
                 if self._add_stage(statement) or self._add_sibling(statement):
                     continue
-            between.append(statement)
+            between.add(statement)
 
     def add_result(self, nest: Nest, counter: Expr) -> bool:
         """A nest whose stores are kept, and so is run once for each row."""

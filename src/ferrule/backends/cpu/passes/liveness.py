@@ -7,7 +7,9 @@ there that touches it, so it never carries anything from one run of that block t
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
+from functools import reduce
+from operator import or_
 
 from ferrule.backends.cpu.ir.buffers import Buffer, Role
 from ferrule.backends.cpu.ir.statements import (
@@ -45,55 +47,61 @@ def lifetimes(block: Block, buffers: Set[Buffer]) -> Iterator[tuple[Buffer, Stat
         yield from ((buffer, statement, last[buffer]) for buffer in born)
 
 
-def live_after(routine: Routine, buffers: Set[Buffer]) -> dict[Statement, frozenset[Buffer]]:
-    """For each statement, those of `buffers` whose contents may be needed after it."""
-    return _Liveness(routine, buffers).after
+class Liveness:
+    """For each statement, which of `buffers` hold what may be needed after it.
 
+    A set of them is the bits of an integer: with thousands of buffers live across thousands of
+    statements, Python's sets would take quadratic time and memory.
+    """
 
-class _Liveness:
     def __init__(self, routine: Routine, buffers: Set[Buffer]) -> None:
-        self.after: dict[Statement, frozenset[Buffer]] = {}
-        self._buffers = buffers
-        self._exposed: dict[Statement, frozenset[Buffer]] = {}
-        self._born: dict[Statement, set[Buffer]] = defaultdict(set)
+        self.after: dict[Statement, int] = {}
+        self._numbers = {buffer: number for number, buffer in enumerate(buffers)}
+        self._exposed: dict[Statement, int] = {}
+        self._born: dict[Statement, list[Buffer]] = defaultdict(list)
         for buffer, first, _ in lifetimes(routine.body, buffers):
-            self._born[first].add(buffer)
-        self._through(routine.body, frozenset(routine.outputs) & buffers)
+            self._born[first].append(buffer)
+        self._through(routine.body, self.bits(routine.outputs))
 
-    def _through(self, block: Block, live: frozenset[Buffer]) -> frozenset[Buffer]:
+    def bits(self, buffers: Iterable[Buffer]) -> int:
+        return sum(1 << n for n in {self._numbers[b] for b in buffers if b in self._numbers})
+
+    def is_live(self, buffer: Buffer, after: Statement) -> bool:
+        return bool(self.after[after] & self.bits([buffer]))
+
+    def can_swap(self, nest: Statement) -> bool:
+        """Whether `nest` is a copy that could exchange its buffers' memory instead."""
+        if not isinstance(nest, Nest) or nest.copies is None:
+            return False
+        target, source = nest.copies
+        return (
+            not self.is_live(source, nest)
+            and (target.order, target.window) == (source.order, source.window)
+            and all(buffer.role is Role.SCRATCH and not buffer.on_stack for buffer in nest.copies)
+        )
+
+    def _through(self, block: Block, live: int) -> int:
         for statement in reversed(block):
             self.after[statement] = live
-            live = self._before(statement, live) - self._born[statement]
+            live = self._before(statement, live) & ~self.bits(self._born[statement])
         return live
 
-    def _before(self, statement: Statement, live: frozenset[Buffer]) -> frozenset[Buffer]:
-        own = frozenset(statement.own_reads) & self._buffers
+    def _before(self, statement: Statement, live: int) -> int:
+        own = self.bits(statement.own_reads)
         if isinstance(statement, (Loop, While)):
             # Whatever one step reads before it writes, the step before must leave.
             if statement not in self._exposed:
                 steps = tuple(s for block in statement.blocks for s in block)
-                self._exposed[statement] = self._through(steps, frozenset())
+                self._exposed[statement] = self._through(steps, 0)
             again = live | own | self._exposed[statement]
             if isinstance(statement, Loop):
                 return live | self._through(statement.body, again)
             return self._through(statement.test, again | self._through(statement.body, again))
         if statement.blocks:
-            return own.union(*(self._through(block, live) for block in statement.blocks))
+            return reduce(or_, (self._through(block, live) for block in statement.blocks), own)
         if isinstance(statement, Nest) and statement.copies:
-            return (live - statement.writes) | own
-        return live | (statement.touches & self._buffers)
-
-
-def can_swap(nest: Statement, live: frozenset[Buffer]) -> bool:
-    """Whether `nest` is a copy that could exchange its buffers' memory instead."""
-    if not isinstance(nest, Nest) or nest.copies is None:
-        return False
-    target, source = nest.copies
-    return (
-        source not in live
-        and (target.order, target.window) == (source.order, source.window)
-        and all(buffer.role is Role.SCRATCH and not buffer.on_stack for buffer in nest.copies)
-    )
+            return live & ~self.bits(statement.writes) | own
+        return live | self.bits(statement.touches)
 
 
 def count_touches(block: Sequence[Statement]) -> Counter[Buffer]:

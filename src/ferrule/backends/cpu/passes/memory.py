@@ -7,7 +7,6 @@ by a buffer that is sure to fit.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
@@ -25,7 +24,7 @@ from ferrule.backends.cpu.ir.statements import (
     map_blocks,
     statements_in,
 )
-from ferrule.backends.cpu.passes.liveness import can_swap, lifetimes, live_after
+from ferrule.backends.cpu.passes.liveness import Liveness, lifetimes
 from ferrule.backends.llvm.target import target
 from ferrule.core import dims
 from ferrule.core.dims import Size
@@ -38,19 +37,17 @@ _STAGGER = 5 * ALIGNMENT
 def swap_copies(routine: Routine) -> Routine:
     """Turn copies whose sources are not needed again into exchanges of pointers."""
     copies = (s.copies for s in statements_in(routine.body) if isinstance(s, Nest) and s.copies)
-    live = live_after(routine, frozenset(buffer for pair in copies for buffer in pair))
+    live = Liveness(routine, frozenset(buffer for pair in copies for buffer in pair))
     return replace(routine, body=_with_swaps(routine.body, live, None))
 
 
-def _with_swaps(
-    block: Block, live: Mapping[Statement, frozenset[Buffer]], private: frozenset[Buffer] | None
-) -> Block:
+def _with_swaps(block: Block, live: Liveness, private: frozenset[Buffer] | None) -> Block:
     """Inside tiles, only `private` buffers are the thread's to swap."""
     result: list[Statement] = []
     for statement in block:
         pair = statement.copies if isinstance(statement, Nest) else None
         owned = pair and (private is None or private.issuperset(pair))
-        if pair and owned and can_swap(statement, live[statement]):
+        if pair and owned and live.can_swap(statement):
             statement = Swap(pair)
         own = statement.private if isinstance(statement, Tiles) else private
         result.append(map_blocks(statement, partial(_with_swaps, live=live, private=own)))

@@ -21,6 +21,7 @@ from ferrule.backends.cpu.ir.contractions import Contraction
 from ferrule.backends.cpu.ir.statements import (
     Block,
     Computation,
+    Footprint,
     Loop,
     NativeCall,
     Nest,
@@ -36,7 +37,7 @@ from ferrule.backends.cpu.ir.statements import (
 from ferrule.backends.cpu.passes.contractions import tile_bounds
 from ferrule.backends.cpu.passes.cost import work
 from ferrule.backends.cpu.passes.halos import with_halos
-from ferrule.backends.cpu.passes.liveness import can_swap, count_touches, live_after
+from ferrule.backends.cpu.passes.liveness import Liveness, count_touches
 from ferrule.backends.cpu.passes.tile_groups import Group, elements_of, is_internal
 from ferrule.backends.cpu.passes.vectorize import BLOCK_SIDE, transposed_counter
 from ferrule.backends.llvm.target import target
@@ -77,7 +78,7 @@ class _Tiler:
         # Grouping these along this extent has failed already. Trying again would be quadratic.
         self._hopeless: set[tuple[Statement, Size]] = set()
         self._touches = count_touches(routine.body)
-        self._live = live_after(routine, frozenset(self._touches))
+        self._live = Liveness(routine, frozenset(self._touches))
 
     def block(self, block: Sequence[Statement], least_work: int) -> Block:
         done: list[Statement] = []
@@ -113,7 +114,6 @@ class _Tiler:
 
     def _combined(self, nest: Statement, least_work: int) -> Statement:
         """Large partial results are combined on several threads too, each taking some elements."""
-        self._live[nest] = frozenset()
         groups = (group for group in self._groups([nest]) if not group.partials)
         plans = [plan for group in groups if (plan := self._plan(group, least_work))]
         return _tiled(max(plans, key=lambda plan: plan.benefit))[0] if plans else nest
@@ -123,15 +123,15 @@ class _Tiler:
         first = statements[0]
         counted = (s for s in statements_in([first]) if isinstance(s, (Computation, NativeCall)))
         heaviest = max(counted, key=work, default=None)
-        if heaviest is None or self._is_swap(first):
+        if heaviest is None or self._live.can_swap(first):
             return
         extents = [counter.extent for counter in heaviest.counters]
         if isinstance(first, Loop) and first.counter.extent not in extents:
             extents.append(first.counter.extent)
         for extent in dict.fromkeys(extents):
             for preference in range(max(2, extents.count(extent))):
-                group = Group(extent, preference, self._touches)
-                if not group.add(first, self._live[first]):
+                group = Group(extent, preference, self._touches, self._live)
+                if not group.add(first):
                     continue
                 # A later member may spoil a tiling that suits the first.
                 yield replace(
@@ -152,25 +152,24 @@ class _Tiler:
     def _grow(self, group: Group, statements: Sequence[Statement]) -> None:
         hoisted: list[Statement] = []
         deferred: list[Statement] = []
+        following = Footprint()
         for position in range(1, len(statements)):
             statement = statements[position]
-            blocked = any(map(statement.conflicts, deferred))
+            blocked = following.holds_back(statement)
             if (
                 not (blocked or isinstance(statement, Tiles))
-                and not self._is_swap(statement)
-                and group.add(statement, self._live[statement])
+                and not self._live.can_swap(statement)
+                and group.add(statement)
             ):
                 group.hoisted, group.deferred = hoisted[:], deferred[:]
                 group.consumed = position + 1
             elif position - group.consumed >= _MOST_SKIPPED or len(deferred) >= _MOST_SKIPPED:
                 return
-            elif blocked or any(map(statement.conflicts, group.members)):
+            elif blocked or group.footprint.holds_back(statement):
                 deferred.append(statement)
+                following.add(statement)
             else:
                 hoisted.append(statement)
-
-    def _is_swap(self, statement: Statement) -> bool:
-        return can_swap(statement, self._live[statement])
 
     def _plan(self, group: Group, least_work: int) -> _Plan | None:
         machine, extent = target(), nominal(group.extent)

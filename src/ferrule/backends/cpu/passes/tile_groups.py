@@ -20,6 +20,7 @@ from ferrule.backends.cpu.ir.statements import (
     Branch,
     Check,
     Computation,
+    Footprint,
     Loop,
     NativeCall,
     Nest,
@@ -31,7 +32,7 @@ from ferrule.backends.cpu.ir.statements import (
 )
 from ferrule.backends.cpu.passes.contractions import tile_bounds
 from ferrule.backends.cpu.passes.cost import work
-from ferrule.backends.cpu.passes.liveness import count_touches
+from ferrule.backends.cpu.passes.liveness import Liveness, count_touches
 from ferrule.backends.llvm.target import target
 from ferrule.core import dims
 from ferrule.core.dims import Size, product
@@ -113,12 +114,16 @@ class Group:
     preference: int
     # How often the whole routine touches each buffer.
     touches: Counter[Buffer]
+    live: Liveness
     had_choice: bool = False
     members: list[Statement] = field(default_factory=list)
     counters: dict[Computation, Expr | None] = field(default_factory=dict)
     calls: dict[NativeCall, Expr] = field(default_factory=dict)
     uses: dict[Buffer, _Use] = field(default_factory=dict)
+    footprint: Footprint = field(default_factory=Footprint)
     work: int = 0
+    # The elements of which each chunk keeps a partial result.
+    partials: int = 0
     # The loops whose steps are dealt into tiles, with the buffers that belong to one step.
     loops: dict[Statement, frozenset[Buffer]] = field(default_factory=dict)
     # Statements that lay between the members move before the group, or after it. `consumed`
@@ -127,18 +132,13 @@ class Group:
     deferred: list[Statement] = field(default_factory=list)
     consumed: int = 1
 
-    @property
-    def partials(self) -> int:
-        """The elements of which each chunk keeps a partial result."""
-        return sum(elements_of(buffer) for buffer, use in self.uses.items() if use.is_reduced)
-
-    def add(self, statement: Statement, live: frozenset[Buffer]) -> bool:
+    def add(self, statement: Statement) -> bool:
         """Whether it can share the tiles, along a counter of each nest or else along its steps."""
         if not all(
             isinstance(s, _TILEABLE) or is_library_call(s) for s in statements_in([statement])
         ):
             return False
-        if self._add(statement, live, None, frozenset()):
+        if self._add(statement, None, frozenset()):
             return True
         if not isinstance(statement, Loop) or statement.counter.extent != self.extent:
             return False
@@ -147,13 +147,11 @@ class Group:
         # Each thread needs them all, and a step that is so large has work for threads inside it.
         if sum(nominal(buffer.bytes) for buffer in own) > 4 * target().second_cache:
             return False
-        if added := self._add(statement, live, statement.counter, own):
+        if added := self._add(statement, statement.counter, own):
             self.loops[statement] = own
         return added
 
-    def _add(
-        self, statement: Statement, live: frozenset[Buffer], step: Expr | None, own: Set[Buffer]
-    ) -> bool:
+    def _add(self, statement: Statement, step: Expr | None, own: Set[Buffer]) -> bool:
         tests = (
             b
             for s in statements_in([statement])
@@ -173,7 +171,9 @@ class Group:
                 options = [c for c in options if c and tile_bounds(nest, c)]
             self.had_choice |= len(options) > 1
             options = options[self.preference :] + options[: self.preference]
-            if nest is not statement and all(b.on_stack and b not in live for b in nest.writes):
+            if nest is not statement and all(
+                b.on_stack and not self.live.is_live(b, statement) for b in nest.writes
+            ):
                 options.append(None)
             for counter in [step] if step else options:
                 if (uses := self._with(nest, counter, changed, nest is statement, own)) is not None:
@@ -190,8 +190,9 @@ class Group:
             changed.update(uses)
             calls[call] = counter
         total = self.work + work(statement)
-        partials = sum(
-            elements_of(b) for b, use in {**self.uses, **changed}.items() if use.is_reduced
+        partials = self.partials + sum(
+            elements_of(b) * (use.is_reduced - self.uses.get(b, _WHOLE).is_reduced)
+            for b, use in changed.items()
         )
         scattered = (
             b for n in counters if isinstance(n, Nest) and n.scatters for b in n.writes - own
@@ -209,7 +210,8 @@ class Group:
         self.counters.update(counters)
         self.calls.update(calls)
         self.uses.update(changed)
-        self.work = total
+        self.footprint.add(statement)
+        self.work, self.partials = total, partials
         return True
 
     def _with(
