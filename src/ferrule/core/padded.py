@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from ferrule.core.array import Array
 from ferrule.core.dims import describe_lengths
@@ -11,6 +11,8 @@ from ferrule.core.errors import ConcretizationError
 from ferrule.core.source import located
 from ferrule.core.trace import Trace, Tracer, escaped
 from ferrule.core.types import ShapedArray
+
+T = TypeVar("T")
 
 
 class PaddedTracer(Tracer):
@@ -30,6 +32,11 @@ class PaddedTracer(Tracer):
                 f"{describe_lengths(*self.shape)}Use ferrule.numpy, or return the array from jit."
             )
         )
+
+
+def padded(x: T) -> T | Array:
+    """`x`, or if its length depends on values, all its capacity. The padding may hold anything."""
+    return x.padded if isinstance(x, PaddedTracer) else x
 
 
 def require_fixed_shapes(results: Iterable[object], trace: Trace) -> None:

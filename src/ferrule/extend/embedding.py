@@ -4,6 +4,7 @@ A `Bridge` turns a call on the framework's tensors into a `Piece`, which gives i
 and batches. Run that on NumPy arrays, as a `CustomCall` of XLA's, or as a `StableHloModule`.
 """
 
+from ferrule.core.padded import padded
 from ferrule.core.source import treat_as_library
 from ferrule.embedding.calls import Bridge, Operand, UnsupportedTensorError, private_function
 from ferrule.embedding.custom_call import CustomCall
@@ -19,6 +20,7 @@ __all__ = [
     "Piece",
     "StableHloModule",
     "UnsupportedTensorError",
+    "padded",
     "private_function",
     "treat_as_library",
 ]

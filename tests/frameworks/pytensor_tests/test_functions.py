@@ -78,6 +78,49 @@ def test_only_the_input_behind_a_shape_is_specialised_on(traces):
     assert not traces
 
 
+@pytest.mark.parametrize(
+    "output",
+    [
+        x[:k] @ pt.arange(pt.minimum(k, 9)),
+        pt.arange(k) * 2.0,
+        pt.ones(k).cumsum(),
+        x[k:][::-1],
+        x[x > k] ** 2,
+        pt.nonzero(x < k)[0],
+        pt.set_subtensor(x[:k], -x[:k]),
+        pt.grad(pt.log(1 + x[:k]).sum() * (x[1:k] ** 2).sum(), x),
+        pt.grad(pt.exp(x[x > k]).sum(), x),
+    ],
+)
+def test_a_length_that_changes_stops_compiling(traces, output):
+    function, data = compiled([x, k], output, on_unused_input="ignore"), np.arange(9.0)
+    reference = pytensor.function(
+        [x, k], output, Mode("py", "fast_compile"), on_unused_input="ignore"
+    )
+    for n in (2, 3):
+        function(data, n)
+    traces.clear()
+    for n in range(12):
+        np.testing.assert_allclose(function(data, n), reference(data, n), strict=True)
+    assert not traces
+
+
+def test_a_traced_length_may_outgrow_its_capacity_or_be_at_fault(traces):
+    function = compiled([x, k], pt.ones(k) * x[:k].max())
+    for n in (2, 3, 64, 65, 1000):
+        assert function(FIVE, n).tolist() == [min(n, 5) - 1] * n
+    with pytest.raises(ValueError):
+        function(FIVE, 0)
+    traces.clear()
+    assert function(FIVE, 7).tolist() == [4] * 7 and not traces
+
+
+def test_a_graph_that_cannot_be_padded_is_compiled_for_each_length():
+    function = compiled([x, k], pt.linalg.det(pt.eye(k) + pt.outer(x[:k], x[:k])))
+    for n in (2, 3, 4, 2):
+        assert np.isclose(function(FIVE, n), 1 + FIVE[:n] @ FIVE[:n])
+
+
 def test_a_shared_size_follows_set_value():
     size = pytensor.shared(np.int64(2))
     function = compiled([], pt.ones(size), updates={size: size + 1})

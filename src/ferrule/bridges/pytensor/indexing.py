@@ -21,6 +21,7 @@ from ferrule.bridges.pytensor.values import (
     is_known,
     known,
     measured,
+    pads,
     require,
 )
 from ferrule.extend import Size
@@ -52,7 +53,7 @@ def _write(node: Apply, x: Value, y: Value, *operands: Value) -> Value:
         return xp.where(mask, y if op.set_instead_of_inc else x + y, x)
     index, windows = _settled(x.shape, entries)
     if len(index) == 1 and np.ndim(index[0]) == 1 and index[0].dtype != bool:
-        target = (len(index[0]), *x.shape[1:])
+        target = (index[0].shape[0], *x.shape[1:])
         refuse_undeclared_broadcast(node.inputs[1].type.shape, y.shape, target)
 
     def updated(x: Array, windows: Sequence[Window]) -> Array:
@@ -126,9 +127,10 @@ def _settled(
     windows = []
     for axis, entry in _with_axes(entries):
         if isinstance(entry, slice):
-            if is_known(entry.start) or is_known(entry.stop) or known(entry.step) not in (None, 1):
-                bounds = map(known, (entry.start, entry.stop, entry.step))
-                index.append(slice(*(None if bound is None else int(bound) for bound in bounds)))
+            ends, step = (entry.start, entry.stop), known(entry.step)
+            if pads() or any(map(is_known, ends)) or step not in (None, 1):
+                bounds = (*(ends if pads() else map(known, ends)), step)
+                index.append(slice(*(x if x is None else _as_index(x) for x in bounds)))
             else:
                 windows.append((axis, *_window(shape[axis], entry.start, entry.stop)))
                 index.append(slice(None))
@@ -138,8 +140,12 @@ def _settled(
         elif entry is None:
             index.append(None)
         else:
-            index.append(int(entry) if is_known(entry) and not entry.ndim else cast(entry, int))
+            index.append(_as_index(entry))
     return tuple(index), windows
+
+
+def _as_index(value: Value) -> Value | int:
+    return int(value) if is_known(value) and not value.ndim else cast(value, int)
 
 
 def _window(size: Size, start: Value, stop: Value) -> tuple[Any, int]:
@@ -167,7 +173,7 @@ def _nonzero(node: Apply, x: Value) -> list[Value]:
 def _positions(x: Value) -> list[Value]:
     if is_known(x):
         return list(np.nonzero(x))
-    return list(xp.nonzero(x, size=int(measured(xp.count_nonzero(x)))))
+    return list(xp.nonzero(x, size=None if pads() else int(measured(xp.count_nonzero(x)))))
 
 
 @rule("Choose")

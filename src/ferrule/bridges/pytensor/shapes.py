@@ -16,15 +16,18 @@ from ferrule.bridges.pytensor.values import (
     is_known,
     known,
     known_shape,
+    length,
     measured,
+    pads,
     require,
+    value_of_size,
 )
 from ferrule.extend import Size
 
 
-def broadcast_shape(node: Apply, operands: Sequence[Value], rank: int) -> tuple[int, ...]:
+def broadcast_shape(node: Apply, operands: Sequence[Value], rank: int) -> tuple[Size, ...]:
     """That of the first `rank` axes."""
-    shape = np.broadcast_shapes(*(x.shape[:rank] for x in operands))
+    shape = xp.broadcast_shapes(*(x.shape[:rank] for x in operands))
     for variable, x in zip(node.inputs, operands, strict=True):
         refuse_undeclared_broadcast(variable.type.shape[:rank], x.shape[:rank], shape)
     return shape
@@ -50,12 +53,13 @@ def axis_and_rest(node: Apply, operands: Sequence[Value], position: int) -> tupl
 
 @rule("Shape")
 def _shape(node: Apply, x: Value) -> Value:
-    return np.array(x.shape, np.int64)
+    sizes = list(map(value_of_size, x.shape))
+    return np.array(sizes, np.int64) if all(map(is_known, sizes)) else xp.stack(sizes)
 
 
 @rule("Shape_i")
-def _size(node: Apply, x: Value) -> np.int64:
-    return np.int64(x.shape[node.op.i])
+def _size(node: Apply, x: Value) -> Value:
+    return value_of_size(x.shape[node.op.i])
 
 
 @rule("SpecifyShape")
@@ -96,14 +100,14 @@ def _split_axis(node: Apply, x: Value, shape: Value) -> Value:
 
 @rule("Alloc")
 def _alloc(node: Apply, x: Value, *sizes: Value) -> Value:
-    shape = known_shape(sizes)
+    shape = tuple(map(length, sizes))
     refuse_undeclared_broadcast(node.inputs[0].type.shape, x.shape, shape)
     return xp.broadcast_to(x, shape)
 
 
 @rule("AllocEmpty")
 def _empty(node: Apply, *sizes: Value) -> Value:
-    return xp.zeros(known_shape(sizes), node.outputs[0].dtype)
+    return xp.zeros(tuple(map(length, sizes)), node.outputs[0].dtype)
 
 
 @rule("MakeVector")
@@ -115,14 +119,15 @@ def _vector(node: Apply, *items: Value) -> Value:
 def _range(node: Apply, start: Value, stop: Value, step: Value) -> Value:
     bounds = start, stop, step
     whole = all(bound.dtype.kind in "iu" for bound in bounds)
-    if all(map(is_known, bounds)) or (whole and is_known(start)):
+    if all(map(is_known, bounds)) or (whole and is_known(start) and not pads()):
         start, stop, step = (known(bound).item() for bound in bounds)
         return xp.arange(start, stop, step, node.op.dtype)
     # Only the length is a shape, and many bounds give the same one.
     start, stop, step = (cast(bound, np.int64 if whole else np.float64) for bound in bounds)
     require(step != 0, lambda: ZeroDivisionError("the step of arange is 0."))
-    length = -((start - stop) // step) if whole else xp.ceil((stop - start) / step)
-    return start + ((start + step) - start) * xp.arange(int(measured(xp.maximum(length, 0))))
+    count = -((start - stop) // step) if whole else xp.ceil((stop - start) / step)
+    size = length(xp.maximum(count, 0), by_sources=False)
+    return start + ((start + step) - start) * xp.arange(size)
 
 
 @rule("Eye")
@@ -132,8 +137,8 @@ def _eye(node: Apply, rows: Value, columns: Value, offset: Value) -> Value:
 
 
 @rule("Bartlett")
-def _bartlett(node: Apply, length: Value) -> Value:
-    return xp.bartlett(int(known(length)))
+def _bartlett(node: Apply, size: Value) -> Value:
+    return xp.bartlett(int(known(size)))
 
 
 @rule("Join")

@@ -2,6 +2,7 @@
 
 Shapes and constants are known. A rule that needs a traced value to settle a shape asks for it with
 `known`. The first time, that ends the trace; `specialising` finds the answer and traces again.
+A trace that `pads` keeps a `length` traced instead, and asks only for a capacity that holds it.
 """
 
 from __future__ import annotations
@@ -18,12 +19,14 @@ from numpy.typing import DTypeLike
 import ferrule
 from ferrule import lax
 from ferrule import numpy as xp
+from ferrule.extend import Size
 
 # What a tensor or a scalar is during a trace. Other variables are None, or slices of these.
 Value: TypeAlias = ferrule.Array | np.ndarray
 
 # No shape has more axes than this in practice, so a longer array is data.
 _LONGEST_SHAPE = 8
+_CAPACITIES = 2 ** np.arange(6, 28)
 
 
 class Unknown(Exception):
@@ -58,8 +61,10 @@ class Trace:
 
     answers: Iterator[np.ndarray]
     may_guess: bool
+    pads: bool
     # By identity; the value is kept so that no other takes its place.
     answered: dict[int, tuple[Any, np.ndarray]] = field(default_factory=dict)
+    lengths: dict[int, tuple[Any, Size]] = field(default_factory=dict)
     depth: int = 0
     is_probe: bool = False
 
@@ -89,6 +94,32 @@ def known(value: Value, by_sources: bool = True) -> np.ndarray:
 def measured(value: Value) -> np.ndarray:
     """`known`, for a count or a length. It changes less often than the inputs it is made from."""
     return known(value, by_sources=False)
+
+
+def pads() -> bool:
+    """Whether a length may stay traced here."""
+    trace = current_trace.get()
+    return trace.pads and not trace.depth
+
+
+def length(value: Value, by_sources: bool = True) -> Size:
+    """The integer scalar `value` as the size of an axis."""
+    if is_known(value) or not pads():
+        return int(known(value, by_sources))
+    lengths = current_trace.get().lengths
+    if id(value) not in lengths:
+        capacity = int(measured(xp.asarray(_CAPACITIES)[xp.sum(xp.less(_CAPACITIES, value))]))
+        lengths[id(value)] = value, xp.zeros(xp.minimum(cast(value, np.int64), capacity)).shape[0]
+    return lengths[id(value)][1]
+
+
+def value_of_size(size: Size) -> Value:
+    """The inverse of `length`."""
+    if isinstance(size, int):
+        return np.array(size, np.int64)
+    value = cast(xp.asarray(size), np.int64)
+    current_trace.get().lengths[id(value)] = value, size
+    return value
 
 
 def known_shape(sizes: Value | tuple[Value, ...]) -> tuple[int, ...]:
