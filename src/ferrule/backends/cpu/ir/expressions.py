@@ -384,6 +384,8 @@ def _div(a: Expr, b: Expr) -> Expr | None:
 def _select(condition: Expr, a: Expr, b: Expr) -> Expr | None:
     if condition.is_constant or a is b:
         return a if a is b or condition.payload else b
+    if a.dtype == BOOL and a.is_constant and b.is_constant and a.payload:
+        return condition
     if a.op == "load" and a.args[0] is condition and b is constant(0, b.dtype):
         return a
     return None
