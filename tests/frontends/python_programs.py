@@ -100,6 +100,14 @@ def functions_that_write(x):
 
 
 @program
+def masks(x):
+    y, positive, other = x.copy(), x > 0, x < 0.3
+    y[positive] += x[0] * np.log(x[positive]) * y[x > 0]
+    y[np.roll(positive, 1)] = np.sqrt(x[positive])
+    return y, np.sqrt(x[0] ** 2 * x[positive]).mean(), np.std(y[other] / 2), np.sum(x[other] > -1)
+
+
+@program
 def overlapping_update(x):
     a = x.copy()
     a[1:] += a[:-1]
@@ -422,6 +430,15 @@ def a_list_in_a_while_loop(x):
         u = u / 2
         residuals.append(np.abs(u).max())
     return np.array(residuals)
+
+
+@program
+def a_while_loop_that_counts(x):
+    t, u, path = 0.0, x, []
+    while t < 1:
+        u, t = u * (1 - t), t + 0.1
+        path.append(u[0])
+    return path
 
 
 @program

@@ -43,6 +43,32 @@ def test_results_outside_jit(function, convert):
     assert_same(imperative(function)(convert(POINTS[0])), function(POINTS[0].copy()))
 
 
+@pytest.mark.parametrize(
+    ("name", "scans", "whiles"),
+    [
+        ("rows_in_a_loop", 2, 0),
+        ("swapped_buffers", 1, 0),
+        ("objects", 1, 0),
+        ("a_while_loop_that_counts", 1, 0),
+        ("newton", 0, 1),
+        ("constant_loops", 0, 0),
+        ("masks", 0, 0),
+    ],
+)
+def test_loops_are_not_unrolled(name, scans, whiles):
+    text = str(ferrule.make_program(imperative(getattr(python_programs, name)))(POINTS[0]))
+    assert (text.count("= scan("), text.count("= while(")) == (scans, whiles)
+
+
+def test_what_is_stored_back_through_a_mask_is_not_gathered():
+    def clipped(x):
+        y = x.copy()
+        y[x > 0] += np.exp(x[x > 0])
+        return y, y[y < 1].mean()
+
+    assert "?" not in ferrule.jit(imperative(clipped)).lower(POINTS[0]).as_text()
+
+
 def total(function, x):
     return sum(np.sum(np.sin(np.real(leaf) * 1.0)) for leaf in tree_leaves(function(x)))
 

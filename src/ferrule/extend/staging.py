@@ -5,23 +5,29 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from ferrule.control.branches import cond
 from ferrule.control.loops import fori_loop, while_loop
 from ferrule.core.array import Array, as_array, with_weak
 from ferrule.core.dims import Shape, describe_lengths
+from ferrule.core.errors import ConcretizationError
 from ferrule.core.evaluate import replay
+from ferrule.core.flags import marked
 from ferrule.core.primitive import Primitive
-from ferrule.core.trace import Tracer, active_trace, under
+from ferrule.core.trace import EAGER, Tracer, active_trace, under
 from ferrule.core.types import ShapedArray
 from ferrule.transforms.bounds import bounds_of
+from ferrule.transforms.dead_code import dce, keep_inputs, without_unread_effects
 from ferrule.transforms.origins import set_range
-from ferrule.transforms.stage import StagingTrace
+from ferrule.transforms.stage import StagingTrace, stage
 
 __all__ = [
     "Block",
     "assume_bounds",
     "bounds_of",
     "cond",
+    "constant",
     "fori_loop",
     "is_ragged",
     "is_traced",
@@ -59,6 +65,23 @@ class Block:
 def assume_bounds(x: Array, low: int, high: int) -> None:
     """Promise that the integer scalar `x` lies from `low` to `high`, both included."""
     set_range(x, low, high)
+
+
+def constant(function: Callable[[], Array]) -> np.ndarray | None:
+    """The value of `function()`, if that needs no effect and nothing that is unknown yet.
+
+    Only what it needs is computed, even of a loop's carry.
+    """
+    program, captures = stage(lambda: [function()], [], "a constant")
+    program, used = dce(without_unread_effects(program))
+    try:
+        values = [as_array(np.asarray(x)) for x in marked(captures, used)]
+    except ConcretizationError:
+        return None
+    with under(EAGER):
+        return (
+            None if program.effects else np.asarray(replay(keep_inputs(program, used), values)[0])
+        )
 
 
 def is_traced(value: object) -> bool:

@@ -166,7 +166,7 @@ class _Body:
     new: dict[Cell, Any] = field(default_factory=dict)
 
 
-_MOST_TRACES = 12
+_MOST_TRACES, _MOST_COUNTED = 12, 2**26
 _INDEX = Slot(ShapedArray((), np.int64), True)
 _FLAG = Slot(ShapedArray((), np.bool_), False)
 _LARGEST = 2**63 - 1
@@ -230,9 +230,17 @@ class Builder:
             body()
             return test()
 
-        if settled := self._settle(step, (0, _LARGEST - 1), Trips(bool(runs), None)):
-            join, run, _ = settled
-            self._run_while(join, run, True if runs else first, 0, None)
+        if not (settled := self._settle(step, (0, _LARGEST - 1), Trips(bool(runs), None))):
+            return
+        join, run, _ = settled
+        # A loop such as `while t < 10` is a counted one, if its test needs only constants.
+        trips = (
+            staging.constant(lambda: _while(join, run, True, 0, _MOST_COUNTED)[0]) if runs else None
+        )
+        if trips is not None and trips < _MOST_COUNTED:
+            self.for_loop(0, int(trips), step)
+        else:
+            self._finish(join, _while(join, run, True if runs else first, 0, None)[1:])
 
     def for_loop(
         self,
@@ -268,26 +276,10 @@ class Builder:
             return
         join, run, may_stop = settled
         if may_stop:
-            self._run_while(join, run, xp.less(first, last), first, last)
+            self._finish(join, _while(join, run, xp.less(first, last), first, last)[1:])
         else:
             carry = staging.fori_loop(first, last, lambda i, x: run(i, *x)[1:], join.pack(0))
             self._finish(join, carry)
-
-    def _run_while(
-        self,
-        join: Join,
-        run: Callable[..., list[Array]],
-        runs: ArrayLike,
-        first: Size | Array,
-        last: Size | Array | None,
-    ) -> None:
-        def step(state: list[Array]) -> list[Array]:
-            goes_on, *carry = run(*state[1:])
-            counter = xp.add(state[1], 1)
-            return [goes_on if last is None else goes_on & (counter < last), counter, *carry]
-
-        state = [_FLAG.fit(runs), xp.asarray(first, np.int64), *join.pack(0)]
-        self._finish(join, staging.while_loop(operator.itemgetter(0), step, state)[2:])
 
     def _settle(
         self, step: Callable[[Array], ArrayLike], bounds: tuple[int, int], trips: Trips
@@ -347,6 +339,24 @@ class Builder:
     def _finish(self, join: Join, arrays: Sequence[Array]) -> None:
         arrays = list(map(staging.with_weak, arrays, (slot.weak for slot in join.slots)))
         _assign(join.unpack(arrays, True))
+
+
+def _while(
+    join: Join,
+    run: Callable[..., list[Array]],
+    runs: ArrayLike,
+    first: Size | Array,
+    last: Size | Array | None,
+) -> list[Array]:
+    """The counter and the carry, once `run` says to stop or the counter has reached `last`."""
+
+    def step(state: list[Array]) -> list[Array]:
+        goes_on, *carry = run(*state[1:])
+        counter = xp.add(state[1], 1)
+        return [goes_on if last is None else goes_on & (counter < last), counter, *carry]
+
+    state = [_FLAG.fit(runs), xp.asarray(first, np.int64), *join.pack(0)]
+    return staging.while_loop(operator.itemgetter(0), step, state)[1:]
 
 
 def _assign(values: Path) -> None:

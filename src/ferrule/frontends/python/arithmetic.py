@@ -13,6 +13,7 @@ from ferrule import numpy as xp
 from ferrule.errors import ConcretizationError, located, require
 from ferrule.extend import Dim, staging
 from ferrule.frontends.cells import Slot
+from ferrule.frontends.python import masks
 from ferrule.frontends.python.arrays import View, fresh
 from ferrule.frontends.python.state import this_run
 from ferrule.frontends.python.values import is_traced, plain, views_in
@@ -53,7 +54,8 @@ def apply(name: str, *operands: Any) -> Any:
     values = [xp.asarray(x) if isinstance(x, np.generic) else x for x in plain(operands, True)]
     if all(map(is_python_number, values)):
         return _as_python(name, [weak(x) if isinstance(x, Dim) else x for x in values])
-    return fresh(function(*values), is_ordered)
+    result = function(*values) if name == "matmul" else masks.elementwise(function, *values)
+    return fresh(result, is_ordered)
 
 
 def _compared_sizes(name: str, a: Any, b: Any) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -17,6 +17,7 @@ from ferrule import Array
 from ferrule import numpy as xp
 from ferrule.extend import Dim, Size, staging
 from ferrule.frontends.cells import now
+from ferrule.frontends.python import masks
 from ferrule.frontends.python.state import Lost, Mutable, refusal, this_run
 
 Values: TypeAlias = np.ndarray | Array
@@ -117,6 +118,9 @@ class View:
         if self.read_only:
             raise refusal(self.read_only)
         self.buffer.prepare_write()
+        if not self.steps and len(index) == 1 and index[0] is ... and _is_like(values, self):
+            self.buffer.value = staging.with_weak(values, False)
+            return
         steps = self._followed_by(index)
         traced = self.is_traced or steps[-1].is_traced or holds_traced(values)
         if traced:
@@ -202,6 +206,10 @@ class View:
         def __getattr__(self, name: str) -> Any: ...
 
 
+def _is_like(values: object, view: View) -> TypeGuard[Array]:
+    return isinstance(values, Array) and (values.shape, values.dtype) == (view.shape, view.dtype)
+
+
 def fresh(result: Any, is_ordered: bool = True, may_be: Sequence[View] = ()) -> Any:
     """An array in new memory, or perhaps in that of the views that it `may_be`; else `result`."""
     if type(result) is np.ndarray:
@@ -253,7 +261,7 @@ def _indexing(index: Index, shape: Sequence[Size]) -> Step:
 
     def put(whole: Values, part: Any) -> Values:
         if isinstance(whole, Array):
-            return whole.at[key].set(part)
+            return masks.write(whole, key, part)
         whole = whole.copy("K")
         whole[key] = part
         return whole
@@ -265,7 +273,7 @@ def _indexing(index: Index, shape: Sequence[Size]) -> Step:
     by_axis = None if entries is None else (entries, shape)
     is_window = any(isinstance(x, slice) and holds_traced(x) for x in index)
     return Step(
-        lambda whole: whole[key],
+        lambda whole: masks.read(whole, key) if isinstance(whole, Array) else whole[key],
         put,
         None if is_window else strided,
         by_axis,

@@ -20,6 +20,7 @@ from ferrule import Array
 from ferrule import numpy as xp
 from ferrule.errors import ConcretizationError, located, require
 from ferrule.extend import load_module, staging
+from ferrule.frontends.python import masks
 from ferrule.frontends.python.arrays import Buffer, Step, View, fresh, holds_traced, lifted
 from ferrule.frontends.python.entry import is_callback, sealed
 from ferrule.frontends.python.functions import call_converted
@@ -99,6 +100,10 @@ def _computed(function: Any, ours: Any, name: str, args: Sequence[Any], kwargs: 
     elif ours is None:
         return _without_counterpart(function, name, args, kwargs)
     else:
+        if isinstance(function, np.ufunc) and function.signature is None:
+            ours = functools.partial(masks.elementwise, ours)
+        elif name in masks.REDUCTIONS:
+            ours = functools.partial(masks.reduction, ours)
         is_plain = name not in _DISORDERED and kwargs.get("order") in (None, "C", "K")
         is_plain &= getattr(function, "__module__", "numpy") == "numpy"
         result = on_tracers(ours, args, kwargs, is_plain)
