@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import jax
-import numpy as np
 from jax.extend import core, source_info_util
 
-from ferrule import Array, io_callback, pure_callback
+from ferrule import Array
 from ferrule.bridges.jaxprs import arrays, control, elementwise, linalg, private
+from ferrule.bridges.jaxprs.callbacks import callback
 from ferrule.bridges.jaxprs.values import (
     Aval,
     UntranslatableError,
@@ -90,7 +89,7 @@ def _results(equation: core.JaxprEqn, operands: list[Array]) -> Array | Sequence
         params = {key: _param(value) for key, value in equation.params.items() if key not in _HINTS}
         return RULES[name](*operands, **params)
     if name in private.CALLBACKS and private.is_jaxs_own(equation.primitive):
-        return _callback(equation, operands)
+        return callback(equation, operands)
     if (jaxpr := private.expansion(equation)) is None:
         raise UntranslatableError("Ferrule has no rule for it, and its lowering is not in JAX")
     expanded = Translation(jaxpr)
@@ -110,19 +109,3 @@ def _param(value: object) -> object:
 def _retyped(x: Array, old: Aval, new: Aval) -> Array:
     """A lowering may see the words of a key in its place."""
     return x if is_key(old) == is_key(new) else packed(x) if is_key(new) else unpacked(x)
-
-
-def _callback(equation: core.JaxprEqn, operands: list[Array]) -> list[Array]:
-    name, params = equation.primitive.name, equation.params
-    if any(is_key(atom.aval) for atom in (*equation.invars, *equation.outvars)):
-        raise UntranslatableError("Ferrule passes no keys to or from a callback")
-    impl, types = private.callback_impl(name), [type_of(var.aval) for var in equation.outvars]
-
-    def callback(*values: np.ndarray) -> list[np.ndarray]:
-        results = [np.asarray(x) for x in impl(*values, **params)]
-        found = [(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in results]
-        if found != (expected := [(type.shape, type.dtype) for type in types]):
-            raise RuntimeError(f"{name} returned {found}, where it promised {expected}.")
-        return [x.astype(type.dtype) for x, type in zip(results, types, strict=True)]
-
-    return (io_callback if equation.effects else pure_callback)(callback, types, *operands)
