@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 from ferrule import primitives as prims
@@ -13,13 +14,13 @@ from ferrule.backends.cpu.emit.polling import strips_of
 from ferrule.backends.cpu.emit.transposes import emit_transpose
 from ferrule.backends.cpu.emit.values import Values
 from ferrule.backends.cpu.ir import expressions as ex
-from ferrule.backends.cpu.ir.buffers import nominal
+from ferrule.backends.cpu.ir.buffers import Buffer, nominal
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.masks import bounds_of
 from ferrule.backends.cpu.ir.statements import Nest
 from ferrule.backends.cpu.math.operations import COST, LONG_FORMULA
 from ferrule.backends.cpu.passes.cost import work
-from ferrule.backends.cpu.passes.vectorize import narrow_lanes, transposed_counter
+from ferrule.backends.cpu.passes.vectorize import transposed_counter
 from ferrule.backends.llvm.builder import I64, Type, Value, constant, scalar_type
 from ferrule.backends.llvm.target import target
 from ferrule.core.dims import Size, product
@@ -160,15 +161,32 @@ class _NestEmitter:
         return max(self._depth(write.address), self._depth(write.guard))
 
     def _innermost(self, values: Values, body: Body) -> None:
-        plain = []
-        for number, (store, write) in enumerate(zip(self.nest.stores, body.writes, strict=True)):
-            if number in self._accumulators:
-                self._accumulate(values, self._accumulators[number], write, store.combine or "")
-            elif self.nest.scatters or (store.combine and not store.initialises):
-                values.write(write, values[write.value], store.combine)
-            else:
-                plain.append((write, values[write.value]))
-        values.write_all(plain)
+        plain, repeatable = [], []
+        with values.each_element_once():
+            for number, (store, write) in enumerate(
+                zip(self.nest.stores, body.writes, strict=True)
+            ):
+                if number in self._accumulators:
+                    self._accumulate(values, self._accumulators[number], write, store.combine or "")
+                elif self.nest.scatters or (store.combine and not store.initialises):
+                    values.write(write, values[write.value], store.combine)
+                elif values.fresh is not None and write.buffer not in self._changing:
+                    repeatable.append((write, values[write.value]))
+                else:
+                    plain.append((write, values[write.value]))
+            values.write_all(plain)
+        values.write_all(repeatable)
+
+    @functools.cached_property
+    def _changing(self) -> set[Buffer]:
+        """The buffers that would not stay as they are if an iteration were run again."""
+        changed: set[Expr] = set()
+        for expr in self.general.nodes:
+            is_written = expr.op == "read" and expr.payload in self.nest.writes
+            if is_written or not changed.isdisjoint(expr.args):
+                changed.add(expr)
+        pairs = zip(self.nest.stores, self.general.writes, strict=True)
+        return {s.buffer for s, write in pairs if s.combine or not changed.isdisjoint(write[1:])}
 
     def _accumulate(self, values: Values, cell: Value, write: Write, combine: str) -> None:
         f, dtype = self.f, write.buffer.dtype
@@ -188,7 +206,8 @@ class _NestEmitter:
         total = self.f.load(self._accumulators.pop(number), Type(scalar_type(dtype), self.lanes))
         if self.lane not in write.address.counters:
             total = values.across_lanes(store.combine, total, dtype)
-        values.write(write, total, None if store.initialises else store.combine)
+        with values.each_element_once():
+            values.write(write, total, None if store.initialises else store.combine)
 
     def _vector_loop(self, depth: int, values: Values, start: Value, stop: Value) -> None:
         """Whole vectors in the largest region take the plain body; all others the masked one."""
@@ -205,7 +224,20 @@ class _NestEmitter:
             remaining = f.splat(f.binary("sub", stop, index), lanes)
             return f.compare("icmp slt", values.lane_numbers(), remaining)
 
+        def run_part(index: Value, rare: bool = False) -> None:
+            """A vector that may pass the end is moved back if it can be, and else masked."""
+            if whole or not overlaps:
+                run(self.general, index, None if whole else lanes_before_stop(index), rare)
+                return
+            first = f.intrinsic("smin", index, f.binary("sub", stop, constant(lanes, I64)))
+            done = f.splat(f.binary("sub", index, first), lanes)
+            scope = values.nested(vector, first)
+            scope.fresh = f.compare("icmp sge", values.lane_numbers(), done)
+            run(self.general, first, None, rare, scope)
+
         trips = self.trips if isinstance(self.trips, int) else None
+        is_fixed = not self._bounds and not any(counter.limit for counter in self.nest.counters)
+        overlaps = trips is not None and is_fixed and not self.nest.scatters
         if trips is not None and trips <= lanes:
             used = [lane < trips for lane in range(lanes)]
             run(self.general, _ZERO, None if all(used) else constant(used, Type("i1", lanes)))
@@ -213,14 +245,10 @@ class _NestEmitter:
         whole = self._has_whole_vectors or (trips is not None and trips % lanes == 0)
         if vector is self.nest.tiled and vector not in self._bounds and not vector.limit:
             whole = vector.extent % lanes == 0 and self.frame.tile_size % lanes == 0
-        if trips and not whole and narrow_lanes(self.nest, vector):
-            with f.count(start, stop, lanes) as index:
-                run(self.general, f.intrinsic("smin", index, constant(trips - lanes, I64)), None)
-            return
         one_body = whole or not self.hot or len(self.general.usual) > _LARGEST_DOUBLED_BODY
         if one_body and not self.region.limits:
             with f.count(start, stop, lanes) as index:
-                run(self.general, index, None if whole else lanes_before_stop(index))
+                run_part(index)
             return
         first, last = self._region_range(values, start, stop)
         last_whole = f.binary("sub", last, constant(lanes - 1, I64))
@@ -243,7 +271,7 @@ class _NestEmitter:
             here = f.load(position, I64)
             f.leave_if(f.compare("icmp sge", here, stop), done)
             rare = not self.region.limits and (trips is None or trips > 4 * lanes)
-            run(self.general, here, None if whole else lanes_before_stop(here), rare)
+            run_part(here, rare)
             advance(here)
             if not self.region.limits:
                 f.jump(done)

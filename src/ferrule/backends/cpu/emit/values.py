@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,22 +23,31 @@ from ferrule.backends.llvm.builder import Type, Value, constant, scalar_type
 class Values:
     """What has been computed so far, in code that is sure to have run.
 
-    `mask` marks the lanes in use, in the last, partial vector of a loop. In `compact` code, long
-    formulas are called instead of being written out.
+    `mask` marks the lanes in use, in the last, partial vector of a loop. Where that vector overlaps
+    the one before instead, `fresh` marks the lanes that are new. In `compact` code, long formulas
+    are called instead of being written out.
     """
 
     def __init__(self, frame: Frame, lane: Expr | None, lanes: int) -> None:
         self.frame, self.f, self.lane, self.lanes = frame, frame.function, lane, lanes
         self.known: dict[Expr, Value] = dict(frame.counters)
         self.mask: Value | None = None
+        self.fresh: Value | None = None
         self.compact = False
 
     def nested(self, counter: Expr, value: Value) -> Values:
         """The scope of a loop's body."""
         inner = Values(self.frame, self.lane, self.lanes)
         inner.known, inner.mask = {**self.known, counter: value}, self.mask
-        inner.compact = self.compact
+        inner.fresh, inner.compact = self.fresh, self.compact
         return inner
+
+    @contextlib.contextmanager
+    def each_element_once(self) -> Iterator[None]:
+        """Masks off the lanes that an earlier vector has dealt with."""
+        mask, self.mask = self.mask, self.mask if self.fresh is None else self.fresh
+        yield
+        self.mask = mask
 
     def compute(self, nodes: Iterable[Expr]) -> None:
         """Emit `nodes`, given in order, here. Index arithmetic waits until it is needed."""
