@@ -215,6 +215,9 @@ def _bounds(expr: Expr) -> Bounds:
     is_clipped = op == "max" and args[0].op == "min"
     if is_clipped and (a := args[1].bounds) and (b := args[0].args[1].bounds):
         return a[0], dims.maximum(a[1], b[1])
+    is_clipped = op == "min" and args[0].op == "max"
+    if is_clipped and (a := args[1].bounds) and (b := args[0].args[1].bounds):
+        return dims.minimum(a[0], b[0]), a[1]
     return None
 
 
@@ -362,6 +365,11 @@ def _sum(a: Expr, b: Expr, sign: int = 1) -> Expr | None:
 
 
 def _add_any(a: Expr, b: Expr) -> Expr:
+    if a.op == b.op == "select" and a.args[0] is b.args[0]:
+        # The two shares of a `where` whose choices both depend on one value.
+        pairs = list(zip(a.args[1:], b.args[1:], strict=True))
+        if all(_is(x, 0) or _is(y, 0) for x, y in pairs):
+            return select(a.args[0], *(_add_any(x, y) for x, y in pairs))
     return b if _is(a, 0) else a if _is(b, 0) else apply("add", (a, b), a.dtype)
 
 
@@ -382,6 +390,14 @@ def _div(a: Expr, b: Expr) -> Expr | None:
 
 
 def _select(condition: Expr, a: Expr, b: Expr) -> Expr | None:
+    if a.op == "select" and a.args[0] is condition:
+        return select(condition, a.args[1], b)
+    if b.op == "select" and b.args[0] is condition:
+        return select(condition, a, b.args[2])
+    return _seldom(condition, a, b)
+
+
+def _seldom(condition: Expr, a: Expr, b: Expr) -> Expr | None:
     if condition.is_constant or a is b:
         return a if a is b or condition.payload else b
     if a.dtype == BOOL and a.is_constant and b.is_constant and a.payload:
@@ -437,7 +453,7 @@ _SIMPLIFIERS: dict[str, Callable[..., Expr | None]] = {
     "rem": _remainder,
     "pow": lambda a, b: apply("mul", (a, a), a.dtype) if _is(b, 2) else a if _is(b, 1) else None,
     "select": _select,
-    "seldom": _select,
+    "seldom": _seldom,
     "and": _and,
     "lt": lambda a, b: _ordered(a, b, 1),
     "le": lambda a, b: _ordered(a, b, 0),
