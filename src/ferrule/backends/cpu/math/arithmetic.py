@@ -39,11 +39,16 @@ def float_rem(a: Lanes, b: Lanes) -> Lanes:
     if not target().processor.has_fma:
         return call_libm("fmod", a, b)
     dividend, divisor = abs(a), abs(b)
-    quotient = (dividend / divisor).intrinsic("trunc")
+    if b.known is not None and 2**-64 < abs(b.known) < 2**64 and a.format.fraction_bits > 10:
+        # A little above the inverse, so that the quotient can only be too large, and by under 1.
+        inverse = (1 + 2.0 ** (2 - a.format.fraction_bits)) / abs(b.known)
+        quotient, exact_bits = (dividend * inverse).intrinsic("trunc"), a.format.fraction_bits - 4
+    else:
+        quotient, exact_bits = (dividend / divisor).intrinsic("trunc"), a.format.fraction_bits
     rest = (-quotient).intrinsic("fma", divisor, dividend)
     # The division may have rounded up to a whole number.
     rest = where(rest < 0, rest + divisor, rest).with_sign_of(a)
-    is_inexact = (quotient > 2.0**a.format.fraction_bits) & (divisor > 0)
+    is_inexact = (quotient > 2.0**exact_bits) & (divisor > 0)
     return except_where(
         is_inexact | divisor.equals(math.inf), rest, lambda: call_libm("fmod", a, b)
     )
