@@ -23,9 +23,15 @@ _TINY_ARRAY = 8
 _MOST_COPIES = 16
 
 
+def _is_narrow_table(shape: Shape, size: int) -> bool:
+    """Such as the stages of a small ODE. Vectors would wait for the scalar stores that fill it."""
+    lengths = sorted(int(length) for length in shape if length != 1) if size else []
+    return len(lengths) == 2 and lengths[0] < _SHORT_AXIS and lengths[1] <= _TINY_ARRAY
+
+
 def unrolled_axes(shape: Shape) -> set[int]:
     size = product(shape)
-    if isinstance(size, int) and 0 < size <= _TINY_ARRAY:
+    if isinstance(size, int) and (0 < size <= _TINY_ARRAY or _is_narrow_table(shape, size)):
         return set(range(len(shape)))
     if isinstance(size, int) and size > _MOST_COPIES**2 and max(shape) <= _SHORT_AXIS:
         return {len(shape) - 1}  # there is no long axis to gain, only code to compile

@@ -19,9 +19,14 @@ from ferrule.core.types import ShapedArray
 from ferrule.primitives.windows import Starts, Strides
 
 
-def covers_most(shape: Shape, window: Shape, strides: Strides) -> bool:
-    """Whether an update is better fused into one pass over the whole array than done in place."""
+def covers_most(shape: Shape, window: Shape, strides: Strides, moves: bool) -> bool:
+    """Whether an update is better fused into one pass over the whole array than done in place.
+
+    In a tiny array that pass is scalar code, which for a window that `moves` chooses everywhere.
+    """
     unrolled = building.unrolled_axes(shape)
+    if moves and len(unrolled) == len(shape):
+        unrolled = set()
     looped = [axis for axis in range(len(shape)) if axis not in unrolled]
     if any(stride != 1 and size != 1 for stride, size in zip(strides, window, strict=True)):
         return False
@@ -44,7 +49,7 @@ def update_slice(
     if 0 in update.shape:
         return x
     origin = window_origin(x.shape, traced, starts, update.shape, strides)
-    if covers_most(x.shape, update.shape, strides):
+    if covers_most(x.shape, update.shape, strides, bool(traced)):
         return _chosen_by_position(x, update, origin, combine)
     buffer = out.copy_of(x)
     counters, points = building.space_of(update.shape)

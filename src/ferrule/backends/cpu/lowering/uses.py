@@ -95,5 +95,5 @@ def updates_last(equations: Sequence[Equation]) -> Iterator[Equation]:
 def _works_in_place(equation: Equation) -> bool:
     if equation.primitive is prims.update_slice_p:
         whole, window = (atom.type.shape for atom in equation.inputs[:2])
-        return not covers_most(whole, window, equation.params["strides"])
+        return not covers_most(whole, window, equation.params["strides"], len(equation.inputs) > 2)
     return equation.primitive is prims.scatter_p
