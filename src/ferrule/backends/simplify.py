@@ -168,13 +168,17 @@ def _fails(index: Array, active: Array, size: int) -> bool:
     )
 
 
+def made_by(x: Array) -> tuple[Primitive, Operands, Params] | None:
+    """The operation that made `x`, if a simplifier recorded it."""
+    if isinstance(x, StagedTracer) and isinstance(x.owner, Simplifier):
+        return x.owner.origins.get(x.variable)
+    return None
+
+
 def origin_of(x: Array, primitive: Primitive) -> tuple[Operands, Params] | None:
     """The operands and parameters of the operation that made `x`, if that was `primitive`."""
-    if isinstance(x, StagedTracer) and isinstance(x.owner, Simplifier):
-        made_by = x.owner.origins.get(x.variable)
-        if made_by is not None and made_by[0] is primitive:
-            return made_by[1:]
-    return None
+    origin = made_by(x)
+    return origin[1:] if origin is not None and origin[0] is primitive else None
 
 
 # --- Rewrites. Each gives a simpler result, or None.

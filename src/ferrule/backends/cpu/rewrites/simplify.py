@@ -15,6 +15,7 @@ from ferrule.backends.cpu.library.lapack import lower_lapack
 from ferrule.backends.cpu.library.product_kinds import packed_p, with_packed_operand
 from ferrule.backends.cpu.library.sort import argsort, end_of_sorted
 from ferrule.backends.cpu.math.operations import COST
+from ferrule.backends.cpu.rewrites.flattening import unflattened, unflattened_sum
 from ferrule.backends.cpu.rewrites.half_precision import in_single_precision
 from ferrule.backends.cpu.rewrites.masked_updates import masked_read, masked_update
 from ferrule.backends.cpu.rewrites.recompute import with_fewer_stacks
@@ -38,7 +39,10 @@ def simplify(program: Program) -> Program:
     return _CpuSimplifier().simplified(program)
 
 
-def _packed_product(left: Array, right: Array, *, dimension_numbers: Any) -> Array | None:
+def _product(left: Array, right: Array, *, dimension_numbers: Any) -> Array | None:
+    if dimension_numbers[0][0] and (factors := unflattened(left, right)):
+        axes = tuple(range(factors[0].ndim))
+        return prims.dot_general(*factors, (axes, axes), ((), ()))
     if origin_of(right, packed_p):
         return None
     trace = left.owner if isinstance(left, StagedTracer) else None
@@ -75,8 +79,9 @@ class _CpuSimplifier(Simplifier):
         prims.add_any: add_in_place,
         prims.bitwise_or: union_in_place,
         prims.reduce_max_p: any_of_broadcast,
+        prims.reduce_sum_p: unflattened_sum,
         prims.reshape_p: one_reshape,
-        prims.dot_general_p: _packed_product,
+        prims.dot_general_p: _product,
         prims.argsort_p: argsort,
         prims.select: masked_update,
         prims.gather_p: masked_read,
