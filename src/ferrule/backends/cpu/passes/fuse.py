@@ -22,11 +22,14 @@ from ferrule.backends.cpu.ir.statements import (
     map_blocks,
     map_nests,
 )
+from ferrule.backends.llvm.target import target
 
 # These keep compile time in proportion to the program. Larger bodies would only spill registers.
 _LOOK_BACK = 48
 _MOST_ATTEMPTS = 3
 _MOST_NODES = 600
+# A loop over more arrays than this outruns the prefetcher, and the ways of the first cache.
+_MOST_STREAMS = 10
 
 
 def fuse(routine: Routine) -> Routine:
@@ -68,6 +71,8 @@ def _fuse_into_earlier(done: list[Statement], nest: Statement) -> bool:
         counters = _matching_counters(earlier, nest)
         if counters is None or len(earlier.nodes) + len(nest.nodes) > _MOST_NODES:
             continue
+        if _has_too_many_streams(earlier, nest):
+            continue
         around = _around(earlier, done[position + 1 :], nest)
         if around and (fused := _fused(earlier, nest, counters)) is not None:
             done[position:] = [*around[0], fused, *around[1]]
@@ -75,6 +80,19 @@ def _fuse_into_earlier(done: list[Statement], nest: Statement) -> bool:
         if (attempts := attempts + 1) == _MOST_ATTEMPTS:
             break
     return False
+
+
+def _has_too_many_streams(earlier: Nest, later: Nest) -> bool:
+    """Whether nests that pass nothing on, and share little, are quicker apart."""
+    ours, theirs = (
+        {buffer for buffer in nest.touches if nominal(buffer.bytes) > target().first_cache // 2}
+        for nest in (earlier, later)
+    )
+    return (
+        len(ours | theirs) > _MOST_STREAMS
+        and earlier.writes.isdisjoint(later.reads)
+        and 3 * len(ours & theirs) < 2 * min(len(ours), len(theirs))
+    )
 
 
 def _around(
