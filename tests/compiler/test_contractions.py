@@ -219,3 +219,15 @@ def test_two_products_with_vectors_share_one_pass_over_the_matrix(products):
     loads = [(nest, x) for nest in made.loops for x in nest.loads if x.payload is matrix]
     assert all(nest in tiles.body and x.args[1:] == (nest.tiled, nest.vector) for nest, x in loads)
     assert made.scratch_bytes < matrix.bytes / 40
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_complex_product_is_one_real_contraction_and_a_loop_prepares_its_matrix_once(side):
+    def run(matrix, z):
+        return lax.fori_loop(0, 3, lambda _, z: matrix @ z if side else z @ matrix, z)
+
+    matrix, z = integers((30, 30), complex), integers([(200, 30), (30, 9)][side], complex, 1)
+    made, cube = Structure(run, matrix, z), matrix @ matrix @ matrix
+    assert (len(made.all(Contraction)), made.all(st.HostCall)) == (1, [])
+    assert all([c.extent for c in nest.counters].count(30) < 2 for nest in made.inside(st.Loop))
+    np.testing.assert_array_equal(ferrule.jit(run)(matrix, z), cube @ z if side else z @ cube)

@@ -13,6 +13,7 @@ from ferrule.core import dims
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size
 from ferrule.core.types import INDEX
+from ferrule.primitives.complex_functions import Parts, product_of
 from ferrule.primitives.convolution import Sliding
 from ferrule.primitives.shapes import inverse_permutation
 
@@ -44,6 +45,12 @@ class _Axis(NamedTuple):
     period: int
     phases: list[_Phases]
     skipped: Size  # results before the first one that is wanted
+
+
+def by_parts(x: Array, kernel: Array, sliding: Sliding) -> Array:
+    """A complex convolution as four real ones."""
+    a, b = (Parts(prims.real(z), prims.imag(z)) for z in (x, kernel))
+    return prims.make_complex(*product_of(prims.conv, a, b, sliding=sliding))
 
 
 def as_products(view: View, x: Array, kernel: Array, sliding: Sliding) -> Array:

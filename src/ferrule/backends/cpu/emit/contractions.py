@@ -95,6 +95,7 @@ def emit_contraction(
             packed_left=packed_left,
             packed_right=packed_right,
             accumulates=int(not contraction.stores[0].initialises),
+            looks_ahead=int(schedule.looks_ahead),
             below=0 if contraction.upper else _ALL,
             items=length(layout.batch[:1]),
             left_stride=batch_strides[0] * size,

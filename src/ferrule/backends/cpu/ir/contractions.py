@@ -37,6 +37,7 @@ class Packer(NamedTuple):
     dtype: np.dtype[Any]
     width: int
     transposes: bool
+    is_hot: bool = True  # whether it takes enough of the time to be worth optimising
 
 
 class Axis(NamedTuple):
@@ -72,6 +73,8 @@ class Schedule(NamedTuple):
     right_in_place: bool
     # The rows and columns of one piece of the result, if the tiles around it number such pieces.
     piece: tuple[int, int] | None
+    # Whether the result and the left operand outgrow the caches, and so are prefetched.
+    looks_ahead: bool
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.backends.convolution import Moves, as_products
+from ferrule.backends.convolution import Moves, as_products, by_parts
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape
 from ferrule.core.primitive import Builtin
@@ -22,7 +22,9 @@ def _windows_type(x: ShapedArray, *, origin: Shape, moves: Moves) -> ShapedArray
 
 
 def lower_conv(x: Array, kernel: Array, **params: tuple[int, ...]) -> Array:
-    """float16 is widened first, as widening the windows would copy them."""
+    """Parts are taken and float16 is widened first, as doing so to windows would copy them."""
+    if x.dtype.kind == "c":
+        return by_parts(x, kernel, Sliding(**params))
     working = np.dtype(np.float32) if x.dtype == np.float16 else x.dtype
     operands = prims.convert(x, working), prims.convert(kernel, working)
     return prims.convert(as_products(windows_p, *operands, Sliding(**params)), x.dtype)

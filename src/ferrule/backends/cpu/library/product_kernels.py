@@ -40,6 +40,7 @@ Part: TypeAlias = Kernel | Packer | None
 PACKED_STEPS = 8
 NUM_TABLES = 10
 TABLE_SLACK = 8  # entries are written so many at a time
+LINE_BYTES = 64
 _PREFETCH_BYTES = 256
 
 _libraries: dict[tuple[Part, Target], link.Library] = {}
@@ -71,6 +72,7 @@ class Plan(NamedTuple, Generic[T]):
     packed_left: T  # offsets into the workspace, which starts with the tables
     packed_right: T
     accumulates: T
+    looks_ahead: T
     below: T  # how many diagonals under the main one are wanted
     items: T
     left_stride: T  # from one item of the batch to the next
@@ -96,8 +98,9 @@ def address(part: Part) -> int:
     """The code is never unloaded, so other code may hold on to this."""
     key = part, Target(target().processor, optimize=target().optimize)
     if key not in _libraries:
-        # The driver takes little of a product's time, and would take most of the optimiser's.
-        code = link.compile_object(module_text(part), optimize=part is not None)
+        # What takes little of a product's time would take most of the optimiser's.
+        is_hot = part.is_hot if isinstance(part, Packer) else part is not None
+        code = link.compile_object(module_text(part), optimize=is_hot)
         _libraries.setdefault(key, link.load(code, cpython.imports(), [symbol(part)]))
     return _libraries[key].address(symbol(part))
 
@@ -108,6 +111,7 @@ def module_text(part: Part) -> str:
         _define_driver(module)
     elif isinstance(part, Kernel):
         _define_kernel(module, part)
+        _define_look_ahead(module, part)
         _define_sweep(module, part)
     else:
         _define_packer(module, part)
@@ -136,6 +140,7 @@ class _Block(NamedTuple):
     depth: Value
     columns: Value
     adds: Value  # whether to add to what the result holds
+    looks_ahead: Value  # whether the result and the left operand come from beyond the caches
 
 
 def _fields(f: Function, record: Value, names: Sequence[str]) -> list[Value]:
@@ -190,6 +195,7 @@ def _define_driver(module: Module) -> None:
     down = f.binary("add", f.binary("udiv", last_row, word(plan.piece_rows)), _word(1))
     first_row, end_row = span(f.binary("urem", piece, down), plan.piece_rows, plan.rows)
     column, end_column = span(f.binary("udiv", piece, down), plan.piece_columns, plan.columns)
+    f.store(word(plan.looks_ahead), block.looks_ahead)
     f.store(table(1), block.result_rows)
     f.store(table(5), block.result_columns)
     next_column = f.alloca(I64)
@@ -284,7 +290,31 @@ def _define_sweep(module: Module, kernel: Kernel) -> None:
         first = f.intrinsic("smax", f.binary("add", row, diagonal), _word(0))
         first = _rounded_down(f, first, _word(kernel.width))
         with f.count(first, f.load(block.columns, I64), kernel.width) as column:
+            with f.when(_is_set(f, f.load(block.looks_ahead, I64))):
+                f.call("look_ahead", None, record, row, column)
             f.call("kernel", None, record, row, column)
+
+
+def _define_look_ahead(module: Module, kernel: Kernel) -> None:
+    """Prefetch what a call of the kernel will add to, and its share of the next rows."""
+    f = module.function("look_ahead", "void", [PTR, I64, I64])
+    record, row, column = f.parameters
+    block = _Block(*_fields(f, record, _Block._fields))
+
+    def entry(table: Value, position: Value) -> Value:
+        return _entry(f, f.load(table, PTR), position)
+
+    depth, columns = f.load(block.depth, I64), f.load(block.columns, I64)
+    step = f.binary("udiv", f.binary("mul", column, depth), columns)
+    left = _at(f, f.load(block.left, PTR), entry(block.left_steps, step))
+    result = _at(f, f.load(block.result, PTR), entry(block.result_columns, column))
+    with f.count(row, f.binary("add", row, _word(kernel.height))) as line:
+        target = _at(f, result, entry(block.result_rows, line))
+        _prefetch(f, f.offset(target, "i8", kernel.width * kernel.dtype.itemsize - 1))
+        # Past the last row this reads a table's slack, and a prefetch of any address is harmless.
+        source = _at(f, left, entry(block.left_lines, f.binary("add", line, _word(kernel.height))))
+        for ahead in (0, LINE_BYTES):
+            _prefetch(f, f.offset(source, "i8", ahead))
 
 
 def _define_kernel(module: Module, kernel: Kernel) -> None:
@@ -304,12 +334,6 @@ def _define_kernel(module: Module, kernel: Kernel) -> None:
     def lines(base: Value, offsets: Value) -> list[Value]:
         return [_at(f, base, _entry(f, offsets, n)) for n in range(height)]
 
-    def result_lines() -> list[Value]:
-        corner = _at(f, f.load(block.result, PTR), _entry(f, table(block.result_columns), column))
-        return lines(corner, table(block.result_rows, row))
-
-    for line in result_lines():
-        _prefetch(f, line, width * size - 1)
     sources = lines(f.load(block.left, PTR), table(block.left_lines, row))
     panel = _at(f, f.load(block.right, PTR), _entry(f, table(block.right_lines), column))
     left_steps, right_steps = table(block.left_steps), table(block.right_steps)
@@ -318,7 +342,7 @@ def _define_kernel(module: Module, kernel: Kernel) -> None:
     with f.count(0, f.load(block.depth, I64)) as step:
         start, offset = _at(f, panel, _entry(f, right_steps, step)), _entry(f, left_steps, step)
         if kernel.prefetches:
-            _prefetch(f, start, _PREFETCH_BYTES)
+            _prefetch(f, f.offset(start, "i8", _PREFETCH_BYTES))
         factors = {lane: f.load(f.offset(start, scalar.scalar, lane), vector) for lane in across}
         for n, source in enumerate(sources):
             factor = f.splat(f.load(_at(f, source, offset), scalar), kernel.lanes)
@@ -336,7 +360,8 @@ def _define_kernel(module: Module, kernel: Kernel) -> None:
     is_whole = f.compare("icmp eq", columns, _word(width))
     span = f.binary("sub", _entry(f, places, width - 1), _entry(f, places, 0))
     with f.when(f.binary("and", is_whole, f.compare("icmp eq", span, _word((width - 1) * size)))):
-        starts = result_lines()
+        corner = _at(f, f.load(block.result, PTR), _entry(f, places, 0))
+        starts = lines(corner, table(block.result_rows, row))
         targets = {(n, lane): f.offset(starts[n], scalar.scalar, lane) for n, lane in sums}
         # Padding has the last row's address. So all are read first, and that row is written last.
         with f.when(adds):
@@ -486,6 +511,6 @@ def _is_run(f: Function, table: Value, count: int, size: int) -> Value:
     return f.compare("icmp eq", found, _word(0))
 
 
-def _prefetch(f: Function, pointer: Value, ahead: int) -> None:
+def _prefetch(f: Function, pointer: Value) -> None:
     to_read_data_soon = (constant(flag, I32) for flag in (0, 3, 1))
-    f.call("llvm.prefetch.p0", None, f.offset(pointer, "i8", ahead), *to_read_data_soon)
+    f.call("llvm.prefetch.p0", None, pointer, *to_read_data_soon)

@@ -55,7 +55,7 @@ def with_packed_operand(
     It is, by the steps of a loop in which it `is_invariant`, or by the tiles of a tall product.
     """
     summed, batch = numbers
-    if not is_contraction(left, right, numbers):
+    if left.dtype.kind == "c" or not is_contraction(left, right, numbers):
         return None
     m, k, n = map(nominal, sides(left, right, numbers))
     is_small = k * n * left.dtype.itemsize <= target().second_cache // 2

@@ -158,7 +158,7 @@ def _contraction(
 def _factor(out: Writer, x: Tensor, at: Indices, counters: Indices, uses: int) -> Expr:
     """An operand's element where it lies, or in a copy.
 
-    An operand with gaps, as a part of a complex array has, is copied if it has many `uses`.
+    An operand with gaps, such as every other column of an array, is copied if it has many `uses`.
     """
     element = x.at(at)
     if not _is_linear(element, counters):

@@ -28,14 +28,18 @@ from ferrule.backends.cpu.ir.statements import (
     map_blocks,
     statements_in,
 )
-from ferrule.backends.cpu.library.product_kernels import NUM_TABLES, PACKED_STEPS, TABLE_SLACK
+from ferrule.backends.cpu.library.product_kernels import (
+    LINE_BYTES,
+    NUM_TABLES,
+    PACKED_STEPS,
+    TABLE_SLACK,
+)
 from ferrule.backends.cpu.passes.cost import work
 from ferrule.backends.llvm.target import target
 from ferrule.core.dims import Size, product
 from ferrule.system.threads import thread_count
 
 _LEFT, _RIGHT, _RESULT = range(3)
-_LINE_BYTES = 64
 # The rows and vectors of each kernel, the most general first, for 16 and for 32 registers.
 _SHAPES = {
     16: ((6, 2), (4, 3), (4, 2), (8, 1), (2, 4), (3, 3)),
@@ -52,19 +56,24 @@ _FEW_ROWS, _FEW_STREAMS = 8, 16
 _USUAL_STEPS = 1000
 
 
-def tile_bounds(contraction: Contraction, counter: Expr) -> tuple[int, int] | None:
+def tile_bounds(
+    contraction: Contraction, counter: Expr, alone: bool = False
+) -> tuple[int, int] | None:
     """The granule and the least length of tiles along `counter`; None if they would not pay."""
     m, k, n = map(nominal, contraction.sides)
     extent, size = nominal(counter.extent), contraction.stores[0].buffer.dtype.itemsize
     cached = target().second_cache // 2 // size
     if counter in contraction.batch:
         return (1, 1) if extent >= _LEAST_BATCH or max(m * k, k * n) <= cached else None
+    # With no other work in the tiles, pieces do better, unless there is mostly the sum to share.
+    if alone and (counter not in contraction.summed or k < 4 * max(m, n)):
+        return None
     if counter in contraction.summed:
         side, repeated, granule = k, m * n, 1
     elif contraction.upper:
         return None
     elif counter in contraction.rows:
-        side, repeated, granule = m, k * n, 24 if m >= 8 * 24 else 4
+        side, repeated, granule = m, k * n, 24 if m >= 8 * 24 else 12 if m >= 8 * 12 else 4
     else:
         side, repeated, granule = n, m * k, 2 * _lanes(contraction.stores[0].buffer.dtype)
     # An array that every tile goes through has to stay in cache.
@@ -88,7 +97,7 @@ def schedule_contractions(routine: Routine) -> Routine:
         price = _LEAST_SAVING * total / max(1, site.work) * min(options.values())
         best = min(options, key=lambda o: options[o] + price * (o.kernel not in kernels))
         kernels.add(best.kernel)
-        scheduled[site.contraction] = _scheduled(site, best)
+        scheduled[site.contraction] = _scheduled(site, best, is_major=8 * site.work >= total)
 
     def changed(statement: Statement) -> Statement:
         if statement in scheduled:
@@ -170,7 +179,7 @@ class _Option(NamedTuple):
         """For so many rows and columns, on a core that does two vector loads and sums a cycle."""
         (dtype, height, vectors, *_), width = self.kernel, self.kernel.width
         depth, columns = self.blocks[1], self.layout.columns[0]
-        step = max(height * vectors / 2, (height + vectors + 1) / 2, 4) + 0.1 * (height + vectors)
+        step = max(height * vectors / 2, (height + vectors + 1) / 2, 4.4) + 0.15 * vectors
         tiles, whole = -(-m // height) * -(-n // width), n - n % width
         by_element = n - whole if columns.strides[_RESULT] == 1 else n
         passes = -(-self.k // depth)
@@ -262,18 +271,20 @@ def _piece(site: _Site, option: _Option) -> tuple[int, int] | None:
     return None if piece[0] >= option.m and piece[1] >= option.n else piece
 
 
-def _scheduled(site: _Site, option: _Option) -> Statement:
+def _scheduled(site: _Site, option: _Option, is_major: bool) -> Statement:
     contraction, layout, kernel = site.contraction, option.layout, option.kernel
     rows, columns = (product(a.extent for a in axes) for axes in (layout.rows, layout.columns))
     is_whole = columns % kernel.width == 0 and all(
         axis.counter is not contraction.tiled for axis in layout.columns
     )
-    left_packer = Packer(kernel.dtype, kernel.height, False) if option.packs_left else None
-    right_packer = Packer(kernel.dtype, kernel.width, option.transposes)
+    left_packer = Packer(kernel.dtype, kernel.height, False, False) if option.packs_left else None
+    is_hot = is_major and option.m < _ROW_BLOCK
+    right_packer = Packer(kernel.dtype, kernel.width, option.transposes, is_hot)
     piece, (row_block, depth, column_block) = _piece(site, option), option.blocks
     if piece:
         panels = piece[1] // kernel.width
         column_block = kernel.width * -(-panels // -(-piece[1] // column_block))
+    row_bytes = (option.k + option.n) * kernel.dtype.itemsize
     schedule = Schedule(
         layout,
         kernel,
@@ -282,6 +293,7 @@ def _scheduled(site: _Site, option: _Option) -> Statement:
         None if option.right_in_place and is_whole else right_packer,
         option.right_in_place,
         piece,
+        looks_ahead=depth >= _LEAST_TILE and row_bytes * option.m > 2 * target().second_cache,
     )
     workspace = Buffer((workspace_offsets(schedule)[-1],), np.dtype(np.uint8))
     contraction = replace(contraction, schedule=schedule, workspace=workspace)
@@ -296,7 +308,7 @@ def workspace_offsets(schedule: Schedule) -> tuple[int, int, int, int]:
     """The bytes of a table, where the packed operands start, and where the workspace ends."""
 
     def in_lines(size: int) -> int:
-        return -(-size // _LINE_BYTES) * _LINE_BYTES
+        return -(-size // LINE_BYTES) * LINE_BYTES
 
     (rows, depth, columns), kernel = schedule.blocks, schedule.kernel
     table, step = (

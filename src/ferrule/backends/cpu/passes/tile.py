@@ -196,8 +196,10 @@ class _Tiler:
         granule = max(line * along_vectors, BLOCK_SIDE * along_rows, 1)
         for member, counter in group.counters.items():
             if isinstance(member, Contraction) and counter and counter in member.counters:
-                multiple, length = tile_bounds(member, counter) or (1, 1)
-                granule, least = math.lcm(granule, multiple), max(least, length)
+                bounds = tile_bounds(member, counter, alone=group.members == [member])
+                if bounds is None:
+                    return None
+                granule, least = math.lcm(granule, bounds[0]), max(least, bounds[1])
         granule = math.lcm(granule, *(lanes_of(call.function) for call in group.calls))
         least = max(least, granule)
         if extent < 2 * least:

@@ -10,13 +10,15 @@ import numpy as np
 
 from ferrule import primitives as prims
 from ferrule.backends.cpu.ir.buffers import nominal
+from ferrule.backends.cpu.library.product_kinds import is_contraction, packed_p
 from ferrule.backends.cpu.library.sort import complex_argsort
 from ferrule.control import loops
 from ferrule.core.array import Array
 from ferrule.core.dims import Size, product
 from ferrule.core.primitive import Primitive
 from ferrule.core.types import real_dtype
-from ferrule.primitives.complex_functions import FUNCTIONS, Parts, product_of
+from ferrule.primitives.complex_functions import FUNCTIONS, Parts, Unpacked, product_of, unpacked
+from ferrule.primitives.products import DimensionNumbers, free_axes
 
 # A long product is taken as so many partial ones, which fill vectors and hide their latency.
 _SIDE_BY_SIDE = 32
@@ -55,6 +57,38 @@ def _product(z: Parts, *, axes: Sequence[int]) -> Parts:
     return multiplied(rows)
 
 
+def side_by_side(parts: Sequence[Array], axis: int) -> Array:
+    shape = parts[0].shape
+    return prims.concatenate(
+        [prims.reshape(x, (*shape[:axis], 1, *shape[axis:])) for x in parts], axis
+    )
+
+
+def _dot(a: Parts, b: Parts, *, dimension_numbers: DimensionNumbers) -> Parts:
+    """One real contraction, with each element of the smaller operand as [[re, im], [-im, re]].
+
+    The other operand and the result then keep their parts side by side, as NumPy stores them.
+    """
+    if not is_contraction(a.re, b.re, dimension_numbers):
+        return product_of(prims.dot_general_p, a, b, dimension_numbers=dimension_numbers)
+    summed, batch = dimension_numbers
+    columns = free_axes(b.re.ndim, 1, dimension_numbers)
+    if nominal(a.re.size) < nominal(b.re.size):
+        swapped = _dot(b, a, dimension_numbers=(summed[::-1], batch[::-1]))
+        first, middle = len(batch[0]), len(batch[0]) + len(columns)
+        order = (*range(first), *range(middle, swapped.re.ndim), *range(first, middle))
+        return Parts(*(prims.transpose(part, order) for part in swapped))
+    re, im = (prims.transpose(part, (*batch[1], *summed[1], *columns)) for part in b)
+    cut = re.ndim - len(columns)
+    halves = [side_by_side(row, re.ndim) for row in ((re, im), (prims.neg(im), re))]
+    right = side_by_side(halves, cut)
+    right = prims.reshape(right, (*right.shape[: cut + 1], 2 * product(re.shape[cut:])))
+    left = a.packed if isinstance(a, Unpacked) else packed_p(side_by_side(a, a.re.ndim))
+    pairs = (*summed[0], a.re.ndim), range(len(batch[1]), cut + 1)
+    result = prims.dot_general(left, right, pairs, (batch[0], range(len(batch[1]))))
+    return unpacked(prims.reshape(result, (*result.shape[:-1], *re.shape[cut:], 2)))
+
+
 _WITH_A_FUNCTION = (
     *(prims.div, prims.integer_pow, prims.power, prims.sign, prims.sqrt, prims.exp, prims.expm1),
     *(prims.log, prims.log2, prims.log10, prims.log1p, prims.exp2),
@@ -73,6 +107,6 @@ FORMULAS: dict[Primitive, Callable[..., Array | Parts]] = {
     prims.reduce_prod_p: _product,
     prims.argsort_p: complex_argsort,
     prims.mul: functools.partial(product_of, prims.mul),
-    prims.dot_general_p: functools.partial(product_of, prims.dot_general_p),
+    prims.dot_general_p: _dot,
     **{p: FUNCTIONS[p.name] for p in _WITH_A_FUNCTION},
 }

@@ -13,8 +13,7 @@ import numpy as np
 
 from ferrule import primitives as prims
 from ferrule.backends.cpu.library import fft
-from ferrule.backends.cpu.library.convolution import windows_p
-from ferrule.backends.cpu.rewrites.complex_formulas import FORMULAS
+from ferrule.backends.cpu.rewrites.complex_formulas import FORMULAS, side_by_side
 from ferrule.backends.cpu.rewrites.simplify import simplify
 from ferrule.core.array import Array, HostArray
 from ferrule.core.primitive import Params, Primitive, bind_all, result_types, run_impl
@@ -56,9 +55,7 @@ def _pack(value: Array | Parts) -> Array:
         return value
     if isinstance(value, Unpacked):
         return value.packed
-    return prims.concatenate(
-        [prims.reshape(part, (*part.shape, 1)) for part in value], value.re.ndim
-    )
+    return side_by_side(value, value.re.ndim)
 
 
 def _unpack(packed: Array, type: ShapedArray) -> Array | Parts:
@@ -183,5 +180,5 @@ _PART_BY_PART = {
         prims.rev_p,
         prims.concatenate_p,
     ),
-    *(prims.slice_p, prims.update_slice_p, prims.gather_p, prims.scatter_p, windows_p),
+    *(prims.slice_p, prims.update_slice_p, prims.gather_p, prims.scatter_p),
 }

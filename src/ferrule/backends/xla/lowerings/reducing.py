@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.backends.convolution import as_products, gathered
+from ferrule.backends.convolution import as_products, by_parts, gathered
 from ferrule.backends.xla import syntax
 from ferrule.backends.xla.builder import current_builder, operation, scalar_region
 from ferrule.backends.xla.lowerings.arithmetic import (
@@ -131,9 +131,7 @@ def _conv(x: Array, kernel: Array, **params: tuple[int, ...]) -> Array:
         kernel.shape[-3:],
     )
     if x.dtype.kind == "c":
-        (a, b), (c, d) = (x.real, x.imag), (kernel.real, kernel.imag)
-        times = functools.partial(prims.conv, sliding=sliding)
-        return prims.make_complex(times(a, c) - times(b, d), times(a, d) + times(b, c))
+        return by_parts(x, kernel, sliding)
     sizes = (*x.shape, *kernel.shape, *sliding.places)
     is_known = all(isinstance(size, int) for size in (*sizes, *sliding.before))
     # Few devices convolve integers, or along more than three axes.
