@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import numba
 import numpy as np
 import scipy.linalg
+import scipy.sparse.linalg
 import scipy.special
 import scipy.stats
 
@@ -442,6 +443,32 @@ def a_while_loop_that_counts(x):
 
 
 @program
+def snapshots(x):
+    u, saved, once, steps = x, [], [], []
+    for step in range(30):
+        u = u * 0.9 + len(once) + len(saved)
+        if step % 7 == 0:
+            saved.append(u)
+            steps.append(step)
+        if step == 3:
+            once.append(u[0])
+    return saved, once, [x[: step % 4] for step in steps]
+
+
+@program
+def arrays_that_shrink(x):
+    place, speed, lost = x, x[::-1], 0
+    for _ in range(8):
+        place = place + 0.1 * speed
+        inside = place < 1
+        lost += speed[~inside].sum()
+        place, speed = place[inside], speed[inside]
+    if lost > 0:
+        place = x[:2]
+    return place, speed, lost
+
+
+@program
 def lists_with_traced_indices(x):
     y, weights = [0.0] * 12, (1, 2.5, 4)
     for i in range(1, 12):
@@ -521,6 +548,20 @@ def numpy_and_scipy(x):
         *(scipy.stats.norm.cdf(x), scipy.stats.norm(1, 2).pdf(x), np.r_[x[0], 0, x[:2]]),
         *(np.polynomial.polynomial.polyval(x, [1, 2, 3]), TABLE[np.argmax(x)], np.float32(x[0])),
     )
+
+
+@program
+def sparse_matrices(x):
+    rows, columns, values = [], [], []
+    for i in range(12):
+        for j in (i - 1, i):
+            if j >= 0:
+                rows.append(i), columns.append(j), values.append(x[j] + 9 * (i == j))
+    lower = scipy.sparse.coo_matrix((values, (rows, columns))).tocsr()
+    fixed = scipy.sparse.diags([1.0, 4.0, 2.0], [-1, 0, 2], shape=(12, 12), format="csc")
+    both = scipy.sparse.diags(x) * lower.T + x[0] * fixed
+    solved, info = scipy.sparse.linalg.cg(fixed.T * fixed, x, rtol=1e-15)
+    return -both * x, scipy.sparse.linalg.splu(fixed).solve(fixed.dot(x) + 1), solved, info
 
 
 @program

@@ -50,6 +50,7 @@ def test_results_outside_jit(function, convert):
         ("swapped_buffers", 1, 0),
         ("objects", 1, 0),
         ("a_while_loop_that_counts", 1, 0),
+        ("snapshots", 1, 0),
         ("newton", 0, 1),
         ("constant_loops", 0, 0),
         ("masks", 0, 0),

@@ -179,6 +179,15 @@ def inverts_a_singular_matrix(x):
     return np.linalg.inv(np.outer(x, x))  # here
 
 
+@refused("not positive definite", np.linalg.LinAlgError)
+def tries_a_factorisation(x):
+    try:
+        np.linalg.cholesky(np.diag(x))  # here
+    except np.linalg.LinAlgError:
+        return False
+    return True
+
+
 @refused("cannot be written in place", TypeError)
 def adds_floats_to_integers(x):
     counts = np.zeros(6, int)

@@ -31,6 +31,7 @@ import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -122,6 +123,8 @@ class Trips(NamedTuple):
     at_least_once: bool
     most: int | None
     is_exact: bool = False
+    # The final values that a join `wanted`, as far as they follow from constants.
+    found: Mapping[Hashable, np.ndarray] = MappingProxyType({})
 
 
 class Join:
@@ -130,6 +133,9 @@ class Join:
     A branch has two paths. A loop has three: before it, at the top of its body and at
     the bottom. It has settled when the `key` of their join is the one that the body was traced for.
     """
+
+    # Slots, by any names, whose values after a counted loop would let it be traced better.
+    wanted: Mapping[Hashable, int] = MappingProxyType({})
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths = paths
@@ -276,10 +282,17 @@ class Builder:
             return
         join, run, may_stop = settled
         if may_stop:
-            self._finish(join, _while(join, run, xp.less(first, last), first, last)[1:])
-        else:
-            carry = staging.fori_loop(first, last, lambda i, x: run(i, *x)[1:], join.pack(0))
-            self._finish(join, carry)
+            return self._finish(join, _while(join, run, xp.less(first, last), first, last)[1:])
+
+        def counted() -> list[Array]:
+            return staging.fori_loop(first, last, lambda i, x: run(i, *x)[1:], join.pack(0))
+
+        ahead = {k: staging.constant(lambda n=n: counted()[n]) for k, n in join.wanted.items()}  # type: ignore[misc]
+        if found := {name: value for name, value in ahead.items() if value is not None}:
+            if not (settled := self._settle(numbered, bounds, trips._replace(found=found))):
+                return None
+            join, run, _ = settled
+        return self._finish(join, counted())
 
     def _settle(
         self, step: Callable[[Array], ArrayLike], bounds: tuple[int, int], trips: Trips

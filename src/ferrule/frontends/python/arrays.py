@@ -79,6 +79,9 @@ class View:
         self._first: tuple[object, Any] = None, None
         self._first = buffer.value, self.read()
         self.shape, self.dtype = self._first[1].shape, self._first[1].dtype
+        capacities = this_run().capacities
+        if staging.is_ragged(self.shape[:1]) and (length := self.shape[0]) not in capacities:
+            capacities[length] = staging.bounds_of(xp.asarray(length))[1]
 
     @property
     def ndim(self) -> int:

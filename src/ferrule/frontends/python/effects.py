@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import copy
+import functools
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from ferrule import Array, debug
 from ferrule import numpy as xp
 from ferrule.errors import ConcretizationError
-from ferrule.extend import Dim, current_source
+from ferrule.extend import Dim, current_source, staging
+from ferrule.frontends.python.arrays import View
 from ferrule.frontends.python.lists import expanded, has_rows
 from ferrule.frontends.python.state import Maybe, Unusable, refusal, this_run
 from ferrule.frontends.python.values import as_python, concrete, leaves, mapped, plain
+
+T = TypeVar("T")
 
 
 class Text(Unusable):
@@ -127,6 +131,16 @@ def screen_exception(error: BaseException | None = None) -> None:
         raise error
     if isinstance(error, (ConcretizationError, RecursionError)):
         raise error
+
+
+def kept(value: T) -> T:
+    """What a `try` computes, perhaps only to see whether that raises. Its checks must be made."""
+    arrays = [x.read() if isinstance(x, View) and x.is_traced else x for x in leaves(value)]
+    for x in filter(staging.is_traced, arrays):
+        # An effect that never happens keeps `x` in the program, for less than a callback costs.
+        never = xp.any(xp.isnan(x)) & xp.all(xp.equal(x, x))
+        this_run().branch(never, functools.partial(each_time, int))
+    return value
 
 
 def raise_when_run(error: BaseException) -> None:

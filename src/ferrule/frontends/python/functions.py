@@ -27,6 +27,8 @@ def module_of(function: Any) -> str:
     if isinstance(function, np.ufunc):
         return "numpy" if hasattr(np, function.__name__) else "scipy.special"
     owner = None if isinstance(function, type) else getattr(function, "__self__", None)
+    if type(owner).__name__ == "SuperLU":  # which calls itself a builtin
+        return "scipy.sparse.linalg"
     if isinstance(owner, ModuleType):
         return owner.__name__
     if owner is not None and hasattr(function, "__name__"):

@@ -15,11 +15,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ferrule import Array, ShapedArray
+from ferrule import numpy as xp
 from ferrule.extend import Size, current_source, staging
 from ferrule.frontends.cells import Cell, Join, Path, Slot, Trips
 from ferrule.frontends.python import lists
 from ferrule.frontends.python.arrays import Buffer, View, lifted
 from ferrule.frontends.python.lists import NUMBERS, Form, Rows, has_rows, slot_of
+from ferrule.frontends.python.matrices import as_matrix, is_matrix
 from ferrule.frontends.python.state import (
     UNSET,
     Contents,
@@ -30,15 +32,15 @@ from ferrule.frontends.python.state import (
     Maybe,
     Mutable,
     Run,
-    Unusable,
     refusal,
 )
 from ferrule.frontends.python.syntax import RESULT
-from ferrule.frontends.python.values import tuple_like
+from ferrule.frontends.python.values import plain, tuple_like
+from ferrule.tree_util import tree_leaves, tree_structure
 
 _ABSENT = object()  # on a path where the variable that would hold it is not set
 _CONSTANTS = (type(None), str, bytes, int, float, complex, np.generic, np.dtype, range)
-_MOST_ELEMENTS = 2**27  # in the room for a list that may well end shorter
+_MOST_ELEMENTS = 2**25  # in the room for a list that may well end shorter
 
 
 class _Unpacking(NamedTuple):
@@ -66,10 +68,12 @@ class JoiningRun(Run):
 class _Join(Join):
     def __init__(self, run: Run, paths: Sequence[Path], start: int, trips: Trips | None) -> None:
         self.paths, self.slots = paths, []
+        self.wanted: dict[Hashable, int] = {}
         self._run, self._start, self._trips = run, start, trips
         self._key: list[Hashable] = []
         self._packers: list[Callable[[int], Sequence[Array]]] = []
         self._memories: dict[Hashable, _Memory] = {}
+        self._lengths: dict[tuple[Size, ...], _Build] = {}
         self._builds: dict[Cell, _Build] = {}
         for cell in paths[0]:
             if build := self._cell(cell, [path[cell] for path in paths]):
@@ -159,6 +163,8 @@ class _Join(Join):
         elif isinstance(first, tuple) and len(set(map(len, present))) == 1:
             parts = self._parts(values, dict.fromkeys(range(len(first)), name))
             build = lambda state: tuple_like(first, [part(state) for part in parts.values()])  # noqa: E731
+        elif type(first).__module__.startswith("ferrule.scipy"):
+            build = self._tree(values, present, name)
         elif type(first) in (list, dict) or is_plain_object(first):
             build = self._object(values, type(first))
         return build or self._constant(Lost(self._conflict(name, present)))
@@ -178,6 +184,22 @@ class _Join(Join):
 
         self._key.append(tuple(names))
         return {k: self._value([part(x, k) for x in values], name) for k, name in names.items()}
+
+    def _tree(self, values: Sequence[Any], present: Sequence[Any], name: str) -> _Build | None:
+        """For a sparse array, a spline or a solver's result."""
+        tree, mark = tree_structure(present[0]), is_matrix(present[0])
+        if tree.is_leaf() or any(
+            (tree_structure(x), is_matrix(x)) != (tree, mark) for x in present
+        ):
+            return None
+        flat = [x if x is _ABSENT else tree_leaves(x) for x in values]
+        parts = self._parts(flat, dict.fromkeys(range(tree.num_leaves), name))
+
+        def build(state: _Unpacking) -> object:
+            whole = tree.unflatten(plain([part(state) for part in parts.values()], traced=True))
+            return as_matrix(whole) if mark else whole
+
+        return build
 
     def _maybe(self, values: Sequence[Any], name: str) -> _Build:
         flags = [x.is_set if isinstance(x, Maybe) else x is not UNSET for x in values]
@@ -235,23 +257,56 @@ class _Join(Join):
         if (lost := self._lost_among(sources)) is not None:
             return self._constant(lost)
         first = views[0]
-        if any((view.shape, view.dtype) != (first.shape, first.dtype) for view in views):
+        if any(
+            (x.ndim, x.shape[1:], x.dtype) != (first.ndim, first.shape[1:], first.dtype)
+            for x in views
+        ):
             return None
-        if first.dtype.kind not in "biufc":
+        lengths = [view.shape[:1] for view in views]
+        is_partial = len(views) < len(values)
+        is_padded = len(set(lengths)) > 1 or (is_partial and staging.is_ragged(lengths[0]))
+        if first.dtype.kind not in "biufc" or (is_partial and staging.is_ragged(first.shape[1:])):
             return None
-        if len(views) < len(values) and staging.is_ragged(first.shape):
+        if is_padded and self._capacity(views) is None:
             return None
         is_ordered = all(view.buffer.is_ordered and not view.steps for view in views)
         read_only = max(view.read_only for view in views)
         self._key += is_ordered, read_only
 
         def make() -> _Build:
-            array = self._slot(slot_of(first), lambda path: self._read(values[path], path))
+            if is_padded:
+                array = self._padded(values, views)
+            else:
+                array = self._slot(slot_of(first), lambda path: self._read(values[path], path))
             return lambda state: Buffer(array(state), is_ordered)
 
         key = tuple(id(x if x is _ABSENT or x.steps else x.buffer) for x in values)
         buffer = self._memory(key, sources, make)
         return lambda state: View(buffer(state), (), read_only)
+
+    def _capacity(self, views: Sequence[View]) -> int | None:
+        """Of the first axis, if its length depends on values."""
+        lengths = [view.shape[0] for view in views]
+        most = [x if isinstance(x, int) else self._run.capacities.get(x, math.inf) for x in lengths]
+        return int(max(most)) if staging.is_ragged(tuple(lengths)) and max(most) < 2**31 else None
+
+    def _padded(self, values: Sequence[Any], views: Sequence[View]) -> _Build:
+        """As for `x = x[x > 0]`. Arrays whose lengths agree on every path share the new one."""
+        shape, dtype = (self._capacity(views) or 0, *views[0].shape[1:]), views[0].dtype
+        lengths = tuple(0 if view is _ABSENT else view.shape[0] for view in values)
+        if lengths not in self._lengths:
+            self._lengths[lengths] = self._slot(Slot.of(np.int64(0)), lengths.__getitem__)
+        self._key.append(list(self._lengths).index(lengths))
+
+        def padded(path: int) -> Array | None:
+            rows: Any = self._read(values[path], path)
+            return None if rows is None else xp.zeros(shape, dtype).at[: lengths[path]].set(rows)
+
+        rows, length = (
+            self._slot(Slot(ShapedArray(shape, dtype), False), padded),
+            self._lengths[lengths],
+        )
+        return lambda state: rows(state)[: length(state)]
 
     def _object(self, values: Sequence[Any], cls: type) -> _Build:
         kind = Items if cls in (list, dict) else Fields
@@ -283,7 +338,7 @@ class _Join(Join):
             names = {key: f"the item {key!r} of a {owner}" for key in present[0]}
         elif isinstance(cell.owner, list):
             if len(set(map(len, present))) > 1 or any(map(has_rows, present)):
-                return self._rows(values, is_one_object)
+                return self._rows(values, cell if is_one_object else None)
             names = dict.fromkeys(range(len(present[0])), "an item of a list")
         else:
             raise refusal(
@@ -295,7 +350,8 @@ class _Join(Join):
             return lambda state: [part(state) for part in parts.values()]
         return lambda state: {key: part(state) for key, part in parts.items()}
 
-    def _rows(self, values: Sequence[Any], is_one_object: bool) -> _Build:
+    def _rows(self, values: Sequence[Any], cell: Contents | None) -> _Build:
+        """`cell` is the list's, if it is the same object on every path."""
         held: list[Any] = [[] if value is _ABSENT else value for value in values]
         lost: Lost | None = next((x[0] for x in held if x and isinstance(x[0], LostItems)), None)
         if lost is None and (forms := lists.form_of(held)) is None:
@@ -315,12 +371,18 @@ class _Join(Join):
             self._key.append("lost")
             return lambda _: [LostItems(lost.reason)]
         assert forms
-        top, after = _grown(forms, self._trips, is_one_object)
+        found = self._trips.found if self._trips else {}
+        top, after = _grown(forms, self._trips, cell is not None, found.get(cell))
         first = len(self.slots)
         for type, _ in after.slots:
             self.slots.append(Slot(ShapedArray((after.capacity, *type.shape), type.dtype), False))
         self.slots.append(Slot.of(np.int64(0)))
         self._key += top, after
+        if cell is not None:  # as for `if step % 10 == 0`, and for the rows of a sparse array
+            self.wanted |= {cell: len(self.slots) - 1} if after.least != after.most else {}
+            for number, (type, _) in enumerate(after.slots):
+                if type.dtype.kind == "i" and not type.shape:
+                    self.wanted[cell, number] = first + number
 
         def pack(path: int) -> list[Array]:
             for item in held[path]:
@@ -330,7 +392,12 @@ class _Join(Join):
 
         def column(number: int) -> _Build:
             def make() -> _Build:
-                return lambda state: Buffer(state.arrays[first + number], True)
+                return lambda state: Buffer(
+                    np.resize(found[cell, number], after.capacity)
+                    if state.is_after and (cell, number) in found
+                    else state.arrays[first + number],
+                    True,
+                )
 
             return self._memory((first, number), sources[number], make)
 
@@ -344,22 +411,27 @@ class _Join(Join):
         return build
 
 
-def _grown(forms: Sequence[Form], trips: Trips | None, is_one_object: bool) -> tuple[Form, Form]:
+def _grown(
+    forms: Sequence[Form], trips: Trips | None, is_one_object: bool, final: np.ndarray | None
+) -> tuple[Form, Form]:
     """The form of a list at the top of a loop's body, and after the loop or branch."""
     least, room = min(form.least for form in forms), max(form.capacity for form in forms)
     bounds = [form.most for form in forms if form.most is not None]
     top = most = max(bounds) if len(bounds) == len(forms) else None
     surely = least
+    if final is not None and most is not None:
+        form = forms[0]._replace(capacity=max(room, int(final) + bounds[2] - bounds[1]))
+        top = max(int(final), least + 1)
+        return form._replace(least=least, most=top), form._replace(
+            least=int(final), most=int(final)
+        )
     if trips and most is not None:
         before, start, end = bounds
         if (growth := end - start) > 0:
             most = None if trips.most is None else before + trips.most * growth
             size = sum(math.prod(map(_or_one, slot.type.shape)) for slot in forms[0].slots)
-            most = (
-                None
-                if most is None or (most * size > _MOST_ELEMENTS and not trips.is_exact)
-                else most
-            )
+            is_exact = trips.is_exact and forms[2].least - forms[1].least == growth
+            most = None if most is None or (most * size > _MOST_ELEMENTS and not is_exact) else most
             top = None if most is None else most - growth
     if trips and is_one_object and (gain := forms[2].least - forms[1].least) > 0:
         surely += gain * (trips.most if trips.is_exact and trips.most else trips.at_least_once)
@@ -381,7 +453,7 @@ def is_plain_object(value: object) -> bool:
     """Whether its attributes are all that there is to it."""
     cls = type(value)
     is_plain = cls is SimpleNamespace or (cls.__new__ is object.__new__ and cls is not object)
-    return is_plain and not isinstance(value, (Unusable, View, Array))
+    return is_plain and not cls.__module__.startswith(("ferrule.", "scipy."))
 
 
 def _same(values: Sequence[Any]) -> bool:

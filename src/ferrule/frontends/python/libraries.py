@@ -1,21 +1,20 @@
-"""Calls of SciPy, which go to `ferrule.scipy` by name, and of NumPy's random numbers."""
+"""Calls of SciPy, and of NumPy's random numbers."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ferrule.errors import ConcretizationError
-from ferrule.extend import load_module
 from ferrule.frontends.python.entry import is_callback
+from ferrule.frontends.python.matrices import like_operands
 from ferrule.frontends.python.native import Keywords, on_tracers, on_values
 from ferrule.frontends.python.numpy_calls import call_numpy
 from ferrule.frontends.python.operators import binary
+from ferrule.frontends.python.scipy_names import counterpart
 from ferrule.frontends.python.state import refusal, this_run
 from ferrule.frontends.python.values import is_traced, leaves
 
@@ -32,8 +31,8 @@ def call_scipy(function: Any, module: str, args: Sequence[Any], kwargs: Keywords
     if kwargs.get("out") is not None and isinstance(function, np.ufunc):
         raise refusal(f"SciPy's {name} takes no out= here. Assign its result.")
     has_callback = any(map(is_callback, leaves(given)))
-    if (is_traced(given) or has_callback) and (ours := _counterpart(function, module)):
-        return on_tracers(ours, args, kwargs, is_ordered=False)
+    if (is_traced(given) or has_callback) and (ours := counterpart(function, module)):
+        return like_operands(on_tracers(ours, args, kwargs, is_ordered=False), name, [owner])
     try:
         result = on_values(function, args, kwargs)
     except ConcretizationError as error:
@@ -44,52 +43,6 @@ def call_scipy(function: Any, module: str, args: Sequence[Any], kwargs: Keywords
     if result is None and owner is not None:  # so it was called for its effect
         this_run().require_own(owner, f"SciPy's {name}", "Call it outside, or before the loop.")
     return result
-
-
-def _counterpart(function: Any, module: str) -> Any:
-    """Ferrule's for a function, a class, a method or a callable object of SciPy's; else None."""
-    name, owner = getattr(function, "__name__", None), getattr(function, "__self__", None)
-    if name is None:
-        return _object(function)
-    if owner is not None and not isinstance(owner, type(sys)):
-        return getattr(_object(owner), name, None)
-    # A decorator may have wrapped it in another module than the one that exports it.
-    paths = [str(getattr(function, "__module__", module)), module, "scipy.special"]
-    for path in (p.split(".") for p in paths):
-        for public in (".".join(path[:depth]) for depth in (3, 2)):
-            if getattr(sys.modules.get(public), name, None) is function:
-                with contextlib.suppress(ImportError, AttributeError):
-                    return getattr(load_module(_MOVED.get(public, f"ferrule.{public}")), name)
-    return None
-
-
-_MOVED = {"scipy.fft": "ferrule.numpy.fft"}
-
-
-def _object(value: Any) -> Any:
-    """Ferrule's for a distribution or an interpolant."""
-    if (frozen := getattr(value, "dist", None)) is not None:
-        return (ours := _object(frozen)) and _Frozen(ours, value.args, value.kwds)
-    package = type(value).__module__.split(".")[:2]
-    if package == ["scipy", "stats"]:
-        name = getattr(value, "name", type(value).__name__.removesuffix("_gen"))
-        return getattr(load_module("ferrule.scipy.stats"), name, None)
-    if package == ["scipy", "interpolate"]:
-        return load_module("ferrule.scipy.interpolate").from_scipy(value)
-    if package == ["scipy", "sparse"] and hasattr(value, "tocsr"):
-        return load_module("ferrule.scipy.sparse").csr_array(value)
-    return None
-
-
-class _Frozen:
-    """A distribution with its parameters."""
-
-    def __init__(self, distribution: object, args: Sequence[object], kwargs: Keywords) -> None:
-        self._distribution, self._args, self._kwargs = distribution, args, kwargs
-
-    def __getattr__(self, name: str) -> object:
-        method = getattr(self._distribution, name)
-        return lambda *x: method(*x, *self._args, **self._kwargs)
 
 
 def call_random(function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:

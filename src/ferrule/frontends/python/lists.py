@@ -99,6 +99,10 @@ class Rows(Unusable):
                 "Python needs the items of this list, but their number depends on traced values. "
                 "Take np.array of it first."
             ) from None
+        if all(isinstance(c.value, np.ndarray) and c.value.ndim == 1 for c in self.columns):
+            pairs = zip(self.columns, self.form.slots, strict=True)
+            columns = [c.value[:count].tolist() if s.weak else c.value[:count] for c, s in pairs]
+            return list(map(self.form.tree.unflatten, zip(*columns, strict=True)))
         return [self.item(index) for index in range(count)]
 
     def _arrays(self) -> list[Array]:

@@ -11,12 +11,13 @@ import numpy as np
 from ferrule import Array
 from ferrule.frontends.python.arrays import View, fresh, lifted
 from ferrule.frontends.python.entry import sealed
-from ferrule.frontends.python.lists import NUMBERS
-from ferrule.frontends.python.state import this_run
-from ferrule.frontends.python.values import concrete, mapped, plain, tuple_like, views_in
+from ferrule.frontends.python.matrices import like_operands
+from ferrule.frontends.python.state import Unusable, this_run
+from ferrule.frontends.python.values import concrete, leaves, mapped, plain, tuple_like, views_in
+from ferrule.tree_util import tree_leaves
 
 Keywords: TypeAlias = Mapping[str, Any]
-_ATOMS = (type(None), str, bytes, range, type, *NUMBERS[:-2])
+_ATOMS = (type(None), str, bytes, range, type, Unusable, int, float, complex, np.generic)
 
 
 def _references(holder: Any, key: object) -> int:
@@ -108,4 +109,10 @@ def on_tracers(
     adoption = Adoption(is_trusted=True)
     adoption.is_ordered = is_ordered and all(v.is_ordered for v in views_in((args, dict(kwargs))))
     args, kwargs = plain(mapped(sealed, (args, dict(kwargs))), traced=True)
-    return adoption.of([function(*args, **kwargs)])
+    result = adoption.of([function(*args, **kwargs)])
+    if isinstance(result, Mapping) and not isinstance(result, dict):  # a solver's
+        for field in tree_leaves(result):
+            if isinstance(view := fresh(field, False), View):
+                this_run().cells.setdefault((id(field), View), view)
+    operands = leaves([args, getattr(function, "__self__", None)])
+    return like_operands(result, getattr(function, "__name__", ""), operands)

@@ -52,7 +52,9 @@ _REFUSED = _names(
 )
 # These give C's order, whatever they are given; those after them may not, even if given that.
 _ORDERED = _names("dot matmul flatten zeros ones empty full eye outer")
-_DISORDERED = _names("einsum column_stack dstack take_along_axis delete argwhere cov corrcoef")
+_DISORDERED = _PERMUTING | _names(
+    "einsum column_stack dstack take_along_axis delete argwhere cov corrcoef rot90"
+)
 
 
 def call_numpy(function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
@@ -60,6 +62,8 @@ def call_numpy(function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
     args = list(map(lifted, args))
     if name in _REFUSED:
         raise refusal(f"numpy's {name} works on memory or files. Call it outside the function.")
+    if function is np.errstate and {"raise", "call"} & set(kwargs.values()):
+        raise refusal("compiled code gives inf or NaN without raising. Test with np.isfinite.")
     if isinstance(function, np.ufunc) and len(args) > function.nin:
         args, kwargs["out"] = args[: function.nin], tuple(args[function.nin :])
     if kwargs.get("out") is not None:

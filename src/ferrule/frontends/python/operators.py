@@ -6,7 +6,7 @@ import contextlib
 import functools
 import operator
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,10 +27,12 @@ from ferrule.frontends.python.arrays import View, lifted
 from ferrule.frontends.python.effects import Text, load, text
 from ferrule.frontends.python.functions import call, is_users, special
 from ferrule.frontends.python.lists import NUMBERS, expanded, has_rows
+from ferrule.frontends.python.matrices import is_matrix, like_operands
 from ferrule.frontends.python.native import adopted, on_tracers, on_values
 from ferrule.frontends.python.numpy_calls import array_attribute, array_method, call_numpy
 from ferrule.frontends.python.state import CONTAINERS, Fields, refusal, this_run
 from ferrule.frontends.python.values import concrete, is_traced, leaves, plain
+from ferrule.tree_util import tree_flatten
 
 _SCALARS = {int, float, bool, complex, np.float64, np.int64}
 _NUMERIC = (View, *NUMBERS)
@@ -42,7 +44,7 @@ def unary(name: str, x: Any) -> Any:
     if isinstance(x := lifted(x), _NUMERIC):
         return apply(name, x)
     method = special(x, f"__{name}__")
-    return call(method, x) if method else adopted([function_of(name)(x)])
+    return call(method, x) if method else like_operands(adopted([function_of(name)(x)]), name, [x])
 
 
 def binary(name: str, a: Any, b: Any) -> Any:
@@ -64,7 +66,16 @@ def binary(name: str, a: Any, b: Any) -> Any:
         return text(function_of(name), a, b)
     if isinstance(a, (*CONTAINERS, tuple, str)) or isinstance(b, (*CONTAINERS, tuple, str)):
         return _on_containers(name, a, b)
-    return (on_tracers if is_traced([a, b]) else on_values)(function_of(name), [a, b], {})
+    if (
+        name == "mul"
+        and any(map(is_matrix, (a, b)))
+        and all(getattr(x, "shape", ()) for x in (a, b))
+    ):
+        name = "matmul"
+    with contextlib.suppress(ConcretizationError):
+        if not any(type(x).__module__.startswith("ferrule.scipy") for x in (a, b)):
+            return on_values(function_of(name), [a, b], {})
+    return on_tracers(function_of(name), [a, b], {})
 
 
 def _on_containers(name: str, a: Any, b: Any) -> Any:
@@ -207,6 +218,8 @@ def item(container: Any, index: Any) -> Any:
     for name in ("r_", "c_", "mgrid", "ogrid"):
         if container is getattr(np, name) and is_traced(index):
             container = getattr(xp, name)
+    if isinstance(container, Mapping):
+        return container[key_of(index)]
     if type(container).__module__.startswith("ferrule"):
         return on_tracers(operator.getitem, [load(container), index], {})
     if container is np.s_:
@@ -285,9 +298,13 @@ def attribute(owner: Any, name: str) -> Any:
         return value
     if isinstance(owner, Text):
         owner.refuse()
-    return load(
-        adopted([getattr(owner, name)]) if isinstance(member, property) else getattr(owner, name)
-    )
+    if name == "message" and isinstance(owner, Mapping) and is_traced(owner):  # a solver's
+        fields, tree = tree_flatten(owner)
+        numbers = [None if np.ndim(field) else field for field in fields]
+        return text(lambda *values: tree.unflatten(values).message, *numbers)
+    if isinstance(member, property):
+        return like_operands(adopted([getattr(owner, name)]), name, [owner])
+    return load(getattr(owner, name))
 
 
 def _member(owner: object, name: str) -> object:

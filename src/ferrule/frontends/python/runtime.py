@@ -13,6 +13,7 @@ from ferrule.frontends.python.calls import call
 from ferrule.frontends.python.effects import (
     formatted,
     joined,
+    kept,
     load,
     screen_exception,
     throw,

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from ferrule import Array
 from ferrule.errors import ConcretizationError, located
-from ferrule.extend import current_source
+from ferrule.extend import Size, current_source
 from ferrule.frontends.cells import Builder, Cell, now
 
 T = TypeVar("T")
@@ -75,6 +75,7 @@ class Run(Builder):
         self.is_strict = False  # whether the innermost loop had better be peeled than lose a value
         self.checks_domains = True  # Numba's `math` gives NaN where Python's raises
         self.random_state: object = None  # stands for NumPy's global one, once that is seeded
+        self.capacities: dict[Size, int] = {}  # of the lengths that depend on values
         self.variables: dict[int, Variable] = {}
         self.cells: dict[tuple[int, type], Any] = {}  # by the id of the object that each keeps
         self._births: dict[int, tuple[object, int]] = {}

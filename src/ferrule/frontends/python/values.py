@@ -52,12 +52,14 @@ def tuple_like(old: Any, items: list[object]) -> Any:
 
 def is_traced(value: object) -> bool:
     """Whether any of it is for Ferrule to compute with, and not NumPy or Python."""
-    return any(
-        leaf.is_traced
-        if isinstance(leaf, View)
-        else isinstance(leaf, (Array, Dim)) or has_rows(leaf)
-        for leaf in leaves(value)
-    )
+    return any(map(_is_traced, leaves(value)))
+
+
+def _is_traced(leaf: object) -> bool:
+    if isinstance(leaf, View):
+        return leaf.is_traced
+    is_ours = type(leaf).__module__.startswith("ferrule.scipy")  # a sparse array or a spline
+    return is_ours or isinstance(leaf, (Array, Dim)) or has_rows(leaf)
 
 
 def views_in(value: object) -> list[View]:
