@@ -217,7 +217,10 @@ def test_two_products_with_vectors_share_one_pass_over_the_matrix(products):
     matrix = made.routine.inputs[0]
     (tiles,) = (tiles for tiles in made.all(st.Tiles) if matrix in tiles.reads)
     loads = [(nest, x) for nest in made.loops for x in nest.loads if x.payload is matrix]
-    assert all(nest in tiles.body and x.args[1:] == (nest.tiled, nest.vector) for nest, x in loads)
+    for nest, load in loads:
+        assert nest in tiles.body
+        assert [index.counters for index in load.args[1:]] == [{nest.tiled}, {nest.vector}]
+    assert loads[0][0].tiled.step == 4, "rows are taken several at a time"
     assert made.scratch_bytes < matrix.bytes / 40
 
 
@@ -231,3 +234,18 @@ def test_a_complex_product_is_one_real_contraction_and_a_loop_prepares_its_matri
     assert (len(made.all(Contraction)), made.all(st.HostCall)) == (1, [])
     assert all([c.extent for c in nest.counters].count(30) < 2 for nest in made.inside(st.Loop))
     np.testing.assert_array_equal(ferrule.jit(run)(matrix, z), cube @ z if side else z @ cube)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1000, 333), (203, 101), (1001, 700), (4002, 17)])
+def test_products_with_vectors_take_every_row_once(rows, columns):
+    def products(a, x, y):
+        return a @ x, y @ a, (2 * a[1:]) @ x
+
+    arguments = (
+        integers((rows, columns), float),
+        integers([columns], float),
+        integers([rows], float),
+    )
+    with guarded("end"):
+        found = ferrule.jit(products)(*arguments)
+    ferrule.tree.map(np.testing.assert_array_equal, found, products(*arguments))

@@ -63,7 +63,7 @@ class _NestEmitter:
         self._strips = strips_of(steps, max(1, per_step))
 
     def _step(self, counter: Expr) -> int:
-        return self.lanes if counter is self.vector else 1
+        return self.lanes if counter is self.vector else counter.step
 
     def _prepare_vector_loop(self, vector: Expr) -> None:
         self.trips = None if vector is self.nest.tiled or vector in self._bounds else vector.extent

@@ -67,6 +67,11 @@ class Expr:
         return self.payload[2] if self.op == "counter" else None
 
     @property
+    def step(self) -> int:
+        """How far a counter advances at a time."""
+        return self.payload[3]
+
+    @property
     def is_constant(self) -> bool:
         return self.op == "constant"
 
@@ -105,10 +110,12 @@ def constant(value: Any, dtype: np.dtype[Any]) -> Expr:
     return node("constant", (), dtype, number)
 
 
-def counter(extent: Size, position: int | None = None, limit: Expr | None = None) -> Expr:
+def counter(
+    extent: Size, position: int | None = None, limit: Expr | None = None, step: int = 1
+) -> Expr:
     """A new counter; or the one that every nest shares for this `position` and extent."""
     name = -len(_pool.get()) - 1 if position is None else position
-    return node("counter", (), INDEX, (name, extent, limit))
+    return node("counter", (), INDEX, (name, extent, limit, step))
 
 
 def counter_below(limit: Expr) -> Expr:
@@ -193,7 +200,7 @@ def _bounds(expr: Expr) -> Bounds:
     if op == "constant":
         return (expr.payload, expr.payload) if abs(expr.payload) < 2**61 else None
     if op == "counter":
-        return 0, expr.extent - 1
+        return 0, expr.extent - 1 if expr.step == 1 else (expr.extent - 1) // expr.step * expr.step
     if op == "load":
         known = expr.payload.bounds
         if known is None or args[0].is_constant:

@@ -145,6 +145,7 @@ class _Printer:
                 if isinstance(nest, st.Nest) and counter is nest.vector
                 else ""
             )
+            lanes += f", {counter.step} at a time" * (counter.step > 1)
             lines = [f"for {self._texts[counter]} in {span}{lanes}:", *_indent(lines)]
         if nest.counters and nest.sources:
             lines[0] += "  # " + " ".join(dict.fromkeys(map(str, nest.sources)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.cpu.ir.contractions import Contraction
 from ferrule.backends.cpu.ir.expressions import Expr
@@ -36,6 +38,7 @@ def arithmetic_cost(nest: Nest) -> int:
 def work(statement: Statement) -> int:
     if isinstance(statement, Nest):
         elements = nominal(product(counter.extent for counter in statement.counters))
+        elements //= math.prod(counter.step for counter in statement.counters)
         cost = arithmetic_cost(statement) + 2 * len(statement.accesses)
         # A bound that moves is taken to leave half of its loop.
         return elements * cost // statement.lanes >> sum(map(len, bounds_of(statement).values()))

@@ -39,7 +39,12 @@ from ferrule.backends.cpu.passes.cost import work
 from ferrule.backends.cpu.passes.halos import with_halos
 from ferrule.backends.cpu.passes.liveness import Liveness, count_touches
 from ferrule.backends.cpu.passes.tile_groups import Group, elements_of, is_internal
-from ferrule.backends.cpu.passes.vectorize import BLOCK_SIDE, transposed_counter
+from ferrule.backends.cpu.passes.vectorize import (
+    BLOCK_SIDE,
+    JAMMED_ROWS,
+    row_counter,
+    transposed_counter,
+)
 from ferrule.backends.llvm.target import target
 from ferrule.core import dims
 from ferrule.core.dims import Size
@@ -194,6 +199,9 @@ class _Tiler:
         along_vectors = any(c is nest.vector for nest, c in nests)
         along_rows = any(c is transposed_counter(nest) for nest, c in nests)
         granule = max(line * along_vectors, BLOCK_SIDE * along_rows, 1)
+        is_roomy = not shrunk or JAMMED_ROWS * row_bytes <= machine.second_cache
+        if is_roomy and any(c is row_counter(nest) for nest, c in nests):
+            granule = math.lcm(granule, JAMMED_ROWS)
         for member, counter in group.counters.items():
             if isinstance(member, Contraction) and counter and counter in member.counters:
                 bounds = tile_bounds(member, counter, alone=group.members == [member])

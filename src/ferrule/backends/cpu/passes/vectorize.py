@@ -38,6 +38,8 @@ BLOCK_SIDE = 8
 # A buffer whose elements are each read so often is worth a copy in another layout.
 LEAST_REUSE = 8
 _FEW_STREAMS = 16
+# A product of a matrix and a vector takes so many rows at a time, if its body is short.
+JAMMED_ROWS, _LONGEST_JAMMED = 4, 12
 
 
 def transposed_counter(nest: Nest) -> Expr | None:
@@ -134,7 +136,8 @@ def _vectorized(block: Block, tile: int | None) -> Block:
     result: list[Statement] = []
     for statement in block:
         if isinstance(statement, Nest):
-            result += _with_start(_widened(planned(statement, tile), tile), tile)
+            *starts, nest = _with_start(_widened(planned(statement, tile), tile), tile)
+            result += [*starts, _jammed(nest, tile)]
         else:
             size = statement.size if isinstance(statement, Tiles) else tile
             result.append(map_blocks(statement, partial(_vectorized, tile=size)))
@@ -289,6 +292,55 @@ def _widened(nest: Nest, tile: int | None) -> Nest:
     while lanes > 2 and lanes >= 2 * trips:
         lanes //= 2
     return replace(nest, lanes=lanes)
+
+
+def row_counter(nest: Nest) -> Expr | None:
+    """If `nest` only multiplies the rows of a matrix by vectors, the counter of those rows."""
+    if len(nest.counters) < 2 or nest.vector is not nest.counters[-1] or nest.scatters or nest.halo:
+        return None
+    rows, columns = nest.counters[-2:]
+    is_plain = all(
+        store.combine == "add" and store.value.op == "term" and store.guard is ex.true()
+        for store in nest.stores
+    ) and not any(expr.op == "nonnegative" or expr.limit for expr in (*nest.nodes, *nest.counters))
+    kinds = {(rows in store.counters, columns in store.counters) for store in nest.stores}
+    is_long = isinstance(rows.extent, int) and rows.extent >= 8 * JAMMED_ROWS
+    is_hot = is_long and nominal(rows.extent * columns.extent) >= 4 * target().hot_work
+    is_short = arithmetic_cost(nest) + len(nest.accesses) <= _LONGEST_JAMMED
+    # Lanes that are gathered, or sums of one element, would gain nothing.
+    steps = (ex.step_along(ex.address(*access), columns) for access in nest.accesses)
+    suits = kinds - {(False, True)} == {(True, False)} and len(nest.writes - nest.reads) == len(
+        nest.stores
+    )
+    return rows if is_plain and is_hot and is_short and suits and set(steps) <= {0, 1} else None
+
+
+def _jammed(nest: Nest, tile: int | None) -> Nest:
+    """Several rows share each load of a vector, and stream from memory faster than one does."""
+    rows = row_counter(nest)
+    if rows is None or (tile and rows is nest.tiled and tile % JAMMED_ROWS):
+        return nest
+    first = ex.counter(rows.extent, step=JAMMED_ROWS)
+    stores: dict[tuple[Buffer, Indices], Store] = {}
+    for offset in range(JAMMED_ROWS):
+        row = ex.scaled(first, 1, offset)
+        exists = ex.nonnegative(ex.scaled(row, -1, rows.extent - 1))
+        results = ex.rewrite(nest.nodes, {rows: ex.clamp(row, rows.extent - 1)})
+        for store in nest.stores:
+            new = store.mapped(results)
+            if earlier := stores.get((new.buffer, new.indices)):
+                total = ex.apply("add", (earlier.value, new.value), new.value.dtype)
+                new = earlier._replace(value=ex.select(exists, total, earlier.value))
+            else:
+                new = new._replace(guard=exists)
+            stores[new.buffer, new.indices] = new
+    return replace(
+        nest,
+        counters=(*nest.counters[:-2], first, nest.counters[-1]),
+        stores=tuple(stores.values()),
+        tiled=first if nest.tiled is rows else nest.tiled,
+        lanes=min(nest.lanes, 2 * _lanes_for(nest.touches) // min(2, len(nest.stores))),
+    )
 
 
 def _register_depth(nest: Nest, counters: frozenset[Expr]) -> int:
