@@ -33,6 +33,7 @@ nav:
       - xla.md
       - mpi.md
       - bridges.md
+      - export.md
   - Extending Ferrule:
       - kernels.md
       - cuda.md

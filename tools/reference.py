@@ -48,6 +48,7 @@ DESCRIBED = {
     "ferrule",
     "ferrule.bridges",
     "ferrule.debug",
+    "ferrule.export",
     "ferrule.errors",
     "ferrule.foreign",
     "ferrule.interpreters",

@@ -22,8 +22,8 @@ from ferrule.system import VERSION as __version__
 from ferrule.system.loading import load as _load
 
 _MODULES = """
-    bridges config custom_derivatives debug errors extend flatten_util foreign interpreters lax mpi
-    nn ops random science scipy testing tree tree_util typing
+    bridges config custom_derivatives debug errors export extend flatten_util foreign interpreters
+    lax mpi nn ops random science scipy testing tree tree_util typing
 """.split()  # noqa: SIM905
 _NAMES_BY_HOME = {
     "callbacks": "io_callback pure_callback",

@@ -3,6 +3,7 @@ from ferrule import config as config
 from ferrule import custom_derivatives as custom_derivatives
 from ferrule import debug as debug
 from ferrule import errors as errors
+from ferrule import export as export
 from ferrule import extend as extend
 from ferrule import flatten_util as flatten_util
 from ferrule import foreign as foreign

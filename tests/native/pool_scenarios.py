@@ -58,8 +58,8 @@ def every_thread_takes_part():
 
 def sleeping_workers_wake():
     for _ in range(3):
+        time.sleep(0.05)
         every_thread_takes_part()
-        time.sleep(0.02)
 
 
 def a_call_wakes_only_its_team():

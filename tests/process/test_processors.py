@@ -82,7 +82,7 @@ def test_the_check_sees_a_missing_symbol():
 
 
 def test_the_runtime_links(name):
-    assert_links(pool.module_text())
+    assert_links(pool.module_text(4))
     assert_links(cpython.module_text())
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from ferrule.arguments import FlatFunction
+from ferrule.arguments import FlatFunction, describe_input
 from ferrule.core.array import Array
 from ferrule.core.program import Program
 from ferrule.core.source import located
@@ -49,8 +50,9 @@ class Lowered:
     """A function traced for particular arguments, on its way to machine code."""
 
     def __init__(self, jitted: Compiler, call: FlatFunction, traced: Traced, sizes: Sizes) -> None:
-        self._jitted, self._traced, self._sizes = jitted, traced, sizes
+        self._jitted, self.traced, self._sizes = jitted, traced, sizes
         self._name, self._in_tree, self._static = call.name, call.in_tree, call.static
+        self.describe_input = functools.partial(describe_input, call.function, call.in_tree)
         self._structure = structure_key(call.in_tree)
 
     def as_text(self, platform: str | None = None) -> str:
@@ -62,11 +64,11 @@ class Lowered:
             raise ValueError(
                 located(f'{platform!r} is not a platform. Use "cpu", "cuda" or "tpu".')
             )
-        return self._jitted._text(self._traced.program, self._sizes, platform)
+        return self._jitted._text(self.traced.program, self._sizes, platform)
 
     def compile(self) -> Compiled:
         """Make the machine code now, without running it."""
-        self._jitted._compile(self._traced.program, self._sizes)
+        self._jitted._compile(self.traced.program, self._sizes)
         return Compiled(self)
 
     def _traced_for(self, call: FlatFunction, inputs: Sequence[ShapedArray]) -> Traced:
@@ -80,14 +82,14 @@ class Lowered:
                     f"the types of static data count too. {_FIX}"
                 )
             )
-        if not self._traced.guards.hold():
+        if not self.traced.guards.hold():
             raise RuntimeError(
                 located(
                     f"something that {self._name}() reads from outside itself, such as a global or "
                     f"a NumPy array, has changed since it was lowered. {_FIX}"
                 )
             )
-        wanted = self._traced.program.input_types[len(self._traced.captures) :]
+        wanted = self.traced.program.input_types[len(self.traced.captures) :]
         for number, (given, expected) in enumerate(zip(inputs, wanted, strict=True)):
             if given != expected:
                 raise TypeError(
@@ -96,7 +98,7 @@ class Lowered:
                         f"for {expected}. {_FIX}"
                     )
                 )
-        return self._traced
+        return self.traced
 
 
 class Compiled:

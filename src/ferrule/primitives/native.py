@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -59,6 +59,20 @@ class Pointer(NamedTuple):
 
     address: int
     owner: object = None
+
+
+class Table:
+    """Words for machine code to read, some of which are addresses."""
+
+    def __init__(self, words: Sequence[int | Pointer]) -> None:
+        self.words = words
+        self._array = np.array(
+            [x.address if isinstance(x, Pointer) else x for x in words], np.int64
+        )
+
+    @property
+    def pointer(self) -> Pointer:
+        return Pointer(self._array.ctypes.data, self)
 
 
 def _native_primitive(name: str, effect: bool) -> Builtin:

@@ -27,16 +27,35 @@ _dropped: list[int] = []
 _LIBRARIES_PER_LINKER = 32
 
 
+class ObjectCode(bytes):
+    """It remembers its IR, from which an exported library is compiled for another processor."""
+
+    text: str
+
+
 class Library:
     """Loaded machine code. Its addresses are valid until this object is dropped."""
 
-    def __init__(self, number: int, addresses: Mapping[str, int]) -> None:
-        self._addresses = addresses
+    def __init__(
+        self, number: int, addresses: Mapping[str, int], text: str, imports: Mapping[str, int]
+    ) -> None:
+        self._addresses, self.text, self.imports = addresses, text, imports
+        if text:
+            _by_address.update(dict.fromkeys(addresses.values(), self))
         # As Python exits, other threads may still be running the code.
         weakref.finalize(self, _drop, number).atexit = False
 
     def address(self, name: str) -> int:
         return self._addresses[name]
+
+
+_by_address: weakref.WeakValueDictionary[int, Library] = weakref.WeakValueDictionary()
+
+
+def origin(address: int) -> tuple[Library, str]:
+    """The library that exports a function, and its name there. Any other raises `KeyError`."""
+    library = _by_address[address]
+    return library, next(name for name, own in library._addresses.items() if own == address)
 
 
 def _drop(number: int) -> None:
@@ -70,14 +89,15 @@ def once(make: Callable[[], T]) -> Callable[[], T]:
     return get
 
 
-def compile_object(text: str, optimize: bool = True) -> bytes:
+def compile_object(text: str, optimize: bool = True) -> ObjectCode:
     """Compile a module for the target. Without `optimize`, slower code comes sooner."""
     processor, optimize = target().processor, optimize and target().optimize
     triple, name, features = processor
     settings = [str(_llvm().llvm_version_info), triple, name, *sorted(features), str(optimize)]
-    return disk_cache.cached(
-        f"{' '.join(settings)}\n{text}", lambda: _compile(text, processor, optimize)
-    )
+    description = f"{' '.join(settings)}\n{text}"
+    code = ObjectCode(disk_cache.cached(description, lambda: _compile(text, processor, optimize)))
+    code.text = text
+    return code
 
 
 def _compile(text: str, processor: Processor, optimize: bool) -> bytes:
@@ -106,7 +126,8 @@ def load(object_bytes: bytes, imports: Mapping[str, int], exports: Sequence[str]
         linker = _linker(number // _LIBRARIES_PER_LINKER)
         tracker = builder.link(linker, f"ferrule{number}")
         _loaded[number] = tracker, linker
-        return Library(number, {name: tracker[name] for name in exports})
+        text = object_bytes.text if isinstance(object_bytes, ObjectCode) else ""
+        return Library(number, {name: tracker[name] for name in exports}, text, imports)
 
 
 def _run_passes(module: Any, machine: Any) -> None:

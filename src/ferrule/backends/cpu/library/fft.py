@@ -26,7 +26,7 @@ from ferrule.core.dims import Shape, product
 from ferrule.core.memory import require_memory
 from ferrule.core.types import INDEX, ShapedArray
 from ferrule.primitives.complex_functions import Parts, Unpacked, product_of, unpacked
-from ferrule.primitives.native import LibraryFunction, Pointer, native_call_p
+from ferrule.primitives.native import LibraryFunction, Pointer, Table, native_call_p
 
 _ODD_RADICES = (31, 29, 23, 19, 17, 13, 11, 7, 5, 3)
 # Columns are transformed side by side: all at once if they stay in cache, or else in blocks.
@@ -183,7 +183,7 @@ def _across_rows(
         results=tuple(ShapedArray(item, dtype) for item in items),
         scratch=(ShapedArray((fft_rows.COPIES * n * type.lanes + plan.scratch.size,), dtype),),
         values=(
-            Pointer(plan.words.ctypes.data, plan),
+            plan.table.pointer,
             *((INDEX, int(word)) for word in (n, inverse, np.float64(factor or 1).view(INDEX))),
         ),
         aliases=(),
@@ -228,10 +228,11 @@ class _Plan:
     def __init__(self, chain: Sequence[_Step], points: int, dtype: np.dtype[Any]) -> None:
         # Quarters that were whole pages apart would compete for the same sets of the cache.
         quarter = -(-points * dtype.itemsize // _PAGE) * _PAGE + _PAGE // 4 + _CACHE_LINE
-        words = [len(chain), quarter]
+        words: list[int | Pointer] = [len(chain), quarter]
         for code, table, length, stride in chain:
-            words += [code.address("step"), table.ctypes.data, length, stride]
-        self.chain, self.words = chain, np.array(words, np.uint64)
+            words += [Pointer(code.address("step"), code), Pointer(table.ctypes.data, table)]
+            words += [length, stride]
+        self.table = Table(words)
         self.work = len(chain) * (_STEP_WORK + _POINT_WORK * points // _vector(points, dtype).lanes)
         self.scratch = ShapedArray((4 * quarter // dtype.itemsize,), dtype)
 
@@ -251,7 +252,7 @@ def _call(
         batch=shape[:axis],
         results=tuple(ShapedArray(item, dtype) for item in results),
         scratch=(plan.scratch,),
-        values=(Pointer(plan.words.ctypes.data, plan),),
+        values=(plan.table.pointer,),
         aliases=aliases,
         parallel=True,
     )

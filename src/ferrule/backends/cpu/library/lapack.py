@@ -35,6 +35,7 @@ from ferrule.primitives.native import NativeFunction, native_call_p
 
 # Up to this size LAPACK uses one thread, so ours can divide a stack without competing with it.
 _LARGEST_SHARED_OUT = 32
+IMPORT_PREFIX = "ferrule_lapack_"
 # These details are given when the adapter is called, so one adapter serves every size.
 _SIZED = ("integer", "result", "scratch")
 
@@ -70,9 +71,10 @@ def lower_lapack(
 @functools.cache
 def _adapter(routine: str, arguments: tuple[Argument, ...]) -> NativeFunction:
     module = Module()
-    _write_adapter(module, arguments)
+    symbol = IMPORT_PREFIX + routine
+    _write_adapter(module, symbol, arguments)
     code = link.compile_object(module.text(), optimize=False)
-    library = link.load(code, {"ferrule_routine": routine_address(routine)}, ["adapter"])
+    library = link.load(code, {symbol: routine_address(routine)}, ["adapter"])
 
     def error(status: int) -> MemoryError:
         message = f"there is no memory for the workspace of {routine}. Use smaller matrices."
@@ -81,7 +83,7 @@ def _adapter(routine: str, arguments: tuple[Argument, ...]) -> NativeFunction:
     return NativeFunction(routine, library.address("adapter"), error, library, harmless=True)
 
 
-def _write_adapter(module: Module, arguments: Sequence[Argument]) -> None:
+def _write_adapter(module: Module, symbol: str, arguments: Sequence[Argument]) -> None:
     groups = ("read", "updated"), ("updated", "result"), ("scratch",), ("integer",)
     counts = [sum(role in group for role, _ in arguments) for group in groups]
     types = [PTR] * sum(counts[:-1]) + [I64] * counts[-1]
@@ -107,12 +109,12 @@ def _write_adapter(module: Module, arguments: Sequence[Argument]) -> None:
 
     failed = constant(False, Type("i1"))
     if workspaces:
-        f.call("ferrule_routine", None, *pointers)  # It only says how much it wants.
+        f.call(symbol, None, *pointers)  # It only says how much it wants.
     for n, dtype in workspaces.items():
         pointers[n] = _allocate(f, pointers[n], pointers[n + 1], dtype)
         failed = f.binary("or", failed, f.compare("icmp eq", pointers[n], constant(0, PTR)))
     with f.when(f.binary("xor", failed, constant(True, failed.type))):
-        f.call("ferrule_routine", None, *pointers)
+        f.call(symbol, None, *pointers)
     for n in workspaces:
         f.call("free", None, pointers[n])
     f.ret(f.cast("zext", failed, "i32"))

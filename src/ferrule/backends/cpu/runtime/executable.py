@@ -185,7 +185,8 @@ def _load(text: str, threaded: bool, products: frozenset[Part], machine: Target)
         imports |= {
             product_kernels.symbol(part): product_kernels.address(part) for part in products
         }
-        return link.load(link.compile_object(text), imports, [ENTRY])
+        # As plain bytes, so that the library does not keep a text that nothing will read.
+        return link.load(bytes(link.compile_object(text)), imports, [ENTRY])
 
 
 _load_and_keep = functools.lru_cache(maxsize=64)(_load)

@@ -40,9 +40,11 @@ _MAX_CHUNKS = (1 << _HALF_WORD) - 1
 # Byte offsets into the pool's state, which starts as zeros. Fields that different threads write
 # lie on different cache lines.
 _LINE = 128
-_BUSY = 0  # a call is under way
-_STARTED = 8  # the workers exist
-_CALLS = 16  # how many there have been
+_COUNT = 0  # of threads, the caller included. Whoever loads the pool sets it.
+_STOPPING = 8
+_BUSY = _LINE // 2  # a call is under way
+_STARTED = _BUSY + 8  # the workers exist
+_CALLS = _BUSY + 16  # how many there have been
 _TEAM = _LINE  # the threads of the latest call
 _TASK = _LINE + 8
 _FRAME = _LINE + 16
@@ -51,6 +53,8 @@ _THREADS = 3 * _LINE
 # And into each thread's part of it.
 _SHARE = 0
 _CALLED = 8  # the number of the latest call that it is wanted for
+_HANDLE = 16
+_EXISTS = 24
 _ASLEEP = _LINE
 _MUTEX = 2 * _LINE
 _CONDITION = 3 * _LINE
@@ -65,11 +69,12 @@ def imports() -> dict[str, int]:
     return {name: _library().address(name) for name in _EXPORTS}
 
 
-def module_text() -> str:
-    module, threads = Module(), thread_count()
-    state = f"[{_state_bytes()} x i8] zeroinitializer"
+def module_text(most_threads: int) -> str:
+    module = Module()
+    state = f"[{state_bytes(most_threads)} x i8] zeroinitializer"
     module.declare(f"@ferrule_pool = global {state}, align {_LINE}")
-    _define_parallel(module, threads)
+    _define_parallel(module)
+    _define_stop(module)
     _define_wake(module)
     _define_work(module)
     _define_worker(module)
@@ -77,30 +82,36 @@ def module_text() -> str:
     return module.text()
 
 
-def _state_bytes() -> int:
-    return _THREADS + thread_count() * _THREAD_BYTES
+def state_bytes(most_threads: int) -> int:
+    return _THREADS + most_threads * _THREAD_BYTES
 
 
 @link.once
 def _library() -> link.Library:
     """Compile the pool. It is never unloaded, since workers run it until the process ends."""
-    code = link.compile_object(module_text(), optimize=False)
+    code = link.compile_object(module_text(thread_count()), optimize=False)
     library = link.load(code, cpython.imports(), [*_EXPORTS, "ferrule_pool"])
-    # A child has no workers. With its state cleared, its first call starts some.
     state = library.address("ferrule_pool")
-    after_fork(lambda: ctypes.memset(state, 0, _state_bytes()))
+
+    def reset() -> None:
+        ctypes.memset(state, 0, state_bytes(thread_count()))
+        ctypes.c_int64.from_address(state + _COUNT).value = thread_count()
+
+    reset()
+    after_fork(reset)  # A child has no workers, so its first call is to start some.
     return library
 
 
 # The caller
 
 
-def _define_parallel(module: Module, threads: int) -> None:
+def _define_parallel(module: Module) -> None:
     f = module.function("ferrule_parallel", "void", [PTR, PTR, I64, PTR], internal=False)
     task, frame, chunks, header = f.parameters
-    alone = f.new_label()
+    threads, alone = f.load(_field(_COUNT), I64), f.new_label()
+    f.leave_if(f.compare("icmp slt", threads, _word(2)), alone)
     f.leave_if(f.compare("icmp slt", chunks, _word(2)), alone)
-    f.leave_if(f.compare("icmp sgt", chunks, _word(_MAX_CHUNKS if threads > 1 else 0)), alone)
+    f.leave_if(f.compare("icmp sgt", chunks, _word(_MAX_CHUNKS)), alone)
     was_busy = f.emit(f"atomicrmw xchg {_field(_BUSY)}, i64 1 acquire", I64)
     f.leave_if(_is_set(f, was_busy), alone)
 
@@ -109,7 +120,7 @@ def _define_parallel(module: Module, threads: int) -> None:
     f.store(task, _field(_TASK))
     f.store(frame, _field(_FRAME))
     _write(f, chunks, _field(_UNFINISHED))
-    _deal_shares(f, chunks, f.intrinsic("smin", chunks, _word(threads)))
+    _deal_shares(f, chunks, f.intrinsic("smin", chunks, threads))
     f.do("fence seq_cst")
     f.call("work", None, _word(0))
     _await_chunks(f, header)
@@ -121,9 +132,9 @@ def _define_parallel(module: Module, threads: int) -> None:
         f.call(task, None, frame, chunk, _word(0))
 
 
-def _start_workers(f: Function, threads: int) -> None:
+def _start_workers(f: Function, threads: Value) -> None:
     """If the system refuses a thread, the others simply take its share."""
-    handle, attributes = f.alloca(I64), f.alloca(I64, 16)
+    attributes = f.alloca(I64, 16)
     f.call("pthread_attr_init", I32, attributes)
     f.call("pthread_attr_setstacksize", I32, attributes, _word(_STACK_BYTES))
     # A thread starts with the signal mask of the one that made it.
@@ -136,7 +147,9 @@ def _start_workers(f: Function, threads: int) -> None:
         f.call("pthread_mutex_init", I32, _own(f, thread, _MUTEX), _NULL)
         f.call("pthread_cond_init", I32, _own(f, thread, _CONDITION), _NULL)
         argument = f.cast("inttoptr", thread, "ptr")
-        f.call("pthread_create", I32, handle, attributes, Value("@worker", PTR), argument)
+        handle = _own(f, thread, _HANDLE)
+        error = f.call("pthread_create", I32, handle, attributes, Value("@worker", PTR), argument)
+        f.store(f.cast("zext", _is_zero(f, error), "i64"), _own(f, thread, _EXISTS))
     f.call("pthread_sigmask", I32, constant(signal.SIG_SETMASK, I32), previous, _NULL)
     f.call("pthread_attr_destroy", I32, attributes)
     f.store(_word(1), _field(_STARTED))
@@ -171,6 +184,20 @@ def _await_chunks(f: Function, header: Value) -> None:
         f.call("ferrule_poll", I64, header, pace)
 
 
+def _define_stop(module: Module) -> None:
+    """`ferrule_stop()` ends the workers, between calls. An exported library may be unloaded."""
+    f = module.function("ferrule_stop", "void", [], internal=False)
+    _write(f, _word(1), _field(_STOPPING), "seq_cst")
+    with f.count(1, f.load(_field(_COUNT), I64)) as thread:
+        exists = _is_set(f, f.load(_own(f, thread, _EXISTS), I64))
+        with f.when(exists):
+            f.call("pthread_mutex_lock", I32, _own(f, thread, _MUTEX))
+            _write(f, _word(-1), _own(f, thread, _CALLED))
+            f.call("pthread_mutex_unlock", I32, _own(f, thread, _MUTEX))
+            f.call("pthread_cond_signal", I32, _own(f, thread, _CONDITION))
+            f.call("pthread_join", I32, f.load(_own(f, thread, _HANDLE), I64), _NULL)
+
+
 # Every thread
 
 
@@ -199,17 +226,13 @@ def _define_work(module: Module) -> None:
     (thread,) = f.parameters
     done, report = f.alloca(I64), f.new_label()
     f.store(_word(0), done)
-    team = _read(f, _field(_TEAM))
-    child = f.binary("add", f.binary("shl", thread, _word(1)), _word(1))
-    with f.count(child, f.intrinsic("smin", f.binary("add", child, _word(2)), team)) as other:
-        is_asleep = _is_set(f, _read(f, _own(f, other, _ASLEEP)))
-        with f.when(is_asleep):
-            f.call("wake", None, other)
+    team = _wake_two_more(f, thread)
     with f.count(0, team) as distance:
         owner = f.binary("urem", f.binary("add", thread, distance), team)
         share, is_own = _own(f, owner, _SHARE), _is_zero(f, distance)
         with f.loop() as empty:
             chunk = _claim(f, share, is_own, empty)
+            _wake_two_more(f, thread)  # a late worker may have joined a later call
             task, frame = f.load(_field(_TASK), PTR), f.load(_field(_FRAME), PTR)
             f.call(task, None, frame, chunk, thread)
             f.store(f.binary("add", f.load(done, I64), _word(1)), done)
@@ -218,6 +241,17 @@ def _define_work(module: Module) -> None:
     total = f.load(done, I64)
     with f.when(_is_set(f, total)):
         f.emit(f"atomicrmw sub {_field(_UNFINISHED)}, {total} acq_rel", I64)
+
+
+def _wake_two_more(f: Function, thread: Value) -> Value:
+    """Gives the size of the team."""
+    team = _read(f, _field(_TEAM))
+    child = f.binary("add", f.binary("shl", thread, _word(1)), _word(1))
+    with f.count(child, f.intrinsic("smin", f.binary("add", child, _word(2)), team)) as other:
+        is_asleep = _is_set(f, _read(f, _own(f, other, _ASLEEP)))
+        with f.when(is_asleep):
+            f.call("wake", None, other)
+    return team
 
 
 def _claim(f: Function, share: Value, from_front: Value, empty: str) -> Value:
@@ -242,6 +276,8 @@ def _define_worker(module: Module) -> None:
     thread = f.cast("ptrtoint", f.parameters[0], "i64")
     with f.loop():
         seen, called = _read(f, _own(f, thread, _CALLED)), f.new_label()
+        with f.when(_is_set(f, _read(f, _field(_STOPPING)))):
+            f.ret(_NULL)
         f.call("work", None, thread)
         _spin(f, thread, seen, called)
         _sleep(f, thread, seen)
