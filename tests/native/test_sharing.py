@@ -5,8 +5,8 @@ import ctypes
 import numpy as np
 import pytest
 
+from ferrule.backends.cpu.emit.sharing import RECORD_WORDS
 from ferrule.backends.cpu.runtime import pool
-from ferrule.backends.cpu.runtime.sharing import RECORD_WORDS
 
 
 def time_of(record, steps, shared, alone):

@@ -42,8 +42,6 @@ class Target(NamedTuple):
     # Plans leave work for so many. It is not read from the machine, since the order of a sum
     # follows from it, and results must not depend on the number of threads.
     cores: int = 64
-    # Work whose division changes no bit is cut for so many threads; 0 for those of this process.
-    threads: int = 0
     # How many will run it. Only choices that change no result may go by this.
     threads: int = 64
     # The least work that repays sharing it among threads that are spinning, and that are asleep.

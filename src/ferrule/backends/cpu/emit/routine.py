@@ -17,6 +17,7 @@ from ferrule.backends.cpu.emit import calls
 from ferrule.backends.cpu.emit.contractions import emit_contraction
 from ferrule.backends.cpu.emit.frame import Frame, Tile, stored_type
 from ferrule.backends.cpu.emit.nests import emit_nest
+from ferrule.backends.cpu.emit.sharing import RECORD_WORDS, runs_alone
 from ferrule.backends.cpu.emit.values import Values
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir import statements as st
@@ -26,7 +27,6 @@ from ferrule.backends.cpu.library.product_kernels import Part
 from ferrule.backends.cpu.passes.cost import arithmetic_cost, is_brief, work
 from ferrule.backends.cpu.passes.liveness import count_touches
 from ferrule.backends.cpu.passes.memory import ALIGNMENT, MemoryPlan
-from ferrule.backends.cpu.runtime.sharing import RECORD_WORDS, runs_alone
 from ferrule.backends.llvm import cpython
 from ferrule.backends.llvm.builder import I8, I32, I64, PTR, Function, Module, Type, Value, constant
 from ferrule.backends.llvm.clocks import nanoseconds, ticks
@@ -274,8 +274,8 @@ class _RoutineEmitter:
                 calls.emit_native_call(frame, statement, self._status_of(statement))
             case st.Tiles(body=(Contraction(schedule=Schedule(piece=(_, _))) as pieces,)):
                 assert pieces.workspace is not None
-                first = ALIGNMENT + self.plan.shared_bytes + self.plan.offsets[pieces.workspace]
-                workspaces = f.offset(frame.header, "i8", frame.size(first)), self.plan.thread_bytes
+                place = ALIGNMENT + self.plan.shared_bytes + self.plan.offsets[pieces.workspace]
+                workspaces = f.offset(frame.header, "i8", frame.size(place)), self.plan.thread_bytes
                 share = partial(self._share, frame, statement)
                 self.emitted.products |= emit_contraction(frame, pieces, workspaces, share)
             case st.Tiles():

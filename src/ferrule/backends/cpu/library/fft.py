@@ -232,7 +232,7 @@ class _Plan:
         for code, table, length, stride in chain:
             words += [Pointer(code.address("step"), code), Pointer(table.ctypes.data, table)]
             words += [length, stride]
-        self.table = Table(words)
+        self.chain, self.table = chain, Table(words)
         self.work = len(chain) * (_STEP_WORK + _POINT_WORK * points // _vector(points, dtype).lanes)
         self.scratch = ShapedArray((4 * quarter // dtype.itemsize,), dtype)
 

@@ -37,7 +37,6 @@ from ferrule.backends.cpu.library.product_kernels import (
 from ferrule.backends.cpu.passes.cost import work
 from ferrule.backends.llvm.target import target
 from ferrule.core.dims import Size, product
-from ferrule.system.threads import thread_count
 
 _LEFT, _RIGHT, _RESULT = range(3)
 # The rows and vectors of each kernel, the most general first, for 16 and for 32 registers.
@@ -246,7 +245,7 @@ def _piece(site: _Site, option: _Option) -> tuple[int, int] | None:
     """The rows and columns that a thread takes at a time; None if one does all."""
     contraction, machine = site.contraction, target()
     height, width = option.kernel.height, option.kernel.width
-    total, threads = work(contraction), machine.threads or thread_count()
+    total, threads = work(contraction), machine.threads
     least = machine.handoff_work if site.in_loop else machine.wake_work
     is_symbolic = any(not isinstance(side, int) for side in contraction.sides)
     if site.tiles or (total < least and not is_symbolic):

@@ -112,7 +112,8 @@ class _Chain:
 
     def _add_stage(self, nest: Nest) -> bool:
         """A nest that alone writes buffers that the members alone read."""
-        counters, offsets, reaches = set(), {}, []
+        counters, reaches = set(), []
+        offsets: dict[Buffer, tuple[int, int]] = {}
         for store in nest.stores:
             buffer, rows = store.buffer, self._needs.get(store.buffer)
             is_internal = (

@@ -19,7 +19,7 @@ from __future__ import annotations
 import ctypes
 import signal
 
-from ferrule.backends.cpu.runtime.sharing import define_took
+from ferrule.backends.cpu.emit.sharing import define_took
 from ferrule.backends.llvm import cpython, link
 from ferrule.backends.llvm.builder import I32, I64, PTR, Function, Module, Type, Value, constant
 from ferrule.backends.llvm.clocks import nanoseconds
