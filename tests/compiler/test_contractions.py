@@ -4,15 +4,13 @@ import numpy as np
 import pytest
 from compiler.structure import Structure, array
 from guarded import SIDES, guarded
-from processors import PROCESSORS, RUNNABLE, compiling_for
+from processors import PROCESSORS, RUNNABLE
 
 import ferrule
 import ferrule.numpy as xp
 from ferrule import lax
 from ferrule.backends.cpu.ir import statements as st
-from ferrule.backends.cpu.ir.contractions import Contraction, Kernel, Packer
-from ferrule.backends.cpu.library import product_kernels
-from ferrule.backends.llvm import link
+from ferrule.backends.cpu.ir.contractions import Contraction
 from ferrule.backends.llvm.target import host, targeting
 
 # Small caches and cheap threads bring blocks, packing and pieces to small products.
@@ -139,16 +137,6 @@ def test_random_programs_between_guard_pages(draw, seed):
     with targeting(chosen), guarded(SIDES[seed % 2]):
         found = ferrule.jit(function)(*arguments)
     ferrule.tree.map(np.testing.assert_array_equal, found, function(*arguments))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("processor", "lanes"), [("avx512", 16), ("aarch64", 4)])
-def test_the_kernels_compile_for_other_processors(processor, lanes):
-    dtype = np.dtype(np.float32)
-    packers = [Packer(dtype, 4 * lanes, True), Packer(dtype, 6, False)]
-    with compiling_for(processor):
-        for part in [None, Kernel(dtype, 6, 4, lanes), *packers]:
-            assert link.compile_object(product_kernels.module_text(part))
 
 
 def test_symbolic_sizes_may_be_anything():

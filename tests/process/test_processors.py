@@ -15,6 +15,7 @@ import ferrule.numpy as xp
 from ferrule import lax
 from ferrule import primitives as prims
 from ferrule.backends.cpu.compiler import compile_to_llvm
+from ferrule.backends.cpu.library import product_kernels
 from ferrule.backends.cpu.runtime import pool
 from ferrule.backends.llvm import cpython, link
 from ferrule.backends.llvm.target import target
@@ -25,8 +26,7 @@ SUPPLIED = {
     "ferrule_parallel",
     "ferrule_took",
     "ferrule_host_function",
-    "ferrule_sgemm",
-    "ferrule_dgemm",
+    "ferrule_contract",
 }
 SUPPLIED |= {"_GLOBAL_OFFSET_TABLE_", *cpython._SERVICES}
 DTYPES = ["bool", "int8", "uint16", "int32", "uint64", "float16", "float32", "float64", "complex64"]
@@ -50,6 +50,8 @@ def assert_links(text):
     )
     c_library = ctypes.CDLL("libm.so.6")
     for name in set(undefined_symbols(elf)) - SUPPLIED:
+        if name.startswith(("ferrule_kernel_", "ferrule_packer_")):
+            continue  # which have a test of their own below
         assert hasattr(ctypes.pythonapi if name.startswith("Py") else c_library, name), name
 
 
@@ -73,6 +75,17 @@ def every_operation(x):
 def name(request):
     with compiling_for(request.param):
         yield request.param
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_the_kernels_of_products_link(name, dtype):
+    a = np.ones((300, 300), dtype)
+    program = ferrule.make_program(lambda a: (a.T @ a[:, 1:], a @ a[1:].T))(a)
+    parts = compile_to_llvm(program).emitted.products
+    assert len(parts) >= 4
+    for part in parts:
+        assert_links(product_kernels.module_text(part))
 
 
 def test_the_check_sees_a_missing_symbol():

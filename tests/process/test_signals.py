@@ -50,6 +50,10 @@ COMPUTATIONS = {
     "scatter": (lambda x: xp.zeros(7).at[xp.arange(LONG) % 7].add(x), 1.0),
     "callbacks": (lambda x: endless(lambda y: xp.sort(-1j * y).imag, x), VECTOR[:50]),
     "products": (lambda x: endless(lambda y: y @ x, x), MATRIX),
+    "one long product": (
+        lambda x: xp.broadcast_to(x[:, None], (600, 10**9)) @ xp.broadcast_to(x, (10**9, 600)),
+        VECTOR[:600],
+    ),
     "foreign batch": (lambda x: sleeps(10**6), 1.0),
     "foreign batch on the pool": (lambda x: sleeps(10**6, parallel=True), 1.0),
     "foreign loop": (lambda x: endless(lambda y: sleeps(1) or y, x), 1.0),
