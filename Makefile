@@ -11,8 +11,8 @@ INSTALL := -m pip install --quiet --constraint constraints.txt
 PYTEST := -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 IN_FENICS := micromamba run --prefix $(CURDIR)/.venv-fenics
 
-.PHONY: demo test test-slow test-all test-newest test-torch test-tensorflow test-fenics \
-	test-gpu test-gpu-compiler fuzz accuracy faults lint docs bench bench-gpu clean
+.PHONY: demo test test-slow test-all test-clang-wheel test-newest test-torch test-tensorflow test-fenics \
+	test-gpu test-gpu-compiler fuzz fuzz-c accuracy faults lint docs bench bench-gpu clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/spiking_digits.py
@@ -23,7 +23,10 @@ test: .venv/has-test
 test-slow: .venv/has-test
 	$(BIN)/python $(PYTEST) -m slow
 
-test-all: test-slow test-newest test-torch test-tensorflow test-fenics
+test-all: test-slow test-clang-wheel test-newest test-torch test-tensorflow test-fenics
+
+test-clang-wheel: .venv/has-test .venv/has-clang
+	$(BIN)/python -m pytest -q $(ARGS) tests/frameworks/clang_wheel_tests
 
 test-newest: .venv-newest/has-frameworks
 	.venv-newest/bin/python $(PYTEST) tests/xla tests/bridges \
@@ -44,6 +47,10 @@ test-gpu-compiler: .venv-gpu-compiler/has-plugin
 SEEDS ?= 0 20000
 fuzz: .venv/has-test
 	cd tests && ../$(BIN)/python -m fuzz $(SEEDS)
+
+ROUTINES ?= 0 2000
+fuzz-c: .venv/has-test
+	cd tests && ../$(BIN)/python -m fuzz.c_routines $(ROUTINES)
 
 accuracy: .venv/has-test
 	cd tests && ../$(BIN)/python -m accuracy $(ARGS)
@@ -73,6 +80,7 @@ bench: .venv-bench/has-peers .venv-fenics/has-fenics
 	$(BENCH)/python benchmarks/many_sizes.py
 	$(BENCH)/python benchmarks/kernel_calls.py
 	$(BENCH)/python benchmarks/library_routines.py
+	$(BENCH)/python benchmarks/from_source.py
 	$(BENCH)/python benchmarks/science.py
 	$(BENCH)/python benchmarks/ode.py
 	$(BENCH)/python benchmarks/sparse.py

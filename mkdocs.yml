@@ -36,6 +36,7 @@ nav:
       - export.md
   - Extending Ferrule:
       - kernels.md
+      - foreign-source.md
       - cuda.md
       - primitives.md
       - interpreters.md

@@ -1,9 +1,8 @@
-"""Tests use a compile cache of their own, and are skipped if they lack a C compiler."""
+"""Tests use a compile cache of their own, and are skipped if they lack a compiler."""
 
 import gc
 import os
 import re
-import shutil
 import tempfile
 
 import pytest
@@ -11,8 +10,11 @@ import pytest
 from ferrule.backends.cpu.ir.verify import verifying
 
 # CI must run every test, so there a missing compiler stays a failure.
-MAY_SKIP = os.environ.get("CI") != "true" and not (shutil.which("cc") and shutil.which("c++"))
-MISSING_COMPILER = re.compile(r"compiler '(cc|c\+\+)' was not found|\bcc: not found")
+MAY_SKIP = os.environ.get("CI") != "true"
+MISSING_COMPILER = re.compile(
+    r"compiler '(cc|c\+\+|gfortran|flang)' was not found|\bcc: not found"
+    r"|FileNotFoundError: .* with (clang|flang), which was not found"
+)
 
 
 def pytest_addoption(parser):
@@ -42,7 +44,10 @@ def pytest_configure(config):
 
 def skipped_for_want_of_a_compiler(report, path):
     if MAY_SKIP and report.failed and MISSING_COMPILER.search(str(report.longrepr)):
-        report.outcome, report.longrepr = "skipped", (str(path), 0, "needs a C or C++ compiler")
+        report.outcome, report.longrepr = (
+            "skipped",
+            (str(path), 0, "needs a compiler that is missing"),
+        )
     return report
 
 

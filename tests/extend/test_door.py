@@ -30,6 +30,8 @@ def imported_names(package):
 def test_an_extension_imports_only_public_names(package):
     names = {name for name in imported_names(package) if name.startswith("ferrule.")}
     outside = {name for name in names if not name.startswith(f"ferrule.{package}.")}
+    # The reader of LLVM IR has no user but `foreign`, and is itself held to the door.
+    outside = {name for name in outside if not name.startswith("ferrule.frontends.llvm.routines.")}
     assert "ferrule.Array" in outside
     public = public_api.pinned().keys()
     assert outside - public - {name.rpartition(".")[0] for name in public} == set()

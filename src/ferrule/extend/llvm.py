@@ -18,7 +18,7 @@ from ferrule.backends.llvm.builder import (
     Value,
     constant,
 )
-from ferrule.backends.llvm.link import Library
+from ferrule.backends.llvm.link import Library, joined
 from ferrule.core.source import located
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "Type",
     "Value",
     "constant",
+    "joined",
     "load",
 ]
 

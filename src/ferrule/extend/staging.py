@@ -17,6 +17,9 @@ from ferrule.core.flags import marked
 from ferrule.core.primitive import Primitive
 from ferrule.core.trace import EAGER, Tracer, active_trace, under
 from ferrule.core.types import ShapedArray
+from ferrule.primitives.value_checks import check_bounds
+from ferrule.primitives.windows import slice as window
+from ferrule.primitives.windows import update_slice as update_window
 from ferrule.transforms.bounds import bounds_of
 from ferrule.transforms.dead_code import dce, keep_inputs, without_unread_effects
 from ferrule.transforms.origins import set_range
@@ -26,13 +29,16 @@ __all__ = [
     "Block",
     "assume_bounds",
     "bounds_of",
+    "check_bounds",
     "cond",
     "constant",
     "fori_loop",
     "is_ragged",
     "is_traced",
     "placeholder",
+    "update_window",
     "while_loop",
+    "window",
     "with_weak",
 ]
 

@@ -30,12 +30,17 @@ class Order(NamedTuple):
     returned: Passed | None = None
 
 
+def label(x: Passed) -> str:
+    """Its name in `order=`."""
+    return x.name.replace(x.role, _PREFIXES[x.role]) if x.is_array else x.name
+
+
 def parse_order(order: str | None, own: Sequence[Passed], aliases: Mapping[int, int]) -> Order:
     """`own` are the arguments in Ferrule's order, which is the default."""
     if order is None:
         return Order(list(own))
     named = {"status": Passed("status", "status", _INT)}
-    named |= {x.name.replace(x.role, _PREFIXES[x.role]) if x.is_array else x.name: x for x in own}
+    named |= {label(x): x for x in own}
 
     def refuse(reason: str) -> ValueError:
         return ValueError(

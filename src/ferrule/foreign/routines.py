@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Literal, TypeAlias
 
 from ferrule import Primitive
@@ -16,6 +18,8 @@ from ferrule.foreign.differences import check_derivatives
 from ferrule.foreign.dtypes import Symbols
 from ferrule.foreign.fortran_building import FortranBuild
 from ferrule.foreign.host_kernels import HostKernel, Launcher
+from ferrule.foreign.reading import read_ir
+from ferrule.foreign.source_kernels import SourceKernel
 from ferrule.typing import DTypeLike
 
 Derivatives: TypeAlias = Literal["source", "differences"] | None
@@ -111,7 +115,9 @@ def fortran(
     with tempfile.TemporaryDirectory(prefix="ferrule-") as folder:
         built = FortranBuild(sources, flags, parallel, folder)
         code = built.link(kernel.declare_fortran(order, built.procedures))
-    kernel.link(native.load_library(code), "the Fortran source", "")
+        if isinstance(kernel, SourceKernel):
+            kernel.read(read_ir(FORTRAN, built.files, built.options, folder))
+    kernel.link(_load(kernel, code), "the Fortran source", "")
     return _with(derivatives, kernel)
 
 
@@ -158,7 +164,7 @@ def library(
 
 def _kernel_class(derivatives: Derivatives, effect: bool) -> type[HostKernel]:
     check_derivatives(derivatives, effect, has_source=True)
-    return HostKernel
+    return SourceKernel if derivatives == "source" else HostKernel
 
 
 def _build(
@@ -170,12 +176,27 @@ def _build(
     hint: str,
 ) -> None:
     built = building.build(language, source, flags)
-    loaded = built.library
+    if isinstance(kernel, SourceKernel):
+        sources, flags = building.read_sources(language, source), building.checked_flags(flags)
+        with tempfile.TemporaryDirectory(prefix="ferrule-") as folder:
+            files = building.as_files(sources, language.suffix, folder)
+            files += (Path(x).absolute() for x in building.input_files(flags).values())
+            kernel.read(read_ir(language, files, building.quote_folders(sources) + flags, folder))
+    loaded = _load(kernel, built.code)
     kernel.declare(order, built.units)
     kernel.link(loaded, f"the {language.name} source", hint, catches=language is CPP)
+
+
+def _load(kernel: HostKernel, code: bytes) -> ctypes.CDLL:
+    try:
+        return native.load_library(code)
+    except OSError as error:
+        raise kernel.undefined_call(error) if isinstance(kernel, SourceKernel) else error from None
 
 
 def _with(derivatives: Derivatives, kernel: HostKernel | Launcher) -> Primitive:
     if derivatives == "differences":
         kernel.use_differences()
+    elif isinstance(kernel, SourceKernel):
+        kernel.check_reading()
     return kernel

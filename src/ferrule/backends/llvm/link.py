@@ -130,6 +130,25 @@ def load(object_bytes: bytes, imports: Mapping[str, int], exports: Sequence[str]
         return Library(number, {name: tracker[name] for name in exports}, text, imports)
 
 
+def joined(texts: Sequence[str]) -> str:
+    """Modules of any recent LLVM as one, in this one's syntax, with each `switch` as branches."""
+    with _lock:
+        llvm = _llvm()
+        with llvm.create_context() as context, llvm.parse_assembly(texts[0], context) as module:
+            for text in texts[1:]:
+                module.link_in(llvm.parse_assembly(text, context))
+            with (
+                llvm.create_pipeline_tuning_options(speed_level=0) as options,
+                llvm.create_pass_builder(
+                    _target_machine(target().processor, False), options
+                ) as builder,
+                llvm.create_new_module_pass_manager() as passes,
+            ):
+                passes.add_lower_switch_pass()
+                passes.run(module, builder)
+            return str(module)
+
+
 def _run_passes(module: Any, machine: Any) -> None:
     """The IR arrives fused and vectorised, so little of LLVM's own pipeline would pay."""
     llvm = _llvm()
