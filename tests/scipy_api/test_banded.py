@@ -29,6 +29,7 @@ def test_values(lower, upper, sides, factor):
     np.testing.assert_allclose(solve_banded((lower, upper), ab, b), expected, rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lower", [1, 2])
 def test_stacks_and_a_singular_example(lower):
     ab, b = np.stack([bands(lower, 1, 6) for _ in range(3)]), RNG.normal(size=6)

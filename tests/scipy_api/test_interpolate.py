@@ -35,13 +35,20 @@ SPLINES = {
 }
 
 
+@pytest.fixture
+def uncompiled():
+    """Compiling a solve for each of these few knots would take most of the time."""
+    with ferrule.disable_jit():
+        yield
+
+
 def close(found, expected):
     assert np.shape(found) == np.shape(expected)
     np.testing.assert_allclose(found, expected, rtol=1e-10, atol=1e-11)
 
 
 @pytest.mark.parametrize("name", SPLINES)
-def test_splines(name):
+def test_splines(name, uncompiled):
     ours, theirs = SPLINES[name](interpolate), SPLINES[name](scipy.interpolate)
     close(ours.c, theirs.c)
     close(from_scipy(theirs)(POINTS), theirs(POINTS))
@@ -55,7 +62,7 @@ def test_splines(name):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("fill", ["extrapolate", (7.0, [1.0, 2.0, 3.0])])
-def test_tables(kind, fill):
+def test_tables(kind, fill, uncompiled):
     order = [3, 0, 5, 1, 2, 4]
     ours, theirs = (
         m.interp1d(X[order], TABLE, kind, axis=1, bounds_error=False, fill_value=fill)
@@ -67,7 +74,7 @@ def test_tables(kind, fill):
 
 @pytest.mark.parametrize("method", ["linear", "nearest", "cubic"])
 @pytest.mark.parametrize("fill", [None, 5.0])
-def test_grids(method, fill):
+def test_grids(method, fill, uncompiled):
     axes, values = (X, np.array([3.0, 1.0, 0.0, -2.0])), RNG.normal(size=(6, 4, 2))
     exact = {"solver": scipy.sparse.linalg.spsolve} if method == "cubic" else {}
     theirs = scipy.interpolate.RegularGridInterpolator(axes, values, method, False, fill, **exact)
@@ -119,7 +126,7 @@ def test_compiled_and_batched(name):
     close(ferrule.jit(ferrule.vmap(f))(xs, ys), np.array(list(map(f, xs, ys))))
 
 
-def test_an_interpolant_is_a_tree_and_keeps_its_precision():
+def test_an_interpolant_is_a_tree_and_keeps_its_precision(uncompiled):
     x, y = X.astype("f4"), Y.astype("f4")
     for f in CubicSpline(x, y), interp1d(x, y), RegularGridInterpolator([x], y):
         assert f(0.3).dtype == np.float32

@@ -43,7 +43,7 @@ def family(x, p, q, r, s):
 
 
 def integral(a, b, *args, **options):
-    return quad(family, a, b, tuple(map(float, args)), **options)
+    return quad(family, a, b, tuple(map(np.asarray, map(float, args))), **options)
 
 
 @pytest.mark.parametrize(
@@ -66,6 +66,7 @@ def test_hard_integrals_and_their_error_estimates(a, b, args, expected):
     assert abs(value - expected) <= error <= 1.49e-8 * max(1, abs(expected))
 
 
+@slow
 @pytest.mark.parametrize(
     ("b", "args", "words"),
     [

@@ -161,6 +161,7 @@ def test_a_change_to_a_scipy_constant_is_seen():
     for array in a.data, a.data, a.indices:
         array[0] += 1
         np.testing.assert_allclose(f(x), a @ x)
+    assert len(f.lower(x).as_text().partition("->")[0].split("float64")) == 3  # data is passed
 
 
 def stiffness(k):

@@ -1,5 +1,7 @@
 """Sparse derivatives against dense ones. A pattern may hold too much, and never too little."""
 
+import itertools
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -78,6 +80,12 @@ FUNCTIONS = {
     "products": (lambda x: xp.einsum("bij,bjk->bki", *[x.reshape(3, 2, 2)] * 2), None),
     "sparse": (lambda x: CONSTANT @ x + diags_array(x[1:], offsets=-1) @ x, None),
     "convolution": (lambda x: xp.convolve(x, np.array([1.0, 2.0, 3.0]), "same"), None),
+    "strided convolution": (
+        lambda x: lax.conv_general_dilated(
+            x[:8].reshape(1, 2, 4), x[8:].reshape(2, 1, 2), (2,), [(2, 1)], (2,), (3,), None, 2
+        ),
+        22,  # the kernel's derivative counts the padding
+    ),
     "fourier": (lambda x: abs(xp.fft.fft(x.reshape(4, 3))), None),
     "sorted": (lambda x: xp.sort(x.reshape(3, 4)), 4 * N),
     "traced index": (lambda x: x.reshape(3, 4)[:, xp.argmax(x[:4])], N),
@@ -108,18 +116,83 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_jacobians(name):
     f, entries = FUNCTIONS[name]
-    found = ferrule.sparse_jacobian(f)(X)
+    with ferrule.disable_jit():  # which is quicker, and changes no pattern
+        found = ferrule.sparse_jacobian(f)(X)
     expected = np.reshape(ferrule.jacfwd(f)(X), (-1, N))
     np.testing.assert_allclose(found.toarray(), expected, atol=1e-12)
     assert found.nnz == (entries or np.count_nonzero(expected))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["element loop", "neighbours", "triangle"])
 def test_a_loop_too_long_to_follow_holds_more(name, monkeypatch):
     monkeypatch.setattr(detection, "_MOST_WORK", 20)
     found = ferrule.sparse_jacobian(f := FUNCTIONS[name][0])(X)
     np.testing.assert_allclose(found.toarray(), ferrule.jacfwd(f)(X))
     assert found.nnz > N * N / 2
+
+
+def pattern_of(f, x):
+    found = ferrule.eval_shape(ferrule.sparse_jacobian(f), x)
+    return scipy.sparse.csr_array((np.ones(found.nnz), found.indices, found.indptr), found.shape)
+
+
+def row_by_row(u):
+    """With a scratch array, a running position, a carried value and a branch."""
+    u, n = u.reshape(3, 4), 4
+
+    def row(i, state):
+        def flux(j, scratch):
+            return scratch.at[j].set(lax.cond(u[i, j] > 1, lambda: u[i, j], lambda: u[i - 1, j]))
+
+        def cell(j, state):
+            out, left, k = state
+            return out.at[k].add(scratch[j] * left), scratch[j], k + 1
+
+        scratch = lax.fori_loop(0, n, flux, state[1])
+        return lax.fori_loop(0, n, cell, (state[0], 1.0, i * n))[0], scratch
+
+    return lax.fori_loop(0, 3, row, (xp.zeros(N), xp.zeros(n)))[0]
+
+
+def moving_target(x):
+    return lax.fori_loop(0, 3, lambda i, y: y.at[xp.argmax(x * i)].add(x[i]), xp.zeros(N))
+
+
+LOOPS = {name: FUNCTIONS[name][0] for name in ("element loop", "edges", "triangle", "neighbours")}
+LOOPS |= {"rows": row_by_row, "target": moving_target, "map": FUNCTIONS["map"][0]}
+LOOPS["gradient"] = ferrule.grad(lambda x: (upwind(x) * over_edges(x)).sum())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("unshared", "elements"), [(1000, 1000), (20, 1000), (20, 40)])
+@pytest.mark.parametrize("name", LOOPS)
+def test_steps_as_a_batch_give_the_pattern_of_single_steps(name, unshared, elements, monkeypatch):
+    expected = pattern_of(LOOPS[name], X).toarray()
+    for setting, value in ("_SHORT_LOOP", 1), ("_LITTLE_WORK", 0), ("_MOST_UNSHARED", unshared):
+        monkeypatch.setattr(detection, setting, value)
+    monkeypatch.setattr(detection, "_MOST_ELEMENTS", elements)
+    found = pattern_of(LOOPS[name], X).toarray()
+    assert (found >= expected).all()
+    assert (found == expected).all() or (name, unshared) == ("rows", 20)  # its scratch is shared
+
+
+def test_loops_over_a_large_grid_take_few_operations(monkeypatch):
+    def residual(u):
+        def cell(i, j, out):
+            out = out.at[i, j].set(u[i, j - 1] * u[i, j + 1])
+            upstream = lambda k: lambda: out.at[i, j].add(u[k, j])  # noqa: E731
+            return lax.cond(u[i, j] > 0, upstream(i - 1), upstream(i + 1))
+
+        def row(i, out):
+            return lax.fori_loop(1, 299, lambda j, out: cell(i, j, out), out)
+
+        return lax.fori_loop(1, 299, row, u)
+
+    apply, counter = detection.Detector._apply, itertools.count()
+    monkeypatch.setattr(detection.Detector, "_apply", lambda *a: (next(counter), apply(*a))[1])
+    assert pattern_of(residual, np.ones((300, 300))).nnz == 300**2 + 4 * 298**2
+    assert next(counter) < 5000
 
 
 def test_many_steps_of_a_small_state_are_not_followed():
@@ -150,7 +223,9 @@ def hierarchy(x):
     return xp.sum((x[1:] - x[0]) ** 4)
 
 
-@pytest.mark.parametrize("f", [chain, looped_chain, hierarchy])
+@pytest.mark.parametrize(
+    "f", [chain, hierarchy, pytest.param(looped_chain, marks=pytest.mark.slow)]
+)
 def test_hessians(f):
     x = RNG.normal(size=40)
     found = ferrule.sparse_hessian(f)(x)
@@ -198,6 +273,7 @@ def test_constants_stay_known_under_jit_and_changes_are_seen():
     assert derivative(x).nnz == 39_999
 
 
+@pytest.mark.slow
 def test_it_batches_and_differentiates():
     def data(x, p):
         return ferrule.sparse_jacobian(lambda x: smooth(p * x))(x).data

@@ -23,8 +23,8 @@ map_examples: Callable[..., Any]
 # The lowering of `small_p`, which calls machine code that the CPU back end writes.
 lower_small: Callable[..., Any]
 
-# `sparse_operator(name, x, a, reflected)` applies an operator to a tracer and SciPy's sparse array.
-sparse_operator: Callable[..., Any]
+# Gives `operate(name, x, a, reflected)`, for an operator between a tracer and SciPy's sparse array.
+sparse_operators: Callable[[], Callable[..., Any]]
 
 # Settings that change what a function traces to. `jit` keeps a program for each of their values.
 trace_settings: list[ContextVar[Any]] = []

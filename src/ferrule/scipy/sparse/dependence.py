@@ -15,12 +15,21 @@ import numpy as np
 
 from ferrule.extend import llvm
 
+MOST_LINKS = 50_000_000  # that one loop or one product may add
+
+
+def compact(x: np.ndarray, *others: np.ndarray) -> np.ndarray:
+    """`x` with one element on each axis along which it, and any `others`, are a broadcast."""
+    repeats = [not any(each.strides[n] for each in (x, *others)) for n in range(x.ndim)]
+    return x[(*(slice(1 if flag else None) for flag in repeats), ...)]
+
 
 class Graph:
     def __init__(self, inputs: int) -> None:
         self.inputs, self.nodes, self.links = inputs, inputs + 1, 0
         self._arrays: list[np.ndarray] = []  # each has a row of sources and a row of targets
         self._pairs: list[int] = []
+        self.guesses = 0  # how often an index was not known, and so could be any
 
     def new(self, shape: Sequence[int]) -> np.ndarray:
         """An array of nodes with no links yet."""
@@ -31,7 +40,8 @@ class Graph:
     def link(self, sources: np.ndarray, targets: np.ndarray) -> None:
         """Add each of `targets` to the set in its place in `sources`; the two broadcast."""
         sources, targets = np.broadcast_arrays(sources, targets)
-        needed = targets != 0
+        sources, targets = compact(sources, targets), compact(targets, sources)
+        needed = (targets != 0) & (targets != sources)
         self._arrays.append(np.array([sources[needed], targets[needed]]))
         self.links += self._arrays[-1].shape[1]
 
@@ -55,9 +65,10 @@ class Graph:
         """The union along `axes`, which keep a size of 1."""
         if all(x.shape[axis] == 1 for axis in axes):
             return x
-        nodes = self.new([1 if axis in axes else size for axis, size in enumerate(x.shape)])
-        self.link(nodes, x)
-        return nodes
+        distinct = compact(x)
+        nodes = self.new([1 if n in axes else size for n, size in enumerate(distinct.shape)])
+        self.link(nodes, distinct)
+        return np.broadcast_to(nodes, [1 if n in axes else size for n, size in enumerate(x.shape)])
 
     def inputs_of(self, nodes: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray] | None:
         """The sets of a vector of nodes, as CSR's `indices` and `indptr`; None if over `limit`."""

@@ -1,13 +1,12 @@
-"""Which inputs each element of a linear program's results may depend on.
+"""An interpreter that finds which inputs each element of a linear program's results may depend on.
 
 The program is a JVP, and its inputs the tangents, so custom derivatives count as they are written.
-An interpreter runs it on three kinds of value:
+`propagation` has the values and the rules of single operations. A loop is taken in one of three
+ways, each of which may find more dependence than the one before:
 
-- a NumPy array, for what is known whatever the arguments are, such as an index or a mask;
-- `Nodes`, for what depends on the inputs: a node of a `Graph` for each element;
-- None, for what is not known and does not depend on them.
-
-Where a rule is missing or an index is not known, it assumes more dependence, and never less.
+- step by step;
+- with its steps as one batch, if it counts over the elements of arrays;
+- as a closure, which holds after any number of steps.
 """
 
 from __future__ import annotations
@@ -15,61 +14,52 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ferrule import Array, Primitive, lax
-from ferrule.extend import Equation, Kernel, Program, Size, at_source, stage
-from ferrule.scipy.sparse.dependence import Graph
+from ferrule import Array, ShapedArray, eval_program, lax, vmap
+from ferrule.extend import Equation, Program, at_source, stage
+from ferrule.scipy.sparse import propagation
+from ferrule.scipy.sparse.dependence import MOST_LINKS, Graph, compact
+from ferrule.scipy.sparse.propagation import (
+    Nodes,
+    Shape,
+    Value,
+    Values,
+    ids_of,
+    is_shared,
+    merged,
+    shape_of,
+    spread,
+)
 
-# A loop is followed step by step within these bounds. Work counts operations, and a share of one
-# for each element that they touch.
-_MOST_WORK, _MOST_LINKS, _ELEMENTS_IN_AN_OPERATION = 10_000_000, 50_000_000, 4000
-_SHORT_LOOP = 16
-_NOTHING = np.zeros((), np.int64)
-
-
-class Nodes(NamedTuple):
-    ids: np.ndarray
-
-
-Value: TypeAlias = Nodes | np.ndarray | None
-Values: TypeAlias = Sequence[Value]
-
-
-def _ids(x: Value, shape: Sequence[Any] = ()) -> np.ndarray:
-    return (
-        x.ids if isinstance(x, Nodes) else np.broadcast_to(_NOTHING, shape) if shape else _NOTHING
-    )
-
-
-def _nodes(ids: np.ndarray, shape: Sequence[Any]) -> Nodes:
-    return Nodes(ids if ids.shape == shape else np.broadcast_to(ids, shape))
+# Work counts operations, and a share of one for each element that they touch.
+_LITTLE_WORK, _MOST_WORK, _ELEMENTS_IN_AN_OPERATION = 40_000, 3_000_000, 4000
+_SHORT_LOOP, _DEEPEST_BATCH = 16, 3
+# In a batch of steps: the elements of a carry that has nodes for each step, and of any array.
+_MOST_UNSHARED, _MOST_ELEMENTS = 2_000_000, 20_000_000
+_VIEWS, _UPDATES = ("broadcast_in_dim", "transpose"), ("scatter", "update_slice")
 
 
-def _is_known(x: Value) -> bool:
-    return isinstance(x, np.ndarray)
+class _TooLargeError(Exception):
+    """A batch of steps would hold a whole large array for each step."""
 
 
-def _same(x: Value, y: Value) -> bool:
-    return x is y or (
-        isinstance(x, np.ndarray) and isinstance(y, np.ndarray) and np.array_equal(x, y)
-    )
+class _Scan(NamedTuple):
+    """A scan, with its `xs` in the order of the steps."""
 
-
-def _shape(equation: Equation) -> tuple[Any, ...]:
-    return equation.outputs[0].type.shape
-
-
-def _all_ids(equation: Equation, operands: Values) -> list[np.ndarray]:
-    return [_ids(x, atom.type.shape) for x, atom in zip(operands, equation.inputs, strict=True)]
+    body: Program
+    length: int
+    consts: Values
+    start: Values
+    xs: Values
 
 
 class Detector:
     def __init__(self, graph: Graph) -> None:
         self.graph, self._work = graph, 0.0
-        self._unknown_indices = 0  # how many have been met
+        self._batches = 0  # of steps, around the operation
         self._lowered: dict[Equation, Program] = {}
         self._constants: dict[object, np.ndarray] = {}
 
@@ -90,218 +80,96 @@ class Detector:
             self._constants[atom] = np.asarray(atom.array)
         return self._constants[atom]
 
+    # --- Single operations
+
     def _apply(self, equation: Equation, operands: list[Value]) -> Values:
-        primitive, params = equation.primitive, equation.params
+        primitive, params, graph = equation.primitive, equation.params, self.graph
         name = primitive.name if primitive.builtin else None
         if name in _HOLDERS:
-            return _HOLDERS[name](self, equation, operands, **params)
+            return _HOLDERS[name](self, operands, **params)
         if name == "check_bounds":  # which must not raise, as the program may never get here
-            if params["size"] == 1:
-                return [np.zeros(_shape(equation), np.int64)]
-            index = operands[0]
+            index = np.zeros((), np.int64) if params["size"] == 1 else operands[0]
             if not isinstance(index, np.ndarray):
                 return [None]
-            return [_nodes(np.asarray(index + params["size"] * (index < 0)), _shape(equation)).ids]
+            return [spread(np.asarray(index + params["size"] * (index < 0)), shape_of(equation))]
         if not any(isinstance(x, Nodes) for x in operands):
             return self._independent(equation, operands)
-        if len(equation.outputs) == 1:
-            if (type := equation.outputs[0].type).dtype.kind == "b":
-                return [None]  # a comparison has no derivative
-            if type.shape:
-                self._work += math.prod(type.shape) / _ELEMENTS_IN_AN_OPERATION
+        if all(var.type.dtype.kind == "b" for var in equation.outputs):
+            return [None] * len(equation.outputs)  # a comparison has no derivative
+        shape = shape_of(equation)
+        if self._is_too_large(equation) and name not in _VIEWS:
+            if primitive.elementwise:
+                return [self._merged_views(operands, shape)] * len(equation.outputs)
+            if name in _UPDATES and not isinstance(operands[0], Nodes):  # as a cotangent starts
+                operands[0] = Nodes(spread(self._new(shape[self._batches :]), shape), True)
+            reads_little = name in ("slice", "gather") and math.prod(shape) <= _MOST_ELEMENTS
+            if not reads_little and not (name in _UPDATES and is_shared(operands[0])):
+                raise _TooLargeError
+        elif not any(map(is_shared, operands)):
+            self._work += math.prod(shape) / _ELEMENTS_IN_AN_OPERATION
         if primitive.elementwise:
-            return [self._elementwise(equation, operands)] * len(equation.outputs)
-        if name in _RULES:
-            return [_nodes(_RULES[name](self, equation, operands, **params), _shape(equation))]
-        if None in primitive.lowerings and name not in _ON_MATRICES and not _solves(equation):
+            return [propagation.elementwise(graph, equation, operands)] * len(equation.outputs)
+        if name in propagation.RULES:
+            ids = propagation.RULES[name](graph, equation, operands, **params)
+            return [Nodes(spread(ids, shape), is_shared(operands[0]) and name in _VIEWS + _UPDATES)]
+        # An iteration that stops early may reach fewer elements than the exact solution does.
+        is_solve = primitive is lax.linear_solve_p or name in propagation.ON_MATRICES
+        if None in primitive.lowerings and not is_solve:
             return self.run(self._lowering(equation), operands)
-        return self._opaque(equation, operands)
+        return propagation.opaque(graph, equation, operands)
+
+    def _is_too_large(self, equation: Equation) -> bool:
+        atoms = (*equation.inputs, *equation.outputs) if self._batches else ()
+        return any(int(atom.type.size) > _MOST_ELEMENTS for atom in atoms)
+
+    def _merged_views(self, operands: Values, shape: Shape) -> Nodes:
+        """`merged`, for arrays that fit only as long as they repeat along the steps."""
+        if any(map(is_shared, operands)):
+            return merged(self.graph, operands, shape)
+        views = [spread(x.ids, shape) for x in operands if isinstance(x, Nodes)]
+        small = [compact(x, *views) for x in views]
+        if small[0].size > _MOST_ELEMENTS:
+            raise _TooLargeError
+        return Nodes(spread(functools.reduce(self.graph.union, small), shape))
+
+    def _new(self, shape: Shape) -> np.ndarray:
+        if self._batches and math.prod(shape) > _MOST_ELEMENTS:
+            raise _TooLargeError
+        return self.graph.new(shape)
 
     def _independent(self, equation: Equation, operands: Values) -> Values:
-        primitive = equation.primitive
-        if not primitive.builtin or equation.effects or not all(map(_is_known, operands)):
-            return [None] * len(equation.outputs)
-        if "impl" in primitive.rules and all(
-            x.type.dtype.kind in "biufc" for x in equation.outputs
-        ):
+        primitive, types = equation.primitive, [var.type for var in equation.outputs]
+        is_known = all(isinstance(x, np.ndarray) for x in operands)
+        if not is_known or not primitive.builtin or equation.effects:
+            return [None] * len(types)
+        is_cheap = primitive.name in (*_VIEWS, "slice", "gather") or not self._is_too_large(
+            equation
+        )
+        if "impl" in primitive.rules and is_cheap and all(x.dtype.kind in "biufc" for x in types):
             results = primitive.rules["impl"](*operands, **equation.params)
-            if not primitive.multiple_results:
-                return [np.asarray(results, equation.outputs[0].type.dtype)]
-            return list(map(np.asarray, results))
+            results = results if primitive.multiple_results else [results]
+            return [np.asarray(x, type.dtype) for x, type in zip(results, types, strict=True)]
         if None in primitive.lowerings:
             return self.run(self._lowering(equation), operands)
-        return [None] * len(equation.outputs)
+        return [None] * len(types)
 
     def _lowering(self, equation: Equation) -> Program:
-        primitive: Primitive = equation.primitive
-
         def lowered(*operands: Array) -> Sequence[Array]:
             with at_source(equation.source):
-                results = primitive.lowerings[None](*operands, **equation.params)
+                results = equation.primitive.lowerings[None](*operands, **equation.params)
             return results if isinstance(results, (list, tuple)) else [results]
 
         if equation not in self._lowered:
             types = [atom.type for atom in equation.inputs]
-            self._lowered[equation], _ = stage(lowered, types, primitive.name)
+            self._lowered[equation], _ = stage(lowered, types, equation.primitive.name)
         return self._lowered[equation]
 
-    def _opaque(self, equation: Equation, operands: Values) -> Values:
-        """Every result depends on every operand, within each item of a batch."""
-        primitive, shapes = equation.primitive, [atom.type.shape for atom in equation.inputs]
-        rank = len(equation.params.get("batch", ())) if primitive.builtin else 0
-        if primitive.builtin and primitive.name in _ON_MATRICES:
-            rank = len(shapes[-1]) - 2
-        if isinstance(primitive, Kernel) and primitive.signature and shapes:
-            rank = len(shapes[0]) - len(primitive.signature.operands[0])
-        items = [
-            self.graph.union_over(x.ids, range(rank, x.ids.ndim)).reshape(x.ids.shape[:rank])
-            for x in operands
-            if isinstance(x, Nodes)
-        ]
-        each = functools.reduce(self.graph.union, items)
-        results = [var.type.shape for var in equation.outputs]
-        return [_nodes(each[(..., *[None] * (len(shape) - rank))], shape) for shape in results]
+    # --- Calls and branches
 
-    # --- Operations. Each rule gives nodes that broadcast to the result.
+    def _call(self, operands: Values, *, program: Program, **others: object) -> Values:
+        return self.run(program, operands)
 
-    def _elementwise(self, equation: Equation, operands: Values) -> Nodes:
-        name, first, last = equation.primitive.name, operands[0], operands[-1]
-        if name == "select" and isinstance(first, np.ndarray):
-            ids = np.where(first, _ids(operands[1]), _ids(last))
-        elif name == "mul" and (_is_known(first) or _is_known(last)):
-            factor, x = (first, last) if _is_known(first) else (last, first)
-            # An array with zeros is a mask. One number is a coefficient that happens to be zero.
-            is_mask = isinstance(factor, np.ndarray) and factor.ndim and not factor.all()
-            ids = np.where(factor != 0, _ids(x), 0) if is_mask else _ids(x)
-        else:
-            ids = functools.reduce(
-                self.graph.union, [x.ids for x in operands if isinstance(x, Nodes)]
-            )
-        return _nodes(ids, _shape(equation))
-
-    def _moved(self, equation: Equation, operands: Values, **params: object) -> np.ndarray:
-        return np.asarray(equation.primitive.rules["impl"](*_all_ids(equation, operands), **params))
-
-    def _reduced(self, equation: Equation, operands: Values, *, axes: Sequence[int]) -> np.ndarray:
-        return self.graph.union_over(_ids(operands[0]), axes).reshape(_shape(equation))
-
-    def _transformed(
-        self, equation: Equation, operands: Values, *, axes: Sequence[int], **others: object
-    ) -> np.ndarray:
-        return self.graph.union_over(_ids(operands[0]), axes)
-
-    def _running(
-        self, equation: Equation, operands: Values, *, axis: int, reverse: bool
-    ) -> np.ndarray:
-        nodes = self.graph.new(_shape(equation))
-        for ids in _all_ids(equation, operands):
-            self.graph.link(nodes, ids)
-        line = np.moveaxis(nodes, axis, 0)[:: -1 if reverse else 1]
-        self.graph.link(line[1:], line[:-1])
-        return nodes
-
-    def _window(
-        self,
-        shape: Sequence[int],
-        traced: Values,
-        starts: Sequence[int | None],
-        sizes: Sequence[int],
-        strides: Sequence[int],
-    ) -> tuple[tuple[Any, ...], list[int]]:
-        """An index for the window, which takes whole the axes on which its start is not known."""
-        window, unknown, remaining = [], [], iter(traced)
-        for axis, (fixed, size, stride) in enumerate(zip(starts, sizes, strides, strict=True)):
-            start = next(remaining) if fixed is None else fixed
-            last = shape[axis] - 1 - (size - 1) * stride
-            if isinstance(start, (int, np.integer, np.ndarray)) or not last:
-                first = max(0, min(int(start), last)) if last else 0  # type: ignore[arg-type]
-                window.append(slice(first, first + size * stride, stride))
-            else:
-                window.append(slice(None))
-                unknown.append(axis)
-                self._unknown_indices += 1
-        return (*window, ...), unknown
-
-    def _slice(self, equation: Equation, operands: Values, **params: Any) -> np.ndarray:
-        x = _ids(operands[0], equation.inputs[0].type.shape)
-        window, unknown = self._window(x.shape, operands[1:], **params)
-        return self.graph.union_over(x[window], unknown)
-
-    def _update_slice(
-        self, equation: Equation, operands: Values, *, combine: str, **params: Any
-    ) -> np.ndarray:
-        x, update, *_ = _all_ids(equation, operands)
-        window, unknown = self._window(x.shape, operands[2:], sizes=update.shape, **params)
-        update, result = self.graph.union_over(update, unknown), x.copy()
-        replaces = combine == "set" and not unknown
-        result[window] = update if replaces else self.graph.union(x[window], update)
-        return result
-
-    def _indices(self, indices: Values, shape: Sequence[Size]) -> tuple[list[Any], list[int]]:
-        """The indices with 0 for those that are not known, and the axes of those."""
-        unknown = [axis for axis, index in enumerate(indices) if not _is_known(index)]
-        self._unknown_indices += len(unknown)
-        return [x if _is_known(x) else _ids(None, shape) for x in indices], unknown
-
-    def _gather(self, equation: Equation, operands: Values) -> np.ndarray:
-        indices, unknown = self._indices(operands[1:], equation.inputs[1].type.shape)
-        x = self.graph.union_over(_ids(operands[0], equation.inputs[0].type.shape), unknown)
-        return np.asarray(equation.primitive.rules["impl"](x, *indices))  # 0 if out of range
-
-    def _scatter(
-        self, equation: Equation, operands: Values, *, combine: str, unique: bool
-    ) -> np.ndarray:
-        x, update, *_ = _all_ids(equation, operands)
-        indices, unknown = self._indices(operands[2:], equation.inputs[2].type.shape)
-        pairs = zip(indices, x.shape, strict=False)
-        inside = functools.reduce(np.logical_and, [(i >= 0) & (i < size) for i, size in pairs])
-        places, update = tuple(index[inside] for index in indices), update[inside]
-        # Along an axis whose index is not known, the updates are collected and then reach all.
-        shape = [min(size, 1) if axis in unknown else size for axis, size in enumerate(x.shape)]
-        result = np.zeros(shape, np.int64) if unknown else x.copy()
-        if combine == "set" and not unknown:
-            result[places] = update
-            return result
-        before = result[places]
-        result[places] = self.graph.new(update.shape)
-        self.graph.link(result[places], np.array([before, update]))
-        return self.graph.union(x, result) if unknown else result
-
-    def _dot(self, equation: Equation, operands: Values, *, dimension_numbers: Any) -> np.ndarray:
-        summed, batch = dimension_numbers
-
-        def as_stack(x: np.ndarray, side: int) -> np.ndarray:
-            free = [axis for axis in range(x.ndim) if axis not in (*batch[side], *summed[side])]
-            groups = batch[side], free, summed[side]
-            sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
-            return x.transpose([axis for group in groups for axis in group]).reshape(sizes)
-
-        parts = []
-        for side, x in enumerate(operands):
-            if not isinstance(x, Nodes):
-                continue
-            ids, other = as_stack(x.ids, side), operands[1 - side]
-            # Here `other` decides, where it is a constant with zeros, which terms there are.
-            factors = as_stack(other, 1 - side) if isinstance(other, np.ndarray) else np.ones(1)
-            if not factors.all() and np.count_nonzero(factors) * ids.shape[1] <= _MOST_LINKS:
-                nodes = self.graph.new([*ids.shape[:2], factors.shape[1]])
-                item, free, term = np.nonzero(factors)
-                self.graph.link(nodes[item, :, free], ids[item, :, term])
-            else:
-                nodes = self.graph.union_over(ids, [2])
-            parts.append(nodes.swapaxes(1, 2) if side else nodes)
-        sizes = [as_stack(x, side).shape for side, x in enumerate(_all_ids(equation, [None] * 2))]
-        whole = np.broadcast_to(
-            functools.reduce(self.graph.union, parts), (*sizes[0][:2], sizes[1][1])
-        )
-        return whole.reshape(_shape(equation))
-
-    # --- Calls, branches and loops
-
-    def _call(self, equation: Equation, operands: Values, **params: Any) -> Values:
-        return self.run(params["program"], operands)
-
-    def _cond(self, equation: Equation, operands: Values, *, branches: Sequence[Program]) -> Values:
+    def _cond(self, operands: Values, *, branches: Sequence[Program]) -> Values:
         index, *rest = operands
         if isinstance(index, np.ndarray):
             return self.run(branches[max(0, min(int(index), len(branches) - 1))], rest)
@@ -311,54 +179,56 @@ class Detector:
     def _either(self, x: Value, y: Value) -> Value:
         if _same(x, y):
             return x
-        if isinstance(x, Nodes) and isinstance(y, Nodes):
-            self._work += x.ids.size / _ELEMENTS_IN_AN_OPERATION
-            return Nodes(self.graph.union(x.ids, y.ids))
-        return next((each for each in (x, y) if isinstance(each, Nodes)), None)
+        if (nodes := next((each for each in (x, y) if isinstance(each, Nodes)), None)) is None:
+            return None
+        if self._batches and nodes.ids.size > _MOST_ELEMENTS:
+            return self._merged_views([x, y], nodes.ids.shape)
+        self._work += nodes.ids.size / _ELEMENTS_IN_AN_OPERATION
+        return merged(self.graph, [x, y], nodes.ids.shape)
 
-    def _closure(
-        self, body: Program, consts: Values, carry: Values, rows: Values = ()
-    ) -> tuple[Values, Values]:
-        """A carry that holds after any number of steps, and the other results of any step."""
+    # --- Loops
+
+    def _cost(self) -> Callable[[float], float]:
+        """Gives so many times the work done from now on; infinity if its links would not fit."""
+        work, links = self._work, self.graph.links
+        return lambda times: (
+            (self._work - work) * times
+            if (self.graph.links - links) * times <= MOST_LINKS
+            else math.inf
+        )
+
+    def _while(self, operands: Values, *, cond: Program, body: Program, num_consts: int) -> Values:
+        consts, carry, cost = operands[:num_consts], operands[num_consts:], self._cost()
+        while cost(1) <= _MOST_WORK:
+            if not isinstance(going := self.run(cond, [*consts, *carry])[0], np.ndarray):
+                break
+            if not going:
+                return carry
+            carry = self.run(body, [*consts, *carry])
+        return self._closure(body, consts, carry)[: len(carry)]
+
+    def _closure(self, body: Program, consts: Values, carry: Values, rows: Values = ()) -> Values:
+        """A carry that holds after any number of steps, and then the other results of any step."""
         types, current = body.input_types[len(consts) :], list(carry)
-        is_cyclic = [False] * len(carry)
+        is_cyclic = list(map(is_shared, carry))
         while True:
             results, settled = self.run(body, [*consts, *current, *rows]), True
             for n, (before, after) in enumerate(zip(current, results, strict=False)):
                 if is_cyclic[n]:
-                    self.graph.link(_ids(before), _ids(after))
-                elif after is before or _same(before, after):
+                    self.graph.link(ids_of(before), ids_of(after))
+                elif _same(before, after):
                     continue
                 elif isinstance(before, Nodes) or isinstance(after, Nodes):
-                    current[n] = Nodes(nodes := self.graph.new(list(map(int, types[n].shape))))
-                    self.graph.link(nodes, _ids(before))
+                    current[n] = Nodes(nodes := self._new(types[n].shape))
+                    self.graph.link(nodes, ids_of(before))
                     is_cyclic[n], settled = True, False
                 elif before is not None:
                     current[n], settled = None, False
             if settled:
-                return current, results[len(carry) :]
-
-    def _budget(self) -> Callable[[float], bool]:
-        """Tells whether a loop that starts now can afford so many times what it has used."""
-        work, links = self._work, self.graph.links
-        return lambda times: (
-            (self._work - work) * times <= _MOST_WORK
-            and (self.graph.links - links) * times <= _MOST_LINKS
-        )
-
-    def _while(
-        self, equation: Equation, operands: Values, *, cond: Program, body: Program, num_consts: int
-    ) -> Values:
-        consts, carry, affords = operands[:num_consts], operands[num_consts:], self._budget()
-        while affords(1) and isinstance(going := self.run(cond, [*consts, *carry])[0], np.ndarray):
-            if not going:
-                return carry
-            carry = self.run(body, [*consts, *carry])
-        return self._closure(body, consts, carry)[0]
+                return [*current, *results[len(carry) :]]
 
     def _scan(
         self,
-        equation: Equation,
         operands: Values,
         *,
         body: Program,
@@ -368,74 +238,149 @@ class Detector:
         num_carry: int,
         checkpoint: bool = False,
     ) -> Values:
-        consts, xs = operands[:num_consts], operands[num_consts + num_carry :]
-        carry = start = operands[num_consts:][:num_carry]
-        shapes = [var.type.shape for var in equation.outputs]
+        order, first_x = slice(None, None, -1 if reverse else 1), num_consts + num_carry
+        xs = [_part(x, order) for x in operands[first_x:]]
+        scan = _Scan(body, length, operands[:num_consts], operands[num_consts:first_x], xs)
+        if self._batches and any(
+            length * t.size > _MOST_ELEMENTS for t in body.output_types[num_carry:]
+        ):
+            raise _TooLargeError
+        results = self._saturated(scan) or self._stepped(scan)
+        return [*results[:num_carry], *(_part(y, order) for y in results[num_carry:])]
 
-        def all_at_once() -> Values:
-            rows = [
-                Nodes(self.graph.union_over(x.ids, [0])[0, ...]) if isinstance(x, Nodes) else None
-                for x in xs
-            ]
-            last, ys = self._closure(body, consts, start, rows)
-            pairs = zip(ys, shapes[num_carry:], strict=True)
-            return [*last, *(_nodes(y.ids, s) if isinstance(y, Nodes) else None for y, s in pairs)]
+    def _any_steps(self, scan: _Scan) -> Values:
+        rows = [
+            Nodes(self.graph.union_over(x.ids, [0])[0, ...]) if isinstance(x, Nodes) else None
+            for x in scan.xs
+        ]
+        results, count = self._closure(scan.body, scan.consts, scan.start, rows), len(scan.start)
+        ys = (
+            Nodes(spread(y.ids, (scan.length, *y.ids.shape))) if isinstance(y, Nodes) else None
+            for y in results[count:]
+        )
+        return [*results[:count], *ys]
 
-        # Over many steps of a small state, all that can spread does. Indices would tell more.
-        is_long = length > max(_SHORT_LOOP, 2 * sum(map(math.prod, shapes[:num_carry])))
-        if is_long and not any(isinstance(x, Nodes) for x in xs):
-            unknown, results = self._unknown_indices, all_at_once()
-            counts = any(var.type.dtype.kind != "f" for var in equation.outputs[num_carry:])
-            if self._unknown_indices == unknown and not counts:
-                return results
-        steps, affords = [], self._budget()
-        for done, step in enumerate(range(length)[:: -1 if reverse else 1]):
-            if done and not affords(length / done):
-                return all_at_once()
-            rows = [
-                x
-                if x is None
-                else Nodes(x.ids[step, ...])
-                if isinstance(x, Nodes)
-                else x[step, ...]
-                for x in xs
-            ]
-            results = self.run(body, [*consts, *carry, *rows])
-            carry = results[:num_carry]
-            steps.append(results[num_carry:])
-        steps = steps[:: -1 if reverse else 1]
-        ys = [_stacked([y[n] for y in steps], shape) for n, shape in enumerate(shapes[num_carry:])]
-        return [*carry, *ys]
+    def _saturated(self, scan: _Scan) -> Values | None:
+        """The closure, if the steps are so many and so alike that all that can spread does."""
+        types, count = scan.body.output_types, len(scan.start)
+        is_long = scan.length > max(_SHORT_LOOP, 2 * sum(int(x.size) for x in types[:count]))
+        gives_indices = any(x.dtype.kind in "biu" for x in types[count:])
+        if not is_long or gives_indices or any(isinstance(x, Nodes) for x in scan.xs):
+            return None
+        guesses, results = self.graph.guesses, self._any_steps(scan)
+        if self.graph.guesses == guesses:
+            return results
+        self.graph.guesses = guesses
+        return None
+
+    def _stepped(self, scan: _Scan) -> Values:
+        body, length, consts, carry, xs = scan
+        steps, cost, guesses = [], self._cost(), self.graph.guesses
+        for step in range(length):
+            if step == 1 and length > _SHORT_LOOP and cost(length) > _LITTLE_WORK:
+                # Unless steps are out of reach, a batch must know every index that they do.
+                is_exact = self.graph.guesses == guesses and cost(length) <= _MOST_WORK
+                results = self._batched(scan, carry)
+                if results is not None and not (is_exact and self.graph.guesses > guesses):
+                    return results
+                self.graph.guesses, cost = guesses, self._cost()
+            elif step and cost(length / step) > _MOST_WORK:
+                return self._any_steps(scan)
+            results = self.run(body, [*consts, *carry, *(_part(x, step) for x in xs)])
+            carry = results[: len(carry)]
+            steps.append(results[len(carry) :])
+        types = enumerate(body.output_types[len(carry) :])
+        return [*carry, *(_stacked([y[n] for y in steps], type.shape) for n, type in types)]
+
+    def _batched(self, scan: _Scan, second: Values) -> Values | None:
+        """The results of the steps as one batch, if that fits. `second` is the second carry."""
+        if self._batches == _DEEPEST_BATCH or scan.body.effects:
+            return None
+        self._batches += 1
+        try:
+            depends = [Nodes in map(type, pair) for pair in zip(scan.start, second, strict=True)]
+            while True:
+                results = self._batch_of_steps(scan, depends)
+                found = [isinstance(x, Nodes) for x in results[: len(depends)]]
+                if not any(new and not old for new, old in zip(found, depends, strict=True)):
+                    return results
+                depends = [new or old for new, old in zip(found, depends, strict=True)]
+        except (_TooLargeError, NotImplementedError):  # the second is for a missing batching rule
+            return None
+        finally:
+            self._batches -= 1
+
+    def _batch_of_steps(self, scan: _Scan, depends: Sequence[bool]) -> Values:
+        """A small carry gets nodes for each step, in a chain. A large one is shared by all."""
+        body, length, consts, start, xs = scan
+        graph, carried = self.graph, body.inputs[len(consts) :]
+        given: list[Value] = []
+        axes: list[int | None] = []
+        for x, var, result, flag in zip(start, carried, body.outputs, depends, strict=False):
+            shape, increment = var.type.shape, _increment(body, var, result)
+            is_large = length * math.prod(shape) > _MOST_UNSHARED and bool(shape)
+            if result is var or is_shared(x):
+                given.append(x)
+            elif flag:
+                nodes = self._new(shape if is_large else (length, *shape))
+                graph.link(nodes if is_large else nodes[0, ...], ids_of(x))
+                given.append(Nodes(nodes, is_large))
+            elif increment is not None and isinstance(x, np.ndarray):
+                given.append(x + increment * np.arange(length, dtype=x.dtype))
+            else:
+                given.append(None)
+            axes.append(None if result is var or is_shared(x) or is_large else 0)
+        axes = [*[None] * len(consts), *axes, *[0] * len(xs)]
+        types = [
+            type if axis is None else ShapedArray((length, *type.shape), type.dtype)
+            for type, axis in zip(body.input_types, axes, strict=True)
+        ]
+        steps = vmap(functools.partial(eval_program, body), tuple(axes), axis_size=length)
+        results = self.run(stage(steps, types, "a loop")[0], [*consts, *given, *xs])
+        for n, (before, after) in enumerate(zip(given, results, strict=False)):
+            if body.outputs[n] is carried[n]:
+                results[n] = before
+            elif isinstance(before, Nodes) and before.is_shared:
+                if not is_shared(after):  # it is computed anew at each step
+                    raise _TooLargeError
+                graph.link(before.ids, ids_of(after))
+                results[n] = Nodes(before.ids, is_shared(start[n]))
+            else:
+                if isinstance(before, Nodes) and isinstance(after, Nodes):
+                    graph.link(before.ids[1:], after.ids[:-1])
+                results[n] = _part(after, -1)
+        return results
 
 
-def _stacked(rows: Values, shape: Sequence[Any]) -> Value:
+def _increment(body: Program, var: object, result: object) -> np.ndarray | None:
+    """The constant that each step adds to a carry, if that is a counter."""
+    made = next((e for e in body.equations if result in e.outputs), None)
+    if made is None or made.primitive is not lax.add_p or var not in made.inputs:
+        return None
+    step = getattr(made.inputs[made.inputs[0] is var], "array", None)
+    is_counter = step is not None and step.dtype.kind in "iu" and not shape_of(made)
+    return np.asarray(step) if is_counter else None
+
+
+def _same(x: Value, y: Value) -> bool:
+    if isinstance(x, np.ndarray) and isinstance(y, np.ndarray) and x.size <= _MOST_ELEMENTS:
+        return np.array_equal(x, y)
+    return x is y
+
+
+def _part(x: Value, index: int | slice) -> Value:
+    return x if x is None else Nodes(x.ids[index, ...]) if isinstance(x, Nodes) else x[index, ...]
+
+
+def _stacked(rows: Values, shape: Shape) -> Value:
     if any(isinstance(row, Nodes) for row in rows):
-        return Nodes(np.array([_ids(row, shape[1:]) for row in rows]))
-    return np.array(rows) if rows and all(map(_is_known, rows)) else None
+        return Nodes(np.array([ids_of(row, shape) for row in rows]))
+    return np.array(rows) if rows and all(isinstance(row, np.ndarray) for row in rows) else None
 
 
-def _solves(equation: Equation) -> bool:
-    """An iteration stopped early may reach fewer elements than the exact solution does."""
-    return equation.primitive is lax.linear_solve_p
-
-
-_MOVING = "broadcast_in_dim concatenate reshape rev transpose"
-_RULES: dict[str | None, Callable[..., np.ndarray]] = {
-    **dict.fromkeys(_MOVING.split(), Detector._moved),
-    **{f"reduce_{how}": Detector._reduced for how in ("sum", "prod", "max", "min")},
-    **dict.fromkeys(["cumsum", "cumprod", "recurrence"], Detector._running),
-    "slice": Detector._slice,
-    "update_slice": Detector._update_slice,
-    "gather": Detector._gather,
-    "scatter": Detector._scatter,
-    "dot_general": Detector._dot,
-    "fft": Detector._transformed,
-}
 _HOLDERS: dict[str | None, Callable[..., Values]] = {
     **dict.fromkeys(["call", "checkpoint", "custom_jvp"], Detector._call),
     "cond": Detector._cond,
     "scan": Detector._scan,
     "while": Detector._while,
 }
-# These take stacks of matrices. Their lowerings would take long to follow, and tell little more.
-_ON_MATRICES = frozenset(["solve", "triangular_solve", "sparse_solve"])

@@ -19,16 +19,17 @@ from ferrule.errors import ShapeError, located
 from ferrule.extend import function_name, require_callable, stage
 from ferrule.scipy.sparse.arrays import csr_array
 from ferrule.scipy.sparse.dependence import Graph
-from ferrule.scipy.sparse.detection import Detector, Nodes
+from ferrule.scipy.sparse.detection import Detector
 from ferrule.scipy.sparse.patterns import Pattern, expanded
 from ferrule.scipy.sparse.products import known
+from ferrule.scipy.sparse.propagation import Nodes
 from ferrule.tree_util import tree_flatten, tree_leaves
 
 P = ParamSpec("P")
 # A function of the leaves that vary, which gives the leaves of its result and its aux.
 _Flat = Callable[..., tuple[list[Array], object]]
 
-_MOST_ENTRIES = 100_000_000
+_MOST_ENTRIES = 50_000_000
 _COST_OF_A_PULLBACK = 2  # in JVPs
 _FEW_COLOURS = 16  # which do not repay compiling reverse mode too
 
@@ -134,7 +135,7 @@ def _jacobian(function: _Flat, primals: list[Array], name: str) -> tuple[csr_arr
     def push(*tangents: Array) -> tuple[list[Array], object]:
         return jvp(function, primals, tangents, has_aux=True)[1:]
 
-    pattern, results = _pattern(push, primals, name)
+    pattern, results = _pattern(function, primals, name)
     is_real = not any(x.dtype.kind == "c" for x in results)
     plan = _plan(pattern, may_reverse=is_real or all(x.dtype.kind == "c" for x in primals))
     blocks, aux = [], None
@@ -147,9 +148,14 @@ def _jacobian(function: _Flat, primals: list[Array], name: str) -> tuple[csr_arr
     return csr_array._of(pattern, xp.concatenate(blocks)[plan.sources]), aux
 
 
-def _pattern(push: _Flat, primals: list[Array], name: str) -> tuple[Pattern, list[ShapedArray]]:
+def _pattern(function: _Flat, primals: list[Array], name: str) -> tuple[Pattern, list[ShapedArray]]:
     """That of the Jacobian, and the types of the results."""
-    program, captures = stage(lambda *ts: push(*ts)[0], [x.type for x in primals], name)
+    count = len(primals)
+    program, captures = stage(
+        lambda *xs: jvp(function, xs[:count], xs[count:], has_aux=True)[1],
+        [x.type for x in primals] * 2,
+        name,
+    )
     types = [*program.input_types, *program.output_types]
     if not all(isinstance(x.size, int) for x in types):
         raise ShapeError(located("a sparse derivative needs fixed sizes. Leave out jit's shapes=."))
@@ -163,7 +169,9 @@ def _pattern(push: _Flat, primals: list[Array], name: str) -> tuple[Pattern, lis
     width = sum(int(x.size) for x in primals)
     graph, ids = Graph(width), _split(np.arange(1, width + 1), primals)
     with np.errstate(all="ignore"):
-        results = Detector(graph).run(program, [*map(known, captures), *map(Nodes, ids)])
+        results = Detector(graph).run(
+            program, [*map(known, captures), *[None] * count, *map(Nodes, ids)]
+        )
     nodes = [
         x.ids.ravel() if isinstance(x, Nodes) else np.zeros(like.size, int)
         for x, like in zip(results, program.output_types, strict=True)

@@ -38,7 +38,7 @@ def product(pattern: Pattern, data: Array, x: Array) -> Array:
         both = vmap(lambda part: product(pattern, data, part))(xp.stack([x.real, x.imag]))
         return _complex(both[0], both[1])
     columns = x[:, None] if x.ndim == 1 else x
-    y = product_p(data.astype(dtype), columns.astype(dtype), pattern=pattern)
+    y = product_p(xp.asarray(data, dtype), xp.asarray(columns, dtype), pattern=pattern)
     return y[:, 0] if x.ndim == 1 else y
 
 
