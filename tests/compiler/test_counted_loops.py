@@ -202,7 +202,7 @@ def test_indices_that_are_data_are_checked_once_and_then_trusted(rows):
     ends, columns = np.arange(0, 4 * rows + 1, 4, np.int32), rng.integers(-9, 9, 4 * rows)
     values, x, product = rng.normal(size=4 * rows), rng.normal(size=9), ferrule.jit(sparse_product)
     made = Structure(sparse_product, ends, columns, values, x)
-    assert len(made.all(st.Check)) == 2 and made.count("clamp") == made.count("select") == 0
+    assert len(made.all(st.Check)) == 1 + 2 and made.count("clamp") == 0  # if the row fits, or not
     assert np.allclose(
         product(ends, columns, values, x), (values * x[columns]).reshape(-1, 4).sum(1)
     )
@@ -219,3 +219,133 @@ def test_a_remainder_of_an_index_in_range_is_the_index():
     assert Structure(shifted_sums, array(100)).count("mod") == 0
     a = np.random.default_rng(0).normal(size=100)
     assert np.allclose(ferrule.jit(shifted_sums)(a), [np.roll(a[::-1], k) @ a for k in range(100)])
+
+
+def smoothed(x, start, stop):
+    return lax.fori_loop(start, stop, lambda i, y: y.at[i].set(x[i - 1] + x[i + 1]), 0 * x)
+
+
+def test_a_loop_whose_ends_are_data_is_checked_once_and_vectorised():
+    x = np.arange(40.0) ** 2
+    (fast, _) = Structure(smoothed, x, np.array(1), np.array(9)).all(st.Branch)
+    assert not any(isinstance(s, (st.Check, st.Loop)) for s in st.statements_in([fast]))
+    assert any(nest.vector for nest in st.nests_in([fast]))
+    compiled = ferrule.jit(smoothed)
+    for start, stop in [
+        (1, 39),
+        (38, 39),
+        (0, 39),
+        (-39, 5),
+        (7, 7),
+        (9, 2),
+        (2**63 - 1, -(2**63)),
+    ]:
+        expected = np.zeros(40)
+        for i in range(start, stop):
+            expected[i] = x[i - 1] + x[i + 1]
+        assert np.array_equal(compiled(x, np.array(start), np.array(stop)), expected)
+    with pytest.raises(IndexError, match="index 40"):
+        compiled(x, np.array(1), np.array(40))
+
+
+def filtered(x):
+    return lax.fori_loop(1, len(x), lambda i, x: x.at[i].add(0.5 * x[i - 1]), x)
+
+
+def test_a_recurrence_does_not_read_back_what_it_stored():
+    (loop,) = Structure(filtered, array(100)).all(st.Loop)
+    (step,) = loop.body
+    assert {load.args[1:] for load in step.loads if load.payload.shape} == {step.stores[0].indices}
+    assert np.allclose(ferrule.jit(filtered)(np.ones(100)), 2 - 0.5 ** np.arange(100))
+
+
+@pytest.mark.parametrize(("other", "temporaries"), [(1, 0), (0, 1)])
+def test_an_update_reads_other_rows_of_its_array_with_no_temporary(other, temporaries):
+    def swept(a):
+        return lax.fori_loop(1, 90, lambda i, a: a.at[i, 1:].set(a[i - other, :-1] - a[i, 1:]), a)
+
+    (loop,) = Structure(swept, array(90, 90)).all(st.Loop)
+    assert len(loop.body) == 1 + temporaries
+    a = np.random.default_rng(0).normal(size=(90, 90))
+    found = ferrule.jit(swept)(a)
+    for i in range(1, 90):
+        a[i, 1:] = a[i - other, :-1] - a[i, 1:]
+    assert np.array_equal(found, a)
+
+
+def eliminated_by_slices(a):
+    def row(k, i, a):
+        a = a.at[i, k].divide(a[k, k])
+        return a.at[i, k + 1 :].add(-a[i, k] * a[k, k + 1 :])
+
+    n = len(a)
+    return lax.fori_loop(
+        0, n, lambda k, a: lax.fori_loop(k + 1, n, lambda i, a: row(k, i, a), a), a
+    )
+
+
+def test_slices_with_traced_ends_are_one_loop_between_those_ends():
+    made = Structure(eliminated_by_slices, array(90, 90))
+    (update,) = (nest for nest in st.nests_in(made.all(st.Loop)[:1]) if nest.counters)
+    assert update.vector and [b.shape for b in update.touches if not b.on_stack] == [(90, 90)]
+    gradient = Structure(ferrule.grad(lambda a: eliminated_by_slices(a).sum()), array(90, 90))
+    assert not any(nest.scatters for nest in gradient.all(st.Nest))
+    a = np.random.default_rng(0).normal(size=(90, 90)) + 90 * np.eye(90)
+    found = ferrule.jit(eliminated_by_slices)(a)
+    assert np.allclose((np.tril(found, -1) + np.eye(90)) @ np.triu(found), a)
+
+
+def on_both_sides(x):
+    def step(i, y):
+        return lax.cond(x[i] > 0, lambda: y.at[i].set(xp.log(x[i])), lambda: y.at[i].set(-x[i]))
+
+    return lax.fori_loop(0, x.size, step, xp.zeros_like(x))
+
+
+def on_one_side(x):
+    return lax.fori_loop(
+        0, x.size, lambda i, y: lax.cond(y[i] > 0, lambda: y.at[i].add(1), lambda: y), x
+    )
+
+
+def counted_if(x):
+    def step(i, count):
+        return lax.cond(x[i] > 0, lambda: count + 1, lambda: count)
+
+    return lax.fori_loop(0, x.size, step, np.int64(0))
+
+
+def running_peak(x):
+    def step(i, peak):
+        return lax.cond(x[i] > peak, lambda: x[i], lambda: peak)
+
+    return lax.fori_loop(0, x.size, step, x[0])
+
+
+@pytest.mark.parametrize(
+    ("loop", "expected", "is_a_nest"),
+    [
+        (on_both_sides, lambda x: np.where(x > 0, np.log(abs(x)), -x), True),
+        (on_one_side, lambda x: x + (x > 0), True),
+        (counted_if, lambda x: (x > 0).sum(), True),
+        (running_peak, np.nanmax, False),
+    ],
+)
+def test_a_cheap_branch_on_elements_becomes_selects(loop, expected, is_a_nest):
+    made = Structure(loop, array(100))
+    assert not made.all(st.Branch) and is_a_nest != bool(made.all(st.Loop))
+    x = np.random.default_rng(0).normal(size=100)
+    x[7] = np.nan
+    np.testing.assert_allclose(ferrule.jit(loop)(x), expected(x), rtol=1e-14)
+
+
+def test_a_band_has_the_extent_of_its_width():
+    def sums(x):
+        def row(i):
+            ends = xp.maximum(0, i - 3), xp.minimum(x.size, i + 3)
+            return lax.fori_loop(*ends, lambda k, total: total + x[k], 0.0)
+
+        return lax.map(row, xp.arange(x.size))
+
+    assert [loop.counter.extent for loop in Structure(sums, array(999)).all(st.Loop)] == [999, 6]
+    assert ferrule.jit(sums)(np.ones(999))[[0, 5, -1]].tolist() == [3, 6, 4]

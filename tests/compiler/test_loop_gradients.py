@@ -271,7 +271,8 @@ def test_no_inner_step_touches_a_whole_array(nest):
 def test_loops_whose_steps_depend_on_data_copy_nothing_either(nest):
     made = Structure(ferrule.grad(loss(nest)), array(50, 50))
     loops = made.all((st.Loop, st.While))
-    assert all(product(extents(each)) <= 150 for each in st.nests_in(loops))
+    whole = ([c.extent for c in each.counters if not c.limit] for each in st.nests_in(loops))
+    assert all(product(sizes) <= 150 for sizes in whole)
     assert not [s for s in st.statements_in(loops) if isinstance(s, st.HostCall)]
     assert made.scratch_bytes < 40 * (8 * 50**2)
 

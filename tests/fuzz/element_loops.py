@@ -1,6 +1,7 @@
 """Random nests of loops over elements, with bounds that depend on outer indices.
 
 Each is a tree of statements, which runs once as plain Python on NumPy's arrays, and once compiled.
+Some take their size as data, and some use slices whose lengths depend on the indices.
 """
 
 import random
@@ -45,6 +46,10 @@ class MaskedRow(NamedTuple):
     stop: Affine
 
 
+class SlicedRow(MaskedRow):
+    """The same as a slice, whose ends may count from the end of the axis."""
+
+
 class Update(NamedTuple):
     target: Element | MaskedRow
     how: str
@@ -60,6 +65,7 @@ class Program(NamedTuple):
 def random_program(seed):
     choose = random.Random(seed)
     n = choose.choice([3, 5, 9, 17, 24])
+    has_slices = seed % 7 < 2
     ranks = [2, choose.choice([1, 2]), 1]
 
     def affine(depth, offsets, usual=None):
@@ -85,7 +91,8 @@ def random_program(seed):
 
     def operand(depth, masked):
         if masked:
-            return MaskedRow(0, choose.randrange(2), index(depth), *masked)
+            kind = SlicedRow if has_slices else MaskedRow
+            return kind(0, choose.randrange(2), index(depth), *masked)
         array = choose.randrange(3)
         return Element(array, tuple(index(depth) for _ in range(ranks[array])))
 
@@ -93,9 +100,11 @@ def random_program(seed):
         if depth == 0 or (depth < 3 and choose.random() < 0.6):
             body = [statement(depth + 1) for _ in range(choose.choice([1, 1, 1, 2]))]
             return For(*ends(depth), choose.choice([1] * 6 + [-1, 2, -3]), body)
-        mask = ends(depth) if choose.random() < 0.25 else None
+        mask = ends(depth) if choose.random() < (0.7 if has_slices else 0.25) else None
+        if has_slices and mask and mask[0].scales == mask[1].scales:
+            mask = None  # that is a window, which raises where NumPy would shorten it
         target = operand(depth, mask if choose.random() < 0.4 else None)
-        other = ends(depth) if mask and choose.random() < 0.2 else mask
+        other = ends(depth) if mask and choose.random() < 0.2 and not has_slices else mask
         how = choose.choice(["set", "add", "sum", "min", "max"])
         return Update(target, how, operand(depth, mask), operand(depth, other))
 
@@ -122,16 +131,17 @@ def _update(s, indices, arrays, ops):
     def place(x):
         if isinstance(x, Element):
             return tuple(at(indices) for at in x.at)
-        return (slice(None),) * x.axis + (x.at(indices),)
+        part = slice(x.start(indices), x.stop(indices)) if isinstance(x, SlicedRow) else slice(None)
+        return (part, x.at(indices)) if x.axis else (x.at(indices), part)
 
     def masked(x, inside, outside):
-        positions = ops.xp.arange(indices[0])
+        positions = ops.xp.arange(arrays[0].shape[0])
         mask = (positions >= x.start(indices)) & (positions < x.stop(indices))
         return ops.xp.where(mask, inside, outside)
 
     def read(x):
         value = arrays[x.array][place(x)]
-        return masked(x, value, 0) if isinstance(x, MaskedRow) else value
+        return masked(x, value, 0) if type(x) is MaskedRow else value
 
     array, at = arrays[s.target.array], place(s.target)
     # Small whole numbers keep every sum exact, in any order.
@@ -142,7 +152,7 @@ def _update(s, indices, arrays, ops):
     if s.how == "sum":
         value = value % 7
     new = {"set": value, "min": ops.xp.minimum(old, value), "max": ops.xp.maximum(old, value)}
-    if isinstance(s.target, MaskedRow):
+    if type(s.target) is MaskedRow:
         changed = ops.set(array, at, masked(s.target, new.get(s.how, old + value), old))
     elif s.how == "add":
         changed = ops.add(array, at, value)
@@ -186,8 +196,32 @@ class _Traced:
         return array.at[at].add(value)
 
 
-def traced(program):
-    return lambda *arrays: _run(program.body, arrays[0].shape[:1], list(arrays), _Traced())
+class _BranchingInPython(_InPython):
+    """Makes each update only if the sum of what it overwrites passes a test."""
+
+    def set(self, array, at, value):
+        return super().set(array, at, value) if array[at].sum() > -1 else array
+
+    def add(self, array, at, value):
+        return super().set(array, at, array[at] + value) if array[at].sum() < 5 else array
+
+
+class _Branching(_Traced):
+    def set(self, array, at, value):
+        return lax.cond(array[at].sum() > -1, lambda x: x.at[at].set(value), lambda x: x, array)
+
+    def add(self, array, at, value):
+        return lax.cond(array[at].sum() < 5, lambda x: x.at[at].add(value), lambda x: x, array)
+
+
+def _size(arrays, is_data):
+    """As the one index that is in scope at first."""
+    return (xp.sum(arrays[2] == arrays[2]),) if is_data else arrays[0].shape[:1]
+
+
+def traced(program, size_is_data=False, branches=False):
+    ops = _Branching() if branches else _Traced()
+    return lambda *arrays: _run(program.body, _size(arrays, size_is_data), list(arrays), ops)
 
 
 def check(seed):
@@ -195,12 +229,15 @@ def check(seed):
     program = random_program(seed)
     arrays = program.arrays
     shapes = [", ".join("n" * x.ndim) for x in arrays] if seed % 5 == 0 else None
+    ops = _BranchingInPython() if (branches := seed % 3 == 0) else _InPython()
     try:
-        expected = _run(program.body, arrays[0].shape[:1], [x.copy() for x in arrays], _InPython())
+        expected = _run(program.body, arrays[0].shape[:1], [x.copy() for x in arrays], ops)
     except IndexError:
         expected = None
     try:
-        found = ferrule.jit(traced(program), shapes=shapes and tuple(shapes))(*arrays)
+        found = ferrule.jit(
+            traced(program, seed % 4 == 1, branches), shapes=shapes and tuple(shapes)
+        )(*arrays)
     except IndexError:
         # An index that is a constant is checked while tracing, though its loop may take no step.
         assert expected is None or _fails_to_trace(program), program
@@ -209,13 +246,6 @@ def check(seed):
         for ours, theirs in zip(found, expected, strict=True):
             np.testing.assert_array_equal(ours, theirs, err_msg=str(program))
     return expected is not None
-
-
-class _Branching(_Traced):
-    """Makes each update of the kind `set` only if the sum of what it overwrites is above -1."""
-
-    def set(self, array, at, value):
-        return lax.cond(array[at].sum() > -1, lambda x: x.at[at].set(value), lambda x: x, array)
 
 
 def check_gradient(seed):
@@ -230,8 +260,7 @@ def check_gradient(seed):
         return False
 
     def loss(*arrays):
-        ops = _Branching() if seed % 3 == 0 else _Traced()
-        results = _run(program.body, arrays[0].shape[:1], list(arrays), ops)
+        results = traced(program, seed % 4 == 1, seed % 3 == 0)(*arrays)
         return sum(xp.sin(x).sum() for x in results)
 
     shapes = tuple(", ".join("n" * x.ndim) for x in arrays) if seed % 5 == 0 else None

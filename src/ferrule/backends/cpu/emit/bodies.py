@@ -97,6 +97,18 @@ class Region(NamedTuple):
     settled: dict[Expr, Expr]
 
 
+def beyond(region: Region) -> Region | None:
+    """All the rest, if one condition cuts the loop at a place that moves, as in a `roll`."""
+    if len(region.limits) != 1:
+        return None
+    ((step, rest),) = region.limits
+    opposite = {
+        test: ex.constant(not holds.payload, BOOL) for test, holds in region.settled.items()
+    }
+    is_moving = step != 0 and ex.linear_parts(rest)[0]
+    return Region([(-step, ex.scaled(rest, -1, -1))], opposite) if is_moving else None
+
+
 def largest_region(
     body: Body, counters: Sequence[Expr], vector: Expr, bounds: Collection[Expr]
 ) -> Region:
@@ -112,6 +124,9 @@ def largest_region(
         if step not in (0, 1, -1) or not expr.counters.isdisjoint(inside):
             continue
         if any(not atom.counters.isdisjoint(counters) for atom in others):
+            continue
+        if opposite := region.settled.get(ex.nonnegative(ex.scaled(expr.args[0], -1, -1))):
+            region.settled[expr] = ex.constant(not opposite.payload, BOOL)
             continue
         middle = sum(nominal(c) * nominal(a.extent) // 2 for a, c in parts.items() if a in counters)
         holds = bool(others) or middle + nominal(offset) >= 0

@@ -49,7 +49,9 @@ class _NestEmitter:
         self.lane: Expr | None = None
         self.hot = frame.repeats * work(nest) >= target().hot_work
         self.region = Region([], {})
-        self.general = self.interior = bodies.flattened(nest)
+        self.general = bodies.flattened(nest)
+        # The regions in which whole vectors run with no masks, and any simpler body for each.
+        self._plain: list[tuple[Region, Body | None]] = []
         self._bounds = {c: list(map(bodies.flat, each)) for c, each in bounds_of(nest).items()}
         if self.vector is not None:
             self._prepare_vector_loop(self.vector)
@@ -90,10 +92,11 @@ class _NestEmitter:
                 vector,
                 [e for each in self._bounds.values() for e in each],
             )
-        settled = self.region.settled
-        interior = bodies.substituted(self.general, settled) if settled else None
+        is_doubled = vector not in self._bounds and len(self.general.usual) <= _LARGEST_DOUBLED_BODY
+        for region in filter(None, (self.region, is_doubled and bodies.beyond(self.region))):
+            body = bodies.substituted(self.general, region.settled) if region.settled else None
+            self._plain.append((region, body and bodies.substituted(body, spread)))
         self.general = bodies.substituted(self.general, spread)
-        self.interior = bodies.substituted(interior, spread) if interior else self.general
 
     def _depth(self, expr: Expr) -> int:
         """How many of the nest's loops must be around `expr`."""
@@ -250,8 +253,7 @@ class _NestEmitter:
             with f.count(start, stop, lanes) as index:
                 run_part(index)
             return
-        first, last = self._region_range(values, start, stop)
-        last_whole = f.binary("sub", last, constant(lanes - 1, I64))
+        ranges = [self._region_range(region, values, start, stop) for region, _ in self._plain]
         position = f.alloca(I64)
 
         def advance(index: Value) -> None:
@@ -259,15 +261,17 @@ class _NestEmitter:
 
         f.store(start, position)
         with f.loop() as done:
-            here = f.load(position, I64)
-            end = f.select(f.compare("icmp sge", here, first), last_whole, here)
-            with f.when(f.compare("icmp slt", here, end)):
-                # The plain body has no guards, so none of it may run outside the region.
-                region = values.nested(vector, here)
-                region.compute(e for e in self.interior.usual if self._depth(e) <= depth)
-                with f.count(here, end, lanes) as index:
-                    run(self.interior, index, None, scope=region)
-                    advance(index)
+            for (first, last), (_, body) in zip(ranges, self._plain, strict=True):
+                here, body = f.load(position, I64), body or self.general
+                last_whole = f.binary("sub", last, constant(lanes - 1, I64))
+                end = f.select(f.compare("icmp sge", here, first), last_whole, here)
+                with f.when(f.compare("icmp slt", here, end)):
+                    # The plain body has no guards, so none of it may run outside the region.
+                    region = values.nested(vector, here)
+                    region.compute(e for e in body.usual if self._depth(e) <= depth)
+                    with f.count(here, end, lanes) as index:
+                        run(body, index, None, scope=region)
+                        advance(index)
             here = f.load(position, I64)
             f.leave_if(f.compare("icmp sge", here, stop), done)
             rare = not self.region.limits and (trips is None or trips > 4 * lanes)
@@ -276,8 +280,10 @@ class _NestEmitter:
             if not self.region.limits:
                 f.jump(done)
 
-    def _region_range(self, values: Values, first: Value, last: Value) -> tuple[Value, Value]:
-        for step, rest in self.region.limits:
+    def _region_range(
+        self, region: Region, values: Values, first: Value, last: Value
+    ) -> tuple[Value, Value]:
+        for step, rest in region.limits:
             first, last = self._narrowed(values, first, last, step, rest)
         return first, self.f.intrinsic("smax", last, _ZERO)
 

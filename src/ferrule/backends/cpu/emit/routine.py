@@ -23,6 +23,7 @@ from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir import statements as st
 from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
 from ferrule.backends.cpu.ir.contractions import Contraction, Schedule
+from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.library.product_kernels import Part
 from ferrule.backends.cpu.passes.cost import arithmetic_cost, is_brief, work
 from ferrule.backends.cpu.passes.liveness import count_touches
@@ -95,6 +96,14 @@ def _short_runs(block: st.Block) -> Iterator[st.Block]:
         run.append(statement)
         size += _code_size(statement)
     yield tuple(run)
+
+
+def _is_short(loop: st.Loop) -> bool:
+    """Whether it is an innermost loop that ends too soon to need polling at each step."""
+    is_innermost = not any(isinstance(s, st.Loop) for s in st.statements_in(loop.body))
+    if not (is_innermost and isinstance(steps := loop.counter.extent, int) and is_brief(loop)):
+        return False
+    return work(loop) + _STEP_WORK * steps <= target().poll_work
 
 
 def _has_brief_tiles(block: st.Block) -> bool:
@@ -236,7 +245,10 @@ class _RoutineEmitter:
                     frame.counters[counter] = index
                     with self._step(frame, body):
                         self._block(frame, body)
-                    self._poll(frame, body)
+                    if not (is_short := _is_short(statement)):
+                        self._poll(frame, body)
+                if is_short:
+                    frame.poller.spend(frame.size(work(statement) + _STEP_WORK * counter.extent))
                 del frame.counters[counter]
                 frame.tiles = tiles
             case st.While(test, flag, body):
@@ -246,6 +258,12 @@ class _RoutineEmitter:
                     f.leave_if(stop, done)
                     self._block(frame, body)
                     self._poll(frame, test + body)
+            case st.Branch(selector, (body, _), Expr() as counter):
+                stop = Values(frame, None, 1)[counter.limit or ex.size(counter.extent)]
+                value = frame.counters[counter] = f.load(frame.pointer(selector), I64)
+                with f.when(f.compare("icmp ult", value, stop)):
+                    self._block(frame, body)
+                del frame.counters[counter]
             case st.Branch(selector, cases):
                 labels, after = [f.new_label() for _ in cases], f.new_label()
                 table = " ".join(f"i64 {n}, label %{label}" for n, label in enumerate(labels[:-1]))

@@ -8,7 +8,7 @@ what they have in common, and a long axis is left to vectorise along.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from ferrule.backends.cpu.ir import expressions as ex
@@ -76,6 +76,18 @@ def store(
     initialises: bool = False,
 ) -> Store:
     return Store(buffer, indices, value, ex.in_range(buffer, indices), combine, initialises)
+
+
+def is_undisturbed(read: Indices, written: Collection[Indices], counters: Sequence[Expr]) -> bool:
+    """Whether no other iteration of a nest writes this element: its own, or one of another row."""
+
+    def in_another_row(at: Indices) -> bool:
+        return any(
+            (i.counters | j.counters).isdisjoint(counters) and ex.never_equal((i,), (j,))
+            for i, j in zip(read, at, strict=True)
+        )
+
+    return read in written or all(map(in_another_row, written))
 
 
 def fill(buffer: Buffer, element: Callable[[Indices], Expr], *sources: Source) -> Nest:

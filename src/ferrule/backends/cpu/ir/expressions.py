@@ -39,6 +39,7 @@ Indices: TypeAlias = "tuple[Expr, ...]"
 _IMPLS = {p.name: p.rules["impl"] for p in vars(prims).values() if isinstance(p, prims.Elementwise)}
 # Marks a remainder by the length of an axis. Were that 0, the guard of any access would fail.
 _OF_AN_INDEX = "of an index"
+_MOST_CASES = 3
 _by_age = attrgetter("serial")
 _pool: ContextVar[dict[Any, Expr]] = ContextVar("expression_pool")
 
@@ -239,7 +240,23 @@ def _affine_bounds(expr: Expr) -> Bounds:
             return None
         low += coefficient * atom.bounds[not rising]
         high += coefficient * atom.bounds[rising]
-    return None if _may_wrap(low) or _may_wrap(high) else (low, high)
+    return None if _may_wrap(low) or _may_wrap(high) else _by_cases(expr, low, high)
+
+
+def _by_cases(expr: Expr, low: Size, high: Size) -> Bounds:
+    """A minimum is at most either argument, which bounds `min(n, i + 3) - max(0, i - 3)` by 6."""
+    parts, offset = linear_parts(expr)
+    extremes = [x for x in parts if x.op in ("min", "max") and all(a.bounds for a in x.args)]
+    if not extremes or len(parts) == 1 or len(extremes) > _MOST_CASES:
+        return low, high
+    scale = parts.pop(extreme := extremes[-1])
+    for arg in extreme.args if is_index(extreme) else ():
+        case = affine([*parts.items(), (arg, scale)], offset).bounds
+        if case and _at_least(scale, 0) == (extreme.op == "min"):
+            high = case[1] if _at_least(high, case[1]) else high
+        elif case:
+            low = case[0] if _at_least(case[0], low) else low
+    return low, high
 
 
 def _bounds_at_ends(expr: Expr, innermost: Expr) -> Bounds:
@@ -368,6 +385,8 @@ def _is(expr: Expr, number: float) -> bool:
 
 
 def _sum(a: Expr, b: Expr, sign: int = 1) -> Expr | None:
+    if a.dtype == BOOL and _is(a, 0):  # as when the mask of a cotangent is added to a window
+        return b
     return affine([(a, 1), (b, sign)]) if a.dtype == INDEX and a.bounds and b.bounds else None
 
 
@@ -409,7 +428,8 @@ def _seldom(condition: Expr, a: Expr, b: Expr) -> Expr | None:
         return a if a is b or condition.payload else b
     if a.dtype == BOOL and a.is_constant and b.is_constant and a.payload:
         return condition
-    if a.op == "load" and a.args[0] is condition and b is constant(0, b.dtype):
+    is_zero_otherwise = a is condition or (a.op == "load" and a.args[0] is condition)
+    if is_zero_otherwise and b is constant(0, b.dtype):
         return a
     return None
 
@@ -444,6 +464,27 @@ def _clamp(index: Expr, limit: Expr) -> Expr | None:
     return index if nonnegative(index) is true() and _ordered(index, limit, 0) is true() else None
 
 
+def _greater(a: Expr, b: Expr) -> Expr | None:
+    """A test of some bits needs no subtraction, which shortens a chain of them."""
+    if _is(b, 0) and a.op == "xor" and all(map(_is_a_bit_field, a.args)):
+        return node("ne", a.args, BOOL)
+    return _ordered(b, a, 1)
+
+
+def _is_a_bit_field(expr: Expr) -> bool:
+    is_widened = expr.op == "convert" and expr.args[0].dtype.itemsize < expr.dtype.itemsize
+    expr = expr.args[0] if is_widened else expr
+    return expr.op == "and" and any(x.is_constant and x.payload >= 0 for x in expr.args)
+
+
+def _by_size(a: Expr, b: Expr) -> tuple[Expr | None, Expr | None]:
+    """The smaller index and the larger, if that is known."""
+    for low, high in ((a, b), (b, a)) if a.bounds and b.bounds else ():
+        if _ordered(low, high, 0) is true():
+            return low, high
+    return None, None
+
+
 def _remainder(a: Expr, b: Expr) -> Expr | None:
     return a if a.bounds and nonnegative(a) is true() and _ordered(a, b, 1) is true() else None
 
@@ -456,6 +497,8 @@ _SIMPLIFIERS: dict[str, Callable[..., Expr | None]] = {
     "mul": _mul,
     "term": _mul,
     "div": _div,
+    "min": lambda a, b: _by_size(a, b)[0],
+    "max": lambda a, b: _by_size(a, b)[1],
     "mod": _remainder,
     "rem": _remainder,
     "pow": lambda a, b: apply("mul", (a, a), a.dtype) if _is(b, 2) else a if _is(b, 1) else None,
@@ -464,7 +507,7 @@ _SIMPLIFIERS: dict[str, Callable[..., Expr | None]] = {
     "and": _and,
     "lt": lambda a, b: _ordered(a, b, 1),
     "le": lambda a, b: _ordered(a, b, 0),
-    "gt": lambda a, b: _ordered(b, a, 1),
+    "gt": _greater,
     "ge": lambda a, b: _ordered(b, a, 0),
     "clamp": _clamp,
     "nonnegative": nonnegative,

@@ -77,6 +77,9 @@ class _Printer:
             case st.While(test, flag, body):
                 lines = [*self.block(test), f"if not {name(flag)}: break", *self.block(body)]
                 return ["while True:", *_indent(lines)]
+            case st.Branch(selector, (body, _), Expr() as counter):
+                head, *lines = self.block((st.Loop(counter, body),))
+                return [f"if {head[4:].replace(' in ', f' := {name(selector)} is in ', 1)}", *lines]
             case st.Branch(selector, cases):
                 lines = []
                 for number, case in enumerate(cases):

@@ -223,10 +223,15 @@ class While(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Branch(Statement):
-    """Runs the case that `selector` numbers."""
+    """Runs the case that `selector` numbers.
+
+    With a `counter` it runs the first of two if `selector` lies in that counter's range, and the
+    counter then stands for it. So data can enter the proofs that loops' indices do.
+    """
 
     selector: Buffer
     cases: tuple[Block, ...]
+    counter: Expr | None = None
 
     @property
     def blocks(self) -> tuple[Block, ...]:

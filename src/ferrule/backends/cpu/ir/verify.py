@@ -46,6 +46,8 @@ def _block(block: st.Block, scope: frozenset[Expr], tiles: st.Tiles | None) -> N
             case st.Loop(counter):
                 _require(tiles or not statement.tiled, "a loop over a tile is outside any")
                 inner = _entered([counter], scope)
+            case st.Branch(counter=Expr() as counter):
+                inner = _entered([counter], scope)
             case st.While(flag=flag):
                 _require((flag.shape, flag.dtype) == ((), BOOL), "a loop's test is no boolean")
             case st.Swap((a, b)):

@@ -7,6 +7,7 @@ its terms may be added straight into it, and by several threads.
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -18,9 +19,17 @@ from ferrule.backends.cpu.lowering.tensors import Tensor
 from ferrule.backends.cpu.lowering.uses import Uses
 from ferrule.backends.cpu.lowering.views import in_window
 from ferrule.backends.cpu.math.operations import supports
-from ferrule.core.dims import Shape
-from ferrule.core.program import Atom, Equation, Program, Var
-from ferrule.transforms.carries import Count
+from ferrule.control import indices as analysis
+from ferrule.core import dims
+from ferrule.core.affine import ZERO, Affine, Integers
+from ferrule.core.dims import Shape, Size
+from ferrule.core.program import Atom, Equation, Program, Var, all_equations
+from ferrule.transforms.carries import Count, increments
+from ferrule.transforms.higher_order import wiring_of
+from ferrule.transforms.residuals import Cost, cost_of, following, recompute
+
+_MOST_COPIED = 300  # equations of a body that is compiled a second time, without its checks
+_LARGEST_COUNTER = 2**30  # only a guess, from which no proof follows
 
 
 def trip_count(count: Count, operands: Sequence[Tensor]) -> Expr | None:
@@ -30,6 +39,49 @@ def trip_count(count: Count, operands: Sequence[Tensor]) -> Expr | None:
         return None
     trips, _ = ex.divide(ex.affine(terms, count.offset), count.rate)
     return trips if trips.bounds else None
+
+
+class Span(NamedTuple):
+    """The values of a counter at which every index that it decides is in range: `width` of them."""
+
+    position: int  # among the carries
+    stride: int
+    nearest: Size  # the one that the counter would reach first
+    width: Size
+
+
+def span_of(body: Program, num_consts: int) -> Span | None:
+    """For a loop with no other inside it, which checks `a[i + 1]` or the like of a counter `i`."""
+    inside = list(all_equations(body))
+    if len(inside) > _MOST_COPIED or any((w := wiring_of(e)) and w.carry for e in inside):
+        return None
+    for position, stride in increments(body, body.inputs[num_consts:]).items():
+        integers = Integers()
+        counter = integers.new(ZERO, Affine(_LARGEST_COUNTER))
+        indices = analysis.Indices(integers, body, {num_consts + position: counter})
+        ends = []
+        for equation in body.equations:
+            indices.follow(equation)
+            index = equation.primitive is prims.check_bounds_p and indices.form(equation.inputs[0])
+            if index and index.scales == counter.scales:
+                ends.append((-index.offset, equation.params["size"] - index.offset))
+        if ends and abs(stride) == 1:
+            low = functools.reduce(dims.maximum, (low for low, _ in ends))
+            high = functools.reduce(dims.minimum, (high for _, high in ends))
+            return Span(
+                position, stride, low if stride > 0 else high - 1, dims.maximum(high - low, 0)
+            )
+    return None
+
+
+def split_invariants(body: Program, num_consts: int) -> tuple[Program, Program]:
+    """What a loop that is sure to take a step can do first, and a body that takes the results."""
+    consts = body.inputs[:num_consts]
+    fixed = following(body, consts, lambda equation: cost_of(equation) <= Cost.ARITHMETIC)
+    step = recompute(body, fixed.__contains__)
+    given = [var for var in step.inputs if var in fixed]
+    before = recompute(body.with_outputs(given), lambda var: False).with_inputs(consts)
+    return before, step.with_inputs([*given, *body.inputs[num_consts:]])
 
 
 def _producers(body: Program) -> dict[Atom, Equation]:

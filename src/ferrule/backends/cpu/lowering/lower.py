@@ -272,11 +272,45 @@ class _Block(Writer):
             counter = ex.counter_below(trips)
             return self._counted(body, consts, starts, (), counter, counter)
         carries = [in_memory(self.copy_of(start)) for start in starts]
+        span = carry_kinds.span_of(body, num_consts) if count and count.rate == 1 else None
+        if count and span and not body.effects:
+            self._steps_within(span, count, cond, body, consts, carries)
         test, step = _Block(self._constants), _Block(self._constants)
         flag = test.copy_of(test.run(cond, consts + carries)[0])
         step._carry_over(carries, step.run(body, consts + carries))
         self.add(While(tuple(test.statements), flag, tuple(step.statements)))
         return carries
+
+    def _steps_within(
+        self,
+        span: carry_kinds.Span,
+        count: counting.Count,
+        cond: Program,
+        body: Program,
+        consts: Sequence[Tensor],
+        carries: Sequence[Tensor],
+    ) -> None:
+        """All the steps of a `while` whose ends are data, as a counted loop, if they lie in `span`.
+
+        The loop itself comes next, for the steps that count from the end of an axis or that raise.
+        """
+        inputs, (position, stride, nearest, width) = [*consts, *carries], span
+        gap = ex.affine([(inputs[n].at(()), sign) for n, sign in count.signs.items()], count.offset)
+        is_going = self.run(cond, inputs)[0].at(())
+        given_skipped = ex.affine([(carries[position].at(()), stride)], -stride * nearest)
+        given_last = ex.select(is_going, ex.scaled(gap, 1, -1), ex.size(-1))
+        selectors = [self.copy_of(of_scalar(value)) for value in (given_skipped, given_last)]
+        skipped = ex.counter(width)
+        last = ex.counter_below(ex.scaled(skipped, -1, width))
+        step = ex.counter_below(ex.scaled(last, 1, 1))
+
+        block, starts = _Block(self._constants), list(carries)
+        starts[position] = of_scalar(ex.scaled(skipped, stride, nearest))
+        before, rest = carry_kinds.split_invariants(body, len(consts))
+        fixed = block._invariants(block.run(before, consts))
+        block._carry_over(carries, block._counted(rest, fixed, starts, (), step, step))
+        inner = Branch(selectors[1], (tuple(block.statements), ()), last)
+        self.add(Branch(selectors[0], ((inner,), ()), skipped))
 
     def _cond(
         self,

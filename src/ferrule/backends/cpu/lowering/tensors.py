@@ -24,6 +24,8 @@ from ferrule.core.types import INDEX
 # costs no more than storing it and reading it back.
 CHEAP = 4
 _MOST_SOURCES = 4
+_POSITIONAL = frozenset(["counter", "affine", "nonnegative", "and", "not"])
+_MOST_POSITIONAL = 16
 
 
 class Tensor:
@@ -140,4 +142,13 @@ class Writer:
         """`tensor` in a form whose elements may each be read many times."""
         if not tensor.shape and tensor.dtype.kind in "iu" and ex.is_index(index := tensor.at(())):
             return of_scalar(index)  # storing it would hide its range
-        return self.stored(tensor) if tensor.cost > limit else tensor
+        return tensor if tensor.cost <= limit or _is_positional(tensor) else self.stored(tensor)
+
+
+def _is_positional(tensor: Tensor) -> bool:
+    """Whether it is a range or a mask of one, which is free as a formula and opaque if stored."""
+    if tensor.dtype.kind not in "bi" or not tensor.shape or tensor.depth > _MOST_POSITIONAL:
+        return False
+    counters, (at,) = building.space_of(tensor.shape, unrolled=())
+    moving = [x for x in ex.walk([tensor.at(at)]) if not x.counters.isdisjoint(counters)]
+    return len(moving) <= _MOST_POSITIONAL and all(x.op in _POSITIONAL for x in moving)

@@ -13,7 +13,7 @@ from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.ir.statements import Nest
 from ferrule.backends.cpu.lowering.tensors import CHEAP, Tensor, Writer, in_memory
-from ferrule.backends.cpu.lowering.views import in_window, window_origin
+from ferrule.backends.cpu.lowering.views import in_window, run_step, window_origin
 from ferrule.core.dims import Dim, Shape, product, when_large
 from ferrule.core.types import ShapedArray
 from ferrule.primitives.windows import Starts, Strides
@@ -51,12 +51,14 @@ def update_slice(
     origin = window_origin(x.shape, traced, starts, update.shape, strides)
     if covers_most(x.shape, update.shape, strides, bool(traced)):
         return _chosen_by_position(x, update, origin, combine)
-    buffer = out.copy_of(x)
     counters, points = building.space_of(update.shape)
-    how = None if combine == "set" else combine
-    stores = (
-        building.store(buffer, in_window(at, origin, strides), update.at(at), how) for at in points
-    )
+    places = {in_window(at, origin, strides): at for at in points}
+    nodes = ex.walk(map(update.at, points))
+    reads = (expr.args[1:] for expr in nodes if expr.op == "load" and expr.payload is x.buffer)
+    if not all(building.is_undisturbed(at, places, counters) for at in reads):
+        update = out.stored(update)  # or the old array would have to outlive the update
+    buffer, how = out.copy_of(x), None if combine == "set" else combine
+    stores = (building.store(buffer, place, update.at(at), how) for place, at in places.items())
     out.add(Nest(counters, tuple(stores), update.sources))
     return in_memory(buffer)
 
@@ -86,6 +88,10 @@ def scatter(
     combine: str,
     unique: bool,
 ) -> Tensor:
+    is_a_window = run_step(indices) == 1 and combine in ("set", "add")
+    if is_a_window and covers_most(x.shape, update.shape, (1,) * len(x.shape), True):
+        origin = [indices[0].at((ex.size(0),)), *[ex.size(0)] * (len(x.shape) - 1)]
+        return _chosen_by_position(x, update, origin, combine)
     # The loop below cannot be vectorised, so real work is done before it. A gather gains nothing
     # from vectors either, so that and a little arithmetic stay in it.
     update, indices = out.reusable(update, 4 * CHEAP), tuple(map(out.reusable, indices))

@@ -14,6 +14,8 @@ from ferrule.core.program import Atom, Equation, Program, Var
 from ferrule.transforms.carries import passed_on
 from ferrule.transforms.higher_order import wiring_of
 
+_VIEWS = (prims.reshape_p, prims.transpose_p, prims.gather_p)
+
 
 class Uses:
     def __init__(self, program: Program) -> None:
@@ -31,9 +33,13 @@ class Uses:
             self.consumers[atom].append(None)
         self._shared: set[Var] = set()
         self._root: dict[Var, Var | Equation] = {}
+        # For a value that only goes into the new contents of one window, the array that has it.
+        self._destination: dict[Var, Atom | None] = {}
         for equation in reversed(program.equations):
             for var in equation.outputs:
                 self._find_root(var)
+                arrays = {self._updated_with(var, use) for use in self.consumers[var]}
+                self._destination[var] = arrays.pop() if len(arrays) == 1 else None
         for var in program.inputs:
             self._find_root(var)
 
@@ -44,6 +50,13 @@ class Uses:
         self._root[var] = root or var
         if root is None and len(self.consumers[var]) > 1:
             self._shared.add(var)
+
+    def _updated_with(self, var: Var, use: Equation | None) -> Atom | None:
+        if use and use.primitive is prims.update_slice_p and _works_in_place(use):
+            return use.inputs[0] if var is use.inputs[1] and var.type.size != 1 else None
+        if use and (isinstance(use.primitive, prims.Elementwise) or use.primitive in _VIEWS):
+            return self._destination[use.outputs[0]]
+        return None
 
     def _formula(self, use: Equation, var: Var) -> Var | Equation | None:
         """What reads each element of `var` once through `use`: a formula, or a scan's steps."""
@@ -67,11 +80,13 @@ class Uses:
     def must_read_now(self, equation: Equation) -> bool:
         """Whether it reads a little of an array that is to be updated in place.
 
-        Reading later would keep the old array alive, and force a copy of all of it.
+        Reading later would keep the old array alive, and force a copy of all of it. An update
+        sees to that itself, for what it reads of its own array.
         """
         return (
             equation.primitive in (prims.slice_p, prims.gather_p)
             and equation.inputs[0] in self._overwritten
+            and equation.inputs[0] is not self._destination[equation.outputs[0]]
             and 2 * nominal(equation.outputs[0].type.size) <= nominal(equation.inputs[0].type.size)
         )
 

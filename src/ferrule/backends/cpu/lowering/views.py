@@ -196,9 +196,10 @@ def slice(
 
 
 def gather(out: Writer, result: ShapedArray, x: Tensor, *indices: Tensor) -> Tensor:
-    if nominal(result.size) > nominal(product(x.shape)) // 4:
+    is_a_run = run_step(indices) in (1, -1)
+    if not is_a_run and nominal(result.size) > nominal(product(x.shape)) // 4:
         x = out.reusable(x, limit=1)
-    if x.buffer is not None:
+    if not is_a_run and x.buffer is not None:
         x.buffer.keep_row_major()  # so that one index finds its elements side by side
     rank = len(indices[0].shape)
     if not building.unrolled_axes(result.shape).issuperset(range(rank, result.ndim)):
@@ -209,4 +210,12 @@ def gather(out: Writer, result: ShapedArray, x: Tensor, *indices: Tensor) -> Ten
         inside = ex.all_of(map(ex.within, chosen, x.shape))
         return ex.select(inside, x.at(chosen + at[rank:]), ex.constant(0, x.dtype))
 
-    return Tensor(result.shape, x.dtype, element, [x, *indices], _GATHER_COST)
+    return Tensor(result.shape, x.dtype, element, [x, *indices], 0 if is_a_run else _GATHER_COST)
+
+
+def run_step(indices: Sequence[Tensor]) -> Size | None:
+    """The distance between the indices, if they are one even run, as a traced slice's are."""
+    if len(indices) != 1 or len(indices[0].shape) != 1:
+        return None
+    counter = ex.counter(indices[0].shape[0], 0)
+    return ex.step_along(indices[0].at((counter,)), counter)

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Set
 from dataclasses import replace
 
+from ferrule.backends.cpu.ir import building
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer, Role
 from ferrule.backends.cpu.ir.statements import (
@@ -84,8 +85,8 @@ def _overwritten(routine: Routine, live: Liveness, buffers: Set[Buffer]) -> dict
 
 
 def _may_overwrite(statement: Statement, target: Buffer, source: Buffer) -> bool:
-    """Whether each element of `source` is read only by the iteration that writes it in `target`."""
-    if not isinstance(statement, Nest) or statement.scatters:
+    """Whether no iteration reads an element of `source` that another writes in `target`."""
+    if not isinstance(statement, Nest) or statement.scatters or source.shape != target.shape:
         return False
     stores = [store for store in statement.stores if store.buffer is target]
     if any(
@@ -93,7 +94,8 @@ def _may_overwrite(statement: Statement, target: Buffer, source: Buffer) -> bool
     ):
         return False
     written = {store.indices for store in stores}
-    return all(load.args[1:] in written for load in statement.loads if load.payload is source)
+    reads = (load.args[1:] for load in statement.loads if load.payload is source)
+    return all(building.is_undisturbed(at, written, statement.counters) for at in reads)
 
 
 def _without_idle_stores(nest: Nest) -> list[Nest]:

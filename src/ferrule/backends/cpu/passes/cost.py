@@ -50,6 +50,8 @@ def work(statement: Statement) -> int:
         function = statement.function
         each = function.work if isinstance(function, LibraryFunction) else _UNKNOWN_WORK
         return each * nominal(product(c.extent for c in statement.counters))
+    if isinstance(statement, Branch) and statement.counter:
+        return 0  # its loop may be far shorter than its extent, and counts as the `While` after it
     steps = _FEW_STEPS if isinstance(statement, While) else 1
     if isinstance(statement, Loop):
         steps = nominal(statement.counter.extent) >> bool(statement.counter.limit)

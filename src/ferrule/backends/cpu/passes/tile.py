@@ -20,6 +20,7 @@ from ferrule.backends.cpu.ir.buffers import Buffer, nominal
 from ferrule.backends.cpu.ir.contractions import Contraction
 from ferrule.backends.cpu.ir.statements import (
     Block,
+    Branch,
     Computation,
     Footprint,
     Loop,
@@ -98,6 +99,9 @@ class _Tiler:
             if isinstance(call, NativeCall) and is_opaque and call.parallel and call.counters:
                 done.append(_across_threads(call))
                 del remaining[0]
+                continue
+            if isinstance(branch := remaining[0], Branch) and branch.counter:
+                done.append(remaining.pop(0))  # its loop may be too short to share
                 continue
             groups = [] if remaining[0] in small else list(self._groups(remaining))
             plans = [plan for group in groups if (plan := self._plan(group, least_work))]

@@ -33,6 +33,7 @@ from ferrule.core.dims import product
 # Up to this stride, whole vectors are loaded and shuffled; past it, lanes are gathered.
 LARGEST_SHUFFLED_STRIDE = 4
 _ACROSS_LANES_COST = 10
+_MASKED_COST = 4  # in plain vectors
 # The side of a block that is transposed.
 BLOCK_SIDE = 8
 # A buffer whose elements are each read so often is worth a copy in another layout.
@@ -164,10 +165,12 @@ def planned(nest: Nest, tile: int | None, free: frozenset[Buffer] = frozenset())
         if _may_vectorize(nest, counter):
             trips = _trips(nest, counter, tile)
             cost = arithmetic + _memory_cost(nest, addresses, counter, lanes)
+            # The rows of a triangle are shorter than its side, and each ends in a masked vector.
+            trips, masked = (max(1, trips // 3), _MASKED_COST) if counter.limit else (trips, 0)
             across = [s for s in nest.stores if s.combine and counter not in s.counters]
             kept = frozenset().union(*(store.counters for store in across))
             inside = product(_trips(nest, c, tile) for c in loops if c not in kept)
-            per_element = cost * -(-trips // lanes) / trips
+            per_element = cost * (-(-trips // lanes) + masked) / trips
             per_element += len(across) * _ACROSS_LANES_COST / nominal(inside)
             costs[counter] = per_element * (1 if counter is loops[-1] else 1.25)
     vector = min(costs, key=costs.__getitem__)
@@ -282,6 +285,8 @@ def _widened(nest: Nest, tile: int | None) -> Nest:
     size = arithmetic_cost(nest) + len(nest.accesses)
     factor = 1 if not totals else 4 if size <= 8 else 2 if size <= 20 else 1
     trips = _trips(nest, nest.vector, tile)
+    if nest.vector.limit:  # most of its runs are far shorter than its extent
+        factor = 1 if trips < 32 * nest.lanes else min(factor, 2)
     wastes_little = trips >= 8 * nest.lanes or trips % (2 * nest.lanes) == 0
     is_hot = nominal(product(c.extent for c in nest.counters)) >= 8 * nest.lanes
     if factor == 1 and wastes_little and is_hot and is_a_long_chain(nest):
