@@ -18,6 +18,7 @@ nav:
       - lengths.md
       - transformations.md
       - control-flow.md
+      - products.md
       - linear-algebra.md
       - random.md
       - scipy.md

@@ -59,7 +59,7 @@ CASES = {
 
 
 def best_time(call):
-    times, deadline = [], time.perf_counter() + 0.05
+    times, deadline = [], time.perf_counter() + 0.2
     while len(times) < 2 or time.perf_counter() < deadline:
         start = time.perf_counter()
         np.asarray(call())
@@ -77,7 +77,7 @@ def compare(formula, dtype, *shapes):
     np.testing.assert_allclose(calls["ferrule"](), calls["jax"](), rtol=1e-3)
     calls["numpy"] = lambda: formula(np, *arrays)
     rounds = []
-    for _ in range(4):
+    for _ in range(2):
         rounds.append({name: best_time(call) for name, call in calls.items()})
         time.sleep(0.12)  # OpenBLAS's threads spin for a while, and would slow the next system
     return {name: min(each[name] for each in rounds) for name in calls}

@@ -15,7 +15,7 @@ import ferrule.numpy as xp
 from ferrule import lax
 from ferrule import primitives as prims
 from ferrule.backends.cpu.compiler import compile_to_llvm
-from ferrule.backends.cpu.library import product_kernels
+from ferrule.backends.cpu.library import product_driver
 from ferrule.backends.cpu.runtime import pool
 from ferrule.backends.llvm import cpython, link
 from ferrule.backends.llvm.target import target
@@ -85,7 +85,7 @@ def test_the_kernels_of_products_link(name, dtype):
     parts = compile_to_llvm(program).emitted.products
     assert len(parts) >= 4
     for part in parts:
-        assert_links(product_kernels.module_text(part))
+        assert_links(product_driver.module_text(part))
 
 
 def test_the_check_sees_a_missing_symbol():

@@ -11,7 +11,7 @@ import numpy as np
 from ferrule.backends.cpu.compiler import compile_to_llvm
 from ferrule.backends.cpu.emit.routine import ENTRY, Emitted, Status
 from ferrule.backends.cpu.ir.statements import Check, NativeCall
-from ferrule.backends.cpu.library import product_kernels
+from ferrule.backends.cpu.library import product_driver
 from ferrule.backends.cpu.passes.memory import ALIGNMENT
 from ferrule.core.dims import Dim, Factor, Size
 from ferrule.core.source import located
@@ -78,7 +78,7 @@ class Function:
     def source(self, prototype: str) -> str:
         """Its definition, in the terms of `runtime.c`."""
         emitted, objects = self._emitted, self._objects
-        imports = {product_kernels.symbol(p): product_kernels.address(p) for p in emitted.products}
+        imports = {product_driver.symbol(p): product_driver.address(p) for p in emitted.products}
         routine = objects.module(emitted.text, imports)[ENTRY]
         addresses = self._addresses(emitted)
         captures = list(map(objects.array, self._captures))

@@ -10,7 +10,7 @@ from ferrule.backends.cpu.emit.frame import Frame, stored_type
 from ferrule.backends.cpu.emit.values import Values
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.contractions import Axis, Contraction
-from ferrule.backends.cpu.library.product_kernels import Part, Plan, symbol
+from ferrule.backends.cpu.library.product_driver import Part, Plan, symbol
 from ferrule.backends.cpu.passes.contractions import workspace_offsets
 from ferrule.backends.llvm.builder import I64, PTR, Type, Value, constant
 from ferrule.backends.llvm.target import target

@@ -24,7 +24,7 @@ from ferrule.backends.cpu.ir import statements as st
 from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
 from ferrule.backends.cpu.ir.contractions import Contraction, Schedule
 from ferrule.backends.cpu.ir.expressions import Expr
-from ferrule.backends.cpu.library.product_kernels import Part
+from ferrule.backends.cpu.library.product_driver import Part
 from ferrule.backends.cpu.passes.cost import arithmetic_cost, is_brief, work
 from ferrule.backends.cpu.passes.liveness import count_touches
 from ferrule.backends.cpu.passes.memory import ALIGNMENT, MemoryPlan

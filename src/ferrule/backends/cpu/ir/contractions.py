@@ -1,7 +1,7 @@
 """The statement of a matrix product, a contraction of tensors or a convolution, and its schedule.
 
 It means what a nest with the same store would mean. But its operands are plain loads, at addresses
-linear in its counters, so kernels that know no shape can compute it (`library/product_kernels.py`).
+linear in its counters, so kernels that know no shape can compute it (`library/product_driver.py`).
 """
 
 from __future__ import annotations

@@ -28,12 +28,8 @@ from ferrule.backends.cpu.ir.statements import (
     map_blocks,
     statements_in,
 )
-from ferrule.backends.cpu.library.product_kernels import (
-    LINE_BYTES,
-    NUM_TABLES,
-    PACKED_STEPS,
-    TABLE_SLACK,
-)
+from ferrule.backends.cpu.library.product_driver import NUM_TABLES, TABLE_SLACK
+from ferrule.backends.cpu.library.product_kernels import LINE_BYTES, PACKED_STEPS
 from ferrule.backends.cpu.passes.cost import work
 from ferrule.backends.llvm.target import target
 from ferrule.core.dims import Size, product
@@ -182,15 +178,13 @@ class _Option(NamedTuple):
         tiles, whole = -(-m // height) * -(-n // width), n - n % width
         by_element = n - whole if columns.strides[_RESULT] == 1 else n
         passes = -(-self.k // depth)
-        total = tiles * self.k * step + passes * (
-            tiles * (30 + height * vectors) + 2 * m * by_element
-        )
+        total = tiles * self.k * step
+        total += passes * (tiles * (30 + height * vectors) + 2 * m * by_element)
         copy = dtype.itemsize / 12
         pack = 2 * copy if self.transposes else copy if columns.strides[_RIGHT] == 1 else 2
-        total += self.k * pack * (n - whole * self.right_in_place)
-        return total + self.k * m * -(-n // self.blocks[2]) * copy * (
-            1.5 if self.packs_left else 0.5
-        )
+        right = pack * (n - 0.75 * whole * self.right_in_place)
+        left = copy * (1 + self.packs_left) * m * -(-n // self.blocks[2])
+        return total + self.k * (left + right)
 
 
 def _options(site: _Site) -> Iterator[_Option]:

@@ -14,8 +14,8 @@ from ferrule.backends.cpu.compiler import Compilation, compile_to_llvm
 from ferrule.backends.cpu.emit.calls import HOST_FUNCTION
 from ferrule.backends.cpu.emit.routine import ENTRY, Status
 from ferrule.backends.cpu.ir.statements import Check
-from ferrule.backends.cpu.library import product_kernels
-from ferrule.backends.cpu.library.product_kernels import Part
+from ferrule.backends.cpu.library import product_driver
+from ferrule.backends.cpu.library.product_driver import Part
 from ferrule.backends.cpu.passes.memory import ALIGNMENT
 from ferrule.backends.cpu.runtime import pool
 from ferrule.backends.cpu.runtime.host_calls import host_function, with_host_calls
@@ -182,9 +182,7 @@ def _load(text: str, threaded: bool, products: frozenset[Part], machine: Target)
     imports = {HOST_FUNCTION: id(host_function)} | cpython.imports()
     imports |= pool.imports() if threaded else {}
     with targeting(machine):
-        imports |= {
-            product_kernels.symbol(part): product_kernels.address(part) for part in products
-        }
+        imports |= {product_driver.symbol(part): product_driver.address(part) for part in products}
         # As plain bytes, so that the library does not keep a text that nothing will read.
         return link.load(bytes(link.compile_object(text)), imports, [ENTRY])
 
