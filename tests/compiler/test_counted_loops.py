@@ -349,3 +349,12 @@ def test_a_band_has_the_extent_of_its_width():
 
     assert [loop.counter.extent for loop in Structure(sums, array(999)).all(st.Loop)] == [999, 6]
     assert ferrule.jit(sums)(np.ones(999))[[0, 5, -1]].tolist() == [3, 6, 4]
+
+
+def test_a_time_loop_stays_in_its_tiles_when_its_steps_and_indices_are_data():
+    def forced(x, forcing, steps):
+        return lax.fori_loop(0, steps, lambda t, x: xp.sin(x) + forcing[t], x)
+
+    made = Structure(forced, array(100_000), array(100), array(dtype=int))
+    assert not made.all(st.Branch)
+    assert any(isinstance(s, st.While) for tiles in made.all(st.Tiles) for s in tiles.body)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from ferrule import primitives as prims
 from ferrule.backends.cpu.ir import expressions as ex
+from ferrule.backends.cpu.ir.buffers import LEAST_VECTOR_ROW
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.lowering.tensors import Tensor
 from ferrule.backends.cpu.lowering.uses import Uses
@@ -51,9 +52,9 @@ class Span(NamedTuple):
 
 
 def span_of(body: Program, num_consts: int) -> Span | None:
-    """For a loop with no other inside it, which checks `a[i + 1]` or the like of a counter `i`."""
+    """For an innermost loop over elements, which checks `a[i + 1]` or the like of a counter `i`."""
     inside = list(all_equations(body))
-    if len(inside) > _MOST_COPIED or any((w := wiring_of(e)) and w.carry for e in inside):
+    if len(inside) > _MOST_COPIED or not all(map(_is_on_elements, inside)):
         return None
     for position, stride in increments(body, body.inputs[num_consts:]).items():
         integers = Integers()
@@ -72,6 +73,15 @@ def span_of(body: Program, num_consts: int) -> Span | None:
                 position, stride, low if stride > 0 else high - 1, dims.maximum(high - low, 0)
             )
     return None
+
+
+def _is_on_elements(equation: Equation) -> bool:
+    """Beside work on whole rows a check costs nothing, and a plain `while` can be tiled."""
+    if wiring := wiring_of(equation):
+        return not wiring.carry
+    is_update = equation.primitive in (prims.update_slice_p, prims.scatter_p)
+    touched = equation.inputs[1:] if is_update else equation.outputs
+    return all(dims.nominal(x.type.size) < LEAST_VECTOR_ROW for x in touched)
 
 
 def split_invariants(body: Program, num_consts: int) -> tuple[Program, Program]:
