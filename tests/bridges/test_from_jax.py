@@ -79,6 +79,11 @@ def test_trees_options_and_dtypes_pass():
     np.testing.assert_array_equal(found["key"], jax.random.key_data(jax.random.split(key)[0]))
 
 
+def test_no_derivative_is_taken_by_a_constant():
+    f = from_jax(lambda scale, x: scale * until_small(x))
+    np.testing.assert_allclose(ferrule.grad(f)(2.0, X), from_jax(until_small)(X), rtol=1e-14)
+
+
 def test_effects_run_though_nothing_reads_them(capsys):
     show = from_jax(lambda x: jax.debug.print("{}", x))
     ferrule.jit(lambda x: [show(x), show(x + 1), x][2])(np.int32(3))

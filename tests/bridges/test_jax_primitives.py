@@ -265,6 +265,16 @@ row(
 )
 row("qr_multiply", lambda a: linalg.qr_multiply(a, a[:, 0]), TALL)
 row("eigh", lambda a, b: [jnp.linalg.eigh(a), jnp.linalg.eigh(b)], SPD, STACK)
+row(
+    "stacks",
+    lambda a: [f(a) for f in (jnp.linalg.eigh, jnp.linalg.svd, jnp.linalg.qr)],
+    normal(2, 9, 5, 5),
+)
+row(
+    "reduced forms",
+    lambda a: [linalg.schur(a), linalg.hessenberg(a, calc_q=True), lax.linalg.tridiagonal(a + 1j)],
+    A,
+)
 row("eig", jnp.linalg.eig, A)
 row("svd", lambda a: [jnp.linalg.svd(a), jnp.linalg.svdvals(a), jnp.linalg.pinv(a)], TALL)
 row("expm", linalg.expm, A / 4)
@@ -371,11 +381,14 @@ def assert_same(ours, theirs, exact):
             assert (np.signbit(found) == np.signbit(wanted))[wanted == 0].all()
 
 
-# A sixth of the rows are quick, in one precision each.
+def speed_of(number, x64):
+    return () if number % 16 == 7 * x64 else pytest.mark.slow
+
+
 @pytest.mark.parametrize(
     ("name", "x64"),
     [
-        pytest.param(name, x64, marks=() if number % 12 == 5 * x64 else pytest.mark.slow)
+        pytest.param(name, x64, marks=speed_of(number, x64))
         for number, name in enumerate(ROWS)
         for x64 in (False, True)
     ],

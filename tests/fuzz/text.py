@@ -81,9 +81,9 @@ class Case(NamedTuple):
         parameters, results = (", ".join(map(str, x)) for x in (self.arguments, self.results))
         return Function("program", parameters, self.lines, f"[{results}]").text(jitter)
 
-    def function(self, jitter=None):
+    def function(self, jitter=None, scope=None):
         """With `jitter`, each result that rounds goes through it."""
-        scope = new_scope() | {"jitter": jitter}
+        scope = (scope or new_scope()) | {"jitter": jitter}
         exec(compile(self.text(jitter is not None), f"<seed {self.seed}>", "exec"), scope)
         return scope["program"]
 

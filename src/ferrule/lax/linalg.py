@@ -10,7 +10,7 @@ from ferrule import primitives as prims
 from ferrule.core.array import Array, ArrayLike
 from ferrule.core.dims import Size
 from ferrule.core.source import located
-from ferrule.lax.reflectors import geqrf, householder_product
+from ferrule.lax.reflectors import geqrf, hessenberg, householder_product, schur, tridiagonal
 from ferrule.lax.tridiagonal import tridiagonal_solve
 from ferrule.numpy.arguments import SizeLike, as_integer, as_length, as_pair, numpy_function
 from ferrule.numpy.conversion import to_array
@@ -25,12 +25,15 @@ __all__ = [
     "eig",
     "eigh",
     "geqrf",
+    "hessenberg",
     "householder_product",
     "lu",
     "lu_pivots_to_permutation",
     "qr",
+    "schur",
     "svd",
     "triangular_solve",
+    "tridiagonal",
     "tridiagonal_solve",
 ]
 

@@ -6,8 +6,8 @@ So a library's own derivatives and batching rules hold. A jaxpr is translated on
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -32,6 +32,7 @@ from ferrule.extend import (
     current_source,
     function_name,
     require_callable,
+    staging,
 )
 from ferrule.extend.embedding import treat_as_library
 
@@ -43,28 +44,24 @@ def from_jax(f: Callable[..., object]) -> Callable[..., Any]:
     name = function_name(f)
 
     @functools.lru_cache(maxsize=256)
-    def traced(tree: Any, others: tuple, avals: tuple[Aval, ...], x64: bool) -> _Function:
+    def traced(tree: Any, slots: tuple[_Slot, ...], x64: bool) -> _Function:
         def flat(*arrays: jax.Array) -> object:
             remaining = iter(arrays)
-            leaves = [next(remaining) if other is None else other[1] for other in others]
-            args, kwargs = tree.unflatten(leaves)
+            args, kwargs = tree.unflatten([slot.filled(remaining) for slot in slots])
             return f(*args, **kwargs)
 
-        return _Function(name, flat, avals, x64)
+        return _Function(name, flat, [slot.aval for slot in slots if slot.aval is not None], x64)
 
     @functools.wraps(f, updated=())
     def imported(*args: object, **kwargs: object) -> object:
         leaves, tree = jax.tree.flatten((args, kwargs))
-        given = [
-            x if isinstance(x, jax.Array) else xp.asarray(x) for x in filter(_is_array, leaves)
-        ]
-        weak = [type(x) in (float, complex) or _is_weak(x) for x in filter(_is_array, leaves)]
-        strong = [x for x, is_weak in zip(given, weak, strict=True) if not is_weak]
+        given = [x for x in leaves if _is_array(x)]
+        strong = [x for x in given if not _is_weak(x)]
         x64 = jax.config.jax_enable_x64 or any(map(_needs_x64, strong or given))
         with jax.enable_x64(x64):
-            avals = tuple(map(_aval, given, weak))
-        others: tuple = tuple(None if _is_array(x) else (type(x), x) for x in leaves)
-        function = traced(tree, others, avals, x64)
+            slots = tuple(map(_slot, leaves))
+        function = traced(tree, slots, x64)
+        avals = function.jaxpr.in_avals
         results = function.compiled(*map(_operand, given, avals))
         outputs = zip(results, function.jaxpr.out_avals, strict=True)
         return function.tree.unflatten([unpacked(x) if is_key(aval) else x for x, aval in outputs])
@@ -78,26 +75,47 @@ def _is_array(leaf: object) -> bool:
 
 
 def _is_weak(x: object) -> bool:
-    return bool(getattr(x, "weak", False) or getattr(x, "weak_type", False))
+    marks = getattr(x, "weak", False), getattr(x, "weak_type", False)
+    return type(x) in (float, complex) or any(marks)
 
 
-def _needs_x64(x: Array) -> bool:
-    return str(x.dtype) in ("float64", "complex128", "int64", "uint64")
+def _needs_x64(x: object) -> bool:
+    dtype = getattr(x, "dtype", "float64")  # a Python number has none
+    return str(dtype) in ("float64", "complex128", "int64", "uint64")
 
 
-def _aval(x: Array, weak: bool) -> Aval:
-    if isinstance(x, jax.Array):
-        return jax.typeof(x)
+class _Slot(NamedTuple):
+    """A leaf of the arguments: an array of the type `aval`, or else `value`, which is of `kind`."""
+
+    aval: Aval | None = None
+    may_vary: bool = False
+    kind: type | None = None
+    value: Hashable = None
+
+    def filled(self, arrays: Iterator[jax.Array]) -> object:
+        if self.aval is None:
+            return self.value
+        # Reverse mode asks JAX for every derivative, and one by a constant may not exist.
+        return next(arrays) if self.may_vary else jax.lax.stop_gradient(next(arrays))
+
+
+def _slot(leaf: Any) -> _Slot:
+    if not _is_array(leaf):
+        return _Slot(kind=type(leaf), value=leaf)
+    if isinstance(leaf, jax.Array):
+        return _Slot(jax.typeof(leaf))
+    x = xp.asarray(leaf)
     if not all(isinstance(size, int) for size in x.shape):
         raise UntranslatableError(
             f"{current_source()}: from_jax needs known sizes, not the shape {x.shape}. "
             "Call it under a jit that has no shapes=."
         )
-    return Aval(x.shape, jax.dtypes.canonicalize_dtype(x.dtype), weak_type=weak)
+    aval = Aval(x.shape, jax.dtypes.canonicalize_dtype(x.dtype), weak_type=_is_weak(leaf))
+    return _Slot(aval, staging.is_traced(leaf))
 
 
-def _operand(x: Array, aval: Aval) -> Array:
-    return constant(x, aval) if isinstance(x, jax.Array) else x.astype(aval.dtype)
+def _operand(x: Any, aval: Aval) -> Array:
+    return constant(x, aval) if isinstance(x, jax.Array) else xp.asarray(x).astype(aval.dtype)
 
 
 class _Function:

@@ -2,26 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from ferrule import Array, lax
 from ferrule import numpy as xp
-from ferrule.bridges.jaxprs.values import Rule
+from ferrule.bridges.jaxprs.values import Rule, UntranslatableError
 
 
-def _eigh(x: Array, *, algorithm: object = None, **options: bool) -> Sequence[Array]:
-    return lax.linalg.eigh(x, symmetrize_input=False, **options)  # type: ignore[arg-type]
+def _one_by_one(factorise: Callable[[Array], Sequence[Array]], x: Array) -> Sequence[Array]:
+    """Alone, a matrix goes to LAPACK, as in JAX. In a stack its vectors may have other signs."""
+    if x.ndim == 2 or not x.size:
+        return factorise(x)
+    stacked = lax.map(factorise, x.reshape(-1, *x.shape[-2:]))
+    return [each.reshape(*x.shape[:-2], *each.shape[1:]) for each in stacked]
+
+
+def _eigh(x: Array, *, algorithm: object = None, **options: Any) -> Sequence[Array]:
+    return _one_by_one(lambda a: lax.linalg.eigh(a, symmetrize_input=False, **options), x)
 
 
 def _eig(x: Array, *, implementation: object = None, **options: bool) -> Sequence[Array]:
     return lax.linalg.eig(x, **options)
 
 
-def _svd(x: Array, *, algorithm: object = None, **options: bool) -> Sequence[Array]:
-    found = lax.linalg.svd(x, **options)  # type: ignore[arg-type]
-    return [found[1], found[0], found[2]] if options["compute_uv"] else [found]
+def _svd(x: Array, *, algorithm: object = None, **options: Any) -> Sequence[Array]:
+    if not options["compute_uv"]:
+        return [lax.linalg.svd(x, **options)]
+    u, s, vh = _one_by_one(lambda a: lax.linalg.svd(a, **options), x)
+    return s, u, vh
+
+
+def _schur(
+    x: Array, *, compute_schur_vectors: bool, sort_eig_vals: bool, select_callable: object
+) -> Sequence[Array]:
+    if sort_eig_vals:
+        raise UntranslatableError("Ferrule does not sort a Schur form")
+    return lax.linalg.schur(x, compute_schur_vectors=compute_schur_vectors)
 
 
 def _tridiagonal_solve(
@@ -60,10 +79,13 @@ RULES: dict[str, Rule] = {
     "eig": _eig,
     "eigh": _eigh,
     "geqrf": lax.linalg.geqrf,
+    "hessenberg": lax.linalg.hessenberg,
     "householder_product": lax.linalg.householder_product,
     "lu": lax.linalg.lu,
     "qr": lambda x, *, use_magma, **options: lax.linalg.qr(x, **options),
+    "schur": _schur,
     "svd": _svd,
     "triangular_solve": lax.linalg.triangular_solve,
+    "tridiagonal": lax.linalg.tridiagonal,
     "tridiagonal_solve": _tridiagonal_solve,
 }

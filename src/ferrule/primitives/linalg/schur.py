@@ -28,7 +28,8 @@ schur = stacks.stack_primitive("schur", _schur_types, multiple_results=True)
 
 
 @schur.def_lowering
-def _schur(a: Array) -> list[Array]:
+def schur_factors(a: Array, as_complex: bool = True) -> list[Array]:
+    """Unless `as_complex`, a real matrix has a block of two in `t` for each conjugate pair."""
     n, dtype, is_complex = a.shape[-1], a.dtype, a.dtype.kind == "c"
     finite, a = stacks.sanitized(a)
     unused = scratch(INT32, 1)  # These arguments serve only to sort the eigenvalues.
@@ -38,7 +39,8 @@ def _schur(a: Array) -> list[Array]:
     vectors = result(dtype, n, n), stride(n)
     t, z, status = call("gees", a, *problem, *values, *vectors, *work, unused, STATUS)
     t, z = transposed(t), transposed(z)
-    return stacks.nan_on_failure(finite, status, [t, z] if is_complex else _triangular(t, z))
+    factors = _triangular(t, z) if as_complex and not is_complex else [t, z]
+    return stacks.nan_on_failure(finite, status, factors)
 
 
 def _triangular(t: Array, z: Array) -> list[Array]:
