@@ -29,7 +29,7 @@ test-clang-wheel: .venv/has-test .venv/has-clang
 	$(BIN)/python -m pytest -q $(ARGS) tests/frameworks/clang_wheel_tests
 
 test-newest: .venv-newest/has-frameworks
-	.venv-newest/bin/python $(PYTEST) tests/xla tests/bridges \
+	.venv-newest/bin/python $(PYTEST) tests/xla tests/bridges tests/fuzz/test_in_jax.py \
 		tests/frameworks/jax_tests tests/frameworks/pytensor_tests
 
 test-torch test-tensorflow: test-%: .venv-%/has-framework
@@ -84,7 +84,8 @@ bench: .venv-bench/has-peers .venv-fenics/has-fenics
 	$(BENCH)/python benchmarks/science.py
 	$(BENCH)/python benchmarks/ode.py
 	$(BENCH)/python benchmarks/sparse.py
-	$(BENCH)/python benchmarks/from_jax.py
+	$(BENCH)/python benchmarks/to_jax.py
+	$(BENCH)/python benchmarks/libraries.py
 	$(BENCH)/python benchmarks/pymc_gradients.py
 	$(IN_FENICS) python benchmarks/fem.py
 	$(BENCH)/mpiexec -n 2 $(BENCH)/python benchmarks/mpi_allreduce.py
@@ -106,7 +107,7 @@ $(BIN)/python:
 .venv-newest/has-frameworks: pyproject.toml constraints.txt
 	$(NEWEST_PYTHON) -m venv .venv-newest
 	.venv-newest/bin/python $(INSTALL) --upgrade jax pymc optax flax blackjax \
-		--editable ".[test,pytensor]"
+		diffrax numpyro --editable ".[test,pytensor]"
 	touch $@
 
 .venv-%/has-framework: pyproject.toml constraints.txt
@@ -133,8 +134,9 @@ FRAMEWORK_tensorflow := tensorflow-cpu
 		nvidia-cuda-nvcc nvidia-cuda-nvrtc cuda-bindings --editable .
 	touch $@
 
-.venv-bench/has-peers: pyproject.toml
+.venv-bench/has-peers: pyproject.toml benchmarks/libraries.txt
 	$(NEWEST_PYTHON) -m venv .venv-bench
 	$(BENCH)/python -m pip install --quiet --upgrade jax matplotlib mpich numba pymc \
 		--editable ".[mpi]"
+	$(BENCH)/python -m pip install --quiet --no-deps --requirement benchmarks/libraries.txt
 	touch $@

@@ -1,6 +1,6 @@
 """Ferrule's code called from inside `jax.jit`, beside the same code called by Ferrule.
 
-    python benchmarks/from_jax.py [WORKLOAD ...]
+    python benchmarks/to_jax.py [WORKLOAD ...]
 
 "kept" is the share of its native speed that a workload keeps through `to_jax`. The last column is
 the workload written in JAX. Exits 1 if a result is wrong.
