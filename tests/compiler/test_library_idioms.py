@@ -8,6 +8,9 @@ from guarded import SIDES, guarded
 import ferrule
 import ferrule.numpy as xp
 from ferrule import lax
+from ferrule.backends.cpu.ir import statements as st
+from ferrule.backends.cpu.ir.expressions import expression_pool
+from ferrule.backends.cpu.passes.cost import is_brief
 
 RNG = np.random.default_rng(0)
 
@@ -101,3 +104,22 @@ def test_a_last_vector_that_overlaps_counts_each_element_once(side):
         [stacked[..., 2], *found], [x[:, 2:21], y, total, columns], strict=True
     ):
         np.testing.assert_array_equal(ours, wanted)
+
+
+def test_small_tiles_that_hold_a_while_loop_may_run_alone():
+    def solve(x):
+        def step(_, y):
+            state = lax.while_loop(
+                lambda s: s[0] < x[0], lambda s: (s[0] + 1, xp.sin(s[1])), (0, y)
+            )
+            return state[1] - state[1].mean()
+
+        return lax.fori_loop(0, 50, step, x)
+
+    tiles = [t for t in Structure(solve, array(2048)).all(st.Tiles) if _has_a_while(t)]
+    with expression_pool():
+        assert tiles and all(is_brief(t) and not is_brief(t, 10**9) for t in tiles)
+
+
+def _has_a_while(tiles):
+    return any(isinstance(each, st.While) for each in st.statements_in([tiles]))

@@ -353,6 +353,7 @@ class _RoutineEmitter:
             with f.when(self._alone):
                 with f.count(0, chunks) as each:
                     f.call(address, None, record, each, constant(0, I64))
+                frame.poller.leave_if_stopped()
                 f.jump(done)
         f.call("ferrule_parallel", None, address, record, chunks, frame.header)
         f.start(done)

@@ -59,13 +59,17 @@ def work(statement: Statement) -> int:
 
 
 def is_brief(statement: Statement, limit: int | None = None) -> bool:
-    """Whether it is known to do less work than `limit`, or than threads are sure to speed up."""
+    """Whether it is known to do less work than `limit`, or may do too little to gain from threads.
+
+    A `while` may take few steps, which only timing it can tell.
+    """
+    kinds = (Computation, Loop, Branch, Check, *(() if limit else (While,)))
     inside = list(statements_in([statement]))[1:]
     counted = [each for each in inside if isinstance(each, (Computation, NativeCall))]
     counters = [c for each in counted for c in each.counters]
     counters += [loop.counter for loop in inside if isinstance(loop, Loop)]
     return (
-        all(isinstance(s, (Computation, Loop, Branch, Check)) or is_library_call(s) for s in inside)
+        all(isinstance(s, kinds) or is_library_call(s) for s in inside)
         and all(isinstance(counter.extent, int) for counter in counters)
         and work(statement) < (limit or 4 * target().wake_work)
     )
