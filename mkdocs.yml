@@ -33,6 +33,7 @@ nav:
       - shapes.md
       - xla.md
       - mpi.md
+      - accelerate.md
       - bridges.md
       - export.md
   - Extending Ferrule:

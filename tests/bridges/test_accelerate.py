@@ -15,7 +15,8 @@ from jax.experimental import io_callback
 from jax.extend import core
 from jax.interpreters import mlir
 
-from ferrule.bridges import accelerate, accelerated
+import ferrule
+from ferrule.bridges import accelerate, accelerated, from_jax, to_jax
 from ferrule.bridges.jaxprs import accelerating, private
 
 pytestmark = pytest.mark.filterwarnings("error:accelerate left")
@@ -64,6 +65,21 @@ def test_transformations_go_inside_or_outside(transform):
     for f in (accelerate(transform(model)), transform(accelerate(model))):
         np.testing.assert_allclose(f(X), wanted, rtol=1e-4, atol=1e-5)
         assert is_all_ours(text_of(f, X))
+
+
+def test_a_checkpoint_is_computed_again():
+    def sines(wrap):
+        gradient = jax.value_and_grad(lambda x: wrap(lambda y: jnp.sin(jnp.sin(y)))(x).sum())
+        return ferrule.jit(from_jax(gradient)).lower(X).as_text().count("sin(")
+
+    assert sines(jax.checkpoint) > sines(lambda f: f)
+
+
+def test_a_ferrule_function_inside_becomes_part_of_the_program():
+    inner = to_jax(lambda x: ferrule.numpy.sin(x).sum())
+    gradient = accelerate(jax.grad(lambda x: inner(2 * x)))
+    np.testing.assert_allclose(gradient(X), 2 * np.cos(2 * X), atol=1e-6)
+    assert text_of(gradient, X).count("ferrule_on_host") == 1
 
 
 def test_it_takes_the_options_of_jit():

@@ -214,6 +214,11 @@ row("sort", lambda x, z: [jnp.sort(x), jnp.argsort(x, descending=True), jnp.sort
 row("sort by keys", lambda x: lax.sort((x[0], x[1], x[2]), num_keys=2), TIED, exact=True)
 row("top_k", lambda x, y: [lax.top_k(x, 4), lax.top_k(y, 12)], TIED, F, exact=True)
 row("searchsorted", lambda x: [jnp.searchsorted(x[1:], x, side=s) for s in ("left", "right")], F)
+row(
+    "named axes",
+    jax.vmap(lambda x: [f(x, "i") for f in (lax.psum, lax.pmax, lax.pmin)], axis_name="i"),
+    A,
+)
 row("statistics", lambda x: [jnp.median(x, 1), x.std(0), jnp.interp(x, MILD, MILD**2)], A)
 WINDOW = (1, 1, 3, 2), (1, 1, 2, 1), ((0, 0), (0, 0), (1, 2), (0, 1))
 for name, start in (("add", 0.0), ("max", -np.inf), ("min", np.inf), ("mul", 1.0)):

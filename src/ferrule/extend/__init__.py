@@ -21,6 +21,7 @@ from ferrule.interpreting.notes import Noted
 from ferrule.primitives.elementwise import add_any as add_any_p
 from ferrule.primitives.random_bits import threefry as threefry_p
 from ferrule.system.loading import load as load_module
+from ferrule.transforms.checkpoint import recomputed
 from ferrule.transforms.stage import stage
 
 __all__ = [
@@ -52,6 +53,7 @@ __all__ = [
     "llvm",
     "load_module",
     "native",
+    "recomputed",
     "require_callable",
     "require_size",
     "stage",

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ferrule.arguments import FlatFunction, P, R, argument_positions, transformed, unsupported
-from ferrule.core.array import strong
+from ferrule.core.array import Array, strong
 from ferrule.transforms.calls import Call, replay_program
-from ferrule.transforms.stage import stage_call
+from ferrule.transforms.stage import stage, stage_call
 
 # `checkpoint(*operands; program, recomputed)`; `recomputed` marks the backward pass's copy.
 checkpoint_p = Call("checkpoint")
@@ -44,3 +44,9 @@ def checkpoint(
 
 
 remat = checkpoint
+
+
+def recomputed(function: Callable[..., Sequence[Array]], *arrays: Array) -> list[Array]:
+    """`function(*arrays)`, never merged with equal work before it, whose values can so be freed."""
+    program, captures = stage(function, [x.type for x in arrays], "a recomputation")
+    return checkpoint_p(*strong([*captures, *arrays]), program=program, recomputed=True)

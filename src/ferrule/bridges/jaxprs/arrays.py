@@ -120,6 +120,17 @@ def _reduce(
     return lax.reduce(arrays, starts, lambda left, right: jaxpr(*left, *right), dimensions)
 
 
+def _collective(reduce: Callable[..., Array]) -> Rule:
+    """`vmap` turns the name of its axis into a position."""
+
+    def rule(*operands: Array, axes: Sequence[Any], axis_index_groups: object) -> list[Array]:
+        if axis_index_groups is not None or not all(isinstance(axis, int) for axis in axes):
+            raise UntranslatableError("it runs across devices")
+        return [reduce(x, axes) for x in operands]
+
+    return rule
+
+
 def _position(find: Callable[..., Array]) -> Rule:
     return lambda x, *, axes, index_dtype: find(x, axes[0], index_dtype)
 
@@ -237,6 +248,9 @@ RULES: dict[str, Rule] = {
     "gather": _gather,
     "iota": lambda *, dtype, shape, dimension: lax.broadcasted_iota(dtype, shape, dimension),
     "iota_2x32_shape": _flat_positions,
+    "pmax": _collective(lax.reduce_max),
+    "pmin": _collective(lax.reduce_min),
+    "psum": _collective(lax.reduce_sum),
     "random_unwrap": unpacked,
     "random_wrap": _wrap_key,
     "reduce": _reduce,

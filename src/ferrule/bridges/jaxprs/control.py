@@ -15,6 +15,7 @@ from ferrule import Array, lax
 from ferrule import numpy as xp
 from ferrule.bridges.jaxprs import private
 from ferrule.bridges.jaxprs.values import Region, Rule, UntranslatableError
+from ferrule.extend import recomputed
 
 Platforms: TypeAlias = Sequence[Sequence[str] | None]
 
@@ -26,6 +27,12 @@ CALLS = """
 
 def _call(*operands: Array, **params: Any) -> list[Array]:
     return (params.get("call_jaxpr") or params["jaxpr"])(*operands)
+
+
+def _checkpoint(
+    *operands: Array, jaxpr: Region, differentiated: bool, prevent_cse: object, policy: object
+) -> list[Array]:
+    return recomputed(jaxpr, *operands) if differentiated and prevent_cse else jaxpr(*operands)
 
 
 def _tangent_of_custom_vjp(*operands: Array, **params: object) -> NoReturn:
@@ -94,6 +101,7 @@ RULES: dict[str, Rule] = {
     "cond": _cond,
     "custom_lin": _tangent_of_custom_vjp,
     "platform_index": lambda *, platforms: xp.asarray(np.int32(_for_cpu(platforms))),
+    "remat2": _checkpoint,
     "scan": _scan,
     "while": _while,
 }

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 from jax.extend import core, source_info_util
 
-from ferrule import Array
+from ferrule import Array, eval_program
+from ferrule.bridges.jax_primitive import call_p
 from ferrule.bridges.jaxprs import arrays, control, elementwise, linalg, private
 from ferrule.bridges.jaxprs.callbacks import callback
 from ferrule.bridges.jaxprs.values import (
@@ -90,6 +91,8 @@ def _results(equation: core.JaxprEqn, operands: list[Array]) -> Array | Sequence
         return RULES[name](*operands, **params)
     if name in private.CALLBACKS and private.is_jaxs_own(equation.primitive):
         return callback(equation, operands)
+    if equation.primitive is call_p:  # that of `to_jax`, which already holds one of our programs
+        return eval_program(equation.params["piece"].program, *operands)
     if (jaxpr := private.expansion(equation)) is None:
         raise UntranslatableError("Ferrule has no rule for it, and its lowering is not in JAX")
     expanded = Translation(jaxpr)
