@@ -83,6 +83,7 @@ bench: .venv-bench/has-peers .venv-fenics/has-fenics
 	$(BENCH)/python benchmarks/from_source.py
 	$(BENCH)/python benchmarks/science.py
 	$(BENCH)/python benchmarks/ode.py
+	$(BENCH)/python benchmarks/stiff.py
 	$(BENCH)/python benchmarks/sparse.py
 	$(BENCH)/python benchmarks/to_jax.py
 	$(BENCH)/python benchmarks/libraries.py

@@ -244,6 +244,8 @@ def trial(
 ) -> tuple[Array, Attempt, Course]:
     """Whether the step from `t` to `stop` suits the state and each probe, and what follows it."""
 
+    method = method.compact if probing.order > 1 else method
+
     def attempts(states: list[Array], varied: list[Array]) -> list[Attempt]:
         """One for the state, and one for each of its derivatives that follow it."""
         if len(states) > 1:

@@ -38,6 +38,7 @@ class Method(Protocol):
     error_order: int  # the estimate shrinks as this power of the step
     evaluations: int  # of the field, in each step
     curve_terms: int
+    compact: Method  # the same, in the form that is quickest to compile
 
     def attempt(self, field: Field, y: Array, slope: Array, t: Array, step: Array) -> Attempt:
         """A step from `y`, where the field is `slope`."""
@@ -80,6 +81,7 @@ class _ExplicitPair:
         else:
             self._estimates, self._beyond_cubic = [pair.E], pair.P.T[3:]
         self.evaluations, self.curve_terms = len(self._rows), 4 + len(self._beyond_cubic)
+        self.compact: Method = self
 
     def attempt(self, field: Field, y: Array, slope: Array, t: Array, step: Array) -> Attempt:
         h, stages, changes = like(step, y), [slope], []
@@ -158,6 +160,8 @@ _DENSE = (
 # fmt: on
 # The fraction of a step at which the curve is checked, away from the method's own nodes.
 _CHECKED = 0.3
+# For this many equations a stage is so little work that a loop over the stages would triple it.
+_MOST_UNROLLED = 4
 
 
 class _Rosenbrock:
@@ -169,7 +173,7 @@ class _Rosenbrock:
 
     is_stiff, error_order, evaluations, curve_terms = True, 5, 10, 5
 
-    def __init__(self) -> None:
+    def __init__(self, may_unroll: bool = True) -> None:
         def table(rows: Sequence[Any]) -> np.ndarray:
             return np.array([np.pad(row, (0, 9 - len(row))) for row in rows])
 
@@ -179,8 +183,15 @@ class _Rosenbrock:
         point, slope = (
             polynomial.polyval(_CHECKED, c) for c in (powers, polynomial.polyder(powers))
         )
-        self._points, self._couplings = table([*_POINTS, point]), table([*_COUPLINGS, -slope])
-        self._nodes, self._by_time = table([(*_NODES, _CHECKED), _BY_TIME])
+        # A stage's weights for those before it are stored from the latest back.
+        points, couplings = (
+            table([row[:i][::-1] for i, row in enumerate(rows)])[:, :8]
+            for rows in ([*_POINTS, point], [*_COUPLINGS, -slope])
+        )
+        nodes, by_time = table([(*_NODES, _CHECKED), _BY_TIME])
+        self._rows = nodes, points, np.column_stack([by_time, couplings])
+        self._may_unroll = may_unroll
+        self.compact: Method = _Rosenbrock(may_unroll=False) if may_unroll else self
 
     def attempt(self, field: Field, y: Array, slope: Array, t: Array, step: Array) -> Attempt:
         if y.dtype.kind == "c":  # a field need not be analytic, so its Jacobian is taken in reals
@@ -191,18 +202,23 @@ class _Rosenbrock:
         h = like(step, y)
         matrix = finite_part(jacobian(lambda y: field(y, t), y))
         solve = solver_for(plus_diagonal(matrix * (-_GAMMA * h), xp.ones_like(y)))
-        drift = h * finite_part(ferrule.jvp(lambda t: field(y, t), (t,), (xp.ones_like(t),))[1])
-        points, couplings, by_time = (
-            xp.asarray(x, y.dtype) for x in (self._points, self._couplings, self._by_time)
-        )
+        drift = h * h * finite_part(ferrule.jvp(lambda t: field(y, t), (t,), (xp.ones_like(t),))[1])
 
-        def stage(i: Array, stages: Array) -> Array:
-            point = y + xp.sum(points[i][:, None] * stages, 0)
-            rate = field(point, t + xp.asarray(self._nodes)[i] * step) + by_time[i] * drift
-            side = h * rate + xp.sum(couplings[i][:, None] * stages, 0)
-            return stages.at[i].set(solve(_GAMMA * side))
+        def stage(latest: Curve, row: Sequence[Any]) -> tuple[Curve, None]:
+            node, points, couplings = row
+            rate = field(_added(y, points, latest), t + node * step)
+            return (
+                solve(_GAMMA * _added(h * rate, couplings, (drift, *latest))),
+                *latest[:-1],
+            ), None
 
-        stages = list(lax.fori_loop(0, 9, stage, xp.zeros((9, y.size), y.dtype)))
+        latest: Curve = (xp.zeros_like(y),) * 9
+        if self._may_unroll and isinstance(y.size, int) and y.size <= _MOST_UNROLLED:
+            for row in zip(*(table.tolist() for table in self._rows), strict=True):
+                latest, _ = stage(latest, row)
+        else:
+            latest, _ = lax.scan(stage, latest, self._rows)
+        stages = latest[::-1]
         change, *higher = (_combined(weights, stages) for weights in self._curve)
         last = field(y + change, t + step)
         # A step that leaves the field's domain is refused, since no other could follow it.
@@ -211,6 +227,13 @@ class _Rosenbrock:
 
     def error(self, sizes: Sequence[Array]) -> Array:
         return xp.maximum(*sizes)
+
+
+def _added(start: Array, weights: Array | list[float], arrays: Sequence[Array]) -> Array:
+    """`start` plus a weighted sum, with no term for a weight that is known to be 0."""
+    if isinstance(weights, Array):
+        return sum(map(operator.mul, like(weights, start), arrays), start)
+    return sum((w * x for w, x in zip(weights, arrays, strict=False) if w), start)
 
 
 def _apart(z: Array) -> Array:

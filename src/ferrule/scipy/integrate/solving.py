@@ -146,7 +146,7 @@ def _retake(
                 stop, course = lax.cond(
                     index < NOTED_STEPS,
                     lambda: (lax.dynamic_index_in_dim(route.noted, index, keepdims=False), course),
-                    lambda: _choose(method, Probing(), function, *now),
+                    lambda: _choose(method.compact, Probing(), function, *now),
                 )
                 stop = xp.where(index == count - 1, last_end, stop)
             tried = method.attempt(field, y, slope, t, stop - t)
