@@ -107,13 +107,13 @@ def loosest(run, expected):
     return rtol, error(rtol)
 
 
-def seconds(run, repeats):
-    def once():
-        start = time.process_time()
+def seconds(run):
+    """The mean over half a second of calls, or the time of one that takes longer."""
+    start, calls = time.process_time(), 0
+    while (taken := time.process_time() - start) < 0.5:
         np.asarray(run())
-        return time.process_time() - start
-
-    return min(once() for _ in range(repeats))
+        calls += 1
+    return taken / calls
 
 
 def show(job, rows):
@@ -139,7 +139,7 @@ def time_gradients(jax):
     for name, gradient in gradients.items():
         run = functools.partial(gradient, logs)
         rtol, error = loosest(run, expected)
-        rows.append((name, rtol, error, seconds(functools.partial(run, rtol), 10)))
+        rows.append((name, rtol, error, seconds(functools.partial(run, rtol))))
     show("One solve with its gradient", rows)
 
 
@@ -154,10 +154,9 @@ def time_fits(jax, count):
         fits = system.jit(system.vmap(fit, (0, None)))
         rtol, error = loosest(functools.partial(fits, data[:CHECKED_FITS]), expected)
         run = fits.lower(data, rtol).compile()
-        repeats = 3 if system is ferrule else 1
-        rows.append((name, rtol, error, seconds(functools.partial(run, data, rtol), repeats)))
+        rows.append((name, rtol, error, seconds(functools.partial(run, data, rtol))))
     rtol, error = loosest(functools.partial(scipy_fits, data[:CHECKED_FITS]), expected)
-    taken = seconds(lambda: scipy_fits(data[:SCIPY_FITS], rtol), 1) * count / SCIPY_FITS
+    taken = seconds(lambda: scipy_fits(data[:SCIPY_FITS], rtol)) * count / SCIPY_FITS
     show(f"{count:,} fits", [*rows, (f"SciPy, from {SCIPY_FITS} fits", rtol, error, taken)])
 
 

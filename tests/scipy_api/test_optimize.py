@@ -172,13 +172,14 @@ def test_least_squares_with_and_without_bounds(f):
     start = np.array(mgh.STARTS[f], float)
     expected = scipy.optimize.least_squares(f, start, method="lm", **TIGHT)
     assert_close(least_squares(f, start, method="lm").cost, expected.cost, 1e-7)
-    # The last unknown may go only half of the way.
+    # The unknown that moves most may go only half of the way.
     (low, high), half = np.full((2, start.size), np.inf) * [[-1], [1]], (start + expected.x) / 2
-    (low if half[-1] < start[-1] else high)[-1] = half[-1]
+    cut = np.argmax(abs(half - start))
+    (low if half[cut] < start[cut] else high)[cut] = half[cut]
     ours = least_squares(f, start, bounds=(low, high))
     theirs = scipy.optimize.least_squares(f, start, bounds=(low, high), **TIGHT)
     assert_close(ours.cost, theirs.cost, 1e-7)
-    assert f is mgh.linear_of_rank_one or ours.x[-1] == half[-1]
+    assert f is mgh.linear_of_rank_one or ours.x[cut] == half[cut]
     assert_close(ours.fun, f(np.asarray(ours.x)), 1e-7)
 
 
@@ -244,6 +245,13 @@ def test_a_fit_in_any_units_and_one_that_the_data_do_not_fix():
         found, _ = curve_fit(decay, T, DATA * unit, [unit, 1, unit])
         assert_close(found / np.array([unit, 1, unit]), curve_fit(decay, T, DATA)[0], 1e-5)
     assert np.isinf(curve_fit(lambda t, a, b: (a + b) * t, T, DATA)[1]).all()
+
+
+@pytest.mark.slow
+def test_one_compiled_fit_for_any_number_of_data():
+    fit = jit(lambda t, y: curve_fit(decay, t, y), shapes=("n", "n"))
+    for n in 8, 12:
+        assert_close(fit(T[:n], DATA[:n]), scipy.optimize.curve_fit(decay, T[:n], DATA[:n]), 1e-4)
 
 
 @pytest.mark.slow

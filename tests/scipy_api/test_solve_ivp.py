@@ -68,7 +68,7 @@ def van_der_pol(t, y):
 
 
 STIFF = [  # the start, the times, `atol`, and the most steps
-    (robertson, [1, 0, 0], np.logspace(-5, 11, 17), np.array([1e-14, 1e-20, 1e-14]), 800),
+    slow(robertson, [1, 0, 0], np.logspace(-5, 11, 17), np.array([1e-14, 1e-20, 1e-14]), 800),
     slow(hires, [1, 0, 0, 0, 0, 0, 0, 0.0057], np.linspace(10, 321.8122, 9), 1e-12, 500),
     slow(van_der_pol, [2, 0], np.linspace(100, 3000, 9), 1e-11, 2500),
 ]
@@ -175,6 +175,7 @@ def test_the_times_of_a_bouncing_ball(transform):
     assert_close(jit(transform(bounces))(p), transform(exact_bounces)(p), 1e-8)
 
 
+@pytest.mark.slow
 def test_a_terminal_event_cuts_the_times_and_the_later_events():
     events = [event(lambda t, y: y[0], terminal=2), lambda t, y: t - 4.7, lambda t, y: t - 4.72]
     problem = lambda t, y: [y[1], -y[0]], (0, 10), [1, 0], "RK45", np.arange(10)
@@ -217,6 +218,14 @@ def test_each_example_takes_its_own_steps_and_fails_alone():
     assert batch.success.tolist() == [True, False, True] and batch.status.tolist() == [0, -1, 0]
     np.testing.assert_allclose(batch.y.ravel(), [1.25, np.nan, 1 / 61], 1e-8)
     assert batch.nfev[0] < batch.nfev[2]
+
+
+@pytest.mark.slow
+def test_a_failed_example_has_an_event_of_nan():
+    def doubling(rate):
+        return growth(rate, events=lambda t, y: y[0] - 2, throw=False, **TIGHT).t_events[0][0]
+
+    np.testing.assert_allclose(jit(vmap(doubling))(np.array([0.4, 1.0])), [1.25, np.nan])
 
 
 @pytest.mark.slow

@@ -276,7 +276,8 @@ def _integrate(
     overflows = [(each.number > each.t.size, Status.NO_ROOM_FOR_EVENTS) for each in found]
     for place, (t, states, count) in enumerate(found):
         count = xp.sum((xp.arange(t.size) < count) & (sign * t <= sign * last[0]))
-        found[place] = Occurrences(clock.reading(t), states, count)
+        # A failed example gets one NaN, so that indexing it does not stop the batch.
+        found[place] = Occurrences(clock.reading(t), states, xp.where(is_sound, count, 1))
 
     stopped, end = status == Status.TERMINATED, clock.reading(last[0])
     length: Array | None

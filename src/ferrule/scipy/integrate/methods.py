@@ -160,7 +160,7 @@ _DENSE = (
 # fmt: on
 # The fraction of a step at which the curve is checked, away from the method's own nodes.
 _CHECKED = 0.3
-# For this many equations a stage is so little work that a loop over the stages would triple it.
+# Up to this many equations, a loop over the stages would spend most of its time moving them.
 _MOST_UNROLLED = 4
 
 
@@ -184,9 +184,9 @@ class _Rosenbrock:
             polynomial.polyval(_CHECKED, c) for c in (powers, polynomial.polyder(powers))
         )
         # A stage's weights for those before it are stored from the latest back.
+        both: list[list[Any]] = [[*_POINTS, point], [*_COUPLINGS, -slope]]
         points, couplings = (
-            table([row[:i][::-1] for i, row in enumerate(rows)])[:, :8]
-            for rows in ([*_POINTS, point], [*_COUPLINGS, -slope])
+            table([row[:i][::-1] for i, row in enumerate(rows)])[:, :8] for rows in both
         )
         nodes, by_time = table([(*_NODES, _CHECKED), _BY_TIME])
         self._rows = nodes, points, np.column_stack([by_time, couplings])
@@ -207,10 +207,8 @@ class _Rosenbrock:
         def stage(latest: Curve, row: Sequence[Any]) -> tuple[Curve, None]:
             node, points, couplings = row
             rate = field(_added(y, points, latest), t + node * step)
-            return (
-                solve(_GAMMA * _added(h * rate, couplings, (drift, *latest))),
-                *latest[:-1],
-            ), None
+            side = _added(h * rate, couplings, (drift, *latest))
+            return (solve(_GAMMA * side), *latest[:-1]), None
 
         latest: Curve = (xp.zeros_like(y),) * 9
         if self._may_unroll and isinstance(y.size, int) and y.size <= _MOST_UNROLLED:

@@ -121,13 +121,11 @@ def _whitening(sigma: ArrayLike | None, kept: Array) -> Callable[[Array], Array]
 def _covariance(jac: Array, cost: Array, count: Array, *, is_absolute: bool) -> Array:
     """The inverse of `jac.T @ jac`, by the variance of the data. Infinite if that is unknown."""
     m, n = jac.shape
-    if m < n:
-        return xp.full((n, n), math.inf, jac.dtype) + 0 * cost
     units = lax.stop_gradient(xp.max(abs(jac), 0))
     units = xp.where(units > 0, units, 1)
-    r = xp.linalg.qr(jac / units, mode="r")
+    r = xp.linalg.qr(xp.pad(jac / units, ((0, n), (0, 0))), mode="r")  # square, even if m < n
     pivots = abs(xp.diagonal(r))
-    is_unknown = pivots.min() <= epsilon(jac) * m * pivots.max()
+    is_unknown = pivots.min() <= epsilon(jac) * (m + n) * pivots.max()
     root = solve_triangular(r, xp.eye(n, dtype=jac.dtype)) / units[:, None]
     covariance = root @ root.T
     if not is_absolute:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 import ferrule
 from ferrule import Array
@@ -40,6 +40,10 @@ def jacobian(f: Function, x: Array) -> Matrix:
 def finite_part(matrix: M) -> M:
     """An infinite slope, as of `sqrt` at 0, is taken as 0, so that a step can leave that point."""
     return tree_map(lambda x: xp.where(xp.isfinite(x), x, 0), matrix)
+
+
+def times(matrix: Matrix, v: Array) -> Array:
+    return cast(Array, matrix @ v)
 
 
 def plus_diagonal(matrix: Matrix, diagonal: Array) -> Matrix:

@@ -143,7 +143,7 @@ def minimize(
         chosen = fixed | with_defaults("L-BFGS-B", options, gtol=gtol, ftol=ftol, **own)
         if chosen["maxcor"] < 1:
             raise ValueError(located("maxcor of L-BFGS-B must be at least 1."))
-        rows = xp.zeros((chosen["maxcor"], x.size), x.dtype)
+        rows = xp.zeros((int(chosen["maxcor"]), x.size), x.dtype)
         memory = LimitedMemory(rows, rows, xp.ones((), x.dtype))
     stop, wolfe = (kind(*(setting(n, chosen[n]) for n in kind._fields)) for kind in (_Stop, Wolfe))
     operands = _as_objective(fun, jac, args, x), x, _as_box(bounds, x), memory, stop, wolfe
@@ -259,7 +259,7 @@ def _minimize(
         is_precise = xp.all(abs(direction) <= 4 * eps * abs(old.x))
         is_precise |= ~line.has_moved & (-xp.sum(old.grad * direction) <= 4 * eps * abs(old.value))
         is_short = line.is_done & (length(step) <= stop.xrtol * (stop.xrtol + length(new.x)))
-        nit, nfev = at.nit + 1, at.nfev + line.count
+        nit, nfev = at.nit + 1, at.nfev + line.looks
         code = first_of(
             (is_flat(new), _End.GTOL),
             # One slow step may be chance, as beside a saddle.

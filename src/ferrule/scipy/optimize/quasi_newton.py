@@ -59,7 +59,8 @@ class LimitedMemory(NamedTuple):
     def matvec(self, v: ArrayLike) -> Array:
         return self.times(xp.asarray(v, self.sk.dtype))
 
-    __matmul__ = dot = matvec
+    def __matmul__(self, v: ArrayLike) -> Array:
+        return self.matvec(v)
 
     def todense(self) -> Array:
         return ferrule.vmap(self.times)(xp.eye(self.sk.shape[1], dtype=self.sk.dtype))
@@ -93,7 +94,7 @@ class Line(NamedTuple):
     best: Point
     has_moved: Array
     is_done: Array
-    count: Array
+    looks: Array
     distance: Array
     near: _End
     far: _End
@@ -124,18 +125,18 @@ def search_line(
         falls = all_finite(*point) & (promise < 0) & ((rise <= wolfe.c1 * promise) | is_level)
         is_short = falls & (slope < wolfe.c2 * first_slope)
         # A bend can leave no point with a slope that is small on both sides.
-        is_done = falls & ~is_short & ((slope <= -wolfe.c2 * first_slope) | (line.count >= 2))
+        is_done = falls & ~is_short & ((slope <= -wolfe.c2 * first_slope) | (line.looks >= 2))
         here = _End(line.distance, point.value, slope)
         near, far = choose(is_short, (here, line.far), (line.near, here))
         distance = xp.where(xp.isfinite(far.distance), _between(near, far), 4 * line.distance)
         is_better = is_done | (falls & (point.value < line.best.value))
         best = choose(is_better, point, line.best)
-        return Line(best, line.has_moved | is_better, is_done, line.count + 1, distance, near, far)
+        return Line(best, line.has_moved | is_better, is_done, line.looks + 1, distance, near, far)
 
     zero, no = xp.zeros_like(first_slope), xp.asarray(False)
     near, far = _End(zero, start.value, first_slope), _End(zero + math.inf, zero, zero)
     line = Line(start, no, no, xp.asarray(0), distance, near, far)
-    return lax.while_loop(lambda line: ~line.is_done & (line.count < wolfe.maxls), look, line)
+    return lax.while_loop(lambda line: ~line.is_done & (line.looks < wolfe.maxls), look, line)
 
 
 def _between(near: _End, far: _End) -> Array:

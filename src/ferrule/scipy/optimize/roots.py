@@ -83,7 +83,7 @@ def root(
     x0: ArrayLike,
     args: object = (),
     method: str = "hybr",
-    jac: Callable[..., Any] | bool | None = None,
+    jac: Any = None,
     tol: ArrayLike | None = None,
     callback: None = None,
     options: Mapping[str, Any] | None = None,
@@ -148,8 +148,8 @@ def _model(matrix: Matrix, residual: Array, scale: Array) -> _Model:
             jacobians.plus_diagonal(matrix, math.sqrt(epsilon(units)) * units)
         )(-residual),
     )
-    downhill = -(matrix.T @ residual) / units
-    image = matrix @ (downhill / units)
+    downhill = -jacobians.times(matrix.T, residual) / units
+    image = jacobians.times(matrix, downhill / units)
     size = xp.where(length(image) > 0, (length(downhill) / length(image)) ** 2, 0)
     return _Model(scale, size * downhill, size * image, units * newton)
 

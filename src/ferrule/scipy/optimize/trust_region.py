@@ -13,7 +13,7 @@ def step_in_ball(jacobian: Array, residual: Array, radius: Array) -> tuple[Array
     """The step, which is the shortest of any that are equally good; and whether it is damped."""
     u, values, vt = xp.linalg.svd(jacobian, full_matrices=False)
     # In units of the largest singular value, and of the radius, no square overflows.
-    counts = values > epsilon(values) * max(jacobian.shape) * values[0]
+    counts = values > epsilon(values) * sum(jacobian.shape) * values[0]
     along = xp.where(counts, xp.sum(u * residual[:, None], 0) / values[0] / radius, 0)
     values = xp.where(counts, values / values[0], 1)
 
