@@ -198,3 +198,11 @@ def test_nothing_but_impossible_terms():
     )
     assert_close(grad(nn.logsumexp)(none), np.zeros(2))
     assert np.isnan(grad(nn.logsumexp)(np.array([np.nan, 0]))).all()
+
+
+def test_a_scalar_choice_of_a_factorisation():
+    def chosen(a):
+        return xp.where(a[0, 0] > 0, xp.linalg.cholesky(a), 0).sum()
+
+    a = np.diag([1.0, 4.0, 16.0])
+    assert np.allclose(np.diag(ferrule.jit(ferrule.grad(chosen))(a)), [1 / 2, 1 / 4, 1 / 8])

@@ -43,7 +43,8 @@ class Mask:
         self._is_coarse: bool = all(source._is_coarse for source in sources)
         self._coarse: Mask | None = None
         coarser = [mask for source in sources if (mask := source.coarse)]
-        if not self._is_coarse and len(coarser) == len(sources):
+        # `compute` takes masks of its sources' shapes, and the coarse form of one may be a scalar.
+        if not self._is_coarse and [x.scalar for x in coarser] == [x.scalar for x in sources]:
             self._coarse = Mask(compute, *coarser, scalar=scalar, static=static)
 
     @property
