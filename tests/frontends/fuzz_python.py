@@ -149,10 +149,14 @@ class Writer:
             )
         return self.pick(
             *("{view}[{place}] = {scalar} % 9", "{view}[{place}] += {digit}", "m %= 4"),
-            *(f"{name}[{span}] = {{vector}}[{span}]", "{view}[{span}] -= 1", f"{name} = {{new}}"),
+            *(
+                f"{name}[{span}] = {{vector}}[{span}] + 0",
+                "{view}[{span}] -= 1",
+                f"{name} = {{new}}",
+            ),
             *(f"{name}[{name} > {{scalar}}] = {{digit}}", f"{name} += {{vector}} % 2"),
             *(f"{scalar} = {{scalar}} % 11", f"{scalar} += {{digit}}", "k = int({index})"),
-            *("m[({index}) % 4, {place}] = {scalar} % 6", "m[:, {place}] = {vector}[1:5]"),
+            *("m[({index}) % 4, {place}] = {scalar} % 6", "m[:, {place}] = {vector}[1:5] + 0"),
             *(
                 "bump({view}, {place}, {scalar})",
                 "box.push({scalar} % 6)",

@@ -1,5 +1,7 @@
 """`imperative` gives Python's results, and derivatives that agree with finite differences."""
 
+import functools
+
 import numpy as np
 import pytest
 from frontends import fuzz_python, python_programs
@@ -92,3 +94,27 @@ def test_gradients(function):
 def test_random_programs(seeds, compiled):
     outcomes = [fuzz_python.check(seed, compiled) for seed in seeds]
     assert outcomes.count("same") > 0.7 * len(outcomes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["early_exits", "masks", "objects", "newton", "checks_that_pass"])
+def test_other_transformations(name):
+    function = getattr(python_programs, name)
+    converted = functools.partial(total, imperative(function))
+    batched = ferrule.jit(ferrule.vmap(converted))(np.stack(POINTS))
+    assert np.allclose(batched, [total(function, x) for x in POINTS])
+    x, direction = POINTS[:2]
+    forward = ferrule.jvp(converted, (x,), (direction,))[1]  # outside jit
+    assert np.isclose(forward, ferrule.jit(ferrule.grad(converted))(x) @ direction)
+
+
+def test_symbolic_sizes():
+    def running_mean(x):
+        y = np.zeros(len(x))
+        for i in range(len(x)):
+            y[i] = x[: i + 1].sum() / (i + 1) if len(x) != 3 else 0
+        return y
+
+    compiled = ferrule.jit(imperative(running_mean), shapes=("n",))
+    for size in (3, 5):
+        assert_same(compiled(POINTS[0][:size]), running_mean(POINTS[0][:size]))
