@@ -1,10 +1,12 @@
 """Functions of a vector of 12 numbers, which `imperative` must run as Python does."""
 
+import bisect
 import cmath
 import collections
 import contextlib
 import copy
 import dataclasses
+import enum
 import functools
 import itertools
 import math
@@ -317,6 +319,38 @@ def a_name_set_in_the_first_step(x):
     return total
 
 
+def first_above(values, limit):
+    for i, value in enumerate(values):
+        if value > limit:
+            return i
+
+
+@program
+def values_that_may_be_none(x):
+    place, never, best = first_above(x, 0.5), first_above(x, 50), None
+    for (_, j), value in np.ndenumerate(x.reshape(2, 6)):
+        if value < 0 and (best is None or value > best[0]):
+            best = value, j
+    return -1 if never is None else never, x[place] if place else 0.0, best
+
+
+class Flow(enum.Enum):
+    SLOW, FAST = 1, 2
+
+
+@program
+def strings_and_functions_that_branches_choose(x):
+    regime, total = "still", 0
+    for value in x:
+        if value > 1:
+            regime = "turbulent"
+        elif value < 0 and regime in ("still", "turbulent"):
+            regime = "laminar"
+        total += {"still": 0, "laminar": value, "turbulent": value**2}[regime]
+    flow, function = (Flow.SLOW, np.sin) if total < 3 else (Flow.FAST, math.cos)
+    return function(total), flow is Flow.SLOW, flow.value, len(f"{regime}!"), total == "auto"
+
+
 # --- State
 
 
@@ -535,7 +569,14 @@ def mathematics(x):
     a = abs(x[0]) + 0.1
     return (
         *(math.sqrt(a), math.exp(a), math.log(a, 2), math.atan2(a, x[1]), math.hypot(a, 1, x[2])),
-        *(math.floor(x[3]), math.erf(a), math.gamma(a), math.isclose(a, 1), cmath.exp(1j * a)),
+        *(
+            math.floor(x[3]),
+            math.erf(a),
+            math.gamma(a),
+            math.isclose(a, 1),
+            bisect.bisect([0, 1, 2], a),
+            cmath.exp(1j * a),
+        ),
     )
 
 

@@ -71,9 +71,19 @@ def changes_a_shape(x):
 
 
 @refused("on the two sides of the branch")
-def chooses_a_string(x):
-    name = "up" if x[0] > 0 else "down"  # here
-    return len(name)
+def chooses_a_shape(x):
+    return x[:2] if x[0] > 0 else x[:3]  # here
+
+
+@refused("is None on some paths")
+def uses_none(x):
+    y = x if x[0] < 0 else None
+    return y + 1  # here
+
+
+@refused("takes its dtype from the first element")
+def vectorises_mixed_types(x):
+    return np.vectorize(lambda v: 0 if v > 0 else v)(x)  # here
 
 
 @refused("y is set on some paths only")

@@ -12,13 +12,12 @@ from collections.abc import Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
-import numpy as np
-
+from ferrule import numpy as xp
 from ferrule.errors import ConcretizationError
 from ferrule.frontends.python import lists, standard
 from ferrule.frontends.python.arrays import View
 from ferrule.frontends.python.effects import load, text
-from ferrule.frontends.python.entry import unwrapped
+from ferrule.frontends.python.entry import sealed, unwrapped
 from ferrule.frontends.python.functions import (
     call_converted,
     is_installed,
@@ -200,7 +199,7 @@ def _call_numba(function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
         if hasattr(function, "py_func"):
             return call(function.py_func, *args, **kwargs)
         if hasattr(function, "ufunc") and hasattr(function, "_dispatcher"):  # numba.vectorize
-            return call_numpy(np.vectorize(function._dispatcher.py_func), args, kwargs)
+            return on_tracers(xp.vectorize(sealed(function._dispatcher.py_func)), args, kwargs)
     if any(map(is_users, args)) or getattr(function, "__name__", "") in ("jit", "njit"):
         return function(*args, **kwargs)
     raise refusal(f"Numba's {function!r:.60} cannot be read. Use a function with numba.njit.")

@@ -16,7 +16,7 @@ from ferrule.errors import ConcretizationError
 from ferrule.extend import Dim, current_source, staging
 from ferrule.frontends.python.arrays import View
 from ferrule.frontends.python.lists import expanded, has_rows
-from ferrule.frontends.python.state import Maybe, Unusable, refusal, this_run
+from ferrule.frontends.python.state import Choice, Maybe, Unusable, refusal, this_run
 from ferrule.frontends.python.values import as_python, concrete, leaves, mapped, plain
 
 T = TypeVar("T")
@@ -166,12 +166,14 @@ def _users_line(error: BaseException) -> object:
     return where
 
 
-def load(value: Any) -> Any:
+def load(value: Any, may_be_none: bool = False) -> Any:
     """The value of a variable, an attribute or an item."""
-    if not isinstance(value, Unusable) or isinstance(value, Text):
+    if not isinstance(value, Unusable) or isinstance(value, (Text, Choice)):
         return value
     if not isinstance(value, Maybe):
         value.refuse()
+    if may_be_none and value.otherwise is None:
+        return value
     this_run().count_operation()
     this_run().branch(value.is_set, lambda: None, lambda: raise_when_run(refusal(value.reason)))
-    return load(value.value)
+    return load(value.value, may_be_none)

@@ -31,6 +31,7 @@ from ferrule.frontends.python.operators import binary, item, negated, relation, 
 from ferrule.frontends.python.state import (
     UNSET,
     Changes,
+    Choice,
     ConversionError,
     NotConstant,
     refusal,
@@ -102,7 +103,29 @@ def choose(test: Test, then: Thunk, otherwise: Thunk) -> Any:
     branch(
         test, lambda: setattr(cell, "value", then()), lambda: setattr(cell, "value", otherwise())
     )
-    return load(cell.value)
+    return load(cell.value, may_be_none=True)
+
+
+def by_cases(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which branches on the options of any argument that is a `Choice`."""
+
+    def extended(*args: Any, **kwargs: Any) -> Any:
+        place = next((n for n, x in enumerate(args) if type(x) is Choice), None)
+        if place is None:
+            return function(*args, **kwargs)
+        options, index = args[place].options, args[place].index
+
+        def on(number: int) -> Any:
+            return extended(*args[:place], options[number], *args[place + 1 :], **kwargs)
+
+        def up_to(last: int) -> Any:
+            return (
+                choose(index == last, lambda: on(last), lambda: up_to(last - 1)) if last else on(0)
+            )
+
+        return up_to(len(options) - 1)
+
+    return extended
 
 
 def short_circuit(is_or: bool, first: Thunk, *others: Thunk) -> Any:
@@ -295,6 +318,8 @@ def iterable(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     def in_python() -> object:
         made = (x.in_python() if isinstance(x, Indexed) and x.in_python else x for x in args)
+        if function is np.ndenumerate and steps and steps.span:
+            return this_run().made(map(steps.item, steps.span))
         return call(function, *made, **kwargs)
 
     steps = _combined(function, args, kwargs)
@@ -305,6 +330,9 @@ def _combined(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Ind
     if function is itertools.count and all(isinstance(x, int) for x in args) and not kwargs:
         start, step = list(args) + [0, 1][len(args) :]
         return Indexed(start, start + step * 2**40, step) if step else None
+    if function is np.ndenumerate and isinstance(array := lifted(args[0]), View):
+        places = _combined(np.ndindex, [array.shape], {})
+        return places and places._replace(item=lambda k: (at := places.item(k), item(array, at)))
     if function is np.ndindex:
         function, args = (
             itertools.product,

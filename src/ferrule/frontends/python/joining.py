@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from types import FunctionType, ModuleType, SimpleNamespace
+from enum import Enum
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -24,6 +25,7 @@ from ferrule.frontends.python.lists import NUMBERS, Form, Rows, has_rows, slot_o
 from ferrule.frontends.python.matrices import as_matrix, is_matrix
 from ferrule.frontends.python.state import (
     UNSET,
+    Choice,
     Contents,
     Fields,
     Items,
@@ -151,8 +153,13 @@ class _Join(Join):
             return self._constant(first)
         if lost := [value for value in present if isinstance(value, Lost)]:
             return self._constant(lost[0])
-        if any(value is UNSET or isinstance(value, Maybe) for value in present):
-            return self._maybe(values, name)
+        for otherwise in (UNSET, None):
+            if any(x is otherwise or _is_maybe(x, otherwise) for x in present):
+                if otherwise is None and self._run.is_strict:
+                    self._conflict(name, present)  # since the first step may well replace it
+                return self._maybe(values, name, otherwise)
+        if all(isinstance(x, Choice) or self._is_option(x) for x in present):
+            return self._choice(values, present)
         build = None
         if all(isinstance(value, View) for value in present):
             build = self._array(values, present)
@@ -201,21 +208,46 @@ class _Join(Join):
 
         return build
 
-    def _maybe(self, values: Sequence[Any], name: str) -> _Build:
-        flags = [x.is_set if isinstance(x, Maybe) else x is not UNSET for x in values]
-        held = [_ABSENT if x is UNSET else x.value if isinstance(x, Maybe) else x for x in values]
+    def _is_option(self, value: object) -> bool:
+        is_named = isinstance(value, (Enum, np.ufunc, BuiltinFunctionType))
+        is_named &= isinstance(getattr(value, "__self__", np), ModuleType)
+        return is_named or (self._is_timeless(value) and not isinstance(value, NUMBERS))
+
+    def _choice(self, values: Sequence[Any], present: Sequence[Any]) -> _Build:
+        every = (
+            option for x in present for option in (x.options if isinstance(x, Choice) else [x])
+        )
+        options = tuple(dict.fromkeys(every))
+        self._key.append(options)
+
+        def index_on(path: int) -> object:
+            if isinstance(value := values[path], Choice):
+                return xp.asarray(list(map(options.index, value.options)))[value.index]
+            return None if value is _ABSENT else options.index(value)
+
+        index = self._slot(Slot.of(np.int64(0)), index_on)
+        return lambda state: Choice(options, index(state))
+
+    def _maybe(self, values: Sequence[Any], name: str, otherwise: object) -> _Build:
+        flags = [x.is_set if _is_maybe(x, otherwise) else x is not otherwise for x in values]
+        held = [
+            _ABSENT if x is otherwise else x.value if _is_maybe(x, otherwise) else x for x in values
+        ]
+        self._key.append(otherwise)
         is_set = self._slot(Slot.of(np.True_), flags.__getitem__)
         inner = self._value(held, name)
 
         def build(state: _Unpacking) -> object:
             value = inner(state)
             is_certain = isinstance(value, Lost) or all(flags[p] is True for p in state.paths)
-            return value if is_certain else Maybe(name, value, is_set(state))
+            return value if is_certain else Maybe(name, value, is_set(state), otherwise)
 
         return build
 
     def _number(self, values: Sequence[Any], present: Sequence[Any], name: str) -> _Build:
         slot = Slot.common(list(map(slot_of, present)))
+        kinds = {slot_of(value).type.dtype.kind for value in present}
+        self._run.has_promoted |= len(kinds) > 1 and not self._trips
         if values[0] is not _ABSENT and self._trips and self._run.is_strict:
             start = slot_of(values[0])
             # The first step would compute in another precision than Python does.
@@ -438,6 +470,10 @@ def _grown(
     room = max(room, lists.default_capacity(forms[0]) if most is None else most)
     form = forms[0]._replace(capacity=room)
     return form._replace(least=least, most=top), form._replace(least=surely, most=most)
+
+
+def _is_maybe(value: object, otherwise: object) -> bool:
+    return isinstance(value, Maybe) and value.otherwise is otherwise
 
 
 def _or_one(size: Size) -> int:

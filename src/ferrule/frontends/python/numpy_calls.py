@@ -22,8 +22,8 @@ from ferrule.errors import ConcretizationError, located, require
 from ferrule.extend import load_module, staging
 from ferrule.frontends.python import masks
 from ferrule.frontends.python.arrays import Buffer, Step, View, fresh, holds_traced, lifted
-from ferrule.frontends.python.entry import is_callback, sealed
-from ferrule.frontends.python.functions import call_converted
+from ferrule.frontends.python.entry import is_callback, pure
+from ferrule.frontends.python.functions import call, call_converted
 from ferrule.frontends.python.lists import has_rows
 from ferrule.frontends.python.native import Keywords, on_tracers, on_values
 from ferrule.frontends.python.state import refusal, this_run
@@ -35,6 +35,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 _CONVERTING = _names("array asarray asanyarray ascontiguousarray astype require")
+_WITHOUT_AXES = _CONVERTING | _names("where select tensordot full")  # give arrays, never scalars
 _PERMUTING = _names("transpose permute_dims swapaxes moveaxis rollaxis matrix_transpose")
 _ADDING_AXES = _names("squeeze expand_dims atleast_1d atleast_2d atleast_3d")
 _FLIPPING = _names("flip flipud fliplr")
@@ -68,6 +69,8 @@ def call_numpy(function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
         args, kwargs["out"] = args[: function.nin], tuple(args[function.nin :])
     if kwargs.get("out") is not None:
         return _into(kwargs.pop("out"), function, args, kwargs)
+    if function is np.vectorize:
+        return function(*args, **kwargs)
     if isinstance(function, np.vectorize):
         return _vectorized(function, args, kwargs)
     if function is np.ndarray and len(args) < 3 and "buffer" not in kwargs:
@@ -117,7 +120,7 @@ def _computed(function: Any, ours: Any, name: str, args: Sequence[Any], kwargs: 
                 view.buffer.may_be(x for s in sources for x in (s.buffer, *s.buffer.rivals))
         if name in ("solve", "inv", "cholesky"):
             return _unless_singular(result, name, given)
-        if isinstance(result, Array) and (name in _CONVERTING or name.endswith("_like")):
+        if isinstance(result, Array) and (name in _WITHOUT_AXES or name.endswith("_like")):
             return View(Buffer(result, True))  # with no axes
     if name in _ORDERED and isinstance(result, View) and "order" not in kwargs:
         result.buffer.is_ordered = not result.buffer.rivals
@@ -177,7 +180,17 @@ def _into(out: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
 
 def _vectorized(function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
     options = {"excluded": function.excluded, "signature": function.signature}
-    result = on_tracers(xp.vectorize(sealed(function.pyfunc), **options), args, kwargs)
+
+    def element(*args: object, **kwargs: object) -> object:
+        result = call(function.pyfunc, *args, **kwargs)
+        if this_run().has_promoted and not function.otypes:
+            raise refusal(
+                "np.vectorize takes its dtype from the first element, and this function may give "
+                "an integer or a float. Pass otypes=[float], or write 0.0 for 0."
+            )
+        return result
+
+    result = on_tracers(xp.vectorize(pure(element, this_run().runtime), **options), args, kwargs)
     return array_method(result, "astype", function.otypes[0]) if function.otypes else result
 
 
@@ -364,6 +377,8 @@ def array_method(x: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         args = (args,)
     if name == "copy" and not args and not kwargs:
         return x.copy_of()
+    if name == "view" and not args and not kwargs:
+        return x.indexed((...,))
     if name in ("conj", "conjugate") and x.dtype.kind != "c":
         return x
     if name == "fill":

@@ -30,7 +30,7 @@ from ferrule.frontends.python.lists import NUMBERS, expanded, has_rows
 from ferrule.frontends.python.matrices import is_matrix, like_operands
 from ferrule.frontends.python.native import adopted, on_tracers, on_values
 from ferrule.frontends.python.numpy_calls import array_attribute, array_method, call_numpy
-from ferrule.frontends.python.state import CONTAINERS, Fields, refusal, this_run
+from ferrule.frontends.python.state import CONTAINERS, Choice, Fields, Maybe, refusal, this_run
 from ferrule.frontends.python.values import concrete, is_traced, leaves, plain
 from ferrule.tree_util import tree_flatten
 
@@ -53,6 +53,9 @@ def binary(name: str, a: Any, b: Any) -> Any:
     a, b = lifted(a), lifted(b)
     if isinstance(a, _NUMERIC) and isinstance(b, _NUMERIC):
         return apply(name, a, b)
+    number, word = (a, b) if isinstance(a, NUMBERS) else (b, a)
+    if name in ("eq", "ne") and isinstance(number, NUMBERS) and isinstance(word, str | None):
+        return name == "ne"
     reflected = COMPARISONS.get(name, f"r{name}")
     for own, other, title in ((a, b, name), (b, a, reflected)):
         if method := special(own, f"__{title}__"):
@@ -122,8 +125,11 @@ def relation(name: str, a: Any, b: Any) -> Any:
 
 def _is(a: Any, b: Any) -> Any:
     for x, other in ((a, b), (b, a)):
+        if isinstance(x, Maybe) and other is None:
+            return negated(x.is_set)
         if isinstance(x, Array) and isinstance(other, bool):
             return x.weak and x.dtype == bool and binary("eq", x, other)
+    a, b = load(a), load(b)
     if isinstance(a, View) and isinstance(b, View):
         if b.buffer in a.buffer.rivals:
             raise refusal("whether these are one array depends on the path taken. Keep a flag.")
@@ -151,6 +157,8 @@ def truth(x: Any) -> bool | Array:
     """`bool(x)`, which may be traced."""
     if x is True or x is False:
         return x
+    if isinstance(x, Maybe):
+        return weak(x.is_set & truth(x.value))
     if has_rows(x := lifted(x)):
         x = lists.length_of(x)
     if isinstance(x, View) and (x.is_traced or x.size != 1):
@@ -172,7 +180,7 @@ def negated(test: bool | Array) -> bool | Array:
 
 def unpacked(iterable: Any) -> Any:
     """What Python may iterate over, in place of `iterable`."""
-    if method := special(iterable, "__iter__"):
+    if method := special(iterable := load(iterable), "__iter__"):
         iterable = call(method, iterable)
     if method := special(iterable, "__next__"):
         return iter(functools.partial(call, method, iterable), state.UNSET)
@@ -275,7 +283,9 @@ class Items:
         call(self.owner.__delitem__, key_of(index))
 
 
-def attribute(owner: Any, name: str) -> Any:
+def attribute(owner: Any, name: str, may_be_none: bool = False) -> Any:
+    if name == "__class__":
+        return type(example(owner))
     if isinstance(owner := lifted(owner), View):
         return array_attribute(owner, name)
     if isinstance(owner, Array):
@@ -304,7 +314,7 @@ def attribute(owner: Any, name: str) -> Any:
         return text(lambda *values: tree.unflatten(values).message, *numbers)
     if isinstance(member, property):
         return like_operands(adopted([getattr(owner, name)]), name, [owner])
-    return load(getattr(owner, name))
+    return load(getattr(owner, name), may_be_none)
 
 
 def _member(owner: object, name: str) -> object:
@@ -313,6 +323,8 @@ def _member(owner: object, name: str) -> object:
 
 def example(x: Any) -> Any:
     """A value of the type that `x` would have in Python."""
+    if isinstance(x, (Maybe, Choice)):
+        x.refuse()
     if isinstance(x := lifted(x), View):
         return np.zeros((1,) * x.ndim, x.dtype)
     if isinstance(x, Array):

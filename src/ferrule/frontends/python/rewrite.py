@@ -47,7 +47,7 @@ _OPERATORS: dict[type, str] = {
     **{ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"},
 }
 # These take all of a generator at once, so it may as well be a list, which is one compiled loop.
-_EXHAUSTING = {"sum", "min", "max", "list", "tuple", "fsum", "prod"}
+_EXHAUSTING = {"sum", "min", "max", "list", "tuple", "fsum", "prod", "fromiter"}
 
 # Equal code objects may come from different files.
 _codes: weakref.WeakKeyDictionary[CodeType, dict[str, CodeType]] = weakref.WeakKeyDictionary()
@@ -248,7 +248,17 @@ class _Rewriter(ast.NodeTransformer):
             return self._short_circuit(node, map(self._test, node.values))
         if isinstance(node, ast.BoolOp):  # as in `while not stopped and (x := f()) > 0`
             return ast.BoolOp(node.op, list(map(self._test, node.values)))
-        return _hook("truth", self.visit(node))
+        return _hook("truth", self._optional(node))
+
+    def _optional(self, node: ast.expr) -> ast.expr:
+        """`node` rewritten, for a use that can take what is None on some paths."""
+        if isinstance(node, ast.Tuple):
+            node.elts = list(map(self._optional, node.elts))
+            return node
+        new = self.visit(node)
+        if isinstance(new, ast.Call) and getattr(new.func, "attr", "") in ("load", "attribute"):
+            new.args.append(ast.Constant(True))
+        return new
 
     def _short_circuit(self, node: ast.BoolOp, operands: Iterable[ast.expr]) -> ast.expr:
         return _hook("short_circuit", isinstance(node.op, ast.Or), *map(_lambda, operands))
@@ -256,13 +266,13 @@ class _Rewriter(ast.NodeTransformer):
     def visit_BoolOp(self, node: ast.BoolOp) -> object:
         if not self._can_be_delayed(node):
             return self.generic_visit(node)
-        return self._short_circuit(node, map(self.visit, node.values))
+        return _hook("load", self._short_circuit(node, map(self._optional, node.values)))
 
     def visit_IfExp(self, node: ast.IfExp) -> object:
         if not self._can_be_delayed(node.body) or not self._can_be_delayed(node.orelse):
             return self._in_python(node)
-        sides = [_lambda(self.visit(side)) for side in (node.body, node.orelse)]
-        return _hook("choose", self._test(node.test), *sides)
+        sides = [_lambda(self._optional(side)) for side in (node.body, node.orelse)]
+        return _hook("load", _hook("choose", self._test(node.test), *sides))
 
     def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> object:
         if not self._can_be_delayed(node) or _contains(node.elt, ast.Lambda, ast.GeneratorExp):
@@ -320,9 +330,15 @@ class _Rewriter(ast.NodeTransformer):
     visit_Nonlocal = visit_Global
 
     def visit_Assign(self, node: ast.Assign) -> object:
-        node = self._in_python(node)
+        is_named = not any(_contains(target, ast.Subscript) for target in node.targets)
+        node.value = self._optional(node.value) if is_named else self.visit(node.value)
+        node.targets = list(map(self.visit, node.targets))
         if any(isinstance(target, (ast.Tuple, ast.List)) for target in node.targets):
             node.value = _hook("unpacked", node.value)
+        return node
+
+    def visit_Expr(self, node: ast.Expr) -> object:
+        node.value = self._optional(node.value)
         return node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> object:
@@ -376,7 +392,8 @@ class _Rewriter(ast.NodeTransformer):
             listed = ast.ListComp(node.args[0].elt, node.args[0].generators)
             node.args[0] = ast.copy_location(listed, node.args[0])
         node = self._in_python(node)
-        return ast.Call(_hook("call").func, [node.func, *node.args], node.keywords)
+        call = ast.Call(_hook("call").func, [node.func, *node.args], node.keywords)
+        return _hook("load", call)
 
     def visit_Starred(self, node: ast.Starred) -> object:
         node = self._in_python(node)
@@ -396,7 +413,9 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> object:
         if len(node.ops) > 1 and not self._can_be_delayed(node):
             return self.generic_visit(node)
-        left, right, *others = map(self.visit, [node.left, *node.comparators])
+        is_identity = isinstance(node.ops[0], (ast.Is, ast.IsNot))
+        left = self._optional(node.left) if is_identity else self.visit(node.left)
+        right, *others = map(self.visit, node.comparators)
         names = ast.Constant(tuple(_OPERATORS[type(each)] for each in node.ops))  # type: ignore[arg-type]
         return _hook("compare", names, left, right, *map(_lambda, others))
 

@@ -21,6 +21,7 @@ from ferrule.frontends.python.effects import (
 )
 from ferrule.frontends.python.flow import (
     branch,
+    by_cases,
     choose,
     collected,
     compare,
@@ -52,6 +53,10 @@ T = TypeVar("T")
 # The user's module may have its own of these names.
 slice, assertion_error = slice, AssertionError
 
+attribute, binary, call, compare, formatted, item, joined, truth = map(
+    by_cases, (attribute, binary, call, compare, formatted, item, joined, truth)
+)
+
 
 def enter(own: Callable[[], object], outer: Callable[[], object]) -> None:
     """A function starts, with these variables, and may assign those of `outer` functions."""
@@ -72,9 +77,14 @@ def assign_global(name: str) -> NoReturn:
 
 def returned(result: Callable[[], object], may_be_none: bool) -> object:
     value = next(Variable(this_run(), *pair) for pair in closure_of(result)).value
-    if isinstance(value, Maybe) and (value.value is None or not may_be_none):
-        return load(value.value)
-    return None if value is UNSET else load(value)
+    if isinstance(value, Maybe) and value.otherwise is UNSET:  # no `return` with a value ran
+        is_set, value = value.is_set, load(value.value, may_be_none=True)
+        if isinstance(value, Maybe):
+            is_set, value = is_set & value.is_set, value.value
+        elif value is None or not may_be_none:
+            return value
+        return Maybe("the result", value, is_set, None)
+    return None if value is UNSET else load(value, may_be_none=True)
 
 
 def made(container: T) -> T:

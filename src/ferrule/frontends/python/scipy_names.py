@@ -108,6 +108,11 @@ def _fsolve(
     return _ours("optimize.root")(residuals, x0, args, jac=fprime, tol=xtol).x
 
 
+@_adapts("linalg.norm")
+def _norm(_: str, *args: Any, check_finite: bool = True, **options: Any) -> Array:
+    return xp.linalg.norm(*args, **options)
+
+
 @_adapts("linalg.eigh", "linalg.eigvalsh")
 def _eigh(name: str, *args: object, lower: bool = True, **options: object) -> object:
     return _ours(name)(*args, lower=lower, **options)

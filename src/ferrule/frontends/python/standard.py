@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import cmath
 import copy
 import dataclasses
@@ -195,6 +196,15 @@ def _either(test: bool | Array, a: Any, b: Any) -> object:
     if isinstance(test, Array) and _are_numbers([a, b]):
         return selected(test, a, b)
     return flow.choose(test, lambda: a, lambda: b)
+
+
+@_handles(bisect.bisect_left, bisect.bisect_right)
+def _bisect(function: Any, table: object, x: object, *ends: object, **options: object) -> object:
+    if ends or options or not is_traced([table, x]):
+        return function(*concrete([table, x, *ends]), **options)
+    return weak(
+        xp.searchsorted(plain(table, True), _scalar(x), function.__name__.partition("_")[2])
+    )
 
 
 @_handles(any, all)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from types import CellType, MemberDescriptorType
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -50,13 +50,27 @@ class LostItems(Lost):
 
 
 class Maybe(Unusable):
-    """A variable or an attribute that has `value` if `is_set`, which is traced."""
+    """It is `value` if `is_set`, which is traced, and `otherwise` unset or None."""
 
-    def __init__(self, name: str, value: object, is_set: Array) -> None:
-        self.value, self.is_set = value, is_set
+    def __init__(self, name: str, value: object, is_set: Array, otherwise: object = UNSET) -> None:
+        self.value, self.is_set, self.otherwise = value, is_set, otherwise
         self.reason = (
-            f"{name} is set on some paths only. Give it a value before the branch or loop."
+            f"{name} is None on some paths. Use it only where `is not None` holds."
+            if otherwise is None
+            else f"{name} is set on some paths only. Give it a value before the branch or loop."
         )
+
+
+class Choice(Unusable):
+    """One of some constants, such as strings or functions, at a traced `index`."""
+
+    reason = (
+        "this is one of several strings or objects, as a traced branch decides, so it can only be "
+        "compared, called, printed or used as a key. Keep a number instead."
+    )
+
+    def __init__(self, options: Sequence[object], index: Array) -> None:
+        self.options, self.index = options, index
 
 
 class NotConstant(BaseException):
@@ -74,6 +88,7 @@ class Run(Builder):
         self.copies = 1  # of the current statement, that unrolling short loops makes
         self.is_strict = False  # whether the innermost loop had better be peeled than lose a value
         self.checks_domains = True  # Numba's `math` gives NaN where Python's raises
+        self.has_promoted = False  # an integer to a float, for the other side of a branch
         self.random_state: object = None  # stands for NumPy's global one, once that is seeded
         self.capacities: dict[Size, int] = {}  # of the lengths that depend on values
         self.variables: dict[int, Variable] = {}
