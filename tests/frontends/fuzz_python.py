@@ -240,7 +240,7 @@ def check(seed, compiled):
             assert len(found) == len(expected), f"{found} is not {expected}"
             assert all(map(np.array_equal, found, expected)), f"{found} is not {expected}"
     except ConcretizationError as error:
-        return f"refused: {str(error).split(': ', 1)[1][:32]}"
+        return "refused: " + " ".join(str(error).split()[1:5])
     except Exception as error:
         error.add_note(f"Seed {seed}:\n{text}")
         raise
@@ -282,5 +282,7 @@ if __name__ == "__main__":
             print(f"{type(error).__name__}: {error}"[:600], *error.__notes__, sep="\n", flush=True)
             if tally["FAILED"] == 3:
                 break
+        if (seed - first) % 100 == 99:
+            print(tally, flush=True)
     print(tally)
     sys.exit("FAILED" in tally)

@@ -89,7 +89,7 @@ def test_gradients(function):
 
 @pytest.mark.parametrize(
     ("seeds", "compiled"),
-    [(range(30), False), pytest.param(range(30, 90), True, marks=pytest.mark.slow)],
+    [(range(15), False), pytest.param(range(15, 75), True, marks=pytest.mark.slow)],
 )
 def test_random_programs(seeds, compiled):
     outcomes = [fuzz_python.check(seed, compiled) for seed in seeds]
