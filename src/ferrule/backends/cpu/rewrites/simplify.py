@@ -42,7 +42,7 @@ def simplify(program: Program) -> Program:
 def _product(left: Array, right: Array, *, dimension_numbers: Any) -> Array | None:
     if dimension_numbers[0][0] and (factors := unflattened(left, right)):
         axes = tuple(range(factors[0].ndim))
-        return prims.dot_general(*factors, (axes, axes), ((), ()))
+        return prims.dot_general(factors[0], factors[1], (axes, axes), ((), ()))
     if origin_of(right, packed_p):
         return None
     trace = left.owner if isinstance(left, StagedTracer) else None
