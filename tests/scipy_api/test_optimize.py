@@ -208,7 +208,9 @@ def test_root_in_hard_places(f):
 
 
 def test_root_leaves_a_start_with_no_slope():
-    assert_close(abs(root(lambda x: x * x - 2, 0).x), np.sqrt([2]))
+    found = root(lambda x: x * x - 2, 0)
+    assert_close((abs(found.x), found.fjac[0] * found.r), (np.sqrt([2]), 2 * found.x))
+    assert found.keys() >= scipy.optimize.root(np.sin, 0).keys()
 
 
 # --- Options

@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ferrule import Array, lax
 from ferrule import numpy as xp
 from ferrule.errors import ShapeError, located
@@ -232,6 +234,10 @@ def _root(
     x = solution(_System.residual, jacobians.by_jacobian, system, end.x)
     answers = {"x": x, "fun": known(_System.residual, end.residual, system, x, x)}
     others = {"nfev": end.nfev, "njev": end.njev, "method": "hybr", "last_x": end.x}
+    if isinstance(x.size, int) and not jacobians.is_large(x):
+        matrix = fixed.jacobian(end.x)
+        q, r = xp.linalg.qr(matrix if isinstance(matrix, Array) else matrix.toarray())
+        others |= {"fjac": q.T, "r": r[np.triu_indices(x.size)], "qtf": end.residual @ q}
     return report(_ROOT_OUTCOMES, end.code, throw, answers, "message", **others)
 
 
