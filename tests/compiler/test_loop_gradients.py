@@ -261,6 +261,7 @@ def test_no_inner_step_touches_a_whole_array(nest):
     made = Structure(ferrule.grad(loss(nest)), array(50, 50))
     loops = made.all((st.Loop, st.While))
     inner = [s for loop in loops for b in loop.blocks for s in st.statements_in(b) if s in loops]
+    inner = inner or loops  # if every inner loop has become a vector loop
     assert inner and all(product(extents(each)) <= 150 for each in st.nests_in(inner))
     assert not made.all(st.HostCall)
     if nest not in (only_read, read_in_a_scan, pivoting, downwards):  # checkpoints, or data
@@ -355,3 +356,23 @@ def test_an_effect_runs_once():
     assert seen == [0, 0, 1, 0, 1, 2]
     expected = np.where(np.tri(4, k=-1), np.diag(a), 1) + np.diag(np.tril(a, -1).sum(0))
     assert np.allclose(found, expected)
+
+
+def test_a_sparse_row_as_a_slice_stores_nothing_of_its_capacity():
+    rng = np.random.default_rng(0)
+    ends, columns = np.arange(0, 601, 2), rng.integers(0, 300, 600)
+
+    def total(values, x):
+        def row(i):
+            span = slice(xp.asarray(ends)[i], xp.asarray(ends)[i + 1])
+            return values[span] @ x[xp.asarray(columns)[span]]
+
+        return lax.map(row, xp.arange(300)).sum()
+
+    gradient, values, x = ferrule.grad(total, (0, 1)), rng.normal(size=600), rng.normal(size=300)
+    written = {b for loop in Structure(gradient, values, x).all(st.Loop) for b in loop.writes}
+    assert sum(b.shape == (600,) for b in written) == 1
+    to_values, to_x = ferrule.jit(gradient)(values, x)
+    assert np.allclose(to_values, x[columns]) and np.allclose(
+        to_x, np.bincount(columns, values, 300)
+    )

@@ -143,6 +143,24 @@ def indexed(b, x):
     _update(b, x, index) if b.choose.random() < 0.6 else b.exact(f"{x}[{index}]")
 
 
+def ragged(b, x):
+    """An array whose length depends on values, brought back to a fixed shape."""
+    require(x.ndim and x.kind != "b" and _is_filled(x, 0))
+    mask = b.exact(f"{b.unknown(x.shape[:1])} % 3 > 0")
+    # Ends that count from the end, or lie beyond it, are among them.
+    start, stop = (b.exact(f"{b.unknown()} % {3 * x.shape[0]} - {x.shape[0]}") for _ in range(2))
+    step = b.choose.choice([1, 1, 2, -1])
+    index = b.choose.choice([mask, f"{start}:", f":{stop}", f"{start}:{stop}:{step}"])
+    part, other = f"{x}[{index}]", f"{b.like(x)}[{index}]"
+    choices = [
+        f"(unit({part}) * unit({other})).sum(0, {x}.dtype)",
+        f"{x}.at[{index}].set({other}[::-1])",
+        f"{x}.at[{index}].add(unit({other}))",
+        f"xp.concatenate([{part}, {other}, {x}])[:{x.shape[0]}]",
+    ]
+    b.rounded(b.choose.choice(choices))
+
+
 def rearranged(b, x):
     if x.ndim == 0:
         b.exact(f"{x}[None]")
@@ -223,6 +241,9 @@ def signal(b, x):
         choices.append(f"xp.fft.irfft(xp.fft.rfft({x}, axis={axis}) * 1j, {x.shape[axis]}, {axis})")
     if x.ndim == 1 and x.shape[0] < 300:
         choices.append(f"xp.convolve({x}, unit({b.like(x)})[:5], 'same')")
+    if x.kind == "f" and x.ndim == 2 and _is_filled(x, 0) and _is_filled(x, 1) and x.shape[0] < 20:
+        kernel = f"unit({b.like(x)})[None, :, :3] / {3 * x.shape[0]}"
+        choices += [f"lax.conv({x}[None], xp.concatenate([{kernel}] * 2), (1,), 'SAME')[0]"] * 3
     b.rounded(b.choose.choice(choices))
 
 
@@ -233,4 +254,5 @@ def drawn(b, x):
 
 
 STEPS = [formula] * 7 + [updated, indexed, rearranged, reduced] * 2
+STEPS += [ragged]
 STEPS += [converted, masked, sliced, joined, ordered, product, product, factorised, signal, drawn]

@@ -49,7 +49,8 @@ class _Unknown(Exception):
 @functools.lru_cache(maxsize=256)
 def _globals_of(code: CodeType) -> tuple[str, ...] | None:
     """None if the code may write to anything outside itself, or read a file."""
-    instructions, codes = [], [code]
+    instructions: list[dis.Instruction] = []
+    codes = [code]
     for each in codes:
         instructions += dis.get_instructions(each)
         codes += (inner for inner in each.co_consts if isinstance(inner, CodeType))

@@ -67,9 +67,10 @@ def _traced_span(start: object, stop: object, step: int, length: Size) -> Span:
         position = prims.minimum(end, _LARGEST_INDEX) if end.dtype == np.uint64 else end
         position = prims.convert(position, INDEX)
         if low < 0:
-            from_end = prims.maximum(prims.add(position, length), least)
-            position = prims.select(prims.lt(position, 0), from_end, position)
-        return position if high <= dims.lower_bound(most) else prims.minimum(position, most)
+            position = prims.select(prims.lt(position, 0), prims.add(position, length), position)
+        elif high <= dims.lower_bound(most):
+            return position
+        return prims.maximum(prims.minimum(position, most), least)  # a clip, whose range is plain
 
     if step > 0:
         first, end = clamped(start, least), clamped(stop, most)

@@ -144,7 +144,7 @@ class Specialiser:
 def _trimmed(*results: np.ndarray) -> list[np.ndarray]:
     """The last of `results` has a 0, and then the size of each axis of the others."""
     sizes = iter(results[-1][1:].tolist())
-    return [x[(*(slice(next(sizes)) for _ in x.shape), ...)] for x in results[:-1]]
+    return [np.asarray(x[tuple(slice(next(sizes)) for _ in x.shape)]) for x in results[:-1]]
 
 
 def _freeze(value: np.ndarray) -> Frozen:

@@ -93,7 +93,9 @@ class _NestEmitter:
                 [e for each in self._bounds.values() for e in each],
             )
         is_doubled = vector not in self._bounds and len(self.general.usual) <= _LARGEST_DOUBLED_BODY
-        for region in filter(None, (self.region, is_doubled and bodies.beyond(self.region))):
+        for region in filter(
+            None, (self.region, bodies.beyond(self.region) if is_doubled else None)
+        ):
             body = bodies.substituted(self.general, region.settled) if region.settled else None
             self._plain.append((region, body and bodies.substituted(body, spread)))
         self.general = bodies.substituted(self.general, spread)

@@ -66,7 +66,10 @@ def _changes_nothing_unless(store: Store, zeros: dict[Expr, Conditions]) -> Cond
 
 def _equal_unless(value: Expr, idle: Expr) -> Conditions:
     if value.op == "select" and idle in value.args[1:]:
-        return _implied(value.args[0], holds=value.args[2] is idle)
+        holds = value.args[2] is idle
+        return _implied(value.args[0], holds) | _equal_unless(value.args[2 - holds], idle)
+    if value.op == "add" and value.args[0] is idle:
+        return _equal_unless(value.args[1], ex.constant(-0.0, value.dtype))
     return _NONE
 
 

@@ -132,9 +132,11 @@ class Writer:
     def stored(self, tensor: Tensor) -> Tensor:
         if tensor.buffer is None and tensor not in self._stored:
             buffer = self.copy_of(tensor)
-            if tensor.dtype == INDEX and tensor.shape:
+            if tensor.dtype == INDEX:
                 element = tensor.at(tuple(map(ex.counter, tensor.shape)))
-                buffer.bounds = element.bounds if element.op == "clamp" else None
+                buffer.bounds = (
+                    element.bounds if element.op == "clamp" or not tensor.shape else None
+                )
             self._stored[tensor] = in_memory(buffer)
         return self._stored.get(tensor, tensor)
 
@@ -146,9 +148,15 @@ class Writer:
 
 
 def _is_positional(tensor: Tensor) -> bool:
-    """Whether it is a range or a mask of one, which is free as a formula and opaque if stored."""
+    """Whether it is a range, a mask of one, or indices under such a mask.
+
+    Storing those would hide where a loop over them may stop.
+    """
     if tensor.dtype.kind not in "bi" or not tensor.shape or tensor.depth > _MOST_POSITIONAL:
         return False
     counters, (at,) = building.space_of(tensor.shape, unrolled=())
-    moving = [x for x in ex.walk([tensor.at(at)]) if not x.counters.isdisjoint(counters)]
+    element = tensor.at(at)
+    is_masked = element.op == "select" and element.args[2].is_constant and tensor.cost <= 3 * CHEAP
+    element = element.args[0] if is_masked else element
+    moving = [x for x in ex.walk([element]) if not x.counters.isdisjoint(counters)]
     return len(moving) <= _MOST_POSITIONAL and all(x.op in _POSITIONAL for x in moving)

@@ -12,6 +12,7 @@ from dataclasses import replace
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
+from ferrule.backends.cpu.ir.masks import bounds_of
 from ferrule.backends.cpu.ir.statements import (
     Block,
     Footprint,
@@ -176,7 +177,16 @@ def _fused(earlier: Nest, later: Nest, counters: dict[Expr, Expr]) -> Nest | Non
     if not legal or any(overlapping(store.buffer, store.indices) for store in stores):
         return None
     sources = tuple(dict.fromkeys(earlier.sources + later.sources))
-    return Nest(earlier.counters, earlier.stores + stores, sources)
+    fused = Nest(earlier.counters, earlier.stores + stores, sources)
+    if earlier.writes.isdisjoint(later.reads) and any(map(_has_moving_bound, (earlier, later))):
+        return fused if bounds_of(fused) else None
+    return fused
+
+
+def _has_moving_bound(nest: Nest) -> bool:
+    """Such a nest may do far less than its extent, as for one row of a sparse matrix."""
+    bounds = (bound for each in bounds_of(nest).values() for bound in each)
+    return any(ex.linear_parts(bound)[0].keys() - nest.counters for bound in bounds)
 
 
 def _without_dead_stores(routine: Routine) -> Routine:

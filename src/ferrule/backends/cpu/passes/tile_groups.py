@@ -16,6 +16,7 @@ from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
 from ferrule.backends.cpu.ir.contractions import Contraction
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
+from ferrule.backends.cpu.ir.masks import bounds_of
 from ferrule.backends.cpu.ir.statements import (
     Branch,
     Check,
@@ -240,6 +241,6 @@ def elements_of(buffer: Buffer) -> int:
 
 def _repays_copies(scatter: Statement, total: Buffer) -> bool:
     """Whether the updates are known to outnumber the elements that each chunk would copy."""
-    if not isinstance(total.bytes, int):
+    if not isinstance(total.bytes, int) or (isinstance(scatter, Nest) and bounds_of(scatter)):
         return False
     return work(scatter) >= target().move_work * elements_of(total)
