@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import sys
@@ -62,11 +63,14 @@ def text(function: Callable[..., object], *arguments: object) -> Any:
     """`function(*arguments)`, now if that is possible."""
     waiting = Text(function, arguments)
     try:
-        return waiting.result(concrete)
+        result = waiting.result(concrete)
     except ConcretizationError:
         if not waiting.arrays():
             raise
         return waiting
+    if isinstance(result, str) and "Traced<" in result:  # as a dataclass's repr would have
+        raise refusal("this shows an object that holds traced values. Show those one by one.")
+    return result
 
 
 def joined(*parts: object) -> object:
@@ -168,7 +172,11 @@ def _users_line(error: BaseException) -> object:
 
 def load(value: Any, may_be_none: bool = False) -> Any:
     """The value of a variable, an attribute or an item."""
-    if not isinstance(value, Unusable) or isinstance(value, (Text, Choice)):
+    if not isinstance(value, Unusable) or isinstance(value, Text):
+        return value
+    if isinstance(value, Choice):
+        with contextlib.suppress(ConcretizationError):
+            return value.options[value.index]
         return value
     if not isinstance(value, Maybe):
         value.refuse()

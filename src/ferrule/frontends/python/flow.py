@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import logging
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -236,6 +237,8 @@ class _Budget:
         spent = this_run().operations - self._start
         expected = spent * steps // self._steps if steps and self._steps >= 8 else spent
         self._steps += 1
+        if self._cause is not None and self._steps == 8:
+            logging.getLogger("ferrule.jit").info("unrolling a loop, because: %s", self._cause)
         if expected <= _MOST_UNROLLED_OPERATIONS:
             return
         if self._cause is None:

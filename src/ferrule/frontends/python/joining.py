@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
-from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,7 +21,7 @@ from ferrule.extend import Size, current_source, staging
 from ferrule.frontends.cells import Cell, Join, Path, Slot, Trips
 from ferrule.frontends.python import lists
 from ferrule.frontends.python.arrays import Buffer, View, lifted
-from ferrule.frontends.python.lists import NUMBERS, Form, Rows, has_rows, slot_of
+from ferrule.frontends.python.lists import NUMBERS, Rows, has_rows, slot_of
 from ferrule.frontends.python.matrices import as_matrix, is_matrix
 from ferrule.frontends.python.state import (
     UNSET,
@@ -34,6 +34,8 @@ from ferrule.frontends.python.state import (
     Maybe,
     Mutable,
     Run,
+    blank,
+    is_plain_object,
     refusal,
 )
 from ferrule.frontends.python.syntax import RESULT
@@ -42,7 +44,6 @@ from ferrule.tree_util import tree_leaves, tree_structure
 
 _ABSENT = object()  # on a path where the variable that would hold it is not set
 _CONSTANTS = (type(None), str, bytes, int, float, complex, np.generic, np.dtype, range)
-_MOST_ELEMENTS = 2**25  # in the room for a list that may well end shorter
 
 
 class _Unpacking(NamedTuple):
@@ -404,7 +405,7 @@ class _Join(Join):
             return lambda _: [LostItems(lost.reason)]
         assert forms
         found = self._trips.found if self._trips else {}
-        top, after = _grown(forms, self._trips, cell is not None, found.get(cell))
+        top, after = lists.grown(forms, self._trips, cell is not None, found.get(cell))
         first = len(self.slots)
         for type, _ in after.slots:
             self.slots.append(Slot(ShapedArray((after.capacity, *type.shape), type.dtype), False))
@@ -443,53 +444,8 @@ class _Join(Join):
         return build
 
 
-def _grown(
-    forms: Sequence[Form], trips: Trips | None, is_one_object: bool, final: np.ndarray | None
-) -> tuple[Form, Form]:
-    """The form of a list at the top of a loop's body, and after the loop or branch."""
-    least, room = min(form.least for form in forms), max(form.capacity for form in forms)
-    bounds = [form.most for form in forms if form.most is not None]
-    top = most = max(bounds) if len(bounds) == len(forms) else None
-    surely = least
-    if final is not None and most is not None:
-        form = forms[0]._replace(capacity=max(room, int(final) + bounds[2] - bounds[1]))
-        top = max(int(final), least + 1)
-        return form._replace(least=least, most=top), form._replace(
-            least=int(final), most=int(final)
-        )
-    if trips and most is not None:
-        before, start, end = bounds
-        if (growth := end - start) > 0:
-            most = None if trips.most is None else before + trips.most * growth
-            size = sum(math.prod(map(_or_one, slot.type.shape)) for slot in forms[0].slots)
-            is_exact = trips.is_exact and forms[2].least - forms[1].least == growth
-            most = None if most is None or (most * size > _MOST_ELEMENTS and not is_exact) else most
-            top = None if most is None else most - growth
-    if trips and is_one_object and (gain := forms[2].least - forms[1].least) > 0:
-        surely += gain * (trips.most if trips.is_exact and trips.most else trips.at_least_once)
-    room = max(room, lists.default_capacity(forms[0]) if most is None else most)
-    form = forms[0]._replace(capacity=room)
-    return form._replace(least=least, most=top), form._replace(least=surely, most=most)
-
-
 def _is_maybe(value: object, otherwise: object) -> bool:
     return isinstance(value, Maybe) and value.otherwise is otherwise
-
-
-def _or_one(size: Size) -> int:
-    return size if isinstance(size, int) else 1
-
-
-def blank(cls: Any) -> Any:
-    """An instance with nothing in it."""
-    return cls.__new__(cls)
-
-
-def is_plain_object(value: object) -> bool:
-    """Whether its attributes are all that there is to it."""
-    cls = type(value)
-    is_plain = cls is SimpleNamespace or (cls.__new__ is object.__new__ and cls is not object)
-    return is_plain and not cls.__module__.startswith(("ferrule.", "scipy."))
 
 
 def _same(values: Sequence[Any]) -> bool:

@@ -17,7 +17,7 @@ from ferrule import Array, ShapedArray
 from ferrule import numpy as xp
 from ferrule.errors import ConcretizationError, require
 from ferrule.extend import Dim, staging
-from ferrule.frontends.cells import Path, Slot
+from ferrule.frontends.cells import Path, Slot, Trips
 from ferrule.frontends.python.arrays import Buffer, View, fresh, lifted
 from ferrule.frontends.python.state import (
     Items,
@@ -29,6 +29,7 @@ from ferrule.frontends.python.state import (
 from ferrule.tree_util import PyTreeDef, tree_flatten
 
 NUMBERS = (int, float, complex, np.number, np.bool_, Array, Dim)
+_MOST_ELEMENTS = 2**25  # in the room for a list that may well end shorter
 _READ_ONLY = (
     "this writes to an array in a list that a compiled loop builds or indexes. Keep the arrays as "
     "the rows of one array, or write to a copy."
@@ -255,7 +256,39 @@ def rows_of(items: Sequence[object]) -> Rows:
     return Rows(forms[0], buffers, count)
 
 
-def default_capacity(form: Form) -> int:
+def grown(
+    forms: Sequence[Form], trips: Trips | None, is_one_object: bool, final: np.ndarray | None
+) -> tuple[Form, Form]:
+    """The form of a list at the top of a loop's body, and after the loop or branch."""
+    least, room = min(form.least for form in forms), max(form.capacity for form in forms)
+    bounds = [form.most for form in forms if form.most is not None]
+    top = most = max(bounds) if len(bounds) == len(forms) else None
+    surely = least
+    if final is not None and most is not None:
+        form = forms[0]._replace(capacity=max(room, int(final) + bounds[2] - bounds[1]))
+        top = max(int(final), least + 1)
+        return form._replace(least=least, most=top), form._replace(
+            least=int(final), most=int(final)
+        )
+    if trips and most is not None:
+        before, start, end = bounds
+        if (growth := end - start) > 0:
+            most = None if trips.most is None else before + trips.most * growth
+            size = _item_size(forms[0])
+            is_exact = trips.is_exact and forms[2].least - forms[1].least == growth
+            most = None if most is None or (most * size > _MOST_ELEMENTS and not is_exact) else most
+            top = None if most is None else most - growth
+    if trips and is_one_object and (gain := forms[2].least - forms[1].least) > 0:
+        surely += gain * (trips.most if trips.is_exact and trips.most else trips.at_least_once)
+    room = max(room, _default_capacity(forms[0]) if most is None else most)
+    form = forms[0]._replace(capacity=room)
+    return form._replace(least=least, most=top), form._replace(least=surely, most=most)
+
+
+def _item_size(form: Form) -> int:
+    return sum(math.prod(n for n in slot.type.shape if isinstance(n, int)) for slot in form.slots)
+
+
+def _default_capacity(form: Form) -> int:
     """The room for a list that grows in a loop with no bound: 16 MB of float64, within limits."""
-    size = sum(math.prod(n for n in slot.type.shape if isinstance(n, int)) for slot in form.slots)
-    return min(max(2**21 // max(size, 1), 2**10), 2**16)
+    return min(max(2**21 // max(_item_size(form), 1), 2**10), 2**16)

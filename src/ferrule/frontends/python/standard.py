@@ -25,11 +25,19 @@ from ferrule.frontends.python.arithmetic import COMPARISONS, checked, selected, 
 from ferrule.frontends.python.arrays import View, fresh, lifted
 from ferrule.frontends.python.effects import each_time, text
 from ferrule.frontends.python.functions import call, special
-from ferrule.frontends.python.joining import blank, is_plain_object
 from ferrule.frontends.python.lists import NUMBERS, has_rows
 from ferrule.frontends.python.native import adopted
 from ferrule.frontends.python.operators import binary, example, truth, unpacked
-from ferrule.frontends.python.state import UNSET, Fields, Maybe, fields_of, refusal, this_run
+from ferrule.frontends.python.state import (
+    UNSET,
+    Fields,
+    Maybe,
+    blank,
+    fields_of,
+    is_plain_object,
+    refusal,
+    this_run,
+)
 from ferrule.frontends.python.values import concrete, is_traced, plain, tuple_like
 
 # By the id of the function that each stands for.

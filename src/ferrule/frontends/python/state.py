@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from types import CellType, MemberDescriptorType
+from types import CellType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from ferrule import Array
@@ -262,6 +262,18 @@ def _slots(cls: type) -> dict[str, MemberDescriptorType]:
 def fields_of(owner: object) -> dict[str, object]:
     slots = {name: getattr(owner, name, UNSET) for name in _slots(type(owner))}
     return {k: v for k, v in slots.items() if v is not UNSET} | getattr(owner, "__dict__", {})
+
+
+def blank(cls: Any) -> Any:
+    """An instance with nothing in it."""
+    return cls.__new__(cls)
+
+
+def is_plain_object(value: object) -> bool:
+    """Whether its attributes are all that there is to it."""
+    cls = type(value)
+    is_plain = cls is SimpleNamespace or (cls.__new__ is object.__new__ and cls is not object)
+    return is_plain and not cls.__module__.startswith(("ferrule.", "scipy."))
 
 
 class Changes(NamedTuple):
