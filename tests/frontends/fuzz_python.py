@@ -229,7 +229,7 @@ HELPERS = executed(PRELUDE, "<helpers>", {"__name__": "program"})
 
 def check(seed, compiled):
     """Whether the program was refused, and why. It raises for a mismatch."""
-    text, file = Writer(seed).source(), f"<program {seed}>"
+    text, file = Writer(seed).source(), f"<program{seed}>"
     namespace = executed(text, file, dict(HELPERS))
     rng, function = np.random.default_rng(seed), namespace["f"]
     points = [(*rng.integers(0, 7, (2, 6)).astype(float), int(rng.integers(6))) for _ in range(3)]

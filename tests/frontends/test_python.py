@@ -4,6 +4,10 @@ import functools
 
 import numpy as np
 import pytest
+import scipy.integrate
+import scipy.interpolate
+import scipy.linalg
+import scipy.optimize
 from frontends import fuzz_python, python_programs
 from frontends.python_programs import PROGRAMS
 
@@ -106,6 +110,34 @@ def test_other_transformations(name):
     x, direction = POINTS[:2]
     forward = ferrule.jvp(converted, (x,), (direction,))[1]  # outside jit
     assert np.isclose(forward, ferrule.jit(ferrule.grad(converted))(x) @ direction)
+
+
+@pytest.mark.slow
+def test_scipys_solvers_and_interpolants():
+    conductivity = scipy.interpolate.CubicSpline([-9, 0, 2, 9], [2.0, 1.5, 1.2, 1.0])
+
+    def model(p):
+        u, bands = np.linspace(0, 1, 8), np.zeros((3, 8))
+
+        def balance(top):
+            return p[0] - top**3 - (top - u[0]) * (2 if top > 0 else 3)
+
+        for _ in range(6):
+            bands[1] = 1 + 2 * conductivity(u)
+            bands[0, 1:] = bands[2, :-1] = -(p[1] ** 2) / 9
+            u[0] = scipy.optimize.brentq(balance, -9, 9, xtol=1e-14)
+            u = scipy.linalg.solve_banded((1, 1), bands, u)
+        path = scipy.integrate.odeint(
+            lambda y, t, k: [-k * y[0]], [1], [0, 1], (u[0],), atol=1e-13, rtol=1e-13
+        )
+        path[1] *= scipy.optimize.fsolve(lambda y: y**3 - 2 - p[2], 1, xtol=1e-12)
+        return u.sum() + path.sum()
+
+    p, step = np.array([1.5, 0.7, 0.2]), 1e-5
+    value, gradient = ferrule.jit(ferrule.value_and_grad(imperative(model)))(p)
+    assert np.isclose(value, model(p), rtol=1e-10)
+    differences = [(model(p + h) - model(p - h)) / (2 * step) for h in step * np.eye(3)]
+    assert np.allclose(gradient, differences, rtol=1e-5)
 
 
 def test_symbolic_sizes():

@@ -53,9 +53,9 @@ T = TypeVar("T")
 # The user's module may have its own of these names.
 slice, assertion_error = slice, AssertionError
 
-attribute, binary, call, compare, formatted, item, joined, truth = map(
-    by_cases, (attribute, binary, call, compare, formatted, item, joined, truth)
-)
+attribute, item, call = by_cases(attribute), by_cases(item), by_cases(call)
+binary, compare, truth = by_cases(binary), by_cases(compare), by_cases(truth)
+formatted, joined = by_cases(formatted), by_cases(joined)
 
 
 def enter(own: Callable[[], object], outer: Callable[[], object]) -> None:
