@@ -68,7 +68,7 @@ FAULTS = [
     Fault(
         "An update is made in place although its neighbours are still to be read",
         "cpu/passes/coalesce.py",
-        "all(load.args[1:] in written for load in statement.loads if load.payload is source)",
+        "all(building.is_undisturbed(at, written, statement.counters) for at in reads)",
         "True",
     ),
     Fault(
