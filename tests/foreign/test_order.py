@@ -28,7 +28,7 @@ void tiny(const double *x, double *y, signed char n) { *y = n; }
 """
 
 
-@pytest.mark.parametrize("language", ["c", "cpp"])
+@pytest.mark.parametrize("language", ["c", pytest.param("cpp", marks=pytest.mark.slow)])
 def test_c_routines(language):
     def define(*arguments, **options):
         source = f'extern "C" {{{C}}}' if language == "cpp" else C

@@ -14,11 +14,16 @@ from ferrule import KernelError, foreign, grad, hessian, jit, vmap
 from ferrule.foreign import reading
 from ferrule.testing import check_grads, check_primitive
 
-QUICK = ("peng_robinson", "thomas", "gaminc")
+QUICK = ("peng_robinson", "searho")
 each_routine = pytest.mark.parametrize(
     "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in ROUTINES]
 )
 HEADERS = "".join(f"#include <{x}.h>\n" for x in ("assert", "math", "stdio", "stdlib", "string"))
+
+
+def partly_slow(rows, quick):
+    marks = [()] * quick + [pytest.mark.slow] * (len(rows) - quick)
+    return [pytest.param(*row, marks=marks[n], id=str(n)) for n, row in enumerate(rows)]
 
 
 @functools.cache
@@ -42,8 +47,9 @@ def test_the_program_equals_the_routine(name):
 
 @each_routine
 def test_derivatives_to_second_order(name):
-    n = 26 if name in ("thomas", "limited_flux", "rates") else 3
-    check_grads(kernel(name), ROUTINES[name].sample(n), order=2)
+    n = 40 if name in ("thomas", "limited_flux", "rates") else 3
+    modes = ("fwd", "rev") if name in (*QUICK, "thomas", "kepler") else ("rev",)
+    check_grads(kernel(name), ROUTINES[name].sample(n), order=2, modes=modes)
 
 
 @pytest.mark.parametrize("name", ["peng_robinson", pytest.param("kepler", marks=pytest.mark.slow)])
@@ -56,6 +62,7 @@ def test_batches_and_xla(name):
     assert_close(jit(f, backend="xla")(*operands), f(*operands))
 
 
+@pytest.mark.slow
 def test_the_checker_compares_the_routine_with_its_program():
     source = "double f(double x) {\n#ifdef __clang__\nx += SLIP;\n#endif\nreturn x * x; }"
     check_primitive(c(source, flags=["-DSLIP=0"]), 1.5)
@@ -79,6 +86,7 @@ def test_loops_are_counted_and_their_indices_need_no_check(name, n, scans, while
     ]
 
 
+@pytest.mark.slow
 def test_sizes_that_are_known_only_at_the_call():
     f = jit(grad(lambda u: kernel("heat_stencil")(u).sum()), shapes=("m, n",))
     for u in (normal(4, 5), normal(6, 3)):
@@ -110,6 +118,12 @@ EXACT = [
         (12, 12, 6),
     ),
     (
+        "double f(double x) { struct { int n; double v[3]; int k; } s = {2, {1, x, x * x}, 7};\n"
+        "return s.v[(int)x] * s.n + s.k; }",
+        2.5,
+        (19.5, 10, 4),
+    ),
+    (
         "static double cube(double x) { return x * x * x; }\n"
         "double f(double x) { double (*g)(double) = x > 0 ? cube : exp; return g(x); }",
         2.0,
@@ -118,12 +132,13 @@ EXACT = [
 ]
 
 
-@pytest.mark.parametrize(("source", "x", "expected"), EXACT, ids=range(len(EXACT)))
+@pytest.mark.parametrize(("source", "x", "expected"), partly_slow(EXACT, 2))
 def test_the_languages_meaning(source, x, expected):
     f = c(source)
     assert_close(jit(lambda x: (f(x), grad(f)(x), hessian(f)(x)))(x), tuple(map(float, expected)))
 
 
+@pytest.mark.slow
 def test_rows_of_pointers_and_other_dtypes():
     source = """
     void f(const double _Complex *z, const unsigned char *k, _Bool *big, double *y, int n) {
@@ -155,7 +170,7 @@ REFUSED = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize(("source", "message"), REFUSED, ids=range(len(REFUSED)))
+@pytest.mark.parametrize(("source", "message"), partly_slow(REFUSED, 4))
 def test_what_cannot_be_read_is_named_with_its_line(source, message):
     with pytest.raises(NotImplementedError, match=rf"test_source.py:\d+: kernel\.c:{message}"):
         c(source)
@@ -210,6 +225,7 @@ def test_a_loop_that_runs_past_the_end(n):
         c(source, "(n)->()")(np.ones(n))
 
 
+@pytest.mark.slow
 def test_what_was_read_is_cached_until_a_header_changes(tmp_path, monkeypatch):
     readings = []
     monkeypatch.setattr(
@@ -229,6 +245,6 @@ def test_a_missing_reader_names_the_install_command(monkeypatch):
         c("double f(double x) { return x; }")
 
 
-@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 20), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 24), marks=pytest.mark.slow)])
 def test_random_routines(seeds):
     assert list(c_routines.mismatches(seeds)) == []

@@ -69,7 +69,7 @@ class SourceKernel(HostKernel):
 
     def _find(self, operands: list[Array], params: dict[str, object]) -> _Translation:
         sizes = self.signature.match(self.name, [x.shape for x in operands], params).sizes
-        values = tuple(value for _, value in self._by_value(params))  # type: ignore[misc]
+        values = tuple(value for _, value in self._by_value(params))
         # A symbolic size is no key, and -0.0 must not pass for 0.0.
         keys = [tuple(map(_Keyed, group)) for group in (sizes.values(), values)]
         return self._translation(self.dtypes_of(operands), *keys)
@@ -136,7 +136,8 @@ class SourceKernel(HostKernel):
             value = given[x.position - len(buffers)]
             return dtype.type(value) if dtype.kind == "f" else call.size(value)
 
-        arguments, statuses = [], []
+        arguments: list[Any] = []
+        statuses: list[Buffer] = []
         for x, dtype, by_reference in entry.convention.arguments:
             value = buffers[x.position] if dtype is None else number(x, dtype)
             arguments.append(call.reference(value, _stored(dtype)) if by_reference else value)

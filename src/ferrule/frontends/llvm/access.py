@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -19,6 +21,7 @@ from ferrule.frontends.llvm.values import (
     Dtype,
     Pointer,
     Poison,
+    Span,
     Value,
     options_of,
 )
@@ -26,6 +29,8 @@ from ferrule.frontends.llvm.values import (
 BYTE = np.dtype(np.int8)
 # Up to this size, a range is copied as scalars.
 _MOST_BYTES_BY_PIECES = 256
+# The members of a larger struct would take long to list.
+_LARGEST_STRUCT = 2**20
 
 
 def dtype_of(type: Type) -> Dtype:
@@ -58,10 +63,52 @@ def through(m: Machine, pointer: Value, use: Callable[[Block, Integer], Value]) 
     return among(valid)
 
 
+@functools.lru_cache(256)
+def runs_of(type: Type) -> list[Span]:
+    """For `Block.runs`. An array of structs has none, since an index leads from one to the next."""
+
+    def repeats_struct(type: Type) -> bool:
+        is_repeated = (type.count or 0) > 1 and len(
+            {x.name for _, x in type.members[0].scalars()}
+        ) > 1
+        return is_repeated or any(map(repeats_struct, type.members))
+
+    if type.count is not None or not 8 < type.size <= _LARGEST_STRUCT or repeats_struct(type):
+        return []
+    groups = [list(x) for _, x in itertools.groupby(type.scalars(), lambda x: x[1].name)]
+    if len(groups) == 1 or any(x[0][1].dtype is None for x in groups):
+        return []
+    return [Span(dtype_of(x[0][1]), x[0][0], x[-1][0], x[0][1].size) for x in groups if x[1:]]
+
+
+def _confined(m: Machine, block: Block, offset: Integer, dtype: Dtype) -> Integer:
+    """An index into an array in a struct is checked against that array, and not the struct."""
+    g, stride = m.g, ints.stride_of(offset)
+    for run in block.runs if stride else ():
+        # Fortran counts from 1, so the constant part may lie just before the array.
+        is_near = run.low - stride <= ints.constant_of(offset) <= run.high
+        index, last = (
+            ints.exact_quotient(offset - run.low, run.stride),
+            (run.high - run.low) // run.stride,
+        )
+        if run.dtype == dtype and is_near and stride <= run.high - run.low and index is not None:
+            index = ints.signed(g, index, 64)
+            tests = (
+                ints.compare(g, Comparison("le", False, 64, *x))
+                for x in ((0, index), (index, last))
+            )
+            if (is_inside := ints.conjunction(g, *tests)) is not True:
+                m.require(
+                    is_inside, m.failure(IndexError, "an index is outside an array in a struct")
+                )
+                return ints.minimum(g, ints.maximum(g, index, 0), last) * run.stride + run.low
+    return offset
+
+
 def load_scalar(m: Machine, pointer: Value, dtype: Dtype, start: Integer = 0) -> Value:
     def read(block: Block, offset: Integer) -> Value:
         _require_written(m, block, offset + start)
-        return m.memory.load(block, offset + start, dtype)
+        return m.memory.load(block, _confined(m, block, offset + start, dtype), dtype)
 
     return through(m, pointer, read)
 
@@ -71,7 +118,7 @@ def store_scalar(
 ) -> None:
     def write(block: Block, offset: Integer) -> None:
         _require_writable(block)
-        m.memory.store(block, offset + start, dtype, value)
+        m.memory.store(block, _confined(m, block, offset + start, dtype), dtype, value)
         if block.stale is not None:
             m.memory.store(block.stale, offset + start, BYTE, 0)
 

@@ -141,7 +141,7 @@ def equal(m: Machine, a: Integer, b: Integer) -> Truth:
 
 
 def all_of(m: Machine, tests: Sequence[Truth]) -> Truth:
-    return functools.reduce(functools.partial(ints.conjunction, m.g), tests, True)
+    return functools.reduce(functools.partial(ints.conjunction, m.g), [True, *tests])
 
 
 def chosen(m: Machine, test: Truth, a: Sequence[Value], b: Sequence[Value]) -> list[Value]:

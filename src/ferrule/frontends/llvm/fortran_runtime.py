@@ -432,6 +432,16 @@ def _reshape(
     library.free(m, None, flat.base)
 
 
+@_named("Transfer")
+def _transfer(
+    m: Machine, _: Instruction, result: Value, x: Value, like: Value, *rest: Value
+) -> None:
+    source, mold = read(m, x), read(m, like)
+    if mold.extents or source.extents or source.length < mold.length:
+        raise UnreadableError("transfer is read only from a scalar to a scalar. Write a loop")
+    access.copy(m, new(mold, [], result).base, source.base, mold.length)
+
+
 @_named("(Cshift|Eoshift)(Vector)?")
 def _shift(
     name: str,

@@ -143,11 +143,11 @@ def _unrolled(
 
 
 class _Bound(NamedTuple):
-    """`comparison` holds for `count` steps, which is `excess` unless that is negative."""
+    """`comparison` holds for these `steps`, which are `excess` unless that is negative."""
 
     comparison: Comparison
     excess: Integer
-    count: Integer
+    steps: Integer
 
 
 @dataclass
@@ -232,7 +232,7 @@ class _Staged:
         self.body = counter.scope = Scope(g.scope, is_loop=True)
         counter.bounds = 0, most_steps - 1
         if self.bound is not None:
-            counter.bounds = 0, max(ints.highest(g, self.bound.count) - 1, 0)
+            counter.bounds = 0, max(ints.highest(g, self.bound.steps) - 1, 0)
             counter.limit = self.bound.excess - 1
             _assume(self.body, self.bound.comparison, True)
         self.carries: dict[tuple[Key, Path], Node] = {}
@@ -329,7 +329,7 @@ class _Staged:
         test = self.end.outcome.get(self.header, Way()).test
         known = () if isinstance(test, bool) else test.implies[1]
         found = [x for comparison, _ in known if (x := _bound(self.g, comparison, self.counter))]
-        return min(found, key=lambda x: ints.highest(self.g, x.count), default=None)
+        return min(found, key=lambda x: ints.highest(self.g, x.steps), default=None)
 
     def _last_step(self) -> Outcome:
         """The run of the body in which the comparison fails."""
@@ -364,7 +364,7 @@ class _Staged:
 
         def if_counted(key: Key, path: Path, leaf: _Leaf, start: Value) -> Value:
             if leaf.step is not None and self.bound is not None:
-                return _after(start, leaf.step, self.bound.count)
+                return _after(start, leaf.step, self.bound.steps)
             return after[key, path]
 
         def at_end(key: Key, path: Path, leaf: _Leaf, start: Value) -> Value:
@@ -380,7 +380,7 @@ class _Staged:
                 )
             if first is None:
                 first = (
-                    m.memory.zeros(*inner.shape, inner.dtype)
+                    m.memory.zeros(inner.shape[0], inner.dtype)
                     if inner.shape
                     else inner.dtype.type(0)
                 )

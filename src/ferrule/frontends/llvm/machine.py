@@ -375,7 +375,8 @@ class _Join:
         start = ints.constant_of(given[0])
         stride = math.gcd(*map(ints.stride_of, given), ints.constant_of(given[-1]) - start) or 1
         start %= stride
-        terms, ends = [], []
+        terms: list[Term] = []
+        ends: list[int] = []
         for side, x in zip(self.sides, (a, b), strict=True):
             with g.inside(side.scope):
                 part = None if x is None else ints.exact_quotient(x - start, stride)

@@ -190,10 +190,10 @@ class Memory:
         """The scalars in a range, by their offsets in it. Any other bytes are zeros, or not set."""
         self._settle(block, offset, size)
         slots, arrays = self.of(block)
-        taken = {}
+        taken: set[int] = set()
         for at in self.overlapping(block, offset, size):
             start = ints.constant_of(at - offset)
-            taken |= dict.fromkeys(range(start, start + slots[at].dtype.itemsize))
+            taken.update(range(start, start + slots[at].dtype.itemsize))
             yield start, slots[at]
         position = 0
         while position < size and (arrays or not isinstance(offset, int)):
@@ -215,7 +215,7 @@ class Memory:
                 continue
             dtype = found.pop()
             start = position - ints.constant_of(at) % dtype.itemsize
-            if not taken.keys().isdisjoint(range(start, start + dtype.itemsize)):
+            if not taken.isdisjoint(range(start, start + dtype.itemsize)):
                 raise UnreadableError(HIDDEN_FLOAT)
             yield start, Slot(dtype, self.load(block, offset + start, dtype))
             position = start + dtype.itemsize

@@ -99,7 +99,7 @@ class Source:
         """The innermost line of the user's own."""
         sources = [x for x in map(self.module.source, site[::-1]) if x]
         own = [x for x in sources if not _NOT_THE_USERS.search(x.file)]
-        return str((own or sources or ["the source"])[0])
+        return str((own or sources)[0]) if sources else "the source"
 
     def undefined_call(self, names: Sequence[str]) -> Exception | None:
         """The error for a call of one of these functions, if the module has any."""
@@ -267,8 +267,10 @@ class Reader:
                 "each loop at one place"
             )
         registers = self.m.registers
-        phis = {x.name: self._value(x.operands[x.labels.index(block.label)]) for x in target.phis}
-        self.m.registers = {name: registers.get(name) for name in target.live} | phis  # type: ignore[operator]
+        phis = {
+            str(x.name): self._value(x.operands[x.labels.index(block.label)]) for x in target.phis
+        }
+        self.m.registers = {name: registers.get(name) for name in target.live} | phis
         return {target: Way()}
 
     # Instructions
@@ -312,6 +314,7 @@ class Reader:
 
     def _variable(self, type: Type, count: ints.Integer) -> Pointer:
         block = self.m.allocate("a local array", count * type.size)
+        block.runs = access.runs_of(type) if count == 1 else []
         while type.count is not None:
             type = type.members[0]
         if type.dtype is not None and type.dtype not in (POINTER, access.BYTE):
@@ -358,6 +361,7 @@ class Reader:
             block.function = name
             return block
         block.size = block.capacity = size = variable.initial.type.size
+        block.runs = access.runs_of(variable.initial.type)
         if variable.is_external or not (
             variable.is_constant or not self._source.may_be_written(name)
         ):
@@ -365,6 +369,7 @@ class Reader:
         elif variable.initial.value is not Zeros:
             type, value = variable.initial.type, self._value(variable.initial)
             values = value or {} if type.members else {0: value}
+            slots: dict[ints.Integer, Slot]
             slots = {at: Slot(access.dtype_of(x), values.get(at)) for at, x in type.scalars()}
             slots = {
                 at: x for at, x in slots.items() if isinstance(x.value, (int, np.generic, Pointer))

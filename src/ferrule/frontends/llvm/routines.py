@@ -101,7 +101,7 @@ class Call:
             raise NotImplementedError(
                 located(f'derivatives="source" needs the source of {symbol}, which is not given.')
             )
-        given = [x.pointer if isinstance(x, Buffer) else x for x in arguments]
+        given: list[Value] = [x.pointer if isinstance(x, Buffer) else x for x in arguments]
         for n, name in enumerate(function.parameters):
             if name in function.booleans:
                 given[n] = ints.compare(self._m.g, Comparison("ne", False, 8, given[n], 0))

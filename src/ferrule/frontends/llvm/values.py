@@ -74,6 +74,8 @@ class Block:
     dtypes: set[Dtype] = field(default_factory=set)
     spans: set[Span] = field(default_factory=set)
     points: dict[int, Dtype] = field(default_factory=dict)
+    # Of a struct of several types: where its members of one dtype follow each other.
+    runs: list[Span] = field(default_factory=list)
     number: int = field(default_factory=itertools.count().__next__)
 
 
