@@ -13,12 +13,12 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from ferrule import numpy as xp
-from ferrule.errors import ConcretizationError
 from ferrule.frontends.python import lists, standard
 from ferrule.frontends.python.arrays import View
 from ferrule.frontends.python.effects import load, text
 from ferrule.frontends.python.entry import sealed, unwrapped
 from ferrule.frontends.python.functions import (
+    DATA_PACKAGES,
     call_converted,
     is_installed,
     is_users,
@@ -98,7 +98,7 @@ def _call_users(function: FunctionType, args: Sequence[Any], kwargs: Keywords) -
     try:
         with run.tentatively(keep=True):
             return call_converted(function, *args, **kwargs)
-    except ConcretizationError:
+    except Exception:
         if any(_is_ours(x) for x in leaves([args, dict(kwargs)])):
             raise
         if (result := on_values(function, args, kwargs)) is None:  # so it has an effect
@@ -176,7 +176,13 @@ def _call_library(function: Any, module: str, args: Sequence[Any], kwargs: Keywo
         return _call_carrying(function, name, list(args), dict(kwargs))
     if package in _COMPUTING:
         return on_values(function, args, kwargs)
-    kind = "may have an effect" if package in sys.stdlib_module_names else "is compiled code"
+    if package in DATA_PACKAGES and (result := on_values(function, args, kwargs)) is not None:
+        return result
+    kind = (
+        "may have an effect"
+        if package in {*sys.stdlib_module_names, *DATA_PACKAGES}
+        else "is compiled code"
+    )
     raise refusal(
         f"{package}.{name or type(function).__name__} {kind}, so it cannot be converted. Call it "
         "outside the function, or through ferrule.io_callback or ferrule.foreign."

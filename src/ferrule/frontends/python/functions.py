@@ -15,7 +15,9 @@ import numpy as np
 from ferrule.frontends.python.rewrite import converted
 from ferrule.frontends.python.state import this_run
 
-_LIBRARIES = {"ferrule", "numpy", "scipy", "numba"}
+# Models read their data through these, which run as they are, on known values.
+DATA_PACKAGES = {"pandas", "xarray", "polars"}
+_LIBRARIES = {"ferrule", "numpy", "scipy", "numba", *DATA_PACKAGES}
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 
 
