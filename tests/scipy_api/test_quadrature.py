@@ -129,6 +129,22 @@ def test_derivatives(name):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("f", "b", "p", "expected"),
+    [
+        # The derivative is all below epsabs.
+        (lambda x, p: 1 / (1 + (p / 1e10 * x) ** 2), 30, 1e10, (30 / 901 - np.arctan(30)) / 1e10),
+        # Its tail overflows.
+        (lambda x, p: x**3 / xp.expm1(x / p), INF, 2.0, 32 * np.pi**4 / 15),
+        # Only the function's own kink leads to the peak.
+        (lambda x, p: abs(x - 3.1) + p * xp.exp(-1e4 * (x - 3.1) ** 2), 10, 1.0, np.pi**0.5 / 100),
+    ],
+)
+def test_derivatives_that_are_easily_lost(f, b, p, expected):
+    np.testing.assert_allclose(ferrule.grad(lambda p: quad(f, 0, b, (p,))[0])(p), expected, 1e-7)
+
+
+@slow
 def test_second_derivatives():
     def f(p):
         return quad(lambda x: x ** p[0], 1, p[1])[0]

@@ -2,7 +2,7 @@
 
 At a singular end, each halving changes the total by about a fixed fraction of the last change, and
 Wynn's epsilon algorithm sums what is left of that series. A derivative is another such integral,
-with intervals of its own, so it is accurate even where the value needed few.
+taken with the function itself, so its intervals are as fine as either of them needs.
 """
 
 from __future__ import annotations
@@ -158,16 +158,21 @@ def _leibniz(
     if varying:
         direction = xp.concatenate([tangents[0][n].ravel() for n in varying])
 
-        def derivatives(given: Sequence[Array], x: Array) -> Array:
-            jacobian = jacfwd if direction.size <= value.size else jacrev
+        def with_derivatives(given: Sequence[Array], x: Array) -> Array:
+            *given, negligible = given
+            jacobian, y = jacfwd if direction.size <= value.size else jacrev, f(given, x)
             blocks = jacobian(lambda *ps: f(ps, x), varying)(*given)
-            return xp.concatenate([block.reshape(value.size, -1) for block in blocks], 1).ravel()
+            rows = xp.concatenate([block.reshape(value.size, -1) for block in blocks], 1)
+            # Far in a tail, as of 1 / (exp(x / T) + 1), an overflow leaves 0, and NaN as its slope.
+            is_lost = xp.isnan(rows) & (abs(y) < negligible)[:, None]
+            return xp.concatenate([y, xp.where(is_lost, 0, rows).ravel()])
 
         if options.subject == "quad":
             limit = _MORE_FOR_A_DERIVATIVE * options.limit
             options = _Options(limit, options.throw, "a derivative of quad")
-        matrix, _ = _integral(derivatives, options, *primals)
-        change += (matrix.reshape(value.size, -1) @ direction).astype(value.dtype)
+        negligible = abs(lax.stop_gradient(value)) * xp.finfo(value.dtype).eps ** 4
+        both, _ = _integral(with_derivatives, options, [*parameters, negligible], *primals[1:])
+        change += (both[value.size :].reshape(value.size, -1) @ direction).astype(value.dtype)
     for n, shift in enumerate(tangents[1]):
         for other, sign in (n - 1, 1), (n + 1, -1):
             if isinstance(shift, Array) and 0 <= other < len(edges):
