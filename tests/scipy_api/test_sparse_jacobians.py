@@ -65,6 +65,10 @@ def smooth(x):
     return x + 0.1 * xp.roll(x, 1) ** 2
 
 
+def counted(step, count, start):
+    return lax.while_loop(lambda s: s[0] < count, lambda s: (s[0] + 1, step(*s)), (0, start))[1]
+
+
 # Each with the number of entries that should be found, or None for just those that are not zero.
 FUNCTIONS = {
     "stencil": (lambda x: xp.diff(xp.pad(x, 1), 2) + xp.exp(x), None),
@@ -109,6 +113,11 @@ FUNCTIONS = {
         4 * N,
     ),
     "no steps": (lambda x: lax.while_loop(lambda y: y[0] > 9, lambda y: y[::-1], x), 2 * N),
+    "gradient of a while": (
+        ferrule.grad(lambda x: counted(lambda _, y: y * xp.roll(y, 1), 2, x).sum()),
+        None,
+    ),
+    "computed mask": (ferrule.jit(lambda x: xp.where(xp.cos(xp.arange(N)) > 0, x, x[::-1])), None),
     "constant": (lambda x: xp.ones(3), None),
 }
 
@@ -195,6 +204,40 @@ def test_loops_over_a_large_grid_take_few_operations(monkeypatch):
     assert next(counter) < 5000
 
 
+def test_a_long_while_loop_is_counted_and_not_followed(monkeypatch):
+    def f(x):
+        return counted(lambda i, y: y.at[i].set(x[i] * x[i + 1]), len(x) - 1, xp.zeros_like(x))
+
+    monkeypatch.setattr(detection, "_LITTLE_WORK", 500)
+    apply, counter = detection.Detector._apply, itertools.count()
+    monkeypatch.setattr(detection.Detector, "_apply", lambda *a: (next(counter), apply(*a))[1])
+    assert pattern_of(f, np.ones(20_000)).nnz == 2 * 19_999
+    assert next(counter) < 1000
+
+
+def test_an_index_that_rounding_decides():
+    """Compiled `exp` and `log` round otherwise than NumPy's, so some indices differ by one."""
+
+    def pick(x, k):
+        return x[xp.exp(xp.log(k)).astype(int)]
+
+    k, x = np.arange(1.0, 99), RNG.random(100)
+    found = ferrule.sparse_jacobian(lambda x: pick(x, xp.asarray(k)))(x)
+    assert found.nnz == len(k) and np.array_equal(found @ x, pick(x, k))
+    found = ferrule.sparse_jacobian(lambda x: lax.map(lambda k: pick(x, k), k))(x)
+    np.testing.assert_array_equal(found.sum(1), 1)
+
+
+def test_a_stencil_gets_as_few_colours_as_it_has_points():
+    def f(u):
+        v = xp.pad(u * u, 1)
+        return v[2:, 1:-1] + 2 * v[:-2, 1:-1] + 3 * v[1:-1, 2:] + 4 * v[1:-1, :-2] + u
+
+    found = ferrule.sparse_jacobian(f)(u := RNG.random((9, 11)))
+    np.testing.assert_allclose(found.toarray(), ferrule.jacfwd(f)(u).reshape(99, 99))
+    assert jacobians._plan(found._pattern, True).columns.max() + 1 == 5
+
+
 def test_many_steps_of_a_small_state_are_not_followed():
     def f(x):
         return lax.fori_loop(0, 10**9, lambda _, y: ferrule.vmap(smooth)(y), x.reshape(3, 4))
@@ -271,6 +314,13 @@ def test_constants_stay_known_under_jit_and_changes_are_seen():
     assert derivative(x := np.ones(20_000)).nnz == 40_000
     table[0] = table[1]
     assert derivative(x).nnz == 39_999
+
+
+def test_a_change_to_a_mask_is_seen():
+    mask = np.array([1.0, 0.0, 0.0])
+    derivative = ferrule.sparse_jacobian(lambda x: mask * x)
+    for mask[1] in 0.0, 2.0:
+        np.testing.assert_array_equal(derivative(X[:3]).toarray(), np.diag(mask))
 
 
 @pytest.mark.slow

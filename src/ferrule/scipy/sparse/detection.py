@@ -11,6 +11,7 @@ ways, each of which may find more dependence than the one before:
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -18,9 +19,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import ferrule.numpy as xp
 from ferrule import Array, ShapedArray, eval_program, lax, vmap
-from ferrule.extend import Equation, Program, at_source, stage
+from ferrule.extend import Equation, Program, at_source, stage, staging
 from ferrule.scipy.sparse import propagation
+from ferrule.scipy.sparse.constants import evaluated, is_exact
 from ferrule.scipy.sparse.dependence import MOST_LINKS, Graph, compact
 from ferrule.scipy.sparse.propagation import (
     Nodes,
@@ -36,10 +39,11 @@ from ferrule.scipy.sparse.propagation import (
 
 # Work counts operations, and a share of one for each element that they touch.
 _LITTLE_WORK, _MOST_WORK, _ELEMENTS_IN_AN_OPERATION = 40_000, 3_000_000, 4000
-_SHORT_LOOP, _DEEPEST_BATCH = 16, 3
+_SHORT_LOOP, _DEEPEST_BATCH, _MOST_COUNTED = 16, 3, 10_000_000
 # In a batch of steps: the elements of a carry that has nodes for each step, and of any array.
 _MOST_UNSHARED, _MOST_ELEMENTS = 2_000_000, 20_000_000
 _VIEWS, _UPDATES = ("broadcast_in_dim", "transpose"), ("scatter", "update_slice")
+_CHEAP = (*_VIEWS, "slice", "gather", "check_bounds")
 
 
 class _TooLargeError(Exception):
@@ -87,11 +91,6 @@ class Detector:
         name = primitive.name if primitive.builtin else None
         if name in _HOLDERS:
             return _HOLDERS[name](self, operands, **params)
-        if name == "check_bounds":  # which must not raise, as the program may never get here
-            index = np.zeros((), np.int64) if params["size"] == 1 else operands[0]
-            if not isinstance(index, np.ndarray):
-                return [None]
-            return [spread(np.asarray(index + params["size"] * (index < 0)), shape_of(equation))]
         if not any(isinstance(x, Nodes) for x in operands):
             return self._independent(equation, operands)
         if all(var.type.dtype.kind == "b" for var in equation.outputs):
@@ -138,20 +137,14 @@ class Detector:
         return self.graph.new(shape)
 
     def _independent(self, equation: Equation, operands: Values) -> Values:
-        primitive, types = equation.primitive, [var.type for var in equation.outputs]
+        primitive, unknown = equation.primitive, [None] * len(equation.outputs)
+        if "impl" in primitive.rules and primitive.builtin:
+            is_cheap = primitive.name in _CHEAP or not self._is_too_large(equation)
+            return (is_cheap and is_exact(equation) and evaluated(equation, operands)) or unknown
         is_known = all(isinstance(x, np.ndarray) for x in operands)
-        if not is_known or not primitive.builtin or equation.effects:
-            return [None] * len(types)
-        is_cheap = primitive.name in (*_VIEWS, "slice", "gather") or not self._is_too_large(
-            equation
-        )
-        if "impl" in primitive.rules and is_cheap and all(x.dtype.kind in "biufc" for x in types):
-            results = primitive.rules["impl"](*operands, **equation.params)
-            results = results if primitive.multiple_results else [results]
-            return [np.asarray(x, type.dtype) for x, type in zip(results, types, strict=True)]
-        if None in primitive.lowerings:
+        if is_known and not equation.effects and list(primitive.lowerings) == [None]:
             return self.run(self._lowering(equation), operands)
-        return [None] * len(types)
+        return unknown
 
     def _lowering(self, equation: Equation) -> Program:
         def lowered(*operands: Array) -> Sequence[Array]:
@@ -199,11 +192,14 @@ class Detector:
 
     def _while(self, operands: Values, *, cond: Program, body: Program, num_consts: int) -> Values:
         consts, carry, cost = operands[:num_consts], operands[num_consts:], self._cost()
-        while cost(1) <= _MOST_WORK:
-            if not isinstance(going := self.run(cond, [*consts, *carry])[0], np.ndarray):
-                break
+        while isinstance(going := self.run(cond, [*consts, *carry])[0], np.ndarray):
             if not going:
                 return carry
+            if cost(1) > (_MOST_WORK if self._batches else _LITTLE_WORK):
+                if (length := _steps_left(cond, body, consts, carry)) is None:
+                    break
+                scan = _Scan(body, length, consts, carry, [])
+                return self._saturated(scan) or self._stepped(scan)
             carry = self.run(body, [*consts, *carry])
         return self._closure(body, consts, carry)[: len(carry)]
 
@@ -279,9 +275,9 @@ class Detector:
         for step in range(length):
             if step == 1 and length > _SHORT_LOOP and cost(length) > _LITTLE_WORK:
                 # Unless steps are out of reach, a batch must know every index that they do.
-                is_exact = self.graph.guesses == guesses and cost(length) <= _MOST_WORK
+                is_sharp = self.graph.guesses == guesses and cost(length) <= _MOST_WORK
                 results = self._batched(scan, carry)
-                if results is not None and not (is_exact and self.graph.guesses > guesses):
+                if results is not None and not (is_sharp and self.graph.guesses > guesses):
                     return results
                 self.graph.guesses, cost = guesses, self._cost()
             elif step and cost(length / step) > _MOST_WORK:
@@ -350,6 +346,27 @@ class Detector:
                     graph.link(before.ids[1:], after.ids[:-1])
                 results[n] = _part(after, -1)
         return results
+
+
+def _steps_left(cond: Program, body: Program, consts: Values, carry: Values) -> int | None:
+    """Those of a while loop, if known values decide them. Only what its test needs is run."""
+
+    def count() -> Array:
+        given: list[Any] = [
+            x if isinstance(x, np.ndarray) else staging.placeholder(type)
+            for x, type in zip([*consts, *carry], body.input_types, strict=True)
+        ]
+        fixed = given[: len(consts)]
+        return lax.while_loop(
+            lambda s: eval_program(cond, *fixed, *s[1])[0] & (s[0] < _MOST_COUNTED),
+            lambda s: (s[0] + 1, eval_program(body, *fixed, *s[1])),
+            (xp.asarray(0), given[len(consts) :]),
+        )[0]
+
+    with contextlib.suppress(IndexError):  # The program may never get here.
+        if (steps := staging.constant(count)) is not None and steps < _MOST_COUNTED:
+            return int(steps)
+    return None
 
 
 def _increment(body: Program, var: object, result: object) -> np.ndarray | None:

@@ -14,10 +14,12 @@ from typing import Any, NamedTuple, ParamSpec
 import numpy as np
 
 import ferrule.numpy as xp
-from ferrule import Array, ShapedArray, grad, jit, jvp, vjp, vmap
+from ferrule import Array, ShapedArray, eval_program, grad, jit, jvp, vjp, vmap
 from ferrule.errors import ShapeError, located
 from ferrule.extend import function_name, require_callable, stage
 from ferrule.scipy.sparse.arrays import csr_array
+from ferrule.scipy.sparse.colouring import colours_of
+from ferrule.scipy.sparse.constants import fold_inexact
 from ferrule.scipy.sparse.dependence import Graph
 from ferrule.scipy.sparse.detection import Detector
 from ferrule.scipy.sparse.patterns import Pattern, expanded
@@ -69,11 +71,7 @@ def sparse_jacobian(
         matrix, aux = _jacobian(flat, _checked(leaves, holomorphic), function_name(fun))
         return (matrix, aux) if has_aux else matrix
 
-    # Compiled, so that a second call does not look for the pattern again.
-    compiled = jit(compute, static_argnums=(2, 3))
-
-    @functools.wraps(fun, updated=())
-    def derivative(*args: Any, **kwargs: Any) -> Any:
+    def call(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inside = {n % len(args) for n in positions if -len(args) <= n < len(args)}
         if len(inside) != len(positions):
             raise TypeError(
@@ -86,8 +84,17 @@ def sparse_jacobian(
         leaves, tree = tree_flatten((fixed, kwargs))
         others = tuple(map(_static, leaves))
         floats = [x if other is None else None for x, other in zip(leaves, others, strict=True)]
-        run = compiled if all(isinstance(x, Hashable) for x in others) else compute
+        run = run if all(isinstance(x, Hashable) for x in others) else compute
         return run([args[n] for n in positions], floats, others, tree)
+
+    # Compiled, so that a second call does not look for the pattern again.
+    with_constants = jit(compute, static_argnums=(2, 3))
+    of_floats = jit(lambda *args: call(compute, args, {}))  # which is quicker to call
+
+    @functools.wraps(fun, updated=())
+    def derivative(*args: Any, **kwargs: Any) -> Any:
+        is_plain = all(isinstance(x, (Array, np.ndarray)) and x.dtype.kind == "f" for x in args)
+        return of_floats(*args) if is_plain and not kwargs else call(with_constants, args, kwargs)
 
     return derivative
 
@@ -131,7 +138,30 @@ def _checked(leaves: Sequence[Array], holomorphic: bool) -> list[Array]:
     return list(map(xp.asarray, leaves))
 
 
+def _traced_once(function: _Flat, primals: list[Array], name: str) -> _Flat:
+    """`function` as one program, so that the pattern and the derivatives see the same constants."""
+    trees: list[Any] = []
+
+    def flat(*xs: Array) -> list[Array]:
+        leaves, tree = tree_flatten(function(*xs))
+        trees.append(tree)
+        return list(map(xp.asarray, leaves))
+
+    def folded(*xs: Array) -> list[Array]:
+        operands = [*((x, known(x)) for x in captures), *((x, None) for x in xs)]
+        with np.errstate(all="ignore"):
+            return [array for array, _ in fold_inexact(program, operands)]
+
+    program, captures = stage(flat, types := [x.type for x in primals], name)
+    if not all(isinstance(x.size, int) for x in (*program.input_types, *program.output_types)):
+        raise ShapeError(located("a sparse derivative needs fixed sizes. Leave out jit's shapes=."))
+    final, fixed = stage(folded, types, name)
+    return lambda *xs: trees[0].unflatten(eval_program(final, *fixed, *xs))
+
+
 def _jacobian(function: _Flat, primals: list[Array], name: str) -> tuple[csr_array, object]:
+    function = _traced_once(function, primals, name)
+
     def push(*tangents: Array) -> tuple[list[Array], object]:
         return jvp(function, primals, tangents, has_aux=True)[1:]
 
@@ -145,7 +175,9 @@ def _jacobian(function: _Flat, primals: list[Array], name: str) -> tuple[csr_arr
     if plan.rows.max(initial=-1) >= 0:
         _, pull, aux = vjp(function, *primals, has_aux=True)
         blocks.append(_joined(vmap(pull)(_seeds(plan.rows, results))))
-    return csr_array._of(pattern, xp.concatenate(blocks)[plan.sources]), aux
+    every = xp.concatenate(blocks)
+    sources = plan.sources.astype(np.uint32 if every.size < 2**32 else np.int64)
+    return csr_array._of(pattern, every.at[sources].get(mode="clip")), aux
 
 
 def _pattern(function: _Flat, primals: list[Array], name: str) -> tuple[Pattern, list[ShapedArray]]:
@@ -156,9 +188,6 @@ def _pattern(function: _Flat, primals: list[Array], name: str) -> tuple[Pattern,
         [x.type for x in primals] * 2,
         name,
     )
-    types = [*program.input_types, *program.output_types]
-    if not all(isinstance(x.size, int) for x in types):
-        raise ShapeError(located("a sparse derivative needs fixed sizes. Leave out jit's shapes=."))
     if any(effect.effect == "linear" for effect in program.effects):
         raise NotImplementedError(
             located(
@@ -210,30 +239,13 @@ def _plan(pattern: Pattern, may_reverse: bool) -> _Plan:
         costs = np.append(counts[fullest], 0) + _COST_OF_A_PULLBACK * pullbacks
         backwards[fullest[: np.argmin(costs)]] = True
     pulled = backwards[rows]
-    of_columns = _colours(Pattern((width, height), columns[~pulled], rows[~pulled]))
-    of_rows = _colours(Pattern((height, width), rows[pulled], columns[pulled]))
+    of_columns = colours_of(Pattern((width, height), columns[~pulled], rows[~pulled]))
+    of_rows = colours_of(Pattern((height, width), rows[pulled], columns[pulled]))
     pushed = (of_columns.max(initial=-1) + 1) * height
     sources = np.where(
         pulled, pushed + of_rows[rows] * width + columns, of_columns[columns] * height + rows
     )
     return _Plan(of_columns, of_rows, sources)
-
-
-def _colours(pattern: Pattern) -> np.ndarray:
-    """For each row, the first colour that no earlier row with a column in common has."""
-    indices, indptr, _ = pattern.compressed
-    colours = np.full(pattern.shape[0], -1)
-    taken = [0] * pattern.shape[1]  # in each column, a bit for each colour
-    starts = indptr.tolist()
-    for row in np.flatnonzero(np.diff(indptr)).tolist():
-        columns, used = indices[starts[row] : starts[row + 1]].tolist(), 0
-        for column in columns:
-            used |= taken[column]
-        bit = ~used & (used + 1)
-        for column in columns:
-            taken[column] |= bit
-        colours[row] = bit.bit_length() - 1
-    return colours
 
 
 def _split(flat: np.ndarray, like: Sequence[Array | ShapedArray]) -> list[np.ndarray]:
