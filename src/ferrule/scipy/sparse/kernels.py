@@ -40,10 +40,13 @@ class _Writer:
         if whole < self.width:
             yield whole, llvm.Type(self.scalar, self.width - whole)
 
-    def plus_term(self, total: Value, k: Value, column: Value | int) -> Value:
+    def plus_term(
+        self, total: Value, k: Value, column: Value | int, order: Value | None = None
+    ) -> Value:
         """`total` plus entry `k` times its row of `x`, from that column on."""
         f, (_, x, data, columns, *_) = self.f, self.f.parameters
-        entry = f.load(f.offset(data, self.scalar, k), llvm.Type(self.scalar))
+        place = k if order is None else self.index(order, k)
+        entry = f.load(f.offset(data, self.scalar, place), llvm.Type(self.scalar))
         row = f.load(self.element(x, self.index(columns, k), column), total.type)
         return f.binary("fadd", total, f.binary("fmul", f.splat(entry, total.type.lanes), row))
 
@@ -55,10 +58,16 @@ class _Writer:
 
 
 @functools.cache
-def by_rows(dtype: str, index_bytes: int, width: int, commonest: int) -> native.NativeFunction:
-    """`bounds` is CSR's `indptr`. Rows of the `commonest` length, as of a stencil, need no loop."""
-    w = _Writer(dtype, index_bytes, width, pointers=5)
+def by_rows(
+    dtype: str, index_bytes: int, width: int, commonest: int, has_order: bool
+) -> native.NativeFunction:
+    """`bounds` is CSR's `indptr`. Rows of the `commonest` length, as of a stencil, need no loop.
+
+    If it `has_order`, each entry's place in `data` follows the columns.
+    """
+    w = _Writer(dtype, index_bytes, width, pointers=5 + has_order)
     f, (bounds, *_, y, height) = w.f, w.f.parameters
+    order = f.parameters[4] if has_order else None
     with f.count(0, height) as row:
         start, stop = w.index(bounds, row), w.index(f.offset(bounds, w.integer, 1), row)
         done = f.new_label()
@@ -67,13 +76,14 @@ def by_rows(dtype: str, index_bytes: int, width: int, commonest: int) -> native.
             with f.when(f.compare("icmp eq", length, llvm.constant(commonest, I64))):
                 total = llvm.constant(0.0, llvm.Type(w.scalar))
                 for step in range(commonest):
-                    total = w.plus_term(total, f.binary("add", start, llvm.constant(step, I64)), 0)
+                    k = f.binary("add", start, llvm.constant(step, I64))
+                    total = w.plus_term(total, k, 0, order)
                 f.store(total, w.element(y, row, 0))
                 f.jump(done)
         for column, vector in w.column_groups():
             f.store(llvm.constant(0.0, vector), total := f.alloca(vector))
             with f.count(start, stop) as k:
-                f.store(w.plus_term(f.load(total, vector), k, column), total)
+                f.store(w.plus_term(f.load(total, vector), k, column, order), total)
             f.store(f.load(total, vector), w.element(y, row, column))
         f.start(done)
     return w.finish()

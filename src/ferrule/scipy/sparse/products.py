@@ -22,6 +22,7 @@ from ferrule.typing import ArrayLike
 # A smaller product is better fused with the work around it.
 _LEAST_ENTRIES = 128
 _TERMS_IN_A_BLOCK, _MOST_BLOCKS, _MOST_PARTIAL_SUMS = 16_384, 64, 8
+_ENTRIES_IN_A_LINE = 8
 
 # `product_p(data, x, pattern=)` maps `(*batch, entries)` and `(*batch, n, k)` to `(*batch, m, k)`.
 product_p = Primitive("sparse_product")
@@ -118,10 +119,18 @@ def _on_cpu(data: Array, x: Array, *, pattern: Pattern) -> Array:
         return _by_rows(data, x, pattern, blocks)
     if (values := known(data)) is not None:
         return _by_rows(xp.asarray(values[..., order]), x, pattern, blocks)
+    if _is_local(order):
+        return _by_rows(data, x, pattern, blocks, order)
     return _by_entries(data, x, pattern, blocks)
 
 
-def _by_rows(data: Array, x: Array, pattern: Pattern, blocks: int) -> Array:
+def _is_local(order: np.ndarray) -> bool:
+    """Whether reading data in this order uses each cache line again soon, as in a banded matrix."""
+    sample = order[len(order) // 2 :][:_TERMS_IN_A_BLOCK]
+    return 2 * len(np.unique(sample // _ENTRIES_IN_A_LINE)) <= len(sample)
+
+
+def _by_rows(data: Array, x: Array, pattern: Pattern, blocks: int, *order: np.ndarray) -> Array:
     (*batch, _, width), height = x.shape, pattern.shape[0]
     indices, indptr, _ = pattern.compressed
     # If the blocks divide the rows, the result needs no trimming.
@@ -129,8 +138,8 @@ def _by_rows(data: Array, x: Array, pattern: Pattern, blocks: int) -> Array:
     rows = math.ceil(height / min(blocks, height))
     bounds = np.arange(0, height, rows)[:, None] + np.arange(rows + 1)
     commonest = int(np.bincount(np.diff(indptr)).argmax())
-    kernel = kernels.by_rows(x.dtype.name, indices.itemsize, width, commonest)
-    y = _in_blocks(kernel, indptr[np.minimum(bounds, height)], rows, x, data, indices)
+    kernel = kernels.by_rows(x.dtype.name, indices.itemsize, width, commonest, bool(order))
+    y = _in_blocks(kernel, indptr[np.minimum(bounds, height)], rows, x, data, indices, *order)
     return y.reshape(*batch, len(bounds) * rows, width)[..., :height, :]
 
 
