@@ -38,7 +38,7 @@ def closing_over(a, product):
 
 
 def products():
-    print("Times as fast as SciPy: the matrix as an argument, and as SciPy's own, closed over")
+    print("Times as fast as SciPy: a csr_array; SciPy's own as an argument; and closed over")
     matrices = {
         "Laplacian of 300 x 300": laplacian(300),
         "Laplacian of 1000 x 1000": laplacian(1000),
@@ -53,12 +53,13 @@ def products():
         for case, (product, columns) in cases.items():
             x = RNG.normal(size=(a.shape[0], *columns))
             passed = ferrule.jit(product), csr_array(a), xp.asarray(x)
+            theirs = ferrule.jit(product), a, xp.asarray(x)
             closed = closing_over(a, product), xp.asarray(x)
             ratios = []
-            for function, *args in passed, closed:
+            for function, *args in passed, theirs, closed:
                 np.testing.assert_allclose(function(*args), product(a, x), atol=1e-12)
                 ratios.append(seconds(product, a, x) / seconds(function, *args))
-            print(f"{name:28}{case:18}{ratios[0]:6.2f}{ratios[1]:6.2f}")
+            print(f"{name:28}{case:18}" + "".join(f"{ratio:6.2f}" for ratio in ratios))
 
 
 def on_a_grid(source):

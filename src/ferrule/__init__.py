@@ -68,7 +68,7 @@ _hooks.map_examples = lambda *operation: _load("ferrule.control.example_loop").m
 _hooks.lower_small = lambda *operands, **params: _load(
     "ferrule.backends.cpu.library.small.calls"
 ).lower_small(*operands, **params)
-_hooks.sparse_operators = lambda: _load("ferrule.scipy.sparse.arrays").with_scipys
+_hooks.sparse_matrices = lambda: _load("ferrule.scipy.sparse.matrices")
 
 
 def _end_job_before_first_use(*exception: _Any, report: _Any = _sys.excepthook) -> None:

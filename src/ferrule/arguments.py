@@ -175,11 +175,15 @@ class FlatFunction:
         """The leaves of the arguments as arrays; Python scalars are weak."""
         return as_arrays(self.leaves, self.describe_input, fix)
 
+    def arguments(self, leaves: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Those of this call, but with these leaves."""
+        dynamic = unflatten(self.in_tree, leaves)
+        return _replaced(dynamic[0], dynamic[1], self.static)
+
     def call(self, leaves: Iterable[Any]) -> Any:
         """What the function returns for arguments with these leaves."""
         mark_arguments(leaves := list(leaves))
-        dynamic = unflatten(self.in_tree, leaves)
-        args, kwargs = _replaced(dynamic[0], dynamic[1], self.static)
+        args, kwargs = self.arguments(leaves)
         return self.function(*args, **kwargs)
 
     def __call__(self, *leaves: Array) -> list[Array]:

@@ -606,6 +606,18 @@ def sparse_matrices(x):
 
 
 @program
+def sparse_solvers_shapes_and_order(x):
+    a = scipy.sparse.diags(x * x + np.arange(1.0, 13))
+    same = scipy.sparse.linalg.LinearOperator((12, 12), matvec=lambda v: a * v)
+    return (
+        scipy.sparse.linalg.spsolve(a.tocsc(), x[:, None]),
+        scipy.sparse.linalg.cg(same, x[:, None], rtol=1e-15)[0],
+        scipy.sparse.linalg.eigsh(a, 3, which="SA", return_eigenvectors=False),
+        scipy.sparse.vstack([a, a**2]) * x,
+    )
+
+
+@program
 def seeded_random_numbers(x):
     rng, y = np.random.default_rng(1), x.copy()
     for _ in range(6):

@@ -7,8 +7,8 @@ import scipy.sparse
 
 import ferrule
 import ferrule.numpy as xp
-from ferrule.scipy.sparse import diags_array, kron
-from ferrule.scipy.sparse.linalg import eigsh
+from ferrule.scipy.sparse import diags_array, kron, kronsum
+from ferrule.scipy.sparse.linalg import LinearOperator, eigsh
 from ferrule.testing import check_grads
 
 N = 12
@@ -63,6 +63,35 @@ def test_compiled_batches_of_jacobians():
     np.testing.assert_allclose(found, [ferrule.jacfwd(expected)(p) for p in batch], atol=1e-10)
 
 
+@pytest.mark.slow
+def test_operators():
+    def lowest(p, wrap):
+        return eigsh(wrap(stiffness(p)), 1, which="SA", v0=np.ones(N))[0][0]
+
+    expected = ferrule.grad(lambda p: xp.linalg.eigvalsh(stiffness(p).toarray())[0])(P)
+    for wrap in lambda a: a.dot, lambda a: LinearOperator(a.shape, a.dot):
+        np.testing.assert_allclose(ferrule.grad(lowest)(P, wrap), expected, atol=1e-10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("derivative", "of"),
+    [
+        (ferrule.grad, lambda w, v: (v[2] ** 2).sum()),
+        (ferrule.grad, lambda w, v: w.sum() + v[2, 0] ** 2),
+        (ferrule.grad, lambda w, v: v[2, 1] ** 2),  # which depends on the basis, and so is NaN
+        (ferrule.hessian, lambda w, v: w[0]),
+    ],
+)
+def test_ties_differentiate_as_they_do_in_eigh(derivative, of):
+    def matrix(t):
+        return kronsum(*[stiffness(P[:4])] * 2) + diags_array(t * np.arange(16.0))
+
+    found = derivative(lambda t: of(*eigsh(matrix(t), 3, sigma=-9.0)))(0.0)
+    expected = derivative(lambda t: of(*(x[..., :3] for x in xp.linalg.eigh(matrix(t).toarray()))))
+    np.testing.assert_allclose(found, expected(0.0), rtol=1e-7)
+
+
 def test_a_repeated_value_spoils_only_its_own_vectors():
     def modes(scale):
         line, one = stiffness(scale * P[:4]), np.eye(4)
@@ -86,7 +115,7 @@ def test_a_repeated_value_spoils_only_its_own_vectors():
         ("which cannot be", stiffness(P), {"which": "LR"}),
         ("Move sigma", diags_array(P), {"sigma": P[0]}),
         ("did not converge", diags_array(np.arange(500.0)), {"which": "SM", "maxiter": 1}),
-        ("no operators", np.sin, {}),
+        ("no Minv", stiffness(P), {"mode": "cayley"}),
     ],
 )
 def test_bad_input(words, a, options):

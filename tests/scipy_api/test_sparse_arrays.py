@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-import scipy.sparse
+import scipy.sparse.linalg
 
 import ferrule
 import ferrule.numpy as xp
@@ -151,8 +151,68 @@ def test_a_star_means_what_it_does_in_scipy():
     for a in OTHER, scipy.sparse.csr_matrix(OTHER):
         found, _ = ferrule.jvp(lambda x, a=a: dense(a * x), [X[:, 0]], [X[:, 0]])
         np.testing.assert_allclose(found, dense(a * X[:, 0]))
+    np.testing.assert_allclose(dense(SQUARE * csr_array(SQUARE)), dense(SQUARE @ SQUARE))
     with pytest.raises(ConcretizationError):
         ferrule.jit(lambda x: OTHER.multiply(x))(X[:, 0])
+
+
+SQUARE = scipy.sparse.csr_matrix(OTHER[:3] + np.triu(np.ones((3, 3))))
+STARS = {
+    "shifted": lambda a, x: (type(a)(np.eye(3)) - x[0] * a) * x,
+    "converted": lambda a, x: x * (a / x[0]).T.tocsr(),
+    "both sparse": lambda a, x: a * (x[0] * a) * a,
+    "power": lambda a, x: (x[0] * a) ** 2,
+    "multiply": lambda a, x: (x[0] * a).multiply(a) * x,
+}
+
+
+@pytest.mark.parametrize("kind", [scipy.sparse.csr_matrix, scipy.sparse.csr_array])
+@pytest.mark.parametrize("name", STARS)
+def test_what_is_computed_from_a_scipy_matrix_keeps_its_star(name, kind):
+    f, a, x = STARS[name], kind(SQUARE), X[:, 0]
+    found, _ = ferrule.jvp(lambda x: dense(f(a, x)), [x], [x])
+    np.testing.assert_allclose(found, dense(f(a, x)))
+
+
+@pytest.mark.parametrize("kind", ["csr_matrix", "csc_array", "coo_array", "dia_array"])
+def test_scipys_arrays_are_arguments(kind):
+    traces = []
+    f = ferrule.jit(lambda n, x, *, a: (traces.append(n), dense(a * x))[1], static_argnums=0)
+    for b in SQUARE, 2 * SQUARE, scipy.sparse.triu(SQUARE):
+        a = getattr(scipy.sparse, kind)(b)
+        np.testing.assert_allclose(f(0, X[:, 0], a=a), dense(a * X[:, 0]))
+    assert len(traces) == 2  # one for each pattern
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reach", [20, 30_000])
+def test_a_transposed_product_by_rows_and_by_entries(reach):
+    rows = np.arange(90_000) // 3
+    columns = (rows + RNG.integers(0, reach, len(rows))) % 30_000
+    a = scipy.sparse.csr_array((RNG.normal(size=len(rows)), (rows, columns)), (30_000, 30_000))
+    x = RNG.normal(size=30_000)
+    np.testing.assert_allclose(ferrule.jit(lambda a, x: a.T @ x)(a, x), a.T @ x, atol=1e-12)
+
+
+def test_stacks_sums_and_means():
+    a = scipy.sparse.csr_array(SQUARE)
+    for name, args in ("hstack", [[a, a.T]]), ("vstack", [[a, OTHER]]), ("kronsum", [a, a[1:, 1:]]):
+        found, expected = (getattr(module, name)(*args) for module in (sparse, scipy.sparse))
+        np.testing.assert_allclose(found.toarray(), expected.toarray())
+    for axis in None, 0, 1:
+        np.testing.assert_allclose(csr_array(OTHER).mean(axis), OTHER.toarray().mean(axis))
+
+
+@pytest.mark.slow
+def test_operators_of_both_kinds():
+    def solve(b, a, m):
+        return gmres(a, b, rtol=1e-13, M=m)[0][0]
+
+    theirs, diagonal = scipy.sparse.linalg.aslinearoperator(SQUARE), SQUARE.diagonal()
+    ours = sparse.linalg.LinearOperator((3, 3), lambda x: x / diagonal)
+    for a, m in (theirs, ours), (SQUARE, theirs):
+        found = ferrule.grad(solve)(X[:, 0], a, m)
+        np.testing.assert_allclose(found, np.linalg.inv(SQUARE.toarray())[0], atol=1e-12)
 
 
 def test_a_change_to_a_scipy_constant_is_seen():
@@ -192,6 +252,8 @@ def test_second_derivatives():
     [
         ("index 3 is outside", lambda: coo_array((DATA, (ROWS, COLUMNS)), (3, 3))),
         ("index -1 is outside", lambda: csr_array(([1.0], [-1], [0, 1]), (1, 1))),
+        ("np.matrix", lambda: ferrule.jit(lambda s: (s * SQUARE).sum(0))(1.0)),
+        ("mixed", lambda: (SQUARE + csr_array(SQUARE)) * X[:, 0]),
         ("rises from 0", lambda: csr_array(([1.0], [0], [0, 2]))),
         ("give 3 in indptr", lambda: csr_array(([1.0], [0], [0, 1]), (2, 2))),
         ("vectors of one length", lambda: coo_array((DATA[1:], (ROWS, COLUMNS)))),

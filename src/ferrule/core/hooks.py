@@ -5,8 +5,10 @@ The operators of `Array` come the same way, through `array.register_methods`.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
+from types import ModuleType
 from typing import Any
 
 # Makes a weak integer scalar of a symbolic size, so that `x / x.shape[0]` works.
@@ -23,8 +25,13 @@ map_examples: Callable[..., Any]
 # The lowering of `small_p`, which calls machine code that the CPU back end writes.
 lower_small: Callable[..., Any]
 
-# Gives `operate(name, x, a, reflected)`, for an operator between a tracer and SciPy's sparse array.
-sparse_operators: Callable[[], Callable[..., Any]]
+# Gives the module for SciPy's sparse arrays as operands of tracers and as arguments of `jit`.
+sparse_matrices: Callable[[], ModuleType]
 
 # Settings that change what a function traces to. `jit` keeps a program for each of their values.
 trace_settings: list[ContextVar[Any]] = []
+
+
+def is_scipy_sparse(value: object) -> bool:
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and sparse.issparse(value)

@@ -102,6 +102,8 @@ class Jitted(Generic[P, R]):
     def lower(self, *args: object, **kwargs: object) -> Lowered:
         """Trace for these arguments, which may be `ShapeDtypeStruct`s, without running."""
         flat, static = self._flatten(args, kwargs)
+        if any(map(hooks.is_scipy_sparse, flat.leaves)):
+            return _with_sparse_trees(self.lower, flat)
         traced, sizes = self._trace(flat, static, *abstract_inputs(flat), symbolic=True)
         return Lowered(self, flat, traced, sizes)
 
@@ -153,6 +155,8 @@ class Jitted(Generic[P, R]):
                     return out_tree.unflatten(map(HostArray, results, types))
 
         flat, static = self._flatten(args, kwargs)
+        if any(map(hooks.is_scipy_sparse, flat.leaves)):
+            return _with_sparse_trees(self._call, flat)
         arrays = flat.arrays()
         concrete = active_trace.get() is EAGER and all(isinstance(x, HostArray) for x in arrays)
         types, weak = [x.type for x in arrays], [x.weak for x in arrays]
@@ -244,6 +248,14 @@ class Jitted(Generic[P, R]):
                 self._traced[static, rest] = traced
                 self._traced[self._static_keys.adopt(flat.static), rest] = traced
         return traced, sizes
+
+
+def _with_sparse_trees(function: Callable[..., T], flat: FlatFunction) -> T:
+    """Call `function` on the arguments of `flat`, with Ferrule's sparse arrays for SciPy's."""
+    convert = hooks.sparse_matrices().as_argument
+    leaves = (convert(x) if hooks.is_scipy_sparse(x) else x for x in flat.leaves)
+    args, kwargs = flat.arguments(leaves)
+    return function(*args, **kwargs)
 
 
 def trace_settings() -> Hashable:

@@ -95,11 +95,6 @@ def array_function(
     return _in_numpy(plain, f"{function.__module__}.{function.__name__}", args, keywords)
 
 
-def is_scipy_sparse(value: object) -> bool:
-    sparse = sys.modules.get("scipy.sparse")
-    return sparse is not None and sparse.issparse(value)
-
-
 def tracer_to_numpy(
     self: Tracer, dtype: DTypeLike | None = None, copy: bool | None = None
 ) -> np.ndarray:

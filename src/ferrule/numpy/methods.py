@@ -100,8 +100,8 @@ def _binary(
 ) -> Callable[..., Any]:
     def operator(self: Array, other: Any) -> Any:
         if not isinstance(other, _OPERAND_TYPES) and not _is_foreign_array(other):
-            if isinstance(self, Tracer) and dispatch.is_scipy_sparse(other):
-                return hooks.sparse_operators()(name, self, other, reflected)
+            if isinstance(self, Tracer) and hooks.is_scipy_sparse(other):
+                return hooks.sparse_matrices().operate(name, self, other, reflected)
             return NotImplemented
         a, b = (other, self) if reflected else (self, other)
         if not (self.weak and (is_weak(other) or isinstance(other, bool))):

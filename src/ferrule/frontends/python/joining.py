@@ -22,7 +22,6 @@ from ferrule.frontends.cells import Cell, Join, Path, Slot, Trips
 from ferrule.frontends.python import lists
 from ferrule.frontends.python.arrays import Buffer, View, lifted
 from ferrule.frontends.python.lists import NUMBERS, Rows, has_rows, slot_of
-from ferrule.frontends.python.matrices import as_matrix, is_matrix
 from ferrule.frontends.python.state import (
     UNSET,
     Choice,
@@ -195,17 +194,14 @@ class _Join(Join):
 
     def _tree(self, values: Sequence[Any], present: Sequence[Any], name: str) -> _Build | None:
         """For a sparse array, a spline or a solver's result."""
-        tree, mark = tree_structure(present[0]), is_matrix(present[0])
-        if tree.is_leaf() or any(
-            (tree_structure(x), is_matrix(x)) != (tree, mark) for x in present
-        ):
+        tree = tree_structure(present[0])
+        if tree.is_leaf() or any(tree_structure(x) != tree for x in present):
             return None
         flat = [x if x is _ABSENT else tree_leaves(x) for x in values]
         parts = self._parts(flat, dict.fromkeys(range(tree.num_leaves), name))
 
         def build(state: _Unpacking) -> object:
-            whole = tree.unflatten(plain([part(state) for part in parts.values()], traced=True))
-            return as_matrix(whole) if mark else whole
+            return tree.unflatten(plain([part(state) for part in parts.values()], traced=True))
 
         return build
 

@@ -27,7 +27,7 @@ from ferrule.frontends.python.arrays import View, lifted
 from ferrule.frontends.python.effects import Text, load, text
 from ferrule.frontends.python.functions import call, is_users, special
 from ferrule.frontends.python.lists import NUMBERS, expanded, has_rows
-from ferrule.frontends.python.matrices import is_matrix, like_operands
+from ferrule.frontends.python.matrices import like_operands
 from ferrule.frontends.python.native import adopted, on_tracers, on_values
 from ferrule.frontends.python.numpy_calls import array_attribute, array_method, call_numpy
 from ferrule.frontends.python.state import CONTAINERS, Choice, Fields, Maybe, refusal, this_run
@@ -69,12 +69,6 @@ def binary(name: str, a: Any, b: Any) -> Any:
         return text(function_of(name), a, b)
     if isinstance(a, (*CONTAINERS, tuple, str)) or isinstance(b, (*CONTAINERS, tuple, str)):
         return _on_containers(name, a, b)
-    if (
-        name == "mul"
-        and any(map(is_matrix, (a, b)))
-        and all(getattr(x, "shape", ()) for x in (a, b))
-    ):
-        name = "matmul"
     with contextlib.suppress(ConcretizationError):
         if not any(type(x).__module__.startswith("ferrule.scipy") for x in (a, b)):
             return on_values(function_of(name), [a, b], {})

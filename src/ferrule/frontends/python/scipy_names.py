@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -128,11 +129,36 @@ def _map_coordinates(
 
 
 @_adapts(*(f"sparse.linalg.{name}" for name in ("cg", "bicgstab", "gmres")))
-def _iterate(name: str, *args: object, **options: object) -> tuple[Array, object]:
+def _iterate(
+    name: str, A: object, b: Any, *args: object, **options: object
+) -> tuple[Array, object]:
     """A solve that fails raises, unless it has no tolerance."""
     is_unknown = isinstance(rtol := options.get("rtol"), (int, float)) and rtol == 0
     info = Lost("with rtol=0 the solver has no info. Test the residual.") if is_unknown else 0
-    return _ours(name)(*args, **options)[0], info
+    return _ours(name)(A, _as_side(b), *args, **options)[0], info
+
+
+def _as_side(b: Any) -> object:
+    """SciPy's sparse solvers take one column for a vector."""
+    return xp.ravel(b) if xp.shape(b)[1:] == (1,) else b
+
+
+@_adapts("sparse.linalg.spsolve")
+def _spsolve(name: str, A: object, b: Any, **options: object) -> Array:
+    if hasattr(b, "tocsr"):
+        raise refusal("spsolve gives no sparse result. Pass b.toarray().")
+    return _ours(name)(A, _as_side(b), **options)
+
+
+@_adapts("sparse.linalg.eigsh")
+def _eigsh(name: str, *args: object, **options: object) -> object:
+    """Without vectors or a shift, SciPy has the values in the order of `which`."""
+    result = (eigsh := _ours(name))(*args, **options)
+    given = inspect.signature(eigsh).bind(*args, **options).arguments
+    if isinstance(result, tuple) or given.get("sigma") is not None:
+        return result
+    keys = {"LM": abs(result), "SM": -abs(result), "SA": -result}
+    return result[xp.argsort(keys.get(given.get("which", "LM"), result))]
 
 
 @_adapts(*(f"sparse.{format}_matrix" for format in ("csr", "csc", "coo")))

@@ -5,9 +5,10 @@ All formats hold a `Pattern` and a value for each entry. They differ in how the 
 
 from __future__ import annotations
 
+import math
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from numpy.typing import DTypeLike
 import ferrule.numpy as xp
 from ferrule import Array
 from ferrule.errors import ConcretizationError, ShapeError, located
+from ferrule.extend import load_module
 from ferrule.scipy.sparse.patterns import Pattern, expanded
 from ferrule.scipy.sparse.products import known, product
 from ferrule.tree_util import GetAttrKey, register_pytree_with_keys
@@ -27,16 +29,37 @@ if TYPE_CHECKING:
 Matrix: TypeAlias = "sparray | scipy.sparse.sparray | scipy.sparse.spmatrix | ArrayLike"
 
 
+class Wrapper:
+    """Stands for a sparse array wherever one is taken."""
+
+    array: sparray
+
+
+def is_scipy_matrix(x: object) -> bool:
+    """Whether `x` is one of SciPy's older sparse matrices, for which `*` is a matrix product."""
+    theirs = sys.modules.get("scipy.sparse")
+    return theirs is not None and theirs.isspmatrix(x)
+
+
+def _of_kind(left: object, result: Any) -> Any:
+    """The `result` of one of SciPy's arrays or matrices, on the `left`, and a sparse array."""
+    if not is_scipy_matrix(left):
+        return result
+    return load_module("ferrule.scipy.sparse.matrices").sparse_matrix(result, is_mixed=True)
+
+
 def issparse(x: object) -> bool:
     """Whether `x` is a sparse array, of Ferrule's or of SciPy's."""
     theirs = sys.modules.get("scipy.sparse")
-    return isinstance(x, sparray) or (theirs is not None and theirs.issparse(x))
+    return isinstance(x, (sparray, Wrapper)) or (theirs is not None and theirs.issparse(x))
 
 
 def as_matrix(x: Matrix) -> sparray | Array:
     """`x` as one of Ferrule's arrays. Sparse entries keep their order."""
     if isinstance(x, (sparray, Array)):
         return x
+    if isinstance(x, Wrapper):
+        return x.array
     if not issparse(x):
         return xp.asarray(x)
     format = getattr(x, "format", None)
@@ -60,6 +83,7 @@ class sparray:
         dtype: DTypeLike | None = None,
         copy: bool = False,
     ) -> None:
+        arg1 = arg1.array if isinstance(arg1, Wrapper) else arg1
         pattern, data = _entries(self.format, arg1, None if shape is None else as_shape(shape))
         if dtype is not None:
             data = data.astype(dtype)
@@ -217,6 +241,9 @@ class sparray:
         lines = self._pattern if axis % 2 else self._pattern.transposed
         return product(lines, self._values, xp.ones(lines.shape[1], self._values[:0].sum().dtype))
 
+    def mean(self, axis: int | None = None) -> Array:
+        return self.sum(axis) / (math.prod(self.shape) if axis is None else self.shape[axis])
+
     # --- Arithmetic
 
     def __neg__(self) -> Self:
@@ -259,13 +286,14 @@ class sparray:
         both = coo_array._of(Pattern(self.shape, rows, columns), data)
         return both.tocsc() if self.format == "csc" else both.tocsr()
 
-    __radd__ = __add__
+    def __radd__(self, other: Matrix) -> sparray | Array:
+        return _of_kind(other, self + other)
 
     def __sub__(self, other: Matrix) -> sparray | Array:
         return self + -as_matrix(other)
 
     def __rsub__(self, other: Matrix) -> sparray | Array:
-        return -self + other
+        return _of_kind(other, -self + other)
 
     def _alike(self, done: str, other: sparray) -> sparray:
         if other.shape != self.shape:
@@ -307,7 +335,10 @@ class sparray:
         _, i, j = np.intersect1d(mine.positions, theirs.positions, True, return_indices=True)
         return csr_array._of(Pattern(self.shape, mine.rows[i], mine.columns[i]), a[i] * b[j])
 
-    __rmul__ = multiply = __mul__
+    multiply = __mul__
+
+    def __rmul__(self, other: Matrix) -> sparray | Array:
+        return self.__rmatmul__(other) if is_scipy_matrix(other) else self * other
 
     def __truediv__(self, other: ArrayLike) -> Self:
         if issparse(other):
@@ -331,7 +362,7 @@ class sparray:
 
     def __rmatmul__(self, other: Matrix) -> sparray | Array:
         if isinstance(x := as_matrix(other), sparray):
-            return x @ self
+            return _of_kind(other, x @ self)
         _require_product(x.shape, self.shape)
         y = product(self._pattern.transposed, self._values, x if x.ndim == 1 else x.mT)
         return y if x.ndim == 1 else y.mT
@@ -401,14 +432,6 @@ class coo_array(sparray):
     @property
     def coords(self) -> tuple[np.ndarray, np.ndarray]:
         return self.row, self.col
-
-
-def with_scipys(name: str, x: Array, a: scipy.sparse.sparray, reflected: bool) -> sparray | Array:
-    """The operator of that `name`, between a traced array and one of SciPy's sparse arrays."""
-    if name == "mul" and x.ndim and sys.modules["scipy.sparse"].isspmatrix(a):
-        name = "matmul"  # as `*` means for the older sparse matrices
-    function: Callable[..., sparray | Array] = getattr(operator, f"__{name}__")
-    return function(as_matrix(a), x) if reflected else function(x, as_matrix(a))
 
 
 def _scattered(data: Array, places: np.ndarray, length: int) -> Array:

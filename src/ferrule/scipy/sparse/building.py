@@ -89,6 +89,25 @@ def kron(A: Matrix, B: Matrix, format: str | None = None) -> sparray:
     return _assembled([(xp.outer(a.data, b.data).ravel(), rows, columns)], shape, format)
 
 
+def kronsum(A: Matrix, B: Matrix, format: str | None = None) -> sparray:
+    """`kron(I, A) + kron(B, I)`, for square `A` and `B`."""
+    a, b = coo_array(A), coo_array(B)
+    if a.shape[0] != a.shape[1] or b.shape[0] != b.shape[1]:
+        raise ShapeError(located(f"kronsum has shapes {a.shape} and {b.shape}. Give square ones."))
+    ones = [eye_array(x.shape[0], dtype=x.dtype) for x in (a, b)]
+    return coo_array(kron(ones[1], a) + kron(b, ones[0])).asformat(format or "csr")
+
+
+def hstack(blocks: Sequence[Matrix], format: str | None = None) -> sparray:
+    """The matrices side by side."""
+    return block_array([blocks], format=format)
+
+
+def vstack(blocks: Sequence[Matrix], format: str | None = None) -> sparray:
+    """The matrices one below another."""
+    return block_array([[block] for block in blocks], format=format)
+
+
 def block_array(blocks: Sequence[Sequence[Matrix | None]], *, format: str | None = None) -> sparray:
     """The array made of a grid of matrices, in which None stands for zeros."""
     if len({len(row) for row in blocks}) != 1:

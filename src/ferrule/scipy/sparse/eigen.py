@@ -1,7 +1,7 @@
 """A few eigenpairs of a sparse Hermitian matrix, from ARPACK on the host, with their derivatives.
 
 An eigenvalue's derivative takes one product. An eigenvector's takes a solve with `A - w M`, which
-is singular along that vector, and so is bordered by it.
+is singular along that vector and any that tie with it, and so is bordered by them.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,8 +17,11 @@ import numpy as np
 import ferrule.numpy as xp
 from ferrule import Array, ShapeDtypeStruct, custom_jvp, lax, pure_callback
 from ferrule.errors import ShapeError, located, require
+from ferrule.primitives.linalg import ties
 from ferrule.scipy.sparse.arrays import Matrix, csr_array, sparray
 from ferrule.scipy.sparse.building import eye_array
+from ferrule.scipy.sparse.jacobians import sparse_jacobian
+from ferrule.scipy.sparse.operators import as_traced
 from ferrule.scipy.sparse.superlu import HostLU
 from ferrule.typing import ArrayLike
 
@@ -41,12 +45,13 @@ class _Problem(NamedTuple):
     maxiter: int | None
     tol: float
     has_mass: bool
+    is_smooth: bool = False  # whether tied vectors get tangents that do not turn them, unmarked
 
 
 def eigsh(
-    A: Matrix,
+    A: Matrix | Callable[[Array], ArrayLike],
     k: int = 6,
-    M: Matrix | None = None,
+    M: Matrix | Callable[[Array], ArrayLike] | None = None,
     sigma: ArrayLike | None = None,
     which: str = "LM",
     v0: ArrayLike | None = None,
@@ -64,13 +69,13 @@ def eigsh(
     smallest by magnitude ("LM", "SM") or by value ("LA", "SA"), or from both ends ("BE"). With
     `sigma` it applies to `1 / (w - sigma)`, so the default gives those nearest to `sigma`.
     """
-    if callable(A) or callable(M) or Minv is not None or OPinv is not None or mode != "normal":
+    if Minv is not None or OPinv is not None or mode != "normal":
         raise NotImplementedError(
-            located("eigsh takes no operators, and no other mode. Give A and M as matrices.")
+            located("eigsh has no Minv, OPinv or other mode. Leave them out: it factorises itself.")
         )
-    a = csr_array(A)
+    a = _assembled(A, v0)
     n = a.shape[0]
-    m = csr_array(eye_array(n, dtype=np.float32) if M is None else M)
+    m = _assembled(eye_array(n, dtype=np.float32) if M is None else M, xp.zeros(n, a.dtype))
     if a.shape != (n, n) or m.shape != a.shape or (v0 is not None and xp.shape(v0) != (n,)):
         raise ShapeError(
             located(f"eigsh has A of shape {a.shape}. Give A and M as (n, n), and v0 as (n,).")
@@ -97,6 +102,20 @@ def eigsh(
     return w, v * (
         xp.conj(along) / abs(along) if is_complex else xp.where(along < 0, -1, 1).astype(dtype)
     )
+
+
+def _assembled(a: Matrix | Callable[[Array], ArrayLike], like: ArrayLike | None) -> csr_array:
+    """An operator's matrix is its Jacobian. Unless it has a shape, it takes vectors `like` that."""
+    if not callable(a):
+        return csr_array(a)
+    a = as_traced(a)
+    if (shape := getattr(a, "shape", None if like is None else xp.shape(like))) is None:
+        raise TypeError(
+            located("eigsh cannot tell the size of a function. Give v0, or a LinearOperator.")
+        )
+    given = getattr(a, "dtype", None) or (float if like is None else xp.asarray(like).dtype)
+    x = xp.zeros(shape[-1:], np.result_type(given, np.float32))
+    return sparse_jacobian(a, holomorphic=x.dtype.kind == "c")(x)
 
 
 def _hermitian(name: str, a: sparray) -> csr_array:
@@ -156,7 +175,7 @@ def _arpack(
             return results(np.nan, np.nan, 2)
         inverse = LinearOperator(A.shape, factors.solve, dtype=A.dtype)
         options |= {"Minv": inverse} if sigma is None else {"OPinv": inverse, "sigma": float(sigma)}
-    k, which, ncv, maxiter, tol, _ = problem
+    k, which, ncv, maxiter, tol, *_ = problem
     try:
         _, v = eigsh(
             A, k, which=which, v0=v0.astype(A.dtype), ncv=ncv, maxiter=maxiter, tol=tol, **options
@@ -173,40 +192,50 @@ def _eigenpairs_jvp(
     problem: _Problem, primals: tuple[Any, ...], tangents: tuple[Any, ...]
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     (a, m, _), (da, dm, _) = primals, tangents
-    w, v = _eigenpairs(problem, *primals)
+    w, v = _eigenpairs(problem._replace(is_smooth=True), *primals)
     mv, dmv = m @ v, dm @ v
     moved = da @ v - dmv * w
+    scale = xp.maximum(abs(w).max(), xp.max(abs(a.data), initial=0) / abs(m.data).max())
+    same = abs(w - w[:, None]) <= _ROUNDINGS * xp.finfo(w.dtype).eps * scale
 
+    # The second unknown is a matrix, of which only the elements for tied pairs take part.
     def bordered(unknowns: tuple[Array, Array]) -> tuple[Array, Array]:
         x, along = unknowns
-        return a @ x - (m @ x) * w + mv * along, (mv.conj() * x).sum(0)
+        first = a @ x - (m @ x) * w + mv @ xp.where(same, along, 0)
+        return first, xp.where(same, mv.conj().T @ x, along)
 
     def solve(_: object, sides: tuple[Array, Array]) -> tuple[Array, Array]:
-        along = (v.conj() * sides[0]).sum(0)
-        known = lax.stop_gradient((a, m, w, v))
-        consistent = sides[0] - mv * along
+        along = xp.where(same, v.conj().T @ sides[0], 0)
+        known = lax.stop_gradient((a, m, w, v, same))
+        consistent = sides[0] - mv @ along
         x = pure_callback(_particular, consistent, *known, consistent, vmap_method="expand_dims")
-        return x + v * (sides[1] - (mv.conj() * x).sum(0)), along
+        x += v @ xp.where(same, sides[1] - mv.conj().T @ x, 0)
+        return x, xp.where(same, along, sides[1])
 
     def solve_transposed(_: object, sides: tuple[Array, Array]) -> tuple[Array, Array]:
         x, along = solve(_, (sides[0].conj(), sides[1].conj()))
         return x.conj(), along.conj()
 
-    sides = -moved, -(v.conj() * dmv).sum(0) / 2
+    sides = -moved, xp.where(same, -(v.conj().T @ dmv) / 2, 0)
     dv, _ = lax.custom_linear_solve(bordered, sides, solve, solve_transposed, rtol=np.inf)
-    return (w, v), ((v.conj() * moved).sum(0).real, dv)
+    dw = (v.conj() * moved).sum(0).real
+    if not problem.is_smooth:
+        loose, exact = xp.broadcast_to(ties.tied(same), v.shape), ties.exactly_tied(w)
+        found = ties.ties_of(same, exact, loose, loose, xp.zeros_like(loose), xp.zeros_like(exact))
+        (w, v), (dw, dv) = ties.marked(found, [w, v], [dw, dv], tests_turns=True)
+    return (w, v), (dw, dv)
 
 
 def _particular(
-    a: csr_array, m: csr_array, w: np.ndarray, v: np.ndarray, sides: np.ndarray
+    a: csr_array, m: csr_array, w: np.ndarray, v: np.ndarray, same: np.ndarray, sides: np.ndarray
 ) -> np.ndarray:
-    """For each column, some solution of `(A - w M) x = side`; NaN if `w` is repeated.
+    """For each column, some solution of `(A - w M) x = side`; NaN if `v` lacks one that ties.
 
     Leading axes are batches. A side of zeros needs no factors, so unused vectors cost nothing.
     """
-    from scipy import sparse
+    from scipy import linalg, sparse
 
-    known = np.asarray(a.data), np.asarray(m.data), w, v
+    known = np.asarray(a.data), np.asarray(m.data), w, v, same
     batch = np.broadcast_shapes(*(x.shape[:-1] for x in known[:3]), v.shape[:-2])
     x = np.zeros(np.broadcast_shapes((*batch, 1, 1), sides.shape), sides.dtype)
     sides = np.broadcast_to(sides, x.shape)
@@ -218,16 +247,18 @@ def _particular(
         )
         if not (side := sides[chosen]).any():
             continue
-        of_a, of_m, values, vectors = (
+        of_a, of_m, values, vectors, pairs = (
             each[tuple(map(operator.mod, item, each.shape))] for each in known
         )
         A, wM = _on_host(a, of_a), _on_host(m, of_m) * values[column]
         scale = max(abs(A).max(), abs(wM).max())
-        # Holding the vector's largest element leaves a matrix that is singular only at a tie.
-        held = [[np.argmax(abs(vectors[:, column]))]] * 2
+        # Holding one element for each tied vector, where they differ most, leaves a regular matrix.
+        tied = vectors[:, pairs[column]].T
+        held = linalg.qr(tied, mode="r", pivoting=True, check_finite=False)[1][: len(tied)]
+        holding = sparse.coo_array((np.full(len(held), scale), (held, held)), A.shape)
         x[chosen] = np.nan
         with contextlib.suppress(RuntimeError):
-            factors = HostLU((A - wM + sparse.coo_array(([scale], held), A.shape)).tocsc())
+            factors = HostLU((A - wM + holding).tocsc())
             probe = np.random.default_rng(0).normal(size=A.shape[0]).astype(A.dtype)
             probe = factors.solve(probe)
             growth = np.linalg.norm(factors.solve(probe)) / np.linalg.norm(probe) * scale

@@ -27,12 +27,13 @@ from ferrule.scipy.sparse.arrays import Matrix, as_matrix
 from ferrule.scipy.sparse.direct import spsolve
 from ferrule.scipy.sparse.eigen import eigsh
 from ferrule.scipy.sparse.methods import Method, Operator, Vector, length, plus
+from ferrule.scipy.sparse.operators import LinearOperator, as_traced
 from ferrule.scipy.sparse.superlu import HostLU
 from ferrule.transforms.derivatives import linear_transpose
 from ferrule.tree_util import tree_leaves, tree_map
 from ferrule.typing import ArrayLike
 
-__all__ = ["HostLU", "bicgstab", "cg", "eigsh", "gmres", "spsolve"]
+__all__ = ["HostLU", "LinearOperator", "bicgstab", "cg", "eigsh", "gmres", "spsolve"]
 
 _DEFAULT_TOL = 1e-5
 _FRACTION_BITS, _EXPONENT_BIAS = 52, 1023  # of float64
@@ -42,7 +43,7 @@ _MOST_DRIFT = {"float16": 0.2, "float32": 0.02, "float64": 1e-7}
 
 def _as_operator(operator: Matrix | Operator) -> Operator:
     if callable(operator):
-        return operator
+        return as_traced(operator)
     matrix = as_matrix(operator)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise shape_error(
@@ -210,7 +211,8 @@ def _krylov_solver(name: str, method: Method, systems: str) -> Callable[..., tup
         M: Matrix | Operator | None = None,
         rtol: ArrayLike | None = None,
     ) -> tuple[Any, None]:
-        b = tree_map(xp.asarray, b, is_leaf=None if callable(A) else lambda whole: True)
+        is_matrix = not callable(A) or hasattr(A, "matvec")
+        b = tree_map(xp.asarray, b, is_leaf=(lambda whole: True) if is_matrix else None)
         if not tree_leaves(b):
             raise TypeError(located(f"{name} was given no arrays in b. Give at least one."))
         A, M = _as_operator(A), None if M is None else _as_operator(M)
