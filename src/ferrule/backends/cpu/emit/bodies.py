@@ -11,10 +11,10 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ferrule.backends.cpu.ir import expressions as ex
-from ferrule.backends.cpu.ir.buffers import Buffer, nominal
+from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.statements import Nest
-from ferrule.core.dims import Size
+from ferrule.core.dims import Size, nominal
 from ferrule.core.types import BOOL
 
 

@@ -14,7 +14,7 @@ from ferrule.backends.cpu.emit.polling import strips_of
 from ferrule.backends.cpu.emit.transposes import emit_transpose
 from ferrule.backends.cpu.emit.values import Values
 from ferrule.backends.cpu.ir import expressions as ex
-from ferrule.backends.cpu.ir.buffers import Buffer, nominal
+from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.masks import bounds_of
 from ferrule.backends.cpu.ir.statements import Nest
@@ -23,7 +23,7 @@ from ferrule.backends.cpu.passes.cost import work
 from ferrule.backends.cpu.passes.vectorize import transposed_counter
 from ferrule.backends.llvm.builder import I64, Type, Value, constant, scalar_type
 from ferrule.backends.llvm.target import target
-from ferrule.core.dims import Size, product
+from ferrule.core.dims import Size, nominal, product
 
 _ZERO = constant(0, I64)
 _LARGEST_DOUBLED_BODY = 200

@@ -21,7 +21,7 @@ from ferrule.backends.cpu.emit.sharing import RECORD_WORDS, runs_alone
 from ferrule.backends.cpu.emit.values import Values
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir import statements as st
-from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
+from ferrule.backends.cpu.ir.buffers import Buffer, Role
 from ferrule.backends.cpu.ir.contractions import Contraction, Schedule
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.library.product_driver import Part
@@ -32,7 +32,7 @@ from ferrule.backends.llvm import cpython
 from ferrule.backends.llvm.builder import I8, I32, I64, PTR, Function, Module, Type, Value, constant
 from ferrule.backends.llvm.clocks import nanoseconds, ticks
 from ferrule.backends.llvm.target import target
-from ferrule.core.dims import Dim, Size, product
+from ferrule.core.dims import Dim, Size, nominal, product
 from ferrule.core.memory import require_countable
 
 ENTRY = "run"

@@ -10,7 +10,6 @@ import numpy as np
 
 from ferrule.core import dims
 from ferrule.core.dims import Shape, Size
-from ferrule.core.dims import nominal as nominal
 
 # A buffer this small lives on the stack, where LLVM keeps it in registers if it can.
 _STACK_BYTES = 512

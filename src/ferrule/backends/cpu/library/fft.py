@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.cpu.library import fft_rows
 from ferrule.backends.cpu.library import fft_steps as steps
 from ferrule.backends.cpu.library.fft_steps import roots_of_unity
@@ -22,7 +21,7 @@ from ferrule.backends.llvm import link
 from ferrule.backends.llvm.builder import Type, scalar_type
 from ferrule.backends.llvm.target import target
 from ferrule.core.array import Array, HostArray
-from ferrule.core.dims import Shape, product
+from ferrule.core.dims import Shape, nominal, product
 from ferrule.core.memory import require_memory
 from ferrule.core.types import INDEX, ShapedArray
 from ferrule.primitives.complex_functions import Parts, Unpacked, product_of, unpacked

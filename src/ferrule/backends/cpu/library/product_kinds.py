@@ -7,10 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.llvm.target import target
 from ferrule.core.array import Array
-from ferrule.core.dims import Shape, Size, product
+from ferrule.core.dims import Shape, Size, nominal, product
 from ferrule.core.primitive import Builtin
 from ferrule.primitives.products import DimensionNumbers, free_axes
 

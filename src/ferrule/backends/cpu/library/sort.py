@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.cpu.library.merge_sort import compiled_argsort, compiled_least
 from ferrule.backends.llvm.link import Library
 from ferrule.backends.simplify import origin_of
 from ferrule.core.array import Array
-from ferrule.core.dims import Shape, Size
+from ferrule.core.dims import Shape, Size, nominal
 from ferrule.core.types import INDEX, ShapedArray
 from ferrule.primitives.complex_functions import Parts
 from ferrule.primitives.native import NativeFunction, native_call_p

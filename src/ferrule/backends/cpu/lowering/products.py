@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from ferrule.backends.convolution import Moves
 from ferrule.backends.cpu.ir import building
 from ferrule.backends.cpu.ir import expressions as ex
-from ferrule.backends.cpu.ir.buffers import Buffer, nominal
+from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.contractions import Contraction
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.library.product_kinds import is_contraction, sides
 from ferrule.backends.cpu.lowering.reductions import accumulate, reduce
 from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory
-from ferrule.core.dims import Shape, product
+from ferrule.core.dims import Shape, nominal, product
 from ferrule.core.source import current_source
 from ferrule.core.types import INDEX, ShapedArray
 from ferrule.primitives.products import DimensionNumbers, free_axes

@@ -9,12 +9,11 @@ from collections.abc import Sequence
 
 from ferrule.backends.cpu.ir import building
 from ferrule.backends.cpu.ir import expressions as ex
-from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.ir.statements import Nest
 from ferrule.backends.cpu.lowering.tensors import CHEAP, Tensor, Writer, in_memory
 from ferrule.backends.cpu.lowering.views import in_window, run_step, window_origin
-from ferrule.core.dims import Dim, Shape, product, when_large
+from ferrule.core.dims import Dim, Shape, nominal, product, when_large
 from ferrule.core.types import ShapedArray
 from ferrule.primitives.windows import Starts, Strides
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from ferrule.backends.cpu.ir import building
 from ferrule.backends.cpu.ir import expressions as ex
-from ferrule.backends.cpu.ir.buffers import Buffer, nominal
+from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.ir.statements import Nest
 from ferrule.backends.cpu.lowering.tensors import CHEAP, Tensor, Writer, in_memory, of_scalar
 from ferrule.backends.cpu.math.operations import COST
-from ferrule.core.dims import Shape, Size, product
+from ferrule.core.dims import Shape, Size, nominal, product
 from ferrule.core.types import INDEX, ShapedArray
 from ferrule.primitives.broadcasting import repeated_axes
 from ferrule.primitives.shapes import inverse_permutation

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ferrule.backends.cpu.ir import expressions as ex
-from ferrule.backends.cpu.ir.buffers import Buffer, nominal
+from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.contractions import Axis, Contraction, Kernel, Layout, Packer, Schedule
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.statements import (
@@ -32,7 +32,7 @@ from ferrule.backends.cpu.library.product_driver import NUM_TABLES, TABLE_SLACK
 from ferrule.backends.cpu.library.product_kernels import LINE_BYTES, PACKED_STEPS
 from ferrule.backends.cpu.passes.cost import work
 from ferrule.backends.llvm.target import target
-from ferrule.core.dims import Size, product
+from ferrule.core.dims import Size, nominal, product
 
 _LEFT, _RIGHT, _RESULT = range(3)
 # The rows and vectors of each kernel, the most general first, for 16 and for 32 registers.

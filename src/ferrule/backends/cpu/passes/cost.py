@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.cpu.ir.contractions import Contraction
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.masks import bounds_of
@@ -22,7 +21,7 @@ from ferrule.backends.cpu.ir.statements import (
 )
 from ferrule.backends.cpu.math.operations import COST
 from ferrule.backends.llvm.target import target
-from ferrule.core.dims import product
+from ferrule.core.dims import nominal, product
 from ferrule.primitives.native import LibraryFunction
 
 _FREE = frozenset(["constant", "counter", "affine", "load", "nonnegative"])

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ferrule.backends.cpu.ir import expressions as ex
-from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
+from ferrule.backends.cpu.ir.buffers import Buffer, Role
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.ir.masks import bounds_of
 from ferrule.backends.cpu.ir.statements import (
@@ -24,6 +24,7 @@ from ferrule.backends.cpu.ir.statements import (
     map_nests,
 )
 from ferrule.backends.llvm.target import target
+from ferrule.core.dims import nominal
 
 # These keep compile time in proportion to the program. Larger bodies would only spill registers.
 _LOOK_BACK = 48

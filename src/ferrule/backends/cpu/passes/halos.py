@@ -14,12 +14,13 @@ from functools import reduce
 from typing import NamedTuple
 
 from ferrule.backends.cpu.ir import expressions as ex
-from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
+from ferrule.backends.cpu.ir.buffers import Buffer, Role
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.ir.statements import Footprint, Nest, Statement, Tiles
 from ferrule.backends.cpu.passes.cost import work
 from ferrule.backends.llvm.target import target
 from ferrule.core import dims
+from ferrule.core.dims import nominal
 from ferrule.core.types import INDEX
 
 _LOOK_BACK = 48

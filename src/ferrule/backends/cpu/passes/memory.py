@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 
-from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
+from ferrule.backends.cpu.ir.buffers import Buffer, Role
 from ferrule.backends.cpu.ir.statements import (
     Block,
     Loop,
@@ -27,7 +27,7 @@ from ferrule.backends.cpu.ir.statements import (
 from ferrule.backends.cpu.passes.liveness import Liveness, lifetimes
 from ferrule.backends.llvm.target import target
 from ferrule.core import dims
-from ferrule.core.dims import Size
+from ferrule.core.dims import Size, nominal
 
 ALIGNMENT = 64
 # Arrays a power of two apart would compete for the same few sets of the cache.

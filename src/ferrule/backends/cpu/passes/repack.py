@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from ferrule.backends.cpu.ir import building
 from ferrule.backends.cpu.ir import expressions as ex
-from ferrule.backends.cpu.ir.buffers import Buffer, nominal
+from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.statements import Block, Loop, Nest, Routine, Statement, map_blocks
 from ferrule.backends.cpu.passes.vectorize import (
@@ -21,7 +21,7 @@ from ferrule.backends.cpu.passes.vectorize import (
     planned,
     transposed_counter,
 )
-from ferrule.core.dims import product
+from ferrule.core.dims import nominal, product
 
 _Copies = dict[tuple[Buffer, int], Nest]
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from ferrule import primitives as prims
 from ferrule.backends.cpu.ir import building
 from ferrule.backends.cpu.ir import expressions as ex
-from ferrule.backends.cpu.ir.buffers import Buffer, nominal
+from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.contractions import Contraction
 from ferrule.backends.cpu.ir.statements import (
     Block,
@@ -48,7 +48,7 @@ from ferrule.backends.cpu.passes.vectorize import (
 )
 from ferrule.backends.llvm.target import target
 from ferrule.core import dims
-from ferrule.core.dims import Size
+from ferrule.core.dims import Size, nominal
 from ferrule.primitives.native import lanes_of
 
 _MOST_SKIPPED = 16

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ferrule.backends.cpu.ir import expressions as ex
-from ferrule.backends.cpu.ir.buffers import Buffer, Role, nominal
+from ferrule.backends.cpu.ir.buffers import Buffer, Role
 from ferrule.backends.cpu.ir.contractions import Contraction
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.ir.masks import bounds_of
@@ -36,7 +36,7 @@ from ferrule.backends.cpu.passes.cost import work
 from ferrule.backends.cpu.passes.liveness import Liveness, count_touches
 from ferrule.backends.llvm.target import target
 from ferrule.core import dims
-from ferrule.core.dims import Size, product
+from ferrule.core.dims import Size, nominal, product
 
 
 class _Use(NamedTuple):

@@ -12,7 +12,7 @@ from functools import partial
 
 from ferrule import primitives as prims
 from ferrule.backends.cpu.ir import expressions as ex
-from ferrule.backends.cpu.ir.buffers import Buffer, nominal
+from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.ir.statements import (
     Block,
@@ -28,7 +28,7 @@ from ferrule.backends.cpu.ir.statements import (
 )
 from ferrule.backends.cpu.passes.cost import arithmetic_cost, is_a_long_chain
 from ferrule.backends.llvm.target import target
-from ferrule.core.dims import product
+from ferrule.core.dims import nominal, product
 
 # Up to this stride, whole vectors are loaded and shuffled; past it, lanes are gathered.
 LARGEST_SHUFFLED_STRIDE = 4

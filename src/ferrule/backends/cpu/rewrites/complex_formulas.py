@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.cpu.library.product_kinds import is_contraction, packed_p
 from ferrule.backends.cpu.library.sort import complex_argsort
 from ferrule.control import loops
 from ferrule.core.array import Array
-from ferrule.core.dims import Size, product
+from ferrule.core.dims import Size, nominal, product
 from ferrule.core.primitive import Primitive
 from ferrule.core.types import real_dtype
 from ferrule.primitives.complex_functions import FUNCTIONS, Parts, Unpacked, product_of, unpacked

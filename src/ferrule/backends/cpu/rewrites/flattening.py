@@ -9,10 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ferrule import primitives as prims
-from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.simplify import made_by
 from ferrule.core.array import Array
-from ferrule.core.dims import Shape
+from ferrule.core.dims import Shape, nominal
 
 _DEEPEST_FORMULA = 3
 # Shorter rows make poor vectors.

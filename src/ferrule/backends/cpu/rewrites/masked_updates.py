@@ -10,11 +10,10 @@ from __future__ import annotations
 from typing import NamedTuple, TypeAlias
 
 from ferrule import primitives as prims
-from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.llvm.target import target
 from ferrule.backends.simplify import origin_of
 from ferrule.core.array import Array, HostArray
-from ferrule.core.dims import product
+from ferrule.core.dims import nominal, product
 from ferrule.core.primitive import Operands, Params
 
 _MOST_STEPS = 48  # that one search for an earlier version may take

@@ -10,10 +10,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 
 from ferrule import primitives as prims
-from ferrule.backends.cpu.ir.buffers import LEAST_VECTOR_ROW, nominal
+from ferrule.backends.cpu.ir.buffers import LEAST_VECTOR_ROW
 from ferrule.backends.cpu.math.operations import COST
 from ferrule.core.array import Array
-from ferrule.core.dims import Size
+from ferrule.core.dims import Size, nominal
 from ferrule.core.primitive import Operands
 from ferrule.core.program import Atom, Constant, Equation, Program
 from ferrule.core.source import at_source

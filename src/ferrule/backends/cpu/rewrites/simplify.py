@@ -9,7 +9,7 @@ import numpy as np
 
 from ferrule import control
 from ferrule import primitives as prims
-from ferrule.backends.cpu.ir.buffers import LEAST_VECTOR_ROW, nominal
+from ferrule.backends.cpu.ir.buffers import LEAST_VECTOR_ROW
 from ferrule.backends.cpu.library.convolution import lower_conv
 from ferrule.backends.cpu.library.lapack import lower_lapack
 from ferrule.backends.cpu.library.product_kinds import packed_p, with_packed_operand
@@ -28,6 +28,7 @@ from ferrule.backends.simplify import (
     union_in_place,
 )
 from ferrule.core.array import Array
+from ferrule.core.dims import nominal
 from ferrule.core.primitive import Operands, Params, Primitive, cpu_lowering
 from ferrule.core.program import Program
 from ferrule.core.types import ShapedArray

@@ -7,14 +7,13 @@ import math
 from collections.abc import Callable
 
 from ferrule import primitives as prims
-from ferrule.backends.cpu.ir.buffers import nominal
 from ferrule.backends.cpu.library.small import elimination, householder, jacobi
 from ferrule.backends.cpu.library.small.writing import Routine
 from ferrule.backends.llvm import link
 from ferrule.backends.llvm.builder import Type, scalar_type
 from ferrule.backends.llvm.target import target
 from ferrule.core.array import Array
-from ferrule.core.dims import product
+from ferrule.core.dims import nominal, product
 from ferrule.core.types import INDEX, ShapedArray, real_dtype
 from ferrule.primitives.native import LibraryFunction, native_call_p
 
