@@ -358,3 +358,16 @@ def test_a_time_loop_stays_in_its_tiles_when_its_steps_and_indices_are_data():
     made = Structure(forced, array(100_000), array(100), array(dtype=int))
     assert not made.all(st.Branch)
     assert any(isinstance(s, st.While) for tiles in made.all(st.Tiles) for s in tiles.body)
+
+
+def test_a_count_that_a_symbolic_size_decides_is_not_its_upper_bound():
+    def counts(module, n):
+        return n % 4, module.where(n > 6, 2, 5), n % 7 // 2
+
+    def doubled(x):
+        ends = counts(xp, xp.asarray(x.shape[0]))
+        return [lax.fori_loop(0, end, lambda i, c: 2 * c, x[0]) for end in ends]
+
+    compiled = ferrule.jit(doubled, shapes=("n",))
+    for n in (5, 8):
+        assert np.array_equal(compiled(np.ones(n)), 2 ** np.array(counts(np, n)))

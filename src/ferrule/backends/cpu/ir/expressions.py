@@ -64,7 +64,7 @@ class Expr:
 
     @property
     def limit(self) -> Expr | None:
-        """Where a counter stops, if that depends on the counters of the loops around it."""
+        """Where a counter stops, if that may be short of its extent."""
         return self.payload[2] if self.op == "counter" else None
 
     @property
@@ -122,7 +122,8 @@ def counter(
 def counter_below(limit: Expr) -> Expr:
     """A new counter over range(limit), where `limit` is an `is_index`."""
     assert limit.bounds is not None
-    return counter(dims.maximum(limit.bounds[1], 0), limit=limit if limit.counters else None)
+    low, high = limit.bounds  # even one that sizes alone decide, as `n % 4`, may be below `high`
+    return counter(dims.maximum(high, 0), limit=limit if limit.counters or low != high else None)
 
 
 def is_index(expr: Expr) -> bool:
