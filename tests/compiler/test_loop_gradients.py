@@ -376,3 +376,17 @@ def test_a_sparse_row_as_a_slice_stores_nothing_of_its_capacity():
     assert np.allclose(to_values, x[columns]) and np.allclose(
         to_x, np.bincount(columns, values, 300)
     )
+
+
+def test_a_sum_is_not_started_in_a_carry_that_the_loop_tests():
+    def mark(state):
+        one = lax.dynamic_update_slice(xp.zeros(80, bool), xp.ones(1, bool), (state[0],))
+        return state[0] + 1, state[1] | one
+
+    def step(i, state):
+        start = xp.asarray(i, int), xp.zeros(80, bool)
+        marked = lax.while_loop(lambda s: s[1].sum() < 3, mark, start)[1]
+        return state[0] | marked, ferrule.grad(lambda x: x * xp.sin(x))(state[1])
+
+    found, _ = ferrule.jit(lambda *s: lax.fori_loop(0, 2, step, s))(np.arange(80) > 76, 1.0)
+    assert np.flatnonzero(found).tolist() == [0, 1, 2, 3, 77, 78, 79]

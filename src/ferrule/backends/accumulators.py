@@ -91,6 +91,7 @@ class _Sums:
         return any(
             self._is_zero(equation.inputs[wiring.first + at])
             and self._inside(body)._only_adds_to(body.inputs[at], body.outputs[result])
+            and not (wiring.test and self._inside(wiring.test)._uses[wiring.test.inputs[at]])
             for at in wiring.carry[result : result + 1]
         )
 
