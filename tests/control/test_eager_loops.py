@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import ferrule
 import ferrule.numpy as xp
 from ferrule import lax
 from ferrule.backends.cpu.runtime import executable
@@ -97,3 +98,22 @@ def test_an_error_names_its_own_line():
     for run in [first] * 3 + [second] * 3:
         with pytest.raises(IndexError, match=f":{run.__code__.co_firstlineno}: index 3"):
             run()
+
+
+def test_a_callback_is_never_that_of_an_earlier_call():
+    def run(rate):
+        def step(i, c):
+            return ferrule.pure_callback(lambda x: rate * x, c, c)
+
+        result = lax.fori_loop(0, 2, step, xp.ones(()))
+        rate = 0.0
+        return result
+
+    assert [run(2.0) for _ in range(4)] == [4.0] * 4
+
+
+def test_a_file_is_read_at_each_call_whatever_the_reader_is_called(tmp_path):
+    path, read = str(tmp_path / "rate.npy"), xp.load
+    for rate in (1.0, 2.0, 3.0, 4.0):
+        np.save(path, rate)
+        assert lax.fori_loop(0, 2, lambda i, c: c + read(path), 0.0) == 2 * rate

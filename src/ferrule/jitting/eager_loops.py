@@ -26,6 +26,7 @@ from ferrule.core.source import Source, current_source
 from ferrule.core.trace import EAGER, active_trace
 from ferrule.jitting.function import trace_settings
 from ferrule.jitting.keys import exactly, static_parts, structure_key
+from ferrule.transforms.residuals import Cost, cost_of_program
 from ferrule.transforms.stage import stage
 from ferrule.tree_util import PyTreeDef, tree_flatten
 
@@ -40,6 +41,8 @@ _PURE_BUILTINS = (
     *(max, min, pow, range, reversed, round, slice, sum, tuple, zip),
 )
 _IMPURE_OPERATIONS = {"STORE_GLOBAL", "STORE_ATTR", "DELETE_GLOBAL", "IMPORT_NAME", "LOAD_NAME"}
+# The parts of Ferrule that touch files or settings.
+_IMPURE_NAMES = {"load", "save", "savez", "config", "foreign", "set_printoptions"}
 
 
 class _Unknown(Exception):
@@ -56,7 +59,7 @@ def _globals_of(code: CodeType) -> tuple[str, ...] | None:
         codes += (inner for inner in each.co_consts if isinstance(inner, CodeType))
     for here in instructions:
         is_nonlocal = here.opname == "STORE_DEREF" and here.argval in code.co_freevars
-        if is_nonlocal or here.opname in _IMPURE_OPERATIONS or here.argval in ("load", "config"):
+        if is_nonlocal or here.opname in _IMPURE_OPERATIONS or here.argval in _IMPURE_NAMES:
             return None
     return tuple(dict.fromkeys(x.argval for x in instructions if x.opname == "LOAD_GLOBAL"))
 
@@ -70,10 +73,11 @@ def _key(value: object, seen: list[object]) -> Hashable:
         return tuple, *(_key(item, seen) for item in value)
     name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
     if isinstance(name, str) and name.partition(".")[0] in ("ferrule", "math", "builtins"):
-        is_named = getattr(sys.modules[name], getattr(value, "__name__", ""), None) is value
-        if (is_named or isinstance(value, ModuleType)) and (
-            name != "builtins" or value in _PURE_BUILTINS
-        ):
+        own = getattr(value, "__name__", "")
+        if not _IMPURE_NAMES.isdisjoint([*name.split("."), own]):
+            raise _Unknown
+        is_named = isinstance(value, ModuleType) or getattr(sys.modules[name], own, None) is value
+        if is_named and (name != "builtins" or value in _PURE_BUILTINS):
             return value
     if type(value) is not FunctionType or vars(value) or value.__kwdefaults__:
         raise _Unknown
@@ -136,6 +140,9 @@ def traced_once(loop: Callable[P, R]) -> Callable[P, R]:
             return result
         if (trace := traces[0]) is None:
             trace = traces[0] = stage(flat, types, loop.__name__, weak)[0], out_trees[0]
+        elif cost_of_program(trace[0]) >= Cost.FOREIGN:
+            # Its callbacks are an earlier call's closures, whose variables may have changed since.
+            return loop(*args, **kwargs)
         return unflatten(trace[1], replay(trace[0], strong(arrays)))
 
     return run
