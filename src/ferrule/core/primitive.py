@@ -64,6 +64,7 @@ class Primitive:
         self.rules: dict[str, Callable[..., Any]] = {}
         self.lowerings: dict[str | None, Callable[..., Any]] = {}
         self.symbolic_zeros = False
+        self.symbolic_cotangents = False
         self.linear_operands: tuple[int, ...] | None = None
 
     def __repr__(self) -> str:
@@ -111,17 +112,25 @@ class Primitive:
         return self._define("vjp", rule)
 
     @overload
-    def def_transpose(self, rule: Rule, linear: Sequence[int] | None = None) -> Rule: ...
+    def def_transpose(
+        self, rule: Rule, linear: Sequence[int] | None = None, symbolic_zeros: bool = False
+    ) -> Rule: ...
     @overload
-    def def_transpose(self, *, linear: Sequence[int] | None) -> Callable[[Rule], Rule]: ...
-    def def_transpose(self, rule: Any = ..., linear: Sequence[int] | None = None) -> Any:
+    def def_transpose(
+        self, *, linear: Sequence[int] | None = None, symbolic_zeros: bool = False
+    ) -> Callable[[Rule], Rule]: ...
+    def def_transpose(
+        self, rule: Any = ..., linear: Sequence[int] | None = None, symbolic_zeros: bool = False
+    ) -> Any:
         """`rule(cotangent, *operands, **params)` gives an array or None for each operand.
 
         A linear operand arrives as a `Linear`. `linear` lists the operands in which the operation
-        is jointly linear, which lets a JVP be derived.
+        is jointly linear, which lets a JVP be derived. With `symbolic_zeros`, the cotangent of an
+        unused result may be None.
         """
         if rule is ...:
-            return functools.partial(self.def_transpose, linear=linear)
+            options = {"linear": linear, "symbolic_zeros": symbolic_zeros}
+            return functools.partial(self.def_transpose, **options)
         if linear is not None and not (
             np.iterable(linear) and all(isinstance(n, (int, np.integer)) and n >= 0 for n in linear)
         ):
@@ -132,6 +141,7 @@ class Primitive:
                 )
             )
         self.linear_operands = None if linear is None else tuple(linear)
+        self.symbolic_cotangents = symbolic_zeros
         return self._define("transpose", rule)
 
     def def_batching(self, rule: Rule) -> Rule:
@@ -309,6 +319,11 @@ def in_jvp_rule(primitive: Primitive) -> AbstractContextManager[None]:
     if source is None:
         return named_scope(scope)
     return at_source(source._replace(scopes=(*source.scopes, scope)))
+
+
+def in_reverse_mode() -> bool:
+    """In a `def_jvp` rule: true if its tangents will be transposed, or its operation's were."""
+    return any(scope.startswith(_JVP_RULE_OF) for scope in current_source().scopes)
 
 
 def untransposable_rule(obstacle: str) -> NotImplementedError | None:

@@ -5,6 +5,7 @@ and batches. Run that on NumPy arrays, as a `CustomCall` of XLA's, or as a `Stab
 """
 
 from ferrule.core.padded import padded
+from ferrule.core.primitive import in_reverse_mode
 from ferrule.core.source import treat_as_library
 from ferrule.embedding.calls import Bridge, Operand, UnsupportedTensorError, private_function
 from ferrule.embedding.custom_call import CustomCall
@@ -20,6 +21,7 @@ __all__ = [
     "Piece",
     "StableHloModule",
     "UnsupportedTensorError",
+    "in_reverse_mode",
     "padded",
     "private_function",
     "treat_as_library",

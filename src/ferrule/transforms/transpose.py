@@ -183,7 +183,9 @@ def _transpose_users(
     if allowed is not None and not set(marked(range(len(linear)), linear)) <= set(allowed):
         raise prims.not_linear(primitive.name)
     values = [
-        prims.instantiate(plain(cotangent), type) if is_inexact(type.dtype) else None
+        None
+        if not is_inexact(type.dtype) or (cotangent is None and primitive.symbolic_cotangents)
+        else prims.instantiate(plain(cotangent), type)
         for cotangent, type in zip(cotangents, result_types, strict=True)
     ]
     arguments = merge(linear, marked(operands, linear), strong(known_operands(operands)))
