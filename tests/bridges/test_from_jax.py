@@ -70,18 +70,35 @@ def test_trees_options_and_dtypes_pass():
     @from_jax
     def f(tree, count, scale, *, how):
         key = jax.random.split(tree["key"])[0]
-        return {"y": getattr(jnp, how)(tree["x"][:count]) * scale, "key": key, "count": count}
+        return {"y": getattr(jnp, how)(tree["x"][:count]) * scale, "key": key, "rest": (count, how)}
 
     key = jax.random.key(4)
     found = f({"x": np.float32(X), "key": key}, 1, 0.5, how="sum")
-    assert found["y"].dtype == np.float32 and found["count"] == 1
+    assert found["y"].dtype == np.float32 and found["rest"] == (1, "sum")
     np.testing.assert_allclose(found["y"], X[0].sum() / 2, rtol=1e-6)
     np.testing.assert_array_equal(found["key"], jax.random.key_data(jax.random.split(key)[0]))
 
 
-def test_no_derivative_is_taken_by_a_constant():
-    f = from_jax(lambda scale, x: scale * until_small(x))
-    np.testing.assert_allclose(ferrule.grad(f)(2.0, X), from_jax(until_small)(X), rtol=1e-14)
+def test_no_derivative_is_taken_by_another_argument():
+    gradient = ferrule.jit(ferrule.grad(from_jax(lambda scale, x: scale * until_small(x))))
+    np.testing.assert_allclose(gradient(2.0, X), from_jax(until_small)(X), rtol=1e-14)
+
+
+def test_no_derivative_is_taken_of_an_unused_result():
+    f = from_jax(lambda x: (jnp.sin(x).sum(), jnp.sqrt(x), until_small(x)))
+    np.testing.assert_allclose(ferrule.grad(lambda x: f(x)[0])(X), np.cos(X), rtol=1e-14)
+
+
+def test_a_result_that_is_constant_passes_no_tangent_on():
+    f, g = from_jax(lambda x: (2 * x, jax.lax.stop_gradient(x))), from_jax(clipped)
+    _, tangent = ferrule.jvp(lambda x: f(x)[0] * g(f(x)[1]), (X,), (X,))
+    np.testing.assert_allclose(tangent, 2 * X * X, rtol=1e-14)
+
+
+def test_it_can_be_linearized_and_transposed():
+    _, linear = ferrule.linearize(from_jax(jnp.sin), X)
+    for found in (linear(X), *ferrule.linear_transpose(linear, X)(X)):
+        np.testing.assert_allclose(found, np.cos(X) * X, rtol=1e-14)
 
 
 def test_effects_run_though_nothing_reads_them(capsys):
