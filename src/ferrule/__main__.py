@@ -59,42 +59,46 @@ def _from_the_script(
 
 def _run(script: str, is_module: bool) -> None:
     """The script's module stays `__main__` to the end, for its threads and exit handlers."""
-    folder = [] if sys.flags.safe_path else [os.getcwd() if is_module else _folder_of(script)]
-    sys.path[: len(folder)] = folder
+    path, module = os.path.abspath(script), types.ModuleType("__main__")
+    vars(module)["__builtins__"] = builtins
+    if sys.version_info < (3, 14):
+        module.__annotations__ = {}
+    sys.modules["__main__"] = module
+    if "__mp_main__" in sys.modules:  # multiprocessing's other name for it
+        sys.modules["__mp_main__"] = module
+    own = 0 if sys.flags.safe_path else 1  # the entries that Python put first for this command
+    run_as_main = vars(runpy)["_run_module_as_main"]  # what the interpreter itself calls
     if is_module:
-        runpy.run_module(script, run_name="__main__", alter_sys=True)
-    elif pkgutil.get_importer(script) is not None:  # a folder or a zip file
-        runpy.run_path(script, run_name="__main__")
+        sys.path[:own], sys.argv[0] = [os.getcwd()] * own, "-m"
+        run_as_main(script)
+    elif pkgutil.get_importer(path) is not None:  # a folder or a zip file
+        sys.path[:own] = [path]
+        run_as_main("__main__", alter_argv=False)
     else:
-        path, module = os.path.abspath(script), types.ModuleType("__main__")
+        sys.path[:own] = [os.path.dirname(os.path.realpath(script))] * own
         loader = SourceFileLoader("__main__", path)
-        vars(module).update(
-            __file__=path, __loader__=loader, __builtins__=builtins, __cached__=None
-        )
-        if sys.version_info < (3, 14):
-            module.__annotations__ = {}
-        sys.modules["__main__"] = module
+        vars(module).update(__file__=path, __loader__=loader, __cached__=None)
         exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(module))
-
-
-def _folder_of(script: str) -> str:
-    return os.path.dirname(os.path.realpath(script))
 
 
 def _accelerate_once_jax_is_imported() -> None:
     """Not sooner: JAX reads its environment as it is imported, and scripts set that first."""
-    blocks, reports = contextlib.ExitStack(), []
+    blocks = contextlib.ExitStack()
+    report: object = "Compiled by Ferrule: nothing, since JAX was not imported"
 
     def start() -> None:
+        nonlocal report
         from ferrule.bridges import accelerated
 
-        reports.append(blocks.enter_context(accelerated()))
+        try:
+            report = blocks.enter_context(accelerated())
+        except Exception as error:  # which would come out of the script's `import jax`
+            report = f"Compiled by Ferrule: nothing, since it cannot use this JAX: {error!r}"
 
     def finish() -> None:
         blocks.close()
         if os.getpid() == process:
-            nothing = "Compiled by Ferrule: nothing, since JAX was not imported"
-            print(reports[0] if reports else nothing, file=sys.stderr)
+            print(report, file=sys.stderr)
 
     process = os.getpid()
     atexit.register(finish)
