@@ -1,9 +1,11 @@
 """`accelerate`, `accelerated` and the command, beside what `jax.jit` and `python` do."""
 
+import gc
 import subprocess
 import sys
 import textwrap
 import warnings
+import weakref
 from functools import partial
 
 import jax
@@ -102,6 +104,30 @@ def test_what_jax_refuses_gets_its_error(f, argument):
         jax.jit(f)(argument)
     with pytest.raises(theirs.type):
         accelerate(f)(argument)
+
+
+def test_a_function_is_traced_once_and_then_freed():
+    traces = []
+
+    def f(x):
+        traces.append(None)
+        return x + 1
+
+    assert [accelerate(f)(1) for _ in range(2)] == [2, 2] and len(traces) == 1
+    reference = weakref.ref(f)
+    del f
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_failure_to_write_the_call_leaves_it_to_xla(monkeypatch):
+    monkeypatch.setattr(accelerating, "lower_as_custom_call", None)
+    with accelerated() as report:
+        found = jax.jit(lambda x: long_loop(x))(X)
+    np.testing.assert_array_equal(found, jax.jit(long_loop)(X))
+    assert "TypeError" in report.left_to_xla["<lambda>"] and not report.compiled
+    with pytest.warns(UserWarning, match="TypeError"):
+        assert accelerate(lambda x: x + 1)(1) == 2
 
 
 def own_primitive(name, rule):
@@ -210,7 +236,8 @@ def test_without_a_private_name_the_program_still_runs():
 
 
 def run(folder, source, *words, accelerates=True):
-    (folder / "script.py").write_text(textwrap.dedent(source))
+    for name in ("script.py", "__main__.py"):
+        (folder / name).write_text(textwrap.dedent(source))
     command = [sys.executable, *["-m", "ferrule", "accelerate"] * accelerates, *words]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
 
@@ -222,11 +249,12 @@ SHOW = "import sys; print(sys.argv, sys.path[0], __name__, __file__, sorted(glob
     ("source", "words"),
     [
         (SHOW, ["script.py", "--help", "--", "-m"]),
+        (f"{SHOW}; sys.exit(3)", ["."]),
         ("def f():\n    raise KeyError(1)\nf()", ["script.py"]),
         *(
             pytest.param(source, words, marks=pytest.mark.slow)
             for source, words in [
-                ("import sys; print(sys.argv, __name__); sys.exit(3)", ["-m", "script", "a"]),
+                (f"{SHOW}; 1 / 0", ["-m", "script", "a"]),
                 ("raise SystemExit('stop')", ["script.py"]),
                 ("raise KeyboardInterrupt", ["script.py"]),
                 ("1 +", ["script.py"]),
@@ -239,6 +267,12 @@ def test_a_script_runs_as_under_python(tmp_path, source, words):
     ours, theirs = (run(tmp_path, source, *words, accelerates=flag) for flag in (True, False))
     assert (ours.returncode, ours.stdout) == (theirs.returncode, theirs.stdout)
     assert ours.stderr.partition("Compiled by Ferrule")[0] == theirs.stderr
+
+
+def test_a_script_runs_with_a_jax_that_ferrule_cannot_use(tmp_path):
+    (tmp_path / "jax.py").write_text("answer = 42")
+    done = run(tmp_path, "import jax; print(jax.answer)", "script.py")
+    assert (done.returncode, done.stdout) == (0, "42\n") and "cannot use this JAX" in done.stderr
 
 
 @pytest.mark.slow

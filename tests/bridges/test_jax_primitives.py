@@ -405,6 +405,22 @@ def test_a_row_agrees_with_jax(name, x64):
         assert_same(accelerate(f)(*arguments), wanted, exact)
 
 
+@pytest.mark.parametrize(
+    ("f", "x"),
+    [
+        (jnp.cumsum, np.full(100_000, 0.1, np.float32)),
+        (jnp.cumsum, np.ones(5000, np.float16)),
+        (lambda x: [(x > 0) * x, jax.nn.one_hot(x.argmax() + 9, 15) * x, (x[:1] > 0) * x], F),
+        (lambda x: jnp.argsort(lax.complex(x, x[::-1])), F),
+        (lambda x: jnp.linalg.eigh(x, "U", symmetrize_input=False), A + 1j * A.T),
+        (lambda at: jnp.take(random.wrap_key_data(KEY[None]), at), AT),
+    ],
+    ids=["long sum", "sum of float16", "masks", "complex NaN", "upper triangle", "missing key"],
+)
+def test_jaxs_meaning_holds_where_numpys_differs(f, x):
+    assert_same(accelerate(f)(x), jax.jit(f)(x), exact=False)
+
+
 def primitives_in(jaxpr):
     for equation in jaxpr.eqns:
         yield equation.primitive.name

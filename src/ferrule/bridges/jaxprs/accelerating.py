@@ -13,8 +13,9 @@ import math
 import re
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.extend import core
@@ -27,9 +28,11 @@ from ferrule.bridges.jaxprs.report import TINY, Report
 from ferrule.bridges.jaxprs.translate import Translation, describe
 from ferrule.bridges.jaxprs.values import UntranslatableError, is_key, packed, stored_type, unpacked
 from ferrule.extend import current_source, function_name
-from ferrule.extend.embedding import CustomCall, Piece, treat_as_library
+from ferrule.extend.embedding import Piece, treat_as_library
 
 treat_as_library(jax)
+
+T = TypeVar("T")
 
 _MARKED = re.compile(r"(.*)\.ferrule\d+", re.DOTALL)
 # Work is counted in elements. Below this much, XLA is done in a few microseconds.
@@ -38,6 +41,8 @@ _WORK_OF_AN_EQUATION = 100
 _STEPS_OF_A_WHILE = 100
 
 _numbers = itertools.count()
+# JAX finds a trace by its function, so one function gets one wrapper for as long as it lives.
+_wrappers: dict[tuple[int, str], Callable[..., object]] = {}
 _warned: set[str] = set()
 _reports: list[Report] = []
 _lock = threading.Lock()
@@ -45,23 +50,51 @@ _lock = threading.Lock()
 
 def accelerate(f: Callable[..., object], **options: Any) -> Callable[..., Any]:
     jax.jit(f, **options)  # to refuse what JAX refuses, in its words
-    name = function_name(f)
+    static = {name: value for name, value in options.items() if name.startswith("static_")}
+    if not type(f).__weakrefoffset__:
+        f = functools.wraps(f, updated=())(functools.partial(f))
+    key = id(f), repr(static)
+    if key not in _wrappers:
+        _wrappers[key] = _wrapper(f, static)
+        weakref.finalize(f, _wrappers.pop, key, None)
+    jitted: Any = jax.jit(_wrappers[key], **options)
+    jitted.__wrapped__ = f  # which also keeps it alive
+    return jitted
 
-    @functools.wraps(f, updated=())
+
+def _wrapper(f: Callable[..., object], static: dict[str, Any]) -> Callable[..., object]:
+    name, weak = function_name(f), _Weak(f)
+
     def marked(*args: object, **kwargs: object) -> object:
-        return f(*args, **kwargs)
+        return weak(*args, **kwargs)
 
-    marked.__name__ = f"{name}.ferrule{next(_numbers)}"
-    inner = jax.jit(marked, **{k: v for k, v in options.items() if k.startswith("static_")})
-
-    @functools.wraps(f, updated=())
     def outer(*args: object, **kwargs: object) -> object:
         if (reason := _intercept_nested_jits()) is not None:
             _record(marked.__name__, reason)
         return inner(*args, **kwargs)
 
-    outer.__name__ = name
-    return jax.jit(outer, **options)
+    for function in (marked, outer):
+        vars(functools.update_wrapper(function, f, updated=()))["__wrapped__"] = weak
+    marked.__name__, outer.__name__ = f"{name}.ferrule{next(_numbers)}", name
+    inner = jax.jit(marked, **static)
+    return outer
+
+
+class _Weak:
+    """Stands for a function, and keeps it alive only in a pickle."""
+
+    def __init__(self, f: Callable[..., object]) -> None:
+        self._reference = weakref.ref(f)
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self._reference()
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        return self.__wrapped__(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return functools.partial, (self.__wrapped__,)
 
 
 @contextlib.contextmanager
@@ -98,7 +131,7 @@ def _intercept_modules() -> Any:
     try:
         switch = jax.make_user_context(False)
         switch.set_global(False)
-        private.intercept_modules(_replaced)
+        private.intercept_modules(_lower_module)
     except Exception as error:
         return describe(error)
     return switch
@@ -117,14 +150,15 @@ def _record(name: str, reason: str | None) -> None:
 # --- Compiling
 
 
-def _compiled(
+def _lowered(
+    lower: Callable[[Piece], T],
     name: str,
     jaxpr: core.ClosedJaxpr,
     platforms: Sequence[str],
     axes: mlir.AxisContext,
     parameters: mlir.LoweringParameters,
-) -> Piece | None:
-    """The piece, with its machine code ready; or None, for any reason at all."""
+) -> T | None:
+    """What `lower` makes of the compiled `jaxpr`; or None, for any reason at all."""
     try:
         if tuple(platforms) != ("cpu",):
             raise UntranslatableError(f"it runs on {' and '.join(platforms)}")
@@ -134,12 +168,12 @@ def _compiled(
             raise UntranslatableError("it is exported, and Ferrule compiles for this process")
         types = list(map(stored_type, jaxpr.in_avals))
         piece = Piece.trace(name, _on_stored(Translation(jaxpr)), types)
-        CustomCall.of(piece)
+        lowered = lower(piece)
     except Exception as error:
         _record(name, describe(error))
         return None
     _record(name, None)
-    return piece
+    return lowered
 
 
 def _on_stored(function: Translation) -> Callable[..., list[Array]]:
@@ -164,8 +198,7 @@ def _lower_if_marked(
         return None
     module = context.module_context
     where = context.platforms or module.platforms, module.axis_context, module.lowering_parameters
-    piece = _compiled(name, jaxpr, *where)
-    return None if piece is None else _lower(context, *operands, jaxpr=jaxpr, piece=piece)
+    return _lowered(lambda p: _lower(context, *operands, jaxpr=jaxpr, piece=p), name, jaxpr, *where)
 
 
 def _lower(
@@ -185,23 +218,28 @@ _compiled_p.def_effectful_abstract_eval(lambda *_, jaxpr, piece: (jaxpr.out_aval
 mlir.register_lowering(_compiled_p, _lower, cacheable=False)
 
 
-def _replaced(module_name: str, jaxpr: core.ClosedJaxpr, *where: Any) -> core.ClosedJaxpr:
-    """The jaxpr that JAX is to lower in place of a `jit`'s own."""
+def _lower_module(
+    lower: Callable[[core.ClosedJaxpr], T], module_name: str, jaxpr: core.ClosedJaxpr, *where: Any
+) -> T | None:
+    """Has JAX `lower` one call in place of a `jit`'s own jaxpr, or gives None."""
     if not _reports:
-        return jaxpr
+        return None
     equations = jaxpr.jaxpr.eqns
     if len(equations) == 1 and _MARKED.fullmatch(str(equations[0].params.get("name"))):
-        return jaxpr  # that of `accelerate`, which is caught one level down
+        return None  # that of `accelerate`, which is caught one level down
     name = re.sub(r"^\w+\((.*)\)$", r"\1", module_name)
     count, work = _size(jaxpr.jaxpr)
     if count < 2 or work < _LEAST_WORK:  # XLA runs one operation as well as anything can
         _record(name, TINY)
-        return jaxpr
-    if (piece := _compiled(name, jaxpr, *where)) is None:
-        return jaxpr
-    call = functools.partial(_compiled_p.bind, jaxpr=jaxpr, piece=piece)
-    with jax.enable_x64(True):  # so that no type is narrowed
-        return jax.make_jaxpr(call)(*jaxpr.in_avals)
+        return None
+
+    def lower_call(piece: Piece) -> T:
+        call = functools.partial(_compiled_p.bind, jaxpr=jaxpr, piece=piece)
+        with jax.enable_x64(True):  # so that no type is narrowed
+            replacement = jax.make_jaxpr(call)(*jaxpr.in_avals)
+        return lower(replacement)
+
+    return _lowered(lower_call, name, jaxpr, *where)
 
 
 def _size(jaxpr: core.Jaxpr) -> tuple[int, int]:

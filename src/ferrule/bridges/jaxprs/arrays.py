@@ -27,6 +27,8 @@ from ferrule.bridges.jaxprs.values import (
 
 Padding: TypeAlias = Sequence[tuple[int, int]]
 
+_SHORT_SUM = 32
+
 
 def _unchanged(*operands: Array, **params: object) -> Sequence[Array]:
     return operands
@@ -206,6 +208,23 @@ def _select_and_scatter_add(
     return lax.pad(total, zero, [(-before, -after, 0) for before, after in padding])
 
 
+def _cumsum(x: Array, *, axis: int, reverse: bool) -> Array:
+    """JAX adds in a tree. One running sum is as accurate only if it is wider."""
+    if x.dtype.kind not in "fc" or (x.dtype != np.float16 and x.shape[axis] <= _SHORT_SUM):
+        return lax.cumsum(x, axis, reverse)
+    wide = x.astype(np.promote_types(x.dtype, np.float64))
+    return lax.cumsum(wide, axis, reverse).astype(x.dtype)
+
+
+def _sort(*operands: Array, num_keys: int, **params: Any) -> Sequence[Array]:
+    """A complex key is two real ones. NumPy would put it last for a NaN in either part."""
+    keys = operands[:num_keys]
+    if all(x.dtype.kind != "c" for x in keys):
+        return lax.sort(operands, num_keys=num_keys, **params)
+    parts = [part for x in keys for part in ((x.real, x.imag) if x.dtype.kind == "c" else (x,))]
+    return lax.sort((*parts, *operands), num_keys=len(parts), **params)[len(parts) :]
+
+
 def _top_k(x: Array, *, k: int, axis: int = -1, is_stable: bool = True) -> list[Array]:
     _, places = lax.top_k(total_order(x), k, axis=axis)
     return [xp.take_along_axis(x, places, axis), places.astype(np.int32)]
@@ -228,7 +247,7 @@ _UNCHANGED = """
     sharding_constraint layout_constraint stage
 """.split()  # noqa: SIM905
 _SAME_FUNCTIONS = """
-    broadcast_in_dim cumlogsumexp cummax cummin cumprod cumsum dot_general pad reduce_and reduce_max
+    broadcast_in_dim cumlogsumexp cummax cummin cumprod dot_general pad reduce_and reduce_max
     reduce_min reduce_or reduce_prod reduce_sum reshape rev split squeeze transpose
 """.split()  # noqa: SIM905
 
@@ -239,6 +258,7 @@ RULES: dict[str, Rule] = {
     "argmin": _position(lax.argmin),
     "concatenate": lambda *pieces, dimension: lax.concatenate(pieces, dimension),
     "conv_general_dilated": _convolve,
+    "cumsum": _cumsum,
     "dce_sink": lambda *operands, **params: [],
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update_slice,
@@ -267,7 +287,7 @@ RULES: dict[str, Rule] = {
     "scatter-sub": _scattering(_scatter_sub),
     "select_and_scatter_add": _select_and_scatter_add,
     "slice": _slice,
-    "sort": lambda *operands, **params: lax.sort(operands, **params),
+    "sort": _sort,
     "stack": lambda *pieces, axis: xp.stack(pieces, axis),
     "tie": lambda first, second: second,
     "tile": lambda x, *, reps: xp.tile(x, reps),

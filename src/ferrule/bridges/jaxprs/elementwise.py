@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import TypeAlias
 
 import jax
@@ -19,7 +21,7 @@ from ferrule.bridges.jaxprs.values import (
     joined,
     unsigned,
 )
-from ferrule.extend import add_any_p, threefry_p
+from ferrule.extend import add_any_p, staging, threefry_p
 
 _Operation: TypeAlias = Callable[..., Array]
 
@@ -81,11 +83,28 @@ _less, _greater = _comparison(lax.lt_p, lax.lt_p), _comparison(lax.gt_p, lax.gt_
 
 # --- Arithmetic
 
+# By the `id` of a float that was converted from a boolean: that boolean, and the float.
+_masks: ContextVar[dict[int, tuple[Array, Array]]] = ContextVar("masks")
+
+
+@contextlib.contextmanager
+def remembering_masks() -> Iterator[None]:
+    token = _masks.set(_masks.get({}))
+    try:
+        yield
+    finally:
+        _masks.reset(token)
+
 
 def _mul(x: Array, y: Array, *, out_dtype: np.dtype | None = None) -> Array:
-    if out_dtype is None:
-        return lax.mul_p(x, y)
-    return lax.mul_p(convert(x, new_dtype=out_dtype), convert(y, new_dtype=out_dtype))
+    """XLA selects by a converted boolean, so `mask * x` is 0 even where `x` is NaN or infinite."""
+    if out_dtype is not None:
+        x, y = convert(x, new_dtype=out_dtype), convert(y, new_dtype=out_dtype)
+    for factor, other in ((x, y), (y, x)):
+        known = _masks.get().get(id(factor))
+        if known and factor.shape == xp.broadcast_shapes(x.shape, y.shape):
+            return xp.where(known[0], other, other.dtype.type(0))
+    return _broadcasting(lax.mul_p)(x, y)
 
 
 def _div(x: Array, y: Array) -> Array:
@@ -146,7 +165,10 @@ def convert(x: Array, *, new_dtype: np.dtype) -> Array:
     if x.dtype == dtype:
         return x
     if x.dtype.kind != "f" or dtype.kind not in "iu":
-        return lax.convert_element_type_p(x, new_dtype=dtype)
+        converted = lax.convert_element_type_p(x, new_dtype=dtype)
+        if x.dtype.kind == "b" and dtype.kind in "fc" and staging.is_traced(x):
+            _masks.get()[id(converted)] = x, converted
+        return converted
     x, limits = x.astype(np.promote_types(x.dtype, np.float32)), np.iinfo(dtype)
     whole = lax.select_p(x > float(limits.min), x.astype(dtype), dtype.type(limits.min))
     whole = lax.select_p(x >= float(limits.max + 1), dtype.type(limits.max), whole)
@@ -232,7 +254,6 @@ _RULES: dict[str, Callable] = {
     "lt_to": _in_total_order(lax.lt_p),
     "max": _extreme(lax.max_p, _greater),
     "min": _extreme(lax.min_p, _less),
-    "mul": _mul,
     "mulhi": _high_half_of_product,
     "population_count": _population_count,
     "pow": lambda x, y: lax.pow_p(x, y.astype(x.dtype)),
@@ -244,4 +265,4 @@ _RULES: dict[str, Callable] = {
     "threefry2x32": _threefry,
 }
 RULES: dict[str, Rule] = {name: _broadcasting(rule) for name, rule in _RULES.items()}
-RULES |= {"bitcast_convert_type": _bitcast, "convert_element_type": convert}
+RULES |= {"bitcast_convert_type": _bitcast, "convert_element_type": convert, "mul": _mul}

@@ -20,8 +20,18 @@ def _one_by_one(factorise: Callable[[Array], Sequence[Array]], x: Array) -> Sequ
     return [each.reshape(*x.shape[:-2], *each.shape[1:]) for each in stacked]
 
 
-def _eigh(x: Array, *, algorithm: object = None, **options: Any) -> Sequence[Array]:
-    return _one_by_one(lambda a: lax.linalg.eigh(a, symmetrize_input=False, **options), x)
+def _eigh(x: Array, *, lower: bool, algorithm: object = None, **options: Any) -> Sequence[Array]:
+    def of_lower(a: Array) -> Sequence[Array]:
+        return lax.linalg.eigh(a, symmetrize_input=False, **options)
+
+    def of_upper(a: Array) -> Sequence[Array]:
+        """LAPACK reduces this triangle from the last row up, which decides the vectors' signs."""
+        packed, d, e, taus = lax.linalg.tridiagonal(xp.flip(a))
+        vectors, values = of_lower(xp.diag(d[::-1]) + xp.diag(e[::-1], -1))
+        q = xp.flip(lax.linalg.householder_product(packed[1:, :-1], taus))
+        return xp.concatenate([q @ vectors[:-1], vectors[-1:]]), values
+
+    return _one_by_one(of_lower if lower or x.shape[-1] < 2 else of_upper, x)
 
 
 def _eig(x: Array, *, implementation: object = None, **options: bool) -> Sequence[Array]:

@@ -78,14 +78,18 @@ def intercept_nested_jits(lower: Callable[..., Sequence[mlir.ir.Value] | None]) 
     rules[jit_p] = dataclasses.replace(rules[jit_p], rule=rule)
 
 
-def intercept_modules(replace: Callable[..., core.ClosedJaxpr]) -> None:
-    """Have JAX lower `replace(name, jaxpr, platforms, axis_context, parameters)` for a `jit`."""
+def intercept_modules(offer: Callable[..., object]) -> None:
+    """Call `offer(lower, name, jaxpr, platforms, axis_context, parameters)` for each whole `jit`.
+
+    It gives `lower(another jaxpr)`, or None to decline.
+    """
     usual = _name("interpreters.mlir", "lower_jaxpr_to_module")
 
     @functools.wraps(usual)
     def lower(name: str, jaxpr: core.ClosedJaxpr, *args: object, **options: object) -> object:
         where = map(options.get, ("platforms", "axis_context", "lowering_parameters"))
-        return usual(name, replace(name, jaxpr, *where), *args, **options)
+        lowered = offer(lambda other: usual(name, other, *args, **options), name, jaxpr, *where)
+        return usual(name, jaxpr, *args, **options) if lowered is None else lowered
 
     vars(sys.modules["jax._src.interpreters.mlir"])["lower_jaxpr_to_module"] = lower
 

@@ -50,7 +50,8 @@ class Translation:
         def read(atom: core.Var | core.Literal) -> Array:
             return constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else values[atom]
 
-        with at_source(self._source):  # or each operation would search the stack for its line
+        # With no source set, each operation would search the stack for its line.
+        with at_source(self._source), elementwise.remembering_masks():
             for var, value in zip(jaxpr.constvars, self._consts, strict=True):
                 values[var] = constant(value, var.aval)
             for equation in jaxpr.eqns:
@@ -88,6 +89,8 @@ def _results(equation: core.JaxprEqn, operands: list[Array]) -> Array | Sequence
     name = equation.primitive.name
     if name in RULES and private.is_jaxs_own(equation.primitive):
         params = {key: _param(value) for key, value in equation.params.items() if key not in _HINTS}
+        if params.get("fill_value") is not None and is_key(equation.outvars[0].aval):
+            params["fill_value"] = int(equation.params["fill_value"]) * (2**32 + 1)  # in each word
         return RULES[name](*operands, **params)
     if name in private.CALLBACKS and private.is_jaxs_own(equation.primitive):
         return callback(equation, operands)
