@@ -219,7 +219,7 @@ def _capacity(rows: Sequence[Var], nested: Nested | None, must_stack: bool) -> S
         return 0
     if nested:
         steps, shared = nominal(nested.most_steps), nominal(nested.shared_bytes)
-        if steps * row_bytes <= _MOST_STACKED * shared:
+        if steps * max(row_bytes, 1) <= _MOST_STACKED * shared:
             return nested.most_steps
         must_stack |= steps >= _LEAST_FROM_DATA and _COST_OF_A_PUSH * (row_bytes + 64) <= shared
     return math.inf if must_stack else None

@@ -210,9 +210,8 @@ def _bounds(expr: Expr) -> Bounds:
         return dims.minimum(known[0], 0), dims.maximum(known[1], 0)
     if op == "affine":
         return _affine_bounds(expr)
-    if op == "clamp" or (op == "mod" and args[1].bounds and _at_least(args[1].bounds[0], 0)):
-        limit = args[1].bounds[1] - (op == "mod")  # type: ignore[index]
-        return 0, dims.maximum(limit, 0)
+    if op in ("clamp", "mod") and (b := args[1].bounds) and (op == "clamp" or _at_least(b[0], 0)):
+        return 0, dims.maximum(b[1] - (op == "mod"), 0)
     if op == "floor_div" and args[0].bounds and not args[1].args and args[1].bounds:
         divisor = args[1].bounds[0]
         if isinstance(divisor, int) and divisor > 0:
