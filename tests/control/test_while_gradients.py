@@ -478,12 +478,3 @@ def test_xla_needs_no_custom_call():
     args = np.array([2.0, 1.0]), np.array([3, 10_000])
     assert gradient(*args).tolist() == [12.0, 10_000.0]
     assert "custom_call" not in gradient.lower(*args).as_text()
-
-
-def test_an_inner_loop_over_empty_arrays_is_not_stacked_for_every_step_that_it_might_take():
-    def function(x, steps):
-        step = lambda state: (state[0] - 1, xp.tanh(state[1]))  # noqa: E731
-        inner = lambda x, _: (lax.while_loop(lambda s: s[0] > 0, step, (steps, x))[1], None)  # noqa: E731
-        return inner(x, None)[0].sum() + lax.scan(inner, x, None, length=2)[0].sum()
-
-    assert ferrule.jit(ferrule.grad(function))(np.ones(0), 3).shape == (0,)

@@ -20,6 +20,10 @@ def test_a_random_program(seed):
     running.check(running.case_for(seed))
 
 
+def test_the_gradient_of_nested_loops_over_empty_arrays():
+    running.check(running.case_for(10048))
+
+
 @pytest.mark.parametrize("first", range(0, 80, 20))
 def test_random_loops_over_elements(first):
     assert sum(map(running.check_element_loops, range(first, first + 20))) >= 8
