@@ -174,3 +174,12 @@ def test_a_transformed_jit_is_traced_and_compiled_once(transform, monkeypatch):
     monkeypatch.setattr(ferrule.transforms.stage, "StagingTrace", None)
     assert_close(transform(f)(X), first)
     assert ran == programs
+
+
+def test_a_linearization_can_be_transposed_though_its_zeros_were_staged_outside():
+    def transposed_product(x, v):
+        _, product = ferrule.linearize(ferrule.grad(lambda x: (np.diff(x) ** 2).sum() / 2), x)
+        return ferrule.linear_transpose(product, x)(v)[0]
+
+    result = ferrule.jit(transposed_product)(np.ones(3), np.array([1.0, 2.0, 4.0]))
+    np.testing.assert_array_equal(result, [-1, -1, 2])

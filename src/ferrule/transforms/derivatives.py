@@ -41,7 +41,7 @@ from ferrule.transforms.partial_eval import PartialEvalTrace
 from ferrule.transforms.rule_results import conform
 from ferrule.transforms.stage import stage
 from ferrule.transforms.transpose import transpose, transpose_function
-from ferrule.transforms.zeros import is_linear
+from ferrule.transforms.zeros import is_linear, with_own_zeros
 from ferrule.tree_util import Partial, PyTreeDef, format_structure, tree_flatten, tree_structure
 
 
@@ -110,6 +110,8 @@ class Differentiated:
                 )
             )
         program, residuals = trace.finish(without_none(tangents))
+        if not reverse_mode:  # `linear_transpose` may have to prove it linear
+            program, residuals = with_own_zeros(program, residuals)
         types = [x.type for x in self.primals], [x.type for x in results]
         return results, LinearMap(program, *types, floating, present(tangents)), residuals
 

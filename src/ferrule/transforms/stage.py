@@ -141,6 +141,10 @@ class StagingTrace(Trace):
         program = Program([*self.captures, *self.inputs], self.equations, outputs)
         return program, list(self.captures.values())
 
+    def definition(self, var: Var) -> Equation | None:
+        """The equation that gave `var`; None for an input or a capture."""
+        return self.equations[self._position[var]] if var in self._position else None
+
     def evaluate(
         self, tracer: StagedTracer, purpose: str, read: Callable[[Array, str], np.ndarray]
     ) -> np.ndarray:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from ferrule import primitives as prims
+from ferrule.core.array import Array
 from ferrule.core.flags import Flags, marked
-from ferrule.core.primitive import Builtin
-from ferrule.core.program import Atom, Constant, Equation, Program, cached_on_program, regions
+from ferrule.core.primitive import Builtin, Operands
+from ferrule.core.program import Atom, Constant, Equation, Program, Var, cached_on_program, regions
 from ferrule.core.types import is_inexact
 from ferrule.transforms.higher_order import HigherOrder
+from ferrule.transforms.stage import StagedTracer
 
 
 @cached_on_program
@@ -19,7 +21,7 @@ def zero_outputs(program: Program, zero_inputs: Flags, certain: bool = False) ->
     zeros: set[Atom] = set(marked(program.inputs, zero_inputs))
 
     def is_zero(atom: Atom) -> bool:
-        return not atom.array.values.any() if isinstance(atom, Constant) else atom in zeros
+        return atom in zeros or _is_constant_zero(atom)
 
     for equation in program.equations:
         if certain and _is_vague(equation):
@@ -36,6 +38,22 @@ def zero_outputs(program: Program, zero_inputs: Flags, certain: bool = False) ->
 def is_linear(program: Program, num_known: int) -> bool:
     """Whether it passes for linear in its later inputs. Transposing it may still refuse."""
     return all(zero_outputs(program, [n >= num_known for n in range(len(program.inputs))]))
+
+
+def with_own_zeros(program: Program, captures: Operands) -> tuple[Program, list[Array]]:
+    """`program`, making the zeros that it captured. As inputs, they would make it look affine."""
+    made: dict[Var, Equation] = {}
+    for var, x in zip(program.inputs, captures, strict=False):
+        e = x.owner.definition(x.variable) if isinstance(x, StagedTracer) else None
+        if e and e.primitive is prims.broadcast_in_dim_p and _is_constant_zero(e.inputs[0]):
+            made[var] = Equation(e.primitive, e.inputs, [var], e.params, e.source)
+    inputs = [var for var in program.inputs if var not in made]
+    others = [x for var, x in zip(program.inputs, captures, strict=False) if var not in made]
+    return Program(inputs, [*made.values(), *program.equations], program.outputs), others
+
+
+def _is_constant_zero(atom: Atom) -> bool:
+    return isinstance(atom, Constant) and not atom.array.values.any()
 
 
 def _is_vague(equation: Equation) -> bool:
