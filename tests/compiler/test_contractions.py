@@ -212,6 +212,21 @@ def test_two_products_with_vectors_share_one_pass_over_the_matrix(products):
     assert made.scratch_bytes < matrix.bytes / 40
 
 
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_small_products_in_a_loop_are_inline_and_take_four_rows_at_a_time(dtype):
+    def run(y, w):
+        return lax.fori_loop(0, 9, lambda _, y: (y @ w) % 5 @ w.T % 3, y)
+
+    y, w = integers((12, 32), dtype), integers((32, 32), dtype, 1)
+    made = Structure(run, y, w)
+    assert not made.all(Contraction)
+    assert sum(any(c.step == 4 for c in nest.counters) for nest in made.loops) == 2
+    expected = y
+    for _ in range(9):
+        expected = (expected @ w) % 5 @ w.T % 3
+    np.testing.assert_array_equal(ferrule.jit(run)(y, w), expected)
+
+
 @pytest.mark.parametrize("side", [0, 1])
 def test_a_complex_product_is_one_real_contraction_and_a_loop_prepares_its_matrix_once(side):
     def run(matrix, z):

@@ -15,6 +15,8 @@ from ferrule.primitives.products import DimensionNumbers, free_axes
 
 _LEAST_SIDE = 5
 _LEAST_OPERAND = 200  # elements. Below this, the edges and the calls outweigh the blocking.
+JAMMED_ROWS = 4  # that a product in plain loops takes at a time
+_MOST_INLINE_OPERAND, _MOST_INLINE_ROWS = 1024, 64
 
 
 class Shaped(Protocol):
@@ -37,6 +39,18 @@ def is_contraction(left: Shaped, right: Shaped, numbers: DimensionNumbers) -> bo
     """Whether it uses each element often enough to repay the call of a kernel."""
     m, k, n = map(nominal, sides(left, right, numbers))
     return min(m, k, n) >= _LEAST_SIDE and k * min(m, n) >= _LEAST_OPERAND
+
+
+def fits_registers(m: Size, k: Size, n: Size, dtype: np.dtype[Any]) -> bool:
+    """Whether it is small, and whole blocks of registers cover its result.
+
+    A kernel would spend a third of its time on its tables, so plain loops do better.
+    """
+    if not (isinstance(m, int) and isinstance(k, int) and isinstance(n, int) and dtype.kind == "f"):
+        return False
+    is_whole = m % JAMMED_ROWS == 0 and n * dtype.itemsize % (2 * target().vector_bytes) == 0
+    is_small = m <= _MOST_INLINE_ROWS and k * n <= _MOST_INLINE_OPERAND
+    return is_whole and is_small and k * min(m, n) >= _LEAST_OPERAND
 
 
 # The identity, except that the result's last axis is contiguous in memory. As an equation of its

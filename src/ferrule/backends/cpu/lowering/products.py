@@ -10,7 +10,7 @@ from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.contractions import Contraction
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
-from ferrule.backends.cpu.library.product_kinds import is_contraction, sides
+from ferrule.backends.cpu.library.product_kinds import fits_registers, is_contraction, sides
 from ferrule.backends.cpu.lowering.reductions import accumulate, reduce
 from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory
 from ferrule.core.dims import Shape, nominal, product
@@ -63,7 +63,9 @@ def dot_general(
     total: Buffer | None = None,
 ) -> Tensor | None:
     """Gives nothing if it has added the product to `total` instead."""
-    if is_contraction(left, right, dimension_numbers):
+    if is_contraction(left, right, dimension_numbers) and not _is_inline(
+        left, right, dimension_numbers
+    ):
         return _contraction(out, result, left, right, dimension_numbers, total)
     m, k, n = sides(left, right, dimension_numbers)
     left, right = left if n == 1 else out.reusable(left), right if m == 1 else out.reusable(right)
@@ -80,6 +82,18 @@ def dot_general(
         return reduce(out, "add", terms, axes, short)
     accumulate(out, total, "add", terms, axes, initialises=False)
     return None
+
+
+def _is_inline(left: Tensor, right: Tensor, numbers: DimensionNumbers) -> bool:
+    """Whether it is a small product of matrices, whose right one is stored by rows."""
+    is_plain = len(left.shape) == len(right.shape) == 2 and len(numbers[0][1]) == 1
+    if not is_plain or not fits_registers(*sides(left, right, numbers), right.dtype):
+        return False
+    probes = tuple(map(ex.counter, right.shape))
+    element, columns = right.at(probes), probes[1 - numbers[0][1][0]]
+    if numbers[1][1] or not _is_linear(element, probes) or element.payload.order is None:
+        return False
+    return ex.step_along(ex.address(element.payload, element.args[1:]), columns) == 1
 
 
 def _operand_indices(

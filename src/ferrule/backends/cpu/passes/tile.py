@@ -35,6 +35,7 @@ from ferrule.backends.cpu.ir.statements import (
     renamed,
     statements_in,
 )
+from ferrule.backends.cpu.library.product_kinds import JAMMED_ROWS
 from ferrule.backends.cpu.passes.contractions import tile_bounds
 from ferrule.backends.cpu.passes.cost import work
 from ferrule.backends.cpu.passes.halos import with_halos
@@ -42,7 +43,6 @@ from ferrule.backends.cpu.passes.liveness import Liveness, count_touches
 from ferrule.backends.cpu.passes.tile_groups import Group, elements_of, is_internal
 from ferrule.backends.cpu.passes.vectorize import (
     BLOCK_SIDE,
-    JAMMED_ROWS,
     row_counter,
     transposed_counter,
 )

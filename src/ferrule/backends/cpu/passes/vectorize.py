@@ -26,6 +26,7 @@ from ferrule.backends.cpu.ir.statements import (
     map_nests,
     statements_in,
 )
+from ferrule.backends.cpu.library.product_kinds import JAMMED_ROWS, fits_registers
 from ferrule.backends.cpu.passes.cost import arithmetic_cost, is_a_long_chain
 from ferrule.backends.llvm.target import target
 from ferrule.core.dims import nominal, product
@@ -39,8 +40,7 @@ BLOCK_SIDE = 8
 # A buffer whose elements are each read so often is worth a copy in another layout.
 LEAST_REUSE = 8
 _FEW_STREAMS = 16
-# A product of a matrix and a vector takes so many rows at a time, if its body is short.
-JAMMED_ROWS, _LONGEST_JAMMED = 4, 12
+_LONGEST_JAMMED = 12  # operations in the body of a product that takes several rows at a time
 
 
 def transposed_counter(nest: Nest) -> Expr | None:
@@ -300,24 +300,41 @@ def _widened(nest: Nest, tile: int | None) -> Nest:
 
 
 def row_counter(nest: Nest) -> Expr | None:
-    """If `nest` only multiplies the rows of a matrix by vectors, the counter of those rows."""
-    if len(nest.counters) < 2 or nest.vector is not nest.counters[-1] or nest.scatters or nest.halo:
+    """If `nest` only multiplies rows by vectors or by a small matrix, the counter of the rows."""
+    if len(nest.counters) < 2 or nest.scatters or nest.halo:
         return None
-    rows, columns = nest.counters[-2:]
     is_plain = all(
         store.combine == "add" and store.value.op == "term" and store.guard is ex.true()
         for store in nest.stores
     ) and not any(expr.op == "nonnegative" or expr.limit for expr in (*nest.nodes, *nest.counters))
+    is_short = arithmetic_cost(nest) + len(nest.accesses) <= _LONGEST_JAMMED
+    if not is_plain or not is_short or len(nest.writes - nest.reads) != len(nest.stores):
+        return None
+    return _rows_by_vectors(nest) if nest.vector is nest.counters[-1] else _rows_by_matrix(nest)
+
+
+def _rows_by_vectors(nest: Nest) -> Expr | None:
+    rows, columns = nest.counters[-2:]
     kinds = {(rows in store.counters, columns in store.counters) for store in nest.stores}
     is_long = isinstance(rows.extent, int) and rows.extent >= 8 * JAMMED_ROWS
     is_hot = is_long and nominal(rows.extent * columns.extent) >= 4 * target().hot_work
-    is_short = arithmetic_cost(nest) + len(nest.accesses) <= _LONGEST_JAMMED
     # Lanes that are gathered, or sums of one element, would gain nothing.
     steps = (ex.step_along(ex.address(*access), columns) for access in nest.accesses)
-    suits = kinds - {(False, True)} == {(True, False)} and len(nest.writes - nest.reads) == len(
-        nest.stores
+    suits = kinds - {(False, True)} == {(True, False)}
+    return rows if is_hot and suits and set(steps) <= {0, 1} else None
+
+
+def _rows_by_matrix(nest: Nest) -> Expr | None:
+    if len(nest.counters) != 3 or len(nest.stores) != 1 or nest.vector is not nest.counters[1]:
+        return None
+    rows, columns, summed = nest.counters
+    store = nest.stores[0]
+    is_product = store.counters.intersection(nest.counters) == {rows, columns} and not any(
+        load.counters >= {rows, columns} for load in nest.loads
     )
-    return rows if is_plain and is_hot and is_short and suits and set(steps) <= {0, 1} else None
+    steps = (ex.step_along(ex.address(*access), columns) for access in nest.accesses)
+    fits = fits_registers(rows.extent, summed.extent, columns.extent, store.buffer.dtype)
+    return rows if is_product and fits and set(steps) <= {0, 1} else None
 
 
 def _jammed(nest: Nest, tile: int | None) -> Nest:
@@ -341,7 +358,7 @@ def _jammed(nest: Nest, tile: int | None) -> Nest:
             stores[new.buffer, new.indices] = new
     return replace(
         nest,
-        counters=(*nest.counters[:-2], first, nest.counters[-1]),
+        counters=tuple(first if counter is rows else counter for counter in nest.counters),
         stores=tuple(stores.values()),
         tiled=first if nest.tiled is rows else nest.tiled,
         lanes=min(nest.lanes, 2 * _lanes_for(nest.touches) // min(2, len(nest.stores))),
