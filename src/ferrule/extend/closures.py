@@ -12,10 +12,22 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ferrule.arguments import FlatFunction, P, R, require_callable
+from ferrule.control.cond import cond_p
+from ferrule.control.scan import scan_p
+from ferrule.control.while_loop import while_p
 from ferrule.core.array import Array, strong
 from ferrule.core.evaluate import eval_program, replay
 from ferrule.core.primitive import Primitive
-from ferrule.core.program import Atom, Constant, Equation, Program, Var, cached_on_program
+from ferrule.core.program import (
+    Atom,
+    Constant,
+    Equation,
+    Program,
+    Var,
+    cached_on_program,
+    rebuild,
+    regions,
+)
 from ferrule.core.source import current_source
 from ferrule.core.types import is_inexact
 from ferrule.jitting.function import jit
@@ -27,6 +39,8 @@ from ferrule.transforms.stage import stage
 from ferrule.tree_util import PyTreeDef, register_pytree_node, tree_flatten, tree_leaves
 
 _MOST_REMEMBERED = 64
+# Where the operands start that each region of a branch or a loop takes unchanged.
+_FIRST_CONSTS: dict[Primitive, int] = {cond_p: 1, scan_p: 0, while_p: 0}
 
 
 class Closure:
@@ -57,7 +71,9 @@ def close_over(function: Callable[..., Any], *like: object, name: str = "a funct
     flat.name = name
     types, weak = abstract_inputs(flat)
     program, captures = stage(flat, types, name, weak, lambda _: f"an argument of {name}")
-    program, consts = _hoist_constants(*_hoist_markers(program, strong(captures)))
+    program, captures = _hoist_markers(program, strong(captures))
+    (program,), constants = _hoist_constants([program], is_region=False)
+    consts = [*(constant.array for constant in constants), *captures]
     return Closure(_canonical(program), flat.out_tree, strong(consts))
 
 
@@ -78,22 +94,37 @@ def _hoist_markers(program: Program, captures: list[Array]) -> tuple[Program, li
     return program, captures
 
 
-def _hoist_constants(program: Program, captures: list[Array]) -> tuple[Program, list[Array]]:
-    """Make inputs of the floating constants. Integers stay: a sparsity pattern may rest on them."""
+def _hoist_constants(
+    programs: Sequence[Program], is_region: bool
+) -> tuple[list[Program], list[Constant]]:
+    """The programs with their floating constants as first inputs, which all share; and those.
+
+    Integers stay, since a sparsity pattern may rest on them. So do the zeros of a loop or a branch,
+    by which it may be known to be linear.
+    """
     hoisted: dict[Constant, Var] = {}
 
     def use(atom: Atom) -> Atom:
-        if isinstance(atom, Constant) and is_inexact(atom.type.dtype):
-            return hoisted.setdefault(atom, Var(atom.type))
-        return atom
+        if not isinstance(atom, Constant) or not is_inexact(atom.type.dtype):
+            return atom
+        if is_region and not atom.array.values.any():
+            return atom
+        return hoisted.setdefault(atom, Var(atom.type))
 
-    equations = [
-        Equation(e.primitive, list(map(use, e.inputs)), e.outputs, e.params, e.source)
-        for e in program.equations
-    ]
-    outputs = list(map(use, program.outputs))
-    general = Program([*hoisted.values(), *program.inputs], equations, outputs)
-    return general, [*(constant.array for constant in hoisted), *captures]
+    def general(e: Equation) -> Equation:
+        inputs, params = list(e.inputs), e.params
+        if (first := _FIRST_CONSTS.get(e.primitive)) is not None:
+            inner = list(regions(params))
+            new, constants = _hoist_constants(inner, is_region=True)
+            inputs[first:first] = constants
+            params = rebuild(params, dict(zip(inner, new, strict=True)).__getitem__)
+            if "num_consts" in params:
+                params = {**params, "num_consts": params["num_consts"] + len(constants)}
+        return Equation(e.primitive, list(map(use, inputs)), e.outputs, params, e.source)
+
+    bodies = [(list(map(general, p.equations)), list(map(use, p.outputs))) for p in programs]
+    pairs = zip(programs, bodies, strict=True)
+    return [Program([*hoisted.values(), *p.inputs], *body) for p, body in pairs], list(hoisted)
 
 
 _by_structure: weakref.WeakValueDictionary[Hashable, Program] = weakref.WeakValueDictionary()
