@@ -1,5 +1,7 @@
 """`scipy.optimize` against SciPy and closed forms, and its derivatives against differences."""
 
+import math
+
 import numpy as np
 import pytest
 import scipy.optimize
@@ -9,7 +11,7 @@ from transforms.support import assert_close, equations, numerical_jacobian
 
 import ferrule
 import ferrule.numpy as xp
-from ferrule import grad, jacfwd, jacrev, jit, vmap
+from ferrule import extend, grad, jacfwd, jacrev, jit, lax, vmap
 from ferrule.scipy import optimize
 from ferrule.scipy.optimize import (
     brentq,
@@ -384,3 +386,69 @@ def test_a_failure_in_a_batch_names_its_example_or_spares_the_others():
     np.testing.assert_allclose(x, [1, np.nan, 1])
     assert result.converged.tolist() == [True, False, True]
     assert result.flag[0] == "converged" and "no root" in result.flag[1]
+
+
+def _circle_and_curve(v, radius):
+    x, y = v
+    return np.array([math.hypot(x, y) - radius, y - math.exp(x)])
+
+
+def _ramp(x, slope, corner):
+    y = np.zeros_like(x)
+    for i in range(len(x)):
+        y[i] = slope * max(x[i] - corner, 0)
+    return y
+
+
+SCRIPTS = {
+    "fsolve": lambda o: o.fsolve(_circle_and_curve, (1, 1), args=2, full_output=True)[0],
+    "newton": lambda o: o.newton(lambda x, a, b: a * math.cos(x) - b * x, 1, args=[2, 3]),
+    "curve_fit": lambda o: o.curve_fit(_ramp, [*range(7)], [0, 0, 0, 1, 3.1, 5, 7], [1, 2.2])[1],
+    "Bounds": lambda o: o.minimize(lambda x: math.cosh(x[0] - 3), 0, bounds=o.Bounds(ub=1)).x,
+}
+
+
+@pytest.mark.parametrize("script", ["fsolve", "newton", slow("curve_fit"), slow("Bounds")])
+def test_a_script_for_scipy_gives_its_results(script):
+    assert_close(*(np.asarray(SCRIPTS[script](o)) for o in (optimize, scipy.optimize)), 1e-5)
+
+
+def test_converting_a_function_repeats_no_effect_and_hides_no_mistake(capsys):
+    def logged(x):
+        ferrule.debug.print("call")
+        return float(x) - 1
+
+    _, result = brentq(logged, 0, 4, full_output=True)
+    assert result.function_calls == capsys.readouterr().out.count("call")
+    with pytest.raises(TypeError, match="missing 1 required"):
+        brentq(lambda x, a: x - a, 0, 4)
+
+
+def test_one_except_catches_every_failure():
+    with pytest.raises(RuntimeError, match="no root in its bracket") as caught:
+        brentq(xp.exp, 0, 1)
+    assert isinstance(caught.value, ValueError)
+
+
+def test_a_least_sum_of_squares_is_no_root_of_a_square_system():
+    found = vmap(lambda a: root(lambda x: x * x + a, 1.0, method="lm", throw=False))(
+        np.array([-4e-12, -4.0, 1.0])
+    )
+    assert found.success.tolist() == [True, True, False]
+    np.testing.assert_allclose(found.x[:, 0], [2e-6, 2, np.nan])
+
+
+def test_floats_inside_loops_and_branches_are_leaves_of_a_closure():
+    def of(a, b):
+        def step(_, x):
+            return lax.cond(x > a, lambda: x - b, lambda: x * a)
+
+        def function(x):
+            x = lax.while_loop(lambda x: x < b, lambda x: x + a, x)
+            return lax.fori_loop(0, 3, step, x)
+
+        return extend.close_over(function, xp.ones(()))
+
+    first, second = of(2.0, 5.0), of(3.0, 7.0)
+    assert first.program is second.program
+    assert (first(xp.ones(())), second(xp.full((), 2.0))) == (0, 9)

@@ -1,5 +1,7 @@
 """`solve_ivp` against SciPy and closed forms, and its derivatives against differences."""
 
+import math
+
 import numpy as np
 import pytest
 import scipy.integrate
@@ -310,3 +312,35 @@ def test_a_stiff_model_is_fitted_as_scipy_fits_it():
     data = theirs(times, 0.3, -0.2) + 0.01 * np.random.default_rng(0).normal(size=times.size)
     expected = scipy.optimize.curve_fit(theirs, times, data, [0.1, 0.1], epsfcn=1e-8)
     assert_close(curve_fit(model(solve_ivp), times, data, [0.1, 0.1]), expected, 1e-4)
+
+
+def test_a_function_written_for_numpy_is_converted_and_ends_at_an_event_of_an_endless_span():
+    def thrown(t, y, drag):
+        rates = np.zeros(2)
+        rates[0] = y[1]
+        rates[1] = -1 - drag * math.fabs(y[1]) if y[1] > 0 else -1
+        return rates
+
+    ground = event(lambda t, y, drag: float(y[0]), terminal=True, direction=-1)
+    for drag in 0.5, 0.25:
+        ours, theirs = (
+            solve(thrown, (0, np.inf), [1, 2], events=ground, args=(drag,), **TIGHT)
+            for solve in (solve_ivp, scipy.integrate.solve_ivp)
+        )
+        assert_close(ours.t_events[0], theirs.t_events[0], 1e-7)
+
+
+@pytest.mark.slow
+def test_a_failed_example_has_nan_derivatives_which_a_mask_keeps_from_the_others():
+    def blown(rate, start):
+        return solve_ivp(lambda t, y: rate * y * y, (0, 1), [start], t_eval=[1], throw=False)
+
+    def masked(rate, start):
+        result = blown(rate, start)
+        return xp.where(result.success, result.y[0, 0], 0)
+
+    starts = np.array([0.5, 5.0])
+    each = jit(vmap(grad(lambda *x: blown(*x).y[0, 0]), (None, 0)))(1.0, starts)
+    np.testing.assert_allclose(each, [1, np.nan], 1e-3)
+    total = jit(grad(lambda rate: vmap(masked, (None, 0))(rate, starts).sum()))(1.0)
+    np.testing.assert_allclose(total, 1, 1e-3)

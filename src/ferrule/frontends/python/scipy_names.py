@@ -99,16 +99,6 @@ def _odeint(
     return _ours(name)(field, xp.atleast_1d(xp.asarray(y0, float)), xp.asarray(t, float), **options)
 
 
-@_adapts("optimize.fsolve")
-def _fsolve(
-    _: str, func: Any, x0: Any, args: Any = (), fprime: Any = None, *, xtol: Any = None
-) -> Array:
-    def residuals(x: Array, *args: object) -> Array:
-        return xp.atleast_1d(xp.asarray(func(x, *args)))
-
-    return _ours("optimize.root")(residuals, x0, args, jac=fprime, tol=xtol).x
-
-
 @_adapts("linalg.norm")
 def _norm(_: str, *args: Any, check_finite: bool = True, **options: Any) -> Array:
     return xp.linalg.norm(*args, **options)

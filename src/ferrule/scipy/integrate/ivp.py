@@ -12,20 +12,30 @@ import ferrule
 from ferrule import Array, lax
 from ferrule import numpy as xp
 from ferrule.errors import ConcretizationError, ShapeError, located
-from ferrule.extend import Closure, close_over, jit_solver, require_callable
+from ferrule.extend import Closure, jit_solver
 from ferrule.scipy.integrate.events import Occurrences, locate
 from ferrule.scipy.integrate.marching import Event, Scheme, Segment, Setting, Solution, targets_of
-from ferrule.scipy.integrate.methods import EXPLICIT, STIFF, method_called
+from ferrule.scipy.integrate.methods import EXPLICIT, STIFF, like, method_called
 from ferrule.scipy.integrate.solving import solve
 from ferrule.scipy.integrate.stepping import Limits, Status, on_own_clock
+from ferrule.scipy.optimize.functions import UserFunction, traced
 from ferrule.scipy.optimize.operands import floating, method_among, real, shaped, with_defaults
-from ferrule.scipy.optimize.results import OptimizeResult, Outcome, choose, first_of, report
-from ferrule.tree_util import register_dataclass, tree_map
+from ferrule.scipy.optimize.results import (
+    OptimizeResult,
+    Outcome,
+    StartError,
+    choose,
+    first_of,
+    report,
+)
+from ferrule.tree_util import register_dataclass, tree_leaves, tree_map
 from ferrule.typing import ArrayLike
 
 # By default there is room for this many steps, or in a large system for this many numbers.
 _ROOM_FOR_STEPS, _ROOM_FOR_NUMBERS, _LEAST_ROOM = 4096, 2**22, 256
 _ROOM_FOR_EVENTS = 64
+# The default room stops growing here, so that an endless solve fails before memory runs out.
+_MOST_ROOM = 2**21
 # Hints about the Jacobian, which is found exactly whatever they say.
 _HINTS = dict.fromkeys(["jac", "jac_sparsity", "lband", "uband"])
 
@@ -54,17 +64,18 @@ _OUTCOMES = {
         RuntimeError,
     ),
     Status.NOT_FINITE: Outcome(
-        -1, "y0 of solve_ivp, or fun at y0, is not finite. Check y0 and args.", ValueError
+        -1, "y0 of solve_ivp, or fun at y0, is not finite. Check y0 and args.", StartError
     ),
     Status.BAD_TIMES: Outcome(
         -1,
-        "t_span of solve_ivp must be finite, and t_eval must be within it, sorted the same way.",
-        ValueError,
+        "t_span of solve_ivp must be finite, unless a terminal event ends it, and t_eval must be "
+        "within it, sorted the same way.",
+        StartError,
     ),
     Status.BAD_LIMITS: Outcome(
         -1,
         "solve_ivp needs rtol and atol from 0 up, and max_step and first_step above 0. Check them.",
-        ValueError,
+        StartError,
     ),
 }
 
@@ -130,16 +141,16 @@ def solve_ivp(
         extra = () if args is None else tuple(args)
     except TypeError:
         raise TypeError(located("args of solve_ivp must be a tuple. Write args=(x,).")) from None
+    rates = UserFunction("solve_ivp", fun, *extra)
 
     def field(y: Array, t: Array) -> Array:
-        slope = floating(fun(t, y[:, None] if vectorized else y, *extra))
+        slope = floating(rates(t, y[:, None] if vectorized else y))
         if slope.dtype.kind == "c" and y.dtype.kind != "c":
             raise TypeError(located("the fun of solve_ivp gave complex values. Make y0 complex."))
         slope = xp.broadcast_to(slope, y.shape) if slope.ndim == 0 else slope
         return shaped("the result of solve_ivp's fun(t, y)", slope, y.shape, y)
 
-    require_callable("solve_ivp", fun)
-    function = close_over(field, y, time, name="the fun of solve_ivp")
+    function = traced(field, y, time, name="the fun of solve_ivp")
     listed = [events] if callable(events) else list(events or ())
     watched = tuple(_as_event(event, y, extra) for event in listed)
     terminal = tuple(_count("terminal of an event", getattr(x, "terminal", 0) or 0) for x in listed)
@@ -156,7 +167,7 @@ def solve_ivp(
             break
         room = larger
 
-    result, trimmed = _report(found, throw=bool(throw)), {}
+    result, trimmed = _report(found, None if throw else operands, throw=bool(throw)), {}
     for key in ("t_events", "y_events"):
         pairs = zip(result[key], found.events, strict=True)
         trimmed[key] = None if events is None else [x[: each.number] for x, each in pairs]
@@ -172,10 +183,10 @@ def _count(what: str, value: Any) -> int:
 
 
 def _as_event(event: Callable[..., Any], y: Array, args: tuple[Any, ...]) -> Event:
-    require_callable("events of solve_ivp", event)
+    level = UserFunction("events of solve_ivp", event, *args)
     time, what = xp.zeros(()), "an event of solve_ivp"
-    function = close_over(
-        lambda y, t: shaped(f"the result of {what}", event(t, y, *args), (), t), y, time, name=what
+    function = traced(
+        lambda y, t: shaped(f"the result of {what}", level(t, y), (), t), y, time, name=what
     )
     direction = shaped(f"the direction of {what}", getattr(event, "direction", 0), (), time)
     return Event(function, direction, xp.asarray(int(getattr(event, "terminal", 0) or -1)))
@@ -217,6 +228,7 @@ class _Room(NamedTuple):
         except ConcretizationError:
             return self
         more_steps = code == Status.NO_ROOM_FOR_STEPS and options["max_steps"] is None
+        more_steps &= self.steps < _MOST_ROOM
         more_events = code == Status.NO_ROOM_FOR_EVENTS and options["max_events"] is None
         return _Room(self.steps * (8 if more_steps else 1), self.events * (8 if more_events else 1))
 
@@ -260,7 +272,7 @@ def _integrate(
         return _Found(asked[1:-1], solution.values[:-1].T, None, [], None, solution.status, *costs)
 
     status, steps, segments = solution.status, solution.steps, solution.segments
-    is_sound = (status == Status.FINE) | (status == Status.TERMINATED)
+    is_sound = _is_sound(status)
     sign = xp.where(times[-1] < times[0], -1, 1)
     found, last = [], (times[-1], y)
     first_levels = setting.levels(*lax.stop_gradient((y, times[0])))
@@ -299,9 +311,17 @@ def _integrate(
     return _Found(t, values, length, found, sol, first_of(*overflows, otherwise=status), *costs)
 
 
+def _is_sound(status: Array) -> Array:
+    return (status == Status.FINE) | (status == Status.TERMINATED)
+
+
 @jit_solver
-def _report(found: _Found, *, throw: bool) -> OptimizeResult:
+def _report(found: _Found, operands: object, *, throw: bool) -> OptimizeResult:
     answers: dict[str, object] = {"t": found.t, "y": found.y, "sol": found.sol}
     answers |= {"t_events": [x.t for x in found.events], "y_events": [x.y for x in found.events]}
+    if inputs := [x.real.sum() for x in tree_leaves(operands) if x.dtype.kind in "fc"]:
+        # A failure may follow no step, and yet its derivatives must be NaN as its values are.
+        tie = xp.where(_is_sound(found.status), 0, sum(inputs))
+        answers = tree_map(lambda x: x + like(tie, x), answers)
     nfev, njev = found.nfev, found.njev
     return report(_OUTCOMES, found.status, throw, answers, nfev=nfev, njev=njev, nlu=njev)

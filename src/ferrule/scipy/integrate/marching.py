@@ -212,7 +212,8 @@ def march(
         return at, (value, at.segment, at.levels, is_fine, route)
 
     slope, zero = field(y, times[0]), xp.asarray(0)
-    pace = stepping.first_pace(method, field, y, slope, times, limits)
+    may_stop = xp.any(xp.asarray([event.terminal for event in setting.events]) > 0)
+    pace = stepping.first_pace(method, field, y, slope, times, limits, may_stop)
     probe = _direction(y, 0) if probing.start else xp.zeros_like(y)
     course = Course(pace, (probe, *[xp.zeros_like(y)] * (_HIGHEST_ORDER - 1)))
     segment, levels = empty_segment(method, y, times[0]), setting.levels(y, times[0])

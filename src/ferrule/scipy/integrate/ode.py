@@ -12,15 +12,16 @@ import ferrule
 from ferrule import Array, lax
 from ferrule import numpy as xp
 from ferrule.errors import ShapeError, located
-from ferrule.extend import Closure, close_over, jit_solver, require_callable
+from ferrule.extend import Closure, close_over, jit_solver
 from ferrule.flatten_util import ravel_pytree
 from ferrule.scipy.integrate.marching import Scheme, Setting
 from ferrule.scipy.integrate.methods import method_called
 from ferrule.scipy.integrate.solving import solve
 from ferrule.scipy.integrate.stepping import Limits, Status, on_own_clock
 from ferrule.scipy.integrate.wide_time import at_wide_time
+from ferrule.scipy.optimize.functions import UserFunction, traced
 from ferrule.scipy.optimize.operands import floating
-from ferrule.scipy.optimize.results import Outcome, judged, verdict
+from ferrule.scipy.optimize.results import Outcome, StartError, judged, verdict
 from ferrule.tree_util import format_structure, keystr, leaf_paths, tree_flatten, tree_structure
 from ferrule.typing import ArrayLike
 
@@ -41,7 +42,7 @@ def odeint(
     error within `atol + rtol * abs(y)`; each is at most `hmax`, and at most `mxstep` are tried
     between two times. A solve that fails raises RuntimeError.
     """
-    require_callable("odeint", func)
+    rates = UserFunction("odeint", func, *args)
     t = _as_real("t", t)
     if t.ndim != 1 or t.shape == (0,):
         raise ShapeError(
@@ -55,10 +56,10 @@ def odeint(
     flat, unravel = ravel_pytree(start)
 
     def field(y: Array, time: Array) -> Array:
-        return ravel_pytree(_as_derivatives(func(unravel(y), time, *args), start))[0]
+        return ravel_pytree(_as_derivatives(rates(unravel(y), time), start))[0]
 
     time = floating(xp.zeros((), t.dtype))
-    function = close_over(field, flat, time, name="the func of odeint")
+    function = traced(field, flat, time, name="the func of odeint")
     if time.dtype != float:
         function = close_over(functools.partial(at_wide_time, function), flat, xp.zeros(()))
     return ferrule.vmap(unravel)(_odeint(function, flat, t, limits))
@@ -97,7 +98,7 @@ def _as_derivatives(returned: Any, start: object) -> list[Array]:
     try:
         parts: list[Any] = tree.flatten_up_to(returned)
         derivatives = list(map(xp.asarray, parts))
-    except (TypeError, ValueError):
+    except (TypeError, StartError):
         raise TypeError(
             located(
                 f"the func of odeint returned {format_structure(tree_structure(returned))}, but y0 "
@@ -134,12 +135,12 @@ _FAILURES = {
     Status.BAD_TIMES: Outcome(
         -1,
         "the times t of odeint must be finite, and only rise or only fall. Sort them.",
-        ValueError,
+        StartError,
     ),
     Status.BAD_LIMITS: Outcome(
         -1,
         "odeint needs rtol and atol from 0 up, and mxstep and hmax above 0. Check them.",
-        ValueError,
+        StartError,
     ),
     Status.MOVING_JUMP: Outcome(
         -1,

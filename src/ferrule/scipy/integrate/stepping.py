@@ -90,11 +90,21 @@ def error_ratio(method: Method, y: Array, tried: Attempt, limits: Limits) -> Arr
 
 
 def first_pace(
-    method: Method, field: Field, y: Array, slope: Array, times: Array, limits: Limits
+    method: Method,
+    field: Field,
+    y: Array,
+    slope: Array,
+    times: Array,
+    limits: Limits,
+    may_stop: Array,
 ) -> Pace:
-    """A first step from `slope` and a probe of the curvature, as Hairer and Wanner choose it."""
+    """A first step from `slope` and a probe of the curvature, as Hairer and Wanner choose it.
+
+    A solve that `may_stop` at an event needs no finite end.
+    """
     start, span, changes = times[0], times[-1] - times[0], xp.diff(times)
-    ordered = xp.isfinite(span) & (xp.all(changes >= 0) | xp.all(changes <= 0))
+    ordered = xp.isfinite(span) | (may_stop & xp.isfinite(start))
+    ordered &= xp.all(changes >= 0) | xp.all(changes <= 0)
     sound = xp.all(limits.rtol >= 0) & xp.all(limits.atol >= 0)
     sound &= (limits.mxstep > 0) & (limits.hmax > 0)
     if limits.first_step is None:
@@ -111,7 +121,7 @@ def first_pace(
         step, sound = limits.first_step, sound & (limits.first_step > 0)
 
     status = xp.where(xp.all(xp.isfinite(y) & xp.isfinite(slope)), Status.FINE, Status.NOT_FINITE)
-    status = xp.where(limits.hmax < _least_step(span), Status.STALLED, status)
+    status = xp.where(xp.isfinite(span) & (limits.hmax < _least_step(span)), Status.STALLED, status)
     status = xp.where(ordered, xp.where(sound, status, Status.BAD_LIMITS), Status.BAD_TIMES)
     return Pace(xp.where(step > 0, step, 1e-6), xp.asarray(False), xp.asarray(0), status)
 

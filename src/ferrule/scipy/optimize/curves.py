@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,11 @@ import numpy as np
 from ferrule import Array, lax
 from ferrule import numpy as xp
 from ferrule.errors import ShapeError, located, require
-from ferrule.extend import jit_solver, require_callable
+from ferrule.extend import jit_solver
 from ferrule.scipy.linalg import solve_triangular
 from ferrule.scipy.optimize.fitting import least_squares
+from ferrule.scipy.optimize.functions import UserFunction
 from ferrule.scipy.optimize.operands import Box, epsilon, is_given, real, shaped, vector
-from ferrule.scipy.optimize.results import OptimizeResult
 from ferrule.typing import ArrayLike
 
 
@@ -42,7 +43,7 @@ def curve_fit(
     `sigma` has the deviation of each datum, or their covariance. Further keywords go to
     `least_squares`. A failure raises; or with `throw=False`, gives NaN.
     """
-    require_callable("curve_fit", f)
+    function = UserFunction("curve_fit", f)
     if nan_policy not in (None, "raise", "omit"):
         raise ValueError(located(f'nan_policy cannot be {nan_policy!r}. Give "raise" or "omit".'))
     if "args" in kwargs:
@@ -66,12 +67,11 @@ def curve_fit(
     whiten = _whitening(sigma, kept)
 
     def residuals(p: Array) -> Array:
-        model = real("the result of curve_fit's f", f(x, *p))
+        model = real("the result of curve_fit's f", function(x, *p))
         model = xp.broadcast_to(model, y.shape) if model.ndim == 0 else model
         return whiten((shaped("the result of curve_fit's f", model, y.shape, p) - y)[:, None])[:, 0]
 
-    def slopes(p: Array) -> Array:
-        assert callable(jac)
+    def slopes(jac: UserFunction, p: Array) -> Array:
         return whiten(shaped("the result of curve_fit's jac", jac(x, *p), (y.size, p.size), p))
 
     method = method or ("lm" if box is None else "trf")
@@ -79,19 +79,12 @@ def curve_fit(
         kwargs["max_nfev"] = kwargs.pop("maxfev") or None
     if method == "lm":
         kwargs = {"ftol": 1.49012e-8, "xtol": 1.49012e-8, "gtol": 0.0} | kwargs
-    given = slopes if is_given("curve_fit", jac) else None
+    given = partial(slopes, UserFunction("curve_fit", jac)) if is_given(jac, "curve_fit") else None
     fit = least_squares(residuals, p, given, bounds, method, throw=throw, **kwargs)
     covariance = _covariance(fit.jac, fit.cost, xp.sum(kept), is_absolute=bool(absolute_sigma))
     if not full_output:
         return fit.x, covariance
-    return fit.x, covariance, {"nfev": fit.nfev, "fvec": fit.fun}, _message(fit), fit.status
-
-
-def _message(fit: OptimizeResult) -> object:
-    try:
-        return fit.message
-    except TypeError:  # it is traced
-        return None
+    return fit.x, covariance, {"nfev": fit.nfev, "fvec": fit.fun}, fit.text_or_none(), fit.status
 
 
 def _count_parameters(f: Callable[..., Any]) -> int:

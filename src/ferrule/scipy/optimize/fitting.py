@@ -12,13 +12,13 @@ import ferrule
 from ferrule import Array, lax
 from ferrule import numpy as xp
 from ferrule.errors import ShapeError, located, require
-from ferrule.extend import Closure, close_over, jit_solver, require_callable
-from ferrule.scipy.optimize.implicit import known, minimum
+from ferrule.extend import Closure, jit_solver
+from ferrule.scipy.optimize.functions import UserFunction, closure, traced
+from ferrule.scipy.optimize.implicit import Function, known, minimum
 from ferrule.scipy.optimize.jacobians import by_dense_jacobian
 from ferrule.scipy.optimize.operands import (
     Box,
     all_finite,
-    closure,
     epsilon,
     is_given,
     length,
@@ -30,6 +30,7 @@ from ferrule.scipy.optimize.operands import (
 from ferrule.scipy.optimize.results import (
     OptimizeResult,
     Outcome,
+    StartError,
     choose,
     first_of,
     refuse,
@@ -61,6 +62,7 @@ class _End(enum.IntEnum):
     WALLED = 6
     NOT_FINITE = 7
     OUTSIDE = 8
+    NO_ROOT = 9
 
 
 _OUTCOMES = {
@@ -84,13 +86,19 @@ _OUTCOMES = {
         -1,
         "the residuals of the least-squares fit, or their derivatives, are not finite at the "
         "start. Check the start, and the data for NaN.",
-        ValueError,
+        StartError,
     ),
     _End.OUTSIDE: Outcome(
         -1,
         "the start of the least-squares fit is outside its bounds, or a lower bound is not below "
         "its upper one. Start within them.",
-        ValueError,
+        StartError,
+    ),
+    _End.NO_ROOT: Outcome(
+        -1,
+        "root did not converge: fun is smallest where it is not zero. Check that there is a root, "
+        "and start closer to it; or use least_squares.",
+        RuntimeError,
     ),
 }
 
@@ -165,7 +173,6 @@ def least_squares(
     or with `throw=False`, gives NaN.
     """
     name = "least_squares"
-    require_callable(name, fun)
     refuse(name, diff_step=diff_step, tr_solver=None if tr_solver == "exact" else tr_solver)
     refuse(name, tr_options=tr_options, jac_sparsity=jac_sparsity, verbose=verbose)
     refuse(name, callback=callback, workers=workers)
@@ -175,29 +182,49 @@ def least_squares(
     if is_minpack and box is not None:
         raise ValueError(located('the method "lm" takes no bounds. Use "trf".'))
 
-    def given(f: Callable[..., Any], x: Array) -> Any:
-        return f(x, *args, **kwargs or {})
-
-    def residuals(x: Array) -> Array:
-        return vector(f"the result of {name}'s fun", given(fun, x)).astype(x.dtype)
-
-    def slopes(x: Array) -> Array:
-        assert callable(jac)
-        matrix = as_matrix(given(jac, x))
-        return matrix if isinstance(matrix, Array) else matrix.toarray()
-
-    function = close_over(residuals, x, name=f"the fun of {name}")
-    (shape,) = (type.shape for type in function.program.output_types)
-    problem = _Problem(
-        function,
-        closure(f"the jac of {name}", slopes, x, (*shape, x.size)) if is_given(name, jac) else None,
-        _as_loss(loss, xp.zeros(shape, x.dtype)),
-        shaped(f"f_scale of {name}", f_scale, (), x),
-    )
+    function = UserFunction(name, fun, *args, **kwargs or {})
+    slopes = UserFunction(name, jac, *args, **kwargs or {}) if is_given(jac, name) else None
+    problem = _as_problem(name, function, slopes, x, loss, f_scale)
     limits = ftol, xtol, gtol, 100 * (x.size + is_minpack) if max_nfev is None else max_nfev
     stop = _Stop(*map(setting, _Stop._fields, (0 if x is None else x for x in limits)))
     units = _as_units(("jac" if is_minpack else 1.0) if x_scale is None else x_scale, x)
     return _fit(problem, x, box, units, stop, is_minpack=is_minpack, throw=bool(throw))
+
+
+def root_by_fitting(
+    fun: Function, jac: Function | None, x: Array, options: Mapping[str, Any], throw: bool
+) -> OptimizeResult:
+    """`root`'s method "lm". Only a system with more equations than unknowns may miss zero."""
+    problem = _as_problem("root", fun, jac, x, "linear", 1.0)
+    limits = {"max_nfev": options["maxiter"] or 100 * (x.size + 1), **options}
+    stop = _Stop(*(setting(name, limits[name]) for name in _Stop._fields))
+    return _fit(problem, x, None, None, stop, is_minpack=True, throw=throw, is_root=True)
+
+
+def _as_problem(
+    name: str,
+    fun: Function,
+    jac: Function | None,
+    x: Array,
+    loss: Callable[..., Any] | str,
+    f_scale: ArrayLike,
+) -> _Problem:
+    def residuals(x: Array) -> Array:
+        return vector(f"the result of {name}'s fun", fun(x)).astype(x.dtype)
+
+    def slopes(x: Array) -> Array:
+        assert jac is not None
+        matrix = as_matrix(jac(x))
+        return matrix if isinstance(matrix, Array) else matrix.toarray()
+
+    function = traced(residuals, x, name=f"the fun of {name}")
+    (shape,) = (type.shape for type in function.program.output_types)
+    return _Problem(
+        function,
+        None if jac is None else closure(f"the jac of {name}", slopes, x, (*shape, x.size)),
+        _as_loss(UserFunction(name, loss) if callable(loss) else loss, xp.zeros(shape, x.dtype)),
+        shaped(f"f_scale of {name}", f_scale, (), x),
+    )
 
 
 def _as_loss(loss: Callable[..., Any] | str, z: Array) -> Closure | None:
@@ -365,12 +392,19 @@ def _fit(
     *,
     is_minpack: bool,
     throw: bool,
+    is_root: bool = False,
 ) -> OptimizeResult:
     fixed, x, fixed_box, units = lax.stop_gradient((problem, x, box, units))
     stop = tree_map(lambda limit: limit.astype(x.dtype), stop)
     iterate = functools.partial(_iterate, fixed, fixed_box, units, stop, is_minpack)
     end = lax.while_loop(lambda at: at.code == 0, iterate, _first_search(fixed, x, fixed_box))
-    sides = xp.zeros(x.shape, int)
+    sides, code = xp.zeros(x.shape, int), end.code
+    if is_root and end.point.fun.size <= x.size:
+        # Near a root, a short step could change the residuals by as much as they are.
+        share = xp.sqrt(xp.maximum(xp.maximum(stop.xtol, stop.ftol), epsilon(x)))
+        reach = share * length(xp.sum(abs(end.point.jac) * xp.maximum(abs(end.x), 1), 1))
+        misses = (code <= _End.FTOL_AND_XTOL) & (length(end.point.fun) > reach)
+        code = first_of((misses, _End.NO_ROOT), otherwise=code)
     if fixed_box is not None:
         sides = (end.x >= fixed_box.upper).astype(int) - (end.x <= fixed_box.lower)
     found = end.x, end.point.cost
@@ -379,6 +413,4 @@ def _fit(
     optimality = xp.max(xp.where(_held(end.x, end.point.grad, fixed_box), 0, abs(point.grad)))
     answers = {"x": x, "cost": cost, "fun": point.fun, "jac": point.jac, "grad": point.grad}
     others = {"active_mask": sides, "nfev": end.nfev, "njev": end.nfev, "last_x": end.x}
-    return report(
-        _OUTCOMES, end.code, throw, answers | {"optimality": optimality}, "message", **others
-    )
+    return report(_OUTCOMES, code, throw, answers | {"optimality": optimality}, "message", **others)

@@ -11,13 +11,13 @@ import ferrule
 from ferrule import Array, lax
 from ferrule import numpy as xp
 from ferrule.errors import located
-from ferrule.extend import Closure, close_over, jit_solver
+from ferrule.extend import Closure, jit_solver
+from ferrule.scipy.optimize.functions import closure, traced, with_args
 from ferrule.scipy.optimize.implicit import known, minimum
 from ferrule.scipy.optimize.jacobians import by_hessian
 from ferrule.scipy.optimize.operands import (
     Box,
     all_finite,
-    closure,
     epsilon,
     is_given,
     length,
@@ -25,7 +25,6 @@ from ferrule.scipy.optimize.operands import (
     setting,
     shaped,
     vector,
-    with_args,
     with_defaults,
 )
 from ferrule.scipy.optimize.quasi_newton import (
@@ -39,6 +38,7 @@ from ferrule.scipy.optimize.quasi_newton import (
 from ferrule.scipy.optimize.results import (
     OptimizeResult,
     Outcome,
+    StartError,
     choose,
     first_of,
     refuse,
@@ -75,9 +75,9 @@ _OUTCOMES = {
         RuntimeError,
     ),
     _End.NOT_FINITE: Outcome(
-        3, "the fun of minimize, or its gradient, is not finite at x0. Check both.", ValueError
+        3, "the fun of minimize, or its gradient, is not finite at x0. Check both.", StartError
     ),
-    _End.CROSSED: Outcome(3, "a lower bound of minimize is above its upper bound.", ValueError),
+    _End.CROSSED: Outcome(3, "a lower bound of minimize is above its upper bound.", StartError),
 }
 
 
@@ -153,13 +153,15 @@ def minimize(
 def _as_objective(fun: Callable[..., Any], jac: Any, args: object, x: Array) -> _Objective:
     f = with_args("minimize", fun, args)
     value = closure("the fun of minimize", (lambda x: f(x)[0]) if jac is True else f, x, ())
+    if jac is not True and not is_given(jac, "minimize"):
+        return _Objective(value, None)
+    gradient = None if jac is True else with_args("minimize", jac, args)
 
     def both(x: Array) -> tuple[Array, Array]:
-        found, grad = f(x) if jac is True else (value(x), with_args("minimize", jac, args)(x))
+        found, grad = f(x) if gradient is None else (value(x), gradient(x))
         return shaped("fun", found, (), x), shaped("the gradient of minimize", grad, x.shape, x)
 
-    supplied = jac is True or is_given("minimize", jac)
-    return _Objective(value, close_over(both, x, name="the jac of minimize") if supplied else None)
+    return _Objective(value, traced(both, x, name="the jac of minimize"))
 
 
 def _as_box(bounds: Any, x: Array) -> Box | None:

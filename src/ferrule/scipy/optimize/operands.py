@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeGuard
 
 from ferrule import Array, lax
 from ferrule import numpy as xp
 from ferrule.errors import ShapeError, located, require
-from ferrule.extend import Closure, Size, close_over, require_callable
+from ferrule.extend import Size
+from ferrule.tree_util import register_dataclass
 from ferrule.typing import ArrayLike
 
 # SciPy's names for its ways to approximate a derivative. Automatic differentiation replaces each.
@@ -49,21 +51,7 @@ def setting(what: str, value: ArrayLike) -> Array:
     return lax.stop_gradient(require(number, number >= 0, f"{what} must be a number from 0 up."))
 
 
-def with_args(solver: str, function: Callable[..., Any], args: object) -> Callable[[Array], Any]:
-    require_callable(solver, function)
-    return lambda x: function(x, *(args if isinstance(args, tuple) else (args,)))
-
-
-def closure(
-    what: str, function: Callable[[Array], Any], x: Array, shape: tuple[Size, ...]
-) -> Closure:
-    """`function` of arrays like `x`, whose result must have `shape`."""
-    return close_over(
-        lambda x: shaped(f"the result of {what}", function(x), shape, x), x, name=what
-    )
-
-
-def is_given(solver: str, jac: object) -> bool:
+def is_given(jac: object, solver: str) -> TypeGuard[Callable[..., Any]]:
     """Whether `jac` is a function, and not one of the requests to work the derivative out."""
     if not callable(jac) and not (isinstance(jac, (str, bool, type(None))) and jac in _DIFFERENCES):
         raise ValueError(located(f"jac of {solver} cannot be {jac!r}. Give a function, or none."))
@@ -90,6 +78,19 @@ def with_defaults(
                 located(f"{solver} does not have the option {name}. It has {', '.join(defaults)}.")
             )
     return {name: given.get(name, default) for name, default in defaults.items()}
+
+
+@register_dataclass
+@dataclasses.dataclass
+class Bounds:
+    """SciPy's lower and upper bounds, as a tree whose values may be traced.
+
+    The solvers keep within them whatever `keep_feasible` says.
+    """
+
+    lb: ArrayLike | Sequence[ArrayLike] = -math.inf
+    ub: ArrayLike | Sequence[ArrayLike] = math.inf
+    keep_feasible: ArrayLike = False
 
 
 class Box(NamedTuple):

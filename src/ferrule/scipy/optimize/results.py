@@ -17,6 +17,10 @@ from ferrule.typing import ArrayLike
 T = TypeVar("T")
 
 
+class StartError(ValueError, RuntimeError):
+    """A solve that cannot start: a ValueError as in SciPy, and a RuntimeError as all failures."""
+
+
 class Outcome(NamedTuple):
     """One way for a solve to end, with SciPy's `status` for it. A failure has an `error`."""
 
@@ -58,6 +62,13 @@ class OptimizeResult(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return 1 + len(self._fields)
+
+    def text_or_none(self) -> object:
+        """The message, unless it is traced."""
+        try:
+            return self[self._key]
+        except ConcretizationError:
+            return None
 
     def __repr__(self) -> str:
         try:

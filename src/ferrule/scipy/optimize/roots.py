@@ -12,14 +12,14 @@ import numpy as np
 from ferrule import Array, lax
 from ferrule import numpy as xp
 from ferrule.errors import ShapeError, located
-from ferrule.extend import Closure, close_over, jit_solver
+from ferrule.extend import Closure, jit_solver
 from ferrule.scipy.optimize import jacobians
-from ferrule.scipy.optimize.fitting import least_squares
-from ferrule.scipy.optimize.implicit import known, solution
+from ferrule.scipy.optimize.fitting import root_by_fitting
+from ferrule.scipy.optimize.functions import closure, traced, with_args, with_sequence
+from ferrule.scipy.optimize.implicit import Function, known, solution
 from ferrule.scipy.optimize.jacobians import Matrix
 from ferrule.scipy.optimize.operands import (
     all_finite,
-    closure,
     epsilon,
     is_given,
     length,
@@ -28,12 +28,12 @@ from ferrule.scipy.optimize.operands import (
     setting,
     shaped,
     vector,
-    with_args,
     with_defaults,
 )
 from ferrule.scipy.optimize.results import (
     OptimizeResult,
     Outcome,
+    StartError,
     choose,
     first_of,
     judged,
@@ -65,7 +65,7 @@ _ROOT_OUTCOMES = {
         "is a root, and start closer to it.",
         RuntimeError,
     ),
-    _End.NOT_FINITE: Outcome(0, "the fun of root is not finite at x0. Check both.", ValueError),
+    _End.NOT_FINITE: Outcome(0, "the fun of root is not finite at x0. Check both.", StartError),
 }
 
 
@@ -95,22 +95,21 @@ def root(
     """A vector `x` near `x0` at which `fun(x, *args)` is zero.
 
     "hybr" is Powell's dogleg, with a sparse Jacobian in large systems. "lm" minimises the sum of
-    squares, which it need not bring to zero. A failure raises; or with `throw=False`, gives NaN.
+    squares, of any number of equations. A failure raises; or with `throw=False`, gives NaN.
     """
     refuse("root", callback=callback)
     x, f = vector("x0 of root", xp.ravel(xp.asarray(x0))), with_args("root", fun, args)
-    values, slopes = f, None
+    values: Function = f
+    slopes: Function | None = None
     if jac is True:
         values, slopes = (lambda x: f(x)[0]), (lambda x: f(x)[1])
-    elif is_given("root", jac):
+    elif is_given(jac, "root"):
         slopes = with_args("root", jac, args)
     xtol = 1.49012e-8 if tol is None else tol
 
     if method_among("root", method, ["hybr", "lm"]) == "lm":
         chosen = with_defaults("root", options, xtol=xtol, ftol=1.49012e-8, gtol=0, maxiter=0)
-        chosen["max_nfev"] = chosen.pop("maxiter") or None
-        fit = least_squares(values, x, slopes, method="lm", throw=throw, **chosen)
-        return fit.with_fields(method="lm")
+        return root_by_fitting(values, slopes, x, chosen, bool(throw)).with_fields(method="lm")
 
     def matrix(x: Array) -> Matrix:
         assert slopes is not None
@@ -123,9 +122,35 @@ def root(
     chosen["maxfev"] = chosen["maxfev"] or 100 * (xp.minimum(x.size, 100) + 1)
     system = _System(
         closure("the fun of root", values, x, x.shape),
-        slopes and close_over(matrix, x, name="the jac of root"),
+        slopes and traced(matrix, x, name="the jac of root"),
     )
     return _root(system, x, *map(setting, chosen, chosen.values()), throw=bool(throw))
+
+
+def fsolve(
+    func: Callable[..., Any],
+    x0: ArrayLike,
+    args: object = (),
+    fprime: Callable[..., Any] | None = None,
+    full_output: bool = False,
+    col_deriv: bool = False,
+    xtol: ArrayLike = 1.49012e-8,
+    maxfev: int = 0,
+    band: None = None,
+    epsfcn: None = None,
+    factor: ArrayLike = 100,
+    diag: None = None,
+    *,
+    throw: bool = True,
+) -> Any:
+    """The `x` that `root` finds by "hybr"; with `full_output`, details, status and message too."""
+    refuse("fsolve", col_deriv=col_deriv, band=band, epsfcn=epsfcn, diag=diag)
+    options = {"xtol": xtol, "maxfev": maxfev, "factor": factor}
+    found = root(func, x0, args, jac=fprime, options=options, throw=throw)
+    if not full_output:
+        return found.x
+    details = {name: found[name] for name in ("nfev", "njev", "fjac", "r", "qtf") if name in found}
+    return found.x, details | {"fvec": found.fun}, found.status, found.text_or_none()
 
 
 class _Model(NamedTuple):
@@ -275,7 +300,7 @@ def fixed_point(
     x = real("x0 of fixed_point", x0)
     if x.size == 0:
         raise ShapeError(located("x0 of fixed_point is empty. Give at least one number."))
-    f = closure("the func of fixed_point", with_args("fixed_point", func, args), x, x.shape)
+    f = closure("the func of fixed_point", with_sequence("fixed_point", func, args), x, x.shape)
     accelerated = method_among("fixed_point", method, ["del2", "iteration"]) == "del2"
     limits = setting("xtol", xtol), setting("maxiter", maxiter)
     return _fixed_point(f, x, *limits, accelerated=accelerated, throw=bool(throw))

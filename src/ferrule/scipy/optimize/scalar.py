@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 from ferrule import Array, lax
 from ferrule import numpy as xp
 from ferrule.extend import Closure, jit_solver
+from ferrule.scipy.optimize.functions import closure, with_args, with_sequence
 from ferrule.scipy.optimize.implicit import Function, elementwise, solution
-from ferrule.scipy.optimize.operands import closure, floating, real, setting, shaped, with_args
+from ferrule.scipy.optimize.operands import floating, real, setting, shaped
 from ferrule.scipy.optimize.results import (
     OptimizeResult,
     Outcome,
     Outcomes,
+    StartError,
     choose,
     first_of,
     report,
@@ -118,10 +120,10 @@ _BRENT_OUTCOMES = {
     _End.NO_BRACKET: Outcome(
         -1,
         "brentq has no root in its bracket: f(a) and f(b) must have different signs. Move a or b.",
-        ValueError,
+        StartError,
     ),
     _End.NOT_FINITE: Outcome(
-        -3, "brentq met NaN from f, or an end that is not finite. Narrow the bracket.", ValueError
+        -3, "brentq met NaN from f, or an end that is not finite. Narrow the bracket.", StartError
     ),
     _End.TOO_MANY_STEPS: Outcome(
         -2, "brentq did not converge in maxiter steps. Raise maxiter or xtol.", RuntimeError
@@ -222,7 +224,7 @@ def newton(
     x = floating(x0)
     given: dict[str, Any] = {"func": func, "fprime": fprime, "fprime2": fprime2 if fprime else None}
     functions = [
-        closure(f"the {name} of newton", with_args("newton", f, args), x, x.shape)
+        closure(f"the {name} of newton", with_sequence("newton", f, args), x, x.shape)
         for name, f in given.items()
         if f is not None or name == "func"
     ]
