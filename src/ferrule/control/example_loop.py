@@ -102,7 +102,8 @@ def _one_message(
         return results
 
     def send_some(mask: Array, *inputs: Array) -> list[Array]:
-        cleared = [_zero_where_off(mask, x, axis) for x, axis in zip(inputs, axes, strict=True)]
+        on = batch._replace(mask=mask)
+        cleared = [on.guard(x, axis, any_dtype=True) for x, axis in zip(inputs, axes, strict=True)]
         if "agree_on_mask" not in primitive.rules:
             return send(cleared, axes)
         return send(*primitive.rules["agree_on_mask"](mask, cleared, axes, **params))
@@ -116,9 +117,3 @@ def _one_message(
     )
     results = cond_p.run(prims.add(any_on, all_on), inputs, (_skipping(some), some, every))
     return results, result_axes
-
-
-def _zero_where_off(mask: Array, x: Array, axis: int | None) -> Array:
-    if axis is None:
-        return x
-    return prims.select(prims.broadcast_in_dim(mask, x.shape, (axis,)), x, prims.scalar(0, x.dtype))

@@ -16,6 +16,7 @@ from ferrule.core.dims import Dim, Size, lower_bound
 from ferrule.core.evaluate import replay
 from ferrule.core.flags import (
     Flags,
+    either,
     fixpoint,
     marked,
     merge,
@@ -38,7 +39,7 @@ from ferrule.primitives.cotangents import (
     unpack,
 )
 from ferrule.primitives.logic import kept_p
-from ferrule.transforms.batch import batch_program, leading_axes
+from ferrule.transforms.batch import batch_program
 from ferrule.transforms.carries import increments
 from ferrule.transforms.dead_code import dce, keep_inputs
 from ferrule.transforms.higher_order import Batch, HigherOrder
@@ -142,19 +143,17 @@ def _grouped(
     return [without_none([*primals, *tangents]) for primals, tangents in pairs]
 
 
-def dce_step(loop: Loop, used: Flags) -> tuple[Loop, Flags, Flags]:
-    """The loop that gives the `used` results, and which of its operands and results it keeps."""
-    used_carry, used_ys = loop.outputs(used)
-    carry = fixpoint(
-        lambda flags: loop.inputs(dce(loop.body, [*flags, *used_ys])[1])[1], used_carry
-    )
-    body, needed = dce(loop.body, [*carry, *used_ys])
-    consts, _, xs = loop.inputs(needed)
+def dce_step(loop: Loop, used: Flags, tested: Flags = ()) -> tuple[Loop, Flags, Flags]:
+    """The loop that gives the `used` results and keeps the `tested` operands, and all it keeps."""
+    tested, (carry, ys) = tested or [False] * len(loop.body.inputs), loop.outputs(used)
+    start = either(carry, loop.inputs(tested)[1])
+    carry = fixpoint(lambda flags: loop.inputs(dce(loop.body, [*flags, *ys])[1])[1], start)
+    body, read = dce(loop.body, [*carry, *ys])
+    consts, _, xs = loop.inputs(either(read, tested))
     needed = [*consts, *carry, *xs]
-    smaller = loop._replace(
-        body=keep_inputs(body, needed), num_consts=sum(consts), num_carry=sum(carry)
-    )
-    return smaller, needed, [*carry, *used_ys]
+    body = keep_inputs(body, needed)
+    smaller = loop._replace(body=body, num_consts=sum(consts), num_carry=sum(carry))
+    return smaller, needed, [*carry, *ys]
 
 
 def zero_step(loop: Loop, zero: Flags) -> Flags:
@@ -180,7 +179,7 @@ def batch_loop(
     const_axes, carry_axes, row_axes = loop.inputs(axes)
 
     def derive(batched: Flags) -> tuple[Program, Axes]:
-        given = [*const_axes, *leading_axes(batched), *row_axes]
+        given = [*const_axes, *(0 if flag else None for flag in batched), *row_axes]
         return batch_program(loop.body, given, batch, loop.only_carry(batched))
 
     start = [whole_carry or axis is not None for axis in carry_axes]

@@ -22,7 +22,7 @@ from ferrule.control.revolve import read_row, write_row
 from ferrule.core.array import Array, strong
 from ferrule.core.dims import Dim, Size, nominal
 from ferrule.core.evaluate import replay
-from ferrule.core.flags import Flags, either, fixpoint, merge, spread
+from ferrule.core.flags import Flags, merge, spread
 from ferrule.core.primitive import Axes, Batched, LinearOperands, Operands, Paired, Params, Tangents
 from ferrule.core.program import Program, Var
 from ferrule.core.trace import under
@@ -34,6 +34,7 @@ from ferrule.transforms.batch import batch_program, batched_type, replay_batched
 from ferrule.transforms.carries import count_of
 from ferrule.transforms.dead_code import dce, keep_inputs
 from ferrule.transforms.higher_order import Batch, HigherOrder, Kept, Wiring, require_types
+from ferrule.transforms.messages import communicates
 from ferrule.transforms.partial_eval import partial_eval
 from ferrule.transforms.residuals import makes_masks
 from ferrule.transforms.stage import StagingTrace, stage_closed
@@ -79,7 +80,7 @@ class _While(HigherOrder):
         self, trace: TangentTrace, primals: Operands, tangents: Tangents, params: Params
     ) -> Paired:
         loop, cond = _as_loop(params), params["cond"]
-        if trace.follows(cond):
+        if communicates(cond.effects):  # its messages have tangents, though its result has none
             return trace.differentiate(lambda *xs: _run_testing_last(xs, params), primals, tangents)
         derived, operands, nonzero = rules.jvp_loop(trace, loop, primals, tangents)
         pairs = zip(loop.inputs(cond.inputs), derived.inputs(derived.body.input_types), strict=True)
@@ -116,16 +117,10 @@ class _While(HigherOrder):
         return rules.zero_step(_as_loop(params), zero)
 
     def dce(self, num_operands: int, used: Flags, params: Params) -> Kept:
-        count = params["num_consts"]
         cond, tested = dce(params["cond"])
-        carry = fixpoint(
-            lambda flags: dce(params["body"], flags)[1][count:], either(used, tested[count:])
-        )
-        body, read = dce(params["body"], carry)
-        consts = either(tested[:count], read[:count])
-        needed = [*consts, *carry]
-        programs = {"cond": keep_inputs(cond, needed), "body": keep_inputs(body, needed)}
-        return Kept({**programs, "num_consts": sum(consts)}, needed, carry)
+        loop, needed, carry = rules.dce_step(_as_loop(params), used, tested)
+        programs = {"cond": keep_inputs(cond, needed), "body": loop.body}
+        return Kept({**programs, "num_consts": loop.num_consts}, needed, carry)
 
 
 while_p = _While("while")

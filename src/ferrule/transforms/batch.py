@@ -48,10 +48,6 @@ def batched_type(type: ShapedArray, axis: int | None, size: Size) -> ShapedArray
     return ShapedArray((*type.shape[:axis], size, *type.shape[axis:]), type.dtype)
 
 
-def leading_axes(batched: Flags) -> list[int | None]:
-    return [0 if flag else None for flag in batched]
-
-
 def select_examples(chosen: Array, on_true: Operands, on_false: Operands) -> list[Array]:
     """Choose example by example between arrays that are batched along axis 0."""
     return [

@@ -56,11 +56,12 @@ class Batch(NamedTuple):
         triples = zip(arrays, axes, chosen or [True] * len(arrays), strict=True)
         return [prims.batch_at(x, axis, self.size) if flag else x for x, axis, flag in triples]
 
-    def guard(self, x: Array, axis: int | None) -> Array:
+    def guard(self, x: Array, axis: int | None, any_dtype: bool = False) -> Array:
         """`x` with zeros in the examples that are off, which also masks its cotangent."""
-        if self.mask is None or axis is None or not is_inexact(x.dtype):
+        if self.mask is None or axis is None or not (any_dtype or is_inexact(x.dtype)):
             return x
-        return prims.select(prims.broadcast_in_dim(self.mask, x.shape, (axis,)), x, 0)
+        on = prims.broadcast_in_dim(self.mask, x.shape, (axis,))
+        return prims.select(on, x, 0 if is_inexact(x.dtype) else prims.scalar(0, x.dtype))
 
 
 class Kept(NamedTuple):

@@ -99,10 +99,6 @@ class TangentTrace(Trace):
         )
         return Derivative(derived, [self._anchor] if anchored else [], flags)
 
-    def follows(self, program: Program) -> bool:
-        """Whether `program` must be differentiated even if no tangent of it is wanted."""
-        return communicates(program.effects)
-
     def anchored(self, primals: Operands, tangents: Tangents) -> list[Array | None]:
         """A tangent for each floating operand of a message, none of them a constant."""
         filled = real_zeros(tangents, primals)

@@ -53,7 +53,7 @@ from ferrule.transforms.batch import batch_program
 from ferrule.transforms.calls import Call, replay_program
 from ferrule.transforms.custom.primitive_rules import traced_or_on_host
 from ferrule.transforms.dead_code import dce
-from ferrule.transforms.higher_order import ArrayFunction, Batch, Kept, OpenCall
+from ferrule.transforms.higher_order import ArrayFunction, Batch, HigherOrder, OpenCall
 from ferrule.transforms.messages import communicates
 from ferrule.transforms.partial_eval import PartialEvalTrace, partial_eval
 from ferrule.transforms.stage import StagingTrace, stage, taking
@@ -355,8 +355,7 @@ class _CustomJVP(Call):
     ) -> Cotangents:
         return transpose_linear_part(params["program"], operands, cotangents)
 
-    def dce(self, num_operands: int, used: Flags, params: Params) -> Kept:
-        return Kept(params, [True] * num_operands, [True] * len(used))
+    dce = HigherOrder.dce  # its rule takes every operand, and gives every result
 
 
 custom_jvp_p = _CustomJVP("custom_jvp")
