@@ -1,5 +1,6 @@
 """`derivatives="source"`: programs equal the routines as compiled, and have their derivatives."""
 
+import ctypes
 import functools
 import os
 
@@ -10,7 +11,7 @@ from foreign.support import assert_close, eager_and_compiled, normal
 from fuzz import c_routines
 
 import ferrule
-from ferrule import KernelError, foreign, grad, hessian, jit, vmap
+from ferrule import KernelError, foreign, grad, hessian, jacfwd, jit, vmap
 from ferrule.foreign import reading
 from ferrule.testing import check_grads, check_primitive
 
@@ -95,8 +96,8 @@ def test_sizes_that_are_known_only_at_the_call():
 
 # Each has its value and its first two derivatives at a point.
 EXACT = [
-    # An optimiser would put 2 in place of x.
-    ("double f(double x) { return x == 2 ? x * x * x : 0; }", 2.0, (8, 12, 12)),
+    # The shortcut has no slope, and the general path has.
+    ("double f(double x) { return x == 2 ? 8 : x * x * x; }", 2.0, (8, 12, 12)),
     # The side that is not taken is NaN, and so are its derivatives.
     ("double f(double x) { return x > 0 ? sqrt(x) * log(x) : x * x; }", -3.0, (9, -6, 2)),
     ("double f(double x) { return fmax(x * x, NAN) + (x != x) + !(x < NAN); }", 3.0, (10, 6, 2)),
@@ -136,6 +137,71 @@ EXACT = [
 def test_the_languages_meaning(source, x, expected):
     f = c(source)
     assert_close(jit(lambda x: (f(x), grad(f)(x), hessian(f)(x)))(x), tuple(map(float, expected)))
+
+
+NAN = np.nan
+TIES = [
+    ("return x == 0 ? 1 : sin(x) / x;", (1, 0, NAN)),
+    ("return x == 0 ? 1 : expm1(x) / x;", (1, NAN, NAN)),
+    ("return fabs(x) > 0 ? 3 * x : 0;", (0, NAN, NAN)),
+    ("return x < 0 ? 2 * x : x > 0 ? 2 * x : 0;", (0, NAN, NAN)),
+    ("return fabs(x) > 0 ? sin(x) / x : 1;", (1, 0, NAN)),
+    ("return x * x + sin(x) * sin(x) > 0 ? x : 0;", (0, NAN, NAN)),
+    ("return x * x == 0 ? 0 : x;", (0, NAN, NAN)),
+    ("return x == 0 ? 5 : x;", (5, NAN, NAN)),
+    ("return x > 0 ? x * x : 0;", (0, 0, 0)),
+    ("double s = 1, t = x + 1, o; int k = 1;"
+     "do { o = s; s += t; t *= (x + 1) / ++k; } while (s != o); return s;", (np.e,) * 3),
+    ("double r = 1, o; do { o = r; r = (r + (x + 4) / r) / 2; } while (r != o); return r;",
+     (2, 1 / 4, -1 / 32)),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("body", "expected"), partly_slow(TIES, 2))
+def test_an_equality_gives_the_true_derivative_or_nan(body, expected):
+    f = c(f"double f(double x) {{ {body} }}")
+    found = jit(lambda x: (f(x), grad(f)(x), hessian(f)(x), jacfwd(f)(x)))(0.0)
+    np.testing.assert_allclose(found, (*expected, expected[1]), rtol=1e-12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n", [3, 40])
+def test_the_shortcuts_of_blas(n):
+    source = """void f(double a, const double *x, double *y, int n) {
+        if (n <= 0 || a == 0) return;
+        for (int i = 0; i < n; i++) if (x[i] != 0) y[i] += a * x[i];
+    }"""
+    f, x = c(source, "(),(n)->(n)"), np.arange(1.0, n + 1)
+
+    def total(a, x):
+        return f(a, x).sum()
+
+    a = np.array([0.0, 2.0])
+    both = jit(vmap(grad(total, (0, 1)), (0, None)))(a, x)
+    assert_close(both, (np.full(2, x.sum()), np.outer(a, np.ones(n))))
+    assert_close(jacfwd(grad(total), 1)(0.0, x), np.ones(n))
+    assert np.isnan(jacfwd(grad(total, 1))(0.0, x)).all()
+    x[1] = 0
+    by_a, by_x = grad(total, (0, 1))(2.0, x)
+    assert by_a == jacfwd(total)(2.0, x) == x.sum()
+    np.testing.assert_array_equal(by_x, np.where(x == 0, NAN, 2))
+
+
+@pytest.mark.slow
+def test_a_switch_keeps_its_own_slopes_where_both_paths_agree():
+    f = c("double f(double k, double x) { return k == 1 ? x : x * x; }", "(),()->()")
+    assert grad(f, 1)(1.0, 3.0) == grad(f, 1)(1.0, 1.0) == 1
+    assert_close(grad(f, (0, 1))(1.0, 1.0), (0.0, 1.0))
+    np.testing.assert_array_equal(grad(f, (0, 1))(1.0, 3.0), (NAN, 1))
+
+
+def test_a_global_that_was_read_cannot_be_changed():
+    source = "double k = 2; double f(double x) { return k * x; }"
+    read, compiled = c(source), foreign.c(HEADERS + source, "f", "()->()")
+    ctypes.c_double.in_dll(compiled.library, "k").value = 5
+    assert (compiled(1.0), read(1.0)) == (5, 2)
+    with pytest.raises(AttributeError, match="the global k is read as a constant"):
+        _ = read.library
 
 
 @pytest.mark.slow

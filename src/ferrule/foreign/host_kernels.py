@@ -37,25 +37,28 @@ class Entry(NamedTuple):
 
 
 class LinkedKernel(MachineKernel):
-    """`library` is the loaded code, for functions that go with the kernel, such as a planner."""
+    _library: ctypes.CDLL
 
-    library: ctypes.CDLL
+    @property
+    def library(self) -> ctypes.CDLL:
+        """The loaded code, for functions that go with the kernel, such as a planner."""
+        return self._library
 
     def _address(self, symbol: str, where: str, hint: str) -> int:
-        if (address := native.address_of(self.library, symbol)) is None:
+        if (address := native.address_of(self._library, symbol)) is None:
             raise LookupError(located(f"{where} has no symbol {symbol!r}. {hint}"))
         return address
 
     def _function(self, dtypes: Dtypes, address: int, owner: object) -> native.NativeFunction:
         error = functools.partial(failure, self.symbols[dtypes])
-        return native.NativeFunction(self.symbols[dtypes], address, error, (self.library, owner))
+        return native.NativeFunction(self.symbols[dtypes], address, error, (self._library, owner))
 
 
 class Launcher(LinkedKernel):
     platform = "cuda"
 
     def link(self, loaded: ctypes.CDLL, where: str, hint: str) -> None:
-        self.library = loaded
+        self._library = loaded
         self._addresses = {x: self._address(name, where, hint) for x, name in self.symbols.items()}
 
     def _call(self, dtypes: Dtypes, sizes: Mapping[str, Size], call: Call) -> list[Array]:
@@ -113,7 +116,7 @@ class HostKernel(LinkedKernel):
 
     def link(self, loaded: ctypes.CDLL, where: str, hint: str, catches: bool = False) -> None:
         """With `catches`, a C++ exception becomes a status."""
-        self.library = loaded
+        self._library = loaded
         self._functions: dict[Dtypes, tuple[native.NativeFunction, list[native.Argument]]] = {}
         for dtypes, entry in self.entries.items():
             address, own = self._address(entry.symbol, where, hint), self.passed(dtypes)

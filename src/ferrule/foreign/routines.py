@@ -188,8 +188,10 @@ def _build(
 
 
 def _load(kernel: HostKernel, code: bytes) -> ctypes.CDLL:
+    # Equal code is loaded once, and another kernel's `library` must not reach this one's globals.
+    own = b"read from source" if isinstance(kernel, SourceKernel) else b""
     try:
-        return native.load_library(code)
+        return native.load_library(code + own)
     except OSError as error:
         raise kernel.undefined_call(error) if isinstance(kernel, SourceKernel) else error from None
 

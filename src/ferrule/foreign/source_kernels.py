@@ -6,11 +6,12 @@ routine as compiled stays its `impl`, which lets `check_primitive` compare the t
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,17 +26,10 @@ from ferrule.foreign.machine_code import KernelError
 from ferrule.foreign.prototypes import Passed
 
 if TYPE_CHECKING:
-    from ferrule.frontends.llvm.routines import Buffer, Routine
+    from ferrule.frontends.llvm.routines import Buffer, Translation
 
 # A Python loop over about this many items takes as long as compiling a native one.
 _MOST_ITEMS_IN_PYTHON = 4000
-
-
-class _Translation(NamedTuple):
-    """`run` takes the operands of one item."""
-
-    run: Callable[..., list[Array]]
-    may_raise: bool
 
 
 class SourceKernel(HostKernel):
@@ -55,6 +49,18 @@ class SourceKernel(HostKernel):
         self.def_lowering(self._as_program)
         self.def_impl(self._as_compiled)
 
+    @property
+    def library(self) -> ctypes.CDLL:
+        if names := self._source.variables():
+            raise AttributeError(
+                located(
+                    f'with derivatives="source", {self.name} has no library: the global {names[0]} '
+                    "is read as a constant, and a change to it would be lost. Make it an operand "
+                    "or a parameter, or declare it const or static."
+                )
+            )
+        return self._library
+
     def check_reading(self) -> None:
         """Raise now for what cannot be read, if no sizes or parameters are needed to tell."""
         for dtypes in () if self.signature.names or self._params else self.symbols:
@@ -67,7 +73,7 @@ class SourceKernel(HostKernel):
     def runs_natively(self) -> bool:
         return False
 
-    def _find(self, operands: list[Array], params: dict[str, object]) -> _Translation:
+    def _find(self, operands: list[Array], params: dict[str, object]) -> Translation:
         sizes = self.signature.match(self.name, [x.shape for x in operands], params).sizes
         values = tuple(value for _, value in self._by_value(params))
         # A symbolic size is no key, and -0.0 must not pass for 0.0.
@@ -100,7 +106,7 @@ class SourceKernel(HostKernel):
 
     def _translate(
         self, dtypes: Dtypes, keyed_sizes: tuple[_Keyed, ...], keyed_values: tuple[_Keyed, ...]
-    ) -> _Translation:
+    ) -> Translation:
         sizes = dict(zip(self.signature.names, (x.value for x in keyed_sizes), strict=True))
         shapes = [
             tuple(self.signature.evaluate(n, sizes) for n in x) for x in self.signature.results
@@ -108,13 +114,14 @@ class SourceKernel(HostKernel):
         routine = self._routine(dtypes, sizes, [x.value for x in keyed_values])
 
         def run(*operands: Array) -> list[Array]:
-            return list(map(_restored, routine(*map(_flattened, operands)), shapes, dtypes.results))
+            results = routine.run(*map(_flattened, operands))
+            return list(map(_restored, results, shapes, dtypes.results))
 
         run.__name__ = run.__qualname__ = self.name
         is_symbolic = any(isinstance(x.value, Dim) for x in (*keyed_sizes, *keyed_values))
-        return _Translation(run if is_symbolic else ferrule.jit(run), routine.may_raise)
+        return routine._replace(run=run if is_symbolic else ferrule.jit(run))
 
-    def _routine(self, dtypes: Dtypes, sizes: Mapping[str, Size], values: list[Any]) -> Routine:
+    def _routine(self, dtypes: Dtypes, sizes: Mapping[str, Size], values: list[Any]) -> Translation:
         symbol, entry, own = self.symbols[dtypes], self.entries[dtypes], self.passed(dtypes)
         call = self._front_end.Call(self._source, functools.partial(_stopped, symbol))
         first_result, given = len(dtypes.operands), [*sizes.values(), *values]

@@ -6,9 +6,9 @@ import functools
 
 import numpy as np
 
-from ferrule.frontends.llvm import access
+from ferrule.frontends.llvm import access, ties
 from ferrule.frontends.llvm import integers as ints
-from ferrule.frontends.llvm.graph import BOOL, INDEX, Graph, Term, UnreadableError, numpy
+from ferrule.frontends.llvm.graph import BOOL, INDEX, Graph, Node, Term, UnreadableError, numpy
 from ferrule.frontends.llvm.integers import Comparison, Integer, Truth
 from ferrule.frontends.llvm.machine import Machine
 from ferrule.frontends.llvm.syntax import Instruction, Type
@@ -23,6 +23,7 @@ from ferrule.frontends.llvm.values import (
     Value,
     moved,
     options_of,
+    same,
 )
 
 _ON_FLOATS = {"fadd": "add", "fsub": "subtract", "fmul": "multiply", "fdiv": "divide"}
@@ -150,7 +151,26 @@ def _compare_pointers(g: Graph, relation: str, a: Value, b: Value) -> Truth:
 
 
 def compare_floats(m: Machine, instruction: Instruction, a: Value, b: Value) -> Truth:
-    g, predicate, a, b = m.g, instruction.detail, number(a), number(b)
+    predicate, a, b = instruction.detail, number(a), number(b)
+    result = _compare_floats(m.g, predicate, a, b)
+    if isinstance(result, Node):
+        relation = predicate[1:]
+        if relation in ("lt", "ge", "gt", "le"):
+            result.split = (a, b) if relation in ("lt", "ge") else (b, a)
+        if relation in ("eq", "ne") or (result.split and _singles_out(m.g, *result.split)):
+            m.tie(a, b, result)
+    return result
+
+
+def _singles_out(g: Graph, low: Term, high: Term) -> bool:
+    """Whether `low < high` tests for equality: as `0 < abs(x)`, or in a branch on `high < low`."""
+    splits = (x.test.split for x in g.scope.chain if x.test is not None and x.test.split)
+    return (not isinstance(low, Node) and low == 0 and ties.is_magnitude(high)) or any(
+        same(left, high) and same(right, low) for left, right in splits
+    )
+
+
+def _compare_floats(g: Graph, predicate: str, a: Term, b: Term) -> Truth:
     if predicate in ("true", "false"):
         return predicate == "true"
     if predicate in ("ord", "uno"):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,6 +19,8 @@ from ferrule.extend import Size, staging
 from ferrule.frontends.cells import Builder
 
 BOOL, INDEX = np.dtype(np.bool_), np.dtype(np.int64)
+# The most steps of a loop that is not counted.
+ENDLESS = 2**62
 _numbers = itertools.count()
 
 
@@ -59,6 +61,8 @@ class Node:
     truth: Node | None = None
     # Of a boolean: comparisons of integers that hold if it is false, and if it is true.
     implies: tuple[tuple[Any, ...], tuple[Any, ...]] = ((), ())
+    # Of a comparison of floats by order: the two of which it asks whether the first is less.
+    split: tuple[Any, Any] | None = None
     # The error to raise if a result needs it, for a variable that was never set.
     unset: Callable[[], Exception] | None = None
 
@@ -105,6 +109,8 @@ class Scope:
         self.shared: dict[Hashable, Node] = {}
         self.highest: dict[Hashable, int] = parent.highest if parent else {}
         self.assumed: dict[Hashable, bool] = parent.assumed if parent else {}
+        # Of a side of a branch: the branch's test.
+        self.test: Node | None = None
 
     def sees(self, node: Node) -> bool:
         depth = len(node.scope.chain)
@@ -187,35 +193,38 @@ class Routine:
     """A function from arrays for the nodes `inputs` to those for the `outputs`."""
 
     def __init__(self, graph: Graph, inputs: Sequence[Node], outputs: Sequence[Term]) -> None:
-        self._root, self._inputs, self._outputs = graph.root, inputs, outputs
-        self._needed: set[Node] = set()
+        self._root, self.inputs, self._outputs = graph.root, inputs, outputs
+        self.needed: set[Node] = set()
         pending = list(outputs)
         while pending:
-            if isinstance(node := pending.pop(), Node) and node not in self._needed:
+            if isinstance(node := pending.pop(), Node) and node not in self.needed:
                 if node.unset is not None:
                     raise node.unset()
-                self._needed.add(node)
+                self.needed.add(node)
                 pending += node.args
-        self.may_raise = any(node.op and node.op.may_raise for node in self._needed)
+        self.may_raise = any(node.op and node.op.may_raise for node in self.needed)
 
-    def __call__(self, *arrays: Array) -> list[Array]:
-        values: dict[Node, Any] = dict(zip(self._inputs, arrays, strict=True))
+    def __call__(self, *arrays: Array, known: Mapping[Node, object] = {}) -> list[Array]:
+        """Nodes that are `known` have those values, in place of their own."""
+        values: dict[Node, Any] = dict(zip(self.inputs, arrays, strict=True))
         builder = Builder()
 
         def value(x: object) -> Any:
             return values[x] if isinstance(x, Node) else x
 
         def run(scope: Scope) -> None:
-            for node in filter(self._needed.__contains__, scope.nodes):
+            for node in filter(self.needed.__contains__, scope.nodes):
                 if isinstance(node, Branch):
                     branch(node)
                 elif isinstance(node, Loop):
                     loop(node)
+                elif node in known:
+                    values[node] = known[node]
                 elif node.op is not None:
                     values[node] = node.op.trace(*map(value, node.args))
 
         def branch(node: Branch) -> None:
-            cells = {x: builder.cell() for x in node.results if x in self._needed}
+            cells = {x: builder.cell() for x in node.results if x in self.needed}
 
             def side(number: int) -> None:
                 run(node.arms[number])
@@ -229,7 +238,7 @@ class Routine:
             carries = [
                 (inner, outer, builder.cell(value(inner.args[0])))
                 for inner, outer in node.carries
-                if inner in self._needed
+                if inner in self.needed
             ]
             steps, goes_on = node.args
 

@@ -19,6 +19,7 @@ from ferrule.frontends.llvm import integers as ints
 from ferrule.frontends.llvm.flow import RETURN, Target
 from ferrule.frontends.llvm.graph import (
     BOOL,
+    ENDLESS,
     INDEX,
     Graph,
     Loop,
@@ -65,7 +66,7 @@ class _Budget(NamedTuple):
 _SHORT = _Budget(256, 24, 5, 500)
 # For a loop that has no other translation, as one over an array of pointers.
 _LONG = _Budget(5000, 5000, 200, 20_000)
-_DRAFT_STEPS, _ENDLESS = 2**30, 2**62
+_DRAFT_STEPS = 2**30
 _MOST_RUNS = 100
 
 
@@ -191,7 +192,7 @@ class _Staged:
                 memory.is_draft, memory.flushed = was_draft or number < 2, set()
                 if number == 2 and may_count:
                     self.bound = self._find_bound()
-                is_settled = self._run_once(_DRAFT_STEPS if number < 2 else _ENDLESS)
+                is_settled = self._run_once(_DRAFT_STEPS if number < 2 else ENDLESS)
                 outer_flushed |= memory.flushed
                 if (is_settled and number >= 2) or (
                     number == 0 and self._is_first_step_special(may_peel)
@@ -348,7 +349,7 @@ class _Staged:
         m, g, header, ways = self.m, self.g, self.header, self.end.outcome
         if self.bound is None and ways.keys() == {header}:
             raise UnreadableError("a loop has no way out. Give it one that returns")
-        steps = _ENDLESS if self.bound is None else ints.as_size(self.bound.excess)
+        steps = ENDLESS if self.bound is None else ints.as_size(self.bound.excess)
         steps = ints.term(g, self.bound.excess) if steps is None else steps  # type: ignore[union-attr]
         may_stop = ways.keys() != {header}
         goes_on = ints.truth_term(ways.get(header, Way(False)).test) if may_stop else None
@@ -449,7 +450,7 @@ def _bound(g: Graph, comparison: Comparison, counter: Node) -> _Bound | None:
     ):
         return None
     gap += relation in ("le", "ge")
-    if max(map(abs, ints.bounds(g, gap))) >= _ENDLESS and ints.as_size(gap) is None:
+    if max(map(abs, ints.bounds(g, gap))) >= ENDLESS and ints.as_size(gap) is None:
         return None
     excess = ints.floor_quotient(g, gap + rate - 1, rate)
     count = ints.maximum(g, excess, 0)

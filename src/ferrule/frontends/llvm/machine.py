@@ -16,6 +16,7 @@ import numpy as np
 
 from ferrule.errors import located
 from ferrule.frontends.llvm import integers as ints
+from ferrule.frontends.llvm import ties
 from ferrule.frontends.llvm.flow import RETURN, RETURNED, Target
 from ferrule.frontends.llvm.graph import (
     BOOL,
@@ -94,6 +95,8 @@ class Machine:
         # Whether the checks so far have passed. The results depend on it, which keeps them alive.
         self.passed = Place(Block("the checks", 1, 1, initial=EMPTY), BOOL, 0)
         self.memory.put(self.passed, True)
+        self.ties = Place(Block("the ties", 8, 8, initial=EMPTY), ties.SUM, 0)
+        self.memory.put(self.ties, ties.SUM.type(0))
 
     @property
     def state(self) -> State:
@@ -155,6 +158,14 @@ class Machine:
         is_valid = self.g.apply(numpy("greater_equal"), BOOL, check, np.int64(0))
         self.put(self.passed, ints.conjunction(self.g, self.get(self.passed), is_valid))
 
+    def tie(self, a: Term, b: Term, test: Truth) -> None:
+        """Note a `test` that tells `a == b` from both `a < b` and `a > b`."""
+        if isinstance(a, Node) and a.op == numpy("absolute") and not isinstance(b, Node) and b == 0:
+            a = a.args[0]
+        if ties.is_isolated(a, b):
+            tie = self.g.apply(ties.TIE, ties.SUM, a, b, test)
+            self.put(self.ties, self.g.apply(numpy("add"), ties.SUM, self.get(self.ties), tie))
+
     def failure(self, kind: type[Exception], message: str) -> Callable[..., Exception]:
         site, describe = self.site(), self._describe
         return lambda *_: kind(located(f"{describe(site)}: {message}."))
@@ -190,6 +201,7 @@ class Machine:
         sides = []
         for answer, function in ((True, then), (False, otherwise)):
             sides.append(side := Side(Scope(self.g.scope), self.state.copy(), {}))
+            side.scope.test = test
             with self.at(side):
                 ints.assume(self.g, test, answer)
                 side.outcome = function()

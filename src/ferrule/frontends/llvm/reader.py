@@ -95,6 +95,17 @@ class Source:
     def _stop_in(self, name: str) -> Instruction | None:
         return entry.stop if (entry := self.entry(name)) else None
 
+    def variables(self) -> list[str]:
+        """The globals that other code could change, and that are read as constants."""
+        return [
+            _plain_name(name)
+            for name, text in self.module.variable_texts.items()
+            if not re.search(
+                r"\b(constant|internal|private|external|appending)\b", text.split(" global ")[0]
+            )
+            and not self.may_be_written(name)
+        ]
+
     def describe(self, site: Site) -> str:
         """The innermost line of the user's own."""
         sources = [x for x in map(self.module.source, site[::-1]) if x]

@@ -6,10 +6,12 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from ferrule import Array
 from ferrule import numpy as xp
 from ferrule.errors import located
 from ferrule.extend import Dim, Size
 from ferrule.frontends.llvm import integers as ints
+from ferrule.frontends.llvm import ties
 from ferrule.frontends.llvm.arithmetic import number
 from ferrule.frontends.llvm.graph import (
     INDEX,
@@ -33,7 +35,7 @@ from ferrule.frontends.llvm.values import (
     error_if_unset,
 )
 
-__all__ = ["LARGEST_SYMBOLIC_SIZE", "Call", "Routine", "Source"]
+__all__ = ["LARGEST_SYMBOLIC_SIZE", "Call", "Source", "Translation"]
 
 # Up to this, a symbolic size and its near neighbours fit in an `int`.
 LARGEST_SYMBOLIC_SIZE = 2**30
@@ -43,6 +45,13 @@ _SIZE = Operation(lambda size: xp.asarray(size, INDEX))
 class Buffer(NamedTuple):
     pointer: Pointer
     dtype: Dtype
+
+
+class Translation(NamedTuple):
+    """`run` takes the operands of one item."""
+
+    run: Callable[..., list[Array]]
+    may_raise: bool
 
 
 class Call:
@@ -117,9 +126,10 @@ class Call:
             code = (ints.unsigned(g, status, 32) or 0) + 1
             self._m.require(is_zero, lambda code: error(ints.wrapped(code - 1, 32) or -1), code)
 
-    def finish(self, results: Sequence[Buffer]) -> Routine:
+    def finish(self, results: Sequence[Buffer]) -> Translation:
         with self._locating():
-            return Routine(self._m.g, self._inputs, list(map(self._final, results)))
+            routine = Routine(self._m.g, self._inputs, list(map(self._final, results)))
+        return Translation(ties.with_known_slopes(routine), routine.may_raise)
 
     def _final(self, buffer: Buffer) -> Term:
         m, block, dtype = self._m, _block(buffer), buffer.dtype
@@ -130,6 +140,8 @@ class Call:
                 raise error()
         m.memory.flush(block, dtype)
         array, passed = m.memory.array(block, dtype), m.get(m.passed)
+        if dtype.kind == "f" and isinstance(tied := m.get(m.ties), Node):
+            array = m.g.apply(ties.TIED, dtype, array, tied, *self._inputs, shape=array.shape)
         if passed is True:
             return array
         return m.g.apply(WHERE, dtype, passed, array, dtype.type(0), shape=array.shape)
