@@ -14,10 +14,11 @@ ROWS = special_rows.ROWS + stats_rows.ROWS
 REPEATS = {"chi2", "betainc", "gamma quantiles", "chi2 quantiles", "beta quantiles"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "row", [r for r in ROWS if r.name not in REPEATS], ids=lambda row: row.name
 )
-@pytest.mark.parametrize("points", [3, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("points", [3, 8])
 def test_against_mpmath(row, points):
     runs = [("forward", "float64"), ("reverse", "float32")]
     verdict = check(row, points, 0, runs[: 1 if row.name in WIDENED else 2])

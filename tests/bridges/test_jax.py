@@ -53,6 +53,7 @@ def recurrence(request):
     return to_jax(bridged.recurrence(RECURRENCES[request.param]()))
 
 
+@pytest.mark.slow
 def test_finite_differences_to_second_order():
     f = to_jax(bridged.recurrence(bridged.c_cube()))
     assert_same(f(X, ROWS), bridged.numpy_recurrence(X, ROWS))
@@ -115,6 +116,7 @@ def test_no_python_runs_in_a_compiled_call():
         assert np.isfinite(f(X, ROWS)).all()
 
 
+@pytest.mark.slow
 def test_a_linear_function_serves_a_solver():
     matrix = np.eye(3) + ROWS.T @ ROWS
     product = to_jax(lambda x: matrix @ x)

@@ -126,6 +126,7 @@ def test_compiled_higher_derivatives_of_long_loops():
     assert_close(jit(vmap(hessian(power), (None, 0)))(x, counts), second)
 
 
+@pytest.mark.slow
 def test_a_third_derivative_in_reverse_mode():
     assert_close(replayed(grad(grad(grad(power))))(1.5, 4), 24 * 1.5)
 

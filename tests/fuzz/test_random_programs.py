@@ -24,7 +24,9 @@ def test_the_gradient_of_nested_loops_over_empty_arrays():
     running.check(running.case_for(10048))
 
 
-@pytest.mark.parametrize("first", range(0, 80, 20))
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (20, 40, 60))]
+)
 def test_random_loops_over_elements(first):
     assert sum(map(running.check_element_loops, range(first, first + 20))) >= 8
 

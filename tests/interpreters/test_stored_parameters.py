@@ -38,6 +38,7 @@ def count_refused(path, damaged_files):
     return refused
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_and_no_truncation_loads_wrong_data(tmp_path):
     path = tmp_path / "m.npz"
     nn.save_parameters(path, {"a": {"w": np.arange(2.0)}, "e": {}, "b": np.int8(3)})

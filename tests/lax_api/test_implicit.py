@@ -152,6 +152,7 @@ def test_a_cycle_of_gmres_leaves_the_least_residual(restart):
     np.testing.assert_allclose([*x[0].ravel(), *x[1]], space @ np.linalg.lstsq(a @ space, b)[0])
 
 
+@pytest.mark.slow
 def test_gmres_with_restarts_a_guess_and_a_preconditioner_has_derivatives():
     def derivatives(solve):
         def loss(t):

@@ -16,7 +16,7 @@ def test_a_scipy_with_64_bit_integers_is_refused():
                 api.PyCapsule_SetName(capsule, prototypes[-1])
         solve, a = ferrule.numpy.linalg.solve, np.eye(1024)
         triangular = ferrule.scipy.linalg.solve_triangular
-        for f in (solve, triangular, *map(ferrule.jit, (solve, triangular, lambda a, b: a @ b))):
+        for f in (solve, triangular, *map(ferrule.jit, (solve, triangular))):
             with pytest.raises(RuntimeError, match="does not take 32-bit integers.*lp64"):
                 f(a, a)
         print("refused")

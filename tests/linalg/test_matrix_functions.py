@@ -44,6 +44,7 @@ def test_complex_derivatives():
     assert_close(sl.expm_frechet(a, a.T), expected)
 
 
+@pytest.mark.slow
 def test_each_matrix_is_scaled_for_itself():
     skew = normal(3, 3) - normal(3, 3).T
     far_from_normal = np.array([[1, 1e8, 0], [0, -1, 0], [0, 0, 0]])

@@ -242,6 +242,7 @@ def test_a_rounded_jordan_block_has_no_derivative():
     ],
     ids=["eigh", "svd", "eig"],
 )
+@pytest.mark.slow
 def test_compiled_and_batched_in_single_precision(function, matrices, dtype):
     def loss(a):
         return (weights * function(la, a)).sum().real

@@ -141,6 +141,7 @@ def test_a_stack_does_without_lapack_at_larger_sizes():
     assert_close(solve(a, b), np.linalg.solve(a, b))
 
 
+@pytest.mark.slow
 def test_one_compilation_serves_every_size():
     def function(a):
         p, la = a @ a.T + xp.eye(a.shape[0]), xp.linalg

@@ -195,6 +195,7 @@ def test_small_buffers_take_a_bounded_part_of_the_stack():
 
 
 @pytest.mark.parametrize("shapes", [None, ("n", None)])
+@pytest.mark.slow
 def test_indexes_past_2_to_the_31(shapes):
     far = 2**31 + 5
     x = np.zeros(far + 72, np.int8)

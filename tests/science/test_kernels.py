@@ -41,6 +41,7 @@ def test_kernels_match_the_definitions(case, dtype, launched):
 
 
 @pytest.mark.parametrize("check", on_cuda.CHECKS)
+@pytest.mark.slow
 def test_kernels_on_hard_input(check, launched):
     check()
     assert launched()

@@ -36,6 +36,7 @@ def test_the_default_surrogate():
     np.testing.assert_allclose(derivative, 1 / 2 / (1 + 10 * 0.5) ** 2)
 
 
+@pytest.mark.slow
 def test_a_surrogate_may_close_over_traced_values():
     def derivatives(width):
         def total(current):

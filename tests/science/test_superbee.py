@@ -63,6 +63,7 @@ def test_bad_input(change, error, words):
         superbee_flux(**{"q": np.ones((4, 6)), "velocity": 1, "dx": 1, "dt": 0.1} | change)
 
 
+@pytest.mark.slow
 def test_the_ocean_example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(Path(__file__).parents[2] / "examples" / "ocean_tracer.py", run_name="__main__")

@@ -112,6 +112,7 @@ def test_a_loop_frees_its_factors_as_it_goes(step, factorisations):
     assert [(ref(), alive) for ref, alive in factorisations] == [(None, 0)] * 9
 
 
+@pytest.mark.slow
 def test_factors_made_on_other_threads_let_python_exit_cleanly():
     code = """
 import threading, numpy as np, ferrule

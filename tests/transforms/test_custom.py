@@ -325,6 +325,7 @@ MATRIX = np.array([[3.0, 1.0, 0.2], [0.5, 4.0, 1.0], [0.0, 1.0, 5.0]])
         fnp.cumprod,
     ],
 )
+@pytest.mark.slow
 def test_forward_mode_through_a_backward_rule_that_solves(f):
     wrapped = custom_vjp(lambda x: f(x))
     wrapped.defvjp(lambda x: (f(x), x), lambda x, g: ferrule.vjp(f, x)[1](g))

@@ -234,7 +234,6 @@ MISTAKES = [
     (lambda: copy(signature="(n)->(n)"), TypeError, r"\n.*\*result0, int64_t n\)\n.*double \*\)"),
     (lambda: copy(COPY.replace("int64_t", "int") % 1), TypeError, r"\n.*\n.*copy\(int32_t, const"),
     (lambda: copy(launch=(1, 1)), TypeError, "launch="),
-    (lambda: copy(stream=0), TypeError, "unexpected keyword .*stream"),
     (launched(8), TypeError, r"returned 8. Return \(grid, block\)"),
     (launched((1.5, 1)), TypeError, "an integer"),
     (launched((1, (1, 1, 1, 1))), TypeError, "up to three"),
@@ -277,3 +276,8 @@ def test_a_missing_extra_names_the_install_command():
     )
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert 'pip install "ferrule[cuda]"' in run.stderr
+
+
+def test_an_unknown_option_is_refused():
+    with pytest.raises(TypeError, match=r"unexpected keyword .*stream"):
+        copy(stream=0)

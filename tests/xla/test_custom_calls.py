@@ -286,6 +286,7 @@ def test_a_loop_of_gradients_keeps_one_object():
     assert (solver.count, solver.most_alive) == (9, 1)
 
 
+@pytest.mark.slow
 def test_a_dropped_function_leaves_nothing():
     class Callback:
         def __call__(self, x):

@@ -101,6 +101,7 @@ def test_random_streams_are_the_same():
     assert_close(close, wanted[1], 1e-13)
 
 
+@pytest.mark.slow
 def test_solvers_and_their_gradients_need_no_host():
     def loss(x):
         path = odeint(lambda y, t: -x * y, x, xp.linspace(0, 1, 3))

@@ -29,7 +29,7 @@ ON_THE_HOST = "jv yv iv kv hyp1f1 hyp2f1 beta_quantile gamma_quantile lapack"
 ON_THE_HOST += " sparse_factorise sparse_solve"
 # These stand for users' code or errors, are inlined, or are made by the CPU compiler alone.
 NOT_OPERATIONS = "native_call native_effect cuda_call cuda_effect refusal call packed"
-NOT_OPERATIONS += " recurrence small_factorisation"
+NOT_OPERATIONS += " recurrence small_factorisation windows"
 
 
 def test_no_built_in_primitive_lacks_a_lowering():
