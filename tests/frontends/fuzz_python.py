@@ -149,14 +149,15 @@ class Writer:
             )
         return self.pick(
             *("{view}[{place}] = {scalar} % 9", "{view}[{place}] += {digit}", "m %= 4"),
+            *("{view}[::2] = {view}[1:4]", "m[({index}) % 4, 1:5] = m[:, {place}]"),
             *(
-                f"{name}[{span}] = {{vector}}[{span}] + 0",
+                f"{name}[{span}] = {{vector}}[{span}]",
                 "{view}[{span}] -= 1",
                 f"{name} = {{new}}",
             ),
             *(f"{name}[{name} > {{scalar}}] = {{digit}}", f"{name} += {{vector}} % 2"),
             *(f"{scalar} = {{scalar}} % 11", f"{scalar} += {{digit}}", "k = int({index})"),
-            *("m[({index}) % 4, {place}] = {scalar} % 6", "m[:, {place}] = {vector}[1:5] + 0"),
+            *("m[({index}) % 4, {place}] = {scalar} % 6", "m[:, {place}] = {vector}[1:5]"),
             *(
                 "bump({view}, {place}, {scalar})",
                 "box.push({scalar} % 6)",

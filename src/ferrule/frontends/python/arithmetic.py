@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -13,12 +14,14 @@ from ferrule import numpy as xp
 from ferrule.errors import ConcretizationError, located, require
 from ferrule.extend import Dim, staging
 from ferrule.frontends.cells import Slot
-from ferrule.frontends.python import masks
+from ferrule.frontends.python import masks, mixed
 from ferrule.frontends.python.arrays import View, fresh
+from ferrule.frontends.python.effects import kept_if_tried
 from ferrule.frontends.python.state import this_run
-from ferrule.frontends.python.values import is_traced, plain, views_in
+from ferrule.frontends.python.values import is_traced, leaves, on_mixed, plain, views_in
 
 COMPARISONS = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}  # reflected
+_DIVIDING = ("truediv", "floordiv", "mod")
 _LOGICAL = {"and", "or", "xor", *COMPARISONS}
 
 
@@ -52,10 +55,30 @@ def apply(name: str, *operands: Any) -> Any:
             operands = tuple(map(weak, operands))
     this_run().count_operation()
     values = [xp.asarray(x) if isinstance(x, np.generic) else x for x in plain(operands, True)]
+    if any(map(mixed.is_mixed, leaves(values))):
+        values = [_as_operand(x) for x in values]
+    compute, is_alike = functools.partial(_computed, name), functools.partial(_is_alike, name)
+    return fresh(mixed.by_types(compute, values, is_alike), is_ordered)
+
+
+def _as_operand(x: Any) -> Any:
+    return on_mixed(xp.asarray, [x], {}) if isinstance(x, (list, tuple, range)) else x
+
+
+def _computed(name: str, *values: Any) -> Any:
+    function = function_of(name)
+    if not is_traced(values):
+        return function(*values)
     if all(map(is_python_number, values)):
         return _as_python(name, [weak(x) if isinstance(x, Dim) else x for x in values])
-    result = function(*values) if name == "matmul" else masks.elementwise(function, *values)
-    return fresh(result, is_ordered)
+    return function(*values) if name == "matmul" else masks.elementwise(function, *values)
+
+
+def _is_alike(name: str, type: mixed.Type, usual: mixed.Type) -> bool:
+    if name in COMPARISONS and type.dtype.kind in "biu":
+        return True
+    is_total = name in _LOGICAL or (type.dtype.kind in "fc" and name not in (*_DIVIDING, "pow"))
+    return type.dtype == usual.dtype and (is_total or not type.weak)
 
 
 def _compared_sizes(name: str, a: Any, b: Any) -> bool:
@@ -72,8 +95,8 @@ def _as_python(name: str, operands: list[Any]) -> Array:
         ]
     result, last = function_of(name)(*operands), operands[-1]
     if result.dtype.kind not in "fc":
-        return result
-    if name in ("truediv", "floordiv", "mod"):
+        return kept_if_tried(result) if name in _DIVIDING else result
+    if name in _DIVIDING:
         return checked(result, last != 0, "a Python number is divided by zero.", ZeroDivisionError)
     if name == "pow" and not (isinstance(last, (int, float)) and last >= 0 and last % 1 == 0):
         is_sound = xp.isfinite(result) | ~(xp.isfinite(operands[0]) & xp.isfinite(last))
@@ -92,7 +115,7 @@ def checked(x: Array, holds: Any, message: str, error: type[Exception] = ValueEr
     message += " Guard it with `if`, or use NumPy, which gives inf or NaN."
     if holds is False:
         raise error(located(message))
-    return weak(require(x, holds, message, error))
+    return kept_if_tried(weak(require(x, holds, message, error)))
 
 
 def apply_in_place(name: str, target: View, value: object) -> None:
@@ -109,9 +132,3 @@ def apply_in_place(name: str, target: View, value: object) -> None:
             located(f"a result of shape {result.shape} does not fit in place in {target.shape}.")
         )
     target.write((...,), result)
-
-
-def selected(test: Array, a: Any, b: Any) -> Array:
-    """`a if test else b`, for numbers."""
-    slot = Slot.common([Slot.of(a), Slot.of(b)])
-    return staging.with_weak(xp.where(test, slot.fit(a), slot.fit(b)), slot.weak)

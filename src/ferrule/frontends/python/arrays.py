@@ -17,7 +17,7 @@ from ferrule import Array
 from ferrule import numpy as xp
 from ferrule.extend import Dim, Size, staging
 from ferrule.frontends.cells import now
-from ferrule.frontends.python import masks
+from ferrule.frontends.python import masks, mixed
 from ferrule.frontends.python.state import Lost, Mutable, refusal, this_run
 
 Values: TypeAlias = np.ndarray | Array
@@ -34,6 +34,7 @@ class Buffer(Mutable):
     def __init__(self, values: Values, is_ordered: bool, is_outside: bool = False) -> None:
         super().__init__(this_run(), values, None if is_outside else now())
         self.is_ordered = is_ordered or _is_linear(values.shape)
+        self.is_strided = False  # whether it may be a view, with gaps, of one of its rivals
         self._constant: tuple[np.ndarray, Array | None] | None = None
 
     def traceable(self, values: Values) -> Array:
@@ -114,14 +115,17 @@ class View:
         values = self.buffer.traceable(stored) if traced else stored
         for step in self.steps:
             values = step.get(values)
-        return values
+        return mixed.like(values, stored) if self.steps else values
 
     def write(self, index: Index, values: object) -> None:
         """`self[index] = values`, where neither holds a view."""
         if self.read_only:
             raise refusal(self.read_only)
         self.buffer.prepare_write()
-        if not self.steps and len(index) == 1 and index[0] is ... and _is_like(values, self):
+        if mixed.is_mixed(self.buffer.value):  # its dtype decides what a write keeps
+            self.buffer.value = mixed.settled(self.buffer.value)
+        elif not self.steps and len(index) == 1 and index[0] is ... and _is_like(values, self):
+            values = mixed.with_cases(values, {}) if mixed.is_mixed(values) else values
             self.buffer.value = staging.with_weak(values, False)
             return
         steps = self._followed_by(index)
@@ -148,7 +152,7 @@ class View:
         step = _indexing(index, self.shape)
         if traced := self.is_traced or step.is_traced:
             this_run().count_operation()
-        result = step.get(self.read(traced))
+        result = mixed.like(step.get(self.read(traced)), self.buffer.value)
         if isinstance(result, np.ndarray):
             return fresh(np.array(result) if is_basic else result, self.is_ordered)
         return fresh(result, self.is_ordered and len(index) == 1)
@@ -220,6 +224,7 @@ def fresh(result: Any, is_ordered: bool = True, may_be: Sequence[View] = ()) -> 
     elif not (isinstance(result, Array) and result.shape):
         return result
     buffer = Buffer(result, is_ordered)
+    buffer.is_strided = any(view.steps or view.buffer.is_strided for view in may_be)
     for view in may_be:
         buffer.may_be([view.buffer, *view.buffer.rivals])
     return View(buffer)

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -15,10 +15,12 @@ from ferrule import Array, debug
 from ferrule import numpy as xp
 from ferrule.errors import ConcretizationError
 from ferrule.extend import Dim, current_source, staging
+from ferrule.frontends.python import mixed
 from ferrule.frontends.python.arrays import View
 from ferrule.frontends.python.lists import expanded, has_rows
 from ferrule.frontends.python.state import Choice, Maybe, Unusable, refusal, this_run
 from ferrule.frontends.python.values import as_python, concrete, leaves, mapped, plain
+from ferrule.tree_util import tree_leaves
 
 T = TypeVar("T")
 
@@ -32,10 +34,17 @@ class Text(Unusable):
     )
 
     def __init__(self, function: Callable[..., object], arguments: object) -> None:
-        def now(x: object) -> object:
+        def now(x: Any) -> object:
             if has_rows(x):
                 return mapped(now, expanded(x))
-            return x if isinstance(x, Text) else xp.asarray(x) if isinstance(x, Dim) else plain(x)
+            x = x if isinstance(x, Text) else xp.asarray(x) if isinstance(x, Dim) else plain(x)
+            if not mixed.is_mixed(x):
+                return x
+            cases = mixed.cases_of(x)
+            return Text(
+                lambda value, *flags: mixed.as_python(np.asarray(value), list(cases), flags),
+                [mixed.with_cases(x, {}), *(case.holds for case in cases.values())],
+            )
 
         self.function, self.arguments = function, mapped(now, arguments)
 
@@ -124,9 +133,16 @@ def _raised_in(error: BaseException) -> str:
     return name
 
 
+def on_some_paths(error: BaseException) -> None:
+    """Mark what left a traced branch or loop. A handler of it would run on every path."""
+    vars(error)["_is_conditional"] = True
+
+
 def screen_exception(error: BaseException | None = None) -> None:
     """Starts each of the user's handlers, which must not catch what only Ferrule would raise."""
     error = error or sys.exception()
+    if error is not None and "_is_conditional" in vars(error):
+        raise error
     if error is None or is_pythons(error):
         return
     module = _raised_in(error)
@@ -137,11 +153,28 @@ def screen_exception(error: BaseException | None = None) -> None:
         raise error
 
 
+@contextlib.contextmanager
+def trying() -> Iterator[None]:
+    """Around code whose exceptions may be handled."""
+    (run := this_run()).handlers += 1
+    try:
+        yield
+    finally:
+        run.handlers -= 1
+
+
+def kept_if_tried(value: T) -> T:
+    """For the result of an operation that may raise when the program runs."""
+    return kept(value) if this_run().handlers else value
+
+
 def kept(value: T) -> T:
     """What a `try` computes, perhaps only to see whether that raises. Its checks must be made."""
-    arrays = [x.read() if isinstance(x, View) and x.is_traced else x for x in leaves(value)]
+    parts = tree_leaves(value) if isinstance(value, Mapping) else leaves(value)
+    arrays = [x.read() if isinstance(x, View) and x.is_traced else x for x in parts]
     for x in filter(staging.is_traced, arrays):
         # An effect that never happens keeps `x` in the program, for less than a callback costs.
+        x = x if x.dtype.kind in "fc" else xp.sqrt(x.astype(float))
         never = xp.any(xp.isnan(x)) & xp.all(xp.equal(x, x))
         this_run().branch(never, functools.partial(each_time, int))
     return value

@@ -24,10 +24,10 @@ from ferrule.errors import ConcretizationError
 from ferrule.extend import Dim
 from ferrule.frontends.cells import known
 from ferrule.frontends.python import lists
-from ferrule.frontends.python.arithmetic import selected
 from ferrule.frontends.python.arrays import View, lifted
-from ferrule.frontends.python.effects import is_pythons, load, raise_when_run
+from ferrule.frontends.python.effects import is_pythons, load, on_some_paths, raise_when_run
 from ferrule.frontends.python.functions import call
+from ferrule.frontends.python.mixed import selected
 from ferrule.frontends.python.operators import binary, item, negated, relation, truth, unpacked
 from ferrule.frontends.python.state import (
     UNSET,
@@ -88,8 +88,9 @@ def _branch(test: Test, then: Thunk, otherwise: Thunk, changes: Callable[[], Cha
 
     try:
         return run.branch(test, lambda: trace(0), lambda: trace(1))
-    except Exception:
+    except Exception as error:
         if not raising:
+            on_some_paths(error)
             raise
     # One side raises when the program runs, so the other needs no branch around it.
     run.branch(negated(test) if raising[0] else test, fail)
@@ -195,6 +196,7 @@ def _if_it_runs(runs: Callable[[], Test], compile_loop: Thunk, changes: Changes)
         compile_loop()
     except Exception as error:
         if not is_pythons(error):
+            on_some_paths(error)
             raise
         _branch(runs(), compile_loop, _nothing, lambda: changes)
 

@@ -7,6 +7,7 @@ become `Rows`. Anything else is `Lost`, which is an error only if it is read.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
@@ -19,7 +20,7 @@ from ferrule import Array, ShapedArray
 from ferrule import numpy as xp
 from ferrule.extend import Size, current_source, staging
 from ferrule.frontends.cells import Cell, Join, Path, Slot, Trips
-from ferrule.frontends.python import lists
+from ferrule.frontends.python import lists, mixed
 from ferrule.frontends.python.arrays import Buffer, View, lifted
 from ferrule.frontends.python.lists import NUMBERS, Rows, has_rows, slot_of
 from ferrule.frontends.python.state import (
@@ -120,7 +121,9 @@ class _Join(Join):
             return self._value(values, "the result" if name == RESULT else name)
         if lost := [value for value in values if isinstance(value, Lost)]:
             return self._constant(lost[0])
-        return self._slot(Slot.of(values[0]), lambda path: cell.traceable(values[path]))
+        return self._slot(
+            Slot.of(values[0]), lambda path: mixed.settled(cell.traceable(values[path]))
+        )
 
     def _constant(self, value: object) -> _Build:
         self._key.append("lost" if isinstance(value, Lost) else "kept")
@@ -242,19 +245,48 @@ class _Join(Join):
         return build
 
     def _number(self, values: Sequence[Any], present: Sequence[Any], name: str) -> _Build:
-        slot = Slot.common(list(map(slot_of, present)))
-        kinds = {slot_of(value).type.dtype.kind for value in present}
-        self._run.has_promoted |= len(kinds) > 1 and not self._trips
+        numbers = [
+            _ABSENT if x is _ABSENT else xp.zeros((), x.dtype) if isinstance(x, View) else x
+            for x in values
+        ]
+        present = [x for x in numbers if x is not _ABSENT]
+        own, types = mixed.holder(present), mixed.possible(present)
         if values[0] is not _ABSENT and self._trips and self._run.is_strict:
-            start = slot_of(values[0])
-            # The first step would compute in another precision than Python does.
-            if start.type != slot.type and not (start.weak and _fits(values[0], slot.type.dtype)):
+            start = mixed.Type.of(numbers[0])
+            # Without its first step, the loop has one dtype.
+            if start.dtype != own.dtype and not start.weak:
                 self._conflict(name, present)
-        return self._slot(slot, lambda path: self._read(values[path], path))
+            if own.dtype != functools.reduce(mixed.Type.promoted, types).dtype:
+                self._conflict(name, present)
+
+        def number_on(path: int) -> object:
+            value = self._read(values[path], path)
+            return None if value is None else mixed.held(value, own.dtype)
+
+        number = self._slot(own.slot(), number_on)
+        if len(types) == 1:
+            return lambda state: mixed.with_cases(
+                number(state), {next(iter(types)): mixed.Case(True)}
+            )
+        self._key += ((type, repr(constant)) for type, constant in types.items())
+
+        def holds_on(type: mixed.Type, path: int) -> object:
+            return numbers[path] is not _ABSENT and mixed.holds(numbers[path], type)
+
+        flags = {t: self._slot(Slot.of(np.True_), functools.partial(holds_on, t)) for t in types}
+
+        def build(state: _Unpacking) -> Array:
+            reached = [numbers[path] for path in state.paths if numbers[path] is not _ABSENT]
+            left = mixed.possible(reached or present).items()
+            return mixed.with_cases(
+                number(state), {t: mixed.Case(flags[t](state), c) for t, c in left}
+            )
+
+        return build
 
     def _read(self, value: Any, path: int) -> object:
         if isinstance(value, View):
-            return value.read(True, self.paths[path].get(value.buffer))
+            return mixed.settled(value.read(True, self.paths[path].get(value.buffer)))
         return None if value is _ABSENT else value
 
     def _lost_among(self, sources: Sequence[Sequence[Mutable]]) -> Lost | None:
@@ -300,14 +332,21 @@ class _Join(Join):
             return None
         is_ordered = all(view.buffer.is_ordered and not view.steps for view in views)
         read_only = max(view.read_only for view in views)
-        self._key += is_ordered, read_only
+        is_strided = any(view.steps or view.buffer.is_strided for view in views)
+        self._key += is_ordered, is_strided, read_only
 
         def make() -> _Build:
             if is_padded:
                 array = self._padded(values, views)
             else:
                 array = self._slot(slot_of(first), lambda path: self._read(values[path], path))
-            return lambda state: Buffer(array(state), is_ordered)
+
+            def build(state: _Unpacking) -> Buffer:
+                buffer = Buffer(array(state), is_ordered)
+                buffer.is_strided = is_strided
+                return buffer
+
+            return build
 
         key = tuple(id(x if x is _ABSENT or x.steps else x.buffer) for x in values)
         buffer = self._memory(key, sources, make)
@@ -407,6 +446,8 @@ class _Join(Join):
             self.slots.append(Slot(ShapedArray((after.capacity, *type.shape), type.dtype), False))
         self.slots.append(Slot.of(np.int64(0)))
         self._key += top, after
+        tags = {n: len(self.slots) + k for k, n in enumerate(after.mixed)}
+        self.slots += [Slot(ShapedArray((after.capacity,), np.int8), False) for _ in tags]
         if cell is not None:  # as for `if step % 10 == 0`, and for the rows of a sparse array
             self.wanted |= {cell: len(self.slots) - 1} if after.least != after.most else {}
             for number, (type, _) in enumerate(after.slots):
@@ -435,7 +476,8 @@ class _Join(Join):
 
         def build(state: _Unpacking) -> list[Rows]:
             buffers, count = [each(state) for each in columns], state.arrays[first + len(columns)]
-            return [Rows(after if state.is_after else top, buffers, count)]
+            form = after if state.is_after else top
+            return [Rows(form, buffers, count, {n: state.arrays[at] for n, at in tags.items()})]
 
         return build
 
@@ -459,13 +501,6 @@ def _is_same(a: Any, b: Any) -> bool:
 def _same_contents(values: Sequence[Any]) -> bool:
     items = [[*x, *x.values()] if isinstance(x, dict) else x for x in values]
     return len(set(map(len, items))) == 1 and all(map(_same, zip(*items, strict=True)))
-
-
-def _fits(number: object, dtype: np.dtype) -> bool:
-    if isinstance(number, Array):
-        return dtype.itemsize >= 8
-    with np.errstate(all="ignore"):
-        return bool(np.array(number).astype(dtype).item() == number)
 
 
 def _described(value: object) -> str:

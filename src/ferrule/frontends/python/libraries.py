@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.errors import ConcretizationError
+from ferrule.frontends.python.effects import kept_if_tried
 from ferrule.frontends.python.entry import is_callback
 from ferrule.frontends.python.matrices import like_operands
 from ferrule.frontends.python.native import Keywords, on_tracers, on_values
@@ -32,7 +33,8 @@ def call_scipy(function: Any, module: str, args: Sequence[Any], kwargs: Keywords
         raise refusal(f"SciPy's {name} takes no out= here. Assign its result.")
     has_callback = any(map(is_callback, leaves(given)))
     if (is_traced(given) or has_callback) and (ours := counterpart(function, module)):
-        return like_operands(on_tracers(ours, args, kwargs, is_ordered=False), name, [owner])
+        result = kept_if_tried(on_tracers(ours, args, kwargs, is_ordered=False))
+        return like_operands(result, name, [owner])
     try:
         result = on_values(function, args, kwargs)
     except ConcretizationError as error:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from ferrule import numpy as xp
 from ferrule.errors import ConcretizationError, require
 from ferrule.extend import Dim, staging
 from ferrule.frontends.cells import Path, Slot, Trips
+from ferrule.frontends.python import mixed
 from ferrule.frontends.python.arrays import Buffer, View, fresh, lifted
 from ferrule.frontends.python.state import (
     Items,
@@ -44,6 +45,12 @@ class Form(NamedTuple):
     least: int
     most: int | None
     capacity: int
+    types: tuple[tuple[mixed.Type, ...], ...]  # that Python may have for each leaf
+
+    @property
+    def mixed(self) -> list[int]:
+        """The leaves that need a tag beside each number, to tell its type."""
+        return [number for number, types in enumerate(self.types) if types[1:]]
 
 
 class Rows(Unusable):
@@ -51,21 +58,38 @@ class Rows(Unusable):
 
     reason = "a list that a compiled loop has built cannot be used so. Take np.array of it first."
 
-    def __init__(self, form: Form, columns: Sequence[Buffer], count: int | Array) -> None:
-        self.form, self.columns = form, columns
+    def __init__(
+        self, form: Form, columns: Sequence[Buffer], count: int | Array, tags: dict[int, Array]
+    ) -> None:
+        self.form, self.columns, self.tags = form, columns, tags
         self.count = form.least if form.least == form.most else count
 
     def item(self, index: Any) -> object:
         place = self._place(index)
-        return self._unflatten([column[place] for column in self._arrays()])
+        return self._unflatten([column[place] for column in self._arrays()], place)
 
     def with_item(self, index: Any, value: object) -> Rows:
         """For lists of numbers only, since an array would be shared with its other names."""
         if not (self.form.tree.is_leaf() and _is_number(value)) or self.form.slots[0].type.shape:
             raise refusal("a traced index can set only numbers in a list. Use an array for it.")
-        slot = Slot.common([self.form.slots[0], Slot.of(value)])  # type: ignore[arg-type]
-        column = self._arrays()[0].astype(slot.type.dtype).at[self._place(index)].set(value)  # type: ignore[arg-type]
-        return Rows(self.form._replace(slots=(slot,)), [Buffer(column, True)], self.count)
+        types = mixed.in_order({*self.form.types[0], *mixed.cases_of(value)})
+        slot, place = _common([self.form.slots[0], slot_of(value)], types), self._place(index)
+        column, dtype = self._arrays()[0], slot.type.dtype
+        column = mixed.held(column, dtype).astype(dtype).at[place].set(mixed.held(value, dtype))
+        form = self.form._replace(slots=(slot,), types=(types,))
+        tags = {
+            n: self.tags_among(n, types).at[place].set(mixed.tag_of(value, types))
+            for n in form.mixed
+        }
+        return Rows(form, [Buffer(column, True)], self.count, tags)
+
+    def tags_among(self, number: int, types: Sequence[mixed.Type]) -> Array:
+        """The tags of one column, as places in other `types`."""
+        own = self.form.types[number]
+        places = np.array([types.index(type) for type in own] or [0], np.int8)
+        if number not in self.tags:
+            return xp.full(len(View(self.columns[number])), places[0])
+        return self.tags[number] if own == types else xp.asarray(places)[self.tags[number]]
 
     def part(self, span: slice) -> Rows:
         columns = [column[span] for column in self.trimmed()]
@@ -79,7 +103,11 @@ class Rows(Unusable):
         buffers = [
             fresh(x, True, [View(c)]).buffer for x, c in zip(columns, self.columns, strict=True)
         ]
-        return Rows(form, buffers, count if isinstance(count, int) else xp.asarray(count))
+        tags = {
+            n: xp.zeros(form.capacity, np.int8).at[:count].set(tags[: self.count][span])
+            for n, tags in self.tags.items()
+        }
+        return Rows(form, buffers, count if isinstance(count, int) else xp.asarray(count), tags)
 
     def trimmed(self) -> list[Array]:
         return [column[: self.count] for column in self._arrays()]
@@ -88,9 +116,14 @@ class Rows(Unusable):
         def stacked(part: Any) -> Array:
             if isinstance(part, dict):
                 raise refusal("a list of dicts is no array. Keep a list for each key.")
-            return part if isinstance(part, Array) else xp.stack(list(map(stacked, part)), 1)
+            if isinstance(part, Array):
+                return part
+            return mixed.by_types(lambda *parts: xp.stack(parts, 1), list(map(stacked, part)))
 
-        return stacked(self.form.tree.unflatten(self.trimmed()))
+        columns = self.trimmed()
+        for n, tags in self.tags.items():
+            columns[n] = mixed.all_tagged(columns[n], tags[: self.count], self.form.types[n])
+        return stacked(self.form.tree.unflatten(columns))
 
     def items(self) -> list[object]:
         try:
@@ -100,7 +133,8 @@ class Rows(Unusable):
                 "Python needs the items of this list, but their number depends on traced values. "
                 "Take np.array of it first."
             ) from None
-        if all(isinstance(c.value, np.ndarray) and c.value.ndim == 1 for c in self.columns):
+        is_known = all(isinstance(c.value, np.ndarray) and c.value.ndim == 1 for c in self.columns)
+        if is_known and not self.tags:
             pairs = zip(self.columns, self.form.slots, strict=True)
             columns = [c.value[:count].tolist() if s.weak else c.value[:count] for c, s in pairs]
             return list(map(self.form.tree.unflatten, zip(*columns, strict=True)))
@@ -110,7 +144,7 @@ class Rows(Unusable):
         this_run().count_operation()
         return [View(column).read(True) for column in self.columns]
 
-    def _place(self, index: Any) -> object:
+    def _place(self, index: Any) -> Any:
         if isinstance(self.count, int) and isinstance(index, int):
             return range(self.count)[index]
         if isinstance(self.count, int) and self.count == self.form.capacity:
@@ -119,12 +153,14 @@ class Rows(Unusable):
         message = "the index is out of range for this list."
         return _checked(place, (place >= 0) & (place < self.count), message, IndexError)
 
-    def _unflatten(self, rows: Sequence[Array]) -> object:
+    def _unflatten(self, rows: Sequence[Array], place: Any) -> object:
         leaves = []
         for row, slot, column in zip(rows, self.form.slots, self.columns, strict=True):
             leaves.append(fresh(staging.with_weak(row, slot.weak), False, [View(column)]))
             if row.shape:
                 leaves[-1].read_only = _READ_ONLY
+        for n, tags in self.tags.items():
+            leaves[n] = mixed.tagged(leaves[n], tags[place], self.form.types[n])
         return self.form.tree.unflatten(leaves)
 
 
@@ -174,25 +210,36 @@ def _leaves(item: object) -> tuple[list[Any], PyTreeDef]:
 def form_of(lists: Sequence[Sequence[object]]) -> list[Form] | None:
     """The form of each, with the same slots; None unless all items are alike, and of numbers."""
     found: list[tuple[PyTreeDef, Sequence[Slot]]] = []
+    kinds: list[Sequence[Iterable[mixed.Type]]] = []
     for rows, rest in map(_split, lists):
         found += [] if rows is None else [rows.form[:2]]
+        kinds += [] if rows is None else [rows.form.types]
         for leaves, tree in map(_leaves, rest):
             if not leaves or not all(isinstance(x, (View, *NUMBERS)) for x in leaves):
                 return None
             if any(staging.is_ragged(getattr(x, "shape", ())) for x in leaves):
                 return None
             found.append((tree, list(map(slot_of, leaves))))
+            kinds.append([() if isinstance(x, View) else mixed.cases_of(x) for x in leaves])
     if not found or any(tree != found[0][0] for tree, _ in found):
         return None
     columns = [list(set(column)) for column in zip(*(slots for _, slots in found), strict=True)]
     if any(len({s.type if s.type.shape else () for s in column}) > 1 for column in columns):
         return None
-    tree, slots, forms = found[0][0], tuple(map(Slot.common, columns)), []
+    types = tuple(mixed.in_order(set().union(*each)) for each in zip(*kinds, strict=True))
+    tree, slots, forms = found[0][0], tuple(map(_common, columns, types)), []
     for rows, rest in map(_split, lists):
-        least, most, room = (0, 0, 0) if rows is None else rows.form[2:]
+        least, most, room = (0, 0, 0) if rows is None else rows.form[2:5]
         most = None if most is None else most + len(rest)
-        forms.append(Form(tree, slots, least + len(rest), most, max(room, most or 0)))
+        forms.append(Form(tree, slots, least + len(rest), most, max(room, most or 0), types))
     return forms
+
+
+def _common(slots: Sequence[Slot], types: Sequence[mixed.Type]) -> Slot:
+    """That which holds every number as it is."""
+    slot = Slot.common(slots)
+    dtype = np.result_type(slot.type.dtype, *(type.dtype for type in types))
+    return Slot(ShapedArray(slot.type.shape, dtype), slot.weak)
 
 
 def slot_of(value: Any) -> Slot:
@@ -210,7 +257,7 @@ def sources_of(items: Sequence[object], column: int) -> Iterator[Buffer]:
 
 
 def packed(items: Sequence[object], form: Form, stored: Path) -> list[Array]:
-    """The columns of `items` in this form, and then their number.
+    """The columns of `items` in this form, then their number, and then their tags.
 
     `stored` has the values of the buffers that do not hold theirs now.
     """
@@ -222,21 +269,32 @@ def packed(items: Sequence[object], form: Form, stored: Path) -> list[Array]:
             "for. Loop with `for _ in range(bound)` and `break`."
         )
         count = _checked(xp.asarray(count), count + len(rest) <= form.capacity, message, IndexError)
-    leaves, columns = [_leaves(item)[0] for item in rest], []
+
+    def extended(column: Array, values: Sequence[Any]) -> Array:
+        if len(values) < 2:
+            return column.at[count].set(values[0]) if values else column
+        return column.at[count : count + len(values)].set(xp.asarray(values, column.dtype))
+
+    leaves, columns, all_tags = [_leaves(item)[0] for item in rest], [], []
     for number, (type, _) in enumerate(form.slots):
         column = xp.zeros((form.capacity, *type.shape), type.dtype)
         if rows is not None:
             buffer = rows.columns[number]
             old = buffer.traceable(stored.get(buffer, buffer.value))
-            column = column.at[: len(old)].set(old)
+            column = column.at[: len(old)].set(mixed.held(old, type.dtype))
         values = [x[number] for x in leaves]
-        values = [x.read(True, stored.get(x.buffer)) if isinstance(x, View) else x for x in values]
-        if len(values) == 1:
-            column = column.at[count].set(values[0])
-        elif values:
-            column = column.at[count : count + len(values)].set(xp.asarray(values, type.dtype))
-        columns.append(column)
-    return [*columns, xp.asarray(count + len(rest), np.int64)]
+        values = [
+            mixed.settled(x.read(True, stored.get(x.buffer))) if isinstance(x, View) else x
+            for x in values
+        ]
+        columns.append(extended(column, [mixed.held(x, type.dtype) for x in values]))
+        if number in form.mixed:
+            tags = xp.zeros(form.capacity, np.int8)
+            if rows is not None:
+                old = rows.tags_among(number, form.types[number])
+                tags = tags.at[: len(old)].set(old)
+            all_tags.append(extended(tags, [mixed.tag_of(x, form.types[number]) for x in values]))
+    return [*columns, xp.asarray(count + len(rest), np.int64), *all_tags]
 
 
 def rows_of(items: Sequence[object]) -> Rows:
@@ -251,9 +309,10 @@ def rows_of(items: Sequence[object]) -> Rows:
         )
     this_run().count_operation()
     sources = [list(map(View, sources_of(items, n))) for n in range(len(forms[0].slots))]
-    *columns, count = packed(items, forms[0], {})
+    arrays = packed(items, forms[0], {})
+    columns, (count, *tags) = arrays[: len(sources)], arrays[len(sources) :]
     buffers = [fresh(x, True, views).buffer for x, views in zip(columns, sources, strict=True)]
-    return Rows(forms[0], buffers, count)
+    return Rows(forms[0], buffers, count, dict(zip(forms[0].mixed, tags, strict=True)))
 
 
 def grown(

@@ -10,10 +10,18 @@ import numpy as np
 
 from ferrule import Array
 from ferrule.frontends.python.arrays import View, fresh, lifted
-from ferrule.frontends.python.entry import sealed
+from ferrule.frontends.python.entry import is_callback, sealed
 from ferrule.frontends.python.matrices import like_operands
 from ferrule.frontends.python.state import Unusable, this_run
-from ferrule.frontends.python.values import concrete, leaves, mapped, plain, tuple_like, views_in
+from ferrule.frontends.python.values import (
+    concrete,
+    leaves,
+    mapped,
+    on_mixed,
+    plain,
+    tuple_like,
+    views_in,
+)
 from ferrule.tree_util import tree_leaves
 
 Keywords: TypeAlias = Mapping[str, Any]
@@ -109,7 +117,11 @@ def on_tracers(
     adoption = Adoption(is_trusted=True)
     adoption.is_ordered = is_ordered and all(v.is_ordered for v in views_in((args, dict(kwargs))))
     args, kwargs = plain(mapped(sealed, (args, dict(kwargs))), traced=True)
-    result = adoption.of([function(*args, **kwargs)])
+    # A solver makes floats of its numbers, and would be traced again for nothing.
+    is_solver = any(map(is_callback, leaves((args, kwargs))))
+    result = adoption.of(
+        [function(*args, **kwargs) if is_solver else on_mixed(function, args, kwargs)]
+    )
     if isinstance(result, Mapping) and not isinstance(result, dict):  # a solver's
         for field in tree_leaves(result):
             if isinstance(view := fresh(field, False), View):

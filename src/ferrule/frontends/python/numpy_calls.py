@@ -20,12 +20,14 @@ from ferrule import Array
 from ferrule import numpy as xp
 from ferrule.errors import ConcretizationError, located, require
 from ferrule.extend import load_module, staging
-from ferrule.frontends.python import masks
+from ferrule.frontends.python import masks, mixed
 from ferrule.frontends.python.arrays import Buffer, Step, View, fresh, holds_traced, lifted
+from ferrule.frontends.python.effects import kept_if_tried
 from ferrule.frontends.python.entry import is_callback, pure
 from ferrule.frontends.python.functions import call, call_converted
 from ferrule.frontends.python.lists import has_rows
 from ferrule.frontends.python.native import Keywords, on_tracers, on_values
+from ferrule.frontends.python.overlap import source_values
 from ferrule.frontends.python.state import refusal, this_run
 from ferrule.frontends.python.values import concrete, is_traced, leaves, plain, views_in
 
@@ -46,6 +48,10 @@ _MAY_ALIAS = _names(
     "atleast_1d atleast_2d atleast_3d"
 )
 _WRITING = _names("put put_along_axis place fill_diagonal putmask copyto")
+_CHECKING = _names(  # these may raise for some values
+    "take take_along_axis put put_along_axis at choose bincount repeat delete insert nanargmax "
+    "nanargmin ravel_multi_index unravel_index asarray_chkfinite matrix_power"
+)
 _ASKING = _names("shape ndim size iscomplexobj isrealobj result_type")
 _REFUSED = _names(
     "save savez savez_compressed savetxt tofile dump memmap as_strided shares_memory nditer "
@@ -119,7 +125,9 @@ def _computed(function: Any, ours: Any, name: str, args: Sequence[Any], kwargs: 
             for view in views_in(result) if name != "einsum" or len(sources) == 1 else ():
                 view.buffer.may_be(x for s in sources for x in (s.buffer, *s.buffer.rivals))
         if name in ("solve", "inv", "cholesky"):
-            return _unless_singular(result, name, given)
+            return kept_if_tried(_unless_singular(result, name, given))
+        if name in _CHECKING or any(staging.is_ragged(x.shape) for x in views_in(given)):
+            kept_if_tried(result)
         if isinstance(result, Array) and (name in _WITHOUT_AXES or name.endswith("_like")):
             return View(Buffer(result, True))  # with no axes
     if name in _ORDERED and isinstance(result, View) and "order" not in kwargs:
@@ -183,7 +191,10 @@ def _vectorized(function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
 
     def element(*args: object, **kwargs: object) -> object:
         result = call(function.pyfunc, *args, **kwargs)
-        if this_run().has_promoted and not function.otypes:
+        kinds = (
+            {type.dtype.kind for type in mixed.cases_of(result)} if mixed.is_mixed(result) else ()
+        )
+        if len(kinds) > 1 and not function.otypes:
             raise refusal(
                 "np.vectorize takes its dtype from the first element, and this function may give "
                 "an integer or a float. Pass otypes=[float], or write 0.0 for 0."
@@ -213,7 +224,7 @@ def _joined(name: str, rows: View, axis: int = 0) -> Any:
 def _on_view(function: Any, name: str, x: View, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """NotImplemented for a function that only computes."""
     if name in _ASKING or name.endswith("_like"):
-        if holds_traced(x.shape) or is_traced([args, kwargs]):
+        if holds_traced(x.shape) or is_traced([args, kwargs]) or mixed.is_mixed(x.buffer.value):
             return NotImplemented
         like = np.broadcast_to(np.zeros((), x.dtype), x.shape)
         options = {"order": "C"} if name.endswith("_like") else {}
@@ -250,7 +261,9 @@ def _converted(
 ) -> Any:
     """`x` itself, if NumPy would not copy it."""
     copy = options.get("copy", name in ("array", "astype"))
-    if copy or (dtype is not None and np.dtype(dtype) != x.dtype) or x.is_flat:
+    if copy or (dtype is not None and mixed.is_mixed(x.buffer.value)):
+        return NotImplemented
+    if (dtype is not None and np.dtype(dtype) != x.dtype) or x.is_flat:
         return NotImplemented
     if rest or options.keys() - {"copy", "order", "subok"} or options.get("order") == "F":
         return fresh(
@@ -313,6 +326,8 @@ def _rearranged(function: Any, name: str, x: View, args: Sequence[Any], kwargs: 
 
 
 def _written(function: Any, name: str, x: View, args: Sequence[Any], kwargs: Keywords) -> None:
+    if name == "copyto" and args:
+        args = [source_values(x, (...,), args[0]), *args[1:]]
     if not is_traced([x, args, dict(kwargs)]):
         values = x.read().copy()
         function(values, *plain(args), **plain(dict(kwargs)))
@@ -372,7 +387,7 @@ def array_method(x: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     if name in ("item", "tolist"):
         return _as_python_numbers(x, name, args)
     if not isinstance(x, View):
-        return on_tracers(getattr(x, name), args, kwargs)
+        return on_tracers(getattr(Array, name), [x, *args], kwargs)
     if name in ("reshape", "transpose") and len(args) > 1:
         args = (args,)
     if name == "copy" and not args and not kwargs:
@@ -409,7 +424,10 @@ def array_method(x: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
 def _as_python_numbers(x: Any, name: str, index: Sequence[object]) -> Any:
     def listed(values: Any) -> Any:
         if values.shape:
-            return this_run().made(list(map(listed, values)))
+            return this_run().made([listed(mixed.like(row, values)) for row in values])
+        return mixed.by_types(number, [values])
+
+    def number(values: Any) -> Any:
         dtype = np.result_type(type(values.dtype.type(0).item()))
         return (
             staging.with_weak(values.astype(dtype), True)
@@ -423,4 +441,4 @@ def _as_python_numbers(x: Any, name: str, index: Sequence[object]) -> Any:
         values = (
             plain(x, True)[index] if isinstance(index, tuple) else plain(x, True).ravel()[index]
         )
-    return listed(values.reshape(()) if name == "item" else values)
+    return listed(mixed.like(values.reshape(()) if name == "item" else values, plain(x)))

@@ -14,8 +14,8 @@ import numpy as np
 from ferrule import Array
 from ferrule import numpy as xp
 from ferrule.errors import ConcretizationError, located
-from ferrule.extend import Dim
-from ferrule.frontends.python import lists, state
+from ferrule.extend import Dim, staging
+from ferrule.frontends.python import lists, mixed, state
 from ferrule.frontends.python.arithmetic import (
     COMPARISONS,
     apply,
@@ -24,12 +24,13 @@ from ferrule.frontends.python.arithmetic import (
     weak,
 )
 from ferrule.frontends.python.arrays import View, lifted
-from ferrule.frontends.python.effects import Text, load, text
+from ferrule.frontends.python.effects import Text, kept_if_tried, load, text
 from ferrule.frontends.python.functions import call, is_users, special
 from ferrule.frontends.python.lists import NUMBERS, expanded, has_rows
 from ferrule.frontends.python.matrices import like_operands
 from ferrule.frontends.python.native import adopted, on_tracers, on_values
 from ferrule.frontends.python.numpy_calls import array_attribute, array_method, call_numpy
+from ferrule.frontends.python.overlap import source_values
 from ferrule.frontends.python.state import CONTAINERS, Choice, Fields, Maybe, refusal, this_run
 from ferrule.frontends.python.values import concrete, is_traced, leaves, plain
 from ferrule.tree_util import tree_flatten
@@ -122,7 +123,8 @@ def _is(a: Any, b: Any) -> Any:
         if isinstance(x, Maybe) and other is None:
             return negated(x.is_set)
         if isinstance(x, Array) and isinstance(other, bool):
-            return x.weak and x.dtype == bool and binary("eq", x, other)
+            is_bool = mixed.asked(lambda number: type(number) is bool, x)
+            return is_bool is not False and binary("and", is_bool, truth(binary("eq", x, other)))
     a, b = load(a), load(b)
     if isinstance(a, View) and isinstance(b, View):
         if b.buffer in a.buffer.rivals:
@@ -203,10 +205,29 @@ def _position(index: Any) -> Any:
     return index if isinstance(index, slice) else xp.asarray(index, int)
 
 
+def _may_be_outside(index: object, array: View) -> bool:
+    """Whether only the running program can tell that it is in range, if that matters."""
+    if not this_run().handlers:
+        return False
+    entries = index if isinstance(index, tuple) else (index,)
+    if any(entry is None or entry is ... or getattr(entry, "shape", ()) for entry in entries):
+        return is_traced([index, array.shape])
+    for entry, size in zip(entries, array.shape, strict=False):
+        if isinstance(entry, slice) or not is_traced([entry, size]):
+            continue
+        if not (isinstance(entry, Array) and isinstance(size, int)):
+            return True
+        low, high = staging.bounds_of(entry)
+        if low < -size or high >= size:
+            return True
+    return False
+
+
 def item(container: Any, index: Any) -> Any:
     if isinstance(container := lifted(container), View):
         index = plain(index)
-        return container.indexed(index if isinstance(index, tuple) else (index,))
+        result = container.indexed(index if isinstance(index, tuple) else (index,))
+        return kept_if_tried(result) if _may_be_outside(index, container) else result
     if method := special(container, "__getitem__"):
         return call(method, container, index)
     if isinstance(container, (*_SEQUENCES, deque)):
@@ -237,7 +258,7 @@ def _item_of_sequence(items: Any, index: Any) -> Any:
         return this_run().made([lists.rows_of(items).part(index)])
     if isinstance(index, int) and -len(items) < index < 0:  # appended since the rows
         return load(items[index])
-    return lists.rows_of(list(items)).item(index)
+    return kept_if_tried(lists.rows_of(list(items)).item(index))
 
 
 class Items:
@@ -253,8 +274,10 @@ class Items:
         owner, run = self.owner, this_run()
         if isinstance(owner, View):
             index = plain(index)
-            values = plain(value, owner.is_traced)
-            owner.write(index if isinstance(index, tuple) else (index,), values)
+            index = index if isinstance(index, tuple) else (index,)
+            if _may_be_outside(index, owner):
+                item(owner, index)
+            owner.write(index, source_values(owner, index, value))
         elif method := special(owner, "__setitem__"):
             call(method, owner, index, value)
         elif isinstance(owner, CONTAINERS):
@@ -264,6 +287,8 @@ class Items:
                 lists.expand(owner)  # type: ignore[arg-type]
                 owner[concrete(index)] = unpacked(value)  # type: ignore[index]
             elif isinstance(owner, list) and (has_rows(owner) or is_traced(index)):
+                if run.handlers:
+                    item(owner, index)
                 owner[:] = [lists.rows_of(owner).with_item(index, value)]
             else:
                 owner[index] = value  # type: ignore[index]
@@ -279,7 +304,9 @@ class Items:
 
 def attribute(owner: Any, name: str, may_be_none: bool = False) -> Any:
     if name == "__class__":
-        return type(example(owner))
+        return asked(type, owner)
+    if name in ("dtype", "itemsize", "nbytes") and mixed.is_mixed(values := _held(owner)):
+        mixed.asked(lambda number: np.result_type(number), values)  # which refuses if they differ
     if isinstance(owner := lifted(owner), View):
         return array_attribute(owner, name)
     if isinstance(owner, Array):
@@ -291,7 +318,9 @@ def attribute(owner: Any, name: str, may_be_none: bool = False) -> Any:
             raise refusal(f"a traced number has no {name}. Use NumPy's function for it.")
         if callable(member := getattr(owner, name)):
             return functools.partial(array_method, owner, name)
-        return weak(member) if owner.weak and isinstance(member, Array) else member
+        if isinstance(member, Array):
+            return mixed.by_types(lambda x: staging.with_weak(getattr(x, name), x.weak), [owner])
+        return member
     member = _member(owner, name)
     if isinstance(member, property) and is_users(member.fget):
         return call(member.fget, owner)
@@ -313,6 +342,15 @@ def attribute(owner: Any, name: str, may_be_none: bool = False) -> Any:
 
 def _member(owner: object, name: str) -> object:
     return next((vars(cls)[name] for cls in type(owner).__mro__ if name in vars(cls)), None)
+
+
+def _held(x: Any) -> object:
+    return x.buffer.value if isinstance(x, View) else x
+
+
+def asked(question: Callable[[Any], Any], x: Any) -> Any:
+    """The answer to a question about the type of `x`."""
+    return mixed.asked(question, x) if mixed.is_mixed(x) else question(example(x))
 
 
 def example(x: Any) -> Any:

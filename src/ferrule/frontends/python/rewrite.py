@@ -304,10 +304,9 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Try(self, node: ast.Try) -> object:
-        tried = [each for each in node.body if isinstance(each, (ast.Expr, ast.Assign))]
         node = self._in_python(node)
-        for statement in tried if node.handlers else ():
-            statement.value = placed(_hook("kept", statement.value), statement)
+        if node.handlers:
+            node.body = [placed(ast.With([ast.withitem(_hook("trying"))], node.body), node)]
         for handler in node.handlers:
             handler.body.insert(0, placed(ast.Expr(_hook("screen_exception")), handler))
         return node

@@ -4,6 +4,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn, TypeVar
@@ -13,11 +14,11 @@ from ferrule.frontends.python.calls import call
 from ferrule.frontends.python.effects import (
     formatted,
     joined,
-    kept,
     load,
     screen_exception,
     throw,
     thrown,
+    trying,
 )
 from ferrule.frontends.python.flow import (
     branch,
@@ -102,15 +103,19 @@ class Managed:
     """The context manager of a `with`."""
 
     def __init__(self, manager: Any) -> None:
-        self._manager = manager
+        self._manager, self._trying = manager, contextlib.ExitStack()
 
     def __enter__(self) -> object:
         method = special(self._manager, "__enter__")
-        return call(method, self._manager) if method else self._manager.__enter__()
+        value = call(method, self._manager) if method else self._manager.__enter__()
+        if method or isinstance(self._manager, contextlib.suppress):
+            self._trying.enter_context(trying())
+        return value
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, at: TracebackType | None
     ) -> bool:
+        self._trying.close()
         method = special(self._manager, "__exit__")
         leave = self._manager.__exit__
         suppresses = call(leave, kind, error, at) if method else leave(kind, error, at)

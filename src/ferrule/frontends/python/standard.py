@@ -20,14 +20,14 @@ from ferrule import Array, ShapeDtypeStruct, io_callback
 from ferrule import numpy as xp
 from ferrule.errors import ConcretizationError, located
 from ferrule.extend import Dim, load_module, staging
-from ferrule.frontends.python import flow, lists, operators
-from ferrule.frontends.python.arithmetic import COMPARISONS, checked, selected, weak
+from ferrule.frontends.python import flow, lists, mixed, operators
+from ferrule.frontends.python.arithmetic import COMPARISONS, checked, weak
 from ferrule.frontends.python.arrays import View, fresh, lifted
 from ferrule.frontends.python.effects import each_time, text
 from ferrule.frontends.python.functions import call, special
 from ferrule.frontends.python.lists import NUMBERS, has_rows
 from ferrule.frontends.python.native import adopted
-from ferrule.frontends.python.operators import binary, example, truth, unpacked
+from ferrule.frontends.python.operators import asked, binary, example, truth, unpacked
 from ferrule.frontends.python.state import (
     UNSET,
     Fields,
@@ -80,7 +80,10 @@ def _convert(function: Any, *args: Any, **kwargs: Any) -> Any:
     if function is complex:
         return weak(_scalar(args[0]).astype(complex) + (_scalar(args[1]) * 1j if args[1:] else 0))
     if function is round and args[1:] and args[1] is not None:
-        return staging.with_weak(xp.round(*plain(args)), getattr(args[0], "weak", False))
+        number, digits = plain(args)
+        return mixed.by_types(
+            lambda x: staging.with_weak(xp.round(x, digits), getattr(x, "weak", False)), [number]
+        )
     if isinstance(args[0], Dim):
         return args[0]
     if (x := _scalar(args[0])).dtype.kind in "biu":
@@ -165,8 +168,16 @@ def _sum(function: Any, items: Any, start: Any = UNSET) -> object:
     if whole := _whole(items):
         values, is_weak = whole
         reduce = xp.prod if function is math.prod else xp.sum
-        total = reduce(values, 0, int if values.dtype == bool else values.dtype)
-        total = binary(name, start, fresh(staging.with_weak(total, is_weak)))
+
+        def reduced(x: Array) -> Array:
+            total = reduce(x, 0, int if x.dtype == bool else x.dtype)
+            if is_weak and x.dtype.kind == "i":  # Python's integers do not wrap around
+                message = "this is too large for a traced integer, which has 64 bits."
+                fits = abs(reduce(x.astype(float), 0)) < 2.0**63 * (1 - 1e-9)
+                total = mixed.demand(total, fits, message)
+            return staging.with_weak(total, is_weak)
+
+        total = binary(name, start, fresh(mixed.by_types(reduced, [values])))
     elif is_traced([items := list(unpacked(items)), start]) or not _are_numbers(items):
         total = functools.reduce(functools.partial(binary, name), items, start)
     else:  # Python compensates its sums
@@ -183,6 +194,9 @@ def _extreme(function: Any, *args: Any, key: Any = None, **options: Any) -> obje
     if len(args) == 1 and key is None and (whole := _whole(args[0])) and whole[0].ndim == 1:
         values, is_weak = whole
         # Python keeps what it has unless the next item is better, which a NaN never is.
+        if mixed.is_mixed(values):
+            place = (xp.nanargmax if function is max else xp.nanargmin)(values)
+            return operators.item(args[0], xp.where(xp.isnan(values[0]), 0, place))
         found = (xp.nanmax if function is max else xp.nanmin)(values)
         return staging.with_weak(xp.where(xp.isnan(values[0]), values[0], found), is_weak)
     items = list(unpacked(args[0])) if len(args) == 1 else list(args)
@@ -202,7 +216,7 @@ def _extreme(function: Any, *args: Any, key: Any = None, **options: Any) -> obje
 
 def _either(test: bool | Array, a: Any, b: Any) -> object:
     if isinstance(test, Array) and _are_numbers([a, b]):
-        return selected(test, a, b)
+        return mixed.selected(test, a, b)
     return flow.choose(test, lambda: a, lambda: b)
 
 
@@ -231,7 +245,7 @@ def _any(function: Any, items: Any) -> object:
 def _ask(function: Any, x: Any, *args: Any) -> object:
     if function is hasattr and isinstance(field := fields_of(x).get(args[0]), Maybe):
         return weak(field.is_set)
-    return function(range(0) if isinstance(x, flow.TracedRange) else example(x), *args)
+    return asked(lambda y: function(y, *args), range(0) if isinstance(x, flow.TracedRange) else x)
 
 
 @_handles(getattr)

@@ -88,7 +88,9 @@ class Run(Builder):
         self.copies = 1  # of the current statement, that unrolling short loops makes
         self.is_strict = False  # whether the innermost loop had better be peeled than lose a value
         self.checks_domains = True  # Numba's `math` gives NaN where Python's raises
-        self.has_promoted = False  # an integer to a float, for the other side of a branch
+        self.handlers = 0  # around this statement, which make it matter whether a check fails
+        outer = current.get()
+        self.mixed: dict[int, tuple[Array, Any]] = outer.mixed if outer else {}  # see that module
         self.random_state: object = None  # stands for NumPy's global one, once that is seeded
         self.capacities: dict[Size, int] = {}  # of the lengths that depend on values
         self.variables: dict[int, Variable] = {}

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ferrule import Array
 from ferrule.extend import Dim
+from ferrule.frontends.python import mixed
 from ferrule.frontends.python.arrays import View, lifted
 from ferrule.frontends.python.lists import has_rows, rows_of
 from ferrule.frontends.python.state import Unusable
@@ -83,11 +84,26 @@ def concrete(value: Any) -> Any:
     """With NumPy's and Python's own values only. It raises for what depends on an argument."""
 
     def leaf(x: object) -> object:
+        if isinstance(x, Array) and mixed.is_mixed(x):
+            cases = mixed.cases_of(x)
+            return mixed.as_python(np.asarray(x), list(cases), [c.holds for c in cases.values()])
         if isinstance(x, Array):
             return as_python(np.asarray(x), x.weak)
         return x.__index__() if isinstance(x, Dim) else x
 
     return mapped(leaf, plain(value))
+
+
+def on_mixed(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call one of NumPy's functions, for each type that its plain arguments may have."""
+
+    def call(*numbers: object) -> object:
+        following = iter(numbers)
+        new = mapped(lambda x: next(following) if mixed.is_mixed(x) else x, given)
+        return function(*new[0], **new[1])
+
+    given = list(args), dict(kwargs)
+    return mixed.by_types(call, list(filter(mixed.is_mixed, leaves(given))))
 
 
 def as_python(values: np.ndarray, weak: bool) -> object:
