@@ -17,6 +17,7 @@ import numba
 import numpy as np
 import scipy.linalg
 import scipy.sparse.linalg
+import scipy.spatial.distance
 import scipy.special
 import scipy.stats
 
@@ -623,6 +624,38 @@ def seeded_random_numbers(x):
     for _ in range(6):
         y += rng.normal(0, abs(x[0]), 12)
     return y
+
+
+@program
+def random_numbers_in_loops_and_branches(x):
+    rng, legacy, place, order = np.random.default_rng(1), np.random.RandomState(2), 0.0, x.copy()
+    for _ in range(9):
+        trial = place + x[0] * legacy.randn()
+        if trial * x[1] > 0 or rng.random() < 0.5:
+            place = trial + rng.integers(3) + rng.exponential(x[2] ** 2)
+    rng.shuffle(order)
+    return place, order, rng.poisson(x[3] ** 2), legacy.lognormal(x[4], 0.5, 2)
+
+
+@program
+def writes_to_an_object_that_values_choose(x):
+    firms = {name: {"price": x[n], "stock": x[n : n + 2].copy()} for n, name in enumerate("abc")}
+    bodies = [Body(x[n : n + 2].copy(), 1 + x[n] ** 2) for n in range(2)]
+    for _ in range(5):
+        cheapest = min(firms, key=lambda name: firms[name]["price"])
+        firms[cheapest]["price"] += 0.7
+        firms[cheapest]["stock"] *= 0.5
+        heaviest = max(bodies, key=lambda body: body.mass)
+        heaviest.mass /= 1.5
+    ranked = sorted(firms.values(), key=lambda firm: firm["price"], reverse=True)
+    ranked[0].update(price=9.0)
+    return firms, ranked[1], heaviest is bodies[0], bodies[1].mass, sorted([x[0], 0.0, x[1]])
+
+
+@program
+def distances(x):
+    points, distance = x.reshape(4, 3), scipy.spatial.distance
+    return distance.cdist(points, points[:2]), distance.squareform(distance.pdist(points))
 
 
 @numba.njit

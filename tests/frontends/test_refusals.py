@@ -1,6 +1,7 @@
 """What `imperative` cannot convert raises at the user's line, and effects run each time."""
 
 import contextlib
+import copy
 import inspect
 import linecache
 import math
@@ -130,10 +131,11 @@ def draws_without_a_seed(x):
     return x + np.random.default_rng().normal()  # here
 
 
-@refused("cannot be part of a compiled loop")
-def draws_in_a_branch(x):
+@refused("has drawn in a compiled loop")
+def copies_a_traced_generator(x):
     rng = np.random.default_rng(0)
-    return rng.normal() if x[0] > 0 else 0.0  # here
+    first = rng.normal() if x[0] > 0 else 0.0
+    return first, copy.deepcopy(rng).normal()  # here
 
 
 @refused("may have an effect")

@@ -12,9 +12,12 @@ from collections.abc import Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
+import numpy as np
+
 from ferrule import numpy as xp
 from ferrule.frontends.python import lists, standard
 from ferrule.frontends.python.arrays import View
+from ferrule.frontends.python.draws import call_random
 from ferrule.frontends.python.effects import load, text
 from ferrule.frontends.python.entry import sealed, unwrapped
 from ferrule.frontends.python.functions import (
@@ -26,7 +29,7 @@ from ferrule.frontends.python.functions import (
     module_of,
     special,
 )
-from ferrule.frontends.python.libraries import call_random, call_scipy
+from ferrule.frontends.python.libraries import call_scipy
 from ferrule.frontends.python.native import Keywords, adopted, on_tracers, on_values
 from ferrule.frontends.python.numpy_calls import call_numpy
 from ferrule.frontends.python.operators import key_of, unpacked
@@ -201,6 +204,8 @@ def _shared(result: object) -> object:
 def _call_numba(function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
     if getattr(function, "__name__", "") == "prange":
         return call(range, *args)
+    if type(function).__module__.startswith("numba.core.types") and str(function) in np.sctypeDict:
+        return call(np.sctypeDict[str(function)], *args)  # as in numba.int32(0)
     with this_run().setting("checks_domains", False):
         if hasattr(function, "py_func"):
             return call(function.py_func, *args, **kwargs)
@@ -224,6 +229,9 @@ def _call_carrying(function: Any, name: str, args: list[Any], kwargs: dict[str, 
     elif isinstance(owner, CONTAINERS):
         if name in _CHANGING:
             run.contents(Items, owner).prepare_write()
+        if isinstance(owner, list) and name == "sort":
+            owner[:] = call(sorted, owner, **kwargs)
+            return None
         if isinstance(owner, list) and name not in ("append", "extend", "copy"):
             lists.expand(owner)
         if args and name in ("get", "pop", "setdefault", "add", "insert"):

@@ -17,6 +17,7 @@ from ferrule.frontends.python.joining import JoiningRun
 from ferrule.frontends.python.lists import expanded
 from ferrule.frontends.python.state import (
     CONTAINERS,
+    Choice,
     Fields,
     Items,
     Run,
@@ -65,7 +66,9 @@ def is_callback(x: object) -> bool:
 
 def _exported(value: object, run: Run, seen: set[int]) -> Any:
     def leaf(x: Any) -> object:
-        if isinstance(x := load(x), View):
+        if isinstance(x := load(run.require_current(x)), Choice) and run.runtime:
+            x = load(run.runtime.by_cases(lambda option: option)(x))  # type: ignore[attr-defined]
+        if isinstance(x, View):
             return x.read(x.dtype.kind in "biufc")
         if isinstance(x, Unusable):
             x.refuse()

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import itertools
 import logging
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import GeneratorType
+from types import BuiltinMethodType, FunctionType, GeneratorType, MethodDescriptorType, MethodType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -28,13 +29,23 @@ from ferrule.frontends.python.arrays import View, lifted
 from ferrule.frontends.python.effects import is_pythons, load, on_some_paths, raise_when_run
 from ferrule.frontends.python.functions import call
 from ferrule.frontends.python.mixed import selected
-from ferrule.frontends.python.operators import binary, item, negated, relation, truth, unpacked
+from ferrule.frontends.python.operators import (
+    attribute,
+    binary,
+    item,
+    negated,
+    relation,
+    truth,
+    unpacked,
+)
 from ferrule.frontends.python.state import (
     UNSET,
     Changes,
     Choice,
     ConversionError,
     NotConstant,
+    fields_of,
+    is_plain_object,
     refusal,
     this_run,
 )
@@ -43,6 +54,8 @@ Thunk: TypeAlias = Callable[[], Any]
 Test: TypeAlias = bool | Array
 
 _MOST_CONSTANT_STEPS = 2000  # that loops take in Python before they are compiled instead
+_READING = "keys", "values", "items"
+_METHODS = FunctionType, MethodDescriptorType
 _MOST_PEELED = 2
 _MOST_UNROLLED_OPERATIONS = 30_000
 # An innermost loop this short is unrolled, so that the one around it can be vectorised.
@@ -120,14 +133,39 @@ def by_cases(function: Callable[..., Any]) -> Callable[..., Any]:
         def on(number: int) -> Any:
             return extended(*args[:place], options[number], *args[place + 1 :], **kwargs)
 
-        def up_to(last: int) -> Any:
-            return (
-                choose(index == last, lambda: on(last), lambda: up_to(last - 1)) if last else on(0)
-            )
+        def among(low: int, high: int) -> Any:
+            if (middle := (low + high) // 2) == low:
+                return on(low)
+            return choose(index < middle, lambda: among(low, middle), lambda: among(middle, high))
 
-        return up_to(len(options) - 1)
+        if function is attribute and type(options[0]) is dict and args[1] in _READING:
+            return attribute(by_cases(lambda option: option)(args[0]), args[1])
+        if function in (item, attribute) and not any(type(x) is Choice for x in args[place + 1 :]):
+            parts = [_stored(function, *args[:place], x, *args[place + 1 :]) for x in options]
+            if all(map(is_lasting, parts)):  # which can then be written to
+                return Choice(parts, index)
+        return among(0, len(options))
 
     return extended
+
+
+def _stored(function: object, owner: Any, key: Any, *_: object) -> object:
+    """An item, an attribute or a method, if no code need run to find it."""
+    if function is item:
+        return owner.get(key) if type(owner) is dict and isinstance(key, (str, int)) else None
+    method = inspect.getattr_static(type(owner), key, None)
+    if key not in getattr(owner, "__dict__", ()) and isinstance(method, _METHODS):
+        return getattr(owner, key) if is_lasting(owner) else None
+    return fields_of(owner).get(key) if is_lasting(owner) and method is None else None
+
+
+def is_lasting(value: Any) -> bool:
+    """Whether it is a dict or an object, or a method of one, that a `Choice` can refer to."""
+    run = this_run()
+    value = value.__self__ if isinstance(value, (MethodType, BuiltinMethodType)) else value
+    if type(value) is not dict and not is_plain_object(value):
+        return False
+    return (born := run.birth(value)) is not None and (not run.bodies or run.is_older(born))
 
 
 def short_circuit(is_or: bool, first: Thunk, *others: Thunk) -> Any:

@@ -161,14 +161,16 @@ class _Join(Join):
                 if otherwise is None and self._run.is_strict:
                     self._conflict(name, present)  # since the first step may well replace it
                 return self._maybe(values, name, otherwise)
-        if all(isinstance(x, Choice) or self._is_option(x) for x in present):
-            return self._choice(values, present)
+        every = [y for x in present for y in (x.options if isinstance(x, Choice) else [x])]
+        has_choice = Choice in map(type, present)
+        if all(self._is_option(x) or (has_choice and self._is_older(x)) for x in every):
+            return self._choice(values, every)
         build = None
         if all(isinstance(value, View) for value in present):
             build = self._array(values, present)
         elif all(isinstance(x, (*NUMBERS, View)) and not getattr(x, "shape", ()) for x in present):
             build = self._number(values, present, name)
-        elif any(type(value) is not type(first) for value in present):
+        elif has_choice or any(type(value) is not type(first) for value in present):
             pass
         elif isinstance(first, tuple) and len(set(map(len, present))) == 1:
             parts = self._parts(values, dict.fromkeys(range(len(first)), name))
@@ -213,17 +215,21 @@ class _Join(Join):
         is_named &= isinstance(getattr(value, "__self__", np), ModuleType)
         return is_named or (self._is_timeless(value) and not isinstance(value, NUMBERS))
 
-    def _choice(self, values: Sequence[Any], present: Sequence[Any]) -> _Build:
-        every = (
-            option for x in present for option in (x.options if isinstance(x, Choice) else [x])
-        )
-        options = tuple(dict.fromkeys(every))
-        self._key.append(options)
+    def _is_older(self, value: object) -> bool:
+        return (born := self._run.birth(value)) is not None and born < self._start
+
+    def _choice(self, values: Sequence[Any], every: Sequence[Any]) -> _Build:
+        def key(option: Any) -> Hashable:
+            return option if self._is_option(option) else id(option)
+
+        by_key = {key(option): option for option in every}
+        keys, options = tuple(by_key), tuple(by_key.values())
+        self._key.append(keys)
 
         def index_on(path: int) -> object:
             if isinstance(value := values[path], Choice):
-                return xp.asarray(list(map(options.index, value.options)))[value.index]
-            return None if value is _ABSENT else options.index(value)
+                return xp.asarray([keys.index(key(x)) for x in value.options])[value.index]
+            return None if value is _ABSENT else keys.index(key(value))
 
         index = self._slot(Slot.of(np.int64(0)), index_on)
         return lambda state: Choice(options, index(state))

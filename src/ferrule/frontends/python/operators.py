@@ -126,6 +126,8 @@ def _is(a: Any, b: Any) -> Any:
             is_bool = mixed.asked(lambda number: type(number) is bool, x)
             return is_bool is not False and binary("and", is_bool, truth(binary("eq", x, other)))
     a, b = load(a), load(b)
+    if Choice in (type(a), type(b)):
+        return _by_cases(_is, a, b)
     if isinstance(a, View) and isinstance(b, View):
         if b.buffer in a.buffer.rivals:
             raise refusal("whether these are one array depends on the path taken. Keep a flag.")
@@ -176,7 +178,9 @@ def negated(test: bool | Array) -> bool | Array:
 
 def unpacked(iterable: Any) -> Any:
     """What Python may iterate over, in place of `iterable`."""
-    if method := special(iterable := load(iterable), "__iter__"):
+    if type(iterable := load(iterable)) is Choice:
+        iterable = _by_cases(lambda option: option, iterable)
+    if method := special(iterable, "__iter__"):
         iterable = call(method, iterable)
     if method := special(iterable, "__next__"):
         return iter(functools.partial(call, method, iterable), state.UNSET)
@@ -261,6 +265,13 @@ def _item_of_sequence(items: Any, index: Any) -> Any:
     return kept_if_tried(lists.rows_of(list(items)).item(index))
 
 
+def _by_cases(function: Callable[..., Any], *args: Any) -> Any:
+    if Choice not in map(type, args):
+        return function(*args)
+    runtime: Any = this_run().runtime
+    return runtime.by_cases(function)(*args)
+
+
 class Items:
     """`Items(x)[i] = y` is `x[i] = y`."""
 
@@ -268,11 +279,13 @@ class Items:
         self.owner = lifted(container)
 
     def __getitem__(self, index: Any) -> Any:
-        return item(self.owner, index)
+        return _by_cases(item, self.owner, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         owner, run = self.owner, this_run()
-        if isinstance(owner, View):
+        if type(owner) is Choice or type(index) is Choice:
+            _by_cases(lambda x, key: Items(x).__setitem__(key, value), owner, index)
+        elif isinstance(owner, View):
             index = plain(index)
             index = index if isinstance(index, tuple) else (index,)
             if _may_be_outside(index, owner):
@@ -331,6 +344,8 @@ def attribute(owner: Any, name: str, may_be_none: bool = False) -> Any:
         return value
     if isinstance(owner, Text):
         owner.refuse()
+    if name == "bit_generator":
+        this_run().require_current(owner)
     if name == "message" and isinstance(owner, Mapping) and is_traced(owner):  # a solver's
         fields, tree = tree_flatten(owner)
         numbers = [None if np.ndim(field) else field for field in fields]
@@ -371,12 +386,14 @@ class Attributes:
         self.owner = lifted(owner)
 
     def __getitem__(self, name: str) -> Any:
-        return attribute(self.owner, name)
+        return _by_cases(attribute, self.owner, name)
 
     def __setitem__(self, name: str, value: Any) -> None:
         owner = self.owner
         member = _member(owner, name)
-        if isinstance(owner, View):
+        if type(owner) is Choice:
+            _by_cases(lambda x: Attributes(x).__setitem__(name, value), owner)
+        elif isinstance(owner, View):
             _set_array_attribute(owner, name, value)
         elif method := special(owner, "__setattr__"):
             call(method, owner, name, value)
@@ -410,12 +427,15 @@ def updater(place: Items | Attributes, key: Any) -> Callable[[str, Any], None]:
     old = place[key]
 
     def update(name: str, value: Any) -> None:
+        if Choice in (type(place.owner), type(key)) and not isinstance(old, NUMBERS):
+            return _by_cases(lambda x, k: updater(type(place)(x), k)(name, value), place.owner, key)
         new = in_place(name, old, value)
         is_copy = (
             isinstance(place.owner, View) and getattr(new, "buffer", 0) is not place.owner.buffer
         )
         if is_copy or new is not old or not isinstance(new, View):
             place[key] = new
+        return None
 
     return update
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from ferrule import Array
 from ferrule import numpy as xp
+from ferrule.errors import located
 from ferrule.extend import load_module
 from ferrule.frontends.python.matrices import as_matrix
 from ferrule.frontends.python.state import Lost, refusal
@@ -97,6 +98,50 @@ def _odeint(
 
     options = {option: x for option, x in options.items() if isinstance(x, Array) or x}
     return _ours(name)(field, xp.atleast_1d(xp.asarray(y0, float)), xp.asarray(t, float), **options)
+
+
+_METRICS: dict[str, Callable[[Array], Array]] = {
+    "sqeuclidean": lambda d: xp.sum(d * d, -1),
+    "cityblock": lambda d: xp.sum(abs(d), -1),
+    "chebyshev": lambda d: xp.max(abs(d), -1),
+}
+
+
+def _distances(differences: Array, metric: object) -> Array:
+    if metric == "euclidean":  # that of a point from itself has the derivative 0
+        squares = _distances(differences, "sqeuclidean")
+        return xp.where(squares == 0, 0, xp.sqrt(xp.where(squares == 0, 1, squares)))
+    if metric not in _METRICS:
+        raise refusal(f"the metric {metric!r} takes no traced points. Write it with NumPy.")
+    return _METRICS[str(metric)](differences)
+
+
+def _points(x: Any) -> Array:
+    if (points := xp.asarray(x, float)).ndim != 2:
+        raise ValueError(located(f"points must be the rows of a matrix, not {points.type}."))
+    return points
+
+
+@_adapts("spatial.distance.cdist")
+def _cdist(_: str, XA: Any, XB: Any, metric: object = "euclidean") -> Array:
+    if (a := _points(XA)).shape[1] != (b := _points(XB)).shape[1]:
+        raise ValueError(located("the points of XA and XB must have as many coordinates."))
+    return _distances(a[:, None] - b, metric)
+
+
+@_adapts("spatial.distance.pdist")
+def _pdist(_: str, X: Any, metric: object = "euclidean") -> Array:
+    first, second = np.triu_indices(len(points := _points(X)), 1)
+    return _distances(points[first] - points[second], metric)
+
+
+@_adapts("spatial.distance.squareform")
+def _squareform(_: str, X: Array) -> Array:
+    size = round((1 + (1 + 8 * len(X)) ** 0.5) / 2)
+    if X.ndim != 1 or size * (size - 1) != 2 * len(X):
+        raise refusal("a traced squareform takes what pdist gives. Index with np.triu_indices.")
+    upper = xp.zeros((size, size), X.dtype).at[np.triu_indices(size, 1)].set(X)
+    return upper + upper.T
 
 
 @_adapts("linalg.norm")

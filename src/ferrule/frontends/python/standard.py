@@ -23,13 +23,14 @@ from ferrule.extend import Dim, load_module, staging
 from ferrule.frontends.python import flow, lists, mixed, operators
 from ferrule.frontends.python.arithmetic import COMPARISONS, checked, weak
 from ferrule.frontends.python.arrays import View, fresh, lifted
-from ferrule.frontends.python.effects import each_time, text
+from ferrule.frontends.python.effects import each_time, load, text
 from ferrule.frontends.python.functions import call, special
 from ferrule.frontends.python.lists import NUMBERS, has_rows
 from ferrule.frontends.python.native import adopted
 from ferrule.frontends.python.operators import asked, binary, example, truth, unpacked
 from ferrule.frontends.python.state import (
     UNSET,
+    Choice,
     Fields,
     Maybe,
     blank,
@@ -202,6 +203,12 @@ def _extreme(function: Any, *args: Any, key: Any = None, **options: Any) -> obje
     items = list(unpacked(args[0])) if len(args) == 1 else list(args)
     if not items:
         return function(items, **options)
+    if key and items[1:] and all(map(flow.is_lasting, items)):
+        scores = [call(key, item) for item in items]
+        place: Any = _extreme(
+            function, range(len(items)), key=functools.partial(operator.getitem, scores)
+        )
+        return load(Choice(items, place)) if isinstance(place, Array) else items[place]
     best, score = items[0], call(key, items[0]) if key else items[0]
     for other in items[1:]:
         other_score = call(key, other) if key else other
@@ -218,6 +225,24 @@ def _either(test: bool | Array, a: Any, b: Any) -> object:
     if isinstance(test, Array) and _are_numbers([a, b]):
         return mixed.selected(test, a, b)
     return flow.choose(test, lambda: a, lambda: b)
+
+
+@_handles(sorted)
+def _sorted(_: object, items: Any, *, key: Any = None, reverse: bool = False) -> object:
+    items = list(unpacked(items))
+    scores = [call(key, item) for item in items] if key else items
+    if not (is_traced(scores) and _are_numbers(scores)):
+        places = sorted(range(len(items)), key=scores.__getitem__, reverse=reverse)
+        return this_run().made([items[place] for place in places])
+    this_run().count_operation()
+    values = xp.asarray(scores)
+    # Where a NaN would go depends on the steps of Python's algorithm.
+    values = mixed.demand(values, ~xp.isnan(values).any(), "sorted() meets a NaN. Use np.sort.")
+    order = len(items) - 1 - xp.argsort(values[::-1])[::-1] if reverse else xp.argsort(values)
+    if all(map(flow.is_lasting, items)) or all(isinstance(item, str) for item in items):
+        return this_run().made([Choice(items, place) for place in order])
+    rows = lists.rows_of(items)
+    return this_run().made([rows.item(place) for place in order])
 
 
 @_handles(bisect.bisect_left, bisect.bisect_right)
@@ -299,6 +324,8 @@ def _copy(function: Any, value: object) -> object:
         if isinstance(view := lifted(x), View):
             new = copies[id(x)] = view.copy_of()
             new.buffer.is_ordered = view.is_ordered
+        elif isinstance(x, Choice):
+            return Choice(list(map(part, x.options)), x.index)
         elif isinstance(x, tuple):
             return tuple_like(x, list(map(part, x)))
         elif type(x) is list:
@@ -312,7 +339,7 @@ def _copy(function: Any, value: object) -> object:
             fields = {name: part(field) for name, field in fields_of(x).items()}
             this_run().contents(Fields, new).store(fields)
         else:
-            return adopted([function(x)])
+            return adopted([function(this_run().require_current(x))])
         return new
 
     return of(value)

@@ -16,6 +16,7 @@ from ferrule.extend import Size, current_source
 from ferrule.frontends.cells import Builder, Cell, now
 
 T = TypeVar("T")
+DRAW_FIRST = "Draw the numbers beforehand, as one array, or use ferrule.random."
 UNSET = object()  # what a variable holds before it is assigned
 
 
@@ -62,11 +63,11 @@ class Maybe(Unusable):
 
 
 class Choice(Unusable):
-    """One of some constants, such as strings or functions, at a traced `index`."""
+    """One of some strings, functions or objects, at a traced `index`."""
 
     reason = (
         "this is one of several strings or objects, as a traced branch decides, so it can only be "
-        "compared, called, printed or used as a key. Keep a number instead."
+        "compared, called, printed, indexed or used as a key. Keep a number instead."
     )
 
     def __init__(self, options: Sequence[object], index: Array) -> None:
@@ -92,6 +93,7 @@ class Run(Builder):
         outer = current.get()
         self.mixed: dict[int, tuple[Array, Any]] = outer.mixed if outer else {}  # see that module
         self.random_state: object = None  # stands for NumPy's global one, once that is seeded
+        self.traced_generators: dict[int, Array] = {}  # their states, by their ids
         self.capacities: dict[Size, int] = {}  # of the lengths that depend on values
         self.variables: dict[int, Variable] = {}
         self.cells: dict[tuple[int, type], Any] = {}  # by the id of the object that each keeps
@@ -120,6 +122,12 @@ class Run(Builder):
         self._births.pop(id(value), None)
         if cell := self.cells.get((id(value), Items)):
             cell.is_outside = True
+
+    def require_current(self, value: T) -> T:
+        """For code that is not converted, to which a generator would show an old state."""
+        if id(value) in self.traced_generators:
+            raise refusal(f"this generator has drawn in a compiled loop or branch. {DRAW_FIRST}")
+        return value
 
     def birth(self, value: object) -> int | None:
         return self._births.get(id(value), (None, None))[1]

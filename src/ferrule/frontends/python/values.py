@@ -12,7 +12,9 @@ from ferrule.extend import Dim
 from ferrule.frontends.python import mixed
 from ferrule.frontends.python.arrays import View, lifted
 from ferrule.frontends.python.lists import has_rows, rows_of
-from ferrule.frontends.python.state import Unusable
+from ferrule.frontends.python.state import DRAW_FIRST, Unusable, this_run
+
+GENERATORS = (np.random.Generator, np.random.RandomState)
 
 
 def leaves(value: object) -> Iterator[Any]:
@@ -89,6 +91,8 @@ def concrete(value: Any) -> Any:
             return mixed.as_python(np.asarray(x), list(cases), [c.holds for c in cases.values()])
         if isinstance(x, Array):
             return as_python(np.asarray(x), x.weak)
+        if isinstance(x, GENERATORS):  # a library may draw from it
+            this_run().require_own(this_run().require_current(x), "a random draw", DRAW_FIRST)
         return x.__index__() if isinstance(x, Dim) else x
 
     return mapped(leaf, plain(value))
