@@ -141,6 +141,15 @@ def triangles(x):
 
 
 @program
+def columns_from_rows(x):
+    a = np.outer(x, x + 1)
+    for i in range(11):
+        a[i + 1 :, i] = a[i, i + 1 :]
+        a[i:, i] = a[i, i:]
+    return a
+
+
+@program
 def blocks_with_a_short_last_one(x):
     long, y = np.tile(x, 3), np.zeros(36)
     for start in range(0, 36, 5):

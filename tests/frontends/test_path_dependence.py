@@ -63,7 +63,7 @@ def integer_that_grows(x):
 
 def array_of_either(x):
     y = np.full(2, 1 if x[0] > 0 else 0.5)
-    y[0] = 0.25
+    y[:] = 0.25
     return y
 
 

@@ -53,6 +53,8 @@ def test_results_outside_jit(function, convert):
     ("name", "scans", "whiles"),
     [
         ("rows_in_a_loop", 2, 0),
+        ("columns_from_rows", 1, 0),
+        ("random_numbers_in_loops_and_branches", 1, 0),
         ("swapped_buffers", 1, 0),
         ("objects", 1, 0),
         ("a_while_loop_that_counts", 1, 0),

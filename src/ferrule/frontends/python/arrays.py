@@ -122,9 +122,8 @@ class View:
         if self.read_only:
             raise refusal(self.read_only)
         self.buffer.prepare_write()
-        if mixed.is_mixed(self.buffer.value):  # its dtype decides what a write keeps
-            self.buffer.value = mixed.settled(self.buffer.value)
-        elif not self.steps and len(index) == 1 and index[0] is ... and _is_like(values, self):
+        old, is_whole = self.buffer.value, not self.steps and len(index) == 1 and index[0] is ...
+        if is_whole and _is_like(values, self) and not mixed.is_mixed(old):
             values = mixed.with_cases(values, {}) if mixed.is_mixed(values) else values
             self.buffer.value = staging.with_weak(values, False)
             return
@@ -137,6 +136,8 @@ class View:
             wholes.append(step.get(wholes[-1]))
         for step, whole in zip(reversed(steps), reversed(wholes), strict=True):
             values = step.put(whole, values)
+        if mixed.is_mixed(old):  # its dtype decides what a write keeps
+            values = mixed.settled(mixed.like(values, old))
         is_known = isinstance(values, np.ndarray) and self.buffer.is_ordered
         self.buffer.value = np.asarray(values, order="C") if is_known else values
 

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import Array, ShapeDtypeStruct, lax, pure_callback
+from ferrule import Array, ShapeDtypeStruct, pure_callback
+from ferrule import primitives as prims
 from ferrule.extend import staging
 from ferrule.frontends.python.arrays import Buffer, View, fresh
 from ferrule.frontends.python.native import Keywords, on_values
@@ -130,7 +131,7 @@ def _drawn(stream: _Stream, name: str, args: Sequence[Any], kwargs: Keywords) ->
         order = _drawn(stream, "permutation", [len(args[0])], {})
         return args[0].write((...,), plain(args[0].indexed((plain(order),))))
     given = plain(given) if name in _COUNTS else concrete(given)
-    traced = [lax.stop_gradient(x) for x in leaves(given) if isinstance(x, Array)]
+    traced = [prims.stop_gradient(x) for x in leaves(given) if isinstance(x, Array)]
     scratch, lock = copy.deepcopy(stream.generator), threading.Lock()
 
     def draw(*values: np.ndarray) -> Any:

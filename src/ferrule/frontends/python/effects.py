@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
@@ -209,7 +210,7 @@ def load(value: Any, may_be_none: bool = False) -> Any:
         return value
     if isinstance(value, Choice):
         with contextlib.suppress(ConcretizationError):
-            return value.options[value.index]
+            return value.options[operator.index(value.index)]
         return value
     if not isinstance(value, Maybe):
         value.refuse()

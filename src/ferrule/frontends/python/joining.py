@@ -152,7 +152,8 @@ class _Join(Join):
         values = list(map(lifted, values))
         present = [value for value in values if value is not _ABSENT]
         first = present[0]
-        if _same(present) and (len(present) == len(values) or self._is_timeless(first)):
+        is_lasting = self._is_timeless(first) or self._is_older(first)
+        if _same(present) and (len(present) == len(values) or is_lasting):
             return self._constant(first)
         if lost := [value for value in present if isinstance(value, Lost)]:
             return self._constant(lost[0])
@@ -256,7 +257,7 @@ class _Join(Join):
             for x in values
         ]
         present = [x for x in numbers if x is not _ABSENT]
-        own, types = mixed.holder(present), mixed.possible(present)
+        own, types = mixed.holder(present), mixed.possible(present, self._trips is not None)
         if values[0] is not _ABSENT and self._trips and self._run.is_strict:
             start = mixed.Type.of(numbers[0])
             # Without its first step, the loop has one dtype.
@@ -283,7 +284,7 @@ class _Join(Join):
 
         def build(state: _Unpacking) -> Array:
             reached = [numbers[path] for path in state.paths if numbers[path] is not _ABSENT]
-            left = mixed.possible(reached or present).items()
+            left = mixed.possible(reached or present, self._trips is not None).items()
             return mixed.with_cases(
                 number(state), {t: mixed.Case(flags[t](state), c) for t, c in left}
             )

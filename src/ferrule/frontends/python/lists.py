@@ -270,7 +270,7 @@ def packed(items: Sequence[object], form: Form, stored: Path) -> list[Array]:
         )
         count = _checked(xp.asarray(count), count + len(rest) <= form.capacity, message, IndexError)
 
-    def extended(column: Array, values: Sequence[Any]) -> Array:
+    def extended(column: Array, values: list[Any]) -> Array:
         if len(values) < 2:
             return column.at[count].set(values[0]) if values else column
         return column.at[count : count + len(values)].set(xp.asarray(values, column.dtype))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -22,7 +23,7 @@ from ferrule.extend import Dim, staging
 from ferrule.frontends.cells import Slot
 from ferrule.frontends.python.state import ConversionError, refusal, this_run
 
-_EXACT = 2**53
+_EXACT, _MOST_CONSTANTS = 2**53, 8
 _FIX = "Give it one type on every path, as by writing 0.0 for 0, or with float()."
 
 
@@ -50,7 +51,7 @@ _INT, _INT64 = Type(np.dtype(int), True), Type(np.dtype(int), False)
 
 class Case(NamedTuple):
     holds: Any
-    constant: Any = None  # the number, if it is known to be that in this case
+    constants: tuple[Any, ...] = ()  # if it is known to be one of a few
 
 
 Cases: TypeAlias = dict[Type, Case]
@@ -64,7 +65,7 @@ def cases_of(value: Any) -> Cases:
     if is_mixed(value):
         return this_run().mixed[id(value)][1]
     is_constant = isinstance(value, (int, float, complex, np.generic))
-    return {Type.of(value): Case(True, value if is_constant else None)}
+    return {Type.of(value): Case(True, (value,) if is_constant else ())}
 
 
 def with_cases(value: Array, cases: Cases) -> Array:
@@ -86,17 +87,18 @@ def merged(cases: Iterable[tuple[Type, Case]]) -> Cases:
     result: Cases = {}
     for type, case in cases:
         if (old := result.get(type)) is not None:
-            is_same = repr(old.constant) == repr(case.constant)
-            case = Case(_either(old.holds, case.holds), case.constant if is_same else None)
+            both = tuple({repr(x): x for x in (*old.constants, *case.constants)}.values())
+            is_known = old.constants and case.constants and len(both) <= _MOST_CONSTANTS
+            case = Case(_either(old.holds, case.holds), both if is_known else ())
         result[type] = case
     return result
 
 
-def possible(values: Iterable[object]) -> dict[Type, Any]:
-    """The types that any of `values` may have, each with its constant."""
-    pairs = ((t, Case(True, c.constant)) for x in values for t, c in cases_of(x).items())
-    cases = merged(pairs)
-    return {type: cases[type].constant for type in in_order(cases)}
+def possible(values: Iterable[object], is_loop: bool) -> dict[Type, tuple[Any, ...]]:
+    """The types that any of `values` may have, with their constants. A loop would add ever more."""
+    cases = merged((t, Case(True, c.constants)) for x in values for t, c in cases_of(x).items())
+    found = {type: cases[type].constants for type in in_order(cases)}
+    return {type: () if is_loop and each[1:] else each for type, each in found.items()}
 
 
 def in_order(types: Iterable[Type]) -> tuple[Type, ...]:
@@ -114,7 +116,7 @@ def _both(a: Any, b: Any) -> Any:
 
 
 def _either(a: Any, b: Any) -> Any:
-    return True if a is True or b is True else xp.logical_or(a, b)
+    return True if a is True or b is True else a if a is b else xp.logical_or(a, b)
 
 
 def holder(values: Sequence[Any]) -> Type:
@@ -170,7 +172,7 @@ def settled(value: Any) -> Any:
         return value
     own = (case.holds for type, case in cases_of(value).items() if type.dtype == value.dtype)
     message = f"this array is made of numbers whose type depends on the path taken. {_FIX}"
-    return demand(value, functools.reduce(xp.logical_or, own, False), message)
+    return demand(value, functools.reduce(_either, own, False), message)
 
 
 def as_python(values: np.ndarray, types: Sequence[Type], flags: Sequence[object]) -> object:
@@ -195,18 +197,20 @@ def selected(test: Array, a: Any, b: Any) -> Array:
 def _cases_when(sides: Iterable[tuple[Any, Any]]) -> Iterable[tuple[Type, Case]]:
     for value, when in sides:
         for type, case in cases_of(value).items():
-            yield type, Case(_both(when, case.holds), case.constant)
+            yield type, Case(_both(when, case.holds), case.constants)
 
 
 def _groups(operands: Sequence[Any]) -> Cases:
-    """The types that `operands` may be promoted to, with all their constants if they have some."""
-    groups = {t: Case(c.holds, (c.constant,)) for t, c in cases_of(operands[0]).items()}
+    """The types that `operands` may be promoted to. Each constant has a number for each operand."""
+
+    def paired(x: Case, y: Case) -> Case:
+        constants = tuple((*xs, y) for xs, y in itertools.product(x.constants, y.constants))
+        return Case(_both(x.holds, y.holds), () if constants[_MOST_CONSTANTS:] else constants)
+
+    groups = {t: paired(Case(True, ((),)), c) for t, c in cases_of(operands[0]).items()}
     for operand in operands[1:]:
-        groups = merged(
-            (a.promoted(b), Case(_both(x.holds, y.holds), x.constant and (*x.constant, y.constant)))
-            for a, x in groups.items()
-            for b, y in cases_of(operand).items()
-        )
+        pairs = itertools.product(groups.items(), cases_of(operand).items())
+        groups = merged((a.promoted(b), paired(x, y)) for (a, x), (b, y) in pairs)
     return groups
 
 
@@ -225,7 +229,7 @@ def by_types(
     if len(groups) == 1 and (type := next(iter(groups))).dtype == usual.dtype:
         return function(*operands)
 
-    if is_alike and groups.keys() == {_INT, _INT64} and None in (groups[_INT].constant or [None]):
+    if is_alike and groups.keys() == {_INT, _INT64} and not groups[_INT].constants:
         # They differ only where Python's rules raise, and an index keeps its bounds this way.
         result = function(*(_cast(x, _INT) if is_mixed(x) else x for x in operands))
         own = Type.of(result)
@@ -241,17 +245,17 @@ def by_types(
     general = function(*operands) if any(t.dtype == usual.dtype for t in groups) else None
     results, needed = [], []
     for type, (when, constants) in groups.items():
-        result, is_same = None, general is not None and type == usual
-        if is_alike and not is_same and constants and all(x is not None for x in constants):
+        found, is_same = [], general is not None and type == usual
+        if is_alike and not is_same and constants:
             with contextlib.suppress(ArithmeticError), np.errstate(all="ignore"):
-                result = function(*constants)
-                wide = function(*(np.array(x, usual.dtype)[()] for x in constants))
-                is_same = general is not None and _is_equal(result, wide)
-        if result is None:
-            result = general if is_same else function(*(narrowed(x, type, when) for x in operands))
+                wide = [function(*np.array(each, usual.dtype)) for each in constants]
+                found = [function(*each) for each in constants]
+                is_same = general is not None and all(map(_is_equal, found, wide))
+        if not found or (found[1:] and not is_same):
+            found = [general if is_same else function(*(narrowed(x, type, when) for x in operands))]
         is_same |= general is not None and is_alike is not None and is_alike(type, usual)
-        results.append((result, when))
-        needed.append(not is_same)
+        results += [(result, when) for result in found]
+        needed += [not is_same] * len(found)
     return _gathered(general, results, needed, _are_plain(groups))
 
 

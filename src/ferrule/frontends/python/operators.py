@@ -319,7 +319,7 @@ def attribute(owner: Any, name: str, may_be_none: bool = False) -> Any:
     if name == "__class__":
         return asked(type, owner)
     if name in ("dtype", "itemsize", "nbytes") and mixed.is_mixed(values := _held(owner)):
-        mixed.asked(lambda number: np.result_type(number), values)  # which refuses if they differ
+        mixed.asked(np.result_type, values)  # which refuses if they differ
     if isinstance(owner := lifted(owner), View):
         return array_attribute(owner, name)
     if isinstance(owner, Array):
@@ -359,7 +359,7 @@ def _member(owner: object, name: str) -> object:
     return next((vars(cls)[name] for cls in type(owner).__mro__ if name in vars(cls)), None)
 
 
-def _held(x: Any) -> object:
+def _held(x: Any) -> Any:
     return x.buffer.value if isinstance(x, View) else x
 
 

@@ -40,7 +40,7 @@ def source_values(owner: View, index: Index, source: object) -> Any:
     is_parallel = (along := _direction(target)) is not None and along == _direction(source)
     if is_rival and (not is_parallel or source.buffer.is_strided or owner.buffer.is_strided):
         raise refusal(_MESSAGE)
-    if is_parallel or target.size in (0, 1):
+    if is_parallel or target.size in (0, 1) or _are_mirrored(target, source):
         return values
     is_sound = _is_sound(target, source)
     if isinstance(is_sound, Array):
@@ -60,6 +60,21 @@ def _direction(vector: View) -> tuple[int, int] | None:
     return None if holds_traced(span.step) else (axis, span.step or 1)
 
 
+def _are_mirrored(a: View, b: View) -> bool:
+    """As `m[i:, i]` and `m[i, i:]` are, which can share only an element that stays as it is."""
+
+    def key(view: View) -> list[tuple[object, ...]] | None:
+        if not (view.steps and _direction(view) and (by_axis := view.steps[0].by_axis)):
+            return None
+        entries, shape = by_axis
+        parts = ((x.start, x.stop, x.step) if isinstance(x, slice) else (x,) for x in entries)
+        is_square = len(shape) == 2 and shape[0] == shape[1]
+        found = [tuple(x if isinstance(x, int | None) else [id(x)] for x in p) for p in parts]
+        return [*found] if is_square else None
+
+    return (first := key(a)) is not None and first[::-1] == key(b)
+
+
 def _is_sound(target: View, source: View) -> Any:
     """Whether each element that both have is read before it is written."""
     shape = View(target.buffer).shape
@@ -67,6 +82,9 @@ def _is_sound(target: View, source: View) -> Any:
     library: Any = xp if is_traced else np
 
     def places(view: View) -> Any:
+        if view.steps and _direction(view) and (by_axis := view.steps[0].by_axis):
+            pairs = enumerate(zip(*by_axis, strict=True))
+            return sum(library.arange(n)[at] * math.prod(shape[k + 1 :]) for k, (at, n) in pairs)
         found = library.arange(math.prod(shape)).reshape(shape)
         for step in view.steps:
             found = step.get(found)
@@ -80,13 +98,13 @@ def _is_sound(target: View, source: View) -> Any:
     (start, stride), (source_start, source_stride) = line(written), line(read)
     turn, rest = library.divmod(read - start, library.where(stride == 0, 1, stride))
     lag = (library.arange(read.size) - turn) * library.sign(stride)
-    is_shared = (rest == 0) & (turn >= 0) & (turn < written.size)
+    last = library.asarray(read.size) - 1
+    is_shared = (rest == 0) & (turn >= 0) & (turn <= last)
     # It goes up through memory, unless the source starts below the target and reaches it.
-    last = read.size - 1
     lowest = library.minimum(start, start + last * stride)
     source_lowest = library.minimum(source_start, source_start + last * source_stride)
     is_late = library.where(source_lowest < lowest, lag < 0, lag > 0)
     if not target.buffer.is_ordered or target.buffer.is_strided:
         is_late = lag != 0
-    is_safe = (stride == source_stride) | (stride * source_stride < 0) | (read.size < 2)
+    is_safe = (stride == source_stride) | (stride * source_stride < 0) | (last < 1)
     return is_safe | ~(is_shared & is_late).any()

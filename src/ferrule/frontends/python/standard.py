@@ -205,10 +205,10 @@ def _extreme(function: Any, *args: Any, key: Any = None, **options: Any) -> obje
         return function(items, **options)
     if key and items[1:] and all(map(flow.is_lasting, items)):
         scores = [call(key, item) for item in items]
-        place: Any = _extreme(
+        at: Any = _extreme(
             function, range(len(items)), key=functools.partial(operator.getitem, scores)
         )
-        return load(Choice(items, place)) if isinstance(place, Array) else items[place]
+        return load(Choice(items, at)) if isinstance(at, Array) else items[at]
     best, score = items[0], call(key, items[0]) if key else items[0]
     for other in items[1:]:
         other_score = call(key, other) if key else other

@@ -101,13 +101,20 @@ def concrete(value: Any) -> Any:
 def on_mixed(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Call one of NumPy's functions, for each type that its plain arguments may have."""
 
+    def matters(x: object) -> bool:
+        """Python's float and NumPy's differ to a function only beside a narrower dtype."""
+        dtypes = {type.dtype for type in mixed.cases_of(x)} if mixed.is_mixed(x) else set()
+        return len(dtypes) > 1 or (bool(dtypes) and has_narrow)
+
     def call(*numbers: object) -> object:
         following = iter(numbers)
-        new = mapped(lambda x: next(following) if mixed.is_mixed(x) else x, given)
+        new = mapped(lambda x: next(following) if matters(x) else x, given)
         return function(*new[0], **new[1])
 
     given = list(args), dict(kwargs)
-    return mixed.by_types(call, list(filter(mixed.is_mixed, leaves(given))))
+    arrays = (x for x in leaves(given) if isinstance(x, (Array, np.generic)))
+    has_narrow = any(x.dtype not in (bool, int, float, complex) for x in arrays)
+    return mixed.by_types(call, list(filter(matters, leaves(given))))
 
 
 def as_python(values: np.ndarray, weak: bool) -> object:
