@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from ferrule import Array, ShapeDtypeStruct, pure_callback
-from ferrule import primitives as prims
 from ferrule.extend import staging
 from ferrule.frontends.python.arrays import Buffer, View, fresh
 from ferrule.frontends.python.native import Keywords, on_values
@@ -131,7 +130,9 @@ def _drawn(stream: _Stream, name: str, args: Sequence[Any], kwargs: Keywords) ->
         order = _drawn(stream, "permutation", [len(args[0])], {})
         return args[0].write((...,), plain(args[0].indexed((plain(order),))))
     given = plain(given) if name in _COUNTS else concrete(given)
-    traced = [prims.stop_gradient(x) for x in leaves(given) if isinstance(x, Array)]
+    traced = [x for x in leaves(given) if isinstance(x, Array)]
+    bits = [x.view(f"u{x.dtype.itemsize}") for x in traced]  # since a count has no derivative
+    dtypes = [x.dtype for x in traced]
     scratch, lock = copy.deepcopy(stream.generator), threading.Lock()
 
     def draw(*values: np.ndarray) -> Any:
@@ -142,7 +143,8 @@ def _drawn(stream: _Stream, name: str, args: Sequence[Any], kwargs: Keywords) ->
     def step(words: np.ndarray, *values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         with lock:
             _restore(scratch, np.asarray(words))
-            return np.asarray(draw(*map(np.asarray, values)), like.dtype), _words(scratch)
+            numbers = (np.asarray(x).view(t) for x, t in zip(values, dtypes, strict=True))
+            return np.asarray(draw(*numbers), like.dtype), _words(scratch)
 
     is_writing = name == "shuffle" or "out" in kwargs
     example = None if is_writing else draw(*(np.ones(x.shape, x.dtype) for x in traced))
@@ -150,7 +152,7 @@ def _drawn(stream: _Stream, name: str, args: Sequence[Any], kwargs: Keywords) ->
         raise refusal(f"in compiled code, {name} must return numbers. Draw indices instead.")
     words = stream.traceable(stream.value)
     types = tuple(ShapeDtypeStruct(x.shape, x.dtype) for x in (like, words))
-    result, stream.value = pure_callback(step, types, words, *traced, vmap_method="sequential")
+    result, stream.value = pure_callback(step, types, words, *bits, vmap_method="sequential")
     return fresh(staging.with_weak(result, type(example) in (int, float, bool)))
 
 
