@@ -3,7 +3,7 @@
 # ruff: noqa: B008
 
 import itertools
-from functools import partial
+from functools import lru_cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -390,16 +390,23 @@ def speed_of(number, x64):
     return () if number % 16 == 7 * x64 else pytest.mark.slow
 
 
+@lru_cache(maxsize=1)
+def forget_the_other_precision(x64):
+    """JAX 0.10 remembers a NumPy constant in the precision that it first met, and then fails."""
+    jax.clear_caches()
+
+
 @pytest.mark.parametrize(
     ("name", "x64"),
     [
         pytest.param(name, x64, marks=speed_of(number, x64))
-        for number, name in enumerate(ROWS)
         for x64 in (False, True)
+        for number, name in enumerate(ROWS)
     ],
 )
 def test_a_row_agrees_with_jax(name, x64):
     f, arguments, exact = ROWS[name]
+    forget_the_other_precision(x64)
     with jax.enable_x64(x64):
         wanted = jax.jit(f, compiler_options={"xla_backend_optimization_level": 0})(*arguments)
         assert_same(accelerate(f)(*arguments), wanted, exact)

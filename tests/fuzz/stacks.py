@@ -8,6 +8,10 @@ from ferrule import lax
 from ferrule.interpreters import Interpreter
 
 
+class Identity(Interpreter):
+    accepts_padding = True
+
+
 def is_inexact(x):
     return x.dtype.kind in "fc"
 
@@ -85,7 +89,7 @@ TRANSFORMATIONS = {
     "map": _map,
     "jit": ferrule.jit,
     "checkpoint": ferrule.checkpoint,
-    "interpreter": lambda function: Interpreter()(function),
+    "interpreter": lambda function: Identity()(function),
 }
 
 
