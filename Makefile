@@ -69,13 +69,15 @@ docs: .venv/has-docs
 
 bench: .venv-bench/has-peers .venv-fenics/has-fenics
 	mkdir -p out
-	$(BENCH)/python benchmarks/compare.py --rounds 3 --json out/workloads.json
+	$(BENCH)/python benchmarks/compare.py --rounds 1 --json out/workloads.json
 	$(BENCH)/python benchmarks/compare.py --rounds 2 --json out/more_workloads.json \
 		--source benchmarks/more_workloads.py
 	$(BENCH)/python benchmarks/chart.py out/speed.png out/workloads.json out/more_workloads.json
 	$(BENCH)/python benchmarks/compare.py --rounds 2 --backend xla
 	$(BENCH)/python benchmarks/compare.py --rounds 2 --source benchmarks/convolutions.py
+	$(BENCH)/python benchmarks/compare.py --rounds 1 --source benchmarks/dense.py
 	$(BENCH)/python benchmarks/products.py
+	$(BENCH)/python benchmarks/threads.py
 	$(BENCH)/python benchmarks/overheads.py
 	$(BENCH)/python benchmarks/many_sizes.py
 	$(BENCH)/python benchmarks/kernel_calls.py

@@ -2,7 +2,8 @@
 
     python benchmarks/threads.py [PROGRAM ...]
 
-Two processes take turns, and each figure is the ratio of their median times.
+Two processes take turns, and each figure is the ratio of their median times. Both call from the
+same core, since a virtual machine's cores may differ in speed. It needs Linux.
 """
 
 import functools
@@ -94,11 +95,13 @@ def prepared(name, side):
 
 
 def seconds(name, side):
-    call, times = prepared(name, side), []
+    call, times, cores = prepared(name, side), [], os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})  # of this thread alone
     while len(times) < 3 or sum(times) < SECONDS_A_TURN:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
+    os.sched_setaffinity(0, cores)
     return statistics.median(times)
 
 
