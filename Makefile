@@ -70,7 +70,7 @@ docs: .venv/has-docs
 bench: .venv-bench/has-peers .venv-fenics/has-fenics
 	mkdir -p out
 	$(BENCH)/python benchmarks/compare.py --rounds 1 --json out/workloads.json
-	$(BENCH)/python benchmarks/compare.py --rounds 2 --json out/more_workloads.json \
+	$(BENCH)/python benchmarks/compare.py --rounds 1 --json out/more_workloads.json \
 		--source benchmarks/more_workloads.py
 	$(BENCH)/python benchmarks/chart.py out/speed.png out/workloads.json out/more_workloads.json
 	$(BENCH)/python benchmarks/compare.py --rounds 2 --backend xla
