@@ -11,6 +11,8 @@ import ferrule
 from ferrule import foreign, grad, jit, lax, vmap
 from ferrule.extend import entry
 
+pytestmark = pytest.mark.slow
+
 X = normal(3, 4)
 TYPES = """
 #include <stddef.h>
@@ -159,7 +161,6 @@ def test_a_built_library_gets_zeros_too(tmp_path):
     assert_close(jit(lambda x: lax.fori_loop(0, 3, lambda _, y: square(y), x))(X), X**8)
 
 
-@pytest.mark.slow
 def test_a_numba_function_that_adds_into_its_operand():
     import numba
 

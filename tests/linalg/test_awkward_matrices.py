@@ -10,6 +10,8 @@ import ferrule.scipy.linalg
 from ferrule import lax
 from ferrule import numpy as xp
 
+pytestmark = pytest.mark.slow
+
 la, sl = xp.linalg, ferrule.scipy.linalg
 
 # --- Reading one triangle
@@ -94,7 +96,6 @@ def test_polar_at_singular_matrices():
 
 
 @pytest.mark.parametrize(("dtype", "n"), [("f8", 6), ("f4", 4)])
-@pytest.mark.slow
 def test_roots_of_semidefinite_matrices(dtype, n):
     rng = np.random.default_rng(0)
     factors = [
@@ -118,7 +119,6 @@ def test_a_root_keeps_small_eigenvalues_and_follows_a_constant_rank():
     assert not np.isfinite(ferrule.jvp(sl.sqrtm, (np.diag([1.0, 2, 0]),), (np.eye(3),))[1]).all()
 
 
-@pytest.mark.slow
 def test_the_logarithm_of_a_rotation_by_nearly_nothing_or_a_half_turn():
     def angle(t):
         return sl.logm(xp.array([[xp.cos(t), -xp.sin(t)], [xp.sin(t), xp.cos(t)]]))[1, 0]

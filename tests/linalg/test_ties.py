@@ -9,6 +9,8 @@ import ferrule
 import ferrule.scipy.linalg
 from ferrule import numpy as xp
 
+pytestmark = pytest.mark.slow
+
 la, sl = xp.linalg, ferrule.scipy.linalg
 FORWARD, REVERSE = ferrule.jacfwd, ferrule.jacrev
 FIRST = [FORWARD, REVERSE]
@@ -242,7 +244,6 @@ def test_a_rounded_jordan_block_has_no_derivative():
     ],
     ids=["eigh", "svd", "eig"],
 )
-@pytest.mark.slow
 def test_compiled_and_batched_in_single_precision(function, matrices, dtype):
     def loss(a):
         return (weights * function(la, a)).sum().real

@@ -13,6 +13,8 @@ import ferrule
 import ferrule.numpy as xp
 from ferrule import grad, nn
 
+pytestmark = pytest.mark.slow
+
 
 def on_xla(f):
     pytest.importorskip("jax")

@@ -11,6 +11,8 @@ import ferrule
 import ferrule.numpy as xp
 from ferrule.jitting.runner import executable_of
 
+pytestmark = pytest.mark.slow
+
 # Each is the first use of other lazily loaded modules.
 JOBS = """
         x = np.linspace(1, 2, 200_000)

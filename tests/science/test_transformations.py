@@ -11,6 +11,8 @@ from ferrule import lax
 from ferrule.lax.linalg import tridiagonal_solve
 from ferrule.science import lif, superbee_flux
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("case", CASES)
 def test_eager(case):

@@ -17,6 +17,8 @@ import ferrule.numpy as xp
 from ferrule import grad, jacfwd, lax
 from ferrule.scipy import special, stats
 
+pytestmark = pytest.mark.slow
+
 INF, F32, LOG_TWO, PEAK = math.inf, np.float32, math.log(2), 1 / math.sqrt(2 * math.pi)
 NDTR = scipy.special.ndtr(-2.0)
 
