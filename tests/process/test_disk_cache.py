@@ -63,7 +63,7 @@ def test_a_second_process_compiles_nothing_unless_entries_are_damaged(folder):
         print(len(compiled))
     """
     first = int(run_python(code))
-    assert first == len(list(folder.glob("*.code"))) - 1 > 2  # one holds the prototype
+    assert first == len(list(folder.glob("*.code"))) - 2 > 2  # less the prototype and the loops
     assert int(run_python(code)) == 0
     for entry in folder.iterdir():
         entry.write_bytes(entry.read_bytes()[:-9])

@@ -209,6 +209,9 @@ class Dim:
         self.terms = terms
         self._hash = hash(terms)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Dim, (self.terms,)  # the hash of a name differs from one process to the next
+
     __add__ = _arithmetic("add", _add)
     __radd__ = _arithmetic("add", _add, reflected=True)
     __sub__ = _arithmetic("sub", _subtract)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
-from ferrule.backends.cpu.emit.routine import Emitted, emit_routine
+from ferrule.backends.cpu.caching import Compilation, cached
+from ferrule.backends.cpu.emit.routine import emit_routine
 from ferrule.backends.cpu.ir.expressions import expression_pool
 from ferrule.backends.cpu.ir.printing import format_routine
 from ferrule.backends.cpu.ir.statements import Routine
@@ -16,7 +16,7 @@ from ferrule.backends.cpu.passes.coalesce import coalesce
 from ferrule.backends.cpu.passes.contractions import schedule_contractions
 from ferrule.backends.cpu.passes.element_loops import optimise_element_loops
 from ferrule.backends.cpu.passes.fuse import fuse
-from ferrule.backends.cpu.passes.memory import MemoryPlan, plan_memory, swap_copies
+from ferrule.backends.cpu.passes.memory import plan_memory, swap_copies
 from ferrule.backends.cpu.passes.relayout import relayout
 from ferrule.backends.cpu.passes.repack import repack
 from ferrule.backends.cpu.passes.tile import tile
@@ -45,17 +45,20 @@ LOOP_PASSES: tuple[Callable[[Routine], Routine], ...] = (
 )
 
 
-class Compilation(NamedTuple):
-    emitted: Emitted
-    plan: MemoryPlan
-
-
 def loop_ir(program: Program) -> Routine:
     """The scheduled loop IR. It can be used only within the current `expression_pool`."""
+    return _scheduled(_simplified(program))
+
+
+def _simplified(program: Program) -> Program:
     _require_countable_arrays(program)
     with under(EAGER):
         for program_pass in PROGRAM_PASSES:
             program = program_pass(program)
+    return program
+
+
+def _scheduled(program: Program) -> Routine:
     routine = _verified(lower(program))
     for loop_pass in LOOP_PASSES:
         routine = _verified(loop_pass(routine))
@@ -98,6 +101,12 @@ def loop_ir_text(program: Program) -> str:
 
 def compile_to_llvm(program: Program) -> Compilation:
     with _compiling(program):
-        routine = loop_ir(program)
-        plan = plan_memory(routine)
-        return Compilation(emit_routine(routine, plan), plan)
+        program = _simplified(program)
+        # To be verified, the passes have to run.
+        return _emitted(program) if verifying.get() else cached(program, _emitted)
+
+
+def _emitted(program: Program) -> Compilation:
+    routine = _scheduled(program)
+    plan = plan_memory(routine)
+    return Compilation(emit_routine(routine, plan), plan)

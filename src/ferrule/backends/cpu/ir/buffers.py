@@ -15,6 +15,12 @@ from ferrule.core.dims import Shape, Size
 _STACK_BYTES = 512
 # Smaller rows are scalar code, for which memory is not the limit.
 LEAST_VECTOR_ROW = 64
+_MOST_SMALL_BYTES = 64 * 1024
+
+
+def is_small(constant: np.ndarray) -> bool:
+    """Whether code may depend on its elements. The disk cache's key leaves out any other's."""
+    return constant.nbytes <= _MOST_SMALL_BYTES
 
 
 class Role(enum.Enum):
@@ -33,6 +39,7 @@ class Buffer:
     order: tuple[int, ...] | None = None
     # (axis, size) if only the current tile of that axis is held.
     window: tuple[int, int] | None = None
+    # Of a constant, in any layout. A pass may read them only if the array `is_small`.
     values: np.ndarray | None = None
     # The least and greatest element, where they are known.
     bounds: tuple[Size, Size] | None = None

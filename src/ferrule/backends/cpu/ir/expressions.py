@@ -28,7 +28,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.backends.cpu.ir.buffers import Buffer
+from ferrule.backends.cpu.ir.buffers import Buffer, is_small
 from ferrule.core import dims
 from ferrule.core.dims import Size
 from ferrule.core.types import BOOL, INDEX
@@ -342,8 +342,9 @@ def guarded_load(buffer: Buffer, guard: Expr, indices: Indices) -> Expr:
     if guard.is_constant:
         if not guard.payload:
             return constant(0, buffer.dtype)
-        if buffer.values is not None and all(index.is_constant for index in indices):
-            return constant(buffer.values[tuple(i.payload for i in indices)], buffer.dtype)
+        values = buffer.values
+        if values is not None and is_small(values) and all(index.is_constant for index in indices):
+            return constant(values[tuple(i.payload for i in indices)], buffer.dtype)
     return node("load", (guard, *indices), buffer.dtype, buffer)
 
 

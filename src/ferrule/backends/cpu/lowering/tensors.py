@@ -78,24 +78,26 @@ def of_constant(values: np.ndarray) -> Tensor:
     if values.size and not any(values.strides):
         value = ex.constant(values.flat[0], values.dtype)
         return Tensor(values.shape, values.dtype, lambda at: value)
-    buffer = Buffer(values.shape, values.dtype, Role.CONSTANT, values=np.ascontiguousarray(values))
-    if values.dtype == INDEX and values.size:
-        low, high = int(values.min()), int(values.max())
-        buffer.bounds = (low, high) if max(-low, high) < 2**61 else None
-        if max(-low, high) < 2**31 and (formula := _evenly_spaced(values)):
-            return formula
-    return in_memory(buffer)
+    bounds, spacing = index_facts(values)
+    if spacing:  # as a formula, so that what it indexes is read in runs and not gathered
+        (first, step), axis = spacing, values.shape.index(values.size)
+        return Tensor(values.shape, INDEX, lambda at: ex.scaled(at[axis], step, first), cost=1)
+    return in_memory(
+        Buffer(values.shape, values.dtype, Role.CONSTANT, values=values, bounds=bounds)
+    )
 
 
-def _evenly_spaced(values: np.ndarray) -> Tensor | None:
-    """A range as a formula, so that what it indexes is read in runs and not gathered."""
-    if sum(size > 1 for size in values.shape) != 1:
-        return None
-    line, axis = values.ravel(), values.shape.index(values.size)
+def index_facts(values: np.ndarray) -> tuple[tuple[int, int] | None, tuple[int, int] | None]:
+    """For indices, the least and the greatest; and if they are a range, its start and step."""
+    if values.dtype != INDEX or not values.size:
+        return None, None
+    low, high = int(values.min()), int(values.max())
+    if max(-low, high) >= 2**31 or sum(size > 1 for size in values.shape) != 1:
+        return (low, high) if max(-low, high) < 2**61 else None, None
+    line = values.ravel()
     first, step = int(line[0]), int(line[1] - line[0])
-    if (np.diff(line) != step).any():
-        return None
-    return Tensor(values.shape, INDEX, lambda at: ex.scaled(at[axis], step, first), cost=1)
+    is_range = high - low == abs(step) * (line.size - 1) and (np.diff(line) == step).all()
+    return (low, high), (first, step) if is_range else None
 
 
 class Writer:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ferrule.backends.cpu.compiler import Compilation, compile_to_llvm
+from ferrule.backends.cpu.caching import Compilation
+from ferrule.backends.cpu.compiler import compile_to_llvm
 from ferrule.backends.cpu.emit.calls import HOST_FUNCTION
 from ferrule.backends.cpu.emit.routine import ENTRY, Status
 from ferrule.backends.cpu.ir.statements import Check
@@ -75,7 +76,7 @@ class Executable:
         self._types = program.input_types, program.output_types
         self._output_types = list(map(word_type, program.output_types))
         emitted, plan = compilation or compile_to_llvm(program)
-        self._constants: list[Any] = [buffer.values for buffer in emitted.constants]
+        self._constants = [np.ascontiguousarray(buffer.values) for buffer in emitted.constants]
         self._table, self._fallible, self._calls = emitted.table, emitted.fallible, emitted.calls
         self._has_objects = bool(self._calls) or any(map(has_opaque, self._types))
         self._arena_bytes = ALIGNMENT + plan.shared_bytes

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ferrule.backends.cpu.compiler import Compilation, loop_ir
+from ferrule.backends.cpu.caching import Compilation
+from ferrule.backends.cpu.compiler import loop_ir
 from ferrule.backends.cpu.emit.routine import emit_routine
 from ferrule.backends.cpu.ir import statements as st
 from ferrule.backends.cpu.ir.buffers import Role
