@@ -55,8 +55,9 @@ def test_a_second_process_compiles_nothing_unless_entries_are_damaged(folder):
         from ferrule.backends.llvm import link
         from ferrule.foreign import building
         compiled = []
-        for module in (link, building):
-            module._compile = lambda *given, f=module._compile: compiled.append(1) or f(*given)
+        for module, name in (link, "_parsed"), (building, "_compile"):
+            counted = lambda *given, f=getattr(module, name): compiled.append(1) or f(*given)
+            setattr(module, name, counted)
         source = "int twice(double *x, double *y) { *y = 2 * *x; return 0; }"
         twice = ferrule.foreign.c(source, "twice", "()->()", dtype="float64")
         assert ferrule.jit(lambda x: twice(x**3))(np.full(500_000, 2.0))[7] == 16

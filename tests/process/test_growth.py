@@ -8,7 +8,7 @@ from process.support import run_python
 
 import ferrule
 import ferrule.numpy as xp
-from ferrule.backends.cpu.runtime import executable
+from ferrule.backends.cpu.runtime import executable, linking
 from ferrule.backends.llvm import link
 
 
@@ -48,7 +48,7 @@ def test_a_dropped_function_frees_its_arena_and_code_at_once(monkeypatch):
         return workspace
 
     monkeypatch.setattr(executable.Executable, "_new_workspace", watched)
-    monkeypatch.setattr(executable, "_LONGEST_KEPT_TEXT", 0)
+    monkeypatch.setattr(linking, "_LONGEST_KEPT_TEXT", 0)
     monkeypatch.setattr(executable, "_idle", [])
     ferrule.jit(xp.cumsum)(np.ones(10**6))  # loads what every function shares
     gc.disable()

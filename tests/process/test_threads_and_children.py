@@ -151,7 +151,9 @@ def test_children_of_multiprocessing_use_threads_after_the_parent_has():
         for method in ("fork", "spawn"):
             with multiprocessing.get_context(method).Pool(1) as children:
                 assert (children.apply(f, [x]) == expected).all()
-                assert len(children.apply(os.listdir, ["/proc/self/task"])) == 3
+                # A thread that has compiled may take a moment to end.
+                tasks = (children.apply(os.listdir, ["/proc/self/task"]) for _ in range(10_000))
+                assert 3 in map(len, tasks)
     """
     run_python(code, FERRULE_NUM_THREADS=3, OPENBLAS_NUM_THREADS=1)
 
@@ -205,8 +207,9 @@ def test_python_exits_cleanly_with_daemon_threads_among_trees(job):
 
 def test_idle_workers_sleep():
     code = """
+        sine = ferrule.jit(xp.sin).lower(np.ones(10**6)).compile()
         before = set(os.listdir("/proc/self/task"))
-        ferrule.jit(xp.sin)(np.ones(10**6))
+        sine(np.ones(10**6))
         workers = set(os.listdir("/proc/self/task")) - before
         def statuses():
             time.sleep(0.1)
@@ -234,3 +237,15 @@ def test_the_native_entry_needs_no_python(index):
         assert (status, result) == (0, x[1] + 2 * x[2])
     else:
         assert "index 99 is out of range" in str(entry.error(status, *arena[:16].view(np.int64)))
+
+
+def test_a_fork_waits_for_the_code_that_other_threads_are_compiling(tmp_path):
+    code = """
+        stack = np.broadcast_to(np.diag([3.0, 2.0, 1.0]), (64, 3, 3))
+        f = ferrule.jit(lambda a: xp.linalg.svdvals(a).sum())
+        f.lower(stack).as_text()  # which starts on the routine for the SVD, and does not wait
+        if os.fork() == 0:
+            os._exit(int(f(stack) != 384))
+        print(os.waitstatus_to_exitcode(os.wait()[1]), f(stack))
+    """
+    assert run_python(code, FERRULE_NUM_THREADS=2, FERRULE_CACHE_DIR=tmp_path) == "0 384.0\n"

@@ -48,7 +48,9 @@ TRANSFORMED = {
 def compiled(monkeypatch):
     """The programs that reach the CPU compiler."""
     programs, compile = [], executable.compile_to_llvm
-    monkeypatch.setattr(executable, "compile_to_llvm", lambda p: programs.append(p) or compile(p))
+    monkeypatch.setattr(
+        executable, "compile_to_llvm", lambda p, *rest: programs.append(p) or compile(p, *rest)
+    )
     return programs
 
 

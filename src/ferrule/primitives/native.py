@@ -8,6 +8,7 @@ contiguous block, and then the `values`. It returns an `int`, and any other than
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -36,7 +37,6 @@ class NativeFunction:
         return self.name
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class LibraryFunction(NativeFunction):
     """One of Ferrule's own, which never fails and does about `work` instructions for an item.
 
@@ -44,10 +44,18 @@ class LibraryFunction(NativeFunction):
     `values` it gets their number, and the bytes from one to the next in each operand and result.
     """
 
-    error: Callable[[int], BaseException] = AssertionError
-    harmless: bool = True
-    work: int = 0
-    lanes: int = 1
+    work: int
+    lanes: int
+    _find: Callable[[], int]
+
+    def __init__(self, name: str, find: Callable[[], int], work: int, lanes: int = 1) -> None:
+        """`find` gives the address, and may have to wait for the code to be compiled."""
+        fields = {"error": AssertionError, "harmless": True, "work": work, "lanes": lanes}
+        vars(self).update(fields, name=name, _find=find)
+
+    @functools.cached_property
+    def address(self) -> int:  # type: ignore[override]
+        return self._find()
 
 
 def lanes_of(function: NativeFunction) -> int:

@@ -24,6 +24,8 @@ _loaded: dict[str, Any] = {}
 # For work that a child must not inherit halfway through.
 fork_lock = threading.RLock()
 waiting_forks: set[int] = set()  # by thread
+# Each is called once a fork holds `fork_lock`, and ends the work that goes on without that lock.
+before_fork: list[Callable[[], None]] = []
 
 
 def load(name: str) -> Any:
@@ -64,6 +66,8 @@ def _is_in_optree(innermost: FrameType) -> bool:
 
 
 def _wait_for_others() -> None:
+    for finish in before_fork:
+        finish()
     own, deadline = threading.get_ident(), time.monotonic() + _MOST_SECONDS
     waiting_forks.add(own)
     try:

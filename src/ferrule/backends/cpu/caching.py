@@ -30,7 +30,7 @@ from ferrule.core.primitive import Builtin, Primitive
 from ferrule.core.program import Atom, Constant, Equation, Program
 from ferrule.core.source import Source
 from ferrule.core.types import ShapedArray
-from ferrule.primitives.native import NativeFunction, Pointer
+from ferrule.primitives.native import LibraryFunction, NativeFunction, Pointer
 from ferrule.primitives.value_checks import check_bounds_p
 from ferrule.system import disk_cache
 from ferrule.system.sources import source_stamp
@@ -146,6 +146,8 @@ class _Key:
             )
         if kind is Factor:
             return "Factor", self._value([*vars(value).values()])
+        if kind is LibraryFunction:  # whose address may not be known yet
+            return kind.__name__, self._number(value), value.name, value.work, value.lanes
         if isinstance(value, NativeFunction):
             facts = [
                 x for name, x in vars(value).items() if name not in ("address", "error", "owner")
@@ -177,14 +179,14 @@ class _Writer(pickle.Pickler):
 def _stored(compilation: Compilation, key: _Key) -> bytes:
     """Empty if it holds anything of this process that `key` has no number for."""
     emitted, plan = compilation
-    words = [word if isinstance(word, Dim) else key.addresses.get(word) for word in emitted.table]
+    words = [key.addresses.get(word) if isinstance(word, int) else word for word in emitted.words]
     if any(word is None for word in words):
         return b""
     if any(id(call.params) not in key.numbers for call in emitted.calls):
         return b""
     bare = dataclasses.replace(
         emitted,
-        table={},
+        words={},
         fallible=list(map(_bare, emitted.fallible)),
         calls=list(map(dataclasses.replace, emitted.calls)),  # which drops cached properties
     )
@@ -210,5 +212,5 @@ def _restored(entry: bytes, key: _Key) -> Compilation:
     objects, addresses = key.objects, list(key.addresses)
     emitted, words, shared_bytes, thread_bytes = Reader(io.BytesIO(entry)).load()
     for slot, word in enumerate(words):
-        emitted.table[word if isinstance(word, Dim) else addresses[word]] = slot
+        emitted.words[addresses[word] if isinstance(word, int) else word] = slot
     return Compilation(emitted, MemoryPlan({}, shared_bytes, thread_bytes))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 
 from ferrule.backends.cpu.caching import Compilation, cached
@@ -29,6 +30,9 @@ from ferrule.core.nesting import explain_recursion, require_depth
 from ferrule.core.program import Program, all_equations
 from ferrule.core.source import at_source
 from ferrule.core.trace import EAGER, under
+
+# It is shown the routine whenever more is known of the libraries that this will call.
+Foresight = Callable[[Routine], None]
 
 PROGRAM_PASSES: tuple[Callable[[Program], Program], ...] = (simplify, erase_opaque, split_complex)
 LOOP_PASSES: tuple[Callable[[Routine], Routine], ...] = (
@@ -58,10 +62,13 @@ def _simplified(program: Program) -> Program:
     return program
 
 
-def _scheduled(program: Program) -> Routine:
+def _scheduled(program: Program, foresee: Foresight = lambda _: None) -> Routine:
     routine = _verified(lower(program))
+    foresee(routine)
     for loop_pass in LOOP_PASSES:
         routine = _verified(loop_pass(routine))
+        if loop_pass is schedule_contractions:
+            foresee(routine)
     return routine
 
 
@@ -99,14 +106,14 @@ def loop_ir_text(program: Program) -> str:
         return f"{format_routine(routine)}\n{scratch}"
 
 
-def compile_to_llvm(program: Program) -> Compilation:
+def compile_to_llvm(program: Program, foresee: Foresight = lambda _: None) -> Compilation:
     with _compiling(program):
-        program = _simplified(program)
+        program, emit = _simplified(program), functools.partial(_emitted, foresee=foresee)
         # To be verified, the passes have to run.
-        return _emitted(program) if verifying.get() else cached(program, _emitted)
+        return emit(program) if verifying.get() else cached(program, emit)
 
 
-def _emitted(program: Program) -> Compilation:
-    routine = _scheduled(program)
+def _emitted(program: Program, foresee: Foresight) -> Compilation:
+    routine = _scheduled(program, foresee)
     plan = plan_memory(routine)
     return Compilation(emit_routine(routine, plan), plan)

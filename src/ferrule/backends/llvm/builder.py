@@ -6,6 +6,7 @@ compile the result. Here an instruction is a line in a list, and LLVM's verifier
 
 from __future__ import annotations
 
+import functools
 import re
 import struct
 from collections.abc import Iterable, Iterator, Sequence
@@ -65,7 +66,8 @@ class Value(NamedTuple):
     type: Type
 
     def __str__(self) -> str:
-        return f"{self.type} {self.text}"
+        scalar, lanes = self.type  # as in `Type`, since this is the builder's most frequent call
+        return f"{scalar} {self.text}" if lanes == 1 else f"<{lanes} x {scalar}> {self.text}"
 
 
 I1, I8, I32, I64, PTR = Type("i1"), Type("i8"), Type("i32"), Type("i64"), Type("ptr")
@@ -86,15 +88,15 @@ def scalar_type(dtype: DTypeLike) -> str:
 
 def constant(value: Any, type: Type) -> Value:
     """One number for all lanes, or a sequence with one number for each."""
-    if isinstance(value, (int, float)) or np.ndim(value) == 0:
+    if isinstance(value, (int, float)) or not (isinstance(value, (list, range)) or np.ndim(value)):
         literal = _literal(value, type.scalar)
         return Value(literal if type.lanes == 1 else f"splat ({type.scalar} {literal})", type)
     if len(value) != type.lanes:
         raise ValueError(f"{len(value)} numbers cannot fill a {type}")
     if type.lanes == 1:
         return constant(value[0], type)
-    elements = ", ".join(f"{type.scalar} {_literal(number, type.scalar)}" for number in value)
-    return Value(f"<{elements}>", type)
+    scalar = type.scalar
+    return Value(f"<{', '.join([f'{scalar} {_literal(x, scalar)}' for x in value])}>", type)
 
 
 def constant_number(value: Value) -> int | float | None:
@@ -112,6 +114,10 @@ def constant_number(value: Value) -> int | float | None:
 
 
 def _literal(number: Any, scalar: str) -> str:
+    if scalar in ("i32", "i64") and isinstance(number, int) and -(2**31) <= number < 2**31:
+        return f"{number:d}"
+    if scalar == "float" and isinstance(number, float) and abs(number) < 1e38:
+        return "0x" + struct.pack(">d", *struct.unpack("f", struct.pack("f", number))).hex()
     if scalar == "i1":
         return "true" if number else "false"
     if scalar == "ptr":
@@ -132,6 +138,12 @@ def _index(value: Value | int) -> Value:
     return value if isinstance(value, Value) else constant(value, I64)
 
 
+@functools.lru_cache(maxsize=256)
+def _shuffle_mask(numbers: tuple[int, ...]) -> Value:
+    return constant(list(numbers) if any(numbers) else 0, Type("i32", len(numbers)))
+
+
+@functools.cache
 def _alignment(type: Type) -> int:
     return max(1, type.bits // 8)
 
@@ -142,6 +154,7 @@ class Module:
     def __init__(self) -> None:
         self.functions: dict[str, Function] = {}
         self._declarations: dict[str, str] = {}
+        self._finished: dict[str, Function] = {}
 
     def function(
         self,
@@ -162,9 +175,28 @@ class Module:
         named = _DECLARED_NAME.match(line)
         self._declarations.setdefault(named[1] if named else line, line)
 
-    def text(self) -> str:
+    def has(self, name: str) -> bool:
+        return name in self._declarations
+
+    def merged(self, function: Function) -> Function:
+        """A finished function; or, in its place, an earlier one given to this that is the same."""
+        same = self._finished.setdefault(function.text().replace(function.name, "", 1), function)
+        if same is not function:
+            del self.functions[function.name]
+        return same
+
+    def text(self, only: Sequence[Function] | None = None) -> str:
+        """With `only`, those functions, as one of several modules that are linked together.
+
+        Each of them has its own copy of any internal variable.
+        """
         parts = [line for name, line in self._declarations.items() if name not in self.functions]
-        parts += [function.text() for function in self.functions.values()]
+        if only is None:
+            parts += [function.text() for function in self.functions.values()]
+        else:
+            own = set(only)
+            parts += [f"declare {f.signature}" for f in self.functions.values() if f not in own]
+            parts += [f.text(exported=True) for f in self.functions.values() if f in own]
         parts.append(f"attributes #0 = {{ {_ATTRIBUTES} }}\n")
         return "\n".join(parts)
 
@@ -185,19 +217,24 @@ class Function:
         self.name = name
         self.parameters = [Value(f"%p{i}", type) for i, type in enumerate(parameters)]
         self.label = "entry"
-        linkage = "internal " if internal else ""
-        signature = ", ".join(map(str, self.parameters))
-        self._header = f"define {linkage}{result} @{name}({signature}) {attributes} #0 {{"
+        self.signature = f"{result} @{name}({', '.join(map(str, self.parameters))})"
+        self.attributes, self._internal = attributes, internal
         self._last_resort = "ret void" if result == "void" else "unreachable"
         self._allocas: list[str] = []
         self._spare_words = 0
         self._lines: list[str] = []
         self._names = 0
 
-    def text(self) -> str:
+    @property
+    def length(self) -> int:
+        return len(self._lines)
+
+    def text(self, exported: bool = False) -> str:
+        linkage = "internal " if self._internal and not exported else ""
+        header = f"define {linkage}{self.signature} {self.attributes} #0 {{"
         ending = [] if self._block_has_ended() else [self._last_resort]
         spare = [f"%spare = alloca [{self._spare_words} x i64]"] if self._spare_words else []
-        lines = [self._header, "entry:", *spare, *self._allocas, *self._lines, *ending, "}"]
+        lines = [header, "entry:", *spare, *self._allocas, *self._lines, *ending, "}"]
         return "\n".join(lines)
 
     def lacks_return(self) -> bool:
@@ -241,8 +278,9 @@ class Function:
             callee = name.text
         else:
             callee = f"@{name}"
-            types = ", ".join(str(argument.type) for argument in arguments)
-            self.module.declare(f"declare {result or 'void'} {callee}({types})")
+            if not self.module.has(name):
+                types = ", ".join(str(argument.type) for argument in arguments)
+                self.module.declare(f"declare {result or 'void'} {callee}({types})")
         instruction = f"call {result or 'void'} {callee}({', '.join(map(str, arguments))})"
         if result is not None:
             return self.emit(instruction, result)
@@ -275,7 +313,7 @@ class Function:
         if a.type.lanes == 1:
             pair = self.splat(a, 2)
             return self.shuffle(self.insert(pair, b, 1) if b else pair, None, numbers)
-        mask = constant(numbers if any(numbers) else 0, Type("i32", type.lanes))
+        mask = _shuffle_mask(tuple(numbers))
         return self.emit(f"shufflevector {a}, {b or Value('poison', a.type)}, {mask}", type)
 
     def transposed(self, rows: Sequence[Value]) -> list[Value]:

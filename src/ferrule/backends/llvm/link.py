@@ -6,15 +6,18 @@ so it is imported by the first call that needs it.
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
 from ferrule.backends.llvm.target import Processor, target
 from ferrule.system import disk_cache
+from ferrule.system.background import Job, team_size
 from ferrule.system.loading import fork_lock
 
 T = TypeVar("T")
@@ -91,33 +94,110 @@ def once(make: Callable[[], T]) -> Callable[[], T]:
 
 def compile_object(text: str, optimize: bool = True) -> ObjectCode:
     """Compile a module for the target. Without `optimize`, slower code comes sooner."""
+    return begin(text, optimize, ahead=False)()
+
+
+def begin(text: str, optimize: bool = True, ahead: bool = True) -> Callable[[], ObjectCode]:
+    """Have another thread compile a module. The function that this gives waits for its code."""
     processor, optimize = target().processor, optimize and target().optimize
     triple, name, features = processor
     settings = [str(_llvm().llvm_version_info), triple, name, *sorted(features), str(optimize)]
     description = f"{' '.join(settings)}\n{text}"
-    code = ObjectCode(disk_cache.cached(description, lambda: _compile(text, processor, optimize)))
-    code.text = text
-    return code
+    kept = disk_cache.cached(description, bytes)
+    emission = _Emission(text, processor, optimize) if ahead and not kept else None
+
+    def make() -> bytes:
+        return (emission and emission.code()) or _compile(text, processor, optimize)
+
+    def finish() -> ObjectCode:
+        code = ObjectCode(kept or disk_cache.cached(description, make))
+        code.text = text
+        return code
+
+    return once(finish)
+
+
+def load_later(
+    text: str, imports: Mapping[str, int], exports: Sequence[str], optimize: bool = True
+) -> Callable[[], Library]:
+    """Begin to compile a module. The function that this gives waits for it, and loads it once."""
+    code = begin(text, optimize)
+    return once(lambda: load(code(), imports, exports))
 
 
 def _compile(text: str, processor: Processor, optimize: bool) -> bytes:
-    with _lock:
-        llvm, machine = _llvm(), _target_machine(processor, optimize)
-        # A context never frees its constants, so each module gets its own.
-        with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+    with (
+        _lock,
+        _parsed(text, processor, optimize) as module,
+        _borrowed_machine(processor, optimize) as machine,
+    ):
+        return machine.emit_object(module)
+
+
+@contextlib.contextmanager
+def _parsed(text: str, processor: Processor, optimize: bool) -> Iterator[Any]:
+    """A context never frees its constants, so each module gets its own."""
+    with _llvm().create_context() as context, _llvm().parse_assembly(text, context) as module:
+        with _borrowed_machine(processor, optimize) as machine:
             module.triple = machine.triple
             module.data_layout = str(machine.target_data)
             module.verify()
             if optimize:
                 _run_passes(module, machine)
-            return machine.emit_object(module)
+        yield module
 
 
-def load(object_bytes: bytes, imports: Mapping[str, int], exports: Sequence[str]) -> Library:
+class _Emission:
+    """Generating a module's code, which is nine tenths of LLVM's time, as a job for another thread.
+
+    LLVM lets threads do so at once if each has its own context and target machine. But llvmlite
+    puts one lock around every call, so this goes past it. The job makes no other call, since after
+    each it would have to wait for Python's lock.
+    """
+
+    def __init__(self, text: str, processor: Processor, optimize: bool) -> None:
+        self._job: Job[Any] | None = None
+        self._ffi = ffi = _llvm().ffi
+        locked = getattr(ffi.lib, "LLVMPY_TargetMachineEmitToMemory", None)
+        if team_size() == 1 or (emit := getattr(locked, "_cfn", None)) is None:
+            return
+        with _lock:
+            held = contextlib.ExitStack()
+            module = held.enter_context(_parsed(text, processor, optimize))
+            message = held.enter_context(ffi.OutputString())
+
+            def work() -> Any:
+                with _borrowed_machine(processor, optimize) as machine:
+                    return emit(machine, module, 1, message)
+
+            # Left to the collector, the context could be freed before its module.
+            self._free = weakref.finalize(work, held.close)
+            self._free.atexit = False
+            self._work, self._job = work, Job(work)
+            self._job.start()
+
+    def code(self) -> bytes | None:
+        """None if it failed or was interrupted, and if asked for again."""
+        job, self._job, lib = self._job, None, self._ffi.lib
+        if job is None or not (buffer := job.result()):
+            return None
+        start, size = lib.LLVMPY_GetBufferStart(buffer), lib.LLVMPY_GetBufferSize(buffer)
+        code = ctypes.string_at(start, size)
+        lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        self._free()
+        return code
+
+
+def load(
+    code: bytes | Sequence[bytes], imports: Mapping[str, int], exports: Sequence[str]
+) -> Library:
     """Link object code. A symbol comes from `imports` or else from the process, as libm's do."""
     with _lock:
         _free_dropped()
-        builder = _llvm().JITLibraryBuilder().add_object_img(object_bytes).add_current_process()
+        builder = _llvm().JITLibraryBuilder()
+        for piece in [code] if isinstance(code, bytes) else code:
+            builder.add_object_img(piece)
+        builder.add_current_process()
         for name, address in imports.items():
             builder.import_symbol(name, address)
         for name in exports:
@@ -126,7 +206,7 @@ def load(object_bytes: bytes, imports: Mapping[str, int], exports: Sequence[str]
         linker = _linker(number // _LIBRARIES_PER_LINKER)
         tracker = builder.link(linker, f"ferrule{number}")
         _loaded[number] = tracker, linker
-        text = object_bytes.text if isinstance(object_bytes, ObjectCode) else ""
+        text = code.text if isinstance(code, ObjectCode) else ""
         return Library(number, {name: tracker[name] for name in exports}, text, imports)
 
 
@@ -139,9 +219,8 @@ def joined(texts: Sequence[str]) -> str:
                 module.link_in(llvm.parse_assembly(text, context))
             with (
                 llvm.create_pipeline_tuning_options(speed_level=0) as options,
-                llvm.create_pass_builder(
-                    _target_machine(target().processor, False), options
-                ) as builder,
+                _borrowed_machine(target().processor, False) as machine,
+                llvm.create_pass_builder(machine, options) as builder,
                 llvm.create_new_module_pass_manager() as passes,
             ):
                 passes.add_lower_switch_pass()
@@ -171,20 +250,39 @@ def _llvm() -> Any:
     return binding
 
 
+@contextlib.contextmanager
+def _borrowed_machine(processor: Processor, optimize: bool) -> Iterator[Any]:
+    """A target machine that no other thread is using."""
+    idle = _idle_machines(processor, optimize)
+    try:
+        machine = idle.pop()
+    except IndexError:
+        machine = _target_machine(processor, optimize)
+    try:
+        yield machine
+    finally:
+        idle.append(machine)
+
+
 @cache
+def _idle_machines(processor: Processor, optimize: bool) -> list[Any]:
+    return [_target_machine(processor, optimize) for _ in range(team_size())]
+
+
 def _target_machine(processor: Processor, optimize: bool) -> Any:
+    llvm_target, level = _llvm().Target.from_triple(processor.triple), 2 if optimize else 0
+    return llvm_target.create_target_machine(
+        processor.name, _flags(processor), opt=level, reloc="pic", codemodel="default"
+    )
+
+
+@cache
+def _flags(processor: Processor) -> str:
     known = processor.features
     if processor.triple == _llvm().get_process_triple():
         # A virtual machine may lack features that its processor's name implies.
         known = known.union(_llvm().get_host_cpu_features())
-    flags = ",".join(("+" if name in processor.features else "-") + name for name in sorted(known))
-    return (
-        _llvm()
-        .Target.from_triple(processor.triple)
-        .create_target_machine(
-            processor.name, flags, opt=2 if optimize else 0, reloc="pic", codemodel="default"
-        )
-    )
+    return ",".join(("+" if name in processor.features else "-") + name for name in sorted(known))
 
 
 @functools.lru_cache(maxsize=1)

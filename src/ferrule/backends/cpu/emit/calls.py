@@ -37,7 +37,8 @@ def emit_host_call(frame: Frame, call: HostCall, number: int) -> None:
 def emit_native_call(frame: Frame, call: NativeCall, failure: int) -> None:
     """An item that fails ends the routine with the status `failure`, and its own as the detail."""
     f = frame.function
-    target = f.cast("inttoptr", frame.from_table(call.function.address), "ptr")
+    word = call.function if isinstance(call.function, LibraryFunction) else call.function.address
+    target = f.cast("inttoptr", frame.from_table(word), "ptr")
     values = [_by_value(frame, value) for value in call.values]
     places, lanes = call.operands + call.results, lanes_of(call.function)
     with contextlib.ExitStack() as loops:

@@ -125,7 +125,7 @@ def emit_contraction(
             f.call(symbol(None), None, _record(frame, words), *[constant(0, I64)] * 2)
             if polls:
                 frame.poller.leave_if_stopped()
-    return {None, kernel, schedule.left_packer, schedule.right_packer}
+    return set(schedule.parts)
 
 
 def _record(frame: Frame, words: Sequence[Value | Size]) -> Value:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,10 @@ from ferrule.backends.cpu.ir.expressions import Expr
 from ferrule.backends.cpu.ir.statements import Nest
 from ferrule.backends.llvm.builder import I64, PTR, Function, Value, constant, scalar_type
 from ferrule.core.dims import Dim, Size
+from ferrule.primitives.native import LibraryFunction
+
+# A function stands for its address, which is not known until it has been compiled.
+Word: TypeAlias = "Size | LibraryFunction"
 
 
 def stored_type(dtype: np.dtype[Any]) -> str:
@@ -47,7 +51,7 @@ class Frame:
         function: Function,
         table: Value,
         header: Value,
-        words: dict[Size, int],
+        words: dict[Word, int],
         gives_status: bool = False,
     ) -> None:
         self.function, self.table, self.header, self.words = function, table, header, words
@@ -146,7 +150,7 @@ class Frame:
     def size(self, size: Size) -> Value:
         return self.from_table(size) if isinstance(size, Dim) else constant(size, I64)
 
-    def from_table(self, word: Size) -> Value:
+    def from_table(self, word: Word) -> Value:
         """A number that is kept out of the code, which can then be reused with another."""
         slot = self.words.setdefault(word, len(self.words))
         return self.function.load(self.function.offset(self.table, "i64", slot), I64)

@@ -9,14 +9,15 @@ from __future__ import annotations
 import contextlib
 import enum
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from ferrule.backends.cpu.emit import calls
 from ferrule.backends.cpu.emit.contractions import emit_contraction
-from ferrule.backends.cpu.emit.frame import Frame, Tile, stored_type
+from ferrule.backends.cpu.emit.frame import Frame, Tile, Word, stored_type
 from ferrule.backends.cpu.emit.nests import emit_nest
+from ferrule.backends.cpu.emit.pieces import Piece, in_pieces
 from ferrule.backends.cpu.emit.sharing import RECORD_WORDS, runs_alone
 from ferrule.backends.cpu.emit.values import Values
 from ferrule.backends.cpu.ir import expressions as ex
@@ -24,6 +25,7 @@ from ferrule.backends.cpu.ir import statements as st
 from ferrule.backends.cpu.ir.buffers import Buffer, Role
 from ferrule.backends.cpu.ir.contractions import Contraction, Schedule
 from ferrule.backends.cpu.ir.expressions import Expr
+from ferrule.backends.cpu.ir.masks import bounds_of
 from ferrule.backends.cpu.library.product_driver import Part
 from ferrule.backends.cpu.passes.cost import arithmetic_cost, is_brief, work
 from ferrule.backends.cpu.passes.liveness import count_touches
@@ -34,11 +36,14 @@ from ferrule.backends.llvm.clocks import nanoseconds, ticks
 from ferrule.backends.llvm.target import target
 from ferrule.core.dims import Dim, Size, nominal, product
 from ferrule.core.memory import require_countable
+from ferrule.primitives.native import LibraryFunction
 
 ENTRY = "run"
 _STEP_WORK = 10
 _MOST_COUNTED_WORK = 2**40
 _USUAL_STEPS = 1000
+_CALL_WORK, _LEAST_OUTLINED_WORK, _LEAST_CUT_SIZE = 50, 2000, 400
+_LEAST_SHARE_OF_CALLS = 500
 
 
 class Status(enum.IntEnum):
@@ -57,14 +62,19 @@ class Emitted:
     """
 
     text: str = ""
+    pieces: Sequence[Piece] = ()  # of the same code, if it is long enough to be cut
     constants: list[Buffer] = field(default_factory=list)
-    table: dict[Size, int] = field(default_factory=dict)
+    words: dict[Word, int] = field(default_factory=dict)
     fallible: list[st.Check | st.NativeCall] = field(default_factory=list)
     calls: list[st.HostCall] = field(default_factory=list)
     products: set[Part] = field(default_factory=set)
     threaded: bool = False
     # Whether it may run for long enough to be worth releasing Python's lock.
     unlocks: bool = False
+
+    @property
+    def table(self) -> list[Size]:
+        return [x.address if isinstance(x, LibraryFunction) else x for x in self.words]
 
 
 def emit_routine(
@@ -83,6 +93,13 @@ def _code_size(statement: st.Statement) -> int:
     if not isinstance(statement, st.Nest):
         return 0
     return len(statement.nodes) + 40 * len(statement.counters) + arithmetic_cost(statement) // 4
+
+
+def _is_fixed_nest(statement: st.Statement) -> bool:
+    """Whether it is a nest that does as much work as it seems to."""
+    if not isinstance(statement, st.Nest) or bounds_of(statement):
+        return False
+    return all(isinstance(c.extent, int) and not c.limit for c in statement.counters)
 
 
 def _short_runs(block: st.Block) -> Iterator[st.Block]:
@@ -120,9 +137,10 @@ class _RoutineEmitter:
         self._clocks = clocks
         # For the step being emitted, whether its brief tiles are to run on the caller alone.
         self._alone: Value | None = None
-        self._records = itertools.count()
+        self._records, self._parts = itertools.count(), itertools.count(1)
         self.plan, self.module, self.emitted = plan, Module(), Emitted()
         statements = list(st.statements_in(routine.body))
+        self._is_long = sum(map(_code_size, statements)) >= _LEAST_CUT_SIZE
         self._touches = count_touches(routine.body)
         self._swapped = {b for s in statements if isinstance(s, st.Swap) for b in s.buffers}
         private = {b for s in statements if isinstance(s, st.Tiles) for b in s.private}
@@ -130,16 +148,14 @@ class _RoutineEmitter:
         self.emitted.constants = [b for b in buffers if b.role is Role.CONSTANT]
         given = [*routine.inputs, *routine.outputs, *self.emitted.constants]
 
-        # If it only hands out large jobs, optimising it would gain nothing.
-        only_calls = all(isinstance(s, st.Tiles) and not is_brief(s) for s in routine.body)
-        attributes = "noinline optnone" if only_calls else ""
+        attributes = "noinline optnone" if self._only_calls(routine.body) else ""
         f = self.module.function(ENTRY, "i32", [PTR], internal=False, attributes=attributes)
 
         def data(number: int) -> Value:
             return f.load(f.offset(f.parameters[0], "ptr", number), PTR)
 
         table, header = data(len(given)), data(len(given) + 1)
-        frame = Frame(f, table, header, self.emitted.table, gives_status=True)
+        frame = Frame(f, table, header, self.emitted.words, gives_status=True)
         frame.is_crowded = len(buffers) > target().longest_function // 4
         for number, buffer in enumerate(given):
             frame.bind_lazily(buffer, partial(data, number))
@@ -148,11 +164,11 @@ class _RoutineEmitter:
         with self._step(frame, routine.body):
             self._block(frame, routine.body)
         f.ret(constant(Status.DONE, I32))
-        self.emitted.text = self.module.text()
+        self.emitted.text, self.emitted.pieces = self.module.text(), in_pieces(self.module)
         self.emitted.unlocks = (
             any(not isinstance(s, st.Nest) for s in statements)
             or sum(map(work, routine.body)) > target().hot_work
-            or any(isinstance(word, Dim) for word in self.emitted.table)
+            or any(isinstance(word, Dim) for word in self.emitted.words)
         )
 
     def _place(self, frame: Frame, buffers: list[Buffer], base: Value) -> None:
@@ -176,10 +192,33 @@ class _RoutineEmitter:
     def _is_on_stack(self, buffer: Buffer) -> bool:
         return buffer.on_stack and buffer not in self.plan.offsets
 
+    def _only_calls(self, body: st.Block) -> bool:
+        """Whether the entry point does so little itself that optimising it would gain nothing."""
+        own = [s for s in body if not (isinstance(s, st.Tiles) or self._stands_alone(s))]
+        if not all(isinstance(s, (st.Check, st.Swap)) or _is_fixed_nest(s) for s in own):
+            return False
+        own_work = sum(map(work, own)) + _CALL_WORK * len(body)
+        return own_work * _LEAST_SHARE_OF_CALLS < sum(map(work, body))
+
+    def _stands_alone(self, statement: st.Statement, tiles: int = 1) -> bool:
+        """Whether it gets a function of its own, which the same nest on other arrays can share.
+
+        A buffer on the stack would have to leave its registers, to be passed to that.
+        """
+        return (
+            self._is_long
+            and _is_fixed_nest(statement)
+            and work(statement) // tiles >= _LEAST_OUTLINED_WORK
+            and not any(map(self._is_on_stack, _buffers_in((statement,))))
+        )
+
     def _block(self, frame: Frame, block: st.Block) -> None:
         if sum(map(_code_size, block)) <= 2 * target().longest_function:
             for statement in block:
-                self._statement(frame, statement)
+                if len(block) > 1 and self._stands_alone(statement, frame.tiles):
+                    self._outlined(frame, (statement,))
+                else:
+                    self._statement(frame, statement)
             return
         for run in _short_runs(block):
             if sum(map(_code_size, run)) > target().longest_function // 10:
@@ -212,11 +251,11 @@ class _RoutineEmitter:
         self._place(inner, local, inner.header)
         for nest in nests:
             self._statement(inner, nest)
-        frame.function.call(Value(f"@{inner.function.name}", PTR), None, record)
+        frame.function.call(Value(f"@{self.module.merged(inner.function).name}", PTR), None, record)
         frame.poller.leave_if_stopped()
 
     def _new_function(self, parameters: list[Type]) -> Function:
-        return self.module.function(f"part{len(self.module.functions)}", "void", parameters)
+        return self.module.function(f"part{next(self._parts)}", "void", parameters)
 
     def _statement(self, frame: Frame, statement: st.Statement) -> None:
         if statement not in self._clocks:
@@ -342,7 +381,7 @@ class _RoutineEmitter:
         self._place(inner, private, task.offset(inner.header, "i8", start))
         inner.poller.leave_if_stopped()
         self._task_body(inner, tiles, chunk, private)
-        self._share(frame, tiles, Value(f"@{task.name}", PTR), record)
+        self._share(frame, tiles, Value(f"@{self.module.merged(task).name}", PTR), record)
 
     def _share(self, frame: Frame, tiles: st.Tiles, address: Value, record: Value) -> None:
         f = frame.function
@@ -369,11 +408,15 @@ class _RoutineEmitter:
             (tiles.extent + tiles.size - 1) // tiles.size,
             frame.size(tiles.chunk.extent),
         )
-        first, last = (
-            f.binary("udiv", frame.linear([(chunk, count)], offset), chunks)
-            for offset in (0, count)
-        )
-        with f.count(first, last) as number:
+        first = chunk
+        numbers: contextlib.AbstractContextManager[Value] = contextlib.nullcontext(chunk)
+        if count != tiles.chunk.extent:
+            first, last = (
+                f.binary("udiv", frame.linear([(chunk, count)], offset), chunks)
+                for offset in (0, count)
+            )
+            numbers = f.count(first, last)
+        with numbers as number:
             start = frame.linear([(number, tiles.size)], 0)
             stop = f.intrinsic(
                 "smin", frame.linear([(start, 1)], tiles.size), frame.size(tiles.extent)

@@ -41,15 +41,25 @@ def emit_transpose(frame: Frame, nest: Nest, across: Expr) -> None:
         masks = [f.compare("icmp slt", lanes, f.splat(count, BLOCK_SIDE)) for count in counts]
         return list(zip(starts, masks, strict=True))
 
+    def has_whole_blocks(counter: Expr) -> bool:
+        """Outside tiles, the last block is moved back to overlap the one before."""
+        if counter is not nest.tiled or not frame.tile:
+            return isinstance(counter.extent, int)
+        return not nest.halo and counter.extent % BLOCK_SIDE == frame.tile_size % BLOCK_SIDE == 0
+
+    are_whole = has_whole_blocks(down) and has_whole_blocks(across)
+    side = constant(BLOCK_SIDE, I64)
     with contextlib.ExitStack() as loops:
         for counter in (*(c for c in nest.counters if c not in (down, across)), down, across):
             start, stop = frame.range_of(counter, nest.tiled)
             step = BLOCK_SIDE if counter in (down, across) else 1
-            frame.counters[counter] = loops.enter_context(f.count(start, stop, step))
-            left[counter] = f.binary("sub", stop, frame.counters[counter])
+            index = loops.enter_context(f.count(start, stop, step))
+            if are_whole and counter.extent % step != 0:
+                index = f.intrinsic("smin", index, f.binary("sub", stop, side))
+            frame.counters[counter], left[counter] = index, f.binary("sub", stop, index)
         shorter = f.intrinsic("smin", left[down], left[across])
-        for whole, test in ((True, "icmp sge"), (False, "icmp slt")):
-            with f.when(f.compare(test, shorter, constant(BLOCK_SIDE, I64))):
+        for whole, test in ((True, "icmp sge"), (False, "icmp slt"))[: 2 - are_whole]:
+            with contextlib.nullcontext() if are_whole else f.when(f.compare(test, shorter, side)):
                 rows = [memory.load_run(f, p, type, 1, m) for p, m in lines(source, across, whole)]
                 for column, (p, m) in zip(
                     f.transposed(rows), lines(target, down, whole), strict=True

@@ -76,6 +76,11 @@ class Schedule(NamedTuple):
     # Whether the result and the left operand outgrow the caches, and so are prefetched.
     looks_ahead: bool
 
+    @property
+    def parts(self) -> list[Kernel | Packer | None]:
+        """Those of the library that it calls, where None is the driver."""
+        return [self.kernel, None, self.left_packer, self.right_packer]
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Contraction(Computation):

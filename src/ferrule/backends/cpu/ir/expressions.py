@@ -19,11 +19,12 @@ Besides the elementwise primitives, an `op` is one of
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, TypeVarTuple
 
 import numpy as np
 
@@ -42,6 +43,11 @@ _OF_AN_INDEX = "of an index"
 _MOST_CASES = 3
 _by_age = attrgetter("serial")
 _pool: ContextVar[dict[Any, Expr]] = ContextVar("expression_pool")
+_answers: ContextVar[dict[Any, Any]] = ContextVar("answers")
+_NO_COUNTERS: frozenset[Expr] = frozenset()
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 
 class Expr:
@@ -80,11 +86,26 @@ class Expr:
 @contextlib.contextmanager
 def expression_pool() -> Iterator[None]:
     """The scope of one compilation, within which equal expressions are shared."""
-    token = _pool.set({})
+    tokens = _pool.set({}), _answers.set({})
     try:
         yield
     finally:
-        _pool.reset(token)
+        _pool.reset(tokens[0])
+        _answers.reset(tokens[1])
+
+
+def remembered(function: Callable[[*Arguments], T]) -> Callable[[*Arguments], T]:
+    """Like `functools.cache`, for as long as the current `expression_pool` lasts."""
+
+    @functools.wraps(function)
+    def answer(*arguments: *Arguments) -> T:
+        answers, key = _answers.get(), (function, arguments)
+        found = answers.get(key)
+        if found is None:
+            found = answers[key] = function(*arguments)
+        return found
+
+    return answer
 
 
 def node(op: str, args: Indices, dtype: np.dtype[Any], payload: Any = None) -> Expr:
@@ -96,7 +117,7 @@ def node(op: str, args: Indices, dtype: np.dtype[Any], payload: Any = None) -> E
         expr = pool[key] = Expr()
         expr.op, expr.args, expr.dtype, expr.payload = op, args, dtype, payload
         expr.serial = len(pool)
-        counters = frozenset([expr]) if op == "counter" else frozenset()
+        counters = frozenset([expr]) if op == "counter" else _NO_COUNTERS
         for arg in args:
             if not arg.counters <= counters:
                 counters = counters | arg.counters if counters else arg.counters
@@ -139,17 +160,25 @@ def affine(terms: Iterable[tuple[Expr, Size]], offset: Size = 0) -> Expr:
     """`sum(coefficient * expr) + offset`, flattened and with like terms collected."""
     totals: dict[Expr, Size] = {}
     for expr, scale in terms:
-        parts, shift = linear_parts(expr)
-        offset += scale * shift
-        for atom, coefficient in parts.items():
-            totals[atom] = totals.get(atom, 0) + scale * coefficient
-    atoms = sorted((atom for atom in totals if _wrapped(totals[atom]) != 0), key=_by_age)
-    offset = _wrapped(offset)
+        if expr.op == "affine":
+            coefficients, shift = expr.payload
+            offset += scale * shift
+            for atom, coefficient in zip(expr.args, coefficients):  # noqa: B905
+                totals[atom] = totals.get(atom, 0) + scale * coefficient
+        elif expr.op == "constant":
+            offset += scale * expr.payload
+        else:
+            totals[expr] = totals.get(expr, 0) + scale
+    atoms, scales, offset = [], [], _wrapped(offset)
+    for atom in sorted(totals, key=_by_age) if len(totals) > 1 else totals:
+        if (scale := _wrapped(totals[atom])) != 0:
+            atoms.append(atom)
+            scales.append(scale)
     if not atoms and isinstance(offset, int):
-        return constant(offset, INDEX)
-    if len(atoms) == 1 and offset == 0 and totals[atoms[0]] == 1:
+        return node("constant", (), INDEX, offset)
+    if len(atoms) == 1 and offset == 0 and scales[0] == 1:
         return atoms[0]
-    return node("affine", tuple(atoms), INDEX, (tuple(_wrapped(totals[a]) for a in atoms), offset))
+    return node("affine", tuple(atoms), INDEX, (tuple(scales), offset))
 
 
 def _wrapped(size: Size) -> Size:
@@ -159,8 +188,8 @@ def _wrapped(size: Size) -> Size:
 def linear_parts(expr: Expr) -> tuple[dict[Expr, Size], Size]:
     """The coefficient of each atom in `expr`, and its offset."""
     if expr.op == "affine":
-        return dict(zip(expr.args, expr.payload[0], strict=True)), expr.payload[1]
-    return ({}, expr.payload) if expr.is_constant else ({expr: 1}, 0)
+        return dict(zip(expr.args, expr.payload[0])), expr.payload[1]  # noqa: B905
+    return ({}, expr.payload) if expr.op == "constant" else ({expr: 1}, 0)
 
 
 def size(value: Size) -> Expr:
@@ -288,7 +317,7 @@ def _at_least(a: Size, b: Size) -> bool:
 
 
 def true() -> Expr:
-    return constant(True, BOOL)
+    return node("constant", (), BOOL, True)
 
 
 def nonnegative(expr: Expr) -> Expr:
@@ -302,6 +331,7 @@ def nonnegative(expr: Expr) -> Expr:
     return node("nonnegative", (expr,), BOOL)
 
 
+@remembered
 def within(index: Expr, length: Size) -> Expr:
     """Whether `0 <= index < length`."""
     if index.op == "counter" and index.extent == length:
@@ -316,9 +346,10 @@ def never_equal(a: Indices, b: Indices) -> bool:
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:
-    result = true()
+    result = always = true()
     for condition in conditions:
-        result = apply("and", (result, condition), BOOL)
+        if condition is not always:
+            result = apply("and", (result, condition), BOOL)
     return result
 
 
@@ -561,7 +592,15 @@ def rewrite(
 
 def address(buffer: Buffer, indices: Indices) -> Expr:
     """The position of an element, in a buffer whose layout is settled."""
-    parts, offset = linear_parts(affine(zip(indices, buffer.strides, strict=True)))
+    return _address(buffer, buffer.order, buffer.window, tuple(indices))
+
+
+@remembered
+def _address(buffer: Buffer, order: object, window: object, indices: Indices) -> Expr:
+    whole = affine(zip(indices, buffer.strides, strict=True))
+    parts, offset = linear_parts(whole)
+    if all(atom.payload is not _OF_AN_INDEX for atom in parts):
+        return whole
     terms: list[tuple[Expr, Size]] = []
     for atom, coefficient in parts.items():
         terms += _without_remainders(atom, coefficient)

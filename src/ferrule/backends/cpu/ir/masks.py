@@ -20,6 +20,7 @@ Conditions: TypeAlias = frozenset[Expr]
 _NONE: Conditions = frozenset()
 
 
+@ex.remembered
 def bounds_of(nest: Nest) -> dict[Expr, list[Expr]]:
     """For some counters, what must not be negative for an iteration to change anything.
 

@@ -215,7 +215,7 @@ def _times(x: Parts, row: np.ndarray) -> Parts:
 
 
 class _Step(NamedTuple):
-    code: link.Library
+    code: Callable[[], link.Library]
     table: np.ndarray
     length: int
     stride: int
@@ -229,7 +229,7 @@ class _Plan:
         quarter = -(-points * dtype.itemsize // _PAGE) * _PAGE + _PAGE // 4 + _CACHE_LINE
         words: list[int | Pointer] = [len(chain), quarter]
         for code, table, length, stride in chain:
-            words += [Pointer(code.address("step"), code), Pointer(table.ctypes.data, table)]
+            words += [Pointer(code().address("step"), code), Pointer(table.ctypes.data, table)]
             words += [length, stride]
         self.chain, self.table = chain, Table(words)
         self.work = len(chain) * (_STEP_WORK + _POINT_WORK * points // _vector(points, dtype).lanes)
@@ -260,7 +260,7 @@ def _call(
 @functools.cache
 def _driver(operands: int, results: int, work: int) -> LibraryFunction:
     library = steps.compiled_driver(operands, results)
-    return LibraryFunction("fft", library.address("run"), owner=library, work=work)
+    return LibraryFunction("fft", lambda: library().address("run"), work)
 
 
 @functools.lru_cache(maxsize=16)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from ferrule.backends.cpu.library.fft_steps import compiled_driver
 from ferrule.backends.cpu.library.small.writing import Routine
@@ -21,11 +22,11 @@ def function(type: Type, form: str, packs: bool, work: int) -> LibraryFunction:
     Its values are a plan, the length, whether packed parts are exchanged, and a factor's bits.
     """
     code = _compiled(type, form, packs)
-    return LibraryFunction("fft", code.address("run"), owner=code, work=work, lanes=type.lanes)
+    return LibraryFunction("fft", lambda: code().address("run"), work, type.lanes)
 
 
 @functools.cache
-def _compiled(type: Type, form: str, packs: bool) -> link.Library:
+def _compiled(type: Type, form: str, packs: bool) -> Callable[[], link.Library]:
     operands = 1 + (form == "parts")
     r = Routine(type, 1, type.lanes, operands + 2 - packs, 4)
     f, (plan, n, exchanged, bits) = r.f, r.sizes
@@ -53,4 +54,4 @@ def _compiled(type: Type, form: str, packs: bool) -> link.Library:
     else:
         for stack, line in zip(r.stacks[operands:], target, strict=True):
             r.write(stack, line._replace(width=(n >> 1) + 1) if form == "real" else line)
-    return r.loaded(driver=compiled_driver(2, 2).address("run"))
+    return r.loaded(driver=compiled_driver(2, 2)().address("run"))

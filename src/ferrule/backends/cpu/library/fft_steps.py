@@ -240,15 +240,17 @@ def _with_mirror(step: _Step, k: Value) -> _Complex:
 
 
 @functools.cache
-def compiled_step(write: Callable[..., None], type: Type, *details: int) -> link.Library:
+def compiled_step(
+    write: Callable[..., None], type: Type, *details: int
+) -> Callable[[], link.Library]:
     """A library that exports the step as `step`."""
     module = Module()
     write(_Step(module, type), *details)
-    return link.load(link.compile_object(module.text()), {}, ["step"])
+    return link.load_later(module.text(), {}, ["step"])
 
 
 @functools.cache
-def compiled_driver(operands: int, results: int) -> link.Library:
+def compiled_driver(operands: int, results: int) -> Callable[[], link.Library]:
     """`run(*operands, *results, scratch, plan)`, where a real block has one part and not two.
 
     Between the first step and the last, the numbers go to and fro between halves of the scratch.
@@ -277,4 +279,4 @@ def compiled_driver(operands: int, results: int) -> link.Library:
         )
         f.call(address, None, *source, *target, *arguments)
     f.ret(constant(0, I32))
-    return link.load(link.compile_object(module.text()), {}, ["run"])
+    return link.load_later(module.text(), {}, ["run"])

@@ -7,7 +7,7 @@ second. It fills the tables, may have a packer copy a block, and calls a kernel.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from ferrule.backends.cpu.ir.contractions import Kernel, Packer
@@ -42,7 +42,7 @@ Part: TypeAlias = Kernel | Packer | None
 NUM_TABLES = 10
 TABLE_SLACK = 8  # entries are written so many at a time
 
-_libraries: dict[tuple[Part, Target], link.Library] = {}
+_libraries: dict[tuple[Part, Target], Callable[[], link.Library]] = {}
 
 
 class Plan(NamedTuple, Generic[T]):
@@ -95,13 +95,17 @@ def symbol(part: Part) -> str:
 
 def address(part: Part) -> int:
     """The code is never unloaded, so other code may hold on to this."""
+    return begin(part)().address(symbol(part))
+
+
+def begin(part: Part) -> Callable[[], link.Library]:
     key = part, Target(target().processor, optimize=target().optimize)
     if key not in _libraries:
         # What takes little of a product's time would take most of the optimiser's.
         is_hot = part.is_hot if isinstance(part, Packer) else part is not None
-        code = link.compile_object(module_text(part), optimize=is_hot)
-        _libraries.setdefault(key, link.load(code, cpython.imports(), [symbol(part)]))
-    return _libraries[key].address(symbol(part))
+        library = link.load_later(module_text(part), cpython.imports(), [symbol(part)], is_hot)
+        _libraries.setdefault(key, library)
+    return _libraries[key]
 
 
 def module_text(part: Part) -> str:

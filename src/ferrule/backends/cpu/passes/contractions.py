@@ -48,6 +48,7 @@ _ROW_BLOCK = 96  # a multiple of every kernel's height
 _LEAST_TILE = 48  # lines or terms, over which the reading of the other operand is spread
 _LEAST_BATCH = 16
 _FEW_ROWS, _FEW_STREAMS = 8, 16
+_MOST_PIECES = 8  # for each thread and block of columns
 _USUAL_STEPS = 1000
 
 
@@ -260,7 +261,10 @@ def _piece(site: _Site, option: _Option) -> tuple[int, int] | None:
         each = option.cycles(*piece) + machine.handoff_work / 16
         return count < fewest, (-(-count // threads) + waiting) * each
 
-    piece = min(itertools.product(heights, widths), key=cycles)
+    # More pieces than this would only add to the packing.
+    most = _MOST_PIECES * threads * -(-option.n // option.blocks[2])
+    pieces = itertools.product(heights, widths)
+    piece = min((p for p in pieces if option.m * option.n <= most * p[0] * p[1]), key=cycles)
     return None if piece[0] >= option.m and piece[1] >= option.n else piece
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ferrule.backends.cpu.ir.contractions import Contraction
-from ferrule.backends.cpu.ir.expressions import Expr
+from ferrule.backends.cpu.ir.expressions import Expr, remembered
 from ferrule.backends.cpu.ir.masks import bounds_of
 from ferrule.backends.cpu.ir.statements import (
     Branch,
@@ -30,10 +30,12 @@ _FEW_STEPS = 4
 _LONG_CHAIN = 16
 
 
+@remembered
 def arithmetic_cost(nest: Nest) -> int:
     return sum(COST.get(expr.op, 1) for expr in nest.nodes if expr.op not in _FREE)
 
 
+@remembered
 def work(statement: Statement) -> int:
     if isinstance(statement, Nest):
         elements = nominal(product(counter.extent for counter in statement.counters))

@@ -294,7 +294,8 @@ def _tiled(plan: _Plan) -> list[Statement]:
         identity = ex.constant(prims.identity(combine, total.dtype), total.dtype)
         # Beside a long last axis, writing out the short ones would only lengthen the code.
         is_long = total.shape and nominal(total.shape[-1]) >= 2 * BLOCK_SIDE
-        counters, points = building.space_of(total.shape, () if is_long else None)
+        single = [axis for axis, size in enumerate(total.shape) if size == 1]
+        counters, points = building.space_of(total.shape, single if is_long else None)
         before.append(Nest(counters, tuple(building.store(own, at, identity) for at in points)))
         saves = (building.store(partials, (chunk, *at), ex.load(own, at)) for at in points)
         after.append(Nest(counters, tuple(saves)))

@@ -70,6 +70,7 @@ _WHOLE = _Use(frozenset(), None, False, False)  # as a loop, a branch or a check
 _TILEABLE = Computation, Loop, While, Branch, Check
 
 
+@ex.remembered
 def _cell(index: Expr, counter: Expr) -> tuple[int, Size] | None:
     """(step, start), if `index` is one of the `abs(step)` that begin at `step * counter + start`.
 

@@ -59,6 +59,7 @@ def transposed_counter(nest: Nest) -> Expr | None:
         load.args[0] is not ex.true()
         or store.guard is not ex.true()
         or load.payload is store.buffer
+        or any(counter.limit for counter in nest.counters)
     ):
         return None
     source, target = (ex.linear_parts(ex.address(*access))[0] for access in nest.accesses[-2:])

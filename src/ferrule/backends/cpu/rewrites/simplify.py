@@ -13,6 +13,7 @@ from ferrule.backends.cpu.ir.buffers import LEAST_VECTOR_ROW
 from ferrule.backends.cpu.library.convolution import lower_conv
 from ferrule.backends.cpu.library.lapack import lower_lapack
 from ferrule.backends.cpu.library.product_kinds import packed_p, with_packed_operand
+from ferrule.backends.cpu.library.small.calls import lower_small
 from ferrule.backends.cpu.library.sort import argsort, end_of_sorted
 from ferrule.backends.cpu.math.operations import COST
 from ferrule.backends.cpu.rewrites.flattening import unflattened, unflattened_sum
@@ -33,6 +34,7 @@ from ferrule.core.primitive import Operands, Params, Primitive, cpu_lowering
 from ferrule.core.program import Program
 from ferrule.core.types import ShapedArray
 from ferrule.primitives.linalg.routines import lapack_p
+from ferrule.primitives.linalg.small import small_p
 from ferrule.transforms.stage import StagedTracer, stage_closed
 
 
@@ -97,6 +99,8 @@ class _CpuSimplifier(Simplifier):
             return lower_conv
         if primitive is lapack_p:
             return lower_lapack
+        if primitive is small_p:
+            return lower_small
         is_native = isinstance(primitive, prims.Elementwise) and primitive.name in COST
         return None if is_native or primitive is prims.reserve_p else cpu_lowering(primitive)
 

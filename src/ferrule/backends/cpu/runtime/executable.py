@@ -12,16 +12,12 @@ import numpy as np
 
 from ferrule.backends.cpu.caching import Compilation
 from ferrule.backends.cpu.compiler import compile_to_llvm
-from ferrule.backends.cpu.emit.calls import HOST_FUNCTION
 from ferrule.backends.cpu.emit.routine import ENTRY, Status
 from ferrule.backends.cpu.ir.statements import Check
-from ferrule.backends.cpu.library import product_driver
-from ferrule.backends.cpu.library.product_driver import Part
 from ferrule.backends.cpu.passes.memory import ALIGNMENT
-from ferrule.backends.cpu.runtime import pool
-from ferrule.backends.cpu.runtime.host_calls import host_function, with_host_calls
-from ferrule.backends.llvm import cpython, link
-from ferrule.backends.llvm.target import Target, target, targeting
+from ferrule.backends.cpu.runtime import linking
+from ferrule.backends.cpu.runtime.host_calls import with_host_calls
+from ferrule.backends.llvm import cpython
 from ferrule.core.dims import Dim, substitute
 from ferrule.core.evaluate import specialize
 from ferrule.core.memory import array_bytes, require_countable, require_memory
@@ -35,7 +31,6 @@ from ferrule.transforms.sized import MOST_REMEMBERED_SIZES, Sizes
 
 # From this size, results start on a cache line, so that no vector straddles two.
 _LEAST_ALIGNED_BYTES = 32 * 1024
-_LONGEST_KEPT_TEXT = 256 * 1024
 
 # The workspaces that no call is using, shared by all executables. Each is an arena, room for the
 # addresses of a call's arrays, and a weak reference to the executable that it was made for.
@@ -75,14 +70,15 @@ class Executable:
     def __init__(self, program: Program, compilation: Compilation | None = None) -> None:
         self._types = program.input_types, program.output_types
         self._output_types = list(map(word_type, program.output_types))
-        emitted, plan = compilation or compile_to_llvm(program)
+        emitted, plan = compilation or compile_to_llvm(program, linking.begin_libraries)
         self._constants = [np.ascontiguousarray(buffer.values) for buffer in emitted.constants]
-        self._table, self._fallible, self._calls = emitted.table, emitted.fallible, emitted.calls
+        self._fallible, self._calls = emitted.fallible, emitted.calls
         self._has_objects = bool(self._calls) or any(map(has_opaque, self._types))
         self._arena_bytes = ALIGNMENT + plan.shared_bytes
         if emitted.threaded:
             self._arena_bytes += thread_count() * plan.thread_bytes
-        self._library = _machine_code(emitted.text, emitted.threaded, frozenset(emitted.products))
+        self._library = linking.machine_code(emitted)
+        self._table = emitted.table
         self._entry = cpython.as_builtin(self._library, ENTRY, emitted.unlocks)
         self._instances: dict[Sizes, _Instance] = {}
         self._num_arrays = len(program.inputs) + len(program.outputs) + len(self._constants) + 2
@@ -171,24 +167,6 @@ class Executable:
                 size = specialize(failed.size, instance.sizes)
                 return index_error(first, second, size, failed.axis)
             return failed.function.error(first)
-
-
-def _machine_code(text: str, threaded: bool, products: frozenset[Part]) -> link.Library:
-    """Arrays are not part of the text, so a loop traced again over new data finds its code here."""
-    load = _load_and_keep if len(text) <= _LONGEST_KEPT_TEXT else _load
-    return load(text, threaded, products, target())
-
-
-def _load(text: str, threaded: bool, products: frozenset[Part], machine: Target) -> link.Library:
-    imports = {HOST_FUNCTION: id(host_function)} | cpython.imports()
-    imports |= pool.imports() if threaded else {}
-    with targeting(machine):
-        imports |= {product_driver.symbol(part): product_driver.address(part) for part in products}
-        # As plain bytes, so that the library does not keep a text that nothing will read.
-        return link.load(bytes(link.compile_object(text)), imports, [ENTRY])
-
-
-_load_and_keep = functools.lru_cache(maxsize=64)(_load)
 
 
 def _allocator(type: Any) -> Callable[[], np.ndarray]:

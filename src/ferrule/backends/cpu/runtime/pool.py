@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import ctypes
 import signal
+from collections.abc import Callable
 
 from ferrule.backends.cpu.emit.sharing import define_took
 from ferrule.backends.llvm import cpython, link
@@ -87,10 +88,15 @@ def state_bytes(most_threads: int) -> int:
 
 
 @link.once
+def begin() -> Callable[[], link.ObjectCode]:
+    """Start compiling the pool."""
+    return link.begin(module_text(thread_count()), optimize=False)
+
+
+@link.once
 def _library() -> link.Library:
-    """Compile the pool. It is never unloaded, since workers run it until the process ends."""
-    code = link.compile_object(module_text(thread_count()), optimize=False)
-    library = link.load(code, cpython.imports(), [*_EXPORTS, "ferrule_pool"])
+    """It is never unloaded, since workers run it until the process ends."""
+    library = link.load(begin()(), cpython.imports(), [*_EXPORTS, "ferrule_pool"])
     state = library.address("ferrule_pool")
 
     def reset() -> None:

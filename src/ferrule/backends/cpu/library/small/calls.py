@@ -78,11 +78,11 @@ _Layout = tuple[Type, int, int, int, int]  # the arguments of a `Routine`
 @functools.cache
 def _function(routine: str, layout: _Layout, work: int) -> LibraryFunction:
     code = _compiled(routine, layout)
-    return LibraryFunction(routine, code.address("run"), owner=code, work=work, lanes=layout[2])
+    return LibraryFunction(routine, lambda: code().address("run"), work, layout[2])
 
 
 @functools.cache
-def _compiled(routine: str, layout: _Layout) -> link.Library:
+def _compiled(routine: str, layout: _Layout) -> Callable[[], link.Library]:
     written = Routine(*layout)
     _ROUTINES[routine](written)
     return written.loaded()

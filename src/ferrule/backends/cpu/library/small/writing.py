@@ -8,7 +8,7 @@ once. No lane's result depends on its neighbours, or on how many lanes there are
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from ferrule.backends.cpu.library.small.numbers import Number, choose
@@ -100,11 +100,11 @@ class Routine:
         self.sizes = [Lanes(f, size) for size in numbers[:sizes]]
         self.stacks = list(map(Stack, f.parameters[:stacks], strides))
 
-    def loaded(self, **imports: int) -> link.Library:
+    def loaded(self, **imports: int) -> Callable[[], link.Library]:
         """It is kept for the whole process, so it is for this machine, whatever the target."""
         self.f.ret(constant(0, I32))
         with targeting(host()):
-            return link.load(link.compile_object(self.f.module.text()), imports, ["run"])
+            return link.load_later(self.f.module.text(), imports, ["run"])
 
     def index(self, i: Index) -> Lanes:
         return i if isinstance(i, Lanes) else Lanes(self.f, constant(i, I64))
