@@ -35,7 +35,7 @@ _SETTINGS = {
     "jax_debug_infs": _Setting((False,), "Use interpreters.find_by_value(f, [inf, -inf]) instead."),
     "jax_default_matmul_precision": _Setting(
         ("highest", "float32", "high", "tensorfloat32", "default", "bfloat16", None),
-        "Products always use the full precision of their dtype.",
+        "Products use the full precision of their dtype, unless they are given precision=.",
     ),
     "jax_numpy_rank_promotion": _Setting(("allow",), "Broadcasting always follows NumPy."),
     "jax_numpy_dtype_promotion": _Setting(("standard",), "Promotion always follows NumPy."),

@@ -22,6 +22,7 @@ from ferrule.numpy.arguments import (
     as_integer,
     as_shape,
     as_tuple,
+    check_precision,
     replaced,
     require_choice,
 )
@@ -135,7 +136,8 @@ def conv_general_dilated(
 
     The features, or else the batch, may be cut into groups, each with its own kernels.
     """
-    x, kernel = factors("a convolution", lhs, rhs, precision, preferred_element_type)
+    level = check_precision("a convolution", precision)
+    x, kernel = factors("a convolution", lhs, rhs, preferred_element_type)
     numbers = conv_dimension_numbers(x.shape, kernel.shape, dimension_numbers)
     rank = x.ndim - 2
     strides = _steps("window_strides", window_strides, rank)
@@ -160,7 +162,7 @@ def conv_general_dilated(
     places = tuple(map(_count, padded, window, strides, kernel_dilation))
     sliding = Sliding(places, strides, kernel_dilation, x_dilation, tuple(p[0] for p in pads))
     x, kernel = _in_groups(x, kernel, numbers, feature_group_count, batch_group_count)
-    result = prims.reshape(prims.conv(x, kernel, sliding), (x.shape[0], *places, outputs))
+    result = prims.reshape(prims.conv(x, kernel, sliding, level), (x.shape[0], *places, outputs))
     batch, feature, *spatial = numbers.out_spec
     result = xp.moveaxis(result, range(rank + 2), (batch, *spatial, feature))
     return result if preferred_element_type is None else result.astype(preferred_element_type)

@@ -19,7 +19,7 @@ from ferrule.primitives.checks import shape_error
 
 
 class Precision(enum.Enum):
-    """How precise a product must be. Each is met, since products use their dtype in full."""
+    """How precise a product must be. All but `HIGHEST` let a GPU or a TPU round float32."""
 
     DEFAULT = "default"
     HIGH = "high"
@@ -31,14 +31,9 @@ PrecisionLike: TypeAlias = Precision | str | tuple[Precision | str, Precision | 
 
 
 def factors(
-    name: str,
-    lhs: ArrayLike,
-    rhs: ArrayLike,
-    precision: PrecisionLike,
-    result_dtype: DTypeLike | None,
+    name: str, lhs: ArrayLike, rhs: ArrayLike, result_dtype: DTypeLike | None
 ) -> list[Array]:
     """The operands of a product, widened to a `result_dtype` but never narrowed to one."""
-    check_precision(name, precision)
     if result_dtype is None:
         return of_one_dtype(name, lhs, rhs)
     dtype = common_dtype(as_operand(lhs), as_operand(rhs), prims.scalar(0, as_dtype(result_dtype)))
@@ -54,11 +49,13 @@ def dot_general(
 ) -> Array:
     """A product over `((lhs_summed, rhs_summed), (lhs_batch, rhs_batch))`.
 
-    The result has the batch axes, then the free axes of `lhs`, then those of `rhs`. Products are
-    always computed in the full precision of their dtype, which meets any `precision` asked for.
+    The result has the batch axes, then the free axes of `lhs`, then those of `rhs`. It has the
+    full precision of its dtype, unless `precision` allows a GPU or a TPU less.
     """
-    left, right = factors("dot_general", lhs, rhs, precision, preferred_element_type)
-    product = prims.dot_general(left, right, *dimension_numbers)
+    level = check_precision("dot_general", precision)
+    left, right = factors("dot_general", lhs, rhs, preferred_element_type)
+    summed, batch = dimension_numbers
+    product = prims.dot_general(left, right, summed, batch, level)
     return product if preferred_element_type is None else product.astype(preferred_element_type)
 
 

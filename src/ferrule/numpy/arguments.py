@@ -18,6 +18,7 @@ from ferrule.core.source import located
 from ferrule.core.updates import mark_view
 from ferrule.numpy.computed_sizes import computed_size
 from ferrule.primitives.checks import shape_error
+from ferrule.primitives.products import Rounding
 from ferrule.ragged.lengths import GIVE_A_BOUND, bounded_size
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -108,14 +109,31 @@ def require_choice(name: str, keyword: str, value: object, choices: Sequence[str
         )
 
 
-def check_precision(name: str, precision: PrecisionLike) -> None:
-    """JAX's `precision=` sets a floor, which products in the operands' own dtype always meet."""
-    floors = (None, "default", "high", "highest", "fastest", "bfloat16", "tensorfloat32", "float32")
+_PRECISIONS: dict[str | None, Rounding] = {
+    None: None,
+    "default": "default",
+    "high": "high",
+    "highest": None,
+    "fastest": "default",
+    "bfloat16": "default",
+    "tensorfloat32": "high",
+    "float32": None,
+}
+
+
+def check_precision(name: str, precision: PrecisionLike) -> Rounding:
+    """The rounding that JAX's `precision=` allows. Of a pair, the more precise holds."""
+    if precision is None:
+        return None
+    levels: set[Rounding] = set()
     for each in as_tuple(precision):
         floor = getattr(each, "name", each)
-        require_choice(
-            name, "precision", floor.lower() if isinstance(floor, str) else floor, floors
-        )
+        floor = floor.lower() if isinstance(floor, str) else floor
+        require_choice(name, "precision", floor, list(_PRECISIONS))
+        levels.add(_PRECISIONS[floor])
+    if None in levels or not levels:
+        return None
+    return "high" if "high" in levels else "default"
 
 
 def as_integer(value: object, what: str) -> int:

@@ -20,6 +20,7 @@ from ferrule.numpy.matrices import diagonal
 from ferrule.numpy.promotion import promote
 from ferrule.numpy.reductions import sum
 from ferrule.primitives.checks import shape_error
+from ferrule.primitives.products import Rounding
 from ferrule.primitives.size_checks import conformed, is_symbolic
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
@@ -50,7 +51,7 @@ def einsum(
     `optimize` chooses the order of the products: a strategy or a path of opt_einsum's, or False
     for left to right.
     """
-    check_precision("einsum", precision)
+    level = check_precision("einsum", precision)
     dtype = preferred_element_type if dtype is None else dtype
     subscripts, values = _separate(operands)
     arrays = promote(*map(to_array, values))
@@ -68,7 +69,7 @@ def einsum(
         terms = [term for n, term in enumerate(terms) if n not in step]
         while len(chosen) > 1:
             needed = output + "".join(term.letters for term in terms + chosen[2:])
-            chosen[:2] = [_contract(chosen[0], chosen[1], needed)]
+            chosen[:2] = [_contract(chosen[0], chosen[1], needed, level)]
         terms += chosen
     if len(terms) > 1:
         raise ValueError(located(f"the path {optimize} leaves out an operand. Add a step for it."))
@@ -184,7 +185,7 @@ def _summed(term: _Term, needed: str) -> _Term:
     return _Term(sum(x, axes, x.dtype) if axes else x, "".join(c for c in letters if c in needed))
 
 
-def _contract(left: _Term, right: _Term, needed: str) -> _Term:
+def _contract(left: _Term, right: _Term, needed: str, precision: Rounding) -> _Term:
     left, right = _summed(left, needed + right.letters), _summed(right, needed + left.letters)
     shared = [letter for letter in left.letters if letter in right.letters]
     batch = [letter for letter in shared if letter in needed]
@@ -194,5 +195,5 @@ def _contract(left: _Term, right: _Term, needed: str) -> _Term:
     def axes(letters: Sequence[str]) -> list[list[int]]:
         return [[term.letters.index(letter) for letter in letters] for term in (left, right)]
 
-    product = prims.dot_general(left.array, right.array, axes(summed), axes(batch))
+    product = prims.dot_general(left.array, right.array, axes(summed), axes(batch), precision)
     return _Term(product, "".join(batch + free))

@@ -32,12 +32,8 @@ from ferrule.primitives.linalg.stacks import conjugated
 from ferrule.primitives.size_checks import conformed, is_symbolic, with_size
 
 
-def _factors(
-    a: ArrayLike, b: ArrayLike, precision: PrecisionLike = None, dtype: DTypeLike | None = None
-) -> list[Array]:
+def _factors(a: ArrayLike, b: ArrayLike, dtype: DTypeLike | None = None) -> list[Array]:
     """The operands in the dtype of their product; JAX calls that `preferred_element_type`."""
-    if precision is not None:
-        check_precision("a product", precision)
     factors = promote(to_array(a), to_array(b))
     return factors if dtype is None else [cast(x, as_dtype(dtype)) for x in factors]
 
@@ -57,7 +53,8 @@ def matmul(
     preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """`x1 @ x2`: the matrix product over the last two axes, the others broadcasting."""
-    a, b = _factors(x1, x2, precision, preferred_element_type)
+    level = check_precision("a product", precision)
+    a, b = _factors(x1, x2, preferred_element_type)
     if not a.shape or not b.shape:
         raise shape_error(f"@ cannot multiply shapes {a.shape} and {b.shape}. Use * for a scalar.")
     summed = [a.ndim - 1], [max(b.ndim - 2, 0)]
@@ -68,13 +65,13 @@ def matmul(
             f"columns of {b.shape[summed[1][0]]}. Transpose or reshape one of them."
         )
     if a.ndim == 1 or b.ndim <= 2:
-        return prims.dot_general(a, b, summed)
+        return prims.dot_general(a, b, summed, precision=level)
     if a.ndim == 2:  # one large product, with no copies of `a`
-        return moveaxis(prims.dot_general(a, b, summed), 0, -2)
+        return moveaxis(prims.dot_general(a, b, summed, precision=level), 0, -2)
     batch = common_shape(a.shape[:-2], b.shape[:-2])
     a, b = (prims.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
     leading = range(len(batch))
-    return prims.dot_general(a, b, ([len(batch) + 1], [len(batch)]), (leading, leading))
+    return prims.dot_general(a, b, ([len(batch) + 1], [len(batch)]), (leading, leading), level)
 
 
 @numpy_function
@@ -87,11 +84,12 @@ def dot(
     preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """The sum over the last axis of `a` and the last but one (or the only one) of `b`."""
-    a, b = _factors(a, b, precision, preferred_element_type)
+    level = check_precision("a product", precision)
+    a, b = _factors(a, b, preferred_element_type)
     if not a.shape or not b.shape:
         return multiply(a, b)
     axis = max(b.ndim - 2, 0)
-    return prims.dot_general(_lined_up(a, b, axis), b, ([a.ndim - 1], [axis]))
+    return prims.dot_general(_lined_up(a, b, axis), b, ([a.ndim - 1], [axis]), precision=level)
 
 
 @numpy_function
@@ -104,10 +102,11 @@ def inner(
     preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """The sum over the last axis of each."""
-    a, b = _factors(a, b, precision, preferred_element_type)
+    level = check_precision("a product", precision)
+    a, b = _factors(a, b, preferred_element_type)
     if not a.shape or not b.shape:
         return multiply(a, b)
-    return prims.dot_general(_lined_up(a, b, -1), b, ([a.ndim - 1], [b.ndim - 1]))
+    return prims.dot_general(_lined_up(a, b, -1), b, ([a.ndim - 1], [b.ndim - 1]), precision=level)
 
 
 @numpy_function
@@ -120,8 +119,8 @@ def vdot(
     preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """The inner product of the flattened arrays, the first one conjugated."""
-    a, b = _factors(a, b, precision, preferred_element_type)
-    return dot(conjugated(ravel(a)), ravel(b))
+    a, b = _factors(a, b, preferred_element_type)
+    return dot(conjugated(ravel(a)), ravel(b), precision=precision)
 
 
 @numpy_function
@@ -135,11 +134,12 @@ def vecdot(
     preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """Inner products along `axis`, the first operand conjugated; the other axes broadcast."""
-    a, b = (moveaxis(x, axis, -1) for x in _factors(x1, x2, precision, preferred_element_type))
+    level = check_precision("a product", precision)
+    a, b = (moveaxis(x, axis, -1) for x in _factors(x1, x2, preferred_element_type))
     batch = common_shape(a.shape[:-1], b.shape[:-1])
     a, b = (prims.broadcast_to(x, batch + x.shape[-1:]) for x in (conjugated(a), b))
     leading, last = range(len(batch)), [len(batch)]
-    return prims.dot_general(a, b, (last, last), (leading, leading))
+    return prims.dot_general(a, b, (last, last), (leading, leading), level)
 
 
 @numpy_function
@@ -173,12 +173,15 @@ def tensordot(
     preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """The sum over two lists of axes, or over the last `axes` of `a` and the first of `b`."""
-    a, b = _factors(a, b, precision, preferred_element_type)
+    level = check_precision("a product", precision)
+    a, b = _factors(a, b, preferred_element_type)
     if not isinstance(axes, (tuple, list)) and getattr(axes, "ndim", 0) == 0:
         count = as_integer(axes, "axes")
         axes = range(-count, 0), range(count)
     ours, theirs = as_pair(axes, "axes")
-    return prims.dot_general(a, b, (as_axes(ours, a.ndim), as_axes(theirs, b.ndim)))
+    return prims.dot_general(
+        a, b, (as_axes(ours, a.ndim), as_axes(theirs, b.ndim)), precision=level
+    )
 
 
 @numpy_function

@@ -5,7 +5,8 @@ The input is (batch, *space, group, in), the kernel (*window, in, group, out), a
 
     stride * p + dilation * q - before
 
-in the input, whose elements lie `spread` apart with zeros between and around them.
+in the input, whose elements lie `spread` apart with zeros between and around them. `precision` is
+as for `dot_general`.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from ferrule.core.primitive import Axes, Builtin, Operands, Tangents
 from ferrule.core.types import Linear, ShapedArray
 from ferrule.primitives.checks import require_same_dtype, shape_error
 from ferrule.primitives.elementwise import add_any, not_linear
-from ferrule.primitives.products import dot_general_p
+from ferrule.primitives.products import Rounding, dot_general_p, rounding
 from ferrule.primitives.shapes import moveaxis, reshape, rev, transpose
 
 conv_p = Builtin("conv")
@@ -44,12 +45,14 @@ class Sliding(NamedTuple):
         return [dims.maximum(s * (p - 1) + d * (k - 1) + 1, 0) for p, s, k, d in steps]
 
 
-def conv(x: Array, kernel: Array, sliding: Sliding) -> Array:
-    return conv_p(x, kernel, **sliding._asdict())
+def conv(x: Array, kernel: Array, sliding: Sliding, precision: Rounding = None) -> Array:
+    return conv_p(x, kernel, **sliding._asdict(), **rounding(x, precision))
 
 
 @conv_p.def_impl
-def _conv(x: np.ndarray, kernel: np.ndarray, **params: tuple[int, ...]) -> np.ndarray:
+def _conv(
+    x: np.ndarray, kernel: np.ndarray, precision: Rounding = None, **params: tuple[int, ...]
+) -> np.ndarray:
     """One product for each tap, or for each place if those are fewer. No window is copied."""
     sliding, window, dtype = Sliding(**params), kernel.shape[:-3], x.dtype
     rank, working = len(window), np.float32 if dtype == np.float16 else dtype
@@ -89,7 +92,9 @@ def _conv(x: np.ndarray, kernel: np.ndarray, **params: tuple[int, ...]) -> np.nd
 
 
 @conv_p.def_abstract_eval
-def _conv_type(x: ShapedArray, kernel: ShapedArray, **params: Shape) -> ShapedArray:
+def _conv_type(
+    x: ShapedArray, kernel: ShapedArray, precision: Rounding = None, **params: Shape
+) -> ShapedArray:
     require_same_dtype("conv", (x, kernel))
     ranks = {x.ndim - 3, kernel.ndim - 3, *map(len, params.values())}
     if len(ranks) > 1 or x.shape[-2:] != (kernel.shape[-2], kernel.shape[-3]):
@@ -115,21 +120,25 @@ def swapped_ends(x: Array) -> Array:
 
 @conv_p.def_transpose
 def _conv_transpose(
-    cotangent: Array, x: Array | Linear, kernel: Array | Linear, **params: tuple[int, ...]
+    cotangent: Array,
+    x: Array | Linear,
+    kernel: Array | Linear,
+    precision: Rounding = None,
+    **params: tuple[int, ...],
 ) -> tuple[Array | None, Array | None]:
     _, strides, dilations, spreads, before = Sliding(**params)
     window, rank = kernel.shape[:-3], kernel.ndim - 3
     if not isinstance(x, Linear):
         # The cotangent slides over the input, and the sum is over the batch.
         sliding = Sliding(window, dilations, strides, spreads, before)
-        result = conv(swapped_ends(x), moveaxis(cotangent, 0, rank), sliding)
+        result = conv(swapped_ends(x), moveaxis(cotangent, 0, rank), sliding, precision)
         return None, moveaxis(result, 0, rank)
     if isinstance(kernel, Linear):
         raise not_linear("a convolution")
     flipped = transpose(rev(kernel, range(rank)), (*range(rank), rank + 2, rank + 1, rank))
     margins = tuple(d * (k - 1) - b for d, k, b in zip(dilations, window, before, strict=True))
     sliding = Sliding(x.shape[1:-2], spreads, dilations, strides, margins)
-    return conv(cotangent, flipped, sliding), None
+    return conv(cotangent, flipped, sliding, precision), None
 
 
 @conv_p.def_batching

@@ -1,7 +1,8 @@
 """`dot_general`, of which every matrix, vector and tensor product is a case.
 
 `dimension_numbers` is `((left_summed, right_summed), (left_batch, right_batch))`. The result has
-the batch axes, then the left operand's free axes, then the right's.
+the batch axes, then the left operand's free axes, then the right's. An optional `precision` lets a
+device round single-precision operands to fewer bits, in the product and in its derivatives.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -23,6 +24,8 @@ from ferrule.primitives.shapes import inverse_permutation, past_batch, transpose
 
 AxisPairs: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
 DimensionNumbers: TypeAlias = tuple[AxisPairs, AxisPairs]
+# Less than full precision, which is None.
+Rounding: TypeAlias = Literal["default", "high"] | None
 
 dot_general_p = Builtin("dot_general")
 
@@ -38,9 +41,15 @@ def dot_general(
     right: Array,
     summed: Sequence[Sequence[int]],
     batch: Sequence[Sequence[int]] = ((), ()),
+    precision: Rounding = None,
 ) -> Array:
     numbers = tuple(map(tuple, summed)), tuple(map(tuple, batch))
-    return dot_general_p(left, right, dimension_numbers=numbers)
+    return dot_general_p(left, right, dimension_numbers=numbers, **rounding(left, precision))
+
+
+def rounding(x: Array, precision: Rounding) -> dict[str, Rounding]:
+    """The parameter of a product of `x`, which is left out where it could change nothing."""
+    return {"precision": precision} if precision and x.dtype.char in "fF" else {}
 
 
 def free_axes(rank: int, side: int, dimension_numbers: DimensionNumbers) -> list[int]:
@@ -50,7 +59,13 @@ def free_axes(rank: int, side: int, dimension_numbers: DimensionNumbers) -> list
 
 
 @dot_general_p.def_impl
-def _dot(left: np.ndarray, right: np.ndarray, *, dimension_numbers: DimensionNumbers) -> np.ndarray:
+def _dot(
+    left: np.ndarray,
+    right: np.ndarray,
+    *,
+    dimension_numbers: DimensionNumbers,
+    precision: Rounding = None,
+) -> np.ndarray:
     def as_matrices(x: np.ndarray, *groups: Sequence[int]) -> np.ndarray:
         sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
         return x.transpose([axis for group in groups for axis in group]).reshape(sizes)
@@ -82,7 +97,11 @@ def _matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 @dot_general_p.def_abstract_eval
 def _dot_type(
-    left: ShapedArray, right: ShapedArray, *, dimension_numbers: DimensionNumbers
+    left: ShapedArray,
+    right: ShapedArray,
+    *,
+    dimension_numbers: DimensionNumbers,
+    precision: Rounding = None,
 ) -> ShapedArray:
     summed, batch = dimension_numbers
     require_same_dtype("dot_general", (left, right))
@@ -101,12 +120,16 @@ def _dot_type(
 
 
 def _dot_jvp(
-    primals: Operands, tangents: Tangents, *, dimension_numbers: DimensionNumbers
+    primals: Operands,
+    tangents: Tangents,
+    *,
+    dimension_numbers: DimensionNumbers,
+    precision: Rounding = None,
 ) -> tuple[Array, Array]:
     left, right = primals
-    out = dot_general(left, right, *dimension_numbers)
+    out = dot_general(left, right, *dimension_numbers, precision)
     terms = [
-        dot_general(a, b, *dimension_numbers)
+        dot_general(a, b, *dimension_numbers, precision)
         for a, b in ((tangents[0], right), (left, tangents[1]))
         if a is not None and b is not None
     ]
@@ -118,7 +141,10 @@ dot_general_p.def_jvp(_dot_jvp, symbolic_zeros=True)
 
 @dot_general_p.def_transpose
 def _dot_transpose(
-    cotangent: Array, *operands: Array | Linear, dimension_numbers: DimensionNumbers
+    cotangent: Array,
+    *operands: Array | Linear,
+    dimension_numbers: DimensionNumbers,
+    precision: Rounding = None,
 ) -> tuple[Array | None, Array | None]:
     side = 0 if isinstance(operands[0], Linear) else 1
     known = operands[1 - side]
@@ -132,17 +158,20 @@ def _dot_transpose(
     first_right = len(leading) + len(free[0])
     if side == 0:
         pairs = range(first_right, cotangent.ndim), free[1]
-        result = dot_general(cotangent, known, pairs, (leading, batch[1]))
+        result = dot_general(cotangent, known, pairs, (leading, batch[1]), precision)
         return transpose(result, inverse_permutation([*batch[0], *free[0], *restored])), None
-    result = dot_general(
-        known, cotangent, (free[0], range(len(leading), first_right)), (batch[0], leading)
-    )
+    rows = free[0], range(len(leading), first_right)
+    result = dot_general(known, cotangent, rows, (batch[0], leading), precision)
     return None, transpose(result, inverse_permutation([*batch[1], *restored, *free[1]]))
 
 
 @dot_general_p.def_batching
 def _dot_batch(
-    operands: Operands, axes: Axes, *, dimension_numbers: DimensionNumbers
+    operands: Operands,
+    axes: Axes,
+    *,
+    dimension_numbers: DimensionNumbers,
+    precision: Rounding = None,
 ) -> tuple[Array, int]:
     def moved(pairs: AxisPairs) -> AxisPairs:
         ours, theirs = (
@@ -154,8 +183,9 @@ def _dot_batch(
     left, right = operands
     summed, batch = map(moved, dimension_numbers)
     if axes[0] is not None and axes[1] is not None:
-        return dot_general(left, right, summed, ((axes[0], *batch[0]), (axes[1], *batch[1]))), 0
+        batch = (axes[0], *batch[0]), (axes[1], *batch[1])
+        return dot_general(left, right, summed, batch, precision), 0
     # A batch on one side only is one more free axis of that side.
     free = [(i, a) for i, x in enumerate(operands) for a in free_axes(x.ndim, i, (summed, batch))]
     position = next(n for n, (side, axis) in enumerate(free) if axis == axes[side])
-    return dot_general(left, right, summed, batch), len(batch[0]) + position
+    return dot_general(left, right, summed, batch, precision), len(batch[0]) + position

@@ -283,7 +283,7 @@ class Squares:
         return in_place_of(next(n for n, x in enumerate(operands) if self._length(x)), operands)
 
 
-def _is_inner(a: Array, b: Array, *, dimension_numbers: Any) -> bool:
+def _is_inner(a: Array, b: Array, *, dimension_numbers: Any, precision: str | None = None) -> bool:
     """Whether a product pairs each element with the one in the same place, and with no other."""
     (summed, their_summed), (batch, their_batch) = dimension_numbers
     alike = (summed, batch) == (their_summed, their_batch)

@@ -229,7 +229,12 @@ def _contraction(
 
 
 def _dot(
-    graph: Graph, equation: Equation, operands: Values, *, dimension_numbers: Shape
+    graph: Graph,
+    equation: Equation,
+    operands: Values,
+    *,
+    dimension_numbers: Shape,
+    **precision: str,
 ) -> np.ndarray:
     shapes = [atom.type.shape for atom in equation.inputs]
     return _contraction(graph, operands, shapes, *dimension_numbers).reshape(shape_of(equation))
@@ -245,6 +250,7 @@ def _convolution(
     dilations: Shape,
     spreads: Shape,
     before: Shape,
+    **precision: str,
 ) -> np.ndarray:
     """The product of the kernel with the input's windows, which have axes for places and taps."""
     (x, kernel), (size, taps), rank = operands, (a.type.shape for a in equation.inputs), len(places)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from ferrule import primitives as prims
 from ferrule.backends.cpu.library.merge_sort import compiled_argsort, compiled_least
 from ferrule.backends.llvm.link import Library
+from ferrule.backends.selection import from_nearer_end
 from ferrule.backends.simplify import origin_of
 from ferrule.core.array import Array
 from ferrule.core.dims import Shape, Size, nominal
@@ -21,7 +21,6 @@ from ferrule.primitives.native import NativeFunction, native_call_p
 _KEY = np.dtype(np.int64)
 _LEAST_SHARED_OUT = 2**12  # elements
 _FEWEST_SELECTED, _LEAST_SAVING = 8, 16
-_MOST_BETWEEN = 4
 
 
 def argsort(x: Array, *, axis: int) -> Array | None:
@@ -92,65 +91,17 @@ def _routine(compiled: Callable[[], Library], name: str) -> NativeFunction:
 # --- A few elements from one end of a sorted array, as in `top_k`, take no whole sort.
 
 
-def end_of_sorted(
-    x: Array, *traced: Array, starts: Sequence[Any], sizes: Shape, strides: Sequence[int]
-) -> Array | None:
-    """What `slice_p` gives, if it cuts one axis of an order, or of what that order gathered."""
-    cut = [axis for axis, size in enumerate(sizes) if size != x.shape[axis]]
-    if traced or len(cut) != 1 or strides[cut[0]] != 1:
+def selected(order: Array, axis: int, start: int, size: int) -> Array | None:
+    origin = origin_of(order, native_call_p)
+    if origin is None or axis != order.ndim - 1:
         return None
-    window = cut[0], starts[cut[0]], sizes[cut[0]]
-    if not all(isinstance(number, int) for number in (*window, x.shape[cut[0]])):
-        return None
-    if (origin := origin_of(x, prims.gather_p)) is None:
-        return _window_of_order(x, *window)
-    (source, *indices), params = origin
-    if len(indices) != source.ndim or any(index.shape != x.shape for index in indices):
-        return None
-    if all(_window_of_order(index, *window) is None for index in indices):
-        return None
-    return prims.gather_p(
-        source, *(prims.slice_axis(index, *window) for index in indices), **params
-    )
-
-
-def _window_of_order(x: Array, axis: int, start: Any, size: Any, depth: int = 0) -> Array | None:
-    """The window, taken before the few operations that lie between a sort and `x`."""
-    if depth > _MOST_BETWEEN:
-        return None
-    if origin := origin_of(x, prims.rev_p):
-        axes = origin[1]["axes"]
-        start = x.shape[axis] - start - size if axis in axes else start
-        window = _window_of_order(origin[0][0], axis, start, size, depth + 1)
-        return None if window is None else prims.rev(window, axes)
-    if origin := origin_of(x, prims.transpose_p):
-        axes = origin[1]["permutation"]
-        window = _window_of_order(origin[0][0], axes[axis], start, size, depth + 1)
-        return None if window is None else prims.transpose(window, axes)
-    if (origin := origin_of(x, prims.sub)) and not origin[0][0].shape:
-        window = _window_of_order(origin[0][1], axis, start, size, depth + 1)
-        return None if window is None else prims.sub(origin[0][0], window)
-    if (origin := origin_of(x, native_call_p)) and axis == x.ndim - 1:
-        function = origin[1]["function"]
-        if function.harmless and function.name == "argsort":
-            return _selected(origin[0][0], start, size)
-    return None
-
-
-def _selected(keys: Array, start: int, size: int) -> Array | None:
-    last, n = keys.ndim - 1, nominal(keys.shape[-1])
-    from_end = n - start - size
+    (keys, *_), function, n = origin[0], origin[1]["function"], nominal(order.shape[-1])
     # Rounded up, so that many windows of one order share a few calls.
-    k = max(_FEWEST_SELECTED, 1 << (min(start, from_end) + size - 1).bit_length())
-    if k * _LEAST_SAVING > n:
+    k = max(_FEWEST_SELECTED, 1 << (min(start + size, n - start) - 1).bit_length())
+    if not function.harmless or function.name != "argsort" or k * _LEAST_SAVING > n:
         return None
 
-    def least(keys: Array, start: int) -> Array:
-        order = _call(compiled_least, "least", keys, k, [(2 * k,)] * 2 + [(2 * k, 2)] * 2, k)
-        return prims.slice_axis(order, last, start, size)
+    def least(keys: Array) -> Array:
+        return _call(compiled_least, "least", keys, k, [(2 * k,)] * 2 + [(2 * k, 2)] * 2, k)
 
-    if start <= from_end:
-        return least(keys, start)
-    # Of equal keys, the later ones are nearer the end.
-    backwards = least(prims.bitwise_not(prims.rev(keys, [last])), from_end)
-    return prims.sub(n - 1, prims.rev(backwards, [last]))
+    return from_nearer_end(least, keys, start, size)

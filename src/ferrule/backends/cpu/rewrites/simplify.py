@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -14,12 +15,13 @@ from ferrule.backends.cpu.library.convolution import lower_conv
 from ferrule.backends.cpu.library.lapack import lower_lapack
 from ferrule.backends.cpu.library.product_kinds import packed_p, with_packed_operand
 from ferrule.backends.cpu.library.small.calls import lower_small
-from ferrule.backends.cpu.library.sort import argsort, end_of_sorted
+from ferrule.backends.cpu.library.sort import argsort, selected
 from ferrule.backends.cpu.math.operations import COST
 from ferrule.backends.cpu.rewrites.flattening import unflattened, unflattened_sum
 from ferrule.backends.cpu.rewrites.half_precision import in_single_precision
 from ferrule.backends.cpu.rewrites.masked_updates import masked_read, masked_update
 from ferrule.backends.cpu.rewrites.recompute import with_fewer_stacks
+from ferrule.backends.selection import end_of_sorted
 from ferrule.backends.simplify import (
     Simplifier,
     add_in_place,
@@ -88,7 +90,7 @@ class _CpuSimplifier(Simplifier):
         prims.argsort_p: argsort,
         prims.select: masked_update,
         prims.gather_p: masked_read,
-        prims.slice_p: end_of_sorted,
+        prims.slice_p: functools.partial(end_of_sorted, selected),
         prims.cumsum_p: _as_scan(prims.add, -0.0),
         prims.cumprod_p: _as_scan(prims.mul, 1),
     }
@@ -106,6 +108,11 @@ class _CpuSimplifier(Simplifier):
 
     def inlines(self, backend: str) -> bool:
         return backend == "cpu"
+
+    def process(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
+        if "precision" in params and primitive in (prims.dot_general_p, prims.conv_p):
+            params = {name: x for name, x in params.items() if name != "precision"}
+        return super().process(primitive, operands, params)
 
     def record(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
         if (result := in_single_precision(primitive, operands, params)) is not None:
