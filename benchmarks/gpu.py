@@ -2,8 +2,9 @@
 
     python benchmarks/gpu.py [--any-device] [WORKLOAD ...]
 
-Arguments and results stay on the device. A ratio above 1 means that Ferrule is ahead. Exits 1
-where results differ, or where there is no GPU.
+JAX runs each workload twice: with Ferrule's dtypes and precision, and at its own defaults, which
+narrow float64 to float32 and round products to TF32. Arguments and results stay on the device. A
+ratio above 1 means that Ferrule is ahead. Exits 1 where results differ, or where there is no GPU.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import runpy
 import statistics
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -58,20 +60,34 @@ def theirs(function, arguments):
     return jax.block_until_ready, jax.jit(function), convert(arguments, jnp)
 
 
+def theirs_by_default(build):
+    """Compiled ahead of time, so that a call needs no change of settings."""
+    with jax.enable_x64(False), jax.default_matmul_precision(None), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Explicitly requested dtype")
+        wait, function, arguments = theirs(*build(jax, jnp, jax.lax))
+        return wait, function.lower(*arguments).compile(), arguments
+
+
 def compare_workloads(names):
     """Gives the names of those whose results differ."""
-    workloads = runpy.run_path(Path(__file__).with_name("workloads.py"))["WORKLOADS"]
+    workloads = {}
+    for file in ("workloads.py", "dense.py", "convolutions.py"):
+        workloads |= runpy.run_path(Path(__file__).with_name(file))["WORKLOADS"]
     ratios, wrong = [], []
     for name in names or workloads:
         build = workloads[name]
-        (mine, peer), results = race(
-            ours(*build(ferrule, fnp, ferrule.lax)), theirs(*build(jax, jnp, jax.lax))
+        (mine, *peers), results = race(
+            ours(*build(ferrule, fnp, ferrule.lax)),
+            theirs(*build(jax, jnp, jax.lax)),
+            theirs_by_default(build),
         )
-        ratios.append(peer / mine)
-        wrong += [] if agree(*results) else [name]
-        times = f"jax {peer * 1e3:8.3f} ms | ferrule {mine * 1e3:8.3f} ms"
-        print(f"{name:22} | {times} | {ratios[-1]:.2f}x", flush=True)
-    print(f"geometric mean: {statistics.geometric_mean(ratios):.2f}x")
+        ratios.append([peer / mine for peer in peers])
+        wrong += [] if agree(*results[:2]) else [name]
+        alike, default = (f"{peer * 1e3:8.3f} ms {peer / mine:5.2f}x" for peer in peers)
+        times = f"ferrule {mine * 1e3:8.3f} ms | jax {alike} | at its defaults {default}"
+        print(f"{name:22} | {times}", flush=True)
+    alike, default = map(statistics.geometric_mean, zip(*ratios, strict=True))
+    print(f"geometric mean: {alike:.2f}x, and {default:.2f}x beside JAX at its defaults")
     return wrong
 
 

@@ -3,6 +3,7 @@
 It is given the description of one, and refuses a custom call whose handler it does not know.
 """
 
+import functools
 import re
 
 import jax
@@ -15,7 +16,7 @@ from jaxlib.xla_client import DeviceList
 from linalg.test_values import OURS, evaluate, operands
 from primitives.table import ROWS
 from science.definitions import CASES
-from xla.running import on_xla
+from xla.test_cuda_forms import text_for_cuda
 from xla.test_cuda_kernels import X, adding, running_sum
 from xla.test_libraries import FACTORISATIONS, SPECIAL, WORKLOADS, draws, transforms
 from xla.test_operations import cases_of, in_groups, on_every_case
@@ -43,20 +44,28 @@ gpu_device_info {
 
 
 @pytest.fixture(scope="module")
-def compiled():
-    """Gives the program that XLA would run for a function, after all of its passes."""
+def build():
+    """Gives the executable for the text of a module."""
     jax.config.update("jax_platforms", "cpu")  # or the plugin would look for a driver
     (gpu,) = topologies.get_topology_desc("", "cuda", target_config=H100, topology="1x1x1").devices
     assert runtime.platform(gpu) == "cuda"
     for target in handlers.TARGETS["cuda"]:
         runtime.register_target(target, handlers.address(target), "cuda")
 
-    def compile(function, *arguments):
-        text = on_xla(function).lower(*arguments).as_text(platform="cuda")
+    def compile(text):
         options = runtime.compile_options(text, gpu, xla_gpu_autotune_level=0)
         with mlir.make_ir_context():
-            executable = gpu.client.compile(ir.Module.parse(text), DeviceList((gpu,)), options)
-        program = executable.hlo_modules()[0].to_string()
+            return gpu.client.compile(ir.Module.parse(text), DeviceList((gpu,)), options)
+
+    return compile
+
+
+@pytest.fixture
+def compiled(build):
+    """Gives the program that XLA would run for a function, after all of its passes."""
+
+    def compile(function, *arguments):
+        program = build(text_for_cuda(function, *arguments)).hlo_modules()[0].to_string()
         assert "is_scheduled=true" in program
         return program
 
@@ -83,6 +92,87 @@ def test_custom_calls_keep_their_order_layouts_and_aliases(compiled):
     assert "output_to_operand_aliasing" in in_place
     layouts = ", ".join(["f64[7,50,3]{2,1,0}"] * 3)  # zeros for its result and scratch come first
     assert f"operand_layout_constraints={{{layouts}}}" in transposed
+
+
+def blank(dtype, *shape):
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def few_writes(xp, lax, x, indices):
+    return lax.scan(lambda x, i: (x.at[i].set(x[i] + 1), None), x, indices)[0]
+
+
+def layer_gradient(xp, lax, x, kernel):
+    grad = ferrule.grad if xp is ferrule.numpy else jax.grad
+    return grad(lambda *given: xp.tanh(layer(xp, lax, *given)).sum(), (0, 1))(x, kernel)
+
+
+def layer(xp, lax, x, kernel):
+    return lax.conv(x, kernel, (1, 1), "SAME", precision="highest")
+
+
+SQUARE, MANY = blank("f8", 2048, 2048), blank("c16", 10**6)
+SCATTERED = MANY, blank("i8", 10**6), MANY
+IMAGES = blank("f4", 64, 64, 128, 128), blank("f4", 64, 64, 3, 3)
+HALVES, SINGLES = ([blank(dtype, 4096, 4096)] * 2 for dtype in ("f2", "f4"))
+# Each has its operands, and what the optimised program must hold.
+BESIDE_JAX = {
+    "cholesky": (lambda xp, lax, a: xp.linalg.cholesky(a), [SQUARE], "cusolver_potrf"),
+    "solve": (lambda xp, lax, a, b: xp.linalg.solve(a, b), [SQUARE, SQUARE[0]], "cusolver_getrf"),
+    "qr": (lambda xp, lax, a: xp.linalg.qr(a), [SQUARE], "cusolver_orgqr"),
+    "eigh": (lambda xp, lax, a: xp.linalg.eigh(a), [SQUARE[:1024, :1024]], "cusolver_syevd"),
+    "svd": (lambda xp, lax, a: xp.linalg.svd(a), [SQUARE], "cusolver_gesvd_"),
+    "svd of a stack": (
+        lambda xp, lax, a: xp.linalg.svd(a),
+        [blank("c8", 4096, 16, 16)],
+        "cusolver_gesvdj",
+    ),
+    "complex scatter-add": (lambda xp, lax, x, i, y: x.at[i].add(y), SCATTERED, " scatter("),
+    "few writes": (few_writes, [blank("f8", 10**8), blank("i8", 100, 4)], " scatter("),
+    "float16 product": (lambda xp, lax, a, b: a @ b, HALVES, "gemm"),
+    "float16 into float32": (
+        lambda xp, lax, a, b: xp.matmul(a, b, preferred_element_type="f4"),
+        HALVES,
+        "gemm",
+    ),
+    "rounded product": (
+        lambda xp, lax, a, b: xp.matmul(a, b, precision="default"),
+        SINGLES,
+        "gemm",
+    ),
+    "convolution": (layer, IMAGES, "__cudnn$conv"),
+    "convolution's gradient": (layer_gradient, IMAGES, "__cudnn$conv"),
+    "float16 convolution": (layer, [blank("f2", *x.shape) for x in IMAGES], "__cudnn$conv"),
+    "top_k": (lambda xp, lax, x: lax.top_k(x, 8), [blank("f4", 64, 10**5)], " sort("),
+    "top_k of float64": (lambda xp, lax, x: lax.top_k(x, 8), [blank("f8", 64, 10**5)], " sort("),
+}
+# Where JAX needs next to nothing. Each scalar of the checks' status takes 256 bytes. `top_k` keeps
+# NumPy's order of NaN and zeros, which XLA's own kernel does not, for a twentieth of its operand.
+ALLOWED_BYTES = {"few writes": 2048, "top_k": 64 * 10**5 * 4 // 20}
+
+
+@pytest.mark.parametrize("name", BESIDE_JAX)
+def test_loops_and_memory_beside_jax(build, name):
+    function, arguments, expected = BESIDE_JAX[name]
+    with jax.enable_x64(True):
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments]
+        traced = jax.jit(functools.partial(function, jax.numpy, jax.lax)).trace(*types)
+        peer = traced.lower(lowering_platforms=("cuda",)).as_text()
+    built = build(text_for_cuda(functools.partial(function, xp, lax), *arguments)), build(peer)
+    ours, theirs = (each.hlo_modules()[0].to_string() for each in built)
+    needed, peers = (each.get_compiled_memory_stats().temp_size_in_bytes for each in built)
+    loops, their_loops = ours.count(" while("), theirs.count(" while(")
+    print(f"{name}: {loops} loops and {needed} bytes; JAX has {their_loops} and {peers}")
+    assert expected in ours
+    assert loops <= their_loops
+    assert needed <= max(2 * peers, ALLOWED_BYTES.get(name, 0))
+    if expected == "gemm":
+        assert "highest" not in ours
+
+
+def test_products_keep_full_precision_by_default(compiled):
+    program = compiled(xp.matmul, *SINGLES)
+    assert "highest" in program.lower()
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -7,13 +7,17 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from ferrule import primitives as prims
 from ferrule.backends.cpu.library.lapack import lower_lapack
 from ferrule.backends.erasure import erase_opaque
-from ferrule.backends.simplify import Simplifier, add_in_place, one_reshape
+from ferrule.backends.selection import end_of_sorted
+from ferrule.backends.simplify import Simplifier, add_in_place, made_by, one_reshape
+from ferrule.backends.xla import top_k
 from ferrule.backends.xla.builder import Builder, Value
 from ferrule.backends.xla.custom_calls import CustomCalls, takes_run_number, takes_token
-from ferrule.backends.xla.lowerings import LOWERINGS, control_flow, in_table
+from ferrule.backends.xla.lowerings import LOWERINGS, control_flow, cusolver, in_table
 from ferrule.backends.xla.ranges import without_needless_checks
 from ferrule.backends.xla.slice_updates import without_update
 from ferrule.backends.xla.status import Check, checks_in, with_status
@@ -35,6 +39,7 @@ from ferrule.primitives.cuda import cuda_call_p, cuda_effect_p
 from ferrule.primitives.linalg.routines import lapack_p
 from ferrule.primitives.linalg.small import small_p
 from ferrule.primitives.native import native_call_p, native_effect_p
+from ferrule.primitives.products import rounding
 
 
 class NeedsHostError(NotImplementedError):
@@ -82,11 +87,21 @@ def _name_for_users(primitive: Primitive, params: Params) -> str:
     return params["function"].name if is_kernel else primitive.name
 
 
+def _is_widened_half(x: Array) -> bool:
+    if (origin := made_by(x)) is None:
+        return False
+    primitive, operands, _ = origin
+    if primitive in (prims.reshape_p, prims.transpose_p, prims.broadcast_in_dim_p):
+        return _is_widened_half(operands[0])
+    return primitive is prims.convert_element_type_p and operands[0].dtype == np.float16
+
+
 class _XlaSimplifier(Simplifier):
     rewrites: ClassVar[dict[Primitive, Callable[..., Array | None]]] = {
         prims.stop_gradient: lambda x: x,
         prims.add_any: add_in_place,
         prims.reshape_p: one_reshape,
+        prims.slice_p: functools.partial(end_of_sorted, top_k.selected),
         prims.update_slice_p: without_update,
     }
 
@@ -99,6 +114,13 @@ class _XlaSimplifier(Simplifier):
 
     def lowering_of(self, primitive: Primitive) -> Callable[..., Any] | None:
         return _lowering_of(primitive, self.platform)
+
+    def process(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
+        is_product = primitive in (prims.dot_general_p, prims.conv_p)
+        if is_product and self.platform == "cuda" and all(map(_is_widened_half, operands)):
+            # The tensor cores' TF32 holds every float16 exactly.
+            params = params | rounding(operands[0], "default")
+        return super().process(primitive, operands, params)
 
     def recomputed(self, program: Program, operands: Operands) -> list[Array]:
         """XLA too would share the work with the forward pass, if it could see that it is equal."""
@@ -161,6 +183,8 @@ class Emitter(Builder):
                 return run_lowering(primitive, lowering, operands, params, types)
             return self._custom_call(primitive, operands, params, types)
         rule = self.table[primitive.name]
+        if self.platform == "cuda" and cusolver.serves(primitive.name, operands, params):
+            rule = cusolver.LOWERINGS[primitive.name]
         if primitive.multiple_results:
             return rule(*operands, **params)
         if types[0].size == 0 and primitive is not prims.broadcast_in_dim_p:

@@ -20,6 +20,7 @@ from ferrule.core.types import ShapedArray
 try:
     import jax
     import jax.extend.backend
+    import jax.lax.linalg  # registers cuSOLVER's targets with the CUDA plugin, once that loads
 except ImportError as error:
     raise ImportError(
         located(

@@ -61,6 +61,21 @@ def record(kind: str, **fields: Any) -> str:
     return f"#stablehlo.{kind}<{', '.join(listed)}>"
 
 
+def layout(minor_to_major: Iterable[int]) -> str:
+    axes = list(minor_to_major)
+    return f"dense<{axes or ''}> : tensor<{len(axes)}xindex>"
+
+
+def alias(result: int, operand: int, num_results: int) -> str:
+    """Says that a custom call writes this result over that operand."""
+    return record(
+        "output_operand_alias",
+        output_tuple_indices=[result] if num_results > 1 else [],
+        operand_index=operand,
+        operand_tuple_indices=[],
+    )
+
+
 def dense(values: np.ndarray) -> str:
     """A literal that keeps every bit of `values`."""
     return f"dense<{_elements(values)}> : {tensor_type(ShapedArray(values.shape, values.dtype))}"

@@ -13,7 +13,7 @@ from ferrule.backends.xla.custom_calls.failures import Site
 from ferrule.backends.xla.custom_calls.native_bodies import Body
 from ferrule.backends.xla.custom_calls.python_body import PythonCall
 from ferrule.backends.xla.custom_calls.runs import Runs
-from ferrule.backends.xla.syntax import TOKEN, integers, quoted, record, tensor_type
+from ferrule.backends.xla.syntax import TOKEN, alias, integers, layout, quoted, tensor_type
 from ferrule.core.primitive import Builtin, Params, Primitive, no_way_to_run
 from ferrule.core.source import Source, at_source, current_source, located
 from ferrule.core.types import ShapedArray
@@ -91,7 +91,7 @@ class CustomCalls:
         tokens = [None] * (token is not None)
         inputs, outputs = [*operand_types, *tokens], [*result_types, *call.body.scratch, *tokens]
         words = integers([call.body.address, site.number, *call.body.words])
-        aliases = [_alias(*pair, len(outputs)) for pair in call.aliases]
+        aliases = [alias(*pair, len(outputs)) for pair in call.aliases]
         attributes = [
             "api_version = 4 : i32",
             f"backend_config = {{name = {quoted(name)}, words = {words}}}",
@@ -190,15 +190,4 @@ def _type(type: ShapedArray | None) -> str:
 
 
 def _row_major(type: ShapedArray | None) -> str:
-    rank = 0 if type is None else type.ndim
-    order = str(list(reversed(range(rank)))) if rank else ""
-    return f"dense<{order}> : tensor<{rank}xindex>"
-
-
-def _alias(result: int, operand: int, num_outputs: int) -> str:
-    return record(
-        "output_operand_alias",
-        output_tuple_indices=[result] if num_outputs > 1 else [],
-        operand_index=operand,
-        operand_tuple_indices=[],
-    )
+    return layout(reversed(range(0 if type is None else type.ndim)))

@@ -1,4 +1,4 @@
-"""LU, Cholesky and QR factorisations and their solves, for devices that have no LAPACK.
+"""LU, Cholesky and QR factorisations and their solves, for devices with no LAPACK or cuSOLVER.
 
 They follow LAPACK's conventions, so pivots and signs are those of the CPU back end. Every step
 works on whole matrices under a mask, since XLA's shapes cannot change from step to step.
@@ -33,7 +33,7 @@ from ferrule.primitives.linalg.stacks import (
 _UNROLLED_BY_COUNT = {0: unrolled.ALWAYS_UNROLLED, 1024: 6, 16384: 8}
 
 
-def _is_tiny(a: Array, columns: bool = True) -> bool:
+def is_tiny(a: Array, columns: bool = True) -> bool:
     count = dims.product(a.shape[:-2])
     known = count if isinstance(count, int) else 0
     limit = max(side for least, side in _UNROLLED_BY_COUNT.items() if known >= least)
@@ -97,7 +97,7 @@ def _lu(a: Array) -> list[Array]:
 def _swap_rows(pivots: Array, b: Array, *, undo: bool, onward: bool) -> Array:
     if pivots.shape[-1] == 0:
         return b
-    if _is_tiny(b, columns=False):
+    if is_tiny(b, columns=False):
         return unrolled.swap_rows(pivots, b, undo=undo, onward=onward)[0]
     swaps = (
         prims.iota(pivots.shape[-1:]),
@@ -120,7 +120,7 @@ def rows_in_order(x: Array, order: Array) -> Array:
 
 
 def _triangular_solve(a: Array, b: Array, *, lower: bool, transpose: bool, unit: bool) -> Array:
-    if _is_tiny(a):
+    if is_tiny(a):
         return unrolled.triangular_solve(a, b, lower=lower, transpose=transpose, unit=unit)
     return operation(
         "triangular_solve",
@@ -134,7 +134,7 @@ def _triangular_solve(a: Array, b: Array, *, lower: bool, transpose: bool, unit:
 
 
 def _cholesky(a: Array) -> Array:
-    if _is_tiny(a):
+    if is_tiny(a):
         return unrolled.cholesky(a)
     whole = stacks.hermitian_from_lower(a)
     factor = stacks.lower_part(operation("cholesky", [whole], a.type, lower=syntax.boolean(True)))
@@ -189,7 +189,7 @@ def qr(a: Array, *, complete: bool, pivoting: bool) -> list[Array]:
 
 
 def _lu_of_any_shape(a: Array, *, scaled: bool = False) -> list[Array]:
-    if _is_tiny(a):
+    if is_tiny(a):
         return unrolled.scaled_lu(a) if scaled else unrolled.lu(a)
     if scaled:
         return scaled_lu(a)

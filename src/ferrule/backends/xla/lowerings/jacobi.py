@@ -1,4 +1,4 @@
-"""Hermitian eigenvalues and singular values by Jacobi's rotations, for devices with no LAPACK.
+"""Hermitian eigenvalues and singular values by Jacobi's rotations, where no library serves.
 
 Each round turns every column of the left half against its partner in the right half, all at once.
 The columns then change seats as players do in a round robin, so that in one sweep each meets every

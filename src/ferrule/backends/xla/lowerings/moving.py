@@ -132,6 +132,11 @@ def _positions(shape: Shape, indices: Operands) -> Array:
     return prims.concatenate(columns, indices[0].ndim)
 
 
+def _inside(shape: Shape, indices: Operands) -> Array:
+    fits = [prims.ge(i, 0) & prims.lt(i, size) for i, size in zip(indices, shape, strict=False)]
+    return functools.reduce(prims.bitwise_and, fits)
+
+
 def _gather(x: Array, *indices: Array) -> Array:
     count, rank = len(indices), indices[0].ndim
     result = ShapedArray(indices[0].shape + x.shape[count:], x.dtype)
@@ -151,8 +156,7 @@ def _gather(x: Array, *indices: Array) -> Array:
         dimension_numbers=numbers,
         slice_sizes=syntax.integers((1,) * count + x.shape[count:]),
     )
-    fits = [prims.ge(i, 0) & prims.lt(i, size) for i, size in zip(indices, x.shape, strict=False)]
-    inside = functools.reduce(prims.bitwise_and, fits)
+    inside = _inside(x.shape, indices)
     return prims.select(prims.broadcast_in_dim(inside, result.shape, range(rank)), nearest, 0)
 
 
@@ -179,20 +183,56 @@ _COMBINERS: dict[str, Rule] = {
 }
 
 
-def _last_of_repeats(shape: Shape, indices: Operands) -> list[Array]:
-    """`indices`, with all but the last of each repeated position moved out of range."""
-    order = prims.reshape(prims.iota((product(indices[0].shape),)), indices[0].shape)
-    latest = prims.scatter(prims.full(shape[: len(indices)], 0, INDEX), order, indices, "max")
-    return [prims.select(prims.gather(latest, indices) == order, indices[0], -1), *indices[1:]]
+# Up to this many updates are compared in pairs, which takes no memory.
+_MOST_PAIRED = 1024
+# Filling this many entries of a table for each update costs about what sorting the updates does.
+_MOST_ENTRIES_EACH = 16
+# A GPU passes over about this many complex numbers in the time of one trip of a loop.
+_ELEMENTS_A_TRIP = 2**18
+
+
+def _is_last_of_repeats(shape: Shape, indices: Operands) -> Array:
+    """For each update, whether no later one has its position. The cost follows their number."""
+    count, places = product(indices[0].shape), product(shape[: len(indices)])
+    is_known = isinstance(count, int) and isinstance(places, int)
+    position = functools.reduce(
+        lambda flat, axis: flat * shape[axis] + indices[axis], range(1, len(indices)), indices[0]
+    )
+    position = prims.reshape(prims.select(_inside(shape, indices), position, -1), (count,))
+    if is_known and count <= _MOST_PAIRED:
+        pairs = count, count
+        same = prims.eq(*(prims.broadcast_in_dim(position, pairs, [axis]) for axis in (0, 1)))
+        is_last = ~prims.reduce_max(same & (prims.iota(pairs, 0) < prims.iota(pairs, 1)), [1])
+    elif is_known and places > _MOST_ENTRIES_EACH * count:
+        order = prims.argsort_p(position, axis=0)
+        rising = prims.gather(position, [order])
+        ends = prims.concatenate([rising[:-1] != rising[1:], prims.full((1,), True, BOOL)], 0)
+        is_last = prims.scatter(prims.zeros_like(ends), ends, [order], "set", unique=True)
+    else:
+        dtype = np.dtype(np.int32) if is_known and count < 2**31 else INDEX
+        order = prims.convert(prims.iota((count,)), dtype)
+        latest = prims.scatter(prims.full((places,), 0, dtype), order, [position], "max")
+        is_last = prims.gather(latest, [position]) == order
+    return prims.reshape(is_last, indices[0].shape)
 
 
 def _scatter(x: Array, update: Array, *given: Array, combine: Combine, unique: bool) -> Array:
     if update.size == 0:
         return x
-    indices, count, rank = list(given), len(given), given[0].ndim
+    indices, platform = list(given), current_builder().platform
     # Only XLA's CPU device applies updates in order.
-    if combine == "set" and not unique and rank and current_builder().platform != "cpu":
-        indices = _last_of_repeats(x.shape, indices)
+    if combine == "set" and not unique and given[0].shape and platform != "cpu":
+        indices[0] = prims.select(_is_last_of_repeats(x.shape, given), given[0], -1)
+    # For elements of over 64 bits, XLA gives a GPU a loop with one trip for each update.
+    is_serial = platform == "cuda" and x.dtype == np.complex128 and combine in ("set", "add")
+    if is_serial and x.size < _ELEMENTS_A_TRIP * (given[0].size - 1):
+        parts = (_scattered(f(x), f(update), indices, combine) for f in (prims.real, prims.imag))
+        return prims.make_complex(*parts)
+    return _scattered(x, update, indices, combine)
+
+
+def _scattered(x: Array, update: Array, indices: Operands, combine: Combine) -> Array:
+    count, rank = len(indices), indices[0].ndim
     numbers = syntax.record(
         "scatter",
         update_window_dims=range(rank, update.ndim),

@@ -27,7 +27,7 @@ from ferrule.core.dims import Size
 from ferrule.core.primitive import Builtin
 from ferrule.core.types import INDEX, ShapedArray, real_dtype
 from ferrule.primitives.convolution import Sliding
-from ferrule.primitives.products import DimensionNumbers
+from ferrule.primitives.products import DimensionNumbers, Rounding
 from ferrule.primitives.shapes import inverse_permutation
 
 
@@ -90,7 +90,9 @@ def _running(combine: prims.Elementwise, x: Array, *, axis: int, reverse: bool =
     )
 
 
-def _dot(left: Array, right: Array, *, dimension_numbers: DimensionNumbers) -> Array:
+def _dot(
+    left: Array, right: Array, *, dimension_numbers: DimensionNumbers, precision: Rounding = None
+) -> Array:
     summed, batch = dimension_numbers
     if left.dtype.kind in "biu" and left.dtype.itemsize < 4:  # few devices multiply these
         a, b = (prims.convert(x, np.dtype(np.int32)) for x in (left, right))
@@ -105,26 +107,38 @@ def _dot(left: Array, right: Array, *, dimension_numbers: DimensionNumbers) -> A
         lhs_contracting_dimensions=summed[0],
         rhs_contracting_dimensions=summed[1],
     )
-    return operation(
+    total = operation(
         "dot_general",
         [left, right],
-        result,
+        ShapedArray(result.shape, FLOAT32) if left.dtype == np.float16 else result,
         dot_dimension_numbers=numbers,
-        precision_config=_full_precision(),
+        precision_config=_precision_config(left, precision),
     )
+    return prims.convert(total, left.dtype)
 
 
-def _full_precision() -> str:
+def _precision_config(x: Array, precision: Rounding) -> str:
     """Left to choose, a GPU or a TPU would round float32 operands to fewer bits.
 
     A CPU does not, and some loops run five times slower there if asked for the highest precision.
     """
-    on_cpu = current_builder().platform == "cpu"
-    full = syntax.enumerator("precision", "DEFAULT" if on_cpu else "HIGHEST")
-    return f"[{full}, {full}]"
+    if current_builder().platform == "cpu" or x.dtype == np.float16:
+        precision = "default"
+    level = syntax.enumerator("precision", (precision or "highest").upper())
+    return f"[{level}, {level}]"
 
 
-def _conv(x: Array, kernel: Array, **params: tuple[int, ...]) -> Array:
+def _product(rule: Rule) -> Rule:
+    """NVIDIA's tensor cores take float16 as it is, and sum its products in float32."""
+
+    def product(*operands: Array, **params: Any) -> Array:
+        on_cuda = current_builder().platform == "cuda"
+        return (rule if on_cuda else widening_halves(rule))(*operands, **params)
+
+    return product
+
+
+def _conv(x: Array, kernel: Array, precision: Rounding = None, **params: tuple[int, ...]) -> Array:
     sliding, window, (features, groups, outputs) = (
         Sliding(**params),
         kernel.shape[:-3],
@@ -136,7 +150,7 @@ def _conv(x: Array, kernel: Array, **params: tuple[int, ...]) -> Array:
     is_known = all(isinstance(size, int) for size in (*sizes, *sliding.before))
     # Few devices convolve integers, or along more than three axes.
     if x.dtype.kind != "f" or not 1 <= len(window) <= 3 or not is_known or 0 in sizes:
-        return as_products(gathered, x, kernel, sliding)
+        return widening_halves(functools.partial(as_products, gathered))(x, kernel, sliding=sliding)
     lengths = zip(
         x.shape[1:-2], sliding.spreads, sliding.before, sliding.reach(window), strict=True
     )
@@ -156,7 +170,7 @@ def _conv(x: Array, kernel: Array, **params: tuple[int, ...]) -> Array:
         rhs_dilation=syntax.integers(sliding.dilations),
         feature_group_count=syntax.integer(groups),
         batch_group_count=syntax.integer(1),
-        precision_config=_full_precision(),
+        precision_config=_precision_config(x, precision),
     )
     return prims.reshape(result, (*result.shape[:-1], groups, outputs))
 
@@ -164,11 +178,11 @@ def _conv(x: Array, kernel: Array, **params: tuple[int, ...]) -> Array:
 # --- Sorting
 
 
-def _sort_keys(x: Array) -> list[Array]:
+def sort_keys(x: Array) -> list[Array]:
     """Integers that sort as NumPy sorts `x`, the most significant first."""
     if x.dtype.kind == "c":
         parts = x.real, x.imag
-        return [*(part != part for part in parts), *(_sort_keys(part)[0] for part in parts)]
+        return [*(part != part for part in parts), *(sort_keys(part)[0] for part in parts)]
     if x.dtype.kind != "f":
         return [x]
     rank = rank_of(x)
@@ -183,7 +197,7 @@ def _precedes(*pairs: Array) -> Array:
 
 
 def _argsort(x: Array, *, axis: int) -> Array:
-    operands = [*_sort_keys(x), prims.iota(x.shape, axis)]
+    operands = [*sort_keys(x), prims.iota(x.shape, axis)]
     return current_builder().operation(
         "sort",
         operands,
@@ -254,8 +268,8 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     "cumprod": _along_axes(_running, prims.mul),
     "cummax": _along_axes(_running, prims.maximum),
     "cummin": _along_axes(_running, prims.minimum),
-    "dot_general": widening_halves(_dot),
-    "conv": widening_halves(_conv),
+    "dot_general": _product(_dot),
+    "conv": _product(_conv),
     "argsort": _argsort,
     "fft": _fft,
 }
