@@ -25,7 +25,7 @@ WINDOWS = {
     "i + 2 : i - 1 : -1": 3,
     "i : i - 4 : -3": 2,
     "i : i + 9": 9,
-    "i : i - 1": 0,
+    "i : i": 0,
 }
 
 
@@ -63,7 +63,7 @@ def test_a_window_is_numpys_or_raises(text):
         if not fits(text, i):
             with pytest.raises(IndexError, match=r"\.py:\d+: a window .* axis 0, which has size 9"):
                 compiled(X, i)
-        elif len(X[window(text, i)]) == WINDOWS[text]:
+        else:
             assert_same(compiled(X, i), in_numpy(window(text, i)), f"i = {i}")
 
 
@@ -78,6 +78,19 @@ def test_windows_in_batches_and_loops(text):
     assert_same(batched(x, places), expected)
     assert_same(jit(batched)(x, places), expected)
     assert_same(lax.map(lambda i: function(x, i), places), expected)
+
+
+@pytest.mark.parametrize("text", ["i : i - 3", "i : i + 5 : -1", "-3 : i : -1", "2 : i"])
+def test_slices_that_only_look_like_windows(text):
+    """Ends in the wrong order may differ in sign, and examples may be equal by chance."""
+
+    def total(x, i):
+        return x[window(text, i)].sum()
+
+    compiled, x = jit(total), xp.asarray(X)
+    for i in (-4, -1, 1, 2, 20):
+        assert compiled(x, i) == total(X, i)
+        assert vmap(total, (None, 0))(x, np.array([i, i])).tolist() == [total(X, i)] * 2
 
 
 def test_the_error_says_where_the_window_was():

@@ -9,8 +9,8 @@ from ferrule.core import dims
 from ferrule.core.array import ArrayLike
 from ferrule.core.dims import Size
 from ferrule.core.source import located
+from ferrule.core.trace import Tracer
 from ferrule.core.types import INDEX
-from ferrule.numpy.conversion import to_array
 from ferrule.numpy.distances import distance
 from ferrule.numpy.selections import Span
 
@@ -27,16 +27,15 @@ def moving_span(
     mode: str | None,
 ) -> Span | None:
     """The positions from `start` to `stop`; None if their number depends on traced values."""
-    if start is None or stop is None:
+    if not (isinstance(start, Tracer) and isinstance(stop, Tracer)):
         return None
-    start, stop = to_array(start), to_array(stop)
     if any(x.shape or x.dtype.kind not in "iu" for x in (start, stop)):
         return None
     if (width := distance(start, stop)) is None:
         return None
     size = (dims.maximum(width if step > 0 else -width, 0) + abs(step) - 1) // abs(step)
-    if size == 0:
-        return Span(0, 0)
+    if size == 0:  # unless the ends differ in sign, as in `x[i:i - 3]` at 1
+        return Span(0, 0) if width == 0 else None
     start, stop = prims.convert(start, INDEX), prims.convert(stop, INDEX)
     if mode is not None:
         from_end = prims.bitwise_and(prims.lt(start, 0), prims.lt(stop, 0))
