@@ -129,14 +129,14 @@ class Jitted(Generic[P, R]):
             # This runs on every call, so it does as little as it can; flat arguments do least.
             tree: Hashable = None
             leaves: Sequence[Any] = args
-            operands, signature = (None, []) if kwargs or self._static else _host_operands(args)
+            if kwargs or self._static:
+                leaves, fixed = self._split(args, kwargs)
+                tree = len(args), *kwargs, self._static_keys.of(fixed)
+            operands, signature = _host_operands(leaves)
             if operands is None:
-                call, static = self._flatten(args, kwargs) if self._static else (None, ())
-                leaves, in_tree = (
-                    (call.leaves, call.in_tree) if call else tree_flatten((args, kwargs))
-                )
+                leaves, in_tree = tree_flatten(leaves)
                 operands, signature = _host_operands(leaves)
-                tree = structure_key(in_tree), static
+                tree = tree, structure_key(in_tree)
             if operands is not None:
                 if unused_updates:
                     note_uses(leaves)
@@ -193,14 +193,29 @@ class Jitted(Generic[P, R]):
         operands = strong([*map(as_array, traced.captures), *arrays])
         return traced.out_tree.unflatten(bind_all(call_p, operands, params))
 
+    def _split(
+        self, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[list[Any], dict[int | str, Any]]:
+        """The traced arguments, in the order of their leaves, and the static ones."""
+        traced, places = [], self._static
+        static: dict[int | str, Any] = {}
+        for n, x in enumerate(args):
+            if n in places or n - len(args) in places:
+                static[n] = x
+            else:
+                traced.append(x)
+        for name in sorted(kwargs):
+            if name in places:
+                static[name] = kwargs[name]
+            else:
+                traced.append(kwargs[name])
+        return traced, static
+
     def _flatten(
         self, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[FlatFunction, Hashable]:
         """The call, and what identifies its static arguments."""
-        static: dict[int | str, Any] = {
-            n: x for n, x in enumerate(args) if n in self._static or n - len(args) in self._static
-        }
-        static.update((name, kwargs[name]) for name in sorted(kwargs) if name in self._static)
+        _, static = self._split(args, kwargs)
         for position, value in static.items():
             try:
                 hash(value)

@@ -44,16 +44,17 @@ class XlaJitted(Jitted):
             return self._call_through_trace(args, kwargs)
         # This runs on every call, so it does as little as it can; flat arguments do least.
         tree: Hashable = None
-        signature = None if kwargs or self._static else _signature(args)
         leaves: Sequence[Any] = args
-        if signature is None:
-            call, static = self._flatten(args, kwargs) if self._static else (None, ())
-            leaves, in_tree = (call.leaves, call.in_tree) if call else tree_flatten((args, kwargs))
+        if kwargs or self._static:
+            leaves, static = self._split(args, kwargs)
+            tree = len(args), *kwargs, self._static_keys.of(static)
+        if (signature := _signature(leaves)) is None:
+            leaves, in_tree = tree_flatten(leaves)
             if (signature := _signature(leaves)) is None:
                 leaves = self._flatten(args, kwargs)[0].arrays()
                 if (signature := _signature(leaves)) is None:
                     return self._call_through_trace(args, kwargs)
-            tree = structure_key(in_tree), static
+            tree = tree, structure_key(in_tree)
         if unused_updates:
             note_uses(leaves)
         key = (tree, trace_settings(), *signature)
