@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from compiler.structure import Structure, array
 
 import ferrule
 import ferrule.numpy as xp
+from ferrule.backends.cpu.ir.statements import Branch
 
 RANGES = [(0, 1), (-3.3, 0.7), (1000, 1001), (1, 1 + 1e-6), (1, 1 + 1e-14), (0, 1e-37), (5, 5)]
 
@@ -29,3 +31,11 @@ def test_batches_and_gradients():
     found = ferrule.jit(ferrule.vmap(ferrule.grad(loss)))(np.ones(x.shape), x)
     expected = [np.digitize(row, np.histogram_bin_edges(row, 11)[1:-1]) for row in x]
     np.testing.assert_array_equal(found, expected)
+
+
+def test_two_histograms_of_one_array_find_its_bins_once():
+    def mean(x, weights):
+        counts = xp.histogram(x, 100)[0]
+        return xp.histogram(x, 100, weights=weights)[0] / counts
+
+    assert len(Structure(mean, array(1000), array(1000)).all(Branch)) == 1

@@ -223,3 +223,15 @@ def test_a_routine_with_many_arrays_finds_each_address_where_it_is_used():
     entry = compile_to_llvm(ferrule.make_program(double)(leaves)).emitted.text
     assert entry[: entry.index("call void @part")].count("load ptr") < 100
     np.testing.assert_array_equal(ferrule.jit(double)(leaves), double(leaves))
+
+
+def test_only_equal_loops_are_merged():
+    def power(x, factor):
+        return lax.fori_loop(0, 50, lambda _, y: y * factor, x)
+
+    def three(x):
+        return power(x, 0.0), power(x, -0.0), power(x, 0.0) + 1
+
+    found = ferrule.jit(lambda x: [1 / y for y in three(x)] + [1 / power(-x, 0.0)])(1.0)
+    assert [float(y) for y in found] == [np.inf, np.inf, 1, -np.inf]
+    assert ferrule.jit(three).lower(1.0).as_text().count("range(50)") == 2

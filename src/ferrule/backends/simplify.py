@@ -18,6 +18,7 @@ from ferrule.core.array import Array, HostArray, concrete
 from ferrule.core.dims import Dim, Size, lower_bound
 from ferrule.core.evaluate import replay
 from ferrule.core.flags import marked, merge, unmarked
+from ferrule.core.forms import ByForm
 from ferrule.core.primitive import (
     Builtin,
     Operands,
@@ -27,7 +28,7 @@ from ferrule.core.primitive import (
     result_types,
     run_lowering,
 )
-from ferrule.core.program import Program, effects_of, regions
+from ferrule.core.program import Program, effects_of, rebuild, regions
 from ferrule.core.trace import EAGER, under
 from ferrule.core.types import ShapedArray
 from ferrule.primitives.native import native_call_p
@@ -117,9 +118,7 @@ class Simplifier(StagingTrace):
     def record(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
         if primitive is arena_p and isinstance(self.parent, Simplifier):  # one serves every step
             return self.parent.record(primitive, operands, params)
-        is_kernel = primitive is native_call_p and not params["function"].harmless
-        foreign = is_kernel or not isinstance(primitive, Builtin)
-        if foreign or effects_of(primitive, params):
+        if _is_foreign(primitive, params) or effects_of(primitive, params):
             return super().record(primitive, operands, params)
         foldable = "impl" in primitive.rules and primitive not in self.never_folded
         if foldable and (folded := _folded(primitive, operands, params)):
@@ -130,7 +129,8 @@ class Simplifier(StagingTrace):
         if self.repeats and harmless and not any(map(self.owns, operands)):
             with under(self.parent):
                 return bind_all(primitive, operands, params)
-        key = (primitive, *map(self._identity, operands), *params.items())
+        known = rebuild(params, ByForm) if any(regions(params)) else params  # type: ignore[arg-type]
+        key = (primitive, *map(self._identity, operands), *known.items())
         if key not in self._shared:
             results = self._shared[key] = super().record(primitive, operands, params)
             for result in results:
@@ -141,6 +141,16 @@ class Simplifier(StagingTrace):
         if isinstance(x, HostArray) and x.size <= _LARGEST_FOLDED:
             return x.type, x.values.tobytes()
         return self.atom(x)
+
+
+def _is_foreign(primitive: Primitive, params: Params) -> bool:
+    """Whether it runs a user's code, which is called as often as it was written."""
+    if primitive is native_call_p:
+        return not params["function"].harmless
+    inner = (equation for region in regions(params) for equation in region.equations)
+    return not isinstance(primitive, Builtin) or any(
+        _is_foreign(equation.primitive, equation.params) for equation in inner
+    )
 
 
 def _folded(primitive: Primitive, operands: Operands, params: Params) -> list[Array] | None:

@@ -23,8 +23,24 @@ _LARGEST_CONSTANT = 2**16  # bytes: the latest programs are kept, and their cons
 
 def first_of_its_form(program: Program) -> Program:
     """A recent program that is the same but for the names of its variables, or else `program`."""
-    form = _form_of(program)
+    form = _form_of(program, True)
     return program if form is None else _recent(form).setdefault(None, program)
+
+
+class ByForm:
+    """A program as a key, which equals another of the same form from whatever source lines."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+
+    def __hash__(self) -> int:
+        return len(self.program.equations)  # the form is worked out only if all else is equal
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ByForm):
+            return False
+        ours, theirs = (_form_of(x.program, False) or x.program for x in (self, other))
+        return ours == theirs
 
 
 @functools.lru_cache(maxsize=64)
@@ -33,7 +49,7 @@ def _recent(form: frozenset[Hashable]) -> dict[None, Program]:
 
 
 @cached_on_program
-def _form_of(program: Program) -> frozenset[Hashable] | None:
+def _form_of(program: Program, with_lines: bool) -> frozenset[Hashable] | None:
     """In a set, which remembers its hash. None if it holds a user's objects, or large constants."""
     names: dict[Atom, Hashable] = {var: n for n, var in enumerate(program.inputs)}
     atoms = [*program.outputs, *(x for equation in program.equations for x in equation.inputs)]
@@ -43,16 +59,20 @@ def _form_of(program: Program) -> frozenset[Hashable] | None:
                 return None
             names[atom] = atom.type, atom.array.values.tobytes()
     parts: list[Hashable] = [tuple(program.input_types)]
+
+    def inner(region: Program) -> frozenset[Hashable] | None:
+        return _form_of(region, with_lines)
+
     for number, equation in enumerate(program.equations):
         primitive, params = equation.primitive, equation.params
         has_code = any(isinstance(x, (DeferredProgram, FunctionType)) for x in params.values())
         is_users = has_code or equation.effects or not isinstance(primitive, Builtin)
-        if is_users or None in map(_form_of, regions(params)):
+        if is_users or None in map(inner, regions(params)):
             return None
-        params = rebuild(params, _form_of)  # type: ignore[arg-type]
+        params = rebuild(params, inner)  # type: ignore[arg-type]
         if not all(isinstance(value, Hashable) for value in params.values()):
             return None
         operands = map(names.get, equation.inputs)
-        parts.append((primitive, equation.source, *params.items(), *operands))
+        parts.append((primitive, with_lines and equation.source, *params.items(), *operands))
         names.update((var, (number, n)) for n, var in enumerate(equation.outputs))
     return frozenset([(*parts, *map(names.get, program.outputs))])

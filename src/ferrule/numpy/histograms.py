@@ -28,6 +28,7 @@ from ferrule.numpy.conversion import are_eager, cast, to_array
 from ferrule.numpy.creation import linspace
 from ferrule.numpy.joining import diff, stack
 from ferrule.numpy.occurrences import known
+from ferrule.primitives.logic import except_where
 from ferrule.numpy.promotion import FLOAT64, promote, promote_inexact
 from ferrule.numpy.reductions import max, min, sum
 from ferrule.numpy.searching import LONGEST_COMPARED, searchsorted
@@ -125,7 +126,7 @@ def _searched_bins(x: Array, edges: Array) -> Array:
 
 
 def _even_bins(x: Array, edges: Array) -> Array:
-    """Division finds a value's bin or a neighbour, unless bins are only a few roundings wide."""
+    """Division finds a value's bin, or near an edge a neighbour, unless bins are roundings wide."""
     count, limits = edges.shape[0] - 1, np.finfo(edges.dtype)
     if are_eager(x, edges) or not isinstance(count, int) or not LONGEST_COMPARED <= count < 2**31:
         return _searched_bins(x, edges)
@@ -133,15 +134,22 @@ def _even_bins(x: Array, edges: Array) -> Array:
     low, high = edges[0], edges[-1]
     width = (high - low) / count
 
+    noise = 16 * float(limits.eps) * prims.maximum(abs(low), abs(high)) + float(limits.tiny)
+
     def divided() -> Array:
         inside = (low <= x) & (x <= high)
-        guess = cast(prims.select(inside, (x - low) * (1 / width), 0), np.dtype(np.int32))
-        guess = prims.maximum(prims.minimum(cast(guess, INDEX), count - 1), 0)
-        below, above = x < prims.gather(edges, [guess]), x >= prims.gather(edges, [guess + 1])
-        found = prims.minimum(guess - cast(below, INDEX) + cast(above, INDEX), count - 1)
-        return prims.select(inside, found, -1)
+        place = prims.select(inside, (x - low) * (1 / width), -0.5)
+        whole = prims.floor(place)
+        guess = cast(cast(whole, np.dtype(np.int32)), INDEX)
 
-    noise = 16 * float(limits.eps) * prims.maximum(abs(low), abs(high)) + float(limits.tiny)
+        def compared() -> Array:
+            near = prims.maximum(prims.minimum(guess, count - 1), 0)
+            below, above = x < prims.gather(edges, [near]), x >= prims.gather(edges, [near + 1])
+            found = prims.minimum(near - cast(below, INDEX) + cast(above, INDEX), count - 1)
+            return prims.select(inside, found, -1)
+
+        return except_where(abs(place - whole - 0.5) > 0.5 - 2 * noise / width, guess, compared)
+
     is_wide = (noise < width) & (width < math.inf)
     return load("ferrule.control.branches").cond(is_wide, divided, lambda: _searched_bins(x, edges))
 

@@ -28,7 +28,7 @@ class Write(NamedTuple):
 class Body(NamedTuple):
     """A `Write` for each of the nest's stores. A "read" is a load with args (guard, address).
 
-    The `usual` nodes leave out the arithmetic that only the rare choice of a "seldom" needs.
+    The `usual` nodes leave out those that only the rare choice of a "seldom" needs.
     """
 
     writes: list[Write]
@@ -58,7 +58,7 @@ def flattened(nest: Nest) -> Body:
 def _body(writes: list[Write]) -> Body:
     roots = [expr for write in writes for expr in write[1:]]
     nodes = ex.walk(roots)
-    needed = {*roots, *(expr for expr in nodes if expr.op == "read")}
+    needed = set(roots)
     for expr in reversed(nodes):
         if expr in needed:
             needed.update(expr.args[::2] if expr.op == "seldom" else expr.args)
