@@ -241,14 +241,14 @@ class _NestEmitter:
             run(self.general, first, None, rare, scope)
 
         trips = self.trips if isinstance(self.trips, int) else None
-        is_fixed = not self._bounds and not any(counter.limit for counter in self.nest.counters)
+        is_fixed = not any(counter.limit for counter in self.nest.counters)
         overlaps = trips is not None and is_fixed and not self.nest.scatters
         if trips is not None and trips <= lanes:
             used = [lane < trips for lane in range(lanes)]
             run(self.general, _ZERO, None if all(used) else constant(used, Type("i1", lanes)))
             return
         whole = self._has_whole_vectors or (trips is not None and trips % lanes == 0)
-        if vector is self.nest.tiled and vector not in self._bounds and not vector.limit:
+        if vector is self.nest.tiled and vector not in self._bounds and not self.nest.halo:
             whole = vector.extent % lanes == 0 and self.frame.tile_size % lanes == 0
         one_body = whole or not self.hot or len(self.general.usual) > _LARGEST_DOUBLED_BODY
         if one_body and not self.region.limits:

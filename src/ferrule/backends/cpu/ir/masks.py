@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from ferrule import primitives as prims
@@ -44,6 +45,38 @@ def bounds_of(nest: Nest) -> dict[Expr, list[Expr]]:
         if is_a_bound and not any(_must_visit(s, counter, condition) for s in nest.stores):
             found[counter].append(condition)
     return found
+
+
+def moving_bounds(nest: Nest) -> list[Expr]:
+    """Those that depend on more than their own counter, as in a triangle or a sparse row."""
+    found = bounds_of(nest).items()
+    return [x for counter, each in found for x in each if ex.linear_parts(x)[0].keys() != {counter}]
+
+
+def trimmed(nest: Nest) -> Nest:
+    """With loops over just what fixed bounds leave, such as a grid's interior, and so no masks."""
+    moved: dict[Expr, Expr] = {}
+    counters, tiled, halo = list(nest.counters), nest.tiled, nest.halo
+    for counter, bounds in bounds_of(nest).items():
+        if counter.limit or not isinstance(counter.extent, int):
+            continue
+        start, stop = 0, counter.extent
+        for terms, offset in map(ex.linear_parts, bounds):
+            if terms == {counter: 1} and isinstance(offset, int):
+                start = max(start, -offset)
+            elif terms == {counter: -1} and isinstance(offset, int):
+                stop = min(stop, offset + 1)
+        if 0 < stop - start < counter.extent:
+            inner = counters[counters.index(counter)] = ex.counter(stop - start)
+            moved[counter] = ex.scaled(inner, 1, start)
+            if counter is tiled:
+                low, high = halo or (0, 0)
+                tiled, halo = inner, (low - start, high - start)
+    if not moved:
+        return nest
+    results = ex.rewrite(nest.nodes, moved)
+    stores = tuple(store.mapped(results) for store in nest.stores)
+    return replace(nest, counters=tuple(counters), stores=stores, tiled=tiled, halo=halo)
 
 
 def _must_visit(store: Store, counter: Expr, condition: Expr) -> bool:

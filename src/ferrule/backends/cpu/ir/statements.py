@@ -166,8 +166,8 @@ class Nest(Computation):
     scatters: bool = False
     # (target, source), if it does nothing but copy one whole buffer to another.
     copies: tuple[Buffer, Buffer] | None = None
-    # In a chain of stencils, a chunk's first tile starts this much later, and all else moves by
-    # the second number. Both ends stay within the counter's range.
+    # In a chain of stencils or a trimmed nest, a chunk's first tile starts this much later, and
+    # all else moves by the second number. Both ends stay within the counter's range.
     halo: tuple[int, int] | None = None
     # The counter that advances `lanes` at a time.
     vector: Expr | None = None

@@ -6,7 +6,7 @@ import math
 
 from ferrule.backends.cpu.ir.contractions import Contraction
 from ferrule.backends.cpu.ir.expressions import Expr, remembered
-from ferrule.backends.cpu.ir.masks import bounds_of
+from ferrule.backends.cpu.ir.masks import moving_bounds
 from ferrule.backends.cpu.ir.statements import (
     Branch,
     Check,
@@ -42,7 +42,7 @@ def work(statement: Statement) -> int:
         elements //= math.prod(counter.step for counter in statement.counters)
         cost = arithmetic_cost(statement) + 2 * len(statement.accesses)
         # A bound that moves is taken to leave half of its loop.
-        return elements * cost // statement.lanes >> sum(map(len, bounds_of(statement).values()))
+        return elements * cost // statement.lanes >> len(moving_bounds(statement))
     if isinstance(statement, Contraction):
         terms = nominal(product(counter.extent for counter in statement.counters))
         size = max(statement.stores[0].buffer.dtype.itemsize, 4)

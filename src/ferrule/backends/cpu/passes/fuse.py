@@ -12,7 +12,7 @@ from dataclasses import replace
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer, Role
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
-from ferrule.backends.cpu.ir.masks import bounds_of
+from ferrule.backends.cpu.ir.masks import bounds_of, moving_bounds
 from ferrule.backends.cpu.ir.statements import (
     Block,
     Footprint,
@@ -186,8 +186,7 @@ def _fused(earlier: Nest, later: Nest, counters: dict[Expr, Expr]) -> Nest | Non
 
 def _has_moving_bound(nest: Nest) -> bool:
     """Such a nest may do far less than its extent, as for one row of a sparse matrix."""
-    bounds = (bound for each in bounds_of(nest).values() for bound in each)
-    return any(ex.linear_parts(bound)[0].keys() - nest.counters for bound in bounds)
+    return any(ex.linear_parts(bound)[0].keys() - nest.counters for bound in moving_bounds(nest))
 
 
 def _without_dead_stores(routine: Routine) -> Routine:

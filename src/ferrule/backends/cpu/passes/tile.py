@@ -8,6 +8,7 @@ steps of a loop, whatever loops, branches and checks those hold.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -77,6 +78,11 @@ class _Plan(NamedTuple):
     chunks: Size
     shrunk: dict[Buffer, int]  # the buffers of which only a tile is held, with the axis
     benefit: float
+    breaks_runs: bool
+
+
+def _slight_start(group: Group) -> list[Statement]:
+    return list(itertools.takewhile(lambda member: 32 * work(member) < group.work, group.members))
 
 
 class _Tiler:
@@ -115,6 +121,10 @@ class _Tiler:
                 )
                 continue
             plan = max(plans, key=lambda plan: plan.benefit)
+            # A boundary's update, which has one axis only, must not choose it for the grid's.
+            if plan.breaks_runs and (edges := _slight_start(plan.group)):
+                small.update(edges)
+                continue
             done += self.block(plan.group.hoisted, least_work)
             tiles, *combining = _tiled(plan)
             done += [tiles, *(self._combined(nest, least_work) for nest in combining)]
@@ -234,7 +244,7 @@ class _Tiler:
         fit = min(1, extent / size / 8) ** 0.1 * min(1, 8 * tile_bytes / (size * row_bytes)) ** 0.1
         if broken_runs:  # cutting contiguous runs pays only if a temporary then stays in cache
             fit *= 0.7 if shrunk else 0.4
-        return _Plan(group, size, chunks, shrunk, (group.work + saved) * fit)
+        return _Plan(group, size, chunks, shrunk, (group.work + saved) * fit, broken_runs)
 
 
 def _across_threads(call: NativeCall) -> Tiles:

@@ -14,6 +14,7 @@ from ferrule import primitives as prims
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
+from ferrule.backends.cpu.ir.masks import trimmed
 from ferrule.backends.cpu.ir.statements import (
     Block,
     Loop,
@@ -138,7 +139,7 @@ def _vectorized(block: Block, tile: int | None) -> Block:
     result: list[Statement] = []
     for statement in block:
         if isinstance(statement, Nest):
-            *starts, nest = _with_start(_widened(planned(statement, tile), tile), tile)
+            *starts, nest = _with_start(_widened(planned(trimmed(statement), tile), tile), tile)
             result += [*starts, _jammed(nest, tile)]
         else:
             size = statement.size if isinstance(statement, Tiles) else tile
