@@ -28,12 +28,12 @@ from ferrule.numpy.conversion import are_eager, cast, to_array
 from ferrule.numpy.creation import linspace
 from ferrule.numpy.joining import diff, stack
 from ferrule.numpy.occurrences import known
-from ferrule.primitives.logic import except_where
 from ferrule.numpy.promotion import FLOAT64, promote, promote_inexact
 from ferrule.numpy.reductions import max, min, sum
 from ferrule.numpy.searching import LONGEST_COMPARED, searchsorted
 from ferrule.numpy.shapes import ravel
 from ferrule.primitives.checks import shape_error
+from ferrule.primitives.logic import except_where
 from ferrule.primitives.size_checks import conformed, with_valid_shape
 from ferrule.primitives.value_checks import checked
 from ferrule.system.loading import load
