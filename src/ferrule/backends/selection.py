@@ -32,6 +32,8 @@ def end_of_sorted(
     window = cut[0], starts[cut[0]], sizes[cut[0]]
     if not all(isinstance(number, int) for number in (*window, x.shape[cut[0]])):
         return None
+    if not 0 <= starts[cut[0]] <= x.shape[cut[0]] - sizes[cut[0]]:
+        return None  # A start that was symbolic is yet to be clamped.
     if (origin := origin_of(x, prims.gather_p)) is None:
         return _window_of_order(selected, x, *window)
     (source, *indices), params = origin
