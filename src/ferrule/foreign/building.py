@@ -23,7 +23,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from ferrule.errors import located
-from ferrule.extend.native import cached, load_library
+from ferrule.extend.native import cached
+from ferrule.foreign.recipes import Recipe
 
 Source: TypeAlias = str | os.PathLike[str]
 Sources: TypeAlias = Source | Sequence[Source]
@@ -90,12 +91,12 @@ class Unit(NamedTuple):
 
 
 class Build(NamedTuple):
-    code: bytes
     units: list[Unit]
+    recipe: Recipe
 
     @property
     def library(self) -> ctypes.CDLL:
-        return load_library(self.code)
+        return self.recipe.load()
 
 
 def build(language: Language, source: Sources, flags: Sequence[str]) -> Build:
@@ -130,9 +131,9 @@ def build(language: Language, source: Sources, flags: Sequence[str]) -> Build:
             is_source = n in inputs and flag.endswith(C_SUFFIXES) and not renames
             words += compiled(flag) if is_source else [flag]
         code, log = run([*compiler, "-shared", *LINK_FLAGS, *words, "-lm"], folder)
-    if not code:
-        raise build_error(compiler, language, log)
-    return Build(code, units)
+        if not code:
+            raise build_error(compiler, language, log)
+        return Build(units, Recipe.of(code, compiler, words, folder, os.getcwd()))
 
 
 def build_error(compiler: Sequence[str], language: Language, log: str) -> RuntimeError:

@@ -28,6 +28,7 @@ from ferrule.foreign.building import (
     run,
 )
 from ferrule.foreign.fortran_interfaces import Procedure, from_flang, from_gfortran
+from ferrule.foreign.recipes import Recipe
 
 # Legacy code passes arrays of other ranks and types, and has lines of any length.
 _FOR_GFORTRAN = ["-std=legacy", "-ffree-line-length-none"]
@@ -64,16 +65,17 @@ class FortranBuild:
         for file in _modules_first(files):
             self._add(file)
 
-    def link(self, own_source: str) -> bytes:
+    def link(self, own_source: str) -> Recipe:
         """The library, with further source that Ferrule has written."""
         (file := Path(self._folder, "ferrule_entry.f90")).write_text(own_source)
         self.files.append(file)
         flags = [flag for flag in self._flags if not _NOT_FOR_OUR_SOURCE.match(flag)]
-        command = [*self._command, "-shared", *LINK_FLAGS, str(file), *self._objects, *flags]
+        words = [str(file), *self._objects, *flags]
+        command = [*self._command, "-shared", *LINK_FLAGS, *words]
         code, log = run(command, self._folder, self._folder)
         if not code:
             raise build_error(self._compiler, FORTRAN, log)
-        return code
+        return Recipe.of(code, self._command, words, self._folder, self._folder)
 
     def _add(self, file: Path) -> None:
         failures = []

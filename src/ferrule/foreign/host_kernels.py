@@ -12,7 +12,7 @@ import numpy as np
 from ferrule import Array
 from ferrule.errors import located
 from ferrule.extend import Dim, Dtypes, Params, Size, native
-from ferrule.foreign import fortran_interfaces, ordering
+from ferrule.foreign import fortran_interfaces, ordering, recipes
 from ferrule.foreign.building import Unit
 from ferrule.foreign.declarations import prototype
 from ferrule.foreign.fortran_interfaces import Procedure
@@ -45,7 +45,7 @@ class LinkedKernel(MachineKernel):
         return self._library
 
     def _address(self, symbol: str, where: str, hint: str) -> int:
-        if (address := native.address_of(self._library, symbol)) is None:
+        if (address := recipes.address_of(self._library, symbol)) is None:
             raise LookupError(located(f"{where} has no symbol {symbol!r}. {hint}"))
         return address
 

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ferrule.errors import located
-from ferrule.extend import llvm, native
+from ferrule.extend import llvm
+from ferrule.foreign import recipes
 from ferrule.foreign.building import CPP, build
 from ferrule.foreign.prototypes import Declared, Passed, c_type
 
@@ -216,6 +217,6 @@ def _guard(scalars: tuple[str, ...], returns: str | None) -> int:
         f"{result} (*f)({', '.join(types)}), int *status) {{ try {{ return f({passed}); }}"
         f" catch (...) {{ *status = {THREW}; return {result}(); }} }}"
     )
-    address = native.address_of(build(CPP, source, ()).library, "guard")
+    address = recipes.address_of(build(CPP, source, ()).library, "guard")
     assert address is not None
     return address

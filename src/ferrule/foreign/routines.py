@@ -19,6 +19,7 @@ from ferrule.foreign.dtypes import Symbols
 from ferrule.foreign.fortran_building import FortranBuild
 from ferrule.foreign.host_kernels import HostKernel, Launcher
 from ferrule.foreign.reading import read_ir
+from ferrule.foreign.recipes import Recipe
 from ferrule.foreign.source_kernels import SourceKernel
 from ferrule.typing import DTypeLike
 
@@ -114,10 +115,10 @@ def fortran(
     sources, flags = building.read_sources(FORTRAN, source), building.checked_flags(flags)
     with tempfile.TemporaryDirectory(prefix="ferrule-") as folder:
         built = FortranBuild(sources, flags, parallel, folder)
-        code = built.link(kernel.declare_fortran(order, built.procedures))
+        recipe = built.link(kernel.declare_fortran(order, built.procedures))
         if isinstance(kernel, SourceKernel):
             kernel.read(read_ir(FORTRAN, built.files, built.options, folder))
-    kernel.link(_load(kernel, code), "the Fortran source", "")
+    kernel.link(_load(kernel, recipe), "the Fortran source", "")
     return _with(derivatives, kernel)
 
 
@@ -182,16 +183,16 @@ def _build(
             files = building.as_files(sources, language.suffix, folder)
             files += (Path(x).absolute() for x in building.input_files(flags).values())
             kernel.read(read_ir(language, files, building.quote_folders(sources) + flags, folder))
-    loaded = _load(kernel, built.code)
+    loaded = _load(kernel, built.recipe)
     kernel.declare(order, built.units)
     kernel.link(loaded, f"the {language.name} source", hint, catches=language is CPP)
 
 
-def _load(kernel: HostKernel, code: bytes) -> ctypes.CDLL:
+def _load(kernel: HostKernel, recipe: Recipe) -> ctypes.CDLL:
     # Equal code is loaded once, and another kernel's `library` must not reach this one's globals.
     own = b"read from source" if isinstance(kernel, SourceKernel) else b""
     try:
-        return native.load_library(code + own)
+        return recipe.load(own)
     except OSError as error:
         raise kernel.undefined_call(error) if isinstance(kernel, SourceKernel) else error from None
 
