@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
-from ferrule.backends.llvm.target import Processor, target
+from ferrule.backends.llvm.target import Processor, host, target
 from ferrule.system import disk_cache
 from ferrule.system.background import Job, team_size
 from ferrule.system.loading import fork_lock
@@ -99,7 +99,8 @@ def compile_object(text: str, optimize: bool = True) -> ObjectCode:
 
 def begin(text: str, optimize: bool = True, ahead: bool = True) -> Callable[[], ObjectCode]:
     """Have another thread compile a module. The function that this gives waits for its code."""
-    processor, optimize = target().processor, optimize and target().optimize
+    processor = (host() if target().is_elsewhere else target()).processor
+    optimize = optimize and target().optimize
     triple, name, features = processor
     settings = [str(_llvm().llvm_version_info), triple, name, *sorted(features), str(optimize)]
     description = f"{' '.join(settings)}\n{text}"

@@ -59,6 +59,9 @@ class Target(NamedTuple):
     longest_function: int = 1500
     # Without LLVM's optimiser, slower code comes sooner.
     optimize: bool = True
+    # The code is for another machine. The kernels that planning loads stay in this process, for
+    # others to call, so they are compiled for this one.
+    is_elsewhere: bool = False
 
     @property
     def vector_bytes(self) -> int:
