@@ -17,7 +17,7 @@ from ferrule.core.flags import marked
 from ferrule.core.primitive import Primitive
 from ferrule.core.trace import EAGER, Tracer, active_trace, under
 from ferrule.core.types import ShapedArray
-from ferrule.primitives.value_checks import check_bounds
+from ferrule.primitives.value_checks import Raising, check_bounds
 from ferrule.primitives.windows import slice as window
 from ferrule.primitives.windows import update_slice as update_window
 from ferrule.transforms.bounds import bounds_of
@@ -27,6 +27,7 @@ from ferrule.transforms.stage import StagingTrace, stage
 
 __all__ = [
     "Block",
+    "Raising",
     "assume_bounds",
     "bounds_of",
     "check_bounds",

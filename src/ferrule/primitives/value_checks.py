@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import NoReturn, TypeAlias
 
 import numpy as np
 
@@ -106,6 +106,17 @@ class _Complaint:
 
     def __call__(self, index: int) -> Exception:
         return self.error(located(self.message))
+
+
+@dataclass(frozen=True, eq=False)
+class Raising:
+    """A callback that does nothing but raise, so that code with no Python can give a status."""
+
+    function: Callable[..., object]
+
+    def __call__(self, *values: object) -> NoReturn:
+        self.function(*values)
+        raise AssertionError(f"{self.function} returned.")
 
 
 MOST_CODES = 2**24

@@ -103,7 +103,7 @@ def each_time(function: Callable[..., object], /, *args: object, **kwargs: objec
         following = map(as_python, values, weak)
         call.result(lambda _: next(following))
 
-    debug.callback(run, *arrays)
+    debug.callback(staging.Raising(run) if isinstance(function, staging.Raising) else run, *arrays)
 
 
 def thrown(error: Any) -> BaseException:
@@ -177,7 +177,7 @@ def kept(value: T) -> T:
         # An effect that never happens keeps `x` in the program, for less than a callback costs.
         x = x if x.dtype.kind in "fc" else xp.sqrt(x.astype(float))
         never = xp.any(xp.isnan(x)) & xp.all(xp.equal(x, x))
-        this_run().branch(never, functools.partial(each_time, int))
+        this_run().branch(never, functools.partial(each_time, staging.Raising(int)))
     return value
 
 
@@ -192,7 +192,7 @@ def raise_when_run(error: BaseException) -> None:
         vars(again).update(copy.copy(vars(error)), __notes__=[f"Raised at {where}."])
         raise again
 
-    each_time(fail, *error.args)
+    each_time(staging.Raising(fail), *error.args)
 
 
 def _users_line(error: BaseException) -> object:
