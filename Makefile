@@ -83,6 +83,7 @@ bench: .venv-bench/has-peers .venv-fenics/has-fenics
 	$(BENCH)/python benchmarks/kernel_calls.py
 	$(BENCH)/python benchmarks/library_routines.py
 	$(BENCH)/python benchmarks/from_source.py
+	$(BENCH)/python benchmarks/exported.py
 	$(BENCH)/python benchmarks/science.py
 	$(BENCH)/python benchmarks/ode.py
 	$(BENCH)/python benchmarks/stiff.py

@@ -18,7 +18,7 @@ from ferrule.core.source import current_source
 from ferrule.core.types import INDEX, OPAQUE, ShapedArray
 from ferrule.primitives.native import native_call_p
 from ferrule.primitives.opaque import current_lifetime, has_opaque, word_type
-from ferrule.primitives.stacks import pop_p, push_p
+from ferrule.primitives.stacks import STACK, arena_p, pop_p, push_p
 
 _LOOPS = (control.scan_p, control.while_p, control.cond_p)
 _MOVING = (
@@ -72,6 +72,8 @@ def _operation(equation: Equation) -> tuple[Primitive, Params]:
     if primitive in (push_p, pop_p):
         call = stacks.push_call(operands[2]) if primitive is push_p else stacks.pop_call(results[1])
         return native_call_p, call | {"results": tuple(map(word_type, call["results"]))}
+    if primitive is arena_p:
+        return arena_word_p, params
     if not has_opaque(operands + results):
         return primitive, params
     if "impl" not in primitive.rules or (
@@ -95,3 +97,7 @@ def _on_words(
         return lifetime.words(run_impl(primitive, given, params, None), results)
 
     return wrapper
+
+
+# A caller that is not Python answers this call to the host itself.
+arena_word_p = _on_words(arena_p, [], [STACK])

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import re
-import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -16,23 +15,13 @@ from ferrule.backends.llvm.target import targeting
 from ferrule.core.source import located
 from ferrule.export import interfaces
 from ferrule.export.functions import Function
+from ferrule.export.kernels import run
+from ferrule.export.names import OWN_FUNCTIONS, require_names
 from ferrule.export.objects import Objects
 from ferrule.export.processors import Choice, choose
+from ferrule.export.statuses import MOST_THREADS, Statuses
 from ferrule.foreign.building import C, checked_flags, find_compiler
 from ferrule.jitting.stages import Lowered
-
-_MOST_THREADS = 256
-_LONGEST_FORTRAN_NAME = 63
-_OWN_NAMES = "error", "set_threads"
-# In the order of the statuses in `runtime.c`.
-_MESSAGES = (
-    "The call succeeded.",
-    "A size is negative, or makes an array too large to count.",
-    "An array is a null pointer, or a result overlaps another argument.",
-    "There is no memory for the function's scratch space.",
-    "This processor lacks instructions that the library uses. Export it for an older processor.",
-    f"The number of threads must be from 1 to {_MOST_THREADS}.",
-)
 
 
 def library(
@@ -46,101 +35,77 @@ def library(
     """Write compiled functions as a library for C and Fortran, and give its path.
 
     Each of `functions` is a `jit(f).lower(...)`. The folder gets `libNAME.so`, `libNAME.a`,
-    `NAME.h` and `NAME.f90`. `processor` is a level such as "x86-64-v3", the default, or "native".
-    `lapack` has the linker's flags for LAPACK and BLAS, which only large factorisations need.
+    `NAME.h` and `NAME.f90`. `processor` is a level such as "x86-64-v3", the default; a name such as
+    "skylake"; or "native". `lapack` has the linker's flags for LAPACK and BLAS, which only large
+    factorisations need.
     """
-    _require_names(name, functions)
-    choice, lapack, compiler = choose(processor), checked_flags(lapack), find_compiler(C)
-    objects, messages = Objects(f"ferrule_{name}_"), list(_MESSAGES)
-    with targeting(choice.planned):
-        exported = [Function(key, each, objects, messages) for key, each in functions.items()]
-        definitions = [each.source(interfaces.prototype(name, each)) for each in exported]
-        objects.module(pool.module_text(_MOST_THREADS), {})
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".ferrule-", dir=folder) as temporary:
-        work = Path(temporary).absolute()
-        shared, archive, header, module = (
-            f"lib{name}.so",
-            f"lib{name}.a",
-            f"{name}.h",
-            f"{name}.f90",
-        )
-        (work / header).write_text(interfaces.header(name, exported, choice.name))
-        (work / module).write_text(interfaces.fortran_module(name, exported))
-        (work / "calls.c").write_text(_source(name, objects, choice, definitions, messages))
-        parts = ["calls.o"]
-        with targeting(choice.final):
-            for code in objects.compiled():
-                parts.append(f"part{len(parts)}.o")
-                (work / parts[-1]).write_bytes(code)
-        needs = [*(lapack if objects.needs_lapack else ()), "-lm", "-pthread"]
-        own_name = [f"-Wl,-soname,{shared}", "-Wl,-z,defs"] * (sys.platform != "darwin")
-        _run([*compiler, "-O2", "-fPIC", "-c", "calls.c"], work)
-        _run([*compiler, "-shared", *own_name, "-o", shared, *parts, *needs], work)
-        _run(["ar", "rcs", archive, *parts], work)
-        for file in (shared, archive, header, module):
-            os.replace(work / file, Path(folder, file))
-    return Path(folder, shared)
-
-
-def _require_names(name: str, functions: Mapping[str, Lowered]) -> None:
+    if sys.platform == "win32":
+        raise NotImplementedError(located("export cannot build a DLL. Export under WSL or Linux."))
     if not isinstance(functions, Mapping) or not functions:
         raise TypeError(located('functions must be a dict such as {"f": ferrule.jit(f).lower(x)}.'))
-    taken = set(_OWN_NAMES)
-    for each in (name, *functions):
-        if not (isinstance(each, str) and re.fullmatch(r"[A-Za-z]\w*", each, re.ASCII)):
-            raise ValueError(
-                located(
-                    f"{each!r} is not a name in C and Fortran. Start with a letter, and go on with "
-                    "letters, digits and underscores."
-                )
-            )
+    runtime = "".join(
+        resources.files(__package__).joinpath(file).read_text() for file in ("cores.c", "runtime.c")
+    )
+    require_names(name, functions, runtime)
     for key, lowered in functions.items():
-        if key.lower() in taken:
-            raise ValueError(
-                located(f"{name}_{key} is taken, as Fortran ignores case. Choose another name.")
-            )
-        taken.add(key.lower())
         if not isinstance(lowered, Lowered):
             raise TypeError(
                 located(f"{key} has no types to compile for. Pass ferrule.jit(f).lower(x).")
             )
-    if len(longest := f"{name}_{max(taken, key=len)}") > _LONGEST_FORTRAN_NAME:
-        raise ValueError(
-            located(f"{longest} is longer than Fortran's {_LONGEST_FORTRAN_NAME} letters allow.")
-        )
+    choice, lapack, compiler = choose(processor), checked_flags(lapack), find_compiler(C)
+    files = shared, archive, header, module = (
+        f"lib{name}.so",
+        f"lib{name}.a",
+        f"{name}.h",
+        f"{name}.f90",
+    )
+    with _all_or_none(Path(folder), files) as work:
+        objects, statuses = Objects(f"ferrule_{name}_", work), Statuses()
+        with targeting(choice.target._replace(is_elsewhere=True)):
+            exported = [Function(name, *each, objects, statuses) for each in functions.items()]
+            definitions = [each.source() for each in exported]
+            objects.module(pool.module_text(MOST_THREADS), {})
+        with targeting(choice.target):
+            parts = [work / "calls.o", *objects.files()]
+        source = [_macros(name, objects.prefix, choice), statuses.source(), runtime, *definitions]
+        (work / "calls.c").write_text("\n".join(source) + "\n")
+        run([*compiler, "-O2", "-fPIC", "-c", "calls.c"], work)
+
+        kernels = dict.fromkeys(tuple(kernel.needs) for kernel in objects.kernels.values())
+        needs = [x for flags in kernels for x in flags if x != "-lm"]
+        needs += [*(lapack if objects.needs_lapack else ()), "-lm", "-pthread"]
+        public = "".join(f"{name}_{key}; " for key in (*functions, *OWN_FUNCTIONS))
+        (work / "public").write_text(f"{{ global: {public}local: *; }};\n")
+        options = [f"-Wl,-soname,{shared}", "-Wl,-z,defs", "-Wl,--as-needed"]
+        options += ["-Xlinker", f"--version-script={work / 'public'}"]
+        options *= sys.platform != "darwin"
+        run([*compiler, "-shared", *options, "-o", work / shared, *parts, *needs], Path.cwd())
+        run(["ar", "rcs", archive, *parts], work)
+        (work / header).write_text(interfaces.header(name, exported, choice.level, needs))
+        (work / module).write_text(interfaces.fortran_module(name, exported))
+    return Path(folder, shared)
 
 
-def _source(
-    name: str, objects: Objects, choice: Choice, definitions: list[str], messages: list[str]
-) -> str:
+@contextlib.contextmanager
+def _all_or_none(folder: Path, files: Sequence[str]) -> Iterator[Path]:
+    """A place to write the `files`, from which they move to `folder` unless anything fails."""
+    for path in (folder / file for file in files if (folder / file).is_dir()):
+        raise IsADirectoryError(located(f"{path} is a folder, where the library has a file."))
+    nearest = next(x for x in (folder.absolute(), *folder.absolute().parents) if x.exists())
+    with tempfile.TemporaryDirectory(prefix=".ferrule-", dir=nearest) as work:
+        yield Path(work)
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            os.replace(Path(work, file), folder / file)
+
+
+def _macros(name: str, prefix: str, choice: Choice) -> str:
     tests = [f'__builtin_cpu_supports("{feature}")' for feature in choice.required]
     supported = f"(__builtin_cpu_init(), {' && '.join(tests)})" if tests else "1"
-    # Every byte is escaped, since messages hold users' text.
-    texts = ("".join(f"\\{byte:03o}" for byte in x.encode(errors="replace")) for x in messages)
-    return "\n".join(
-        [
-            "#define _GNU_SOURCE",
-            f'#include "{name}.h"',
-            f"#define PUBLIC(x) {name}_##x",
-            f"#define OWN(x) {objects.prefix}##x",
-            f"#define SUPPORTED {supported}",
-            f"#define MOST_THREADS {_MOST_THREADS}",
-            f"#define POOL_BYTES {pool.state_bytes(_MOST_THREADS)}",
-            resources.files(__package__).joinpath("runtime.c").read_text(),
-            *definitions,
-            "const char *PUBLIC(error)(int status) {",
-            "    static const char *const messages[] = {",
-            *(f'        "{text}",' for text in texts),
-            "    };",
-            f"    int is_known = 0 <= status && status < {len(messages)};",
-            '    return is_known ? messages[status] : "This library gives no such status.";',
-            "}\n",
-        ]
-    )
-
-
-def _run(command: list[str], folder: Path) -> None:
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        raise RuntimeError(located(f"{command[0]} could not build the library:\n{done.stderr}"))
+    return f"""\
+#define _GNU_SOURCE
+#define PUBLIC(x) {name}_##x
+#define OWN(x) {prefix}##x
+#define SUPPORTED {supported}
+#define MOST_THREADS {MOST_THREADS}
+#define POOL_BYTES {pool.state_bytes(MOST_THREADS)}"""

@@ -3,69 +3,107 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Mapping
+from pathlib import Path
 
 import numpy as np
 
+from ferrule.backends.cpu.library import product_driver
 from ferrule.backends.cpu.library.lapack import IMPORT_PREFIX
+from ferrule.backends.cpu.library.product_driver import Part
 from ferrule.backends.llvm import link
-from ferrule.backends.llvm.target import target
+from ferrule.export import kernels
+from ferrule.foreign import recipes
 from ferrule.primitives.native import Pointer, Table
 
 _SYMBOL = re.compile(r"@([\w.]+)")
 _DEFINED = re.compile(r"^(?:define (?!internal)[^@\n]*@([\w.]+)|@([\w.]+) = global)", re.MULTILINE)
-_RUNTIME = "ferrule_poll", "ferrule_parallel", "ferrule_took", "ferrule_stop", "ferrule_pool"
+# The pool and `runtime.c` define these.
+_RUNTIME = (
+    *("ferrule_parallel", "ferrule_took", "ferrule_stop", "ferrule_pool"),
+    *("ferrule_poll", "ferrule_call_python"),
+)
+
+
+class UnknownAddressError(Exception):
+    """It is of something that exists only in this process."""
 
 
 class Objects:
-    """Every symbol starts with `prefix` and is hidden, so that libraries can be linked together."""
+    """Every symbol starts with `prefix`, so that libraries can be linked together.
 
-    def __init__(self, prefix: str) -> None:
-        self.prefix, self.needs_lapack = prefix, False
+    The object files are written in `folder`.
+    """
+
+    def __init__(self, prefix: str, folder: Path) -> None:
+        self.prefix, self.needs_lapack, self._folder = prefix, False, folder
+        self.kernels: dict[bytes, kernels.Kernel] = {}
         self._modules: list[str] = []
         self._data: list[str] = []
+        self._symbols: dict[Hashable, str] = {}
         self._libraries: dict[link.Library, dict[str, str]] = {}
-        self._named: dict[int, tuple[str, object]] = {}  # by identity, with what keeps that unique
+        self._held: list[object] = []  # what is known by its identity
 
-    def module(self, text: str, imports: Mapping[str, int]) -> dict[str, str]:
-        """Add LLVM IR. Gives the symbol of each name that it defines."""
-        if "@llvm.x86.avx512" in text and "avx512f" not in target().processor.features:
-            raise LookupError("a kernel that this process has compiled for AVX-512")
-        used, renamed = set(_SYMBOL.findall(text)), {}
-        for name in (name for name in imports if name in used and name not in _RUNTIME):
-            if name.startswith(IMPORT_PREFIX):
-                renamed[name], self.needs_lapack = f"{name.removeprefix(IMPORT_PREFIX)}_", True
-            else:
-                renamed[name] = self.function(imports[name])
-        own = {a or b for a, b in _DEFINED.findall(text)}
-        renamed |= {name: f"{self.prefix}{len(self._modules)}_{name}" for name in own}
-        renamed |= {name: self.prefix + name for name in _RUNTIME}
+    def module(self, text: str, symbols: Mapping[str, str]) -> dict[str, str]:
+        """Add LLVM IR, which finds other code under these `symbols`. Gives its own, by name."""
+        own = {
+            a or b: f"{self.prefix}{len(self._modules)}_{a or b}" for a, b in _DEFINED.findall(text)
+        }
+        renamed = {**symbols, **own, **{name: self.prefix + name for name in _RUNTIME}}
         text = _SYMBOL.sub(lambda found: f"@{renamed.get(found[1], found[1])}", text)
         hidden = re.sub(r"(?m)^(define (?!internal)|@\S+ = (?=global))", r"\1hidden ", text)
         self._modules.append(hidden)
         return renamed
 
+    def product(self, part: Part) -> str:
+        if (name := product_driver.symbol(part)) not in self._symbols:
+            self._symbols[name] = self.module(product_driver.module_text(part), {})[name]
+        return self._symbols[name]
+
     def function(self, address: int) -> str:
-        """Raises `LookupError` unless it is code that Ferrule has generated."""
-        library, name = link.origin(address)
+        if built := recipes.origin(address):
+            return self._kernel(*built)
+        try:
+            library, name = link.origin(address)
+        except KeyError:
+            raise UnknownAddressError from None
         if library not in self._libraries:
-            self._libraries[library] = self.module(library.text, library.imports)
+            used = set(_SYMBOL.findall(library.text)).difference(_RUNTIME)
+            imports = {x: self._imported(x, at) for x, at in library.imports.items() if x in used}
+            self._libraries[library] = self.module(library.text, imports)
         return self._libraries[library][name]
 
+    def _imported(self, name: str, address: int) -> str:
+        if not name.startswith(IMPORT_PREFIX):
+            return self.function(address)
+        self.needs_lapack = True
+        return f"{name.removeprefix(IMPORT_PREFIX)}_"
+
+    def _kernel(self, recipe: recipes.Recipe, symbol: str) -> str:
+        """Kernels with equal code share their variables, as they do in Python."""
+        number = [*self.kernels, recipe.code].index(recipe.code)
+        prefix, folder = f"{self.prefix}kernel{number}_", self._folder / f"kernel{number}"
+        if recipe.code not in self.kernels:
+            self.kernels[recipe.code] = kernels.relocatable(recipe, prefix, folder)
+            kernels.warn_of_lost_state(recipe, symbol, folder)
+        if symbol not in self.kernels[recipe.code].symbols:  # a library that it links to has it
+            raise UnknownAddressError
+        return prefix + symbol
+
     def pointer(self, pointer: Pointer) -> str:
-        owner = pointer.owner
+        address, owner = pointer
         if isinstance(owner, Table):
             words = ", ".join(map(self._word, owner.words))
-            return self._datum(owner, f"[{len(owner.words)} x i64] [{words}]")
-        if isinstance(owner, np.ndarray) and owner.ctypes.data == pointer.address:
-            return self.array(owner)
-        return self.function(pointer.address)
+            return self._datum(words, f"constant [{len(owner.words)} x i64] [{words}]")
+        is_whole = isinstance(owner, np.ndarray) and owner.flags.c_contiguous
+        if isinstance(owner, np.ndarray) and is_whole and owner.ctypes.data == address:
+            self._held.append(owner)  # Code may write to it, so an equal one will not do.
+            return self._datum(id(owner), f"global {_as_constant(owner.tobytes())}")
+        return self.function(address)
 
-    def array(self, values: np.ndarray) -> str:
-        if id(values) in self._named:
-            return self._named[id(values)][0]
-        data = values.tobytes() or b"\0"
-        return self._datum(values, f'[{len(data)} x i8] c"\\{data.hex(chr(92))}"')
+    def constant(self, values: np.ndarray) -> str:
+        data = values.tobytes()
+        return self._symbols.get(data) or self._datum(data, f"constant {_as_constant(data)}")
 
     def _word(self, word: int | Pointer) -> str:
         if isinstance(word, int):
@@ -75,13 +113,22 @@ class Objects:
             self._data.append(f"declare hidden void @{symbol}()")
         return f"i64 ptrtoint (ptr @{symbol} to i64)"
 
-    def _datum(self, owner: object, contents: str) -> str:
-        if id(owner) not in self._named:
-            symbol = f"{self.prefix}data{len(self._named)}"
-            self._named[id(owner)] = symbol, owner
-            self._data.append(f"@{symbol} = hidden constant {contents}, align 64")
-        return self._named[id(owner)][0]
+    def _datum(self, key: Hashable, definition: str) -> str:
+        if key not in self._symbols:
+            self._symbols[key] = f"{self.prefix}data{len(self._symbols)}"
+            self._data.append(f"@{self._symbols[key]} = hidden {definition}, align 64")
+        return self._symbols[key]
 
-    def compiled(self) -> Iterator[bytes]:
-        yield from map(link.compile_object, self._modules)
-        yield link.compile_object("\n".join(dict.fromkeys(self._data)), optimize=False)
+    def files(self) -> list[Path]:
+        """Compile all that has been gathered, for the target."""
+        codes = list(map(link.begin, self._modules))
+        codes.append(link.begin("\n".join(dict.fromkeys(self._data)), optimize=False))
+        files = [self._folder / f"part{n}.o" for n in range(len(codes))]
+        for file, code in zip(files, codes, strict=True):
+            file.write_bytes(code())
+        return [*files, *(kernel.file for kernel in self.kernels.values())]
+
+
+def _as_constant(data: bytes) -> str:
+    data = data or b"\0"
+    return f'[{len(data)} x i8] c"\\{data.hex(chr(92))}"'

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import re
+import subprocess
 from typing import NamedTuple
 
 from ferrule.backends.llvm.target import Processor, Target, host
 from ferrule.core.source import located
+from ferrule.foreign.building import C, find_compiler
 
 # What each level adds, by the names that LLVM and `__builtin_cpu_supports` share.
 _X86_LEVELS = {
@@ -20,34 +24,45 @@ _USUAL_THREADS = 8
 
 
 class Choice(NamedTuple):
-    """Plans are made for what this machine can run too, since they load the kernels they call."""
+    """A library runs on any processor of the `level`, which has the `required` features."""
 
-    name: str
-    final: Target
-    planned: Target
+    level: str
+    target: Target
     required: tuple[str, ...]
 
 
 def choose(name: str | None) -> Choice:
     here = host()
     triple, own_name, own = here.processor
-    levels = _X86_LEVELS if triple.startswith("x86_64") else {"generic": ()}
-    required: dict[str, tuple[str, ...]] = {}
-    for level, added in levels.items():
-        required[level] = (*list(required.values() or [()])[-1], *added)
-    name = name or ("x86-64-v3" if "x86-64-v3" in levels else "generic")
-    if name != "native" and name not in levels:
+    is_x86 = triple.startswith("x86_64")
+    levels: dict[str, tuple[str, ...]] = {}
+    for level, added in _X86_LEVELS.items() if is_x86 else [("generic", ())]:
+        levels[level] = (*[(), *levels.values()][-1], *added)
+    if name is None:
+        level = "x86-64-v3" if is_x86 else "generic"
+    elif isinstance(name, str) and name in levels:
+        level = name
+    elif has := own if name == "native" else is_x86 and _features_of(name):
+        level = [level for level in levels if has.issuperset(levels[level])][-1]
+    else:
         choices = ", ".join(f'"{each}"' for each in (*levels, "native"))
-        raise ValueError(located(f"there is no processor called {name!r}. Choose among {choices}."))
-    best = [level for level in levels if own.issuperset(required[level])][-1]
+        choices += ", or a name that the C compiler's -march takes" * is_x86
+        raise ValueError(located(f"there is no processor called {name!r}. Choose {choices}."))
+    features = frozenset(x for each in levels[level] for x in (each, *_COMPANIONS.get(each, ())))
+    features |= set() if is_x86 else {"neon", "fp-armv8"}
+    if name == "native":  # LLVM uses no feature that this machine has unless it is listed
+        target = here._replace(processor=Processor(triple, own_name, features))
+    else:
+        target = Target(Processor(triple, level, features), threads=_USUAL_THREADS)
+    return Choice(level, target, levels[level])
 
-    def target_for(level: str) -> Target:
-        features = {x for each in required[level] for x in (each, *_COMPANIONS.get(each, ()))}
-        features |= set() if triple.startswith("x86_64") else {"neon", "fp-armv8"}
-        if name == "native" and triple.startswith("x86_64"):
-            return here._replace(processor=Processor(triple, own_name, frozenset(features)))
-        return Target(Processor(triple, level, frozenset(features)), threads=_USUAL_THREADS)
 
-    level = best if name == "native" else name
-    runnable = min(level, best, key=list(levels).index)
-    return Choice(level, target_for(level), target_for(runnable), required[level])
+def _features_of(name: object) -> frozenset[str]:
+    """Those of an x86 processor such as "skylake"; none if the C compiler does not know it."""
+    if not (isinstance(name, str) and re.fullmatch(r"[\w.-]+", name)):
+        return frozenset()
+    command = [*find_compiler(C), f"-march={name}", "-dM", "-E", "-x", "c", os.devnull]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    macros = re.findall(r"#define __(\w+)__ 1", done.stdout)
+    found = {x.lower().replace("_", ".") for x in macros} | set(_X86_LEVELS["x86-64"])
+    return frozenset(() if done.returncode else found)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from ferrule.arguments import FlatFunction, describe_input
+from ferrule.arguments import FlatFunction
 from ferrule.core.array import Array
 from ferrule.core.program import Program
 from ferrule.core.source import located
@@ -51,8 +50,8 @@ class Lowered:
 
     def __init__(self, jitted: Compiler, call: FlatFunction, traced: Traced, sizes: Sizes) -> None:
         self._jitted, self.traced, self._sizes = jitted, traced, sizes
-        self._name, self._in_tree, self._static = call.name, call.in_tree, call.static
-        self.describe_input = functools.partial(describe_input, call.function, call.in_tree)
+        self._name, self.in_tree, self._static = call.name, call.in_tree, call.static
+        self.function = call.function
         self._structure = structure_key(call.in_tree)
 
     def as_text(self, platform: str | None = None) -> str:
@@ -77,7 +76,7 @@ class Lowered:
             raise TypeError(
                 located(
                     f"{self._name}() was compiled for the arguments and keywords "
-                    f"{format_structure(self._in_tree)}, but got {format_structure(call.in_tree)}. "
+                    f"{format_structure(self.in_tree)}, but got {format_structure(call.in_tree)}. "
                     "Static ones, shown as None, are left out of the call. The order of a dict and "
                     f"the types of static data count too. {_FIX}"
                 )
