@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from types import ModuleType
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.compiler.mlir.stablehlo import stablehlo
-from tensorflow.compiler.tf2xla.python import xla
 
 from ferrule import ShapedArray
 from ferrule.errors import located
@@ -46,9 +45,20 @@ def add_to_graph(piece: Piece, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 
 def _module_or_obstacle(piece: Piece) -> StableHloModule | str:
     try:
+        _private_modules()
+    except ImportError as error:
+        return f"TensorFlow {tf.__version__} lacks a module that embeds StableHLO ({error})."
+    try:
         return StableHloModule(piece)
     except NotPortableError as error:
         return str(error)
+
+
+def _private_modules() -> tuple[ModuleType, ModuleType]:
+    from tensorflow.compiler.mlir.stablehlo import stablehlo
+    from tensorflow.compiler.tf2xla.python import xla
+
+    return stablehlo, xla
 
 
 def _after(assertions: Sequence[Assertion], tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -76,6 +86,7 @@ def _shape(type: ShapedArray) -> list[int | None]:
 def _call_module(
     module: StableHloModule, tensors: Sequence[tf.Tensor], count: int
 ) -> list[tf.Tensor]:
+    stablehlo, xla = _private_modules()
     results = xla.call_module(
         tensors,
         version=_CALL_MODULE_VERSION,

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch.utils._pytree import tree_map
 
 T = TypeVar("T")
 
@@ -22,6 +21,7 @@ _functions: weakref.WeakValueDictionary[str, Callable[..., object]] = weakref.We
 _numbers = itertools.count()
 # A recorded call cannot take or give None, so an empty tree with this key stands in.
 _NONE = "ferrule's None"
+_disabled: list[Callable[..., Any]] = []  # `_call` with Dynamo off, once that is needed
 
 
 def register_function(call: Callable[..., object]) -> str:
@@ -36,15 +36,20 @@ def record_call(key: str, args: object, kwargs: object) -> Any:
 
 
 def _recorded(key: str, arguments: object) -> Any:
-    return _hidden(without_dynamo(_functions[key], *tree_map(_specialised, _shown(arguments))))
+    return _hidden(without_dynamo(_functions[key], *_map(_specialised, _shown(arguments))))
+
+
+def _map(f: Callable[[Any], object], tree: object, **options: Any) -> Any:
+    """Only `torch.compile` needs this private name."""
+    return torch.utils._pytree.tree_map(f, tree, **options)
 
 
 def _hidden(tree: object) -> Any:
-    return tree_map(lambda leaf: {_NONE: ()} if leaf is None else leaf, tree)
+    return _map(lambda leaf: {_NONE: ()} if leaf is None else leaf, tree)
 
 
 def _shown(tree: object) -> Any:
-    return tree_map(lambda leaf: None if _is_hidden(leaf) else leaf, tree, is_leaf=_is_hidden)
+    return _map(lambda leaf: None if _is_hidden(leaf) else leaf, tree, is_leaf=_is_hidden)
 
 
 def _is_hidden(node: object) -> bool:
@@ -61,9 +66,10 @@ def without_dynamo(call: Callable[..., T], *arguments: object) -> T:
     """Where Dynamo has given up on a caller, it still tries each function that is called."""
     if "torch._dynamo" not in sys.modules:  # it takes seconds to import
         return call(*arguments)
-    return _call_disabled(call, *arguments)
+    if not _disabled:
+        _disabled.append(torch.compiler.disable(_call))
+    return _disabled[0](call, *arguments)
 
 
-@torch._disable_dynamo
-def _call_disabled(call: Callable[..., T], *arguments: object) -> T:
+def _call(call: Callable[..., T], *arguments: object) -> T:
     return call(*arguments)

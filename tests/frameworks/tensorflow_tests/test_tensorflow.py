@@ -237,6 +237,14 @@ except tf.errors.InvalidArgumentError as error:
 """
 
 
+def test_a_graph_calls_python_if_tensorflows_private_modules_are_gone(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow.compiler.tf2xla.python", None)
+    x = tf.constant([0.5, 2.0], tf.float64)
+    np.testing.assert_allclose(tf.function(to_tensorflow(xp.sin))(x), np.sin(x))
+    with pytest.raises(NotImplementedError, match="lacks a module that embeds StableHLO"):
+        tf.function(to_tensorflow(xp.cos), jit_compile=True)(x)
+
+
 def test_a_saved_model_needs_no_ferrule(tmp_path):
     f, take, model = plain_recurrence(), to_tensorflow(bridged.take), tf.Module()
     model.start = tf.Variable(X)
