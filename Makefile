@@ -12,7 +12,7 @@ PYTEST := -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 IN_FENICS := micromamba run --prefix $(CURDIR)/.venv-fenics
 
 .PHONY: demo test test-slow test-all test-clang-wheel test-newest test-torch test-tensorflow test-fenics \
-	test-gpu test-gpu-compiler fuzz fuzz-c accuracy faults lint docs bench bench-gpu clean
+	test-windows test-arm test-gpu test-gpu-compiler fuzz fuzz-c accuracy faults lint docs bench bench-gpu clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/spiking_digits.py
@@ -37,6 +37,12 @@ test-torch test-tensorflow: test-%: .venv-%/has-framework
 
 test-fenics: .venv-fenics/has-fenics
 	$(IN_FENICS) python -m pytest -q $(ARGS) tests/frameworks/fenics_tests
+
+test-windows: .venv-windows/has-python
+	tools/windows_python.sh -m pytest -q -m "not slow" $(ARGS) $(ON_WINDOWS)
+
+test-arm: .venv-arm/has-python
+	tools/arm_python.sh -m pytest -q -m "not slow" $(ARGS) $(ON_ARM)
 
 test-gpu: .venv-gpu/has-cuda
 	.venv-gpu/bin/python -m pytest -q $(ARGS) tests/gpu
@@ -125,6 +131,25 @@ FRAMEWORK_tensorflow := tensorflow-cpu
 	test -d .venv-fenics || micromamba create --yes --quiet --prefix $(CURDIR)/.venv-fenics \
 		--channel conda-forge fenics-dolfinx=0.11 python=3.13 matplotlib-base scipy pip
 	$(IN_FENICS) python $(INSTALL) pytest --editable ".[xla]"
+	touch $@
+
+# A Python for another platform, into which this machine's pip puts that platform's wheels.
+OTHER_PYTHON = rm -rf $(@D) && CONDA_OVERRIDE_WIN=10 micromamba create --yes --quiet \
+	--prefix $(CURDIR)/$(@D)/python --channel conda-forge python=3.11
+OTHER_WHEELS = $(BIN)/python -c 'import tomllib as t; project = t.load(open("pyproject.toml", "rb")); \
+	print(*project["project"]["dependencies"], sep="\n")' > $(@D)/requirements.txt && \
+	$(BIN)/python $(INSTALL) --upgrade --python-version 3.11 --only-binary :all: \
+	--requirement $(@D)/requirements.txt pytest mpmath
+
+.venv-windows/has-python: pyproject.toml constraints.txt | $(BIN)/python
+	$(OTHER_PYTHON) --platform win-64 m2w64-gcc m2w64-gcc-fortran
+	$(OTHER_WHEELS) colorama --no-compile --platform win_amd64 --target $(@D)/python/Lib/site-packages
+	touch $@
+
+.venv-arm/has-python: pyproject.toml constraints.txt | $(BIN)/python
+	$(OTHER_PYTHON) --platform linux-aarch64
+	$(OTHER_WHEELS) --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+		--target $(@D)/python/lib/python3.11/site-packages
 	touch $@
 
 .venv-gpu/has-cuda: pyproject.toml constraints.txt

@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+import sys
 import tempfile
 
 import pytest
@@ -15,6 +16,11 @@ MISSING_COMPILER = re.compile(
     r"compiler '(cc|c\+\+|gfortran|flang)' was not found|\bcc: not found"
     r"|FileNotFoundError: .* with (clang|flang), which was not found"
 )
+
+
+def pytest_runtest_setup(item):
+    if sys.platform == "win32" and item.get_closest_marker("posix"):
+        pytest.skip("needs POSIX")
 
 
 def pytest_addoption(parser):

@@ -29,8 +29,6 @@ SIDES = "end", "start"
 _PAGE = mmap.PAGESIZE
 _GUARD = 16 * _PAGE
 _PROT_NONE = 0
-_mprotect = ctypes.CDLL(None, use_errno=True).mprotect
-_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 @contextlib.contextmanager
@@ -86,7 +84,11 @@ class _Pages:
 
     def protect(self, start, size, access):
         first = start // _PAGE * _PAGE
-        if _mprotect(self.memory.ctypes.data + first, start + size - first, access):
+        mprotect = ctypes.CDLL(None, use_errno=True).mprotect
+        mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+        if start + size > first and mprotect(
+            self.memory.ctypes.data + first, start + size - first, access
+        ):
             raise OSError(ctypes.get_errno(), "mprotect failed")
 
     def open(self, start, size, dtype):

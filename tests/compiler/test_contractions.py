@@ -54,7 +54,7 @@ PRODUCTS = {
     "batch last": (einsum("ikb,kjb->bij"), (13, 17, 3), (17, 15, 3)),
     "many axes": (einsum("akbl,lckd->abcd"), (5, 3, 7, 4), (4, 3, 3, 9)),
     "views": (lambda m, a, b: a[::-2, 3:] @ b[::-1, ::3], (50, 33), (30, 70)),
-    "broadcast": (lambda m, a, b: m.broadcast_to(a, (20, 30)) @ b, (30,), (30, 20)),
+    "broadcast": (lambda m, a, b: m.broadcast_to(a, (21, 30)) @ b, (30,), (30, 21)),
     "formulas": (lambda m, a, b: abs((a * a) @ (b + 1) - 2) @ b.T, (400, 20), (20, 24)),
     "symmetric": (centred_gram, (100, 131)),
     "symmetric batch": (lambda m, x: m.einsum("bik,bjk->bij", x, x), (2, 97, 100)),

@@ -8,6 +8,7 @@ import pytest
 
 from ferrule import foreign, jit
 
+pytestmark = pytest.mark.posix
 CALLS_K = "double k(void); int f(double *y) { *y = k(); return 0; }"
 GIVES_K = "int f(double *y) { *y = K; return 0; }"
 INCLUDES_K = "#include <k.h>\n" + GIVES_K

@@ -89,6 +89,7 @@ def test_a_missing_extra_names_the_install_command():
 )
 def test_ranks_divide_sixteen_cores(setting, own, threads, monkeypatch):
     monkeypatch.setattr(os, "environ", setting)
+    monkeypatch.setattr("ferrule.system.cgroups.cpu_quota", lambda root: float("inf"))
     monkeypatch.setattr(
         os, "sched_getaffinity", lambda process: set(range(16 if process else own)), raising=False
     )

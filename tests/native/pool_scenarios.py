@@ -124,5 +124,6 @@ if __name__ == "__main__":
     the_share_of_a_stuck_thread_is_stolen()
     nested_calls_run_on_their_caller()
     python_threads_share_the_pool()
-    a_forked_child_gets_workers()
+    if hasattr(os, "fork"):
+        a_forked_child_gets_workers()
     each_chunk_runs_once()  # so that the process exits with its workers spinning

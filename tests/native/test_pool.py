@@ -1,3 +1,4 @@
+import math
 import os
 import subprocess
 import sys
@@ -5,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from ferrule.system import cgroups
 from ferrule.system.threads import thread_count
 
 read_thread_count = thread_count.__wrapped__
@@ -25,6 +27,8 @@ def test_a_bad_thread_count_is_explained(setting, monkeypatch):
 
 
 def test_the_default_is_the_available_cores(monkeypatch):
-    monkeypatch.delenv("FERRULE_NUM_THREADS", raising=False)
+    for name in ("FERRULE_NUM_THREADS", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(cgroups, "cpu_quota", lambda root: math.inf)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0, 2, 4}, raising=False)
     assert read_thread_count() == 3

@@ -1,8 +1,10 @@
 """Machine code loads wherever the system happens to have room."""
 
+import pytest
 from process.support import run_python
 
 
+@pytest.mark.posix
 def test_code_loads_when_the_free_pages_are_gigabytes_apart():
     code = """
         import ctypes, mmap

@@ -1,7 +1,6 @@
 """Whatever happens to the disk cache, the worst is that code is compiled again."""
 
 import os
-import resource
 import signal
 import stat
 import tempfile
@@ -47,7 +46,7 @@ def is_kept(description="key"):
 
 
 def bytes_on_disk(folder):
-    return sum(path.stat().st_blocks * 512 for path in folder.glob("*.code*"))
+    return sum(-(-path.stat().st_size // 4096) * 4096 for path in folder.glob("*.code*"))
 
 
 def test_a_second_process_compiles_nothing_unless_entries_are_damaged(folder):
@@ -83,13 +82,16 @@ DAMAGE = {
     "empty": lambda entry: entry.write_bytes(b""),
     "one bit": lambda entry: entry.write_bytes(entry.read_bytes()[:-1] + b"u"),
     "longer": lambda entry: entry.write_bytes(entry.read_bytes() + b"\0"),
-    "huge": lambda entry: os.truncate(entry, 2**40),
+    "huge": lambda entry: os.truncate(entry, 2**40 if os.name == "posix" else 2**29),
     "a folder": replaced_by(Path.mkdir),
-    "a pipe": replaced_by(os.mkfifo),
-    "a link": link_to_a_copy,
-    "writable by the group": lambda entry: entry.chmod(0o620),
-    "writable by all": lambda entry: entry.chmod(0o602),
 }
+if os.name == "posix":
+    DAMAGE |= {
+        "a pipe": replaced_by(os.mkfifo),
+        "a link": link_to_a_copy,
+        "writable by the group": lambda entry: entry.chmod(0o620),
+        "writable by all": lambda entry: entry.chmod(0o602),
+    }
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
@@ -110,6 +112,7 @@ def test_an_entry_serves_only_its_own_key_and_version(folder, monkeypatch):
     assert is_kept("b")
 
 
+@pytest.mark.posix
 def test_it_is_private_whatever_the_umask(folder):
     assert status_of(start_child(lambda: (os.umask(0), is_kept()))) == 0
     modes = {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()}
@@ -117,12 +120,14 @@ def test_it_is_private_whatever_the_umask(folder):
 
 
 @pytest.mark.parametrize("mode", [0o770, 0o707, 0o1777])
+@pytest.mark.posix
 def test_a_folder_that_others_can_write_is_not_used(mode, folder):
     assert is_kept()
     folder.chmod(mode)
     assert cached("key", lambda: b"fresh") == b"fresh"
 
 
+@pytest.mark.posix
 def test_what_another_user_owns_is_not_used(folder, monkeypatch):
     assert is_kept()
     if os.geteuid() == 0:
@@ -137,6 +142,7 @@ def test_a_folder_that_cannot_be_made(folder):
     assert not is_kept()
 
 
+@pytest.mark.posix
 def test_a_read_only_folder_is_still_read(folder):
     def as_a_user():
         if os.geteuid() == 0:  # whom no mode stops
@@ -151,7 +157,10 @@ def test_a_read_only_folder_is_still_read(folder):
 
 
 @pytest.mark.parametrize("killed", [False, True], ids=["full disk", "killed"])
+@pytest.mark.posix
 def test_a_write_that_stops_half_way(killed, folder):
+    import resource
+
     def write():
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL if killed else signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -163,6 +172,7 @@ def test_a_write_that_stops_half_way(killed, folder):
     assert is_kept()
 
 
+@pytest.mark.posix
 def test_several_writers_stay_right_and_within_the_bound(folder, monkeypatch):
     def write():
         for number in [*range(150)] * 2:

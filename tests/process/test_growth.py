@@ -4,6 +4,7 @@ import gc
 import weakref
 
 import numpy as np
+import pytest
 from process.support import run_python
 
 import ferrule
@@ -12,6 +13,7 @@ from ferrule.backends.cpu.runtime import executable, linking
 from ferrule.backends.llvm import link
 
 
+@pytest.mark.posix
 def test_many_calls_and_many_libraries_do_not_grow_the_process():
     code = """
         import contextlib

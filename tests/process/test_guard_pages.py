@@ -15,7 +15,7 @@ from ferrule.backends.cpu.emit.values import Values
 from ferrule.backends.cpu.ir.buffers import Role
 from ferrule.backends.llvm.builder import I8
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
+pytestmark = [pytest.mark.posix, pytest.mark.filterwarnings("ignore:.*fork")]
 
 
 @pytest.mark.parametrize("name", list(WORKLOADS)[::3])

@@ -102,6 +102,7 @@ CGROUPS = [
 
 
 @pytest.mark.parametrize(("groups", "files", "sixteenths"), CGROUPS)
+@pytest.mark.posix
 def test_the_limit_of_a_container_is_found(groups, files, sixteenths, tmp_path):
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     files |= {"proc/self/cgroup": groups, "proc/meminfo": "MemFree: 1 kB\nSwapTotal:  65536 kB"}

@@ -20,6 +20,7 @@ from ferrule.backends.cpu.runtime import pool
 from ferrule.backends.llvm import cpython, link
 from ferrule.backends.llvm.target import target
 
+pytestmark = pytest.mark.posix
 OTHERS = [name for name in PROCESSORS if name != "host"]
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 SUPPLIED = {
@@ -32,15 +33,6 @@ SUPPLIED |= {"_GLOBAL_OFFSET_TABLE_", *cpython._SERVICES}
 DTYPES = ["bool", "int8", "uint16", "int32", "uint64", "float16", "float32", "float64", "complex64"]
 
 
-def undefined_symbols(elf):
-    start, count = struct.unpack_from("<Q", elf, 40)[0], struct.unpack_from("<H", elf, 60)[0]
-    sections = [struct.unpack_from("<IIQQQQI", elf, start + 64 * n) for n in range(count)]
-    *_, offset, size, strings = next(section for section in sections if section[1] == 2)
-    for name, _, _, home, _, _ in struct.iter_unpack("<IBBHQQ", elf[offset : offset + size]):
-        if name and not home:
-            yield elf[sections[strings][4] + name :].partition(b"\0")[0].decode()
-
-
 def assert_links(text):
     """LLVM calls its own runtime library for what a processor lacks, and we do not ship that."""
     elf = link.compile_object(text)
@@ -49,7 +41,7 @@ def assert_links(text):
         == ELF_MACHINES[target().processor.triple.split("-")[0]]
     )
     c_library = ctypes.CDLL("libm.so.6")
-    for name in set(undefined_symbols(elf)) - SUPPLIED:
+    for name in set(link.undefined_symbols(elf)) - SUPPLIED:
         if name.startswith(("ferrule_kernel_", "ferrule_packer_")):
             continue  # which have a test of their own below
         assert hasattr(ctypes.pythonapi if name.startswith("Py") else c_library, name), name

@@ -1,8 +1,9 @@
 """Signals reach Python from any long computation. Each of these would run for hours."""
 
 import contextlib
-import ctypes
+import functools
 import signal
+import sys
 import threading
 
 import numpy as np
@@ -14,13 +15,22 @@ import ferrule.numpy as xp
 from ferrule import lax
 from ferrule.backends.cpu.runtime import executable
 from ferrule.backends.llvm.target import host, targeting
+from ferrule.extend import llvm
 from ferrule.primitives.native import NativeFunction, native_effect_p
 
 LONG = 10**15
 VECTOR, MATRIX = np.linspace(0, 1, 2_000_000), np.eye(600)
-SLEEP = NativeFunction(
-    "usleep", ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value, OSError
-)
+
+
+@functools.cache
+def sleeper():
+    """A native function that takes 20 ms."""
+    f = llvm.Module().function("nap", "i32", [], internal=False)
+    name, time = ("Sleep", 20) if sys.platform == "win32" else ("usleep", 20_000)
+    f.call(name, None, llvm.constant(time, llvm.I32))
+    f.ret(llvm.constant(0, llvm.I32))
+    library = llvm.load(f.module, ["nap"])
+    return NativeFunction("nap", library.address("nap"), OSError, library)
 
 
 def endless(step, x):
@@ -30,7 +40,7 @@ def endless(step, x):
 def sleeps(count, parallel=False):
     """Foreign calls, whose cost the compiler cannot know."""
     options = {"results": (), "scratch": (), "aliases": (), "parallel": parallel}
-    native_effect_p(function=SLEEP, batch=(count,), values=((np.int32, 20_000),), **options)
+    native_effect_p(function=sleeper(), batch=(count,), values=(), **options)
 
 
 COMPUTATIONS = {
@@ -109,7 +119,7 @@ def test_a_handler_raises_what_it_likes_and_may_call_compiled_code(name, monkeyp
     def handler(*_):
         raise TimeoutError(float(total(VECTOR)))
 
-    with signalled(monkeypatch, signal.SIGUSR1, handler), pytest.raises(TimeoutError) as raised:
+    with signalled(monkeypatch, signal.SIGTERM, handler), pytest.raises(TimeoutError) as raised:
         ferrule.jit(function)(x)
     assert raised.value.args == (expected,)
     assert capfd.readouterr().err == ""
@@ -122,6 +132,7 @@ def test_a_handler_that_returns_lets_the_computation_go_on(monkeypatch):
     assert seen == ["signal"]
 
 
+@pytest.mark.posix
 def test_the_caller_sees_signals_while_it_waits_for_a_worker():
     """Only the worker's items sleep, and the caller runs out of others to take."""
     code = r"""
@@ -148,6 +159,7 @@ def test_the_caller_sees_signals_while_it_waits_for_a_worker():
     assert run_python(code, FERRULE_NUM_THREADS=2) == "stopped\n"
 
 
+@pytest.mark.posix
 def test_a_blocked_signal_stays_pending_rather_than_going_to_the_pool():
     code = """
         ferrule.jit(xp.sin)(np.ones(10**6))

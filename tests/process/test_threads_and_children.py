@@ -67,6 +67,7 @@ def test_threads_load_trace_compile_and_call_at_once():
     run_python(JOBS + code, FERRULE_NUM_THREADS=3)
 
 
+@pytest.mark.posix
 def test_a_child_works_whatever_another_thread_was_doing():
     """The other thread is in turn importing, tracing, compiling and calling."""
     code = """
@@ -92,6 +93,7 @@ def test_a_child_works_whatever_another_thread_was_doing():
     assert set(output.split()) == {"0"}
 
 
+@pytest.mark.posix
 def test_a_child_can_flatten_while_its_parent_was_flattening():
     code = """
         children = []
@@ -112,6 +114,7 @@ def test_a_child_can_flatten_while_its_parent_was_flattening():
     assert set(run_python(code).split()) == {"0"}
 
 
+@pytest.mark.posix
 def test_what_is_loaded_late_takes_no_lock_around_a_fork():
     """If it were loaded while a fork waits, it would release the lock without having taken it."""
     code = """
@@ -122,6 +125,7 @@ def test_what_is_loaded_late_takes_no_lock_around_a_fork():
     assert run_python(JOBS + code) == ""
 
 
+@pytest.mark.posix
 def test_a_child_can_trace_while_its_parent_was_inside_a_derivative_rule():
     code = """
         def scaled(pause):
@@ -148,12 +152,12 @@ def test_children_of_multiprocessing_use_threads_after_the_parent_has():
         import multiprocessing
         f, x = ferrule.jit(xp.sin), np.ones(10**6)
         expected = f(x)
-        for method in ("fork", "spawn"):
+        for method in {"fork", "spawn"} & {*multiprocessing.get_all_start_methods()}:
             with multiprocessing.get_context(method).Pool(1) as children:
                 assert (children.apply(f, [x]) == expected).all()
                 # A thread that has compiled may take a moment to end.
                 tasks = (children.apply(os.listdir, ["/proc/self/task"]) for _ in range(10_000))
-                assert 3 in map(len, tasks)
+                assert sys.platform != "linux" or 3 in map(len, tasks)
     """
     run_python(code, FERRULE_NUM_THREADS=3, OPENBLAS_NUM_THREADS=1)
 
@@ -205,6 +209,7 @@ def test_python_exits_cleanly_with_daemon_threads_among_trees(job):
     run_python(code)
 
 
+@pytest.mark.posix
 def test_idle_workers_sleep():
     code = """
         sine = ferrule.jit(xp.sin).lower(np.ones(10**6)).compile()

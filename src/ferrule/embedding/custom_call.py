@@ -69,7 +69,7 @@ def _natively(piece: Piece, native: NativeEntry) -> tuple[list[int], object]:
 
     site = Site(describe)
     fixed = [array.ctypes.data for array in native.fixed]
-    size = ALIGNMENT * (2 + native.arena_bytes // ALIGNMENT)
+    size = 2 * ALIGNMENT + native.arena_bytes
     count = len(piece.input_types) + len(piece.output_types)
     body = _body()[0].address("body")
     return [body, site.number, native.address, size, count, len(fixed), *fixed], site
@@ -127,7 +127,9 @@ def _body() -> tuple[link.Library, Callable[[], None]]:
     _copy_words(f, buffers, addresses, count)
     _copy_words(f, f.offset(words, "i64", 4), f.offset(addresses, "ptr", count), num_fixed)
     block = _take_block(f, size)
-    arena = f.offset(block, "i8", ALIGNMENT)
+    # Windows has no `aligned_alloc`, so the arena starts at the block's next cache line.
+    beyond = f.offset(block, "i8", ALIGNMENT)
+    arena = f.call("llvm.ptrmask.p0.i64", PTR, beyond, constant(-ALIGNMENT, I64))
     f.store(constant(0, I8._replace(lanes=ALIGNMENT)), arena)
     f.store(arena, f.offset(addresses, "ptr", last))
 
@@ -157,7 +159,7 @@ def _take_block(f: Function, size: Value) -> Value:
     with f.when(f.compare("icmp ne", spare, _NULL)):
         f.leave_if(f.compare("icmp sge", f.load(spare, I64), size), done)
         f.call("free", None, spare)
-    block = f.call("aligned_alloc", PTR, constant(ALIGNMENT, I64), size)
+    block = f.call("malloc", PTR, size)
     with f.when(f.compare("icmp eq", block, _NULL), rare=True):
         f.ret(constant(_NO_MEMORY, I32))
     f.store(size, block)

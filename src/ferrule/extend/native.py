@@ -17,13 +17,14 @@ from ferrule.core.dims import Dim, Shape, Size
 from ferrule.core.primitive import Operands, bind_all, lowering_an_effect
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray
-from ferrule.extend.entry import ByValue, with_prepared_memory
+from ferrule.extend.entry import ByValue, is_narrow, with_entry
 from ferrule.primitives.cuda import CudaKernel, cuda_call_p, cuda_effect_p
 from ferrule.primitives.native import NativeFunction, Pointer, native_call_p, native_effect_p
 from ferrule.system import libraries
+from ferrule.system.cores import ranks_on_this_machine
 from ferrule.system.disk_cache import cached
 from ferrule.system.libraries import address_of
-from ferrule.system.threads import ranks_on_this_machine, thread_count
+from ferrule.system.threads import thread_count
 
 __all__ = [
     "Argument",
@@ -41,8 +42,6 @@ __all__ = [
 
 # What a function takes by value: an address, or a number or a size in a dtype.
 Argument: TypeAlias = Pointer | tuple[DTypeLike, float | Dim]
-
-_INT = np.dtype(np.int32)
 
 
 def call(
@@ -72,12 +71,12 @@ def call(
     """
     aliases = aliases or {}
     _check_call(function, operands, results, batch, scratch, aliases, copied)
-    values = _by_value(function.name, arguments, widen=True)  # as C's convention has it
+    values = _by_value(function.name, arguments)
     own = [*results, *scratch]
     zeros = [len(operands) + n for n in range(len(own)) if zeroed and n not in aliases]
-    if zeros or copied:
+    if zeros or copied or any(map(is_narrow, values)):
         items = _item_types(operands, batch)
-        address, values = with_prepared_memory(function.address, items + own, values, zeros, copied)
+        address, values = with_entry(function.address, items + own, values, zeros, copied)
         function = dataclasses.replace(function, address=address)
         scratch = [*scratch, *(items[n] for n in copied)]
     params = {
@@ -124,7 +123,7 @@ def call_cuda(
         "batch": tuple(batch),
         "sizes": tuple((sizes or {}).items()),
         "results": (*own, *(items[n] for n in copied)),
-        "values": _by_value(function.name, arguments, widen=False),
+        "values": _by_value(function.name, arguments),
         "aliases": (*zip(cleared, range(len(zeros)), strict=True), *starts),
         "passed": range(len(zeros), len(zeros) + len(operands) + len(own)),
         "written": tuple(n for n in range(len(results)) if n not in aliases),
@@ -188,8 +187,8 @@ def _item_types(operands: Operands, batch: Shape) -> list[ShapedArray]:
     return [ShapedArray(x.shape[len(batch) :], x.dtype) for x in operands]
 
 
-def _by_value(name: str, arguments: Sequence[Argument], widen: bool) -> tuple[ByValue, ...]:
-    """Raises for a number that would arrive as another. With `widen`, a narrow one is an int."""
+def _by_value(name: str, arguments: Sequence[Argument]) -> tuple[ByValue, ...]:
+    """Raises for a number that would arrive as another."""
     values: list[ByValue] = []
     for argument in arguments:
         if isinstance(argument, Pointer):
@@ -213,7 +212,7 @@ def _by_value(name: str, arguments: Sequence[Argument], widen: bool) -> tuple[By
                     "float32 or float64."
                 )
             )
-        values.append((_INT if widen and dtype.itemsize < _INT.itemsize else dtype, number))
+        values.append((dtype, number))
     return tuple(values)
 
 
@@ -235,6 +234,7 @@ def load_library(library: str | os.PathLike[str] | bytes) -> ctypes.CDLL:
     if isinstance(library, bytes):
         source, what = library, "the library was built, but"
         fix = 'Define what is missing, or link it with the flags "-lname", "-Wl,-rpath,folder".'
+        fix = "Add the folder of that DLL to PATH." if os.name == "nt" else fix
     else:
         # The loader looks for a bare name only among the system's libraries.
         source = os.path.abspath(library) if os.path.isfile(library) else os.fspath(library)

@@ -7,6 +7,7 @@ Each source is preprocessed, and its object code is cached under that text. Link
 from __future__ import annotations
 
 import ctypes
+import functools
 import hashlib
 import importlib.util
 import json
@@ -18,7 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -42,15 +43,28 @@ class Language(NamedTuple):
     install: str = ""
 
 
-C = Language("C", "CC", "cc", ".c", "`apt install gcc` or Ferrule's extra `clang`")
-CPP = Language("C++", "CXX", "c++", ".cpp", "`apt install g++` or Ferrule's extra `clang`")
-FORTRAN = Language("Fortran", "FC", "gfortran", ".f90", "`apt install gfortran`")
+_IS_WINDOWS = sys.platform == "win32"
+
+
+def _package(name: str) -> str:
+    return f"`conda install -c conda-forge {name}`" if _IS_WINDOWS else f"`apt install {name}`"
+
+
+_WHEEL = " or Ferrule's extra `clang`"
+C = Language("C", "CC", "cc", ".c", _package("gcc") + _WHEEL)
+CPP = Language("C++", "CXX", "c++", ".cpp", _package("gxx" if _IS_WINDOWS else "g++") + _WHEEL)
+FORTRAN = Language("Fortran", "FC", "gfortran", ".f90", _package("gfortran"))
 CUDA = Language("CUDA", "", "", ".cu")  # NVRTC compiles it, in `nvrtc.py`
 
-BASE_FLAGS = ["-O3", "-fPIC"]
+BASE_FLAGS = ["-O3"] if _IS_WINDOWS else ["-O3", "-fPIC"]
 # Symbolic binding keeps a helper called `step` or `index` from resolving to the C library's. The
-# name keeps a temporary path out of the library, so that equal builds have equal bytes.
-LINK_FLAGS = ["-Wl,-install_name,kernel" if sys.platform == "darwin" else "-Wl,-Bsymbolic"]
+# name and the stamp keep a temporary path and the time out, so that equal builds have equal bytes.
+LINK_FLAGS = {
+    "darwin": ["-Wl,-install_name,kernel"],
+    "win32": ["-Wl,--export-all-symbols,--no-insert-timestamp,--disable-auto-image-base"],
+}.get(sys.platform, ["-Wl,-Bsymbolic"])
+# MinGW would add ".exe" to a name with no suffix.
+_OUTPUT = "output.dll" if _IS_WINDOWS else "output"
 C_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C")
 FORTRAN_SUFFIXES = tuple(
     case(suffix)
@@ -197,14 +211,30 @@ def read_sources(language: Language, source: Sources) -> list[Text]:
     return [read_source(language, x) for x in (source if several else [source])]  # type: ignore
 
 
+def chosen_command(language: Language) -> list[str]:
+    """The words of the environment's variable. On Windows a backslash escapes nothing."""
+    text = os.environ.get(language.variable, "")
+    return shlex.split(text.replace("\\", "\\\\") if _IS_WINDOWS else text)
+
+
 def find_compiler(language: Language) -> list[str]:
     """The command that the environment names, or else the usual one, or else LLVM's."""
-    chosen = shlex.split(os.environ.get(language.variable, ""))
+    chosen = chosen_command(language)
     name, *options = chosen or [language.compiler]
-    if path := shutil.which(name):
-        return [path, *options]
-    if not chosen and (found := find_llvm_compiler(language)):
-        return found
+    for each in [name] if chosen else [name, {C: "gcc", CPP: "g++"}.get(language, name)]:
+        if path := shutil.which(each):
+            if _is_microsofts(path, *options):
+                raise NotImplementedError(
+                    located(
+                        f"{name} builds with Microsoft's linker, but kernels need MinGW's. Unset "
+                        f"{language.variable}, and install {language.install}. Or build a DLL "
+                        "yourself, and load it with foreign.library."
+                    )
+                )
+            return [path, *options]
+    for found in () if chosen else _llvm_compilers(language):
+        if not _is_microsofts(*found):
+            return found
     raise FileNotFoundError(
         located(
             f"the {language.name} compiler {name!r} was not found. Install one, as with "
@@ -213,17 +243,37 @@ def find_compiler(language: Language) -> list[str]:
     )
 
 
+@functools.cache
+def _is_microsofts(*compiler: str) -> bool:
+    """Whether it is MSVC, or builds as that does, as LLVM's own release for Windows does."""
+    if not _IS_WINDOWS:
+        return False
+    command = [*compiler, "-dumpmachine"]
+    said = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).stdout
+    return not re.search(rb"mingw|gnu", said)
+
+
 def find_llvm_compiler(language: Language) -> list[str] | None:
-    """Clang or flang, under its plain name or with the newest version, or from Zig's wheel."""
+    return next(_llvm_compilers(language), None)
+
+
+def _llvm_compilers(language: Language) -> Iterator[list[str]]:
+    """Clang or flang, under its plain name, then by version from the newest, then Zig's wheel."""
     names = {C: ["clang"], CPP: ["clang++"], FORTRAN: ["flang", "flang-new"]}[language]
     versions = ["", *(f"-{n}" for n in range(_NEWEST_LLVM, _OLDEST_LLVM - 1, -1))]
     for name in (name + version for version in versions for name in names):
         if path := shutil.which(name):
-            return [path]
+            yield [path]
     wheel = None if language is FORTRAN else importlib.util.find_spec("ziglang")
     if wheel and wheel.origin and (zig := shutil.which("zig", path=Path(wheel.origin).parent)):
-        return [zig, language.compiler]
-    return None
+        yield [zig, language.compiler]
+
+
+def without_folder(text: str, folder: str) -> str:
+    """A compiler may write a Windows path with either slash, or as a C string."""
+    for separator in {os.sep, "/", os.sep.replace("\\", "\\\\")}:
+        text = text.replace((folder + os.sep).replace(os.sep, separator), "")
+    return text
 
 
 def _preprocess(
@@ -233,7 +283,7 @@ def _preprocess(
     output, log = run([*compiler, "-E", "-v", *source, *options, _QUIET], folder)
     if not output:
         return None
-    text = output.decode(errors="surrogateescape").replace(folder + os.sep, "")
+    text = without_folder(output.decode(errors="surrogateescape"), folder)
     program = os.stat(compiler[0])
     parts = [text, log, compiler, options, program.st_size, program.st_mtime_ns]
     is_cpp = bool(re.search(r'cc1plus|-x"? "?c\+\+', log))
@@ -261,7 +311,7 @@ def _compile(command: list[str], folder: str) -> bytes:
 
 def run(command: list[str], folder: str, cwd: str | None = None) -> tuple[bytes, str]:
     """The file that a command makes, which is empty if it fails, and its messages."""
-    (path := Path(folder, "output")).unlink(missing_ok=True)
+    (path := Path(folder, _OUTPUT)).unlink(missing_ok=True)
     done = subprocess.run(
         [*command, "-o", str(path)],
         env={"SOURCE_DATE_EPOCH": _STARTED, **os.environ},
@@ -271,5 +321,5 @@ def run(command: list[str], folder: str, cwd: str | None = None) -> tuple[bytes,
         text=True,
         errors="replace",
     )
-    log = (done.stdout + done.stderr).replace(folder + os.sep, "")
+    log = without_folder(done.stdout + done.stderr, folder)
     return path.read_bytes() if done.returncode == 0 and path.is_file() else b"", log

@@ -34,7 +34,7 @@ from ferrule.foreign.recipes import Recipe
 _FOR_GFORTRAN = ["-std=legacy", "-ffree-line-length-none"]
 # These say how the user's files are written, which is not how Ferrule writes its own.
 _NOT_FOR_OUR_SOURCE = re.compile(r"-std=|-W[^l]|-pedantic|-ffixed-form|-ffree-line")
-_LINKS = re.compile(r"-[lL]|-Wl,|.*\.(o|a|so|dylib)(\.\d+)*$")
+_LINKS = re.compile(r"-[lL]|-Wl,|.*\.(o|a|so|dylib|dll|lib)(\.\d+)*$")
 _MODULE = re.compile(rb"(?im)^[ \t]*module[ \t]+(\w+)[ \t]*(?:[!;].*)?\r?$")
 _USE = re.compile(rb"(?im)(?:^|;)[ \t]*(?:use\b(?:.*::)?|submodule[ \t]*\()[ \t]*(\w+)")
 _FIXED_FORM = re.compile(rb"(?m)^(?:[cC*](?:[ \t*=-]|$)|     [^ 0\s!])")

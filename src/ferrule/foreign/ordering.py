@@ -120,7 +120,8 @@ def as_declared(order: Order, declared: Sequence[Declared]) -> Convention:
     def argument(x: Passed, found: Declared) -> Argument:
         if x.dtype is None or (x.is_array and found.pointer):
             return Argument(x, None)
-        is_own = x.role in ("operand", "value")
+        is_widened = found.kind == "i" and found.size > x.dtype.itemsize
+        is_own = x.role in ("operand", "value") and not is_widened
         return Argument(x, x.dtype if is_own else np.dtype(f"i{found.size}"), found.pointer)
 
     result = declared[0]
@@ -148,39 +149,42 @@ def _type(dtype: np.dtype[Any] | None) -> llvm.Type:
 
 
 def _promoted(dtype: np.dtype[Any] | None) -> np.dtype[Any] | None:
-    """Anything narrower than an int is passed as an int."""
+    """Anything narrower than an int is widened to one, before it is passed."""
     return _INT if dtype is not None and dtype.itemsize < _INT.itemsize else dtype
 
 
 def adapter(convention: Convention, own: Sequence[Passed], catches: bool) -> llvm.Library:
     """Its `entry` takes the `own` arguments and then the routine's address, and gives a status."""
-    types = [llvm.PTR if x.is_array else _type(_promoted(x.dtype)) for x in own]
+    types = [llvm.PTR if x.is_array else _type(x.dtype) for x in own]
     f = llvm.Module().function("entry", "i32", [*types, llvm.PTR], False)
 
     def converted(x: llvm.Value, dtype: np.dtype[Any] | None, signed: bool = True) -> llvm.Value:
         how = "trunc" if x.type.bits > _type(dtype).bits else "sext" if signed else "zext"
         return f.cast(how, x, _type(dtype).scalar)
 
-    values, statuses = [], []
+    values, statuses, c_types = [], [], []
     for passed, dtype, by_reference in convention.arguments:
         if passed.role in ("status", "constant"):
             value = llvm.constant(0 if passed.role == "status" else int(passed.name), _type(dtype))
         elif passed.is_array and dtype is not None:
-            number = f.load(f.parameters[passed.position], _type(dtype))
-            value = converted(number, _promoted(dtype), dtype.kind == "i")
+            value = f.load(f.parameters[passed.position], _type(dtype))
         else:
             value = f.parameters[passed.position]
-        value = converted(value, dtype if by_reference else _promoted(dtype))
+        signed = passed.dtype is None or passed.dtype.kind == "i"
+        value = converted(value, dtype if by_reference else _promoted(dtype), signed)
         if by_reference:
             f.store(value, cell := f.alloca(value.type))
             statuses += [(cell, value.type)] * (passed.role == "status")
             value = cell
+        elif dtype is not None:
+            value = f.as_argument(value, dtype)
         values.append(value)
+        c_types.append(_c_type(value.type, signed))
 
     returns = None if convention.returns is None else _type(convention.returns)
     imports = {}
     if catches:
-        imports["guard"] = _guard(tuple(x.type.scalar for x in values), returns and returns.scalar)
+        imports["guard"] = _guard(tuple(c_types), _c_type(returns) if returns else "void")
         f.store(llvm.constant(0, llvm.I32), threw := f.alloca(llvm.I32))
         statuses.insert(0, (threw, llvm.I32))
         value = f.call("guard", returns, *values, f.parameters[-1], threw)
@@ -201,15 +205,14 @@ def adapter(convention: Convention, own: Sequence[Passed], catches: bool) -> llv
     return llvm.load(f.module, ["entry"], imports)
 
 
+def _c_type(type: llvm.Type, signed: bool = True) -> str:
+    names = {"ptr": "void *", "float": "float", "double": "double"}
+    return names.get(type.scalar) or f"{'' if signed else 'u'}int{type.bits}_t"
+
+
 @functools.cache
-def _guard(scalars: tuple[str, ...], returns: str | None) -> int:
+def _guard(types: tuple[str, ...], result: str) -> int:
     """C++ that makes the call and catches: an exception cannot unwind through compiled code."""
-
-    def named(scalar: str | None) -> str:
-        names = {None: "void", "ptr": "void *", "float": "float", "double": "double"}
-        return names.get(scalar) or f"int{str(scalar)[1:]}_t"
-
-    types, result = list(map(named, scalars)), named(returns)
     declared = "".join(f"{type} a{n}, " for n, type in enumerate(types))
     passed = ", ".join(f"a{n}" for n in range(len(types)))
     source = (

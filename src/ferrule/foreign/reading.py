@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import shlex
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,8 +18,10 @@ from ferrule.foreign.building import (
     FORTRAN_SUFFIXES,
     C,
     Language,
+    chosen_command,
     find_llvm_compiler,
     run,
+    without_folder,
 )
 
 _WRITE_IR = ["-S", "-emit-llvm", "-gline-tables-only", "-ffp-contract=off"]
@@ -91,7 +92,8 @@ def read_ir(language: Language, files: Sequence[Path], flags: Sequence[str], fol
             return compile_all().decode()
         program, source = os.stat(command[0]), Path(command[-1]).read_bytes()
         described = f"{command} {program.st_size} {program.st_mtime_ns} {_modules_in(command)}"
-        digest.update((os.fsencode(described) + source + text).replace(os.fsencode(folder), b""))
+        described += (source + text).decode(errors="surrogateescape")
+        digest.update(without_folder(described, folder).encode(errors="surrogatepass"))
     return native.cached(f"LLVM IR {digest.hexdigest()}", compile_all).decode()
 
 
@@ -121,7 +123,7 @@ def _modules_in(command: Sequence[str]) -> list[tuple[str, int]]:
 def _reader(language: Language) -> list[str]:
     """The user's own compiler, if that is clang or flang."""
     name = "flang" if language is FORTRAN else "clang"
-    chosen, *options = shlex.split(os.environ.get(language.variable, "")) or [""]
+    chosen, *options = chosen_command(language) or [""]
     if name in os.path.basename(chosen) and (path := shutil.which(chosen)):
         return [path, *options]
     if found := find_llvm_compiler(language):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+if sys.platform == "win32":
+    raise ImportError("ferrule.mpi does not run on Windows. Use Linux, as under WSL.")
 try:
     from mpi4py import MPI
 except (ImportError, RuntimeError) as error:

@@ -17,17 +17,20 @@ import re
 import shutil
 import struct
 import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ferrule.system import windows, windows_libraries
 from ferrule.system.disk_cache import cache_folder
 
 # A larger library is known by its time stamps, and stays mapped from its file.
 _MOST_BYTES_READ = 32 * 2**20
 _SYSTEM_FOLDERS = ("/lib", "/usr/lib")
+_C_LIBRARIES = ("libc.", "libm.", "libsystem.", "ucrtbase", "msvcrt")
 _MAPS = Path("/proc/self/maps")
 _REMAP_IN_PLACE_OF = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 
@@ -48,13 +51,17 @@ class StaleLibraryError(OSError):
 
 
 @functools.cache
-def _system_library() -> ctypes.CDLL:
+def c_library() -> ctypes.CDLL:
     """C's mathematical library, and through it the rest of C's."""
+    if name := {"win32": "ucrtbase", "darwin": "/usr/lib/libSystem.B.dylib"}.get(sys.platform):
+        return ctypes.CDLL(name)
     return ctypes.CDLL("libm.so.6" if platform.libc_ver()[0] == "glibc" else None)
 
 
 def load_file(name: str) -> ctypes.CDLL:
     """The library at a path, or the one that the loader finds under a bare name."""
+    if sys.platform == "win32":
+        return windows_libraries.load_file(name)
     with _lock:
         path = name if os.sep in name else _found_by_loader(name)
         if not os.path.isfile(path):
@@ -67,6 +74,8 @@ def load_file(name: str) -> ctypes.CDLL:
 
 def load_code(code: bytes, folder: Path | None = None) -> ctypes.CDLL:
     """Load a private copy, which no other process can change or trim while it is mapped."""
+    if sys.platform == "win32":
+        return windows_libraries.load_code(code)
     # A folder may be one to which nothing may be written, or from which nothing may run.
     usable = (x for x in (folder, Path(tempfile.gettempdir()), cache_folder()) if x and _can_run(x))
     digest = hashlib.sha256(code).digest()
@@ -88,8 +97,14 @@ def address_of(library: ctypes.CDLL, symbol: str) -> int | None:
     C's own, such as `gamma` or `index`, count only if it is C's library that is asked.
     """
     address = _address(library, symbol)
-    is_system = os.path.basename(library._name or "libc.").startswith(("libc.", "libm."))
-    return address if is_system or address != _address(_system_library(), symbol) else None
+    is_system = os.path.basename(library._name or "libc.").lower().startswith(_C_LIBRARIES)
+    return address if is_system or address != _address(c_library(), symbol) else None
+
+
+def address_on_windows(symbol: str) -> int | None:
+    """Of a function of Python, C or the system. Other DLLs, such as msvcrt, have a `free` too."""
+    every = ctypes.pythonapi, *map(windows.dll, ("ucrtbase", "kernel32", "ntdll"))
+    return next(filter(None, (_address(library, symbol) for library in every)), None)
 
 
 def _address(library: ctypes.CDLL, symbol: str) -> int | None:
@@ -108,11 +123,11 @@ def _can_run(folder: Path) -> bool:
 def _open(name: str) -> ctypes.CDLL:
     """Load it, but undo what -ffast-math does on loading: flush all of our subnormals to zero."""
     environment = ctypes.create_string_buffer(256)  # room for any platform's fenv_t
-    _system_library().fegetenv(environment)
+    c_library().fegetenv(environment)
     try:
         return ctypes.CDLL(name)
     finally:
-        _system_library().fesetenv(environment)
+        c_library().fesetenv(environment)
 
 
 def _open_and_record(path: str, libraries: dict[str, str]) -> ctypes.CDLL:
@@ -181,7 +196,7 @@ def _found_by_loader(name: str) -> str:
     if not _MAPS.exists():
         return name
     link_map = ctypes.POINTER(ctypes.c_char_p)()  # its second word is the file's name
-    _system_library().dlinfo(ctypes.c_void_p(library._handle), 2, ctypes.byref(link_map))
+    c_library().dlinfo(ctypes.c_void_p(library._handle), 2, ctypes.byref(link_map))
     return os.fsdecode(link_map[1])
 
 
@@ -222,7 +237,7 @@ def _detach(path: str) -> None:
         if copy == word(-1).value:
             raise MemoryError
         ctypes.memmove(copy, start, length)
-        if _system_library().mprotect(word(copy), word(length), access) == 0:
+        if c_library().mprotect(word(copy), word(length), access) == 0:
             _c_function("mremap", *[word] * 5)(copy, length, length, _REMAP_IN_PLACE_OF, start)
 
 

@@ -26,6 +26,7 @@ fork_lock = threading.RLock()
 waiting_forks: set[int] = set()  # by thread
 # Each is called once a fork holds `fork_lock`, and ends the work that goes on without that lock.
 before_fork: list[Callable[[], None]] = []
+_register_at_fork = getattr(os, "register_at_fork", lambda **hooks: None)  # Windows has no fork
 
 
 def load(name: str) -> Any:
@@ -88,12 +89,12 @@ def give_way_to_forks() -> None:
 
 def after_fork(reset: Callable[[], object]) -> None:
     """Have a forked child call `reset`, since it inherits no thread but the one that forked."""
-    os.register_at_fork(after_in_child=reset)
+    _register_at_fork(after_in_child=reset)
 
 
 def hold_across_forks(lock: threading.RLock) -> None:
     """Have a fork take `lock`, so that no child inherits it held. Call this as `ferrule` loads."""
-    os.register_at_fork(
+    _register_at_fork(
         before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
     )
 
@@ -110,5 +111,5 @@ def _forget_others() -> None:
 importlib.import_module("logging")
 with contextlib.suppress(RuntimeError):  # it refuses once Python has begun to exit
     importlib.import_module("concurrent.futures.thread")
-os.register_at_fork(before=_wait_for_others, after_in_child=_forget_others)
+_register_at_fork(before=_wait_for_others, after_in_child=_forget_others)
 hold_across_forks(fork_lock)

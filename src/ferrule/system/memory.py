@@ -5,51 +5,32 @@ Linux may promise more than it has, and promises take no notice of a container's
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import os
 import re
-from collections.abc import Iterator
+import sys
 from pathlib import Path
+
+from ferrule.system import windows
+from ferrule.system.cgroups import folders, limit, text_of
 
 
 @functools.cache
 def memory_limit(root: Path = Path("/")) -> float:
     """The bytes of memory and swap that the machine has, or that this process's cgroups allow."""
+    if sys.platform == "win32":
+        return windows.commit_limit()
     memory: float = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     swap: float = 0
     both = math.inf
-    if found := re.search(r"^SwapTotal:\s*(\d+) kB", _text(root / "proc/meminfo"), re.MULTILINE):
+    if found := re.search(r"^SwapTotal:\s*(\d+) kB", text_of(root / "proc/meminfo"), re.MULTILINE):
         swap = 1024 * int(found[1])
-    for group in _cgroups(root):
-        memory = min(memory, _limit(group / "memory.max"), _limit(group / "memory.limit_in_bytes"))
-        swap = min(swap, _limit(group / "memory.swap.max"))
-        both = min(both, _limit(group / "memory.memsw.limit_in_bytes"))
+    for group in folders(root, "memory"):
+        memory = min(memory, limit(group / "memory.max"), limit(group / "memory.limit_in_bytes"))
+        swap = min(swap, limit(group / "memory.swap.max"))
+        both = min(both, limit(group / "memory.memsw.limit_in_bytes"))
     return min(memory + swap, both)
-
-
-def _cgroups(root: Path) -> Iterator[Path]:
-    """The folders of this process's groups and of all above them, in either version of cgroups.
-
-    A container sees its own group at the top, so some of these may not exist.
-    """
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            yield from (root / "sys/fs/cgroup" / controllers / g for g in (group, *group.parents))
-
-
-def _text(path: Path) -> str:
-    with contextlib.suppress(OSError):
-        return os.fsdecode(path.read_bytes())
-    return ""
-
-
-def _limit(path: Path) -> float:
-    text = _text(path).strip()
-    return int(text) if text.isdecimal() else math.inf
 
 
 def cache_sizes() -> dict[int, int]:

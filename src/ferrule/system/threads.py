@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import os
-import re
-import resource
 import signal
 import sys
 import threading
 
+from ferrule.system import windows
+from ferrule.system.cores import given_cores
+
 _RECORD_BYTES = 64  # room for a `struct _pthread_cleanup_buffer`
 _USUAL_STACK_BYTES = 8 * 2**20
-_LOCAL_RANK_COUNTS = (
-    "MPI_LOCALNRANKS",  # MPICH and Intel MPI
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MV2_COMM_WORLD_LOCAL_SIZE",
-    "PALS_LOCAL_SIZE",
-    "SLURM_STEP_TASKS_PER_NODE",
-)
 
 # What a thread brings on itself, or a profiler on it. Other signals are for the user's threads.
-OWN_SIGNALS = signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGPROF
+# Windows sends no thread a signal that it did not bring on itself, and has no masks.
+OWN_SIGNALS: tuple[int, ...] = ()
+if sys.platform != "win32":
+    OWN_SIGNALS = signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGPROF
 
 
 @functools.cache
@@ -31,11 +27,7 @@ def thread_count() -> int:
     """How many threads share a parallel loop, the caller included. Fixed at the first call."""
     setting = os.environ.get("FERRULE_NUM_THREADS")
     if setting is None:
-        own, ranks = _cores_of(0), ranks_on_this_machine()
-        if ranks == 1:
-            return len(own)
-        # A launcher may have bound this rank to its share already, so the launcher's are divided.
-        return max(1, min(len(own), len(own | _cores_of(os.getppid())) // ranks))
+        return given_cores()
     if not setting.strip().isdecimal() or int(setting) < 1:
         raise ValueError(
             f"FERRULE_NUM_THREADS must be a positive integer, but it is {setting!r}. "
@@ -44,31 +36,21 @@ def thread_count() -> int:
     return int(setting)
 
 
-def ranks_on_this_machine() -> int:
-    """How many processes of an MPI job share these cores, as its launcher tells them."""
-    for name in _LOCAL_RANK_COUNTS:
-        # Slurm lists every machine, as in "4(x2),3", and the fullest is taken.
-        if counts := re.findall(r"(?:^|,)(\d+)", os.environ.get(name, "")):
-            return max(1, *map(int, counts))
-    return 1
-
-
-def _cores_of(process: int) -> set[int]:
-    if hasattr(os, "sched_getaffinity"):
-        with contextlib.suppress(OSError):
-            return set(os.sched_getaffinity(process))
-    return set(range(os.cpu_count() or 1))
-
-
 def stack_bytes() -> int:
     """Of the current thread."""
+    if sys.platform == "win32":
+        return windows.stack_bytes()
     if threading.get_ident() == threading.main_thread().ident:
+        import resource
+
         size = resource.getrlimit(resource.RLIMIT_STACK)[0]
         return _USUAL_STACK_BYTES if size == resource.RLIM_INFINITY else size
-    if sys.platform != "linux":
-        return _USUAL_STACK_BYTES
     libc, attributes, found = _c_library(), (ctypes.c_int64 * 16)(), ctypes.c_size_t()
-    if libc.pthread_getattr_np(ctypes.c_void_p(libc.pthread_self()), attributes):
+    thread = ctypes.c_void_p(libc.pthread_self())
+    if sys.platform == "darwin":
+        libc.pthread_get_stacksize_np.restype = ctypes.c_size_t
+        return libc.pthread_get_stacksize_np(thread)
+    if sys.platform != "linux" or libc.pthread_getattr_np(thread, attributes):
         return _USUAL_STACK_BYTES
     libc.pthread_attr_getstacksize(attributes, ctypes.byref(found))
     libc.pthread_attr_destroy(attributes)

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ferrule.backends.llvm.target import target
+
 BITS = {
     "i1": 1,
     "i8": 8,
@@ -286,6 +288,13 @@ class Function:
             return self.emit(instruction, result)
         self.do(instruction)
         return _NOTHING
+
+    def as_argument(self, value: Value, dtype: np.dtype[Any]) -> Value:
+        """For a C function that takes a `dtype`. If that is narrow, `value` is widened to i32."""
+        if dtype.itemsize >= 4 or not target().processor.packs_arguments:
+            return value
+        narrow = self.cast("trunc", value, f"i{8 * dtype.itemsize}")
+        return Value(f"{'signext' if dtype.kind == 'i' else 'zeroext'} {narrow.text}", narrow.type)
 
     def intrinsic(self, name: str, first: Value, *rest: Value) -> Value:
         """Call `llvm.<name>`, whose result has the type of its first argument."""

@@ -10,13 +10,15 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import struct
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
-from ferrule.backends.llvm.target import Processor, host, target
-from ferrule.system import disk_cache
+from ferrule.backends.llvm.target import Processor, host, target, targeting
+from ferrule.system import disk_cache, libraries, windows_posix
 from ferrule.system.background import Job, team_size
 from ferrule.system.loading import fork_lock
 
@@ -196,10 +198,12 @@ def load(
     with _lock:
         _free_dropped()
         builder = _llvm().JITLibraryBuilder()
+        from_system: dict[str, int] = {}
         for piece in [code] if isinstance(code, bytes) else code:
             builder.add_object_img(piece)
+            from_system |= _from_system(piece)
         builder.add_current_process()
-        for name, address in imports.items():
+        for name, address in {**from_system, **imports}.items():
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
@@ -209,6 +213,35 @@ def load(
         _loaded[number] = tracker, linker
         text = code.text if isinstance(code, ObjectCode) else ""
         return Library(number, {name: tracker[name] for name in exports}, text, imports)
+
+
+def _from_system(object_bytes: bytes) -> dict[str, int]:
+    """Windows has no one table of a process's symbols, and no POSIX."""
+    if sys.platform != "win32":
+        return {}
+    found = {
+        name: _posix().address(name)
+        if name in windows_posix.NAMES
+        else libraries.address_on_windows(name)
+        for name in undefined_symbols(object_bytes)
+    }
+    return {name: address for name, address in found.items() if address}
+
+
+@once
+def _posix() -> Library:
+    with targeting(host()):
+        return load(compile_object(windows_posix.TEXT), {}, windows_posix.NAMES)
+
+
+def undefined_symbols(elf: bytes) -> Iterator[str]:
+    start, count = struct.unpack_from("<Q12xH", elf, 40)
+    sections = [struct.unpack_from("<4xI16xQQI", elf, start + 64 * n) for n in range(count)]
+    _, offset, size, strings = next(x for x in sections if x[0] == 2)  # SHT_SYMTAB
+    for name, home in struct.iter_unpack("<I2xH16x", elf[offset : offset + size]):
+        if name and not home:
+            first = sections[strings][1] + name
+            yield elf[first : elf.index(0, first)].decode()
 
 
 def joined(texts: Sequence[str]) -> str:
@@ -271,10 +304,12 @@ def _idle_machines(processor: Processor, optimize: bool) -> list[Any]:
 
 
 def _target_machine(processor: Processor, optimize: bool) -> Any:
-    llvm_target, level = _llvm().Target.from_triple(processor.triple), 2 if optimize else 0
-    return llvm_target.create_target_machine(
-        processor.name, _flags(processor), opt=level, reloc="pic", codemodel="default"
-    )
+    triple, addressing = processor.triple, {"reloc": "pic", "codemodel": "default"}
+    if processor.is_windows:
+        # Its linker may put sections any distance apart, which only whole addresses in ELF allow.
+        triple, addressing = f"{triple}-elf", {"reloc": "static", "codemodel": "large"}
+    create = _llvm().Target.from_triple(triple).create_target_machine
+    return create(processor.name, _flags(processor), opt=2 if optimize else 0, **addressing)
 
 
 @cache
@@ -288,8 +323,8 @@ def _flags(processor: Processor) -> str:
 
 @functools.lru_cache(maxsize=1)
 def _linker(generation: int) -> Any:
-    """JITLink keeps a library in one piece of memory.
+    """JITLink keeps a library in one piece of memory, but llvmlite has none for Windows.
 
     The default linker maps code and constants apart, and aborts if they land over 2 GiB apart.
     """
-    return _llvm().create_lljit_compiler(use_jit_link=True)
+    return _llvm().create_lljit_compiler(use_jit_link=sys.platform != "win32")

@@ -25,6 +25,15 @@ class Processor(NamedTuple):
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
+
+    @property
+    def packs_arguments(self) -> bool:
+        """Whether an argument on the stack takes only its own bytes, as on Apple's Arm."""
+        return self.is_arm and "apple" in self.triple
+
+    @property
     def has_fma(self) -> bool:
         """Whether a multiplication and an addition can share one rounding."""
         return "fma" in self.features or self.is_arm

@@ -16,9 +16,10 @@ that arrives late either finds nothing, or helps with whichever call is then und
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ferrule.backends.cpu.emit.sharing import define_took
 from ferrule.backends.llvm import cpython, link
@@ -143,22 +144,30 @@ def _start_workers(f: Function, threads: Value) -> None:
     attributes = f.alloca(I64, 16)
     f.call("pthread_attr_init", I32, attributes)
     f.call("pthread_attr_setstacksize", I32, attributes, _word(_STACK_BYTES))
-    # A thread starts with the signal mask of the one that made it.
-    blocked, previous = f.alloca(I64, 16), f.alloca(I64, 16)
-    f.call("sigfillset", I32, blocked)
-    for number in OWN_SIGNALS:
-        f.call("sigdelset", I32, blocked, constant(number, I32))
-    f.call("pthread_sigmask", I32, constant(signal.SIG_SETMASK, I32), blocked, previous)
-    with f.count(1, threads) as thread:
+    with _signals_blocked(f), f.count(1, threads) as thread:
         f.call("pthread_mutex_init", I32, _own(f, thread, _MUTEX), _NULL)
         f.call("pthread_cond_init", I32, _own(f, thread, _CONDITION), _NULL)
         argument = f.cast("inttoptr", thread, "ptr")
         handle = _own(f, thread, _HANDLE)
         error = f.call("pthread_create", I32, handle, attributes, Value("@worker", PTR), argument)
         f.store(f.cast("zext", _is_zero(f, error), "i64"), _own(f, thread, _EXISTS))
-    f.call("pthread_sigmask", I32, constant(signal.SIG_SETMASK, I32), previous, _NULL)
     f.call("pthread_attr_destroy", I32, attributes)
     f.store(_word(1), _field(_STARTED))
+
+
+@contextlib.contextmanager
+def _signals_blocked(f: Function) -> Iterator[None]:
+    """A thread starts with the signal mask of the one that made it."""
+    if not OWN_SIGNALS:
+        yield
+        return
+    blocked, previous = f.alloca(I64, 16), f.alloca(I64, 16)
+    f.call("sigfillset", I32, blocked)
+    for number in OWN_SIGNALS:
+        f.call("sigdelset", I32, blocked, constant(number, I32))
+    f.call("pthread_sigmask", I32, constant(signal.SIG_SETMASK, I32), blocked, previous)
+    yield
+    f.call("pthread_sigmask", I32, constant(signal.SIG_SETMASK, I32), previous, _NULL)
 
 
 def _deal_shares(f: Function, chunks: Value, team: Value) -> None:

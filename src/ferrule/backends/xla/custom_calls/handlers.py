@@ -39,6 +39,7 @@ from ferrule.backends.xla.custom_calls.frames import (
     read,
     variable,
 )
+from ferrule.system.libraries import c_library
 
 ON_HOST, WITH_COPIES, ON_STREAM = "ferrule_on_host", "ferrule_with_copies", "ferrule_on_stream"
 TARGETS = {"cpu": (ON_HOST,), "cuda": (WITH_COPIES, ON_STREAM)}
@@ -48,10 +49,10 @@ _ENVIRONMENT_WORDS = 32  # room for any platform's fenv_t
 _UNEXPLAINED = "a custom call of Ferrule's failed, or was interrupted"
 
 # Switching only the modes is quicker than switching the whole environment, but is newer in C.
-_SCOPE = "mode" if hasattr(ctypes.CDLL(None), "fesetmode") else "env"
+_SCOPE = "mode" if hasattr(c_library(), "fesetmode") else "env"
 # Python's own. LLVM's way to reset the environment would leave the x87 stack full.
 _environment = (ctypes.c_int64 * _ENVIRONMENT_WORDS)()
-ctypes.CDLL(None)[f"feget{_SCOPE}"](_environment)
+c_library()[f"feget{_SCOPE}"](_environment)
 
 _lock = threading.Lock()
 _registered: set[str] = set()
