@@ -13,6 +13,7 @@ each buffer's pages must still hold poison after the call.
 import contextlib
 import ctypes
 import mmap
+import sys
 from unittest import mock
 
 import numpy as np
@@ -28,7 +29,8 @@ from ferrule.system.threads import thread_count
 SIDES = "end", "start"
 _PAGE = mmap.PAGESIZE
 _GUARD = 16 * _PAGE
-_PROT_NONE = 0
+_IS_WINDOWS = sys.platform == "win32"
+_NOTHING, _READ, _WRITE = (1, 2, 4) if _IS_WINDOWS else (0, 1, 3)
 
 
 @contextlib.contextmanager
@@ -78,23 +80,25 @@ class _Pages:
     """Memory of which only what is opened can be touched."""
 
     def __init__(self, size):
-        self.memory = np.frombuffer(mmap.mmap(-1, size + _GUARD, mmap.MAP_PRIVATE), np.uint8)
+        private = {} if _IS_WINDOWS else {"flags": mmap.MAP_PRIVATE}
+        self.memory = np.frombuffer(mmap.mmap(-1, size + _GUARD, **private), np.uint8)
         self.margins = []
-        self.protect(0, len(self.memory), _PROT_NONE)
+        self.protect(0, len(self.memory), _NOTHING)
 
     def protect(self, start, size, access):
         first = start // _PAGE * _PAGE
-        mprotect = ctypes.CDLL(None, use_errno=True).mprotect
-        mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-        if start + size > first and mprotect(
-            self.memory.ctypes.data + first, start + size - first, access
-        ):
-            raise OSError(ctypes.get_errno(), "mprotect failed")
+        if not (length := start + size - first):
+            return
+        pages = ctypes.c_void_p(self.memory.ctypes.data + first), ctypes.c_size_t(length), access
+        if _IS_WINDOWS:
+            assert ctypes.CDLL("kernel32").VirtualProtect(*pages, ctypes.byref(ctypes.c_uint32()))
+        else:
+            assert ctypes.CDLL(None).mprotect(*pages) == 0
 
     def open(self, start, size, dtype):
         """These bytes, and the rest of their pages, full of poison."""
         first, stop = start // _PAGE * _PAGE, _whole_pages(start + size)
-        self.protect(first, stop - first, mmap.PROT_READ | mmap.PROT_WRITE)
+        self.protect(first, stop - first, _WRITE)
         self.memory[first:stop] = poison = _poison(dtype)
         self.margins += [(first, start, poison), (start + size, stop, poison)]
         return self.memory[start : start + size]
@@ -139,7 +143,7 @@ def _executable_class(side, plain=executable.Executable):
                 copies.append(pages.open(start, array.nbytes, array.dtype))
                 if number not in self._results:
                     copies[-1][:] = array.reshape(-1).view(np.uint8)
-                    pages.protect(start, array.nbytes, mmap.PROT_READ)
+                    pages.protect(start, array.nbytes, _READ)
             scratch, own_arena = _guarded_arena(self._plan, sizes, thread_count())
             status = self._bare_entry((*copies, own_arena, addresses))
             pages.check_margins()

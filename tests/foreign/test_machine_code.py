@@ -234,6 +234,7 @@ def test_fortran_through_a_library(tmp_path, monkeypatch):
             run(a, 0 * b, c, X)
 
 
+@pytest.mark.posix
 def test_builds_are_cached_by_source_flags_and_headers(tmp_path, monkeypatch):
     folder, log, compiler = tmp_path / "a $b; c", tmp_path / "log", tmp_path / "cc"
     folder.mkdir()

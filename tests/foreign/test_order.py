@@ -23,7 +23,7 @@ void axpy(int *n, double *a, double *x, short stride, double *y) {
 float weigh(unsigned char k, float x, const float *eps) { return k * x + *eps; }
 int count(const double *x, unsigned n) { int k = 0; while (n--) k += x[n] > 0; return k; }
 double square(double x) { return x * x; }
-long wide(const double *x, double *y) { return 1L << 32; }
+long long wide(const double *x, double *y) { return 1LL << 32; }
 void tiny(const double *x, double *y, signed char n) { *y = n; }
 """
 

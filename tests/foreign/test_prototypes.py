@@ -44,7 +44,7 @@ DECLARATIONS = [
     ("int F(const double *x, double *y, int n)", {}, None),
     ("int F(const double *x, double *y, long *n)", {}, None),
     ("int F(const double *x, double *y, double n)", {}, "n is declared as double"),
-    ("int F(long n, const double *x, double *y)", {}, "operand0 is declared as int64_t"),
+    ("int F(long n, const double *x, double *y)", {}, "operand0 is declared as int(32|64)_t"),
     ("int F(const double *x, double *y)", {}, "takes 2 arguments, and is given 3"),
     ("int F(const void *x, void *y, long n, float k)", {"params": {"k": "f8"}}, "k .* float"),
     ("int F(const void *x, void *y, long n, int p)", HANDLE, "p is declared as int32_t"),
@@ -186,7 +186,8 @@ def test_a_numba_function_that_adds_into_its_operand():
 )
 def test_only_an_operand_that_may_be_written_is_copied(language, statement, is_copied, monkeypatch):
     source = (
-        f"int f(double *x, double *y, long *at, long n) {{ {statement}; *at = (long)x; return 0; }}"
+        "int f(double *x, double *y, long long *at, long n)"
+        f"{{ {statement}; *at = (long long)x; return 0; }}"
     )
     source = 'extern "C" ' * (language == "cpp") + source
     options = {"dtype": "f8->f8,i8", "zeroed": False, "flags": ["-w"]}

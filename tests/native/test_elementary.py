@@ -14,10 +14,14 @@ REFERENCES = {
 }
 REFERENCES |= {"logaddexp": np.logaddexp, "logistic": scipy.special.expit}
 
-pytestmark = pytest.mark.skipif(
+needs_more_bits = pytest.mark.skipif(
     np.finfo(np.longdouble).nmant <= 52, reason="the reference needs extended precision"
 )
-each_float = pytest.mark.parametrize("dtype", [np.dtype("float32"), np.dtype("float64")], ids=str)
+each_float = pytest.mark.parametrize(
+    "dtype",
+    [np.dtype("float32"), pytest.param(np.dtype("float64"), marks=needs_more_bits)],
+    ids=str,
+)
 
 
 def errors_of(name, operands, actual):

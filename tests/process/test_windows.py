@@ -91,5 +91,5 @@ def test_microsofts_compiler_is_refused(tmp_path, monkeypatch):
 def test_what_needs_posix_says_so(tmp_path):
     with pytest.raises(ImportError, match=r"ferrule\.mpi does not run on Windows"):
         import ferrule.mpi as _  # noqa: F401
-    with pytest.raises(NotImplementedError, match="Windows"):
+    with pytest.raises(NotImplementedError, match="cannot build a DLL"):
         ferrule.export.library(tmp_path, "m", {"f": ferrule.jit(lambda x: x + 1).lower(1.0)})
