@@ -244,6 +244,11 @@ def test_the_native_entry_needs_no_python(index):
         assert "index 99 is out of range" in str(entry.error(status, *arena[:16].view(np.int64)))
 
 
+def test_python_exits_quietly_with_code_that_nothing_has_waited_for(tmp_path):
+    code = "ferrule.jit(xp.linalg.eigh).lower(np.ones((64, 3, 3))).as_text()"
+    run_python(code, FERRULE_NUM_THREADS=2, FERRULE_CACHE_DIR=tmp_path)
+
+
 def test_a_fork_waits_for_the_code_that_other_threads_are_compiling(tmp_path):
     code = """
         stack = np.broadcast_to(np.diag([3.0, 2.0, 1.0]), (64, 3, 3))

@@ -129,25 +129,23 @@ def load_later(
 
 
 def _compile(text: str, processor: Processor, optimize: bool) -> bytes:
-    with (
-        _lock,
-        _parsed(text, processor, optimize) as module,
-        _borrowed_machine(processor, optimize) as machine,
-    ):
-        return machine.emit_object(module)
-
-
-@contextlib.contextmanager
-def _parsed(text: str, processor: Processor, optimize: bool) -> Iterator[Any]:
-    """A context never frees its constants, so each module gets its own."""
-    with _llvm().create_context() as context, _llvm().parse_assembly(text, context) as module:
+    with _lock, contextlib.ExitStack() as held:
+        module = _parsed(text, processor, optimize, held)
         with _borrowed_machine(processor, optimize) as machine:
-            module.triple = machine.triple
-            module.data_layout = str(machine.target_data)
-            module.verify()
-            if optimize:
-                _run_passes(module, machine)
-        yield module
+            return machine.emit_object(module)
+
+
+def _parsed(text: str, processor: Processor, optimize: bool, held: contextlib.ExitStack) -> Any:
+    """A module, which `held` frees. A context never frees its constants, so each gets its own."""
+    context = held.enter_context(_llvm().create_context())
+    module = held.enter_context(_llvm().parse_assembly(text, context))
+    with _borrowed_machine(processor, optimize) as machine:
+        module.triple = machine.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        if optimize:
+            _run_passes(module, machine)
+    return module
 
 
 class _Emission:
@@ -164,9 +162,8 @@ class _Emission:
         locked = getattr(ffi.lib, "LLVMPY_TargetMachineEmitToMemory", None)
         if team_size() == 1 or (emit := getattr(locked, "_cfn", None)) is None:
             return
-        with _lock:
-            held = contextlib.ExitStack()
-            module = held.enter_context(_parsed(text, processor, optimize))
+        with _lock, contextlib.ExitStack() as held:
+            module = _parsed(text, processor, optimize, held)
             message = held.enter_context(ffi.OutputString())
 
             def work() -> Any:
@@ -174,7 +171,7 @@ class _Emission:
                     return emit(machine, module, 1, message)
 
             # Left to the collector, the context could be freed before its module.
-            self._free = weakref.finalize(work, held.close)
+            self._free = weakref.finalize(work, held.pop_all().close)
             self._free.atexit = False
             self._work, self._job = work, Job(work)
             self._job.start()
