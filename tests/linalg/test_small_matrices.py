@@ -154,6 +154,17 @@ def test_a_matrix_fails_alone_and_compiled_code_has_the_same_bits(dtype):
     assert np.argwhere(np.isnan(la.cholesky(good)).any((2, 3))).tolist() == [[1, 1]]
 
 
+@pytest.mark.parametrize(
+    "matrix", [np.diag([1, -0.0, -0.0, 2]), -np.zeros((4, 4)), -np.ones((4, 4))]
+)
+def test_neighbours_change_no_bit_of_a_matrixs_vectors(matrix):
+    alike, mixed = np.tile(matrix, (16, 1, 1)), normal(16, 4, 4)
+    mixed[0] = matrix
+    for function in la.eigh, la.svd:
+        for ours, theirs in zip(function(alike), function(mixed), strict=True):
+            assert np.asarray(ours)[0].tobytes() == np.asarray(theirs)[0].tobytes()
+
+
 def test_one_compilation_serves_every_length_of_stack():
     def function(a, b):
         return la.solve(a, b), la.solve(a[0], b), la.eigvalsh(a)

@@ -160,7 +160,8 @@ def _stencil(padded: Array, kernel: Array, sliding: Sliding) -> Array:
         weights = prims.broadcast_to(prims.reshape(weights, (groups, 1)), shape)
         return prims.mul(prims.slice(padded, start, shape, (1, *sliding.strides, 1, 1)), weights)
 
-    return functools.reduce(prims.add, map(term, itertools.product(*map(range, map(int, window)))))
+    terms = map(term, itertools.product(*map(range, map(int, window))))
+    return functools.reduce(prims.add, terms, prims.full(shape, 0, padded.dtype))  # never -0
 
 
 def gathered(x: Array, *, origin: Shape, moves: Moves) -> Array:

@@ -1,8 +1,9 @@
 """Hermitian eigenvalues, and singular values of square matrices, by Jacobi's rotations.
 
 Each step makes a 2 by 2 block diagonal, with the larger value first, so the values end in order
-with no sort. A lane that needs no rotation gets the identity, exactly. The SVD turns the matrix
-from both sides, as Kogbetliantz did, and so has orthonormal vectors whatever its rank.
+with no sort. A lane that needs no rotation gets the identity, which changes only the signs of
+zeros, so no result may depend on those. The SVD turns the matrix from both sides, as Kogbetliantz
+did, and so has orthonormal vectors whatever its rank.
 """
 
 from __future__ import annotations
@@ -120,10 +121,10 @@ def eigh(r: Routine) -> None:
 
     verdict, w = _sweep(r, n, step) * one_or_nan(largest), r.matrix(1, n, parts=1)
     for i in r.range(0, n):
-        w.top.set(i, a.row(i).get(i).re / scale + 0)  # not -0
-    r.write(values, w, verdict)
+        w.top.set(i, a.row(i).get(i).re / scale)
+    r.write(values, w, verdict, zero=0)
     if v:
-        r.write(vectors[0], v, verdict)
+        r.write(vectors[0], v, verdict, zero=0)
 
 
 def svd(r: Routine) -> None:
@@ -166,7 +167,7 @@ def svd(r: Routine) -> None:
     for i in r.range(0, n):
         entry = a.row(i).get(i)
         if entry.im is None:
-            size, phase = abs(entry.re), Number(r.real(1).with_sign_of(entry.re))
+            size, phase = abs(entry.re), Number(where(entry.re < 0, r.real(-1), 1))
         else:
             unit = normaliser(entry.size())
             length = (entry * unit).square().sqrt()
@@ -177,4 +178,4 @@ def svd(r: Routine) -> None:
             for j in r.range(0, n):
                 row.set(j, row.get(j) * phase)
     for stack, matrix in zip([values, *vectors], [s, *sides], strict=True):
-        r.write(stack, matrix, verdict)
+        r.write(stack, matrix, verdict, zero=0)

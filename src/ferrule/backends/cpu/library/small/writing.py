@@ -142,8 +142,11 @@ class Routine:
         self._copy("interleave", stack, a)
         return a
 
-    def write(self, stack: Stack, a: Matrix, factor: Lanes | None = None) -> None:
-        self._copy("deinterleave", stack, a, factor or self.real(1))
+    def write(
+        self, stack: Stack, a: Matrix, factor: Lanes | None = None, zero: float = -0.0
+    ) -> None:
+        """It writes `a * factor + zero`, so a positive `zero` leaves no negative ones."""
+        self._copy("deinterleave", stack, a, factor or self.real(1), self.real(zero))
 
     def item(self, stack: Stack, lane: Lanes) -> Value:
         return _item(stack, lane, self._count)
@@ -200,11 +203,11 @@ def _item(stack: Stack, lane: Lanes, count: Value) -> Value:
 
 
 def _write_copy(f: Function, type: Type) -> None:
-    """From a stack into the lanes of the scratch; or, given a factor, back."""
+    """From a stack into the lanes of the scratch; or, given a factor and an addend, back."""
     start, stride, count, scratch, numbers, *factor = f.parameters
     scalar, piece = type.scalar, Type(type.scalar, min(type.lanes, _COPIED_TOGETHER))
     if factor:
-        factors = f.alloca(type)
+        factors, addend = f.alloca(type), f.shuffle(factor[1], None, range(piece.lanes))
         f.store(factor[0], factors)
     with f.count(0, type.lanes, piece.lanes) as first:
         items = [
@@ -215,7 +218,7 @@ def _write_copy(f: Function, type: Type) -> None:
         with f.count(0, numbers) as n:
             place = f.offset(lanes, scalar, (Lanes(f, n) * type.lanes).value)
             if times:
-                vector = f.binary("fmul", f.load(place, piece), times)
+                vector = f.intrinsic("fmuladd", f.load(place, piece), times, addend)
                 for lane, item in enumerate(items):
                     f.store(f.extract(vector, lane), f.offset(item, scalar, n))
             else:
