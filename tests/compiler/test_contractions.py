@@ -53,6 +53,8 @@ PRODUCTS = {
     "batches": (einsum("abik,bakj->abij"), (3, 20, 13, 17), (20, 3, 17, 15)),
     "batch last": (einsum("ikb,kjb->bij"), (13, 17, 3), (17, 15, 3)),
     "many axes": (einsum("akbl,lckd->abcd"), (5, 3, 7, 4), (4, 3, 3, 9)),
+    "runs of terms": (einsum("kil,ljk->ij"), (7, 13, 9), (9, 25, 7)),
+    "runs past a block": (einsum("kil,ljk->ij"), (2, 7, 400), (400, 9, 2)),
     "views": (lambda m, a, b: a[::-2, 3:] @ b[::-1, ::3], (50, 33), (30, 70)),
     "broadcast": (lambda m, a, b: m.broadcast_to(a, (21, 30)) @ b, (30,), (30, 21)),
     "formulas": (lambda m, a, b: abs((a * a) @ (b + 1) - 2) @ b.T, (400, 20), (20, 24)),
@@ -188,6 +190,35 @@ def test_a_tall_product_shares_tiles_with_the_work_around_it():
     made = Structure(layers, array(50_000, 32), array(32, 32))
     assert len(made.all(st.Tiles)) == 1
     assert made.scratch_bytes < 50_000 * 32 * 8 / 20
+
+
+def test_products_along_different_short_axes_keep_their_own_loops():
+    def derivatives(module, d, u):
+        return [module.einsum(each, d, u) for each in ("aj,ejk->eak", "ak,ejk->eja")]
+
+    d, u = integers((6, 6), float), integers((300, 6, 6), float, 1)
+    made = Structure(lambda *x: derivatives(xp, *x), d, u)
+    assert all(len(nest.stores) == 1 for nest in made.loops)
+    with guarded("end"):
+        found = ferrule.jit(lambda *x: derivatives(xp, *x))(d, u)
+    np.testing.assert_array_equal(found, derivatives(np, d, u))
+
+
+@pytest.mark.parametrize("width", [5, 7, 11, 23])
+def test_the_end_of_a_short_row_is_updated_once(width):
+    def run(x, y):
+        return lax.fori_loop(0, 3, lambda _, x: 2 * x + y, x)
+
+    x, y = integers((400, width), "f4"), integers((width,), "f4", 1)
+    with guarded("end"):
+        np.testing.assert_array_equal(ferrule.jit(run)(x, y), 8 * x + 7 * y)
+
+
+@pytest.mark.parametrize("features", [1, 8])
+def test_a_convolution_sums_from_positive_zero(features):
+    x, kernel = np.zeros((2, features, 9, 9)), -np.ones((features, features, 3, 3))
+    found = ferrule.jit(lambda x, k: lax.conv(x, k, (1, 1), "SAME"))(x, kernel)
+    assert not np.signbit(found).any()
 
 
 def test_a_symmetric_product_does_half_the_work_on_one_copy():

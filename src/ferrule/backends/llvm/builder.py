@@ -115,6 +115,12 @@ def constant_number(value: Value) -> int | float | None:
     return {"true": 1, "false": 0}.get(literal)
 
 
+def in_powers_of_two(lanes: int) -> list[tuple[int, int]]:
+    """The start and length of vectors that make up so many lanes. LLVM pads any other vector."""
+    lengths = [1 << bit for bit in reversed(range(lanes.bit_length())) if lanes >> bit & 1]
+    return [(sum(lengths[:n]), length) for n, length in enumerate(lengths)]
+
+
 def _literal(number: Any, scalar: str) -> str:
     if scalar in ("i32", "i64") and isinstance(number, int) and -(2**31) <= number < 2**31:
         return f"{number:d}"

@@ -91,6 +91,7 @@ def emit_contraction(
             row_block=schedule.blocks[0],
             depth_block=schedule.blocks[1],
             column_block=schedule.blocks[2],
+            run=schedule.run,
             table_bytes=table_bytes,
             packed_left=packed_left,
             packed_right=packed_right,

@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ferrule.backends.cpu.passes.vectorize import LARGEST_SHUFFLED_STRIDE
-from ferrule.backends.llvm.builder import I32, PTR, Function, Type, Value, constant
+from ferrule.backends.llvm.builder import (
+    I32,
+    PTR,
+    Function,
+    Type,
+    Value,
+    constant,
+    in_powers_of_two,
+)
 from ferrule.backends.llvm.target import target
 
 # The widest vector is four registers of sixteen lanes.
@@ -22,6 +30,21 @@ def _alignment(type: Type) -> Value:
 
 def _reversed(f: Function, vector: Value) -> Value:
     return f.shuffle(vector, None, reversed(range(vector.type.lanes)))
+
+
+def _known_run(mask: Value) -> list[range]:
+    """If `mask` is a constant run of lanes, that run in powers of two; otherwise nothing.
+
+    Before AVX-512, a masked store costs as much as a dozen plain ones on some processors.
+    """
+    if not mask.text.startswith("<") or "avx512f" in target().processor.features:
+        return []
+    lanes = [lane for lane, text in enumerate(mask.text.split(",")) if "true" in text]
+    if not lanes or lanes[-1] - lanes[0] >= len(lanes):
+        return []
+    return [
+        range(lanes[0] + start, lanes[0] + start + n) for start, n in in_powers_of_two(len(lanes))
+    ]
 
 
 def zeros(f: Function) -> Value:
@@ -121,6 +144,9 @@ def store_run(f: Function, value: Value, pointer: Value, step: int, mask: Value 
         scatter(f, value, _spaced(f, pointer, type, step), mask)
     elif mask is None:
         f.store(value, pointer)
+    elif pieces := _known_run(mask):
+        for lanes in pieces:
+            f.store(f.shuffle(value, None, lanes), f.offset(pointer, type.scalar, lanes.start))
     else:
         f.call(f"llvm.masked.store.{type.suffix}.p0", None, value, pointer, _alignment(type), mask)
 

@@ -229,15 +229,20 @@ class _NestEmitter:
             remaining = f.splat(f.binary("sub", stop, index), lanes)
             return f.compare("icmp slt", values.lane_numbers(), remaining)
 
-        def run_part(index: Value, rare: bool = False) -> None:
+        def run_part(index: Value, rare: bool = False, is_last: bool = False) -> None:
             """A vector that may pass the end is moved back if it can be, and else masked."""
             if whole or not overlaps:
                 run(self.general, index, None if whole else lanes_before_stop(index), rare)
                 return
             first = f.intrinsic("smin", index, f.binary("sub", stop, constant(lanes, I64)))
-            done = f.splat(f.binary("sub", index, first), lanes)
             scope = values.nested(vector, first)
-            scope.fresh = f.compare("icmp sge", values.lane_numbers(), done)
+            if is_last and trips:
+                scope.fresh = constant(
+                    [n >= -trips % lanes for n in range(lanes)], Type("i1", lanes)
+                )
+            else:
+                done = f.splat(f.binary("sub", index, first), lanes)
+                scope.fresh = f.compare("icmp sge", values.lane_numbers(), done)
             run(self.general, first, None, rare, scope)
 
         trips = self.trips if isinstance(self.trips, int) else None
@@ -277,7 +282,7 @@ class _NestEmitter:
             here = f.load(position, I64)
             f.leave_if(f.compare("icmp sge", here, stop), done)
             rare = not self.region.limits and (trips is None or trips > 4 * lanes)
-            run_part(here, rare)
+            run_part(here, rare, is_last=not self.region.limits)
             advance(here)
             if not self.region.limits:
                 f.jump(done)

@@ -25,6 +25,7 @@ class Kernel(NamedTuple):
     vectors: int
     lanes: int
     prefetches: bool = False  # along the rows of a right operand that streams from memory
+    has_runs: bool = False  # of steps, along which it adds strides and reads no table
 
     @property
     def width(self) -> int:
@@ -67,6 +68,8 @@ class Schedule(NamedTuple):
     kernel: Kernel
     # The rows, terms and columns that are taken at a time, for the sake of the caches.
     blocks: tuple[int, int, int]
+    # A block's terms lie evenly apart in both operands, for so many at a time.
+    run: int
     left_packer: Packer | None
     right_packer: Packer | None
     # Whether only a last, partial panel of the right operand is packed.

@@ -14,6 +14,7 @@ from ferrule.backends.cpu.ir.contractions import Kernel, Packer
 from ferrule.backends.cpu.library.product_kernels import PACKED_STEPS, define_kernel, define_packer
 from ferrule.backends.cpu.library.product_views import (
     Block,
+    add_to,
     entry,
     fields_of,
     integer,
@@ -27,7 +28,6 @@ from ferrule.backends.llvm import cpython, link
 from ferrule.backends.llvm.builder import (
     I64,
     PTR,
-    Function,
     Module,
     Type,
     Value,
@@ -67,6 +67,7 @@ class Plan(NamedTuple, Generic[T]):
     row_block: T
     depth_block: T
     column_block: T
+    run: T
     table_bytes: T
     packed_left: T  # offsets into the workspace, which starts with the tables
     packed_right: T
@@ -165,6 +166,7 @@ def _define_driver(module: Module) -> None:
     first_row, end_row = span(f.binary("urem", piece, down), plan.piece_rows, plan.rows)
     column, end_column = span(f.binary("udiv", piece, down), plan.piece_columns, plan.columns)
     f.store(word(plan.looks_ahead), block.looks_ahead)
+    f.store(word(plan.run), block.run)
     f.store(table(1), block.result_rows)
     f.store(table(5), block.result_columns)
     next_column = f.alloca(I64)
@@ -229,7 +231,7 @@ def _define_fill(module: Module) -> None:
             digit = f.binary("urem", whole, extent)
             f.store(f.binary("udiv", whole, extent), rest)
             for field, offset in enumerate(offsets, 1):
-                _add_to(f, offset, f.binary("mul", digit, entry(f, axis, field)))
+                add_to(f, offset, f.binary("mul", digit, entry(f, axis, field)))
         run = f.binary("sub", length, f.binary("urem", position, length))
         stop = f.intrinsic("smin", f.binary("add", start, run), count)
         for field, table, offset in zip((1, 2), tables, offsets, strict=True):
@@ -245,7 +247,3 @@ def _define_fill(module: Module) -> None:
     with f.count(count, rounded_down(f, f.binary("add", last, multiple), multiple)) as n:
         for table in tables:
             f.store(entry(f, table, last), f.offset(table, "i64", n))
-
-
-def _add_to(f: Function, cell: Value, amount: Value) -> None:
-    f.store(f.binary("add", f.load(cell, I64), amount), cell)

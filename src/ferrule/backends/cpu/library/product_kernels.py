@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from ferrule.backends.cpu.ir.contractions import Kernel, Packer
 from ferrule.backends.cpu.library.product_views import (
     Block,
     View,
+    add_to,
     entry,
     fields_of,
     integer,
@@ -28,6 +30,7 @@ from ferrule.backends.llvm.builder import (
     Type,
     Value,
     constant,
+    in_powers_of_two,
     scalar_type,
 )
 
@@ -99,8 +102,8 @@ def _define_innermost(module: Module, kernel: Kernel) -> None:
     left_steps, right_steps = table(block.left_steps), table(block.right_steps)
     for total in sums.values():
         f.store(constant(0, vector), total)
-    with f.count(0, f.load(block.depth, I64)) as step:
-        start, offset = moved(f, panel, entry(f, right_steps, step)), entry(f, left_steps, step)
+    for offset, across_panel in _steps(f, block, left_steps, right_steps, kernel.has_runs):
+        start = moved(f, panel, across_panel)
         if kernel.prefetches:
             _prefetch(f, f.offset(start, "i8", _PREFETCH_BYTES))
         factors = {lane: f.load(f.offset(start, scalar.scalar, lane), vector) for lane in across}
@@ -144,6 +147,29 @@ def _define_innermost(module: Module, kernel: Kernel) -> None:
                 total = f.binary(plus, value, f.load(place, scalar))
                 f.store(total, f.offset(values, scalar.scalar, position))
             f.store(f.load(f.offset(values, scalar.scalar, position), scalar), place)
+
+
+def _steps(
+    f: Function, block: Block, left: Value, right: Value, has_runs: bool
+) -> Iterator[list[Value]]:
+    """A loop over the sum, which gives each step's entry in the two tables."""
+    depth, tables = f.load(block.depth, I64), (left, right)
+    if not has_runs:
+        with f.count(0, depth) as step:
+            yield [entry(f, table, step) for table in tables]
+        return
+    run, remaining, offsets = f.load(block.run, I64), f.alloca(I64), [f.alloca(I64) for _ in tables]
+    strides = [f.binary("sub", entry(f, table, 1), entry(f, table, 0)) for table in tables]
+    with f.count(0, depth, run) as first:
+        # Counting down to 0 takes one instruction less at each step.
+        for cell, table in zip(offsets, tables, strict=True):
+            f.store(entry(f, table, first), cell)
+        f.store(taken(f, first, depth, run), remaining)
+        with f.loop() as done:
+            yield [f.load(cell, I64) for cell in offsets]
+            for cell, stride in zip((*offsets, remaining), (*strides, integer(-1)), strict=True):
+                add_to(f, cell, stride)
+            f.leave_if(f.compare("icmp eq", f.load(remaining, I64), integer(0)), done)
 
 
 def define_packer(module: Module, name: str, packer: Packer) -> None:
@@ -192,6 +218,7 @@ def define_packer(module: Module, name: str, packer: Packer) -> None:
             by_element(line, side, step, side)
             f.start(after)
         return
+    last = f.binary("sub", depth, integer(1))
     # A few steps of every panel at a time, so that long runs of the source are read in order.
     with f.count(0, depth, PACKED_STEPS) as first, f.count(0, count, width) as line:
         is_run = _is_run(f, f.offset(source.lines, "i64", line), width, size)
@@ -200,19 +227,16 @@ def define_packer(module: Module, name: str, packer: Packer) -> None:
         with f.when(is_run):
             with f.count(first, stop) as step:
                 run = moved(f, old, entry(f, source.steps, step))
+                if packer.is_hot:  # The processor's own prefetcher gives up at each jump.
+                    later = f.intrinsic("smin", f.binary("add", step, integer(PACKED_STEPS)), last)
+                    _prefetch(f, moved(f, old, entry(f, source.steps, later)))
                 place = f.offset(new, scalar, scaled(f, step, width))
-                for n, lanes in _pieces(width):
+                for n, lanes in in_powers_of_two(width):
                     value = f.load(f.offset(run, scalar, n), Type(scalar, lanes))
                     f.store(value, f.offset(place, scalar, n))
             f.jump(after)
         by_element(line, width, first, PACKED_STEPS)
         f.start(after)
-
-
-def _pieces(width: int) -> list[tuple[int, int]]:
-    """The start and length of powers of two that make up `width`. LLVM pads any other vector."""
-    lengths = [1 << bit for bit in reversed(range(width.bit_length())) if width >> bit & 1]
-    return [(sum(lengths[:n]), length) for n, length in enumerate(lengths)]
 
 
 def _scalar_of(dtype: np.dtype[Any]) -> str:
@@ -222,7 +246,7 @@ def _scalar_of(dtype: np.dtype[Any]) -> str:
 def _is_run(f: Function, table: Value, count: int, size: int) -> Value:
     """Whether the next `count` entries of `table` are those of neighbouring elements."""
     first, found = f.load(table, I64), integer(0)
-    for start, lanes in _pieces(count):
+    for start, lanes in in_powers_of_two(count):
         type = Type("i64", lanes)
         distances = constant([(start + n) * size for n in range(lanes)], type)
         expected = f.binary("add", f.splat(first, lanes), distances)

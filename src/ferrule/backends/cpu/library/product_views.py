@@ -40,6 +40,7 @@ class Block(NamedTuple):
     rows: Value
     depth: Value
     columns: Value
+    run: Value  # of steps that lie evenly apart in both operands, if the kernel `has_runs`
     adds: Value  # whether to add to what the result holds
     looks_ahead: Value  # whether the result and the left operand come from beyond the caches
 
@@ -62,6 +63,10 @@ def moved(f: Function, base: Value, offset: Value) -> Value:
 
 def entry(f: Function, table: Value, position: Value | int) -> Value:
     return f.load(f.offset(table, "i64", position), I64)
+
+
+def add_to(f: Function, cell: Value, amount: Value) -> None:
+    f.store(f.binary("add", f.load(cell, I64), amount), cell)
 
 
 def is_set(f: Function, value: Value) -> Value:

@@ -8,6 +8,7 @@ cut, so everything else may follow the number of threads, and change no bit.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -47,8 +48,10 @@ _LEAST_SAVING = 0.04
 _ROW_BLOCK = 96  # a multiple of every kernel's height
 _LEAST_TILE = 48  # lines or terms, over which the reading of the other operand is spread
 _LEAST_BATCH = 16
+_LEAST_RUN = 8
 _FEW_ROWS, _FEW_STREAMS = 8, 16
 _MOST_PIECES = 8  # for each thread and block of columns
+_LONG_WORK = 2**25  # beside which optimising a packer takes little time
 _USUAL_STEPS = 1000
 
 
@@ -65,6 +68,8 @@ def tile_bounds(
     if alone and (counter not in contraction.summed or k < 4 * max(m, n)):
         return None
     if counter in contraction.summed:
+        if k < 2 * _LEAST_TILE:  # Partial results would cost more than the sum.
+            return None
         side, repeated, granule = k, m * n, 1
     elif contraction.upper:
         return None
@@ -164,6 +169,7 @@ class _Option(NamedTuple):
     k: int
     n: int
     blocks: tuple[int, int, int]
+    run: int
     packs_left: bool
     right_in_place: bool
 
@@ -183,6 +189,7 @@ class _Option(NamedTuple):
         total += passes * (tiles * (30 + height * vectors) + 2 * m * by_element)
         copy = dtype.itemsize / 12
         pack = 2 * copy if self.transposes else copy if columns.strides[_RIGHT] == 1 else 2
+        pack *= 3 if self.k * self.n * dtype.itemsize > target().second_cache else 1
         right = pack * (n - 0.75 * whole * self.right_in_place)
         left = copy * (1 + self.packs_left) * m * -(-n // self.blocks[2])
         return total + self.k * (left + right)
@@ -210,12 +217,19 @@ def _options(site: _Site) -> Iterator[_Option]:
     k, most = length(layouts[0].summed), max(4, machine.first_cache // 128)
     depth = -(-k // -(-k // (most + most // 4)))
     depth = min(depth, _FEW_STREAMS) if streams else depth
+    innermost, *others = layouts[0].summed
+    run = depth
+    if others and isinstance(innermost.extent, int) and innermost.counter is not contraction.tiled:
+        depth -= depth % innermost.extent if innermost.extent <= depth < k else 0
+        run = math.gcd(depth, innermost.extent)
+    elif others:
+        run = 1
     shapes = _SHAPES[machine.registers] if dtype.kind == "f" else _INTEGER_SHAPES
     if streams:  # whose panels should not straddle cache lines
         shapes = tuple(shape for shape in shapes if shape[1] != 3)
     for layout, shape in itertools.product(layouts, shapes):
         kernel, m, n = (
-            Kernel(dtype, *shape, _lanes(dtype), streams),
+            Kernel(dtype, *shape, _lanes(dtype), streams, not others or run >= _LEAST_RUN),
             length(layout.rows),
             length(layout.columns),
         )
@@ -233,7 +247,7 @@ def _options(site: _Site) -> Iterator[_Option]:
         panels = -(-n // width)
         columns = width * -(-panels // -(-panels // most_columns))
         blocks = min(_ROW_BLOCK, -(-m // kernel.height) * kernel.height), depth, columns
-        yield _Option(layout, kernel, m, k, n, blocks, packs_left, in_place)
+        yield _Option(layout, kernel, m, k, n, blocks, run, packs_left, in_place)
 
 
 def _piece(site: _Site, option: _Option) -> tuple[int, int] | None:
@@ -275,7 +289,7 @@ def _scheduled(site: _Site, option: _Option, is_major: bool) -> Statement:
         axis.counter is not contraction.tiled for axis in layout.columns
     )
     left_packer = Packer(kernel.dtype, kernel.height, False, False) if option.packs_left else None
-    is_hot = is_major and option.m < _ROW_BLOCK
+    is_hot = is_major and (option.m < _ROW_BLOCK or site.work >= _LONG_WORK)
     right_packer = Packer(kernel.dtype, kernel.width, option.transposes, is_hot)
     piece, (row_block, depth, column_block) = _piece(site, option), option.blocks
     if piece:
@@ -286,6 +300,7 @@ def _scheduled(site: _Site, option: _Option, is_major: bool) -> Statement:
         layout,
         kernel,
         (row_block, depth, column_block),
+        option.run,
         left_packer,
         None if option.right_in_place and is_whole else right_packer,
         option.right_in_place,

@@ -6,7 +6,7 @@ and makes one sweep of sibling loops and sibling reductions that read the same d
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ferrule.backends.cpu.ir import expressions as ex
@@ -177,11 +177,28 @@ def _fused(earlier: Nest, later: Nest, counters: dict[Expr, Expr]) -> Nest | Non
     stores = tuple(store.mapped(results) for store in later.stores)
     if not legal or any(overlapping(store.buffer, store.indices) for store in stores):
         return None
+    if _are_crossed_products(earlier, stores, results.values()):
+        return None
     sources = tuple(dict.fromkeys(earlier.sources + later.sources))
     fused = Nest(earlier.counters, earlier.stores + stores, sources)
     if earlier.writes.isdisjoint(later.reads) and any(map(_has_moving_bound, (earlier, later))):
         return fused if bounds_of(fused) else None
     return fused
+
+
+def _are_crossed_products(earlier: Nest, stores: Sequence[Store], nodes: Iterable[Expr]) -> bool:
+    """Whether they sum along different axes and share no term, as `a @ x` and `x @ b` do.
+
+    Fused, one of them could no longer keep its sums in registers.
+    """
+    ours, theirs = (
+        {s.counters for s in each if s.combine and s.value.op == "term"}
+        for each in (earlier.stores, stores)
+    )
+    if len(earlier.counters) < 3 or not ours or not theirs or not ours.isdisjoint(theirs):
+        return False
+    shared = set(earlier.nodes).intersection(nodes)
+    return not any(expr.counters.issuperset(earlier.counters) for expr in shared)
 
 
 def _has_moving_bound(nest: Nest) -> bool:

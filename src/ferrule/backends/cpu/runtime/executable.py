@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -176,7 +177,8 @@ def _allocator(type: Any) -> Callable[[], np.ndarray]:
 
     def aligned() -> np.ndarray:
         memory = np.empty(size + ALIGNMENT, np.uint8)
+        start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % ALIGNMENT  # the quickest way
         memory.setflags(write=False)  # to Python only, so that no view can be made writable
-        return np.ndarray(type.shape, type.dtype, memory, -memory.ctypes.data % ALIGNMENT)
+        return np.ndarray(type.shape, type.dtype, memory, start)
 
     return aligned
