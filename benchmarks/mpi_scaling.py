@@ -1,8 +1,9 @@
-"""The speed-up of the wave example's gradient on these ranks, and a model of it on many more.
+"""The speed-up of the wave example's gradient on these ranks, and where the rest of it goes.
 
-    mpiexec -n 2 python benchmarks/mpi_scaling.py [cells [steps]]
+    mpiexec -n 2 python benchmarks/mpi_scaling.py [cells ...]
 
-Every rank has one thread, and so has the serial model that they are compared with.
+Every rank has one thread, and so has the serial model that they are compared with. The ranks also
+run their bands with no messages, which shows what they lose by sharing caches and memory.
 """
 
 import os
@@ -17,61 +18,55 @@ from mpi4py import MPI
 from ferrule import grad, jit
 
 COMM = MPI.COMM_WORLD
-ROUNDS = 5
-
-# Assumed, not measured: an ordinary cluster's network.
-LATENCY_SECONDS, BYTES_A_SECOND = 2e-6, 1e10
-EXCHANGES_A_STEP = 4  # up and down, forward and backward
+ROUNDS, CELL_STEPS = 9, 6_000_000
+EXAMPLE = Path(__file__).parents[1] / "examples" / "wave_tomography.py"
 
 
-def best_seconds(function, x, comm):
-    function(x)
-    times = []
-    for _ in range(ROUNDS):
-        comm.Barrier()
-        start = time.perf_counter()
-        function(x)
-        times.append(comm.allreduce(time.perf_counter() - start, MPI.MAX))
-    return min(times)
+def gradient_of_band(example, cells, steps, rows, comm):
+    speed, drops, gauged_rows = example["pond"](cells)
+    drops, gauged_rows = drops[:, rows].copy(), gauged_rows[rows]
+    observed = np.zeros((len(drops), steps, len(gauged_rows), 1))
+    gradient = jit(grad(lambda speed: example["misfit"](speed, drops, gauged_rows, observed, comm)))
+    return lambda: gradient(speed[rows])
 
 
-def wait_for_everyone():
-    """A barrier that sleeps, so that it takes nothing from the rank that is being timed."""
+def seconds(function):
+    """Of the slowest rank. One that is done sleeps, and so takes nothing from the others."""
+    COMM.Barrier()
+    start = time.perf_counter()
+    function()
+    elapsed = time.perf_counter() - start
     request = COMM.Ibarrier()
     while not request.Test():
-        time.sleep(0.01)
+        time.sleep(0.002)
+    return COMM.allreduce(elapsed, MPI.MAX)
 
 
-def main(cells=256, steps=200):
+def row(example, cells):
+    steps, band = max(10, CELL_STEPS // cells**2), example["own_rows"](cells, COMM)
+    whole = gradient_of_band(example, cells, steps, slice(None), None)
+    ways = [
+        whole if COMM.rank == 0 else lambda: None,
+        gradient_of_band(example, cells, steps, band, None),
+        gradient_of_band(example, cells, steps, band, COMM),
+    ]
+    # They take turns, since a machine's speed drifts. The first round compiles.
+    rounds = [list(map(seconds, ways)) for _ in range(1 + ROUNDS)][1:]
+    alone, apart, together = 1e6 * np.median(rounds, axis=0) / steps
+    times = " | ".join(f"{x:,.0f}" for x in (alone, apart, together))
+    return f"| {cells}² | {steps:,} | {times} | {alone / together:.2f} |"
+
+
+def main(*sizes):
     os.environ["FERRULE_NUM_THREADS"] = "1"
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "wave_tomography.py"))
-    speed = np.ones((cells, cells))
-    gradient = jit(grad(example["distributed_problem"](COMM, cells, steps)))
-    together = best_seconds(gradient, speed[example["own_rows"](cells, COMM)], COMM)
+    example, ranks = runpy.run_path(str(EXAMPLE)), f"{COMM.size} ranks"
+    lines = [
+        f"| Cells | Steps | 1 rank, µs a step | {ranks}, no messages | {ranks} | Speed-up |",
+        "|---|---|---|---|---|---|",
+        *(row(example, cells) for cells in sizes or (48, 96, 256, 512)),
+    ]
     if COMM.rank == 0:
-        gradient = jit(grad(example["serial_problem"](cells, steps)))
-        alone = best_seconds(gradient, speed, MPI.COMM_SELF)
-        print(f"One gradient of {steps} steps on {cells} x {cells} cells, measured:\n")
-        print("| Ranks | Seconds | Speed-up |\n|---|---|---|")
-        print(
-            f"| 1 | {alone:.3f} | 1.00 |\n| {COMM.size} | {together:.3f} | {alone / together:.2f} |"
-        )
-        print_model(alone, steps, halo_bytes=8 * cells * len(example["DROPS"]), most_ranks=cells)
-    wait_for_everyone()
-
-
-def print_model(alone, steps, halo_bytes, most_ranks):
-    messages = steps * EXCHANGES_A_STEP * (LATENCY_SECONDS + halo_bytes / BYTES_A_SECOND)
-    print(
-        "\nA MODEL, not a measurement: the serial time divided evenly, plus exchanges that take "
-        f"{LATENCY_SECONDS * 1e6:.0f} µs each and move {BYTES_A_SECOND / 1e9:.0f} GB/s. "
-        "It ignores caches, and ranks that share memory bandwidth.\n"
-    )
-    print("| Ranks | Modelled seconds | Modelled speed-up |\n|---|---|---|")
-    for ranks in (2, 4, 16, 64, 256):
-        if ranks <= most_ranks:
-            modelled = alone / ranks + messages
-            print(f"| {ranks} | {modelled:.4f} | {alone / modelled:.1f} |")
+        print("\n".join(lines))
 
 
 if __name__ == "__main__":

@@ -2,9 +2,10 @@
 
     mpiexec -n 2 python examples/wave_tomography.py
 
-Each rank owns a band of rows, and swaps one row with each neighbour at every step. It returns the
-misfit at its own gauges. The gradient of the ranks' total then needs no further code: the backward
-pass runs the same exchanges in reverse.
+Each rank owns a band of rows, and swaps one row with each neighbour at every step. It advances its
+band while those rows are on their way, and returns the misfit at its own gauges. The gradient of
+the ranks' total needs no further code: the backward pass runs the same exchanges in reverse, and
+overlaps them too.
 """
 
 from pathlib import Path
@@ -25,38 +26,45 @@ def own_rows(cells, comm):
     return slice(cells * comm.rank // comm.size, cells * (comm.rank + 1) // comm.size)
 
 
-def with_halo(height, comm):
-    """A band with its neighbours' nearest rows. Beyond the pond's edge, `PROC_NULL` gives zeros."""
+def start_halos(height, comm):
+    """Requests for the neighbours' nearest rows. Beyond the pond, `PROC_NULL` gives zeros."""
     above = comm.rank - 1 if comm.rank > 0 else MPI.PROC_NULL
     below = comm.rank + 1 if comm.rank < comm.size - 1 else MPI.PROC_NULL
-    top = mpi.sendrecv(height[-1:], height[:1], source=above, dest=below, comm=comm)
-    bottom = mpi.sendrecv(height[:1], height[-1:], source=below, dest=above, comm=comm)
-    return xp.concatenate([top, height, bottom])
+    return [
+        mpi.irecv(height[0], above, comm=comm),
+        mpi.irecv(height[-1], below, comm=comm),
+        mpi.isend(height[0], above, comm=comm),
+        mpi.isend(height[-1], below, comm=comm),
+    ]
 
 
-def readings(speed, drop, extend, steps=STEPS):
-    """The height at the gauges at every step. `extend` adds a row above a band and one below."""
+def readings(speed, drop, comm, steps=STEPS):
+    """The height at a band's gauges at every step. With no `comm`, the band is the whole pond."""
     stiffness = (speed * TIME_STEP) ** 2
     phase = (np.pi * (np.arange(steps) * TIME_STEP / PERIOD * 2 - 1)) ** 2
 
     def step(state, push):
         before, now = state
-        tall, wide = extend(now), xp.pad(now, ((0, 0), (1, 1)))
-        curvature = tall[:-2] + tall[2:] + wide[:, :-2] + wide[:, 2:] - 4 * now
+        requests = [] if comm is None else start_halos(now, comm)
+        wide = xp.pad(now, 1)
+        curvature = wide[:-2, 1:-1] + wide[2:, 1:-1] + wide[1:-1, :-2] + wide[1:-1, 2:] - 4 * now
         after = 2 * now - before + stiffness * curvature + push * drop
+        if requests:  # only the band's first and last rows need what arrives
+            top, bottom, _, _ = map(mpi.wait, requests)
+            after = after.at[0].add(stiffness[0] * top).at[-1].add(stiffness[-1] * bottom)
         return (now, after), after[:, GAUGE_SPACING // 2 :: GAUGE_SPACING]
 
     still = xp.zeros_like(speed)
     return lax.scan(step, (still, still), (1 - 2 * phase) * np.exp(-phase))[1]
 
 
-def survey(speed, drops, extend, steps=STEPS):
+def survey(speed, drops, comm, steps=STEPS):
     """The readings for every drop. One message carries the halos of them all."""
-    return ferrule.vmap(lambda drop: readings(speed, drop, extend, steps))(drops)
+    return ferrule.vmap(lambda drop: readings(speed, drop, comm, steps))(drops)
 
 
-def misfit(speed, drops, gauged_rows, observed, extend):
-    errors = survey(speed, drops, extend, observed.shape[1]) - observed
+def misfit(speed, drops, gauged_rows, observed, comm):
+    errors = survey(speed, drops, comm, observed.shape[1]) - observed
     return xp.sum(gauged_rows[:, None] * errors**2)
 
 
@@ -76,23 +84,15 @@ def distributed_problem(comm, cells=CELLS, steps=STEPS):
     """This rank's misfit as a function of its band of the speed."""
     truth, drops, gauged_rows = pond(cells)
     rows = own_rows(cells, comm)
-
-    def extend(height):
-        return with_halo(height, comm)
-
-    observed = survey(truth[rows], drops[:, rows], extend, steps)
-    return lambda speed: misfit(speed, drops[:, rows], gauged_rows[rows], observed, extend)
+    observed = survey(truth[rows], drops[:, rows], comm, steps)
+    return lambda speed: misfit(speed, drops[:, rows], gauged_rows[rows], observed, comm)
 
 
 def serial_problem(cells=CELLS, steps=STEPS):
     """The whole misfit as a function of the whole speed, with no messages."""
     truth, drops, gauged_rows = pond(cells)
-
-    def extend(height):
-        return xp.pad(height, ((1, 1), (0, 0)))
-
-    observed = survey(truth, drops, extend, steps)
-    return lambda speed: misfit(speed, drops, gauged_rows, observed, extend)
+    observed = survey(truth, drops, None, steps)
+    return lambda speed: misfit(speed, drops, gauged_rows, observed, None)
 
 
 def recover(comm, cells=CELLS, steps=STEPS, iterations=ITERATIONS):

@@ -9,11 +9,16 @@ WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
 LAST, LEFT, RIGHT = SIZE - 1, (RANK - 1) % SIZE, (RANK + 1) % SIZE
 BEFORE, AFTER = (RANK - 1 if RANK else MPI.PROC_NULL), (RIGHT or MPI.PROC_NULL)
-CHECKS = {}
+CHECKS, SLOW_CHECKS = {}, {}
 
 
 def check(function):
     CHECKS[function.__name__] = function
+    return function
+
+
+def slow_check(function):
+    SLOW_CHECKS[function.__name__] = function
     return function
 
 

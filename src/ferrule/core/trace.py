@@ -46,6 +46,7 @@ class Trace:
         self.source: Source = current_source()
         self.ended = False
         self.updates: list[Update] = []  # the user's augmented assignments
+        self.obligations: list[Any] = []  # of `core/obligations.py`
 
     def process(
         self, primitive: Any, operands: Sequence[Array], params: dict[str, Any]
@@ -73,6 +74,8 @@ class Trace:
                 update.forget()
             if update.is_unused and self.parent is not EAGER:
                 self.parent.updates.append(update)
+        if self.obligations and exception[0] is None:
+            raise self.obligations[0].unmet()
 
 
 def calls_run_at_once() -> bool:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ferrule.arguments import function_name, require_callable
 from ferrule.core.dims import Dim, Size
+from ferrule.core.obligations import Obligation
 from ferrule.core.primitive import Axes, Operands, Params, Tangents
 from ferrule.core.program import Equation, Program
 from ferrule.core.source import Source, at_source, current_source
@@ -35,6 +36,7 @@ __all__ = [
     "Marker",
     "Message",
     "Noted",
+    "Obligation",
     "Operands",
     "Params",
     "Program",

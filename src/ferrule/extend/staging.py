@@ -63,6 +63,8 @@ class Block:
 
     def close(self, results: Sequence[Array]) -> Callable[..., list[Array]]:
         """A function of the inputs, which repeats the operations and gives `results`."""
+        if self._trace.obligations:
+            raise self._trace.obligations[0].unmet()
         program, captures = self._trace.finish(results)
         self._trace.ended = True
         weak = [x.weak for x in results]

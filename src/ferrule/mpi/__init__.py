@@ -12,27 +12,37 @@ from ferrule.mpi.operations import (
     barrier,
     bcast,
     gather,
+    iallreduce,
+    irecv,
+    isend,
     recv,
     reduce,
     scan,
     scatter,
     send,
     sendrecv,
+    wait,
 )
+from ferrule.mpi.requests import Request
 
 __all__ = [
+    "Request",
     "allgather",
     "allreduce",
     "alltoall",
     "barrier",
     "bcast",
     "gather",
+    "iallreduce",
+    "irecv",
+    "isend",
     "recv",
     "reduce",
     "scan",
     "scatter",
     "send",
     "sendrecv",
+    "wait",
 ]
 
 _join_job()

@@ -64,11 +64,11 @@ def _collective(name: str, rows_in: Rows = "nowhere", rows_out: Rows = "nowhere"
 
     @primitive.def_lowering
     def lower(x: Array, *, comm: MPI.Comm, op: MPI.Op, root: int) -> Array:
-        purpose = zlib.crc32(f"{name} {x.dtype} {operator_name(op)} {root}".encode())
-        x, decode = _encoded(x, op) if name in _REDUCING else (x, lambda result: result)
+        agreed = purpose(name, x.dtype, op, root)
+        x, decode = encoded(x, op) if name in _REDUCING else (x, lambda result: result)
         handles = pointer_to(comm), pointer_to(DATATYPES[x.dtype]), pointer_to(op)
         count = math.prod(x.shape[_has_rows(rows_in, comm, root) :])
-        arguments = [*handles, int64(count), int64(purpose), int32(root)]
+        arguments = [*handles, int64(count), int64(agreed), int32(root)]
         type = result_type(x, comm=comm, op=op, root=root)
         (result,) = call_adapter(name, [x], [type], arguments, {0: 0} if name == "Bcast" else {})
         unwritten = name in ("Reduce", "Gather") and comm.rank != root
@@ -77,7 +77,12 @@ def _collective(name: str, rows_in: Rows = "nowhere", rows_out: Rows = "nowhere"
     return primitive
 
 
-def _encoded(x: Array, op: MPI.Op) -> tuple[Array, Callable[[Array], Array]]:
+def purpose(name: str, dtype: np.dtype, op: MPI.Op, root: int) -> int:
+    """A number for all that the ranks must agree on, apart from the size."""
+    return zlib.crc32(f"{name} {dtype} {operator_name(op)} {root}".encode())
+
+
+def encoded(x: Array, op: MPI.Op) -> tuple[Array, Callable[[Array], Array]]:
     """`x` in a form that every MPI reduces as NumPy would, and the way back from that form."""
     if op == MPI.SUM and x.dtype.itemsize < 4:  # Open MPI saturates these in part of an array
         return x.astype(np.int32), lambda total: total.astype(x.dtype)
@@ -115,11 +120,11 @@ def _def_transposes(first: Primitive, second: Primitive) -> None:
 def _transpose(
     other: Primitive, cotangent: Array, x: Linear, **params: Unpack[_Params]
 ) -> tuple[Array]:
-    _require_sum(params["op"])
+    require_sum(params["op"])
     return (other(cotangent, **params),)
 
 
-def _require_sum(op: MPI.Op) -> None:
+def require_sum(op: MPI.Op) -> None:
     if op != MPI.SUM:
         raise TypeError(
             located(
@@ -139,7 +144,7 @@ _def_transposes(alltoall_p, alltoall_p)
 @scan_p.def_transpose
 def _scan_transpose(cotangent: Array, x: Linear, **params: Unpack[_Params]) -> tuple[Array]:
     """A scan from the last rank down. Subtracting a prefix from the total would lose digits."""
-    _require_sum(params["op"])
+    require_sum(params["op"])
     comm = params["comm"]
     opposite = comm.size - 1 - comm.rank
     route = (opposite, private_tag(), opposite, private_tag())
@@ -156,8 +161,9 @@ def _scan_transpose(cotangent: Array, x: Linear, **params: Unpack[_Params]) -> t
 def _reduction_jvp(
     primitive: Primitive, primals: Operands, tangents: Operands, **params: Unpack[_Params]
 ) -> tuple[Array, Array | None]:
-    (x,), (tangent,), op, comm = primals, tangents, params["op"], params["comm"]
-    out = primitive(x, **params)
+    x, tangent, op, comm = primals[0], tangents[0], params["op"], params["comm"]
+    out = primitive(*primals, **params)
+    primitive = allreduce_p if primitive is reduced_p else primitive
     if op == MPI.SUM:
         return out, primitive(tangent, **params)
     if op not in (MPI.PROD, MPI.MAX, MPI.MIN):
@@ -176,7 +182,15 @@ def _reduction_jvp(
     return out, jvp(lambda rows: local(rows, axis=0), (rows,), (row_tangents,))[1]
 
 
-for _reduction in (allreduce_p, reduce_p, scan_p):
+# `reduced(x, out)` is `out`, which a request has found to be the allreduce of `x`. It sends nothing
+# itself, but has the derivative of that allreduce.
+reduced_p = Message("mpi_reduced")
+reduced_p.def_abstract_eval(lambda x, out, **params: out)
+reduced_p.def_lowering(lambda x, out, **params: out)
+reduced_p.def_batching(lambda operands, axes, **params: (reduced_p(*operands, **params), axes[1]))
+reduced_p.def_transpose(lambda cotangent, x, out, *, op, **others: require_sum(op))
+
+for _reduction in (allreduce_p, reduce_p, scan_p, reduced_p):
     _reduction.def_jvp(functools.partial(_reduction_jvp, _reduction))
 
 

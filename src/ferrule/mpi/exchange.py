@@ -136,27 +136,34 @@ def _compare_masks(mask: Array, *operands: Array, **params: Unpack[_Params]) -> 
 @exchange_p.def_lowering
 def _lower(*operands: Array, **params: Unpack[_Params]) -> list[Array]:
     (sent, likes), comm = _directions(operands, params), params["comm"]
-    *starts, total = itertools.accumulate((like.size for like in likes), initial=0)
-    # One array, as most messages have, travels in its own shape.
-    outgoing = sent[0] if len(sent) == 1 else _joined(sent)
-    shape = likes[0].shape if len(likes) == 1 else (total,)
-    incoming = ShapedArray(shape, likes[0].dtype if likes else np.uint8)
+    outgoing, incoming = joined(sent), joined(likes)
     arguments = [
         pointer_to(params["status"]),
         pointer_to(comm),
-        *(pointer_to(DATATYPES[dtype]) for dtype in (outgoing.dtype, incoming.dtype)),
-        *map(int64, (outgoing.size, total, likes[0].size if likes else 0)),
-        int64(total * incoming.dtype.itemsize),
+        *(pointer_to(DATATYPES[x.dtype]) for x in (outgoing, incoming)),
+        *map(int64, (outgoing.size, incoming.size, likes[0].size if likes else 0)),
+        int64(incoming.size * incoming.dtype.itemsize),
         *map(int32, (len(sent), len(likes), params["derivative"] * derivative_tags())),
         int32(peer_count(comm)),
+        *(int32(x.dtype.kind in "fc") for x in (outgoing, incoming)),
     ]
-    types = [_ROUTE, incoming]
-    route, arrived = call_adapter("Exchange", [operands[0], outgoing], types, arguments)
-    if len(likes) == 1:
-        return [route, arrived]
-    pieces = zip(likes, starts, strict=True)
-    return [route, *(lax.slice(arrived, (n,), (n + x.size,)).reshape(x.shape) for x, n in pieces)]
+    types, called = [_ROUTE, incoming.type], "send, recv or sendrecv"
+    route, arrived = call_adapter(
+        "Exchange", [operands[0], outgoing], types, arguments, called=called
+    )
+    return [route, *parted(arrived, likes)]
 
 
-def _joined(arrays: Operands) -> Array:
+def joined(arrays: Operands) -> Array:
+    """One array, as most messages have, travels in its own shape."""
+    if len(arrays) == 1:
+        return arrays[0]
     return xp.concatenate(list(map(xp.ravel, arrays)) or [np.empty(0, np.uint8)])
+
+
+def parted(message: Array, likes: Operands) -> list[Array]:
+    """The inverse of `joined`."""
+    if len(likes) == 1:
+        return [message]
+    pieces = zip(likes, itertools.accumulate((x.size for x in likes), initial=0), strict=False)
+    return [lax.slice(message, (n,), (n + x.size,)).reshape(x.shape) for x, n in pieces]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from functools import cache
 from typing import Any
@@ -70,6 +71,24 @@ def derivative_tags() -> int:
 def private_tag() -> int:
     """The last tag of the lower half, which is Ferrule's own. Those below it are the user's."""
     return derivative_tags() - 1
+
+
+def overruns_receives() -> bool:
+    """Whether a message that is too long for its receive may be written past the buffer's end.
+
+    Open MPI's `ob1` does that before it reports the error. Its other layers are left at full speed.
+    """
+    if MPI.get_vendor()[0] != "Open MPI":
+        return False
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE and not MPI.Is_thread_main():
+        return True  # this thread may not find out
+    comm, sent, room = MPI.COMM_SELF.Dup(), np.ones(2**20, np.uint8), np.zeros(2**20, np.uint8)
+    comm.Set_errhandler(MPI.ERRORS_RETURN)
+    for request in comm.Irecv(room[:8], 0), comm.Isend(sent, 0):
+        with contextlib.suppress(MPI.Exception):
+            request.Wait()
+    comm.Free()
+    return bool(room[8:].any())
 
 
 def peer_count(comm: MPI.Comm) -> int:

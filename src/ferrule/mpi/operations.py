@@ -1,13 +1,15 @@
-"""The twelve operations as users call them."""
+"""The operations as users call them."""
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ferrule import Array, Primitive, ShapedArray
+from ferrule.errors import located
 from ferrule.mpi import checks, collectives
-from ferrule.mpi.exchange import exchange
+from ferrule.mpi.assembly import Kind
 from ferrule.mpi.library import MPI
+from ferrule.mpi.requests import Channel, Request, complete, exchange_in_turn
 from ferrule.typing import ArrayLike
 
 Comm: TypeAlias = "MPI.Comm | None"
@@ -86,7 +88,7 @@ def send(x: ArrayLike, dest: int, *, tag: int = 0, comm: Comm = None) -> None:
     comm = checks.communicator("send", comm, collective=False)
     dest = checks.rank("send", "dest", dest, comm, "PROC_NULL")
     route = (dest, checks.tag("send", "tag", tag, receiving=False), MPI.PROC_NULL, 0)
-    exchange(checks.payload("send", x), None, route, comm)
+    exchange_in_turn(checks.payload("send", x), None, route, comm)
 
 
 def recv(
@@ -104,7 +106,8 @@ def recv(
     comm = checks.communicator("recv", comm, collective=False)
     source = checks.rank("recv", "source", source, comm, "PROC_NULL", "ANY_SOURCE")
     route = (MPI.PROC_NULL, 0, source, checks.tag("recv", "tag", tag, receiving=True))
-    return exchange(None, checks.template("recv", x), route, comm, checks.status("recv", status))[0]
+    like = checks.template("recv", x)
+    return exchange_in_turn(None, like, route, comm, checks.status("recv", status))[0]
 
 
 def sendrecv(
@@ -127,7 +130,49 @@ def sendrecv(
         checks.tag("sendrecv", "recvtag", recvtag, receiving=True),
     )
     x, like = checks.payload("sendrecv", sendbuf), checks.template("sendrecv", recvbuf)
-    return exchange(x, like, route, comm, checks.status("sendrecv", status))[0]
+    return exchange_in_turn(x, like, route, comm, checks.status("sendrecv", status))[0]
+
+
+def isend(x: ArrayLike, dest: int, *, tag: int = 0, comm: Comm = None) -> Request:
+    """Start to send `x`, as it is now, to the rank `dest`. Pass the request to `wait`."""
+    comm = checks.communicator("isend", comm, collective=False)
+    dest = checks.rank("isend", "dest", dest, comm, "PROC_NULL")
+    channel = Channel(Kind.SEND, comm, dest, checks.tag("isend", "tag", tag, receiving=False))
+    return Request(channel, checks.payload("isend", x))
+
+
+def irecv(
+    like: Like,
+    source: int = MPI.ANY_SOURCE,
+    *,
+    tag: int = MPI.ANY_TAG,
+    comm: Comm = None,
+    status: MPI.Status | None = None,
+) -> Request:
+    """Start a `recv`. `wait` gives the array, and has filled in `status` by then."""
+    comm = checks.communicator("irecv", comm, collective=False)
+    source = checks.rank("irecv", "source", source, comm, "PROC_NULL", "ANY_SOURCE")
+    channel = Channel(Kind.RECV, comm, source, checks.tag("irecv", "tag", tag, receiving=True))
+    return Request(channel, checks.template("irecv", like), status=checks.status("irecv", status))
+
+
+def iallreduce(x: ArrayLike, op: MPI.Op, *, comm: Comm = None) -> Request:
+    """Start an `allreduce`, whose result `wait` gives. Every rank must use `iallreduce` for it."""
+    comm = checks.communicator("iallreduce", comm)
+    return Request(Channel(Kind.ALLREDUCE, comm), checks.reducible("iallreduce", x, op), op)
+
+
+def wait(request: Request) -> Any:
+    """Finish a request, and give the array that arrived; for `isend`, None.
+
+    The work written since its start runs meanwhile, and so does that work's transpose in a
+    backward pass. Call it once for each request, in the function that started it.
+    """
+    if not isinstance(request, Request):
+        raise TypeError(
+            located(f"wait takes one request of isend, irecv or iallreduce, not {request!r:.60}.")
+        )
+    return complete(request)
 
 
 def _run(

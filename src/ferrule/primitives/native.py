@@ -11,8 +11,8 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,9 @@ class NativeFunction:
     owner: object = None
     # It ends and succeeds on any input, so its calls may be shared, and hoisted out of loops.
     harmless: bool = False
+    # As an effect, it starts something that goes on in the background, or waits for that. The work
+    # that is written between two such calls stays there.
+    phase: Literal["start", "wait"] | None = field(default=None, kw_only=True)
 
     def __repr__(self) -> str:
         return self.name

@@ -12,6 +12,7 @@ import numpy as np
 from ferrule import primitives as prims
 from ferrule.backends.cpu.library.lapack import lower_lapack
 from ferrule.backends.erasure import erase_opaque
+from ferrule.backends.overlap import with_ordered_work
 from ferrule.backends.selection import end_of_sorted
 from ferrule.backends.simplify import Simplifier, add_in_place, made_by, one_reshape
 from ferrule.backends.xla import top_k
@@ -147,7 +148,7 @@ class Emitter(Builder):
         """Make `program` the one to write, and give each of its checks one of `numbers`."""
         with under(EAGER):
             simplified = erase_opaque(_XlaSimplifier(self.platform).simplified(program))
-        self.program = without_needless_checks(simplified)
+            self.program = with_ordered_work(without_needless_checks(simplified))
         self.checks: dict[Check, int] = dict(zip(checks_in(self.program), numbers, strict=False))
 
     def write_simplified(self, takes_status: bool) -> list[Array]:

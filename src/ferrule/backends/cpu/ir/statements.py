@@ -70,6 +70,7 @@ class Footprint:
         self.reads: set[Buffer] = set()
         self.writes: set[Buffer] = set()
         self.observable = False
+        self.phases: set[str | None] = set()
         for statement in statements:
             self.add(statement)
 
@@ -80,13 +81,21 @@ class Footprint:
         self.reads |= statement.reads
         self.writes |= self.claimed(statement)
         self.observable |= statement.observable
+        self.phases.add(_phase(statement))
 
     def holds_back(self, statement: Statement) -> bool:
+        """Whether `statement` cannot go before them. No work leaves a start and its wait."""
         return (
-            not self.writes.isdisjoint(statement.touches)
+            "start" in self.phases
+            or _phase(statement) == "wait"
+            or not self.writes.isdisjoint(statement.touches)
             or not self.reads.isdisjoint(self.claimed(statement))
             or (self.observable and statement.observable)
         )
+
+
+def _phase(statement: Statement) -> str | None:
+    return statement.function.phase if isinstance(statement, NativeCall) else None
 
 
 class Store(NamedTuple):

@@ -111,6 +111,8 @@ class _Block(Writer):
         def define(var: Var, tensor: Tensor) -> None:
             if tensor.depth > _MOST_DEPTH:
                 tensor = self.stored(tensor)
+            if var in uses.overlapped:
+                tensor = self.reusable(tensor, limit=0)
             values[var] = self.reusable(tensor) if uses.is_shared(var) else tensor
 
         def read(atom: Atom) -> Tensor:

@@ -9,6 +9,7 @@ from ferrule import control
 from ferrule import primitives as prims
 from ferrule.backends.cpu.ir.buffers import LEAST_VECTOR_ROW
 from ferrule.backends.cpu.lowering.updates import covers_most
+from ferrule.backends.overlap import phase_of, stretches
 from ferrule.core.dims import nominal, product
 from ferrule.core.program import Atom, Equation, Program, Var
 from ferrule.transforms.carries import passed_on
@@ -31,6 +32,8 @@ class Uses:
                 self._overwritten.update(x for _, x in passed_on(equation, with_updates=True))
         for atom in program.outputs:
             self.consumers[atom].append(None)
+        # What is computed while a message is under way, and so cannot be left to its readers.
+        self.overlapped = {var for stretch in stretches(program) for var in stretch.results}
         self._shared: set[Var] = set()
         self._root: dict[Var, Var | Equation] = {}
         # For a value that only goes into the new contents of one window, the array that has it.
@@ -98,6 +101,9 @@ def updates_last(equations: Sequence[Equation]) -> Iterator[Equation]:
         if _works_in_place(equation):
             delayed[equation.outputs[0]] = equation
             continue
+        if phase_of(equation):
+            yield from delayed.values()
+            delayed.clear()
         chain = [equation]
         while chain:
             if needed := next((x for x in chain[-1].inputs if x in delayed), None):

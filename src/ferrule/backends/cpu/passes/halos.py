@@ -89,7 +89,7 @@ class _Chain:
             if not any(rows and b not in self._rings for b, rows in self._needs.items()):
                 return
             joins = isinstance(statement, Nest) and not statement.touches.isdisjoint(self._needs)
-            if joins and not between.holds_back(statement):
+            if joins and not between.holds_back(statement) and "wait" not in between.phases:
                 assert isinstance(statement, Nest)
                 if self._add_stage(statement) or self._add_sibling(statement):
                     continue
