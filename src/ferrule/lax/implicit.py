@@ -29,7 +29,7 @@ from ferrule.transforms.custom.pullback import as_closure, pullback_p
 from ferrule.transforms.derivatives import jvp, linear_transpose, linearize
 from ferrule.transforms.higher_order import Solver
 from ferrule.transforms.inspection import eval_shape
-from ferrule.transforms.messages import communicates
+from ferrule.transforms.messages import communicates, in_step_p, tied_zeros
 from ferrule.transforms.stage import share_captures, stage, stage_closed
 from ferrule.transforms.vmap import vmap
 from ferrule.transforms.weak import can_adopt
@@ -208,6 +208,14 @@ def _solve(
     return results
 
 
+def _bind(*operands: object, matvec: Program, solve: Program, **params: object) -> list[Array]:
+    """If it sends messages, each process must take the same rules, whatever is constant on it."""
+    captures, b = _captures_and_rest(operands, matvec)
+    if communicates(matvec.effects | solve.effects):
+        b = list(map(in_step_p, b))
+    return linear_solve_p(*captures, *b, matvec=matvec, solve=solve, **params)
+
+
 def _applied(program: Program, captures: Operands) -> Function:
     return lambda x: replay(program, [*captures, *x])
 
@@ -234,24 +242,25 @@ def _without_aux(solve: Program, matvec: Program) -> Program:
 def _solve_jvp(
     primals: Operands, tangents: Tangents, *, matvec: Program, solve: Program, **others: Any
 ) -> tuple[list[Array], list[Array | None]]:
-    results = linear_solve_p(*primals, matvec=matvec, solve=solve, **others)
+    results = _bind(*primals, matvec=matvec, solve=solve, **others)
     (captures, b), (d_captures, d_b) = (
         _captures_and_rest(primals, matvec),
         _captures_and_rest(tangents, matvec),
     )
     change = list(map(prims.instantiate, d_b, b))
-    if varying := {i: tangent for i, tangent in enumerate(d_captures) if tangent is not None}:
+    varying = {i: tangent for i, tangent in enumerate(d_captures) if tangent is not None}
+    inputs = [*captures, *results[: len(b)]]
+    if communicates(matvec.effects):  # another process's captures may vary, and its product sends
+        varying[len(captures)] = tied_zeros(b[0], change)
+    if varying:
 
         def product(*varied: Array) -> list[Array]:
             chosen = dict(zip(varying, varied, strict=True))
-            inputs = [chosen.get(i, capture) for i, capture in enumerate(captures)]
-            return replay(matvec, [*inputs, *results[: len(b)]])
+            return replay(matvec, [chosen.get(i, x) for i, x in enumerate(inputs)])
 
-        _, shift = jvp(product, [captures[i] for i in varying], list(varying.values()))
+        _, shift = jvp(product, [inputs[i] for i in varying], list(varying.values()))
         change = list(map(prims.sub, change, shift))
-    d_x = linear_solve_p(
-        *captures, *change, matvec=matvec, solve=_without_aux(solve, matvec), **others
-    )
+    d_x = _bind(*captures, *change, matvec=matvec, solve=_without_aux(solve, matvec), **others)
     return results, d_x + [None] * (len(results) - len(b))
 
 
@@ -279,7 +288,7 @@ def _solve_transpose(
     vecmat = _transposed(matvec)
     if options.symmetric:
         adjoint = _if_symmetric(adjoint, matvec, vecmat, options.batch_rank)
-    results = linear_solve_p(
+    results = _bind(
         *captures,
         *map(prims.instantiate, cotangents, b),
         matvec=vecmat,
@@ -325,7 +334,7 @@ def _solve_batch(
 
     matvec, solve, adjoint = batched(matvec), batched(solve), adjoint and batched(adjoint)
     options = options._replace(batch_rank=options.batch_rank + 1)
-    results = linear_solve_p(*inputs, matvec=matvec, solve=solve, adjoint=adjoint, options=options)
+    results = _bind(*inputs, matvec=matvec, solve=solve, adjoint=adjoint, options=options)
     return results, [0] * len(results)
 
 
@@ -374,7 +383,5 @@ def _bind_solve(
     (matvec, solve, *rest), captures = share_captures([each[:2] for each in recorded])
     adjoint = _without_aux(rest[0], matvec) if rest else None
     operands = strong([*captures, *tree_leaves(b)])
-    results = linear_solve_p(
-        *operands, matvec=matvec, solve=solve, adjoint=adjoint, options=options
-    )
+    results = _bind(*operands, matvec=matvec, solve=solve, adjoint=adjoint, options=options)
     return recorded[1][2].unflatten(results)

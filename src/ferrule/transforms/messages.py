@@ -55,6 +55,16 @@ def _tie_batch(operands: Operands, axes: Axes) -> tuple[Array, int]:
     return tie_p.bind(x, *operands[1:]), 0
 
 
+# `in_step(x)` is `x`, treated as a message is: differentiated and batched on every process, even
+# where it is a constant. It goes before an operation that has messages inside and rules of its own.
+in_step_p = Primitive("in_step")
+in_step_p.effect = "linear"
+in_step_p.def_abstract_eval(lambda x: x)
+in_step_p.def_lowering(lambda x: x)
+in_step_p.def_transpose(lambda cotangent, x: (cotangent,))
+in_step_p.def_batching(lambda operands, axes: (in_step_p.bind(*operands), axes[0]))
+
+
 # `keep(tangent)` does nothing, and gives a zero cotangent. It makes an opaque backward rule run,
 # with its messages, on a process that ignores the result.
 keep_p = Primitive("keep", multiple_results=True)

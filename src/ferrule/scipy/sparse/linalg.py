@@ -9,12 +9,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ferrule import lax
 from ferrule import numpy as xp
 from ferrule import primitives as prims
 from ferrule.core.array import Array
+from ferrule.core.primitive import Primitive
 from ferrule.core.source import located
 from ferrule.core.types import INDEX
 from ferrule.lax.implicit import promoted_by
@@ -26,14 +27,23 @@ from ferrule.scipy.sparse import methods
 from ferrule.scipy.sparse.arrays import Matrix, as_matrix
 from ferrule.scipy.sparse.direct import spsolve
 from ferrule.scipy.sparse.eigen import eigsh
-from ferrule.scipy.sparse.methods import Method, Operator, Vector, length, plus
+from ferrule.scipy.sparse.methods import Method, Operator, Vector, plus
 from ferrule.scipy.sparse.operators import LinearOperator, as_traced
+from ferrule.scipy.sparse.spaces import Space
 from ferrule.scipy.sparse.superlu import HostLU
 from ferrule.transforms.derivatives import linear_transpose
+from ferrule.transforms.inspection import make_program
+from ferrule.transforms.messages import communicates
 from ferrule.tree_util import tree_leaves, tree_map
 from ferrule.typing import ArrayLike
 
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
 __all__ = ["HostLU", "LinearOperator", "bicgstab", "cg", "eigsh", "gmres", "spsolve"]
+
+# The steps taken, x, its residual, the length of that, and the method's state.
+_Progress: TypeAlias = tuple[Array, Vector, Vector, Array, object]
 
 _DEFAULT_TOL = 1e-5
 _FRACTION_BITS, _EXPONENT_BIAS = 52, 1023  # of float64
@@ -52,6 +62,19 @@ def _as_operator(operator: Matrix | Operator) -> Operator:
     return lambda x: matrix @ x
 
 
+def _require_no_messages(name: str, b: object, **operators: Operator | None) -> None:
+    """Each rank would take its own part for the whole, and stop when the others do not."""
+    for label, operator in operators.items() if Primitive._linear_effects_exist else ():
+        if operator is not None and communicates(make_program(operator)(b).effects):
+            raise ValueError(
+                located(
+                    f"the operator {label} of {name} sends messages, but {name} has no comm. Pass "
+                    "comm= with the communicator over which the vectors are split, or "
+                    "comm=MPI.COMM_SELF if every rank holds them whole."
+                )
+            )
+
+
 def _as_guess(guess: ArrayLike, side: Array) -> Array:
     guess = xp.asarray(guess)
     if guess.shape != side.shape:
@@ -65,11 +88,6 @@ def _as_limit(name: str, value: ArrayLike, kinds: str) -> Array:
     if limit.shape:
         raise ValueError(located(f"{name} cannot be {value}. Give one number, from 0 up."))
     return checked(lambda x: x >= 0, f"{name} cannot be negative. Give a number from 0 up.", limit)
-
-
-def _largest(x: object) -> Array:
-    sizes = (xp.max(abs(leaf), initial=0) for leaf in tree_leaves(x))
-    return functools.reduce(xp.maximum, sizes)
 
 
 def _exponent(size: Array) -> Array:
@@ -98,9 +116,11 @@ def _scaling(exponent: Array, operator: Operator = _identity) -> Operator:
     return lambda x: _times(operator(_times(x, before)), after)
 
 
-def _normalised(operator: Operator[Vector], x: Vector) -> tuple[Operator[Vector], Array, Vector]:
+def _normalised(
+    space: Space, operator: Operator[Vector], x: Vector
+) -> tuple[Operator[Vector], Array, Vector]:
     """`operator / 2**exponent`, whose image of `x` is near 1; that exponent; and that image."""
-    size = _largest(x)
+    size = space.largest(x)
     limits = xp.finfo(size.dtype)
 
     # If the first image overflows or underflows, a second is taken of a smaller or a larger `x`.
@@ -112,7 +132,7 @@ def _normalised(operator: Operator[Vector], x: Vector) -> tuple[Operator[Vector]
         tries, _, size, _ = carry
         shift = tries * xp.where(size < 1, 1, -1) * (limits.maxexp // 2)
         image = operator(_times(x, _power(shift)))
-        return tries + 1, shift, _largest(image), image
+        return tries + 1, shift, space.largest(image), image
 
     zero = xp.zeros((), INDEX)  # a Python integer would be checked for overflow at each use
     _, shift, size, image = lax.while_loop(going, probe, (zero, zero, xp.zeros_like(size), x))
@@ -139,6 +159,7 @@ class _Failure:
 class _Solver:
     name: str
     method: Method
+    space: Space
     M: Operator | None
     x0: object
     tol: Array
@@ -148,30 +169,39 @@ class _Solver:
 
     def __call__(self, A: Operator[Vector], side: Vector) -> Vector:
         # The side and the operators are scaled to 1, so that no square overflows or underflows.
-        size = _largest(side)
+        space = self.space
+        size = space.largest(side)
         of_side = _exponent(size)
         side = _scaling(-of_side)(side)
-        M, _, preconditioned = (_identity, 0, side) if self.M is None else _normalised(self.M, side)
-        A, of_A, image = _normalised(A, preconditioned)
+        M: Operator[Vector] = _identity
+        preconditioned = side
+        if self.M is not None:
+            M, _, preconditioned = _normalised(space, self.M, side)
+        A, of_A, image = _normalised(space, A, preconditioned)
         eps = float(xp.finfo(size.dtype).eps)
-        enough = xp.maximum(self._enough(length(side), size, of_side), eps * eps)
+        whole = space.length(side)
+        enough = xp.maximum(self._enough(whole, size, of_side), eps * eps)
 
-        def going(carry: tuple[Array, Vector, Vector, object]) -> Array:
-            steps, _, r, _ = carry
-            return (length(r) > enough) & (steps < self.maxiter)
+        def going(carry: _Progress[Vector]) -> Array:
+            steps, _, _, remaining, _ = carry
+            return (remaining > enough) & (steps < self.maxiter)
 
-        x, r = self._start(A, side, of_A - of_side)
-        state, step = self.method(A, M, r, enough)
-        start = xp.asarray(0), x, r, state
-        steps, x, r, _ = lax.while_loop(going, lambda c: (c[0] + 1, *step(*c[1:])), start)
+        def advance(carry: _Progress[Vector]) -> _Progress[Vector]:
+            steps, x, r, _, state = carry
+            return steps + 1, *step(x, r, state)
+
+        x, r, remaining = self._start(A, side, whole, of_A - of_side)
+        state, step = self.method(space, A, M, r, enough)
+        start = xp.asarray(0), x, r, remaining, state
+        steps, x, _, remaining, _ = lax.while_loop(going, advance, start)
         # The running residual drifts from the true one: a little by rounding, and far if `A` is
         # singular.
-        left = length(plus(side, -1, A(x)))
-        drift = _MOST_DRIFT[size.dtype.name] * length(side)
-        converged = (length(r) <= enough) & (left <= 2 * enough + drift)
+        left = space.length(plus(side, -1, A(x)))
+        drift = _MOST_DRIFT[size.dtype.name] * whole
+        converged = (remaining <= enough) & (left <= 2 * enough + drift)
         accepted = converged | ((self.tol == 0) & (self.atol == 0) & xp.isfinite(left))
         # As elsewhere, NaN in the problem gives NaN. Only a problem that is finite raises.
-        failed = ~accepted & xp.isfinite(_largest(image)) & xp.isfinite(size)
+        failed = ~accepted & xp.isfinite(space.largest(image)) & xp.isfinite(size)
         zero = prims.check_bounds(
             xp.where(failed, steps + 1, 0).astype(INDEX), 1, _Failure(self.name)
         )
@@ -188,15 +218,18 @@ class _Solver:
         is_like_b = xp.isclose(size, self.size_of_b, atol=0)
         return xp.maximum(relative, xp.where(is_like_b, absolute, capped))
 
-    def _start(self, A: Operator[Vector], side: Vector, exponent: Array) -> tuple[Vector, Vector]:
-        """The first guess and its residual. For a derivative's side, 0 may be the better guess."""
-        zero = tree_map(xp.zeros_like, side)
+    def _start(
+        self, A: Operator[Vector], side: Vector, whole: Array, exponent: Array
+    ) -> tuple[Vector, Vector, Array]:
+        """The first guess, its residual and its length. For a derivative, 0 may be better."""
+        from_zero = tree_map(xp.zeros_like, side), side, whole
         if self.x0 is None:
-            return zero, side
+            return from_zero
         guess = _scaling(exponent)(self.x0)
         left = plus(side, -1, A(guess))
-        better = length(left) < length(side)
-        return tree_map(functools.partial(xp.where, better), (guess, left), (zero, side))
+        remaining = self.space.length(left)
+        choose = functools.partial(xp.where, remaining < whole)
+        return tree_map(choose, (guess, left, remaining), from_zero)
 
 
 def _krylov_solver(name: str, method: Method, systems: str) -> Callable[..., tuple[Any, None]]:
@@ -210,6 +243,7 @@ def _krylov_solver(name: str, method: Method, systems: str) -> Callable[..., tup
         maxiter: ArrayLike | None = None,
         M: Matrix | Operator | None = None,
         rtol: ArrayLike | None = None,
+        comm: MPI.Comm | None = None,
     ) -> tuple[Any, None]:
         is_matrix = not callable(A) or hasattr(A, "matvec")
         b = tree_map(xp.asarray, b, is_leaf=(lambda whole: True) if is_matrix else None)
@@ -217,18 +251,22 @@ def _krylov_solver(name: str, method: Method, systems: str) -> Callable[..., tup
             raise TypeError(located(f"{name} was given no arrays in b. Give at least one."))
         A, M = _as_operator(A), None if M is None else _as_operator(M)
         b = promoted_by(A, b, "b", weak_only=False)
+        space = Space(comm)
+        if comm is None:
+            _require_no_messages(name, b, A=A, M=M)
         if maxiter is None:
-            maxiter = 10 * sum(x.size for x in tree_leaves(b))
+            maxiter = space.reduced(xp.asarray(10 * sum(x.size for x in tree_leaves(b))))
         has_atol = not (isinstance(atol, (int, float)) and atol == 0)
         forwards = _Solver(
             name,
             method,
+            space,
             M,
             None if x0 is None else tree_map(lambda side, x: _as_guess(x, side), b, x0),
             _as_limit("tol", tol, "iuf") if rtol is None else _as_limit("rtol", rtol, "iuf"),
             _as_limit("atol", atol, "iuf"),
             _as_limit("maxiter", maxiter, "iu"),
-            _largest(lax.stop_gradient(b)) if has_atol else None,
+            space.largest(b) if has_atol else None,
         )
         is_real = not any(map(xp.iscomplexobj, tree_leaves(b)))
         if method is methods.conjugate_gradients and is_real:
@@ -243,7 +281,7 @@ def _krylov_solver(name: str, method: Method, systems: str) -> Callable[..., tup
 
     It stops at a residual of `max(tol * norm(b), atol)`, and raises RuntimeError if `maxiter` steps
     do not reach that; with both 0, it returns what they do reach. `M` approximates `A`'s inverse.
-    `rtol` is SciPy's name for `tol`.
+    `rtol` is SciPy's name for `tol`. With `comm`, each of its ranks holds a part of every vector.
     """
     return solve
 
@@ -264,6 +302,7 @@ def gmres(
     M: Matrix | Operator | None = None,
     solve_method: str = "batched",
     rtol: ArrayLike | None = None,
+    comm: MPI.Comm | None = None,
 ) -> tuple[Any, None]:
     """As `bicgstab`, by a method whose residual never grows, and that keeps `restart` vectors.
 
@@ -277,4 +316,4 @@ def gmres(
         raise ValueError(located(f"restart cannot be {restart}. Give a number from 1 up."))
     method = functools.partial(methods.minimal_residuals, restart=restart)
     solve = _krylov_solver("gmres", method, "any square")
-    return solve(A, b, x0, tol=tol, atol=atol, maxiter=maxiter, M=M, rtol=rtol)
+    return solve(A, b, x0, tol=tol, atol=atol, maxiter=maxiter, M=M, rtol=rtol, comm=comm)
