@@ -49,11 +49,13 @@ from ferrule.transforms.residuals import (
     cost_of,
     following,
     is_cheap,
+    is_padded,
     origins,
     recompute,
     recomputing,
     repeatable,
     save_less,
+    without_padding,
 )
 from ferrule.transforms.stage import stage_closed
 from ferrule.transforms.tangents import Derivative, TangentTrace
@@ -298,6 +300,8 @@ def residuals_of(
     invariant = following(known, roots, may_move)
     if keeps_masks:
         halves = recomputing(halves, lambda step: origins(step, len(consts), invariant))
+    if is_padded(known):
+        halves = recomputing(halves, lambda step: without_padding(step, {*invariant, *free}))
     halves = save_less(halves, {*invariant, *free})
     sources = {*invariant, *strides}
     derived = following(known, sources, is_simple if length is None else is_cheap) - sources

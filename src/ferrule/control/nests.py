@@ -20,7 +20,7 @@ from ferrule.control.indices import Indices, Window
 from ferrule.core import dims
 from ferrule.core.affine import ZERO, Affine, Integers
 from ferrule.core.array import Array, HostArray
-from ferrule.core.dims import Size
+from ferrule.core.dims import Size, nominal
 from ferrule.core.evaluate import replay
 from ferrule.core.flags import Flags, marked
 from ferrule.core.primitive import Operands, Params
@@ -176,8 +176,10 @@ class _Survey:
 
 
 def _reads_a_piece(equation: Equation) -> bool:
-    """The shifted slices of a stencil are better saved as the one array that they cover."""
+    """A stencil's slices, and a gather at its capacity, are better saved as the one array."""
     if equation.primitive not in (prims.slice_p, prims.gather_p):
+        return False
+    if nominal(equation.outputs[0].type.size) >= nominal(equation.inputs[0].type.size) > 1:
         return False
     return len(equation.inputs) > 1 or 1 in equation.outputs[0].type.shape
 

@@ -8,6 +8,7 @@ every step; with the parameter `checkpoint`, it recomputes them.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from ferrule.control.loop_rules import Groups, Loop
 from ferrule.control.nests import partial_eval_nest
 from ferrule.control.remat_loop import Remat
 from ferrule.control.revolve import read_row, write_row
+from ferrule.control.undoing import UndoLog, undo_log
 from ferrule.control.while_loop import remat_loop_p
 from ferrule.core.array import Array, HostArray, concrete, strong
 from ferrule.core.dims import Size
@@ -150,6 +152,8 @@ def _run_stacking(
     y_atoms = halves.known.outputs[len(carry) :]
     free = {*x_vars, *y_atoms}
     saved = rules.residuals_of(halves, consts, carry, loop.length, free)
+    if log := undo_log(saved, halves, consts, carry, free):
+        return _run_undoing(trace, loop, log, known, linear)
     halves, fixed, rows = saved.halves, saved.hoisted(), saved.rows
     extra = [var for var in saved.stacked if var not in free]
     final, ys = scan_p.run(loop, halves.saving(extra), consts, carry, xs)
@@ -169,40 +173,87 @@ def _run_stacking(
 def _run_checkpointed(
     trace: StagingTrace, loop: Loop, halves: Halves, known: Groups, linear: Groups
 ) -> tuple[Operands, Operands]:
-    """The same, stacking only the results of effects. The unknown half is a `remat_loop`.
-
-    Its `xs` and `ys` ride in the carry, and are indexed there.
-    """
-    (consts, carry, xs), (d_consts, d_carry, d_xs) = known, linear
+    """The same, stacking only the results of effects. The other residuals are computed again."""
+    consts, carry, xs = known
     chosen = rules.residuals_of(halves, consts, carry, loop.length)
-    halves, fixed, rows = chosen.halves, chosen.hoisted(), chosen.rows
-    again, saved = rules.repeatable_step(halves.known, rows, len(consts), len(carry))
-    final, ys = scan_p.run(loop, halves.saving(saved), consts, carry, xs)
-    step = halves.unknown.with_inputs([*fixed, *halves.unknown_inputs, *rows])
-    y_types = step.output_types[len(d_carry) :]
-    d_ys = [prims.zeros_like(batched_type(type, 0, loop.length)) for type in y_types]
+    again, saved = rules.repeatable_step(chosen.halves.known, chosen.rows, len(consts), len(carry))
+    final, ys = scan_p.run(loop, chosen.halves.saving(saved), consts, carry, xs)
     if loop.length == 0:
-        return [*d_carry, *d_ys], [*final, *ys]
+        return [*linear[1], *_zero_ys(loop, chosen.halves, linear)], [*final, *ys]
 
     def source(stacks: Operands, own: Operands, index: Array) -> list[Array]:
         results = replay(again, [*own, *(read_row(x, index) for x in stacks)])
         following = prims.add(index, -1 if loop.reverse else 1)
         return [*results[: len(carry)], following, *results[len(carry) :], index]
 
+    first = prims.scalar(loop.length - 1 if loop.reverse else 0, INDEX)
+    stacks = [*xs, *ys[len(ys) - len(saved) :]]
+    producer = stage_closed(source, [stacks, [*consts, *carry], first], "a loop")
+    operands = [*stacks, *consts, *carry, first]
+    return _record_remat(trace, loop, chosen, linear, producer, operands, False), [*final, *ys]
+
+
+def _run_undoing(
+    trace: StagingTrace, loop: Loop, log: UndoLog, known: Groups, linear: Groups
+) -> tuple[Operands, Operands]:
+    """The same, for residuals that come last first, as the updates of some carries are undone."""
+    (consts, carry, xs), saved = known, log.saved
+    step, count = saved.halves.known, prims.scalar(loop.length, INDEX)
+    x_vars, y_atoms = step.inputs[len(consts) + len(carry) :], step.outputs[len(carry) :]
+    extra = [var for var in log.stacked if var not in (*x_vars, *y_atoms)]
+    final, ys = scan_p.run(loop, saved.halves.saving(extra), consts, carry, xs)
+    stacks = dict(zip([*y_atoms, *extra, *x_vars], [*ys, *xs], strict=True))
+    strides = [-1 if loop.reverse else 1, *(each.stride for each in saved.counters.values())]
+
+    def source(stacks: Operands, arrays: Operands, counts: Operands) -> list[Array]:
+        index, *counters = counts = list(map(prims.sub, counts, strides))
+        values = {var: read_row(x, index) for var, x in zip(log.stacked, stacks, strict=True)}
+        arrays = log.undone(arrays, values)
+        values |= dict(zip([*log.carries, *saved.counters], [*arrays, *counters], strict=True))
+        return [*arrays, *counts, *(values[var] for var in saved.rows), index]
+
+    end = prims.scalar(-1, INDEX) if loop.reverse else count
+    groups = [
+        [stacks[var] for var in log.stacked],
+        [final[position] for position in log.carries.values()],
+        [end, *(counter.after(count) for counter in saved.counters.values())],
+    ]
+    producer, operands = stage_closed(source, groups, "a loop"), list(chain(*groups))
+    return _record_remat(trace, loop, saved, linear, producer, operands, True), [*final, *ys]
+
+
+def _zero_ys(loop: Loop, halves: Halves, linear: Groups) -> list[Array]:
+    types = halves.unknown.output_types[len(linear[1]) :]
+    return [prims.zeros_like(batched_type(type, 0, loop.length)) for type in types]
+
+
+def _record_remat(
+    trace: StagingTrace,
+    loop: Loop,
+    saved: rules.Residuals,
+    linear: Groups,
+    source: Program,
+    for_source: Operands,
+    reverse: bool,
+) -> Operands:
+    """The unknown half as a `remat_loop`, whose `source` gives the rows and the index of a step.
+
+    Its `xs` and `ys` ride in the carry, and are indexed there.
+    """
+    (d_consts, d_carry, d_xs), halves, fixed = linear, saved.halves, saved.hoisted()
+    step = halves.unknown.with_inputs([*fixed, *halves.unknown_inputs, *saved.rows])
+    own, d_ys = [*fixed.values(), *d_consts, *d_carry], _zero_ys(loop, halves, linear)
+
     def body(own: Operands, xs: Operands, ys: Operands, row: Operands, index: Array) -> list[Array]:
         results = replay(step, [*own, *(read_row(x, index) for x in xs), *row])
         pairs = zip(ys, results[len(d_carry) :], strict=True)
         return [*results[: len(d_carry)], *xs, *(write_row(*p, index, "add") for p in pairs)]
 
-    first = prims.scalar(loop.length - 1 if loop.reverse else 0, INDEX)
-    stacks, own = [*xs, *ys[len(ys) - len(saved) :]], [*fixed.values(), *d_consts, *d_carry]
-    producer = stage_closed(source, [stacks, [*consts, *carry], first], "a loop")
-    consumer = stage_closed(body, [own, d_xs, d_ys, rows, first], "a loop")
-    remat = Remat(producer, consumer, len(rows) + 1, reverse=False, length=loop.length)
     count = prims.scalar(loop.length, INDEX)
-    operands = [count, *stacks, *consts, *carry, first, *own, *d_xs, *d_ys]
-    later = trace.record(remat_loop_p, operands, remat._asdict())
-    return [*later[: len(d_carry)], *later[len(d_carry) + len(d_xs) :]], [*final, *ys]
+    consumer = stage_closed(body, [own, d_xs, d_ys, saved.rows, count], "a loop")
+    remat = Remat(source, consumer, len(saved.rows) + 1, reverse, loop.length)
+    later = trace.record(remat_loop_p, [count, *for_source, *own, *d_xs, *d_ys], remat._asdict())
+    return [*later[: len(d_carry)], *later[len(d_carry) + len(d_xs) :]]
 
 
 def _as_rows(cotangents: Cotangents, length: Size) -> tuple[list[Array], Forms]:

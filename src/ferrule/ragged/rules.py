@@ -300,6 +300,13 @@ def _update_slice(op: Operation) -> Array:
     starts, strides = _starts(op, traced, sizes), op.params["strides"]
     if not (axes := _irregular_axes(op, sizes)):
         return prims.update_slice(x, update, starts, strides, op.params["combine"])
+    if axes == [0] and isinstance(starts[0], Array) and sizes[1:] == x.shape[1:]:
+        # A scatter and its transpose touch only the window, however long the array is.
+        steps = prims.iota(update.shape[:1])
+        places = prims.add(steps if strides[0] == 1 else prims.mul(steps, strides[0]), starts[0])
+        return prims.scatter(
+            x, update, [layout.filled(places, sizes[:1], -1)], op.params["combine"], unique=True
+        )
     # Along those axes the whole of `x` is written, with its old values outside the window.
     shape, tests = tuple(_but_for(axes, sizes, x.shape)), []
     for axis in axes:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from ferrule import primitives as prims
+from ferrule.core.dims import nominal
 from ferrule.core.flags import Flags
 from ferrule.core.primitive import Builtin
 from ferrule.core.program import (
@@ -163,6 +164,45 @@ def save_less(halves: Halves, free: Collection[Atom]) -> Halves:
         return var not in views or not all(map(at_hand, views[var].inputs[:1]))
 
     return recomputing(halves, lambda known: recompute(known, is_saved))
+
+
+def is_padded(step: Program) -> bool:
+    """Whether some of its arrays have a length that it computes, and so a larger capacity."""
+    return any(equation.primitive is length_p for equation in step.equations)
+
+
+def without_padding(step: Program, free: Collection[Atom]) -> Program:
+    """Recompute each array of a step from the smallest ones that decide it, and from scalars.
+
+    A saved array would take its whole capacity at each step, however short it is. Masks and indices
+    are recomputed from their ends, which also lets the backward loops stop at those.
+    """
+    saved = {x for x in (*step.inputs, *free) if isinstance(x, Var)}
+    roots: dict[Atom, frozenset[Var]] = {
+        x: frozenset([x]) for x in step.inputs if x not in free and x.type.size != 1
+    }
+    for equation in step.equations:
+        needed = frozenset().union(*(roots.get(x, ()) for x in equation.inputs))
+        primitive, cost = equation.primitive, cost_of(equation)
+        is_simple = primitive is prims.dot_general_p or (
+            cost <= (Cost.ROUTINE if primitive.elementwise else Cost.ARITHMETIC)
+            and not isinstance(primitive, HigherOrder)
+        )
+        for var in (var for var in equation.outputs if var not in free):
+            if var.type.size == 1:
+                saved.update([] if _makes_an_index(equation) and not needed else [var])
+            elif is_simple and num_bytes(needed) <= max(var.type.dtype.itemsize, 8) * nominal(
+                var.type.size
+            ):
+                roots[var] = needed
+            else:
+                saved.add(var)
+                roots[var] = frozenset([var])
+    return recompute(step, saved.__contains__)
+
+
+def num_bytes(atoms: Iterable[Atom]) -> int:
+    return sum(nominal(x.type.size) * x.type.dtype.itemsize for x in atoms)
 
 
 def _wanted(

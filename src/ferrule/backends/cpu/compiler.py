@@ -18,6 +18,7 @@ from ferrule.backends.cpu.passes.contractions import schedule_contractions
 from ferrule.backends.cpu.passes.element_loops import optimise_element_loops
 from ferrule.backends.cpu.passes.fuse import fuse
 from ferrule.backends.cpu.passes.memory import plan_memory, swap_copies
+from ferrule.backends.cpu.passes.padding import skip_padding
 from ferrule.backends.cpu.passes.relayout import relayout
 from ferrule.backends.cpu.passes.repack import repack
 from ferrule.backends.cpu.passes.tile import tile
@@ -37,6 +38,7 @@ Foresight = Callable[[Routine], None]
 PROGRAM_PASSES: tuple[Callable[[Program], Program], ...] = (simplify, erase_opaque, split_complex)
 LOOP_PASSES: tuple[Callable[[Routine], Routine], ...] = (
     fuse,
+    skip_padding,
     coalesce,
     optimise_element_loops,
     relayout,

@@ -34,7 +34,7 @@ def bounds_of(nest: Nest) -> dict[Expr, list[Expr]]:
     if not any(expr.op == "nonnegative" for expr in nest.nodes):
         return found
     zeros = _zero_unless(nest.nodes)
-    needs = [(store, _changes_nothing_unless(store, zeros)) for store in nest.stores]
+    needs = [(s, _implied(s.guard) | _changes_nothing_unless(s, zeros)) for s in nest.stores]
     common = frozenset.intersection(*(conditions for _, conditions in needs))
     for condition in sorted(common, key=lambda expr: expr.serial):
         loops = [counter for counter in nest.counters if counter in condition.counters]
@@ -79,8 +79,41 @@ def trimmed(nest: Nest) -> Nest:
     return replace(nest, counters=tuple(counters), stores=stores, tiled=tiled, halo=halo)
 
 
+def lengths_along(nest: Nest, counter: Expr) -> list[Expr]:
+    """Some limits on the steps that `counter` takes, each from its bounds above and below."""
+    bounds = bounds_of(nest).get(counter, [])
+    lower = [counter, *(x for x in bounds if ex.step_along(x, counter) == 1)]
+    upper = [x for x in bounds if ex.step_along(x, counter) == -1]
+    lengths = (ex.affine([(low, 1), (high, 1)], 1) for low in lower for high in upper)
+    return [length for length in lengths if length.counters.isdisjoint(nest.counters)]
+
+
+def needed_only_if(nest: Nest) -> dict[Expr, Conditions]:
+    """For each load, conditions without any one of which its value goes unused."""
+    needs: dict[Expr, Conditions] = {}
+
+    def need(expr: Expr, conditions: Conditions) -> None:
+        needs[expr] = needs.get(expr, conditions) & conditions
+
+    for store in nest.stores:
+        need(store.guard, _NONE)
+        for part in (store.value, *store.indices):
+            need(part, _implied(store.guard))
+    for expr in reversed(nest.nodes):
+        for place, arg in enumerate(expr.args):
+            own = _NONE
+            if place and expr.op == "select":
+                own = _implied(expr.args[0], place == 1)
+            elif expr.op == "and" and expr.dtype.kind == "b":
+                own = _implied(expr.args[1 - place])
+            need(arg, needs[expr] | own)
+    return {load: needs[load] for load in nest.loads}
+
+
 def _must_visit(store: Store, counter: Expr, condition: Expr) -> bool:
     """A first store to an element is never skipped, and adding 0 turns -0 into 0."""
+    if condition in _implied(store.guard):
+        return False
     adds_floats = store.combine == "add" and store.buffer.dtype.kind == "f"
     if adds_floats and condition in _equal_unless(
         store.value, ex.constant(-0.0, store.value.dtype)
@@ -90,9 +123,9 @@ def _must_visit(store: Store, counter: Expr, condition: Expr) -> bool:
 
 
 def _changes_nothing_unless(store: Store, zeros: dict[Expr, Conditions]) -> Conditions:
-    if store.combine == "add":
-        return zeros[store.value]
     dtype = store.buffer.dtype
+    if store.combine == "add" or (store.combine == "max" and dtype.kind == "b"):
+        return zeros[store.value]
     if store.combine:
         return _equal_unless(store.value, ex.constant(prims.identity(store.combine, dtype), dtype))
     return _equal_unless(store.value, ex.load(store.buffer, store.indices))
@@ -129,19 +162,31 @@ def _zero_unless(nodes: Sequence[Expr]) -> dict[Expr, Conditions]:
     return zeros
 
 
+def as_masked_index(index: Expr) -> tuple[Expr, Expr] | None:
+    """The test and the position in `select(test, position, -1)`, as padding is indexed."""
+    is_masked = index.op == "select" and index.args[2].is_constant and index.args[2].payload < 0
+    return (index.args[0], index.args[1]) if is_masked else None
+
+
 def _is_zero(expr: Expr) -> bool:
     return expr.is_constant and expr.payload == 0
 
 
-def _implied(test: Expr, holds: bool = True) -> Conditions:
+def _implied(test: Expr, holds: bool = True, depth: int = 3) -> Conditions:
     """What follows if the boolean `test` has the value `holds`."""
     found, pending = set(), {(test, holds)}
     while pending:
         test, holds = pending.pop()
         if test.op == "nonnegative":
+            if holds and (masked := as_masked_index(test.args[0])):
+                pending.add((masked[0], True))
             found.add(test.args[0] if holds else ex.scaled(test.args[0], -1, -1))
         elif test.op == ("and" if holds else "or"):
             pending.update((arg, holds) for arg in test.args)
+        elif test.op == "or" and depth:
+            found |= frozenset.intersection(*(_implied(x, True, depth - 1) for x in test.args))
+        elif test.op == "select" and holds and _is_zero(test.args[2]):
+            pending.update((arg, True) for arg in test.args[:2])
         elif test.op == "not":
             pending.add((test.args[0], not holds))
     return frozenset(found)

@@ -5,14 +5,20 @@ The copy is removed later, wherever the old value turns out not to be needed aga
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ferrule.backends.cpu.ir import building
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
 from ferrule.backends.cpu.ir.statements import Nest
 from ferrule.backends.cpu.lowering.tensors import CHEAP, Tensor, Writer, in_memory
-from ferrule.backends.cpu.lowering.views import in_window, run_step, window_origin
+from ferrule.backends.cpu.lowering.views import (
+    in_window,
+    rev,
+    run_step,
+    unmasked_run,
+    window_origin,
+)
 from ferrule.core.dims import Dim, Shape, nominal, product, when_large
 from ferrule.core.types import ShapedArray
 from ferrule.primitives.windows import Starts, Strides
@@ -50,14 +56,29 @@ def update_slice(
     origin = window_origin(x.shape, traced, starts, update.shape, strides)
     if covers_most(x.shape, update.shape, strides, bool(traced)):
         return _chosen_by_position(x, update, origin, combine)
+    return _in_place(out, x, update, lambda at: in_window(at, origin, strides), combine)
+
+
+def _in_place(
+    out: Writer,
+    x: Tensor,
+    update: Tensor,
+    place_of: Callable[[Indices], Indices],
+    combine: str,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """For places that all differ. A `mask` is along the first axis."""
     counters, points = building.space_of(update.shape)
-    places = {in_window(at, origin, strides): at for at in points}
+    places = {place_of(at): at for at in points}
     nodes = ex.walk(map(update.at, points))
     reads = (expr.args[1:] for expr in nodes if expr.op == "load" and expr.payload is x.buffer)
     if not all(building.is_undisturbed(at, places, counters) for at in reads):
         update = out.stored(update)  # or the old array would have to outlive the update
     buffer, how = out.copy_of(x), None if combine == "set" else combine
-    stores = (building.store(buffer, place, update.at(at), how) for place, at in places.items())
+    stores = [building.store(buffer, place, update.at(at), how) for place, at in places.items()]
+    if mask:
+        pairs = zip(stores, places.values(), strict=True)
+        stores = [s._replace(guard=ex.all_of([s.guard, mask.at(at[:1])])) for s, at in pairs]
     out.add(Nest(counters, tuple(stores), update.sources))
     return in_memory(buffer)
 
@@ -87,10 +108,15 @@ def scatter(
     combine: str,
     unique: bool,
 ) -> Tensor:
-    is_a_window = run_step(indices) == 1 and combine in ("set", "add")
+    is_a_window = (step := run_step(indices)) in (1, -1) and combine in ("set", "add")
     if is_a_window and covers_most(x.shape, update.shape, (1,) * len(x.shape), True):
-        origin = [indices[0].at((ex.size(0),)), *[ex.size(0)] * (len(x.shape) - 1)]
+        first = ex.size(0 if step == 1 else update.shape[0] - 1)
+        update = update if step == 1 else rev(out, result, update, axes=[0])
+        origin = [indices[0].at((first,)), *[ex.size(0)] * (len(x.shape) - 1)]
         return _chosen_by_position(x, update, origin, combine)
+    if combine in ("set", "add") and (parts := unmasked_run(indices)):
+        mask, (run,) = parts
+        return _in_place(out, x, update, lambda at: (run.at(at[:1]), *at[1:]), combine, mask)
     # The loop below cannot be vectorised, so real work is done before it. A gather gains nothing
     # from vectors either, so that and a little arithmetic stay in it.
     update, indices = out.reusable(update, 4 * CHEAP), tuple(map(out.reusable, indices))

@@ -86,12 +86,17 @@ class Uses:
         Reading later would keep the old array alive, and force a copy of all of it. An update
         sees to that itself, for what it reads of its own array.
         """
-        return (
-            equation.primitive in (prims.slice_p, prims.gather_p)
-            and equation.inputs[0] in self._overwritten
-            and equation.inputs[0] is not self._destination[equation.outputs[0]]
-            and 2 * nominal(equation.outputs[0].type.size) <= nominal(equation.inputs[0].type.size)
+        if equation.primitive not in (prims.slice_p, prims.gather_p):
+            return False
+        (whole, *places), (part,) = equation.inputs, equation.outputs
+        if whole not in self._overwritten or whole is self._destination[part]:
+            return False
+        # A slice with traced ends has the capacity of its axis, and mostly holds little.
+        is_replaced = any(
+            use and use.primitive is prims.scatter_p and list(use.inputs[2:]) == places
+            for use in self.consumers[whole]
         )
+        return is_replaced or 2 * nominal(part.type.size) <= nominal(whole.type.size)
 
 
 def updates_last(equations: Sequence[Equation]) -> Iterator[Equation]:

@@ -10,6 +10,7 @@ from ferrule.backends.cpu.ir import building
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
+from ferrule.backends.cpu.ir.masks import as_masked_index
 from ferrule.backends.cpu.ir.statements import Nest
 from ferrule.backends.cpu.lowering.tensors import CHEAP, Tensor, Writer, in_memory, of_scalar
 from ferrule.backends.cpu.math.operations import COST
@@ -196,6 +197,7 @@ def slice(
 
 
 def gather(out: Writer, result: ShapedArray, x: Tensor, *indices: Tensor) -> Tensor:
+    mask, indices = unmasked_run(indices) or (None, indices)
     is_a_run = run_step(indices) in (1, -1)
     if not is_a_run and nominal(result.size) > nominal(product(x.shape)) // 4:
         x = out.reusable(x, limit=1)
@@ -208,9 +210,29 @@ def gather(out: Writer, result: ShapedArray, x: Tensor, *indices: Tensor) -> Ten
     def element(at: Indices) -> Expr:
         chosen = tuple(index.at(at[:rank]) for index in indices)
         inside = ex.all_of(map(ex.within, chosen, x.shape))
+        inside = ex.all_of([mask.at(at[:1]), inside]) if mask else inside
         return ex.select(inside, x.at(chosen + at[rank:]), ex.constant(0, x.dtype))
 
     return Tensor(result.shape, x.dtype, element, [x, *indices], 0 if is_a_run else _GATHER_COST)
+
+
+def unmasked_run(indices: Sequence[Tensor]) -> tuple[Tensor, tuple[Tensor, ...]] | None:
+    """The mask and the indices of a rising run whose padding is out of range."""
+    if len(indices) != 1 or len((index := indices[0]).shape) != 1:
+        return None
+    counter = ex.counter(index.shape[0], 0)
+    if (parts := as_masked_index(index.at((counter,)))) is None:
+        return None
+    if not isinstance(step := ex.step_along(parts[1], counter), int) or step < 1:
+        return None
+
+    def tensor(part: Expr) -> Tensor:
+        nodes = ex.walk([part])
+        return Tensor(
+            index.shape, part.dtype, lambda at: ex.rewrite(nodes, {counter: at[0]})[part], cost=1
+        )
+
+    return tensor(parts[0]), (tensor(parts[1]),)
 
 
 def run_step(indices: Sequence[Tensor]) -> Size | None:

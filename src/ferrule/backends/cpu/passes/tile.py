@@ -19,6 +19,8 @@ from ferrule.backends.cpu.ir import building
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.contractions import Contraction
+from ferrule.backends.cpu.ir.expressions import Expr
+from ferrule.backends.cpu.ir.masks import lengths_along
 from ferrule.backends.cpu.ir.statements import (
     Block,
     Branch,
@@ -50,6 +52,7 @@ from ferrule.backends.cpu.passes.vectorize import (
 from ferrule.backends.llvm.target import target
 from ferrule.core import dims
 from ferrule.core.dims import Size, nominal
+from ferrule.core.types import INDEX
 from ferrule.primitives.native import lanes_of
 
 _MOST_SKIPPED = 16
@@ -90,6 +93,7 @@ class _Tiler:
         # Grouping these along this extent has failed already. Trying again would be quadratic.
         self._hopeless: set[tuple[Statement, Size]] = set()
         self._touches = count_touches(routine.body)
+        self._depth = 0  # of the loops and branches around the current block
         self._live = Liveness(routine, frozenset(self._touches))
 
     def block(self, block: Sequence[Statement], least_work: int) -> Block:
@@ -116,9 +120,11 @@ class _Tiler:
                     (m, g.extent) for g in groups for m in g.members[1:-_MOST_SKIPPED]
                 )
                 small.update(m for g in groups if g.work < least_work for m in g.members[1:])
+                self._depth += 1
                 done.append(
                     map_blocks(remaining.pop(0), lambda b: self.block(b, target().handoff_work))
                 )
+                self._depth -= 1
                 continue
             plan = max(plans, key=lambda plan: plan.benefit)
             # A boundary's update, which has one axis only, must not choose it for the grid's.
@@ -126,8 +132,10 @@ class _Tiler:
                 small.update(edges)
                 continue
             done += self.block(plan.group.hoisted, least_work)
-            tiles, *combining = _tiled(plan)
-            done += [tiles, *(self._combined(nest, least_work) for nest in combining)]
+            length = _length_from_data(plan.group) if self._depth else None
+            tiles, *combining = _tiled(plan if length is None else plan._replace(shrunk={}))
+            tiled = [tiles, *(self._combined(nest, least_work) for nest in combining)]
+            done += tiled if length is None else _if_long(length, plan, tiled)
             remaining[: plan.group.consumed] = plan.group.deferred
         return tuple(done)
 
@@ -245,6 +253,24 @@ class _Tiler:
         if broken_runs:  # cutting contiguous runs pays only if a temporary then stays in cache
             fit *= 0.7 if shrunk else 0.4
         return _Plan(group, size, chunks, shrunk, (group.work + saved) * fit, broken_runs)
+
+
+def _length_from_data(group: Group) -> Expr | None:
+    """How much of the tiled axis is in use, if data decide that for each member."""
+    found = []
+    for member in group.members:
+        counter = group.counters.get(member) if isinstance(member, Nest) else None
+        lengths = lengths_along(member, counter) if isinstance(member, Nest) and counter else []
+        found.append([x for x in lengths if any(part.op == "load" for part in ex.walk([x]))])
+    return found[0][-1] if all(found) else None
+
+
+def _if_long(length: Expr, plan: _Plan, tiled: Sequence[Statement]) -> list[Statement]:
+    """A short slice of a long axis would spend its time on tiles that hold nothing."""
+    selector = Buffer((), INDEX, order=())
+    is_long = ex.nonnegative(ex.scaled(length, 8, -plan.group.extent))
+    choice = building.fill(selector, lambda _: ex.apply("convert", (is_long,), INDEX))
+    return [choice, Branch(selector, (tuple(plan.group.members), tuple(tiled)))]
 
 
 def _across_threads(call: NativeCall) -> Tiles:

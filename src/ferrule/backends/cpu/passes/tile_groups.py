@@ -16,7 +16,7 @@ from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer, Role
 from ferrule.backends.cpu.ir.contractions import Contraction
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
-from ferrule.backends.cpu.ir.masks import bounds_of
+from ferrule.backends.cpu.ir.masks import bounds_of, lengths_along
 from ferrule.backends.cpu.ir.statements import (
     Branch,
     Check,
@@ -171,6 +171,8 @@ class Group:
             options: list[Expr | None] = [c for c in nest.counters if c.extent == self.extent]
             if isinstance(nest, Contraction):
                 options = [c for c in options if c and tile_bounds(nest, c)]
+            if isinstance(nest, Nest):
+                options = [c for c in options if c and not _is_a_window(nest, c, statement)]
             self.had_choice |= len(options) > 1
             options = options[self.preference :] + options[: self.preference]
             if nest is not statement and all(
@@ -230,6 +232,17 @@ class Group:
             if buffer not in own:
                 uses[buffer] = known.joined(use) if known else use
         return uses if all(use.is_safe for use in uses.values()) else None
+
+
+def _is_a_window(nest: Nest, counter: Expr, statement: Statement) -> bool:
+    """Whether `counter` is known to cover little of its extent, or data that `statement` computes
+    decide how much. Every tile would then take all of that statement's steps, mostly for nothing.
+    """
+    return any(
+        (length.bounds and 8 * nominal(length.bounds[1]) < nominal(counter.extent))
+        or any(x.op == "load" and x.payload in statement.writes for x in ex.walk([length]))
+        for length in lengths_along(nest, counter)
+    )
 
 
 def is_internal(buffer: Buffer, inside: Counter[Buffer], everywhere: Counter[Buffer]) -> bool:

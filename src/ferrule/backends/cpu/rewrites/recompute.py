@@ -17,6 +17,7 @@ from ferrule.core.dims import Size, nominal
 from ferrule.core.primitive import Operands
 from ferrule.core.program import Atom, Constant, Equation, Program
 from ferrule.core.source import at_source
+from ferrule.transforms.residuals import num_bytes
 
 # About what writing an element to memory and reading it back costs.
 _MOST_COST = 24
@@ -54,9 +55,9 @@ def with_fewer_stacks(
     for more in [*([carry] for carry in singly), carries]:
         trial = list(dict.fromkeys([*starts, *more]))
         fewer = trial + _to_stack(ys, formulas, {*given, *trial})
-        if _bytes(fewer) < _bytes(stacked):
+        if num_bytes(fewer) < num_bytes(stacked):
             starts, stacked = trial, fewer
-    if _bytes(stacked) >= _bytes(dict.fromkeys(ys)):
+    if num_bytes(stacked) >= num_bytes(dict.fromkeys(ys)):
         return scan(body)
     results = scan(Program(body.inputs, body.equations, [*body.outputs[:num_carry], *stacked]))
     stacks: dict[Atom, Array] = dict(zip(stacked, results[num_carry:], strict=True))
@@ -80,10 +81,6 @@ def with_fewer_stacks(
         return stacks[atom]
 
     return [*results[:num_carry], *map(stack, ys)]
-
-
-def _bytes(atoms: Collection[Atom]) -> int:
-    return sum(nominal(atom.type.size) * atom.type.dtype.itemsize for atom in atoms)
 
 
 def _to_stack(
