@@ -12,7 +12,8 @@ PYTEST := -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 IN_FENICS := micromamba run --prefix $(CURDIR)/.venv-fenics
 
 .PHONY: demo test test-slow test-all test-clang-wheel test-newest test-torch test-tensorflow test-fenics \
-	test-windows test-arm test-gpu test-gpu-compiler fuzz fuzz-c accuracy faults lint docs bench bench-gpu clean
+	test-windows test-arm test-gpu test-gpu-compiler fuzz fuzz-c fuzz-python accuracy faults lint docs \
+	bench bench-gpu clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/spiking_digits.py
@@ -57,6 +58,10 @@ fuzz: .venv/has-test
 ROUTINES ?= 0 2000
 fuzz-c: .venv/has-test
 	cd tests && ../$(BIN)/python -m fuzz.c_routines $(ROUTINES)
+
+PROGRAMS ?= 0 10000
+fuzz-python: .venv/has-test
+	$(BIN)/python tests/frontends/fuzz_python.py $(PROGRAMS) $(ARGS)
 
 accuracy: .venv/has-test
 	cd tests && ../$(BIN)/python -m accuracy $(ARGS)

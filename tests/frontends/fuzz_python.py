@@ -1,4 +1,4 @@
-"""Random imperative programs, with views, aliases, nested loops and early exits, against Python.
+"""Random imperative programs, with views, aliases, nested loops and exceptions, against Python.
 
     python tests/frontends/fuzz_python.py FIRST_SEED COUNT [--compile]
 
@@ -7,6 +7,7 @@ may be refused, but must never give another result.
 """
 
 import collections
+import gc
 import linecache
 import random
 import sys
@@ -39,6 +40,13 @@ def first_above(v, limit):
         if value > limit:
             return i
     return 0
+
+def checked(v, limit):
+    for i in range(6):
+        if v[i] > limit + 2:
+            raise KeyError(i)
+        v[i] = (v[i] + 1) % 6
+    return v[0]
 """
 START = """
 def f(x, y, n):
@@ -47,6 +55,7 @@ def f(x, y, n):
     s, t, k = 0, x[0], 1
     box, table, log, cells = Box(np.ones(6)), {"v": x + y, "s": 2.0}, [1.0], [0.0, 1, x[1]]
 """
+MOST_SIZE = 16  # past which a program gets no further loops or branches
 VECTORS = ("a", "b", "c", "box.v", 'table["v"]')
 SCALARS = ("s", "t", "box.s", 'table["s"]')
 
@@ -56,7 +65,7 @@ class Writer:
 
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.indices, self.loops, self.depth, self.names = [], 0, 0, 0
+        self.indices, self.loops, self.depth, self.names, self.size = [], 0, 0, 0, 0
         # Programs that alias at every turn are mostly refused, so each has a rate of its own.
         self.aliasing = self.random.choice([0, 0.05, 0.1, 0.3])
         shown = [*VECTORS, *SCALARS, "m", "k", "np.array(log)", "np.array(cells)"]
@@ -174,7 +183,9 @@ class Writer:
         return ["    " + line for line in lines]
 
     def statement(self, level):
-        chance = self.random.random() if level < 3 else 1
+        # A loop's body is traced about twice, so nested statements cost the most to check.
+        self.size += 2**self.loops
+        chance = self.random.random() if level < 3 and self.size < MOST_SIZE else 1
         if chance < 0.2:
             lines = [self.pick("if {test}:"), *self.block(level + 1, 2)]
             for header in ("elif {test}:", "else:"):
@@ -183,10 +194,25 @@ class Writer:
             return lines
         if chance < 0.42:
             return self.loop(level)
+        if chance < 0.46:
+            return self.attempt(level)
         if level and self.random.random() < 0.2:
             jumps = ["break", "continue"] * 4 * bool(self.loops) + [f"return {self.results}"] * 2
             return [self.pick("if {test}:"), "    " + self.pick(*jumps, "raise KeyError(1)")]
         return [self.simple()]
+
+    def attempt(self, level):
+        """A `try` with something in it that may raise."""
+        raising = self.pick(
+            *("s = {name}[{index} + {index}]", "t = 12 // int({scalar} % 3)"),
+            *("k = int(checked({view}, {scalar}))", "if {test}:\n        raise KeyError(1)"),
+        )
+        body = self.block(level + 1, 2)
+        body.insert(self.random.choice([0, len(body)]), "    " + raising)
+        caught = self.pick("LookupError", "Exception", "(KeyError, ZeroDivisionError)")
+        lines = ["try:", *"\n".join(body).split("\n"), f"except {caught}:", *self.block(3, 1)]
+        last = self.random.choice(["else:", "finally:", *[None] * 4])
+        return [*lines, last, "    " + self.simple()] if last else lines
 
     def loop(self, level):
         self.names += 1
@@ -215,7 +241,7 @@ class Writer:
 def outcome(function, *arguments):
     try:
         return [np.asarray(x) for x in function(*arguments)]
-    except KeyError:
+    except (LookupError, ZeroDivisionError):
         return "raises"
 
 
@@ -251,7 +277,7 @@ def check(seed, compiled):
 
 
 def _replaying(function):
-    """As `jit`, but NumPy runs the traced program unless its loops are long."""
+    """As `jit`, but NumPy runs the traced program."""
     programs = []
 
     def padded(*arguments):
@@ -266,7 +292,8 @@ def _replaying(function):
 
     def run(*arguments):
         programs[:] = programs or [ferrule.make_program(padded)(*arguments)]
-        results = map(np.asarray, ferrule.eval_program(programs[0], *arguments))
+        with ferrule.disable_jit():
+            results = map(np.asarray, ferrule.eval_program(programs[0], *arguments))
         return [x[x != -99] if x.shape == (400,) else x for x in results]
 
     return run
@@ -275,6 +302,8 @@ def _replaying(function):
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:3])
     tally = collections.Counter()
+    gc.freeze()
+    gc.set_threshold(100_000)
     for seed in range(first, first + count):
         try:
             tally[check(seed, "--compile" in sys.argv)] += 1

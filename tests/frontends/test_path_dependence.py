@@ -77,25 +77,13 @@ def row_from_column(x):
     return a
 
 
-def validate(value):
-    math.sqrt(value)
+def index_of_either(x):
+    k = 0.5 if x[0] > 0 else 1
+    return x[k] + x[:k].sum() + [3, 4][k] + sum(x[i] for i in range(k))
 
 
-def unused_check(x):
-    try:
-        if x[1] > 0:
-            validate(-x[0])
-    except ValueError:
-        return 1
-    return 0
-
-
-def suppressed_index(x):
-    found = 0
-    with contextlib.suppress(IndexError):
-        np.arange(3)[int(x[0]) + 2]
-        found = 1
-    return found
+def attribute_of_either(x):
+    return max(-x[0], 0).ndim
 
 
 @pytest.mark.parametrize(
@@ -106,8 +94,8 @@ def suppressed_index(x):
         (array_of_either, ConcretizationError),
         (python_zero, ZeroDivisionError),
         (row_from_column, ConcretizationError),
-        (unused_check, ValueError),
-        (suppressed_index, IndexError),
+        (index_of_either, ConcretizationError),
+        (attribute_of_either, AttributeError),
     ],
 )
 def test_only_the_path_that_would_differ_raises(function, error):
@@ -115,6 +103,13 @@ def test_only_the_path_that_would_differ_raises(function, error):
     assert np.allclose(compiled(x), function(x), rtol=1e-14, atol=0)
     with pytest.raises(error):
         compiled(abs(x))
+
+
+def test_an_integer_has_the_methods_of_this_python():
+    compiled = jit(imperative(lambda x: max(x, 0).is_integer()))
+    assert (compiled(2.0), compiled(2.5)) == (True, False)
+    with contextlib.nullcontext() if hasattr(0, "is_integer") else pytest.raises(AttributeError):
+        assert compiled(-1.0)
 
 
 def test_a_handler_does_not_run_for_another_path():

@@ -8,21 +8,21 @@ import scipy.integrate
 import scipy.interpolate
 import scipy.linalg
 import scipy.optimize
-from frontends import fuzz_python, python_programs
-from frontends.python_programs import PROGRAMS
+from frontends import fuzz_python
+from frontends.programs import PROGRAMS, libraries
 
 import ferrule
 from ferrule import imperative
 from ferrule.tree_util import tree_flatten, tree_leaves
 
 POINTS = [np.random.default_rng(seed).normal(size=12) for seed in (3, 6, 13)]
-each_program = pytest.mark.parametrize("function", PROGRAMS, ids=lambda f: f.__name__)
+each_program = pytest.mark.parametrize("function", PROGRAMS.values(), ids=PROGRAMS)
 
 
 @pytest.fixture(autouse=True)
 def numba_as_python(monkeypatch):
     """Numba need not compile for the expected values."""
-    kernel = python_programs.smooth
+    kernel = libraries.smooth
     monkeypatch.setattr(type(kernel), "__call__", lambda self, *args: self.py_func(*args))
 
 
@@ -65,7 +65,7 @@ def test_results_outside_jit(function, convert):
     ],
 )
 def test_loops_are_not_unrolled(name, scans, whiles):
-    text = str(ferrule.make_program(imperative(getattr(python_programs, name)))(POINTS[0]))
+    text = str(ferrule.make_program(imperative(PROGRAMS[name]))(POINTS[0]))
     assert (text.count("= scan("), text.count("= while(")) == (scans, whiles)
 
 
@@ -78,6 +78,39 @@ def test_what_is_stored_back_through_a_mask_is_not_gathered():
     assert "?" not in ferrule.jit(imperative(clipped)).lower(POINTS[0]).as_text()
 
 
+def covariance(a, b):
+    c = np.zeros((20, 20))
+    for i in range(20):
+        c[i:, i] = c[i, i:] = a[:, i] @ b[:, i:]
+    return c
+
+
+def entry_by_entry(a, b):
+    c = np.zeros((20, 18))
+    for i in range(20):
+        for j in range(18):
+            c[i, j] = np.dot(a.T[i, 1:], b[:-1, j + 2]) + b[2:, i].dot(a[:-2, ::-1])[j]
+    return c
+
+
+def with_a_factor_that_changes(a, b):
+    a = a.copy()
+    for i in range(20):
+        a[:20, i] = a[:, i] @ b / 9
+    return a
+
+
+@pytest.mark.parametrize(
+    ("function", "hoisted"), [(covariance, 1), (entry_by_entry, 2), (with_a_factor_that_changes, 0)]
+)
+def test_products_of_rows_in_a_loop_are_parts_of_one_product(function, hoisted):
+    a, b = np.random.default_rng(0).normal(size=(2, 24, 20))
+    program = ferrule.make_program(imperative(function))(a, b)
+    outer = [e.primitive.name for e in program.equations]
+    assert outer.count("dot_general") == hoisted
+    assert_same(ferrule.jit(imperative(function))(a, b), function(a, b))
+
+
 def total(function, x):
     return sum(np.sum(np.sin(np.real(leaf) * 1.0)) for leaf in tree_leaves(function(x)))
 
@@ -86,7 +119,7 @@ def total(function, x):
 @each_program
 def test_gradients(function):
     x, direction, step = POINTS[0], POINTS[1], 1e-6
-    if function is python_programs.numpy_and_scipy:
+    if function is libraries.numpy_and_scipy:
         step = 1e-3  # it rounds to float32
     gradient = ferrule.jit(ferrule.grad(lambda x: total(imperative(function), x)))(x)
     ends = [total(function, x + sign * step * direction) for sign in (1, -1)]
@@ -105,7 +138,7 @@ def test_random_programs(seeds, compiled):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["early_exits", "masks", "objects", "newton", "checks_that_pass"])
 def test_other_transformations(name):
-    function = getattr(python_programs, name)
+    function = PROGRAMS[name]
     converted = functools.partial(total, imperative(function))
     batched = ferrule.jit(ferrule.vmap(converted))(np.stack(POINTS))
     assert np.allclose(batched, [total(function, x) for x in POINTS])

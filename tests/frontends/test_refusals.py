@@ -10,6 +10,7 @@ import zlib
 
 import numpy as np
 import pytest
+import scipy.linalg
 
 import ferrule
 from ferrule import imperative, jit
@@ -192,12 +193,30 @@ def inverts_a_singular_matrix(x):
 
 
 @refused("not positive definite", np.linalg.LinAlgError)
-def tries_a_factorisation(x):
-    try:
-        np.linalg.cholesky(np.diag(x))  # here
-    except np.linalg.LinAlgError:
-        return False
-    return True
+def factorises_with_scipy(x):
+    return scipy.linalg.cholesky(np.diag(x))  # here
+
+
+@refused("an object of type list that the function has made")
+def gives_a_callback_its_own_list(x):
+    seen = []
+    ferrule.debug.callback(seen.append, x)  # here
+
+
+@refused("refers to a traced value")
+def gives_a_callback_a_traced_variable(x):
+    ferrule.debug.callback(lambda: print(x))  # here
+
+
+@refused("callback assigns calls")
+def counts_in_a_callback(x):
+    calls = 0
+
+    def note():
+        nonlocal calls
+        calls += 1
+
+    ferrule.debug.callback(note)  # here
 
 
 @refused("cannot be written in place", TypeError)

@@ -17,7 +17,7 @@ from ferrule.core.flags import marked
 from ferrule.core.primitive import Primitive
 from ferrule.core.trace import EAGER, Tracer, active_trace, under
 from ferrule.core.types import ShapedArray
-from ferrule.primitives.value_checks import Raising, check_bounds
+from ferrule.primitives.value_checks import Raising, check_bounds, excepting, missed_handler
 from ferrule.primitives.windows import slice as window
 from ferrule.primitives.windows import update_slice as update_window
 from ferrule.transforms.bounds import bounds_of
@@ -33,9 +33,11 @@ __all__ = [
     "check_bounds",
     "cond",
     "constant",
+    "excepting",
     "fori_loop",
     "is_ragged",
     "is_traced",
+    "missed_handler",
     "placeholder",
     "update_window",
     "while_loop",
@@ -56,6 +58,10 @@ class Block:
         """Operations go into the block. It can be entered again until it is closed."""
         with under(self._trace):
             yield
+
+    def before(self) -> contextlib.AbstractContextManager[object]:
+        """Operations go where the block was made, and so come before it."""
+        return under(self._trace.parent)
 
     def input(self, type: ShapedArray, weak: bool = False) -> Array:
         """A further argument of the function that `close` gives."""

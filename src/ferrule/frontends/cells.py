@@ -123,6 +123,7 @@ class Trips(NamedTuple):
     at_least_once: bool
     most: int | None
     is_exact: bool = False
+    may_stop: bool = False
     # The final values that a join `wanted`, as far as they follow from constants.
     found: Mapping[Hashable, np.ndarray] = MappingProxyType({})
 
@@ -168,6 +169,7 @@ class _Body:
     # would take a time exponential in their depth; if they do not, this trace is not exact.
     is_draft: bool = False
     is_exact: bool = True
+    counted: tuple[staging.Block, int] | None = None  # a counted loop's block, and its most steps
     old: dict[Cell, Any] = field(default_factory=dict)
     new: dict[Cell, Any] = field(default_factory=dict)
 
@@ -203,6 +205,16 @@ class Builder:
         """Whether something was made before the innermost body that is being traced."""
         return bool(self.bodies) and born < self.bodies[-1].start
 
+    def loops_that_keep(self, cells: Sequence[Cell]) -> list[tuple[staging.Block, int]]:
+        """The counted loops right around here that change none of `cells`, from the inside out."""
+        loops = []
+        for body in reversed(self.bodies):
+            is_kept = all(cell.born < body.start and cell not in body.old for cell in cells)
+            if not (body.counted and is_kept) or body.is_draft:
+                break
+            loops.append(body.counted)
+        return loops
+
     def branch(
         self,
         test: ArrayLike,
@@ -213,18 +225,36 @@ class Builder:
         if (answer := known(test)) is not None:
             (then if answer else otherwise)()
             return
-        start, blocks, changes = now(), [], []
-        for function in (then, otherwise):
-            blocks.append(staging.Block("a branch"))
-            with blocks[-1].recording(), self._tracing(_Body(start)) as body:
-                function()
-            changes.append(body.new)
-        join = self.join(_paths(*changes), start, None)
-        sides = []
-        for number, block in enumerate(blocks):
+        start = now()
+        with self._side(start) as first:
+            then()
+        with self._side(start) as second:
+            otherwise()
+        self._choose(test, first, second)
+
+    @contextlib.contextmanager
+    def unless(self, test: ArrayLike, instead: Callable[[], object]) -> Iterator[None]:
+        """What is inside runs unless the traced `test` holds. `instead` is traced after it."""
+        start = now()
+        with self._side(start) as second:
+            yield
+        with self._side(start) as first:
+            instead()
+        self._choose(test, first, second)
+
+    @contextlib.contextmanager
+    def _side(self, start: int) -> Iterator[tuple[staging.Block, _Body]]:
+        block = staging.Block("a branch")
+        with block.recording(), self._tracing(_Body(start)) as body:
+            yield block, body
+
+    def _choose(self, test: ArrayLike, *sides: tuple[staging.Block, _Body]) -> None:
+        join = self.join(_paths(*(body.new for _, body in sides)), sides[0][1].start, None)
+        functions = []
+        for number, (block, _) in enumerate(sides):
             with block.recording():
-                sides.append(block.close(join.pack(number)))
-        self._finish(join, staging.cond(test, sides[0], sides[1]))
+                functions.append(block.close(join.pack(number)))
+        self._finish(join, staging.cond(test, functions[0], functions[1]))
 
     def while_loop(self, test: Callable[[], ArrayLike], body: Callable[[], object]) -> None:
         """`while test(): body()`. The test may change cells too."""
@@ -277,7 +307,7 @@ class Builder:
             return True if until is None else _negated(until())
 
         bounds = (low, high) if is_plain else (0, (trips.most or _LARGEST) - 1)
-        trips = trips._replace(is_exact=trips.is_exact and until is None)
+        trips = trips._replace(is_exact=trips.is_exact and not until, may_stop=bool(until))
         if not (settled := self._settle(numbered, bounds, trips)):
             return
         join, run, may_stop = settled
@@ -310,7 +340,8 @@ class Builder:
                 counter = block.input(*_INDEX)
                 staging.assume_bounds(counter, *bounds)
                 carry = [block.input(*slot) for slot in join.slots]
-                with self._tracing(_Body(start, is_draft=number == 0)) as body:
+                counted = (block, trips.most) if trips.most and not trips.may_stop else None
+                with self._tracing(_Body(start, number == 0, counted=counted)) as body:
                     _assign(join.unpack(carry, False))
                     goes_on = step(counter)
                 # A second copy, since the body may have changed objects that the first one made.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NoReturn, TypeAlias
 
@@ -11,8 +12,9 @@ import numpy as np
 
 from ferrule.core.array import Array, HostArray, concrete, with_weak
 from ferrule.core.dims import Size
+from ferrule.core.errors import ConcretizationError
 from ferrule.core.primitive import Axes, Builtin, Operands
-from ferrule.core.source import located
+from ferrule.core.source import current_source, located, named_scope
 from ferrule.core.trace import EAGER, under
 from ferrule.core.types import BOOL, INDEX, ShapedArray
 from ferrule.primitives.arithmetic import add, mul
@@ -53,12 +55,39 @@ def index_error(lowest: int, highest: int, size: int, axis: Subject) -> Exceptio
     )
 
 
+@contextlib.contextmanager
+def excepting(classes: Iterable[type]) -> Iterator[None]:
+    """For a front end: a check in here that fails with one of these has missed its handler."""
+    with contextlib.ExitStack() as scopes:
+        for each in classes:
+            scopes.enter_context(named_scope(f"except {each.__name__}"))
+        yield
+
+
+def missed_handler(error: BaseException) -> ConcretizationError:
+    """The refusal that is raised for it, so that it is not taken for the program's own outcome."""
+    return ConcretizationError(
+        located(
+            f"compiled code cannot pass this {type(error).__name__} to the `except` or `with` "
+            f"around it. Test for the case with `if`. The error was: {error}"
+        )
+    )
+
+
+def failed_check(lowest: int, highest: int, size: int, axis: Subject) -> Exception:
+    """What `check_bounds` raises."""
+    error, scopes = index_error(lowest, highest, size, axis), current_source().scopes
+    is_handled = any(f"except {each.__name__}" in scopes for each in type(error).__mro__)
+    is_refusal = isinstance(error, ConcretizationError)
+    return missed_handler(error) if is_handled and not is_refusal else error
+
+
 @check_bounds_p.def_impl
 def _check_bounds(index: np.ndarray, active: np.ndarray, *, size: int, axis: Subject) -> np.ndarray:
     index, active = np.broadcast_arrays(index, active)
     checked = index[active]
     if checked.size and (checked.min() < -size or checked.max() >= size):
-        raise index_error(int(checked.min()), int(checked.max()), size, axis)
+        raise failed_check(int(checked.min()), int(checked.max()), size, axis)
     return np.where(index < 0, index + size, index)
 
 

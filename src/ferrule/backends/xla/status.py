@@ -22,7 +22,7 @@ from ferrule.core.program import Equation, Program, all_equations, regions
 from ferrule.core.source import Source, at_source, current_source
 from ferrule.core.types import INDEX, ShapedArray
 from ferrule.primitives.cuda import cuda_call_p
-from ferrule.primitives.value_checks import Subject, index_error
+from ferrule.primitives.value_checks import Subject, failed_check
 from ferrule.transforms.stage import StagingTrace, stage_closed
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class Check(NamedTuple):
 
     def error(self, offender: int, size: int) -> Exception:
         with at_source(self.source):
-            return index_error(offender, offender, size, self.subject)
+            return failed_check(offender, offender, size, self.subject)
 
 
 def checks_in(program: Program) -> list[Check]:

@@ -16,12 +16,16 @@ from ferrule.extend import Dim, staging
 from ferrule.frontends.cells import Slot
 from ferrule.frontends.python import masks, mixed
 from ferrule.frontends.python.arrays import View, fresh
+from ferrule.frontends.python.catching import raise_unless
 from ferrule.frontends.python.effects import kept_if_tried
+from ferrule.frontends.python.lists import NUMBERS
+from ferrule.frontends.python.products import hoisted
 from ferrule.frontends.python.state import this_run
 from ferrule.frontends.python.values import is_traced, leaves, on_mixed, plain, views_in
 
 COMPARISONS = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}  # reflected
 _DIVIDING = ("truediv", "floordiv", "mod")
+_BY_ZERO = "a Python number is divided by zero."
 _LOGICAL = {"and", "or", "xor", *COMPARISONS}
 
 
@@ -54,11 +58,29 @@ def apply(name: str, *operands: Any) -> Any:
         except ConcretizationError:
             operands = tuple(map(weak, operands))
     this_run().count_operation()
+    if name == "matmul" and (product := hoisted(operands)) is not None:
+        return fresh(product)
     values = [xp.asarray(x) if isinstance(x, np.generic) else x for x in plain(operands, True)]
     if any(map(mixed.is_mixed, leaves(values))):
         values = [_as_operand(x) for x in values]
+    if name in _DIVIDING and this_run().checks_domains and all(map(_is_scalar, values)):
+        raise_unless(lambda: _can_divide(*values), ZeroDivisionError, _BY_ZERO)
     compute, is_alike = functools.partial(_computed, name), functools.partial(_is_alike, name)
     return fresh(mixed.by_types(compute, values, is_alike), is_ordered)
+
+
+def _is_scalar(x: object) -> bool:
+    return isinstance(x, NUMBERS) and not getattr(x, "shape", ())
+
+
+def _can_divide(a: Any, b: Any) -> Any:
+    """NumPy's numbers give inf or NaN where Python's raise."""
+    is_numpys = [mixed.asked(lambda number: isinstance(number, np.generic), x) for x in (a, b)]
+    return (
+        True
+        if any(x is True for x in is_numpys)
+        else xp.any(xp.asarray([*is_numpys, xp.not_equal(b, 0)]))
+    )
 
 
 def _as_operand(x: Any) -> Any:
@@ -95,12 +117,13 @@ def _as_python(name: str, operands: list[Any]) -> Array:
         ]
     result, last = function_of(name)(*operands), operands[-1]
     if result.dtype.kind not in "fc":
-        return kept_if_tried(result) if name in _DIVIDING else result
+        return result
     if name in _DIVIDING:
-        return checked(result, last != 0, "a Python number is divided by zero.", ZeroDivisionError)
+        return checked(result, last != 0, _BY_ZERO, ZeroDivisionError)
     if name == "pow" and not (isinstance(last, (int, float)) and last >= 0 and last % 1 == 0):
         is_sound = xp.isfinite(result) | ~(xp.isfinite(operands[0]) & xp.isfinite(last))
-        return checked(result, is_sound, "this power of Python numbers is no finite real number.")
+        message = "this power of Python numbers is no finite real number."
+        return kept_if_tried(checked(result, is_sound, message))
     return result
 
 
@@ -115,7 +138,7 @@ def checked(x: Array, holds: Any, message: str, error: type[Exception] = ValueEr
     message += " Guard it with `if`, or use NumPy, which gives inf or NaN."
     if holds is False:
         raise error(located(message))
-    return kept_if_tried(weak(require(x, holds, message, error)))
+    return weak(require(x, holds, message, error))
 
 
 def apply_in_place(name: str, target: View, value: object) -> None:

@@ -12,14 +12,12 @@ from collections.abc import Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
-import numpy as np
-
-from ferrule import numpy as xp
 from ferrule.frontends.python import lists, standard
 from ferrule.frontends.python.arrays import View
+from ferrule.frontends.python.callbacks import CALLING_BACK, call_back
 from ferrule.frontends.python.draws import call_random
 from ferrule.frontends.python.effects import load, text
-from ferrule.frontends.python.entry import sealed, unwrapped
+from ferrule.frontends.python.entry import is_callback, unwrapped
 from ferrule.frontends.python.functions import (
     DATA_PACKAGES,
     call_converted,
@@ -31,6 +29,7 @@ from ferrule.frontends.python.functions import (
 )
 from ferrule.frontends.python.libraries import call_scipy
 from ferrule.frontends.python.native import Keywords, adopted, on_tracers, on_values
+from ferrule.frontends.python.numba_calls import call_numba, is_numbas
 from ferrule.frontends.python.numpy_calls import call_numpy
 from ferrule.frontends.python.operators import key_of, unpacked
 from ferrule.frontends.python.state import CONTAINERS, Fields, Items, refusal, this_run
@@ -71,6 +70,8 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call(function.__func__, function.__self__, *args, **kwargs)
     if is_users(function):
         return _call_users(function, args, kwargs)
+    if is_numbas(function):
+        return call_numba(function, args, kwargs)
     if isinstance(function, type) and is_users_class(function):
         return _instance(function, args, kwargs)
     if method := special(function, "__call__"):
@@ -155,12 +156,17 @@ def _call_library(function: Any, module: str, args: Sequence[Any], kwargs: Keywo
     package, name = module.partition(".")[0].lstrip("_"), getattr(function, "__name__", "")
     if module.startswith(__package__ or ""):
         return function(*args, **kwargs)
+    if any(function is each for each in CALLING_BACK):
+        return call_back(function, args, kwargs)
     if package == "ferrule":
-        return on_tracers(function, args, kwargs)
+        has_callback = any(map(is_callback, leaves([args, dict(kwargs)])))
+        return on_tracers(function, args, kwargs, once=has_callback or module == "ferrule.debug")
     if package == "numba" or hasattr(function, "py_func"):
-        return _call_numba(function, args, kwargs)
+        return call_numba(function, args, kwargs)
     if module.startswith("numpy.random"):
         return call_random(function, args, kwargs)
+    if module.startswith("numpy.testing") and name.startswith("assert_"):
+        return standard.show(function, *args, **kwargs)
     if package == "numpy":
         return call_numpy(function, args, kwargs)
     if package == "scipy":
@@ -199,21 +205,6 @@ def _shared(result: object) -> object:
             view.read_only = "this writes to the result of a cached function. Copy it first."
     this_run().disown(result)
     return result
-
-
-def _call_numba(function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
-    if getattr(function, "__name__", "") == "prange":
-        return call(range, *args)
-    if type(function).__module__.startswith("numba.core.types") and str(function) in np.sctypeDict:
-        return call(np.sctypeDict[str(function)], *args)  # as in numba.int32(0)
-    with this_run().setting("checks_domains", False):
-        if hasattr(function, "py_func"):
-            return call(function.py_func, *args, **kwargs)
-        if hasattr(function, "ufunc") and hasattr(function, "_dispatcher"):  # numba.vectorize
-            return on_tracers(xp.vectorize(sealed(function._dispatcher.py_func)), args, kwargs)
-    if any(map(is_users, args)) or getattr(function, "__name__", "") in ("jit", "njit"):
-        return function(*args, **kwargs)
-    raise refusal(f"Numba's {function!r:.60} cannot be read. Use a function with numba.njit.")
 
 
 def _call_carrying(function: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -7,7 +7,7 @@ import copy
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -15,11 +15,11 @@ import numpy as np
 from ferrule import Array, debug
 from ferrule import numpy as xp
 from ferrule.errors import ConcretizationError
-from ferrule.extend import Dim, current_source, staging
+from ferrule.extend import Dim, Source, at_source, current_source, staging
 from ferrule.frontends.python import mixed
 from ferrule.frontends.python.arrays import View
 from ferrule.frontends.python.lists import expanded, has_rows
-from ferrule.frontends.python.state import Choice, Maybe, Unusable, refusal, this_run
+from ferrule.frontends.python.state import Choice, Lost, Maybe, Unusable, refusal, this_run
 from ferrule.frontends.python.values import as_python, concrete, leaves, mapped, plain
 from ferrule.tree_util import tree_leaves
 
@@ -139,10 +139,14 @@ def on_some_paths(error: BaseException) -> None:
     vars(error)["_is_conditional"] = True
 
 
+def is_on_some_paths(error: BaseException) -> bool:
+    return "_is_conditional" in vars(error)
+
+
 def screen_exception(error: BaseException | None = None) -> None:
     """Starts each of the user's handlers, which must not catch what only Ferrule would raise."""
     error = error or sys.exception()
-    if error is not None and "_is_conditional" in vars(error):
+    if error is not None and is_on_some_paths(error):
         raise error
     if error is None or is_pythons(error):
         return
@@ -154,19 +158,9 @@ def screen_exception(error: BaseException | None = None) -> None:
         raise error
 
 
-@contextlib.contextmanager
-def trying() -> Iterator[None]:
-    """Around code whose exceptions may be handled."""
-    (run := this_run()).handlers += 1
-    try:
-        yield
-    finally:
-        run.handlers -= 1
-
-
 def kept_if_tried(value: T) -> T:
     """For the result of an operation that may raise when the program runs."""
-    return kept(value) if this_run().handlers else value
+    return kept(value) if this_run().is_handled(BaseException) else value
 
 
 def kept(value: T) -> T:
@@ -185,17 +179,20 @@ def raise_when_run(error: BaseException) -> None:
     where = vars(error).get("_thrown_at") or _users_line(error)
     if isinstance(error, NameError):
         error = UnboundLocalError(f"{error}. Give it a value before the branch or loop.")
+    is_handled = this_run().is_handled(type(error)) and not isinstance(error, ConcretizationError)
 
     def fail(*arguments: object) -> NoReturn:
         again = type(error).__new__(type(error))
         again.args = arguments
         vars(again).update(copy.copy(vars(error)), __notes__=[f"Raised at {where}."])
-        raise again
+        with at_source(where):
+            raise staging.missed_handler(again) if is_handled else again
 
-    each_time(staging.Raising(fail), *error.args)
+    arguments = (x.reason if isinstance(x, Lost) else x for x in error.args)
+    each_time(staging.Raising(fail), *arguments)
 
 
-def _users_line(error: BaseException) -> object:
+def _users_line(error: BaseException) -> Source:
     traceback, where = error.__traceback__, current_source()
     while traceback:
         if "_ferrule" in (code := traceback.tb_frame.f_code).co_freevars:

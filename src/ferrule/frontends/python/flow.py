@@ -26,7 +26,8 @@ from ferrule.extend import Dim
 from ferrule.frontends.cells import known
 from ferrule.frontends.python import lists
 from ferrule.frontends.python.arrays import View, lifted
-from ferrule.frontends.python.effects import is_pythons, load, on_some_paths, raise_when_run
+from ferrule.frontends.python.catching import as_section, fail_if, failure_test, resume
+from ferrule.frontends.python.effects import is_pythons, load, on_some_paths
 from ferrule.frontends.python.functions import call
 from ferrule.frontends.python.mixed import selected
 from ferrule.frontends.python.operators import (
@@ -80,34 +81,29 @@ def _branch(test: Test, then: Thunk, otherwise: Thunk, changes: Callable[[], Cha
     if (answer := known(test)) is not None:
         (then if answer else otherwise)()
         return
-    run, sides, raising = this_run(), [then, otherwise], list[int]()
+    run, sides, raised = this_run(), [then, otherwise], dict[int, type[Exception]]()
     run.count_operation()
 
     def trace(side: int) -> None:
         try:
-            changes().tracked(sides[side])()
+            changes().tracked(as_section(sides[side]))()
         except Exception as error:
-            raising.extend([side] * is_pythons(error))
+            raised.update({side: type(error)} if is_pythons(error) else {})
             raise
-
-    def fail() -> None:
-        try:
-            with run.tentatively(keep=False):
-                trace(raising[0])
-        except Exception as error:
-            if not is_pythons(error):
-                raise
-            raise_when_run(error)
 
     try:
-        return run.branch(test, lambda: trace(0), lambda: trace(1))
+        run.branch(test, lambda: trace(0), lambda: trace(1))
     except Exception as error:
-        if not raising:
+        if not raised:
             on_some_paths(error)
             raise
+    if not raised:
+        resume()
+        return
     # One side raises when the program runs, so the other needs no branch around it.
-    run.branch(negated(test) if raising[0] else test, fail)
-    sides[1 - raising[0]]()
+    side, kind = raised.popitem()
+    fail_if(negated(test) if side else test, changes().tracked(sides[side]), kind)
+    sides[1 - side]()
 
 
 def choose(test: Test, then: Thunk, otherwise: Thunk) -> Any:
@@ -204,9 +200,10 @@ def while_loop(test: Callable[[], Test], body: Thunk, live: Thunk, dead: Thunk) 
 
     def compile_from(first: Test, is_strict: bool = False) -> None:
         changes.clear_dead()
-        tests = functools.partial(_first_then, [first], changes.tracked(test))
+        tests = functools.partial(_first_then, [first], _unless_failed(changes.tracked(test)))
         with run.setting("is_strict", is_strict):
-            run.while_loop(tests, changes.tracked(body))
+            run.while_loop(tests, changes.tracked(as_section(body)))
+        resume()
 
     budget = _Budget(None)
     for done in itertools.count():
@@ -237,6 +234,20 @@ def _if_it_runs(runs: Callable[[], Test], compile_loop: Thunk, changes: Changes)
             on_some_paths(error)
             raise
         _branch(runs(), compile_loop, _nothing, lambda: changes)
+
+
+def _unless_failed(test: Callable[[], Test]) -> Callable[[], Test]:
+    """The test of a `while`, which an exception on its way to a handler makes false."""
+    if (has_failed := failure_test()) is None:
+        return test
+
+    def tested() -> Test:
+        answer = this_run().cell(False)
+        section = as_section(lambda: setattr(answer, "value", test()))
+        this_run().branch(has_failed(), _nothing, section)
+        return answer.value
+
+    return tested
 
 
 def _first_then(first: list[Test], test: Callable[[], Test]) -> Test:
@@ -463,10 +474,16 @@ class _For(NamedTuple):
     def compile(self, steps: Indexed, is_strict: bool) -> None:
         run = this_run()
         run.count_operation()
-        body = self.changes.tracked(functools.partial(self.step, steps.item))
+        body = self.changes.tracked(as_section(functools.partial(self.step, steps.item)))
         self.changes.clear_dead()
+        ends = [end for end in (self.until, failure_test()) if end]
+
+        def until() -> Test:
+            return functools.reduce(operator.or_, (end() for end in ends))
+
         with run.setting("is_strict", is_strict):
-            run.for_loop(steps.start, steps.stop, body, steps.step, self.until)
+            run.for_loop(steps.start, steps.stop, body, steps.step, until if ends else None)
+        resume()
 
     def unless_stopped(self, action: Thunk) -> None:
         _branch(self.until() if self.until else False, _nothing, action, lambda: self.changes)

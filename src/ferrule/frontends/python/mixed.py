@@ -175,6 +175,19 @@ def settled(value: Any) -> Any:
     return demand(value, functools.reduce(_either, own, False), message)
 
 
+def as_index(value: Any) -> Any:
+    """For a number that is an integer on some paths only. It raises on the others."""
+    cases = cases_of(value) if is_mixed(value) else {}
+    integers = {type: case for type, case in cases.items() if type.dtype.kind in "iu"}
+    if len(integers) in (0, len(cases)):
+        return value
+    is_integer = functools.reduce(_either, (case.holds for case in integers.values()))
+    message = f"this must be an integer, but on the path taken it is none. {_FIX}"
+    return with_cases(
+        demand(_cast(xp.where(is_integer, value, 0), _INT64), is_integer, message), integers
+    )
+
+
 def as_python(values: np.ndarray, types: Sequence[Type], flags: Sequence[object]) -> object:
     """What Python has, once all is known."""
     type = next(type for type, flag in zip(types, flags, strict=True) if flag)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ferrule import Array
 from ferrule.frontends.python.arrays import View, fresh, lifted
-from ferrule.frontends.python.entry import is_callback, sealed
+from ferrule.frontends.python.entry import sealed
 from ferrule.frontends.python.matrices import like_operands
 from ferrule.frontends.python.state import Unusable, this_run
 from ferrule.frontends.python.values import (
@@ -110,18 +110,18 @@ def on_values(
 
 
 def on_tracers(
-    function: Callable[..., Any], args: Sequence[object], kwargs: Keywords, is_ordered: bool = True
+    function: Callable[..., Any],
+    args: Sequence[object],
+    kwargs: Keywords,
+    is_ordered: bool = True,
+    once: bool = False,
 ) -> Any:
-    """Call one of Ferrule's own functions."""
+    """Call one of Ferrule's own functions: for each type that its numbers may have, or `once`."""
     this_run().count_operation()
     adoption = Adoption(is_trusted=True)
     adoption.is_ordered = is_ordered and all(v.is_ordered for v in views_in((args, dict(kwargs))))
     args, kwargs = plain(mapped(sealed, (args, dict(kwargs))), traced=True)
-    # A solver makes floats of its numbers, and would be traced again for nothing.
-    is_solver = any(map(is_callback, leaves((args, kwargs))))
-    result = adoption.of(
-        [function(*args, **kwargs) if is_solver else on_mixed(function, args, kwargs)]
-    )
+    result = adoption.of([function(*args, **kwargs) if once else on_mixed(function, args, kwargs)])
     if isinstance(result, Mapping) and not isinstance(result, dict):  # a solver's
         for field in tree_leaves(result):
             if isinstance(view := fresh(field, False), View):

@@ -22,12 +22,14 @@ from ferrule.errors import ConcretizationError, located, require
 from ferrule.extend import load_module, staging
 from ferrule.frontends.python import masks, mixed
 from ferrule.frontends.python.arrays import Buffer, Step, View, fresh, holds_traced, lifted
+from ferrule.frontends.python.catching import raise_unless
 from ferrule.frontends.python.effects import kept_if_tried
 from ferrule.frontends.python.entry import is_callback, pure
 from ferrule.frontends.python.functions import call, call_converted
 from ferrule.frontends.python.lists import has_rows
 from ferrule.frontends.python.native import Keywords, on_tracers, on_values
 from ferrule.frontends.python.overlap import source_values
+from ferrule.frontends.python.products import hoisted
 from ferrule.frontends.python.state import refusal, this_run
 from ferrule.frontends.python.values import concrete, is_traced, leaves, plain, views_in
 
@@ -110,6 +112,8 @@ def _computed(function: Any, ours: Any, name: str, args: Sequence[Any], kwargs: 
     has_callback = any(map(is_callback, leaves(given)))
     if not is_traced(given) and not (has_callback and ours):
         result = on_values(function, args, kwargs, is_numpys=True)
+    elif name in ("dot", "matmul") and not kwargs and (product := hoisted(args)) is not None:
+        result = fresh(product)
     elif ours is None:
         return _without_counterpart(function, name, args, kwargs)
     else:
@@ -125,7 +129,7 @@ def _computed(function: Any, ours: Any, name: str, args: Sequence[Any], kwargs: 
             for view in views_in(result) if name != "einsum" or len(sources) == 1 else ():
                 view.buffer.may_be(x for s in sources for x in (s.buffer, *s.buffer.rivals))
         if name in ("solve", "inv", "cholesky"):
-            return kept_if_tried(_unless_singular(result, name, given))
+            return unless_singular(result, name, given)
         if name in _CHECKING or any(staging.is_ragged(x.shape) for x in views_in(given)):
             kept_if_tried(result)
         if isinstance(result, Array) and (name in _WITHOUT_AXES or name.endswith("_like")):
@@ -154,14 +158,15 @@ def _without_counterpart(function: Any, name: str, args: Sequence[Any], kwargs: 
         raise error from cause
 
 
-def _unless_singular(result: View, name: str, given: object) -> View:
-    """Ferrule's factorisations give NaN where NumPy's raise."""
+def unless_singular(result: View, name: str, given: object) -> View:
+    """Ferrule's factorisations give NaN where NumPy's and SciPy's raise."""
     values = result.read()
     is_sound = xp.isfinite(values).all()
     for view in views_in(given):
         is_sound |= ~xp.isfinite(view.read(True)).all()
-    complaint = "positive definite" if name == "cholesky" else "invertible"
+    complaint = "positive definite" if name.startswith("cho") else "invertible"
     message = f"the matrix of {name} is not {complaint}."
+    raise_unless(lambda: is_sound, np.linalg.LinAlgError, message)
     return fresh(require(values, is_sound, message, np.linalg.LinAlgError), False)
 
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import operator
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from ferrule import Array
 from ferrule import numpy as xp
 from ferrule.errors import ConcretizationError, located
-from ferrule.extend import Dim, staging
+from ferrule.extend import Dim, Size, staging
 from ferrule.frontends.python import lists, mixed, state
 from ferrule.frontends.python.arithmetic import (
     COMPARISONS,
@@ -23,16 +23,25 @@ from ferrule.frontends.python.arithmetic import (
     function_of,
     weak,
 )
-from ferrule.frontends.python.arrays import View, lifted
-from ferrule.frontends.python.effects import Text, kept_if_tried, load, text
+from ferrule.frontends.python.arrays import Index, View, lifted
+from ferrule.frontends.python.catching import fail_if, raise_unless
+from ferrule.frontends.python.effects import Text, load, text, throw
 from ferrule.frontends.python.functions import call, is_users, special
 from ferrule.frontends.python.lists import NUMBERS, expanded, has_rows
 from ferrule.frontends.python.matrices import like_operands
 from ferrule.frontends.python.native import adopted, on_tracers, on_values
 from ferrule.frontends.python.numpy_calls import array_attribute, array_method, call_numpy
 from ferrule.frontends.python.overlap import source_values
-from ferrule.frontends.python.state import CONTAINERS, Choice, Fields, Maybe, refusal, this_run
-from ferrule.frontends.python.values import concrete, is_traced, leaves, plain
+from ferrule.frontends.python.state import (
+    CONTAINERS,
+    Choice,
+    Fields,
+    Maybe,
+    is_plain_object,
+    refusal,
+    this_run,
+)
+from ferrule.frontends.python.values import concrete, is_traced, leaves, mapped, plain
 from ferrule.tree_util import tree_flatten
 
 _SCALARS = {int, float, bool, complex, np.float64, np.int64}
@@ -83,10 +92,23 @@ def _on_containers(name: str, a: Any, b: Any) -> Any:
         if not is_repeat and all(isinstance(x, (*_SEQUENCES, *NUMBERS)) for x in (a, b)):
             return apply(name, a, b)
     a = a if name == "add" else expanded(a)
+    is_alike = any(isinstance(a, kind) and isinstance(b, kind) for kind in _SEQUENCES)
+    items = [*a, *expanded(b)] if name in COMPARISONS and is_alike else []
+    if all(isinstance(x, NUMBERS) for x in items) and any(isinstance(x, Array) for x in items):
+        return _lexicographic(name, a, expanded(b))
     if name in ("eq", "ne") and any(isinstance(x, Dim) for x in leaves([a, b])) and a != b:
         concrete([a, b])  # sizes that differ in form may be equal
     a, b = (concrete(x) if isinstance(x, (*NUMBERS, View)) else x for x in (a, expanded(b)))
     return adopted([function_of(name)(a, b)])
+
+
+def _lexicographic(name: str, a: Sequence[object], b: Sequence[object]) -> Array:
+    """Python compares the first pair that differs, in which a NaN does not differ from itself."""
+    holds = function_of(name)(len(a), len(b))
+    for x, y in reversed(list(zip(a, b, strict=False))):
+        if x is not y:
+            holds = xp.where(binary("eq", x, y), holds, binary(name, x, y))
+    return weak(holds)
 
 
 def in_place(name: str, a: Any, b: Any) -> Any:
@@ -204,34 +226,49 @@ def _position(index: Any) -> Any:
     with contextlib.suppress(ConcretizationError):
         return concrete(index)
     index = plain(index)
+    is_flag = mixed.is_mixed(index) and index.dtype.kind in "iu"  # True serves for 1 here
+    index = index if is_flag else mapped(mixed.as_index, index)
     if isinstance(index, Array) and (index.shape or index.dtype.kind not in "biu"):
         raise TypeError(located(f"a list index must be an integer, not {index.type}."))
     return index if isinstance(index, slice) else xp.asarray(index, int)
 
 
-def _may_be_outside(index: object, array: View) -> bool:
-    """Whether only the running program can tell that it is in range, if that matters."""
-    if not this_run().handlers:
-        return False
+def _subscript(index: Any, array: View) -> Index:
+    """With plain entries. A handler of IndexError gets its turn here."""
+    index = mapped(mixed.as_index, plain(index))
     entries = index if isinstance(index, tuple) else (index,)
-    if any(entry is None or entry is ... or getattr(entry, "shape", ()) for entry in entries):
-        return is_traced([index, array.shape])
-    for entry, size in zip(entries, array.shape, strict=False):
-        if isinstance(entry, slice) or not is_traced([entry, size]):
-            continue
-        if not (isinstance(entry, Array) and isinstance(size, int)):
-            return True
-        low, high = staging.bounds_of(entry)
-        if low < -size or high >= size:
-            return True
-    return False
+    if this_run().is_handled(IndexError) and is_traced([entries, array.shape]):
+        for entry, size in _positions(entries, array.shape):
+            _check_position(entry, size)
+    return entries
+
+
+def _positions(entries: Index, shape: Sequence[Size]) -> Iterator[tuple[Array, Size]]:
+    """The integers and arrays of them, each with the size of its axis."""
+    arrays = [
+        None if x is None or x is ... or isinstance(x, slice) else xp.asarray(x) for x in entries
+    ]
+    widths = [
+        int(isinstance(entry, slice)) if x is None else x.ndim if x.dtype == bool else 1
+        for entry, x in zip(entries, arrays, strict=True)
+    ]
+    axis = 0
+    for entry, x, width in zip(entries, arrays, widths, strict=True):
+        if x is not None and x.dtype.kind in "iu" and sum(widths) <= len(shape):
+            yield x, shape[axis]
+        axis += len(shape) - sum(widths) if entry is ... else width
+
+
+def _check_position(index: Array, size: Any) -> None:
+    low, high = staging.bounds_of(index)
+    if not (isinstance(size, int) and -size <= low and high < size):
+        place = index.astype(int)
+        raise_unless(lambda: (place >= -size) & (place < size), IndexError, "index out of range")
 
 
 def item(container: Any, index: Any) -> Any:
     if isinstance(container := lifted(container), View):
-        index = plain(index)
-        result = container.indexed(index if isinstance(index, tuple) else (index,))
-        return kept_if_tried(result) if _may_be_outside(index, container) else result
+        return container.indexed(_subscript(index, container))
     if method := special(container, "__getitem__"):
         return call(method, container, index)
     if isinstance(container, (*_SEQUENCES, deque)):
@@ -262,7 +299,9 @@ def _item_of_sequence(items: Any, index: Any) -> Any:
         return this_run().made([lists.rows_of(items).part(index)])
     if isinstance(index, int) and -len(items) < index < 0:  # appended since the rows
         return load(items[index])
-    return kept_if_tried(lists.rows_of(list(items)).item(index))
+    if this_run().is_handled(IndexError):
+        _check_position(xp.asarray(index), lists.length_of(items))
+    return lists.rows_of(list(items)).item(index)
 
 
 def _by_cases(function: Callable[..., Any], *args: Any) -> Any:
@@ -286,10 +325,7 @@ class Items:
         if type(owner) is Choice or type(index) is Choice:
             _by_cases(lambda x, key: Items(x).__setitem__(key, value), owner, index)
         elif isinstance(owner, View):
-            index = plain(index)
-            index = index if isinstance(index, tuple) else (index,)
-            if _may_be_outside(index, owner):
-                item(owner, index)
+            index = _subscript(index, owner)
             owner.write(index, source_values(owner, index, value))
         elif method := special(owner, "__setitem__"):
             call(method, owner, index, value)
@@ -300,8 +336,9 @@ class Items:
                 lists.expand(owner)  # type: ignore[arg-type]
                 owner[concrete(index)] = unpacked(value)  # type: ignore[index]
             elif isinstance(owner, list) and (has_rows(owner) or is_traced(index)):
-                if run.handlers:
+                if run.is_handled(IndexError):
                     item(owner, index)
+                    run.contents(state.Items, owner).prepare_write()
                 owner[:] = [lists.rows_of(owner).with_item(index, value)]
             else:
                 owner[index] = value  # type: ignore[index]
@@ -309,7 +346,16 @@ class Items:
             raise TypeError(located("only an array, a list or a dict takes an item assignment."))
         else:
             run.require_own(owner, f"writing to a {type(owner).__name__}", "Use arrays for it.")
-            owner[concrete(index)] = concrete(value)
+            try:
+                owner[concrete(index)] = concrete(value)
+            except ConcretizationError as error:
+                is_sparse = hasattr(owner, "tocsr")
+                fix = (
+                    "Collect the entries in lists, for coo_array." if is_sparse else "Use an array."
+                )
+                raise refusal(
+                    f"a {type(owner).__name__} cannot hold traced values. {fix}"
+                ) from error
 
     def __delitem__(self, index: Any) -> None:
         call(self.owner.__delitem__, key_of(index))
@@ -318,15 +364,19 @@ class Items:
 def attribute(owner: Any, name: str, may_be_none: bool = False) -> Any:
     if name == "__class__":
         return asked(type, owner)
+    if name == "__dict__" and is_plain_object(owner):  # to write to which is to set attributes
+        run = this_run()
+        run.cells[id(vars(owner)), state.Items] = run.contents(Fields, owner)
     if name in ("dtype", "itemsize", "nbytes") and mixed.is_mixed(values := _held(owner)):
         mixed.asked(np.result_type, values)  # which refuses if they differ
     if isinstance(owner := lifted(owner), View):
         return array_attribute(owner, name)
     if isinstance(owner, Array):
+        for type_, case in mixed.cases_of(owner).items() if name != "at" else ():
+            if not hasattr(number := type_.example(), name):
+                fail_if(case.holds, functools.partial(_lacks, number, name), AttributeError)
         if name == "is_integer":
-            return functools.partial(binary, "eq", owner % 1, 0)
-        if not hasattr(example(owner), name) and name != "at":
-            return getattr(example(owner), name)  # which raises as Python does
+            return functools.partial(weak, owner % 1 == 0)
         if not hasattr(owner, name):
             raise refusal(f"a traced number has no {name}. Use NumPy's function for it.")
         if callable(member := getattr(owner, name)):
@@ -353,6 +403,10 @@ def attribute(owner: Any, name: str, may_be_none: bool = False) -> Any:
     if isinstance(member, property):
         return like_operands(adopted([getattr(owner, name)]), name, [owner])
     return load(getattr(owner, name), may_be_none)
+
+
+def _lacks(number: object, name: str) -> None:
+    throw(AttributeError(located(f"{type(number).__name__!r} object has no attribute {name!r}")))
 
 
 def _member(owner: object, name: str) -> object:

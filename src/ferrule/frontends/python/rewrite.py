@@ -13,6 +13,7 @@ from __future__ import annotations
 import __future__
 
 import ast
+import copy
 import inspect
 import itertools
 import weakref
@@ -116,6 +117,10 @@ def _lambda(body: ast.expr, *parameters: str) -> ast.expr:
 def _variables(names: Iterable[str]) -> ast.expr:
     """A function whose closure has the cells of these variables."""
     return _lambda(ast.Tuple([name(each) for each in sorted(names)], ast.Load()))
+
+
+def _with(manager: ast.expr, body: list[ast.stmt], place: ast.AST) -> ast.stmt:
+    return placed(ast.With([ast.withitem(manager)], body), place)
 
 
 def _contains(node: ast.AST, *kinds: type) -> bool:
@@ -303,13 +308,31 @@ class _Rewriter(ast.NodeTransformer):
         node.exc = node.exc and _hook("thrown", node.exc)
         return node
 
-    def visit_Try(self, node: ast.Try) -> object:
+    def visit_Try(self, node: ast.Try | ast.TryStar) -> object:
+        names = assigned([node])
+        types = [copy.deepcopy(each.type) or name("BaseException") for each in node.handlers]
+        clauses = _lambda(ast.Tuple(list(map(self.visit, types)), ast.Load()))
         node = self._in_python(node)
-        if node.handlers:
-            node.body = [placed(ast.With([ast.withitem(_hook("trying"))], node.body), node)]
         for handler in node.handlers:
             handler.body.insert(0, placed(ast.Expr(_hook("screen_exception")), handler))
-        return node
+        if self._is_generator or isinstance(node, ast.TryStar):
+            node.body = [_with(_hook("handling", _hook("classes_of", clauses)), node.body, node)]
+            return node
+        statements, last = node.body, node.finalbody
+        if node.handlers:
+            again = ast.Try([ast.Raise(name("_ferrule_error"))], node.handlers, [], [])
+            body = self._body("try", names, node.body)
+            handle = self._body("except", names, [placed(again, node)], "_ferrule_error")
+            rest = self._body("else", names, node.orelse)
+            call = _hook("attempt", name(body.name), clauses, name(handle.name), name(rest.name))
+            statements = [body, handle, rest, ast.Expr(call)]
+        if not last:
+            return statements
+        return ast.Try(
+            [_with(_hook("handling", ast.Tuple([], ast.Load())), statements, node)], [], [], last
+        )
+
+    visit_TryStar = visit_Try
 
     def visit_withitem(self, node: ast.withitem) -> object:
         node = self._in_python(node)

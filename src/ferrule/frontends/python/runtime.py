@@ -4,13 +4,15 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 from collections.abc import Callable
-from types import TracebackType
+from types import FunctionType, TracebackType
 from typing import Any, NoReturn, TypeVar
 
 from ferrule.frontends.python.arrays import View, lifted
 from ferrule.frontends.python.calls import call
+from ferrule.frontends.python.catching import attempt, classes_of, handling, trying
 from ferrule.frontends.python.effects import (
     formatted,
     joined,
@@ -18,7 +20,6 @@ from ferrule.frontends.python.effects import (
     screen_exception,
     throw,
     thrown,
-    trying,
 )
 from ferrule.frontends.python.flow import (
     branch,
@@ -46,6 +47,7 @@ from ferrule.frontends.python.operators import (
     unpacked,
     updater,
 )
+from ferrule.frontends.python.source import definition_of
 from ferrule.frontends.python.state import UNSET, Maybe, Variable, closure_of, refusal, this_run
 from ferrule.frontends.python.values import concrete, leaves
 
@@ -99,6 +101,16 @@ def matched(subject: object) -> object:
     return concrete(subject)
 
 
+def _may_return_true(function: FunctionType) -> bool:
+    node, _ = definition_of(function)
+    results = (
+        [x.value for x in ast.walk(node) if isinstance(x, ast.Return) and x.value]
+        if isinstance(node, ast.FunctionDef)
+        else [node.body]
+    )
+    return any(not isinstance(x, ast.Constant) or x.value for x in results)
+
+
 class Managed:
     """The context manager of a `with`."""
 
@@ -106,10 +118,17 @@ class Managed:
         self._manager, self._trying = manager, contextlib.ExitStack()
 
     def __enter__(self) -> object:
-        method = special(self._manager, "__enter__")
-        value = call(method, self._manager) if method else self._manager.__enter__()
-        if method or isinstance(self._manager, contextlib.suppress):
-            self._trying.enter_context(trying())
+        manager, handlers = self._manager, this_run().handlers
+        method, outer = special(manager, "__enter__"), set(handlers)
+        value = call(method, manager) if method else manager.__enter__()
+        # A generator that waits inside a `try` has added its handlers.
+        classes = [each for key in handlers.keys() - outer for each in handlers[key]]
+        if isinstance(manager, contextlib.suppress):
+            classes += vars(manager)["_exceptions"]
+        elif (leave := special(manager, "__exit__")) and _may_return_true(leave):
+            classes.append(BaseException)
+        if classes or method or hasattr(manager, "gen"):
+            self._trying.enter_context(trying(tuple(classes)))
         return value
 
     def __exit__(

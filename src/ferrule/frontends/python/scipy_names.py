@@ -19,6 +19,7 @@ from ferrule import Array
 from ferrule import numpy as xp
 from ferrule.errors import located
 from ferrule.extend import load_module
+from ferrule.frontends.python import filters
 from ferrule.frontends.python.matrices import as_matrix
 from ferrule.frontends.python.state import Lost, refusal
 
@@ -86,6 +87,10 @@ def _solve_factored(lu: Any, b: Array) -> Array:
 def _adapts(*names: str) -> Callable[[Callable[..., Any]], None]:
     """The adapter gets the name, and then the arguments."""
     return lambda f: _ADAPTERS.update((name, functools.partial(f, name)) for name in names)
+
+
+_adapts(*(f"ndimage.{name}" for name in filters.IMAGE_FILTERS))(filters.image_filter)
+_adapts("signal.lfilter")(filters.lfilter)
 
 
 @_adapts("integrate.odeint")

@@ -23,7 +23,8 @@ from ferrule.extend import Dim, load_module, staging
 from ferrule.frontends.python import flow, lists, mixed, operators
 from ferrule.frontends.python.arithmetic import COMPARISONS, checked, weak
 from ferrule.frontends.python.arrays import View, fresh, lifted
-from ferrule.frontends.python.effects import each_time, load, text
+from ferrule.frontends.python.catching import raise_unless
+from ferrule.frontends.python.effects import each_time, kept_if_tried, load, text
 from ferrule.frontends.python.functions import call, special
 from ferrule.frontends.python.lists import NUMBERS, has_rows
 from ferrule.frontends.python.native import adopted
@@ -92,6 +93,11 @@ def _convert(function: Any, *args: Any, **kwargs: Any) -> Any:
     if function is operator.index:
         return function(x)
     whole = getattr(xp, {int: "trunc", round: "rint"}.get(function, function.__name__))(_real(x))
+    if this_run().checks_domains:
+        raise_unless(lambda: ~xp.isnan(x), ValueError, "cannot convert float NaN to integer")
+        raise_unless(
+            lambda: ~xp.isinf(x), OverflowError, "cannot convert float infinity to integer"
+        )
     whole = checked(whole, abs(whole) < 2.0**63, "this number is NaN, or too large for an int.")
     return weak(whole.astype(int))
 
@@ -137,13 +143,15 @@ def _len(_: object, x: Any) -> object:
 
 @_handles(range)
 def _range(_: object, *args: object) -> object:
+    args = tuple(map(mixed.as_index, args))
     try:
         return range(*concrete(args))
     except ConcretizationError:
         range(*map(example, args[:2]))  # which checks their types
     start, stop, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
     if isinstance(step, Array):
-        step = checked(_real(step), step != 0, "the step of a range is zero.").astype(int)
+        raise_unless(lambda: step != 0, ValueError, message := "the step of a range is zero.")
+        step = checked(_real(step), step != 0, message).astype(int)
     ends = (
         weak(_scalar(x).astype(int)) if isinstance(x, (Array, View)) else x
         for x in (start, stop, step)
@@ -231,14 +239,19 @@ def _either(test: bool | Array, a: Any, b: Any) -> object:
 def _sorted(_: object, items: Any, *, key: Any = None, reverse: bool = False) -> object:
     items = list(unpacked(items))
     scores = [call(key, item) for item in items] if key else items
-    if not (is_traced(scores) and _are_numbers(scores)):
+    fields = [x if isinstance(x, tuple) else (x,) for x in scores]
+    is_table = len(set(map(len, fields))) == 1 and all(map(_are_numbers, fields))
+    if not (is_table and is_traced(scores)):
         places = sorted(range(len(items)), key=scores.__getitem__, reverse=reverse)
         return this_run().made([items[place] for place in places])
     this_run().count_operation()
-    values = xp.asarray(scores)
-    # Where a NaN would go depends on the steps of Python's algorithm.
-    values = mixed.demand(values, ~xp.isnan(values).any(), "sorted() meets a NaN. Use np.sort.")
-    order = len(items) - 1 - xp.argsort(values[::-1])[::-1] if reverse else xp.argsort(values)
+    order = xp.arange(len(items))[:: -1 if reverse else 1]
+    for column in reversed(list(zip(*fields, strict=True))):
+        values = xp.asarray(column)
+        # Where a NaN would go depends on the steps of Python's algorithm.
+        values = mixed.demand(values, ~xp.isnan(values).any(), "sorted() meets a NaN. Use np.sort.")
+        order = order[xp.argsort(values[order])]
+    order = order[:: -1 if reverse else 1]
     if all(map(flow.is_lasting, items)) or all(isinstance(item, str) for item in items):
         return this_run().made([Choice(items, place) for place in order])
     rows = lists.rows_of(items)
@@ -279,6 +292,11 @@ def _getattr(_: object, owner: object, name: str, default: object = UNSET) -> ob
         return operators.attribute(owner, name)
     has_it = _ask(hasattr, owner, name)
     return flow.choose(has_it, lambda: operators.attribute(owner, name), lambda: default)
+
+
+@_handles(vars)
+def _vars(_: object, owner: object) -> object:
+    return operators.attribute(owner, "__dict__")
 
 
 @_handles(setattr)
@@ -364,6 +382,7 @@ _DOMAINS: dict[str, Callable[..., Array] | None] = {
     **dict.fromkeys("sin cos tan atan atan2 tanh asinh erf erfc fabs copysign cbrt".split()),  # noqa: SIM905
     **dict.fromkeys("hypot degrees radians isnan isinf isfinite nextafter".split()),  # noqa: SIM905
 }
+_OVERFLOWING = ("exp", "exp2", "expm1", "sinh", "cosh", "ldexp")
 _OTHER_NAMES = {"lgamma": "gammaln", "phase": "angle"}
 
 
@@ -400,5 +419,10 @@ def call_math(function: Any, args: Iterable[object], kwargs: dict[str, Any]) -> 
         holds = domain(*values)
     else:
         holds = xp.isfinite(result) | ~functools.reduce(operator.and_, map(xp.isfinite, values))
-    error = OverflowError if name in ("exp", "exp2", "expm1", "sinh", "cosh") else ValueError
-    return checked(result, holds, f"the argument is outside the domain of math.{name}.", error)
+    error = OverflowError if name in _OVERFLOWING else ValueError
+    message = f"the argument is outside the domain of math.{name}."
+    if is_complex or name not in (*_DOMAINS, *_OVERFLOWING, "acosh", "atanh", "log1p", "fmod"):
+        return kept_if_tried(checked(result, holds, message, error))  # Python has either error
+    if this_run().checks_domains:
+        raise_unless(lambda: holds, error, message)
+    return checked(result, holds, message, error)

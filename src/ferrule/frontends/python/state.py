@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from types import CellType, MemberDescriptorType, SimpleNamespace
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 from ferrule import Array
 from ferrule.errors import ConcretizationError, located
@@ -16,6 +16,7 @@ from ferrule.extend import Size, current_source
 from ferrule.frontends.cells import Builder, Cell, now
 
 T = TypeVar("T")
+Classes: TypeAlias = tuple[type, ...]
 DRAW_FIRST = "Draw the numbers beforehand, as one array, or use ferrule.random."
 UNSET = object()  # what a variable holds before it is assigned
 
@@ -89,8 +90,10 @@ class Run(Builder):
         self.copies = 1  # of the current statement, that unrolling short loops makes
         self.is_strict = False  # whether the innermost loop had better be peeled than lose a value
         self.checks_domains = True  # Numba's `math` gives NaN where Python's raises
-        self.handlers = 0  # around this statement, which make it matter whether a check fails
         outer = current.get()
+        # What each `try` or `with` around this statement catches; and see `catching`.
+        self.handlers: dict[object, Classes] = dict(outer.handlers) if outer else {}
+        self.section: object = None
         self.mixed: dict[int, tuple[Array, Any]] = outer.mixed if outer else {}  # see that module
         self.random_state: object = None  # stands for NumPy's global one, once that is seeded
         self.traced_generators: dict[int, Array] = {}  # their states, by their ids
@@ -103,6 +106,11 @@ class Run(Builder):
         if self.constant_steps is not None:
             raise NotConstant
         self.operations += 1
+
+    def is_handled(self, kind: type[BaseException]) -> bool:
+        """Whether a handler may catch an exception that is known to be of this class."""
+        classes = [each for clauses in self.handlers.values() for each in clauses]
+        return any(issubclass(kind, each) or kind is BaseException for each in classes)
 
     @contextlib.contextmanager
     def setting(self, name: str, value: object) -> Iterator[None]:

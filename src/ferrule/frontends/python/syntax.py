@@ -108,6 +108,9 @@ def never_ends(statements: Sequence[ast.stmt]) -> bool:
 def _never_ends(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.If):
         return never_ends(statement.body) and never_ends(statement.orelse)
+    if isinstance(statement, ast.Try):
+        blocks = [statement.body + statement.orelse, *(each.body for each in statement.handlers)]
+        return all(map(never_ends, blocks))
     if isinstance(statement, ast.While) and isinstance(statement.test, ast.Constant):
         return bool(statement.test.value) and ast.Break not in _jumps_in(statement.body)
     return isinstance(statement, (ast.Break, ast.Continue, ast.Return, ast.Raise))

@@ -26,7 +26,7 @@ from ferrule.core.program import Program
 from ferrule.core.source import at_source
 from ferrule.core.types import ShapedArray
 from ferrule.primitives.opaque import Lifetime, has_opaque, word_type
-from ferrule.primitives.value_checks import index_error
+from ferrule.primitives.value_checks import failed_check
 from ferrule.system.threads import thread_count
 from ferrule.transforms.sized import MOST_REMEMBERED_SIZES, Sizes
 
@@ -166,7 +166,7 @@ class Executable:
         with at_source(failed.source):
             if isinstance(failed, Check):
                 size = specialize(failed.size, instance.sizes)
-                return index_error(first, second, size, failed.axis)
+                return failed_check(first, second, size, failed.axis)
             return failed.function.error(first)
 
 
