@@ -92,6 +92,9 @@ def _all_or_none(folder: Path, files: Sequence[str]) -> Iterator[Path]:
     for path in (folder / file for file in files if (folder / file).is_dir()):
         raise IsADirectoryError(located(f"{path} is a folder, where the library has a file."))
     nearest = next(x for x in (folder.absolute(), *folder.absolute().parents) if x.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        kind = PermissionError if nearest.is_dir() else NotADirectoryError
+        raise kind(located(f"no file can be written in {nearest}. Choose another folder."))
     with tempfile.TemporaryDirectory(prefix=".ferrule-", dir=nearest) as work:
         yield Path(work)
         folder.mkdir(parents=True, exist_ok=True)

@@ -61,16 +61,17 @@ class Statuses:
             {},
             [[n if isinstance(n, int) else 1 for n in x.shape] for x in call.operands],
         )
+        line = f"{call.source}: "
         for value in (0, 1):
             pairs = zip(shapes, call.operands, strict=True)
             try:
                 raising(*(np.full(shape, value, x.dtype) for shape, x in pairs))
             except BaseException as error:
-                words = filter(None, (type(error).__name__, str(error)))
+                words = filter(None, (type(error).__name__, str(error).removeprefix(line)))
                 texts[MOST_CODES * value] = _plain(
                     ": ".join(words)
                 )  # far apart, so as to make no hole
-        return self.of_text(f"{function}: {call.source}: {_pattern(texts)}")
+        return self.of_text(f"{function}: {line}{_pattern(texts)}")
 
     def add(self, function: str, failed: Check | NativeCall) -> None:
         complaint = failed.axis if isinstance(failed, Check) else failed.function.error
