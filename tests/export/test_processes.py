@@ -1,5 +1,6 @@
 """Exported libraries in a process with no Python: threads, forks, limits and cores."""
 
+import os
 import sys
 from importlib import resources
 from pathlib import Path
@@ -11,6 +12,7 @@ from export.calling import run
 import ferrule
 import ferrule.numpy as xp
 from ferrule import export
+from ferrule.system import cores
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -103,3 +105,8 @@ def test_cores_are_counted_as_python_counts_them(tmp_path, monkeypatch):
             (root / name).write_text(text)
         settings = (f"{name}={value}" for name, value in environment.items())
         assert int(run(root, "env", "-i", *settings, "../a.out")) == expected, environment
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "environ", environment)
+            patch.setattr(os, "getppid", lambda: 7)
+            patch.setattr(os, "sched_getaffinity", lambda n: range(48 if n == 5 else 16))
+            assert cores.given_cores(root) == expected, environment

@@ -130,14 +130,6 @@ def test_assert_and_raise_give_statuses(tmp_path):
     np.testing.assert_allclose(found, range(4), atol=1e-2)
 
 
-def test_a_missing_derivative_raises_as_it_would_when_run(tmp_path):
-    def f(x):
-        return ferrule.jvp(lambda x: ferrule.io_callback(np.sin, x, x), (x,), (x,))[1]
-
-    with pytest.raises((TypeError, NotImplementedError), match="io_callback"):
-        exported(tmp_path, f, VECTOR)
-
-
 @pytest.mark.slow
 def test_functions_share_their_constants_and_kernels(tmp_path):
     table = RNG.normal(size=(60, 2000))

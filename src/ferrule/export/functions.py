@@ -15,7 +15,7 @@ from ferrule.backends.cpu.library import product_driver
 from ferrule.backends.cpu.passes.memory import ALIGNMENT
 from ferrule.backends.erasure import arena_word_p
 from ferrule.core.dims import Dim, Factor, Size
-from ferrule.core.source import at_source, located
+from ferrule.core.source import located
 from ferrule.core.types import ShapedArray
 from ferrule.debug import debug_callback_p
 from ferrule.export.names import Names, input_paths
@@ -27,7 +27,6 @@ from ferrule.primitives.native import Pointer
 from ferrule.primitives.opaque import has_opaque
 from ferrule.primitives.value_checks import Raising
 from ferrule.ragged.results import TrimmedTree
-from ferrule.transforms.refusal import refusal_p
 from ferrule.tree_util import keystr, leaf_paths
 
 _OUTSIDE = (
@@ -79,9 +78,6 @@ class Function:
             run := call.params["call"].run, Raising
         ):
             return self._statuses.of_raising(self.name, call, run)
-        if call.primitive is refusal_p:
-            with at_source(call.source):
-                raise call.params["error"]()
         raise self._refusal(f"runs {call.primitive.name} in Python, at {call.source}", _OUTSIDE)
 
     def _refusal(self, cause: str, fix: str) -> TypeError:

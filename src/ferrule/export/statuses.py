@@ -131,8 +131,8 @@ def _texts(
         return re.sub(rf"{_OFFENDER}([+-]\d+)", lambda hole: str(number + int(hole[1])), pattern)
 
     pattern = _pattern(ask(large))
-    own = {number: text for number, text in ask(small).items() if text != filled(number)}
-    return {**own, None: pattern}
+    own = ((number, text) for number, text in ask(small).items() if text != filled(number))
+    return dict([*own, (None, pattern)])
 
 
 def _shared_start(lists: Sequence[list[str]]) -> list[str]:

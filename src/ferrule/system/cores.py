@@ -1,4 +1,7 @@
-"""The cores that this process is given: by its binding, by a quota, and as one of several ranks."""
+"""The cores that this process is given: by its binding, by a quota, and as one of several ranks.
+
+`export/cores.c` does the same for a process with no Python.
+"""
 
 from __future__ import annotations
 
