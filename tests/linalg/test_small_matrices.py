@@ -229,3 +229,61 @@ def test_derivatives_of_a_stack_are_those_of_each_matrix():
     stack = normal(16, 5, 3)
     expected = [ferrule.grad(loss)(a) for a in stack[:3]]
     assert_close(list(ferrule.vmap(ferrule.grad(loss))(stack)[:3]), expected)
+
+
+# --- Larger real matrices, in panels
+
+REALS = ["f8", pytest.param("f4", marks=pytest.mark.slow)]
+
+
+def test_panels_replace_lapack_and_are_shared_among_threads():
+    def f(a, tall):
+        return sl.solve_triangular(la.cholesky(a), a, lower=True), lax.linalg.geqrf(tall)
+
+    made = Structure(f, np.eye(200), np.ones((300, 4)))
+    calls = {call.function.name: call.tiled for call in made.all(st.NativeCall)}
+    assert calls.keys() == {"wide_cholesky", "wide_triangular_solve", "reflectors"}
+    assert calls["wide_triangular_solve"] is not None
+
+
+@pytest.mark.parametrize("dtype", REALS)
+@pytest.mark.parametrize("n", [13, 16, 65, 130, 256])
+def test_cholesky_in_panels(n, dtype):
+    root = normal(n, n)
+    a = np.tile(root @ root.T + n * np.eye(n), (5, 1, 1)).astype(dtype)
+    expected = np.linalg.cholesky(a[0].astype(float))
+    a[1, -1, -1], a[2, n // 2, 0], a[3, 0, 0], a[4, 0, 1:] = -1, np.nan, np.inf, np.nan
+    found = np.asarray(lax.linalg.cholesky(a, symmetrize_input=False))
+    assert roundings(found[[0, 4]] - expected, expected.max(), dtype) <= 8
+    spoilt = np.where(np.tri(n), np.nan, 0)
+    np.testing.assert_array_equal(found[1:4], [spoilt] * 3)
+
+
+@pytest.mark.parametrize("dtype", REALS)
+@pytest.mark.parametrize("shape", [(33, 16), (70, 37), (2, 67, 21), (256, 32)])
+def test_triangular_solve_in_panels(shape, dtype):
+    *batch, n, _ = shape
+    a = (normal(*batch, n, n) / n + 2 * np.eye(n)).astype(dtype)
+    b = normal(*shape, dtype=dtype, seed=1)
+    for lower, trans, unit in np.ndindex(2, 2, 2):
+        is_read = np.tri(n, k=-unit) if lower else np.tri(n, k=-unit).T
+        triangle = a * is_read + unit * np.eye(n)
+        expected = np.linalg.solve(triangle.mT if trans else triangle, b)
+        options = {"trans": trans, "lower": bool(lower), "unit_diagonal": bool(unit)}
+        solve = functools.partial(sl.solve_triangular, check_finite=False, **options)
+        found = (ferrule.jit(solve) if lower > trans + unit else solve)(
+            np.where(is_read, a, np.nan), b
+        )
+        assert roundings(np.asarray(found) - expected, abs(expected).max(), dtype) <= 16
+
+
+@pytest.mark.parametrize("dtype", REALS)
+@pytest.mark.parametrize("shape", [(1, 1), (204, 4), (16, 16), (41, 32)])
+def test_reflectors_in_panels(shape, dtype):
+    given, plain = awkward(*shape, dtype), normal(*shape, dtype=dtype)
+    packed, taus = lax.linalg.geqrf(given)
+    q, r = lax.linalg.householder_product(packed, taus), np.triu(packed)[:, : shape[1]]
+    a, q, r = widened(given, q, r)
+    assert roundings(q @ r - a, norms(a), dtype) <= 5
+    assert_orthonormal(q, dtype, 6 + shape[0] / 2)
+    assert_close(ferrule.jit(lax.linalg.geqrf)(plain), scipy.linalg.qr(plain, mode="raw")[0])

@@ -8,6 +8,7 @@ from ferrule.core.types import real_dtype
 from ferrule.numpy.conversion import to_array
 from ferrule.numpy.linalg.operands import as_matrices
 from ferrule.primitives.checks import shape_error
+from ferrule.primitives.linalg.qr import reflectors_of
 from ferrule.primitives.linalg.routines import STATUS, Updated, call, result, stride, workspace
 from ferrule.primitives.linalg.schur import schur_factors
 from ferrule.primitives.linalg.stacks import transposed
@@ -15,10 +16,7 @@ from ferrule.primitives.linalg.stacks import transposed
 
 def geqrf(a: ArrayLike) -> tuple[Array, Array]:
     """`r` with the reflectors below its diagonal, and their scales."""
-    a = as_matrices("geqrf", a)
-    m, n = a.shape[-2:]
-    matrix, scales = (m, n, Updated(transposed(a)), stride(m)), result(a.dtype, dims.minimum(m, n))
-    packed, taus, _ = call("geqrf", a, *matrix, scales, workspace(a.dtype), STATUS)
+    packed, taus = reflectors_of(as_matrices("geqrf", a))
     return transposed(packed), taus
 
 

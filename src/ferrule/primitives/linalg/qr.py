@@ -23,6 +23,8 @@ from ferrule.primitives.linalg.routines import (
 from ferrule.primitives.linalg.stacks import INT32, adjoint, columns, rows, transposed
 from ferrule.primitives.linalg.triangular import divide_on_right
 
+_MOST_UNBLOCKED = 32  # columns, which are reflected one at a time
+
 
 def _qr_types(a: ShapedArray, *, complete: bool, pivoting: bool) -> list[ShapedArray]:
     *batch, m, n = a.shape
@@ -39,6 +41,16 @@ def qr(a: Array, complete: bool = False, pivoting: bool = False) -> list[Array]:
     return qr_p(a, complete=complete, pivoting=pivoting)
 
 
+def reflectors_of(a: Array) -> list[Array]:
+    """The transpose of `r` with the reflectors below its diagonal, and their scales."""
+    (*batch, m, n), given = a.shape, transposed(a)
+    if small.suits_panels(a, _MOST_UNBLOCKED):
+        types = [given.type, ShapedArray((*batch, n), a.dtype)]
+        return small.call("reflectors", [given], types, m, n)
+    scales, work = result(a.dtype, dims.minimum(m, n)), workspace(a.dtype)
+    return call("geqrf", a, m, n, Updated(given), stride(m), scales, work, STATUS)[:2]
+
+
 @qr_p.def_lowering
 def _qr(a: Array, *, complete: bool, pivoting: bool) -> list[Array]:
     (*batch, m, n), dtype = a.shape, a.dtype
@@ -48,15 +60,16 @@ def _qr(a: Array, *, complete: bool, pivoting: bool) -> list[Array]:
         types = _qr_types(a.type, complete=complete, pivoting=False)
         return small.call("qr", [a], types, m, n, inner)
     finite, a = stacks.sanitized(a)
-    matrix, work = (m, n, Updated(transposed(a)), stride(m)), workspace(dtype)
+    work = workspace(dtype)
     if pivoting:
+        matrix = m, n, Updated(transposed(a)), stride(m)
         free = Updated(prims.full((*batch, n), 0, INT32))
         norms = [scratch(real_dtype(dtype), 2 * n)] if is_complex else []
         packed, order, scales, _ = call(
             "geqp3", a, *matrix, free, result(dtype, k), work, *norms, STATUS
         )
     else:
-        packed, scales, _ = call("geqrf", a, *matrix, result(dtype, k), work, STATUS)
+        packed, scales = reflectors_of(a)
     reflectors = Updated(stacks.resized(rows(packed, 0, k), inner, m))
     name = "ungqr" if is_complex else "orgqr"
     q, status = call(name, a, m, inner, k, reflectors, stride(m), scales, work, STATUS)

@@ -25,6 +25,9 @@ _LARGEST = {
 }
 _MANY = 16
 MOST_ENTRIES = 4096
+# Larger real matrices go through panels of this many columns, for as long as they stay in cache.
+PANEL_WIDTH = 16
+_LARGEST_IN_PANELS = 256
 
 
 def suits(kind: str, a: Array, *others: Size) -> bool:
@@ -35,6 +38,13 @@ def suits(kind: str, a: Array, *others: Size) -> bool:
     count, m, n = product(batch), int(m), int(n)
     side = _LARGEST[kind][not isinstance(count, int) or count >= _MANY]
     return min(m, n) <= side and m * n <= MOST_ENTRIES
+
+
+def suits_panels(a: Array, most_columns: int = _LARGEST_IN_PANELS) -> bool:
+    m, n = a.shape[-2:]
+    if a.dtype.kind != "f" or not (isinstance(m, int) and isinstance(n, int)):
+        return False
+    return 0 < n <= min(m, most_columns) and m * n <= _LARGEST_IN_PANELS**2
 
 
 small_p = Builtin("small_factorisation", multiple_results=True)

@@ -86,6 +86,8 @@ def _triangular_solve(a: Array, b: Array, *, lower: bool, transpose: bool, unit:
     n, width = b.shape[-2:]
     if small.suits("solve", a, width):
         return small.call("triangular_solve", [a, b], [b.type], n, width, lower, transpose, unit)[0]
+    if small.suits_panels(a) and isinstance(width, int) and width >= small.PANEL_WIDTH:
+        return _solve_in_panels(a, b, lower, transpose, unit)
     # BLAS sees both matrices transposed, so it solves from the right with the other triangle.
     triangle, diagonal = "U" if lower else "L", "U" if unit else "N"
     if width == 1:
@@ -94,6 +96,18 @@ def _triangular_solve(a: Array, b: Array, *, lower: bool, transpose: bool, unit:
     options = triangle, "T" if transpose else "N", diagonal
     one = Argument("one", a.dtype)
     return call("trsm", a, "R", *options, width, n, one, a, stride(n), Updated(b), stride(width))[0]
+
+
+def _solve_in_panels(a: Array, b: Array, *flags: bool) -> Array:
+    """The columns beside a single matrix are cut into a stack, which threads can share."""
+    n, width = b.shape[-2:]
+    if a.ndim > 2 or width == small.PANEL_WIDTH:
+        return small.call("wide_triangular_solve", [a, b], [b.type], n, width, *flags)[0]
+    count = -(-width // small.PANEL_WIDTH)
+    padded = stacks.resized(b, n, count * small.PANEL_WIDTH)
+    pieces = prims.moveaxis(prims.reshape(padded, (n, count, small.PANEL_WIDTH)), 1, 0)
+    x = _solve_in_panels(prims.broadcast_to(a, (count, n, n)), pieces, *flags)
+    return stacks.columns(prims.reshape(prims.moveaxis(x, 0, 1), padded.shape), 0, width)
 
 
 @symbolic_jvp(triangular_solve_p)
@@ -120,6 +134,8 @@ def _cholesky(a: Array) -> Array:
     n = a.shape[-1]
     if small.suits("cholesky", a):
         return small.call("cholesky", [a], [a.type], n)[0]
+    if small.suits_panels(a):
+        return small.call("wide_cholesky", [a], [a.type], n)[0]
     finite, a = stacks.sanitized(lower_part(a))
     factor, status = call("potrf", a, "U", n, Updated(a), stride(n), STATUS)
     return lower_part(stacks.nan_on_failure(finite, status, [factor])[0])

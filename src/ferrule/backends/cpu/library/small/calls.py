@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from ferrule import primitives as prims
-from ferrule.backends.cpu.library.small import elimination, householder, jacobi
+from ferrule.backends.cpu.library.small import elimination, householder, jacobi, panels
 from ferrule.backends.cpu.library.small.writing import Routine
 from ferrule.backends.llvm import link
 from ferrule.backends.llvm.builder import Type, scalar_type
@@ -15,6 +15,7 @@ from ferrule.backends.llvm.target import target
 from ferrule.core.array import Array
 from ferrule.core.dims import nominal, product
 from ferrule.core.types import INDEX, ShapedArray, real_dtype
+from ferrule.primitives.linalg.small import PANEL_WIDTH
 from ferrule.primitives.native import LibraryFunction, native_call_p
 
 _SOLVERS: dict[str, Callable[[Routine], None]] = {
@@ -25,7 +26,12 @@ _SOLVERS: dict[str, Callable[[Routine], None]] = {
 }
 _ITERATIVE = {"eigh": jacobi.eigh, "svd": jacobi.svd}
 _DIRECT = {"cholesky": elimination.cholesky, "lu": elimination.lu, "qr": householder.qr}
-_ROUTINES = _SOLVERS | _ITERATIVE | _DIRECT
+_IN_PANELS = {
+    "wide_triangular_solve": panels.triangular_solve,
+    "wide_cholesky": panels.cholesky,
+    "reflectors": panels.reflectors,
+}
+_ROUTINES = _SOLVERS | _ITERATIVE | _DIRECT | _IN_PANELS
 
 # A sum along a row waits for each addition in turn, unless several registers have one each.
 _REGISTERS_OF_COLUMNS = 4
@@ -48,14 +54,18 @@ def lower_small(
     register = target().vector_bytes // real.itemsize
     most = register * (2 if routine in _ITERATIVE and height <= _LARGEST_WAITING else 1)
     items = lanes = most if across_stack and 2 * nominal(count) > register else 1
-    if routine in _SOLVERS and (items == 1 or width >= register):
+    is_solver = routine in _SOLVERS or routine == "wide_triangular_solve"
+    if routine in _IN_PANELS:
+        items, lanes = 1, min(register * panels.REGISTERS, PANEL_WIDTH)
+        entries = height if is_solver else (height + lanes) * -(-width // lanes)
+    elif is_solver and (items == 1 or width >= register):
         widest = register * _REGISTERS_OF_COLUMNS // parts
         items, lanes = 1, min(widest, 1 << width.bit_length() - 1)
         entries = height
     else:
         entries = sum(int(x.size) for x in results)
         entries += sum(int(product(x.shape[len(batch) :])) for x in operands)
-    steps = height * width * (height if routine in _SOLVERS else min(height, width))
+    steps = height * width * (height if is_solver else min(height, width))
     work = (steps * (8 * _SWEEPS if routine in _ITERATIVE else 1) + 8 * height * width) * parts**2
     work = math.ceil(work / min(lanes, register))
     layout = Type(scalar_type(real), lanes), parts, items, len(operands) + len(results), len(sizes)

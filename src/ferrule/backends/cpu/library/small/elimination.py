@@ -114,7 +114,7 @@ def _scale_row(r: Routine, row: Line, n: Lanes, largest: Lanes) -> Lanes:
 # --- Solving. The lanes hold different matrices, or else different columns beside one matrix.
 
 
-def _given(r: Routine, stack: Stack, height: Lanes, width: Index, parts: int) -> Matrix:
+def given(r: Routine, stack: Stack, height: Lanes, width: Index, parts: int) -> Matrix:
     if r.items > 1:
         return r.read(stack, height, width, parts)
     return Matrix(
@@ -122,7 +122,7 @@ def _given(r: Routine, stack: Stack, height: Lanes, width: Index, parts: int) ->
     )
 
 
-def _right_sides(r: Routine, n: Lanes, width: Lanes) -> Iterator[Matrix]:
+def right_sides(r: Routine, n: Lanes, width: Lanes) -> Iterator[Matrix]:
     """A loop over pieces of the last operand. What its body leaves of each goes to the result."""
     *_, source, result = r.stacks
     if r.items > 1:
@@ -130,7 +130,7 @@ def _right_sides(r: Routine, n: Lanes, width: Lanes) -> Iterator[Matrix]:
         r.write(result, x)
         return
     f, (scalar, lanes), parts, x = r.f, r.type, r.parts, r.matrix(n, 1)
-    b, solution = (_given(r, stack, n, width, parts) for stack in (source, result))
+    b, solution = (given(r, stack, n, width, parts) for stack in (source, result))
     for start in r.range(0, width, lanes):
         first = start.intrinsic("smin", width - lanes)  # The last piece overlaps the one before.
         for i in r.range(0, n):
@@ -145,16 +145,22 @@ def _right_sides(r: Routine, n: Lanes, width: Lanes) -> Iterator[Matrix]:
             f.store(run, solution.row(i).place(first))
 
 
-def _substitute(
-    r: Routine, a: Matrix, x: Matrix, transpose: Lanes, backward: Lanes, unit: Lanes
-) -> None:
+def oriented(
+    r: Routine, a: Matrix, x: Matrix, transpose: Lanes, backward: Lanes
+) -> tuple[Matrix, Matrix]:
     """Transposing and reversing only change the steps, so one loop serves every triangle."""
     n = a.height
     first, sign = where(backward, n - 1, 0), where(backward, r.index(-1), 1)
     across, down = where(transpose, n, 1) * sign, where(transpose, 1, n) * sign
     a = Matrix(a.top._replace(start=a.row(first).place(first), step=across), down, n, n)
-    x = x._replace(top=x.row(first), down=x.width * sign)
-    for i in r.range(0, n):
+    return a, x._replace(top=x.row(first), down=x.width * sign)
+
+
+def _substitute(
+    r: Routine, a: Matrix, x: Matrix, transpose: Lanes, backward: Lanes, unit: Lanes
+) -> None:
+    a, x = oriented(r, a, x, transpose, backward)
+    for i in r.range(0, a.height):
         row = a.row(i)
         for j in r.range(0, x.width):
             column = x.column(j)
@@ -176,28 +182,28 @@ def _swap(r: Routine, x: Matrix, pivots: Stack, count: Lanes, undo: Lanes) -> No
 def triangular_solve(r: Routine) -> None:
     n, width, *flags = r.sizes
     lower, transpose, unit = (flag.differs(0) for flag in flags)
-    a = _given(r, r.stacks[0], n, n, r.parts)
-    for x in _right_sides(r, n, width):
+    a = given(r, r.stacks[0], n, n, r.parts)
+    for x in right_sides(r, n, width):
         _substitute(r, a, x, transpose, lower.equals(transpose), unit)
 
 
 def swap_rows(r: Routine) -> None:
     n, width, count, undo = r.sizes
-    for x in _right_sides(r, n, width):
+    for x in right_sides(r, n, width):
         _swap(r, x, r.stacks[0], count, undo.differs(0))
 
 
 def solve(r: Routine, transpose: bool) -> None:
     """From the results of `lu`."""
     (factors, pivots, row_scales, *_), (n, width) = r.stacks, r.sizes
-    a, scales = _given(r, factors, n, n, r.parts), _given(r, row_scales, n, 1, 1).top
+    a, scales = given(r, factors, n, n, r.parts), given(r, row_scales, n, 1, 1).top
     flipped = r.index(transpose).differs(0)
 
     def scale(x: Matrix) -> None:
         for i in r.range(0, n):
             r.scale(x.row(i), 0, x.width, scales.get(i).re)
 
-    for x in _right_sides(r, n, width):
+    for x in right_sides(r, n, width):
         if not transpose:
             scale(x)
             _swap(r, x, pivots, n, flipped)

@@ -182,13 +182,16 @@ class Routine:
     def exchange_rows(self, a: Matrix, i: Lanes, j: Lanes, lane: Lanes) -> None:
         """In one lane, or in all if they belong to one matrix."""
         with self.when_any(i.differs(j)):
-            numbers = Lanes(self.f, constant(range(self.type.lanes), self.real(0).as_bits().type))
+            numbers = self.lane_numbers()
             moves = numbers.equals(self.spread(lane)) if self.items > 1 else lane.equals(lane)
             first, second = a.row(i), a.row(j)
             for column in self.range(0, a.width):
                 x, y = first.get(column), second.get(column)
                 first.set(column, choose(moves, y, x))
                 second.set(column, choose(moves, x, y))
+
+    def lane_numbers(self) -> Lanes:
+        return Lanes(self.f, constant(range(self.type.lanes), self.real(0).as_bits().type))
 
     def spread(self, i: Lanes) -> Lanes:
         """An index in every lane, as wide as a number."""
