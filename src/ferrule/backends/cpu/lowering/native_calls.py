@@ -37,7 +37,7 @@ def native_call(
     written = [_item_of(buffer, counters) for buffer in buffers]
     in_place = {operand: written[result] for result, operand in aliases}
     read = [
-        in_place.get(n) or _lying(x, counters) or _item_of(out.buffer_of(x), counters)
+        in_place.get(n) or _lying(x, counters) or _stored(out, x, counters)
         for n, x in enumerate(operands)
     ]
     work = [_item_of(Buffer(type.shape, type.dtype), ()) for type in scratch]
@@ -49,6 +49,14 @@ def native_call(
 def _item_of(buffer: Buffer, counters: Indices) -> Place:
     buffer.keep_row_major()
     return Place(buffer, ex.affine(zip(counters, buffer.strides, strict=False)))
+
+
+def _stored(out: Writer, x: Tensor, counters: Indices) -> Place:
+    """An item that the whole batch shares is stored once."""
+    core, first = x.shape[len(counters) :], (ex.size(0),) * len(counters)
+    if counters and x.at((*counters, *map(ex.counter, core))).counters.isdisjoint(counters):
+        return _item_of(out.buffer_of(Tensor(core, x.dtype, lambda at: x.at(first + at), [x])), ())
+    return _item_of(out.buffer_of(x), counters)
 
 
 def _lying(x: Tensor, counters: Indices) -> Place | None:
