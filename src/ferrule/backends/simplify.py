@@ -125,8 +125,8 @@ class Simplifier(StagingTrace):
             return folded
         # What can raise or hang stays in a loop, which may run no steps.
         may_raise = primitive is prims.check_bounds_p and not self.hoists_checks
-        harmless = not may_raise and not any(regions(params))
-        if self.repeats and harmless and not any(map(self.owns, operands)):
+        is_invariant = self.repeats and not any(map(self.owns, operands))
+        if is_invariant and not may_raise and _is_sure_to_end(primitive, params):
             with under(self.parent):
                 return bind_all(primitive, operands, params)
         known = rebuild(params, ByForm) if any(regions(params)) else params  # type: ignore[arg-type]
@@ -150,6 +150,17 @@ def _is_foreign(primitive: Primitive, params: Params) -> bool:
     inner = (equation for region in regions(params) for equation in region.equations)
     return not isinstance(primitive, Builtin) or any(
         _is_foreign(equation.primitive, equation.params) for equation in inner
+    )
+
+
+def _is_sure_to_end(primitive: Primitive, params: Params) -> bool:
+    """Of those that hold programs, only a scan with no checks is known to."""
+    if primitive is not control.scan_p:
+        return not any(regions(params))
+    return all(
+        equation.primitive is not prims.check_bounds_p
+        and _is_sure_to_end(equation.primitive, equation.params)
+        for equation in params["body"].equations
     )
 
 
