@@ -68,9 +68,9 @@ def log1p(x: Lanes) -> Lanes:
 
 
 def logaddexp(a: Lanes, b: Lanes) -> Lanes:
-    # Equal infinities have no difference.
-    ratio = exp_of_negative(where(a.equals(b), 0, a - b))
-    return where(a > b, a, b) + _log1p_near_zero(ratio, _WIDE_SERIES)
+    # Equal infinities have no difference. Softplus needs no subtraction at all.
+    gap = b if a.known == 0 else a if b.known == 0 else where(a.equals(b), 0, a - b)
+    return where(a > b, a, b) + _log1p_near_zero(exp_of_negative(gap), _WIDE_SERIES)
 
 
 def asinh(x: Lanes) -> Lanes:

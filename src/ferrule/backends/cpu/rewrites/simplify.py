@@ -55,6 +55,15 @@ def _product(left: Array, right: Array, *, dimension_numbers: Any) -> Array | No
     return with_packed_operand(left, right, dimension_numbers, is_invariant)
 
 
+def _softplus(x: Array) -> Array | None:
+    """`log1p(exp(-|y|))`, as libraries write it, needs no reduction of the logarithm's argument."""
+    power = origin_of(x, prims.exp)
+    negation = power and origin_of(power[0][0], prims.neg)
+    if power and negation and origin_of(negation[0][0], prims.absolute):
+        return prims.logaddexp(0, power[0][0])
+    return None
+
+
 def _as_scan(operation: prims.Elementwise, start: float) -> Callable[..., Array]:
     def rewrite(x: Array, *, axis: int, reverse: bool) -> Array:
         if 0 < axis == x.ndim - 1 and nominal(x.shape[axis]) >= LEAST_VECTOR_ROW:
@@ -88,6 +97,7 @@ class _CpuSimplifier(Simplifier):
         prims.reshape_p: one_reshape,
         prims.dot_general_p: _product,
         prims.argsort_p: argsort,
+        prims.log1p: _softplus,
         prims.select: masked_update,
         prims.gather_p: masked_read,
         prims.slice_p: functools.partial(end_of_sorted, selected),
