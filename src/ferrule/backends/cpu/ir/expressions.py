@@ -232,6 +232,8 @@ def _bounds(expr: Expr) -> Bounds:
         return (expr.payload, expr.payload) if abs(expr.payload) < 2**61 else None
     if op == "counter":
         return 0, expr.extent - 1 if expr.step == 1 else (expr.extent - 1) // expr.step * expr.step
+    if op == "convert" and args[0].op == "load":  # a narrow table of indices
+        return _bounds(args[0])
     if op == "load":
         known = expr.payload.bounds
         if known is None or args[0].is_constant:
@@ -472,7 +474,8 @@ def _and(a: Expr, b: Expr) -> Expr | None:
     for known, other in ((a, b), (b, a)):
         if known.is_constant:
             return other if known.payload else known
-    return a if a is b else None
+    is_implied = a.op in ("lt", "gt") and b.op == "ne" and a.args == b.args  # as in a remainder
+    return a if a is b or is_implied else None
 
 
 def _ordered(low: Expr, high: Expr, gap: int) -> Expr | None:
@@ -537,6 +540,7 @@ _SIMPLIFIERS: dict[str, Callable[..., Expr | None]] = {
     "select": _select,
     "seldom": _seldom,
     "and": _and,
+    "ne": lambda a, b: a if a.dtype == BOOL and _is(b, 0) else None,
     "lt": lambda a, b: _ordered(a, b, 1),
     "le": lambda a, b: _ordered(a, b, 0),
     "gt": _greater,

@@ -75,10 +75,11 @@ def of_scalar(value: Expr) -> Tensor:
 
 
 def of_constant(values: np.ndarray) -> Tensor:
-    if values.size and not any(values.strides):
+    is_repeated = values.size and not any(values.strides)
+    bounds, spacing = (None, None) if is_repeated else index_facts(values)
+    if is_repeated or (bounds and bounds[0] == bounds[1]):  # as a mask of valid data often is
         value = ex.constant(values.flat[0], values.dtype)
         return Tensor(values.shape, values.dtype, lambda at: value)
-    bounds, spacing = index_facts(values)
     if spacing:  # as a formula, so that what it indexes is read in runs and not gathered
         (first, step), axis = spacing, values.shape.index(values.size)
         return Tensor(values.shape, INDEX, lambda at: ex.scaled(at[axis], step, first), cost=1)
@@ -88,11 +89,12 @@ def of_constant(values: np.ndarray) -> Tensor:
 
 
 def index_facts(values: np.ndarray) -> tuple[tuple[int, int] | None, tuple[int, int] | None]:
-    """For indices, the least and the greatest; and if they are a range, its start and step."""
-    if values.dtype != INDEX or not values.size:
+    """For integers or booleans, the least and the greatest; for a range, its start and step."""
+    if values.dtype.kind not in "biu" or not values.size:
         return None, None
     low, high = int(values.min()), int(values.max())
-    if max(-low, high) >= 2**31 or sum(size > 1 for size in values.shape) != 1:
+    is_line = values.dtype == INDEX and sum(size > 1 for size in values.shape) == 1
+    if max(-low, high) >= 2**31 or not is_line:
         return (low, high) if max(-low, high) < 2**61 else None, None
     line = values.ravel()
     first, step = int(line[0]), int(line[1] - line[0])
@@ -136,9 +138,8 @@ class Writer:
             buffer = self.copy_of(tensor)
             if tensor.dtype == INDEX:
                 element = tensor.at(tuple(map(ex.counter, tensor.shape)))
-                buffer.bounds = (
-                    element.bounds if element.op == "clamp" or not tensor.shape else None
-                )
+                is_clipped = element.op in ("clamp", "min")
+                buffer.bounds = element.bounds if is_clipped or not tensor.shape else None
             self._stored[tensor] = in_memory(buffer)
         return self._stored.get(tensor, tensor)
 
@@ -150,7 +151,7 @@ class Writer:
 
 
 def _is_positional(tensor: Tensor) -> bool:
-    """Whether it is a range, a mask of one, or indices under such a mask.
+    """Whether it is a range, a mask of one, indices under such a mask, or a constant table.
 
     Storing those would hide where a loop over them may stop.
     """
@@ -158,6 +159,8 @@ def _is_positional(tensor: Tensor) -> bool:
         return False
     counters, (at,) = building.space_of(tensor.shape, unrolled=())
     element = tensor.at(at)
+    if element.op == "load" and element.payload.values is not None and element.args[1:] == at:
+        return True  # what was done to a table has folded away, and a copy would lose its bounds
     is_masked = element.op == "select" and element.args[2].is_constant and tensor.cost <= 3 * CHEAP
     element = element.args[0] if is_masked else element
     moving = [x for x in ex.walk([element]) if not x.counters.isdisjoint(counters)]
