@@ -77,13 +77,13 @@ def load_run(f: Function, pointer: Value, type: Type, step: int, mask: Value | N
             ]
             result, taken = f.shuffle(result, piece, picks), list(range(type.lanes))
         return result
-    if mask is not None and _has_gathers(type):
+    if mask is not None and has_gathers(type):
         return gather(f, _spaced(f, pointer, type, step), type, mask)
     places = [f.offset(pointer, type.scalar, step * lane) for lane in range(type.lanes)]
-    return _load_each(f, _diverted(f, places, mask, zeros(f)), type)
+    return load_each(f, _diverted(f, places, mask, zeros(f)), type)
 
 
-def _has_gathers(type: Type) -> bool:
+def has_gathers(type: Type) -> bool:
     """Whether the processor's own gathers and scatters are worth using.
 
     Elsewhere LLVM would branch on each lane's mask, which is slow to compile and to run.
@@ -101,12 +101,12 @@ def _diverted(f: Function, places: list[Value], mask: Value | None, other: Value
     return [f.select(*pair, other) for pair in zip(_lanes_of(f, mask), places, strict=True)]
 
 
-def _places(f: Function, pointers: Value, mask: Value | None, other: Value) -> list[Value]:
+def places_of(f: Function, pointers: Value, mask: Value | None, other: Value) -> list[Value]:
     others = f.splat(other, pointers.type.lanes)
     return _lanes_of(f, pointers if mask is None else f.select(mask, pointers, others))
 
 
-def _load_each(f: Function, places: Sequence[Value], type: Type) -> Value:
+def load_each(f: Function, places: Sequence[Value], type: Type) -> Value:
     vector = Value("poison", type)
     for lane, place in enumerate(places):
         vector = f.insert(vector, f.load(place, Type(type.scalar)), lane)
@@ -119,8 +119,8 @@ def _store_each(f: Function, value: Value, places: Sequence[Value]) -> None:
 
 
 def gather(f: Function, pointers: Value, type: Type, mask: Value | None) -> Value:
-    if not _has_gathers(type):
-        return _load_each(f, _places(f, pointers, mask, zeros(f)), type)
+    if not has_gathers(type):
+        return load_each(f, places_of(f, pointers, mask, zeros(f)), type)
     name = f"llvm.masked.gather.{type.suffix}.{pointers.type.suffix}"
     mask = mask or _everywhere(type.lanes)
     return f.call(name, type, pointers, _alignment(type), mask, constant(0, type))
@@ -131,7 +131,7 @@ def store_run(f: Function, value: Value, pointer: Value, step: int, mask: Value 
     if step == -1:
         last = f.offset(pointer, type.scalar, 1 - type.lanes)
         store_run(f, _reversed(f, value), last, 1, mask and _reversed(f, mask))
-    elif step != 1 and not _has_gathers(type):
+    elif step != 1 and not has_gathers(type):
         each = [f.offset(pointer, type.scalar, step * lane) for lane in range(type.lanes)]
         _store_each(f, value, _diverted(f, each, mask, f.spare(1)))
     elif mask is None and 1 < step <= LARGEST_SHUFFLED_STRIDE:
@@ -152,8 +152,8 @@ def store_run(f: Function, value: Value, pointer: Value, step: int, mask: Value 
 
 
 def scatter(f: Function, value: Value, pointers: Value, mask: Value | None) -> None:
-    if not _has_gathers(value.type):
-        _store_each(f, value, _places(f, pointers, mask, f.spare(1)))
+    if not has_gathers(value.type):
+        _store_each(f, value, places_of(f, pointers, mask, f.spare(1)))
         return
     name = f"llvm.masked.scatter.{value.type.suffix}.{pointers.type.suffix}"
     f.call(

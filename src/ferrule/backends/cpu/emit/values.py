@@ -85,6 +85,9 @@ class Values:
             return f.compare("icmp sge", args[0], constant(0, args[0].type))
         if expr.op == "clamp":
             return f.intrinsic("smax", f.intrinsic("smin", *args), constant(0, args[0].type))
+        if expr.op == "add" and expr.dtype.kind == "f" and expr.args[1].op == "term":
+            factors = (f.splat(self[a], args[0].type.lanes) for a in expr.args[1].args)
+            return f.intrinsic("fmuladd", *factors, args[0])
         name = "mul" if expr.op == "term" else expr.op
         emit = emit_shared if self.compact and COST.get(name, 1) >= LONG_FORMULA else emit_operation
         return emit(f, name, args, expr.args[-1].dtype, expr.dtype)
@@ -170,22 +173,53 @@ class Values:
         return (self[ex.all_of(shared)], ex.all_of(own)) if shared else (None, guard)
 
     def read(self, buffer: Buffer, address: Expr, guard: Expr) -> Value:
+        value = self._read(buffer, address, guard)
+        is_mask = buffer.dtype.kind == "b"
+        return self.f.compare("icmp ne", value, constant(0, value.type)) if is_mask else value
+
+    def _read(self, buffer: Buffer, address: Expr, guard: Expr) -> Value:
         f, scalar = self.f, stored_type(buffer.dtype)
+        type, is_whole = Type(scalar, self.lanes), guard is ex.true() and self.mask is None
+        if is_whole and not memory.has_gathers(type) and (places := self._places(buffer, address)):
+            return memory.load_each(f, places, type)
         pointer, step = self._locate(buffer, address, guard)
         shared, guard = self._split(guard, step)
         if shared is not None:
             pointer = f.select(shared, pointer, memory.zeros(f))
         if step == 0:
-            value = f.load(pointer, Type(scalar))
-        elif step is None:
-            value = memory.gather(f, pointer, Type(scalar, self.lanes), self._mask(guard))
-        else:
-            value = memory.load_run(f, pointer, Type(scalar, self.lanes), step, self._mask(guard))
-        return (
-            f.compare("icmp ne", value, constant(0, value.type))
-            if buffer.dtype.kind == "b"
-            else value
-        )
+            return f.load(pointer, Type(scalar))
+        if step is None:
+            return memory.gather(f, pointer, type, self._mask(guard))
+        return memory.load_run(f, pointer, type, step, self._mask(guard))
+
+    def _places(self, buffer: Buffer, address: Expr) -> list[Value] | None:
+        """Each lane's pointer in scalar arithmetic, if one vector of indices decides them.
+
+        Arrays that are read at the same indices then share the work of taking that vector apart.
+        """
+        parts, offset = ex.linear_parts(address)
+        varying = [atom for atom in parts if self.lane in atom.counters and atom is not self.lane]
+        if len(varying) != 1 or self.lane is None:
+            return None
+        frame, scalar = self.frame, stored_type(buffer.dtype)
+        scale, step = parts.pop(varying[0]), parts.pop(self.lane, 0)
+        start = self.f.offset(frame.pointer(buffer), scalar, self[ex.affine(parts.items(), offset)])
+        return [
+            self.f.offset(start, scalar, frame.linear([(index, scale)], step * lane))
+            for lane, index in enumerate(self._each_lane(varying[0]))
+        ]
+
+    def _each_lane(self, index: Expr) -> list[Value]:
+        """Indices that lie in memory are quicker to read one by one than to take from a vector."""
+        f, is_widened = self.f, index.op == "convert" and index.args[0].dtype.kind == "i"
+        read = index.args[0] if is_widened else index
+        if read.op == "read" and read.args[0] is ex.true() and self.lane is not None:
+            first, step = self._locate(read.payload, read.args[1], ex.true())
+            if step is not None:
+                type = Type(stored_type(read.dtype))
+                places = (f.offset(first, type.scalar, step * n) for n in range(self.lanes))
+                return [f.cast("sext", f.load(place, type), "i64") for place in places]
+        return [f.extract(self[index], lane) for lane in range(self.lanes)]
 
     def _as_stored(self, value: Value) -> Value:
         return self.f.cast("zext", value, "i8") if value.type.scalar == "i1" else value
@@ -195,6 +229,9 @@ class Values:
         if self.lane in write.address.counters:
             value = f.splat(value, self.lanes)
         pointer, step = self._locate(buffer, write.address, write.guard)
+        if step is None and combine is not None and buffer.dtype.kind != "b":
+            self._combine_in_turn(write, pointer, f.splat(value, self.lanes), combine)
+            return
         shared, guard = self._split(write.guard, step)
         if shared is not None:
             pointer = f.select(shared, pointer, f.spare((step or 0) * self.lanes))
@@ -211,6 +248,16 @@ class Values:
             memory.scatter(f, value, pointer, self._mask(guard))
         else:
             memory.store_run(f, value, pointer, step, self._mask(guard))
+
+    def _combine_in_turn(self, write: Write, pointers: Value, value: Value, combine: str) -> None:
+        """Lanes may land on the same element."""
+        f, mask = self.f, self._mask(write.guard)
+        places = None if mask else self._places(write.buffer, write.address)
+        for lane, place in enumerate(places or memory.places_of(f, pointers, mask, f.spare(1))):
+            term = f.extract(value, lane)
+            f.store(
+                self.combined(combine, f.load(place, term.type), term, write.buffer.dtype), place
+            )
 
     def write_all(self, writes: Sequence[tuple[Write, Value]]) -> None:
         """Plain stores. Those to the parts of short rows are shuffled into whole vectors."""

@@ -17,6 +17,8 @@ from ferrule.core.dims import Size, lower_bound
 from ferrule.core.source import current_source
 from ferrule.core.types import BOOL, INDEX, ShapedArray
 
+_LONGEST_CHAIN = 5
+
 
 def reduce(
     out: Writer, combine: str, x: Tensor, axes: Sequence[int], short: bool = False
@@ -68,6 +70,8 @@ def accumulate(
 
 
 def _fold(combine: str, terms: Sequence[Expr]) -> Expr:
+    if len(terms) > _LONGEST_CHAIN and terms[-1].op == "term":  # two chains halve the wait
+        terms = _fold(combine, terms[::2]), _fold(combine, terms[1::2])
     return functools.reduce(lambda a, b: ex.apply(combine, (a, b), a.dtype), terms)
 
 
