@@ -1,5 +1,7 @@
 """What solvers and simulators written for JAX are full of, held in place by the loop IR."""
 
+import itertools
+
 import numpy as np
 import pytest
 from compiler.structure import Structure, array
@@ -123,3 +125,135 @@ def test_small_tiles_that_hold_a_while_loop_may_run_alone():
 
 def _has_a_while(tiles):
     return any(isinstance(each, st.While) for each in st.statements_in([tiles]))
+
+
+# --- Tests that stop early
+
+
+@pytest.mark.parametrize(
+    ("test", "branches"),
+    [
+        (lambda a, b: (a > 1) | (b > 1), 1),
+        (lambda a, b: (a > 1) & (b > 1), 1),
+        (lambda a, b: xp.where(a > 1, b, -a), 1),
+        (lambda a, b: xp.where(a > 1, -a, b), 1),
+        (lambda a, b: (a > 1) ^ (b > 1), 0),
+        (lambda a, b: xp.where(a > 1, b, a * b), 0),
+        (lambda a, b: xp.stack([(a > 1) | (b > 1), b > 2, a > 2]), 0),
+    ],
+)
+def test_a_norm_is_computed_only_if_it_decides(test, branches):
+    def f(x, y):
+        return test(abs(x).max(), abs(y).max())
+
+    assert len(Structure(f, array(3000), array(3000)).all(st.Branch)) == branches
+    compiled = ferrule.jit(f)
+    for a, b in itertools.product([0.5, 3.0, np.nan], repeat=2):
+        x, y = np.linspace(0, a, 3000), np.linspace(-b, 0, 3000)
+        np.testing.assert_array_equal(compiled(x, y), test(np.float64(a), np.float64(b)))
+
+
+# --- Hierarchical models
+
+
+@pytest.mark.parametrize("dtype", ["i4", "i8"])
+def test_constant_indices_and_masks_cost_no_guards_or_choices(dtype):
+    at = RNG.integers(0, 40, 203).astype(dtype)
+
+    def f(x):
+        return xp.where(at >= 0, x[xp.where(at < 0, at + 40, xp.asarray(at))], np.nan)
+
+    x = RNG.normal(size=40)
+    text = ferrule.jit(f).lower(x).as_text()
+    assert "?" not in text and "select" not in text
+    np.testing.assert_array_equal(ferrule.jit(f)(x), x[at])
+
+
+@pytest.mark.parametrize(("shape", "is_fused"), [((5,), True), ((5, 3), True), ((500,), False)])
+@pytest.mark.parametrize("reach", [0, 2])
+def test_a_small_table_is_added_to_in_the_loop_that_makes_the_terms(shape, is_fused, reach):
+    x, at = RNG.normal(size=(403, *shape[1:])), RNG.integers(0, shape[0] + reach, 403)
+
+    def f(x, given):
+        terms = x / 3 / (1 + x * x)
+        return xp.zeros(shape).at[given if reach else at].add(terms, mode="drop"), terms.sum()
+
+    scatters = [loop for loop in Structure(f, x, at).loops if loop.scatters]
+    assert [loop.lanes > 1 for loop in scatters] == [is_fused]
+    terms, expected = x / 3 / (1 + x * x), np.zeros((shape[0] + reach, *shape[1:]))
+    np.add.at(expected, at, terms)
+    table, total = ferrule.jit(f)(x, at)
+    np.testing.assert_allclose(table, expected[: shape[0]], rtol=1e-13)
+    np.testing.assert_allclose(total, terms.sum(), rtol=1e-12)
+
+
+# --- Networks and solvers
+
+
+def test_softplus_as_it_is_written_out_is_one_function():
+    def f(x):
+        return xp.log1p(xp.exp(-abs(x)))
+
+    made = Structure(f, array(100))
+    assert (made.count("logaddexp"), made.count("log1p")) == (1, 0)
+    x = np.r_[np.linspace(-700, 700, 57), np.linspace(-3, 3, 40), np.inf, -np.inf, np.nan]
+    np.testing.assert_allclose(ferrule.jit(f)(x), np.log1p(np.exp(-abs(x))), rtol=1e-15)
+
+
+@pytest.mark.parametrize("may_raise", [False, True])
+def test_a_scan_that_is_the_same_at_every_step_runs_once(may_raise):
+    def f(x, at, steps):
+        def term(total, i):
+            return total / 2 + (x[i] if may_raise else i), None
+
+        def step(y):
+            return y + lax.scan(term, 0.0, at)[0]
+
+        return lax.while_loop(lambda y: y < steps, step, 0.0)
+
+    x, at = np.arange(4.0), np.array([2, 3, 1])
+    (loop,) = Structure(f, x, at, 5.0).all(st.While)
+    assert any(isinstance(s, st.Loop) for s in loop.body) == may_raise
+    assert ferrule.jit(f)(x, at, 5.0) == 6
+    assert ferrule.jit(f)(x, at + 10, 0.0) == 0
+
+
+@pytest.mark.parametrize("use", ["none", "in the test", "in a step", "as a result"])
+def test_gradients_of_examples_are_summed_inside_their_loops(use):
+    def f(start, u, v):
+        def outer_products(total, row):
+            return total + xp.einsum("bi,bj->bij", row, v).transpose(0, 2, 1), None
+
+        def step(state):
+            n, total = state
+            scale = total[0, 0, 0] if use == "in a step" else n
+
+            def more(total):
+                return total + lax.scan(outer_products, xp.zeros_like(total), u * scale)[0]
+
+            return n + 1, lax.cond(n % 2 == 1, more, lambda total: total, total)
+
+        def goes_on(state):
+            return (state[0] < 4) & (state[1][0, 0, 0] < 1e9 if use == "in the test" else True)
+
+        total = lax.while_loop(goes_on, step, (0, start))[1]
+        return total.sum(0), total if use == "as a result" else None
+
+    start, u, v = (RNG.normal(size=shape) for shape in [(5, 9, 8), (3, 5, 8), (5, 9)])
+    touched = Structure(f, start, u, v).all(st.While)[0].touches
+    assert any(buffer.shape == start.shape for buffer in touched) == (use != "none")
+    expected = start
+    for n in 1, 3:
+        scale = expected[0, 0, 0] if use == "in a step" else n
+        expected = expected + scale * np.einsum("sbi,bj->bji", u, v)
+    np.testing.assert_allclose(ferrule.jit(f)(start, u, v)[0], expected.sum(0), atol=1e-12)
+
+
+def test_an_item_that_a_batch_of_calls_shares_is_stored_once():
+    def f(a, b):
+        return lax.linalg.triangular_solve(xp.broadcast_to(2 * a, b.shape), b, left_side=True)
+
+    a, b = np.triu(RNG.normal(size=(8, 8))) + 4 * np.eye(8), RNG.normal(size=(20, 8, 8))
+    (call,) = Structure(f, a, b).all(st.NativeCall)
+    assert call.operands[0].buffer.shape == a.shape
+    np.testing.assert_allclose(ferrule.jit(f)(a, b), np.linalg.solve(2 * a, b), atol=1e-14)

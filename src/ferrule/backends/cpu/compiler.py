@@ -16,13 +16,15 @@ from ferrule.backends.cpu.lowering.lower import lower
 from ferrule.backends.cpu.passes.coalesce import coalesce
 from ferrule.backends.cpu.passes.contractions import schedule_contractions
 from ferrule.backends.cpu.passes.element_loops import optimise_element_loops
-from ferrule.backends.cpu.passes.fuse import fuse
+from ferrule.backends.cpu.passes.fuse import fuse, fuse_scatters
 from ferrule.backends.cpu.passes.memory import plan_memory, swap_copies
 from ferrule.backends.cpu.passes.padding import skip_padding
 from ferrule.backends.cpu.passes.relayout import relayout
 from ferrule.backends.cpu.passes.repack import repack
+from ferrule.backends.cpu.passes.short_circuit import short_circuit
 from ferrule.backends.cpu.passes.tile import tile
 from ferrule.backends.cpu.passes.vectorize import choose_layouts, vectorize
+from ferrule.backends.cpu.rewrites.batch_sums import sum_batches_early
 from ferrule.backends.cpu.rewrites.complex_parts import split_complex
 from ferrule.backends.cpu.rewrites.simplify import simplify
 from ferrule.backends.erasure import erase_opaque
@@ -35,12 +37,19 @@ from ferrule.core.trace import EAGER, under
 # It is shown the routine whenever more is known of the libraries that this will call.
 Foresight = Callable[[Routine], None]
 
-PROGRAM_PASSES: tuple[Callable[[Program], Program], ...] = (simplify, erase_opaque, split_complex)
+PROGRAM_PASSES: tuple[Callable[[Program], Program], ...] = (
+    simplify,
+    sum_batches_early,
+    erase_opaque,
+    split_complex,
+)
 LOOP_PASSES: tuple[Callable[[Routine], Routine], ...] = (
     fuse,
     skip_padding,
+    short_circuit,
     coalesce,
     optimise_element_loops,
+    fuse_scatters,
     relayout,
     choose_layouts,
     repack,

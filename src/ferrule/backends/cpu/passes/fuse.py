@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import TypeGuard
 
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer, Role
@@ -22,9 +23,11 @@ from ferrule.backends.cpu.ir.statements import (
     Store,
     map_blocks,
     map_nests,
+    nests_in,
 )
+from ferrule.backends.cpu.passes.vectorize import adds_lane_by_lane
 from ferrule.backends.llvm.target import target
-from ferrule.core.dims import nominal
+from ferrule.core.dims import nominal, product
 
 # These keep compile time in proportion to the program. Larger bodies would only spill registers.
 _LOOK_BACK = 48
@@ -44,6 +47,47 @@ def _fuse_block(block: Block) -> Block:
         if not (_fusible(statement) and _fuse_into_earlier(done, statement)):
             done.append(map_blocks(statement, _fuse_block))
     return tuple(done)
+
+
+def fuse_scatters(routine: Routine) -> Routine:
+    """Add to a small table in the loop that makes the terms, whose arithmetic hides the wait.
+
+    This comes after coalescing, which removes the copy of the table that lies between the two.
+    """
+    if not any(nest.scatters for nest in nests_in(routine.body)):
+        return routine
+    return _without_dead_stores(replace(routine, body=_with_fused_scatters(routine.body)))
+
+
+def _with_fused_scatters(block: Block) -> Block:
+    done: list[Statement] = []
+    for statement in block:
+        if not (_adds_to_a_small_table(statement) and _fuse_into_producer(done, statement)):
+            done.append(map_blocks(statement, _with_fused_scatters))
+    return tuple(done)
+
+
+def _adds_to_a_small_table(nest: Statement) -> TypeGuard[Nest]:
+    """With a larger one the loop could not be shared among threads, which each need a copy."""
+    if not (isinstance(nest, Nest) and nest.scatters and len(nest.counters) == 1):
+        return False
+    size, terms = product(nest.stores[0].buffer.shape), nominal(nest.counters[0].extent)
+    return isinstance(size, int) and size * target().move_work <= terms and not bounds_of(nest)
+
+
+def _fuse_into_producer(done: list[Statement], scatter: Nest) -> bool:
+    for position in reversed(range(max(len(done) - _LOOK_BACK, 0), len(done))):
+        earlier = done[position]
+        if earlier.writes.isdisjoint(scatter.reads) or not _fusible(earlier):
+            continue
+        assert isinstance(earlier, Nest)
+        is_alike = earlier.counters == scatter.counters and not bounds_of(earlier)
+        around = _around(earlier, done[position + 1 :], scatter) if is_alike else None
+        fused = _fused(earlier, scatter, {}) if around else None
+        if around and fused and adds_lane_by_lane(fused):
+            done[position:] = [*around[0], replace(fused, scatters=True), *around[1]]
+            return True
+    return False
 
 
 def _fusible(statement: Statement) -> bool:

@@ -6,6 +6,7 @@ scratch buffer then takes its layout from the first nest that works on it.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -41,6 +42,7 @@ BLOCK_SIDE = 8
 # A buffer whose elements are each read so often is worth a copy in another layout.
 LEAST_REUSE = 8
 _FEW_STREAMS = 16
+_LEAST_SCATTERED_COST = 16
 _LONGEST_JAMMED = 12  # operations in the body of a product that takes several rows at a time
 
 
@@ -232,12 +234,28 @@ def _memory_order(nest: Nest, addresses: Sequence[Expr | None]) -> list[Expr]:
 
 
 def _may_vectorize(nest: Nest, counter: Expr) -> bool:
-    """The lanes of a scatter must be sure to land on different elements."""
-    if not nest.scatters:
+    """The lanes of a scatter must be sure to land on different elements, or else take turns."""
+    if not nest.scatters or adds_lane_by_lane(nest):
         return True
     return counter is nest.counters[-1] and all(
         [index for index in store.indices if counter in index.counters] == [counter]
         for store in nest.stores
+    )
+
+
+def adds_lane_by_lane(nest: Nest) -> bool:
+    """Whether a scatter's terms repay vectors, and would still be added in the same order."""
+    if len(nest.counters) != 1 or nest.reads & nest.writes:
+        return False
+    (counter,) = nest.counters
+    colliding = [s for s in nest.stores if counter not in s.indices]
+    return (
+        arithmetic_cost(nest) > _LEAST_SCATTERED_COST
+        and all(store.combine and store.buffer.dtype.kind != "b" for store in colliding)
+        and all(
+            a.buffer is not b.buffer or ex.never_equal(a.indices, b.indices)
+            for a, b in itertools.combinations(nest.stores, 2)
+        )
     )
 
 
