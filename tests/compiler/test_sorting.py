@@ -44,6 +44,19 @@ def test_every_length_and_pattern(dtype):
         np.testing.assert_array_equal(compiled(x), np.argsort(x, stable=True))
 
 
+@pytest.mark.parametrize("shape", [(2**14,), (20_001, 3)])
+def test_threads_share_a_long_row_unless_only_its_end_is_wanted(shape):
+    rng = np.random.default_rng(0)
+    x = np.where(
+        rng.random(shape) < 0.3, rng.choice(extremes(np.dtype(float)), shape), rng.random(shape)
+    )
+    order, expected = lambda x: xp.argsort(x, 0), np.argsort(x, 0, stable=True)
+    assert any(call.tiled for call in Structure(order, x).all(st.NativeCall))
+    np.testing.assert_array_equal(ferrule.jit(order)(x), expected)
+    (call,) = Structure(lambda x: order(x)[:5], x).all(st.NativeCall)
+    assert call.function.name == "least"
+
+
 @pytest.mark.parametrize(
     "function",
     [

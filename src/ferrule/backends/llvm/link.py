@@ -173,7 +173,7 @@ class _Emission:
             # Left to the collector, the context could be freed before its module.
             self._free = weakref.finalize(work, held.pop_all().close)
             self._free.atexit = False
-            self._work, self._job = work, Job(work)
+            self._work, self._job = work, Job(work)  # The module lives for as long as `work` does.
             self._job.start()
 
     def code(self) -> bytes | None:

@@ -29,10 +29,44 @@ def compiled_argsort() -> link.Library:
             _sort_by_tally(f, keys, order, spare, n, least, f.binary("add", span, _ONE))
             f.ret(constant(0, I32))
     f.call("sort_run", None, keys, entries, spare, _ZERO, n)
-    with f.count(0, n) as i:
-        f.store(_word(f, _entry(f, entries, i), 1), f.offset(order, "i64", i))
+    _write_positions(f, entries, order, n)
     f.ret(constant(0, I32))
     return link.load(link.compile_object(module.text()), {}, ["argsort"])
+
+
+@link.once
+def compiled_stages() -> link.Library:
+    """The stages of one long sort, each of which threads can take in pieces.
+
+    - `sort_piece(keys, start, entries, spare, n)`, where `*start` is the first key's position
+    - `merge_halves(entries, merged, n)`
+    - `argsort(keys, entries, order, merged, n, padded)` merges the last halves, and reads no key
+    """
+    module = Module()
+    _write_sort(module.function("sort_run", "void", [PTR, PTR, PTR, I64, I64]))
+    f = module.function("sort_piece", "i32", [PTR] * 4 + [I64], internal=False)
+    keys, place, entries, spare, n = f.parameters
+    start = f.load(place, I64)
+    back = f.binary("sub", _ZERO, start)
+    wholes = f.offset(keys, "i64", back), _entry(f, entries, back), _entry(f, spare, back)
+    f.call("sort_run", None, *wholes, start, f.binary("add", start, n))
+    f.ret(constant(0, I32))
+    f = module.function("merge_halves", "i32", [PTR, PTR, I64], internal=False)
+    entries, merged, n = f.parameters
+    _merge(f, entries, merged, _ZERO, f.binary("lshr", n, _ONE), n)
+    f.ret(constant(0, I32))
+    f = module.function("argsort", "i32", [PTR] * 4 + [I64] * 2, internal=False)
+    _, entries, order, merged, n, padded = f.parameters
+    f.call("merge_halves", I32, entries, merged, padded)
+    _write_positions(f, merged, order, n)
+    f.ret(constant(0, I32))
+    exports = ["sort_piece", "merge_halves", "argsort"]
+    return link.load(link.compile_object(module.text()), {}, exports)
+
+
+def _write_positions(f: Function, entries: Value, order: Value, n: Value) -> None:
+    with f.count(0, n) as i:
+        f.store(_word(f, _entry(f, entries, i), 1), f.offset(order, "i64", i))
 
 
 @link.once

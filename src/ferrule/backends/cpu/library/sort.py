@@ -8,18 +8,23 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ferrule import primitives as prims
-from ferrule.backends.cpu.library.merge_sort import compiled_argsort, compiled_least
+from ferrule.backends.cpu.library.merge_sort import (
+    compiled_argsort,
+    compiled_least,
+    compiled_stages,
+)
 from ferrule.backends.llvm.link import Library
 from ferrule.backends.selection import from_nearer_end
 from ferrule.backends.simplify import origin_of
 from ferrule.core.array import Array
-from ferrule.core.dims import Shape, Size, nominal
+from ferrule.core.dims import Shape, Size, nominal, product
 from ferrule.core.types import INDEX, ShapedArray
 from ferrule.primitives.complex_functions import Parts
 from ferrule.primitives.native import NativeFunction, native_call_p
 
 _KEY = np.dtype(np.int64)
 _LEAST_SHARED_OUT = 2**12  # elements
+_PIECES, _SHORTEST_CUT = 8, 2**14
 _FEWEST_SELECTED, _LEAST_SAVING = 8, 16
 
 
@@ -28,10 +33,32 @@ def argsort(x: Array, *, axis: int) -> Array | None:
     if x.dtype.kind == "c":
         return None
     last, n = x.ndim - 1, x.shape[axis]
-    order = _call(
-        compiled_argsort, "argsort", prims.moveaxis(_keys(x), axis, last), n, [(n, 2)] * 2
-    )
+    keys = prims.moveaxis(_keys(x), axis, last)
+    are_few = nominal(product(keys.shape[:-1])) < _PIECES
+    # Integers are often labels, which a whole row's tally sorts with no comparing.
+    if x.dtype.kind == "f" and are_few and isinstance(n, int) and n >= _SHORTEST_CUT:
+        order = _in_pieces(keys, n)
+    else:
+        order = _call(compiled_argsort, "argsort", [keys], [(n,)], [(n, 2)] * 2, n)
     return prims.moveaxis(order, last, axis)
+
+
+def _in_pieces(keys: Array, n: int) -> Array:
+    """Threads sort the pieces of a long row, and then merge them in pairs."""
+    rows, count, length = keys.shape[:-1], _PIECES, -(-n // _PIECES)
+    ends = [(0, 0, 0)] * len(rows) + [(0, count * length - n, 0)]
+    padded = prims.pad(keys, prims.scalar(np.iinfo(_KEY).max, _KEY), ends)
+    starts = prims.iota((*rows, count, 1), len(rows)) * length
+    pieces = [prims.reshape(padded, (*rows, count, length)), starts]
+    # The spare entries are a result, since scratch would be set aside for every thread.
+    entries = _call(compiled_stages, "sort_piece", pieces, [(length, 2)] * 2, [], length)
+    while count > 2:
+        count, length = count // 2, 2 * length
+        pairs = prims.reshape(entries, (*rows, count, 2 * length))
+        entries = _call(compiled_stages, "merge_halves", [pairs], [(length, 2)], [], length)
+    # The keys are passed so that `selected` can find them.
+    operands = [keys, prims.reshape(entries, (*rows, 4 * length))]
+    return _call(compiled_stages, "argsort", operands, [(n,)], [(2 * length, 2)], n, 2 * length)
 
 
 def complex_argsort(z: Parts, *, axis: int) -> Array:
@@ -63,23 +90,22 @@ def _keys(x: Array) -> Array:
 def _call(
     compiled: Callable[[], Library],
     name: str,
-    keys: Array,
-    length: Size,
+    operands: Sequence[Array],
+    results: Sequence[Shape],
     scratch: Sequence[Shape],
-    *sizes: int,
+    *sizes: Size,
 ) -> Array:
-    """`length` indices for each row of `keys`."""
-    (order,) = native_call_p(
-        keys,
+    """The first of `results`, for each row of the operands."""
+    return native_call_p(
+        *operands,
         function=_routine(compiled, name),
-        batch=keys.shape[:-1],
-        results=(ShapedArray((length,), INDEX),),
+        batch=operands[0].shape[:-1],
+        results=tuple(ShapedArray(shape, INDEX) for shape in results),
         scratch=tuple(ShapedArray(shape, _KEY) for shape in scratch),
-        values=tuple((INDEX, size) for size in (keys.shape[-1], *sizes)),
+        values=tuple((INDEX, size) for size in sizes),
         aliases=(),
-        parallel=nominal(keys.size) >= _LEAST_SHARED_OUT,
-    )
-    return order
+        parallel=nominal(operands[0].size) >= _LEAST_SHARED_OUT,
+    )[0]
 
 
 @functools.cache
@@ -102,6 +128,8 @@ def selected(order: Array, axis: int, start: int, size: int) -> Array | None:
         return None
 
     def least(keys: Array) -> Array:
-        return _call(compiled_least, "least", keys, k, [(2 * k,)] * 2 + [(2 * k, 2)] * 2, k)
+        return _call(
+            compiled_least, "least", [keys], [(k,)], [(2 * k,)] * 2 + [(2 * k, 2)] * 2, n, k
+        )
 
     return from_nearer_end(least, keys, start, size)
