@@ -57,7 +57,7 @@ class LibraryFunction(NativeFunction):
         vars(self).update(fields, name=name, _find=find)
 
     @functools.cached_property
-    def address(self) -> int:  # type: ignore[override]
+    def address(self) -> int:
         return self._find()
 
 

@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 from ferrule.system.loading import before_fork, fork_lock
 from ferrule.system.threads import thread_count
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
 
 _MOST_THREADS = 8
 _STACK_BYTES = 16 * 2**20

@@ -177,7 +177,9 @@ def _allocator(type: Any) -> Callable[[], np.ndarray]:
 
     def aligned() -> np.ndarray:
         memory = np.empty(size + ALIGNMENT, np.uint8)
-        start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % ALIGNMENT  # the quickest way
+        start = (
+            -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % ALIGNMENT
+        )  # the quickest way
         memory.setflags(write=False)  # to Python only, so that no view can be made writable
         return np.ndarray(type.shape, type.dtype, memory, start)
 
