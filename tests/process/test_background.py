@@ -50,7 +50,7 @@ def test_a_job_that_was_interrupted_is_done_again(monkeypatch):
 
 
 def layers(xp, x, w):
-    for _ in range(6):
+    for _ in range(16):
         x = xp.tanh(x @ w)
     return x, xp.exp(x).sum(0), xp.sin(x.T).max(0)
 

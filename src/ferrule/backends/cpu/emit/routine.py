@@ -42,8 +42,9 @@ ENTRY = "run"
 _STEP_WORK = 10
 _MOST_COUNTED_WORK = 2**40
 _USUAL_STEPS = 1000
-_CALL_WORK, _LEAST_OUTLINED_WORK, _LEAST_CUT_SIZE = 50, 2000, 400
-_LEAST_SHARE_OF_CALLS = 500
+_CALL_WORK, _LEAST_OUTLINED_WORK = 50, 2000
+# Unoptimised code is some times slower, so the routine must do this many times its work.
+_LEAST_OUTWEIGHING = 500
 
 
 class Status(enum.IntEnum):
@@ -140,7 +141,7 @@ class _RoutineEmitter:
         self._records, self._parts = itertools.count(), itertools.count(1)
         self.plan, self.module, self.emitted = plan, Module(), Emitted()
         statements = list(st.statements_in(routine.body))
-        self._is_long = sum(map(_code_size, statements)) >= _LEAST_CUT_SIZE
+        self._is_long = sum(map(_code_size, statements)) > target().longest_function
         self._touches = count_touches(routine.body)
         self._swapped = {b for s in statements if isinstance(s, st.Swap) for b in s.buffers}
         private = {b for s in statements if isinstance(s, st.Tiles) for b in s.private}
@@ -198,7 +199,7 @@ class _RoutineEmitter:
         if not all(isinstance(s, (st.Check, st.Swap)) or _is_fixed_nest(s) for s in own):
             return False
         own_work = sum(map(work, own)) + _CALL_WORK * len(body)
-        return own_work * _LEAST_SHARE_OF_CALLS < sum(map(work, body))
+        return own_work * _LEAST_OUTWEIGHING < sum(map(work, body))
 
     def _stands_alone(self, statement: st.Statement, tiles: int = 1) -> bool:
         """Whether it gets a function of its own, which the same nest on other arrays can share.
