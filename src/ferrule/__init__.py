@@ -68,6 +68,7 @@ _hooks.map_examples = lambda *operation: _load("ferrule.control.example_loop").m
 _hooks.lower_small = lambda *operands, **params: _load(
     "ferrule.backends.cpu.library.small.calls"
 ).lower_small(*operands, **params)
+_hooks.reword_error = lambda error: _load("ferrule.numpy.advice").reworded(error)
 _hooks.sparse_matrices = lambda: _load("ferrule.scipy.sparse.matrices")
 
 

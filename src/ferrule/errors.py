@@ -9,7 +9,7 @@ from ferrule.core.array import Array, ArrayLike, HostArray
 from ferrule.core.errors import ConcretizationError, EscapedTracerError, ShapeError
 from ferrule.core.source import located
 from ferrule.primitives.checks import require_kind
-from ferrule.primitives.value_checks import MOST_CODES, ExampleComplaint, provided_zero
+from ferrule.primitives.value_checks import MOST_CODES, Complaint, provided_zero
 
 __all__ = ["ConcretizationError", "EscapedTracerError", "ShapeError", "located", "require"]
 
@@ -37,5 +37,5 @@ def require(
     if isinstance(condition, HostArray) and condition.values.all():
         return x
     code = xp.where(xp.all(condition), 0, 1 + xp.clip(xp.astype(detail, int), 0, MOST_CODES - 2))
-    complaint = ExampleComplaint(message if callable(message) else str(message), error)
+    complaint = Complaint(message if callable(message) else str(message), error)
     return provided_zero(x, code, complaint)

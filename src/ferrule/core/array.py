@@ -59,6 +59,11 @@ class Array:
 
     Make one with `ferrule.numpy.asarray`. A `weak` array stands for a Python scalar, and takes
     the precision of whatever it is combined with.
+
+    >>> import ferrule.numpy as xp
+    >>> x = xp.zeros(3)
+    >>> print(x.at[1].set(5), x)
+    [0. 5. 0.] [0. 0. 0.]
     """
 
     __slots__ = ("__weakref__", "_history", "_storage", "type", "weak")
@@ -130,11 +135,10 @@ class Array:
         try:
             values = self._constant("conversion to a NumPy array").view()
         except ConcretizationError as error:
-            if self.dtype.kind not in "iu":
-                raise
-            raise ConcretizationError(
-                f"{error} To index a NumPy array with it, write ferrule.numpy.asarray(table)[i]."
-            ) from None
+            if self.dtype.kind in "iu":
+                fix = "To index a NumPy array with it, write ferrule.numpy.asarray(table)[i]."
+                error.args = (f"{error.args[0]} {fix}",)
+            raise
         if copy or dtype is not None:
             require_room_for(values)
         return np.array(values, dtype=dtype, copy=copy)
@@ -180,7 +184,8 @@ class Array:
         raise TypeError(
             located(
                 "arrays are immutable, so x[i] = y is not possible. "
-                "Write x = x.at[i].set(y), which is done in place under jit."
+                "Write x = x.at[i].set(y), which is done in place under jit; or wrap the function "
+                "in ferrule.imperative, and leave it as it is."
             )
         )
 

@@ -28,6 +28,9 @@ lower_small: Callable[..., Any]
 # Gives the module for SciPy's sparse arrays as operands of tracers and as arguments of `jit`.
 sparse_matrices: Callable[[], ModuleType]
 
+# Gives a better message for a `ConcretizationError`, or None.
+reword_error: Callable[[Any], str | None]
+
 # Settings that change what a function traces to. `jit` keeps a program for each of their values.
 trace_settings: list[ContextVar[Any]] = []
 

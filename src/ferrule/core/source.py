@@ -30,6 +30,10 @@ def treat_as_library(package: ModuleType) -> None:
     _library_prefixes += (os.path.dirname(str(package.__file__)) + os.sep,)
 
 
+def is_library(file: str) -> bool:
+    return file.startswith(_library_prefixes)
+
+
 def is_ferrules(frame: FrameType) -> bool:
     """By module and not by file, since the methods of named tuples and dataclasses have none."""
     return str(frame.f_globals.get("__name__")).startswith(("ferrule.", "namedtuple_"))

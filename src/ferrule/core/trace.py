@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any, NoReturn, Protocol, Self
 
 from ferrule.core.array import Array
-from ferrule.core.errors import EscapedTracerError
+from ferrule.core.errors import EscapedTracerError, explain_refusal
 from ferrule.core.nesting import explain_recursion, require_depth
 from ferrule.core.source import Source, current_source, located
 from ferrule.core.updates import Update, storage_of
@@ -76,6 +76,8 @@ class Trace:
                 self.parent.updates.append(update)
         if self.obligations and exception[0] is None:
             raise self.obligations[0].unmet()
+        if exception[0] is not None:
+            explain_refusal(exception[1])
 
 
 def calls_run_at_once() -> bool:
@@ -99,6 +101,9 @@ class Tracer(Array):
 
     def __repr__(self) -> str:
         return f"Traced<{self.type} in {self.owner.name}>"
+
+    def __format__(self, spec: str) -> str:
+        return format(self._concrete(f"the format {spec!r}"), spec) if spec else str(self)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

@@ -26,6 +26,10 @@ _OPERATORS = frozenset(
     bitwise_xor left_shift right_shift equal not_equal less less_equal greater greater_equal
     """.split()  # noqa: SIM905
 )
+HOW_TO_WRITE = (
+    "Make the array with ferrule.numpy, and write y = y.at[i].set(x) for y[i] = x, and y = y + x "
+    "for y += x; or leave the code as it is, and wrap the function in ferrule.imperative."
+)
 
 
 def _leaves(value: object) -> Iterator[Any]:
@@ -50,9 +54,11 @@ def _counterpart(module: str | None, name: str) -> Callable[..., Any] | None:
 def _in_numpy(
     function: Callable[..., Any], name: str, args: Sequence[object], keywords: dict[str, Any]
 ) -> Any:
+    purpose = name if name.startswith("scipy.") else f"{name}, which ferrule.numpy does not have,"
+
     def values(x: object) -> Any:
         if isinstance(x, Array):
-            return x._constant(f"{name}, which ferrule.numpy does not have,").view()
+            return x._constant(purpose).view()
         if isinstance(x, (list, tuple)) and any(isinstance(leaf, Array) for leaf in _leaves(x)):
             return (list if isinstance(x, list) else tuple)(map(values, x))
         return x
@@ -68,6 +74,10 @@ def array_ufunc(self: Array, ufunc: np.ufunc, method: str, *inputs: object, **ke
         )
     name = ufunc.__name__
     is_numpys = getattr(np, name, None) is ufunc
+    if is_numpys and any(x is not None for x in written) and _any_traced(inputs, {}):
+        raise TypeError(
+            located(f"{name} cannot write a traced value into a NumPy array. {HOW_TO_WRITE}")
+        )
     if is_numpys and method == "__call__" and (function := _counterpart("numpy", name)):
         first = inputs[0]
         on_the_left = isinstance(first, (np.ndarray, np.generic)) and first.dtype.kind in "biufc"
@@ -77,6 +87,8 @@ def array_ufunc(self: Array, ufunc: np.ufunc, method: str, *inputs: object, **ke
     if ours is not None and _any_traced(inputs, keywords):
         return ours(*inputs, **keywords)
     called = name if method == "__call__" else f"{name}.{method}"
+    if not is_numpys and getattr(sys.modules.get("scipy.special"), name, None) is ufunc:
+        called = f"scipy.special.{name}"
     return _in_numpy(getattr(ufunc, method), called, inputs, keywords)
 
 

@@ -17,6 +17,7 @@ from ferrule.numpy.conversion import cast, to_array
 from ferrule.numpy.logic import isnan
 from ferrule.numpy.promotion import stretch
 from ferrule.numpy.ufuncs import as_mask
+from ferrule.primitives.value_checks import check_code
 
 
 def _replaced(a: ArrayLike, neutral: float) -> Array:
@@ -97,7 +98,7 @@ def _position(
     found = reductions.any(wins, axis, keepdims=keepdims)
     return prims.add(
         reductions.argmax(wins, axis, keepdims=keepdims),
-        prims.check_bounds(cast(~found, INDEX), 1, _only_nan),
+        check_code(cast(~found, INDEX), _only_nan),
     )
 
 

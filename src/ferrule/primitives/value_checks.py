@@ -119,22 +119,32 @@ def checked(
                 return x
     fails = bitwise_not(holds(x, *others))
     failed = convert(reduce_max(fails, range(fails.ndim)), INDEX)
-    return provided_zero(x, failed, _Complaint(message, error))
+    return provided_zero(x, failed, Complaint(message, error))
 
 
 def provided_zero(x: Array, code: Array, complaint: Callable[[int], Exception]) -> Array:
     """`x`, provided that `code` is 0; otherwise `complaint(code)` is raised."""
-    zero = check_bounds(code, 1, complaint)
-    return with_weak(select(eq(zero, 0), x, scalar(0, x.dtype)), x.weak)
+    return with_weak(select(eq(check_code(code, complaint), 0), x, scalar(0, x.dtype)), x.weak)
+
+
+def check_code(code: Array, complaint: Callable[[int], Exception]) -> Array:
+    """Zeros, or `complaint(code)` for a `code` from 1 up to but not including `MOST_CODES`.
+
+    Under `vmap` the error says which example failed.
+    """
+    return check_bounds(code, 1, ExampleComplaint(complaint))
 
 
 @dataclass(frozen=True)
-class _Complaint:
-    message: str
+class Complaint:
+    """`message` may be a function of the code less 1."""
+
+    message: str | Callable[[int], str]
     error: type[Exception]
 
-    def __call__(self, index: int) -> Exception:
-        return self.error(located(self.message))
+    def __call__(self, code: int) -> Exception:
+        text = self.message if isinstance(self.message, str) else self.message(code - 1)
+        return self.error(located(text))
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,22 +163,20 @@ MOST_CODES = 2**24
 
 @dataclass(frozen=True)
 class ExampleComplaint:
-    """Makes an error that says which example failed, in each of the `batches` around the check.
+    """The offending value is a code, plus `MOST_CODES` times the example's flat index."""
 
-    The offending value is a code from 1 up, plus `MOST_CODES` times the example's flat index.
-    """
-
-    message: str | Callable[[int], str]
-    error: type[Exception]
+    complaint: Callable[[int], Exception]
     batches: tuple[int, ...] = ()
 
     def __call__(self, value: int) -> Exception:
+        if not self.batches:
+            return self.complaint(value)
         example, code = divmod(value, MOST_CODES)
-        text = self.message if isinstance(self.message, str) else self.message(code - 1)
-        if self.batches:
-            place = tuple(map(int, np.unravel_index(example, self.batches)))
-            text += f" This is example {place[0] if len(place) == 1 else place} of the batch."
-        return self.error(located(text))
+        place = tuple(map(int, np.unravel_index(example, self.batches)))
+        error, which = self.complaint(code), place[0] if len(place) == 1 else place
+        if error.args:  # a user's class may keep its message elsewhere
+            error.args = (f"{error.args[0]} This is example {which} of the batch.", *error.args[1:])
+        return error
 
 
 @check_bounds_p.def_batching

@@ -17,6 +17,7 @@ from ferrule.core.trace import Trace, Tracer, under
 from ferrule.core.types import INDEX, ShapedArray, is_inexact
 from ferrule.primitives.elementwise import Constant
 from ferrule.primitives.logic import length_p
+from ferrule.primitives.value_checks import check_code
 from ferrule.transforms.batch import BatchTracer
 from ferrule.transforms.origins import operands_of, origin_of
 from ferrule.transforms.stage import StagedTracer
@@ -139,7 +140,7 @@ class Layout:
             return prims.maximum(operands[0], 0)
         complaint = f"{factor.complaint} {dims.describe_lengths(size)}".rstrip()
         fails = prims.convert(prims.lt(operands[0], 0), INDEX)
-        return prims.check_bounds(fails, 1, _Unmet(complaint))
+        return check_code(fails, _Unmet(complaint))
 
     # --- Arrays
 

@@ -14,7 +14,7 @@ from ferrule import primitives as prims
 from ferrule.core import hooks
 from ferrule.core.array import Array, as_array, strong
 from ferrule.core.dims import Size
-from ferrule.core.errors import ConcretizationError
+from ferrule.core.errors import value_error
 from ferrule.core.evaluate import replay
 from ferrule.core.flags import Flags
 from ferrule.core.primitive import (
@@ -68,12 +68,12 @@ class BatchTracer(Tracer):
     def _concrete(self, purpose: str) -> NoReturn:
         if self.owner.ended:
             raise escaped(self)
-        raise ConcretizationError(
-            located(
-                f"{purpose} needs one value, but this {self.type} has a value for each example "
-                f"in {self.owner.name}. Branch with where() or lax.cond, loop with "
-                "lax.while_loop, or give the argument the axis None in in_axes."
-            )
+        raise value_error(
+            purpose,
+            f"needs one value, but this {self.type} has a value for each example in "
+            f"{self.owner.name}",
+            "Branch with where() or lax.cond, loop with lax.while_loop, wrap the function in "
+            "ferrule.imperative, or give the argument the axis None in in_axes.",
         )
 
 

@@ -11,12 +11,12 @@ import numpy as np
 from ferrule.arguments import FlatFunction
 from ferrule.core.array import Array, HostArray, as_array, concrete, strong, with_weak
 from ferrule.core.dims import Dim
-from ferrule.core.errors import ConcretizationError
+from ferrule.core.errors import ConcretizationError, value_error
 from ferrule.core.evaluate import replay
 from ferrule.core.padded import require_fixed_shapes
 from ferrule.core.primitive import Operands, Params, Primitive, result_types
 from ferrule.core.program import Atom, Constant, Equation, Program, Var
-from ferrule.core.source import at_source, current_source, located
+from ferrule.core.source import at_source, current_source
 from ferrule.core.trace import EAGER, Trace, Tracer, escaped, mark_arguments, under
 from ferrule.core.types import ShapedArray
 from ferrule.core.updates import note_uses
@@ -177,12 +177,13 @@ class StagingTrace(Trace):
 
 
 def _unknown(tracer: Tracer, purpose: str, origin: str) -> ConcretizationError:
-    return ConcretizationError(
-        located(
-            f"{purpose} needs the value of a traced {tracer.type}, which is not known yet: it "
-            f"depends on {origin}. Branch with where() or lax.cond, loop with lax.while_loop, "
-            "use ferrule.numpy for NumPy, or make the argument static with jit's static_argnums."
-        )
+    return value_error(
+        purpose,
+        f"needs the value of a traced {tracer.type}, which is not known yet: "
+        f"it depends on {origin}",
+        "Branch with where() or lax.cond, loop with lax.while_loop, and use ferrule.numpy for "
+        "NumPy; or wrap the function in ferrule.imperative, which does all that; or make the "
+        "argument static with jit's static_argnums.",
     )
 
 

@@ -10,12 +10,11 @@ import numpy as np
 from ferrule import primitives as prims
 from ferrule.core.array import Array, with_weak
 from ferrule.core.caching import cached_property
-from ferrule.core.errors import ConcretizationError
+from ferrule.core.errors import value_error
 from ferrule.core.evaluate import replay
 from ferrule.core.flags import Flags, either, marked, present, spread, without_none
 from ferrule.core.primitive import Operands, Params, Primitive, Tangents
 from ferrule.core.program import Program, cached_on_program
-from ferrule.core.source import located
 from ferrule.core.trace import Trace, Tracer, escaped, under
 from ferrule.core.types import ShapedArray, is_inexact
 from ferrule.transforms.messages import ANCHOR, communicates, keep_p, tie_p, tied_zeros
@@ -50,12 +49,11 @@ class JVPTracer(Tracer):
     def _constant(self, purpose: str) -> np.ndarray:
         if self.owner.ended:
             raise escaped(self)
-        raise ConcretizationError(
-            located(
-                f"{purpose} would lose the derivative of a {self.type} that {self.owner.name} is "
-                "differentiating. Use ferrule.numpy instead, or lax.stop_gradient if the value is "
-                "meant as a constant."
-            )
+        raise value_error(
+            purpose,
+            f"would lose the derivative of a {self.type} that {self.owner.name} is differentiating",
+            "Use ferrule.numpy instead, wrap the function in ferrule.imperative, or use "
+            "lax.stop_gradient if the value is meant as a constant.",
         )
 
     def __repr__(self) -> str:

@@ -22,7 +22,7 @@ from ferrule.lax.implicit import promoted_by
 from ferrule.numpy.arguments import as_integer
 from ferrule.numpy.promotion import FLOAT64
 from ferrule.primitives.checks import require_kind, shape_error
-from ferrule.primitives.value_checks import checked
+from ferrule.primitives.value_checks import MOST_CODES, check_code, checked
 from ferrule.scipy.sparse import methods
 from ferrule.scipy.sparse.arrays import Matrix, as_matrix
 from ferrule.scipy.sparse.direct import spsolve
@@ -202,8 +202,9 @@ class _Solver:
         accepted = converged | ((self.tol == 0) & (self.atol == 0) & xp.isfinite(left))
         # As elsewhere, NaN in the problem gives NaN. Only a problem that is finite raises.
         failed = ~accepted & xp.isfinite(space.largest(image)) & xp.isfinite(size)
-        zero = prims.check_bounds(
-            xp.where(failed, steps + 1, 0).astype(INDEX), 1, _Failure(self.name)
+        zero = check_code(
+            xp.where(failed, xp.minimum(steps + 1, MOST_CODES - 1), 0).astype(INDEX),
+            _Failure(self.name),
         )
         x = _scaling(of_side - of_A)(x)
         return tree_map(lambda leaf: xp.where(accepted & (zero == 0), leaf, math.nan), x)
