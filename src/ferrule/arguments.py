@@ -93,16 +93,22 @@ def unflatten(tree: PyTreeDef, leaves: Iterable[object]) -> Any:
     return tree.unflatten(leaves)
 
 
+def parameter_name(function: Callable[..., Any], key: int | str) -> str | None:
+    """That of a position, if it can be told; a keyword is its own."""
+    if isinstance(key, str):
+        return key
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return None
+    is_named = key < len(parameters) and parameters[key].kind < inspect.Parameter.VAR_POSITIONAL
+    return parameters[key].name if is_named else None
+
+
 def describe_argument(function: Callable[..., Any], key: int | str) -> str:
     """Such as "argument 2 (k) of step()", for a position or a keyword."""
-    label = str(key)
-    if isinstance(key, int):
-        try:
-            parameters = list(inspect.signature(function).parameters.values())
-        except (TypeError, ValueError):
-            parameters = []
-        if key < len(parameters) and parameters[key].kind < inspect.Parameter.VAR_POSITIONAL:
-            label += f" ({parameters[key].name})"
+    name = parameter_name(function, key)
+    label = key if name in (key, None) else f"{key} ({name})"
     return f"argument {label} of {function_name(function)}()"
 
 

@@ -13,6 +13,7 @@ from ferrule import control
 from ferrule import primitives as prims
 from ferrule.backends.accumulators import thread_sums
 from ferrule.backends.idle_carries import as_constants, idle_carries
+from ferrule.control import progress
 from ferrule.control.loop_rules import Loop
 from ferrule.core.array import Array, HostArray, concrete
 from ferrule.core.dims import Dim, Size, lower_bound
@@ -65,7 +66,7 @@ class Simplifier(StagingTrace):
     def simplified(self, program: Program) -> Program:
         # Dead code goes first, or a live value might be rematerialised from a dead one.
         program, _ = dce(program)
-        with self:
+        with self, progress.wanting(None):
             inputs = list(map(self.new_input, program.input_types))
             simpler, _ = self.finish(replay(program, inputs))
         return dce(simpler)[0]
@@ -94,7 +95,10 @@ class Simplifier(StagingTrace):
 
     def process(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
         if primitive is control.call_p and self.inlines(params["backend"]):
-            return replay(params["program"], operands)
+            with progress.wanting(params.get("progress") or progress.wanted.get()):
+                return replay(params["program"], operands)
+        if (bar := progress.wanted.get()) and primitive in progress.LOOPS:
+            return progress.run_with_bar(primitive, operands, params, bar)
         if primitive is checkpoint_p and params["recomputed"]:
             return self.recomputed(params["program"], operands)
         if primitive in _HOLDERS:

@@ -43,6 +43,10 @@ def cond(
 
     Both functions are traced, and must return the same structure, shapes and dtypes. As in JAX,
     `cond(pred, x, true_fun, y, false_fun)` gives each function an operand of its own.
+
+    >>> from ferrule import jit, lax
+    >>> print(jit(lambda x: lax.cond(x > 0, lambda: x * x, lambda: -x))(-3.0))
+    3.0
     """
     if len(operands) == 2 and not callable(true_fun) and callable(operands[1]):
         x, on_true, y, on_false = true_fun, false_fun, *operands
@@ -60,7 +64,12 @@ def switch(
     *operands: object,
     operand: object = _NOT_GIVEN,
 ) -> R:
-    """`branches[index](*operands)`, for an integer that may be traced and is clamped into range."""
+    """`branches[index](*operands)`, for an integer that may be traced and is clamped into range.
+
+    >>> from ferrule import lax
+    >>> print(lax.switch(1, [lambda x: x + 1, lambda x: x * 10], 3.0))
+    30.0
+    """
     number = _scalar(index, "the index of switch", "Map over an array of them with vmap.")
     if number.dtype.kind not in "iu":
         raise TypeError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ferrule.control.eager import jit_disabled, run_compiled
+from ferrule.control.eager import compile_and_run, jit_disabled, run_compiled
 from ferrule.core.array import Array, HostArray, strong
 from ferrule.core.evaluate import replay
 from ferrule.core.primitive import Operands, Params, Primitive
@@ -15,7 +15,7 @@ from ferrule.transforms.stage import StagingTrace
 
 
 class _CompiledCall(Call):
-    """`call(*operands; program, name, backend)`."""
+    """`call(*operands; program, name, backend)`, and perhaps a bar for its loops' `progress`."""
 
     def wiring(self, params: Params) -> Wiring:
         return Wiring([params["program"]])
@@ -24,6 +24,8 @@ class _CompiledCall(Call):
         self.types([operand.type for operand in operands], params)
         if jit_disabled.get():
             return replay(params["program"], strong(operands))
+        if "progress" in params and params["backend"] == "cpu":  # the compiler must see the call
+            return compile_and_run(self, operands, params)
         return run_compiled(params["program"], operands, params["backend"])
 
 
@@ -32,7 +34,7 @@ call_p = _CompiledCall("call")
 
 @call_p.def_impl
 def _call_another_backend(
-    *operands: np.ndarray, program: Program, name: str, backend: str
+    *operands: np.ndarray, program: Program, backend: str, **others: object
 ) -> list[np.ndarray]:
     """What compiled code does with a call that it does not inline."""
     results = run_compiled(program, list(map(HostArray, operands)), backend)
@@ -41,7 +43,7 @@ def _call_another_backend(
 
 class _InliningTrace(StagingTrace):
     def process(self, primitive: Primitive, operands: Operands, params: Params) -> list[Array]:
-        if primitive is call_p and params["backend"] == "cpu":
+        if primitive is call_p and params["backend"] == "cpu" and "progress" not in params:
             return replay(params["program"], operands)
         return super().process(primitive, operands, params)
 

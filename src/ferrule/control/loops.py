@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -21,6 +22,7 @@ from ferrule.arguments import (
 )
 from ferrule.control.eager import runs_as_python
 from ferrule.control.loop_rules import Loop
+from ferrule.control.progress import bar_for, with_progress
 from ferrule.control.revolve import read_row
 from ferrule.control.scan import scan_p
 from ferrule.control.while_loop import while_p
@@ -56,13 +58,24 @@ def scan(
     unroll: int | bool = 1,
     *,
     checkpoint: bool = False,
+    progress: bool | str = False,
 ) -> tuple[Carry, Y]:
     """Run `carry, y = f(carry, x)` for each row `x` of `xs`; give the last carry and every `y`.
 
     With `reverse` the rows are visited last to first, and each `y` still lies beside its `x`.
     `length` is needed if there are no `xs`. `unroll` changes nothing: the compiler decides that.
     With `checkpoint`, reverse mode keeps a few carries, and runs the steps between them again.
+    `progress` shows a bar on standard error, forward and backward. It may be the bar's label.
+
+    >>> import numpy as np
+    >>> from ferrule import lax
+    >>> total, before = lax.scan(lambda carry, x: (carry + x, carry), 0.0, np.arange(4.0))
+    >>> print(total, before)
+    6.0 [0. 0. 1. 3.]
     """
+    if progress and not runs_as_python():
+        loop = partial(scan, f, init, xs, length, reverse, unroll, checkpoint=checkpoint)
+        return with_progress(bar_for(progress, bool(reverse)), loop)
     require_callable("scan", f)
     _check_options(unroll, checkpoint)
     arrays, x_tree = flatten_arrays(xs, "xs")
@@ -143,11 +156,20 @@ def while_loop(
     cond_fun: Callable[[Carry], ArrayLike],
     body_fun: Callable[[Carry], Carry],
     init_val: Carry | complex,
+    *,
+    progress: bool | str = False,
 ) -> Carry:
     """Run `val = body_fun(val)` while `cond_fun(val)`, and give the last `val`.
 
     Reverse mode needs no bound on the steps: it keeps a few carries, and runs steps again.
+    `progress` is as for `scan`.
+
+    >>> from ferrule import lax
+    >>> print(lax.while_loop(lambda x: x < 100, lambda x: 2 * x, 3.0))
+    192.0
     """
+    if progress and not runs_as_python():
+        return with_progress(bar_for(progress), partial(while_loop, cond_fun, body_fun, init_val))
     require_callable("while_loop", cond_fun)
     require_callable("while_loop", body_fun)
     if not runs_as_python():
@@ -206,12 +228,22 @@ def fori_loop(
     *,
     unroll: int | bool | None = None,
     checkpoint: bool = False,
+    progress: bool | str = False,
 ) -> Carry:
     """Run `val = body_fun(i, val)` for `i` in `range(lower, upper)`, and give the last `val`.
 
     With bounds that are known when it is traced this is a `scan`, and otherwise a `while_loop`.
-    `checkpoint` is as for `scan`; a `while_loop` chooses for itself.
+    `checkpoint` and `progress` are as for `scan`, but a `while_loop` chooses its own checkpoints.
+
+    >>> from ferrule import lax
+    >>> print(lax.fori_loop(1, 5, lambda i, product: product * i, 1))
+    24
     """
+    if progress and not runs_as_python():
+        loop = partial(
+            fori_loop, lower, upper, body_fun, init_val, unroll=unroll, checkpoint=checkpoint
+        )
+        return with_progress(bar_for(progress), loop)
     require_callable("fori_loop", body_fun)
     _check_options(unroll or 1, checkpoint)
     start, stop, weak = _bounds(lower, upper)
@@ -268,13 +300,27 @@ def _known(bound: ArrayLike, array: Array) -> Size | None:
         return None
 
 
-def map(f: Callable[[Any], Y], xs: object, *, batch_size: int | None = None) -> Y:
-    """`f` of each row of `xs`, stacked. Unlike `vmap`, it takes one row or one batch at a time."""
+def map(
+    f: Callable[[Any], Y],
+    xs: object,
+    *,
+    batch_size: int | None = None,
+    progress: bool | str = False,
+) -> Y:
+    """`f` of each row of `xs`, stacked. Unlike `vmap`, it takes one row or one batch at a time.
+
+    `progress` is as for `scan`.
+
+    >>> import numpy as np
+    >>> from ferrule import lax
+    >>> print(lax.map(lambda row: row @ row, np.arange(6.0).reshape(3, 2)))
+    [ 1. 13. 41.]
+    """
     require_callable("map", f)
     arrays, tree = flatten_arrays(xs, "xs")
     length = _common_length("map", arrays, tree, None)
     if batch_size is None:
-        return scan(lambda _, x: (None, f(x)), None, tree.unflatten(arrays))[1]
+        return scan(lambda _, x: (None, f(x)), None, tree.unflatten(arrays), progress=progress)[1]
     size = as_count("batch_size", batch_size)
     if size == 0 or length // size == 0:
         return vmap(f)(xs)
@@ -284,7 +330,7 @@ def map(f: Callable[[Any], Y], xs: object, *, batch_size: int | None = None) -> 
         prims.reshape(prims.slice_axis(x, 0, 0, covered), (count, size, *x.shape[1:]))
         for x in arrays
     ]
-    stacked = map(vmap(f), tree.unflatten(batches))
+    stacked = map(vmap(f), tree.unflatten(batches), progress=progress)
     ys = tree_map(lambda y: prims.reshape(y, (covered, *y.shape[2:])), stacked)
     if left == 0:
         return ys

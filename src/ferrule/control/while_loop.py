@@ -190,7 +190,7 @@ def _partial_eval(
     results = _while(going, counted, [arena, consts], [carry, state])
     count, *stacks = results[len(carry) :]
     if nested and nested.is_counted:  # this tells the compiler more than a count that was counted
-        count = _steps_between_ends(operands, params)
+        count = steps_between_ends(operands, params)
     fixed, for_source, order = saved.hoisted(count), [*consts, *carry], saved.rows
     if capacity is not None:
         ends = [count, *(counter.after(count) for counter in saved.counters.values())]
@@ -220,7 +220,7 @@ def _capacity(rows: Sequence[Var], nested: Nested | None, must_stack: bool) -> S
     return math.inf if must_stack else None
 
 
-def _steps_between_ends(operands: Operands, params: Params) -> Array:
+def steps_between_ends(operands: Operands, params: Params) -> Array:
     count = count_of(while_p.wiring(params))
     assert count is not None
     steps = prims.scalar(count.offset, INDEX)

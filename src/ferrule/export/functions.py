@@ -49,7 +49,7 @@ class Function:
         self, library: str, key: str, lowered: Lowered, objects: Objects, statuses: Statuses
     ) -> None:
         self.name, self._objects, self._statuses = f"{library}_{key}", objects, statuses
-        program, captures, guards, _ = traced = lowered.traced
+        program, captures, guards, *_ = traced = lowered.traced
         if traced.closes_over_tracers:
             raise self._refusal(
                 "closes over a traced value", "Export it outside any transformation"

@@ -25,6 +25,7 @@ import numpy as np
 
 from ferrule.arguments import FlatFunction, describe_argument, function_name, require_callable
 from ferrule.control import call_p, jit_disabled
+from ferrule.control.progress import Bar, bar_for, for_long_loops
 from ferrule.core import hooks
 from ferrule.core.array import Array, HostArray, as_array, is_weak, strong
 from ferrule.core.dims import lengths_in
@@ -36,6 +37,7 @@ from ferrule.core.trace import EAGER, active_trace, calls_run_at_once
 from ferrule.core.types import ShapedArray
 from ferrule.core.updates import note_uses, unused_updates
 from ferrule.jitting.guards import trace_guarded
+from ferrule.jitting.history import Compilation, History, Signature
 from ferrule.jitting.keys import StaticKeys, structure_key
 from ferrule.jitting.runner import contiguous, executable_of
 from ferrule.jitting.shapes import match_shapes, parse_shapes
@@ -69,16 +71,27 @@ class Jitted(Generic[P, R]):
     backend = "cpu"
 
     def __init__(
-        self, function: Callable[..., Any], static: frozenset[int | str], shapes: object
+        self,
+        function: Callable[..., Any],
+        static: frozenset[int | str],
+        shapes: object,
+        bar: Bar | None = None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._static, self._shapes = function, static, shapes
+        self._bar = bar
         self._patterns = None if shapes is None else parse_shapes(shapes)
         self._traced: dict[Hashable, Traced] = {}
         self._ready: dict[Hashable, _Prepared] = {}  # by exact shapes
         self._latest: tuple[list[Hashable], _Prepared | None] = [], None
         self._static_keys = StaticKeys()
         self._choose: Chooser | None = None
+        self._history = History()
+
+    @property
+    def compilations(self) -> list[Compilation]:
+        """Each trace so far, with its `seconds` and the `reason` that it was needed."""
+        return list(self._history.compilations)
 
     def __repr__(self) -> str:
         return f"jit({function_name(self._function)})"
@@ -97,14 +110,19 @@ class Jitted(Generic[P, R]):
         found = functools.reduce(
             lambda scope, part: getattr(scope, part, None), name.split("."), module
         )
-        return name if found is self else (type(self), (self._function, self._static, self._shapes))
+        return (
+            name
+            if found is self
+            else (type(self), (self._function, self._static, self._shapes, self._bar))
+        )
 
     def lower(self, *args: object, **kwargs: object) -> Lowered:
         """Trace for these arguments, which may be `ShapeDtypeStruct`s, without running."""
         flat, static = self._flatten(args, kwargs)
         if any(map(hooks.is_scipy_sparse, flat.leaves)):
-            return _with_sparse_trees(self.lower, flat)
+            return with_sparse_trees(self.lower, flat)
         traced, sizes = self._trace(flat, static, *abstract_inputs(flat), symbolic=True)
+        traced.compilation.log()
         return Lowered(self, flat, traced, sizes)
 
     def _compile(self, program: Program, sizes: Sizes) -> None:
@@ -156,13 +174,15 @@ class Jitted(Generic[P, R]):
 
         flat, static = self._flatten(args, kwargs)
         if any(map(hooks.is_scipy_sparse, flat.leaves)):
-            return _with_sparse_trees(self._call, flat)
+            return with_sparse_trees(self._call, flat)
         arrays = flat.arrays()
         concrete = active_trace.get() is EAGER and all(isinstance(x, HostArray) for x in arrays)
         types, weak = [x.type for x in arrays], [x.weak for x in arrays]
         traced, sizes = self._trace(flat, static, types, weak, calls_run_at_once())
         if concrete and not traced.closes_over_tracers:
-            executable = executable_of(traced.program)
+            with traced.compilation.timed():
+                executable = executable_of(traced.program)
+            traced.compilation.log()
             captures = list(map(np.asarray, traced.captures))
             if key is not None:
                 out_tree = None if traced.out_tree.is_leaf() else traced.out_tree
@@ -190,6 +210,7 @@ class Jitted(Generic[P, R]):
         """Leave the call to the current trace."""
         params = {"program": sized(traced.program, sizes), "name": name, "backend": self.backend}
         traced.guards.pass_on()
+        traced.compilation.log()
         operands = strong([*map(as_array, traced.captures), *arrays])
         return traced.out_tree.unflatten(bind_all(call_p, operands, params))
 
@@ -247,25 +268,40 @@ class Jitted(Generic[P, R]):
                 inputs = [ShapedArray(s, x.dtype) for s, x in zip(shapes, inputs, strict=True)]
         if self._choose is not None:
             return self._choose(flat, inputs), sizes
-        rest = (structure_key(flat.in_tree), trace_settings(), *inputs, *weak)
+        structure, settings = structure_key(flat.in_tree), trace_settings()
+        rest = (structure, settings, *inputs, *weak)
         traced = self._traced.get((static, rest))
         if traced is None or not traced.guards.hold():
-            name = f"jit({flat.name})"
+            history, name = self._history, f"jit({flat.name})"
+            signature = Signature(flat.in_tree, flat.static, structure, settings, inputs, weak)
+            compilation = history.explain(flat, signature, traced.guards if traced else None)
             function = ReturningLengths(flat)
             record = functools.partial(stage, function, inputs, name, weak, flat.describe_input)
-            # A device would have to be sent a borrowed array at every call.
-            guarded = trace_guarded(flat, record, traced is not None, borrow=self.backend == "cpu")
-            traced = Traced(*guarded, function.out_tree)
-            # Tracers that the function closed over will be others by the next call, as will
-            # lengths that depend on values.
-            has_lengths = any(any(lengths_in(*x.shape)) for x in inputs)
-            if not traced.closes_over_tracers and not has_lengths:
+            with compilation.timed():
+                # A device would have to be sent a borrowed array at every call.
+                guarded = trace_guarded(flat, record, traced is not None, self.backend == "cpu")
+            if self._bar is not None:
+                program = for_long_loops(self._bar, guarded.program, flat.name, self.backend)
+                guarded = guarded._replace(program=program)
+            traced = Traced(*guarded, function.out_tree, compilation)
+            history.compilations.append(compilation)
+            history.obstacle = _obstacle_to_keeping(traced, inputs)
+            if history.obstacle is None:
+                history.kept.append(signature)
                 self._traced[static, rest] = traced
                 self._traced[self._static_keys.adopt(flat.static), rest] = traced
         return traced, sizes
 
 
-def _with_sparse_trees(function: Callable[..., T], flat: FlatFunction) -> T:
+def _obstacle_to_keeping(traced: Traced, inputs: list[ShapedArray]) -> str | None:
+    if traced.closes_over_tracers:
+        return "it closes over a traced value, which is another at each call"
+    if any(any(lengths_in(*x.shape)) for x in inputs):
+        return "the length of an argument depends on values, and is another at each call"
+    return None
+
+
+def with_sparse_trees(function: Callable[..., T], flat: FlatFunction) -> T:
     """Call `function` on the arguments of `flat`, with Ferrule's sparse arrays for SciPy's."""
     convert = hooks.sparse_matrices().as_argument
     leaves = (convert(x) if hooks.is_scipy_sparse(x) else x for x in flat.leaves)
@@ -314,6 +350,7 @@ class _Options(TypedDict, total=False):
     shapes: object
     backend: str | None
     inline: bool
+    progress: bool | str
 
 
 class _Decorator(Protocol):
@@ -334,6 +371,7 @@ def jit(
     shapes: object = None,
     backend: str | None = "cpu",
     inline: bool = False,
+    progress: bool | str = False,
 ) -> Any:
     """Compile `fun` to machine code, once for each set of shapes, dtypes and static arguments.
 
@@ -341,7 +379,15 @@ def jit(
     positional argument, such as `("n, 3", None)`: one compilation then serves every `n`.
     `backend="xla"` runs on the best device that XLA finds, and leaves the results there.
     `donate_argnums` is a permission that is never used: arguments stay valid. A call inside another
-    compiled function is always inlined, whatever `inline` says.
+    compiled function is always inlined, whatever `inline` says. With `progress`, each outermost
+    loop that takes a while shows a bar. The result's `compilations` says why each was needed.
+
+    >>> import numpy as np, ferrule
+    >>> norm = ferrule.jit(lambda x: np.sqrt(np.sum(x * x)))
+    >>> print(norm(np.array([3.0, 4.0])), norm(np.ones(4)))
+    5.0 2.0
+    >>> norm.compilations[1].reason
+    'argument 0 (x) of <lambda>() was float64[2] and is float64[4]'
     """
     if fun is None:
         return functools.partial(
@@ -351,6 +397,7 @@ def jit(
             donate_argnums=donate_argnums,
             shapes=shapes,
             backend=backend,
+            progress=progress,
         )
     require_callable("jit", fun)
     if backend not in ("cpu", "xla", None):
@@ -364,9 +411,10 @@ def jit(
     numbers = _listed("static_argnums", static_argnums, int)
     names = _listed("static_argnames", static_argnames, str)
     static = _by_position_and_name(fun, numbers, names)
+    bar = bar_for(progress) if progress else None
     if backend == "xla":
-        return load("ferrule.jitting.xla").XlaJitted(fun, static, shapes)
-    return Jitted(fun, static, shapes)
+        return load("ferrule.jitting.xla").XlaJitted(fun, static, shapes, bar)
+    return Jitted(fun, static, shapes, bar)
 
 
 def _listed(option: str, value: Any, kind: type) -> list[Any]:
@@ -412,7 +460,13 @@ def _by_position_and_name(
 
 @contextlib.contextmanager
 def disable_jit(disable: bool = True) -> Iterator[None]:
-    """Run compiled functions, loops and branches as plain Python, to debug them."""
+    """Run compiled functions, loops and branches as plain Python, to debug them.
+
+    >>> import ferrule
+    >>> with ferrule.disable_jit():
+    ...     print(ferrule.jit(lambda x: x if x > 0 else -x)(-2.0))
+    2.0
+    """
     token = jit_disabled.set(disable)
     try:
         yield

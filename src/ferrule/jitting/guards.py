@@ -9,7 +9,6 @@ import mmap
 import operator
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from types import BuiltinMethodType, MethodType
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -20,29 +19,42 @@ from ferrule.core.program import Program
 from ferrule.core.trace import Tracer
 from ferrule.jitting.borrowing import Lender, is_large, leads_to
 from ferrule.jitting.bytecode import Step
+from ferrule.jitting.changes import is_environment, is_same, refilled, replaced
 from ferrule.jitting.hints import Hints
-from ferrule.jitting.keys import exactly, instance_dict, static_parts
+from ferrule.jitting.keys import instance_dict, static_parts
 from ferrule.jitting.observer import Observer, current_observer
 from ferrule.jitting.readers import MISSING, Reader, reader_of
 from ferrule.jitting.survey import Survey
 from ferrule.transforms.stage import Borrowed
 
-References: TypeAlias = dict[tuple[int, Hashable], tuple[Reader, object]]
+_Key: TypeAlias = tuple[int, Hashable]  # the id of an object, and what is read of it
+References: TypeAlias = dict[_Key, tuple[Reader, object]]
 
-_VALUES = (int, float, complex, str, bytes, np.generic, np.dtype, MethodType, BuiltinMethodType)
 _layout = operator.attrgetter("shape", "strides", "dtype")
 
 
 class Guards:
     """What a trace may have read from outside its arguments, as it was then."""
 
-    __slots__ = ("_contents", "_large", "_parts", "_reads", "_references")
+    __slots__ = (
+        "_contents",
+        "_holders",
+        "_keys",
+        "_large",
+        "_names",
+        "_parts",
+        "_reads",
+        "_references",
+        "_watched",
+    )
 
     def __init__(
         self, survey: Survey, references: References, contents: Sequence[Collection[object]]
     ) -> None:
         self._references = list(references.values())
         self._contents = list(map(_watcher, contents))
+        self._keys, self._watched = list(references), contents
+        self._names, self._holders = survey.names, survey.holders
         self._large, self._reads = list(filter(is_large, contents)), survey.reads
         # For each object of which only some parts were read, what those were.
         self._parts: dict[int, list[tuple[Step, object]]] = {key: [] for key in survey.read_in_part}
@@ -65,7 +77,7 @@ class Guards:
 
     def _agrees(self, value: object, seen: object, enclosing: tuple[int, ...] = ()) -> bool:
         """Whether the trace could not have told them apart, as when it read only a shape."""
-        if _is_same(value, seen):
+        if is_same(value, seen):
             return True
         if type(value) is not type(seen) or id(seen) not in self._parts or id(seen) in enclosing:
             return False
@@ -74,21 +86,51 @@ class Guards:
             for step, part in self._parts[id(seen)]
         )
 
+    def changes(self) -> list[str]:
+        """Each thing that is not as it was, in the user's terms."""
+        entries = list(zip(self._keys, self._references, strict=True))
+        reached_by = {id(seen): key for key, (_, seen) in reversed(entries)}
+        found = []
+        for key, (read, seen) in entries:
+            try:
+                value = read()
+            except (IndexError, ValueError):
+                value = MISSING
+            if not self._agrees(value, seen):
+                found.append((key[0], replaced(self._path(key, reached_by), seen, value)))
+        for container, is_unchanged in zip(self._watched, self._contents, strict=True):
+            if not is_unchanged():
+                name = self._path(id(container), reached_by)
+                if isinstance(is_unchanged, functools.partial):
+                    change = refilled(name, is_unchanged.args[1], container)
+                else:
+                    change = f"{name} has been changed in place"
+                found.append((id(container), change))
+        hidden = "an environment variable has changed"
+        return list(dict.fromkeys(hidden if is_environment(x) else text for x, text in found))
+
+    def _path(self, key: _Key | int, reached_by: Mapping[int, _Key], depth: int = 8) -> str:
+        """Such as "the global grid.dx", for a reference or for the id of an object."""
+        if key in self._names or not depth:
+            return self._names.get(key, "an object")
+        if isinstance(key, int):
+            if key in reached_by:
+                return self._path(reached_by[key], reached_by, depth - 1)
+            if holders := self._holders.get(key):
+                return self._path(min(holders), reached_by, depth - 1) + "[...]"
+            return "an object"
+        owner, step = self._path(key[0], reached_by, depth - 1), key[1]
+        kind, name = step if isinstance(step, Step) else ("attribute", step)
+        if kind in ("item", "get"):
+            return f"{owner}[{name!r}]"
+        if kind != "attribute":
+            return f"the {'length' if kind == 'length' else 'layout'} of {owner}"
+        return f"{owner}.{name}" if isinstance(name, str) else f"a part of {owner}"
+
     def pass_on(self) -> None:
         """Tell a trace that reuses this one what has been read."""
         if observer := current_observer():
             observer.include(self._reads, self._large)
-
-
-def _is_same(value: object, seen: object) -> bool:
-    """Whether `value` is `seen` in all but identity, as when a notebook's cell is run again."""
-    if value is seen or type(value) is not type(seen):
-        return value is seen
-    if isinstance(value, tuple) and isinstance(seen, tuple):
-        return len(value) == len(seen) and all(map(_is_same, value, seen))
-    if isinstance(value, (float, complex, np.inexact)):
-        return exactly(value) == exactly(seen)
-    return isinstance(value, _VALUES) and bool(value == seen)
 
 
 def _items(container: Collection[object]) -> tuple[object, ...]:
@@ -98,7 +140,7 @@ def _items(container: Collection[object]) -> tuple[object, ...]:
 def _has_items(container: Collection[object], seen: tuple[object, ...]) -> bool:
     items = _items(container)
     return len(items) == len(seen) and (
-        all(map(operator.is_, items, seen)) or all(map(_is_same, items, seen))
+        all(map(operator.is_, items, seen)) or all(map(is_same, items, seen))
     )
 
 
@@ -199,7 +241,10 @@ def trace_guarded(
             array, passed[place] = lender.settle(x, observer.arrays_read | after.unobserved)
             contents[id(array)] = array
             if isinstance(passed[place], np.ndarray):
-                references[id(array), "layout"] = functools.partial(_layout, array), _layout(array)
+                references[id(array), Step("layout", "in memory")] = (
+                    functools.partial(_layout, array),
+                    _layout(array),
+                )
                 del contents[id(array)]
     return Guarded(program, passed, Guards(after, references, list(contents.values())))
 
@@ -210,7 +255,7 @@ def _unchanged_references(now: References, earlier: References) -> References:
     for key, (read, value) in now.items():
         seen = earlier[key][1] if key in earlier else value
         is_filled_in = (seen is None or seen is MISSING) and not isinstance(value, Tracer)
-        if is_filled_in or _is_same(value, seen):
+        if is_filled_in or is_same(value, seen):
             found[key] = read, value
     return found
 

@@ -13,7 +13,9 @@ from ferrule.core.program import Program
 from ferrule.core.source import located
 from ferrule.core.trace import EAGER, Tracer, active_trace
 from ferrule.core.types import ShapedArray
+from ferrule.jitting.changes import listed
 from ferrule.jitting.guards import Guards
+from ferrule.jitting.history import Compilation
 from ferrule.jitting.keys import structure_key
 from ferrule.ragged.results import OutTree
 from ferrule.transforms.sized import Sizes
@@ -27,6 +29,7 @@ class Traced(NamedTuple):
     captures: list[Array | np.ndarray]
     guards: Guards
     out_tree: OutTree
+    compilation: Compilation
 
     @property
     def closes_over_tracers(self) -> bool:
@@ -67,7 +70,8 @@ class Lowered:
 
     def compile(self) -> Compiled:
         """Make the machine code now, without running it."""
-        self._jitted._compile(self.traced.program, self._sizes)
+        with self.traced.compilation.timed():
+            self._jitted._compile(self.traced.program, self._sizes)
         return Compiled(self)
 
     def _traced_for(self, call: FlatFunction, inputs: Sequence[ShapedArray]) -> Traced:
@@ -84,8 +88,8 @@ class Lowered:
         if not self.traced.guards.hold():
             raise RuntimeError(
                 located(
-                    f"something that {self._name}() reads from outside itself, such as a global or "
-                    f"a NumPy array, has changed since it was lowered. {_FIX}"
+                    f"something that {self._name}() reads from outside itself has changed since it "
+                    f"was lowered: {listed(self.traced.guards.changes())}. {_FIX}"
                 )
             )
         wanted = self.traced.program.input_types[len(self.traced.captures) :]

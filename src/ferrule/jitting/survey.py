@@ -67,7 +67,8 @@ class Survey:
 
     `references` has a reader and its value for each name, attribute and item that may be read.
     `contents` has the containers and arrays of which any part may be; the `unobserved` ones by code
-    that no observer saw. `holders` says which of the `objects` lead to each.
+    that no observer saw. `holders` says which of the `objects` lead to each. `names` has what
+    the user calls a variable, by the key of its reference, and a static argument.
     """
 
     def __init__(
@@ -81,6 +82,7 @@ class Survey:
         """`static` holds the arguments that are known, and `others` what else it is given."""
         self.references: dict[tuple[int, Hashable], tuple[Reader, object]] = {}
         self.contents: dict[int, Collection[object]] = {}
+        self.names: dict[Hashable, str] = {}
         self.unobserved: set[int] = set()
         self.objects: dict[int, object] = {}
         self.holders: dict[int, set[int]] = collections.defaultdict(set)
@@ -197,6 +199,7 @@ class Survey:
             self._needed_whole.add(id(value))
             if name in parameters:
                 scope[name] = value
+                self.names.setdefault(id(value), name)
             # super() takes `self` with no load.
             is_followed = name in parameters and "__class__" not in code.co_freevars
             if not is_followed or (run and id(value) not in run.received):
@@ -235,10 +238,12 @@ class Survey:
     ) -> object:
         if read.is_global:
             reader = functools.partial(namespace.get, read.name, MISSING)
+            self.names[id(namespace), read.name] = f"the global {read.name}"
             return self._watch(namespace, read.name, reader)
         value = scope.get(read.name, MISSING)
         if not isinstance(value, CellType):
             return value
+        self.names[id(value), "cell_contents"] = f"the closed-over {read.name}"
         return MISSING if _is_empty(value) else self._watch_attribute(value, "cell_contents")
 
     def _run_nested(

@@ -15,6 +15,7 @@ from ferrule.backends.xla.emit import stablehlo_text
 from ferrule.backends.xla.executable import Executable, device_for
 from ferrule.backends.xla.runtime import Device
 from ferrule.control import jit_disabled
+from ferrule.control.progress import Bar
 from ferrule.core import hooks
 from ferrule.core.array import Array, HostArray, is_weak
 from ferrule.core.nesting import this_thread
@@ -34,9 +35,13 @@ class XlaJitted(Jitted):
     backend = "xla"
 
     def __init__(
-        self, function: Callable[..., object], static: frozenset[int | str], shapes: object
+        self,
+        function: Callable[..., object],
+        static: frozenset[int | str],
+        shapes: object,
+        bar: Bar | None = None,
     ) -> None:
-        super().__init__(function, static, shapes)
+        super().__init__(function, static, shapes, bar)
         self._on_device: dict[Hashable, _Ready] = {}  # in place of `_ready`
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
@@ -86,7 +91,9 @@ class XlaJitted(Jitted):
         traced, sizes = self._trace(flat, static, types, weak, symbolic=True)
         for capture in traced.captures:
             raise escaped(capture)  # type: ignore[arg-type]
-        executable = _executable_of(traced.program, device_for(arrays), sizes, flat.name)
+        with traced.compilation.timed():
+            executable = _executable_of(traced.program, device_for(arrays), sizes, flat.name)
+        traced.compilation.log()
         ready = (
             traced.guards.hold,
             executable,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -22,7 +23,10 @@ from ferrule.system.threads import thread_count
 
 
 class LoopReport(NamedTuple):
-    """One loop. `scratch_bytes` is what it writes to the arena; `share`, its part of the time."""
+    """One loop. `scratch_bytes` is what it writes to the arena; `share`, its part of the time.
+
+    `sources` are its `lines` as text.
+    """
 
     description: str
     sources: tuple[str, ...]
@@ -30,6 +34,8 @@ class LoopReport(NamedTuple):
     threads: int
     scratch_bytes: int
     share: float
+    seconds: float
+    lines: tuple[tuple[str, int], ...]
 
 
 class _Site(NamedTuple):
@@ -38,7 +44,11 @@ class _Site(NamedTuple):
     tiles: st.Tiles | None
 
 
-def profile(program: Program, operands: Sequence[np.ndarray], runs: int) -> list[LoopReport]:
+def profile(
+    program: Program, operands: Sequence[np.ndarray], runs: int
+) -> tuple[list[LoopReport], float, float]:
+    """The loops, the seconds of one run, and those of compiling."""
+    start = time.perf_counter()
     with expression_pool():
         routine = loop_ir(program)
         sites = list(_sites(routine.body, (), None))
@@ -48,9 +58,12 @@ def profile(program: Program, operands: Sequence[np.ndarray], runs: int) -> list
         clocks = {statement: row.ctypes.data for statement, row in zip(timed, ticks, strict=True)}
         plan = plan_memory(routine)
         executable = Executable(program, Compilation(emit_routine(routine, plan, clocks), plan))
-    for run in range(runs + 1):
-        ticks *= run != 1  # the first run only warms up
+    compiling = time.perf_counter() - start
+    executable(operands)  # which only warms up
+    ticks[:], start = 0, time.perf_counter()
+    for _ in range(runs):
         executable(operands)
+    seconds = (time.perf_counter() - start) / runs
     # The pieces of a contraction have no clock but that of their tiles.
     spent = dict(zip(timed, map(float, np.maximum(ticks[:, 0], 1)), strict=True))
     # Threads overlap, so loops that share tiles divide the time that passed among them.
@@ -62,7 +75,8 @@ def profile(program: Program, operands: Sequence[np.ndarray], runs: int) -> list
         for s in sites
     ]
     total = sum(times) or 1
-    return [_report(site, time / total) for site, time in zip(sites, times, strict=True)]
+    loops = [_report(site, own / total, seconds) for site, own in zip(sites, times, strict=True)]
+    return loops, seconds, compiling
 
 
 def _sites(block: st.Block, repeats: tuple[str, ...], tiles: st.Tiles | None) -> Iterator[_Site]:
@@ -93,7 +107,7 @@ def _steps(loop: st.Statement) -> str:
     return f"{'up to ' * bool(loop.counter.limit)}{loop.counter.extent} steps"
 
 
-def _report(site: _Site, share: float) -> LoopReport:
+def _report(site: _Site, share: float, seconds: float) -> LoopReport:
     statement = site.statement
     sources: list[Source] = [s for nest in st.computations_in([statement]) for s in nest.sources]
     width = 1
@@ -119,4 +133,6 @@ def _report(site: _Site, share: float) -> LoopReport:
         threads=min(thread_count(), int(site.tiles.chunk.extent)) if site.tiles else 1,
         scratch_bytes=sum(int(buffer.bytes) for buffer in in_arena),
         share=share,
+        seconds=share * seconds,
+        lines=tuple(sorted({source[:2] for source in sources})),
     )
