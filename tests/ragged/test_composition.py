@@ -210,8 +210,9 @@ SEARCHED = {
 def test_a_search_does_not_take_padding_for_data(name):
     function = SEARCHED[name](lambda x: (x[x > 0] / x[x > 0]).sum())
     assert function(X) == 3  # the search must not reuse this trace
+    assert find_by_value(function, np.nan)(X) == 3
     with pytest.raises(NotImplementedError, match=r"find_by_value.* cannot take.*disable_jit"):
-        find_by_value(function, np.nan)(X)
+        find_by_value(function, np.nan, anywhere=True)(X)
 
 
 @pytest.mark.parametrize("name", SEARCHED)

@@ -9,7 +9,7 @@ from ferrule.arguments import function_name, require_callable
 from ferrule.core.dims import Dim, Size
 from ferrule.core.obligations import Obligation
 from ferrule.core.primitive import Axes, Operands, Params, Tangents
-from ferrule.core.program import Equation, Program
+from ferrule.core.program import DeferredProgram, Equation, Program
 from ferrule.core.source import Source, at_source, current_source
 from ferrule.extend import llvm, native, staging
 from ferrule.extend.closures import Closure, close_over, jit_solver
@@ -24,10 +24,12 @@ from ferrule.primitives.random_bits import threefry as threefry_p
 from ferrule.system.loading import load as load_module
 from ferrule.transforms.checkpoint import recomputed
 from ferrule.transforms.stage import stage
+from ferrule.transforms.vmap import mapping_by
 
 __all__ = [
     "Axes",
     "Closure",
+    "DeferredProgram",
     "Dim",
     "Dtypes",
     "Equation",
@@ -54,6 +56,7 @@ __all__ = [
     "jit_solver",
     "llvm",
     "load_module",
+    "mapping_by",
     "native",
     "recomputed",
     "require_callable",

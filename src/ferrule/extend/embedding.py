@@ -6,7 +6,7 @@ and batches. Run that on NumPy arrays, as a `CustomCall` of XLA's, or as a `Stab
 
 from ferrule.core.padded import padded
 from ferrule.core.primitive import in_reverse_mode
-from ferrule.core.source import treat_as_library
+from ferrule.core.source import is_library, treat_as_library
 from ferrule.embedding.calls import Bridge, Operand, UnsupportedTensorError, private_function
 from ferrule.embedding.custom_call import CustomCall
 from ferrule.embedding.pieces import Piece
@@ -22,6 +22,7 @@ __all__ = [
     "StableHloModule",
     "UnsupportedTensorError",
     "in_reverse_mode",
+    "is_library",
     "padded",
     "private_function",
     "treat_as_library",

@@ -35,6 +35,7 @@ __all__ = [
     "constant",
     "excepting",
     "fori_loop",
+    "is_eager",
     "is_ragged",
     "is_traced",
     "missed_handler",
@@ -97,6 +98,11 @@ def constant(function: Callable[[], Array]) -> np.ndarray | None:
         return (
             None if program.effects else np.asarray(replay(keep_inputs(program, used), values)[0])
         )
+
+
+def is_eager() -> bool:
+    """Whether operations run at once, outside any transformation."""
+    return active_trace.get() is EAGER
 
 
 def is_traced(value: object) -> bool:

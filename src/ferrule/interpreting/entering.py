@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ferrule import primitives as prims
@@ -22,7 +23,7 @@ from ferrule.core.dims import Size, lower_bound
 from ferrule.core.evaluate import replay
 from ferrule.core.flags import inexact, marked, merge, present, spread, without_none
 from ferrule.core.primitive import Params, Primitive, Tangents
-from ferrule.core.program import Program, regions
+from ferrule.core.program import Program, all_equations, regions
 from ferrule.core.source import located
 from ferrule.core.types import INDEX, ShapedArray, is_inexact
 from ferrule.interpreting.markers import listening_for
@@ -36,7 +37,7 @@ from ferrule.transforms.higher_order import Solver
 from ferrule.transforms.inspection import ShapeDtypeStruct
 from ferrule.transforms.jvp import JVPTrace
 from ferrule.transforms.partial_eval import partial_eval
-from ferrule.transforms.stage import StagingTrace, share_captures, stage
+from ferrule.transforms.stage import StagingTrace, share_captures, stage, stage_closed
 from ferrule.transforms.tangents import real_zeros
 from ferrule.tree_util import tree_flatten, tree_leaves, tree_map, tree_structure
 
@@ -102,15 +103,16 @@ def _record(
     state: dict[Hashable, Any] | None = None,
     rows: Sequence[Value] = (),
     loop: Loop | None = None,
+    shows_step: bool = True,
 ) -> _Body:
     """Record `function(*fixed, *carry, *rows)`. Its inputs are like `carry`, `state` and `rows`.
 
-    In a scan there is a last input, the step.
+    In a loop there is a last input, the step.
     """
     state = state or {}
     leaves, tree = tree_flatten((list(carry), list(state.values()), list(rows)))
     types = [x.type for x in leaves]
-    first_row, counted = len(leaves) - len(tree_leaves(rows)), loop and loop.length is not None
+    first_row = len(leaves) - len(tree_leaves(rows))
     types[first_row:] = [example_type(type, 0) for type in types[first_row:]]
     inner = scope.fork()
     made: list[Any] = []
@@ -119,7 +121,7 @@ def _record(
         own_carry, own_state, own_rows = tree.unflatten(inputs[: len(leaves)])
         inner.state.update(zip(state, own_state, strict=True))
         if loop is not None:
-            inner.loops += (Loop(loop.length, inputs[-1] if counted else None),)
+            inner.loops += (replace(loop, step=inputs[-1] if shows_step else None),)
         values = inner.interpret(function, [*fixed, *own_carry, *own_rows])
         changed = [k for k, x in inner.state.items() if scope.state.get(k, inner) is not x]
         after = {key: _as_arrays(inner.state[key], key) for key in (*state, *changed)}
@@ -127,7 +129,7 @@ def _record(
         made.extend([values, after, new])
         return tree_leaves((values, list(after.values()), [x for _, x in new]))
 
-    step = [ShapedArray((), INDEX)] if counted else []
+    step = [ShapedArray((), INDEX)] if loop else []
     program, captures = stage(run, [*types, *step], scope.name)
     return _Body(program, strong(captures), *made)
 
@@ -240,12 +242,13 @@ def _settle(
     carry: list[Value],
     rows: list[Value],
     length: Size | None,
+    shows_step: bool = True,
 ) -> tuple[_Body, list[Value], dict[Hashable, Any]]:
     """A loop's body, and the carry and state to start it with, once its notes hold at each step."""
     state: dict[Hashable, Any] = {}
     rounds = 0
     while True:
-        body = _record(scope, step, fixed, carry, state, rows, Loop(length))
+        body = _record(scope, step, fixed, carry, state, rows, Loop(length), shows_step)
         if len(body.state) > len(state):
             state = {key: _entry(scope, key, x, "loop") for key, x in body.state.items()}
             continue
@@ -293,9 +296,10 @@ def _enter_scan(scope: Scope, operands: list[Value], params: Params) -> list[Val
 def _enter_while(scope: Scope, operands: list[Value], params: Params) -> list[Value]:
     test, step, count = params["cond"], params["body"], params["num_consts"]
     fixed, carry = operands[:count], operands[count:]
-    probe = _record(scope, _replaying(test), fixed, carry, loop=Loop(None))
+    is_users = scope.users_tests is None or test in scope.users_tests
+    probe = _record(scope, _replaying(test), fixed, carry, loop=Loop(None), shows_step=is_users)
     if not probe.state and not probe.collected:
-        return _run_while(scope, _replaying(test), _replaying(step), fixed, carry, probe)
+        return _run_while(scope, _replaying(test), _replaying(step), fixed, carry, probe, is_users)
 
     # A test cannot return state, so it moves to the end of the body and its answer is carried.
     def step_and_test(*inputs: Array) -> list[Array]:
@@ -303,7 +307,7 @@ def _enter_while(scope: Scope, operands: list[Value], params: Params) -> list[Va
         return [*after, *replay(test, [*inputs[:count], *after])]
 
     carry += scope.interpret(_replaying(test), operands)
-    return _run_while(scope, lambda *inputs: inputs[-1:], step_and_test, fixed, carry, None)[:-1]
+    return _run_while(scope, lambda *xs: xs[-1:], step_and_test, fixed, carry, None, is_users)[:-1]
 
 
 def _run_while(
@@ -313,8 +317,9 @@ def _run_while(
     fixed: list[Value],
     first: list[Value],
     tested: _Body | None,
+    shows_step: bool,
 ) -> list[Value]:
-    body, carry, state = _settle(scope, step, fixed, first, [], None)
+    body, carry, state = _settle(scope, step, fixed, first, [], None, shows_step)
     if body.collected:
         raise ValueError(
             located(
@@ -323,17 +328,32 @@ def _run_while(
             )
         )
     if tested is None or state or carry is not first:
-        tested = _record(scope, test, fixed, carry, state, loop=Loop(None))
+        tested = _record(scope, test, fixed, carry, state, loop=Loop(None), shows_step=shows_step)
     answer = Program(tested.program.inputs, tested.program.equations, tested.program.outputs[:1])
     programs, captures = share_captures([(answer, tested.captures), (body.program, body.captures)])
     start = tree_leaves((carry, list(state.values())))
-    return body.finish(scope, while_p.run(programs[0], programs[1], captures, start))
+    if not any(dce(program)[1][-1] for program in programs):
+        kept = [True] * (len(captures) + len(start)) + [False]
+        cond, last = (keep_inputs(dce(program)[0], kept) for program in programs)
+        return body.finish(scope, while_p.run(cond, last, captures, start))
+
+    def counting(*inputs: Array) -> list[Array]:
+        return [*replay(programs[1], inputs), prims.add(inputs[-1], 1)]
+
+    counted = stage_closed(counting, programs[1].input_types, scope.name)
+    results = while_p.run(programs[0], counted, captures, [*start, prims.scalar(0, INDEX)])
+    return body.finish(scope, results[:-1])
 
 
 def _enter_remat(scope: Scope, operands: list[Value], params: Params) -> list[Value]:
-    return scope.interpret(
+    equations = (equation for program in regions(params) for equation in all_equations(program))
+    outside = scope.users_tests
+    scope.users_tests = {e.params["cond"] for e in equations if e.primitive is while_p}
+    results = scope.interpret(
         lambda *inputs: remat_loop_p.as_while_loops(inputs, params, TO_INTERPRET), operands
     )
+    scope.users_tests = outside
+    return results
 
 
 def _enter_custom(scope: Scope, operands: list[Value], params: Params) -> list[Value]:

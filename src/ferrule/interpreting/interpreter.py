@@ -103,7 +103,7 @@ class Interpreter:
 
     @_Shadowable
     def loops(self) -> tuple[Loop, ...]:
-        """The loops around the operation, outermost first, each with a `length` and a `step`."""
+        """The loops around the operation, outermost first, with a `length`, `step` and `source`."""
         return self._applying()[0].loops
 
     @_Shadowable

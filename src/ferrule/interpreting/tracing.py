@@ -13,6 +13,7 @@ from ferrule.arguments import as_arrays
 from ferrule.core.array import Array, with_weak
 from ferrule.core.dims import Size
 from ferrule.core.primitive import Operands, Params, Primitive, result_types
+from ferrule.core.program import Program
 from ferrule.core.source import Source, at_source, current_source, located
 from ferrule.core.trace import EAGER, PythonCall, Trace, Tracer, escaped, under
 from ferrule.core.types import ShapedArray
@@ -42,10 +43,14 @@ class Hooks(Protocol):
 
 @dataclass(frozen=True)
 class Loop:
-    """A loop that is being entered. A `while_loop` has neither a `length` nor a `step`."""
+    """A loop that is being entered. A `while_loop` has no `length`.
+
+    Those that take a loop's gradient from checkpoints have no `step` either.
+    """
 
     length: Size | None
     step: Array | None = field(default=None, compare=False)
+    source: Source = field(default_factory=current_source, compare=False)
 
 
 @dataclass
@@ -59,6 +64,8 @@ class Scope:
     state: dict[Hashable, Any] = field(default_factory=dict)
     collected: list[tuple[Hashable, Any]] = field(default_factory=list)
     loops: tuple[Loop, ...] = ()
+    # Inside a loop that is run from checkpoints, the tests of the user's own `while` loops.
+    users_tests: set[Program] | None = None
 
     @property
     def markers(self) -> frozenset[Marker]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from ferrule.arguments import (
     transformed,
     unsupported,
 )
+from ferrule.core import hooks
 from ferrule.core.array import Array
 from ferrule.core.dims import Size
 from ferrule.core.errors import ConcretizationError, ShapeError
@@ -33,6 +36,22 @@ from ferrule.transforms.batch import BatchTrace
 from ferrule.transforms.higher_order import Batch
 from ferrule.transforms.stage import stage
 from ferrule.tree_util import PyTreeDef, format_structure, tree_leaves
+
+# Takes a function of one example, its operands with the batch along axis 0, and their number.
+Mapper: TypeAlias = Callable[[Callable[..., list[Array]], list[Array], Any], list[Array]]
+_mapper: ContextVar[Mapper | None] = ContextVar("running vmap as a loop", default=None)
+
+
+@contextlib.contextmanager
+def mapping_by(mapper: Mapper) -> Iterator[None]:
+    """Have `mapper` stand in for each `vmap` of a user's function, for a tool that debugs it."""
+    if _mapper not in hooks.trace_settings:  # not sooner, since each costs every compiled call
+        hooks.trace_settings.append(_mapper)
+    token = _mapper.set(mapper)
+    try:
+        yield
+    finally:
+        _mapper.reset(token)
 
 
 def vmap(
@@ -48,6 +67,11 @@ def vmap(
     `in_axes` gives the axis of each positional argument, or None for one that all examples share;
     one entry stands for the whole tree below it. Keyword arguments are mapped over axis 0.
     `out_axes` says likewise where the batch goes in the result.
+
+    >>> import numpy as np, ferrule
+    >>> rows, weights = np.arange(6.0).reshape(3, 2), np.array([1.0, 10.0])
+    >>> print(ferrule.vmap(np.dot, in_axes=(0, None))(rows, weights))
+    [10. 32. 54.]
     """
     if axis_name is not None or spmd_axis_name is not None:
         raise unsupported("vmap", "named axes", "Reduce over the axis outside the mapped function.")
@@ -86,10 +110,31 @@ def vmap(
                 for index, axis in enumerate(wanted)
             ]
 
-        results = _on_no_examples(run, arrays) if size == 0 else run(*arrays)
+        def run_by(mapper: Mapper) -> list[Array]:
+            rows = [prims.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes, strict=True)]
+            results = mapper(lambda *row: flat(*merge(is_mapped, row, shared)), rows, size)
+            wanted = _axis_of_each_leaf("out_axes", out_axes, flat.out_tree, "the result")
+            return [
+                x[0] if axis is None else _placed(x, 0, axis, size, flat.out_tree, index)
+                for index, (x, axis) in enumerate(zip(results, wanted, strict=True))
+            ]
+
+        if size == 0:
+            results = _on_no_examples(run, arrays)
+        elif (mapper := _mapper.get()) and _is_users(fun):
+            results = run_by(mapper)
+        else:
+            results = run(*arrays)
         return flat.out_tree.unflatten(results)
 
     return mapped
+
+
+def _is_users(function: object) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    module = getattr(function, "__module__", None)
+    return not str(module).startswith("ferrule.")
 
 
 def _on_no_examples(run: Callable[..., list[Array]], arrays: list[Array]) -> list[Array]:

@@ -18,7 +18,7 @@ from jax.extend import core
 from ferrule import Array, Linear, Primitive, ShapedArray, jit
 from ferrule import numpy as xp
 from ferrule.bridges.jaxprs import private
-from ferrule.bridges.jaxprs.translate import Translation
+from ferrule.bridges.jaxprs.translate import Translation, with_lines
 from ferrule.bridges.jaxprs.values import (
     Aval,
     UntranslatableError,
@@ -160,7 +160,11 @@ class _Function:
 
     @functools.cached_property
     def compiled(self) -> Callable[..., list[Array]]:
-        return jit(self.__call__)
+        def call(*operands: Array) -> list[Array]:
+            return self(*operands)
+
+        call.__name__ = str(self)  # as the log of compilations will have it
+        return jit(call)
 
     def derived(
         self,
@@ -199,7 +203,7 @@ def _types(*operands: ShapedArray, function: _Function) -> list[ShapedArray]:
 def _translated(*operands: Array, function: _Function) -> list[Array]:
     try:
         with jax.enable_x64(function.x64):
-            return Translation(private.ready_to_lower(function.jaxpr))(*operands)
+            return with_lines(Translation(private.ready_to_lower(function.jaxpr)), operands)
     except UntranslatableError as error:
         raise UntranslatableError(
             f"{current_source()}: from_jax cannot translate {function}(), because of {error}. "

@@ -163,3 +163,13 @@ def _traced(
 def _returns_what_it_calls(frame: FrameType) -> bool:
     later = (step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
     return frame.f_code.co_name in _PASSING_ON or next(later).opname == "RETURN_VALUE"
+
+
+def line_of(equation: core.JaxprEqn) -> tuple[str, int]:
+    """The file and the line outside JAX that made `equation`; the line 0 if that is not known."""
+    try:
+        frames = importlib.import_module("jax._src.source_info_util")
+        frame = frames.user_frame(equation.source_info.traceback)
+        return frame.file_name, frame.start_line
+    except (ImportError, AttributeError, TypeError):
+        return "", 0

@@ -7,6 +7,7 @@ it. That covers libraries' own primitives. Anything else raises `UntranslatableE
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 
 from jax.extend import core, source_info_util
 
@@ -23,13 +24,16 @@ from ferrule.bridges.jaxprs.values import (
     type_of,
     unpacked,
 )
-from ferrule.extend import at_source, current_source
+from ferrule.extend import Source, at_source, current_source
+from ferrule.extend.embedding import is_library
 
 RULES = elementwise.RULES | arrays.RULES | linalg.RULES | control.RULES
 # These change no value on one CPU. Any other parameter that a rule does not know is an error.
 _HINTS = frozenset(
     {"accuracy", "indices_are_sorted", "out_sharding", "precision", "sharding", "weak_type"}
 )
+# Whether operations get the lines at which JAX met them, which takes time to find.
+_keeps_lines: ContextVar[bool] = ContextVar("keeps_lines", default=False)
 
 
 class Translation:
@@ -50,14 +54,30 @@ class Translation:
         def read(atom: core.Var | core.Literal) -> Array:
             return constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else values[atom]
 
+        run = _at_its_line if _keeps_lines.get() else _checked
         # With no source set, each operation would search the stack for its line.
         with at_source(self._source), elementwise.remembering_masks():
             for var, value in zip(jaxpr.constvars, self._consts, strict=True):
                 values[var] = constant(value, var.aval)
             for equation in jaxpr.eqns:
-                results = _checked(equation, list(map(read, equation.invars)))
+                results = run(equation, list(map(read, equation.invars)))
                 values.update(zip(equation.outvars, results, strict=True))
             return list(map(read, jaxpr.outvars))
+
+
+def with_lines(translation: Translation, operands: Sequence[Array]) -> list[Array]:
+    """Its results, by operations that `explain` and `find_by_value` can trace to the JAX code."""
+    token = _keeps_lines.set(True)
+    try:
+        return translation(*operands)
+    finally:
+        _keeps_lines.reset(token)
+
+
+def _at_its_line(equation: core.JaxprEqn, operands: list[Array]) -> Sequence[Array]:
+    source, (file, line) = current_source(), private.line_of(equation)
+    with at_source(source if is_library(file) or not line else Source(file, line, source.scopes)):
+        return _checked(equation, operands)
 
 
 class _EquationError(UntranslatableError):
