@@ -107,6 +107,12 @@ def pure_callback(
     A call whose results are unused may be dropped. `vmap` calls it once an example, unless
     `vmap_method` says that it takes a leading batch axis: an unbatched argument is then repeated
     ("broadcast_all"), given an axis of 1 ("expand_dims") or left alone ("legacy_vectorized").
+
+    >>> import numpy as np, scipy.special, ferrule
+    >>> def airy(x):
+    ...     return ferrule.pure_callback(lambda v: scipy.special.airy(v)[0], x, x)
+    >>> print(ferrule.jit(airy)(np.zeros(1)).round(3))
+    [0.355]
     """
     types, tree = _promised_types("pure_callback", callback, result_shape_dtypes, sharding)
     if vmap_method not in tuple(_PURE_CALLBACKS):

@@ -51,7 +51,12 @@ def print(
     skip_format_check: bool = False,
     **kwargs: object,
 ) -> Any:
-    """Print `fmt.format(*args, **kwargs)`, each time the program gets here, as `callback` would."""
+    """Print `fmt.format(*args, **kwargs)`, each time the program gets here, as `callback` would.
+
+    >>> import ferrule
+    >>> ferrule.jit(lambda x: ferrule.debug.print("x = {:.3f}", x))(0.5)
+    x = 0.500
+    """
     if partitioned:
         raise unsupported("debug.print", "partitioned")
     if fmt is None and not args and not kwargs:

@@ -106,7 +106,12 @@ def tree_structure(tree: object, is_leaf: IsLeaf = None) -> PyTreeDef:
 
 
 def tree_map(f: Callable[..., Any], tree: object, *rest: object, is_leaf: IsLeaf = None) -> Any:
-    """`tree` with `f` applied to each leaf, and to what lies in its place in each of `rest`."""
+    """`tree` with `f` applied to each leaf, and to what lies in its place in each of `rest`.
+
+    >>> import ferrule
+    >>> ferrule.tree.map(lambda a, b: a + b, {"u": 1, "v": [2, 3]}, {"u": 10, "v": [20, 30]})
+    {'u': 11, 'v': [22, 33]}
+    """
     leaves, treedef = tree_flatten(tree, is_leaf)
     return treedef.unflatten(map(f, leaves, *(_matching(treedef, other) for other in rest)))
 

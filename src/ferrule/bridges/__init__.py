@@ -28,6 +28,11 @@ def accelerate(f: _Callable[..., object] | None = None, /, **options: object) ->
     """`jax.jit(f, **options)`, compiled by Ferrule. What cannot be is left to XLA, with a warning.
 
     Without `f` it gives a decorator.
+
+    >>> import jax.numpy as jnp
+    >>> from ferrule.bridges import accelerate
+    >>> print(accelerate(lambda x: jnp.sum(x * x))(jnp.arange(4.0)))
+    14.0
     """
     if f is None:
         return lambda f: accelerate(f, **options)
@@ -43,7 +48,12 @@ def accelerated() -> _ContextManager[_Report]:
 
 
 def from_jax(f: _Callable[..., object]) -> _Callable[..., _Any]:
-    """The JAX function `f` as a Ferrule function, which keeps its custom derivative rules."""
+    """The JAX function `f` as a Ferrule function, which keeps its custom derivative rules.
+
+    >>> import jax.numpy as jnp, ferrule
+    >>> print(ferrule.grad(ferrule.bridges.from_jax(jnp.square))(3.0))
+    6.0
+    """
     return _bridge("from_jax", "jax", "JAX", "jaxprs.importing").from_jax(f)
 
 

@@ -59,6 +59,12 @@ def c(
     - `parallel`: whether the items of a batch may run on several threads.
     - `effect`: whether every call must run, in order, even if its results are unused.
     - `flags`: for the compiler, which is `CC`.
+
+    >>> import numpy as np, ferrule
+    >>> source = "void cube(double x, double *y) { *y = x * x * x; }"
+    >>> cube = ferrule.foreign.c(source, "cube", "()->()", dtype="float64")
+    >>> print(cube(np.array([1.0, 2.0])))
+    [1. 8.]
     """
     options = dtype, params, scratch, aliases, zeroed, parallel, effect
     kernel = _kernel_class(derivatives, effect)(symbol, signature, *options)

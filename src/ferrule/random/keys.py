@@ -67,7 +67,13 @@ def _as_word(name: str, value: ArrayLike) -> Array:
 
 
 def key(seed: ArrayLike) -> Array:
-    """The key for an integer `seed` of up to 64 bits."""
+    """The key for an integer `seed` of up to 64 bits.
+
+    >>> from ferrule import random
+    >>> first, second = random.split(random.key(0))
+    >>> random.normal(first, (2, 3)).shape, random.uniform(second).shape
+    ((2, 3), ())
+    """
     return _unpacked(_as_word("key", seed))
 
 

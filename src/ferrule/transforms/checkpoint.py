@@ -27,6 +27,11 @@ def checkpoint(
 
     An effect in `fun` still runs once: its results are saved. The recomputation is never merged
     with the forward pass, whatever `prevent_cse` says.
+
+    >>> import ferrule
+    >>> layer = ferrule.checkpoint(lambda x: (x * x) ** 2)
+    >>> print(ferrule.grad(lambda x: layer(layer(x)))(1.0))
+    16.0
     """
     if policy is not None:
         raise unsupported("checkpoint", "policy", "Wrap only the parts that are to be recomputed.")

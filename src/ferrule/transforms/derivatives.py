@@ -206,7 +206,12 @@ def _given_derivatives(
 def jvp(
     fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
 ) -> tuple[Any, ...]:
-    """`fun(*primals)` and its derivative along `tangents`; with `has_aux`, then the aux."""
+    """`fun(*primals)` and its derivative along `tangents`; with `has_aux`, then the aux.
+
+    >>> import ferrule
+    >>> print(*ferrule.jvp(lambda x, y: x * y, (2.0, 3.0), (1.0, 0.0)))
+    6.0 3.0
+    """
     if not isinstance(primals, (tuple, list)) or not isinstance(tangents, (tuple, list)):
         raise TypeError(
             located("jvp takes its primals and tangents in tuples. Write jvp(f, (x,), (t,)).")
@@ -235,7 +240,13 @@ def linearize(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> 
 def vjp(
     fun: Callable[..., Any], *primals: Any, has_aux: bool = False, reduce_axes: Sequence[Any] = ()
 ) -> tuple[Any, ...]:
-    """`fun(*primals)`, and the function from its cotangent to a tuple of the primals'."""
+    """`fun(*primals)`, and the function from its cotangent to a tuple of the primals'.
+
+    >>> import ferrule
+    >>> value, pullback = ferrule.vjp(lambda x, y: x * y, 2.0, 3.0)
+    >>> print(value, *pullback(1.0))
+    6.0 3.0 2.0
+    """
     if reduce_axes:
         raise unsupported("vjp", "reduce_axes")
     call = Differentiated("vjp", fun, primals, has_aux)
@@ -257,7 +268,12 @@ def value_and_grad(
     allow_int: bool = False,
     reduce_axes: Sequence[Any] = (),
 ) -> Callable[P, tuple[R, Any]]:
-    """As `grad`, giving `(value, gradient)`; with `has_aux`, `((value, aux), gradient)`."""
+    """As `grad`, giving `(value, gradient)`; with `has_aux`, `((value, aux), gradient)`.
+
+    >>> import ferrule
+    >>> print(*ferrule.value_and_grad(lambda x: x**3)(2.0))
+    8.0 12.0
+    """
     if reduce_axes:
         raise unsupported("grad", "reduce_axes")
 
@@ -293,6 +309,10 @@ def grad(
 
     With `has_aux`, `fun` returns `(scalar, aux)` and the result is `(gradient, aux)`. With
     `holomorphic`, it is the complex derivative of a complex function.
+
+    >>> import numpy as np, ferrule
+    >>> print(ferrule.grad(lambda x: np.sum(x**3))(np.array([1.0, 2.0])))
+    [ 3. 12.]
     """
     both: Callable[..., Any]
     both = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int, reduce_axes)

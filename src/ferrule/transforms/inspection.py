@@ -57,7 +57,12 @@ def _program_and_shapes(flat: FlatFunction, transformation: str) -> tuple[Progra
 
 
 def eval_shape(fun: Callable[..., Any], *args: object, **kwargs: object) -> Any:
-    """What `fun` would return, with a `ShapeDtypeStruct` for each array. Nothing is computed."""
+    """What `fun` would return, with a `ShapeDtypeStruct` for each array. Nothing is computed.
+
+    >>> import numpy as np, ferrule
+    >>> ferrule.eval_shape(lambda a: a.T @ a, np.ones((100, 3))).shape
+    (3, 3)
+    """
     require_callable("eval_shape", fun)
     return _program_and_shapes(FlatFunction(fun, args, kwargs), "eval_shape")[1]
 
@@ -68,6 +73,10 @@ def make_program(
     """A function that gives the `Program` of `fun`; with `return_shape`, `eval_shape` as well.
 
     The program takes the leaves of the arguments, after any traced values that `fun` closes over.
+
+    >>> import ferrule
+    >>> ferrule.make_program(lambda x: x * x)(1.0).equations[0].primitive
+    mul
     """
 
     @transformed("make_program", fun)

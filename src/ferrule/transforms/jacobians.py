@@ -25,6 +25,10 @@ def jacfwd(
     """The Jacobian of `fun`, a column at a time, which suits few inputs and many outputs.
 
     Each leaf of the result becomes a tree like the arguments, of shapes `out.shape + arg.shape`.
+
+    >>> import numpy as np, ferrule
+    >>> ferrule.jacfwd(lambda x: x * x[0])(np.array([2.0, 3.0])).tolist()
+    [[4.0, 0.0], [3.0, 2.0]]
     """
 
     @transformed("jacfwd", fun)
@@ -54,7 +58,12 @@ def jacrev(
     holomorphic: bool = False,
     allow_int: bool = False,
 ) -> Callable[P, Any]:
-    """As `jacfwd`, a row at a time, which suits many inputs and few outputs."""
+    """As `jacfwd`, a row at a time, which suits many inputs and few outputs.
+
+    >>> import numpy as np, ferrule
+    >>> ferrule.jacrev(lambda x: x * x[0])(np.array([2.0, 3.0])).tolist()
+    [[4.0, 0.0], [3.0, 2.0]]
+    """
 
     @transformed("jacrev", fun)
     def derivative(*args: Any, **kwargs: Any) -> Any:
@@ -82,7 +91,12 @@ def hessian(
     has_aux: bool = False,
     holomorphic: bool = False,
 ) -> Callable[P, Any]:
-    """The second derivatives of `fun`, by forward mode over reverse mode."""
+    """The second derivatives of `fun`, by forward mode over reverse mode.
+
+    >>> import numpy as np, ferrule
+    >>> ferrule.hessian(lambda x: x[0] ** 2 * x[1])(np.array([2.0, 3.0])).tolist()
+    [[6.0, 4.0], [4.0, 0.0]]
+    """
     return jacfwd(jacrev(fun, argnums, has_aux, holomorphic), argnums, has_aux, holomorphic)
 
 

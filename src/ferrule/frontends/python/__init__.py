@@ -24,6 +24,17 @@ def imperative(function: Callable[P, R]) -> Callable[P, R]:
 
     `function`, and all that it calls, may update arrays and objects, and branch and loop on traced
     values. It may not write to what comes from outside, such as an argument: copy and return that.
+
+    >>> import numpy as np, ferrule
+    >>> @ferrule.imperative
+    ... def running_peak(x):
+    ...     x = x.copy()
+    ...     for i in range(1, len(x)):
+    ...         if x[i] < x[i - 1]:
+    ...             x[i] = x[i - 1]
+    ...     return x
+    >>> print(ferrule.jit(running_peak)(np.array([1.0, 3.0, 2.0])))
+    [1. 3. 3.]
     """
     require_callable("imperative", function)
     return pure(function, runtime)

@@ -124,6 +124,13 @@ def solve_ivp(
     The options are SciPy's `rtol`, `atol`, `max_step` and `first_step`; and `max_steps` and
     `max_events`, the room for results whose length depends on the solve. "Radau", "BDF" and
     "LSODA" all mean Rodas5P. A failure raises; or with `throw=False`, gives NaN.
+
+    >>> import ferrule
+    >>> from ferrule.scipy.integrate import solve_ivp
+    >>> def remaining(k):
+    ...     return solve_ivp(lambda t, y: -k * y, (0, 1), [1.0], t_eval=[1.0], rtol=1e-8).y[0, 0]
+    >>> print(f"{ferrule.grad(remaining)(1.0):.4f}")
+    -0.3679
     """
     name = method_among("solve_ivp", getattr(method, "__name__", method), EXPLICIT + STIFF)
     defaults = {"rtol": 1e-3, "atol": 1e-6, "max_step": math.inf, "first_step": None}

@@ -125,6 +125,11 @@ def minimize(
 
     The gradient comes from automatic differentiation, unless `jac` supplies it. A failure raises;
     or with `throw=False`, gives NaN.
+
+    >>> import numpy as np
+    >>> from ferrule.scipy.optimize import minimize
+    >>> print(minimize(lambda x: np.sum((x - 3) ** 2), np.zeros(2)).x.round(3))
+    [3. 3.]
     """
     refuse("minimize", hess=hess, hessp=hessp, constraints=constraints, callback=callback)
     method = method or ("BFGS" if bounds is None else "L-BFGS-B")

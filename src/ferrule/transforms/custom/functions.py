@@ -199,6 +199,12 @@ class custom_jvp(_CustomDerivative[P, R]):
     """Decorates a function that gets its derivative from `defjvp` or `defjvps`, in both modes.
 
     The arguments in `nondiff_argnums` may be any Python values, and come first in the rule.
+
+    >>> import numpy as np, ferrule
+    >>> rounded = ferrule.custom_jvp(lambda x: np.round(x))
+    >>> rounded.defjvps(lambda tangent, result, x: tangent)
+    >>> print(*ferrule.value_and_grad(rounded)(1.7))
+    2.0 1.0
     """
 
     def defjvp(self, jvp: Callable[..., Any], symbolic_zeros: bool = False) -> Callable[..., Any]:
@@ -260,6 +266,12 @@ class custom_vjp(_CustomDerivative[P, R]):
 
     Forward mode works too, where the backward rule is linear in its cotangent. The arguments in
     `nondiff_argnums` may be any Python values, and come first in the backward rule.
+
+    >>> import numpy as np, ferrule
+    >>> clipped = ferrule.custom_vjp(lambda x: x)
+    >>> clipped.defvjp(lambda x: (x, None), lambda saved, cotangent: (np.clip(cotangent, -1, 1),))
+    >>> print(ferrule.grad(lambda x: 5 * clipped(x))(2.0))
+    1.0
     """
 
     def defvjp(
