@@ -75,4 +75,10 @@ def _form_of(program: Program, with_lines: bool) -> frozenset[Hashable] | None:
         operands = map(names.get, equation.inputs)
         parts.append((primitive, with_lines and equation.source, *params.items(), *operands))
         names.update((var, (number, n)) for n, var in enumerate(equation.outputs))
-    return frozenset([(*parts, *map(names.get, program.outputs))])
+    return _interned(frozenset([(*parts, *map(names.get, program.outputs))]))
+
+
+@functools.lru_cache(maxsize=64)
+def _interned(form: frozenset[Hashable]) -> frozenset[Hashable]:
+    """Equal forms as one object, so that comparing the loops that hold them is quick."""
+    return form

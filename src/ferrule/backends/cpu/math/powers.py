@@ -78,6 +78,12 @@ def cbrt(x: Lanes) -> Lanes:
 
 
 def hypot(a: Lanes, b: Lanes) -> Lanes:
+    square, limit = multiply_add(a, a, b * b), 2.0 ** a.by_precision(98, 798)
+    is_usual = (square < limit) & (square > 1 / limit)
+    return except_where(~is_usual, square.sqrt(), lambda: _scaled_hypot(a, b))
+
+
+def _scaled_hypot(a: Lanes, b: Lanes) -> Lanes:
     a, b = abs(a), abs(b)
     larger = where(a > b, a, b)
     # Extreme sides are scaled so that their squares neither overflow nor underflow.
