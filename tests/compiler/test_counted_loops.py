@@ -371,3 +371,42 @@ def test_a_count_that_a_symbolic_size_decides_is_not_its_upper_bound():
     compiled = ferrule.jit(doubled, shapes=("n",))
     for n in (5, 8):
         assert np.array_equal(compiled(np.ones(n)), 2 ** np.array(counts(np, n)))
+
+
+def test_a_row_and_a_column_of_an_updated_matrix_are_multiplied_where_they_lie():
+    def reduced(a):
+        def entry(j, a):
+            before = xp.arange(40) < j
+            row, column = xp.where(before, a[3], 0), xp.where(before, a[:, j], 0)
+            return a.at[3, j].add(-row @ column)
+
+        return lax.fori_loop(0, 40, entry, a)
+
+    a = np.random.default_rng(0).uniform(size=(40, 40)) / 9
+    found = ferrule.jit(reduced)(a)
+    assert len(Structure(reduced, a).inside(st.Loop)) == 1
+    for j in range(40):
+        a[3, j] -= a[3, :j] @ a[:j, j]
+    np.testing.assert_allclose(found, a)
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_two_sweeps_over_columns_share_a_transposed_copy_while_it_holds(changes):
+    def sweep(x, factor):
+        def step(j, y):
+            return y.at[:, j].set(x[:, j] + x[:, j - 1] + factor * y[:, j - 1])
+
+        return lax.fori_loop(0, 9, lambda _, y: lax.fori_loop(1, 40, step, y), xp.zeros_like(x))
+
+    def both(x):
+        first = sweep(x, 0.5)
+        return first, sweep(x.at[0, 0].set(first[1, 1]) if changes else x, 0.25)
+
+    x = np.random.default_rng(0).normal(size=(32, 40))
+    found = ferrule.jit(both)(x)
+    if not changes:
+        structure = Structure(both, x)
+        assert sum(structure.routine.inputs[0] in nest.reads for nest in structure.loops) == 1
+    for y, factor in zip(map(np.asarray, found), (0.5, 0.25), strict=True):
+        np.testing.assert_allclose(y[:, 1:], x[:, 1:] + x[:, :-1] + factor * y[:, :-1])
+        x[0, 0] = y[1, 1] if changes else x[0, 0]

@@ -132,3 +132,13 @@ def test_a_running_sum_of_symbolic_rows_holds_one_row_for_each_thread():
     lowered = ferrule.jit(lambda x: xp.cumsum(x, 1), shapes=("n, m",)).lower(array(1, 1000))
     scratch = lowered.as_text().splitlines()[-1].split("and ")[1].removesuffix(" for each thread")
     assert eval(scratch, {"m": 10**6}) < 1.01 * 8 * 10**6
+
+
+def test_tiles_of_a_deep_array_are_long_runs():
+    def softmax(x):
+        powers = xp.exp(x - x.max(-1, keepdims=True))
+        return powers / powers.sum(-1, keepdims=True)
+
+    with targeting(host()._replace(second_cache=2**19)):
+        (tiles,) = Structure(softmax, array(16, 16, 128, 128, dtype="f4")).all(st.Tiles)
+    assert tiles.extent == 16

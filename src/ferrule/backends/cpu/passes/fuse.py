@@ -106,12 +106,15 @@ class _Footprint(Footprint):
         return statement.touches if is_copy else statement.writes
 
 
-def _fuse_into_earlier(done: list[Statement], nest: Statement) -> bool:
+def _fuse_into_earlier(
+    done: list[Statement], nest: Statement, only_producers: bool = False
+) -> bool:
     assert isinstance(nest, Nest)
     attempts = 0
     for position in range(len(done) - 1, max(len(done) - _LOOK_BACK, 0) - 1, -1):
         earlier = done[position]
-        if not _fusible(earlier) or earlier.touches.isdisjoint(nest.touches):
+        shared = earlier.writes if only_producers else earlier.touches
+        if not _fusible(earlier) or shared.isdisjoint(nest.touches):
             continue
         assert isinstance(earlier, Nest)
         counters = _matching_counters(earlier, nest)
@@ -121,7 +124,11 @@ def _fuse_into_earlier(done: list[Statement], nest: Statement) -> bool:
             continue
         around = _around(earlier, done[position + 1 :], nest)
         if around and (fused := _fused(earlier, nest, counters)) is not None:
-            done[position:] = [*around[0], fused, *around[1]]
+            done[position:] = around[0]
+            # It may have had several producers, as a product of a row and a column has.
+            if not _fuse_into_earlier(done, fused, only_producers=True):
+                done.append(fused)
+            done += around[1]
             return True
         if (attempts := attempts + 1) == _MOST_ATTEMPTS:
             break

@@ -34,7 +34,10 @@ def relayout(routine: Routine) -> Routine:
 
 def _block(block: Block) -> Block:
     result: list[Statement] = []
+    current: dict[Buffer, Buffer] = {}  # the copies that earlier loops left, and that still hold
     for statement in block:
+        earlier = current
+        current = {b: own for b, own in earlier.items() if b not in statement.writes}
         if not isinstance(statement, (Loop, While)):
             result.append(map_blocks(statement, _block))
             continue
@@ -44,8 +47,10 @@ def _block(block: Block) -> Block:
             if buffer.order is None:
                 buffer.order = order
             elif visits >= LEAST_REUSE * nominal(product(buffer.shape)):
-                copies[buffer] = replace(buffer, role=Role.SCRATCH, order=order, values=None)
-        result += (_transposing(own, buffer) for buffer, own in copies.items())
+                if buffer not in earlier or (own := earlier[buffer]).order != order:
+                    own = replace(buffer, role=Role.SCRATCH, order=order, values=None)
+                    result.append(_transposing(own, buffer))
+                copies[buffer] = current[buffer] = own
         result += renamed((statement,), copies)
         result += (_transposing(b, own) for b, own in copies.items() if b in statement.writes)
     return tuple(result)

@@ -204,7 +204,7 @@ class _Tiler:
         if extent < 2 or (group.work < least_work and isinstance(group.extent, int)):
             return None
         inside = count_touches(group.members)
-        shrunk, row_bytes, least = {}, 1, 1
+        shrunk, row_bytes, least, shortest_run = {}, 1, 1, math.inf
         for buffer, use in group.uses.items():
             if not use.axes:
                 continue
@@ -216,6 +216,8 @@ class _Tiler:
             elif elements_of(buffer) > line * extent:
                 run = nominal(buffer.strides[axis]) * buffer.dtype.itemsize
                 least = max(least, machine.prefetch_bytes // max(1, run))
+                if nominal(buffer.bytes) > line * extent * run:
+                    shortest_run = min(shortest_run, run)
         broken_runs = least > 1
         nests = [(n, c) for n, c in group.counters.items() if c and isinstance(n, Nest)]
         along_vectors = any(c is nest.vector for nest, c in nests)
@@ -252,6 +254,8 @@ class _Tiler:
         fit = min(1, extent / size / 8) ** 0.1 * min(1, 8 * tile_bytes / (size * row_bytes)) ** 0.1
         if broken_runs:  # cutting contiguous runs pays only if a temporary then stays in cache
             fit *= 0.7 if shrunk else 0.4
+        elif size * shortest_run < 8 * machine.prefetch_bytes:  # many short runs, far apart
+            fit *= 0.75
         return _Plan(group, size, chunks, shrunk, (group.work + saved) * fit, broken_runs)
 
 

@@ -15,7 +15,7 @@ from ferrule import primitives as prims
 from ferrule.backends.cpu.ir import expressions as ex
 from ferrule.backends.cpu.ir.buffers import Buffer
 from ferrule.backends.cpu.ir.expressions import Expr, Indices
-from ferrule.backends.cpu.ir.masks import trimmed
+from ferrule.backends.cpu.ir.masks import bounds_of, trimmed
 from ferrule.backends.cpu.ir.statements import (
     Block,
     Loop,
@@ -305,7 +305,7 @@ def _widened(nest: Nest, tile: int | None) -> Nest:
     size = arithmetic_cost(nest) + len(nest.accesses)
     factor = 1 if not totals else 4 if size <= 8 else 2 if size <= 20 else 1
     trips = _trips(nest, nest.vector, tile)
-    if nest.vector.limit:  # most of its runs are far shorter than its extent
+    if nest.vector in bounds_of(nest):  # most of its runs are far shorter than its extent
         factor = 1 if trips < 32 * nest.lanes else min(factor, 2)
     wastes_little = trips >= 8 * nest.lanes or trips % (2 * nest.lanes) == 0
     is_hot = nominal(product(c.extent for c in nest.counters)) >= 8 * nest.lanes
