@@ -55,7 +55,7 @@ def f(x, y, n):
     s, t, k = 0, x[0], 1
     box, table, log, cells = Box(np.ones(6)), {"v": x + y, "s": 2.0}, [1.0], [0.0, 1, x[1]]
 """
-MOST_SIZE = 16  # past which a program gets no further loops or branches
+MOST_SIZE = 12  # past which a program gets no further loops or branches
 VECTORS = ("a", "b", "c", "box.v", 'table["v"]')
 SCALARS = ("s", "t", "box.s", 'table["s"]')
 

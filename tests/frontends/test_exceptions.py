@@ -57,6 +57,19 @@ def skips_a_step(x):
     return total
 
 
+@caught
+def has_an_else_in_a_loop(x):
+    count = 0
+    for value in x:
+        try:
+            math.sqrt(value)
+        except ValueError:
+            count -= 10
+        else:
+            count += 1
+    return count
+
+
 class Diverged(RuntimeError):
     pass
 

@@ -166,9 +166,10 @@ class Jumps:
             return [*result, assignment([RETURNED, *itertools.chain(*loops)], true)]
         if isinstance(node, (ast.For, ast.While)):
             return self._loop(node, loops)
+        may_leave_try = isinstance(node, (ast.Try, ast.TryStar)) and _jumps_in(node.body)
         for owner, field in list(_blocks(node)):
             statements = getattr(owner, field)
-            if field == "orelse" and not isinstance(node, ast.If):  # of `try`
+            if field == "orelse" and may_leave_try:
                 setattr(owner, field, self._guarded(_leaving(loops), statements, loops))
             elif field == "finalbody":
                 setattr(owner, field, self._finally(statements, loops))
