@@ -51,7 +51,7 @@ _LEAST_BATCH = 16
 _LEAST_RUN = 8
 _FEW_ROWS, _FEW_STREAMS = 8, 16
 _MOST_PIECES = 8  # for each thread and block of columns
-_LONG_WORK = 2**25  # beside which optimising a packer takes little time
+_LONG_WORK = 2**27  # beside which optimising a packer takes little time
 _USUAL_STEPS = 1000
 
 
