@@ -257,3 +257,14 @@ def test_an_item_that_a_batch_of_calls_shares_is_stored_once():
     (call,) = Structure(f, a, b).all(st.NativeCall)
     assert call.operands[0].buffer.shape == a.shape
     np.testing.assert_allclose(ferrule.jit(f)(a, b), np.linalg.solve(2 * a, b), atol=1e-14)
+
+
+def test_an_activation_in_a_loop_takes_four_registers_at_a_time():
+    def f(x):
+        return lax.fori_loop(0, 3, lambda _, y: xp.tanh(2 * y), x)
+
+    x = RNG.normal(size=256)
+    (once,), (repeated,) = Structure(xp.tanh, x).loops, Structure(f, x).inside(st.Loop)
+    assert repeated.lanes == 2 * once.lanes
+    expected = np.tanh(2 * np.tanh(2 * np.tanh(2 * x)))
+    np.testing.assert_allclose(ferrule.jit(f)(x), expected, rtol=1e-14)

@@ -24,6 +24,7 @@ from ferrule.backends.cpu.ir.statements import (
     Statement,
     Store,
     Tiles,
+    While,
     map_blocks,
     map_nests,
     statements_in,
@@ -42,6 +43,7 @@ BLOCK_SIDE = 8
 # A buffer whose elements are each read so often is worth a copy in another layout.
 LEAST_REUSE = 8
 _FEW_STREAMS = 16
+_WIDEST_FORMULAS = range(25, 200)  # by cost: an elementary function or a few
 _LEAST_SCATTERED_COST = 16
 _LONGEST_JAMMED = 12  # operations in the body of a product that takes several rows at a time
 
@@ -137,15 +139,17 @@ def vectorize(routine: Routine) -> Routine:
     return replace(routine, body=_vectorized(routine.body, None))
 
 
-def _vectorized(block: Block, tile: int | None) -> Block:
+def _vectorized(block: Block, tile: int | None, repeats: bool = False) -> Block:
     result: list[Statement] = []
     for statement in block:
         if isinstance(statement, Nest):
-            *starts, nest = _with_start(_widened(planned(trimmed(statement), tile), tile), tile)
+            nest = _widened(planned(trimmed(statement), tile), tile, repeats)
+            *starts, nest = _with_start(nest, tile)
             result += [*starts, _jammed(nest, tile)]
         else:
             size = statement.size if isinstance(statement, Tiles) else tile
-            result.append(map_blocks(statement, partial(_vectorized, tile=size)))
+            again = repeats or isinstance(statement, (Loop, While))
+            result.append(map_blocks(statement, partial(_vectorized, tile=size, repeats=again)))
     return tuple(result)
 
 
@@ -297,7 +301,7 @@ def _loop_order(
     return [*outer, *summed, vector]
 
 
-def _widened(nest: Nest, tile: int | None) -> Nest:
+def _widened(nest: Nest, tile: int | None, repeats: bool = False) -> Nest:
     """Several registers at a time hide the latency of a running sum, or of a long formula."""
     if nest.vector is None:
         return nest
@@ -313,6 +317,10 @@ def _widened(nest: Nest, tile: int | None) -> Nest:
         # Code that moves many elements lane by lane would double, and has work to overlap anyway.
         steps = (ex.step_along(ex.address(*access), nest.vector) for access in nest.accesses)
         factor = 2 if sum(step not in (0, 1, -1) for step in steps) <= _FEW_STREAMS else 1
+        # A further tenth repays twice the code only in a loop, and with no vector left over.
+        is_whole = isinstance(nest.vector.extent, int) and trips % (4 * nest.lanes) == 0
+        if factor == 2 and repeats and is_whole and size in _WIDEST_FORMULAS:
+            factor = 4
     lanes = nest.lanes * factor
     while lanes > 2 and lanes >= 2 * trips:
         lanes //= 2
