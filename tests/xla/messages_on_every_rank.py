@@ -1,6 +1,7 @@
 """MPI's operations under XLA: `mpiexec -n 2 python messages_on_every_rank.py`."""
 
 import functools
+import os
 import re
 import sys
 from pathlib import Path
@@ -57,4 +58,8 @@ assert len(callers) >= 2 and all('name = "one"' in text and "MPI_" not in text f
 with pytest.raises(ValueError, match=r"messages_on_every_rank.py:\d+: .*smaller"):
     xla(lambda x: mpi.sendrecv(x, np.ones(3), LEFT, RIGHT))(np.ones(2))
 close(xla(lambda x: mpi.allreduce(x, MPI.SUM))(1.0), float(SIZE))
+
+own = runtime.devices()[RANK % len(runtime.devices())]
+assert xla(ferrule.numpy.sin)(1.0).place == ferrule.device_put(1.0, "xla").place == own
+assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
 print("passed", flush=True)

@@ -58,8 +58,10 @@ def _as_device(device: object) -> Device:
     name, _, number = str(getattr(device, "platform", device)).partition(":")
     wanted = number or getattr(device, "id", None)
     known = devices(name) if name == "cpu" or name in _XLA_PLATFORMS else []
+    if wanted is None and name in _XLA_PLATFORMS:
+        wanted = load("ferrule.backends.xla.runtime").default_device(_XLA_PLATFORMS[name]).id
     for each in known:
-        if wanted is None or name == "cpu" or str(each.id) == str(wanted):
+        if name == "cpu" or str(each.id) == str(wanted):
             return each
     raise ValueError(
         located(f'there is no device {device!r}. Choose one from ferrule.devices("xla").')

@@ -16,13 +16,14 @@ from ferrule.system import cgroups, windows
 
 _SRUN = "SLURM_STEP_TASKS_PER_NODE"
 # Under Slurm, an MPI launcher starts its own daemons with srun, so its count comes first.
-_LOCAL_RANK_COUNTS = (
-    "MPI_LOCALNRANKS",  # MPICH and Intel MPI
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MV2_COMM_WORLD_LOCAL_SIZE",
-    "PALS_LOCAL_SIZE",
-    _SRUN,
-)
+# Beside each count is the variable that numbers the ranks on a machine.
+_LOCAL_RANK_COUNTS = {
+    "MPI_LOCALNRANKS": "MPI_LOCALRANKID",  # MPICH and Intel MPI
+    "OMPI_COMM_WORLD_LOCAL_SIZE": "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MV2_COMM_WORLD_LOCAL_SIZE": "MV2_COMM_WORLD_LOCAL_RANK",
+    "PALS_LOCAL_SIZE": "PALS_LOCAL_RANKID",
+    _SRUN: "SLURM_LOCALID",
+}
 
 
 def given_cores(root: Path = Path("/")) -> int:
@@ -42,6 +43,12 @@ def given_cores(root: Path = Path("/")) -> int:
 def ranks_on_this_machine() -> int:
     """How many processes of an MPI job share these cores, as its launcher tells them."""
     return _ranks()[1]
+
+
+def local_rank() -> int | None:
+    """This process's number among those; None if no launcher started it."""
+    variable, _ = _ranks()
+    return _number(_LOCAL_RANK_COUNTS[variable]) if variable else None
 
 
 def _ranks() -> tuple[str, int]:

@@ -1,7 +1,7 @@
 """Reaching XLA's compiler and devices. This is the only module that imports JAX.
 
 JAX finds the PJRT plugins and holds the buffers. It is never given a function to trace, and its
-settings are never changed: 64-bit values are asked for one transfer at a time.
+configuration is never changed: 64-bit values are asked for one transfer at a time.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -16,6 +17,7 @@ import numpy as np
 
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray
+from ferrule.system.cores import local_rank
 
 try:
     import jax
@@ -48,6 +50,8 @@ _type_of = functools.lru_cache(maxsize=1024)(jax.core.ShapedArray)
 @functools.cache
 def client(platform: str | None = None) -> Any:
     """The PJRT client of a platform; by default, of the best one that XLA finds."""
+    if local_rank() is not None:  # ranks may share a GPU, and MPI needs memory there too
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     try:
         return jax.extend.backend.get_backend(platform)
     except RuntimeError as error:
@@ -65,8 +69,10 @@ def devices(platform: str | None = None) -> list[Device]:
 
 
 @functools.cache
-def default_device() -> Device:
-    return devices()[0]
+def default_device(platform: str | None = None) -> Device:
+    """The first; but the ranks of an MPI job take a machine's devices in turn."""
+    visible = devices(platform)
+    return visible[(local_rank() or 0) % len(visible)]
 
 
 @functools.cache
