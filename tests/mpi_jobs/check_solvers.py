@@ -86,6 +86,9 @@ def solves_under_transformations():
     close(got, dense(DIAGONAL, sides.T).T[:, OWN])
     with pytest.raises(RuntimeError, match="did not converge in 2 steps"):
         solved(cg, DIAGONAL[OWN], SIDE[OWN], maxiter=2)
+    with pytest.raises(RuntimeError, match="did not converge"):  # as it is not quite symmetric
+        jit(grad(lambda b: loss(solved(cg, 9.0, b, -0.9))))(SIDE[OWN])
+    assert np.isfinite(solved(cg, 9.0, SIDE[OWN], -0.9)).all()
     # Every rank holds the whole vector, and a term of the operator.
     x, _ = cg(lambda x: mpi.allreduce(DIAGONAL * x, MPI.SUM), SIDE, tol=1e-14, comm=MPI.COMM_SELF)
     close(x, SIDE / DIAGONAL / SIZE)

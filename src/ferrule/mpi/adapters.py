@@ -179,9 +179,8 @@ def _write_exchange(module: Module) -> None:
         comm,
         status,
     )
-    checked_call(
-        f, "MPI_Wait", request, send_status
-    )  # even after an error: MPI may still read `outgoing`
+    # Even after an error, since MPI may still read `outgoing`.
+    checked_call(f, "MPI_Wait", request, send_status)
     fail_if(f, unequal(f, code, 0), code)
 
     blocking = constant(0, PTR)  # `request_adapters` says what overtaking is

@@ -166,6 +166,7 @@ class _Solver:
     atol: Array
     maxiter: Array
     size_of_b: Array | None  # its largest element, if there is an `atol`
+    stand_in: Operator | None = None  # which the steps use for `A`; the result is checked with `A`
 
     def __call__(self, A: Operator[Vector], side: Vector) -> Vector:
         # The side and the operators are scaled to 1, so that no square overflows or underflows.
@@ -177,7 +178,10 @@ class _Solver:
         preconditioned = side
         if self.M is not None:
             M, _, preconditioned = _normalised(space, self.M, side)
-        A, of_A, image = _normalised(space, A, preconditioned)
+        given = A
+        A, of_A, image = _normalised(
+            space, A if self.stand_in is None else self.stand_in, preconditioned
+        )
         eps = float(xp.finfo(size.dtype).eps)
         whole = space.length(side)
         enough = xp.maximum(self._enough(whole, size, of_side), eps * eps)
@@ -196,7 +200,7 @@ class _Solver:
         steps, x, _, remaining, _ = lax.while_loop(going, advance, start)
         # The running residual drifts from the true one: a little by rounding, and far if `A` is
         # singular.
-        left = space.length(plus(side, -1, A(x)))
+        left = space.length(plus(side, -1, _scaling(-of_A, given)(x)))
         drift = _MOST_DRIFT[size.dtype.name] * whole
         converged = (remaining <= enough) & (left <= 2 * enough + drift)
         accepted = converged | ((self.tol == 0) & (self.atol == 0) & xp.isfinite(left))
@@ -270,10 +274,13 @@ def _krylov_solver(name: str, method: Method, systems: str) -> Callable[..., tup
             space.largest(b) if has_atol else None,
         )
         is_real = not any(map(xp.iscomplexobj, tree_leaves(b)))
-        if method is methods.conjugate_gradients and is_real:
+        is_symmetric = method is methods.conjugate_gradients and is_real
+        if is_symmetric and comm is None:
             return lax.custom_linear_solve(A, b, forwards, symmetric=True, rtol=math.inf), None
         backwards = forwards
-        if M is not None:
+        if is_symmetric:  # a transposed product sends twice as often, so it serves only as a check
+            backwards = dataclasses.replace(forwards, stand_in=A)
+        elif M is not None:
             backwards = dataclasses.replace(forwards, M=lambda y: linear_transpose(M, y)(y)[0])
         return lax.custom_linear_solve(A, b, forwards, backwards, rtol=math.inf), None
 
