@@ -87,6 +87,7 @@ PLACES = [
         for case in [
             (searched(drain, anywhere=True), 1.5, "log", (2,), ()),
             (searched(lambda x: vmap(jit(drain))(x).sum()), LEVELS, "log", (7,), (2,)),
+            (jit(searched(vmap(drain)), backend="xla"), LEVELS, "log", (7,), (2,)),
             (vmap(searched(drain)), LEVELS, "log", (7,), (2,)),
             (jit(vmap(vmap(searched(drain)))), LEVELS[[[0, 0, 0], [0, 0, 2]]], "log", (7,), (1, 2)),
             (vmap(searched(vmap(drain))), LEVELS[[[0, 2], [0, 0]]], "log", (7,), (0, 1)),
@@ -151,3 +152,6 @@ def test_effects_do_not_run_again(capsys):
 
 def test_a_nan_that_was_given():
     assert "it is an argument" in str(found_in(searched(lambda x: x), X * np.nan))
+    for f in (lambda x: 2 * x, lambda x: x[1:]):
+        assert "had it already" in str(found_in(searched(f), X * np.nan))
+    assert "had it already" not in str(found_in(searched(xp.log), X))

@@ -20,7 +20,7 @@ from ferrule.extend import Interpreter, Noted, Params
 LATEST = 2**62
 
 # Which operands of an operation that only moves elements are those, and not indices or a choice.
-_MOVED = {
+MOVED = {
     **dict.fromkeys(("broadcast_in_dim", "reshape", "transpose", "rev"), slice(1)),
     **dict.fromkeys(("slice", "gather"), slice(1)),
     **dict.fromkeys(("update_slice", "scatter"), slice(2)),
@@ -78,9 +78,9 @@ class Tracking(Numbering):
 def _passed_on(primitive: Primitive, operands: list[Noted], params: Params, result: Array) -> Array:
     """The earliest note among the elements that each of the `result`'s may depend on."""
     name, notes = primitive.name if primitive.builtin else "", [x.note for x in operands]
-    if name in _MOVED:
+    if name in MOVED:
         inputs = [x.array for x in operands]
-        inputs[_MOVED[name]] = notes[_MOVED[name]]
+        inputs[MOVED[name]] = notes[MOVED[name]]
         if params.get("combine", "set") == "set":
             return primitive.bind(*inputs, **params)
         combine = {"combine": "max" if name == "scatter" else "set"}

@@ -34,7 +34,7 @@ from ferrule.extend import (
     stage,
     staging,
 )
-from ferrule.interpreters.origins import LATEST, Numbering, Tracking, holds
+from ferrule.interpreters.origins import LATEST, MOVED, Numbering, Tracking, holds
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -302,6 +302,12 @@ def _found(
         text = np.array2string(x, threshold=12, separator=", ", prefix="  ")
         there = f", with {x[index]} at that index" if index and x.shape == result.shape else ""
         lines.append(f"  operand {number} is {x.dtype}{list(x.shape)}{there}: {text}")
+    is_copy = (
+        primitive.builtin and primitive.name in MOVED and params.get("combine", "set") == "set"
+    )
+    alike = (x[index] if x.shape else x for x in operands if primitive.elementwise)
+    if is_copy or any(np.array_equal(x, result[index], equal_nan=True) for x in alike):
+        lines.append("  An operand had it already, from an argument or a constant.")
     error = FoundValue("\n".join(lines))
     error.value, error.primitive, error.params = result[index], primitive, params
     error.operands, error.result, error.source = list(operands), result, source
