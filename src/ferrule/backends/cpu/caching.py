@@ -89,7 +89,7 @@ class _Key:
             self.objects.append(value)
         return number
 
-    def _program(self, program: Program) -> int | tuple[object, ...]:
+    def _program(self, program: Program) -> Any:
         if program in self._names:
             return self._names[program]
         self._names[program] = len(self._names)
