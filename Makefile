@@ -12,8 +12,8 @@ PYTEST := -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 IN_FENICS := micromamba run --prefix $(CURDIR)/.venv-fenics
 
 .PHONY: demo test test-slow test-all test-clang-wheel test-newest test-torch test-tensorflow test-fenics \
-	test-windows test-arm test-gpu test-gpu-compiler fuzz fuzz-c fuzz-python accuracy faults lint docs \
-	bench bench-gpu clean
+	test-windows test-windows-system test-arm test-gpu test-gpu-compiler fuzz fuzz-c fuzz-python \
+	accuracy faults lint docs bench bench-gpu clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/spiking_digits.py
@@ -39,9 +39,17 @@ test-torch test-tensorflow: test-%: .venv-%/has-framework
 test-fenics: .venv-fenics/has-fenics
 	$(IN_FENICS) python -m pytest -q $(ARGS) tests/frameworks/fenics_tests
 
-test-windows: .venv-windows/has-python
+ON_WINDOWS ?= $(addprefix tests/,compiler control core effects foreign frontends jitting linalg native \
+	process test_jit.py test_stored_data.py bridges/test_accelerate.py)
+test-windows: .venv-windows/has-extras
 	tools/windows_python.sh -m pytest -q -m "not slow" $(ARGS) $(ON_WINDOWS)
 
+test-windows-system: .venv-windows/has-python
+	tools/windows_python.sh -m pytest -q -m "not slow" $(ARGS) tests/native/test_pool.py \
+		$(patsubst %,tests/process/test_%.py,windows conventions disk_cache limits scratch signals)
+
+ON_ARM ?= tests/compiler tests/native tests/linalg/test_small_matrices.py \
+	tests/process/test_conventions.py
 test-arm: .venv-arm/has-python
 	tools/arm_python.sh -m pytest -q -m "not slow" $(ARGS) $(ON_ARM)
 
@@ -149,6 +157,11 @@ OTHER_WHEELS = $(BIN)/python -c 'import tomllib as t; project = t.load(open("pyp
 .venv-windows/has-python: pyproject.toml constraints.txt | $(BIN)/python
 	$(OTHER_PYTHON) --platform win-64 m2w64-gcc m2w64-gcc-fortran
 	$(OTHER_WHEELS) colorama --no-compile --platform win_amd64 --target $(@D)/python/Lib/site-packages
+	touch $@
+
+.venv-windows/has-extras: .venv-windows/has-python
+	$(BIN)/python $(INSTALL) --upgrade --python-version 3.11 --no-deps --no-compile \
+		--platform win_amd64 --target $(@D)/python/Lib/site-packages jax jaxlib ml_dtypes numba
 	touch $@
 
 .venv-arm/has-python: pyproject.toml constraints.txt | $(BIN)/python

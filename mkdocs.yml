@@ -50,6 +50,7 @@ nav:
       - reference.md
       - array-api.md
       - limits.md
+      - platforms.md
       - speed.md
       - testing.md
       - architecture.md

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import tempfile
+import zlib
 
 import pytest
 
@@ -25,6 +26,12 @@ def pytest_runtest_setup(item):
 
 def pytest_addoption(parser):
     parser.addoption("--guard", choices=("end", "start"), help="put guard pages around buffers")
+    parser.addoption("--one-in", type=int, default=1, help="run a fixed sample of the tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    step = config.getoption("--one-in")
+    items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % step == 0]
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,10 @@ home=$root/.venv-windows
 on_z() { echo "Z:${1//\//\\}"; }
 
 export WINEPREFIX=$home/wine WINEDEBUG=-all DISPLAY=
-# No .NET and no browser. Wine's own C library lacks functions that NumPy needs, so Microsoft's runs.
-export WINEDLLOVERRIDES="mscoree=;mshtml=;winemenubuilder.exe=;ucrtbase=n,b"
+# No .NET, no browser, and no debugger to wait for after a crash.
+# NumPy and JAX need Microsoft's own libraries for C and C++, not Wine's.
+export WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe,winedbg.exe=;ucrtbase,msvcp140,\
+msvcp140_1,msvcp140_2,msvcp140_atomic_wait,vcruntime140,vcruntime140_1=n,b"
 WINEPATH="$(on_z "$home/python");$(on_z "$home/python/Library/bin")"
 WINEPATH+=";$(on_z "$home/python/Library/mingw-w64/bin")"
 PYTHONPATH=$(on_z "$root/src") PYTHONPYCACHEPREFIX=$(on_z "$home/pycache")

@@ -1,16 +1,23 @@
 """What the compiler made of a function, in numbers that tests can assert."""
 
+from processors import PROCESSORS
+
 import ferrule
 from ferrule.backends.cpu.compiler import loop_ir
 from ferrule.backends.cpu.ir import statements as st
 from ferrule.backends.cpu.ir.expressions import expression_pool
 from ferrule.backends.cpu.ir.masks import bounds_of
 from ferrule.backends.cpu.passes.memory import plan_memory
+from ferrule.backends.llvm.target import host, target, targeting
 
 
 class Structure:
     def __init__(self, function, *arguments):
-        with expression_pool():
+        machine = target()
+        if machine.processor.is_arm and machine.processor == host().processor:
+            # Narrower vectors make more work, and the tests' figures are for x86-64's.
+            machine = machine._replace(processor=PROCESSORS["avx2"], is_elsewhere=True)
+        with targeting(machine), expression_pool():
             self.routine = loop_ir(ferrule.make_program(function)(*arguments))
             plan = plan_memory(self.routine)
             nests = st.nests_in(self.routine.body)

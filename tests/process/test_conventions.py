@@ -1,6 +1,7 @@
 """Calls as each platform makes them, and code for Windows and macOS where that can be checked."""
 
 import ctypes
+import functools
 import struct
 import subprocess
 
@@ -59,7 +60,7 @@ def mach_o(monkeypatch):
         return library
 
     monkeypatch.setattr(link, "load", load_mach_o)
-    monkeypatch.setattr(entry, "_entry", entry._entry.__wrapped__)
+    monkeypatch.setattr(entry, "_entry", functools.cache(entry._entry.__wrapped__))
     with targeting(APPLE):
         yield
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import struct
+import sys
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from ferrule.backends.cpu.runtime import pool
 from ferrule.backends.llvm import cpython, link
 from ferrule.backends.llvm.target import target
 
-pytestmark = pytest.mark.posix
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads ELF, and asks glibc")
 OTHERS = [name for name in PROCESSORS if name != "host"]
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 SUPPLIED = {

@@ -249,6 +249,7 @@ def test_python_exits_quietly_with_code_that_nothing_has_waited_for(tmp_path):
     run_python(code, FERRULE_NUM_THREADS=2, FERRULE_CACHE_DIR=tmp_path)
 
 
+@pytest.mark.posix
 def test_a_fork_waits_for_the_code_that_other_threads_are_compiling(tmp_path):
     code = """
         stack = np.broadcast_to(np.diag([3.0, 2.0, 1.0]), (64, 3, 3))

@@ -57,12 +57,6 @@ FORTRAN = Language("Fortran", "FC", "gfortran", ".f90", _package("gfortran"))
 CUDA = Language("CUDA", "", "", ".cu")  # NVRTC compiles it, in `nvrtc.py`
 
 BASE_FLAGS = ["-O3"] if _IS_WINDOWS else ["-O3", "-fPIC"]
-# Symbolic binding keeps a helper called `step` or `index` from resolving to the C library's. The
-# name and the stamp keep a temporary path and the time out, so that equal builds have equal bytes.
-LINK_FLAGS = {
-    "darwin": ["-Wl,-install_name,kernel"],
-    "win32": ["-Wl,--export-all-symbols,--no-insert-timestamp,--disable-auto-image-base"],
-}.get(sys.platform, ["-Wl,-Bsymbolic"])
 # MinGW would add ".exe" to a name with no suffix.
 _OUTPUT = "output.dll" if _IS_WINDOWS else "output"
 C_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C")
@@ -144,10 +138,22 @@ def build(language: Language, source: Sources, flags: Sequence[str]) -> Build:
         for n, flag in enumerate(flags):
             is_source = n in inputs and flag.endswith(C_SUFFIXES) and not renames
             words += compiled(flag) if is_source else [flag]
-        code, log = run([*compiler, "-shared", *LINK_FLAGS, *words, "-lm"], folder)
+        code, log = run([*compiler, *link_flags(compiler), *words, "-lm"], folder)
         if not code:
             raise build_error(compiler, language, log)
         return Build(units, Recipe.of(code, compiler, words, folder, os.getcwd()))
+
+
+def link_flags(compiler: Sequence[str]) -> list[str]:
+    """For a shared library. No temporary path or time goes in, so equal builds have equal bytes."""
+    if sys.platform == "darwin":
+        return ["-shared", "-Wl,-install_name,kernel"]
+    if not _IS_WINDOWS:
+        # This keeps a helper called `step` or `index` from resolving to the C library's.
+        return ["-shared", "-Wl,-Bsymbolic"]
+    if any(Path(word).stem in ("zig", "ziglang") for word in compiler):
+        return ["-shared", "-s"]  # it refuses GNU's flags, and does as they say
+    return ["-shared", "-Wl,--export-all-symbols,--no-insert-timestamp,--disable-auto-image-base"]
 
 
 def build_error(compiler: Sequence[str], language: Language, log: str) -> RuntimeError:

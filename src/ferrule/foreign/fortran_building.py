@@ -18,13 +18,13 @@ from ferrule.foreign.building import (
     BASE_FLAGS,
     FORTRAN,
     FORTRAN_SUFFIXES,
-    LINK_FLAGS,
     Text,
     as_files,
     build_error,
     find_compiler,
     find_llvm_compiler,
     input_files,
+    link_flags,
     run,
 )
 from ferrule.foreign.fortran_interfaces import Procedure, from_flang, from_gfortran
@@ -71,7 +71,7 @@ class FortranBuild:
         self.files.append(file)
         flags = [flag for flag in self._flags if not _NOT_FOR_OUR_SOURCE.match(flag)]
         words = [str(file), *self._objects, *flags]
-        command = [*self._command, "-shared", *LINK_FLAGS, *words]
+        command = [*self._command, *link_flags(self._compiler), *words]
         code, log = run(command, self._folder, self._folder)
         if not code:
             raise build_error(self._compiler, FORTRAN, log)
