@@ -86,8 +86,10 @@ lint: .venv/has-lint
 docs: .venv/has-docs
 	$(BIN)/mkdocs build --strict
 
+# NPBENCH is the path of a checkout of spcl/npbench. Without it, that suite is left out.
 bench: .venv-bench/has-peers .venv-fenics/has-fenics
 	mkdir -p out
+	$(if $(NPBENCH),$(BENCH)/python benchmarks/npbench.py "$(NPBENCH)" --json out/npbench.json)
 	$(BENCH)/python benchmarks/compare.py --rounds 1 --json out/workloads.json
 	$(BENCH)/python benchmarks/compare.py --rounds 1 --json out/more_workloads.json \
 		--source benchmarks/more_workloads.py
@@ -97,6 +99,7 @@ bench: .venv-bench/has-peers .venv-fenics/has-fenics
 	$(BENCH)/python benchmarks/compare.py --rounds 1 --source benchmarks/dense.py
 	$(BENCH)/python benchmarks/products.py
 	$(BENCH)/python benchmarks/threads.py
+	$(BENCH)/python benchmarks/loop_gradients.py
 	$(BENCH)/python benchmarks/overheads.py
 	$(BENCH)/python benchmarks/many_sizes.py
 	$(BENCH)/python benchmarks/kernel_calls.py
