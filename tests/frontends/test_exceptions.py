@@ -196,9 +196,10 @@ def test_what_cannot_reach_its_handler_is_refused(function):
 def test_what_no_handler_names_is_raised_as_it_is():
     def root(x):
         try:
-            return math.sqrt(x)
+            math.sqrt(x)
         except KeyError:
             return 0.0
+        return x
 
     with pytest.raises(ValueError, match="outside the domain"):
         jit(imperative(root))(-1.0)

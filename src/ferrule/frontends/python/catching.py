@@ -199,7 +199,7 @@ def _raise_later(raising: Thunk) -> None:
 
 def raise_unless(holds: Callable[[], ArrayLike], kind: type[Exception], message: str) -> None:
     """Goes before an operation for which Python raises just so, in case a handler catches that."""
-    if this_run().is_handled(kind):
+    if this_run().is_trying:
         fails = xp.logical_not(xp.all(holds()))
         fail_if(fails, functools.partial(throw, kind(located(message))), kind)
 

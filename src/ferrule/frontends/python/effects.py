@@ -160,7 +160,7 @@ def screen_exception(error: BaseException | None = None) -> None:
 
 def kept_if_tried(value: T) -> T:
     """For the result of an operation that may raise when the program runs."""
-    return kept(value) if this_run().is_handled(BaseException) else value
+    return kept(value) if this_run().is_trying else value
 
 
 def kept(value: T) -> T:

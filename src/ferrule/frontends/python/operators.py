@@ -237,7 +237,7 @@ def _subscript(index: Any, array: View) -> Index:
     """With plain entries. A handler of IndexError gets its turn here."""
     index = mapped(mixed.as_index, plain(index))
     entries = index if isinstance(index, tuple) else (index,)
-    if this_run().is_handled(IndexError) and is_traced([entries, array.shape]):
+    if this_run().is_trying and is_traced([entries, array.shape]):
         for entry, size in _positions(entries, array.shape):
             _check_position(entry, size)
     return entries
@@ -299,7 +299,7 @@ def _item_of_sequence(items: Any, index: Any) -> Any:
         return this_run().made([lists.rows_of(items).part(index)])
     if isinstance(index, int) and -len(items) < index < 0:  # appended since the rows
         return load(items[index])
-    if this_run().is_handled(IndexError):
+    if this_run().is_trying:
         _check_position(xp.asarray(index), lists.length_of(items))
     return lists.rows_of(list(items)).item(index)
 
@@ -336,7 +336,7 @@ class Items:
                 lists.expand(owner)  # type: ignore[arg-type]
                 owner[concrete(index)] = unpacked(value)  # type: ignore[index]
             elif isinstance(owner, list) and (has_rows(owner) or is_traced(index)):
-                if run.is_handled(IndexError):
+                if run.is_trying:
                     item(owner, index)
                     run.contents(state.Items, owner).prepare_write()
                 owner[:] = [lists.rows_of(owner).with_item(index, value)]

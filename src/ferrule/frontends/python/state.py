@@ -107,6 +107,11 @@ class Run(Builder):
             raise NotConstant
         self.operations += 1
 
+    @property
+    def is_trying(self) -> bool:
+        """Whether this statement has a handler around it, and so no check may be skipped."""
+        return any(self.handlers.values())
+
     def is_handled(self, kind: type[BaseException]) -> bool:
         """Whether a handler may catch an exception that is known to be of this class."""
         classes = [each for clauses in self.handlers.values() for each in clauses]
