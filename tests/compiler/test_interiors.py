@@ -68,3 +68,15 @@ def test_a_sum_over_a_fixed_mask():
     x = np.arange(5000.0)
     total = ferrule.jit(lambda x: xp.where(xp.arange(5000) >= 7, x, 0).sum())
     assert total(x) == x[7:].sum()
+
+
+@pytest.mark.parametrize("reduction", ["sum", "max"])
+def test_a_reduction_over_the_last_rows_alone_starts_in_its_own_tiles(reduction):
+    def f(x, xp=xp):
+        return xp.where(xp.arange(200)[:, None] >= 140, getattr(xp.sin(x), reduction)(1), 0)
+
+    x = np.random.default_rng(0).normal(size=(200, 30, 40))
+    with targeting(host()._replace(handoff_work=64, wake_work=64, second_cache=2048)):
+        assert [bool(nest.halo) for nest in Structure(f, x).loops] == [True, True, False]
+        found = ferrule.jit(f)(x)
+    np.testing.assert_allclose(found, f(x, np), atol=1e-13)

@@ -414,9 +414,9 @@ def _with_start(nest: Nest, tile: int | None) -> list[Nest]:
         stores.append(store)
     if not starts:
         return [nest]
-    nests = [
-        Nest(tuple(c for c in nest.counters if c in chosen_by), tuple(fills), tiled=nest.tiled)
-        for chosen_by, fills in starts.items()
-    ]
-    fills = [_widened(planned(fill, tile), tile) for fill in nests]
+    fills = []
+    for chosen_by, first in starts.items():
+        counters = tuple(c for c in nest.counters if c in chosen_by)
+        fill = Nest(counters, tuple(first), tiled=nest.tiled, halo=nest.halo)
+        fills.append(_widened(planned(fill, tile), tile))
     return [*fills, replace(nest, stores=tuple(stores))]
