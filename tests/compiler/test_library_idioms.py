@@ -249,6 +249,27 @@ def test_gradients_of_examples_are_summed_inside_their_loops(use):
     np.testing.assert_allclose(ferrule.jit(f)(start, u, v)[0], expected.sum(0), atol=1e-12)
 
 
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_a_sum_over_the_products_that_a_scan_stacks(axis):
+    def f(u):
+        def step(_, x):
+            return None, lax.dot_general(x, x[:, 0], (((2,), (1,)), ((0,), (0,)))).T
+
+        return lax.scan(step, None, u)[1].sum(axis)
+
+    u = RNG.normal(size=(10, 9, 8, 3))
+    expected = np.einsum("tbij,tbj->tib", u, u[:, :, 0]).sum(axis)
+    np.testing.assert_allclose(ferrule.jit(f)(u), expected, atol=1e-12)
+
+
+def test_terms_beside_a_batch_of_products_cancel_before_they_are_summed():
+    def f(a, p, q):
+        return (a @ a + (p + q)).sum(0)
+
+    a, huge = RNG.normal(size=(6, 9, 9)), np.full((6, 9, 9), 1e308)
+    np.testing.assert_allclose(ferrule.jit(f)(a, huge, -huge), (a @ a).sum(0), atol=1e-12)
+
+
 def test_an_item_that_a_batch_of_calls_shares_is_stored_once():
     def f(a, b):
         return lax.linalg.triangular_solve(xp.broadcast_to(2 * a, b.shape), b, left_side=True)

@@ -15,7 +15,16 @@ from ferrule import control
 from ferrule import primitives as prims
 from ferrule.backends.cpu.ir.buffers import LEAST_VECTOR_ROW
 from ferrule.core.dims import nominal
-from ferrule.core.program import Atom, Constant, Equation, Program, Var, all_equations, rebuild
+from ferrule.core.program import (
+    Atom,
+    Constant,
+    Equation,
+    Program,
+    Var,
+    all_equations,
+    rebuild,
+    regions,
+)
 from ferrule.core.source import Source
 from ferrule.core.types import ShapedArray
 from ferrule.transforms.dead_code import dce
@@ -25,15 +34,18 @@ _Axes: TypeAlias = tuple[int, ...]
 _Step: TypeAlias = tuple[Equation, list[tuple[Atom, _Axes, Var]]]
 
 _LOOPS_AND_BRANCHES = control.scan_p, control.while_p, control.cond_p
+_PASSED_THROUGH = prims.add, prims.add_any, prims.transpose_p, *_LOOPS_AND_BRANCHES
 
 
 def sum_batches_early(program: Program) -> Program:
     if not any(map(_is_sum_of_matrices, all_equations(program))):
         return program
-    for equation in filter(_is_sum_of_matrices, program.equations):
-        edit = _Edit(program, (), equation.source)
-        edit.replace(equation, equation.inputs[0], equation.params["axes"], equation.outputs[0])
-        program = edit.program({}) if edit.has_product else program
+    promising = _made_of_products(program, ())
+    for equation in program.equations:
+        if _is_sum_of_matrices(equation) and (x := equation.inputs[0]) in promising:
+            edit = _Edit(program, (), equation.source)
+            edit.replace(equation, x, equation.params["axes"], equation.outputs[0])
+            program = edit.program({}) if edit.has_product else program
     equations = [
         Equation(e.primitive, e.inputs, e.outputs, rebuild(e.params, sum_batches_early), e.source)
         if e.primitive in _LOOPS_AND_BRANCHES
@@ -48,6 +60,25 @@ def _is_sum_of_matrices(equation: Equation) -> bool:
         return False
     total = equation.outputs[0].type
     return total.dtype.kind in "fc" and total.ndim > 1 and nominal(total.size) >= LEAST_VECTOR_ROW
+
+
+def _made_of_products(program: Program, inputs: Collection[Atom]) -> set[Atom]:
+    """The values that may have a batch of products, or one of `inputs`, among their terms.
+
+    No other is taken apart: that gains nothing, and its terms may cancel example by example.
+    """
+    found = set(inputs)
+    for equation in program.equations:
+        passes_on = equation.primitive in _PASSED_THROUGH and not found.isdisjoint(equation.inputs)
+        inner = (e for region in regions(equation.params) for e in all_equations(region))
+        if passes_on or _is_batch_of_products(equation) or any(map(_is_batch_of_products, inner)):
+            found.update(equation.outputs)
+    return found
+
+
+def _is_batch_of_products(equation: Equation) -> bool:
+    is_product = equation.primitive is prims.dot_general_p
+    return is_product and bool(equation.params["dimension_numbers"][1][0])
 
 
 def _sum_of(x: Atom, axes: Collection[int]) -> Var:
@@ -67,6 +98,7 @@ class _Edit:
         self.taken: dict[int, _Axes] = {}
         self.has_product = False
         self._offered: dict[Atom, int] = {program.inputs[n]: n for n in offered}
+        self._promising = _made_of_products(program, self._offered)
         self._old, self._source = program, source
         self._inputs, self._outputs = list(program.inputs), list(program.outputs)
         # What stands in place of an equation. None stands for the end of the program.
@@ -92,7 +124,7 @@ class _Edit:
         pending = [(consumer, x, tuple(axes), total)]
         while pending:
             consumer, x, axes, total = pending.pop()
-            producer = self.producers.get(x) if self.uses[x] == 1 else None
+            producer = self.producers.get(x) if self.uses[x] == 1 and x in self._promising else None
             if x in self._offered and self.uses[x] == 1:
                 self._inputs[self._offered[x]], self.taken[self._offered[x]] = total, axes
             elif (
@@ -148,8 +180,10 @@ class _Edit:
         result, inputs = equation.outputs.index(x), list(equation.inputs)
         if wiring.carry is None:
             offered = {n for n, y in enumerate(inputs[wiring.first :]) if self.uses[y] == 1}
+        elif result < len(wiring.carry):
+            offered = {wiring.carry[result]}
         else:
-            offered = set(wiring.carry[result : result + 1])
+            return None  # a stack of each step's results
         while True:
             edits = {
                 region: _Edit(region, offered, self._source).sum_output(result, axes)
