@@ -39,7 +39,7 @@ from ferrule.transforms.stage import stage
 from ferrule.tree_util import PyTreeDef, register_pytree_node, tree_flatten, tree_leaves
 
 _MOST_REMEMBERED = 64
-# Where the operands start that each region of a branch or a loop takes unchanged.
+# Where the constants start among the operands of a branch or a loop.
 _FIRST_CONSTS: dict[Primitive, int] = {cond_p: 1, scan_p: 0, while_p: 0}
 
 
@@ -78,7 +78,7 @@ def close_over(function: Callable[..., Any], *like: object, name: str = "a funct
 
 
 def _hoist_markers(program: Program, captures: list[Array]) -> tuple[Program, list[Array]]:
-    """Ask an interpreter now for what the function asks whatever its arguments are.
+    """Run now the marker primitives that do not depend on the function's arguments.
 
     An `nn.parameter` so becomes a leaf, which the solver's derivative rule sees.
     """
@@ -97,7 +97,7 @@ def _hoist_markers(program: Program, captures: list[Array]) -> tuple[Program, li
 def _hoist_constants(
     programs: Sequence[Program], is_region: bool
 ) -> tuple[list[Program], list[Constant]]:
-    """The programs with their floating constants as first inputs, which all share; and those.
+    """Make the floating constants of the programs their shared first inputs. Gives both.
 
     Integers stay, since a sparsity pattern may rest on them. So do the zeros of a loop or a branch,
     by which it may be known to be linear.

@@ -11,7 +11,7 @@ from ferrule.extend import Closure
 from ferrule.scipy.integrate.marching import Event, Segment
 from ferrule.scipy.integrate.stepping import Clock
 from ferrule.scipy.optimize.implicit import elementwise, solution
-from ferrule.scipy.optimize.scalar import Sample, Stop, close_in
+from ferrule.scipy.optimize.scalar import Sample, Stop, brent
 from ferrule.tree_util import tree_map
 
 
@@ -42,7 +42,7 @@ def locate(
         # The ends keep the signs that the steps saw, whatever rounding does to the curve.
         ends = Sample(start, levels[slot]), Sample(end, levels[slot + 1])
         stop = Stop(abs(end - start) * 2.0**-52, xp.zeros(()), xp.asarray(200))
-        found = close_in(lambda t: _level(fixed, t), *ends, stop)
+        found = brent(lambda t: _level(fixed, t), *ends, stop)
         t = solution(_level, elementwise, operands, found.best.x)
         return t, segment.at(t)
 

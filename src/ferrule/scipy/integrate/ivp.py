@@ -279,7 +279,7 @@ def _integrate(
         return _Found(asked[1:-1], solution.values[:-1].T, None, [], None, solution.status, *costs)
 
     status, steps, segments = solution.status, solution.steps, solution.segments
-    is_sound = _is_sound(status)
+    succeeded = _succeeded(status)
     sign = xp.where(times[-1] < times[0], -1, 1)
     found, last = [], (times[-1], y)
     first_levels = setting.levels(*lax.stop_gradient((y, times[0])))
@@ -287,7 +287,7 @@ def _integrate(
         events, first_levels, solution.levels, rooms, strict=True
     ):
         levels = xp.concatenate([first[None], levels])
-        each = locate(event, levels, segments, xp.where(is_sound, steps, 0), clock, room)
+        each = locate(event, levels, segments, xp.where(succeeded, steps, 0), clock, room)
         stops = (event.terminal > 0) & (each.number >= room) & (sign * each.t[-1] <= sign * last[0])
         last = choose(stops, (each.t[-1], each.y[-1]), last)
         found.append(each)
@@ -296,7 +296,7 @@ def _integrate(
     for place, (t, states, count) in enumerate(found):
         count = xp.sum((xp.arange(t.size) < count) & (sign * t <= sign * last[0]))
         # A failed example gets one NaN, so that indexing it does not stop the batch.
-        found[place] = Occurrences(clock.reading(t), states, xp.where(is_sound, count, 1))
+        found[place] = Occurrences(clock.reading(t), states, xp.where(succeeded, count, 1))
 
     stopped, end = status == Status.TERMINATED, clock.reading(last[0])
     length: Array | None
@@ -318,7 +318,7 @@ def _integrate(
     return _Found(t, values, length, found, sol, first_of(*overflows, otherwise=status), *costs)
 
 
-def _is_sound(status: Array) -> Array:
+def _succeeded(status: Array) -> Array:
     return (status == Status.FINE) | (status == Status.TERMINATED)
 
 
@@ -328,7 +328,7 @@ def _report(found: _Found, operands: object, *, throw: bool) -> OptimizeResult:
     answers |= {"t_events": [x.t for x in found.events], "y_events": [x.y for x in found.events]}
     if inputs := [x.real.sum() for x in tree_leaves(operands) if x.dtype.kind in "fc"]:
         # A failure may follow no step, and yet its derivatives must be NaN as its values are.
-        tie = xp.where(_is_sound(found.status), 0, sum(inputs))
+        tie = xp.where(_succeeded(found.status), 0, sum(inputs))
         answers = tree_map(lambda x: x + like(tie, x), answers)
     nfev, njev = found.nfev, found.njev
     return report(_OUTCOMES, found.status, throw, answers, nfev=nfev, njev=njev, nlu=njev)

@@ -40,15 +40,13 @@ class Event(NamedTuple):
     def is_crossed(self, before: Array, after: Array, is_first: Array) -> Array:
         """A zero belongs to the step that ends at it, or else to the first step."""
         starts = is_first & (before == 0)
-        rises, falls = (
-            ((before < 0) | starts) & (after >= 0),
-            ((before > 0) | starts) & (after <= 0),
-        )
+        rises = ((before < 0) | starts) & (after >= 0)
+        falls = ((before > 0) | starts) & (after <= 0)
         return (rises & (self.direction >= 0)) | (falls & (self.direction <= 0))
 
 
 class Setting(NamedTuple):
-    """The part of a problem by which the steps have no derivative."""
+    """The parts of a problem that the steps are not differentiated by."""
 
     limits: Limits
     clock: Clock
@@ -244,7 +242,6 @@ def trial(
     probing: Probing,
 ) -> tuple[Array, Attempt, Course]:
     """Whether the step from `t` to `stop` suits the state and each probe, and what follows it."""
-
     method = method.compact if probing.order > 1 else method
 
     def attempts(states: list[Array], varied: list[Array]) -> list[Attempt]:

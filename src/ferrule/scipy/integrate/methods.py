@@ -92,9 +92,8 @@ class _ExplicitPair:
         bend = h * slope - change
         higher = (h * _combined(weights, stages) for weights in self._beyond_cubic)
         errors = tuple(h * _combined(weights, stages) for weights in self._estimates)
-        return Attempt(
-            y + change, last, errors, (y, change, bend, change - h * last - bend, *higher)
-        )
+        curve = y, change, bend, change - h * last - bend, *higher
+        return Attempt(y + change, last, errors, curve)
 
     def error(self, sizes: Sequence[Array]) -> Array:
         if len(sizes) == 1:
@@ -106,24 +105,11 @@ class _ExplicitPair:
 # --- Steinebach's Rodas5P (2023), in Hairer and Wanner's variables
 
 _GAMMA = 0.21193756319429014
-_NODES = (
-    0,
-    0.6358126895828704,
-    0.4095798393397535,
-    0.9769306725060716,
-    0.4288403609558664,
-    1,
-    1,
-    1,
-)
-_BY_TIME = (
-    _GAMMA,
-    -0.42387512638858027,
-    -0.3384627126235924,
-    1.8046452872882734,
-    2.325825639765069,
-)
 # fmt: off
+_NODES = (0, 0.6358126895828704, 0.4095798393397535, 0.9769306725060716, 0.4288403609558664,
+          1, 1, 1)
+_BY_TIME = (_GAMMA, -0.42387512638858027, -0.3384627126235924, 1.8046452872882734,
+            2.325825639765069)
 _SIXTH = (-7.502846399306121, 2.561846144803919, -11.627539656261098, -0.18268767659942256,
           0.030198172008377946)
 _POINTS = (

@@ -30,7 +30,7 @@ _Integrand: TypeAlias = Callable[[Sequence[Array], Array], Array]
 _GAUSS_POINTS = 10
 _CHANGES_KEPT = 12
 _SLOWEST_DECAY = 0.999  # of the changes at an end; with less, the integral may diverge
-_MORE_FOR_A_DERIVATIVE = 8  # times `limit`, since each kink in a function is a jump in that
+_MORE_FOR_A_DERIVATIVE = 8  # times `limit`, since differentiating turns kinks into jumps
 
 
 class _Options(NamedTuple):
@@ -163,7 +163,7 @@ def _leibniz(
             jacobian, y = jacfwd if direction.size <= value.size else jacrev, f(given, x)
             blocks = jacobian(lambda *ps: f(ps, x), varying)(*given)
             rows = xp.concatenate([block.reshape(value.size, -1) for block in blocks], 1)
-            # Far in a tail, as of 1 / (exp(x / T) + 1), an overflow leaves 0, and NaN as its slope.
+            # Far in a tail, as of 1 / (exp(x / T) + 1), an overflow leaves 0, with a NaN tangent.
             is_lost = xp.isnan(rows) & (abs(y) < negligible)[:, None]
             return xp.concatenate([y, xp.where(is_lost, 0, rows).ravel()])
 

@@ -46,14 +46,14 @@ def solve(scheme: Scheme, function: Closure, y: Array, times: Array, setting: Se
 def _solve_jvp(scheme: Scheme, primals: Any, tangents: Any) -> tuple[Solution, Solution]:
     (function, y, times, setting), (d_function, dy, d_times, _) = primals, tangents
     field, times_move = setting.field(function), any(moving(d_times))
-    if times_move:  # a later start is a start from further back along the solution
+    if times_move:  # starting later from the same `y` shifts the solution back by its slope
         shift = -field(y, times[0]) * like(d_times[0], y)
         dy = dy + shift if any(moving(dy)) else shift
 
     def solved(function: Closure, y: Array, moved: Array = times) -> Solution:
         plan, routes = _plan(scheme, Probing(), function, y, lax.stop_gradient(times), setting)
         targets = targets_of(scheme, moved, plan.segments.end)
-        values, segments = _retake(
+        values, segments = _replay(
             scheme.method, function, y, times, setting, plan, routes, targets
         )
         return plan._replace(values=values, segments=segments)
@@ -72,9 +72,8 @@ def _solve_jvp(scheme: Scheme, primals: Any, tangents: Any) -> tuple[Solution, S
         d_values += ferrule.vmap(field)(solution.values, targets) * like(shifts, y)[:, None]
     # A constant that only moves a jump has no other tangent, and its check would be dropped.
     for d_const in marked(d_function, moving(d_function)):
-        d_values += xp.where(solution.status == Status.MOVING_JUMP, d_const.real.sum(), 0).astype(
-            y.dtype
-        )
+        tie = xp.where(solution.status == Status.MOVING_JUMP, d_const.real.sum(), 0)
+        d_values += tie.astype(y.dtype)
     return solution, Solution(d_values, tangent.segments, *[None] * 5)  # type: ignore[arg-type]
 
 
@@ -117,7 +116,7 @@ def _choose_jvp(method: Method, probing: Probing, primals: Any, tangents: Any) -
     return _choose(method, probing.raised(tangents[1], tangents[0]), *primals), None
 
 
-def _retake(
+def _replay(
     method: Method,
     function: Closure,
     y: Array,
@@ -135,7 +134,7 @@ def _retake(
 
     def slot(state: _State, row: tuple[Route, Array, Array, Array]) -> tuple[_State, Any]:
         route, last_start, last_end, target = row
-        # Rounding may sway the steps that are chosen again, so those get some to spare.
+        # Steps past the noted ones are chosen again, and rounding may make them a few more.
         count = route.length + xp.where(route.length > NOTED_STEPS, 2 + route.length // 64, 0)
 
         def step(index: Array, carry: tuple[_State, Course]) -> tuple[_State, Course]:

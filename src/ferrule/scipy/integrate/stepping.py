@@ -9,7 +9,8 @@ from ferrule import Array, lax
 from ferrule import numpy as xp
 from ferrule.scipy.integrate.methods import Attempt, Field, Method, like
 
-# A solver pressed against the edge of the field's domain would creep along it for ever.
+# At the edge of the field's domain a solver would creep on for ever, so it stalls after so many
+# strikes. A step that gives NaN adds `_STRIKES_FOR_NAN`, and any other takes one away.
 _MOST_STRIKES, _STRIKES_FOR_NAN = 10_000, 10
 
 

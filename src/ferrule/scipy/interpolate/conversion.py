@@ -38,16 +38,15 @@ def from_scipy(interpolant: Any) -> PPoly | interp1d | RegularGridInterpolator:
         spline = _from_b_spline(interpolate.BSpline(*f._eval_args))
         if not f.ext:
             return spline
-        ends = spline(spline.x[np.array([0, -1])])
-        fill = tuple(ends) if f.ext == 3 else 0.0  # which means the ends' values
-        table = interp1d(
-            spline.x[np.array([0, -1])], ends, bounds_error=f.ext == 2, fill_value=fill
-        )
+        # Outside its knots, `ext` 1 gives zeros, 2 raises, and 3 gives the value at the nearer end.
+        values = spline(ends := spline.x[np.array([0, -1])])
+        fill = tuple(values) if f.ext == 3 else 0.0
+        table = interp1d(ends, values, bounds_error=f.ext == 2, fill_value=fill)
         table._spline = spline
         return table
     if isinstance(f, interpolate.interp1d):
         kind = f._kind
-        if kind == "spline":  # whose pieces stand in for those of any other kind
+        if kind == "spline":  # a placeholder, since the converted spline replaces its pieces
             kind = "linear" if f._spline.k else "zero"
         table = interp1d(f.x, f.y, kind, f.axis, False, f.bounds_error, f.fill_value, True)
         if f._kind == "spline" and f._spline.k:

@@ -132,7 +132,7 @@ def _end_row(end: End, h: Array, m: Array, is_parabola: bool) -> tuple[ArrayLike
 
 
 def _periodic_slopes(x: Array, y: Array) -> Array:
-    """Those with level ends, plus as much as it takes of those that tilt both ends alike."""
+    """The clamped spline's slopes, plus the end slope that makes the curvature periodic."""
     rounding = 8 * xp.finfo(y.dtype).eps * xp.maximum(abs(y).max(0), 1)
     message = "a periodic CubicSpline needs y[0] and y[-1] to be equal. Repeat the first value."
     y = require(y, ~(abs(y[0] - y[-1]) > rounding), message)

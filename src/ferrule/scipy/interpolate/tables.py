@@ -53,9 +53,8 @@ class interp1d(Interpolant):
             x, y = x[order], y[order]
         x = knots.rising("interp1d", x, strictly=kind in SPLINES)
         self.x, self.y, self._kind = x, xp.moveaxis(y, 0, self.axis), kind
-        self._spline = {"quadratic": _quadratic, "cubic": CubicSpline}.get(kind, lambda *_: None)(
-            x, y
-        )
+        fit = _quadratic if kind == "quadratic" else CubicSpline
+        self._spline: PPoly | None = fit(x, y) if kind in ("quadratic", "cubic") else None
         self._fill = _as_fill(fill_value, y)
         if self._fill is None and bounds_error:
             raise ValueError(located("interp1d cannot both extrapolate and raise. Choose one."))

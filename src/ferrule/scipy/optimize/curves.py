@@ -71,7 +71,7 @@ def curve_fit(
         model = xp.broadcast_to(model, y.shape) if model.ndim == 0 else model
         return whiten((shaped("the result of curve_fit's f", model, y.shape, p) - y)[:, None])[:, 0]
 
-    def slopes(jac: UserFunction, p: Array) -> Array:
+    def whitened(jac: UserFunction, p: Array) -> Array:
         return whiten(shaped("the result of curve_fit's jac", jac(x, *p), (y.size, p.size), p))
 
     method = method or ("lm" if box is None else "trf")
@@ -79,7 +79,9 @@ def curve_fit(
         kwargs["max_nfev"] = kwargs.pop("maxfev") or None
     if method == "lm":
         kwargs = {"ftol": 1.49012e-8, "xtol": 1.49012e-8, "gtol": 0.0} | kwargs
-    given = partial(slopes, UserFunction("curve_fit", jac)) if is_given(jac, "curve_fit") else None
+    given = None
+    if is_given(jac, "curve_fit"):
+        given = partial(whitened, UserFunction("curve_fit", jac))
     fit = least_squares(residuals, p, given, bounds, method, throw=throw, **kwargs)
     covariance = _covariance(fit.jac, fit.cost, xp.sum(kept), is_absolute=bool(absolute_sigma))
     if not full_output:

@@ -14,7 +14,7 @@ from ferrule import numpy as xp
 from ferrule.errors import ShapeError, located, require
 from ferrule.extend import Closure, jit_solver
 from ferrule.scipy.optimize.functions import UserFunction, closure, traced
-from ferrule.scipy.optimize.implicit import Function, known, minimum
+from ferrule.scipy.optimize.implicit import Function, minimum, precomputed
 from ferrule.scipy.optimize.jacobians import by_dense_jacobian
 from ferrule.scipy.optimize.operands import (
     Box,
@@ -23,6 +23,7 @@ from ferrule.scipy.optimize.operands import (
     is_given,
     length,
     method_among,
+    refuse,
     setting,
     shaped,
     vector,
@@ -33,15 +34,14 @@ from ferrule.scipy.optimize.results import (
     StartError,
     choose,
     first_of,
-    refuse,
     report,
 )
 from ferrule.scipy.optimize.trust_region import step_in_ball, step_in_box
-from ferrule.scipy.sparse.arrays import as_matrix
+from ferrule.scipy.sparse.arrays import as_dense
 from ferrule.tree_util import tree_map
 from ferrule.typing import ArrayLike
 
-# A model often degenerates on a bound. So a step stops this share of the way short of one, and
+# A model often degenerates on a bound. So a step stops this fraction of the way short of one, and
 # only a second step that presses against the same bound reaches it.
 _SHORTFALL = 0.1
 
@@ -104,13 +104,13 @@ _OUTCOMES = {
 
 
 class _Point(NamedTuple):
-    """With a robust loss, `jac` and `side` are weighted, to model the cost as a sum of squares."""
+    """With a robust loss, `jac` and `weighted_fun` are scaled to model it as a sum of squares."""
 
     cost: Array
     fun: Array
     jac: Array
     grad: Array
-    side: Array
+    weighted_fun: Array
 
 
 class _Problem(NamedTuple):
@@ -129,8 +129,8 @@ class _Problem(NamedTuple):
         if self.loss is None:
             return _Point(xp.sum(fun**2) / 2, fun, jac, xp.sum(jac * fun[:, None], 0), fun)
         z = (fun / self.f_scale) ** 2
-        loss, slope, bend = self.loss(z)
-        weight, pull = xp.sqrt(xp.maximum(slope + 2 * bend * z, epsilon(x))), slope * fun
+        loss, slope, curvature = self.loss(z)
+        weight, pull = xp.sqrt(xp.maximum(slope + 2 * curvature * z, epsilon(x))), slope * fun
         cost, grad = xp.sum(loss) * self.f_scale**2 / 2, xp.sum(jac * pull[:, None], 0)
         return _Point(cost, fun, jac * weight[:, None], grad, pull / weight)
 
@@ -183,8 +183,8 @@ def least_squares(
         raise ValueError(located('the method "lm" takes no bounds. Use "trf".'))
 
     function = UserFunction(name, fun, *args, **kwargs or {})
-    slopes = UserFunction(name, jac, *args, **kwargs or {}) if is_given(jac, name) else None
-    problem = _as_problem(name, function, slopes, x, loss, f_scale)
+    jacobian = UserFunction(name, jac, *args, **kwargs or {}) if is_given(jac, name) else None
+    problem = _as_problem(name, function, jacobian, x, loss, f_scale)
     limits = ftol, xtol, gtol, 100 * (x.size + is_minpack) if max_nfev is None else max_nfev
     stop = _Stop(*map(setting, _Stop._fields, (0 if x is None else x for x in limits)))
     units = _as_units(("jac" if is_minpack else 1.0) if x_scale is None else x_scale, x)
@@ -212,16 +212,14 @@ def _as_problem(
     def residuals(x: Array) -> Array:
         return vector(f"the result of {name}'s fun", fun(x)).astype(x.dtype)
 
-    def slopes(x: Array) -> Array:
-        assert jac is not None
-        matrix = as_matrix(jac(x))
-        return matrix if isinstance(matrix, Array) else matrix.toarray()
-
     function = traced(residuals, x, name=f"the fun of {name}")
     (shape,) = (type.shape for type in function.program.output_types)
+    jacobian = None
+    if jac is not None:
+        jacobian = closure(f"the jac of {name}", lambda x: as_dense(jac(x)), x, (*shape, x.size))
     return _Problem(
         function,
-        None if jac is None else closure(f"the jac of {name}", slopes, x, (*shape, x.size)),
+        jacobian,
         _as_loss(UserFunction(name, loss) if callable(loss) else loss, xp.zeros(shape, x.dtype)),
         shaped(f"f_scale of {name}", f_scale, (), x),
     )
@@ -235,8 +233,8 @@ def _as_loss(loss: Callable[..., Any] | str, z: Array) -> Closure | None:
         def first(z: Array) -> tuple[Array, Array]:
             return ferrule.jvp(_LOSSES[loss], (z,), (xp.ones_like(z),))
 
-        (value, slope), (_, bend) = ferrule.jvp(first, (z,), (xp.ones_like(z),))
-        return xp.stack([value, slope, bend])
+        (value, slope), (_, curvature) = ferrule.jvp(first, (z,), (xp.ones_like(z),))
+        return xp.stack([value, slope, curvature])
 
     if not callable(loss) and loss not in ("linear", *_LOSSES):
         raise ValueError(located(f"there is no loss {loss!r}. Use linear, {', '.join(_LOSSES)}."))
@@ -257,13 +255,13 @@ def _as_units(x_scale: ArrayLike | str, x: Array) -> Array | None:
 
 
 class _Trial(NamedTuple):
-    """A point to try, with what the model said of the step to it."""
+    """A point to try, with the step's length and the reduction that the model predicts."""
 
     x: Array
     stride: Array
-    promise: Array
+    predicted: Array
     is_damped: Array
-    presses: Array  # whether each element went as far towards a bound as it might
+    presses: Array  # whether each element's step was cut short by a bound
 
 
 class _Search(NamedTuple):
@@ -278,7 +276,8 @@ class _Search(NamedTuple):
     code: Array
 
 
-def _held(x: Array, grad: Array, box: Box | None) -> Array:
+def _active(x: Array, grad: Array, box: Box | None) -> Array:
+    """The active set: the elements on a bound, where the gradient pushes them outwards."""
     if box is None:
         return xp.zeros(x.shape, bool)
     return ((x <= box.lower) & (grad > 0)) | ((x >= box.upper) & (grad < 0))
@@ -289,16 +288,17 @@ def _propose(
 ) -> _Trial:
     jac = point.jac * units
     if box is None:
-        step, is_damped = step_in_ball(jac, point.side, radius)
+        step, is_damped = step_in_ball(jac, point.weighted_fun, radius)
         after, presses = x + step * units, pressed
     else:
         edges = Box(*(xp.where(pressed, b, x + (1 - _SHORTFALL) * (b - x)) for b in box))
         room = Box(*((edge - x) / units for edge in edges))
-        step, is_damped = step_in_box(jac, point.side, radius, room, _held(x, point.grad, box))
+        held = _active(x, point.grad, box)
+        step, is_damped = step_in_box(jac, point.weighted_fun, radius, room, held)
         sides = (step >= room.upper).astype(int) - (step <= room.lower)
         after, presses = box.clip(edges.pinned(sides, x + step * units)), sides != 0
-    promise = -xp.sum(point.grad * units * step) - xp.sum(xp.sum(jac * step, 1) ** 2) / 2
-    return _Trial(after, length(step), promise, is_damped, presses)
+    predicted = -xp.sum(point.grad * units * step) - xp.sum(xp.sum(jac * step, 1) ** 2) / 2
+    return _Trial(after, length(step), predicted, is_damped, presses)
 
 
 def _iterate(
@@ -312,7 +312,7 @@ def _iterate(
     """Judge the trial point, and propose the next. The first is the start, so `fun` occurs once."""
     trial, is_first, tried = at.trial, at.nfev == 0, problem.at(at.trial.x)
     is_finite, gain = all_finite(tried.cost, tried.jac), at.point.cost - tried.cost
-    ratio, accepted = gain / trial.promise, is_first | (is_finite & (gain > 0))
+    ratio, accepted = gain / trial.predicted, is_first | (is_finite & (gain > 0))
     # A step that reaches a bound is taken though its gain is lost in rounding.
     is_level = is_finite & (abs(gain) <= 4 * epsilon(gain) * at.point.cost)
     nears = trial.presses & (trial.x != at.x)
@@ -330,12 +330,12 @@ def _iterate(
     radius = xp.where(is_first, (100 if is_minpack else 1) * xp.where(size > 0, size, 1), radius)
 
     ftol, xtol = (xp.maximum(tolerance, epsilon(x)) for tolerance in stop[:2])
-    slopes = xp.where(_held(x, point.grad, box), 0, abs(point.grad))
+    free_grad = xp.where(_active(x, point.grad, box), 0, abs(point.grad))
     if is_minpack:  # whose tests do not depend on units
-        is_flat = xp.all(slopes <= stop.gtol * norms * length(point.side))
+        is_flat = xp.all(free_grad <= stop.gtol * norms * length(point.weighted_fun))
         is_short = trial.stride <= xtol * size
     else:
-        is_flat = xp.all(slopes < stop.gtol) | xp.all(slopes == 0)
+        is_flat = xp.all(free_grad < stop.gtol) | xp.all(free_grad == 0)
         is_short = length(trial.x - at.x) < xtol * (xtol + length(x))
     # The search goes on while a bound is being approached, so that the result lies on it.
     is_judged = ~is_first & ~xp.any(accepted & nears & ~at.pressed)
@@ -401,16 +401,16 @@ def _fit(
     sides, code = xp.zeros(x.shape, int), end.code
     if is_root and end.point.fun.size <= x.size:
         # Near a root, a short step could change the residuals by as much as they are.
-        share = xp.sqrt(xp.maximum(xp.maximum(stop.xtol, stop.ftol), epsilon(x)))
-        reach = share * length(xp.sum(abs(end.point.jac) * xp.maximum(abs(end.x), 1), 1))
+        fraction = xp.sqrt(xp.maximum(xp.maximum(stop.xtol, stop.ftol), epsilon(x)))
+        reach = fraction * length(xp.sum(abs(end.point.jac) * xp.maximum(abs(end.x), 1), 1))
         misses = (code <= _End.FTOL_AND_XTOL) & (length(end.point.fun) > reach)
         code = first_of((misses, _End.NO_ROOT), otherwise=code)
     if fixed_box is not None:
         sides = (end.x >= fixed_box.upper).astype(int) - (end.x <= fixed_box.lower)
     found = end.x, end.point.cost
     x, cost = minimum(_cost, _gradient, by_dense_jacobian, problem, box, sides, *found)
-    point = known(_Problem.at, end.point, problem, x, x)
-    optimality = xp.max(xp.where(_held(end.x, end.point.grad, fixed_box), 0, abs(point.grad)))
+    point = precomputed(_Problem.at, end.point, problem, x, x)
+    optimality = xp.max(xp.where(_active(end.x, end.point.grad, fixed_box), 0, abs(point.grad)))
     answers = {"x": x, "cost": cost, "fun": point.fun, "jac": point.jac, "grad": point.grad}
     others = {"active_mask": sides, "nfev": end.nfev, "njev": end.nfev, "last_x": end.x}
-    return report(_OUTCOMES, code, throw, answers | {"optimality": optimality}, "message", **others)
+    return report(_OUTCOMES, code, throw, answers | {"optimality": optimality}, **others)

@@ -1,6 +1,6 @@
 """Tracing a user's function, which may have been written for NumPy's arrays alone.
 
-It is traced as it is first, since that is quicker, needs no source, and takes all of Ferrule.
+Plain tracing is tried before `imperative`: it is quicker, needs no source, and takes any operation.
 """
 
 from __future__ import annotations

@@ -71,15 +71,19 @@ def elementwise(f: Function, x: Array, b: Array) -> Array:
 
 
 @functools.partial(ferrule.custom_jvp, nondiff_argnums=(0,))
-def known(function: Callable[[Any, Array], T], value: T, data: Any, x: Array, mover: Array) -> T:
-    """`function(data, x)`, which the search found to be `value`. `x` moves as `mover` does."""
+def precomputed(
+    function: Callable[[Any, Array], T], value: T, data: Any, x: Array, perturbed: Array
+) -> T:
+    """`value`, differentiated as `function(data, x)` with the tangent of `perturbed` for `x`."""
     return value
 
 
-@known.defjvp_lazily
-def _known_jvp(function: Callable[[Any, Array], T], primals: Any, tangents: Any) -> tuple[T, T]:
+@precomputed.defjvp_lazily
+def _precomputed_jvp(
+    function: Callable[[Any, Array], T], primals: Any, tangents: Any
+) -> tuple[T, T]:
     _, data, x, _ = primals
-    return known(function, *primals), push(function, (data, x), (tangents[1], tangents[3]))[1]
+    return precomputed(function, *primals), push(function, (data, x), (tangents[1], tangents[3]))[1]
 
 
 def minimum(
@@ -107,4 +111,5 @@ def minimum(
 
     fixed = lax.stop_gradient(x)
     x = solution(stationarity, invert, (data, box, sides), fixed)
-    return x, known(objective, value, data, x, fixed if box is None else box.pinned(sides, fixed))
+    on_bounds = fixed if box is None else box.pinned(sides, fixed)
+    return x, precomputed(objective, value, data, x, on_bounds)

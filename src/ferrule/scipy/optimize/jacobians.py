@@ -9,6 +9,7 @@ import ferrule
 from ferrule import Array
 from ferrule import numpy as xp
 from ferrule.scipy.optimize.implicit import Function
+from ferrule.scipy.optimize.operands import epsilon
 from ferrule.scipy.sparse.arrays import csr_array, sparray
 from ferrule.scipy.sparse.building import diags_array
 from ferrule.scipy.sparse.direct import solver_or_nan
@@ -21,7 +22,7 @@ M = TypeVar("M", bound=Matrix)
 
 # Up to this many unknowns, LAPACK beats a sparse factorisation, which calls back into Python.
 _MOST_DENSE = 150
-# A matrix with more than this share of its entries is factorised as a dense one.
+# A matrix with more than this fraction of its entries is factorised as a dense one.
 _FULLEST_SPARSE = 0.1
 
 
@@ -38,7 +39,7 @@ def jacobian(f: Function, x: Array) -> Matrix:
 
 
 def finite_part(matrix: M) -> M:
-    """An infinite slope, as of `sqrt` at 0, is taken as 0, so that a step can leave that point."""
+    """An infinite derivative, as of `sqrt` at 0, counts as 0, so a step can leave that point."""
     return tree_map(lambda x: xp.where(xp.isfinite(x), x, 0), matrix)
 
 
@@ -73,5 +74,5 @@ def by_hessian(gradient: Function, x: Array, b: Array) -> Array:
     """The `Invert` at a minimum. A large Hessian is never formed."""
     if not is_large(x):
         return by_dense_jacobian(gradient, x, b)
-    tolerance = float(xp.finfo(x.dtype).eps) ** (2 / 3)
+    tolerance = epsilon(x) ** (2 / 3)
     return cg(lambda v: ferrule.jvp(gradient, (x,), (v,))[1], b, tol=tolerance)[0]

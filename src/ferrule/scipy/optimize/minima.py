@@ -13,7 +13,7 @@ from ferrule import numpy as xp
 from ferrule.errors import located
 from ferrule.extend import Closure, jit_solver
 from ferrule.scipy.optimize.functions import closure, traced, with_args
-from ferrule.scipy.optimize.implicit import known, minimum
+from ferrule.scipy.optimize.implicit import minimum, precomputed
 from ferrule.scipy.optimize.jacobians import by_hessian
 from ferrule.scipy.optimize.operands import (
     Box,
@@ -22,6 +22,7 @@ from ferrule.scipy.optimize.operands import (
     is_given,
     length,
     method_among,
+    refuse,
     setting,
     shaped,
     vector,
@@ -41,7 +42,6 @@ from ferrule.scipy.optimize.results import (
     StartError,
     choose,
     first_of,
-    refuse,
     report,
 )
 from ferrule.tree_util import tree_map
@@ -175,11 +175,8 @@ def _as_box(bounds: Any, x: Array) -> Box | None:
         return bounds and Box.of_pair("minimize", bounds, x)
     if isinstance(bounds, (list, tuple)):
         bounds = [
-            [
-                limit if b is None else b
-                for b, limit in zip(pair, (-math.inf, math.inf), strict=True)
-            ]
-            for pair in bounds
+            [-math.inf if low is None else low, math.inf if high is None else high]
+            for low, high in bounds
         ]
     pairs = xp.asarray(bounds)
     pairs = shaped("bounds of minimize", pairs, (1 if pairs.size == 2 else x.size, 2), x)
@@ -190,7 +187,7 @@ class _Search(NamedTuple):
     point: Point
     memory: Array | LimitedMemory
     is_fresh: Array  # whether `memory` has learnt nothing
-    fall: Array  # in the last step
+    fall: Array  # of the function, in the last step
     was_slow: Array  # whether that was within `ftol`
     nit: Array
     nfev: Array
@@ -266,7 +263,7 @@ def _minimize(
         is_precise = xp.all(abs(direction) <= 4 * eps * abs(old.x))
         is_precise |= ~line.has_moved & (-xp.sum(old.grad * direction) <= 4 * eps * abs(old.value))
         is_short = line.is_done & (length(step) <= stop.xrtol * (stop.xrtol + length(new.x)))
-        nit, nfev = at.nit + 1, at.nfev + line.looks
+        nit, nfev = at.nit + 1, at.nfev + line.nfev
         code = first_of(
             (is_flat(new), _End.GTOL),
             # One slow step may be chance, as beside a saddle.
@@ -295,6 +292,6 @@ def _minimize(
         sides = first_of((found - reach <= limits.lower, -1), (found - reach >= limits.upper, 1))
     functions = _Objective.value, _Objective.gradient, by_hessian
     x, value = minimum(*functions, objective, box, sides, found, value)
-    answers = {"x": x, "fun": value, "jac": known(_Objective.gradient, grad, objective, x, x)}
+    answers = {"x": x, "fun": value, "jac": precomputed(_Objective.gradient, grad, objective, x, x)}
     others = {"hess_inv": end.memory, "nit": end.nit, "nfev": end.nfev, "njev": end.nfev}
-    return report(_OUTCOMES, end.code, throw, answers, "message", last_x=found, **others)
+    return report(_OUTCOMES, end.code, throw, answers, last_x=found, **others)

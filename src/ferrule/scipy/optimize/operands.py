@@ -1,9 +1,11 @@
-"""Checking what a solver is given, and making arrays and closures of it."""
+"""Checking what a solver is given, and making arrays of it."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
@@ -80,6 +82,15 @@ def with_defaults(
     return {name: given.get(name, default) for name, default in defaults.items()}
 
 
+def refuse(solver: str, **options: object) -> None:
+    """Raise if any of these options of SciPy's, which `solver` lacks, is set."""
+    for name, value in options.items():
+        if value is not None and not (isinstance(value, (int, tuple, list, dict)) and not value):
+            raise NotImplementedError(
+                located(f"{solver} does not have the option {name}. Leave it out.")
+            )
+
+
 @register_dataclass
 @dataclasses.dataclass
 class Bounds:
@@ -137,7 +148,4 @@ def length(x: Array) -> Array:
 
 
 def all_finite(*arrays: Array) -> Array:
-    first, *others = (xp.all(xp.isfinite(x)) for x in arrays)
-    for other in others:
-        first = first & other
-    return first
+    return functools.reduce(operator.and_, [xp.all(xp.isfinite(x)) for x in arrays])

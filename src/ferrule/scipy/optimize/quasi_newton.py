@@ -46,12 +46,12 @@ class LimitedMemory(NamedTuple):
             s, y = (xp.where(free, x, 0) for x in pair)
             curvature = xp.sum(s * y)
             weight = xp.where(curvature > epsilon(v) * xp.sum(abs(s * y)), 1 / curvature, 0)
-            share = weight * xp.sum(s * v)
-            return v - share * y, (weight, share)
+            alpha = weight * xp.sum(s * v)
+            return v - alpha * y, (weight, alpha)
 
         def up(v: Array, row: tuple[Array, Array, Array, Array]) -> tuple[Array, None]:
-            s, y, weight, share = row
-            return v + (share - weight * xp.sum(y * v)) * xp.where(free, s, 0), None
+            s, y, weight, alpha = row
+            return v + (alpha - weight * xp.sum(y * v)) * xp.where(free, s, 0), None
 
         v, terms = lax.scan(down, xp.where(free, v, 0), (self.sk, self.yk), reverse=True)
         return lax.scan(up, self.scale * v, (self.sk, self.yk, *terms))[0]
@@ -94,7 +94,7 @@ class Line(NamedTuple):
     best: Point
     has_moved: Array
     is_done: Array
-    looks: Array
+    nfev: Array
     distance: Array
     near: _End
     far: _End
@@ -104,11 +104,11 @@ def search_line(
     evaluate: Callable[[Array], Point],
     start: Point,
     direction: Array,
-    distance: Array,
+    distance: Array,  # the first to try
     box: Box | None,
     wolfe: Wolfe,
 ) -> Line:
-    """A point that meets Wolfe's conditions, on the line as `box` bends it. `distance` is first."""
+    """Find a point that meets Wolfe's conditions, on the line clipped to `box`."""
     first_slope = xp.sum(start.grad * direction)
     noise = math.sqrt(epsilon(direction)) * abs(start.value)
 
@@ -117,26 +117,26 @@ def search_line(
         point = evaluate(straight if box is None else box.clip(straight))
         step = point.x - start.x
         slope = xp.sum(xp.where(point.x == straight, point.grad * direction, 0))
-        promise, rise = xp.sum(start.grad * step), point.value - start.value
+        predicted, rise = xp.sum(start.grad * step), point.value - start.value
         # Where rounding hides the fall, it is judged by the slopes, as Hager and Zhang do.
         is_level = (abs(rise) <= noise) & (
-            xp.sum(point.grad * step) <= (2 * wolfe.c1 - 1) * promise
+            xp.sum(point.grad * step) <= (2 * wolfe.c1 - 1) * predicted
         )
-        falls = all_finite(*point) & (promise < 0) & ((rise <= wolfe.c1 * promise) | is_level)
+        falls = all_finite(*point) & (predicted < 0) & ((rise <= wolfe.c1 * predicted) | is_level)
         is_short = falls & (slope < wolfe.c2 * first_slope)
-        # A bend can leave no point with a slope that is small on both sides.
-        is_done = falls & ~is_short & ((slope <= -wolfe.c2 * first_slope) | (line.looks >= 2))
+        # Where clipping puts a kink in the line, no point may meet the strong Wolfe condition.
+        is_done = falls & ~is_short & ((slope <= -wolfe.c2 * first_slope) | (line.nfev >= 2))
         here = _End(line.distance, point.value, slope)
         near, far = choose(is_short, (here, line.far), (line.near, here))
         distance = xp.where(xp.isfinite(far.distance), _between(near, far), 4 * line.distance)
         is_better = is_done | (falls & (point.value < line.best.value))
         best = choose(is_better, point, line.best)
-        return Line(best, line.has_moved | is_better, is_done, line.looks + 1, distance, near, far)
+        return Line(best, line.has_moved | is_better, is_done, line.nfev + 1, distance, near, far)
 
     zero, no = xp.zeros_like(first_slope), xp.asarray(False)
     near, far = _End(zero, start.value, first_slope), _End(zero + math.inf, zero, zero)
     line = Line(start, no, no, xp.asarray(0), distance, near, far)
-    return lax.while_loop(lambda line: ~line.is_done & (line.looks < wolfe.maxls), look, line)
+    return lax.while_loop(lambda line: ~line.is_done & (line.nfev < wolfe.maxls), look, line)
 
 
 def _between(near: _End, far: _End) -> Array:
@@ -145,6 +145,5 @@ def _between(near: _End, far: _End) -> Array:
     bend = near.slope + far.slope - 3 * (far.value - near.value) / width
     root = xp.sqrt(bend**2 - near.slope * far.slope)
     fraction = 1 - (far.slope + root - bend) / (far.slope - near.slope + 2 * root)
-    return near.distance + width * xp.where(
-        xp.isfinite(fraction), xp.clip(fraction, 0.1, 0.9), 0.25
-    )
+    fraction = xp.where(xp.isfinite(fraction), xp.clip(fraction, 0.1, 0.9), 0.25)
+    return near.distance + width * fraction

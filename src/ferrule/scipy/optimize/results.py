@@ -10,7 +10,7 @@ import numpy as np
 
 from ferrule import Array
 from ferrule import numpy as xp
-from ferrule.errors import ConcretizationError, located, require
+from ferrule.errors import ConcretizationError, require
 from ferrule.tree_util import register_pytree_node, tree_map
 from ferrule.typing import ArrayLike
 
@@ -152,12 +152,3 @@ def first_of(*cases: tuple[Array, int], otherwise: ArrayLike = 0) -> Array:
 def choose(condition: Array, this: T, that: T) -> T:
     """`where`, on trees."""
     return tree_map(lambda x, y: xp.where(condition, x, y), this, that)
-
-
-def refuse(solver: str, **options: object) -> None:
-    """Raise if any of these options of SciPy's, which `solver` lacks, is set."""
-    for name, value in options.items():
-        if value is not None and not (isinstance(value, (int, tuple, list, dict)) and not value):
-            raise NotImplementedError(
-                located(f"{solver} does not have the option {name}. Leave it out.")
-            )

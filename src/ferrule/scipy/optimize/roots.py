@@ -16,7 +16,7 @@ from ferrule.extend import Closure, jit_solver
 from ferrule.scipy.optimize import jacobians
 from ferrule.scipy.optimize.fitting import root_by_fitting
 from ferrule.scipy.optimize.functions import closure, traced, with_args, with_sequence
-from ferrule.scipy.optimize.implicit import Function, known, solution
+from ferrule.scipy.optimize.implicit import Function, precomputed, solution
 from ferrule.scipy.optimize.jacobians import Matrix
 from ferrule.scipy.optimize.operands import (
     all_finite,
@@ -25,6 +25,7 @@ from ferrule.scipy.optimize.operands import (
     length,
     method_among,
     real,
+    refuse,
     setting,
     shaped,
     vector,
@@ -37,11 +38,10 @@ from ferrule.scipy.optimize.results import (
     choose,
     first_of,
     judged,
-    refuse,
     report,
     verdict,
 )
-from ferrule.scipy.sparse.arrays import as_matrix, sparray
+from ferrule.scipy.sparse.arrays import as_dense, as_matrix, sparray
 from ferrule.typing import ArrayLike
 
 
@@ -100,20 +100,20 @@ def root(
     refuse("root", callback=callback)
     x, f = vector("x0 of root", xp.ravel(xp.asarray(x0))), with_args("root", fun, args)
     values: Function = f
-    slopes: Function | None = None
+    user_jac: Function | None = None
     if jac is True:
-        values, slopes = (lambda x: f(x)[0]), (lambda x: f(x)[1])
+        values, user_jac = (lambda x: f(x)[0]), (lambda x: f(x)[1])
     elif is_given(jac, "root"):
-        slopes = with_args("root", jac, args)
+        user_jac = with_args("root", jac, args)
     xtol = 1.49012e-8 if tol is None else tol
 
     if method_among("root", method, ["hybr", "lm"]) == "lm":
         chosen = with_defaults("root", options, xtol=xtol, ftol=1.49012e-8, gtol=0, maxiter=0)
-        return root_by_fitting(values, slopes, x, chosen, bool(throw)).with_fields(method="lm")
+        return root_by_fitting(values, user_jac, x, chosen, bool(throw)).with_fields(method="lm")
 
     def matrix(x: Array) -> Matrix:
-        assert slopes is not None
-        given = as_matrix(slopes(x))
+        assert user_jac is not None
+        given = as_matrix(user_jac(x))
         if isinstance(given, sparray) and given.shape == (x.size, x.size):
             return given.astype(x.dtype)
         return shaped("the result of root's jac", given, (x.size, x.size), x)
@@ -122,7 +122,7 @@ def root(
     chosen["maxfev"] = chosen["maxfev"] or 100 * (xp.minimum(x.size, 100) + 1)
     system = _System(
         closure("the fun of root", values, x, x.shape),
-        slopes and traced(matrix, x, name="the jac of root"),
+        user_jac and traced(matrix, x, name="the jac of root"),
     )
     return _root(system, x, *map(setting, chosen, chosen.values()), throw=bool(throw))
 
@@ -185,9 +185,9 @@ def _dogleg(model: _Model, radius: Array) -> tuple[Array, Array]:
     """The multiples of the Cauchy and the Newton step that add up to the step."""
     cauchy, leg = model.cauchy / radius, (model.newton - model.cauchy) / radius
     room, along = 1 - length(cauchy) ** 2, xp.sum(cauchy * (leg / length(leg)))
-    share = room / (along + xp.sqrt(along**2 + room)) / length(leg)
-    share = xp.where(length(model.newton) <= radius, 1, xp.where(share > 0, share, 0))
-    return (1 - share) / xp.maximum(length(cauchy), 1), share
+    fraction = room / (along + xp.sqrt(along**2 + room)) / length(leg)
+    fraction = xp.where(length(model.newton) <= radius, 1, xp.where(fraction > 0, fraction, 0))
+    return (1 - fraction) / xp.maximum(length(cauchy), 1), fraction
 
 
 class _Search(NamedTuple):
@@ -224,18 +224,16 @@ def _root(
         residual, before = fixed.fun(x), length(at.residual)
         expected = length((1 - of_newton) * at.residual + of_cauchy * model.cauchy_image)
         gain = 1 - (length(residual) / before) ** 2
-        promise, eps = 1 - (expected / before) ** 2, epsilon(x)
-        ratio = gain / xp.maximum(promise, eps)
+        predicted, eps = 1 - (expected / before) ** 2, epsilon(x)
+        ratio = gain / xp.maximum(predicted, eps)
         stride = length(step)
         radius = xp.where(ratio >= 0.1, radius, xp.fmin(radius, stride) / 2)
         radius = xp.where(ratio >= 0.5, xp.maximum(radius, 2 * stride), radius)
         accepted = (ratio >= 1e-4) & all_finite(x)
 
         # Only Newton's step tells how far the root is. Rounding may keep it from being smaller.
-        distance, is_stuck = (
-            length(model.newton),
-            ~accepted & ~((radius > eps * size) & (promise > eps)),
-        )
+        distance = length(model.newton)
+        is_stuck = ~accepted & ~((radius > eps * size) & (predicted > eps))
         is_close = xp.all(abs(model.newton) <= xtol * size + eps**1.5 * reach)
         is_close |= is_stuck & (distance <= xp.sqrt(xtol) * size + xtol * reach)
         x, residual = choose(accepted, (x, residual), (at.x, at.residual))
@@ -245,9 +243,8 @@ def _root(
             (at.nfev + 1 >= maxfev, _End.TOO_MANY_STEPS),
         )
         counts = at.nfev + 1, at.njev + at.is_stale
-        return _Search(
-            x, residual, model, accepted, radius, xp.maximum(at.largest, abs(x)), *counts, code
-        )
+        largest = xp.maximum(at.largest, abs(x))
+        return _Search(x, residual, model, accepted, radius, largest, *counts, code)
 
     residual, zeros = fixed.fun(x), xp.zeros_like(x)
     code = first_of(
@@ -257,13 +254,12 @@ def _root(
     start = _Search(x, residual, model, xp.asarray(True), factor, abs(x), *counts, code)
     end = lax.while_loop(lambda at: at.code == 0, iterate, start)
     x = solution(_System.residual, jacobians.by_jacobian, system, end.x)
-    answers = {"x": x, "fun": known(_System.residual, end.residual, system, x, x)}
+    answers = {"x": x, "fun": precomputed(_System.residual, end.residual, system, x, x)}
     others = {"nfev": end.nfev, "njev": end.njev, "method": "hybr", "last_x": end.x}
     if isinstance(x.size, int) and not jacobians.is_large(x):
-        matrix = fixed.jacobian(end.x)
-        q, r = xp.linalg.qr(matrix if isinstance(matrix, Array) else matrix.toarray())
+        q, r = xp.linalg.qr(as_dense(fixed.jacobian(end.x)))
         others |= {"fjac": q.T, "r": r[np.triu_indices(x.size)], "qtf": end.residual @ q}
-    return report(_ROOT_OUTCOMES, end.code, throw, answers, "message", **others)
+    return report(_ROOT_OUTCOMES, end.code, throw, answers, **others)
 
 
 # --- Fixed points
@@ -327,7 +323,7 @@ def _fixed_point(
         size, largest = abs(x), xp.maximum(largest, abs(x))
         # An element that tends to 0 is judged by the size that it had.
         size = xp.maximum(size, xtol * largest)
-        # A large bend makes the extrapolated step short even where `f` moves `x` far.
+        # A large second difference makes the extrapolated step short even where `f` moves `x` far.
         is_close = (abs(after - x) <= xtol * size) & (abs(once - x) <= xp.sqrt(xtol) * size)
         code = first_of(
             (~all_finite(after), _End.NOT_FINITE),

@@ -82,7 +82,7 @@ class Bracket(NamedTuple):
         return is_wide & (abs(self.best.f) > 0)
 
 
-def close_in(f: Function, a: Sample, b: Sample, stop: Stop) -> Bracket:
+def brent(f: Function, a: Sample, b: Sample, stop: Stop) -> Bracket:
     """Brent's method, from two samples of opposite signs."""
 
     def ordered(state: Bracket) -> Bracket:
@@ -166,7 +166,7 @@ def _brentq(f: Closure, a: Array, b: Array, stop: Stop, *, throw: bool) -> Optim
     signs = xp.sign(left.f) * xp.sign(right.f)
     is_sound = xp.isfinite(b - a) & ~xp.isnan(signs)
     steps = xp.where(is_sound & (signs <= 0), stop.maxiter, 0)
-    found = close_in(fixed, left, right, stop._replace(maxiter=steps))
+    found = brent(fixed, left, right, stop._replace(maxiter=steps))
     is_pole = (found.rises >= 3) & (abs(found.best.f) > xp.minimum(abs(left.f), abs(right.f)))
     code = first_of(
         (~is_sound | xp.isnan(found.best.f), _End.NOT_FINITE),

@@ -16,9 +16,10 @@ from numpy.typing import DTypeLike
 
 import ferrule.numpy as xp
 from ferrule import Array
-from ferrule.errors import ConcretizationError, ShapeError, located
+from ferrule.errors import ShapeError, located
 from ferrule.extend import load_module
-from ferrule.scipy.sparse.patterns import Pattern, expanded
+from ferrule.scipy.sparse.entries import as_indices, as_shape, listed_entries
+from ferrule.scipy.sparse.patterns import Pattern
 from ferrule.scipy.sparse.products import known, product
 from ferrule.tree_util import GetAttrKey, register_pytree_with_keys
 from ferrule.typing import ArrayLike
@@ -42,7 +43,7 @@ def is_scipy_matrix(x: object) -> bool:
 
 
 def _of_kind(left: object, result: Any) -> Any:
-    """The `result` of one of SciPy's arrays or matrices, on the `left`, and a sparse array."""
+    """`result`, with the operators of SciPy's older matrices if the `left` operand was one."""
     if not is_scipy_matrix(left):
         return result
     return load_module("ferrule.scipy.sparse.matrices").sparse_matrix(result, is_mixed=True)
@@ -62,8 +63,12 @@ def as_matrix(x: Matrix) -> sparray | Array:
         return x.array
     if not issparse(x):
         return xp.asarray(x)
-    format = getattr(x, "format", None)
-    return coo_array(x) if format == "coo" else csc_array(x) if format == "csc" else csr_array(x)
+    return FORMATS.get(getattr(x, "format", ""), csr_array)(x)
+
+
+def as_dense(x: Matrix) -> Array:
+    matrix = as_matrix(x)
+    return matrix if isinstance(matrix, Array) else matrix.toarray()
 
 
 class sparray:
@@ -162,10 +167,9 @@ class sparray:
         return coo_array(self)
 
     def asformat(self, format: str | None) -> sparray:
-        formats = {"csr": csr_array, "csc": csc_array, "coo": coo_array}
-        if format is not None and format not in formats:
+        if format is not None and format not in FORMATS:
             raise ValueError(located(f'there is no format {format!r}. Use "csr", "csc" or "coo".'))
-        return self if format is None else formats[format](self)
+        return self if format is None else FORMATS[format](self)
 
     def toarray(self) -> Array:
         """The dense array; for a batch that `vmap` returned, a stack of them."""
@@ -212,12 +216,11 @@ class sparray:
         pattern, data = sparray._arranged(self._pattern, self._values)
         parts = index if isinstance(index, tuple) else (index,)
         plain = tuple(
-            _positions("an index", i, "biu")[()] if isinstance(i, Array) else i for i in parts
+            as_indices("an index", i, "biu")[()] if isinstance(i, Array) else i for i in parts
         )
-        # SciPy picks among the numbers of the entries.
-        picked = pattern.filled(np.arange(1, len(pattern) + 1)).copy()[
-            plain if len(plain) > 1 else plain[0]
-        ]
+        # SciPy indexes a matrix of the entries' numbers, from 1, which tells which data to gather.
+        numbered = pattern.filled(np.arange(1, len(pattern) + 1)).copy()
+        picked = numbered[plain if len(plain) > 1 else plain[0]]
         if issparse(picked) and picked.ndim == 2:
             numbers = csr_array(picked)
             return numbers._with(data[np.asarray(numbers.data) - 1]).asformat(self.format)
@@ -434,6 +437,9 @@ class coo_array(sparray):
         return self.row, self.col
 
 
+FORMATS: dict[str, type[sparray]] = {"csr": csr_array, "csc": csc_array, "coo": coo_array}
+
+
 def _scattered(data: Array, places: np.ndarray, length: int) -> Array:
     zeros = xp.zeros((*data.shape[:-1], length), data.dtype)
     return zeros.at[..., places.astype(np.int64)].add(data)
@@ -449,33 +455,9 @@ def _require_product(left: Sequence[object], right: Sequence[object]) -> None:
         )
 
 
-# --- What the constructors take
-
-
-def as_shape(shape: object) -> tuple[int, int]:
-    sizes = _positions("the shape", shape)
-    if sizes.shape != (2,) or sizes.min() < 0:
-        raise ValueError(located(f"a sparse array cannot have the shape {shape}. Give two sizes."))
-    return int(sizes[0]), int(sizes[1])
-
-
-def _positions(what: str, x: object, kinds: str = "iu") -> np.ndarray:
-    values = known(x)
-    if values is None:
-        raise ConcretizationError(
-            located(
-                f"{what} of a sparse array cannot be traced, as its values can. Close over the "
-                "indices, or build the array outside jit and pass it whole."
-            )
-        )
-    if values.size and values.dtype.kind not in kinds:
-        raise TypeError(located(f"{what} of a sparse array must be integers, not {values.dtype}."))
-    return values if values.dtype.kind == "b" else values.astype(np.int64)
-
-
 def _entries(format: str, given: Any, shape: tuple[int, int] | None) -> tuple[Pattern, Array]:
     if isinstance(given, tuple):
-        return _listed_entries(format, given, shape)
+        return listed_entries(format, given, shape)
     if not issparse(given):
         given = xp.asarray(given)
     if given.ndim != 2 or shape not in (None, given.shape):
@@ -492,56 +474,6 @@ def _entries(format: str, given: Any, shape: tuple[int, int] | None) -> tuple[Pa
         rows, columns = np.nonzero(np.ones(as_shape(given.shape)) if values is None else values)
         return Pattern(as_shape(given.shape), rows, columns), given[rows, columns]
     if given.format == "coo":
-        return _listed_entries("coo", (given.data, (given.row, given.col)), given.shape)
+        return listed_entries("coo", (given.data, (given.row, given.col)), given.shape)
     given = given if given.format == "csc" else given.tocsr()
-    return _listed_entries(given.format, (given.data, given.indices, given.indptr), given.shape)
-
-
-def _listed_entries(
-    format: str, given: tuple[Any, ...], shape: tuple[int, int] | None
-) -> tuple[Pattern, Array]:
-    if len(given) == 2 and all(isinstance(size, (int, np.integer)) for size in given):
-        nothing = np.zeros(0, int)
-        return Pattern(as_shape(given), nothing, nothing), xp.zeros(0)
-    lines = None
-    if len(given) == 3 and format != "coo":
-        indices, indptr = _positions("indices", given[1]), _positions("indptr", given[2])
-        is_vector = indptr.ndim == 1 and indptr.size > 0
-        if not is_vector or indptr[0] or indptr[-1] != indices.size or (np.diff(indptr) < 0).any():
-            raise ValueError(
-                located(f"indptr must be a vector that rises from 0 to {indices.size} entries.")
-            )
-        lines, axis = len(indptr) - 1, int(format == "csc")
-        coords = [indices, expanded(indptr)] if axis else [expanded(indptr), indices]
-    elif len(given) == 2 and hasattr(given[1], "__len__") and len(given[1]) == 2:
-        coords = [_positions("the rows and columns", each) for each in given[1]]
-    else:
-        raise TypeError(
-            located(
-                f"{format}_array cannot take this tuple. Give (data, (rows, columns)), a shape or, "
-                "for CSR and CSC, (data, indices, indptr)."
-            )
-        )
-    data = xp.asarray(given[0])
-    if data.ndim != 1 or any(each.shape != data.shape for each in coords):
-        raise ShapeError(
-            located(
-                f"a sparse array cannot have data of shape {data.shape} at positions of shapes "
-                f"{coords[0].shape} and {coords[1].shape}. Give vectors of one length."
-            )
-        )
-    needed = [int(each.max(initial=-1)) + 1 for each in coords]
-    if lines is not None:
-        needed[axis] = lines
-        if shape is not None and shape[axis] != lines:
-            raise ValueError(located(f"for the shape {shape}, give {shape[axis] + 1} in indptr."))
-    shape = as_shape(needed if shape is None else shape)
-    for each, size in zip(coords, shape, strict=True):
-        if (outside := each[(each < 0) | (each >= size)]).size:
-            raise ValueError(
-                located(
-                    f"index {outside[0]} is outside a sparse array of shape {shape}. Count from "
-                    "0, or give a larger shape."
-                )
-            )
-    return Pattern(shape, *coords), data
+    return listed_entries(given.format, (given.data, given.indices, given.indptr), given.shape)

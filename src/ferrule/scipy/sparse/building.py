@@ -10,7 +10,8 @@ from numpy.typing import DTypeLike
 import ferrule.numpy as xp
 from ferrule import Array
 from ferrule.errors import ShapeError, located
-from ferrule.scipy.sparse.arrays import Matrix, as_shape, coo_array, sparray
+from ferrule.scipy.sparse.arrays import Matrix, coo_array, sparray
+from ferrule.scipy.sparse.entries import as_shape
 from ferrule.typing import ArrayLike
 
 # The values of some entries, their rows and their columns.

@@ -85,13 +85,8 @@ class Graph:
             # The search stops before a row that might not fit.
             found = np.append(found, np.empty(max(len(found), 2 * self.inputs, 1), np.int64))
             arrays = starts, targets, nodes, marks, stack, found, indptr
-            done = _search()(
-                *(x.ctypes.data for x in arrays),
-                self.inputs,
-                done,
-                len(nodes),
-                len(found) - self.inputs,
-            )
+            room = len(found) - self.inputs
+            done = _search()(*(x.ctypes.data for x in arrays), self.inputs, done, len(nodes), room)
             if indptr[done] > limit:
                 return None
         return found[: indptr[-1]], indptr

@@ -6,7 +6,7 @@ ways, each of which may find more dependence than the one before:
 
 - step by step;
 - with its steps as one batch, if it counts over the elements of arrays;
-- as a closure, which holds after any number of steps.
+- as a fixed point of its body, which holds after any number of steps.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ from ferrule.scipy.sparse.propagation import (
     spread,
 )
 
-# Work counts operations, and a share of one for each element that they touch.
+# Work is counted in operations. Touching `_ELEMENTS_IN_AN_OPERATION` elements counts as one more.
 _LITTLE_WORK, _MOST_WORK, _ELEMENTS_IN_AN_OPERATION = 40_000, 3_000_000, 4000
 _SHORT_LOOP, _DEEPEST_BATCH, _MOST_COUNTED = 16, 3, 10_000_000
 # In a batch of steps: the elements of a carry that has nodes for each step, and of any array.
@@ -63,7 +63,7 @@ class _Scan(NamedTuple):
 class Detector:
     def __init__(self, graph: Graph) -> None:
         self.graph, self._work = graph, 0.0
-        self._batches = 0  # of steps, around the operation
+        self._batches = 0  # how many batches of steps enclose the current operation
         self._lowered: dict[Equation, Program] = {}
         self._constants: dict[object, np.ndarray] = {}
 
@@ -89,8 +89,8 @@ class Detector:
     def _apply(self, equation: Equation, operands: list[Value]) -> Values:
         primitive, params, graph = equation.primitive, equation.params, self.graph
         name = primitive.name if primitive.builtin else None
-        if name in _HOLDERS:
-            return _HOLDERS[name](self, operands, **params)
+        if name in _HIGHER_ORDER:
+            return _HIGHER_ORDER[name](self, operands, **params)
         if not any(isinstance(x, Nodes) for x in operands):
             return self._independent(equation, operands)
         if all(var.type.dtype.kind == "b" for var in equation.outputs):
@@ -182,7 +182,7 @@ class Detector:
     # --- Loops
 
     def _cost(self) -> Callable[[float], float]:
-        """Gives so many times the work done from now on; infinity if its links would not fit."""
+        """A function of `times`: the work since now, repeated. Infinite if too many links."""
         work, links = self._work, self.graph.links
         return lambda times: (
             (self._work - work) * times
@@ -201,9 +201,9 @@ class Detector:
                 scan = _Scan(body, length, consts, carry, [])
                 return self._saturated(scan) or self._stepped(scan)
             carry = self.run(body, [*consts, *carry])
-        return self._closure(body, consts, carry)[: len(carry)]
+        return self._fixpoint(body, consts, carry)[: len(carry)]
 
-    def _closure(self, body: Program, consts: Values, carry: Values, rows: Values = ()) -> Values:
+    def _fixpoint(self, body: Program, consts: Values, carry: Values, rows: Values = ()) -> Values:
         """A carry that holds after any number of steps, and then the other results of any step."""
         types, current = body.input_types[len(consts) :], list(carry)
         is_cyclic = list(map(is_shared, carry))
@@ -249,7 +249,7 @@ class Detector:
             Nodes(self.graph.union_over(x.ids, [0])[0, ...]) if isinstance(x, Nodes) else None
             for x in scan.xs
         ]
-        results, count = self._closure(scan.body, scan.consts, scan.start, rows), len(scan.start)
+        results, count = self._fixpoint(scan.body, scan.consts, scan.start, rows), len(scan.start)
         ys = (
             Nodes(spread(y.ids, (scan.length, *y.ids.shape))) if isinstance(y, Nodes) else None
             for y in results[count:]
@@ -257,7 +257,7 @@ class Detector:
         return [*results[:count], *ys]
 
     def _saturated(self, scan: _Scan) -> Values | None:
-        """The closure, if the steps are so many and so alike that all that can spread does."""
+        """The fixed point, if the loop is long and uniform enough to reach it step by step."""
         types, count = scan.body.output_types, len(scan.start)
         is_long = scan.length > max(_SHORT_LOOP, 2 * sum(int(x.size) for x in types[:count]))
         gives_indices = any(x.dtype.kind in "biu" for x in types[count:])
@@ -274,7 +274,7 @@ class Detector:
         steps, cost, guesses = [], self._cost(), self.graph.guesses
         for step in range(length):
             if step == 1 and length > _SHORT_LOOP and cost(length) > _LITTLE_WORK:
-                # Unless steps are out of reach, a batch must know every index that they do.
+                # If stepping is affordable and knows every index, a batch must know them too.
                 is_sharp = self.graph.guesses == guesses and cost(length) <= _MOST_WORK
                 results = self._batched(scan, carry)
                 if results is not None and not (is_sharp and self.graph.guesses > guesses):
@@ -337,7 +337,7 @@ class Detector:
             if body.outputs[n] is carried[n]:
                 results[n] = before
             elif isinstance(before, Nodes) and before.is_shared:
-                if not is_shared(after):  # it is computed anew at each step
+                if not is_shared(after):  # each step replaces it whole
                     raise _TooLargeError
                 graph.link(before.ids, ids_of(after))
                 results[n] = Nodes(before.ids, is_shared(start[n]))
@@ -395,7 +395,7 @@ def _stacked(rows: Values, shape: Shape) -> Value:
     return np.array(rows) if rows and all(isinstance(row, np.ndarray) for row in rows) else None
 
 
-_HOLDERS: dict[str | None, Callable[..., Values]] = {
+_HIGHER_ORDER: dict[str | None, Callable[..., Values]] = {
     **dict.fromkeys(["call", "checkpoint", "custom_jvp"], Detector._call),
     "cond": Detector._cond,
     "scan": Detector._scan,

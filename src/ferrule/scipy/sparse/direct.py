@@ -1,7 +1,7 @@
 """The sparse direct solve, on SciPy's SuperLU.
 
-Factorising and solving are separate operations, joined by a ticket for the kept factors. Every
-derivative and every batch of right-hand sides is then a further solve on the same ticket, and the
+Factorising and solving are separate operations, joined by a handle to the kept factors. Every
+derivative and every batch of right-hand sides is then a further solve on the same handle, and the
 compiler can move the factorisation of a fixed matrix out of a loop. The solve also takes the
 matrix itself: derivatives reach it there, and it is factorised again if its factors were freed.
 """
@@ -26,7 +26,7 @@ from ferrule.primitives.checks import require_kind, shape_error
 from ferrule.primitives.linalg.stacks import stack_primitive
 from ferrule.primitives.linalg.triangular import solver_primitive
 from ferrule.primitives.opaque import Opaque, finish_with, free_finished
-from ferrule.scipy.sparse.arrays import Matrix, as_matrix, csr_array
+from ferrule.scipy.sparse.arrays import Matrix, as_dense, as_matrix, csr_array
 from ferrule.scipy.sparse.superlu import HostLU
 from ferrule.transforms.vmap import vmap
 from ferrule.typing import ArrayLike
@@ -50,12 +50,8 @@ def spsolve(
     """
     if indptr is None and (indices is None) != (b is None):
         data, indices, indptr, b = _as_csr(data, indices if b is None else b)
-    if (
-        not isinstance(data := as_matrix(data), Array)
-        or indices is None
-        or indptr is None
-        or b is None
-    ):
+    data = as_matrix(data)
+    if not isinstance(data, Array) or indices is None or indptr is None or b is None:
         raise TypeError(
             located("call spsolve(A, b), or spsolve(data, indices, indptr, b) with A's CSR arrays.")
         )
@@ -85,18 +81,15 @@ def spsolve(
 
 def solver_or_nan(a: csr_array) -> Callable[[Array], Array]:
     """Solves for vectors with one factorisation of `a`. If that is singular, each gives NaN."""
-    pattern, params = (
-        list(map(_as_positions, (a.indices, a.indptr))),
-        {"site": _Site(), "reorder": True},
-    )
+    pattern = _as_positions(a.indices), _as_positions(a.indptr)
+    params = {"site": _Site(), "reorder": True}
     factors, _ = _factorise_p(prims.stop_gradient(a.data), *pattern, **params)
     params |= {"transpose": False, "last": True}
     return lambda b: _solve_p(factors, a.data, *pattern, b[:, None], **params)[:, 0]
 
 
 def _as_csr(matrix: Matrix, side: Matrix) -> tuple[Array, np.ndarray, np.ndarray, Array]:
-    a = csr_array(matrix)
-    b = b if isinstance(b := as_matrix(side), Array) else b.toarray()
+    a, b = csr_array(matrix), as_dense(side)
     if b.ndim not in (1, 2) or a.shape != (b.shape[0],) * 2:
         raise shape_error(
             f"spsolve cannot take A of shape {a.shape} with b of shape {b.shape}. Give (n, n), and "
@@ -183,8 +176,8 @@ def _is_nearly_singular(matrix: csc_array, lu: HostLU, dtype: np.dtype[Any]) -> 
     """Whether rounding the entries of `matrix` could make it singular, by inverse iteration.
 
     Pivots cannot tell: an error made among large entries may arrive at a small one. So this seeks
-    the side that is most nearly lost in the rounding of the terms that add up to it. That estimates
-    the spectral radius of `|A| |inv(A)|`, which does not depend on how rows and columns are scaled.
+    the right-hand side that is smallest beside the rounding errors in `A @ x`. That estimates the
+    spectral radius of `|A| |inv(A)|`, which does not depend on how rows and columns are scaled.
     """
     sizes = abs(matrix)
     start = np.random.default_rng(0).uniform(1, 2, matrix.shape[0]).astype(matrix.dtype)

@@ -45,7 +45,7 @@ class _Problem(NamedTuple):
     maxiter: int | None
     tol: float
     has_mass: bool
-    is_smooth: bool = False  # whether tied vectors get tangents that do not turn them, unmarked
+    is_smooth: bool = False  # whether to skip the check of derivatives at repeated eigenvalues
 
 
 def eigsh(
@@ -99,9 +99,8 @@ def eigsh(
         return w
     # Each vector's sign or phase is chosen so that it varies smoothly with the matrix.
     along = probe @ v
-    return w, v * (
-        xp.conj(along) / abs(along) if is_complex else xp.where(along < 0, -1, 1).astype(dtype)
-    )
+    phase = xp.conj(along) / abs(along) if is_complex else xp.where(along < 0, -1, 1).astype(dtype)
+    return w, v * phase
 
 
 def _assembled(a: Matrix | Callable[[Array], ArrayLike], like: ArrayLike | None) -> csr_array:
@@ -240,11 +239,8 @@ def _particular(
     x = np.zeros(np.broadcast_shapes((*batch, 1, 1), sides.shape), sides.dtype)
     sides = np.broadcast_to(sides, x.shape)
     for *item, column in np.ndindex(*batch, w.shape[-1]):
-        chosen = (
-            *(i if size > 1 else slice(None) for i, size in zip(item, batch, strict=True)),
-            ...,
-            column,
-        )
+        leading = (i if size > 1 else slice(None) for i, size in zip(item, batch, strict=True))
+        chosen = (*leading, ..., column)
         if not (side := sides[chosen]).any():
             continue
         of_a, of_m, values, vectors, pairs = (

@@ -17,11 +17,9 @@ import ferrule.numpy as xp
 from ferrule import Array
 from ferrule.errors import located
 from ferrule.scipy.sparse.arrays import (
+    FORMATS,
     Wrapper,
     as_matrix,
-    coo_array,
-    csc_array,
-    csr_array,
     is_scipy_matrix,
     issparse,
     sparray,
@@ -38,7 +36,7 @@ def _as_for_arrays(name: str, may_be_dense: bool = True) -> Callable[..., Any]:
     def method(self: sparse_matrix, *args: object, **kwargs: object) -> object:
         result = getattr(self.array, name)(*args, **kwargs)
         if issparse(result):
-            is_mixed = self.is_mixed or any(issparse(x) and not _is_matrix(x) for x in args)
+            is_mixed = self.is_mixed or any(map(_is_array, args))
             return sparse_matrix(getattr(result, "array", result), is_mixed)
         if result.ndim and not may_be_dense:
             raise TypeError(
@@ -84,7 +82,7 @@ class sparse_matrix(Wrapper):
         return f"sparse_matrix({self.array!r})"
 
     def _require_one_kind(self, *others: object) -> None:
-        if self.is_mixed or any(issparse(x) and not _is_matrix(x) for x in others):
+        if self.is_mixed or any(map(_is_array, others)):
             raise TypeError(
                 located(
                     "* and ** are products for SciPy's sparse matrices, but element by element for "
@@ -133,23 +131,22 @@ def _is_number(x: Any) -> bool:
     return not issparse(x) and not xp.ndim(x)
 
 
-def _is_matrix(x: object) -> bool:
-    return is_scipy_matrix(x) or (isinstance(x, sparse_matrix) and not x.is_mixed)
+def _is_array(x: object) -> bool:
+    """Whether `x` is sparse, and its `*` may be element by element."""
+    return x.is_mixed if isinstance(x, sparse_matrix) else issparse(x) and not is_scipy_matrix(x)
 
 
-_KINDS: dict[str, type[sparray]] = {"csr": csr_array, "csc": csc_array, "coo": coo_array}
-# The layout and the indices that each pattern was made of. To compare those is quicker than that.
+# The layout and indices that each pattern came from. Comparing them is quicker than rebuilding it.
 _origins: weakref.WeakKeyDictionary[Pattern, tuple[object, list[bytearray]]]
 _origins = weakref.WeakKeyDictionary()
 
 
 def as_argument(given: Any) -> sparray | sparse_matrix:
     """What `jit` takes in place of one of SciPy's arrays. It shares the data, for this one call."""
-    a = given if given.format in _KINDS else given.tocsr()
-    indices = list(
-        map(np.ascontiguousarray, a.coords if a.format == "coo" else (a.indptr, a.indices))
-    )
-    kind, memory = _KINDS[a.format], [x.data for x in indices]
+    a = given if given.format in FORMATS else given.tocsr()
+    stored = a.coords if a.format == "coo" else (a.indptr, a.indices)
+    indices = list(map(np.ascontiguousarray, stored))
+    kind, memory = FORMATS[a.format], [x.data for x in indices]
     origin = (a.format, a.shape, a.data.shape, [x.dtype for x in indices]), memory
     pattern = next((each for each, seen in list(_origins.items()) if seen == origin), None)
     if pattern is None:

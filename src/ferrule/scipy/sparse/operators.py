@@ -13,7 +13,7 @@ import ferrule.numpy as xp
 from ferrule import Array, primitive, vmap
 from ferrule.errors import ShapeError, located
 from ferrule.extend import require_callable
-from ferrule.scipy.sparse.arrays import as_shape
+from ferrule.scipy.sparse.entries import as_shape
 from ferrule.typing import ArrayLike
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Compressed(NamedTuple):
-    """Entries row by row, as CSR has them. `order` says which they are, unless they lie so."""
+    """Entries row by row, as CSR has them. `order` sorts them so, and is None if they are."""
 
     indices: np.ndarray
     indptr: np.ndarray

@@ -229,12 +229,7 @@ def _contraction(
 
 
 def _dot(
-    graph: Graph,
-    equation: Equation,
-    operands: Values,
-    *,
-    dimension_numbers: Shape,
-    **precision: str,
+    graph: Graph, equation: Equation, operands: Values, *, dimension_numbers: Shape, **others: str
 ) -> np.ndarray:
     shapes = [atom.type.shape for atom in equation.inputs]
     return _contraction(graph, operands, shapes, *dimension_numbers).reshape(shape_of(equation))

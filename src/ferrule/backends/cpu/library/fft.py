@@ -263,18 +263,18 @@ def _driver(operands: int, results: int, work: int) -> LibraryFunction:
     return LibraryFunction("fft", lambda: library().address("run"), work)
 
 
-def _kept(make: Callable[..., _Plan]) -> Callable[..., _Plan]:
+def _cached_plan(make: Callable[..., _Plan]) -> Callable[..., _Plan]:
     """The latest plans are used again, but only for vectors of the same width."""
     cached = functools.lru_cache(maxsize=16)(lambda width, *arguments: make(*arguments))
     return lambda *arguments: cached(target().vector_bytes, *arguments)
 
 
-@_kept
+@_cached_plan
 def _complex_plan(n: int, columns: int, dtype: np.dtype[Any]) -> _Plan:
     return _Plan(_passes(n, columns, dtype), n * columns, dtype)
 
 
-@_kept
+@_cached_plan
 def _packed_plan(n: int, inverse: bool, dtype: np.dtype[Any], factor: float | None = None) -> _Plan:
     """With a `factor`, the result is scaled by it and packed."""
     packing = [] if factor is None else [_pairing(steps.unpair, n, inverse, dtype, factor)]
@@ -282,14 +282,14 @@ def _packed_plan(n: int, inverse: bool, dtype: np.dtype[Any], factor: float | No
     return _Plan(chain, n, dtype)
 
 
-@_kept
+@_cached_plan
 def _plan_from_real(n: int, dtype: np.dtype[Any]) -> _Plan:
     half = n // 2
     first, last = _pairing(steps.pair_up, half, False, dtype), _mirroring(half, False, dtype)
     return _Plan([first, *_passes(half, 1, dtype), last], half, dtype)
 
 
-@_kept
+@_cached_plan
 def _plan_to_real(n: int, dtype: np.dtype[Any], factor: float) -> _Plan:
     half = n // 2
     first, last = _mirroring(half, True, dtype), _pairing(steps.unpair, half, True, dtype, factor)

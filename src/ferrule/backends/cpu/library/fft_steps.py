@@ -160,10 +160,8 @@ def strided_pass(step: _Step, radix: int) -> None:
             for row in rows
         ]
         start = step.index(p, stride)
-        source, target = (
-            step.moved(step.source, start),
-            step.moved(step.target, step.index(start, radix)),
-        )
+        source = step.moved(step.source, start)
+        target = step.moved(step.target, step.index(start, radix))
         with step.vectors(0, stride) as q:
             y = step.butterfly([step.load(source, step.index(apart, j, q)) for j in range(radix)])
             for k, z in enumerate([y[0], *map(step.mul, y[1:], factors)]):

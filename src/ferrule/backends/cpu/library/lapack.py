@@ -34,7 +34,7 @@ from ferrule.primitives.linalg.routines import MARGIN_SHIFT, Argument, routine_a
 from ferrule.primitives.native import NativeFunction, native_call_p
 
 # Up to this size LAPACK uses one thread, so ours can divide a stack without competing with it.
-_LARGEST_SHARED_OUT = 32
+_LARGEST_PARALLEL = 32
 IMPORT_PREFIX = "ferrule_lapack_"
 # These details are given when the adapter is called, so one adapter serves every size.
 _SIZED = ("integer", "result", "scratch")
@@ -64,7 +64,7 @@ def lower_lapack(
         scratch=tuple(detail for role, detail in arguments if role == "scratch"),
         values=tuple((INDEX, size) for size in sizes),
         aliases=tuple(aliases),
-        parallel=all(isinstance(size, int) and size <= _LARGEST_SHARED_OUT for size in sizes),
+        parallel=all(isinstance(size, int) and size <= _LARGEST_PARALLEL for size in sizes),
     )
 
 

@@ -26,7 +26,7 @@ def compiled_argsort() -> link.Library:
     with f.when(f.compare("icmp sgt", n, constant(_LONGEST_RANKED, I64))):
         least, span = _extent(f, keys, n)
         with f.when(f.compare("icmp ult", span, f.binary("add", n, n))):
-            _sort_by_tally(f, keys, order, spare, n, least, f.binary("add", span, _ONE))
+            _counting_sort(f, keys, order, spare, n, least, f.binary("add", span, _ONE))
             f.ret(constant(0, I32))
     f.call("sort_run", None, keys, entries, spare, _ZERO, n)
     _write_positions(f, entries, order, n)
@@ -154,20 +154,20 @@ def _extent(f: Function, keys: Value, n: Value) -> tuple[Value, Value]:
     return least, f.binary("sub", greatest, least)
 
 
-def _sort_by_tally(
-    f: Function, keys: Value, order: Value, tally: Value, n: Value, least: Value, values: Value
+def _counting_sort(
+    f: Function, keys: Value, order: Value, counts: Value, n: Value, least: Value, values: Value
 ) -> None:
     """Keys from a narrow range, such as labels, are counted and need no comparing."""
     total = f.alloca(I64)
     f.store(_ZERO, total)
     with f.count(0, values) as value:
-        f.store(_ZERO, f.offset(tally, "i64", value))
+        f.store(_ZERO, f.offset(counts, "i64", value))
     with f.count(0, n) as i:
-        _add_to(f, tally, f.binary("sub", _word(f, keys, i), least), _ONE)
+        _add_to(f, counts, f.binary("sub", _word(f, keys, i), least), _ONE)
     with f.count(0, values) as value:
-        f.store(_add_to(f, total, 0, _word(f, tally, value)), f.offset(tally, "i64", value))
+        f.store(_add_to(f, total, 0, _word(f, counts, value)), f.offset(counts, "i64", value))
     with f.count(0, n) as i:
-        place = _add_to(f, tally, f.binary("sub", _word(f, keys, i), least), _ONE)
+        place = _add_to(f, counts, f.binary("sub", _word(f, keys, i), least), _ONE)
         f.store(i, f.offset(order, "i64", place))
 
 

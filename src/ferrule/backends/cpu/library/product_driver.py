@@ -25,14 +25,7 @@ from ferrule.backends.cpu.library.product_views import (
     taken,
 )
 from ferrule.backends.llvm import cpython, link
-from ferrule.backends.llvm.builder import (
-    I64,
-    PTR,
-    Module,
-    Type,
-    Value,
-    constant,
-)
+from ferrule.backends.llvm.builder import I64, PTR, Module, Type, Value, constant
 from ferrule.backends.llvm.target import Target, target
 
 T = TypeVar("T")
@@ -102,7 +95,7 @@ def address(part: Part) -> int:
 def begin(part: Part) -> Callable[[], link.Library]:
     key = part, Target(target().processor, optimize=target().optimize)
     if key not in _libraries:
-        # What takes little of a product's time would take most of the optimiser's.
+        # Only hot code is optimised: the rest is slow to optimise and takes little time to run.
         is_hot = part.is_hot if isinstance(part, Packer) else part is not None
         library = link.load_later(module_text(part), cpython.imports(), [symbol(part)], is_hot)
         _libraries.setdefault(key, library)

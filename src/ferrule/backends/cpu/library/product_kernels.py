@@ -57,7 +57,7 @@ def define_kernel(module: Module, name: str, kernel: Kernel) -> None:
 
 
 def _define_look_ahead(module: Module, kernel: Kernel) -> None:
-    """Prefetch what a call of the kernel will add to, and its share of the next rows."""
+    """Prefetch what a call of the kernel will add to, and its part of the next rows."""
     f = module.function("look_ahead", "void", [PTR, I64, I64])
     record, row, column = f.parameters
     block = Block(*fields_of(f, record, Block._fields))
@@ -119,7 +119,7 @@ def _define_innermost(module: Module, kernel: Kernel) -> None:
 
     adds, places = is_set(f, f.load(block.adds, I64)), table(block.result_columns, column)
     columns = taken(f, column, f.load(block.columns, I64), integer(width))
-    # The result's offsets only grow, so these span just so much only if they are neighbours.
+    # The result's offsets only grow, so the first and the last tell whether all are contiguous.
     is_whole = f.compare("icmp eq", columns, integer(width))
     span = f.binary("sub", entry(f, places, width - 1), entry(f, places, 0))
     with f.when(f.binary("and", is_whole, f.compare("icmp eq", span, integer((width - 1) * size)))):

@@ -11,12 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ferrule.backends.llvm.builder import (
-    I64,
-    Function,
-    Value,
-    constant,
-)
+from ferrule.backends.llvm.builder import I64, Function, Value, constant
 
 
 class View(NamedTuple):

@@ -23,7 +23,7 @@ from ferrule.primitives.complex_functions import Parts
 from ferrule.primitives.native import NativeFunction, native_call_p
 
 _KEY = np.dtype(np.int64)
-_LEAST_SHARED_OUT = 2**12  # elements
+_LEAST_PARALLEL = 2**12  # elements
 _PIECES, _SHORTEST_CUT = 8, 2**14
 _FEWEST_SELECTED, _LEAST_SAVING = 8, 16
 
@@ -35,7 +35,7 @@ def argsort(x: Array, *, axis: int) -> Array | None:
     last, n = x.ndim - 1, x.shape[axis]
     keys = prims.moveaxis(_keys(x), axis, last)
     are_few = nominal(product(keys.shape[:-1])) < _PIECES
-    # Integers are often labels, which a whole row's tally sorts with no comparing.
+    # Integers are often labels, for which a counting sort of the whole row is quicker.
     if x.dtype.kind == "f" and are_few and isinstance(n, int) and n >= _SHORTEST_CUT:
         order = _in_pieces(keys, n)
     else:
@@ -104,7 +104,7 @@ def _call(
         scratch=tuple(ShapedArray(shape, _KEY) for shape in scratch),
         values=tuple((INDEX, size) for size in sizes),
         aliases=(),
-        parallel=nominal(operands[0].size) >= _LEAST_SHARED_OUT,
+        parallel=nominal(operands[0].size) >= _LEAST_PARALLEL,
     )[0]
 
 

@@ -66,7 +66,7 @@ def _principal(half_gap: Lanes, coupling: Number, coupled: Lanes) -> tuple[_Rota
 
 
 def _sweep(r: Routine, n: Lanes, step: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
-    """Takes `step(p, q)` until it changes no lane. Gives 1, or NaN if that never came to pass."""
+    """Takes `step(p, q)` until it changes no lane. Gives 1, or NaN if it never converges."""
     verdict = Variable(r.real(1))
     finished = r.f.new_label()
     for _ in r.range(0, _MOST_SWEEPS):
