@@ -410,3 +410,20 @@ def test_two_sweeps_over_columns_share_a_transposed_copy_while_it_holds(changes)
     for y, factor in zip(map(np.asarray, found), (0.5, 0.25), strict=True):
         np.testing.assert_allclose(y[:, 1:], x[:, 1:] + x[:, :-1] + factor * y[:, :-1])
         x[0, 0] = y[1, 1] if changes else x[0, 0]
+
+
+def test_a_sum_over_shrinking_columns_copies_nothing_and_stops_at_their_ends():
+    def multiplied(a, b):
+        b = b.copy()
+        for i in range(len(b)):
+            for j in range(b.shape[1]):
+                b[i, j] += a[i + 1 :, i] @ b[i + 1 :, j]
+        return b
+
+    a, b = np.random.default_rng(0).integers(-9, 9, (2, 50, 50)).astype(float)
+    np.testing.assert_array_equal(
+        ferrule.jit(ferrule.imperative(multiplied))(a, b), multiplied(a, b)
+    )
+    structure = Structure(ferrule.imperative(multiplied), a, b)
+    (inner,) = [s for s in structure.all(st.Loop)[-1].body if isinstance(s, st.Nest) and s.counters]
+    assert structure.bounded_ends[inner] == 1

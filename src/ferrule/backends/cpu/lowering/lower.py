@@ -19,7 +19,14 @@ from ferrule.backends.cpu.lowering import carries as carry_kinds
 from ferrule.backends.cpu.lowering import products, reductions, updates, views
 from ferrule.backends.cpu.lowering.carries import Destination, Totals
 from ferrule.backends.cpu.lowering.native_calls import native_call
-from ferrule.backends.cpu.lowering.tensors import Tensor, Writer, in_memory, of_constant, of_scalar
+from ferrule.backends.cpu.lowering.tensors import (
+    Tensor,
+    Writer,
+    in_memory,
+    masked_like,
+    of_constant,
+    of_scalar,
+)
 from ferrule.backends.cpu.lowering.uses import Uses, updates_last
 from ferrule.backends.cpu.math.operations import supports
 from ferrule.core.dims import Size, nominal, product
@@ -192,7 +199,8 @@ class _Block(Writer):
         """
         large = [nominal(product(x.shape)) >= _LARGE_ARRAY for x in consts]
         return [
-            self.reusable(x, limit=1 + is_large) for x, is_large in zip(consts, large, strict=True)
+            masked_like(x, self.reusable(x, limit=1 + is_large))
+            for x, is_large in zip(consts, large, strict=True)
         ]
 
     def _carry_over(self, carries: Sequence[Tensor], results: Sequence[Tensor]) -> None:

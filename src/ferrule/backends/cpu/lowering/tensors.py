@@ -150,6 +150,29 @@ class Writer:
         return tensor if tensor.cost <= limit or _is_positional(tensor) else self.stored(tensor)
 
 
+def masked_like(tensor: Tensor, stored: Tensor) -> Tensor:
+    """`stored`, which still shows where `tensor` is padding, so that a loop over it may stop."""
+    if stored is tensor or len(tensor.shape) != 1:
+        return stored
+    zero, counter = ex.constant(0, tensor.dtype), ex.counter(tensor.shape[0], 0)
+
+    def mask(at: Indices) -> Expr:
+        element = tensor.at(at)
+        is_masked = element.op == "load" or (element.op == "select" and element.args[2] is zero)
+        return element.args[0] if is_masked else ex.true()
+
+    parts = ex.walk([mask((counter,))])
+    moving = [x for x in parts if counter in x.counters]
+    is_fixed = all(x.counters <= {counter} and x.op != "load" for x in parts)
+    if is_fixed or not all(x.op in _POSITIONAL for x in moving):
+        return stored
+    masked = Tensor(
+        tensor.shape, tensor.dtype, lambda at: ex.select(mask(at), stored.at(at), zero), [stored]
+    )
+    masked.buffer = stored.buffer
+    return masked
+
+
 def _is_positional(tensor: Tensor) -> bool:
     """Whether it is a range, a mask of one, indices under such a mask, or a constant table.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -16,20 +17,23 @@ from ferrule.transforms.carries import passed_on
 from ferrule.transforms.higher_order import wiring_of
 
 _VIEWS = (prims.reshape_p, prims.transpose_p, prims.gather_p)
+_LONG_SUM = 32
 
 
 class Uses:
     def __init__(self, program: Program) -> None:
         # None stands for the program's outputs.
         self.consumers: dict[Atom, list[Equation | None]] = defaultdict(list)
-        self._overwritten: set[Atom] = set()
-        for equation in program.equations:
+        self._position = {equation: n for n, equation in enumerate(program.equations)}
+        self._overwritten: dict[Atom, int] = {}  # with the position of the first update
+        for equation, position in self._position.items():
             for atom in dict.fromkeys(equation.inputs):
                 self.consumers[atom].append(equation)
             if _works_in_place(equation):
-                self._overwritten.add(equation.inputs[0])
+                self._overwritten.setdefault(equation.inputs[0], position)
             elif wiring_of(equation):
-                self._overwritten.update(x for _, x in passed_on(equation, with_updates=True))
+                for _, x in passed_on(equation, with_updates=True):
+                    self._overwritten.setdefault(x, position)
         for atom in program.outputs:
             self.consumers[atom].append(None)
         # What is computed while a message is under way, and so cannot be left to its readers.
@@ -38,9 +42,11 @@ class Uses:
         self._root: dict[Var, Var | Equation] = {}
         # For a value that only goes into the new contents of one window, the array that has it.
         self._destination: dict[Var, Atom | None] = {}
+        self._last_read: dict[Var, float] = {}
         for equation in reversed(program.equations):
             for var in equation.outputs:
                 self._find_root(var)
+                self._last_read[var] = max(map(self._read_at, self.consumers[var]), default=0)
                 arrays = {self._updated_with(var, use) for use in self.consumers[var]}
                 self._destination[var] = arrays.pop() if len(arrays) == 1 else None
         for var in program.inputs:
@@ -53,6 +59,15 @@ class Uses:
         self._root[var] = root or var
         if root is None and len(self.consumers[var]) > 1:
             self._shared.add(var)
+
+    def _read_at(self, use: Equation | None) -> float:
+        """The position by which `use` has read its operands. Only a long sum is never put off."""
+        if use and use.primitive in (prims.dot_general_p, prims.reduce_sum_p):
+            terms, sums = (nominal(x.type.size) for x in (use.inputs[0], use.outputs[0]))
+            return self._position[use] if terms >= _LONG_SUM * sums else math.inf
+        if use and (isinstance(use.primitive, prims.Elementwise) or use.primitive in _VIEWS):
+            return self._last_read[use.outputs[0]]
+        return math.inf
 
     def _updated_with(self, var: Var, use: Equation | None) -> Atom | None:
         if use and use.primitive is prims.update_slice_p and _works_in_place(use):
@@ -90,6 +105,8 @@ class Uses:
             return False
         (whole, *places), (part,) = equation.inputs, equation.outputs
         if whole not in self._overwritten or whole is self._destination[part]:
+            return False
+        if self._last_read[part] < self._overwritten[whole]:
             return False
         # A slice with traced ends has the capacity of its axis, and mostly holds little.
         is_replaced = any(
