@@ -1,7 +1,9 @@
 """A program that was compiled before skips the loop passes, and no other program does."""
 
+import ctypes
 import gc
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from ferrule.backends.cpu.ir.verify import verifying
 from ferrule.backends.llvm.target import target, targeting
 from ferrule.core.primitive import Builtin
 from ferrule.errors import require
+from ferrule.primitives.native import NativeFunction, native_call_p
 from ferrule.system import sources
 
 X = np.linspace(1, 2, 6)
@@ -84,6 +87,44 @@ def test_an_entry_serves_only_programs_with_its_code(name, lowered):
         found = ferrule.jit(lambda x, k=k: function(k, x))(X)
         np.testing.assert_allclose(found, function(k, xp.asarray(X)), 1e-10, 1e-10)
     assert len(lowered) == 2 - is_shared
+
+
+@pytest.mark.parametrize("integer", [int, np.uint64])
+def test_a_hit_calls_the_kernel_at_hand(integer, lowered):
+    def writing(number):
+        @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(ctypes.c_double))
+        def kernel(x, out):
+            out[0] = number
+            return 0
+
+        address = integer(ctypes.cast(kernel, ctypes.c_void_p).value)
+        params = dict.fromkeys(("batch", "scratch", "values", "aliases"), ())
+        params |= {"results": (ferrule.ShapedArray((), float),), "parallel": False}
+        function = NativeFunction("kernel", address, RuntimeError, kernel)
+        return ferrule.jit(lambda x: native_call_p(x, function=function, **params)[0])
+
+    assert [f(0.0) for f in [writing(2), writing(3)]] == [2, 3]
+    assert len(lowered) == 1
+
+
+def test_a_damaged_entry_is_made_again(lowered, tmp_path):
+    for count, damage in enumerate([lambda x: x[:-9], lambda x: x[:-1] + b"?", bytes], 1):
+        assert ferrule.jit(lambda x: x * 7)(2.0) == 14
+        assert len(lowered) == count
+        for entry in (tmp_path / "cache").glob("*.code"):
+            entry.write_bytes(damage(entry.read_bytes()))
+
+
+def test_a_program_of_the_greatest_depth_has_a_key():
+    def nested(x, depth):
+        return lax.cond(x > 0, lambda x: nested(x, depth - 1), xp.sin, x) if depth else x
+
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(50_000)
+    try:
+        assert caching._Key(ferrule.make_program(lambda x: nested(x, 450))(1.0)).is_complete
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 def test_a_builtin_is_known_by_its_name():

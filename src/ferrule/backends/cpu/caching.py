@@ -60,7 +60,8 @@ def cached(program: Program, compile: Callable[[Program], Compilation]) -> Compi
 
     processor, *figures = target()
     machine = *processor[:2], sorted(processor.features), figures
-    entry = disk_cache.cached(f"{source} {sys.version} {np.__version__} {machine} {key}", make)
+    versions = f"{source} {sys.version} {np.__version__}"
+    entry = disk_cache.cached(f"{versions} {machine} {key.digest}", make)
     return fresh[0] if fresh else _restored(entry, key)
 
 
@@ -74,11 +75,7 @@ class _Key:
         self.is_complete = True
         self._equal: dict[Hashable, int] = {}
         self._names: dict[Atom | Program, int] = {}
-        # Later formats of `marshal` also record which objects are shared.
-        self._digest = hashlib.sha256(marshal.dumps(self._program(program), 2)).hexdigest()
-
-    def __str__(self) -> str:
-        return self._digest
+        self.digest = self._program(program)
 
     def _number(self, value: object, by_equality: bool = False) -> int:
         """A pass may take equal objects for one another, so those that are must share a number."""
@@ -89,17 +86,20 @@ class _Key:
             self.objects.append(value)
         return number
 
-    def _program(self, program: Program) -> Any:
+    def _program(self, program: Program) -> int | str:
+        """Each has a digest of its own, since programs may nest more deeply than `marshal` can."""
         if program in self._names:
             return self._names[program]
         self._names[program] = len(self._names)
         inputs, equations = self._atoms(program.inputs), map(self._equation, program.equations)
-        return inputs, list(equations), self._atoms(program.outputs)
+        form = inputs, list(equations), self._atoms(program.outputs)
+        # Later formats of `marshal` also record which objects are shared.
+        return hashlib.sha256(marshal.dumps(form, 2)).hexdigest()
 
     def _equation(self, equation: Equation) -> object:
         primitive, params = equation.primitive, equation.params
         form: list[object] = [
-            *(primitive.name, type(primitive).__name__, primitive.effect),
+            *(f"{primitive.name}", type(primitive).__name__, bool(equation.effects)),
             *("impl" in primitive.rules, self._number(primitive), self._number(params)),
             self._number(equation.source, by_equality=True),
             *(self._atoms(equation.inputs), self._atoms(equation.outputs)),
@@ -179,7 +179,10 @@ class _Writer(pickle.Pickler):
 def _stored(compilation: Compilation, key: _Key) -> bytes:
     """Empty if it holds anything of this process that `key` has no number for."""
     emitted, plan = compilation
-    words = [key.addresses.get(word) if isinstance(word, int) else word for word in emitted.words]
+    words = [
+        word if isinstance(word, (Dim, LibraryFunction)) else key.addresses.get(word)
+        for word in emitted.words
+    ]
     if any(word is None for word in words):
         return b""
     if any(id(call.params) not in key.numbers for call in emitted.calls):
@@ -204,13 +207,20 @@ def _bare(statement: Check | NativeCall) -> Check | NativeCall:
     return dataclasses.replace(statement, extremes=(nowhere, nowhere), position=None)
 
 
-def _restored(entry: bytes, key: _Key) -> Compilation:
-    class Reader(pickle.Unpickler):
-        def persistent_load(self, number: int) -> object:
-            return objects[number]
+class _Reader(pickle.Unpickler):
+    """An entry is trusted as far as machine code is: `disk_cache` has checked owner and digest."""
 
-    objects, addresses = key.objects, list(key.addresses)
-    emitted, words, shared_bytes, thread_bytes = Reader(io.BytesIO(entry)).load()
+    def __init__(self, entry: bytes, key: _Key) -> None:
+        super().__init__(io.BytesIO(entry))
+        self._key = key
+
+    def persistent_load(self, number: int) -> object:
+        return self._key.objects[number]
+
+
+def _restored(entry: bytes, key: _Key) -> Compilation:
+    emitted, words, shared_bytes, thread_bytes = _Reader(entry, key).load()
+    addresses = list(key.addresses)
     for slot, word in enumerate(words):
         emitted.words[addresses[word] if isinstance(word, int) else word] = slot
     return Compilation(emitted, MemoryPlan({}, shared_bytes, thread_bytes))
