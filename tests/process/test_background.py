@@ -4,6 +4,7 @@ import threading
 
 import numpy as np
 import pytest
+from process.support import run_python
 
 import ferrule
 import ferrule.numpy as xp
@@ -29,6 +30,20 @@ def test_a_caller_does_the_jobs_that_no_thread_has_taken():
     last.start()
     assert [job.result() for job in held] == [True, True]
     assert last.result() is threading.current_thread()
+
+
+def test_no_thread_starts_once_python_has_stopped_waiting_for_them():
+    code = """
+        import atexit
+        from ferrule.system.background import Job
+
+        @atexit.register
+        def last():
+            (job := Job(threading.current_thread)).start()
+            time.sleep(0.05)
+            print(job.result() is threading.current_thread())
+    """
+    assert run_python(code, FERRULE_NUM_THREADS=3) == "True\n"
 
 
 def test_llvmlite_lets_code_be_generated_outside_its_lock():

@@ -42,7 +42,8 @@ class Job(Generic[T]):
             _unfinished.add(self)
             _waiting.append(self)
             _workers[:] = filter(threading.Thread.is_alive, _workers)
-            if len(_workers) + 1 < team_size():
+            # Once the main thread has ended, Python may be past its wait for other threads.
+            if len(_workers) + 1 < team_size() and threading.main_thread().is_alive():
                 _start_worker()
 
     def result(self) -> T | None:
