@@ -9,6 +9,13 @@ import ferrule
 import ferrule.numpy as xp
 
 
+def test_the_time_of_another_back_end_is_not_given_as_xlas():
+    function = ferrule.jit(xp.sin)
+    function.backend = "xla"  # which spares the test JAX
+    with pytest.raises(TypeError, match=r'test_explain.py:\d+: .*only backend="cpu"'):
+        ferrule.explain(function, 1.0)
+
+
 def test_explain_accounts_for_the_time():
     def function(a, x):
         return xp.sin(a @ x).sum(), xp.cumsum(x)

@@ -35,6 +35,8 @@ KEEPING = {
     "an update": lambda y: y.at[1].set(0),
     "an addition": lambda y: xp.zeros(6).at[1:5].add(y)[3:],
     "a scatter": lambda y: xp.zeros(2).at[np.array([0, 0, 1, 1])].add(y)[1],
+    "a running sum": lambda y: xp.cumsum(y[::-1])[1],
+    "a running product from the end": lambda y: lax.cumprod(y, reverse=True)[2],
     "a branch": lambda y: lax.cond(y[0] > 0, lambda: y[3], lambda: y[1]),
     "a mask": jit(lambda y: y[xp.arange(4) * y[0] > 2].sum()),
 }

@@ -47,7 +47,8 @@ CALLS = {
         [(tree("u", "v"),), (tree("v", "u"),)],
         "argument 0 (x) of step() has its keys in another order, or other static data",
     ),
-    "count": ([(X,), (X, 1)], "it was given the arguments [0] and is given [0, 1]"),
+    "count": ([(X,), (X, 1)], "argument 1 (k) of step() is now given"),
+    "fewer": ([(X, 1), (X,)], "argument 1 (k) of step() is no longer given"),
     "static": ([(X, 2), (X, 2.0)], "the static argument k was 2 and is 2.0"),
     "field": (
         [(X, Settings((1, 2), 0.1)), (X, Settings((1, 2), 0.2))],

@@ -107,6 +107,12 @@ def test_a_solver_that_does_not_converge_names_the_example():
         vmap(solve)(np.array([[2.0, 2, 2], [1, 2, 3]]))
 
 
+@pytest.mark.parametrize("message", ["too large", "too large."])
+def test_the_example_has_a_sentence_of_its_own(message):
+    with pytest.raises(ValueError, match=r"too large\. This is example 1 of the batch\.$"):
+        vmap(lambda x: ferrule.errors.require(x, x < 1, message))(np.array([0.0, 2.0]))
+
+
 @pytest.mark.parametrize("name", CHECKS)
 def test_a_failed_check_names_the_example(name):
     f, xs = CHECKS[name]

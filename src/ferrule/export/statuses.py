@@ -19,7 +19,7 @@ import numpy as np
 from ferrule.backends.cpu.ir.statements import Check, HostCall, NativeCall
 from ferrule.core.source import at_source
 from ferrule.foreign.ordering import THREW
-from ferrule.primitives.value_checks import MOST_CODES, ExampleComplaint, Raising
+from ferrule.primitives.value_checks import MOST_CODES, ExampleComplaint, Raising, with_example
 
 MOST_THREADS = 256
 # In the order of the statuses in `runtime.c`.
@@ -90,7 +90,7 @@ class Statuses:
         line = _plain(f"{failed.source}: ")
         for offender, text in texts.items():
             text = f"{function}: {line}{text.removeprefix(line)}"
-            text += f" This is example {_EXAMPLE}+0 of the batch." * has_examples
+            text = with_example(text, f"{_EXAMPLE}+0") if has_examples else text
             self._all.append(_Status(text, self.statements, offender, has_examples))
         self.statements += 1
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ferrule import Array, Primitive
+from ferrule import Array, Primitive, lax
 from ferrule import numpy as xp
 from ferrule.extend import Interpreter, Noted, Params
 
@@ -90,6 +90,8 @@ def _passed_on(primitive: Primitive, operands: list[Noted], params: Params, resu
         return functools.reduce(xp.maximum, notes)
     if name.startswith("reduce_"):
         return xp.max(notes[0], tuple(params["axes"]), initial=0)
+    if name in ("cumsum", "cumprod", "recurrence"):
+        return lax.cummax(functools.reduce(xp.maximum, notes), params["axis"], params["reverse"])
     if name == "dot_general":
         # Summed down to one element, a factor's notes times the other's ones are the product's.
         summed = params["dimension_numbers"][0]

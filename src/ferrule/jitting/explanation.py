@@ -165,6 +165,8 @@ def explain(fun: Callable[..., object], /, *args: object, **kwargs: object) -> E
     require_callable("explain", fun)
     if active_trace.get() is not EAGER:
         raise TypeError(located("explain runs a function. Call it outside any transformation."))
+    if isinstance(fun, Jitted) and fun.backend != "cpu":
+        raise TypeError(located('explain times only backend="cpu". For XLA, use JAX\'s profiler.'))
     flat = (
         fun._flatten(args, kwargs)[0]
         if isinstance(fun, Jitted)

@@ -124,7 +124,10 @@ def _leaf(signature: Signature, number: int) -> str:
 def _other_structures(call: FlatFunction, old: PyTreeDef, new: PyTreeDef) -> Iterator[str]:
     before, after = _by_argument(old), _by_argument(new)
     if before.keys() != after.keys():
-        yield f"it was given the arguments {list(before)} and is given {list(after)}"
+        for key in before | after:
+            if key not in before or key not in after:
+                change = "is now given" if key in after else "is no longer given"
+                yield f"{describe_argument(call.function, key)} {change}"
         return
     others = [key for key in after if structure_key(before[key]) != structure_key(after[key])]
     for key in others:

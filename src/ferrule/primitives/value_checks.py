@@ -175,8 +175,13 @@ class ExampleComplaint:
         place = tuple(map(int, np.unravel_index(example, self.batches)))
         error, which = self.complaint(code), place[0] if len(place) == 1 else place
         if error.args:  # a user's class may keep its message elsewhere
-            error.args = (f"{error.args[0]} This is example {which} of the batch.", *error.args[1:])
+            error.args = (with_example(str(error.args[0]), which), *error.args[1:])
         return error
+
+
+def with_example(message: str, example: object) -> str:
+    stop = "" if message.endswith((".", "!", "?")) else "."
+    return f"{message}{stop} This is example {example} of the batch."
 
 
 @check_bounds_p.def_batching
