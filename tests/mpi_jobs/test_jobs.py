@@ -19,13 +19,21 @@ def launch(ranks, *arguments, seconds=900):
     command = [sys.executable, *map(str, arguments)]
     if ranks is not None:
         folders = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-        command = [shutil.which("mpiexec", path=folders), "-n", str(ranks), *command]
+        launcher = os.environ.get("MPIEXEC") or shutil.which("mpiexec", path=folders)
+        command = [launcher, "-n", str(ranks), *command]
     environment = {key: value for key, value in os.environ.items() if "THREADS" not in key}
     environment |= {
         "MPIEXEC_TIMEOUT": str(seconds),  # the launcher ends its own ranks
         # There may be more ranks than cores: MPICH must sleep as it waits, and Open MPI allow it.
         "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
         "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+        "PRTE_MCA_hwloc_default_binding_policy": "none",
+        "OMPI_MCA_mpi_yield_when_idle": "1",
+        # Open MPI keeps to shared memory, by the layer that overruns receives, and may run as root.
+        "OMPI_MCA_pml": "ob1",
+        "OMPI_MCA_btl": "self,sm",
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     }
     return subprocess.run(
         command, env=environment, capture_output=True, text=True, timeout=seconds + 60
