@@ -138,8 +138,9 @@ def requests_under_other_transformations():
         return lax.while_loop(lambda y: reduced(y, MPI.MAX) > 1, lambda y: shift(y) / 2, x)
 
     def some(x, on):
-        return lax.cond(on, lambda y: shift(y) ** 2, xp.sin, x)
+        return lax.cond(on, lambda y: shift(y, comm=comm) ** 2, xp.sin, x)
 
+    comm = WORLD.Dup()
     starts, slopes = np.array([0.5, 2.0, 8.0]), np.where(on, 2 * x, np.cos(x))
     close(mixed(vmap(grad(halve)))(starts), [1.0, 0.5, 0.125])
     close(mixed(vmap(grad(some)))(x, on), slopes)
@@ -210,24 +211,78 @@ def work_stays_between_start_and_wait():
         assert re.fullmatch(one_pass * passes, events), events
 
 
+def receives_then_fails(x, index, comm):
+    """A second try would hang, since the first one's receive takes its message."""
+    arriving = mpi.irecv(x, LEFT, tag=1, comm=comm)
+    leaving = mpi.isend(x + x[index], RIGHT, tag=1, comm=comm)
+    mpi.wait(leaving)
+    return mpi.wait(arriving).sum()
+
+
+def sends_then_fails(x, index, comm):
+    """A second try would get the first one's message."""
+    leaving = mpi.isend(x, RIGHT, tag=1, comm=comm)
+    arrived = mpi.recv(x, LEFT, tag=1, comm=comm) if index == 0 else x[index]
+    mpi.wait(leaving)
+    return arrived.sum()
+
+
+def reduces_then_stops(x, index, comm):
+    request = mpi.iallreduce(x, MPI.SUM, comm=comm)
+    ferrule.io_callback(lambda i: os.kill(os.getpid(), signal.SIGINT) if i else None, None, index)
+    return mpi.wait(request).sum()
+
+
+def fails_going_back(x, index, comm):
+    @ferrule.custom_vjp
+    def same(y):
+        return y
+
+    same.defvjp(lambda y: (y, None), lambda _, g: (g + g[index],))
+    request = mpi.iallreduce(x, MPI.SUM, comm=comm)
+    return (same(x) * mpi.wait(request)).sum()
+
+
+def require_no_second_try(function, run, kind=IndexError):
+    comm, x = WORLD.Dup(), np.ones(3)
+    attempt = run(lambda x, index: function(x, index, comm))
+    attempt(x, 0)
+    with pytest.raises(kind):
+        attempt(x, 7)
+    with pytest.raises(RuntimeError, match=r"requests.py:\d+: .*left open.*Dup"):
+        attempt(x, 0)
+    close(shift(x * RANK, tag=2, comm=comm), x * LEFT)
+
+
 @check
-def a_failure_leaves_requests_their_memory():
-    """What was started takes place, so the messages of the next call meet each other."""
+def a_request_that_an_error_leaves_open_meets_no_later_message():
+    require_no_second_try(receives_then_fails, jit)
+    require_no_second_try(reduces_then_stops, jit, KeyboardInterrupt)
+    require_no_second_try(sends_then_fails, grad)
+    require_no_second_try(fails_going_back, grad)
+    with pytest.warns(RuntimeWarning, match="never waited for"):
+        require_no_second_try(receives_then_fails, eager)
 
-    def f(x, index, interrupt):
-        arriving, leaving = mpi.irecv(x, LEFT), mpi.isend(2 * x, RIGHT)
-        ferrule.io_callback(
-            lambda on: os.kill(os.getpid(), signal.SIGINT) if on else None, None, interrupt
-        )
-        element = x[index]
-        mpi.wait(leaving)
-        return mpi.wait(arriving) + element
+    # One that its owner still holds can be waited for, and then its channel is free.
+    arriving, leaving = mpi.irecv(1.0, LEFT), mpi.isend(1.0 * RANK, RIGHT)
+    with pytest.raises(RuntimeError, match="never waited for"):
+        jit(never_waits)(1.0)
+    mpi.wait(leaving)
+    close(mpi.wait(arriving) + shift(1.0 * RANK), 2.0 * LEFT)
 
-    x, compiled = np.arange(300_000.0), jit(f)
-    for kind, arguments in (IndexError, (x.size, False)), (KeyboardInterrupt, (0, True)):
-        with pytest.raises(kind):
-            compiled(x - 1, *arguments)
-        close(compiled(x + RANK, 1, False), 2 * (x + LEFT) + 1 + RANK)
+
+@check
+def sizes_of_reductions():
+    for size in 255, 256, 257, 1280, 1281, 70_001:
+        x = np.arange(size, dtype=np.int64)
+        close(reduced(x + RANK, MPI.MAX), x + SIZE - 1)
+        close(reduced(x * 1j), SIZE * x * 1j)
+    for sizes in [(1, 2), (20, 21), (3, 5000), (0, 50), (100_000, 300_000)] * (SIZE > 1):
+        comm = WORLD.Dup()
+        with pytest.raises(ValueError, match="iallreduce differs between ranks"):
+            mpi.wait(mpi.iallreduce(np.ones(sizes[RANK % 2]), MPI.SUM, comm=comm))
+        with pytest.raises(RuntimeError, match="left open"):
+            mpi.iallreduce(1.0, MPI.SUM, comm=comm)
 
 
 def waits_twice(x):
@@ -250,8 +305,9 @@ def carries_a_request(x):
 
 
 def overtaken_in_a_call(x):
-    arriving, leaving = mpi.irecv(x, LEFT), mpi.isend(x, RIGHT)
-    later = jit(shift)(2 * x)
+    comm = WORLD.Dup()
+    arriving, leaving = mpi.irecv(x, LEFT, comm=comm), mpi.isend(x, RIGHT, comm=comm)
+    later = jit(lambda y: shift(y, comm=comm))(2 * x)
     mpi.wait(leaving)
     return later * mpi.wait(arriving)
 
@@ -301,11 +357,7 @@ def mistakes_with_requests():
     close(jvp(overtaken_in_a_call, (1.0,), (1.0,)), (2.0, 4.0))
     with raises(ValueError, "a tag of its own"):
         grad(lambda x: loss_of(overtaken_in_a_call(x), 0))(1.0)
+    comm = WORLD.Dup()
     with raises(ValueError, "must know an irecv's source"):
-        ferrule.linearize(lambda x: shift(x, MPI.ANY_SOURCE, tag=9), 1.0)[1](1.0)
-    if SIZE > 1:
-        with raises(ValueError, "iallreduce differs between ranks"):
-            reduced(np.ones(RANK + 1))
-        with raises(ValueError, "iallreduce differs between ranks"):
-            mpi.wait(mpi.iallreduce(np.ones(20 + RANK), MPI.SUM, comm=WORLD.Dup()))
+        ferrule.linearize(lambda x: shift(x, MPI.ANY_SOURCE, tag=9, comm=comm), 1.0)[1](1.0)
     WORLD.Barrier()

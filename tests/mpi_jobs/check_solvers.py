@@ -67,6 +67,21 @@ def other_krylov_methods():
 
 
 @slow_check
+def solves_with_an_empty_rank():
+    """The first rank holds nothing, and `gmres` keeps more vectors than the space has."""
+    count = 0 if RANK == 0 and SIZE > 1 else 2
+    diagonal = 2.0 + RANK + np.arange(count)
+    total = WORLD.allreduce(np.sum(1 / diagonal))
+
+    def product(x):
+        return diagonal * x + mpi.allreduce(x.sum(), MPI.SUM)
+
+    for solver in cg, bicgstab, gmres:
+        x, _ = solver(product, np.ones(count), tol=1e-13, comm=WORLD)
+        close(x, 1 / diagonal / (1 + total), solver.__name__)
+
+
+@slow_check
 def solves_under_transformations():
     def own(diagonal):
         """Only the last rank's operator varies, and only the first rank uses the solution."""

@@ -58,6 +58,7 @@ assert len(callers) >= 2 and all('name = "one"' in text and "MPI_" not in text f
 with pytest.raises(ValueError, match=r"messages_on_every_rank.py:\d+: .*smaller"):
     xla(lambda x: mpi.sendrecv(x, np.ones(3), LEFT, RIGHT))(np.ones(2))
 close(xla(lambda x: mpi.allreduce(x, MPI.SUM))(1.0), float(SIZE))
+check_requests.require_no_second_try(check_requests.receives_then_fails, xla)
 
 own = runtime.devices()[RANK % len(runtime.devices())]
 assert xla(ferrule.numpy.sin)(1.0).place == ferrule.device_put(1.0, "xla").place == own

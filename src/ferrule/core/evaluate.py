@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ferrule.core import dims
+from ferrule.core import dims, early_exits
 from ferrule.core.array import Array, as_array, with_weak
 from ferrule.core.dims import Dim, Size
 from ferrule.core.program import Atom, Constant, DeferredProgram, Equation, Program, Var
@@ -41,6 +41,10 @@ def replay(program: Program, operands: Sequence[Array]) -> list[Array]:
             values.update(zip(equation.outputs, results, strict=True))
             for var in finished:
                 del values[var]
+    except BaseException:
+        if program.effects:
+            early_exits.note()
+        raise
     finally:
         replayed_source.reset(token)
     return [x.array if isinstance(x, Constant) else values[x] for x in program.outputs]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Self
 
+from ferrule.core import early_exits
 from ferrule.core.trace import EAGER, active_trace
 
 
@@ -29,6 +31,11 @@ class Obligation:
     def meet(self) -> None:
         if self.is_traced:
             self._trace.obligations.remove(self)
+
+    @staticmethod
+    def early_exits() -> ctypes.c_int64:
+        """A count that rises whenever a function may have left something unfinished."""
+        return early_exits.count
 
     @classmethod
     def pending(cls) -> list[Self]:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, NoReturn, Protocol, Self
 
+from ferrule.core import early_exits
 from ferrule.core.array import Array
 from ferrule.core.errors import EscapedTracerError, explain_refusal
 from ferrule.core.nesting import explain_recursion, require_depth
@@ -65,6 +66,8 @@ class Trace:
     def __exit__(self, *exception: object) -> None:
         active_trace.reset(self._token)
         self.ended = True
+        if self.obligations:
+            early_exits.note()
         if self.depth == 1:
             explain_recursion(exception[1])
         for update in self.updates:

@@ -164,6 +164,9 @@ def _write_exchange(module: Module) -> None:
     request = f.alloca(I64)
     status, send_status = new_status(f), new_status(f)
     sendtag = f.binary("add", sendtag, shift)
+    wanted = f.select(equal(f, tag, MPI.ANY_TAG), tag, f.binary("add", tag, shift))
+    checked_call(f, "check_channel", comm, i32(Kind.SEND), dest, sendtag)
+    checked_call(f, "check_channel", comm, i32(Kind.RECV), source, wanted)
     checked_call(f, "MPI_Isend", outgoing, send_count, send_type, dest, sendtag, comm, request)
     code = f.call(
         _write_receive(module),

@@ -26,6 +26,7 @@ class Failure(IntEnum):
     ANY_SOURCE = -10
     OTHER_THREAD = -11
     TWO_THREADS = -12
+    ABANDONED = -13
 
 
 class Kind(IntEnum):

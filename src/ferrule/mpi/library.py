@@ -73,6 +73,7 @@ def private_tag() -> int:
     return derivative_tags() - 1
 
 
+@cache
 def overruns_receives() -> bool:
     """Whether a message that is too long for its receive may be written past the buffer's end.
 
@@ -89,6 +90,12 @@ def overruns_receives() -> bool:
             request.Wait()
     comm.Free()
     return bool(room[8:].any())
+
+
+def reduces_in_pieces() -> bool:
+    """Whether the receives inside a reduction may be overrun. Every rank gives the same answer."""
+    is_open_mpi = MPI.get_vendor()[0] == "Open MPI"
+    return is_open_mpi and (MPI.Query_thread() < MPI.THREAD_MULTIPLE or overruns_receives())
 
 
 def peer_count(comm: MPI.Comm) -> int:

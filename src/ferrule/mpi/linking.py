@@ -9,7 +9,7 @@ import warnings
 from functools import cache
 
 from ferrule.errors import located
-from ferrule.extend import llvm
+from ferrule.extend import Obligation, llvm
 from ferrule.extend.llvm import I32, PTR, Module, Value
 from ferrule.extend.native import address_of, thread_count
 from ferrule.mpi import adapters, request_adapters
@@ -51,6 +51,7 @@ def _library() -> llvm.Library:
     for name, holder in CONSTANTS.items():
         module.declare(f"@{name} = external global i8")
         imports[name] = MPI._addressof(holder)
+    imports[request_adapters.EARLY_EXITS] = ctypes.addressof(Obligation.early_exits())
     return llvm.load(module, exports, imports)
 
 

@@ -97,6 +97,11 @@ _ERRORS: dict[int, tuple[type[Exception], str]] = {
         "a later message with the same peer and tag finished before this request, so their "
         "derivatives would be mixed up. Give the request a tag of its own, at both ends.",
     ),
+    Failure.ABANDONED: (
+        RuntimeError,
+        "an earlier request was left open, as by an error or Ctrl-C, and its message could be "
+        "taken for that of {}. Go on with comm=comm.Dup() on every rank, or start the job again.",
+    ),
     Failure.STRAY: (
         ValueError,
         "a wildcard of irecv took a message that was meant for another, such as a derivative. "

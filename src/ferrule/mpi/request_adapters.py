@@ -2,7 +2,8 @@
 
 MPI never sees a program's own arrays. A request has a record on the heap, with a copy of what it
 sends or room for what it receives, which only its wait frees. So the compiler may reuse the arrays,
-and an error or Ctrl-C that skips the wait leaves MPI with memory that stays valid.
+and an error or Ctrl-C that skips the wait leaves MPI with memory that stays valid. Nothing
+says whether the other end of such a request was started, so its channel takes no more messages.
 
 The open records form a list, newest first, in which a *ticket* finds one. A *route* is
 `(peer, tag, overtakers)`. The last counts the floating messages with the same peer and tag that
@@ -34,8 +35,9 @@ from ferrule.mpi.assembly import (
     status_field,
     unequal,
 )
-from ferrule.mpi.library import MPI, derivative_tags, overruns_receives
+from ferrule.mpi.library import MPI, derivative_tags, overruns_receives, reduces_in_pieces
 
+EARLY_EXITS = "ferrule_early_exits"
 EXPORTS = ("Ticket", "Start", "Wait")
 IMPORTS = (
     *("Isend", "Irecv", "Iallreduce", "Wait", "Get_count", "Status_set_elements"),
@@ -46,6 +48,7 @@ IMPORTS = (
 _FIELDS = {
     "next": PTR,
     "ticket": I64,
+    "early_exits": I64,  # their count at the start
     "bytes": I64,
     "comm": HANDLE,
     "kind": I32,
@@ -61,6 +64,8 @@ _OWN = len(_FIELDS)
 _SUMS = _OWN + adapters.AGREEMENT_LENGTH
 _MESSAGE = _SUMS + adapters.AGREEMENT_LENGTH
 _SPARE_BYTES = 64  # after it, for two more elements with gaps before them
+# A reduction has its operand, its result, and then a request for each piece.
+_SHORTEST_PIECE, _MOST_PIECES = 2048, 80
 
 _OPEN, _LOCK, _TICKETS = (Value(f"@{name}", PTR) for name in ("open_requests", "lock", "tickets"))
 # So large that a multiple of one ticket, such as a mask's request has, is never another ticket.
@@ -71,10 +76,12 @@ def write(module: Module) -> None:
     module.declare(f"{_OPEN.text} = internal global ptr null")
     module.declare(f"{_LOCK.text} = internal global i32 0")
     module.declare(f"{_TICKETS.text} = internal global i64 {_FIRST_TICKET}")
+    module.declare(f"@{EARLY_EXITS} = external global i64")
     f = module.function("ferrule_Ticket", "i32", [PTR], internal=False)
     f.store(f.emit(f"atomicrmw add {_TICKETS}, i64 1 monotonic", I64), f.parameters[0])
     f.ret(i32(0))
     _write_overtake(module)
+    _write_channel_check(module)
     _write_list(module)
     _write_start(module)
     _write_post(module)
@@ -147,8 +154,36 @@ def _write_overtake(module: Module) -> None:
     f.ret()
 
 
+def _early_exits(f: Function) -> Value:
+    return f.load(Value(f"@{EARLY_EXITS}", PTR), I64)
+
+
+def _write_channel_check(module: Module) -> None:
+    """Fail if a request that could match the same message was open when a function ended early."""
+    f = module.function("check_channel", "i32", [HANDLE, I32, I32, I32])
+    comm, kind, peer, tag = f.parameters
+    with f.when(equal(f, peer, MPI.PROC_NULL)):
+        f.ret(i32(0))
+    code = f.alloca(I32)
+    f.store(i32(0), code)
+    with _each_record(f) as (other, _, _):
+
+        def overlaps(field: str, ours: Value, wildcard: int) -> Value:
+            theirs = _read(f, other, field)
+            is_wild = f.binary("or", equal(f, ours, wildcard), equal(f, theirs, wildcard))
+            return f.binary("or", is_wild, equal(f, ours, theirs))
+
+        with f.when(unequal(f, _read(f, other, "early_exits"), _early_exits(f)), rare=True):
+            is_real = unequal(f, _read(f, other, "peer"), MPI.PROC_NULL)
+            alike = equal(f, _read(f, other, "comm"), comm), equal(f, _read(f, other, "kind"), kind)
+            tags = f.binary("or", equal(f, kind, Kind.ALLREDUCE), overlaps("tag", tag, MPI.ANY_TAG))
+            with f.when(all_of(f, is_real, *alike, overlaps("peer", peer, MPI.ANY_SOURCE), tags)):
+                f.store(i32(Failure.ABANDONED), code)
+    f.ret(f.load(code, I32))
+
+
 def _write_list(module: Module) -> None:
-    """`find_request` gives a ticket's record or null. `unlink_request` takes one off the list."""
+    """`find_request` gives a ticket's record or null. `free_request` takes one off the list."""
     f = module.function("find_request", "ptr", [I64])
     found = f.alloca(PTR)
     f.store(constant(0, PTR), found)
@@ -159,10 +194,11 @@ def _write_list(module: Module) -> None:
             f.jump(done)
     f.ret(f.load(found, PTR))
 
-    f = module.function("unlink_request", "void", [PTR])
+    f = module.function("free_request", "void", [PTR])
     with _each_record(f) as (record, link, done), f.when(equal(f, record, f.parameters[0])):
         f.store(_read(f, record, "next"), link)
         f.jump(done)
+    f.call("free", None, f.parameters[0])
     f.ret()
 
 
@@ -183,8 +219,11 @@ def _write_start(module: Module) -> None:
     # A reduction may be overtaken, if it is on every rank.
     purpose = f.binary("add", purpose, f.cast("sext", overtakers, "i64"))
     count = as_count(f, count)
+    wire_tag = f.select(any_tag, tag, f.binary("add", tag, shift))
+    checked_call(f, "check_channel", comm, kind, peer, wire_tag)
 
-    room = f.select(reduces, f.binary("add", size, size), size)
+    both = f.binary("mul", _padded(f, size), constant(2, I64))
+    room = f.select(reduces, f.binary("add", both, constant(8 * _MOST_PIECES, I64)), size)
     record = f.call(
         "malloc", PTR, f.binary("add", room, constant(8 * _MESSAGE + _SPARE_BYTES, I64))
     )
@@ -192,8 +231,8 @@ def _write_start(module: Module) -> None:
     with f.when(unequal(f, kind, Kind.RECV)):
         f.call("memcpy", PTR, _place(f, record, _MESSAGE), outgoing, size)
     _fill(f, record, ticket=f.load(ticket, I64), bytes=size, comm=comm, kind=kind, peer=peer)
-    wire_tag = f.select(any_tag, tag, f.binary("add", tag, shift))
     _fill(f, record, tag=wire_tag, overtakers=i32(0), type=type, count=count)
+    _fill(f, record, early_exits=_early_exits(f))
     checked_call(f, "post", record, op, purpose)  # MPI may hold the record even if this fails
     with _locked(f):
         _fill(f, record, next=f.load(_OPEN, PTR))
@@ -235,8 +274,50 @@ def _write_post(module: Module) -> None:
     with f.when(is_carried):
         _fill(f, record, count=i32(-1))
         f.ret(i32(0))
-    total = f.offset(message, "i8", size)
-    f.ret(f.call("MPI_Iallreduce", I32, message, total, count, type, op, comm, request))
+    with _each_piece(f, record) as (start, length, request):
+        operand, total = (f.offset(x, "i8", start) for x in (message, _total(f, record)))
+        padding = f.binary("sub", f.binary("add", start, length), size)
+        with f.when(above(f, padding, 0)):
+            f.call("memset", PTR, f.offset(message, "i8", size), i32(0), padding)
+        elements = as_count(f, f.binary("udiv", length, f.binary("udiv", size, wide)))
+        checked_call(f, "MPI_Iallreduce", operand, total, elements, type, op, comm, request)
+    f.ret(i32(0))
+
+
+def _quarter(f: Function, size: Value) -> Value:
+    """Rounded down to whole elements of any dtype."""
+    return f.binary("and", f.binary("lshr", size, constant(2, I64)), constant(-16, I64))
+
+
+def _padded(f: Function, size: Value) -> Value:
+    """Enough bytes for a reduction's pieces."""
+    spare = f.binary("add", _quarter(f, size), constant(_SHORTEST_PIECE + 16, I64))
+    return f.binary("and", f.binary("add", size, spare), constant(-16, I64))
+
+
+def _total(f: Function, record: Value) -> Value:
+    return f.offset(_place(f, record, _MESSAGE), "i8", _padded(f, _read(f, record, "bytes")))
+
+
+@contextlib.contextmanager
+def _each_piece(f: Function, record: Value) -> Iterator[tuple[Value, Value, Value]]:
+    """The body gets the first byte of a piece of a reduction, its bytes, and its request's place.
+
+    A start cannot wait to hear that the ranks agree on the size. Where MPI would overrun its own
+    buffers if they do not, the n-th piece has one size whatever the whole has. Else there is one.
+    """
+    size, cursor, slot = _read(f, record, "bytes"), f.alloca(I64), f.alloca(PTR)
+    f.store(constant(0, I64), cursor)
+    f.store(f.offset(_total(f, record), "i8", _padded(f, size)), slot)
+    with f.loop() as done:
+        start, request, length = f.load(cursor, I64), f.load(slot, PTR), size
+        f.leave_if(f.compare("icmp sge", start, size), done)
+        if reduces_in_pieces():
+            quarter, shortest = _quarter(f, start), constant(_SHORTEST_PIECE, I64)
+            length = f.select(above(f, quarter, shortest), quarter, shortest)
+        yield start, length, request
+        f.store(f.binary("add", start, length), cursor)
+        f.store(f.offset(request, "i64", 1), slot)
 
 
 def _with_gaps(f: Function, count: Value, type: Value, size: Value) -> Value:
@@ -267,12 +348,18 @@ def _write_wait(module: Module) -> None:
     f.store(overtakers, f.offset(matched, "i32", 2))
 
     with f.when(equal(f, kind, Kind.ALLREDUCE)):
-        checked_call(f, "finish_sum", record, incoming)
+        code = f.call("finish_sum", I32, record, incoming)
+        with f.when(unequal(f, code, 0), rare=True):
+            _fill(f, record, early_exits=constant(-1, I64))  # some pieces may stay unmatched
+            f.ret(code)
     with f.when(equal(f, kind, Kind.SEND)):
         checked_call(f, "MPI_Wait", _place(f, record, "request"), new_status(f))
     with f.when(equal(f, kind, Kind.RECV)):
         status = new_status(f)
-        checked_call(f, "finish_receive", record, incoming, matched, shift, status)
+        code = f.call("finish_receive", I32, record, incoming, matched, shift, status)
+        with f.when(unequal(f, code, 0), rare=True):  # the message was taken all the same
+            f.call("free_request", None, record)
+            f.ret(code)
         with f.when(unequal(f, users_status, 0)):
             has_tangents = unequal(f, shown_bytes, size)
             with f.when(all_of(f, has_tangents, unequal(f, _words(f, route)[0], MPI.PROC_NULL))):
@@ -282,8 +369,7 @@ def _write_wait(module: Module) -> None:
     with f.when(unequal(f, is_floating, 0)):
         channel = (_read(f, record, name) for name in ("comm", "kind", "peer", "tag"))
         f.call("overtake", None, record, *channel)
-    f.call("unlink_request", None, record)
-    f.call("free", None, record)
+    f.call("free_request", None, record)
     # A rule may send tangents with no primal, whose overtakers only this pass can count.
     is_derivative = all_of(f, unequal(f, shift, 0), unequal(f, kind, Kind.ALLREDUCE))
     fail_if(f, all_of(f, is_derivative, unequal(f, overtakers, 0)), Failure.OVERTAKEN)
@@ -327,6 +413,7 @@ def _write_sum(module: Module) -> None:
     with f.when(equal(f, _read(f, record, "count"), -1)):  # it travelled with the agreement
         f.call("memcpy", PTR, incoming, adapters.carried(f, sums), size)
         f.ret(i32(0))
-    checked_call(f, "MPI_Wait", _place(f, record, "request"), status)
-    f.call("memcpy", PTR, incoming, f.offset(_place(f, record, _MESSAGE), "i8", size), size)
+    with _each_piece(f, record) as (_, _, request):
+        checked_call(f, "MPI_Wait", request, status)
+    f.call("memcpy", PTR, incoming, _total(f, record), size)
     f.ret(i32(0))

@@ -66,6 +66,7 @@ class Request(Obligation):
 
     def __del__(self) -> None:
         if self._is_open and not self.is_traced:
+            self.early_exits().value += 1
             warnings.warn(str(self.unmet()), RuntimeWarning, stacklevel=1)
 
     def unmet(self) -> BaseException:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ferrule import primitives as prims
+from ferrule.core import early_exits
 from ferrule.core.array import Array, strong
 from ferrule.core.evaluate import replay
 from ferrule.core.flags import Flags, marked, merge, spread, unmarked
@@ -77,9 +78,14 @@ def transpose(program: Program, known_inputs: Operands, cotangents: Cotangents) 
             else:
                 linear_equations.append(equation)
         accumulate(program.outputs, cotangents)
-        for equation in reversed(linear_equations):
-            replayed_source.set(equation.source)
-            step_back(equation)
+        try:
+            for equation in reversed(linear_equations):
+                replayed_source.set(equation.source)
+                step_back(equation)
+        except BaseException:
+            if program.effects:
+                early_exits.note()
+            raise
     return [pending.get(var) for var in program.inputs[len(known_inputs) :]]
 
 

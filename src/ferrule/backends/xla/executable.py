@@ -16,6 +16,7 @@ from ferrule.backends.xla.arrays import CheckTable, DeviceArray, Status, Uncheck
 from ferrule.backends.xla.emit import Emitter
 from ferrule.backends.xla.runtime import Buffer, Device
 from ferrule.backends.xla.status import STATUS, first_failure, must_stop
+from ferrule.core import early_exits
 from ferrule.core.array import Array, HostArray, as_array
 from ferrule.core.memory import array_bytes, require_countable, require_memory
 from ferrule.core.program import Equation, Program, Var, all_equations, regions
@@ -95,8 +96,12 @@ class Executable:
                 status = Status(results[len(self._types)], tables)
                 if self._waits:  # Effects were skipped, and there may be no result to read.
                     status.require_fine()
-        except runtime.XlaError as error:
-            raise self._explain(error) from None
+        except BaseException as error:
+            if self._waits:
+                early_exits.note()
+            if isinstance(error, runtime.XlaError):
+                raise self._explain(error) from None
+            raise
         device, explain = self.device, self._explain
         return [DeviceArray(x, t, device, explain, status) for x, t in zip(results, self._words)]  # noqa: B905
 

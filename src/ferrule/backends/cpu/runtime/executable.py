@@ -19,6 +19,7 @@ from ferrule.backends.cpu.passes.memory import ALIGNMENT
 from ferrule.backends.cpu.runtime import linking
 from ferrule.backends.cpu.runtime.host_calls import with_host_calls
 from ferrule.backends.llvm import cpython
+from ferrule.core import early_exits
 from ferrule.core.dims import Dim, substitute
 from ferrule.core.evaluate import specialize
 from ferrule.core.memory import array_bytes, require_countable, require_memory
@@ -79,7 +80,7 @@ class Executable:
         if emitted.threaded:
             self._arena_bytes += thread_count() * plan.thread_bytes
         self._library = linking.machine_code(emitted)
-        self._table = emitted.table
+        self._table, self._has_effects = emitted.table, bool(program.effects)
         self._entry = cpython.as_builtin(self._library, ENTRY, emitted.unlocks)
         self._instances: dict[Sizes, _Instance] = {}
         self._num_arrays = len(program.inputs) + len(program.outputs) + len(self._constants) + 2
@@ -115,6 +116,9 @@ class Executable:
                 status = self._entry(arrays)
             if status:
                 raise self._error(instance, status, *arena[:16].view(np.int64).tolist())
+        except BaseException:
+            self._note_exit()
+            raise
         finally:
             _idle.append(workspace)
         return results, instance.outputs
@@ -134,7 +138,12 @@ class Executable:
         if self._has_objects:
             return None
         instance = self._instantiate(sizes)
-        address, error = self._library.address(ENTRY), functools.partial(self._error, instance)
+        address = self._library.address(ENTRY)
+
+        def error(*status: int) -> BaseException:
+            self._note_exit()
+            return self._error(instance, *status)
+
         return NativeEntry(address, instance.fixed, instance.arena_bytes, error, self)
 
     def _instantiate(self, key: Sizes) -> _Instance:
@@ -160,6 +169,10 @@ class Executable:
         workspace: list[Any] = [memory[-memory.ctypes.data % ALIGNMENT :], addresses]
         workspace.append(weakref.ref(self, lambda _: workspace.clear()))
         return workspace
+
+    def _note_exit(self) -> None:
+        if self._has_effects:
+            early_exits.note()
 
     def _error(self, instance: _Instance, status: int, first: int, second: int) -> BaseException:
         failed = self._fallible[status - Status.FIRST_FALLIBLE]
