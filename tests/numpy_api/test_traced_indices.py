@@ -1,5 +1,7 @@
 """Windows at a traced place, lenient indexing, and results of a fixed size."""
 
+import itertools
+
 import numpy as np
 import pytest
 from numpy_api.comparison import assert_same
@@ -91,6 +93,14 @@ def test_slices_that_only_look_like_windows(text):
     for i in (-4, -1, 1, 2, 20):
         assert compiled(x, i) == total(X, i)
         assert vmap(total, (None, 0))(x, np.array([i, i])).tolist() == [total(X, i)] * 2
+
+
+@pytest.mark.parametrize("step", [1, 2, -1])
+def test_ends_that_are_equally_far_apart_by_chance(step):
+    total = vmap(lambda a, b: xp.asarray(X)[a:b:step].sum())
+    for a, b in itertools.product((-20, -9, -2, 0, 7, 20), repeat=2):
+        found = total(np.array([a, a + 1]), np.array([b, b + 1]))
+        assert found.tolist() == [X[a:b:step].sum(), X[a + 1 : b + 1 : step].sum()]
 
 
 def test_the_error_says_where_the_window_was():

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from ferrule import primitives as prims
 from ferrule.core import dims
-from ferrule.core.array import ArrayLike
+from ferrule.core.array import Array, ArrayLike, HostArray
 from ferrule.core.dims import Size
 from ferrule.core.source import located
 from ferrule.core.trace import Tracer
 from ferrule.core.types import INDEX
 from ferrule.numpy.distances import distance
 from ferrule.numpy.selections import Span
+from ferrule.transforms.batch import whole_batch
 
 # Marks a window that has one end on either side of 0, by moving it out of any array's range.
 _FAR = 2**62
@@ -36,6 +37,8 @@ def moving_span(
     size = (dims.maximum(width if step > 0 else -width, 0) + abs(step) - 1) // abs(step)
     if size == 0:  # unless the ends differ in sign, as in `x[i:i - 3]` at 1
         return Span(0, 0) if width == 0 else None
+    if mode is None and _is_seen_not_to_fit(start, stop, (size - 1) * step, length):
+        return None
     start, stop = prims.convert(start, INDEX), prims.convert(stop, INDEX)
     if mode is not None:
         from_end = prims.bitwise_and(prims.lt(start, 0), prims.lt(stop, 0))
@@ -54,6 +57,19 @@ def moving_span(
     place = prims.select(straddles, prims.sub(prims.minimum(lowest, _FAR // 4), _FAR), place)
     room = dims.maximum(length - extent + 1, 0)
     return Span(prims.check_bounds(place, room, _WindowComplaint(axis, length, extent)), size, step)
+
+
+def _is_seen_not_to_fit(start: Array, stop: Array, reach: Size, length: Size) -> bool:
+    """Where `vmap` has the values of both ends, their distance may be fixed only by chance."""
+    starts, stops = whole_batch(start), whole_batch(stop)
+    if not (isinstance(starts, HostArray) and isinstance(stops, HostArray)):
+        return False
+    if not (isinstance(length, int) and isinstance(reach, int)):
+        return False
+    first = starts.values
+    width = int(stops.values.flat[0]) - int(first.flat[0])
+    leaves = (first < -length - min(reach, 0)) | (first >= length - max(reach, 0))
+    return bool((leaves | ((first < 0) != (first < -width))).any())
 
 
 @dataclass(frozen=True)
