@@ -12,9 +12,6 @@ from ferrule.backends.cpu.ir import statements as st
 
 NAMES = ["sqrt", "log", "log2", "log10", "sin", "cos", "tan", "sinh", "cosh", "tanh"]
 NAMES += ["exp", "arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh"]
-needs_a_sound_reference = pytest.mark.skipif(
-    sys.platform == "win32", reason="Microsoft's complex functions are wrong at the range's ends"
-)
 
 
 def points(dtype):
@@ -27,7 +24,6 @@ def points(dtype):
     return np.concatenate([grid, ring.astype(dtype)])
 
 
-@needs_a_sound_reference
 @pytest.mark.parametrize("dtype", ["F", "D"])
 @pytest.mark.parametrize("name", NAMES)
 def test_each_part_is_accurate(name, dtype):
@@ -35,7 +31,8 @@ def test_each_part_is_accurate(name, dtype):
     assert not Structure(getattr(xp, name), z).all(st.HostCall)
     results = np.asarray(ferrule.jit(getattr(xp, name))(z))
     with np.errstate(all="ignore"):
-        expected = getattr(np, name)(z)
+        # On Windows NumPy's are wrong at the range's ends, where eager code does not use them.
+        expected = np.asarray(getattr(xp if sys.platform == "win32" else np, name)(z))
     for got, wanted in ((results.real, expected.real), (results.imag, expected.imag)):
         signed = np.isfinite(z) & ~np.isnan(wanted)
         np.testing.assert_array_equal(np.signbit(got[signed]), np.signbit(wanted[signed]))

@@ -14,6 +14,8 @@ The other files follow those. This one only gathers names for the layers above, 
 
 # ruff: noqa: F401
 
+import sys
+
 from ferrule.primitives.arithmetic import (
     add,
     ceil,
@@ -142,3 +144,6 @@ from ferrule.primitives.windows import (
     update_slice,
     update_slice_p,
 )
+
+if sys.platform == "win32":
+    import ferrule.primitives.microsoft_complex
