@@ -44,8 +44,8 @@ test-torch test-tensorflow: test-%: .venv-%/has-framework
 test-fenics: .venv-fenics/has-fenics
 	$(IN_FENICS) python -m pytest -q $(ARGS) tests/frameworks/fenics_tests
 
-ON_WINDOWS ?= $(addprefix tests/,compiler control core effects foreign frontends jitting linalg native \
-	process test_jit.py test_stored_data.py bridges/test_accelerate.py)
+ON_WINDOWS ?= $(addprefix tests/,compiler control core effects export foreign frontends jitting linalg \
+	native process test_jit.py test_stored_data.py bridges/test_accelerate.py)
 test-windows: .venv-windows/has-extras
 	tools/windows_python.sh -m pytest -q -m "not slow" $(ARGS) $(ON_WINDOWS)
 

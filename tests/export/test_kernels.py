@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from export.calling import call, outcome, run
+from export.calling import IS_WINDOWS, call, outcome, public_symbols, run
 
 import ferrule
 from ferrule import export, foreign, lax
@@ -67,7 +67,7 @@ def through_the_archive(folder, function):
     run(folder, "cc", "main.c", *flags, "-o", "main")
     *numbers, message = run(folder, "./main").split(maxsplit=4)
     np.testing.assert_array_equal(outcome(path, "f", function, X)[0], np.array(numbers, float))
-    assert len(run(folder, "nm", "-D", "--defined-only", path).splitlines()) == 3
+    assert len(public_symbols(path)) == 3
     return np.array(numbers, float), message
 
 
@@ -97,6 +97,7 @@ def test_a_fortran_kernel_brings_its_runtime(tmp_path, monkeypatch, compiler):
 
 
 @pytest.mark.slow
+@pytest.mark.posix
 def test_a_kernels_files_may_be_gone_and_its_libraries_are_linked(tmp_path):
     (tmp_path / "far.c").write_text("double far(double x) { return x + 100; }")
     run(tmp_path, "cc", "-shared", "-fPIC", "far.c", "-o", "libfar.so")
@@ -122,8 +123,7 @@ int planned(double x, double *y, void *plan) { return 0; }
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error")
-def test_threads_take_turns_in_a_kernel_and_lost_state_is_named(tmp_path):
+def test_threads_take_turns_in_a_kernel_and_lost_state_is_refused(tmp_path):
     kernel = foreign.c(STATEFUL, "kernel", "()->()")
     functions = {"f": ferrule.jit(kernel).lower(1.0)}
     path, found = export.library(tmp_path, "model", functions), np.empty((24, 1))
@@ -133,15 +133,18 @@ def test_threads_take_turns_in_a_kernel_and_lost_state_is_named(tmp_path):
         )
     np.testing.assert_array_equal(found[:, 0], range(24))
     ctypes.c_double.in_dll(kernel.library, "factor").value = 2
-    with pytest.raises(RuntimeWarning, match="the variable factor"):
-        export.library(tmp_path, "model", functions)
+    with pytest.raises(ValueError, match=r"the variable factor .* reset_kernels=True"):
+        export.library(tmp_path / "new", "model", functions)
+    assert not (tmp_path / "new").exists()
+    path = export.library(tmp_path / "new", "reset", functions, reset_kernels=True)
+    assert outcome(path, "f", kernel, 3.0) == [3]
 
 
 def test_what_exists_only_in_this_process_is_refused(tmp_path):
     planned = foreign.c(STATEFUL + "int x;", "planned", "()->()", params={"plan": "pointer"})
     handle, sine = (
         foreign.Handle(X.ctypes.data),
-        foreign.library("libm.so.6", "sin", "()->()", order="in0"),
+        foreign.library("ucrtbase" if IS_WINDOWS else "libm.so.6", "sin", "()->()", order="in0"),
     )
     for function in (lambda x: planned(x, plan=handle), lambda x: sine(x)):
         with pytest.raises(TypeError, match=r"calls (planned|sin), at test_kernels.py:\d+"):

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from export.calling import call, run
+from export.calling import SHARED, call, public_symbols, run
 
 import ferrule
 import ferrule.numpy as xp
 from ferrule import export, lax
 from ferrule.export import processors
 
-N, SHARED = 48, "libmodel.so"
+N = 48
 WEIGHTS = np.random.default_rng(0).normal(size=10_000)  # large enough to be passed at each call
 
 
@@ -47,7 +47,7 @@ def folder(tmp_path_factory):
         "positive": ferrule.jit(lambda x: x[x > 0]).lower(X),
     }
     path = export.library(tmp_path_factory.mktemp("a folder") / "new", "model", functions)
-    assert path.name == "libmodel.so"
+    assert path.name == SHARED
     return path.parent
 
 
@@ -105,15 +105,14 @@ def test_valgrind_finds_no_error_or_leak(folder):
 @pytest.mark.skipif(not shutil.which("gfortran"), reason="needs gfortran")
 def test_a_fortran_program_links_the_shared_library(folder):
     (folder / "main.f90").write_text(FORTRAN_PROGRAM)
-    flags = "-std=f2018", "-L.", "-lmodel", "-Wl,-rpath,.", "-o", "from_fortran"
+    flags = "-std=f2008", "-L.", "-lmodel", "-Wl,-rpath,.", "-o", "from_fortran"
     run(folder, "gfortran", "model.f90", "main.f90", *flags)
     assert_is_the_gradient(run(folder, "./from_fortran"))
 
 
 def test_only_the_public_names_are_exported(folder):
-    lines = run(folder, "nm", "-D", "--defined-only", "libmodel.so").splitlines()
     names = "energy", "pick", "square", "positive", "error", "set_threads"
-    assert {line.split()[-1] for line in lines} == {f"model_{name}" for name in names}
+    assert public_symbols(folder / SHARED) == {f"model_{name}" for name in names}
 
 
 def test_trees_sizes_and_statuses(folder):
@@ -151,11 +150,12 @@ def test_calls_from_several_threads(folder):
 
 
 def test_it_loads_back_as_a_kernel(folder):
-    square = ferrule.foreign.library(folder / "libmodel.so", "model_square", "(n)->(n)")
+    square = ferrule.foreign.library(folder / SHARED, "model_square", "(n)->(n)")
     np.testing.assert_array_equal(ferrule.vmap(square)(X.reshape(6, 8)), X.reshape(6, 8) ** 2)
 
 
 @pytest.mark.slow
+@pytest.mark.posix
 def test_large_factorisations_call_the_systems_lapack(tmp_path):
     if subprocess.run(["cc", "-shared", "-llapack", "-o", tmp_path / "probe"]).returncode:
         pytest.skip("needs the system's LAPACK")
@@ -199,10 +199,10 @@ def with_a_callback(x):
         ("model", "f\n", xp.sin, "not a name"),
         ("model", "Error", xp.sin, "is taken"),
         ("m" * 60, "f", xp.sin, "longer than the 63"),
-        ("clock", "gettime", xp.sin, "is taken"),
+        ("reset", "pool", xp.sin, "is taken"),
+        pytest.param("clock", "gettime", xp.sin, "is taken", marks=pytest.mark.posix),
         ("static", "cast", xp.sin, "is taken"),
         ("c", "double", xp.sin, "is taken"),
-        ("reset", "pool", xp.sin, "is taken"),
         ("model", "f", lambda x: ferrule.debug.print("{}", x), r"in Python, at test_library.py"),
         ("model", "f", ferrule.scipy.special.dawsn, "runs dawsn in Python"),
     ],
@@ -213,6 +213,7 @@ def test_a_refusal_writes_nothing(tmp_path, name, key, function, message):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.posix
 def test_a_failed_build_keeps_the_earlier_files(tmp_path, monkeypatch):
     (tmp_path / "model.h").write_text("earlier")
     monkeypatch.setenv("CC", "false")

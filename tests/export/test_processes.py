@@ -84,6 +84,8 @@ MACHINES = [
     ({"OMP_NUM_THREADS": "5,2"}, {}, 5),
     ({"OMP_NUM_THREADS": "99"}, {}, 16),
     ({"OMP_NUM_THREADS": "3x"}, {}, 16),
+    *(({"OMP_NUM_THREADS": x}, {}, 16) for x in ("", "0", "-2", "+3", "3 4", "2.5", "9" * 30)),
+    ({"OMP_NUM_THREADS": " 3 , 2"}, {}, 3),
     ({}, UNIFIED, 6),
     ({"OMP_NUM_THREADS": "8"}, LEGACY, 3),
     ({"MPI_LOCALNRANKS": "4"}, {}, 4),

@@ -56,6 +56,7 @@ def with_jax(x):
 KINDS = VECTOR > 0, np.zeros((0, 3)), VECTOR.astype(np.float16), np.complex64(1 + 2j), np.uint8(255)
 QUICK = {
     "kinds": (of_every_kind, *KINDS),
+    "huge_angles": (lambda x: (xp.sin(x), xp.tan(x), xp.cos(x.astype("f4"))), 1e22 * VECTOR),
     "no_inputs": (lambda: xp.arange(3.0),),
     "no_results": (lambda x: None, VECTOR),
     "sparse": (grad(lambda x: xp.tanh(SPARSE @ x).sum()), VECTOR),

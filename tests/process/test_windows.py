@@ -2,12 +2,15 @@
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+from export.calling import call, run
 from process.support import run_python
 
 import ferrule
@@ -88,8 +91,16 @@ def test_microsofts_compiler_is_refused(tmp_path, monkeypatch):
         foreign.c("int f(double *y) { return 0; }", "f", "->()")
 
 
-def test_what_needs_posix_says_so(tmp_path):
+def test_mpi_says_that_it_needs_posix():
     with pytest.raises(ImportError, match=r"ferrule\.mpi does not run on Windows"):
         import ferrule.mpi as _  # noqa: F401
-    with pytest.raises(NotImplementedError, match="cannot build a DLL"):
-        ferrule.export.library(tmp_path, "m", {"f": ferrule.jit(lambda x: x + 1).lower(1.0)})
+
+
+def test_an_exported_dll_needs_only_the_system_and_is_locked_once_loaded(tmp_path):
+    functions = {"f": ferrule.jit(lambda x, n: x[n]).lower(np.ones(2), 0)}
+    path = ferrule.export.library(tmp_path, "m", functions)
+    needed = re.findall(r"DLL Name: (\S+)", run(tmp_path, "objdump", "-p", path).lower(), re.I)
+    assert {x for x in needed if not x.startswith("api-ms-")} <= {"kernel32.dll", "msvcrt.dll"}
+    assert "index 7 is" in call(path, "f", np.ones(2), np.array(7), np.ones(1))
+    with pytest.raises(PermissionError, match="End the programs that have loaded it"):
+        ferrule.export.library(tmp_path, "m", functions)

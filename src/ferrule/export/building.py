@@ -15,13 +15,15 @@ from ferrule.backends.llvm.target import targeting
 from ferrule.core.source import located
 from ferrule.export import interfaces
 from ferrule.export.functions import Function
-from ferrule.export.kernels import run
+from ferrule.export.kernels import IS_WINDOWS, run
 from ferrule.export.names import OWN_FUNCTIONS, require_names
 from ferrule.export.objects import Objects
 from ferrule.export.processors import Choice, choose
 from ferrule.export.statuses import MOST_THREADS, Statuses
 from ferrule.foreign.building import C, checked_flags, find_compiler
 from ferrule.jitting.stages import Lowered
+
+_RUNTIME = "windows.c", "cores.c", "runtime.c"
 
 
 def library(
@@ -31,21 +33,19 @@ def library(
     *,
     processor: str | None = None,
     lapack: Sequence[str] = ("-llapack", "-lblas"),
+    reset_kernels: bool = False,
 ) -> Path:
     """Write compiled functions as a library for C and Fortran, and give its path.
 
-    Each of `functions` is a `jit(f).lower(...)`. The folder gets `libNAME.so`, `libNAME.a`,
-    `NAME.h` and `NAME.f90`. `processor` is a level such as "x86-64-v3", the default; a name such as
-    "skylake"; or "native". `lapack` has the linker's flags for LAPACK and BLAS, which only large
-    factorisations need.
+    Each of `functions` is a `jit(f).lower(...)`. The folder gets `libNAME.so` (or `.dll`),
+    `libNAME.a`, `NAME.h` and `NAME.f90`. `processor` is a level such as "x86-64-v3", the default; a
+    name such as "skylake"; or "native". `lapack` has the linker's flags for LAPACK and BLAS, which
+    only large factorisations need. A kernel's variables start as they do in its source, so one
+    that has changed in this process is an error, unless `reset_kernels` is set.
     """
-    if sys.platform == "win32":
-        raise NotImplementedError(located("export cannot build a DLL. Export under WSL or Linux."))
     if not isinstance(functions, Mapping) or not functions:
         raise TypeError(located('functions must be a dict such as {"f": ferrule.jit(f).lower(x)}.'))
-    runtime = "".join(
-        resources.files(__package__).joinpath(file).read_text() for file in ("cores.c", "runtime.c")
-    )
+    runtime = "".join(resources.files(__package__).joinpath(x).read_text() for x in _RUNTIME)
     require_names(name, functions, runtime)
     for key, lowered in functions.items():
         if not isinstance(lowered, Lowered):
@@ -53,14 +53,11 @@ def library(
                 located(f"{key} has no types to compile for. Pass ferrule.jit(f).lower(x).")
             )
     choice, lapack, compiler = choose(processor), checked_flags(lapack), find_compiler(C)
-    files = shared, archive, header, module = (
-        f"lib{name}.so",
-        f"lib{name}.a",
-        f"{name}.h",
-        f"{name}.f90",
-    )
+    shared = f"lib{name}.dll" if IS_WINDOWS else f"lib{name}.so"
+    archive, header, module = f"lib{name}.a", f"{name}.h", f"{name}.f90"
+    files = [shared, archive, header, module, *[f"{shared}.a"] * IS_WINDOWS]
     with _all_or_none(Path(folder), files) as work:
-        objects, statuses = Objects(f"ferrule_{name}_", work), Statuses()
+        objects, statuses = Objects(f"ferrule_{name}_", work, reset_kernels), Statuses()
         with targeting(choice.target._replace(is_elsewhere=True)):
             exported = [Function(name, *each, objects, statuses) for each in functions.items()]
             definitions = [each.source() for each in exported]
@@ -69,21 +66,34 @@ def library(
             parts = [work / "calls.o", *objects.files()]
         source = [_macros(name, objects.prefix, choice), statuses.source(), runtime, *definitions]
         (work / "calls.c").write_text("\n".join(source) + "\n")
-        run([*compiler, "-O2", "-fPIC", "-c", "calls.c"], work)
+        run([*compiler, "-O2", *["-fPIC"] * (not IS_WINDOWS), "-c", "calls.c"], work)
 
         kernels = dict.fromkeys(tuple(kernel.needs) for kernel in objects.kernels.values())
         needs = [x for flags in kernels for x in flags if x != "-lm"]
-        needs += [*(lapack if objects.needs_lapack else ()), "-lm", "-pthread"]
-        public = "".join(f"{name}_{key}; " for key in (*functions, *OWN_FUNCTIONS))
-        (work / "public").write_text(f"{{ global: {public}local: *; }};\n")
-        options = [f"-Wl,-soname,{shared}", "-Wl,-z,defs", "-Wl,--as-needed"]
-        options += ["-Xlinker", f"--version-script={work / 'public'}"]
-        options *= sys.platform != "darwin"
+        needs += [*(lapack if objects.needs_lapack else ()), "-lm"]
+        needs += ["-pthread"] * (not IS_WINDOWS)
+        options = _link_options(
+            work / shared, [f"{name}_{x}" for x in (*functions, *OWN_FUNCTIONS)]
+        )
         run([*compiler, "-shared", *options, "-o", work / shared, *parts, *needs], Path.cwd())
-        run(["ar", "rcs", archive, *parts], work)
-        (work / header).write_text(interfaces.header(name, exported, choice.level, needs))
+        run(["ar", "rcs", archive, *(x.relative_to(work) for x in parts)], work)
+        (work / header).write_text(interfaces.header(name, exported, choice.level, shared, needs))
         (work / module).write_text(interfaces.fortran_module(name, exported))
     return Path(folder, shared)
+
+
+def _link_options(shared: Path, public: Sequence[str]) -> list[str]:
+    """With these a shared library has only the `public` symbols, and no folder in its own name."""
+    listing = shared.with_name("public.def")
+    if IS_WINDOWS:
+        listing.write_text("\n".join(["EXPORTS", *public, ""]))
+        return [str(listing), "-static-libgcc", "-Xlinker", f"--out-implib={shared}.a"]
+    if sys.platform == "darwin":
+        exported = (f"-Wl,-exported_symbol,_{x}" for x in public)
+        return [f"-Wl,-install_name,@rpath/{shared.name}", *exported]
+    listing.write_text(f"{{ global: {'; '.join(public)}; local: *; }};\n")
+    options = [f"-Wl,-soname,{shared.name}", "-Wl,-z,defs", "-Wl,--as-needed"]
+    return [*options, "-Xlinker", f"--version-script={listing}"]
 
 
 @contextlib.contextmanager
@@ -99,7 +109,12 @@ def _all_or_none(folder: Path, files: Sequence[str]) -> Iterator[Path]:
         yield Path(work)
         folder.mkdir(parents=True, exist_ok=True)
         for file in files:
-            os.replace(Path(work, file), folder / file)
+            try:
+                os.replace(Path(work, file), folder / file)
+            except PermissionError as error:  # Windows locks a loaded DLL, which comes first
+                cause = f"{folder / file} cannot be replaced: {error.strerror}."
+                fix = "End the programs that have loaded it, or choose another folder."
+                raise PermissionError(located(f"{cause} {fix}")) from None
 
 
 def _macros(name: str, prefix: str, choice: Choice) -> str:

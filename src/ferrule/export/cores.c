@@ -1,10 +1,12 @@
 /* How many threads an exported library uses unless it is told: `system/cores.py`, in C. */
 #include <limits.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#ifndef _WIN32
+#include <sched.h>
 #include <unistd.h>
+#endif
 
 #ifndef ROOT
 #define ROOT ""
@@ -14,9 +16,8 @@ static long least(long a, long b) { return a < b ? a : b; }
 
 /* Of a list, the first; or -1. */
 static long number_in(const char *variable) {
-    char *text = getenv(variable), *end;
-    long number = text ? strtol(text, &end, 10) : -1;
-    return text && end != text && strchr(", ", *end) && number >= 0 ? number : -1;
+    char *text = getenv(variable), digits[10], next = ',';
+    return text && sscanf(text, " %9[0-9] %c", digits, &next) > 0 && next == ',' ? atol(digits) : -1;
 }
 
 /* The variable that counts the MPI ranks on this machine, or null. */
@@ -115,7 +116,16 @@ static long count_cores(const char *variable) {
 #else
 static long cpu_quota(void) { return LONG_MAX; }
 
-static long count_cores(const char *variable) { return sysconf(_SC_NPROCESSORS_ONLN); }
+static long count_cores(const char *variable) {
+#ifdef _WIN32
+    DWORD_PTR own = 0, whole; /* it stays 0 with threads in several groups of processors */
+    GetProcessAffinityMask(GetCurrentProcess(), &own, &whole);
+    if (own && !variable) return __builtin_popcountll(own);
+    return GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
+#else
+    return sysconf(_SC_NPROCESSORS_ONLN);
+#endif
+}
 #endif
 
 static long usual_threads(void) {

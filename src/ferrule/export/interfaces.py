@@ -44,12 +44,14 @@ def _declaration(function: Function) -> str:
     return f"/*\n{comment} */\nint {function.name}({arguments});\n\n"
 
 
-def header(library: str, functions: Sequence[Function], processor: str, needs: list[str]) -> str:
+def header(
+    library: str, functions: Sequence[Function], processor: str, shared: str, needs: list[str]
+) -> str:
     """`needs` are the linker's flags that go with the archive."""
     return f"""\
 /*
  * lib{library}, made by Ferrule for the processor {processor}.
- * Link with lib{library}.so, or with: lib{library}.a {_commented(" ".join(needs))}
+ * Link with {shared}, or with: lib{library}.a {_commented(" ".join(needs))}
  *
  * Arrays are contiguous and row-major, and a complex number is its two parts in turn. A result must
  * not overlap another argument. Each function returns 0, or else a status; its results are then

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import inspect
 import re
 from collections.abc import Iterable
 
 from ferrule.core.source import located
 from ferrule.jitting.stages import Lowered
+from ferrule.system.libraries import c_library
 from ferrule.tree_util import keystr, leaf_paths
 
 OWN_FUNCTIONS = "error", "set_threads"
@@ -50,7 +50,7 @@ def require_names(library: str, keys: Iterable[str], runtime: str) -> None:
             _RESERVED.fullmatch(name.lower())
             or library.lower() == "iso_c_binding"
             or re.search(rf"\b{name}\b", runtime)
-            or hasattr(ctypes.CDLL(None), name)
+            or hasattr(c_library(), name)
         ):
             cause = "is taken by C, Fortran or their libraries"
         else:

@@ -15,6 +15,7 @@ from ferrule.backends.llvm import link
 from ferrule.export import kernels
 from ferrule.foreign import recipes
 from ferrule.primitives.native import Pointer, Table
+from ferrule.system import windows_posix
 
 _SYMBOL = re.compile(r"@([\w.]+)")
 _DEFINED = re.compile(r"^(?:define (?!internal)[^@\n]*@([\w.]+)|@([\w.]+) = global)", re.MULTILINE)
@@ -23,6 +24,7 @@ _RUNTIME = (
     *("ferrule_parallel", "ferrule_took", "ferrule_stop", "ferrule_pool"),
     *("ferrule_poll", "ferrule_call_python"),
 )
+_IN_WINDOWS_C = "sin", "cos", "tan", "sinf", "cosf", "tanf"
 
 
 class UnknownAddressError(Exception):
@@ -35,7 +37,7 @@ class Objects:
     The object files are written in `folder`.
     """
 
-    def __init__(self, prefix: str, folder: Path) -> None:
+    def __init__(self, prefix: str, folder: Path, reset_kernels: bool) -> None:
         self.prefix, self.needs_lapack, self._folder = prefix, False, folder
         self.kernels: dict[bytes, kernels.Kernel] = {}
         self._modules: list[str] = []
@@ -43,13 +45,17 @@ class Objects:
         self._symbols: dict[Hashable, str] = {}
         self._libraries: dict[link.Library, dict[str, str]] = {}
         self._held: list[object] = []  # what is known by its identity
+        self._reset_kernels = reset_kernels
+        self._common = {name: prefix + name for name in _RUNTIME}
+        if kernels.IS_WINDOWS:
+            self._common = self.module(windows_posix.TEXT, {x: prefix + x for x in _IN_WINDOWS_C})
 
     def module(self, text: str, symbols: Mapping[str, str]) -> dict[str, str]:
         """Add LLVM IR, which finds other code under these `symbols`. Gives its own, by name."""
         own = {
             a or b: f"{self.prefix}{len(self._modules)}_{a or b}" for a, b in _DEFINED.findall(text)
         }
-        renamed = {**symbols, **own, **{name: self.prefix + name for name in _RUNTIME}}
+        renamed = {**symbols, **own, **self._common}
         text = _SYMBOL.sub(lambda found: f"@{renamed.get(found[1], found[1])}", text)
         hidden = re.sub(r"(?m)^(define (?!internal)|@\S+ = (?=global))", r"\1hidden ", text)
         self._modules.append(hidden)
@@ -85,7 +91,8 @@ class Objects:
         prefix, folder = f"{self.prefix}kernel{number}_", self._folder / f"kernel{number}"
         if recipe.code not in self.kernels:
             self.kernels[recipe.code] = kernels.relocatable(recipe, prefix, folder)
-            kernels.warn_of_lost_state(recipe, symbol, folder)
+            if not self._reset_kernels:
+                kernels.require_first_state(recipe, self.kernels[recipe.code], prefix, symbol)
         if symbol not in self.kernels[recipe.code].symbols:  # a library that it links to has it
             raise UnknownAddressError
         return prefix + symbol
@@ -126,7 +133,7 @@ class Objects:
         files = [self._folder / f"part{n}.o" for n in range(len(codes))]
         for file, code in zip(files, codes, strict=True):
             file.write_bytes(code())
-        return [*files, *(kernel.file for kernel in self.kernels.values())]
+        return [*files, *(x for kernel in self.kernels.values() for x in kernel.files)]
 
 
 def _as_constant(data: bytes) -> str:

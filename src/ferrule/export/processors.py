@@ -34,6 +34,7 @@ class Choice(NamedTuple):
 def choose(name: str | None) -> Choice:
     here = host()
     triple, own_name, own = here.processor
+    triple = triple.replace("-windows-msvc", "-windows-gnu")  # MinGW links it
     is_x86 = triple.startswith("x86_64")
     levels: dict[str, tuple[str, ...]] = {}
     for level, added in _X86_LEVELS.items() if is_x86 else [("generic", ())]:

@@ -6,14 +6,21 @@
  * LONGEST_MESSAGE, from `statuses.py`.
  */
 #include <fenv.h>
-#include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
+#ifdef _WIN32
+#define HIDDEN
+#else
+#include <pthread.h>
+#include <sys/mman.h>
 #define HIDDEN __attribute__((visibility("hidden")))
+#define unlock_reader pthread_rwlock_unlock
+#define unlock_writer pthread_rwlock_unlock
+#define free_block free
+#endif
 #define UNUSED __attribute__((unused))
 
 enum { DONE, BAD_SIZE, BAD_ARRAY, NO_MEMORY, BAD_PROCESSOR, BAD_THREADS };
@@ -68,11 +75,26 @@ static const struct {
     int64_t codes; /* if not 0, the offender counts examples too, in units of this */
 } statuses[] = {STATUSES};
 
-static _Thread_local struct {
+struct failure {
     int status;
     int64_t numbers[2]; /* the offender and the example */
     char text[LONGEST_MESSAGE + 1];
-} latest;
+};
+
+#ifdef _WIN32 /* where MinGW's _Thread_local needs a DLL of its own */
+static DWORD failure_key = FLS_OUT_OF_INDEXES;
+
+static struct failure *own_failure(void) {
+    static struct failure for_want_of_memory;
+    struct failure *own = FlsGetValue(failure_key);
+    if (own || ((own = calloc(1, sizeof *own)) && FlsSetValue(failure_key, own))) return own;
+    free(own);
+    return &for_want_of_memory;
+}
+#define latest (*own_failure())
+#else
+static _Thread_local struct failure latest;
+#endif
 
 static uint64_t magnitude(int64_t a) { return a < 0 ? -(uint64_t)a : (uint64_t)a; }
 
@@ -122,12 +144,14 @@ static void reset_pool(int64_t threads) {
     OWN(ferrule_pool)[0] = threads < 1 ? 1 : threads < MOST_THREADS ? threads : MOST_THREADS;
 }
 
+#ifndef _WIN32
 /* A child has no workers, and none of the callers that may have held a lock. */
 static void after_fork(void) {
     threads_lock = (pthread_rwlock_t)PTHREAD_RWLOCK_INITIALIZER;
     gate = kernels_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     reset_pool(OWN(ferrule_pool)[0]);
 }
+#endif
 
 /* Each calling thread keeps an arena until it ends, with its size on the line before it. */
 static pthread_key_t arena_key;
@@ -135,9 +159,13 @@ static int is_supported, has_key;
 
 static void start(void) {
     is_supported = SUPPORTED;
-    has_key = pthread_key_create(&arena_key, free) == 0;
+    has_key = pthread_key_create(&arena_key, free_block) == 0;
     reset_pool(usual_threads());
+#ifdef _WIN32
+    failure_key = FlsAlloc(free);
+#else
     pthread_atfork(NULL, NULL, after_fork);
+#endif
 }
 
 static pthread_once_t started = PTHREAD_ONCE_INIT;
@@ -150,7 +178,7 @@ int PUBLIC(set_threads)(int count) {
     pthread_rwlock_wrlock(&threads_lock);
     OWN(ferrule_stop)();
     reset_pool(count);
-    pthread_rwlock_unlock(&threads_lock);
+    unlock_writer(&threads_lock);
     pthread_mutex_unlock(&gate);
     return DONE;
 }
@@ -230,7 +258,7 @@ static int run_in_arena(const struct call *call) {
     int is_kept = has_key;
     int64_t *block = is_kept ? pthread_getspecific(arena_key) : NULL;
     if (!block || block[0] < needed) {
-        free(block);
+        free_block(block);
         block = new_block(needed);
         is_kept = is_kept && pthread_setspecific(arena_key, block) == 0;
         if (!block) return NO_MEMORY;
@@ -244,7 +272,7 @@ static int run_in_arena(const struct call *call) {
     if (header[LATEST_BLOCK]) ((void (*)(int64_t))header[RELEASE])(header[LATEST_BLOCK]);
     if (status == RAISED) status = header[LOWEST];
     else if (status) status = failure_of(call->first_statement + status, header);
-    if (!is_kept) free(block);
+    if (!is_kept) free_block(block);
     return status;
 }
 
@@ -259,11 +287,12 @@ static int run(const struct call *call) {
         pthread_mutex_unlock(&gate);
     }
     int status = run_in_arena(call);
-    if (call->is_threaded) pthread_rwlock_unlock(&threads_lock);
+    if (call->is_threaded) unlock_reader(&threads_lock);
     if (call->is_serial) pthread_mutex_unlock(&kernels_lock);
     return status;
 }
 
+#ifndef _WIN32
 /* If another thread is still using the pool as the process exits, that is left as it is. */
 __attribute__((destructor)) static void finish(void) {
     if (has_key) {
@@ -274,5 +303,6 @@ __attribute__((destructor)) static void finish(void) {
     if (!is_supported || pthread_rwlock_trywrlock(&threads_lock)) return;
     OWN(ferrule_stop)();
     reset_pool(1);
-    pthread_rwlock_unlock(&threads_lock);
+    unlock_writer(&threads_lock);
 }
+#endif

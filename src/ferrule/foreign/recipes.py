@@ -27,8 +27,8 @@ class Recipe(NamedTuple):
 
     def load(self, tag: bytes = b"") -> ctypes.CDLL:
         """Equal code is loaded once for each `tag`, and for good."""
-        library = native.load_library(self.code + tag)
-        _recipes.setdefault(library, self)
+        library = native.load_library(code := self.code + tag)
+        _recipes.setdefault(library, self._replace(code=code))
         return library
 
 

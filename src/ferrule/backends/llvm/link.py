@@ -302,7 +302,7 @@ def _idle_machines(processor: Processor, optimize: bool) -> list[Any]:
 
 def _target_machine(processor: Processor, optimize: bool) -> Any:
     triple, addressing = processor.triple, {"reloc": "pic", "codemodel": "default"}
-    if processor.is_windows:
+    if processor.is_windows and not triple.endswith("-gnu"):  # the latter is for MinGW's linker
         # Its linker may put sections any distance apart, which only whole addresses in ELF allow.
         triple, addressing = f"{triple}-elf", {"reloc": "static", "codemodel": "large"}
     create = _llvm().Target.from_triple(triple).create_target_machine
@@ -312,7 +312,7 @@ def _target_machine(processor: Processor, optimize: bool) -> Any:
 @cache
 def _flags(processor: Processor) -> str:
     known = processor.features
-    if processor.triple == _llvm().get_process_triple():
+    if processor.triple.split("-")[0] == _llvm().get_process_triple().split("-")[0]:
         # A virtual machine may lack features that its processor's name implies.
         known = known.union(_llvm().get_host_cpu_features())
     return ",".join(("+" if name in processor.features else "-") + name for name in sorted(known))
