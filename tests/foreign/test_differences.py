@@ -88,6 +88,19 @@ def test_the_step_suits_the_scale(function, derivative, points):
     np.testing.assert_allclose(vmap(grad(f))(points), derivative(points), rtol=1e-6)
 
 
+@eager_and_compiled
+def test_a_long_operand_of_many_scales(run):
+    f = ferrule.primitive("(n)->(n)", derivatives="differences")(np.log)
+    x, signs = 10.0 ** np.arange(-30, 6, 3), np.resize([1.0, -1.0, -1.0, 0.0], 12)
+    found = run(lambda x: ferrule.jvp(f, (x,), (signs,))[1])(x)
+    np.testing.assert_allclose(found, signs / x, rtol=1e-5)
+
+
+def test_a_step_out_of_the_domain_gives_nan_at_zero():
+    f = ferrule.primitive("()->()", derivatives="differences")(lambda x: np.where(x > 0, np.nan, x))
+    assert np.isnan(grad(f)(0.0))
+
+
 def test_integers_keywords_single_precision_and_a_shape_rule():
     @ferrule.primitive(out=lambda x, k, power: [x, k], derivatives="differences")
     def f(x, k, power):

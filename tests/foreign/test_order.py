@@ -187,3 +187,18 @@ def test_a_fortran_interface_is_checked(symbol, signature, error, message):
 def test_fortran_that_does_not_compile_is_reported_in_its_own_form():
     with pytest.raises(RuntimeError, match=r"kernel\.f:11"):
         foreign.fortran(FIXED.replace("-Y", "-"), "matvec", "->()")
+
+
+def test_an_operand_in_a_namelist_is_copied_before_it_is_written():
+    source = """
+    subroutine f(x, y)
+      real(8) :: x(2), y
+      namelist /settings/ x
+      x = 2 * x
+      y = sum(x)
+    end subroutine
+    """
+    x = np.array([1.0, 2.0])
+    f = foreign.fortran(source, "f", "(2)->()")
+    assert jit(lambda x: f(x) + f(x + 0) + x.sum())(x) == 15
+    assert x.tolist() == [1, 2]

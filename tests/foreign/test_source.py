@@ -314,3 +314,44 @@ def test_a_missing_reader_names_the_install_command(monkeypatch):
 @pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 24), marks=pytest.mark.slow)])
 def test_random_routines(seeds):
     assert list(c_routines.mismatches(seeds)) == []
+
+
+DERIVED_TYPES = """
+module types
+  type :: field
+    real(8), allocatable :: u(:), unused(:)
+  end type
+  type :: state
+    type(field) :: inner
+  end type
+  type :: particle
+    real(8) :: mass = 2, speed
+  end type
+contains
+  subroutine copied(x, y)
+    real(8) :: x(3), y
+    type(state) :: a, b
+    a%inner%u = x
+    b = a
+    b%inner%u(1) = 10
+    y = sum(a%inner%u) + sum(b%inner%u)
+  end subroutine
+  subroutine defaults(x, y)
+    real(8) :: x(3), y
+    type(particle), allocatable :: p(:)
+    allocate(p(3))
+    p%speed = x
+    y = p(int(x(2)))%mass * p(3)%speed
+  end subroutine
+end module
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "value", "gradient"), [("copied", 21, [1, 2, 2]), ("defaults", 6, [0, 0, 2])]
+)
+def test_derived_types_are_copied_deeply_and_allocated_with_defaults(name, value, gradient):
+    f = foreign.fortran(DERIVED_TYPES, name, "(3)->()", derivatives="source")
+    found = jit(ferrule.value_and_grad(f))(np.array([1.0, 2.0, 3.0]))
+    assert (found[0], found[1].tolist()) == (value, gradient)

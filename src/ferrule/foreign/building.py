@@ -65,7 +65,7 @@ FORTRAN_SUFFIXES = tuple(
     for suffix in (".f", ".for", ".ftn", ".f77", ".f90", ".f95", ".f03", ".f08")
     for case in (str.lower, str.upper)
 )
-# Those that compile only as part of the link, and so are never cached.
+# Sources with these suffixes compile only as part of the link, and so are never cached.
 _OTHER_SUFFIXES = (".s", ".S", *FORTRAN_SUFFIXES)
 # The versions that are looked for in a compiler's name.
 _OLDEST_LLVM, _NEWEST_LLVM = 15, 24
@@ -285,7 +285,7 @@ def without_folder(text: str, folder: str) -> str:
 def _preprocess(
     compiler: list[str], source: list[str], options: list[str], folder: str
 ) -> Unit | None:
-    # With -v it tells its version and its whole command: what a wrapper or `native` stands for.
+    # -v prints the version and the full command, so the key covers wrappers and -march=native.
     output, log = run([*compiler, "-E", "-v", *source, *options, _QUIET], folder)
     if not output:
         return None

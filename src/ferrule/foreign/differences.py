@@ -1,8 +1,8 @@
 """`derivatives="differences"`: finite differences for whatever a kernel's own rules do not give.
 
-A derivative is one linear operation, the product of a function's Jacobian with vectors. It uses
-rules if they can be traced, and differences if not. That product is a function again, so the same
-goes for its own derivative, with a longer step if its values are differences already.
+A derivative is one linear primitive: the product of a function's Jacobian with vectors. It uses the
+kernel's rules if they can be traced, and differences if not. Its own derivative is found in the
+same way, with a longer step if its values are differences already, since those are noisier.
 """
 
 from __future__ import annotations
@@ -239,11 +239,12 @@ def _element(x: Array, index: Array) -> Array:
 
 
 def _outward(x: Array) -> Array:
+    """The sign that leads away from zero, where many functions have the edge of their domain."""
     return xp.where(x < 0, -1, 1).astype(x.dtype)
 
 
 def _times(weight: Array, derivative: Array) -> Array:
-    """A derivative that is not asked for does not count, even if it is NaN."""
+    """The product, which is 0 for a zero weight even if the derivative is NaN."""
     return xp.where(weight == 0, 0, weight * derivative)
 
 
@@ -262,24 +263,27 @@ def _pull_back(along: Callable[[Array], list[Array]], x: Array, cotangents: Oper
 def _push_forward(
     along: Callable[[Array], list[Array]], x: Array, tangent: Array, totals: list[Array]
 ) -> list[Array]:
-    outward = tangent * _outward(x)
-    by_element = isinstance(x.size, int) and x.size <= _MOST_ELEMENTS
-
-    def add_part(index: Array, totals: list[Array]) -> list[Array]:
-        if by_element:
-            direction, weight = _element(x, index), outward.reshape(-1)[index]
-        else:
-            # One step cannot suit both large and small elements, nor move all away from zero.
-            is_small = abs(x) < _SMALL * xp.max(abs(x))
-            part = xp.where(is_small + 2 * (outward < 0) == index, abs(tangent), 0)
-            largest = xp.max(part)
-            direction = part / xp.where(largest == 0, 1, largest) * _outward(x)
-            weight = xp.where(index < 2, largest, -largest)
+    def add(totals: list[Array], weight: Array, direction: Array) -> list[Array]:
         pairs = zip(totals, along(direction), strict=True)
         return [(total + _times(weight, d)).astype(total.dtype) for total, d in pairs]
 
-    count = x.size if by_element else 4
-    return staging.fori_loop(0, count, add_part, totals) if count else totals
+    def add_element(index: Array, totals: list[Array]) -> list[Array]:
+        return add(totals, outward.reshape(-1)[index], _element(x, index))
+
+    def add_group(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+        """One step suits only elements of similar size, which the tangent moves the same way."""
+        rest, totals = state
+        is_large = (rest != 0) & ~(abs(x) < _SMALL * xp.max(xp.where(rest != 0, abs(x), 0)))
+        is_inward = xp.any(is_large & (rest < 0))
+        is_taken = is_large & ((rest < 0) == is_inward)
+        part = xp.where(is_taken, rest, 0)
+        weight = xp.where(is_inward, xp.min(part), xp.max(part))
+        return xp.where(is_taken, 0, rest), add(totals, weight, part / weight * _outward(x))
+
+    outward = tangent * _outward(x)
+    if isinstance(x.size, int) and x.size <= _MOST_ELEMENTS:
+        return staging.fori_loop(0, x.size, add_element, totals) if x.size else totals
+    return staging.while_loop(lambda state: xp.any(state[0] != 0), add_group, (outward, totals))[1]
 
 
 def _derivative(
@@ -311,7 +315,7 @@ def _derivative(
         # the short step loses noise * length / short, even where f's own terms cancel.
         bend = abs(second) / xp.where(first == 0, 1, abs(first))
         is_smooth = (bend < 1e-2) & (bend**3 * short < noise * long) & (first != 0)
-        return xp.where(within_rounding | is_smooth, one_sided, central)
+        return xp.where((short == 0) | within_rounding | is_smooth, one_sided, central)
 
     return staging.cond(
         short < _SMALL * long,

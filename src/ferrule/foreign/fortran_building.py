@@ -56,7 +56,7 @@ class FortranBuild:
         self._flags = [flag for n, flag in enumerate(flags) if n not in inputs]
         self.options = [flag for flag in self._flags if not _LINKS.match(flag)]
         self._command = [*self._compiler, *BASE_FLAGS]
-        if self._family == "gfortran":  # which would make large local arrays static
+        if self._family == "gfortran":  # without -frecursive, large local arrays are static
             self._command += _FOR_GFORTRAN + ["-frecursive"] * is_parallel
         files = [*as_files(sources, FORTRAN.suffix, folder), *map(Path, inputs.values())]
         self.files: list[Path] = []
@@ -78,17 +78,15 @@ class FortranBuild:
         return Recipe.of(code, self._command, words, self._folder, self._folder)
 
     def _add(self, file: Path) -> None:
-        failures = []
-        for form in self._forms(file):
-            dumps = self._family == "gfortran" and form.suffix in FORTRAN_SUFFIXES
-            dump = ["-fdump-fortran-original"] * dumps
-            code, log = self._compile(form, *dump)
+        forms = self._forms(file)
+        for form in forms:
+            dump = self._family == "gfortran" and form.suffix in FORTRAN_SUFFIXES
+            code, log = self._compile(form, *["-fdump-fortran-original"] * dump)
             if code:
                 break
-            failures.append(form)
         else:
-            is_fixed = _FIXED_FORM.search(file.read_bytes())
-            raise build_error(self._compiler, FORTRAN, self._compile(failures[-bool(is_fixed)])[1])
+            likely = forms[-1] if _FIXED_FORM.search(file.read_bytes()) else forms[0]
+            raise build_error(self._compiler, FORTRAN, self._compile(likely)[1])
         (path := Path(self._folder, f"{len(self._objects)}.o")).write_bytes(code)
         self._objects.append(str(path))
         self.files.append(form)

@@ -12,16 +12,14 @@ import numpy as np
 from ferrule import Array
 from ferrule.errors import located
 from ferrule.extend import Dim, Dtypes, Params, Size, native
-from ferrule.foreign import fortran_interfaces, ordering, recipes
+from ferrule.foreign import fortran_entries, fortran_interfaces, ordering, recipes
 from ferrule.foreign.building import Unit
 from ferrule.foreign.declarations import prototype
 from ferrule.foreign.fortran_interfaces import Procedure
-from ferrule.foreign.machine_code import Call, KernelError, MachineKernel
+from ferrule.foreign.machine_code import SIZE, Call, KernelError, MachineKernel
 from ferrule.foreign.ordering import Convention, Order
 from ferrule.foreign.parameters import provided_it_fits
 from ferrule.foreign.prototypes import Passed, require_fit
-
-_SIZE = np.dtype(np.int64)
 
 
 class Entry(NamedTuple):
@@ -101,14 +99,14 @@ class HostKernel(LinkedKernel):
             arranged, result = ordering.parse_order(order, own, self._aliases), procedure.result
             if order is None and result and result.type != "integer":
                 arranged = ordering.with_last_result_returned(arranged)
-            fortran_interfaces.require_fit(procedure, arranged, str(self.signature))
+            fortran_entries.require_fit(procedure, arranged, str(self.signature))
             dummies = procedure.dummies[: len(arranged.passed)]
             sizes = [x.itemsize for x in dummies]
             self.adopt(
                 dtypes, arranged.passed, sizes, [n for n, x in enumerate(dummies) if x.may_change]
             )
             name = f"ferrule_entry_{number}"
-            source, extents = fortran_interfaces.entry_source(name, procedure, arranged, own)
+            source, extents = fortran_entries.entry_source(name, procedure, arranged, own)
             convention = ordering.assumed(Order(self.passed(dtypes)))
             self.entries[dtypes] = Entry(name, convention, _narrow(arranged.passed, sizes), extents)
             sources.append(source)
@@ -150,7 +148,7 @@ class HostKernel(LinkedKernel):
 
     def _call(self, dtypes: Dtypes, sizes: Mapping[str, Size], call: Call) -> list[Array]:
         function, address = self._functions[dtypes]
-        call["arguments"] += [*((_SIZE, x) for x in self.extents(dtypes, sizes)), *address]
+        call["arguments"] += [*((SIZE, x) for x in self.extents(dtypes, sizes)), *address]
         return native.call(function, parallel=self._parallel, **call)
 
 
@@ -164,6 +162,10 @@ def failure(symbol: str, status: int) -> KernelError:
         what = "threw a C++ exception. Catch it there, and return a status that tells you why"
     else:
         what = f"returned the status {status}. A kernel returns 0 when it succeeds"
+    return kernel_error(symbol, what, status)
+
+
+def kernel_error(symbol: str, what: str, status: int) -> KernelError:
     error = KernelError(located(f"the kernel {symbol} {what}."))
     error.status = status
     return error

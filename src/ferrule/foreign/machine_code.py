@@ -20,7 +20,7 @@ from ferrule.foreign.parameters import by_value, parse_parameters, provided_it_f
 from ferrule.foreign.prototypes import Passed
 from ferrule.typing import DTypeLike
 
-_SIZE = np.dtype(np.int64)
+SIZE = np.dtype(np.int64)
 
 
 class Call(TypedDict):
@@ -92,7 +92,7 @@ class MachineKernel(DifferencedKernel):
             )
             for n, (dtype, shape) in enumerate(zip(types, shapes, strict=True))
         ]
-        passed += [Passed("size", name, _SIZE) for name in signature.names]
+        passed += [Passed("size", name, SIZE) for name in signature.names]
         passed += [Passed("value", name, dtype) for name, dtype in self._params.items()]
         return [x._replace(position=n) for n, x in enumerate(passed)]
 
@@ -137,7 +137,7 @@ class MachineKernel(DifferencedKernel):
         call = Call(
             operands=operands,
             results=list(map(ShapedArray, match.results, dtypes.results)),
-            arguments=[*((_SIZE, size) for size in match.sizes.values()), *self._by_value(params)],
+            arguments=[*((SIZE, size) for size in match.sizes.values()), *self._by_value(params)],
             batch=match.batch,
             scratch=list(map(ShapedArray, match.scratch, self._scratch[dtypes])),
             aliases=self._aliases,
@@ -178,5 +178,5 @@ def _checked_aliases(
 
 def _widest(dtypes: Dtypes) -> np.dtype[Any]:
     """The dtype of scratch arrays, in which a value of any of the kernel's own types has room."""
-    every = (*dtypes.results, *dtypes.operands, *[_SIZE] * (not any(dtypes)))
+    every = (*dtypes.results, *dtypes.operands, *[SIZE] * (not any(dtypes)))
     return max(every, key=lambda dtype: (dtype.itemsize, dtype.kind in "fc"))

@@ -76,7 +76,7 @@ class Adapters:
             tuple(numbers.items()),
             tuple((name, value) for name, value in params.items() if name not in numbers),
         )
-        # The adapter holds its constants, so their identities stay theirs.
+        # The adapter keeps its constants alive, so no other object can take their ids.
         key = *layout[:-1], *((name, id(value)) for name, value in layout.constants)
         if key not in self._compiled:
             self._compiled[key] = self._compile(layout)

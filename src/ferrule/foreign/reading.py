@@ -29,7 +29,7 @@ _WRITE_IR = ["-S", "-emit-llvm", "-gline-tables-only", "-ffp-contract=off"]
 _FOR_CLANG = """-O1 -Xclang -disable-llvm-passes -Xclang -disable-lifetime-markers -fno-math-errno
     -fno-strict-aliasing -fno-stack-protector -fno-sanitize=all -U_FORTIFY_SOURCE -UNDEBUG
     -Wno-everything""".split()  # noqa: SIM905
-# The flags that may change what a source means, of which those that only change its speed go.
+# The reader gets the user's flags that may change what a source means, and no others.
 _TAKES_A_WORD = ("-D", "-U", "-I", "-include", "-imacros", "-isystem", "-iquote", "-idirafter")
 _HAS_MEANING = re.compile(r"-[DUIf]|-i[a-z]|-std=(?!legacy|gnu$|f\d)|-ansi|-(no)?cpp")
 _CHANGES_NO_RESULT = re.compile(

@@ -69,7 +69,7 @@ def c(
     options = dtype, params, scratch, aliases, zeroed, parallel, effect
     kernel = _kernel_class(derivatives, effect)(symbol, signature, *options)
     _build(kernel, C, source, order, flags, "It must not be static.")
-    return _with(derivatives, kernel)
+    return _with_derivatives(derivatives, kernel)
 
 
 def cpp(
@@ -92,7 +92,7 @@ def cpp(
     options = dtype, params, scratch, aliases, zeroed, parallel, effect
     kernel = _kernel_class(derivatives, effect)(symbol, signature, *options)
     _build(kernel, CPP, source, order, flags, 'Declare it extern "C".')
-    return _with(derivatives, kernel)
+    return _with_derivatives(derivatives, kernel)
 
 
 def fortran(
@@ -125,7 +125,7 @@ def fortran(
         if isinstance(kernel, SourceKernel):
             kernel.read(read_ir(FORTRAN, built.files, built.options, folder))
     kernel.link(_load(kernel, recipe), "the Fortran source", "")
-    return _with(derivatives, kernel)
+    return _with_derivatives(derivatives, kernel)
 
 
 def library(
@@ -166,7 +166,7 @@ def library(
         kernel.declare(order)
     hint = 'Export it under that name: bind(c) in Fortran, extern "C" in C++, no_mangle in Rust.'
     kernel.link(native.load_library(os.fspath(path)), f"the library {os.fspath(path)}", hint)
-    return _with(derivatives, kernel)
+    return _with_derivatives(derivatives, kernel)
 
 
 def _kernel_class(derivatives: Derivatives, effect: bool) -> type[HostKernel]:
@@ -203,7 +203,7 @@ def _load(kernel: HostKernel, recipe: Recipe) -> ctypes.CDLL:
         raise kernel.undefined_call(error) if isinstance(kernel, SourceKernel) else error from None
 
 
-def _with(derivatives: Derivatives, kernel: HostKernel | Launcher) -> Primitive:
+def _with_derivatives(derivatives: Derivatives, kernel: HostKernel | Launcher) -> Primitive:
     if derivatives == "differences":
         kernel.use_differences()
     elif isinstance(kernel, SourceKernel):

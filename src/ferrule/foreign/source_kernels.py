@@ -21,7 +21,7 @@ from ferrule import numpy as xp
 from ferrule.errors import located
 from ferrule.extend import Dim, Dtypes, Size, load_module, require_size
 from ferrule.foreign import ordering
-from ferrule.foreign.host_kernels import HostKernel, failure
+from ferrule.foreign.host_kernels import HostKernel, failure, kernel_error
 from ferrule.foreign.machine_code import KernelError
 from ferrule.foreign.prototypes import Passed
 
@@ -76,7 +76,7 @@ class SourceKernel(HostKernel):
     def _find(self, operands: list[Array], params: dict[str, object]) -> Translation:
         sizes = self.signature.match(self.name, [x.shape for x in operands], params).sizes
         values = tuple(value for _, value in self._by_value(params))
-        # A symbolic size is no key, and -0.0 must not pass for 0.0.
+        # A symbolic size cannot be hashed, and -0.0 must not share a translation with 0.0.
         keys = [tuple(map(_Keyed, group)) for group in (sizes.values(), values)]
         return self._translation(self.dtypes_of(operands), *keys)
 
@@ -176,9 +176,7 @@ class _Keyed:
 
 
 def _stopped(symbol: str, what: str, threw: bool) -> KernelError:
-    error = KernelError(located(f"the kernel {symbol} {what}."))
-    error.status = ordering.THREW if threw else 1
-    return error
+    return kernel_error(symbol, what, ordering.THREW if threw else 1)
 
 
 def _stored(dtype: Any) -> np.dtype[Any]:

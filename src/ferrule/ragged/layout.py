@@ -78,9 +78,6 @@ class Layout:
     def is_ragged(self, *sizes: Size) -> bool:
         return any(factor in self.counts for factor in dims.lengths_in(*sizes))
 
-    def ragged_axes(self, shape: Shape) -> list[int]:
-        return [axis for axis, size in enumerate(shape) if self.is_ragged(size)]
-
     def capacity(self, size: Size) -> Size:
         """A size that is not ragged, and that `size` never exceeds."""
         if not self.is_ragged(size):
@@ -176,7 +173,7 @@ class Layout:
     def sealed(self, padded: Array, shape: Shape, axes: Iterable[int] | None = None) -> Array:
         """For padding that was computed from real elements, to which its cotangent would flow.
 
-        That cotangent may be NaN, as the padding may be. A mask on the value is also one on it.
+        That cotangent may be NaN. Masking the value masks the cotangent too.
         """
         if isinstance(padded, Tracer) and is_inexact(padded.dtype):
             return self.filled(padded, shape, 0, axes)

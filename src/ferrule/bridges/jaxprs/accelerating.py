@@ -1,7 +1,7 @@
 """`accelerate` and `accelerated`: swapping a jaxpr for one custom call, as JAX lowers it.
 
 By then JAX has differentiated and batched it, with every library's own rules. `accelerate(f)` is a
-real `jax.jit` around a second one that has a telling name, which every transformation keeps.
+real `jax.jit` around a second one with a marked name, which every transformation keeps.
 """
 
 from __future__ import annotations

@@ -47,10 +47,6 @@ def _flat_positions(*, shape: Shape) -> list[Array]:
     return halves(positions)
 
 
-def _wrap_key(words: Array, *, impl: object) -> Array:
-    return packed(words)  # `type_of` has refused the keys of other generators
-
-
 def _slice(x: Array, *, start_indices: Shape, limit_indices: Shape, strides: Shape | None) -> Array:
     return lax.slice(x, start_indices, limit_indices, strides)
 
@@ -63,7 +59,7 @@ def _dynamic_update_slice(x: Array, update: Array, *starts: Array) -> Array:
     return lax.dynamic_update_slice(x, update, starts, allow_negative_indices=False)
 
 
-# --- Gathering and scattering. Where a promise is broken, XLA clamps a read and drops a write.
+# --- Gathering and scattering. Out of bounds, XLA clamps a read and drops a write.
 
 
 def _gather(
@@ -272,7 +268,7 @@ RULES: dict[str, Rule] = {
     "pmin": _collective(lax.reduce_min),
     "psum": _collective(lax.reduce_sum),
     "random_unwrap": unpacked,
-    "random_wrap": _wrap_key,
+    "random_wrap": lambda words, *, impl: packed(words),  # `type_of` refuses other generators
     "reduce": _reduce,
     "reduce_window": _reduce_window,
     "reduce_window_max": _pooling(lax.max, _lowest),

@@ -21,7 +21,7 @@ from ferrule.bridges.jaxprs import private
 from ferrule.bridges.jaxprs.values import UntranslatableError, is_key, type_of
 from ferrule.extend import llvm, native
 
-# The status stays this if Ctrl-C stops the callback before it has its guard up.
+# The status stays `_INTERRUPTED` if Ctrl-C stops the callback before it enters its `try`.
 _INTERRUPTED, _FAILED = 1, 2
 _Entry = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_void_p), ctypes.POINTER(ctypes.c_int32))
 
@@ -79,7 +79,7 @@ def _view(address: int, type: Any) -> np.ndarray:
 
 @functools.cache
 def _trampoline(count: int) -> llvm.Library:
-    """Takes `count` pointers and an `_Entry`. What that returned would be undefined if it died."""
+    """Takes `count` pointers and an `_Entry`, which stores its status, as it may never return."""
     module = llvm.Module()
     f = module.function("call", "i32", [llvm.PTR] * (count + 1), internal=False)
     *pointers, entry = f.parameters

@@ -1,7 +1,7 @@
 """Rules for calls, loops and branches.
 
-JAX has differentiated a program before it is translated, so a custom rule has had its say, and
-only the function's own body is left to run.
+JAX has differentiated a program before it is translated, so its custom rules are already applied,
+and only the function's own body is left to run.
 """
 
 from __future__ import annotations

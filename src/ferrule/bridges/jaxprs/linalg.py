@@ -34,10 +34,6 @@ def _eigh(x: Array, *, lower: bool, algorithm: object = None, **options: Any) ->
     return _one_by_one(of_lower if lower or x.shape[-1] < 2 else of_upper, x)
 
 
-def _eig(x: Array, *, implementation: object = None, **options: bool) -> Sequence[Array]:
-    return lax.linalg.eig(x, **options)
-
-
 def _svd(x: Array, *, algorithm: object = None, **options: Any) -> Sequence[Array]:
     if not options["compute_uv"]:
         return [lax.linalg.svd(x, **options)]
@@ -86,7 +82,7 @@ def _tridiagonal_solve(
 
 RULES: dict[str, Rule] = {
     "cholesky": lambda x: lax.linalg.cholesky(x, symmetrize_input=False),
-    "eig": _eig,
+    "eig": lambda x, *, implementation=None, **options: lax.linalg.eig(x, **options),
     "eigh": _eigh,
     "geqrf": lax.linalg.geqrf,
     "hessenberg": lax.linalg.hessenberg,

@@ -8,5 +8,7 @@ puts 1 in place of `x`. It also moves floats about as integers, and blurs the sh
     memory, machine, loops       blocks of memory, branches and loops
     access, arithmetic           the instructions
     library, fortran_runtime     the functions that come with the languages
+    descriptors, derived_types   how flang lays out Fortran's arrays and types
+    escapes, ties                which globals are constant, and derivatives at tests of equality
     reader, routines             following calls, and a whole routine with its arguments
 """

@@ -129,7 +129,7 @@ def load(m: Machine, pointer: Value, type: Type) -> Value:
     if type.members or not type.size:
         return Aggregate((at, load_scalar(m, pointer, dtype_of(x), at)) for at, x in type.scalars())
     value = load_scalar(m, pointer, dtype_of(type))
-    return ints.compare(m.g, Comparison("ne", False, 8, value, 0)) if type.bits == 1 else value
+    return ints.against_zero(m.g, "ne", value, 8) if type.bits == 1 else value
 
 
 def store(m: Machine, pointer: Value, type: Type, value: Value) -> None:
@@ -159,7 +159,7 @@ def _require_written(m: Machine, block: Block, offset: Integer) -> None:
     """A global that changes may serve as scratch, if this call sets whatever it reads."""
     if block.stale is not None:
         flag = m.memory.load(block.stale, offset, BYTE)
-        is_written = ints.compare(m.g, Comparison("eq", False, 8, flag, 0))
+        is_written = ints.against_zero(m.g, "eq", flag, 8)
         if is_written is False and not m.memory.is_draft:
             raise UnreadableError(_kept_state(block))
         m.require(is_written, m.failure(NotImplementedError, _kept_state(block)))

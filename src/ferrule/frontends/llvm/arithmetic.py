@@ -80,7 +80,7 @@ def binary(m: Machine, instruction: Instruction, *values: Value) -> Value:
 
 
 def quotient(m: Machine, op: str, a: Integer, b: Integer, bits: int) -> Integer:
-    is_nonzero = ints.compare(m.g, Comparison("ne", False, bits, b, 0))
+    is_nonzero = ints.against_zero(m.g, "ne", b, bits)
     if is_nonzero is not True:
         m.require(is_nonzero, m.failure(ZeroDivisionError, "an integer is divided by zero"))
     return ints.divide(m.g, op, a, b, bits)
@@ -205,7 +205,7 @@ def cast(m: Machine, instruction: Instruction, value: Value) -> Value:
         if target.bits == 1:
             low, high = ints.bounds(g, x)
             x = x if low >= 0 and high <= 1 else ints.bitwise(g, "and", x, 1, 64)
-            return ints.compare(g, Comparison("ne", False, 64, x, 0))
+            return ints.against_zero(g, "ne", x)
         return ints.wrapped(x, target.bits) if isinstance(x, int) else x
     is_signed = op in ("sext", "sitofp")
     if source.bits == 1:

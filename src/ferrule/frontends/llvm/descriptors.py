@@ -24,16 +24,19 @@ from ferrule.frontends.llvm.values import (
     Pointer,
     Value,
     moved,
+    options_of,
 )
 
 Indices: TypeAlias = Sequence[Integer]
 # Offsets in a descriptor. Each axis has its lower bound, its extent and its stride in bytes.
 _LENGTH, _RANK, _TYPE, ATTRIBUTE, AXES, AXIS = 8, 20, 21, 22, 24, 24
 ALLOCATABLE = 2
-_REALS, _LAST_INTEGER, _BOOL = (27, 28), 24, 39
+REALS, _LAST_INTEGER, _BOOL = (27, 28), 24, 39
 
 
 class Described(NamedTuple):
+    """A descriptor's fields. `length` is the bytes of an element, and `code` tells its type."""
+
     m: Machine
     base: Value
     length: int
@@ -44,8 +47,8 @@ class Described(NamedTuple):
 
     @property
     def dtype(self) -> Dtype:
-        if self.code in _REALS or self.code <= _LAST_INTEGER or self.code == _BOOL:
-            return np.dtype(f"{'f' if self.code in _REALS else 'i'}{self.length}")
+        if self.code in REALS or self.code <= _LAST_INTEGER or self.code == _BOOL:
+            return np.dtype(f"{'f' if self.code in REALS else 'i'}{self.length}")
         raise UnreadableError(
             "this intrinsic is read only for arrays of reals, integers and logicals. Write a loop"
         )
@@ -62,7 +65,7 @@ class Described(NamedTuple):
         access.store_scalar(self.m, self.at(indices), self.dtype, value)
 
     def copy(self, indices: Indices, source: Described, origin: Indices) -> None:
-        if self.code > max(_REALS) and self.code != _BOOL:
+        if self.code > max(REALS) and self.code != _BOOL:
             access.copy(self.m, self.at(indices), source.at(origin), self.length)
         else:
             self.set(indices, access.load_scalar(self.m, source.at(origin), self.dtype))
@@ -70,6 +73,11 @@ class Described(NamedTuple):
     @property
     def size(self) -> Integer:
         return strides_of(self.m, 1, self.extents)[-1]
+
+    @property
+    def is_allocated(self) -> Truth:
+        is_null = next((test for test, x in options_of(self.base) if x.block is None), False)
+        return ints.negation(self.m.g, is_null)
 
     @property
     def is_contiguous(self) -> Truth:
@@ -150,7 +158,7 @@ def chosen(m: Machine, test: Truth, a: Sequence[Value], b: Sequence[Value]) -> l
 
 
 def is_true(array: Described, indices: Indices) -> Truth:
-    return ints.compare(array.m.g, Comparison("ne", False, 8 * array.length, array.get(indices), 0))
+    return ints.against_zero(array.m.g, "ne", array.get(indices), 8 * array.length)
 
 
 def require_conforming(m: Machine, a: Indices, b: Indices) -> None:
@@ -164,31 +172,17 @@ def constant(x: Value, what: str) -> int:
     return x
 
 
-# Offsets in flang 19's description of a derived type, and in that of one of its components.
-_COMPONENTS, _COMPONENT_BYTES = 232, 256
-_GENRE, _OFFSET, _DERIVED, _INITIAL = 24, 32, 56, 248
-_DATA = 1
-
-
-def set_defaults(m: Machine, address: Value, type: Value) -> None:
-    """Give a variable of a derived type its default values, and leave its arrays unallocated."""
-    components = read(m, moved(type, _COMPONENTS))
-    for n in range(constant(components.extents[0], "a type")):
-        component = components.at([n])
-        genre, category, kind, rank = (
-            access.load_scalar(m, component, access.BYTE, _GENRE + k) for k in range(4)
-        )
-        member = moved(address, access.load_scalar(m, component, INDEX, _OFFSET))
-        inner = access.load_scalar(m, component, POINTER, _DERIVED)
-        initial = access.load_scalar(m, component, INDEX, _INITIAL)
-        is_plain = category in (0, 1) if genre != _DATA else inner == NULL or not rank
-        if components.length != _COMPONENT_BYTES or not is_plain:
-            raise UnreadableError("this derived type's default values cannot be read. Set them")
-        if genre != _DATA:
-            code = _REALS[kind == 8] if category else 6 + kind.bit_length()
-            write(member, Described(m, NULL, kind, code, *[[0] * rank] * 3))
-            access.store_scalar(m, member, access.BYTE, ALLOCATABLE if genre > 2 else 1, ATTRIBUTE)
-        elif isinstance(initial, Pointer) and initial.block is not None:
-            access.copy(m, member, initial, initial.block.size)
-        elif inner != NULL:
-            set_defaults(m, member, inner)
+def assign_elements(target: Described, source: Described) -> None:
+    m = target.m
+    if target.length != source.length:
+        raise UnreadableError("text is padded or cut. Keep it out of the routine")
+    is_whole = len(source.extents) == len(target.extents) and isinstance(target.size, int)
+    if is_whole and target.is_contiguous is True and source.is_contiguous is True:
+        access.copy(m, target.base, source.base, target.size * target.length)
+        return
+    blocks = [{x.block for _, x in options_of(array.base)} for array in (target, source)]
+    spare = new(source, source.extents) if blocks[0] & blocks[1] else None
+    if spare is not None:
+        assign_elements(spare, source)
+    each(m, target.extents, lambda at: target.copy(at, spare or source, at))
+    library.free(m, None, spare and spare.base)

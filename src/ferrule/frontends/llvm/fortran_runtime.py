@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ferrule.frontends.llvm import access, library
+from ferrule.frontends.llvm import access, derived_types, library
 from ferrule.frontends.llvm import integers as ints
 from ferrule.frontends.llvm.arithmetic import call, number, quotient, test
 from ferrule.frontends.llvm.descriptors import (
@@ -23,6 +23,7 @@ from ferrule.frontends.llvm.descriptors import (
     Described,
     Indices,
     all_of,
+    assign_elements,
     chosen,
     constant,
     each,
@@ -32,7 +33,6 @@ from ferrule.frontends.llvm.descriptors import (
     of_integers,
     read,
     require_conforming,
-    set_defaults,
     strides_of,
     write,
 )
@@ -46,7 +46,6 @@ from ferrule.frontends.llvm.values import (
     Dtype,
     Pointer,
     Value,
-    options_of,
 )
 
 _ROUTINES: list[tuple[re.Pattern[str], Routine]] = []
@@ -73,51 +72,36 @@ def _named(pattern: str) -> Callable[[Routine], Routine]:
 # --- Assignment and allocation
 
 
-def _assign_elements(target: Described, source: Described) -> None:
-    m = target.m
-    if target.length != source.length:
-        raise UnreadableError("text is padded or cut. Keep it out of the routine")
-    is_whole = len(source.extents) == len(target.extents) and isinstance(target.size, int)
-    if is_whole and target.is_contiguous is True and source.is_contiguous is True:
-        access.copy(m, target.base, source.base, target.size * target.length)
-        return
-    blocks = [{x.block for _, x in options_of(array.base)} for array in (target, source)]
-    spare = new(source, source.extents) if blocks[0] & blocks[1] else None
-    if spare is not None:
-        _assign_elements(spare, source)
-    each(m, target.extents, lambda at: target.copy(at, spare or source, at))
-    library.free(m, None, spare and spare.base)
-
-
 @_named("Assign(?:Temporary)?")
 def _assign(m: Machine, _: Instruction, to: Value, origin: Value, *rest: Value) -> None:
     target, source = read(m, to), read(m, origin)
+    fits: ints.Truth = True
     if access.load_scalar(m, to, access.BYTE, ATTRIBUTE) == ALLOCATABLE and source.extents:
-        options = options_of(target.base)
-        is_allocated = ints.negation(m.g, next((t for t, x in options if x.block is None), False))
         pairs = zip(target.extents, source.extents, strict=True)
-        if (fits := all_of(m, [is_allocated, *(equal(m, *pair) for pair in pairs)])) is not True:
-            lower = chosen(m, fits, target.lower, source.lower)
-            fresh = new(target, source.extents)._replace(lower=lower)
-            _assign_elements(fresh, source)
-            library.free(m, None, target.base)
-            write(to, fresh)
-            return
-    require_conforming(m, target.extents, source.extents)
-    _assign_elements(target, source)
+        fits = all_of(m, [target.is_allocated, *(equal(m, *pair) for pair in pairs)])
+    if fits is True:
+        require_conforming(m, target.extents, source.extents)
+        assign_elements(target, source)
+    else:
+        old, lower = target.base, chosen(m, fits, target.lower, source.lower)
+        target = new(target, source.extents)._replace(lower=lower)
+        assign_elements(target, source)
+        library.free(m, None, old)
+        write(to, target)
+    derived_types.copy_components(target, derived_types.type_of(source, origin))
 
 
 @_named("CopyInAssign")
 def _copy_in(m: Machine, _: Instruction, temporary: Value, origin: Value, *rest: Value) -> None:
     source = read(m, origin)
-    _assign_elements(new(source, source.extents, temporary), source)
+    assign_elements(new(source, source.extents, temporary), source)
 
 
 @_named("CopyOutAssign")
 def _copy_out(m: Machine, _: Instruction, variable: Value, temporary: Value, *rest: Value) -> None:
     source = read(m, temporary)
     if variable != NULL:
-        _assign_elements(read(m, variable), source)
+        assign_elements(read(m, variable), source)
     library.free(m, None, source.base)
 
 
@@ -131,9 +115,10 @@ def _set_bounds(
 
 
 @_named("(?:Allocatable|Pointer)Allocate")
-def _allocate(m: Machine, _: Instruction, to: Value, *rest: Value) -> int:
+def _allocate(m: Machine, instruction: Instruction, to: Value, *rest: Value) -> int:
     array = read(m, to)
     write(to, new(array, array.extents)._replace(lower=array.lower))
+    _initialise(m, instruction, to)
     return 0
 
 
@@ -142,7 +127,8 @@ def _allocate_as(
     m: Machine, instruction: Instruction, to: Value, origin: Value, *rest: Value
 ) -> int:
     _allocate(m, instruction, to)
-    _assign_elements(read(m, to), read(m, origin))
+    assign_elements(array := read(m, to), read(m, origin))
+    derived_types.copy_components(array, derived_types.type_of(array, to))
     return 0
 
 
@@ -155,8 +141,7 @@ def _apply_mold(m: Machine, _: Instruction, to: Value, origin: Value, *rest: Val
 @_named("Initialize")
 def _initialise(m: Machine, _: Instruction, descriptor: Value, *rest: Value) -> None:
     array = read(m, descriptor)
-    type = access.load_scalar(m, descriptor, POINTER, AXES + AXIS * len(array.extents))
-    each(m, array.extents, lambda at: set_defaults(m, array.at(at), type))
+    derived_types.set_defaults(array, derived_types.type_of(array, descriptor))
 
 
 _named("Destroy(?:WithoutFinalization)?")(lambda *_: None)
@@ -389,7 +374,7 @@ def _transposed(x: Described) -> Described:
 @_named("Transpose")
 def _transpose(m: Machine, _: Instruction, result: Value, x: Value, *rest: Value) -> None:
     source = _transposed(read(m, x))
-    _assign_elements(new(source, source.extents, result), source)
+    assign_elements(new(source, source.extents, result), source)
 
 
 @_named("Spread")
@@ -401,7 +386,7 @@ def _spread(
     source = source._replace(
         extents=extents, strides=[*source.strides[:axis], 0, *source.strides[axis:]]
     )
-    _assign_elements(new(source, extents, result), source)
+    assign_elements(new(source, extents, result), source)
 
 
 @_named("Reshape")
@@ -423,12 +408,12 @@ def _reshape(
     if order != NULL:
         axes = [constant(read(m, order).get([n]), "order") - 1 for n in axes]
     flat = new(source, source.extents)
-    _assign_elements(flat, source)
+    assign_elements(flat, source)
     out = out._replace(
         extents=[out.extents[n] for n in axes], strides=[out.strides[n] for n in axes]
     )
     strides = strides_of(m, flat.length, out.extents)[:-1]
-    _assign_elements(out, flat._replace(extents=out.extents, strides=strides))
+    assign_elements(out, flat._replace(extents=out.extents, strides=strides))
     library.free(m, None, flat.base)
 
 
@@ -487,8 +472,8 @@ def _shift(
 
 def _modulo(m: Machine, a: Integer, b: Integer, bits: int = 64) -> Integer:
     g, remainder = m.g, quotient(m, "srem", a, b, bits)
-    below, above = (ints.compare(g, Comparison(x, False, 64, remainder, 0)) for x in ("lt", "gt"))
-    is_negative = ints.compare(g, Comparison("lt", False, bits, b, 0))
+    below, above = (ints.against_zero(g, x, remainder) for x in ("lt", "gt"))
+    is_negative = ints.against_zero(g, "lt", b, bits)
     is_opposed = m.choose(is_negative, lambda: above, lambda: below)
     return m.choose(is_opposed, lambda: remainder + b, lambda: remainder)
 

@@ -31,7 +31,7 @@ class UnreadableError(Exception):
 
 
 class NeedsValuesError(UnreadableError):
-    """The same, but it may have one if a loop around it is unrolled."""
+    """Code that cannot be translated as it is, but may be once a loop around it is unrolled."""
 
 
 class Operation(NamedTuple):

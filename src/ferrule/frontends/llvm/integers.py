@@ -158,7 +158,7 @@ def highest(g: Graph, x: Integer) -> int:
     if known and len(x.terms) > 1:
         direction, stride = _direction(x)
         best = min(best, x.constant + stride * known[direction]) if direction in known else best
-    # The innermost counter gives way to its limit, which proves the indices of a triangle.
+    # Putting the innermost counter's limit in its place bounds the indices of a triangular loop.
     for node, factor in reversed(x.terms):
         if factor > 0 and node.limit is not None:
             return min(best, highest(g, x + (node.limit - Sum(((node, 1),))) * factor))
@@ -254,6 +254,11 @@ def compare(g: Graph, comparison: Comparison) -> Truth:
     if node.scope.highest is g.scope.highest:
         node.implies = (Known(comparison.opposite, difference),), (Known(comparison, difference),)
     return node
+
+
+def against_zero(g: Graph, relation: str, x: Integer, bits: int = 64) -> Truth:
+    """`x relation 0`, for a signed integer."""
+    return compare(g, Comparison(relation, False, bits, x, 0))
 
 
 def assume(g: Graph, test: Truth, answer: bool) -> None:
@@ -406,7 +411,7 @@ def bitwise(g: Graph, op: str, a: Integer, b: Integer, bits: int) -> Integer:
         return {"and": a & b, "or": a | b, "xor": a ^ b}[op]
     ranges = [bounds(g, x) for x in (a, b)]
     if all(low >= 0 and high <= 1 for low, high in ranges):  # C's and Fortran's own booleans
-        x, y = (compare(g, Comparison("ne", False, bits, side, 0)) for side in (a, b))
+        x, y = (against_zero(g, "ne", side, bits) for side in (a, b))
         if op != "xor":
             return from_truth(g, (conjunction if op == "and" else disjunction)(g, x, y))
     tops = [high for low, high in ranges if low >= 0 and high < 2**63]

@@ -71,9 +71,9 @@ def _named(names: str) -> Callable[[Routine], Routine]:
 
 
 def where(g: Graph, chosen: Truth, a: Term, b: Term) -> Term:
-    return (
-        (a if chosen else b) if isinstance(chosen, bool) else g.apply(WHERE, a.dtype, chosen, a, b)
-    )
+    if isinstance(chosen, bool):
+        return a if chosen else b
+    return g.apply(WHERE, a.dtype, chosen, a, b)
 
 
 # --- Floats
@@ -239,14 +239,8 @@ def _is_of_class(m: Machine, _: Instruction, x: Value, mask: int) -> Truth:
     result, is_negative = mask & 3 > 0 and test(g, "isnan", x), test(g, "signbit", x)
     for n, kind in enumerate(kinds):
         below, above = mask >> 2 + n & 1, mask >> 9 - n & 1
-        sign = (
-            bool(below)
-            if below == above
-            else is_negative
-            if below
-            else ints.negation(g, is_negative)
-        )
-        result = ints.disjunction(g, result, both(kind, sign))
+        sign = is_negative if below else ints.negation(g, is_negative)
+        result = ints.disjunction(g, result, both(kind, bool(below) if below == above else sign))
     return result
 
 
@@ -310,7 +304,7 @@ def _extreme(m: Machine, instruction: Instruction, a: Value, b: Value) -> Intege
 @_named("abs labs llabs")
 def _absolute(m: Machine, instruction: Instruction, x: Value, *_: Value) -> Integer:
     x = ints.signed(m.g, number(x), instruction.type.bits)
-    return m.choose(ints.compare(m.g, Comparison("lt", False, 64, x, 0)), lambda: -x, lambda: x)
+    return m.choose(ints.against_zero(m.g, "lt", x), lambda: -x, lambda: x)
 
 
 @_named("umul.with.overflow uadd.with.overflow")
@@ -320,7 +314,7 @@ def _size_of_new(m: Machine, instruction: Instruction, a: Value, b: Value) -> Va
     result = ints.product(g, a, b) if "mul" in str(instruction.callee) else a + b
     low, high = ints.bounds(g, result)
     if min(low, *ints.bounds(g, a), *ints.bounds(g, b)) < 0 or high >= 1 << 8 * size:
-        is_negative = ints.compare(g, Comparison("lt", False, 8 * size, a, 0))
+        is_negative = ints.against_zero(g, "lt", a, 8 * size)
         is_large = ints.compare(g, Comparison("ge", True, 8 * size, a, 1 << 4 * size))
         m.require(
             ints.negation(g, ints.disjunction(g, is_negative, is_large)),

@@ -55,7 +55,7 @@ from ferrule.frontends.llvm.values import (
 
 
 class _Budget(NamedTuple):
-    """For unrolling. Of the `steps`, some do work when the program runs, or may not be taken."""
+    """Limits on unrolling: on all steps, on those that add nodes, and on those that may exit."""
 
     steps: int
     working_steps: int
@@ -165,7 +165,7 @@ class _Leaf:
     was_guessed_again: bool = False
 
     def joined(self, step: int | None, stride: int) -> _Leaf:
-        """A carry that turns out to move steadily gets one more chance not to be one."""
+        """A carry that moves by a constant is tried once more as an induction variable."""
         is_new = self.step is None and step is not None and not self.was_guessed_again
         step = step if is_new or step == self.step else None
         return _Leaf(

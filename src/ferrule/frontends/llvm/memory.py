@@ -29,7 +29,7 @@ from ferrule.frontends.llvm.graph import (
     Term,
     UnreadableError,
 )
-from ferrule.frontends.llvm.integers import Comparison, Integer, Sum
+from ferrule.frontends.llvm.integers import Integer, Sum
 from ferrule.frontends.llvm.syntax import POINTER
 from ferrule.frontends.llvm.values import (
     HIDDEN_FLOAT,
@@ -49,7 +49,7 @@ from ferrule.frontends.llvm.values import (
     is_unset,
 )
 
-# Each access is compared with every slot at an offset that is not a constant.
+# Each access is compared with every slot whose offset is not a constant, so those are limited.
 _MOST_MOVING_SLOTS = 32
 # A longer array of zeros is made when the program runs.
 _LONGEST_CONSTANT = 4096
@@ -347,7 +347,7 @@ class Memory:
         if self.is_inside(block, offset, count * dtype.itemsize):
             return ints.term(g, index)
         error, checked = self._index_error(block, dtype), ints.term(g, index)
-        is_negative = ints.compare(g, Comparison("lt", False, 64, index, 0))
+        is_negative = ints.against_zero(g, "lt", index)
         if is_negative is not False:
             far = ints.term(g, _FAR - ints.maximum(g, ints.signed(g, index, 64), 1 - _FAR))
             checked = g.apply(WHERE, INDEX, ints.truth_term(is_negative), far, checked)

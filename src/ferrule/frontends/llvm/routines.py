@@ -22,7 +22,7 @@ from ferrule.frontends.llvm.graph import (
     Term,
     UnreadableError,
 )
-from ferrule.frontends.llvm.integers import Comparison, Integer
+from ferrule.frontends.llvm.integers import Integer
 from ferrule.frontends.llvm.memory import Place
 from ferrule.frontends.llvm.reader import Reader, Source, Stopped
 from ferrule.frontends.llvm.values import (
@@ -113,7 +113,7 @@ class Call:
         given: list[Value] = [x.pointer if isinstance(x, Buffer) else x for x in arguments]
         for n, name in enumerate(function.parameters):
             if name in function.booleans:
-                given[n] = ints.compare(self._m.g, Comparison("ne", False, 8, given[n], 0))
+                given[n] = ints.against_zero(self._m.g, "ne", given[n], 8)
         self._last = (next(iter(function.blocks.values()))[-1],)
         with self._locating():
             return self._reader.call(symbol, given)
@@ -122,14 +122,14 @@ class Call:
         """The routine raises `error(status)` unless that is 0."""
         with self._locating():
             g, status = self._m.g, ints.signed(self._m.g, number(status), bits)
-            is_zero = ints.compare(g, Comparison("eq", False, 64, status, 0))
+            is_zero = ints.against_zero(g, "eq", status)
             code = (ints.unsigned(g, status, 32) or 0) + 1
             self._m.require(is_zero, lambda code: error(ints.wrapped(code - 1, 32) or -1), code)
 
     def finish(self, results: Sequence[Buffer]) -> Translation:
         with self._locating():
             routine = Routine(self._m.g, self._inputs, list(map(self._final, results)))
-        return Translation(ties.with_known_slopes(routine), routine.may_raise)
+        return Translation(ties.with_known_derivatives(routine), routine.may_raise)
 
     def _final(self, buffer: Buffer) -> Term:
         m, block, dtype = self._m, _block(buffer), buffer.dtype

@@ -1,9 +1,10 @@
 """Tests of floats for equality, at which the path that is taken does not have the derivative.
 
-`if (a == 0) return;` holds at one point, and what it skips still decides the slope there. So each
-such test adds a *tie* to a sum, whose derivatives are NaN where the two sides are equal, and the
-results take on that sum's derivatives. A tie between numbers that are not differentiated changes
-nothing. Two kinds have a known slope: a guard in an even function, and a shortcut on an operand.
+`if (a == 0) return;` is taken at one point only, where the true derivative comes from the code that
+it skips. So each such test adds a term, a *tie*, to a running sum. A tie's derivatives are NaN
+where the two sides are equal, and the results inherit the sum's derivatives. A tie between numbers
+that are not differentiated changes nothing. For two kinds the derivative is known: a guard at 0 in
+an even function, and a shortcut for one value of an operand.
 """
 
 from __future__ import annotations
@@ -34,33 +35,34 @@ SUM = np.dtype(np.float64)
 _EQUAL, _UNEQUAL = numpy("equal"), numpy("not_equal")
 _NEVER_NEGATIVE = numpy("absolute"), numpy("hypot"), numpy("sqrt")
 _SMOOTH = tuple(map(numpy, ("add", "subtract", "multiply", "divide", "sqrt", "exp", "sin", "cos")))
-# Each has the routine traced twice more.
+# Each shortcut costs two more traces of the routine.
 _MOST_SHORTCUTS = 4
 
 
-def _zero_with(slope: Callable[[Array], Array]) -> Callable[[Array], Array]:
+def _zero_with(derivative: Callable[[Array], Array]) -> Callable[[Array], Array]:
     zero = ferrule.custom_jvp(lambda gap: xp.zeros_like(gap))
 
     @zero.defjvp
     def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
         (gap,), (tangent,) = primals, tangents
-        return zero(gap), xp.where(gap == 0, slope(gap), 0) * tangent
+        return zero(gap), xp.where(gap == 0, derivative(gap), 0) * tangent
 
     return zero
 
 
+# Zeros whose derivatives at `gap == 0` are: all NaN; 0 and then NaN; all 0.
 _unknown: Callable[[Array], Array] = _zero_with(lambda gap: _unknown(gap) + np.nan)
 _level = _zero_with(_unknown)
 _flat: Callable[[Array], Array] = _zero_with(lambda gap: _flat(gap))
 
 
 @ferrule.custom_jvp
-def _slope_of(x: Array) -> Array:
+def _tangent_of(x: Array) -> Array:
     """Zero, with the derivatives of `x`."""
     return xp.zeros_like(x)
 
 
-_slope_of.defjvp(lambda primals, tangents: (_slope_of(*primals), *tangents))
+_tangent_of.defjvp(lambda primals, tangents: (_tangent_of(*primals), *tangents))
 
 
 def _tie(zero: Callable[[Array], Array], a: Array, b: Array, _test: object) -> Array:
@@ -74,7 +76,7 @@ TIE, _EVEN_TIE = (Operation(functools.partial(_tie, zero)) for zero in (_unknown
 def _tied(result: Array, ties: Array, *operands: Array) -> Array:
     # Mixed derivatives are not known either, even in an operand that this path does not read.
     anything = sum(_flat(x).sum() for x in operands if x.dtype.kind == "f")
-    return result - xp.where(ties > 0, _slope_of(ties) * (1 + anything), 0).astype(result.dtype)
+    return result - xp.where(ties > 0, _tangent_of(ties) * (1 + anything), 0).astype(result.dtype)
 
 
 TIED = Operation(_tied)
@@ -117,7 +119,7 @@ def is_magnitude(x: Term) -> bool:
     return True
 
 
-def with_known_slopes(routine: Routine) -> Callable[..., list[Array]]:
+def with_known_derivatives(routine: Routine) -> Callable[..., list[Array]]:
     _find_even(routine.needed)
     if not (shortcuts := _find_shortcuts(routine)):
         return routine
@@ -169,9 +171,9 @@ def _find_shortcuts(routine: Routine) -> list[_Shortcut]:
 def _past_shortcuts(
     routine: Routine, shortcuts: Sequence[_Shortcut], arrays: Sequence[Array]
 ) -> list[Array]:
-    """The slope in a shortcut's operand is the general path's, if that gives the same values.
+    """The derivative by a shortcut's operand is the general path's, if their values agree.
 
-    The slopes in other operands stay those of the path taken, since the values may agree by chance.
+    Those in other operands stay as on the path taken, since the values may agree by chance.
     """
     held = functools.reduce(lambda held, x: x.held(held), shortcuts, arrays)
     taken = routine(*held, known={tie: SUM.type(0) for x in shortcuts for tie in x.ties})
@@ -183,7 +185,7 @@ def _past_shortcuts(
         agrees = xp.stack([xp.all(x == y) for x, y in zip(general, taken, strict=True)]).all()
         tie = _tie(_unknown, arrays[shortcut.operand][0], xp.asarray(shortcut.value), None)
         return [
-            xp.where(agrees, x - _slope_of(z - y), _tied(x, tie, *arrays))
+            xp.where(agrees, x - _tangent_of(z - y), _tied(x, tie, *arrays))
             if x.dtype.kind == "f"
             else x
             for x, y, z in zip(results, general, fixed, strict=True)
@@ -202,7 +204,7 @@ def _sides(tie: Node) -> tuple[Node, Term, Node]:
 
 
 def _find_even(needed: Collection[Node]) -> None:
-    """A test of `x == 0` that only chooses between even functions of `x` leaves a slope of 0."""
+    """A test of `x == 0` that only chooses between even functions of `x` has the derivative 0."""
     for tie in (node for node in needed if node.op is TIE):
         x, other, test = _sides(tie)
         if isinstance(other, Node) or other != 0:

@@ -18,7 +18,7 @@ from ferrule.frontends.python import masks, mixed
 from ferrule.frontends.python.arrays import View, fresh
 from ferrule.frontends.python.catching import raise_unless
 from ferrule.frontends.python.effects import kept_if_tried
-from ferrule.frontends.python.lists import NUMBERS
+from ferrule.frontends.python.lists import is_scalar
 from ferrule.frontends.python.products import hoisted
 from ferrule.frontends.python.state import this_run
 from ferrule.frontends.python.values import is_traced, leaves, on_mixed, plain, views_in
@@ -63,14 +63,10 @@ def apply(name: str, *operands: Any) -> Any:
     values = [xp.asarray(x) if isinstance(x, np.generic) else x for x in plain(operands, True)]
     if any(map(mixed.is_mixed, leaves(values))):
         values = [_as_operand(x) for x in values]
-    if name in _DIVIDING and this_run().checks_domains and all(map(_is_scalar, values)):
+    if name in _DIVIDING and this_run().checks_domains and all(map(is_scalar, values)):
         raise_unless(lambda: _can_divide(*values), ZeroDivisionError, _BY_ZERO)
     compute, is_alike = functools.partial(_computed, name), functools.partial(_is_alike, name)
     return fresh(mixed.by_types(compute, values, is_alike), is_ordered)
-
-
-def _is_scalar(x: object) -> bool:
-    return isinstance(x, NUMBERS) and not getattr(x, "shape", ())
 
 
 def _can_divide(a: Any, b: Any) -> Any:

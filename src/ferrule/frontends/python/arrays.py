@@ -34,7 +34,7 @@ class Buffer(Mutable):
     def __init__(self, values: Values, is_ordered: bool, is_outside: bool = False) -> None:
         super().__init__(this_run(), values, None if is_outside else now())
         self.is_ordered = is_ordered or _is_linear(values.shape)
-        self.is_strided = False  # whether it may be a view, with gaps, of one of its rivals
+        self.is_strided = False  # whether it may be a view, with gaps, of one of its aliases
         self._constant: tuple[np.ndarray, Array | None] | None = None
 
     def traceable(self, values: Values) -> Array:
@@ -227,7 +227,7 @@ def fresh(result: Any, is_ordered: bool = True, may_be: Sequence[View] = ()) -> 
     buffer = Buffer(result, is_ordered)
     buffer.is_strided = any(view.steps or view.buffer.is_strided for view in may_be)
     for view in may_be:
-        buffer.may_be([view.buffer, *view.buffer.rivals])
+        buffer.may_alias([view.buffer, *view.buffer.aliases])
     return View(buffer)
 
 

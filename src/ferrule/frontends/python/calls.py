@@ -33,31 +33,26 @@ from ferrule.frontends.python.numba_calls import call_numba, is_numbas
 from ferrule.frontends.python.numpy_calls import call_numpy
 from ferrule.frontends.python.operators import key_of, unpacked
 from ferrule.frontends.python.state import CONTAINERS, Fields, Items, refusal, this_run
-from ferrule.frontends.python.values import is_traced, leaves
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
+from ferrule.frontends.python.values import is_traced, leaves, names_in
 
 # The modules whose functions only move values about, and those that compute with no effect.
-_CARRYING = _names(
+_CARRYING = names_in(
     "builtins collections itertools functools operator dataclasses types typing abc contextlib enum"
 )
-_COMPUTING = _names(
+_COMPUTING = names_in(
     "fractions decimal re string bisect statistics numbers json posixpath ntpath textwrap struct"
 )
-_CHANGING = _names(
+_CHANGING = names_in(
     "append appendleft extend extendleft insert pop popleft popitem remove clear sort reverse "
     "rotate update setdefault add discard move_to_end subtract difference_update "
     "intersection_update symmetric_difference_update __setitem__ __delitem__ __init__"
 )
 # These keep their arguments as they are. The others iterate over theirs, or may.
-_KEEPING = _names(
+_KEEPING = names_in(
     "append appendleft insert setdefault get add __setitem__ partial super id slice repeat"
 )
-_CALLING = _names("map filter filterfalse reduce accumulate starmap takewhile dropwhile")
-_LOGGING = _names("debug info warning error critical log")
+_CALLING = names_in("map filter filterfalse reduce accumulate starmap takewhile dropwhile")
+_LOGGING = names_in("debug info warning error critical log")
 
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -19,7 +19,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from ferrule import Array
 from ferrule import numpy as xp
@@ -37,7 +37,7 @@ from ferrule.frontends.python.state import Classes, Lost, this_run
 from ferrule.frontends.python.values import leaves
 from ferrule.typing import ArrayLike
 
-Thunk: TypeAlias = Callable[[], object]
+Thunk: TypeAlias = Callable[[], Any]
 # Takes what a section raised, if anything, and whether only some paths get there.
 _Finish: TypeAlias = Callable[[Exception | None, bool], None]
 _Around: TypeAlias = Callable[[], contextlib.AbstractContextManager[object]]
@@ -48,7 +48,7 @@ _NOT_PASSED_ON = "an exception that leaves a compiled loop keeps no traced value
 
 @contextlib.contextmanager
 def handling(classes: Classes) -> Iterator[None]:
-    """Around code whose exceptions of these classes are handled, or none as `finally` has."""
+    """Note that a handler around this code catches `classes`. A `finally` passes none."""
     handlers = this_run().handlers
     handlers[key := object()] = classes
     try:

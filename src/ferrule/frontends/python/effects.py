@@ -58,13 +58,9 @@ class Text(Unusable):
 
     def result(self, value_of: Callable[[Array], object]) -> object:
         def leaf(x: object) -> object:
-            return (
-                x.result(value_of)
-                if isinstance(x, Text)
-                else value_of(x)
-                if isinstance(x, Array)
-                else x
-            )
+            if isinstance(x, Text):
+                return x.result(value_of)
+            return value_of(x) if isinstance(x, Array) else x
 
         return self.function(*mapped(leaf, self.arguments))
 

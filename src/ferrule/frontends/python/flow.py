@@ -26,7 +26,7 @@ from ferrule.extend import Dim
 from ferrule.frontends.cells import known
 from ferrule.frontends.python import lists
 from ferrule.frontends.python.arrays import View, lifted
-from ferrule.frontends.python.catching import as_section, fail_if, failure_test, resume
+from ferrule.frontends.python.catching import Thunk, as_section, fail_if, failure_test, resume
 from ferrule.frontends.python.effects import is_pythons, load, on_some_paths
 from ferrule.frontends.python.functions import call
 from ferrule.frontends.python.mixed import selected
@@ -51,10 +51,9 @@ from ferrule.frontends.python.state import (
     this_run,
 )
 
-Thunk: TypeAlias = Callable[[], Any]
 Test: TypeAlias = bool | Array
 
-_MOST_CONSTANT_STEPS = 2000  # that loops take in Python before they are compiled instead
+_MOST_CONSTANT_STEPS = 2000  # a loop that takes more steps in Python is compiled instead
 _READING = "keys", "values", "items"
 _METHODS = FunctionType, MethodDescriptorType
 _MOST_PEELED = 2
@@ -317,12 +316,8 @@ class Indexed(NamedTuple):
     def length(self) -> Any:
         if self.span is not None:
             return len(self.span)
-        if (
-            isinstance(self.step, int)
-            and isinstance(self.start, int)
-            and (self.start, self.step) == (0, 1)
-            and isinstance(self.stop, Dim)
-        ):
+        is_plain = all(isinstance(x, int) for x in (self.start, self.step))
+        if is_plain and (self.start, self.step) == (0, 1) and isinstance(self.stop, Dim):
             return self.stop
         count = -binary("floordiv", binary("sub", self.start, self.stop), self.step)
         return selected(count > 0, count, 0)

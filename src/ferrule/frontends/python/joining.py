@@ -82,7 +82,7 @@ class _Join(Join):
             if build := self._cell(cell, [path[cell] for path in paths]):
                 self._builds[cell] = build
                 self._key.append(cell)
-        older, pairs = self._rivals(range(len(paths)))
+        older, pairs = self._aliases(range(len(paths)))
         self.key = (*self._key, *self.slots, *map(frozenset, older), *pairs)
 
     def pack(self, path: int) -> list[Array]:
@@ -92,16 +92,16 @@ class _Join(Join):
         has_run = is_after and self._trips is not None and self._trips.at_least_once
         state = _Unpacking(arrays, is_after, [2] if has_run else range(len(self.paths)), {})
         values = {cell: build(state) for cell, build in self._builds.items()}
-        older, pairs = self._rivals(state.paths)
+        older, pairs = self._aliases(state.paths)
         for number, cell in state.made.items():
-            cell.may_be(older[number])
-            cell.may_be(state.made[b] for a, b in pairs if a == number and b in state.made)
+            cell.may_alias(older[number])
+            cell.may_alias(state.made[b] for a, b in pairs if a == number and b in state.made)
         return values
 
-    def _rivals(self, paths: Sequence[int]) -> tuple[list[set[Mutable]], list[tuple[int, int]]]:
+    def _aliases(self, paths: Sequence[int]) -> tuple[list[set[Mutable]], list[tuple[int, int]]]:
         """The older memory that each new one may be, and the pairs that may be each other."""
         own = [[set(m.sources[path]) for path in paths] for m in self._memories.values()]
-        reach = [[each.union(*(x.rivals for x in each)) for each in by_path] for by_path in own]
+        reach = [[each.union(*(x.aliases for x in each)) for each in by_path] for by_path in own]
         older = [{x for each in by_path for x in each if x.born < self._start} for by_path in reach]
         pairs = [(a, b) for a in range(len(own)) for b in range(a)]
         return older, [(a, b) for a, b in pairs if any(map(set.intersection, reach[a], own[b]))]
@@ -109,11 +109,8 @@ class _Join(Join):
     def _cell(self, cell: Cell, values: Sequence[Any]) -> _Build | None:
         """None if it does not change."""
         if isinstance(cell, Contents):
-            return (
-                None
-                if _same_contents([cell.value, *values])
-                else self._contents(cell, values, True)
-            )
+            is_kept = _same_contents([cell.value, *values])
+            return None if is_kept else self._contents(cell, values, True)
         if _same(values):
             return None if _is_same(cell.value, values[0]) else self._constant(values[0])
         if not isinstance(cell, Buffer):
@@ -377,10 +374,8 @@ class _Join(Join):
             rows: Any = self._read(values[path], path)
             return None if rows is None else xp.zeros(shape, dtype).at[: lengths[path]].set(rows)
 
-        rows, length = (
-            self._slot(Slot(ShapedArray(shape, dtype), False), padded),
-            self._lengths[lengths],
-        )
+        rows = self._slot(Slot(ShapedArray(shape, dtype), False), padded)
+        length = self._lengths[lengths]
         return lambda state: rows(state)[: length(state)]
 
     def _object(self, values: Sequence[Any], cls: type) -> _Build:
@@ -512,9 +507,5 @@ def _same_contents(values: Sequence[Any]) -> bool:
 
 def _described(value: object) -> str:
     if isinstance(value, (View, *NUMBERS)):
-        return str(
-            ShapedArray(value.shape, value.dtype)
-            if isinstance(value, View)
-            else slot_of(value).type
-        )
+        return str(slot_of(value).type)
     return "None" if value is None else type(value).__name__

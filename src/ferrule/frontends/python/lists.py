@@ -70,7 +70,7 @@ class Rows(Unusable):
 
     def with_item(self, index: Any, value: object) -> Rows:
         """For lists of numbers only, since an array would be shared with its other names."""
-        if not (self.form.tree.is_leaf() and _is_number(value)) or self.form.slots[0].type.shape:
+        if not (self.form.tree.is_leaf() and is_scalar(value)) or self.form.slots[0].type.shape:
             raise refusal("a traced index can set only numbers in a list. Use an array for it.")
         types = mixed.in_order({*self.form.types[0], *mixed.cases_of(value)})
         slot, place = _common([self.form.slots[0], slot_of(value)], types), self._place(index)
@@ -168,7 +168,7 @@ def _checked(count: Array, holds: Array, message: str, error: type[Exception]) -
     return require(count.astype(float), holds, message, error).astype(int)
 
 
-def _is_number(value: object) -> bool:
+def is_scalar(value: object) -> bool:
     return isinstance(value, NUMBERS) and not getattr(value, "shape", ())
 
 

@@ -31,37 +31,35 @@ from ferrule.frontends.python.native import Keywords, on_tracers, on_values
 from ferrule.frontends.python.overlap import source_values
 from ferrule.frontends.python.products import hoisted
 from ferrule.frontends.python.state import refusal, this_run
-from ferrule.frontends.python.values import concrete, is_traced, leaves, plain, views_in
+from ferrule.frontends.python.values import concrete, is_traced, leaves, names_in, plain, views_in
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_CONVERTING = _names("array asarray asanyarray ascontiguousarray astype require")
-_WITHOUT_AXES = _CONVERTING | _names("where select tensordot full")  # give arrays, never scalars
-_PERMUTING = _names("transpose permute_dims swapaxes moveaxis rollaxis matrix_transpose")
-_ADDING_AXES = _names("squeeze expand_dims atleast_1d atleast_2d atleast_3d")
-_FLIPPING = _names("flip flipud fliplr")
-_REARRANGING = _names("rot90 split array_split hsplit vsplit dsplit unstack")
-_READ_ONLY = _names("diagonal diag broadcast_to sliding_window_view")
-_MAY_ALIAS = _names(
+_CONVERTING = names_in("array asarray asanyarray ascontiguousarray astype require")
+_WITHOUT_AXES = _CONVERTING | names_in("where select tensordot full")  # give arrays, never scalars
+_PERMUTING = names_in("transpose permute_dims swapaxes moveaxis rollaxis matrix_transpose")
+_ADDING_AXES = names_in("squeeze expand_dims atleast_1d atleast_2d atleast_3d")
+_FLIPPING = names_in("flip flipud fliplr")
+_REARRANGING = names_in("rot90 split array_split hsplit vsplit dsplit unstack")
+_READ_ONLY = names_in("diagonal diag broadcast_to sliding_window_view")
+_MAY_ALIAS = names_in(
     "einsum view real_if_close trim_zeros broadcast_arrays matrix_power ix_ asfortranarray "
     "atleast_1d atleast_2d atleast_3d"
 )
-_WRITING = _names("put put_along_axis place fill_diagonal putmask copyto")
-_CHECKING = _names(  # these may raise for some values
+_WRITING = names_in("put put_along_axis place fill_diagonal putmask copyto")
+# Methods that do just what the function of their name does.
+_ALSO_FUNCTIONS = _PERMUTING | _ADDING_AXES | _WRITING | _CONVERTING
+_ALSO_FUNCTIONS |= names_in("reshape ravel diagonal")
+_CHECKING = names_in(  # these may raise for some values
     "take take_along_axis put put_along_axis at choose bincount repeat delete insert nanargmax "
     "nanargmin ravel_multi_index unravel_index asarray_chkfinite matrix_power"
 )
-_ASKING = _names("shape ndim size iscomplexobj isrealobj result_type")
-_REFUSED = _names(
+_ASKING = names_in("shape ndim size iscomplexobj isrealobj result_type")
+_REFUSED = names_in(
     "save savez savez_compressed savetxt tofile dump memmap as_strided shares_memory nditer "
     "may_share_memory setflags setfield seterr set_printoptions"
 )
 # These give C's order, whatever they are given; those after them may not, even if given that.
-_ORDERED = _names("dot matmul flatten zeros ones empty full eye outer")
-_DISORDERED = _PERMUTING | _names(
+_ORDERED = names_in("dot matmul flatten zeros ones empty full eye outer")
+_DISORDERED = _PERMUTING | names_in(
     "einsum column_stack dstack take_along_axis delete argwhere cov corrcoef rot90"
 )
 
@@ -107,7 +105,7 @@ def _counterpart(function: Any) -> Callable[..., Any] | None:
 
 
 def _computed(function: Any, ours: Any, name: str, args: Sequence[Any], kwargs: Keywords) -> Any:
-    """The result in new memory, or as a rival of what it may share memory with."""
+    """The result in new memory, or as an alias of what it may share memory with."""
     given = args, dict(kwargs)
     has_callback = any(map(is_callback, leaves(given)))
     if not is_traced(given) and not (has_callback and ours):
@@ -127,7 +125,7 @@ def _computed(function: Any, ours: Any, name: str, args: Sequence[Any], kwargs: 
         if name in _MAY_ALIAS or kwargs.get("copy", True) is False or kwargs.get("n") == 0:
             sources = views_in(given)
             for view in views_in(result) if name != "einsum" or len(sources) == 1 else ():
-                view.buffer.may_be(x for s in sources for x in (s.buffer, *s.buffer.rivals))
+                view.buffer.may_alias(x for s in sources for x in (s.buffer, *s.buffer.aliases))
         if name in ("solve", "inv", "cholesky"):
             return unless_singular(result, name, given)
         if name in _CHECKING or any(staging.is_ragged(x.shape) for x in views_in(given)):
@@ -135,7 +133,7 @@ def _computed(function: Any, ours: Any, name: str, args: Sequence[Any], kwargs: 
         if isinstance(result, Array) and (name in _WITHOUT_AXES or name.endswith("_like")):
             return View(Buffer(result, True))  # with no axes
     if name in _ORDERED and isinstance(result, View) and "order" not in kwargs:
-        result.buffer.is_ordered = not result.buffer.rivals
+        result.buffer.is_ordered = not result.buffer.aliases
     return result
 
 
@@ -405,11 +403,7 @@ def array_method(x: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return x.write((...,), plain(*args))
     if name in ("sort", "partition"):
         return x.write((...,), plain(call_numpy(getattr(np, name), [x, *args], kwargs)))
-    if name in _PERMUTING | _ADDING_AXES | _WRITING | _CONVERTING | {
-        "reshape",
-        "ravel",
-        "diagonal",
-    }:
+    if name in _ALSO_FUNCTIONS:
         if name == "astype" and "dtype" in kwargs:
             args = (kwargs.pop("dtype"),)
         return call_numpy(getattr(np, name), [x, *args], kwargs)

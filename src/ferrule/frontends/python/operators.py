@@ -151,7 +151,7 @@ def _is(a: Any, b: Any) -> Any:
     if Choice in (type(a), type(b)):
         return _by_cases(_is, a, b)
     if isinstance(a, View) and isinstance(b, View):
-        if b.buffer in a.buffer.rivals:
+        if b.buffer in a.buffer.aliases:
             raise refusal("whether these are one array depends on the path taken. Keep a flag.")
         return a is b or (a.buffer is b.buffer and not a.steps and not b.steps)
     return a is b
@@ -429,7 +429,7 @@ def example(x: Any) -> Any:
     if isinstance(x := lifted(x), View):
         return np.zeros((1,) * x.ndim, x.dtype)
     if isinstance(x, Array):
-        return x.dtype.type(0).item() if x.weak else x.dtype.type(0)
+        return mixed.Type.of(x).example()
     return 0 if isinstance(x, Dim) else "" if isinstance(x, Text) else x
 
 
@@ -470,7 +470,7 @@ class Attributes:
 def _set_array_attribute(x: View, name: str, value: Any) -> None:
     if name in ("real", "imag", "flat"):
         return array_attribute(x, name).write((...,), plain(value))
-    if name != "shape" or x.buffer.is_outside or this_run().is_older(x.born) or x.buffer.rivals:
+    if name != "shape" or x.buffer.is_outside or this_run().is_older(x.born) or x.buffer.aliases:
         raise refusal(f"this array's {name} cannot be set here. Make a new one, as reshape does.")
     vars(x).update(vars(x.reshaped(array_method(x, "reshape", value).shape)))
     return None

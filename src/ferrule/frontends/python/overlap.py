@@ -29,8 +29,8 @@ def source_values(owner: View, index: Index, source: object) -> Any:
     values = plain(source, owner.is_traced)
     if not isinstance(source := lifted(source), View) or source.size == 1:
         return values
-    is_rival = source.buffer in owner.buffer.rivals
-    if source.buffer is not owner.buffer and not is_rival:
+    may_alias = source.buffer in owner.buffer.aliases
+    if source.buffer is not owner.buffer and not may_alias:
         return values
     if owner.is_flat or (len(index) == 1 and getattr(index[0], "dtype", None) == np.bool_):
         raise refusal(_MESSAGE)
@@ -38,7 +38,7 @@ def source_values(owner: View, index: Index, source: object) -> Any:
     if not isinstance(target, View) or target.buffer is not owner.buffer or target.ndim != 1:
         return values
     is_parallel = (along := _direction(target)) is not None and along == _direction(source)
-    if is_rival and (not is_parallel or source.buffer.is_strided or owner.buffer.is_strided):
+    if may_alias and (not is_parallel or source.buffer.is_strided or owner.buffer.is_strided):
         raise refusal(_MESSAGE)
     if is_parallel or target.size in (0, 1) or _are_mirrored(target, source):
         return values

@@ -134,11 +134,9 @@ def _len(_: object, x: Any) -> object:
         return x.shape[0]
     if isinstance(x, flow.TracedRange):
         return x.steps.length
-    return (
-        lists.length_of(x)
-        if has_rows(x)
-        else len(example(x) if isinstance(x, (View, Array)) else x)
-    )
+    if has_rows(x):
+        return lists.length_of(x)
+    return len(example(x) if isinstance(x, (View, Array)) else x)
 
 
 @_handles(range)
@@ -221,11 +219,8 @@ def _extreme(function: Any, *args: Any, key: Any = None, **options: Any) -> obje
     for other in items[1:]:
         other_score = call(key, other) if key else other
         is_better = truth(binary("gt" if function is max else "lt", other_score, score))
-        best, score = (
-            (_either(is_better, other, best), _either(is_better, other_score, score))
-            if key
-            else (_either(is_better, other, best),) * 2
-        )
+        best = _either(is_better, other, best)
+        score = _either(is_better, other_score, score) if key else best
     return best
 
 

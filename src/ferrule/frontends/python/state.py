@@ -193,8 +193,8 @@ def closure_of(function: Callable[[], object]) -> Iterable[tuple[str, CellType]]
 class Mutable(Cell):
     """Memory that several names may share.
 
-    Its `rivals` may be the same memory or not, depending on the path that is taken when the program
-    runs. That does no harm until one is written to, which leaves the others without a known value.
+    Its `aliases` share that memory on some paths only. That does no harm until one is written to,
+    which leaves the others without a known value.
     """
 
     builder: Run
@@ -203,16 +203,16 @@ class Mutable(Cell):
     def __init__(self, run: Run, value: object, born: int | None) -> None:
         super().__init__(run, value, -1 if born is None else born)
         self.is_outside = born is None
-        self.rivals: weakref.WeakSet[Mutable] = weakref.WeakSet()
+        self.aliases: weakref.WeakSet[Mutable] = weakref.WeakSet()
 
-    def may_be(self, others: Iterable[Mutable]) -> None:
+    def may_alias(self, others: Iterable[Mutable]) -> None:
         for other in others:
-            self.rivals.add(other)
-            other.rivals.add(self)
+            self.aliases.add(other)
+            other.aliases.add(self)
 
     def prepare_write(self) -> None:
-        run, rivals = this_run(), list(self.rivals)
-        for each in (self, *rivals):
+        run, aliases = this_run(), list(self.aliases)
+        for each in (self, *aliases):
             if each.is_outside or each.builder is not run:
                 raise refusal(
                     f"this writes to {self.noun} that {'comes' if each is self else 'may come'} "
@@ -220,14 +220,14 @@ class Mutable(Cell):
                     "callback does. Copy it, change the copy, and return that."
                 )
         self.touch()
-        for rival in rivals:
-            rival.spoil(
-                f"this reads {rival.noun} that the write at {current_source()} may have changed: "
+        for alias in aliases:
+            alias.invalidate(
+                f"this reads {alias.noun} that the write at {current_source()} may have changed: "
                 "whether the two share memory depends on a traced branch or loop, or on how NumPy "
                 "lays them out. Use .copy() where one is made from the other, or put in a list."
             )
 
-    def spoil(self, reason: str) -> None:
+    def invalidate(self, reason: str) -> None:
         self.value = Lost(reason)
 
 
@@ -238,7 +238,7 @@ class Contents(Mutable):
         super().__init__(run, None, run.birth(owner))
         self.owner, self.noun = owner, f"an object of type {type(owner).__name__}"
 
-    def spoil(self, reason: str) -> None:
+    def invalidate(self, reason: str) -> None:
         old = self.load()
         is_table = isinstance(old, dict)
         self.value = dict.fromkeys(old, Lost(reason)) if is_table else [LostItems(reason)]

@@ -17,6 +17,10 @@ from ferrule.frontends.python.state import DRAW_FIRST, Unusable, this_run
 GENERATORS = (np.random.Generator, np.random.RandomState)
 
 
+def names_in(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 def leaves(value: object) -> Iterator[Any]:
     """Inside tuples, lists, dicts and slices. A list with rows is a leaf."""
     if isinstance(value, (tuple, list)) and not has_rows(value):
