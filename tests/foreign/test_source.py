@@ -355,3 +355,37 @@ def test_derived_types_are_copied_deeply_and_allocated_with_defaults(name, value
     f = foreign.fortran(DERIVED_TYPES, name, "(3)->()", derivatives="source")
     found = jit(ferrule.value_and_grad(f))(np.array([1.0, 2.0, 3.0]))
     assert (found[0], found[1].tolist()) == (value, gradient)
+
+
+FINAL = """
+module guards
+  real(8) :: total
+  type :: guard
+    real(8) :: amount
+  contains
+    final :: settle
+  end type
+contains
+  subroutine settle(g)
+    type(guard), intent(inout) :: g
+    total = total + g%amount
+  end subroutine
+  subroutine scoped(x)
+    real(8) :: x
+    type(guard) :: g
+    g%amount = x
+  end subroutine
+  subroutine settled(x, y)
+    real(8) :: x, y
+    total = 0
+    call scoped(x)
+    y = total
+  end subroutine
+end module
+"""
+
+
+@pytest.mark.slow
+def test_a_final_procedure_is_not_passed_over():
+    with pytest.raises(NotImplementedError, match="final procedure"):
+        grad(foreign.fortran(FINAL, "settled", "()->()", derivatives="source"))(1.0)

@@ -13,7 +13,7 @@ from ferrule.frontends.llvm.syntax import POINTER
 from ferrule.frontends.llvm.values import NULL, Pointer, Value, moved
 
 # Offsets in flang 19's description of a derived type, and in that of one of its components.
-_COMPONENTS, _COMPONENT_BYTES = 232, 256
+_COMPONENTS, _COMPONENT_BYTES, _HAS_NO_FINAL = 232, 256, 431
 _GENRE, _OFFSET, _DERIVED, _INITIAL = 24, 32, 56, 248
 # Genres of component. Those above these two are allocated.
 _DATA, _POINTER = 1, 2
@@ -65,6 +65,15 @@ def type_of(array: Described, descriptor: Value) -> Value:
     if array.code != _STRUCT:
         return NULL
     return access.load_scalar(array.m, descriptor, POINTER, AXES + AXIS * len(array.extents))
+
+
+def require_no_final(array: Described, descriptor: Value) -> None:
+    """The run-time library would call it, so it is not in the code that is read."""
+    type = type_of(array, descriptor)
+    if _components(array.m, type) and not access.load_scalar(
+        array.m, type, access.BYTE, _HAS_NO_FINAL
+    ):
+        raise UnreadableError("a final procedure cannot be read. Call it as a plain subroutine")
 
 
 def set_defaults(array: Described, type: Value) -> None:

@@ -144,11 +144,17 @@ def _initialise(m: Machine, _: Instruction, descriptor: Value, *rest: Value) -> 
     derived_types.set_defaults(array, derived_types.type_of(array, descriptor))
 
 
-_named("Destroy(?:WithoutFinalization)?")(lambda *_: None)
+_named("DestroyWithoutFinalization")(lambda *_: None)
+
+
+@_named("Destroy")
+def _destroy(m: Machine, _: Instruction, descriptor: Value, *rest: Value) -> None:
+    derived_types.require_no_final(read(m, descriptor), descriptor)
 
 
 @_named("(?:Allocatable|Pointer)Deallocate")
 def _deallocate(m: Machine, _: Instruction, to: Value, *rest: Value) -> int:
+    derived_types.require_no_final(read(m, to), to)
     library.free(m, None, access.load_scalar(m, to, POINTER))
     access.store_scalar(m, to, POINTER, NULL)
     return 0
