@@ -130,6 +130,7 @@ def report(
     throw: bool,
     answers: Mapping[str, Any],
     key: str = "message",
+    /,
     **others: object,
 ) -> OptimizeResult:
     """The result of a solve that ended with `code`. Its `answers` are NaN if it failed."""
