@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -60,3 +61,15 @@ def _in_units(size: float) -> str:
     if size >= 2**70:
         return f"over 2**{int(size).bit_length() - 1} bytes"
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"
+
+
+# NumPy reads only as much of this as the shape says.
+_AnyMemory: Any = ctypes.c_char * 2**48
+
+
+def array_at(address: int | None, type: ShapedArray) -> np.ndarray:
+    """A view of native memory, which the caller keeps alive. An empty array needs no address."""
+    shape = tuple(map(int, type.shape))
+    if not address:
+        return np.empty(shape, type.dtype)
+    return np.ndarray(shape, type.dtype, _AnyMemory.from_address(address))

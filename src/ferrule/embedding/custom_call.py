@@ -7,7 +7,6 @@ the program's native entry. Python runs only to make an exception, or for a Pyth
 from __future__ import annotations
 
 import ctypes
-import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,7 +20,7 @@ from ferrule.backends.llvm import link
 from ferrule.backends.llvm.builder import I8, I32, I64, PTR, Function, Module, Value, constant
 from ferrule.backends.xla.custom_calls import handlers
 from ferrule.backends.xla.custom_calls.failures import Site
-from ferrule.core.types import ShapedArray
+from ferrule.core.memory import array_at
 from ferrule.embedding.pieces import Piece
 from ferrule.jitting.runner import executable_of
 
@@ -84,7 +83,7 @@ def _in_python(piece: Piece) -> tuple[list[int], object]:
     @ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.POINTER(ctypes.c_void_p), *[ctypes.c_void_p] * 2)
     def body(buffers: Sequence[int | None], words: int, stream: int) -> int:
         try:
-            arrays = [_view(buffers[number], type) for number, type in enumerate(types)]
+            arrays = [array_at(buffers[number], type) for number, type in enumerate(types)]
             run(arrays[:count], arrays[count:])
             latest[:] = arrays[count:]
         except BaseException as error:
@@ -94,14 +93,6 @@ def _in_python(piece: Piece) -> tuple[list[int], object]:
 
     site = Site(lambda status: _details.pop(threading.get_ident()))
     return [_address(body), site.number], (site, body)
-
-
-def _view(address: int | None, type: ShapedArray) -> np.ndarray:
-    shape = tuple(map(int, type.shape))
-    if 0 in shape:
-        return np.empty(shape, type.dtype)
-    memory = (ctypes.c_char * (math.prod(shape) * type.dtype.itemsize)).from_address(address or 0)
-    return np.ndarray(shape, type.dtype, memoryview(memory))
 
 
 def _address(function: ctypes._CData) -> int:

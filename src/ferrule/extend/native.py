@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 from ferrule import primitives as prims
 from ferrule.core.array import Array
 from ferrule.core.dims import Dim, Shape, Size
+from ferrule.core.memory import array_at
 from ferrule.core.primitive import Operands, bind_all, lowering_an_effect
 from ferrule.core.source import located
 from ferrule.core.types import ShapedArray
@@ -32,6 +33,7 @@ __all__ = [
     "NativeFunction",
     "Pointer",
     "address_of",
+    "array_at",
     "cached",
     "call",
     "call_cuda",

@@ -21,7 +21,7 @@ from numba.extending import intrinsic
 from ferrule import ShapedArray
 from ferrule.errors import located
 from ferrule.extend import Dim, Params
-from ferrule.extend.native import Argument, NativeFunction
+from ferrule.extend.native import Argument, NativeFunction, array_at
 
 _FLOAT, _INTEGER = np.dtype(np.float64), np.dtype(np.int64)
 # `run_item(operands, params, result_types)` calls the function from Python, and checks its results.
@@ -139,7 +139,7 @@ class Adapters:
             blocks = layout.operands + layout.results
             values = iter(arguments[len(blocks) :])
             views = [
-                _view(address, tuple(itertools.islice(values, rank)), dtype)
+                array_at(address, ShapedArray(tuple(itertools.islice(values, rank)), dtype))
                 for address, (rank, dtype) in zip(arguments, blocks, strict=False)
             ]
             operands, targets = views[: len(layout.operands)], views[len(layout.operands) :]
@@ -156,11 +156,6 @@ class Adapters:
 
     def _error(self, status: int) -> BaseException:
         return self._errors.pop(status, None) or KeyboardInterrupt()
-
-
-def _view(address: int | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-    size = int(np.prod(shape)) * dtype.itemsize
-    return np.ndarray(shape, dtype, memoryview((ctypes.c_char * size).from_address(address or 0)))
 
 
 @intrinsic

@@ -53,7 +53,8 @@ class _Call:
     def _run(self, addresses: Any, status: Any) -> None:
         try:
             count = len(self._operands)
-            views = [_view(addresses[n], t) for n, t in enumerate(self._operands + self.results)]
+            types = self._operands + self.results
+            views = [native.array_at(addresses[n], type) for n, type in enumerate(types)]
             results = list(map(np.asarray, self._impl(*(x.copy() for x in views[:count]))))
             found = [(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in results]
             if found != (promised := [(type.shape, type.dtype) for type in self.results]):
@@ -68,13 +69,6 @@ class _Call:
         if status == _INTERRUPTED:
             return KeyboardInterrupt()
         return self._errors.pop(threading.get_ident(), None) or self._errors.popitem()[1]
-
-
-def _view(address: int, type: Any) -> np.ndarray:
-    if not type.size:
-        return np.empty(type.shape, type.dtype)
-    memory = (ctypes.c_char * (type.size * type.dtype.itemsize)).from_address(address)
-    return np.ndarray(type.shape, type.dtype, memoryview(memory))
 
 
 @functools.cache

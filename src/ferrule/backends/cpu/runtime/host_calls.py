@@ -6,7 +6,6 @@ first: what is left is to copy the operands, call, compare types and copy the re
 
 from __future__ import annotations
 
-import ctypes
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -16,6 +15,7 @@ import numpy as np
 
 from ferrule.backends.cpu.ir.statements import HostCall
 from ferrule.core.evaluate import specialize
+from ferrule.core.memory import array_at
 from ferrule.core.primitive import Builtin, Params, impl_results
 from ferrule.core.source import at_source, replayed_source
 from ferrule.core.trace import EAGER, active_trace
@@ -75,9 +75,7 @@ class _Site:
     def _view(self, position: int, address: int) -> np.ndarray:
         view = self.views.get((position, address))
         if view is None:
-            type: Any = self.types[position]
-            view = np.ndarray(type.shape, type.dtype, _AnyMemory.from_address(address))
-            self.views[position, address] = view
+            view = self.views[position, address] = array_at(address, self.types[position])
         return view
 
     def run(self, record: bytes) -> None:
@@ -109,8 +107,6 @@ class _Site:
 
 # A loop's carry alternates between two buffers, so a few views for each operand are plenty.
 _MOST_VIEWS = 256
-# NumPy reads only as much of this as the shape says.
-_AnyMemory: Any = ctypes.c_char * 2**48
 _copy = np.ndarray.copy
 
 

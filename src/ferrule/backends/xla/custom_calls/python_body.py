@@ -19,6 +19,7 @@ from ferrule.backends.llvm.builder import I32, I64, Function, constant
 from ferrule.backends.xla.custom_calls.frames import variable
 from ferrule.backends.xla.custom_calls.native_bodies import Body, load_body
 from ferrule.backends.xla.custom_calls.runs import Runs
+from ferrule.core.memory import array_at
 from ferrule.core.primitive import Builtin, Params, Primitive, impl_results, run_impl
 from ferrule.core.source import Source, at_source, current_source, replayed_source
 from ferrule.core.trace import EAGER, active_trace
@@ -26,8 +27,6 @@ from ferrule.core.types import ShapedArray
 
 # The status stays this if Ctrl-C stops the callback before it has its guard up.
 _INTERRUPTED = 1
-# NumPy reads only as much of this as the shape says.
-_AnyMemory: Any = ctypes.c_char * 2**48
 
 _numbers = itertools.count()
 _calls: weakref.WeakValueDictionary[int, PythonCall] = weakref.WeakValueDictionary()
@@ -87,7 +86,7 @@ class PythonCall:
         replayed_source.set(None)
         primitive, count = self._primitive, self._num_operands
         # Copies, since the impl may write to them or keep them, and a traceback keeps its locals.
-        operands = [_view(*pair).copy() for pair in zip(addresses[:count], self._types)]  # noqa: B905
+        operands = [array_at(*pair).copy() for pair in zip(addresses[:count], self._types)]  # noqa: B905
         if isinstance(primitive, Builtin):
             with at_source(self._source):
                 results = run_impl(primitive, operands, self._params, None)
@@ -100,7 +99,7 @@ class PythonCall:
         for address, type, result in zip(
             addresses[count:], self._types[count:], results, strict=True
         ):
-            _view(address, type)[...] = result
+            array_at(address, type)[...] = result
 
 
 def _caller_at(source: Source) -> Callable[..., Any]:
@@ -127,13 +126,6 @@ def _plainly_fit(results: Any, types: Sequence[ShapedArray]) -> bool:
             for x, wanted in zip(results, types, strict=True)
         )
     )
-
-
-def _view(address: int, type: Any) -> np.ndarray:
-    """An empty buffer may have no address."""
-    if not address:
-        return np.empty(type.shape, type.dtype)
-    return np.ndarray(type.shape, type.dtype, _AnyMemory.from_address(address))
 
 
 @ctypes.CFUNCTYPE(
