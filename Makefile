@@ -46,8 +46,10 @@ test-fenics: .venv-fenics/has-fenics
 
 ON_WINDOWS ?= $(addprefix tests/,compiler control core effects export foreign frontends jitting linalg \
 	native process test_jit.py test_stored_data.py bridges/test_accelerate.py)
+# Reading a kernel's source takes clang, which that Python lacks.
 test-windows: .venv-windows/has-extras
-	tools/windows_python.sh -m pytest -q -m "not slow" $(ARGS) $(ON_WINDOWS)
+	tools/windows_python.sh -m pytest -q -m "not slow" --ignore tests/foreign/test_source.py \
+		$(ARGS) $(ON_WINDOWS)
 
 test-windows-system: .venv-windows/has-python
 	tools/windows_python.sh -m pytest -q -m "not slow" $(ARGS) tests/native/test_pool.py \

@@ -176,3 +176,15 @@ def test_valgrind_finds_no_stack_left(tmp_path):
     test_a_loops_stacks_grow_and_are_freed(tmp_path)
     options = "--error-exitcode=1", "--leak-check=full", "--errors-for-leak-kinds=all"
     run(tmp_path, "valgrind", *options, "./main")
+
+
+@pytest.mark.slow
+@pytest.mark.posix
+def test_lost_state_is_found_in_a_stripped_kernel(tmp_path):
+    source = "double gain = 1; double kernel(double x) { return gain * x; }"
+    kernel = foreign.c(source, "kernel", "()->()", flags=["-s"])
+    functions = {"f": ferrule.jit(kernel).lower(1.0)}
+    assert outcome(export.library(tmp_path, "model", functions), "f", kernel, 3.0) == [3]
+    ctypes.c_double.in_dll(kernel.library, "gain").value = 2
+    with pytest.raises(ValueError, match="the variable gain"):
+        export.library(tmp_path, "model", functions)

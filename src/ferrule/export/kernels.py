@@ -130,7 +130,7 @@ def require_first_state(recipe: Recipe, kernel: Kernel, prefix: str, symbol: str
     if IS_WINDOWS:
         variables = _variables_of_dll(file, kernel, prefix)
     else:
-        if symbol not in listing:  # it is stripped of all but its public symbols
+        if "|" not in listing:  # it is stripped of all but its public symbols
             listing = run(["nm", "--format=sysv", "-D", file], file.parent).stdout
         variables = [(x, int(at, 16), int(size, 16)) for x, at, size in _VARIABLE.findall(listing)]
     if not (variables and (known := re.search(rf"(?m)^{re.escape(symbol)} *\|(\w+)", listing))):
