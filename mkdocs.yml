@@ -8,49 +8,51 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - tutorial.md
-  - coming-from-jax.md
-  - gallery.md
-  - faq.md
-  - Programs:
-      - arrays.md
+  - Start:
+      - tutorial.md
+      - gallery.md
+      - faq.md
+  - Bring your program:
       - imperative.md
-      - lengths.md
+      - accelerate.md
+      - coming-from-jax.md
+      - foreign-source.md
+      - kernels.md
+  - Write a model:
+      - arrays.md
       - transformations.md
       - control-flow.md
+      - lengths.md
+      - random.md
+      - effects.md
+      - parametrized.md
+  - Solve a problem:
       - products.md
       - linear-algebra.md
-      - random.md
-      - scipy.md
-      - interpolation.md
       - sparse.md
       - solvers.md
       - ode.md
-      - effects.md
-      - parametrized.md
-  - Running them:
+      - interpolation.md
+      - scipy.md
+      - fenics.md
+      - science.md
+  - Run it fast:
       - compiling.md
       - shapes.md
       - xla.md
+      - cuda.md
       - mpi.md
-      - accelerate.md
+  - Call it from elsewhere:
       - bridges.md
       - export.md
-  - Extending Ferrule:
-      - kernels.md
-      - foreign-source.md
-      - cuda.md
+  - Extend Ferrule:
       - primitives.md
       - interpreters.md
       - extending.md
-  - Science:
-      - science.md
-      - fenics.md
-  - Look-up:
+      - architecture.md
+  - Look something up:
       - reference.md
-      - array-api.md
       - limits.md
       - platforms.md
       - speed.md
       - testing.md
-      - architecture.md

@@ -59,7 +59,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == ["index.md"]
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
 
 
 @pytest.mark.slow
