@@ -287,3 +287,17 @@ def test_reflectors_in_panels(shape, dtype):
     assert roundings(q @ r - a, norms(a), dtype) <= 5
     assert_orthonormal(q, dtype, 6 + shape[0] / 2)
     assert_close(ferrule.jit(lax.linalg.geqrf)(plain), scipy.linalg.qr(plain, mode="raw")[0])
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((50, 37), "c16"), ((2, 64, 32), "f4")])
+def test_many_right_hand_sides_of_a_few_matrices(shape, dtype):
+    *batch, n, _ = shape
+    a, b = normal(*batch, n, n, dtype=dtype), normal(*shape, dtype=dtype, seed=1)
+
+    def both(a, b):
+        x, pull_back = ferrule.vjp(lambda b: la.solve(a, b), b)
+        return x, *pull_back(b)
+
+    assert "getrs" not in ferrule.jit(both).lower(a, b).as_text()
+    for x, matrix in zip(map(np.asarray, ferrule.jit(both)(a, b)), (a, a.mT), strict=True):
+        assert roundings(matrix @ x - b, n * abs(x).max(), dtype) <= 4

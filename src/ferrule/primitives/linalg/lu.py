@@ -25,6 +25,7 @@ from ferrule.primitives.linalg.triangular import (
     as_more_columns,
     divide_on_right,
     residual_tangent,
+    solve_in_panels,
     solver_primitive,
     triangular_solve,
 )
@@ -153,10 +154,13 @@ def solve(a: Factored, b: Array) -> Array:
 @solve_p.def_lowering
 def solve_from_factors(*operands: Array, transpose: bool, lapack: bool = True) -> Array:
     a, factors, pivots, scales, b = operands
-    if lapack and not unrolled.is_tiny(a) and small.suits("solve", a, b.shape[-1]):
-        routine = "solve_transposed" if transpose else "solve"
-        return small.call(routine, [factors, pivots, scales, b], [b.type], *b.shape[-2:])[0]
-    substitute = _getrs if lapack and not unrolled.is_tiny(a) else _substitute_twice
+    is_native = lapack and not unrolled.is_tiny(a)
+    routine, system = "solve_transposed" if transpose else "solve", [factors, pivots, scales]
+    if is_native and small.suits("solve", a, b.shape[-1]):
+        return small.call(routine, [*system, b], [b.type], *b.shape[-2:])[0]
+    if is_native and small.suits_columns(b):
+        return solve_in_panels(routine, system, b)
+    substitute = _getrs if is_native else _substitute_twice
     if transpose:
         return scale_rows(scales, substitute(factors, pivots, b, transpose))
     return substitute(factors, pivots, scale_rows(scales, b), transpose)

@@ -47,6 +47,13 @@ def suits_panels(a: Array, most_columns: int = _LARGEST_IN_PANELS) -> bool:
     return 0 < n <= min(m, most_columns) and m * n <= _LARGEST_IN_PANELS**2
 
 
+def suits_columns(b: Array) -> bool:
+    """Whether a solve has so many right-hand sides that they fill the lanes, as a stack would."""
+    n, width = b.shape[-2:]
+    is_known = isinstance(n, int) and isinstance(width, int)
+    return is_known and 0 < n * n <= MOST_ENTRIES and width >= 2 * PANEL_WIDTH
+
+
 small_p = Builtin("small_factorisation", multiple_results=True)
 small_p.def_lowering(lambda *operands, **params: hooks.lower_small(*operands, **params), "cpu")
 

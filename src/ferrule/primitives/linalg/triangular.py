@@ -87,7 +87,7 @@ def _triangular_solve(a: Array, b: Array, *, lower: bool, transpose: bool, unit:
     if small.suits("solve", a, width):
         return small.call("triangular_solve", [a, b], [b.type], n, width, lower, transpose, unit)[0]
     if small.suits_panels(a) and isinstance(width, int) and width >= small.PANEL_WIDTH:
-        return _solve_in_panels(a, b, lower, transpose, unit)
+        return solve_in_panels("wide_triangular_solve", [a], b, lower, transpose, unit)
     # BLAS sees both matrices transposed, so it solves from the right with the other triangle.
     triangle, diagonal = "U" if lower else "L", "U" if unit else "N"
     if width == 1:
@@ -98,15 +98,16 @@ def _triangular_solve(a: Array, b: Array, *, lower: bool, transpose: bool, unit:
     return call("trsm", a, "R", *options, width, n, one, a, stride(n), Updated(b), stride(width))[0]
 
 
-def _solve_in_panels(a: Array, b: Array, *flags: bool) -> Array:
+def solve_in_panels(routine: str, system: Operands, b: Array, *flags: bool) -> Array:
     """The columns beside a single matrix are cut into a stack, which threads can share."""
     n, width = b.shape[-2:]
-    if a.ndim > 2 or width == small.PANEL_WIDTH:
-        return small.call("wide_triangular_solve", [a, b], [b.type], n, width, *flags)[0]
+    if b.ndim > 2 or width == small.PANEL_WIDTH:
+        return small.call(routine, [*system, b], [b.type], n, width, *flags)[0]
     count = -(-width // small.PANEL_WIDTH)
     padded = stacks.resized(b, n, count * small.PANEL_WIDTH)
     pieces = prims.moveaxis(prims.reshape(padded, (n, count, small.PANEL_WIDTH)), 1, 0)
-    x = _solve_in_panels(prims.broadcast_to(a, (count, n, n)), pieces, *flags)
+    repeated = [prims.broadcast_to(x, (count, *x.shape)) for x in system]
+    x = solve_in_panels(routine, repeated, pieces, *flags)
     return stacks.columns(prims.reshape(prims.moveaxis(x, 0, 1), padded.shape), 0, width)
 
 
