@@ -50,6 +50,7 @@ def numpy_and_scipy(x):
     clip = np.vectorize(lambda v: v if v > 0 else 0.0)
     return (
         *(np.linalg.solve(m, x[:3]), scipy.linalg.expm(m / 9), scipy.special.erf(x), clip(x)),
+        scipy.stats.norm(x[0], scale=2).logpdf(x),
         *(scipy.stats.norm.cdf(x), scipy.stats.norm(1, 2).pdf(x), np.r_[x[0], 0, x[:2]]),
         *(np.polynomial.polynomial.polyval(x, [1, 2, 3]), TABLE[np.argmax(x)], np.float32(x[0])),
     )

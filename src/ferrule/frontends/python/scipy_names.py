@@ -30,7 +30,9 @@ def counterpart(function: Any, module: str) -> Any:
     """For a function, a class, a method or a callable object. None if there is none."""
     name, owner = getattr(function, "__name__", None), getattr(function, "__self__", None)
     if name is None:
-        return _object(function)
+        if isinstance(ours := _object(function), ModuleType):  # to call a distribution freezes it
+            return lambda *args, **kwargs: _Frozen(ours, args, kwargs)
+        return ours
     if type(owner).__name__ == "SuperLU" and name == "solve":
         return functools.partial(_solve_factored, owner)
     if owner is not None and not isinstance(owner, ModuleType):
