@@ -38,7 +38,7 @@ FAULTS = [
     Fault(
         "Operations are shared although their parameters differ",
         "simplify.py",
-        "*map(self._identity, operands), *params.items())",
+        "*map(self._identity, operands), *known.items())",
         "*map(self._identity, operands))",
     ),
     Fault(

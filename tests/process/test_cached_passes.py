@@ -128,7 +128,8 @@ def test_a_program_of_the_greatest_depth_has_a_key():
 
 
 def test_a_builtin_is_known_by_its_name():
-    names = [x.name for x in gc.get_objects() if isinstance(x, Builtin) and x.name != "constant"]
+    builtins = (x for x in gc.get_objects() if issubclass(type(x), Builtin))  # never a proxy
+    names = [x.name for x in builtins if x.name != "constant"]
     assert len(names) == len(set(names)) > 100
 
 

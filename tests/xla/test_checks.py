@@ -77,7 +77,7 @@ CASES = {
         (1.0,),
         (-1.0,),
     ),
-    "cg": (lambda d: cg(xp.diag(d), np.ones(3))[0], (X + 1,), (X,)),
+    "cg": (lambda d: cg(xp.diag(d), np.ones(3), maxiter=4)[0], (X + 1,), (X,)),
     "spsolve": (
         lambda data: spsolve(data, CSR.indices, CSR.indptr, np.ones(2)),
         (np.array([2.0, 1, 1, 2]),),
