@@ -20,6 +20,16 @@ def test_a_random_program(seed):
     running.check(running.case_for(seed))
 
 
+@pytest.mark.slow
+def test_a_slice_under_an_interpreter_whose_ends_are_equally_far_apart_by_chance():
+    running.check(running.case_for(5472))
+
+
+@pytest.mark.slow
+def test_a_scatter_into_one_row_is_no_transpose():
+    running.check(running.case_for(9477))
+
+
 def test_the_gradient_of_nested_loops_over_empty_arrays():
     running.check(running.case_for(10048))
 

@@ -14,6 +14,7 @@ from ferrule.core.types import INDEX
 from ferrule.numpy.distances import distance
 from ferrule.numpy.selections import Span
 from ferrule.transforms.batch import whole_batch
+from ferrule.transforms.origins import origin_of
 
 # Marks a window that has one end on either side of 0, by moving it out of any array's range.
 _FAR = 2**62
@@ -59,9 +60,15 @@ def moving_span(
     return Span(prims.check_bounds(place, room, _WindowComplaint(axis, length, extent)), size, step)
 
 
+def _all_examples(x: Array) -> Array:
+    """Looks through interpreters as well as `vmap`, as `distance` does."""
+    inner = origin_of(whole_batch(x))[0]
+    return x if inner is x else _all_examples(inner)
+
+
 def _is_seen_not_to_fit(start: Array, stop: Array, reach: Size, length: Size) -> bool:
     """Where `vmap` has the values of both ends, their distance may be fixed only by chance."""
-    starts, stops = whole_batch(start), whole_batch(stop)
+    starts, stops = _all_examples(start), _all_examples(stop)
     if not (isinstance(starts, HostArray) and isinstance(stops, HostArray)):
         return False
     if not (isinstance(length, int) and isinstance(reach, int)):

@@ -71,7 +71,7 @@ def transposed_counter(nest: Nest) -> Expr | None:
     if any(atom.op != "counter" for atom in (*source, *target)) or target.get(nest.vector) != 1:
         return None
     across = next((counter for counter in nest.counters if source.get(counter) == 1), nest.vector)
-    if across is nest.vector or nest.vector not in source:
+    if across is nest.vector or nest.vector not in source or across not in target:
         return None
     return (
         across if min(nominal(across.extent), nominal(nest.vector.extent)) >= BLOCK_SIDE else None
