@@ -67,7 +67,7 @@ def has_an_else_in_a_loop(x):
             count -= 10
         else:
             count += 1
-    return count
+    return count * x[0]
 
 
 class Diverged(RuntimeError):

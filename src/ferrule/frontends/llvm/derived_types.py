@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ferrule.frontends.llvm import access, descriptors
 from ferrule.frontends.llvm.descriptors import ALLOCATABLE, ATTRIBUTE, AXES, AXIS, Described
@@ -45,7 +45,7 @@ def _components(m: Machine, type: Value) -> list[_Component]:
     count = descriptors.constant(table.extents[0], "a type")
     if count and table.length != _COMPONENT_BYTES:
         raise UnreadableError("this flang's derived types cannot be read. Use flang 19")
-    fields = [(access.BYTE, _GENRE + n) for n in range(4)]
+    fields: list[tuple[Any, int]] = [(access.BYTE, _GENRE + n) for n in range(4)]
     fields += (INDEX, _OFFSET), (POINTER, _DERIVED), (INDEX, _INITIAL)
     return [
         _Component(*(access.load_scalar(m, table.at([n]), *field) for field in fields))
