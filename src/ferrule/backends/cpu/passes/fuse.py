@@ -6,7 +6,7 @@ and makes one sweep of sibling loops and sibling reductions that read the same d
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeGuard
 
@@ -38,15 +38,20 @@ _MOST_STREAMS = 10
 
 
 def fuse(routine: Routine) -> Routine:
-    return _without_dead_stores(replace(routine, body=_fuse_block(routine.body)))
+    return _fused_by(routine, lambda done, nest: _fusible(nest) and _fuse_into_earlier(done, nest))
 
 
-def _fuse_block(block: Block) -> Block:
-    done: list[Statement] = []
-    for statement in block:
-        if not (_fusible(statement) and _fuse_into_earlier(done, statement)):
-            done.append(map_blocks(statement, _fuse_block))
-    return tuple(done)
+def _fused_by(routine: Routine, absorb: Callable[[list[Statement], Statement], bool]) -> Routine:
+    """`absorb` may fuse a statement into one of those before it, and says whether it did."""
+
+    def block(statements: Block) -> Block:
+        done: list[Statement] = []
+        for statement in statements:
+            if not absorb(done, statement):
+                done.append(map_blocks(statement, block))
+        return tuple(done)
+
+    return _without_dead_stores(replace(routine, body=block(routine.body)))
 
 
 def fuse_scatters(routine: Routine) -> Routine:
@@ -56,15 +61,9 @@ def fuse_scatters(routine: Routine) -> Routine:
     """
     if not any(nest.scatters for nest in nests_in(routine.body)):
         return routine
-    return _without_dead_stores(replace(routine, body=_with_fused_scatters(routine.body)))
-
-
-def _with_fused_scatters(block: Block) -> Block:
-    done: list[Statement] = []
-    for statement in block:
-        if not (_adds_to_a_small_table(statement) and _fuse_into_producer(done, statement)):
-            done.append(map_blocks(statement, _with_fused_scatters))
-    return tuple(done)
+    return _fused_by(
+        routine, lambda done, nest: _adds_to_a_small_table(nest) and _fuse_into_producer(done, nest)
+    )
 
 
 def _adds_to_a_small_table(nest: Statement) -> TypeGuard[Nest]:
